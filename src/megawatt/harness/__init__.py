@@ -1,0 +1,1 @@
+"""check, bench and demo, driven by the specs of the ops and by whole-model workloads."""

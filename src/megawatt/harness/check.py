@@ -1,0 +1,101 @@
+"""Holds an op, on one backend, to the accuracy rule against its reference in float64."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from megawatt.measure.accuracy import GRADIENT_FACTOR, OUTPUT_FACTOR, Error, judge
+from megawatt.ops.spec import Case, Inputs, Spec
+from megawatt.runtime.backends import KERNEL_DTYPES, Unsupported, registry, use_backend
+
+Results = dict[str, Tensor | None]
+
+
+class Outcome(NamedTuple):
+    op: str
+    backend: str
+    case: str
+    dtype: torch.dtype
+    errors: Sequence[Error] = ()
+    refusal: str | None = None
+
+    @property
+    def failures(self) -> list[Error]:
+        return [error for error in self.errors if not error.ok]
+
+
+def backends_of(spec: Spec) -> list[str]:
+    return [backend.name for backend in registry[spec.name].backends]
+
+
+def outputs_of(result: Any) -> tuple[Tensor, ...]:
+    return (result,) if isinstance(result, Tensor) else tuple(result)
+
+
+def learned(inputs: Inputs) -> dict[str, Tensor]:
+    return {name: value for name, value in inputs.items() if isinstance(value, Tensor) and value.requires_grad}
+
+
+def upstream_for(outputs: Sequence[Tensor]) -> list[Tensor]:
+    """Random gradients in each output's layout. Every dtype holds them exactly, so all runs get the same."""
+    generator = torch.Generator(outputs[0].device).manual_seed(1)
+    draws = (torch.randint(-64, 64, output.shape, generator=generator, device=output.device, dtype=torch.int8) for output in outputs)
+    return [torch.empty_like(output).copy_(draw).add_(0.5).div_(32) for output, draw in zip(outputs, draws, strict=True)]
+
+
+def run_both_ways(function: Callable[..., Any], inputs: Inputs) -> Results:
+    """The outputs, and the gradient of each input that needs one."""
+    outputs = outputs_of(function(**inputs))
+    results: Results = {f"output {index}": output.detach() for index, output in enumerate(outputs)}
+    leaves = learned(inputs)
+    pairs = [pair for pair in zip(outputs, upstream_for(outputs), strict=True) if pair[0].requires_grad]
+    grads: Sequence[Tensor | None] = [None] * len(leaves)
+    if pairs:
+        roots, upstream = zip(*pairs, strict=True)
+        grads = torch.autograd.grad(roots, list(leaves.values()), upstream, allow_unused=True)
+    return results | {f"d{name}": grad for name, grad in zip(leaves, grads, strict=True)}
+
+
+class Standard:
+    """The reference's results on some inputs, in their own dtype and in float64."""
+
+    def __init__(self, spec: Spec, inputs: Inputs) -> None:
+        reference = spec.lean_reference or spec.reference
+        self.baseline = run_both_ways(reference, inputs)
+        self.exact = run_both_ways(reference, {name: _in_float64(value) for name, value in inputs.items()})
+
+    def judge(self, results: Results) -> list[Error]:
+        return [
+            judge(name, results.get(name), self.baseline[name], exact, OUTPUT_FACTOR if " " in name else GRADIENT_FACTOR)
+            for name, exact in self.exact.items()
+        ]
+
+
+def check_inputs(spec: Spec, inputs: Inputs, backend: str) -> list[Error]:
+    with use_backend(backend, ops=spec.name):
+        results = run_both_ways(spec.op, inputs)
+    return Standard(spec, inputs).judge(results)
+
+
+def check_case(spec: Spec, case: Case, backend: str, dtype: torch.dtype, device: str) -> Outcome:
+    outcome = Outcome(spec.name, backend, case.name, dtype)
+    try:
+        return outcome._replace(errors=check_inputs(spec, case.inputs(dtype, device), backend))
+    except Unsupported as refusal:
+        return outcome._replace(refusal=str(refusal))
+
+
+def planned_checks(specs: Sequence[Spec], device: str) -> Iterator[tuple[Spec, Case, str, torch.dtype]]:
+    for spec in specs:
+        for backend in backends_of(spec):
+            for case in (*spec.samples, *(spec.large_samples if device == "cuda" else ())):
+                for dtype in KERNEL_DTYPES:
+                    yield spec, case, backend, dtype
+
+
+def _in_float64(value: Any) -> Any:
+    if isinstance(value, Tensor) and value.is_floating_point():
+        return value.detach().double().requires_grad_(value.requires_grad)
+    return value

@@ -1,0 +1,1 @@
+"""Error, time, memory and energy, and the limits of the card."""

@@ -1,0 +1,64 @@
+"""Time on a CUDA card."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+import torch
+
+Run = Callable[[], object]
+
+_L2_FLUSH_BYTES = 256 << 20
+_CYCLES_PER_MS = 2e6
+
+
+class Timing(NamedTuple):
+    ms: float  # on the card, with the host ahead of it
+    host_ms: float  # to issue the call
+
+
+def time_side_by_side(runs: Mapping[str, Run], *, rounds: int = 3, round_ms: float = 15.0) -> dict[str, Timing]:
+    """Medians, from a cold L2. The runs take turns, so that a card that heats up slows them alike.
+
+    The card is held busy while a call is issued, as it is inside a model, so `ms` has no launch gaps in it
+    unless the call itself waits for the card.
+    """
+    flush = torch.empty(_L2_FLUSH_BYTES, dtype=torch.int8, device="cuda")
+    rough = {name: _rough_timing(run) for name, run in runs.items()}
+    samples: dict[str, list[float]] = {name: [] for name in runs}
+    for _ in range(rounds):
+        for name, run in runs.items():
+            lead_ms = min(2 * rough[name].host_ms + 0.1, 3.0)
+            repeats = max(int(round_ms / (rough[name].ms + lead_ms)), 3)
+            events = [(torch.cuda.Event(True), torch.cuda.Event(True)) for _ in range(repeats)]
+            for start, end in events:
+                torch.cuda._sleep(int(lead_ms * _CYCLES_PER_MS))
+                flush.zero_()
+                start.record()
+                run()
+                end.record()
+            torch.cuda.synchronize()
+            samples[name] += [start.elapsed_time(end) for start, end in events]
+    return {name: Timing(statistics.median(samples[name]), rough[name].host_ms) for name in runs}
+
+
+def wall_ms(run: Run) -> float:
+    """One call, from an idle card until it is idle again."""
+    return _one_call(run).ms
+
+
+def _rough_timing(run: Run) -> Timing:
+    calls = [_one_call(run) for _ in range(3)]
+    if calls[-1].ms < 2:
+        calls = [_one_call(run) for _ in range(15)]
+    return Timing(*map(statistics.median, zip(*calls, strict=True)))
+
+
+def _one_call(run: Run) -> Timing:
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    run()
+    issued = time.perf_counter()
+    torch.cuda.synchronize()
+    return Timing(1e3 * (time.perf_counter() - start), 1e3 * (issued - start))

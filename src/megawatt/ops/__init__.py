@@ -1,0 +1,24 @@
+"""Differentiable functions on fused kernels."""
+
+from megawatt.ops.attention.op import attention, attention_varlen
+from megawatt.ops.gate.op import gated_mlp, geglu, swiglu
+from megawatt.ops.loss.op import cross_entropy, linear_cross_entropy
+from megawatt.ops.norm.op import add_layer_norm, add_rms_norm, layer_norm, rms_norm
+from megawatt.ops.rope.op import rope
+from megawatt.ops.softmax.op import softmax
+
+__all__ = [
+    "add_layer_norm",
+    "add_rms_norm",
+    "attention",
+    "attention_varlen",
+    "cross_entropy",
+    "gated_mlp",
+    "geglu",
+    "layer_norm",
+    "linear_cross_entropy",
+    "rms_norm",
+    "rope",
+    "softmax",
+    "swiglu",
+]

@@ -1,0 +1,1 @@
+"""FlashAttention, dense and over packed sequences."""

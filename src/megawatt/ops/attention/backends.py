@@ -1,0 +1,102 @@
+"""Attention: autograd and the choice of backend."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from megawatt.ops.attention import reference
+from megawatt.ops.attention.problem import UNBOUNDED, AttentionOptions, Problem
+from megawatt.ops.seed import draw_seed
+from megawatt.runtime.autograd import KernelOp, Tensors, needs_gradient
+from megawatt.runtime.backends import Backend, Dispatcher, why_no_kernel
+
+WIDEST_HEAD = 512
+# cuDNN builds a kernel for every new shape, which takes longer than many calls. Round lengths tend to repeat.
+_ROUND_LENGTH = 512
+
+
+class SpanOptions(NamedTuple):
+    queries: int
+    keys: int
+    left: int
+    right: int
+
+
+def solve(problem: Problem) -> tuple[Tensor, Any]:
+    """The output, and the log-sum-exp if the options ask for it."""
+    if problem.options.scale <= 0:
+        # Kernels take the maximum of the scores before they scale them.
+        problem = problem._replace(q=problem.q * problem.options.scale, options=problem.options._replace(scale=1.0))
+    dispatch = _dense if problem.spans is None and problem.sequences is None else _varlen
+    out, lse = dispatch(problem)
+    return out, lse
+
+
+def _keep(inputs: Tensors, results: Tensors, _: AttentionOptions) -> Tensors:
+    return *inputs, results[0], results[2]
+
+
+_kernel = KernelOp(
+    "megawatt.ops.attention.kernel:attention", AttentionOptions, inputs=8, outputs=2, extras=1, keep=_keep
+)
+_sequence_spans = KernelOp(
+    "megawatt.ops.attention.spans:sequence_spans", SpanOptions, inputs=2, outputs=1, keep=lambda *_: ()
+)
+
+
+def _run_kernel(problem: Problem) -> Tensors:
+    q, k, v, options, sinks, bias, mask, spans, sequences = problem
+    if sequences is not None:
+        (spans,) = _sequence_spans(*sequences, SpanOptions(q.shape[2], k.shape[2], options.left, options.right))
+    return _kernel(q, k, v, sinks, bias, mask, spans, draw_seed(q) if options.dropout else None, options)
+
+
+def _why_no_kernel(problem: Problem) -> str | None:
+    widest = max(problem.q.shape[3], problem.v.shape[3])
+    if widest > WIDEST_HEAD:
+        return f"it takes head sizes up to {WIDEST_HEAD}, and got {widest}"
+    return why_no_kernel(*problem)
+
+
+def _run_cudnn(problem: Problem) -> Tensors:
+    q, k, v, options = problem[:4]
+    out = torch.ops.aten._scaled_dot_product_cudnn_attention(
+        q, k, v, None, needs_gradient(q, k, v), 0.0, _is_causal(problem), False, scale=options.scale
+    )[0]
+    return out, None
+
+
+def _is_causal(problem: Problem) -> bool:
+    return problem.options.right == 0 and problem.q.shape[2] > 1
+
+
+def _why_no_cudnn(problem: Problem) -> str | None:
+    q, k, v, options = problem[:4]
+    if not q.is_cuda or torch.version.hip or q.dtype not in (torch.bfloat16, torch.float16):
+        return "cuDNN takes bfloat16 and float16 on an NVIDIA card"
+    if any(extra is not None for extra in (*problem[4:], options.softcap)) or options.dropout or options.return_lse:
+        return "it takes no option but causal and scale"
+    if options.left < k.shape[2] - 1 or options.right not in (0, UNBOUNDED):
+        return "it takes no window"
+    if _is_causal(problem) and q.shape[2] != k.shape[2]:
+        return "it aligns the first query with the first key"
+    if torch.are_deterministic_algorithms_enabled():
+        return "its backward is not deterministic"
+    if not torch.compiler.is_compiling() and any(x.data_ptr() % 16 for x in (q, k, v)):
+        return "it takes 16-byte aligned tensors"
+    if q.numel() == 0 or max(q.shape[:2]) > 65535 or any(stride % 8 for x in (q, k, v) for stride in x.stride()[:3]):
+        return "it takes strides that are multiples of 8, and from 1 to 65,535 sequences and heads"
+    call = torch.backends.cuda.SDPAParams(q, k, v, None, 0.0, _is_causal(problem), q.shape[1] != k.shape[1])
+    return None if torch.backends.cuda.can_use_cudnn_attention(call) else "PyTorch does not offer it for this input"
+
+
+def _why_cudnn_is_slower(problem: Problem) -> str | None:
+    if problem.q.shape[2] % _ROUND_LENGTH or problem.k.shape[2] % _ROUND_LENGTH:
+        return "it would compile for this length"
+    return None
+
+
+_PORTABLE = Backend("triton", _run_kernel, _why_no_kernel), Backend("reference", reference.solve)
+_dense = Dispatcher("attention", Backend("vendor", _run_cudnn, _why_no_cudnn, _why_cudnn_is_slower), *_PORTABLE)
+_varlen = Dispatcher("attention_varlen", *_PORTABLE)

@@ -1,0 +1,147 @@
+"""Attention: validation, and the public forms of a call."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megawatt.ops.attention.backends import solve
+from megawatt.ops.attention.problem import AttentionOptions, Problem, Window, reach
+from megawatt.ops.precision import for_product
+from megawatt.ops.validate import INDEX_DTYPES, check_number, check_softcap, check_tensor
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    causal: bool = False,
+    scale: float | None = None,
+    window: Window = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    bias: Tensor | None = None,
+    mask: Tensor | None = None,
+    dropout: float = 0.0,
+    return_lse: bool = False,
+) -> Any:
+    """softmax(q kᵀ * scale) v, for q [B, H, Sq, D], k [B, Hkv, Sk, D] and v [B, Hkv, Sk, Dv].
+
+    `causal` aligns the last query with the last key. `window=W` keeps keys at a distance under W, and
+    `window=(left, right)` is inclusive, with -1 for no limit. `softcap` applies before `bias` is added. `bias`
+    and `mask` (True where attention is allowed) broadcast to [B, H, Sq, Sk]. `sinks` [H] are logits that join
+    each softmax and carry no value. A query that sees no key gives zeros. With `return_lse`, the result is
+    (out, lse), where lse is the fp32 log-sum-exp of each query's scores, [B, H, Sq].
+    """
+    q, k, v = check_heads(q, k, v, head_axis=-3)
+    options = check_options(q, causal, scale, window, softcap, dropout, return_lse)
+    scores = (*q.shape[:-1], k.shape[-2])
+    if sinks is not None:
+        check_tensor("sinks", sinks, beside=q, shape=q.shape[-3:-2])
+    if bias is not None:
+        check_tensor("bias", bias, beside=q)
+        bias = _over_scores("bias", bias, scores)
+    if mask is not None:
+        check_tensor("mask", mask, beside=q, dtypes=(torch.bool,))
+        mask = _over_scores("mask", mask, scores)
+    out, lse = solve(Problem(_batched(q), _batched(k), _batched(v), options, sinks, bias, mask))
+    if q.ndim != 4:
+        out = out.reshape(*q.shape[:-1], v.shape[-1])
+    return (out, lse.reshape(q.shape[:-1])) if return_lse else out
+
+
+def attention_varlen(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor | None = None,
+    *,
+    max_seqlen_q: int | None = None,
+    max_seqlen_k: int | None = None,
+    causal: bool = False,
+    scale: float | None = None,
+    window: Window = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    dropout: float = 0.0,
+    return_lse: bool = False,
+) -> Any:
+    """`attention` within each of the sequences that are packed into q [Tq, H, D], k [Tk, Hkv, D] and v.
+
+    Sequence i has queries cu_seqlens_q[i] to cu_seqlens_q[i + 1], and likewise keys, whose offsets default to the
+    queries'. Sequences may be empty; rows outside all of them give zeros. The schedule is made on the device, so
+    `max_seqlen_q` and `max_seqlen_k` are not needed. lse is [H, Tq].
+    """
+    q, k, v = check_heads(q, k, v, head_axis=-2)
+    if q.ndim != 3:
+        raise ValueError(f"q must have shape [tokens, heads, D], got {list(q.shape)}")
+    options = check_options(q, causal, scale, window, softcap, dropout, return_lse)
+    sequences = check_sequences(q, k, cu_seqlens_q, cu_seqlens_k)
+    for name, longest in (("max_seqlen_q", max_seqlen_q), ("max_seqlen_k", max_seqlen_k)):
+        if longest is not None and not isinstance(longest, Tensor):
+            check_number(name, longest, low=0)
+    if sinks is not None:
+        check_tensor("sinks", sinks, beside=q, shape=q.shape[1:2])
+    q, k, v = (x.transpose(0, 1).unsqueeze(0) for x in (q, k, v))
+    out, lse = solve(Problem(q, k, v, options, sinks, sequences=sequences))
+    out = out.squeeze(0).transpose(0, 1)
+    return (out, lse.squeeze(0)) if return_lse else out
+
+
+def check_heads(q: Any, k: Any, v: Any, *, head_axis: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Also casts the three as autocast would."""
+    q, k, v = for_product(q), for_product(k), for_product(v)
+    check_tensor("q", q, min_dims=3)
+    check_tensor("k", k, beside=q, dtypes=(q.dtype,), min_dims=3)
+    check_tensor("k", k, shape=(*q.shape[:-3], *k.shape[-3:-1], q.shape[-1]))
+    check_tensor("v", v, beside=q, dtypes=(q.dtype,), min_dims=3)
+    check_tensor("v", v, shape=(*k.shape[:-1], v.shape[-1]))
+    heads, kv_heads = q.shape[head_axis], k.shape[head_axis]
+    if heads != kv_heads and (kv_heads == 0 or heads % kv_heads):
+        raise ValueError(f"k must have a number of heads that divides the {heads} of q, got {kv_heads}")
+    if q.shape[-1] == 0 or v.shape[-1] == 0:
+        raise ValueError(f"q and v must have a head size of at least 1, got {q.shape[-1]} and {v.shape[-1]}")
+    return q, k, v
+
+
+def check_options(
+    q: Tensor, causal: Any, scale: Any, window: Any, softcap: Any, dropout: Any, return_lse: Any
+) -> AttentionOptions:
+    return AttentionOptions(
+        int(q.shape[-1]) ** -0.5 if scale is None else check_number("scale", scale),
+        *reach(bool(causal), window),
+        check_softcap(softcap),
+        check_number("dropout", dropout, low=0, high=1),
+        bool(return_lse),
+    )
+
+
+def check_sequences(q: Tensor, k: Tensor, query_offsets: Any, key_offsets: Any) -> tuple[Tensor, Tensor]:
+    check_tensor("cu_seqlens_q", query_offsets, beside=q, dtypes=INDEX_DTYPES)
+    if query_offsets.ndim != 1 or query_offsets.numel() == 0:
+        raise ValueError(f"cu_seqlens_q must have shape [sequences + 1], got {list(query_offsets.shape)}")
+    if key_offsets is None:
+        if k.shape[0] != q.shape[0]:
+            raise ValueError(f"cu_seqlens_k must be given when k has {k.shape[0]} tokens and q {q.shape[0]}, got None")
+        key_offsets = query_offsets
+    check_tensor("cu_seqlens_k", key_offsets, beside=q, shape=query_offsets.shape, dtypes=INDEX_DTYPES)
+    # On a GPU, the kernel asserts the same.
+    if q.is_cpu and not torch.compiler.is_compiling():
+        for name, offsets, tokens in (("cu_seqlens_q", query_offsets, len(q)), ("cu_seqlens_k", key_offsets, len(k))):
+            if offsets[0] < 0 or offsets[-1] > tokens or (offsets.diff() < 0).any():
+                raise ValueError(f"{name} must never fall, and must stay within [0, {tokens}], got {offsets}")
+    return query_offsets, key_offsets
+
+
+def _batched(x: Tensor) -> Tensor:
+    return x if x.ndim == 4 else x.reshape(x.shape[:-3].numel(), *x.shape[-3:])
+
+
+def _over_scores(name: str, x: Tensor, scores: tuple[int, ...]) -> Tensor:
+    """Four dimensions, each of size 1 where `x` is broadcast."""
+    if x.ndim > len(scores) or any(x.shape[-axis] not in (1, scores[-axis]) for axis in range(1, x.ndim + 1)):
+        raise ValueError(f"{name} must have a shape that broadcasts to {list(scores)}, got {list(x.shape)}")
+    x = x[(None,) * (len(scores) - x.ndim)]
+    return _batched(x if x.shape[:-3].numel() == 1 else x.expand(*scores[:-3], *x.shape[-3:]))

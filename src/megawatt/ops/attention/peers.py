@@ -1,0 +1,85 @@
+"""Other implementations of attention, called the way that suits each best."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from megawatt.ops.spec import Inputs, Peer
+
+Call = Callable[..., Any]
+
+
+def _sdpa(backend: SDPBackend) -> Callable[[Inputs], Call | None]:
+    def run(q: Tensor, k: Tensor, v: Tensor, causal: bool = False) -> Tensor:
+        with sdpa_kernel(backend):
+            is_causal = causal and q.shape[2] > 1
+            return F.scaled_dot_product_attention(q, k, v, is_causal=is_causal, enable_gqa=q.shape[1] != k.shape[1])
+
+    return lambda inputs: None if "window" in inputs else run
+
+
+def _flex(allowed: Call, length: int, device: torch.device) -> Call:
+    from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+    blocks = create_block_mask(allowed, None, None, length, length, device=device)
+    flex = torch.compile(flex_attention, dynamic=False)
+    return lambda q, k, v: flex(q, k, v, block_mask=blocks, enable_gqa=True)
+
+
+def _flex_window(inputs: Inputs) -> Call | None:
+    if "window" not in inputs:
+        return None
+    window = inputs["window"]
+    flex = _flex(lambda _, __, row, col: (col <= row) & (row - col < window), inputs["q"].shape[2], inputs["q"].device)
+    return lambda q, k, v, **_: flex(q, k, v)
+
+
+def _flash_window(inputs: Inputs) -> Call | None:
+    if "window" not in inputs:
+        return None
+
+    def run(q: Tensor, k: Tensor, v: Tensor, causal: bool, window: int) -> Tensor:
+        length = q.shape[2]
+        out: Tensor = torch.ops.aten._flash_attention_forward(
+            *(x.transpose(1, 2) for x in (q, k, v)), None, None, length, length, 0.0, causal, False,
+            window_size_left=window - 1, window_size_right=0,
+        )[0]  # fmt: skip
+        return out.transpose(1, 2)
+
+    return run
+
+
+def _flash(inputs: Inputs) -> Call | None:
+    return _flash_window(inputs) or _sdpa(SDPBackend.FLASH_ATTENTION)(inputs)
+
+
+def _flex_packed(inputs: Inputs) -> Call:
+    lengths = inputs["cu_seqlens_q"].diff()
+    documents = torch.repeat_interleave(lengths)
+    flex = _flex(
+        lambda _, __, row, col: (col <= row) & (documents[row] == documents[col]), len(documents), lengths.device
+    )
+    return lambda q, k, v, **_: flex(*(x.transpose(0, 1)[None] for x in (q, k, v)))[0].transpose(0, 1)
+
+
+def _flash_packed(inputs: Inputs) -> Call:
+    """The kernel under torch.nn.attention.varlen, without that wrapper's cost."""
+    longest = int(inputs["cu_seqlens_q"].diff().max())
+
+    def run(q: Tensor, k: Tensor, v: Tensor, cu_seqlens_q: Tensor, causal: bool) -> Any:
+        forward = torch.ops.aten._flash_attention_forward
+        return forward(q, k, v, cu_seqlens_q, cu_seqlens_q, longest, longest, 0.0, causal, False)[0]
+
+    return run
+
+
+DENSE = [
+    Peer("FlashAttention-2", _flash),
+    Peer("cuDNN", _sdpa(SDPBackend.CUDNN_ATTENTION)),
+    Peer("FlexAttention", _flex_window),
+]
+PACKED = [Peer("FlashAttention-2", _flash_packed), Peer("FlexAttention", _flex_packed)]

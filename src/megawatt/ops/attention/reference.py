@@ -1,0 +1,99 @@
+"""Attention in plain PyTorch. It builds the whole score matrix."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from megawatt.ops.attention.problem import AttentionOptions, Problem, Window, reach
+from megawatt.ops.precision import wide, widened
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    causal: bool = False,
+    scale: float | None = None,
+    window: Window = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    bias: Tensor | None = None,
+    mask: Tensor | None = None,
+    dropout: float = 0.0,
+    return_lse: bool = False,
+) -> Any:
+    scale = q.shape[-1] ** -0.5 if scale is None else scale
+    out, lse = solve(Problem(q, k, v, AttentionOptions(scale, *reach(causal, window), softcap, dropout), sinks, bias, mask))
+    return (out, lse) if return_lse else out
+
+
+def attention_varlen(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor | None = None,
+    *,
+    max_seqlen_q: int | None = None,
+    max_seqlen_k: int | None = None,
+    causal: bool = False,
+    scale: float | None = None,
+    window: Window = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    dropout: float = 0.0,
+    return_lse: bool = False,
+) -> Any:
+    options = AttentionOptions(q.shape[-1] ** -0.5 if scale is None else scale, *reach(causal, window), softcap, dropout)
+    sequences = cu_seqlens_q, cu_seqlens_q if cu_seqlens_k is None else cu_seqlens_k
+    out, lse = solve(Problem(q.transpose(0, 1), k.transpose(0, 1), v.transpose(0, 1), options, sinks, sequences=sequences))
+    return (out.transpose(0, 1), lse) if return_lse else out.transpose(0, 1)
+
+
+def solve(problem: Problem) -> tuple[Tensor, Tensor]:
+    """The output, and the log-sum-exp of each query's scores."""
+    if problem.sequences is not None:
+        return _solve_each_sequence(problem, *problem.sequences)
+    q, k, v, options = problem[:4]
+    group = q.shape[-3] // max(k.shape[-3], 1)
+    k, v = k.repeat_interleave(group, -3), v.repeat_interleave(group, -3)
+    scores = widened(q @ k.mT) * options.scale
+    if options.softcap is not None:
+        scores = options.softcap * torch.tanh(scores / options.softcap)
+    if problem.bias is not None:
+        scores = scores + problem.bias
+    scores = scores.masked_fill(~_allowed(problem), -torch.inf)
+    if problem.sinks is not None:
+        scores = torch.cat((scores, problem.sinks[:, None, None].expand(*scores.shape[:-1], 1)), -1)
+    blind = (scores == -torch.inf).all(-1, keepdim=True)
+    scores = scores.masked_fill(blind, 0)
+    weights = scores.softmax(-1).masked_fill(blind, 0)[..., : k.shape[-2]]
+    out = F.dropout(weights, options.dropout).to(v.dtype) @ v
+    return out, scores.logsumexp(-1).masked_fill(blind.squeeze(-1), -torch.inf)
+
+
+def _allowed(problem: Problem) -> Tensor:
+    queries, keys = problem.q.shape[-2], problem.k.shape[-2]
+    cols = torch.arange(keys, device=problem.q.device)
+    if problem.spans is None:
+        rows = torch.arange(queries, device=cols.device)[:, None]
+        first, end = (rows + offset for offset in problem.options.band(queries, keys))
+    else:
+        first, end = problem.spans[:, :1, :, None], problem.spans[:, 1:, :, None]
+    allowed = (first <= cols) & (cols < end)
+    return allowed if problem.mask is None else allowed & problem.mask
+
+
+def _solve_each_sequence(problem: Problem, query_offsets: Tensor, key_offsets: Tensor) -> tuple[Tensor, Tensor]:
+    q, k, v = problem[:3]
+    # The spare rows before and after are sequences with no keys.
+    queries, keys = [0, *query_offsets.tolist(), q.shape[-2]], key_offsets.tolist()
+    keys = [keys[0], *keys, keys[-1]]
+    parts = []
+    for index in range(len(queries) - 1):
+        rows, cols = slice(*queries[index : index + 2]), slice(*keys[index : index + 2])
+        parts.append(solve(problem._replace(q=q[..., rows, :], k=k[..., cols, :], v=v[..., cols, :], sequences=None)))
+    return torch.cat([out for out, _ in parts], -2), torch.cat([lse for _, lse in parts], -1).to(wide(q.dtype))

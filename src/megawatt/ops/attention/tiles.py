@@ -1,0 +1,109 @@
+"""What the attention kernels share: the order of their tiles, loads, and the making of scores."""
+
+import triton
+import triton.language as tl
+
+from megawatt.tiles.activations import LOG2_E, tanh
+from megawatt.tiles.softmax import LOWEST
+
+LN_2 = tl.constexpr(0.6931471805599453)
+
+
+@triton.jit
+def locate(tile, matrices, blocks, section, LAST_FIRST: tl.constexpr):
+    """The matrix (batch * heads + head) and the block of a tile.
+
+    Matrices go in sections that share L2. Within one, the longest causal tiles go first, so that the short ones
+    fill the last wave.
+    """
+    opening = tile // (section * blocks) * section
+    size = tl.minimum(section, matrices - opening)
+    turn = tile - opening * blocks
+    return opening + turn % size, blocks - 1 - turn // size if LAST_FIRST else turn // size
+
+
+@triton.jit
+def head_of(tensor, batch, head, ALIGN: tl.constexpr):
+    """One head of (ptr, stride_batch, stride_head, stride_row), as (ptr, stride_row).
+
+    Triton tracks divisibility by 16 only. Rounding to ALIGN tells it of 8, which a head size of 40 needs.
+    """
+    ptr, stride_batch, stride_head, stride_row = tensor
+    offset = tl.cast(batch, tl.int64) * stride_batch + tl.cast(head, tl.int64) * stride_head
+    return ptr + offset // ALIGN * ALIGN, stride_row // ALIGN * ALIGN
+
+
+@triton.jit
+def _tile_of(matrix, start, row_mask, WIDTH: tl.constexpr):
+    PADDED: tl.constexpr = padded(WIDTH)
+    ptr, stride_row = matrix
+    cols = tl.arange(0, PADDED)[None, :]
+    offsets = tl.arange(0, row_mask.shape[0])[:, None] * stride_row + cols
+    mask = row_mask[:, None] if PADDED == WIDTH else row_mask[:, None] & (cols < WIDTH)
+    return ptr + tl.cast(start, tl.int64) * stride_row + offsets, mask
+
+
+@triton.constexpr_function
+def padded(width):
+    return max(16, 1 << (width - 1).bit_length())
+
+
+@triton.jit
+def load_rows(matrix, start, row_mask, WIDTH: tl.constexpr):
+    ptrs, mask = _tile_of(matrix, start, row_mask, WIDTH)
+    return tl.load(ptrs, mask, 0.0)
+
+
+@triton.jit
+def store_rows(matrix, start, row_mask, tile, WIDTH: tl.constexpr):
+    ptrs, mask = _tile_of(matrix, start, row_mask, WIDTH)
+    tl.store(ptrs, tile, mask)
+
+
+@triton.jit
+def per_query(ptr, matrix, start, queries, BLOCK: tl.constexpr):
+    """Pointers and mask into one value for each query. Rows are padded to 16, so that their loads are wide."""
+    length = tl.cdiv(queries, 16) * 16
+    lanes = tl.arange(0, BLOCK)
+    return ptr + (tl.cast(matrix, tl.int64) * length + start) + lanes, lanes < length - start
+
+
+@triton.jit
+def hide_edges(tile, start, first, end, all_first, all_end, fill):
+    """Fills the columns of a tile that begins at `start` which lie outside each row's [first, end)."""
+    lanes = tl.arange(0, tile.shape[1])[None, :]
+    if start < all_first:
+        tile = tl.where(lanes >= (first - start)[:, None], tile, fill)
+    if start + tile.shape[1] > all_end:
+        tile = tl.where(lanes < (end - start)[:, None], tile, fill)
+    return tile
+
+
+@triton.jit
+def score_ptrs(tensor, batch, head, rows, cols):
+    """Into (ptr, stride_batch, stride_head, stride_row, stride_col), which lies over the scores."""
+    ptr, stride_batch, stride_head, stride_row, stride_col = tensor
+    ptr += tl.cast(batch, tl.int64) * stride_batch + tl.cast(head, tl.int64) * stride_head
+    return ptr + rows.to(tl.int64) * stride_row + cols.to(tl.int64) * stride_col
+
+
+@triton.jit
+def make_scores(products, terms, batch, head, rows, cols, inside, PRECISE: tl.constexpr):
+    """From q kᵀ, or its transpose if `rows` and `cols` are laid so: the scores, their factor, and the cap's slope.
+
+    scores * factor is in base 2. The factor is left apart so that it folds into the exponential's multiply-add.
+    """
+    scale, softcap, bias, mask = terms
+    scores, factor, slope = products, tl.cast(scale, tl.float32) * LOG2_E, 1.0
+    if softcap is not None:
+        scores = tanh(products * (tl.cast(scale, tl.float32) / tl.cast(softcap, tl.float32)), PRECISE)
+        factor, slope = tl.cast(softcap, tl.float32) * LOG2_E, 1.0 - scores * scores
+    if bias is not None:
+        added = tl.load(score_ptrs(bias, batch, head, rows, cols), inside, 0.0).to(tl.float32)
+        # The lowest finite bias stays finite, as it does in base e.
+        finite = tl.maximum(scores * factor + added * LOG2_E, LOWEST, propagate_nan=tl.PropagateNan.ALL)
+        scores, factor = tl.where(added == -float("inf"), added, finite), 1.0
+    if mask is not None:
+        allowed = tl.load(score_ptrs(mask, batch, head, rows, cols), inside, 0)
+        scores = tl.where(allowed != 0, scores, -float("inf"))
+    return scores, factor, slope

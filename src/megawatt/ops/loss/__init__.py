@@ -1,0 +1,1 @@
+"""Cross entropy, alone or fused with the linear layer before it."""

@@ -1,0 +1,155 @@
+"""Cross entropy over rows of logits: the loss, its gradient, or both in one visit."""
+
+from collections.abc import Sequence
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from megawatt.ops.loss.op import LossOptions, check_labels
+from megawatt.runtime.autograd import Tensors
+from megawatt.runtime.launch import ceil_div, clamp, launch, launches_skipped, power_of_two
+from megawatt.tiles.activations import tanh
+from megawatt.tiles.rows import rows_and_stride
+from megawatt.tiles.softmax import LOWEST, absorb
+
+
+@triton.jit
+def _shape(raw, logit_scale, softcap, PRECISE: tl.constexpr):
+    """The logit that the loss sees, and its slope against raw * logit_scale."""
+    logit, slope = raw.to(tl.float32), 1.0
+    if logit_scale is not None:
+        logit *= tl.cast(logit_scale, tl.float32)
+    if softcap is not None:
+        squashed = tanh(logit * (1.0 / tl.cast(softcap, tl.float32)), PRECISE)
+        logit, slope = squashed * tl.cast(softcap, tl.float32), 1.0 - squashed * squashed
+    return logit, slope
+
+
+@triton.jit(do_not_specialize=["ignore_index", "stride_weight"])
+def _cross_entropy(
+    logits_ptr, stride_logits, target_ptr, loss_ptr, statistics_ptr, grad_ptr, weight_ptr, stride_weight,
+    classes, width, ignore_index, grad_scale, logit_scale, softcap, smoothing, z_loss,
+    LANES: tl.constexpr, RUN: tl.constexpr, STAGES: tl.constexpr,
+):  # fmt: skip
+    """A program owns one row of `width` logits, of which the first `classes` are real.
+
+    One pass finds the loss. Each lane keeps the running maximum of its own runs of RUN logits, so that the loop
+    has no barrier. A second pass writes the gradient, which may replace the logits; it walks backwards, to meet
+    what is still in L2. An ignored row is not read.
+    """
+    PRECISE: tl.constexpr = logits_ptr.dtype.element_ty == tl.float32
+    BLOCK: tl.constexpr = LANES * RUN
+    row = tl.program_id(0).to(tl.int64)
+    logits_ptr += row * stride_logits
+    lanes = tl.arange(0, LANES)[:, None] * RUN + tl.arange(0, RUN)[None, :]  # [LANES, RUN]
+    blocks = tl.cdiv(width, BLOCK)
+    label = tl.load(target_ptr + row)
+    live = label != ignore_index
+    in_range = (label >= 0) & (label < classes)
+    tl.device_assert(in_range | (label == ignore_index), "target must be a class index or ignore_index")
+
+    if loss_ptr is not None:
+        # NaN, so that a bad label cannot pass where assertions are off.
+        picked, _ = _shape(tl.load(logits_ptr + label, in_range, float("nan")), logit_scale, softcap, True)
+        tops, totals = tl.full([LANES, 1], LOWEST, tl.float32), tl.zeros([LANES, 1], tl.float32)
+        sums = tl.zeros([LANES], tl.float32)
+        for block in tl.range(0, tl.where(live, blocks, 0), num_stages=STAGES):
+            cols = block * BLOCK + lanes
+            logits, _ = _shape(tl.load(logits_ptr + cols, cols < width, 0.0), logit_scale, softcap, PRECISE)
+            sums += tl.sum(logits, 1)  # the padding is zero
+            if block * BLOCK + BLOCK > classes:
+                logits = tl.where(cols < classes, logits, -float("inf"))
+            tops, totals = absorb(tops, totals, logits)
+        top = tl.max(tops)
+        log_total = tl.log(tl.sum(totals * tl.exp(tops - top)))
+        loss = top - picked + log_total
+        if smoothing is not None:
+            loss += tl.cast(smoothing, tl.float32) * (picked - tl.sum(sums) / classes)
+        if z_loss is not None:
+            loss += tl.cast(z_loss, tl.float32) * (top + log_total) * (top + log_total)
+        tl.store(loss_ptr + row, tl.where(live, loss, 0.0))
+        if statistics_ptr is not None:
+            # Kept apart: their sum would lose the digits of log_total when the logits are large.
+            tl.store(statistics_ptr + 2 * row, tl.where(live, top, 0.0))
+            tl.store(statistics_ptr + 2 * row + 1, tl.where(live, log_total, 0.0))
+    else:
+        top, log_total = tl.load(statistics_ptr + 2 * row), tl.load(statistics_ptr + 2 * row + 1)
+
+    if grad_ptr is not None:
+        grad_ptr += row * width
+        weight = tl.cast(grad_scale, tl.float32)
+        if weight_ptr is not None:
+            weight *= tl.load(weight_ptr + row * stride_weight)
+        # grad = exp(logit - top) * of_softmax - of_every - of_label
+        of_softmax, of_every, of_label = weight * tl.exp(-log_total), 0.0, weight
+        if z_loss is not None:
+            of_softmax *= 1.0 + 2.0 * tl.cast(z_loss, tl.float32) * (top + log_total)
+        if smoothing is not None:
+            of_every = weight * tl.cast(smoothing, tl.float32) / classes
+            of_label *= 1.0 - tl.cast(smoothing, tl.float32)
+        for block in tl.range(0, tl.where(live, blocks, 0), num_stages=STAGES):
+            start = (blocks - 1 - block) * BLOCK
+            cols = start + lanes
+            raw = tl.load(logits_ptr + cols, cols < width, 0.0, eviction_policy="evict_first")
+            logits, slope = _shape(raw, logit_scale, softcap, PRECISE)
+            grad = tl.exp(logits - top) * of_softmax - of_every
+            if (start + BLOCK > classes) | ((label >= start) & (label < start + BLOCK)):
+                grad = tl.where(cols < classes, tl.where(cols == label.to(tl.int32), grad - of_label, grad), 0.0)
+            tl.store(grad_ptr + cols, grad * slope, cols < width, eviction_policy="evict_first")
+        for block in range(0, tl.where(live, 0, blocks)):
+            tl.store(grad_ptr + block * BLOCK + lanes, 0.0, block * BLOCK + lanes < width)
+
+
+def loss_tile(width: int, both_passes: bool) -> tuple[int, int, int, int]:
+    """Lanes, the run of logits that each takes at a time, warps and pipeline stages."""
+    lanes = clamp(power_of_two(width) // 8, 32, 2048 if both_passes else 1024)
+    return lanes, 8, clamp(lanes // 128, 1, 16), 1
+
+
+def launch_cross_entropy(
+    logits: Tensor,
+    target: Tensor,
+    options: LossOptions,
+    *,
+    classes: int,
+    losses: Tensor | None = None,
+    statistics: Tensor | None = None,
+    grad: Tensor | None = None,
+    weights: Tensor | None = None,
+    grad_scale: float = 1.0,
+) -> None:
+    """Fills `losses` and `statistics`, or reads `statistics`; and fills `grad`, times each token's weight."""
+    if target.is_cpu and not launches_skipped():
+        check_labels(target, classes, options.ignore_index)  # the interpreter skips a kernel's assertions
+    width = logits.shape[-1]
+    lanes, run, warps, stages = loss_tile(width, losses is not None and grad is not None)
+    weights = None if weights is None else weights.reshape(-1)
+    rows, stride = rows_and_stride(logits)
+    assert rows is not None
+    launch(
+        _cross_entropy, (target.numel(),),
+        rows, stride, target.contiguous(), losses, statistics, grad, weights, 0 if weights is None else weights.stride(0),
+        classes, width, options.ignore_index, grad_scale, None if options.logit_scale == 1 else options.logit_scale,
+        options.softcap, options.label_smoothing or None, options.z_loss or None,
+        LANES=lanes, RUN=run, STAGES=stages if ceil_div(width, lanes * run) > 2 else 1, num_warps=warps,
+        debug=True, sanitize_overflow=False,
+    )  # fmt: skip
+
+
+def cross_entropy_forward(logits: Tensor, target: Tensor, options: LossOptions) -> Tensors:
+    losses = logits.new_empty(target.shape, dtype=torch.float32)
+    statistics = losses.new_empty((target.numel(), 2))
+    launch_cross_entropy(logits, target, options, classes=logits.shape[-1], losses=losses, statistics=statistics)
+    return losses, statistics
+
+
+def cross_entropy_backward(
+    dlosses: Tensor, logits: Tensor, target: Tensor, statistics: Tensor, needs: Sequence[bool], options: LossOptions
+) -> Tensors:
+    grad = logits.new_empty(logits.shape)
+    launch_cross_entropy(
+        logits, target, options, classes=logits.shape[-1], statistics=statistics, grad=grad, weights=dlosses
+    )
+    return grad, None

@@ -1,0 +1,185 @@
+"""The losses: validation, autograd and the choice of backend."""
+
+from typing import Any, NamedTuple, cast
+
+import torch
+from torch import Tensor
+
+from megawatt.ops.loss import reference
+from megawatt.ops.precision import product_dtype
+from megawatt.ops.validate import INDEX_DTYPES, check_choice, check_number, check_softcap, check_tensor
+from megawatt.runtime.autograd import KernelOp, Tensors, needs_gradient
+from megawatt.runtime.backends import Backend, Dispatcher, why_no_kernel
+
+# Gathering the live tokens costs about this share of the products.
+_WORTH_GATHERING = 0.02
+
+
+class LossOptions(NamedTuple):
+    ignore_index: int
+    label_smoothing: float
+    softcap: float | None
+    z_loss: float
+    logit_scale: float = 1.0
+    # The rest is for linear_cross_entropy alone.
+    product_dtype: torch.dtype = torch.float32
+    per_token: bool = False
+    # The gradients that the forward computes while it has the logits.
+    early_dx: bool = False
+    early_dweight: bool = False
+    early_dbias: bool = False
+
+
+def cross_entropy(
+    logits: Tensor,
+    target: Tensor,
+    *,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+    softcap: float | None = None,
+    z_loss: float = 0.0,
+) -> Tensor:
+    """The fp32 loss of logits [..., V] against class indices [...].
+
+    `softcap` first maps the logits to softcap * tanh(logits / softcap). `z_loss` adds that multiple of each
+    token's squared log-sum-exp.
+    """
+    check_tensor("logits", logits, min_dims=1)
+    options = _check_options(ignore_index, reduction, label_smoothing, softcap, z_loss)
+    _check_target(target, logits, logits.shape[-1], ignore_index)
+    return cast(Tensor, _cross_entropy(logits, target, reduction, options))
+
+
+def linear_cross_entropy(
+    x: Tensor,
+    weight: Tensor,
+    target: Tensor,
+    *,
+    bias: Tensor | None = None,
+    logit_scale: float = 1.0,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+    softcap: float | None = None,
+    z_loss: float = 0.0,
+) -> Tensor:
+    """cross_entropy(linear(x, weight, bias) * logit_scale, target), without ever holding all the logits.
+
+    x is [..., N], weight [V, N], bias [V] and target [...].
+    """
+    check_tensor("x", x, min_dims=1)
+    check_tensor("weight", weight, beside=x)
+    if weight.ndim != 2 or weight.shape[1] != x.shape[-1]:
+        raise ValueError(f"weight must have shape [classes, {x.shape[-1]}], got {list(weight.shape)}")
+    if bias is not None:
+        check_tensor("bias", bias, beside=x, shape=weight.shape[:1])
+    for name, tensor in (("weight", weight), ("bias", bias)):
+        if tensor is not None and product_dtype(tensor) != product_dtype(x):
+            raise TypeError(f"{name} must have dtype {x.dtype} as x does, got {tensor.dtype}")
+    options = _check_options(ignore_index, reduction, label_smoothing, softcap, z_loss)._replace(
+        logit_scale=check_number("logit_scale", logit_scale), product_dtype=product_dtype(x)
+    )
+    _check_target(target, x, weight.shape[0], ignore_index)
+    if reduction != "none" and _on_host(target):
+        x, target = without_ignored(x, target, ignore_index, int((target != ignore_index).sum()))
+    return cast(Tensor, _linear_cross_entropy(x, weight, bias, target, reduction, options))
+
+
+def without_ignored(x: Tensor, target: Tensor, ignore_index: int, live: int) -> tuple[Tensor, Tensor]:
+    """Drops the tokens whose label is ignored, given the number that are not. Does not wait for the device."""
+    if live > (1 - _WORTH_GATHERING) * target.numel():
+        return x, target
+    target = target.flatten()
+    kept = torch.nonzero_static(target != ignore_index, size=live).flatten()
+    return x.reshape(target.numel(), x.shape[-1]).index_select(0, kept), target[kept]
+
+
+def _check_options(ignore_index: Any, reduction: Any, label_smoothing: Any, softcap: Any, z_loss: Any) -> LossOptions:
+    if not isinstance(ignore_index, int):
+        raise TypeError(f"ignore_index must be an int, got {type(ignore_index).__name__}")
+    check_choice("reduction", reduction, ("mean", "sum", "none"))
+    return LossOptions(
+        ignore_index,
+        check_number("label_smoothing", label_smoothing, low=0, high=1),
+        check_softcap(softcap),
+        check_number("z_loss", z_loss, low=0),
+    )
+
+
+def _check_target(target: Any, source: Tensor, classes: int, ignore_index: int) -> None:
+    check_tensor("target", target, beside=source, shape=source.shape[:-1], dtypes=INDEX_DTYPES)
+    if classes == 0:
+        raise ValueError("the logits must have at least 1 class, got 0")
+    if _on_host(target):
+        check_labels(target, classes, ignore_index)
+
+
+def check_labels(target: Tensor, classes: int, ignore_index: int) -> None:
+    """For labels on the host. On a GPU, the kernel asserts the same."""
+    bad = target[((target < 0) | (target >= classes)) & (target != ignore_index)]
+    if bad.numel():
+        raise IndexError(f"target must be in [0, {classes - 1}] or be ignore_index ({ignore_index}), got {int(bad[0])}")
+
+
+def _on_host(target: Tensor) -> bool:
+    return target.is_cpu and not torch.compiler.is_compiling()
+
+
+def _keep_for_linear(inputs: Tensors, results: Tensors, _: LossOptions) -> Tensors:
+    return *inputs, *results[1:4]
+
+
+_kernel = KernelOp(
+    "megawatt.ops.loss.kernel:cross_entropy",
+    LossOptions,
+    inputs=2,
+    outputs=1,
+    extras=1,
+    keep=lambda inputs, results, _: (*inputs, results[1]),
+)
+_linear_kernel = KernelOp(
+    "megawatt.ops.loss.chunks:linear_cross_entropy", LossOptions, inputs=4, outputs=1, extras=3, keep=_keep_for_linear
+)
+
+
+def _run_kernel(logits: Tensor, target: Tensor, reduction: str, options: LossOptions) -> Tensor:
+    return reference.reduce_losses(_kernel(logits, target, options)[0], target, options.ignore_index, reduction)
+
+
+def _run_linear_kernel(
+    x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, reduction: str, options: LossOptions
+) -> Tensor:
+    if reduction == "none":
+        return cast(Tensor, _linear_kernel(x, weight, bias, target, options._replace(per_token=True))[0])
+    options = options._replace(
+        early_dx=needs_gradient(x), early_dweight=needs_gradient(weight), early_dbias=needs_gradient(bias)
+    )
+    total: Tensor = _linear_kernel(x, weight, bias, target, options)[0]
+    return reference.mean_of(total, target, options.ignore_index) if reduction == "mean" else total
+
+
+def _run_reference(logits: Tensor, target: Tensor, reduction: str, options: LossOptions) -> Tensor:
+    return reference.cross_entropy(logits, target, reduction=reduction, **_shared(options))
+
+
+def _run_linear_reference(
+    x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, reduction: str, options: LossOptions
+) -> Tensor:
+    return reference.linear_cross_entropy(
+        x, weight, target, bias=bias, logit_scale=options.logit_scale, reduction=reduction, **_shared(options)
+    )
+
+
+def _shared(options: LossOptions) -> dict[str, Any]:
+    return {name: getattr(options, name) for name in ("ignore_index", "label_smoothing", "softcap", "z_loss")}
+
+
+_cross_entropy = Dispatcher(
+    "cross_entropy", Backend("triton", _run_kernel, why_no_kernel), Backend("reference", _run_reference)
+)
+_linear_cross_entropy = Dispatcher(
+    "linear_cross_entropy",
+    Backend("triton", _run_linear_kernel, why_no_kernel),
+    Backend("reference", _run_linear_reference),
+)

@@ -1,0 +1,1 @@
+"""RMSNorm and LayerNorm, alone or after a residual sum."""

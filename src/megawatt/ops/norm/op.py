@@ -1,0 +1,160 @@
+"""The four norms: validation, autograd and the choice of backend."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from megawatt.ops.norm.reference import normalize
+from megawatt.ops.precision import result_dtype
+from megawatt.ops.seed import draw_seed
+from megawatt.ops.validate import check_number, check_tensor
+from megawatt.runtime.autograd import KernelOp, Tensors, needs_gradient
+from megawatt.runtime.backends import Backend, Dispatcher, why_no_kernel
+
+
+class NormOptions(NamedTuple):
+    center: bool
+    eps: float
+    dtype: torch.dtype  # of the normed output
+    sum_dtype: torch.dtype  # of x + residual, or of x alone
+    offset: float = 0.0
+    dropout: float = 0.0
+    invertible: bool = False
+
+
+def rms_norm(x: Tensor, weight: Tensor | None = None, *, eps: float = 1e-6, offset: float = 0.0) -> Tensor:
+    """x / sqrt(mean(x²) + eps) * (offset + weight), over the last dimension. x is [..., N] and weight [N]."""
+    return norm(x, None, weight, None, center=False, eps=eps, offset=offset)[0]
+
+
+def add_rms_norm(
+    x: Tensor, residual: Tensor, weight: Tensor | None = None, *, eps: float = 1e-6, offset: float = 0.0
+) -> tuple[Tensor, Tensor]:
+    """Returns (rms_norm(x + residual), x + residual), from one pass over memory."""
+    check_tensor("residual", residual)
+    return norm(x, residual, weight, None, center=False, eps=eps, offset=offset)
+
+
+def layer_norm(
+    x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, *, eps: float = 1e-5, invertible: bool = False
+) -> Tensor:
+    """LayerNorm over the last dimension. x is [..., N]; weight and bias are [N].
+
+    With `invertible`, the backward works from the output, which the next layer keeps anyway, and the input is
+    freed. That reads the weight on the host, and keeps the input after all if the output would not give it back.
+    """
+    return norm(x, None, weight, bias, center=True, eps=eps, invertible=invertible)[0]
+
+
+def add_layer_norm(
+    x: Tensor,
+    residual: Tensor,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    *,
+    eps: float = 1e-5,
+    dropout: float = 0.0,
+    invertible: bool = False,
+) -> tuple[Tensor, Tensor]:
+    """Returns (layer_norm(total), total), where total is dropout(x) + residual."""
+    check_tensor("residual", residual)
+    return norm(x, residual, weight, bias, center=True, eps=eps, dropout=dropout, invertible=invertible)
+
+
+def norm(
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    *,
+    center: bool,
+    eps: float,
+    offset: float = 0.0,
+    dropout: float = 0.0,
+    invertible: bool = False,
+    dtype: torch.dtype | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Any of the four. `dtype` overrides the output's; the second result is the norm's input."""
+    check_tensor("x", x, min_dims=1)
+    sum_dtype = x.dtype
+    if residual is not None:
+        check_tensor("residual", residual, beside=x, shape=x.shape)
+        sum_dtype = torch.promote_types(x.dtype, residual.dtype)
+    if weight is not None:
+        check_tensor("weight", weight, beside=x, shape=x.shape[-1:])
+    if bias is not None:
+        check_tensor("bias", bias, beside=x, shape=x.shape[-1:])
+    name = "layer_norm" if center else "rms_norm"
+    options = NormOptions(
+        center,
+        check_number("eps", eps, low=0),
+        dtype or result_dtype(name, sum_dtype, x),
+        sum_dtype,
+        check_number("offset", offset),
+        check_number("dropout", dropout, low=0, high=1),
+        bool(invertible),
+    )
+    normed, total = _DISPATCHERS[name if residual is None else f"add_{name}"](x, residual, weight, bias, options)
+    return normed, x if residual is None else total
+
+
+def _output_gives_input_back(weight: Tensor | None, bias: Tensor | None, dtype: torch.dtype) -> bool:
+    """Whether (y - bias) / weight keeps the accuracy rule.
+
+    Rounding y costs the recovered value a relative error of about sqrt(1 + (bias / weight)²) roundings.
+    The limits on the weight keep y clear of subnormals and of overflow.
+    """
+    given = weight if weight is not None else bias
+    if given is None:
+        return True
+    if torch.compiler.is_compiling() or given.is_meta or (given.is_cuda and torch.cuda.is_current_stream_capturing()):
+        return False
+    size = torch.ones_like(given) if weight is None else weight.detach().float().abs()
+    limits = torch.finfo(dtype)
+    safe = (size >= 16 * limits.tiny) & (size <= limits.max / (2 + given.numel() ** 0.5))
+    if bias is not None:
+        safe &= bias.detach().abs() <= 2 * size
+    return bool(safe.all())
+
+
+def _keep(inputs: Tensors, results: Tensors, options: NormOptions) -> Tensors:
+    x, residual, weight, bias, seed = inputs
+    normed, total, statistics = results
+    return normed if options.invertible else x if residual is None else total, weight, bias, seed, statistics
+
+
+def _route(grads: Tensors, needs: Sequence[bool], options: NormOptions) -> Tensors:
+    dropped, total, *parameters = grads
+    return (dropped if options.dropout else total) if needs[0] else None, total if needs[1] else None, *parameters
+
+
+_kernel = KernelOp(
+    "megawatt.ops.norm.kernel:norm", NormOptions, inputs=5, outputs=2, extras=1, keep=_keep, route=_route
+)
+
+
+def _run_kernel(
+    x: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None, options: NormOptions
+) -> Tensors:
+    if options.invertible and not (
+        needs_gradient(x, residual, weight, bias) and _output_gives_input_back(weight, bias, options.dtype)
+    ):
+        options = options._replace(invertible=False)
+    return _kernel(x, residual, weight, bias, draw_seed(x) if options.dropout else None, options)
+
+
+def _run_reference(
+    x: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None, options: NormOptions
+) -> Tensors:
+    total = x if residual is None else F.dropout(x, options.dropout) + residual
+    normed = normalize(total, weight, bias, center=options.center, eps=options.eps, offset=options.offset)
+    return normed.to(options.dtype), total
+
+
+_DISPATCHERS = {
+    name: Dispatcher(name, Backend("triton", _run_kernel, why_no_kernel), Backend("reference", _run_reference))
+    for name in ("rms_norm", "add_rms_norm", "layer_norm", "add_layer_norm")
+}

@@ -1,0 +1,41 @@
+"""Dtypes under autocast, and the width that statistics are kept in."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+# PyTorch's own lists differ between devices and releases, so ask it.
+_WIDENED_BY_AUTOCAST = {
+    (op, device)
+    for op in ("layer_norm", "rms_norm", "softmax.int")
+    for device in ("cpu", "cuda")
+    if torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{op}", f"Autocast{device.upper()}")
+}
+
+
+def product_dtype(tensor: Tensor) -> torch.dtype:
+    """The dtype in which a matrix product would take `tensor`."""
+    device = tensor.device.type
+    if device != "meta" and torch.is_autocast_enabled(device) and tensor.dtype != torch.float64:
+        return torch.get_autocast_dtype(device)
+    return tensor.dtype
+
+
+def for_product(value: Any) -> Any:
+    """Casts a floating-point tensor as autocast would for a matrix product. Anything else is left to validation."""
+    return value.to(product_dtype(value)) if isinstance(value, Tensor) and value.is_floating_point() else value
+
+
+def result_dtype(op: str, dtype: torch.dtype, tensor: Tensor) -> torch.dtype:
+    """What PyTorch's `op` returns for an input of `dtype` on the device of `tensor`."""
+    device = "cuda" if tensor.is_cuda else "cpu"
+    return wide(dtype) if torch.is_autocast_enabled(device) and (op, device) in _WIDENED_BY_AUTOCAST else dtype
+
+
+def wide(dtype: torch.dtype) -> torch.dtype:
+    return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def widened(tensor: Tensor) -> Tensor:
+    return tensor.to(wide(tensor.dtype))

@@ -1,0 +1,154 @@
+"""Rotary position embedding of q and k in one launch. The backward is the same kernel, transposed."""
+
+from collections.abc import Sequence
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from megawatt.ops.rope.op import RopeOptions
+from megawatt.ops.rope.reference import quarter_turn
+from megawatt.runtime.autograd import Tensors
+from megawatt.runtime.launch import ceil_div, launch, power_of_two
+
+
+@triton.jit
+def _load_pairs(row_ptrs, mask, HALF: tl.constexpr, PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr):
+    """The first and the second elements of the pairs in each row, [TOKENS, heads, PAIRS]."""
+    if INTERLEAVED:
+        cols = tl.arange(0, 2 * PAIRS)[None, None, :]
+        both = tl.load(row_ptrs + cols, mask & (cols < 2 * HALF), 0.0).to(tl.float32)
+        return tl.split(tl.reshape(both, [both.shape[0], both.shape[1], PAIRS, 2]))
+    else:
+        cols = tl.arange(0, PAIRS)[None, None, :]
+        first = tl.load(row_ptrs + cols, mask & (cols < HALF), 0.0)
+        second = tl.load(row_ptrs + HALF + cols, mask & (cols < HALF), 0.0)
+        return first.to(tl.float32), second.to(tl.float32)
+
+
+@triton.jit
+def _store_pairs(row_ptrs, mask, first, second, HALF: tl.constexpr, PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr):
+    if INTERLEAVED:
+        cols = tl.arange(0, 2 * PAIRS)[None, None, :]
+        tl.store(row_ptrs + cols, tl.interleave(first, second), mask & (cols < 2 * HALF))
+    else:
+        cols = tl.arange(0, PAIRS)[None, None, :]
+        tl.store(row_ptrs + cols, first, mask & (cols < HALF))
+        tl.store(row_ptrs + HALF + cols, second, mask & (cols < HALF))
+
+
+@triton.jit
+def _rotate(
+    x_ptr, x_strides, y_ptr, y_strides, head_block, head_count, place, turn,
+    D: tl.constexpr, HALF: tl.constexpr, PAIRS: tl.constexpr, REST: tl.constexpr, HEADS: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
+):  # fmt: skip
+    batch, tokens, token_mask = place
+    heads = tl.cast(head_block, tl.int64) * HEADS + tl.arange(0, HEADS)[None, :, None]
+    mask = token_mask & (heads < head_count)
+    x_rows = x_ptr + batch * x_strides[0] + heads * x_strides[1] + tokens * x_strides[2]
+    y_rows = y_ptr + batch * y_strides[0] + heads * y_strides[1] + tokens * y_strides[2]
+    a, b = _load_pairs(x_rows, mask, HALF, PAIRS, INTERLEAVED)
+    _store_pairs(y_rows, mask, a * turn[0] + b * turn[1], a * turn[2] + b * turn[3], HALF, PAIRS, INTERLEAVED)
+    if D > 2 * HALF:
+        cols = 2 * HALF + tl.arange(0, REST)[None, None, :]
+        tl.store(y_rows + cols, tl.load(x_rows + cols, mask & (cols < D)), mask & (cols < D))
+
+
+@triton.jit(do_not_specialize=["length", "q_heads", "k_heads", "transposed"])
+def _rope(
+    cos_ptr, sin_ptr, table_strides, q_ptr, q_strides, q_out_ptr, q_out_strides, k_ptr, k_strides,
+    k_out_ptr, k_out_strides, length, q_heads, k_heads, transposed, stride_zero,
+    D: tl.constexpr, HALF: tl.constexpr, PAIRS: tl.constexpr, REST: tl.constexpr, INTERLEAVED: tl.constexpr,
+    TOKENS: tl.constexpr, HEADS: tl.constexpr,
+):  # fmt: skip
+    """A program owns TOKENS tokens of HEADS heads, of q or of k: a tile that is wide in either memory layout."""
+    q_blocks = tl.cdiv(q_heads, HEADS)
+    head_blocks = q_blocks + tl.cdiv(k_heads, HEADS)
+    head_block, token_block = tl.program_id(0) % head_blocks, tl.program_id(0) // head_blocks
+    batch = (token_block // tl.cdiv(length, TOKENS)).to(tl.int64)
+    tokens = (token_block % tl.cdiv(length, TOKENS)).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)[:, None, None]
+    place = (batch, tokens, tokens < length)
+
+    # Each head loads its own copy from L1, which is cheaper than sharing one through a barrier.
+    table_rows = batch * table_strides[0] + tokens * table_strides[1] + tl.arange(0, HEADS)[None, :, None] * stride_zero
+    cos_a, cos_b = _load_pairs(cos_ptr + table_rows, tokens < length, HALF, PAIRS, INTERLEAVED)
+    sin_a, sin_b = _load_pairs(sin_ptr + table_rows, tokens < length, HALF, PAIRS, INTERLEAVED)
+    # The 2 x 2 matrix of each pair, row by row.
+    turn = (cos_a, tl.where(transposed != 0, sin_b, -sin_a), tl.where(transposed != 0, -sin_a, sin_b), cos_b)
+    if head_block < q_blocks:
+        _rotate(
+            q_ptr, q_strides, q_out_ptr, q_out_strides, head_block, q_heads, place, turn,
+            D, HALF, PAIRS, REST, HEADS, INTERLEAVED,
+        )  # fmt: skip
+    else:
+        _rotate(
+            k_ptr, k_strides, k_out_ptr, k_out_strides, head_block - q_blocks, k_heads, place, turn,
+            D, HALF, PAIRS, REST, HEADS, INTERLEAVED,
+        )  # fmt: skip
+
+
+def rope_tile(width: int, heads: int) -> tuple[int, int, int]:
+    """Tokens, heads and warps of a program."""
+    rows = max(4096 // power_of_two(width), 1)
+    heads = min(power_of_two(heads), 4, rows)
+    return rows // heads, heads, 4
+
+
+def _launch_rope(
+    q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, options: RopeOptions, *, transposed: bool
+) -> tuple[Tensor, Tensor]:
+    q, k = (x if x.stride(3) == 1 else x.contiguous() for x in (q, k))
+    q_out, k_out = _empty_in_layout_of(q), _empty_in_layout_of(k)
+    if cos.stride() != sin.stride() or cos.stride(-1) != 1:
+        cos, sin = cos.contiguous(), sin.contiguous()
+    batch, q_heads, length, width = q.shape
+    half = int(cos.shape[-1]) // 2
+    tokens, heads, warps = rope_tile(width, k.shape[1])
+    launch(
+        _rope, (batch * ceil_div(length, tokens) * (ceil_div(q_heads, heads) + ceil_div(k.shape[1], heads)),),
+        cos, sin, (cos.stride(0) if cos.ndim == 3 and cos.shape[0] > 1 else 0, cos.stride(-2)),
+        q, q.stride()[:3], q_out, q_out.stride()[:3], k, k.stride()[:3], k_out, k_out.stride()[:3],
+        length, q_heads, k.shape[1], int(transposed), 0,
+        D=width, HALF=half, PAIRS=power_of_two(half), REST=power_of_two(width - 2 * half),
+        INTERLEAVED=options.interleaved, TOKENS=tokens, HEADS=heads, num_warps=warps,
+    )  # fmt: skip
+    return q_out, k_out
+
+
+def _empty_in_layout_of(x: Tensor) -> Tensor:
+    like = torch.empty_like(x)
+    return like if like.stride(3) == 1 else x.new_empty(x.shape)
+
+
+def rope_forward(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, options: RopeOptions) -> Tensors:
+    return _launch_rope(q, k, cos, sin, options, transposed=False)
+
+
+def rope_backward(
+    dq_out: Tensor | None,
+    dk_out: Tensor | None,
+    q: Tensor | None,
+    k: Tensor | None,
+    cos: Tensor,
+    sin: Tensor,
+    needs: Sequence[bool],
+    options: RopeOptions,
+) -> Tensors:
+    pairs = [(grad, x) for grad, x in ((dq_out, q), (dk_out, k)) if grad is not None]
+    no_heads = pairs[0][0][:, :0]
+    wanted = [grad if grad is not None and need else no_heads for grad, need in zip((dq_out, dk_out), needs)]  # noqa: B905
+    rotated = _launch_rope(wanted[0], wanted[1], cos, sin, options, transposed=True)
+    dq, dk = (None if source is no_heads else grad for source, grad in zip(wanted, rotated, strict=True))
+
+    def table_gradient(table: Tensor, turned: bool) -> Tensor:
+        width = table.shape[-1]
+        total = torch.zeros_like(table, dtype=torch.float32)
+        for grad, x in pairs:
+            assert x is not None
+            part = quarter_turn(x[..., :width], options.interleaved) if turned else x[..., :width]
+            total += (grad[..., :width].float() * part).sum(1).sum_to_size(table.shape)
+        return total.to(table.dtype)
+
+    return dq, dk, table_gradient(cos, False) if needs[2] else None, table_gradient(sin, True) if needs[3] else None

@@ -1,0 +1,68 @@
+"""Rotary position embedding: validation, autograd and the choice of backend."""
+
+from typing import NamedTuple, cast
+
+from torch import Tensor
+
+from megawatt.ops.rope import reference
+from megawatt.ops.validate import check_tensor
+from megawatt.runtime.autograd import KernelOp, Tensors, needs_gradient
+from megawatt.runtime.backends import Backend, Dispatcher, why_no_kernel
+
+
+class RopeOptions(NamedTuple):
+    interleaved: bool
+    learned_tables: bool
+
+
+def rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool = False) -> tuple[Tensor, Tensor]:
+    """Rotates the first R elements of each head of q [..., H, S, D] and k [..., Hkv, S, D].
+
+    cos and sin are [..., S, R], with each angle given for both elements of its pair, and their leading
+    dimensions broadcast to q's. Pairs are neighbours if `interleaved`, else R / 2 apart. The results have the
+    dtype and the memory layout of q and k.
+    """
+    check_tensor("q", q, min_dims=3)
+    check_tensor("k", k, beside=q, min_dims=3)
+    check_tensor("k", k, shape=(*q.shape[:-3], k.shape[-3], *q.shape[-2:]))
+    check_tensor("cos", cos, beside=q, min_dims=2)
+    check_tensor("sin", sin, beside=q, shape=cos.shape)
+    if not tables_fit(q, cos):
+        raise ValueError(
+            f"cos must have shape [..., {q.shape[-2]}, R] with R even and at most {q.shape[-1]}, and leading "
+            f"dimensions that broadcast to {list(q.shape[:-3])}, got {list(cos.shape)}"
+        )
+    return cast(tuple[Tensor, Tensor], _dispatch(q, k, cos, sin, bool(interleaved)))
+
+
+def tables_fit(q: Tensor, cos: Tensor) -> bool:
+    if cos.ndim >= q.ndim or cos.shape[-2] != q.shape[-2] or cos.shape[-1] % 2 or not 0 < cos.shape[-1] <= q.shape[-1]:
+        return False
+    return all(cos.shape[-3 - axis] in (1, q.shape[-4 - axis]) for axis in range(cos.ndim - 2))
+
+
+def _keep(inputs: Tensors, _: Tensors, options: RopeOptions) -> Tensors:
+    return inputs if options.learned_tables else (None, None, *inputs[2:])
+
+
+_kernel = KernelOp("megawatt.ops.rope.kernel:rope", RopeOptions, inputs=4, outputs=2, keep=_keep)
+
+
+def _run_kernel(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensors:
+    options = RopeOptions(interleaved, needs_gradient(cos, sin))
+    if q.ndim == 4:
+        results = _kernel(q, k, cos, sin, options)
+    else:
+        batch = q.shape[:-3].numel()
+        tables = (t.expand(*q.shape[:-3], *t.shape[-2:]).reshape(batch, *t.shape[-2:]) for t in (cos, sin))
+        flat = _kernel(q.reshape(batch, *q.shape[-3:]), k.reshape(batch, *k.shape[-3:]), *tables, options)
+        results = flat[0].reshape(q.shape), flat[1].reshape(k.shape)
+    # A frozen k must not come back needing a gradient, or attention would compute one.
+    return tuple(y if needs_gradient(x, cos, sin) else y.detach() for x, y in zip((q, k), results, strict=True))
+
+
+_dispatch = Dispatcher(
+    "rope",
+    Backend("triton", _run_kernel, why_no_kernel),
+    Backend("reference", lambda *args: reference.rope(*args[:4], interleaved=args[4])),
+)

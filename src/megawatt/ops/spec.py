@@ -1,0 +1,124 @@
+"""How an op describes itself, for its tests, `megawatt check`, `megawatt bench` and the docs."""
+
+import importlib
+import pkgutil
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+import megawatt.ops
+
+Inputs = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Draw:
+    """A random tensor, still without a dtype or a device."""
+
+    make: Callable[[torch.dtype, torch.Generator], Tensor]
+    learned: bool = False
+
+    def then(self, change: Callable[[Tensor], Tensor]) -> "Draw":
+        return Draw(lambda dtype, generator: change(self.make(dtype, generator)), self.learned)
+
+
+def normal(
+    *shape: int, mean: float = 0.0, std: float = 1.0, learned: bool = True, dtype: torch.dtype | None = None
+) -> Draw:
+    def make(working: torch.dtype, generator: torch.Generator) -> Tensor:
+        return torch.empty(shape, dtype=dtype or working).normal_(mean, std, generator=generator)
+
+    return Draw(make, learned)
+
+
+def uniform(*shape: int) -> Draw:
+    """fp32 in [0, 1), to make masks and labels from."""
+    return Draw(lambda _, generator: torch.rand(shape, generator=generator))
+
+
+def fixed(values: Sequence[Any], dtype: torch.dtype = torch.int32) -> Draw:
+    return Draw(lambda *_: torch.tensor(values, dtype=dtype))
+
+
+class Case:
+    """The arguments of one call, by name."""
+
+    def __init__(self, name: str, /, **arguments: Any) -> None:
+        self.name, self.arguments = name, arguments
+
+    def inputs(self, dtype: torch.dtype, device: torch.device | str, seed: int = 0) -> Inputs:
+        device = torch.device(device)
+        generator = torch.Generator("cpu" if device.type == "meta" else device).manual_seed(seed)
+        with device:
+            return {
+                name: value.make(dtype, generator).requires_grad_(value.learned) if isinstance(value, Draw) else value
+                for name, value in self.arguments.items()
+            }
+
+
+class Cost(NamedTuple):
+    """The least work that a call needs."""
+
+    flops: float
+    bytes: float
+
+
+class Peer(NamedTuple):
+    """Someone else's implementation. `build` gets the inputs, and returns None if the peer cannot take them."""
+
+    name: str
+    build: Callable[[Inputs], Callable[..., Any] | None]
+    package: str = "torch"
+    competes: bool = True  # False for a yardstick that does not compute the op
+
+
+@dataclass(frozen=True)
+class Spec:
+    op: Callable[..., Any]
+    reference: Callable[..., Any]
+    samples: Sequence[Case]  # small enough for the interpreter
+    large_samples: Sequence[Case] = ()  # for a GPU
+    benchmarks: Sequence[Case] = ()
+    peers: Sequence[Peer] = ()
+    # (inputs, with backward) -> Cost. By default: no FLOPs, and every tensor and gradient moved once.
+    cost: Callable[[Inputs, bool], Cost] | None = None
+    # The reference again, in pieces, for shapes at which it would not fit in float64.
+    lean_reference: Callable[..., Any] | None = None
+    time_forward_alone: bool = True
+    notes: Mapping[str, str] = field(default_factory=dict)  # by backend
+
+    @property
+    def name(self) -> str:
+        return self.op.__name__
+
+
+def all_specs() -> dict[str, Spec]:
+    """The SPECS of every folder under ops."""
+    families = (module.name for module in pkgutil.iter_modules(megawatt.ops.__path__) if module.ispkg)
+    modules = (importlib.import_module(f"megawatt.ops.{family}.spec") for family in families)
+    return {spec.name: spec for module in modules for spec in module.SPECS}
+
+
+def size_of(*tensors: Tensor | None) -> int:
+    return sum(tensor.numel() * tensor.itemsize for tensor in tensors if tensor is not None)
+
+
+def eager(function: Callable[..., Any]) -> Peer:
+    return Peer("eager", lambda _: function)
+
+
+def compiled(function: Callable[..., Any]) -> Peer:
+    return Peer("torch.compile", lambda _: torch.compile(function, dynamic=False))
+
+
+def liger(call: Callable[..., Any]) -> Peer:
+    """`call` gets Liger's functional module, then the inputs."""
+
+    def build(_: Inputs) -> Callable[..., Any]:
+        functional = importlib.import_module("liger_kernel.transformers.functional")
+        return lambda **inputs: call(functional, **inputs)
+
+    return Peer("Liger", build, "liger_kernel")

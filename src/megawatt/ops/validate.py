@@ -1,0 +1,61 @@
+"""Checks that ops share. Each error names the argument, what it got and what it needs."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+INDEX_DTYPES = (torch.int64, torch.int32)
+
+
+def check_tensor(
+    name: str,
+    value: Any,
+    *,
+    beside: Tensor | None = None,
+    shape: Sequence[int] | None = None,
+    dtypes: Sequence[torch.dtype] = FLOAT_DTYPES,
+    min_dims: int = 0,
+) -> None:
+    """`value` must be a dense tensor of one of `dtypes`, on the device of `beside`."""
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
+    if value.dtype not in dtypes:
+        raise TypeError(f"{name} must have dtype {' or '.join(map(str, dtypes))}, got {value.dtype}")
+    if value.is_nested or value.layout != torch.strided:
+        raise TypeError(f"{name} must be a dense tensor, got a {'nested' if value.is_nested else value.layout} one")
+    if beside is not None and value.device != beside.device:
+        raise ValueError(f"{name} must be on device {beside.device} with the other inputs, got {value.device}")
+    if shape is not None and value.shape != tuple(shape):
+        raise ValueError(f"{name} must have shape {list(shape)}, got {list(value.shape)}")
+    if value.ndim < min_dims:
+        raise ValueError(f"{name} must have at least {min_dims} dimension(s), got shape {list(value.shape)}")
+
+
+def check_weight(name: str, weight: Any, x: Tensor) -> None:
+    """`weight` must be the [out, in] matrix of a product with `x`."""
+    check_tensor(name, weight, beside=x, dtypes=(x.dtype,))
+    if weight.ndim != 2 or weight.shape[1] != x.shape[-1]:
+        raise ValueError(f"{name} must have shape [out, {x.shape[-1]}], got {list(weight.shape)}")
+
+
+def check_number(name: str, value: Any, *, low: float = -math.inf, high: float = math.inf) -> float:
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        raise TypeError(f"{name} must be a number, got {type(value).__name__}")
+    if not (low <= value <= high and -math.inf < value < math.inf):
+        raise ValueError(f"{name} must be a finite number in [{low}, {high}], got {value}")
+    return float(value)
+
+
+def check_softcap(softcap: Any) -> float | None:
+    if softcap is not None and check_number("softcap", softcap) <= 0:
+        raise ValueError(f"softcap must be positive or None, got {softcap}")
+    return None if softcap is None else float(softcap)
+
+
+def check_choice(name: str, value: Any, choices: Sequence[Any]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}")

@@ -1,0 +1,160 @@
+"""Makes a pair of launchers differentiable, in eager mode and under torch.compile."""
+
+import importlib
+import typing
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from megawatt.runtime.launch import skipping_launches
+
+Tensors = tuple[Tensor | None, ...]
+
+_SCHEMA_TYPES: dict[object, str] = {
+    bool: "bool",
+    int: "SymInt",
+    float: "float",
+    str: "str",
+    torch.dtype: "ScalarType",
+    int | None: "SymInt?",
+    float | None: "float?",
+}
+
+
+class KernelOp:
+    """A differentiable op over two launchers, called as `op(*tensors, options)`.
+
+    `launchers` is "module:name", imported on first use so that megawatt imports without Triton. It holds
+
+        name_forward(*inputs, options) -> the outputs, then any extras that the backward needs
+        name_backward(*output_grads, *kept, needs, options) -> one gradient for each input
+
+    Any tensor may be None. `options` is a NamedTuple of scalars, `needs` says which gradients are wanted, and
+    `keep(inputs, results, options)` picks what the backward gets. `route` may then hand one gradient to two
+    inputs, which a custom op cannot do itself.
+
+    Eager calls go through an autograd.Function, since the dispatcher costs more than a small kernel. Compiled
+    calls go through custom ops, whose fake implementations are the launchers with their launches skipped.
+    """
+
+    def __init__(
+        self,
+        launchers: str,
+        options: type[Any],
+        *,
+        inputs: int,
+        outputs: int,
+        extras: int = 0,
+        keep: Callable[[Tensors, Tensors, Any], Tensors],
+        route: Callable[[Tensors, Sequence[bool], Any], Tensors] | None = None,
+    ) -> None:
+        self.module, self.name = launchers.split(":")
+        self.options, self.inputs, self.outputs, self.extras = options, inputs, outputs, extras
+        self.keep, self.route = keep, route
+        self._apply = self._build_function().apply
+        self.custom_op = self._build_custom_ops()
+
+    def __call__(self, *args: Any) -> tuple[Any, ...]:
+        if torch.compiler.is_compiling():
+            return tuple(self.custom_op(*args[:-1], *args[-1]))[: self.outputs]
+        if needs_gradient(*args[:-1]) or forward_ad._current_level >= 0:
+            return tuple(self._apply(*args))
+        return self.forward(*args)[: self.outputs]
+
+    @cached_property
+    def forward(self) -> Callable[..., Tensors]:
+        return self._launcher("forward")
+
+    @cached_property
+    def backward(self) -> Callable[..., Tensors]:
+        return self._launcher("backward")
+
+    def _launcher(self, direction: str) -> Any:
+        return getattr(importlib.import_module(self.module), f"{self.name}_{direction}")
+
+    def _remember(self, ctx: Any, inputs: Tensors, results: Tensors, options: Any) -> None:
+        ctx.options = options
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*self.keep(inputs, results, options))
+
+    def _differentiate(self, ctx: Any, grads: Tensors, backward: Callable[..., Tensors]) -> Tensors:
+        # once_differentiable would stay silent here whenever the incoming gradient is a constant.
+        if torch.is_grad_enabled():
+            raise RuntimeError(
+                f"megawatt's {self.name} kernel has no second derivative (create_graph=True); "
+                'run the forward under megawatt.use_backend("reference")'
+            )
+        if all(grad is None for grad in grads):
+            return (None,) * self.inputs
+        needs = ctx.needs_input_grad[: self.inputs]
+        found = backward(*grads, *ctx.saved_tensors, needs, ctx.options)
+        return found if self.route is None else self.route(found, needs, ctx.options)
+
+    def _build_function(self) -> Any:
+        def forward(ctx: Any, *args: Any) -> Tensors:
+            results = self.forward(*args)
+            self._remember(ctx, args[:-1], results, args[-1])
+            return results[: self.outputs]
+
+        def backward(ctx: Any, *grads: Tensor | None) -> Tensors:
+            return *self._differentiate(ctx, grads, self.backward), None
+
+        methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+        return type(f"Megawatt{self.name.title().replace('_', '')}", (torch.autograd.Function,), methods)
+
+    def _build_custom_ops(self) -> Any:
+        fields = typing.get_type_hints(self.options)
+        scalars = [f"{_SCHEMA_TYPES[kind]} {name}" for name, kind in fields.items()]
+
+        def forward(*args: Any) -> Tensors:
+            return self.forward(*args[: self.inputs], self.options(*args[self.inputs :]))
+
+        def backward(tensors: list[Tensor | None], needs: list[bool], *options: Any) -> Tensors:
+            return self.backward(*tensors, needs, self.options(*options))
+
+        tensors = [f"Tensor? input{index}" for index in range(self.inputs)]
+        forward_op = _define(self.name, forward, tensors + scalars, self.outputs + self.extras)
+        backward_op = _define(
+            f"{self.name}_backward", backward, ["Tensor?[] tensors", "bool[] needs", *scalars], self.inputs
+        )
+
+        def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensors) -> None:
+            ctx.mark_non_differentiable(*(extra for extra in output[self.outputs :] if extra is not None))
+            self._remember(ctx, inputs[: self.inputs], output, self.options(*inputs[self.inputs :]))
+
+        def call_backward_op(*args: Any) -> Tensors:
+            *tensors, needs, options = args
+            return tuple(backward_op(tensors, list(needs), *options))[: self.inputs]
+
+        def differentiate(ctx: Any, *grads: Tensor | None) -> Tensors:
+            return self._differentiate(ctx, grads[: self.outputs], call_backward_op) + (None,) * len(fields)
+
+        forward_op.register_autograd(differentiate, setup_context=setup_context)
+        return getattr(torch.ops.megawatt, self.name).default
+
+
+def needs_gradient(*tensors: Tensor | None) -> bool:
+    if torch.is_grad_enabled():
+        for tensor in tensors:
+            if tensor is not None and tensor.requires_grad:
+                return True
+    return False
+
+
+def _define(name: str, launcher: Callable[..., Tensors], arguments: list[str], results: int) -> Any:
+    # A lone result would come back bare, so every op ends with a spare None.
+    def run(*args: Any) -> Tensors:
+        return *launcher(*args), None
+
+    def fake(*args: Any) -> Tensors:
+        with skipping_launches():
+            return run(*args)
+
+    schema = f"({', '.join(arguments)}) -> ({', '.join(['Tensor?'] * (results + 1))})"
+    op = torch.library.custom_op(f"megawatt::{name}", run, mutates_args=(), schema=schema)
+    op.register_fake(fake)
+    return op

@@ -1,0 +1,77 @@
+"""What a launcher needs to know about the card that a tensor lives on."""
+
+import contextlib
+import functools
+import importlib.util
+import os
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+
+HAS_TRITON = importlib.util.find_spec("triton") is not None
+
+
+class Card(NamedTuple):
+    arch: str  # "sm_90", "gfx942" or "interpreter"
+    processors: int
+    shared_bytes: int  # per block
+
+
+# Few processors, so that a small test still makes a persistent kernel loop.
+INTERPRETER = Card("interpreter", 2, 232_448)
+
+_stand_in: Card | None = None
+
+
+def interpreting() -> bool:
+    """Whether Triton runs kernels on the CPU. It reads the variable when first imported."""
+    return os.environ.get("TRITON_INTERPRET", "0").lower() in ("1", "true", "on", "yes", "y")
+
+
+def card_of(tensor: torch.Tensor) -> Card:
+    if _stand_in is not None:
+        return _stand_in
+    return _cuda_card(tensor.get_device()) if tensor.is_cuda else INTERPRETER
+
+
+@contextlib.contextmanager
+def standing_in(card: Card) -> Iterator[None]:
+    """Treats every tensor as if it lived on `card`."""
+    global _stand_in
+    previous, _stand_in = _stand_in, card
+    try:
+        yield
+    finally:
+        _stand_in = previous
+
+
+def why_no_triton(tensor: torch.Tensor) -> str | None:
+    """The reason that a Triton kernel cannot run where `tensor` lives, if there is one."""
+    if not HAS_TRITON:
+        return "Triton is not installed (pip install triton; Linux only)"
+    if tensor.is_cuda:
+        return None if _recent_enough(tensor.get_device()) else "the card is older than sm_80"
+    if _stand_in is not None or (tensor.is_cpu and interpreting()):
+        return None
+    return f"the tensors are on {tensor.device}; it needs a GPU, or the CPU with TRITON_INTERPRET=1"
+
+
+def tf32_allowed() -> bool:
+    return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
+
+
+@functools.cache
+def _cuda_card(index: int) -> Card:
+    facts = torch.cuda.get_device_properties(index)
+    if torch.version.hip:
+        return Card(facts.gcnArchName.split(":")[0], facts.multi_processor_count, facts.shared_memory_per_block)
+    return Card(f"sm_{facts.major}{facts.minor}", facts.multi_processor_count, facts.shared_memory_per_block_optin)
+
+
+def _recent_enough(index: int) -> bool:
+    return _cuda_card(index).arch not in ("sm_50", "sm_52", "sm_60", "sm_61", "sm_70", "sm_72", "sm_75")
+
+
+# What torch.compiler.assume_constant_result sets; calling that would import the compiler, and Triton with it.
+_recent_enough._dynamo_marked_constant = True  # type: ignore[attr-defined]

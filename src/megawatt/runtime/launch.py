@@ -1,0 +1,59 @@
+"""The one place where a Triton kernel is launched."""
+
+import contextlib
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from megawatt.runtime.device import interpreting
+
+
+class _Mode(threading.local):
+    shapes_only = False
+
+
+_mode = _Mode()
+
+
+def launch(kernel: Any, grid: tuple[int, ...], first: torch.Tensor, *args: Any, **constants: Any) -> None:
+    """Runs `kernel` on the device of its first argument, on that device's current stream."""
+    if _mode.shapes_only or 0 in grid:
+        return
+    if first.is_cuda and first.get_device() != torch.cuda.current_device():
+        with torch.cuda.device(first.device):
+            kernel.run(first, *args, grid=grid, warmup=False, **constants)
+    elif not first.is_cuda and interpreting():
+        from megawatt.runtime.interpreter import interpret
+
+        interpret(kernel, grid, first, *args, **constants)
+    else:
+        kernel.run(first, *args, grid=grid, warmup=False, **constants)
+
+
+@contextlib.contextmanager
+def skipping_launches() -> Iterator[None]:
+    """Launchers allocate and launch nothing, which makes each its own fake implementation."""
+    previous, _mode.shapes_only = _mode.shapes_only, True
+    try:
+        yield
+    finally:
+        _mode.shapes_only = previous
+
+
+def launches_skipped() -> bool:
+    return _mode.shapes_only
+
+
+def ceil_div(a: int, b: int) -> int:
+    return (a + b - 1) // b
+
+
+def power_of_two(n: int) -> int:
+    """The least power of two that is at least `n`."""
+    return 1 << max(int(n) - 1, 0).bit_length()
+
+
+def clamp(value: int, low: int, high: int) -> int:
+    return max(low, min(value, high))

@@ -1,0 +1,1 @@
+"""Pieces of Triton code that kernels share."""

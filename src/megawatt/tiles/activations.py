@@ -1,0 +1,53 @@
+"""Activations and their slopes, in fp32. None overflows for a large input."""
+
+import triton
+import triton.language as tl
+from triton.language.extra import libdevice
+
+LOG2_E = tl.constexpr(1.4426950408889634)
+SQRT_HALF = tl.constexpr(0.7071067811865476)
+NORMAL_PEAK = tl.constexpr(0.3989422804014327)  # 1 / sqrt(2 pi)
+GELU_LINEAR = tl.constexpr(1.5957691216057308)  # 2 sqrt(2 / pi)
+GELU_CUBIC = tl.constexpr(0.044715 * 1.5957691216057308)
+
+
+@triton.jit
+def sigmoid(x):
+    return 1.0 / (1.0 + tl.exp2(x * -LOG2_E))
+
+
+@triton.jit
+def tanh(x, PRECISE: tl.constexpr):
+    """The quick form is off by 1e-7 at most, which only fp32 results near zero can show."""
+    if PRECISE:
+        return libdevice.tanh(x)
+    else:
+        return 1.0 - 2.0 / (1.0 + tl.exp2(x * (2.0 * LOG2_E)))
+
+
+@triton.jit
+def activate(x, ACTIVATION: tl.constexpr):
+    """Returns the value and the slope. The compiler drops the slope where it is not used."""
+    # Each activation is x * gate(x).
+    if ACTIVATION == "silu":
+        gate = sigmoid(x)
+        gate_slope = gate * (1.0 - gate)
+    elif ACTIVATION == "gelu_tanh":
+        square = tl.minimum(x * x, 1e4)  # saturated long before, and keeps 0 * inf out of the slope
+        gate = sigmoid(x * (GELU_LINEAR + GELU_CUBIC * square))
+        gate_slope = gate * (1.0 - gate) * (GELU_LINEAR + 3.0 * GELU_CUBIC * square)
+    elif ACTIVATION == "gelu":
+        gate = 0.5 + 0.5 * tl.erf(x * SQRT_HALF)
+        gate_slope = NORMAL_PEAK * tl.exp2(x * x * (-0.5 * LOG2_E))
+    elif ACTIVATION == "mish":
+        # tanh(softplus(x)) = n / (n + 2), with n = e^x (e^x + 2)
+        grown = tl.exp(tl.minimum(x, 20.0))
+        n = grown * (grown + 2.0)
+        gate = n / (n + 2.0)
+        gate_slope = tl.where(x < 20.0, 4.0 * grown * (grown + 1.0) / (n + 2.0) / (n + 2.0), 0.0)
+    elif ACTIVATION == "relu":
+        gate, gate_slope = tl.where(x > 0.0, 1.0, 0.0), 0.0
+    else:
+        tl.static_assert(ACTIVATION == "identity")
+        gate, gate_slope = 1.0, 0.0
+    return x * gate, gate + x * gate_slope

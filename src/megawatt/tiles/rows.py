@@ -1,0 +1,62 @@
+"""Tiles of a matrix whose rows are contiguous and any stride apart."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from megawatt.runtime.launch import ceil_div, clamp, power_of_two
+
+
+class RowTile(NamedTuple):
+    rows: int
+    cols: int
+    warps: int
+
+    def constants(self) -> dict[str, int]:
+        return {"ROWS": self.rows, "COLS": self.cols, "num_warps": self.warps}
+
+
+def row_tile(width: int, *, widest: int, elements: int, per_thread: int) -> RowTile:
+    """A tile of about `elements`, which holds whole rows if they are at most `widest`."""
+    cols = min(power_of_two(width), widest)
+    rows = max(elements // cols, 1)
+    return RowTile(rows, cols, clamp(ceil_div(rows * cols, 32 * per_thread), 1, 16))
+
+
+def as_rows(tensor: torch.Tensor) -> torch.Tensor:
+    """[rows, width] with contiguous rows: a view if the strides allow one."""
+    if tensor.ndim != 2:
+        tensor = tensor.reshape(tensor.shape[:-1].numel(), tensor.shape[-1])
+    return tensor if tensor.stride(1) == 1 else tensor.contiguous()
+
+
+def rows_and_stride(tensor: torch.Tensor | None) -> tuple[torch.Tensor | None, int]:
+    """The two arguments by which a kernel reads `tensor`."""
+    if tensor is None:
+        return None, 0
+    if tensor.is_contiguous():
+        return tensor, tensor.shape[-1]
+    tensor = as_rows(tensor)
+    return tensor, tensor.stride(0)
+
+
+@triton.jit
+def tile_rows(index, ROWS: tl.constexpr):
+    return tl.cast(index, tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]  # [ROWS, 1]
+
+
+@triton.jit
+def load_tile(ptr, stride_row, rows, cols, mask, other=0.0):
+    return tl.load(ptr + rows * stride_row + cols, mask, other).to(tl.float32)
+
+
+@triton.jit
+def store_tile(ptr, stride_row, rows, cols, mask, tile):
+    tl.store(ptr + rows * stride_row + cols, tile.to(ptr.dtype.element_ty), mask)
+
+
+@triton.jit
+def row_sum(tile):
+    return tl.sum(tile, 1, keep_dims=True)

@@ -1,0 +1,14 @@
+"""The online softmax: a running maximum, and a sum of exponentials relative to it."""
+
+import triton
+import triton.language as tl
+
+# Where a running maximum starts. Unlike -inf, it keeps a block that is all -inf from giving inf - inf.
+LOWEST = tl.constexpr(-3.4028234663852886e38)
+
+
+@triton.jit
+def absorb(top, total, tile):
+    """Takes each row of `tile` into its running maximum and sum, both [ROWS, 1]."""
+    new_top = tl.maximum(top, tl.max(tile, 1, keep_dims=True))
+    return new_top, total * tl.exp(top - new_top) + tl.sum(tl.exp(tile - new_top), 1, keep_dims=True)
