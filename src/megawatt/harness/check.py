@@ -41,8 +41,13 @@ def learned(inputs: Inputs) -> dict[str, Tensor]:
 def upstream_for(outputs: Sequence[Tensor]) -> list[Tensor]:
     """Random gradients in each output's layout. Every dtype holds them exactly, so all runs get the same."""
     generator = torch.Generator(outputs[0].device).manual_seed(1)
-    draws = (torch.randint(-64, 64, output.shape, generator=generator, device=output.device, dtype=torch.int8) for output in outputs)
-    return [torch.empty_like(output).copy_(draw).add_(0.5).div_(32) for output, draw in zip(outputs, draws, strict=True)]
+    draws = (
+        torch.randint(-64, 64, output.shape, generator=generator, device=output.device, dtype=torch.int8)
+        for output in outputs
+    )
+    return [
+        torch.empty_like(output).copy_(draw).add_(0.5).div_(32) for output, draw in zip(outputs, draws, strict=True)
+    ]
 
 
 def run_both_ways(function: Callable[..., Any], inputs: Inputs) -> Results:
@@ -68,7 +73,9 @@ class Standard:
 
     def judge(self, results: Results) -> list[Error]:
         return [
-            judge(name, results.get(name), self.baseline[name], exact, OUTPUT_FACTOR if " " in name else GRADIENT_FACTOR)
+            judge(
+                name, results.get(name), self.baseline[name], exact, OUTPUT_FACTOR if " " in name else GRADIENT_FACTOR
+            )
             for name, exact in self.exact.items()
         ]
 

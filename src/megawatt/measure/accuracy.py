@@ -23,10 +23,13 @@ class Error(NamedTuple):
         return self.used <= 1
 
 
-def judge(name: str, ours: Tensor | None, baseline: Tensor | None, exact: Tensor | None, factor: float) -> Error:
+def judge(
+    name: str, ours: Tensor | None, baseline: Tensor | None, exact: Tensor | None, factor: float, slack: float = 0.0
+) -> Error:
     """Holds both the root-mean-square error and the largest error to `factor` times the baseline's, plus a floor.
 
-    The shape and the dtype must be the baseline's, and values that are not finite must be the exact result's.
+    `slack` raises the floor. The shape and the dtype must be the baseline's, and values that are not finite must
+    be the exact result's.
     """
     if ours is None or baseline is None or exact is None:
         agree = ours is None and exact is None
@@ -44,7 +47,7 @@ def judge(name: str, ours: Tensor | None, baseline: Tensor | None, exact: Tensor
     baseline_sizes = _sizes(torch.where(finite & baseline.isfinite(), baseline.detach() - exact, 0))
     exact_sizes = _sizes(exact)
     used = max(
-        _share(found, factor * plain + rounding_floor(ours.dtype, size))
+        _share(found, factor * plain + rounding_floor(ours.dtype, size) + slack)
         for found, plain, size in zip(ours_sizes, baseline_sizes, exact_sizes, strict=True)
     )
     scale = exact_sizes[0] or 1.0

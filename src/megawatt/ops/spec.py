@@ -79,12 +79,11 @@ class Peer(NamedTuple):
 class Spec:
     op: Callable[..., Any]
     reference: Callable[..., Any]
+    cost: Callable[[Inputs, bool], Cost]  # of the forward, or with the backward too
     samples: Sequence[Case]  # small enough for the interpreter
     large_samples: Sequence[Case] = ()  # for a GPU
     benchmarks: Sequence[Case] = ()
     peers: Sequence[Peer] = ()
-    # (inputs, with backward) -> Cost. By default: no FLOPs, and every tensor and gradient moved once.
-    cost: Callable[[Inputs, bool], Cost] | None = None
     # The reference again, in pieces, for shapes at which it would not fit in float64.
     lean_reference: Callable[..., Any] | None = None
     time_forward_alone: bool = True

@@ -73,8 +73,9 @@ class KernelOp:
     def backward(self) -> Callable[..., Tensors]:
         return self._launcher("backward")
 
-    def _launcher(self, direction: str) -> Any:
-        return getattr(importlib.import_module(self.module), f"{self.name}_{direction}")
+    def _launcher(self, direction: str) -> Callable[..., Tensors]:
+        launcher: Callable[..., Tensors] = getattr(importlib.import_module(self.module), f"{self.name}_{direction}")
+        return launcher
 
     def _remember(self, ctx: Any, inputs: Tensors, results: Tensors, options: Any) -> None:
         ctx.options = options

@@ -5,7 +5,7 @@ import functools
 import importlib.util
 import os
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -63,7 +63,7 @@ def tf32_allowed() -> bool:
 
 @functools.cache
 def _cuda_card(index: int) -> Card:
-    facts = torch.cuda.get_device_properties(index)
+    facts: Any = torch.cuda.get_device_properties(index)
     if torch.version.hip:
         return Card(facts.gcnArchName.split(":")[0], facts.multi_processor_count, facts.shared_memory_per_block)
     return Card(f"sm_{facts.major}{facts.minor}", facts.multi_processor_count, facts.shared_memory_per_block_optin)

@@ -17,19 +17,20 @@ class _Mode(threading.local):
 _mode = _Mode()
 
 
-def launch(kernel: Any, grid: tuple[int, ...], first: torch.Tensor, *args: Any, **constants: Any) -> None:
+def launch(kernel: Any, grid: tuple[int, ...], /, *args: Any, **constants: Any) -> None:
     """Runs `kernel` on the device of its first argument, on that device's current stream."""
     if _mode.shapes_only or 0 in grid:
         return
+    first = args[0]
     if first.is_cuda and first.get_device() != torch.cuda.current_device():
         with torch.cuda.device(first.device):
-            kernel.run(first, *args, grid=grid, warmup=False, **constants)
+            kernel.run(*args, grid=grid, warmup=False, **constants)
     elif not first.is_cuda and interpreting():
         from megawatt.runtime.interpreter import interpret
 
-        interpret(kernel, grid, first, *args, **constants)
+        interpret(kernel, grid, *args, **constants)
     else:
-        kernel.run(first, *args, grid=grid, warmup=False, **constants)
+        kernel.run(*args, grid=grid, warmup=False, **constants)
 
 
 @contextlib.contextmanager

@@ -25,9 +25,9 @@ class Config(NamedTuple):
 
 # By kernel, then by padded head size, for 16-bit inputs.
 _HOPPER = {
-    "forward": {64: Config(128, 64, 4, 3), 128: Config(128, 128, 8, 3), 256: Config(128, 64, 8, 2)},
-    "queries": {64: Config(128, 64, 8, 3), 128: Config(128, 64, 8, 3), 256: Config(64, 32, 4, 2)},
-    "keys": {64: Config(64, 64, 4, 3), 128: Config(32, 128, 8, 3), 256: Config(32, 64, 8, 2)},
+    "forward": {64: Config(64, 64, 4, 3, 128), 128: Config(64, 64, 4, 3), 256: Config(128, 64, 8, 2)},
+    "queries": {64: Config(64, 64, 4, 3), 128: Config(64, 32, 4, 3), 256: Config(128, 32, 8, 3)},
+    "keys": {64: Config(64, 64, 4, 3), 128: Config(64, 128, 8, 3), 256: Config(64, 64, 8, 2)},
 }
 _OTHER = {
     "forward": {64: Config(128, 64, 4, 2), 128: Config(128, 32, 8, 2), 256: Config(64, 32, 8, 1)},
@@ -47,7 +47,8 @@ def choose(kernel: str, q: Tensor, v: Tensor, bias: Tensor | None, mask: Tensor 
     config = (_HOPPER if card.arch == "sm_90" else _OTHER)[kernel][width]
     if bias is not None or mask is not None:
         # Their tiles take registers, and shared memory in every stage.
-        return Config(min(config.queries, 64), min(config.keys, 64), config.warps if width > 128 else 4, 2)
+        warps = 4 if width <= 128 else 8
+        return Config(32, 64, warps, 2) if kernel == "keys" else Config(64, 32, warps, 2)
     return config
 
 

@@ -11,7 +11,20 @@ from torch import Tensor
 from megawatt.ops.attention import configs
 from megawatt.ops.attention.problem import AttentionOptions
 from megawatt.ops.attention.spans import transposed, visible, visible_to_block
-from megawatt.ops.attention.tiles import LN_2, head_of, hide_edges, per_query, load_rows, locate, make_scores, padded, score_ptrs, store_rows
+from megawatt.ops.attention.tiles import (
+    LN_2,
+    head_of,
+    hide_edges,
+    load_per_query,
+    load_rows,
+    locate,
+    make_scores,
+    padded,
+    row_products,
+    score_ptrs,
+    store_per_query,
+    store_rows,
+)
 from megawatt.runtime.autograd import Tensors
 from megawatt.runtime.device import tf32_allowed
 from megawatt.runtime.launch import ceil_div, launch
@@ -23,7 +36,8 @@ _SIZES = ["stride_spans", "matrices", "section", "heads", "group", "queries", "k
 
 @triton.jit(do_not_specialize=_SIZES)
 def _forward(
-    statistics_ptr, lse_ptr, sinks_ptr, out, q, k, v, terms, seed_ptr, dropout,
+    statistics_ptr, lse_ptr, sinks_ptr, out, q, k, v,
+    scale, softcap, bias, mask, seed_ptr, dropout,
     spans_ptr, stride_spans, matrices, section, heads, group, queries, keys, behind, ahead,
     D: tl.constexpr, DV: tl.constexpr, ALIGN: tl.constexpr, PRECISION: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
@@ -52,9 +66,11 @@ def _forward(
         start = tl.multiple_of(start, 16)
         cols = start + tl.arange(0, BLOCK_N)
         col_mask = (cols >= any_first) & (cols < any_end)
-        products = tl.dot(q_tile, load_rows(k_head, start, col_mask, D).T, input_precision=PRECISION)
+        products = row_products(q_tile, load_rows(k_head, start, col_mask, D), PRECISION)
         inside = (rows < queries)[:, None] & col_mask[None, :]
-        scores, factor, _ = make_scores(products, terms, batch, head, rows[:, None], cols[None, :], inside, PRECISE)
+        scores, factor, _ = make_scores(
+            products, scale, softcap, bias, mask, (batch, head, rows[:, None], cols[None, :]), inside, PRECISE
+        )
         scores = hide_edges(scores, start, first, end, all_first, all_end, -float("inf"))
         new_top = tl.maximum(top, tl.max(scores, 1) * factor)
         shift = tl.where(new_top == -float("inf"), 0.0, new_top)
@@ -74,14 +90,12 @@ def _forward(
         tl.store(lse_ptr + matrix.to(tl.int64) * queries + rows, lse, rows < queries)
     # +inf makes a blind query's weights zero in the backward.
     top, log_total = tl.where(blind, float("inf"), top), tl.where(blind, 0.0, tl.log2(total))
-    if terms[2] is None:
-        ptrs, mask = per_query(statistics_ptr, matrix, block * BLOCK_M, queries, BLOCK_M)
-        tl.store(ptrs, top + log_total, mask)
+    if bias is None:
+        store_per_query(statistics_ptr, matrix, block * BLOCK_M, queries, top + log_total)
     else:
         # A bias may be large enough to swallow log_total.
-        for term in tl.static_range(2):
-            ptrs, mask = per_query(statistics_ptr, 2 * matrix + term, block * BLOCK_M, queries, BLOCK_M)
-            tl.store(ptrs, log_total if term else top, mask)
+        store_per_query(statistics_ptr, 2 * matrix, block * BLOCK_M, queries, top)
+        store_per_query(statistics_ptr, 2 * matrix + 1, block * BLOCK_M, queries, log_total)
 
 
 def attention_forward(
@@ -104,7 +118,7 @@ def attention_forward(
     launch(
         _forward, (batch * heads * ceil_div(queries, config.queries),),
         statistics, lse, None if sinks is None else sinks.contiguous(), *map(_heads, (out, q, k, v)),
-        _terms(bias, mask, options), seed, options.dropout,
+        *_terms(bias, mask, options), seed, options.dropout,
         *_sight(spans), *_sizes(q, k, heads), *options.band(queries, k.shape[2]),
         **_constants(q, k, v, out), **config.constants(),
     )  # fmt: skip
@@ -112,24 +126,19 @@ def attention_forward(
 
 
 @triton.jit
-def _load_per_query(ptr, matrix, start, queries, BLOCK: tl.constexpr, AXIS: tl.constexpr):
-    ptrs, mask = per_query(ptr, matrix, start, queries, BLOCK)
-    return tl.expand_dims(tl.load(ptrs, mask, 0.0), 1 - AXIS)
-
-
-@triton.jit
 def _load_statistics(ptr, matrix, start, queries, BLOCK: tl.constexpr, AXIS: tl.constexpr, BIASED: tl.constexpr):
     """Two terms whose sum is the base-2 log-sum-exp, laid along AXIS."""
     if BIASED:
-        top = _load_per_query(ptr, 2 * matrix, start, queries, BLOCK, AXIS)
-        return top, _load_per_query(ptr, 2 * matrix + 1, start, queries, BLOCK, AXIS)
+        top = load_per_query(ptr, 2 * matrix, start, queries, BLOCK, AXIS)
+        return top, load_per_query(ptr, 2 * matrix + 1, start, queries, BLOCK, AXIS)
     else:
-        return _load_per_query(ptr, matrix, start, queries, BLOCK, AXIS), 0.0
+        return load_per_query(ptr, matrix, start, queries, BLOCK, AXIS), 0.0
 
 
 @triton.jit(do_not_specialize=_SIZES)
 def _backward_queries(
-    statistics_ptr, delta_ptr, dlse_ptr, out, dout, dq, dbias, q, k, v, terms, seed_ptr, dropout,
+    statistics_ptr, delta_ptr, dlse_ptr, out, dout, dq, dbias, q, k, v,
+    scale, softcap, bias, mask, seed_ptr, dropout,
     spans_ptr, stride_spans, matrices, section, heads, group, queries, keys, behind, ahead,
     D: tl.constexpr, DV: tl.constexpr, ALIGN: tl.constexpr, PRECISION: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
@@ -152,25 +161,24 @@ def _backward_queries(
     delta = tl.sum(out_tile.to(tl.float32) * dout_tile.to(tl.float32), 1)
     if dlse_ptr is not None:
         delta -= tl.load(dlse_ptr + matrix.to(tl.int64) * queries + rows, rows < queries, 0.0)
-    delta_ptrs, delta_mask = per_query(delta_ptr, matrix, block * BLOCK_M, queries, BLOCK_M)
-    tl.store(delta_ptrs, delta, delta_mask)
+    store_per_query(delta_ptr, matrix, block * BLOCK_M, queries, delta)
 
     if dq is not None:
         any_first, any_end, all_first, all_end = visible_to_block(sight, block * BLOCK_M, BLOCK_M)
         k_head, v_head = head_of(k, batch, head // group, ALIGN), head_of(v, batch, head // group, ALIGN)
         q_tile = load_rows(head_of(q, batch, head, ALIGN), block * BLOCK_M, row_mask, D)
-        top, rest = _load_statistics(statistics_ptr, matrix, block * BLOCK_M, queries, BLOCK_M, 0, terms[2] is not None)
+        top, rest = _load_statistics(statistics_ptr, matrix, block * BLOCK_M, queries, BLOCK_M, 0, bias is not None)
         acc = tl.zeros([BLOCK_M, padded(D)], tl.float32)
         for start in range(any_first // 16 * 16, any_end, BLOCK_N):
             start = tl.multiple_of(start, 16)
             cols = start + tl.arange(0, BLOCK_N)
             col_mask = (cols >= any_first) & (cols < any_end)
             k_tile = load_rows(k_head, start, col_mask, D)
-            products = tl.dot(q_tile, k_tile.T, input_precision=PRECISION)
-            dweights = tl.dot(dout_tile, load_rows(v_head, start, col_mask, DV).T, input_precision=PRECISION)
+            products = row_products(q_tile, k_tile, PRECISION)
+            dweights = row_products(dout_tile, load_rows(v_head, start, col_mask, DV), PRECISION)
             inside = (rows < queries)[:, None] & col_mask[None, :]
             scores, factor, slope = make_scores(
-                products, terms, batch, head, rows[:, None], cols[None, :], inside, PRECISE
+                products, scale, softcap, bias, mask, (batch, head, rows[:, None], cols[None, :]), inside, PRECISE
             )
             weights = tl.exp2(scores * factor - top - rest)
             weights = hide_edges(weights, start, first, end, all_first, all_end, 0.0)
@@ -178,16 +186,17 @@ def _backward_queries(
                 dweights *= dropout_factor(tl.load(seed_ptr), matrix, rows[:, None], cols[None, :], dropout)
             dscores = weights * (dweights - delta[:, None])
             if dbias is not None:
-                ptrs = score_ptrs(dbias, batch, head, rows[:, None], cols[None, :])
+                ptrs = score_ptrs(dbias, (batch, head, rows[:, None], cols[None, :]))
                 tl.atomic_add(ptrs, dscores, inside, sem="relaxed")
             acc = tl.dot((dscores * slope).to(k_tile.dtype), k_tile, acc, input_precision=PRECISION)
-        acc *= tl.cast(terms[0], tl.float32)
+        acc *= tl.cast(scale, tl.float32)
         store_rows(head_of(dq, batch, head, ALIGN), block * BLOCK_M, rows < queries, acc, D)
 
 
 @triton.jit(do_not_specialize=_SIZES)
 def _backward_keys(
-    statistics_ptr, delta_ptr, dout, dk, dv, q, k, v, terms, seed_ptr, dropout,
+    statistics_ptr, delta_ptr, dout, dk, dv, q, k, v,
+    scale, softcap, bias, mask, seed_ptr, dropout,
     spans_ptr, stride_spans, matrices, section, heads, group, queries, keys, behind, ahead,
     D: tl.constexpr, DV: tl.constexpr, ALIGN: tl.constexpr, PRECISION: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
@@ -221,12 +230,14 @@ def _backward_keys(
         q_matrix = batch * heads + head
         q_tile = load_rows(head_of(q, batch, head, ALIGN), aligned, row_mask, D)
         dout_tile = load_rows(head_of(dout, batch, head, ALIGN), aligned, row_mask, DV)
-        top, rest = _load_statistics(statistics_ptr, q_matrix, aligned, queries, BLOCK_M, 1, terms[2] is not None)
-        delta = _load_per_query(delta_ptr, q_matrix, aligned, queries, BLOCK_M, 1)
-        products = tl.dot(k_tile, q_tile.T, input_precision=PRECISION)  # [BLOCK_N, BLOCK_M]
-        dweights = tl.dot(v_tile, dout_tile.T, input_precision=PRECISION)  # [BLOCK_N, BLOCK_M]
+        top, rest = _load_statistics(statistics_ptr, q_matrix, aligned, queries, BLOCK_M, 1, bias is not None)
+        delta = load_per_query(delta_ptr, q_matrix, aligned, queries, BLOCK_M, 1)
+        products = row_products(k_tile, q_tile, PRECISION)  # [BLOCK_N, BLOCK_M]
+        dweights = row_products(v_tile, dout_tile, PRECISION)  # [BLOCK_N, BLOCK_M]
         inside = (cols < keys)[:, None] & row_mask[None, :]
-        scores, factor, slope = make_scores(products, terms, batch, head, rows[None, :], cols[:, None], inside, PRECISE)
+        scores, factor, slope = make_scores(
+            products, scale, softcap, bias, mask, (batch, head, rows[None, :], cols[:, None]), inside, PRECISE
+        )
         weights = tl.exp2(scores * factor - top - rest)
         weights = hide_edges(weights, start, first, end, all_first, all_end, 0.0)
         kept = weights
@@ -240,7 +251,7 @@ def _backward_keys(
         head, start = head + head_done.to(tl.int32), tl.where(head_done, opening, start + BLOCK_M)
 
     if dk is not None:
-        dk_acc *= tl.cast(terms[0], tl.float32)
+        dk_acc *= tl.cast(scale, tl.float32)
         store_rows(head_of(dk, batch, kv_head, ALIGN), block * BLOCK_N, cols < keys, dk_acc, D)
     if dv is not None:
         store_rows(head_of(dv, batch, kv_head, ALIGN), block * BLOCK_N, cols < keys, dv_acc, DV)
@@ -274,7 +285,7 @@ def attention_backward(
         # With an element for each score, no two programs add to the same one.
         whole = torch.are_deterministic_algorithms_enabled()
         dbias = statistics.new_zeros((batch, heads, queries, keys) if whole else bias.shape)
-    inputs = (*map(_heads, (q, k, v)), _terms(bias, mask, options), seed, options.dropout)
+    inputs = (*map(_heads, (q, k, v)), *_terms(bias, mask, options), seed, options.dropout)
     constants = _constants(q, k, v, out, dout)
 
     config = configs.choose("queries", q, v, bias, mask)

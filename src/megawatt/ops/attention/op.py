@@ -34,6 +34,29 @@ def attention(
     each softmax and carry no value. A query that sees no key gives zeros. With `return_lse`, the result is
     (out, lse), where lse is the fp32 log-sum-exp of each query's scores, [B, H, Sq].
     """
+    return attention_with_spans(
+        q, k, v, None, causal=causal, scale=scale, window=window, softcap=softcap, sinks=sinks, bias=bias, mask=mask,
+        dropout=dropout, return_lse=return_lse,
+    )  # fmt: skip
+
+
+def attention_with_spans(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    spans: Tensor | None,
+    *,
+    causal: bool = False,
+    scale: float | None = None,
+    window: Window = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    bias: Tensor | None = None,
+    mask: Tensor | None = None,
+    dropout: float = 0.0,
+    return_lse: bool = False,
+) -> Any:
+    """`attention`, where `spans` may list each query's keys in the place of `causal` and `window`."""
     q, k, v = check_heads(q, k, v, head_axis=-3)
     options = check_options(q, causal, scale, window, softcap, dropout, return_lse)
     scores = (*q.shape[:-1], k.shape[-2])
@@ -45,7 +68,7 @@ def attention(
     if mask is not None:
         check_tensor("mask", mask, beside=q, dtypes=(torch.bool,))
         mask = _over_scores("mask", mask, scores)
-    out, lse = solve(Problem(_batched(q), _batched(k), _batched(v), options, sinks, bias, mask))
+    out, lse = solve(Problem(_batched(q), _batched(k), _batched(v), options, sinks, bias, mask, spans))
     if q.ndim != 4:
         out = out.reshape(*q.shape[:-1], v.shape[-1])
     return (out, lse.reshape(q.shape[:-1])) if return_lse else out

@@ -26,7 +26,9 @@ def attention(
     return_lse: bool = False,
 ) -> Any:
     scale = q.shape[-1] ** -0.5 if scale is None else scale
-    out, lse = solve(Problem(q, k, v, AttentionOptions(scale, *reach(causal, window), softcap, dropout), sinks, bias, mask))
+    out, lse = solve(
+        Problem(q, k, v, AttentionOptions(scale, *reach(causal, window), softcap, dropout), sinks, bias, mask)
+    )
     return (out, lse) if return_lse else out
 
 
@@ -47,9 +49,13 @@ def attention_varlen(
     dropout: float = 0.0,
     return_lse: bool = False,
 ) -> Any:
-    options = AttentionOptions(q.shape[-1] ** -0.5 if scale is None else scale, *reach(causal, window), softcap, dropout)
+    options = AttentionOptions(
+        q.shape[-1] ** -0.5 if scale is None else scale, *reach(causal, window), softcap, dropout
+    )
     sequences = cu_seqlens_q, cu_seqlens_q if cu_seqlens_k is None else cu_seqlens_k
-    out, lse = solve(Problem(q.transpose(0, 1), k.transpose(0, 1), v.transpose(0, 1), options, sinks, sequences=sequences))
+    out, lse = solve(
+        Problem(q.transpose(0, 1), k.transpose(0, 1), v.transpose(0, 1), options, sinks, sequences=sequences)
+    )
     return (out.transpose(0, 1), lse) if return_lse else out.transpose(0, 1)
 
 
@@ -75,15 +81,18 @@ def solve(problem: Problem) -> tuple[Tensor, Tensor]:
     return out, scores.logsumexp(-1).masked_fill(blind.squeeze(-1), -torch.inf)
 
 
+def spans_to_mask(spans: Tensor, keys: int) -> Tensor:
+    """From [..., 2, Sq] to [..., 1, Sq, Sk]."""
+    cols = torch.arange(keys, device=spans.device)
+    return (spans[..., :1, :, None] <= cols) & (cols < spans[..., 1:, :, None])
+
+
 def _allowed(problem: Problem) -> Tensor:
-    queries, keys = problem.q.shape[-2], problem.k.shape[-2]
-    cols = torch.arange(keys, device=problem.q.device)
-    if problem.spans is None:
-        rows = torch.arange(queries, device=cols.device)[:, None]
-        first, end = (rows + offset for offset in problem.options.band(queries, keys))
-    else:
-        first, end = problem.spans[:, :1, :, None], problem.spans[:, 1:, :, None]
-    allowed = (first <= cols) & (cols < end)
+    queries, keys, spans = problem.q.shape[-2], problem.k.shape[-2], problem.spans
+    if spans is None:
+        rows = torch.arange(queries, device=problem.q.device)
+        spans = torch.stack([rows + offset for offset in problem.options.band(queries, keys)])
+    allowed = spans_to_mask(spans, keys)
     return allowed if problem.mask is None else allowed & problem.mask
 
 

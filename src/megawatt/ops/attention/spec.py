@@ -23,11 +23,19 @@ def _case(
 
 def _sized(batch: int, heads: int, kv_heads: int, length: int, width: int, **options: Any) -> Case:
     words = "".join(f", {name}" if value is True else f", {name} {value}" for name, value in options.items())
-    return _case(f"{batch} x {heads}/{kv_heads} x {length} x {width}{words}", batch, heads, kv_heads, length, width, **options)
+    return _case(
+        f"{batch} x {heads}/{kv_heads} x {length} x {width}{words}", batch, heads, kv_heads, length, width, **options
+    )
 
 
 def _packed(
-    name: str, lengths: list[int], heads: int, kv_heads: int, width: int, key_lengths: list[int] | None = None, **options: Any
+    name: str,
+    lengths: list[int],
+    heads: int,
+    kv_heads: int,
+    width: int,
+    key_lengths: list[int] | None = None,
+    **options: Any,
 ) -> Case:
     keys = sum(lengths if key_lengths is None else key_lengths)
     if key_lengths is not None:
@@ -48,7 +56,9 @@ def _by_heads(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:
     """The scores of one group of heads at a time."""
     if q.shape[:3].numel() * k.shape[2] < 1 << 28:
         return reference.attention(q, k, v, **options)
-    groups = zip(q.flatten(0, 1).split(q.shape[1] // k.shape[1]), k.flatten(0, 1).split(1), v.flatten(0, 1).split(1), strict=True)
+    groups = zip(
+        q.flatten(0, 1).split(q.shape[1] // k.shape[1]), k.flatten(0, 1).split(1), v.flatten(0, 1).split(1), strict=True
+    )
     outs = [checkpoint(reference.attention, *group, use_reentrant=False, **options) for group in groups]
     return torch.cat(outs).unflatten(0, q.shape[:2])
 

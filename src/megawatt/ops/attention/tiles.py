@@ -61,11 +61,34 @@ def store_rows(matrix, start, row_mask, tile, WIDTH: tl.constexpr):
 
 
 @triton.jit
-def per_query(ptr, matrix, start, queries, BLOCK: tl.constexpr):
+def row_products(a, b, PRECISION: tl.constexpr):
+    """a bᵀ. In fp32 a wide head is summed in four parts, since one long chain of additions loses digits."""
+    if PRECISION == "ieee" and a.shape[1] >= 256:
+        PART: tl.constexpr = a.shape[1] // 4
+        a_parts = tl.reshape(a, [a.shape[0], 4, PART]).permute(1, 0, 2)
+        b_parts = tl.reshape(b, [b.shape[0], 4, PART]).permute(1, 2, 0)
+        return tl.sum(tl.dot(a_parts, b_parts, input_precision=PRECISION), 0)
+    return tl.dot(a, b.T, input_precision=PRECISION)
+
+
+@triton.jit
+def _per_query(ptr, matrix, start, queries, BLOCK: tl.constexpr):
     """Pointers and mask into one value for each query. Rows are padded to 16, so that their loads are wide."""
     length = tl.cdiv(queries, 16) * 16
     lanes = tl.arange(0, BLOCK)
     return ptr + (tl.cast(matrix, tl.int64) * length + start) + lanes, lanes < length - start
+
+
+@triton.jit
+def load_per_query(ptr, matrix, start, queries, BLOCK: tl.constexpr, AXIS: tl.constexpr):
+    ptrs, mask = _per_query(ptr, matrix, start, queries, BLOCK)
+    return tl.expand_dims(tl.load(ptrs, mask, 0.0), 1 - AXIS)
+
+
+@triton.jit
+def store_per_query(ptr, matrix, start, queries, values):
+    ptrs, mask = _per_query(ptr, matrix, start, queries, values.shape[0])
+    tl.store(ptrs, values, mask)
 
 
 @triton.jit
@@ -80,30 +103,30 @@ def hide_edges(tile, start, first, end, all_first, all_end, fill):
 
 
 @triton.jit
-def score_ptrs(tensor, batch, head, rows, cols):
+def score_ptrs(tensor, place):
     """Into (ptr, stride_batch, stride_head, stride_row, stride_col), which lies over the scores."""
     ptr, stride_batch, stride_head, stride_row, stride_col = tensor
+    batch, head, rows, cols = place
     ptr += tl.cast(batch, tl.int64) * stride_batch + tl.cast(head, tl.int64) * stride_head
     return ptr + rows.to(tl.int64) * stride_row + cols.to(tl.int64) * stride_col
 
 
 @triton.jit
-def make_scores(products, terms, batch, head, rows, cols, inside, PRECISE: tl.constexpr):
-    """From q kᵀ, or its transpose if `rows` and `cols` are laid so: the scores, their factor, and the cap's slope.
+def make_scores(products, scale, softcap, bias, mask, place, inside, PRECISE: tl.constexpr):
+    """From q kᵀ, or its transpose if `place` is laid so: the scores, their factor, and the cap's slope.
 
     scores * factor is in base 2. The factor is left apart so that it folds into the exponential's multiply-add.
     """
-    scale, softcap, bias, mask = terms
     scores, factor, slope = products, tl.cast(scale, tl.float32) * LOG2_E, 1.0
     if softcap is not None:
         scores = tanh(products * (tl.cast(scale, tl.float32) / tl.cast(softcap, tl.float32)), PRECISE)
         factor, slope = tl.cast(softcap, tl.float32) * LOG2_E, 1.0 - scores * scores
     if bias is not None:
-        added = tl.load(score_ptrs(bias, batch, head, rows, cols), inside, 0.0).to(tl.float32)
+        added = tl.load(score_ptrs(bias, place), inside, 0.0).to(tl.float32)
         # The lowest finite bias stays finite, as it does in base e.
         finite = tl.maximum(scores * factor + added * LOG2_E, LOWEST, propagate_nan=tl.PropagateNan.ALL)
         scores, factor = tl.where(added == -float("inf"), added, finite), 1.0
     if mask is not None:
-        allowed = tl.load(score_ptrs(mask, batch, head, rows, cols), inside, 0)
+        allowed = tl.load(score_ptrs(mask, place), inside, 0)
         scores = tl.where(allowed != 0, scores, -float("inf"))
     return scores, factor, slope

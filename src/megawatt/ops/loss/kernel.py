@@ -9,10 +9,13 @@ from torch import Tensor
 
 from megawatt.ops.loss.op import LossOptions, check_labels
 from megawatt.runtime.autograd import Tensors
-from megawatt.runtime.launch import ceil_div, clamp, launch, launches_skipped, power_of_two
+from megawatt.runtime.device import Card, card_of
+from megawatt.runtime.launch import clamp, launch, launches_skipped, power_of_two
 from megawatt.tiles.activations import tanh
 from megawatt.tiles.rows import rows_and_stride
 from megawatt.tiles.softmax import LOWEST, absorb
+
+_RUN = 8  # one 128-bit load of 16-bit logits
 
 
 @triton.jit
@@ -52,12 +55,12 @@ def _cross_entropy(
 
     if loss_ptr is not None:
         # NaN, so that a bad label cannot pass where assertions are off.
-        picked, _ = _shape(tl.load(logits_ptr + label, in_range, float("nan")), logit_scale, softcap, True)
+        picked = _shape(tl.load(logits_ptr + label, in_range, float("nan")), logit_scale, softcap, True)[0]
         tops, totals = tl.full([LANES, 1], LOWEST, tl.float32), tl.zeros([LANES, 1], tl.float32)
         sums = tl.zeros([LANES], tl.float32)
         for block in tl.range(0, tl.where(live, blocks, 0), num_stages=STAGES):
             cols = block * BLOCK + lanes
-            logits, _ = _shape(tl.load(logits_ptr + cols, cols < width, 0.0), logit_scale, softcap, PRECISE)
+            logits = _shape(tl.load(logits_ptr + cols, cols < width, 0.0), logit_scale, softcap, PRECISE)[0]
             sums += tl.sum(logits, 1)  # the padding is zero
             if block * BLOCK + BLOCK > classes:
                 logits = tl.where(cols < classes, logits, -float("inf"))
@@ -102,10 +105,13 @@ def _cross_entropy(
             tl.store(grad_ptr + block * BLOCK + lanes, 0.0, block * BLOCK + lanes < width)
 
 
-def loss_tile(width: int, both_passes: bool) -> tuple[int, int, int, int]:
-    """Lanes, the run of logits that each takes at a time, warps and pipeline stages."""
-    lanes = clamp(power_of_two(width) // 8, 32, 2048 if both_passes else 1024)
-    return lanes, 8, clamp(lanes // 128, 1, 16), 1
+def _tile(width: int, both_passes: bool, card: Card) -> dict[str, int]:
+    """Measured on an H100 with 128,256 classes."""
+    lanes = clamp(power_of_two(width) // _RUN, 32, 4096 if both_passes else 2048)
+    warps = clamp(lanes // 128, 1, 32 if card.arch.startswith("sm") else 16)
+    # Two passes want one row at a time on each multiprocessor, so that L2 holds them all; one wants a deep queue.
+    stages = 3 if not both_passes and width > 2 * lanes * _RUN and card.shared_bytes > 160_000 else 1
+    return {"LANES": lanes, "RUN": _RUN, "STAGES": stages, "num_warps": warps}
 
 
 def launch_cross_entropy(
@@ -124,16 +130,16 @@ def launch_cross_entropy(
     if target.is_cpu and not launches_skipped():
         check_labels(target, classes, options.ignore_index)  # the interpreter skips a kernel's assertions
     width = logits.shape[-1]
-    lanes, run, warps, stages = loss_tile(width, losses is not None and grad is not None)
     weights = None if weights is None else weights.reshape(-1)
     rows, stride = rows_and_stride(logits)
     assert rows is not None
     launch(
         _cross_entropy, (target.numel(),),
-        rows, stride, target.contiguous(), losses, statistics, grad, weights, 0 if weights is None else weights.stride(0),
+        rows, stride, target.contiguous(), losses, statistics, grad,
+        weights, 0 if weights is None else weights.stride(0),
         classes, width, options.ignore_index, grad_scale, None if options.logit_scale == 1 else options.logit_scale,
         options.softcap, options.label_smoothing or None, options.z_loss or None,
-        LANES=lanes, RUN=run, STAGES=stages if ceil_div(width, lanes * run) > 2 else 1, num_warps=warps,
+        **_tile(width, losses is not None and grad is not None, card_of(logits)),
         debug=True, sanitize_overflow=False,
     )  # fmt: skip
 

@@ -29,7 +29,9 @@ def _labels(tokens: tuple[int, ...], classes: int, ignored: float) -> Draw:
 
 
 def _case(name: str, tokens: tuple[int, ...], classes: int, ignored: float = 0.2, **options: Any) -> Case:
-    return Case(name, **{"logits": normal(*tokens, classes, std=2), "target": _labels(tokens, classes, ignored)} | options)
+    return Case(
+        name, **{"logits": normal(*tokens, classes, std=2), "target": _labels(tokens, classes, ignored)} | options
+    )
 
 
 def _linear_case(

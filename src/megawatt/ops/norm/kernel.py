@@ -10,7 +10,7 @@ from torch import Tensor
 from megawatt.ops.norm.op import NormOptions
 from megawatt.runtime.autograd import Tensors
 from megawatt.runtime.device import card_of
-from megawatt.runtime.launch import ceil_div, launch
+from megawatt.runtime.launch import ceil_div, launch, power_of_two
 from megawatt.tiles.dropout import dropout_factor
 from megawatt.tiles.rows import RowTile, load_tile, row_sum, row_tile, rows_and_stride, store_tile, tile_rows
 
@@ -87,7 +87,9 @@ def _forward(
 
 
 def forward_tile(width: int) -> RowTile:
-    return row_tile(width, widest=16384 if width <= 16384 else 4096, elements=2048, per_thread=16)
+    """Measured on an H100, from 128 to 8,192 wide."""
+    per_thread = 32 if 512 < width <= 1024 else 16
+    return row_tile(width, widest=16384 if width <= 16384 else 4096, elements=128 * per_thread, per_thread=per_thread)
 
 
 def norm_forward(
@@ -218,10 +220,14 @@ def _sum_partials(partials_ptr, dweight_ptr, dbias_ptr, count, width, ROWS: tl.c
         _sum_columns(dbias_ptr, partials_ptr + width, count, width, ROWS, COLS)
 
 
-def backward_plan(width: int, row_bytes: int, shared_bytes: int) -> tuple[RowTile, int, int]:
-    """The tile, its pipeline stages, and the programs for each multiprocessor."""
-    tile = row_tile(width, widest=8192 if width <= 8192 else 4096, elements=2048, per_thread=16)
-    return tile, 3 if 2 * row_bytes * tile.rows * tile.cols < shared_bytes // 2 else 1, max(16 // tile.warps, 1)
+def backward_plan(width: int, element_bytes: int, shared_bytes: int) -> tuple[RowTile, int, int]:
+    """The tile, its pipeline stages, and the programs on each multiprocessor. Measured as the forward's was."""
+    per_thread = 32 if 512 <= width <= 2048 and width % 16 == 0 else 16  # more would spill with narrow loads
+    elements = min(4096, 32 * power_of_two(width))
+    tile = row_tile(width, widest=8192 if width <= 8192 else 4096, elements=elements, per_thread=per_thread)
+    resident = min(8192 // (tile.rows * tile.cols), 8)
+    prefetched = 2 * element_bytes * tile.rows * tile.cols
+    return tile, 3 if resident * (prefetched + 16384) <= shared_bytes else 1, resident
 
 
 def norm_backward(

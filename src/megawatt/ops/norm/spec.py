@@ -34,7 +34,9 @@ def _pytorch(x: Tensor, weight: Tensor, residual: Tensor | None = None, bias: Te
     return normed if residual is None else (normed, total)
 
 
-def _liger(functional: Any, x: Tensor, weight: Tensor, residual: Tensor | None = None, bias: Tensor | None = None) -> Any:
+def _liger(
+    functional: Any, x: Tensor, weight: Tensor, residual: Tensor | None = None, bias: Tensor | None = None
+) -> Any:
     if bias is not None:
         total = x if residual is None else x + residual
         normed = functional.liger_layer_norm(total, weight, bias, 1e-5)
@@ -70,7 +72,7 @@ def _spec(name: str) -> Spec:
     shapes = [(32768, 4096), (16384, 2048) if added else (16384, 768)]
     peers: list[Peer] = [eager(_pytorch), compiled(getattr(reference, name)), liger(_liger)]
     benchmarks = [case(f"{rows} x {width}", rows, width) for rows, width in shapes]
-    return Spec(getattr(op, name), getattr(reference, name), samples, large, benchmarks, peers, _cost)
+    return Spec(getattr(op, name), getattr(reference, name), _cost, samples, large, benchmarks, peers)
 
 
 SPECS = [_spec(name) for name in ("rms_norm", "add_rms_norm", "layer_norm", "add_layer_norm")]

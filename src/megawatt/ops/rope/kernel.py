@@ -15,13 +15,13 @@ from megawatt.runtime.launch import ceil_div, launch, power_of_two
 
 @triton.jit
 def _load_pairs(row_ptrs, mask, HALF: tl.constexpr, PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr):
-    """The first and the second elements of the pairs in each row, [TOKENS, heads, PAIRS]."""
+    """The first and the second elements of the pairs in each row, [ROWS, PAIRS]."""
     if INTERLEAVED:
-        cols = tl.arange(0, 2 * PAIRS)[None, None, :]
+        cols = tl.arange(0, 2 * PAIRS)[None, :]
         both = tl.load(row_ptrs + cols, mask & (cols < 2 * HALF), 0.0).to(tl.float32)
-        return tl.split(tl.reshape(both, [both.shape[0], both.shape[1], PAIRS, 2]))
+        return tl.split(tl.reshape(both, [both.shape[0], PAIRS, 2]))
     else:
-        cols = tl.arange(0, PAIRS)[None, None, :]
+        cols = tl.arange(0, PAIRS)[None, :]
         first = tl.load(row_ptrs + cols, mask & (cols < HALF), 0.0)
         second = tl.load(row_ptrs + HALF + cols, mask & (cols < HALF), 0.0)
         return first.to(tl.float32), second.to(tl.float32)
@@ -30,36 +30,43 @@ def _load_pairs(row_ptrs, mask, HALF: tl.constexpr, PAIRS: tl.constexpr, INTERLE
 @triton.jit
 def _store_pairs(row_ptrs, mask, first, second, HALF: tl.constexpr, PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr):
     if INTERLEAVED:
-        cols = tl.arange(0, 2 * PAIRS)[None, None, :]
+        cols = tl.arange(0, 2 * PAIRS)[None, :]
         tl.store(row_ptrs + cols, tl.interleave(first, second), mask & (cols < 2 * HALF))
     else:
-        cols = tl.arange(0, PAIRS)[None, None, :]
+        cols = tl.arange(0, PAIRS)[None, :]
         tl.store(row_ptrs + cols, first, mask & (cols < HALF))
         tl.store(row_ptrs + HALF + cols, second, mask & (cols < HALF))
 
 
 @triton.jit
 def _rotate(
-    x_ptr, x_strides, y_ptr, y_strides, head_block, head_count, place, turn,
-    D: tl.constexpr, HALF: tl.constexpr, PAIRS: tl.constexpr, REST: tl.constexpr, HEADS: tl.constexpr,
-    INTERLEAVED: tl.constexpr,
+    x_ptr, x_strides, y_ptr, y_strides, head_block, head_count, tables, batch, first_token, length, transposed,
+    D: tl.constexpr, HALF: tl.constexpr, PAIRS: tl.constexpr, REST: tl.constexpr, INTERLEAVED: tl.constexpr,
+    TOKENS: tl.constexpr, HEADS: tl.constexpr,
 ):  # fmt: skip
-    batch, tokens, token_mask = place
-    heads = tl.cast(head_block, tl.int64) * HEADS + tl.arange(0, HEADS)[None, :, None]
-    mask = token_mask & (heads < head_count)
+    cos_ptr, sin_ptr, table_strides = tables
+    rows = tl.arange(0, TOKENS * HEADS)[:, None]
+    heads, tokens = head_block * HEADS + rows % HEADS, first_token + rows // HEADS
+    mask = (tokens < length) & (heads < head_count)
+    heads, tokens = heads.to(tl.int64), tokens.to(tl.int64)
     x_rows = x_ptr + batch * x_strides[0] + heads * x_strides[1] + tokens * x_strides[2]
     y_rows = y_ptr + batch * y_strides[0] + heads * y_strides[1] + tokens * y_strides[2]
     a, b = _load_pairs(x_rows, mask, HALF, PAIRS, INTERLEAVED)
-    _store_pairs(y_rows, mask, a * turn[0] + b * turn[1], a * turn[2] + b * turn[3], HALF, PAIRS, INTERLEAVED)
+    # Each head reads the tables for itself: L1 is cheaper than sharing them through a barrier.
+    table_rows = batch * table_strides[0] + tokens * table_strides[1]
+    cos_a, cos_b = _load_pairs(cos_ptr + table_rows, mask, HALF, PAIRS, INTERLEAVED)
+    sin_a, sin_b = _load_pairs(sin_ptr + table_rows, mask, HALF, PAIRS, INTERLEAVED)
+    b_into_a, a_into_b = tl.where(transposed != 0, sin_b, -sin_a), tl.where(transposed != 0, -sin_a, sin_b)
+    _store_pairs(y_rows, mask, a * cos_a + b * b_into_a, b * cos_b + a * a_into_b, HALF, PAIRS, INTERLEAVED)
     if D > 2 * HALF:
-        cols = 2 * HALF + tl.arange(0, REST)[None, None, :]
+        cols = 2 * HALF + tl.arange(0, REST)[None, :]
         tl.store(y_rows + cols, tl.load(x_rows + cols, mask & (cols < D)), mask & (cols < D))
 
 
 @triton.jit(do_not_specialize=["length", "q_heads", "k_heads", "transposed"])
 def _rope(
     cos_ptr, sin_ptr, table_strides, q_ptr, q_strides, q_out_ptr, q_out_strides, k_ptr, k_strides,
-    k_out_ptr, k_out_strides, length, q_heads, k_heads, transposed, stride_zero,
+    k_out_ptr, k_out_strides, length, q_heads, k_heads, transposed,
     D: tl.constexpr, HALF: tl.constexpr, PAIRS: tl.constexpr, REST: tl.constexpr, INTERLEAVED: tl.constexpr,
     TOKENS: tl.constexpr, HEADS: tl.constexpr,
 ):  # fmt: skip
@@ -68,31 +75,24 @@ def _rope(
     head_blocks = q_blocks + tl.cdiv(k_heads, HEADS)
     head_block, token_block = tl.program_id(0) % head_blocks, tl.program_id(0) // head_blocks
     batch = (token_block // tl.cdiv(length, TOKENS)).to(tl.int64)
-    tokens = (token_block % tl.cdiv(length, TOKENS)).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)[:, None, None]
-    place = (batch, tokens, tokens < length)
-
-    # Each head loads its own copy from L1, which is cheaper than sharing one through a barrier.
-    table_rows = batch * table_strides[0] + tokens * table_strides[1] + tl.arange(0, HEADS)[None, :, None] * stride_zero
-    cos_a, cos_b = _load_pairs(cos_ptr + table_rows, tokens < length, HALF, PAIRS, INTERLEAVED)
-    sin_a, sin_b = _load_pairs(sin_ptr + table_rows, tokens < length, HALF, PAIRS, INTERLEAVED)
-    # The 2 x 2 matrix of each pair, row by row.
-    turn = (cos_a, tl.where(transposed != 0, sin_b, -sin_a), tl.where(transposed != 0, -sin_a, sin_b), cos_b)
+    first_token = token_block % tl.cdiv(length, TOKENS) * TOKENS
+    tables = (cos_ptr, sin_ptr, table_strides)
     if head_block < q_blocks:
         _rotate(
-            q_ptr, q_strides, q_out_ptr, q_out_strides, head_block, q_heads, place, turn,
-            D, HALF, PAIRS, REST, HEADS, INTERLEAVED,
+            q_ptr, q_strides, q_out_ptr, q_out_strides, head_block, q_heads, tables, batch, first_token, length,
+            transposed, D, HALF, PAIRS, REST, INTERLEAVED, TOKENS, HEADS,
         )  # fmt: skip
     else:
         _rotate(
-            k_ptr, k_strides, k_out_ptr, k_out_strides, head_block - q_blocks, k_heads, place, turn,
-            D, HALF, PAIRS, REST, HEADS, INTERLEAVED,
+            k_ptr, k_strides, k_out_ptr, k_out_strides, head_block - q_blocks, k_heads, tables, batch, first_token,
+            length, transposed, D, HALF, PAIRS, REST, INTERLEAVED, TOKENS, HEADS,
         )  # fmt: skip
 
 
 def rope_tile(width: int, heads: int) -> tuple[int, int, int]:
     """Tokens, heads and warps of a program."""
-    rows = max(4096 // power_of_two(width), 1)
-    heads = min(power_of_two(heads), 4, rows)
+    rows = max(2048 // power_of_two(width), 1)
+    heads = min(power_of_two(heads), 8, rows)
     return rows // heads, heads, 4
 
 
@@ -110,7 +110,7 @@ def _launch_rope(
         _rope, (batch * ceil_div(length, tokens) * (ceil_div(q_heads, heads) + ceil_div(k.shape[1], heads)),),
         cos, sin, (cos.stride(0) if cos.ndim == 3 and cos.shape[0] > 1 else 0, cos.stride(-2)),
         q, q.stride()[:3], q_out, q_out.stride()[:3], k, k.stride()[:3], k_out, k_out.stride()[:3],
-        length, q_heads, k.shape[1], int(transposed), 0,
+        length, q_heads, k.shape[1], int(transposed),
         D=width, HALF=half, PAIRS=power_of_two(half), REST=power_of_two(width - 2 * half),
         INTERLEAVED=options.interleaved, TOKENS=tokens, HEADS=heads, num_warps=warps,
     )  # fmt: skip

@@ -19,7 +19,10 @@ SPECS = [
             Case("inner dimension", x=normal(3, 37, 5), dim=1),
             Case("scalar", x=normal()),
             Case("far from zero", x=normal(4, 100, mean=-3000, std=10)),
-            Case("wide, half hidden", x=normal(2, 40_001).then(lambda x: x.index_fill(1, torch.arange(20_000), -torch.inf))),
+            Case(
+                "wide, half hidden",
+                x=normal(2, 40_001).then(lambda x: x.index_fill(1, torch.arange(20_000), -torch.inf)),
+            ),
             *_shapes((37, 1001), (5, 1)),
         ],
         large_samples=_shapes((4099, 4096), (70_001, 32), (67, 16384), (67, 32768), (67, 262_144)),

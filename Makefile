@@ -1,0 +1,15 @@
+# Each target sets up what it needs. PYTHON=... names the interpreter to start from.
+PYTHON ?= python3
+ENV := $(PYTHON) tools/environment.py
+export PYTHONPATH := $(CURDIR)/src$(if $(PYTHONPATH),:$(PYTHONPATH))
+
+.PHONY: demo test docs
+
+demo:
+	@python="$$($(ENV) demo)" && "$$python" -m megawatt demo
+
+test:
+	@$(PYTHON) tools/run_tests.py
+
+docs:
+	@python="$$($(ENV) demo)" && "$$python" tools/write_docs.py

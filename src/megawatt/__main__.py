@@ -1,0 +1,5 @@
+import sys
+
+from megawatt.cli import main
+
+sys.exit(main())

@@ -1,0 +1,53 @@
+"""A training step, and what it costs."""
+
+import gc
+import statistics
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from megawatt.measure.resources import GIB, joules_per_call
+from megawatt.measure.timing import wall_ms
+
+
+class Trainer:
+    """Forward, backward and fused AdamW."""
+
+    def __init__(self, model: Any, learning_rate: float = 1e-4) -> None:
+        self.model = model
+        self.optimizer = torch.optim.AdamW(model.parameters(), learning_rate, fused=True)
+
+    def backward(self, batch: dict[str, Any]) -> Tensor:
+        loss: Tensor = self.model(**batch, use_cache=False).loss
+        loss.backward()
+        return loss.detach()
+
+    def update(self) -> None:
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+
+    def step(self, batch: dict[str, Any]) -> Tensor:
+        loss = self.backward(batch)
+        self.update()
+        return loss
+
+
+class StepCost(NamedTuple):
+    ms: float
+    gib: float  # all that is allocated: weights and optimizer too
+    joules: float | None
+
+
+def step_cost(trainer: Trainer, batch: dict[str, Any], steps: int = 5) -> StepCost:
+    """The median of synchronised steps, on a trainer that has already taken one."""
+    torch.cuda.reset_peak_memory_stats()
+    trainer.step(batch)
+    ms = statistics.median(wall_ms(lambda: trainer.step(batch)) for _ in range(steps))
+    return StepCost(ms, torch.cuda.max_memory_allocated() / GIB, joules_per_call(lambda: trainer.step(batch), 1.2))
+
+
+def release_memory() -> None:
+    """An optimized model refers to itself, so only the collector frees it."""
+    gc.collect()
+    torch.cuda.empty_cache()

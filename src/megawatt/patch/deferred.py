@@ -1,0 +1,61 @@
+"""A tensor whose values are computed only if something reads them."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+aten = torch.ops.aten
+
+
+class Deferred(Tensor):
+    """Has a true shape, dtype and device, and takes part in autograd. Any operator on it gets `compute()`."""
+
+    _value: Tensor | None = None
+
+    @classmethod
+    def shell(cls, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Self:
+        return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+
+    def compute(self) -> Tensor:
+        raise NotImplementedError
+
+    def converted(self, dtype: torch.dtype, device: torch.device) -> "Deferred | None":
+        """The same values, still not computed, if the subclass can do that."""
+        return None
+
+    def value(self) -> Tensor:
+        if self._value is None:
+            self._value = self.compute()
+        return self._value
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        # Wrappers around a model walk its inputs and outputs with these, and want no values.
+        first, kwargs = args[0], kwargs or {}
+        if isinstance(first, Deferred) and first._value is None:
+            same = op in (aten.detach.default, aten.alias.default) or (
+                op is aten.view.default and first.shape == tuple(args[1])
+            )
+            if same or op is aten._to_copy.default:
+                lazy = first.converted(kwargs.get("dtype") or first.dtype, kwargs.get("device") or first.device)
+                if lazy is not None:
+                    return lazy
+        args, kwargs = tree_map_only(Deferred, Deferred.value, (args, kwargs))
+        return op(*args, **kwargs)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.value().__reduce_ex__(protocol)
+
+
+def _on_value(name: str) -> Callable[..., Any]:
+    return lambda self, *args, **kwargs: getattr(self.value(), name)(*args, **kwargs)
+
+
+# These reach for memory without going through an operator.
+for _name in ("numpy", "tolist", "data_ptr", "__repr__", "__deepcopy__", "__dlpack__"):
+    setattr(Deferred, _name, _on_value(_name))

@@ -1,0 +1,134 @@
+"""The mask function that transformers calls for us: padding, packing and windows become intervals of keys."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import masking_utils
+
+from megawatt.ops.attention.problem import UNBOUNDED
+from megawatt.ops.attention.reference import spans_to_mask
+from megawatt.patch.deferred import Deferred
+
+
+class SpanMask(Deferred):
+    """The boolean [B, 1, Sq, Sk] mask that SDPA would get. It is built only if a model computes with it."""
+
+    spans: Tensor  # [B, 2, Sq]
+    unpadded: Tensor | None  # [B, 1, 1, Sk], if the padding may have holes
+
+    @staticmethod
+    def __new__(cls, spans: Tensor, unpadded: Tensor | None, keys: int) -> "SpanMask":  # noqa: ANN001
+        return cls.shell((spans.shape[0], 1, spans.shape[2], keys), torch.bool, spans.device)
+
+    def __init__(self, spans: Tensor, unpadded: Tensor | None, keys: int) -> None:
+        self.spans, self.unpadded = spans, unpadded
+
+    def compute(self) -> Tensor:
+        mask = spans_to_mask(self.spans, self.shape[3])
+        return mask if self.unpadded is None else mask & self.unpadded
+
+    def converted(self, dtype: torch.dtype, device: torch.device) -> Deferred | None:
+        if dtype != torch.bool:
+            return None
+        return SpanMask(
+            self.spans.to(device), None if self.unpadded is None else self.unpadded.to(device), self.shape[3]
+        )
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"SpanMask(shape={list(self.shape)})"
+
+    # These two let torch.compile see through it.
+    def __tensor_flatten__(self) -> tuple[list[str], None]:
+        return ["spans"] if self.unpadded is None else ["spans", "unpadded"], None
+
+    @staticmethod
+    def __tensor_unflatten__(inner: dict[str, Tensor], _: None, shape: Any, __: Any) -> "SpanMask":
+        return SpanMask(inner["spans"], inner.get("unpadded"), shape[3])
+
+
+@dataclass
+class Rule:
+    left: int = UNBOUNDED
+    right: int = UNBOUNDED
+    documents: Tensor | None = None  # [B, S], never falling along a row
+
+    def narrow_by(self, function: Callable[..., Any]) -> bool:
+        """Takes in one of transformers' mask functions, which are closures. False for one that is not known."""
+        if function is masking_utils.causal_mask_function:
+            self.right = 0
+            return True
+        if function is masking_utils.bidirectional_mask_function:
+            return True
+        maker = _MAKERS.get(getattr(function, "__code__", None))
+        if maker is None:
+            return False
+        held = function.__closure__[0].cell_contents  # type: ignore[index]
+        if maker == "and":
+            return all(self.narrow_by(part) for part in held)
+        if maker == "packed":
+            known, self.documents = self.documents is None, held
+            return known
+        self.left = min(self.left, held - 1 if maker == "window" else held)
+        self.right = self.right if maker == "window" else min(self.right, held)
+        return True
+
+
+_MAKERS = {
+    masking_utils.and_masks().__code__: "and",
+    masking_utils.packed_sequence_mask_function(None).__code__: "packed",
+    masking_utils.sliding_window_overlay(1).__code__: "window",
+    masking_utils.sliding_window_bidirectional_overlay(1).__code__: "two-sided window",
+}
+
+
+def describe_mask(
+    batch_size: int,
+    q_length: int,
+    kv_length: int,
+    q_offset: Any = 0,
+    kv_offset: int = 0,
+    mask_function: Callable[..., Any] = masking_utils.causal_mask_function,
+    attention_mask: Tensor | None = None,
+    **options: Any,
+) -> Tensor | None:
+    """Takes the arguments of `sdpa_mask`, and like it returns None for plain causal or full attention."""
+    rule = Rule()
+    if options.get("use_vmap") or not rule.narrow_by(mask_function) or 0 in (q_length, kv_length):
+        mask: Tensor | None = masking_utils.sdpa_mask(
+            batch_size, q_length, kv_length, q_offset, kv_offset, mask_function, attention_mask, **options
+        )
+        return mask
+
+    padding = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
+    low: Any = 0
+    high: Any = kv_length
+    padded = holes = padding is not None
+    if padding is not None:
+        padding = padding[:, kv_offset : kv_offset + kv_length].bool().expand(batch_size, -1)
+        low = (padding.cumsum(1) == 0).sum(1, keepdim=True)
+        high = torch.maximum(kv_length - (padding.flip(1).cumsum(1) == 0).sum(1, keepdim=True), low)
+        if not masking_utils.is_tracing(padding):
+            # One wait for each forward, where the stock mask has one too.
+            padded, holes = torch.stack((~padding.all(), padding.sum() != (high - low).sum())).tolist()
+    if not padded and _needs_no_mask(rule, q_length, kv_length, q_offset - kv_offset, options):
+        return None
+
+    aligned = torch.arange(q_length, device=options.get("device", "cpu")) + (q_offset - kv_offset)
+    first, end = (aligned - rule.left).expand(batch_size, -1), (aligned + rule.right + 1).expand(batch_size, -1)
+    if rule.documents is not None:
+        documents = rule.documents.contiguous()
+        first = torch.maximum(first, torch.searchsorted(documents, documents))
+        end = torch.minimum(end, torch.searchsorted(documents, documents, right=True))
+    spans = torch.stack((first.clamp(low, high), end.clamp(low, high)), 1).int()
+    return SpanMask(spans, padding[:, None, None] if holes and padding is not None else None, kv_length)
+
+
+def _needs_no_mask(rule: Rule, queries: int, keys: int, offset: Any, options: dict[str, Any]) -> bool:
+    if rule.documents is not None or isinstance(offset, Tensor) or rule.left < max(keys, offset + queries) - 1:
+        return False
+    if rule.right == 0:
+        return bool(options.get("allow_is_causal_skip", True) and offset == keys - queries and queries in (1, keys))
+    return bool(options.get("allow_is_bidirectional_skip") and rule.right >= keys - 1 - offset)

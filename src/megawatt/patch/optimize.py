@@ -1,0 +1,115 @@
+"""optimize and restore."""
+
+import contextlib
+import warnings
+from collections.abc import Iterable, Iterator
+from typing import Any, TypeVar
+
+from torch import nn
+
+from megawatt.patch.base import Patch, Refusal, drop_record, patch_of, peek_record, record_of
+from megawatt.patch.patterns import attention, block, loss, mlp, norm, rope
+
+Model = TypeVar("Model")
+
+FINDERS = {
+    "norm": norm.find,
+    "rope": rope.find,
+    "attention": attention.find,
+    "mlp": mlp.find,
+    "block": block.find,
+    "loss": loss.find,
+}
+# The last three match nothing yet.
+PATTERNS = (*FINDERS, "resnet", "generate", "graph")
+
+
+def optimize(
+    model: Model,
+    *,
+    only: str | Iterable[str] | None = None,
+    skip: str | Iterable[str] | None = None,
+    strict: bool = False,
+    precision: str | None = None,
+) -> Model:
+    """Puts the parts of `model` that it recognises on fused kernels, in place, and returns it.
+
+    `only` and `skip` take one or several pattern names; `skip` also undoes a pattern from an earlier call. With
+    `strict`, a recognised part that has to be left alone is an error, and nothing is changed.
+    """
+    if precision is not None:
+        raise ValueError(f"precision must be None, got {precision!r}")
+    skipped = _names("skip", skip or ())
+    chosen = [name for name in (PATTERNS if only is None else _names("only", only)) if name not in skipped]
+    root = as_module(model)
+    findings = [finding for name, find in FINDERS.items() if name in chosen for finding in find(root)]
+    refusals = [finding for finding in findings if isinstance(finding, Refusal)]
+    if strict and refusals:
+        paths = {module: path for path, module in root.named_modules()}
+        lines = [f"  {paths[module] or type(module).__name__} ({pattern}): {why}" for module, pattern, why in refusals]
+        raise RuntimeError("\n".join([f"strict=True, and {len(lines)} part(s) would be left alone:", *lines[:10]]))
+
+    for module in root.modules():
+        _undo(module, skipped)
+    for finding in findings:
+        if isinstance(finding, Refusal):
+            record_of(finding.module).refusals[finding.pattern] = finding.reason
+        else:
+            finding.install()
+            record_of(finding.module).refusals.pop(finding.pattern, None)
+    if not patches_of(root):
+        warnings.warn("megawatt.optimize changed nothing; megawatt.explain(model) says why", stacklevel=2)
+    return model
+
+
+def restore(model: Model) -> Model:
+    """Undoes `optimize`, and returns the model."""
+    modules = list(as_module(model).modules())
+    for module in modules:
+        _undo(module, PATTERNS)
+    for module in modules:
+        drop_record(module)
+    return model
+
+
+def as_module(model: Any) -> nn.Module:
+    """The model itself, or the networks of a pipeline."""
+    if isinstance(model, nn.Module):
+        return model
+    parts = getattr(model, "components", None)
+    if not isinstance(parts, dict):
+        raise TypeError(f"model must be a torch.nn.Module or a diffusers pipeline, got {type(model).__name__}")
+    return nn.ModuleDict({name: part for name, part in parts.items() if isinstance(part, nn.Module)})
+
+
+def patches_of(root: nn.Module) -> list[Patch]:
+    return [patch for module in root.modules() for name in PATTERNS if (patch := patch_of(module, name)) is not None]
+
+
+@contextlib.contextmanager
+def suspended(root: nn.Module) -> Iterator[None]:
+    """Runs the stock code for a while."""
+    patches = patches_of(root)
+    for patch in patches:
+        patch.switch(False)
+    try:
+        yield
+    finally:
+        for patch in patches:
+            patch.switch(True)
+
+
+def _undo(module: nn.Module, patterns: Iterable[str]) -> None:
+    if (record := peek_record(module)) is not None:
+        # The latest first, since it may wrap an earlier one.
+        for name in [name for name in reversed(record.patches) if name in patterns]:
+            record.patches[name].remove()
+        record.refusals = {name: reason for name, reason in record.refusals.items() if name not in patterns}
+
+
+def _names(argument: str, given: Any) -> list[str]:
+    names = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    for name in names:
+        if name not in PATTERNS:
+            raise ValueError(f"{argument} must name some of {', '.join(PATTERNS)}, got {name!r}")
+    return names

@@ -1,0 +1,161 @@
+"""The optimized model against the stock one, on the user's own batch."""
+
+import contextlib
+import copy
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import keystr, tree_flatten_with_path, tree_map
+
+from megawatt.measure.accuracy import GRADIENT_FACTOR, OUTPUT_FACTOR, Error, judge, rounding_floor
+from megawatt.ops.precision import product_dtype
+from megawatt.patch.base import patch_of
+from megawatt.patch.optimize import optimize, patches_of, restore, suspended
+
+Named = dict[str, Tensor | None]
+
+# transformers casts norms and losses to fp32 whatever it is given, so a run in float64 is only so exact.
+_FP32_SLACK = 16
+
+
+@dataclass(frozen=True, repr=False)
+class Verification:
+    outputs: dict[str, Error]
+    gradients: dict[str, Error]
+
+    @property
+    def ok(self) -> bool:
+        return all(error.ok for error in (*self.outputs.values(), *self.gradients.values()))
+
+    def __repr__(self) -> str:
+        worst = sorted(self.gradients.values(), key=lambda error: -error.used)[:5]
+        rows = [(error.name, error) for error in self.outputs.values()]
+        rows += [(f"gradient of {error.name}", error) for error in worst]
+        width = max((len(name) for name, _ in rows), default=0)
+        verdict = "ok" if self.ok else "NOT OK"
+        return "\n".join(
+            [
+                f"{verdict}: {len(self.outputs)} outputs and {len(self.gradients)} gradients, against higher precision",
+                f"  {'relative error':<{width}}  optimized      stock",
+                *(
+                    f"  {name:<{width}}  {e.ours:9.2e}  {e.baseline:9.2e}{'' if e.ok else '  too large'}"
+                    for name, e in rows
+                ),
+            ]
+        )
+
+
+def verify(model: nn.Module, /, *args: Any, **kwargs: Any) -> Verification:
+    """Runs `model(*args, **kwargs)` optimized, stock, and stock in higher precision, with dropout off.
+
+    The optimized outputs and gradients may be two and three times as far from the third run as the stock ones
+    are. Weights, `.grad`, training modes and the random state are left as they were.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
+    floats = [parameter for parameter in model.parameters() if parameter.is_floating_point()]
+    working = min(map(product_dtype, floats), key=lambda dtype: dtype.itemsize, default=torch.float32)
+    with _optimized(model), without_dropout(model), torch.enable_grad():
+        ours = _run(model, args, kwargs)
+        with suspended(model):
+            stock = _run(model, args, kwargs)
+            with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
+                exact = _run(model, args, kwargs, torch.float32 if working.itemsize == 2 else torch.float64)
+
+    def floor(results: list[Tensor | None]) -> float:
+        """Rounding in the working dtype, at the typical size of `results`: some gradients are nothing but noise."""
+        sizes = torch.tensor(
+            [float(x.nan_to_num(0, 0, 0).square().mean().sqrt()) for x in results if x is not None and x.numel()]
+        )
+        return rounding_floor(working, float(sizes.median()) if len(sizes) else 0) * (
+            1 if working.itemsize == 2 else _FP32_SLACK
+        )
+
+    gradient_floor = floor(list(exact[1].values()))
+    return Verification(
+        {
+            name: judge(name, ours[0].get(name), stock[0][name], x, OUTPUT_FACTOR, floor([x]))
+            for name, x in exact[0].items()
+        },
+        {
+            name: judge(name, ours[1][name], stock[1][name], x, GRADIENT_FACTOR, gradient_floor)
+            for name, x in exact[1].items()
+        },
+    )
+
+
+def _run(model: nn.Module, args: Any, kwargs: Any, dtype: torch.dtype | None = None) -> tuple[Named, Named]:
+    def own(value: Any) -> Any:
+        """A copy for this run: a forward may fill a cache that it is given."""
+        if not isinstance(value, Tensor):
+            return copy.deepcopy(value)
+        cast = dtype if dtype is not None and value.is_floating_point() else value.dtype
+        return value.detach().to(cast, copy=True).requires_grad_(value.requires_grad)
+
+    args, kwargs = tree_map(own, (args, kwargs))
+    state: dict[str, Tensor] = dict(model.named_parameters())
+    with torch.random.fork_rng({x.device.index for x in state.values() if x.is_cuda}):
+        if dtype is None:
+            output = model(*args, **kwargs)
+        else:
+            state = tree_map(own, state | dict(model.named_buffers()))
+            output = torch.func.functional_call(model, state, args, kwargs)
+    outputs = {
+        keystr(path).strip("[]'.") or "output": leaf
+        for path, leaf in tree_flatten_with_path(output)[0]
+        if isinstance(leaf, Tensor) and leaf.is_floating_point()
+    }
+    if not outputs:
+        raise ValueError(f"the model must return floating-point tensors to compare, got {type(output).__name__}")
+    leaves = {name: x for name, x in state.items() if x.requires_grad}
+    leaves |= {
+        f"input {keystr(path[1:])}": x
+        for path, x in tree_flatten_with_path((args, kwargs))[0]
+        if isinstance(x, Tensor) and x.requires_grad
+    }
+    objective = _objective(outputs)
+    grads: Any = [None] * len(leaves)
+    if leaves and objective.requires_grad:
+        grads = torch.autograd.grad(objective, list(leaves.values()), allow_unused=True)
+    return {name: x.detach().clone() for name, x in outputs.items()}, dict(zip(leaves, grads, strict=True))
+
+
+def _objective(outputs: dict[str, Tensor]) -> Tensor:
+    """The loss if there is one, else a fixed random projection of everything."""
+    name, first = next(iter(outputs.items()))
+    if "loss" in outputs or (first.ndim == 0 and name in ("0", "output")):
+        return outputs.get("loss", first).sum()
+    generator = torch.Generator().manual_seed(0)
+    signs = (
+        (x, torch.randint(2, x.shape, generator=generator, dtype=torch.int8, device="cpu") * 2 - 1)
+        for x in outputs.values()
+    )
+    return torch.stack([(x * sign.to(x.device)).sum(dtype=torch.float64).to(first.device) for x, sign in signs]).sum()
+
+
+@contextlib.contextmanager
+def _optimized(model: nn.Module) -> Iterator[None]:
+    borrowed = not patches_of(model)
+    if borrowed:
+        optimize(model)
+    try:
+        yield
+    finally:
+        if borrowed:
+            restore(model)
+
+
+@contextlib.contextmanager
+def without_dropout(model: nn.Module) -> Iterator[None]:
+    """Our kernels draw other masks than PyTorch's. The fused loss, and cuDNN's RNN backward, need training mode."""
+    modes = {module: module.training for module in model.modules()}
+    for module in modes:
+        module.training = isinstance(module, nn.RNNBase) or (module.training and patch_of(module, "loss") is not None)
+    try:
+        yield
+    finally:
+        for module, training in modes.items():
+            module.training = training

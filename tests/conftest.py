@@ -1,0 +1,44 @@
+"""Sorts tests into tiers. Most run on the GPU if there is one, and else in Triton's interpreter."""
+
+import os
+
+import pytest
+import torch
+
+HAS_GPU = torch.cuda.is_available()
+os.environ.setdefault("TRITON_INTERPRET", "0" if HAS_GPU else "1")
+INTERPRETING = os.environ["TRITON_INTERPRET"] == "1"
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("compile"):
+        if INTERPRETING:
+            pytest.skip("the compile tier needs TRITON_INTERPRET=0")
+    elif not HAS_GPU and (item.get_closest_marker("gpu") or not INTERPRETING):
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def triton_forced():
+    """So that no fallback can pass a kernel's test."""
+    import megawatt
+
+    with megawatt.use_backend("triton"):
+        yield
+
+
+@pytest.fixture
+def poisoned(monkeypatch):
+    """Fresh memory holds NaN."""
+    for owner, name in ((torch.Tensor, "new_empty"), (torch.Tensor, "new_empty_strided"), (torch, "empty_like")):
+
+        def allocate(*args, _stock=getattr(owner, name), **kwargs):
+            tensor = _stock(*args, **kwargs)
+            return tensor.fill_(torch.nan) if tensor.is_floating_point() else tensor
+
+        monkeypatch.setattr(owner, name, allocate)

@@ -1,0 +1,49 @@
+import dataclasses
+import json
+
+import pytest
+from support import SPECS
+
+from megawatt.cli import main
+from megawatt.harness.bench import bench_case
+from megawatt.harness.results import Results, Row, Table
+from megawatt.measure.limits import Limits
+from megawatt.ops.spec import Peer
+
+
+def test_the_ratio_is_to_the_fastest_peer():
+    ours = Row("megawatt", "ours", 2.0)
+    table = Table("op", "", "", [ours, Row("a", "peer", 3.0), Row("b", "peer"), Row("copy", "yardstick", 1.0)])
+    assert table.ratio(ours) == 1.5
+
+
+def test_results_open_again_and_a_foreign_version_is_refused(tmp_path):
+    results, path = (
+        Results("card", 1.0, 2.0, {}, [Table("op", "shape", "mode", [Row("a", "peer", 3.0)])]),
+        tmp_path / "r",
+    )
+    path.write_text(results.to_json())
+    assert Results.load(path) == results
+    path.write_text(json.dumps({"version": 99}))
+    with pytest.raises(ValueError, match="format version 99"):
+        Results.load(path)
+
+
+@pytest.mark.gpu
+def test_a_wrong_result_is_not_timed_and_a_missing_peer_is_named():
+    right = SPECS["softmax"]
+
+    def softmax(x):
+        return right.op(x) * 1.1
+
+    spec = dataclasses.replace(right, op=softmax, peers=[Peer("absent", lambda _: right.op, "no_such_package")])
+    ours, absent, _ = next(bench_case(spec, spec.samples[0], Limits(1e12, 1e12))).rows
+    assert ours.wrong
+    assert ours.ms is None
+    assert absent.note == "not installed: pip install no-such-package"
+
+
+@pytest.mark.parametrize("arguments", [["bench", "nope"], ["check", "nope"], ["bench", "--json", "rope"]])
+def test_a_bad_argument_is_named(arguments, capsys):
+    assert main(arguments) == 2
+    assert repr(arguments[-1]) in capsys.readouterr().err

@@ -1,0 +1,63 @@
+"""The harness can fail."""
+
+import dataclasses
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+from support import DEVICE, SPECS
+
+from megawatt.cli import main
+from megawatt.harness.check import check_case
+from megawatt.measure.accuracy import judge
+from megawatt.ops.softmax import kernel
+
+SOFTMAX = SPECS["softmax"]
+ODD_WIDTH = next(case for case in SOFTMAX.samples if case.name == "37 x 1001")
+
+
+@triton.jit
+def _softmax_that_counts_its_padding(
+    y_ptr, x_ptr, stride_x, count, width, WIDE: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr
+):
+    rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
+    cols = tl.arange(0, COLS)[None, :]
+    mask = (rows < count) & (cols < width)
+    grown = tl.exp(tl.load(x_ptr + rows * stride_x + cols, mask, 0.0).to(tl.float32))
+    tl.store(y_ptr + rows * width + cols, grown / tl.sum(grown, 1, keep_dims=True), mask)
+
+
+def test_a_wrong_kernel_is_caught(monkeypatch, capsys):
+    assert not check_case(SOFTMAX, ODD_WIDTH, "triton", torch.float32, DEVICE).failures
+    monkeypatch.setattr(kernel, "_forward", _softmax_that_counts_its_padding)
+    assert "output 0" in [e.name for e in check_case(SOFTMAX, ODD_WIDTH, "triton", torch.float32, DEVICE).failures]
+    assert main(["check", "softmax"]) == 1
+    assert "FAILED" in capsys.readouterr().out
+
+
+def test_a_wrong_gradient_is_caught():
+    def softmax(x):
+        y = SOFTMAX.op(x)
+        y.register_hook(lambda grad: grad * 1.03)
+        return y
+
+    outcome = check_case(dataclasses.replace(SOFTMAX, op=softmax), ODD_WIDTH, "triton", torch.bfloat16, DEVICE)
+    assert [error.name for error in outcome.failures] == ["dx"]
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda x: x.index_fill(0, torch.tensor([7]), 0.5),
+        lambda x: x.index_fill(0, torch.tensor([7]), torch.nan),
+        lambda x: x.float(),
+        lambda x: x[None],
+        lambda x: None,
+    ],
+    ids=["one element", "nan", "dtype", "shape", "missing"],
+)
+def test_the_rule_notices(spoil):
+    exact = torch.linspace(1, 2, 100_000, dtype=torch.float64)
+    assert judge("y", exact.bfloat16(), exact.bfloat16(), exact, 2).ok
+    assert not judge("y", spoil(exact.bfloat16()), exact.bfloat16(), exact, 2).ok

@@ -1,0 +1,67 @@
+"""Every kernel builds for cards that are not here, fits their shared memory, and has the intended instructions."""
+
+import re
+
+import pytest
+import torch
+from support import SPECS, every_op
+
+import megawatt
+from megawatt.harness.check import outputs_of
+from megawatt.ops.spec import Case, normal
+from megawatt.runtime.offline import TARGETS, compiling_for
+
+pytestmark = pytest.mark.compile
+MATRIX_INSTRUCTION = {"sm_90": "HGMMA", "sm_100": "UTCHMMA", "gfx942": "v_mfma"}
+
+
+def build(spec, case, arch, dtype=torch.bfloat16, backend="triton"):
+    with compiling_for(arch) as builds, megawatt.use_backend(backend):
+        outputs = outputs_of(spec.op(**case.inputs(dtype, "meta")))
+        torch.autograd.backward(outputs, [torch.empty_like(output) for output in outputs])
+    assert builds
+    assert [(b.name, b.shared_bytes) for b in builds if b.shared_bytes > TARGETS[arch].shared_bytes] == []
+    return builds
+
+
+@every_op
+@pytest.mark.parametrize("arch", TARGETS)
+def test_builds_for_each_card(spec, arch):
+    builds = build(spec, spec.benchmarks[0], arch)
+    if "attention" in spec.name:
+        products = [b for b in builds if re.match("_(forward|backward)", b.name)]
+        assert len(products) == 3
+        assert all(MATRIX_INSTRUCTION.get(arch, "HMMA") in b.assembly for b in products)
+    elif arch == "sm_90":
+        assert all(b.spilled_bytes == 0 and re.search(r"LDG\S*\.128", b.assembly) for b in builds)
+
+
+@every_op
+def test_every_option_builds(spec):
+    for case in spec.samples:
+        build(spec, case, "sm_80")
+
+
+@pytest.mark.parametrize("arch", ["sm_89", "sm_90", "gfx942"])
+@pytest.mark.parametrize(("width", "dtype"), [(64, torch.float16), (256, torch.float16), (256, torch.float32)], ids=str)
+def test_wide_heads_fit_shared_memory(arch, width, dtype):
+    build(SPECS["attention"], Case("", **dict.fromkeys("qkv", normal(1, 2, 256, width)), causal=True), arch, dtype)
+
+
+@pytest.mark.parametrize("name", ["add_rms_norm", "swiglu", "rope", "cross_entropy", "attention"])
+def test_a_new_length_compiles_nothing_new(name):
+    def case(length):
+        rows, heads = normal(3, length, 128), normal(3, length, 4, 64).then(lambda x: x.transpose(1, 2))
+        table = normal(1, length, 64, learned=False)
+        labels = normal(3, length, learned=False).then(torch.Tensor.long)
+        arguments = {
+            "add_rms_norm": {"x": rows, "residual": rows, "weight": normal(128)},
+            "swiglu": {"gate": rows, "up": rows},
+            "rope": {"q": heads, "k": heads, "cos": table, "sin": table},
+            "cross_entropy": {"logits": rows, "target": labels},
+            "attention": {"q": heads, "k": heads, "v": heads, "causal": True},
+        }
+        return Case("", **arguments[name])
+
+    first, *others = ({b.kernel.hash for b in build(SPECS[name], case(length), "sm_90")} for length in range(100, 165))
+    assert set().union(*others) == first

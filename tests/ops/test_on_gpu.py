@@ -1,0 +1,157 @@
+"""What only a card can show: huge tensors and grids, assertions, streams, graphs and processes."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+from support import assert_values, every_op, randn, tensor, zeros
+
+import megawatt
+from megawatt import ops
+from megawatt.harness.check import run_both_ways
+
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("triton_forced")]
+BF16 = torch.bfloat16
+
+
+def python(program, **variables):
+    header = "import torch; from megawatt import ops; torch.set_default_device('cuda')\n"
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "MEGAWATT_BACKEND": "triton"} | variables
+    command = [sys.executable, "-c", header + program]
+    return subprocess.Popen(command, env=environment, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+
+
+def assert_tail_matches(call, x, tail=1):
+    """The last rows of a huge call equal those rows run alone, forward and backward."""
+    results = []
+    for rows in (x, x[-tail:].clone()):
+        y = call(rows.requires_grad_())
+        results.append([result[-tail:].clone() for result in (y, *torch.autograd.grad(y, rows, y.detach()))])
+        del y
+    torch.testing.assert_close(*results)
+
+
+HUGE = {
+    "rms_norm": (ops.rms_norm, (524_289, 4096)),
+    "add_layer_norm": (lambda x: ops.add_layer_norm(x, x)[0], (524_289, 4096)),
+    "swiglu": (lambda x: ops.swiglu(x, x), (524_289, 4096)),
+    "softmax": (ops.softmax, (524_289, 4096)),
+    "cross_entropy": (lambda x: ops.cross_entropy(x, zeros(len(x)).long() + 5, reduction="none"), (16_385, 131_072)),
+    "rope": (lambda x: ops.rope(x, x[:, :1], zeros(128, 128) + 0.5, zeros(128, 128) + 0.25)[0], (4097, 32, 128, 128)),
+    "attention": (lambda x: ops.attention(x, x, x, causal=True), (4097, 32, 128, 128)),
+}
+
+
+@pytest.mark.whole_card
+@pytest.mark.parametrize("name", HUGE)
+def test_offsets_past_32_bits(name):
+    call, shape = HUGE[name]
+    assert_tail_matches(call, torch.randn(shape, dtype=BF16, device="cuda"))
+
+
+@pytest.mark.parametrize("shape", [(65_536, 1, 4, 16), (1, 65_536, 4, 16)])
+def test_grids_past_65535(shape):
+    q = randn(*shape, dtype=BF16, grad=True)
+    halves = [
+        run_both_ways(lambda q: ops.attention(q, q, q).square().sum(), {"q": x})["dq"]
+        for x in (q, *q.chunk(2, shape.index(65_536)))
+    ]
+    torch.testing.assert_close(halves[0], torch.cat(halves[1:], shape.index(65_536)))
+
+
+def test_80000_packed_sequences():
+    q = randn(80_000 * 3, 1, 16, dtype=BF16)
+    packed = ops.attention_varlen(q, q, q, torch.arange(80_001, device="cuda") * 3, causal=True)
+    dense = ops.attention(*[q.view(80_000, 1, 3, 16)] * 3, causal=True)
+    torch.testing.assert_close(packed.view_as(dense), dense, atol=0.02, rtol=0.02)
+
+
+def test_fp32_is_not_tf32_unless_allowed(monkeypatch):
+    value = 1 + 2**-12
+    q, v = zeros(1, 1, 16, 16), zeros(1, 1, 16, 16) + value
+    assert_values(ops.attention(q, q, v), value, atol=1e-7)
+    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
+    assert_values(ops.attention(q, q, v), 1, atol=0)
+
+
+def test_fp16_loss_scaling_at_full_size():
+    weight = zeros(32_000, 16, dtype=torch.float16, grad=True)
+    x = zeros(4096, 16, dtype=torch.float16)
+    x[0] = 1
+    (ops.linear_cross_entropy(x, weight, zeros(4096).long()) * 65_536).backward()
+    assert_values(weight.grad[1:], 5.0e-4, atol=1e-6)
+
+
+@every_op
+def test_never_waits_for_the_card_and_replays_in_a_graph(spec):
+    inputs = spec.samples[0].inputs(BF16, "cuda")
+    leaves = [value for value in inputs.values() if torch.is_tensor(value) and value.requires_grad]
+
+    def step():
+        out = spec.op(**inputs)
+        out = out if torch.is_tensor(out) else out[0]
+        return out.detach(), *torch.autograd.grad(out, leaves[:1], out.detach())
+
+    side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        step()
+    with torch.cuda.graph(graph, stream=side):  # a wait would fail the capture
+        captured = step()
+    with torch.no_grad():
+        leaves[0].mul_(0.5)
+    graph.replay()
+    torch.testing.assert_close(captured, step())
+
+
+def test_a_graph_replay_draws_a_new_dropout_mask():
+    q, graph = randn(2, 2, 64, 16, dtype=BF16), torch.cuda.CUDAGraph()
+    ops.attention(q, q, q, dropout=0.5)
+    with torch.cuda.graph(graph):
+        out = ops.attention(q, q, q, dropout=0.5)
+    graph.replay()
+    first = out.clone()
+    graph.replay()
+    assert not torch.equal(first, out)
+
+
+def test_deterministic_mode_repeats_bit_for_bit():
+    inputs = {name: randn(2, 8, 1024, 64, dtype=BF16, grad=True) for name in "qkv"} | {"causal": True}
+    torch.use_deterministic_algorithms(True)
+    try:
+        first, *others = (run_both_ways(ops.attention, inputs) for _ in range(30))
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert all(torch.equal(first[name], other[name]) for other in others for name in first)
+
+
+def test_bad_values_on_the_card_trip_an_assertion():
+    calls = {
+        "ops.cross_entropy(torch.zeros(2, 4), torch.tensor([0, 4]))": "target must be a class index",
+        "ops.linear_cross_entropy(torch.zeros(2, 4), torch.zeros(5, 4), torch.tensor([0, -1]))": "target must be a class",
+        "ops.attention_varlen(*[torch.zeros(8, 1, 16).half()] * 3, torch.tensor([0, 9]))": "cu_seqlens must never fall",
+    }
+    for process, message in [(python(f"{call}; torch.cuda.synchronize()"), text) for call, text in calls.items()]:
+        assert message in process.communicate()[0]
+        assert process.returncode != 0
+
+
+def test_four_processes_share_an_empty_cache(tmp_path):
+    program = "x = torch.ones(4, 64, requires_grad=True); y = ops.rms_norm(x); y.sum().backward(); print(round(y.sum().item()))"
+    processes = [python(program, TRITON_CACHE_DIR=str(tmp_path)) for _ in range(4)]
+    assert [process.communicate()[0].split()[-1] for process in processes] == ["256"] * 4
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two cards")
+def test_runs_on_its_tensors_card():
+    x = torch.randn(4, 64, device="cuda:1")
+    torch.testing.assert_close(ops.softmax(x), x.softmax(-1))
+    assert torch.cuda.current_device() == 0
+
+
+def test_a_forced_vendor_says_why_it_cannot_run():
+    q = randn(1, 2, 128, 64, dtype=BF16)
+    with megawatt.use_backend("vendor"), pytest.raises(megawatt.Unsupported, match="takes no option but"):
+        ops.attention(q, q, q, sinks=tensor([0, 0]))

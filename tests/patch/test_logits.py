@@ -1,0 +1,161 @@
+"""The fused loss, and the logits that it does not build."""
+
+import copy
+import io
+
+import pytest
+import torch
+import torch.distributed as dist
+from support import DEVICE
+from tiny import assert_near, assert_same_gradients, assert_same_step, batch, twins
+from torch.distributed.fsdp import fully_shard
+
+import megawatt
+from megawatt.patch.logits import DeferredLogits
+
+
+def pair(family="llama", **changes):
+    stock, ours = twins(family, num_hidden_layers=1, **changes)
+    return stock, megawatt.optimize(ours, skip=["norm", "rope", "attention", "mlp", "block"])
+
+
+def built(logits):
+    return logits.recipe.logits is not None
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2", "cohere"])
+def test_logits_are_computed_when_used(family):
+    stock, ours = pair(family)
+    found, theirs = ours(**batch()), stock(**batch())
+    found.loss.backward()
+    assert found.logits.shape == theirs.logits.shape
+    assert not built(found.logits)
+    assert_near(found.logits + 0, theirs.logits)
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda x: torch.from_numpy(x.detach().cpu().numpy()),
+        lambda x: torch.tensor(x.tolist()),
+        lambda x: torch.cat([x[:1], x[1:]]),
+        lambda x: copy.deepcopy(x.detach()),
+        lambda x: x.detach().mul_(2) / 2,
+        lambda x: torch.save(x, file := io.BytesIO()) or torch.load(io.BytesIO(file.getvalue())),
+    ],
+    ids=["numpy", "tolist", "slices", "deepcopy", "in place", "save"],
+)
+def test_every_way_of_reading_gets_the_values(use):
+    stock, ours = pair()
+    assert_near(use(ours(**batch()).logits).to(DEVICE), stock(**batch()).logits)
+
+
+def test_a_second_loss_on_the_logits_trains():
+    models = pair("gemma2", tie_word_embeddings=True)
+    for model in models:
+        output = model(**batch())
+        (output.loss + output.logits.float().logsumexp(-1).square().mean()).backward()
+    assert_same_gradients(*reversed(models))
+
+
+@pytest.mark.parametrize("how", ["fused optimizer", "data"])
+def test_logits_after_an_update_are_an_error(how):
+    ours = pair()[1]
+    output = ours(**batch())
+    output.loss.backward()
+    if how == "data":
+        ours.lm_head.weight.data[5] += 0.01
+    else:
+        torch.optim.AdamW(ours.parameters(), fused=True).step()
+    with pytest.raises(RuntimeError, match='skip="loss"'):
+        output.logits.argmax(-1)
+    assert type(megawatt.optimize(ours, skip="loss")(**batch()).logits) is torch.Tensor
+
+
+def test_evaluation_and_calls_without_labels_return_plain_logits():
+    stock, ours = pair()
+    assert type(ours(batch()["input_ids"]).logits) is torch.Tensor
+    found, theirs = (model.eval()(**batch()) for model in (ours, stock))
+    assert type(found.logits) is torch.Tensor
+    assert_near(found.loss, theirs.loss)
+
+
+def test_a_tuple_output():
+    stock, ours = pair()
+    (loss, logits, _), theirs = ours(**batch(), return_dict=False), stock(**batch())
+    assert isinstance(logits, DeferredLogits)
+    assert_near(loss, theirs.loss)
+    assert_near(logits, theirs.logits)
+
+
+@pytest.mark.parametrize("options", [{"ignore_index": 7}, {"shift_labels": batch(seed=3)["labels"]}], ids=str)
+def test_the_losss_own_options(options):
+    inputs = batch()
+    inputs["labels"][:, 4] = 7
+    assert_same_step(*pair(), inputs | options)
+
+
+def test_no_live_label_gives_nan_and_zero_gradients():
+    ours = pair()[1]
+    loss = ours(**batch() | {"labels": torch.full((2, 11), -100, device=DEVICE)}).loss
+    loss.backward()
+    assert loss.isnan()
+    assert all((parameter.grad == 0).all() for parameter in ours.parameters())
+
+
+def test_later_changes_to_the_head_and_the_config_are_followed():
+    models = pair("gemma2")
+    for model in models:
+        torch.manual_seed(1)
+        model.resize_token_embeddings(70, mean_resizing=False)
+        model.set_output_embeddings(copy.deepcopy(model.lm_head))
+        model.config.final_logit_softcapping = 0.7
+    assert_same_step(*models, batch())
+    assert isinstance(models[1](**batch()).logits, DeferredLogits)
+
+
+def test_a_hook_on_the_head_and_a_custom_loss_get_real_logits():
+    ours, seen = pair()[1], []
+    hook = ours.lm_head.register_forward_hook(lambda _, __, output: seen.append(output.shape))
+    ours(**batch())
+    hook.remove()
+    ours.loss_function = lambda logits, **_: seen.append(logits.shape)
+    ours(**batch())
+    assert seen == [(2, 11, 61)] * 2
+
+
+def test_accelerates_walk_over_the_output_builds_nothing():
+    operations = pytest.importorskip("accelerate.utils.operations")
+    stock, ours = (model.bfloat16() for model in pair())
+    logits = operations.convert_to_fp32(ours(**batch())).logits
+    assert not built(logits)
+    assert_near(logits, stock(**batch()).logits.float())
+
+
+@pytest.fixture
+def process_group():
+    dist.init_process_group("nccl" if DEVICE == "cuda" else "gloo", store=dist.HashStore(), rank=0, world_size=1)
+    yield
+    dist.destroy_process_group()
+
+
+@pytest.mark.usefixtures("process_group")
+def test_ddp_builds_nothing():
+    stock, ours = pair()
+    wrapped = torch.nn.parallel.DistributedDataParallel(ours, find_unused_parameters=True)
+    assert not built(wrapped(**batch()).logits)
+    assert_same_step(stock, wrapped, batch())
+
+
+@pytest.mark.usefixtures("process_group")
+def test_a_sharded_head_trains_and_its_logits_are_an_error():
+    stock, ours = pair()
+    fully_shard(ours.lm_head, reshard_after_forward=True)
+    fully_shard(ours)
+    output = ours(**batch())
+    with pytest.raises(RuntimeError, match=r'sharded.*skip="loss"'):
+        output.logits.sum()
+    output.loss.backward()
+    stock(**batch()).loss.backward()
+    for found, theirs in zip(ours.parameters(), stock.parameters(), strict=True):
+        assert_near(found.grad.full_tensor(), theirs.grad, 1e-4)

@@ -1,0 +1,86 @@
+"""Tiny language models whose norms are not fresh, and comparisons between two of them."""
+
+import copy
+
+import torch
+import transformers
+from support import DEVICE
+
+import megawatt
+
+LISTED = ["llama", "mistral", "qwen2", "qwen3", "gemma2", "gpt2"]
+SIZES = {
+    "num_hidden_layers": 2,
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "head_dim": 16,
+    "vocab_size": 61,
+    "max_position_embeddings": 256,
+    "initializer_range": 0.2,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+EXTRAS = {
+    "mistral": {"sliding_window": 5},
+    "gemma2": {
+        "sliding_window": 5,
+        "attn_logit_softcapping": 1.0,
+        "final_logit_softcapping": 3.0,
+        "query_pre_attn_scalar": 9,
+    },
+    "gpt2": {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0},
+}
+
+
+def build(family="llama", dtype=torch.float32, **changes):
+    config = transformers.AutoConfig.for_model(family, **SIZES | EXTRAS.get(family, {}) | changes)
+    torch.manual_seed(0)
+    # transformers' SDPA function drops Gemma2's softcap.
+    options = {"attn_implementation": "eager"} if family == "gemma2" else {}
+    model = transformers.AutoModelForCausalLM.from_config(config, **options)
+    with torch.no_grad():
+        for parameter in model.parameters():
+            if parameter.ndim == 1:
+                parameter += 0.3 * torch.randn_like(parameter)
+    return model.to(DEVICE, dtype).train()
+
+
+def twins(family="llama", dtype=torch.float32, **changes):
+    """(stock, optimized)"""
+    stock = build(family, dtype, **changes)
+    return stock, megawatt.optimize(copy.deepcopy(stock))
+
+
+def tokens(rows=2, length=11, seed=0):
+    return torch.randint(3, SIZES["vocab_size"], (rows, length), generator=torch.Generator().manual_seed(seed)).to(
+        DEVICE
+    )
+
+
+def batch(rows=2, length=11, seed=0):
+    ids = tokens(rows, length, seed)
+    return {"input_ids": ids, "labels": ids.clone()}
+
+
+def assert_near(ours, theirs, tolerance=2e-5):
+    assert ours.shape == theirs.shape
+    assert ours.dtype == theirs.dtype
+    assert (ours.double() - theirs.double()).norm() <= tolerance * theirs.double().norm() + 1e-7
+
+
+def assert_same_gradients(ours, stock, tolerance=1e-4):
+    for (name, a), b in zip(ours.named_parameters(), stock.parameters(), strict=True):
+        assert (a.grad is None) == (b.grad is None), name
+        if b.grad is not None:
+            assert_near(a.grad, b.grad, tolerance)
+
+
+def assert_same_step(stock, ours, inputs, tolerance=2e-5):
+    losses = [model(**inputs).loss for model in (ours, stock)]
+    for loss in losses:
+        loss.backward()
+    assert_near(*losses, tolerance)
+    assert_same_gradients(ours, stock, 5 * tolerance)
