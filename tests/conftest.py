@@ -35,10 +35,13 @@ def triton_forced():
 @pytest.fixture
 def poisoned(monkeypatch):
     """Fresh memory holds NaN."""
-    for owner, name in ((torch.Tensor, "new_empty"), (torch.Tensor, "new_empty_strided"), (torch, "empty_like")):
 
-        def allocate(*args, _stock=getattr(owner, name), **kwargs):
-            tensor = _stock(*args, **kwargs)
+    def poisoning(allocate):
+        def poisoned_allocate(*args, **kwargs):
+            tensor = allocate(*args, **kwargs)
             return tensor.fill_(torch.nan) if tensor.is_floating_point() else tensor
 
-        monkeypatch.setattr(owner, name, allocate)
+        return poisoned_allocate
+
+    for owner, name in ((torch.Tensor, "new_empty"), (torch.Tensor, "new_empty_strided"), (torch, "empty_like")):
+        monkeypatch.setattr(owner, name, poisoning(getattr(owner, name)))

@@ -13,7 +13,9 @@ from environment import ROOT, find, has
 
 def run(title: str, python: Path, *arguments: str, **variables: str) -> bool:
     print(f"\n== {title}", flush=True)
-    return subprocess.run([python, "-m", *arguments], cwd=ROOT, env=os.environ | variables, check=False).returncode == 0
+    # Without cached bytecode, every process spends a quarter of a minute importing torch and transformers.
+    environment = os.environ | {"PYTHONDONTWRITEBYTECODE": ""} | variables
+    return subprocess.run([python, "-m", *arguments], cwd=ROOT, env=environment, check=False).returncode == 0
 
 
 def pytest(title: str, python: Path, marks: str, *, interpret: bool, workers: str = "auto") -> bool:

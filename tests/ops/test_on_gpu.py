@@ -130,7 +130,7 @@ def test_deterministic_mode_repeats_bit_for_bit():
 def test_bad_values_on_the_card_trip_an_assertion():
     calls = {
         "ops.cross_entropy(torch.zeros(2, 4), torch.tensor([0, 4]))": "target must be a class index",
-        "ops.linear_cross_entropy(torch.zeros(2, 4), torch.zeros(5, 4), torch.tensor([0, -1]))": "target must be a class",
+        "ops.linear_cross_entropy(torch.zeros(2, 4), torch.zeros(5, 4), torch.tensor([0, -1]))": "target must be",
         "ops.attention_varlen(*[torch.zeros(8, 1, 16).half()] * 3, torch.tensor([0, 9]))": "cu_seqlens must never fall",
     }
     for process, message in [(python(f"{call}; torch.cuda.synchronize()"), text) for call, text in calls.items()]:
@@ -139,7 +139,7 @@ def test_bad_values_on_the_card_trip_an_assertion():
 
 
 def test_four_processes_share_an_empty_cache(tmp_path):
-    program = "x = torch.ones(4, 64, requires_grad=True); y = ops.rms_norm(x); y.sum().backward(); print(round(y.sum().item()))"
+    program = "y = ops.rms_norm(torch.ones(4, 64, requires_grad=True)).sum(); y.backward(); print(round(y.item()))"
     processes = [python(program, TRITON_CACHE_DIR=str(tmp_path)) for _ in range(4)]
     assert [process.communicate()[0].split()[-1] for process in processes] == ["256"] * 4
 

@@ -183,7 +183,7 @@ def test_takes_an_empty_batch(spec):
 def test_stays_inside_its_buffers(spec, monkeypatch):
     guard, bands = 256, []
 
-    def guarded(self, size, dtype=None):
+    def guarded(self, size, dtype=None, device=None):
         size = torch.Size([size] if isinstance(size, int) else size)
         buffer = torch.full((size.numel() + 2 * guard,), 7, dtype=dtype or self.dtype, device=self.device)
         bands.extend((buffer[:guard], buffer[-guard:]))

@@ -72,6 +72,14 @@ def test_logits_after_an_update_are_an_error(how):
     assert type(megawatt.optimize(ours, skip="loss")(**batch()).logits) is torch.Tensor
 
 
+@pytest.mark.parametrize("keep", [lambda x: x.detach(), lambda x: x.clone()], ids=["detach", "clone"])
+def test_logits_that_were_kept_outlive_an_update(keep):
+    stock, ours = pair()
+    kept = keep(ours(**batch()).logits)
+    ours.lm_head.weight.data.zero_()
+    assert_near(kept, stock(**batch()).logits)
+
+
 def test_evaluation_and_calls_without_labels_return_plain_logits():
     stock, ours = pair()
     assert type(ours(batch()["input_ids"]).logits) is torch.Tensor

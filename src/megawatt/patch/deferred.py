@@ -22,7 +22,7 @@ class Deferred(Tensor):
     def compute(self) -> Tensor:
         raise NotImplementedError
 
-    def converted(self, dtype: torch.dtype, device: torch.device) -> "Deferred | None":
+    def converted(self, dtype: torch.dtype, device: torch.device, alias: bool) -> "Deferred | None":
         """The same values, still not computed, if the subclass can do that."""
         return None
 
@@ -35,14 +35,14 @@ class Deferred(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        # Wrappers around a model walk its inputs and outputs with these, and want no values.
+        # Wrappers around a model walk its inputs and outputs with these, and want no values. DDP clones inside an
+        # autograd.Function; anywhere else, a clone is meant as a snapshot.
         first, kwargs = args[0], kwargs or {}
         if isinstance(first, Deferred) and first._value is None:
-            same = op in (aten.detach.default, aten.alias.default) or (
-                op is aten.view.default and first.shape == tuple(args[1])
-            )
-            if same or op is aten._to_copy.default:
-                lazy = first.converted(kwargs.get("dtype") or first.dtype, kwargs.get("device") or first.device)
+            same_view = op is aten.view.default and first.shape == tuple(args[1])
+            alias = same_view or op in (aten.detach.default, aten.alias.default)
+            if alias or op is aten._to_copy.default or (op is aten.clone.default and not torch._C._is_fwd_grad_enabled()):
+                lazy = first.converted(kwargs.get("dtype") or first.dtype, kwargs.get("device") or first.device, alias)
                 if lazy is not None:
                     return lazy
         args, kwargs = tree_map_only(Deferred, Deferred.value, (args, kwargs))

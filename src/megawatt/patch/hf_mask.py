@@ -30,7 +30,7 @@ class SpanMask(Deferred):
         mask = spans_to_mask(self.spans, self.shape[3])
         return mask if self.unpadded is None else mask & self.unpadded
 
-    def converted(self, dtype: torch.dtype, device: torch.device) -> Deferred | None:
+    def converted(self, dtype: torch.dtype, device: torch.device, alias: bool) -> Deferred | None:
         if dtype != torch.bool:
             return None
         return SpanMask(
@@ -62,7 +62,8 @@ class Rule:
             return True
         if function is masking_utils.bidirectional_mask_function:
             return True
-        maker = _MAKERS.get(getattr(function, "__code__", None))
+        code = getattr(function, "__code__", None)
+        maker = None if code is None or code.co_filename != _FILE else _MAKERS.get(code.co_qualname.split(".")[0])
         if maker is None:
             return False
         held = function.__closure__[0].cell_contents  # type: ignore[index]
@@ -76,11 +77,12 @@ class Rule:
         return True
 
 
+_FILE = masking_utils.and_masks.__code__.co_filename
 _MAKERS = {
-    masking_utils.and_masks().__code__: "and",
-    masking_utils.packed_sequence_mask_function(None).__code__: "packed",
-    masking_utils.sliding_window_overlay(1).__code__: "window",
-    masking_utils.sliding_window_bidirectional_overlay(1).__code__: "two-sided window",
+    "and_masks": "and",
+    "packed_sequence_mask_function": "packed",
+    "sliding_window_overlay": "window",
+    "sliding_window_bidirectional_overlay": "two-sided window",
 }
 
 

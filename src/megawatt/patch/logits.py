@@ -1,5 +1,6 @@
 """The logits that a fused loss did not build, for code that turns out to want them."""
 
+import copy
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -68,10 +69,18 @@ class DeferredLogits(Deferred):
     def compute(self) -> Tensor:
         return self.recipe.result().to(self.dtype)
 
-    def converted(self, dtype: torch.dtype, device: torch.device) -> Deferred | None:
+    def converted(self, dtype: torch.dtype, device: torch.device, alias: bool) -> Deferred | None:
+        if self.recipe.logits is not None or device != self.device:
+            return None
+        if alias:
+            return self.of(self.recipe, dtype)
         # Only a widening: casts in a row would otherwise skip a rounding.
         exact = dtype == self.dtype or (dtype == torch.float32 and self.dtype.itemsize == 2)
-        return self.of(self.recipe, dtype) if exact and device == self.device else None
+        return self.of(copy.copy(self.recipe), dtype) if exact else None
+
+    def detach(self) -> Tensor:
+        """People detach logits to keep them past the optimizer's step."""
+        return self.value().detach()
 
 
 class _Differentiable(torch.autograd.Function):

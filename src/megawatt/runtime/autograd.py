@@ -125,7 +125,7 @@ class KernelOp:
 
         def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensors) -> None:
             ctx.mark_non_differentiable(*(extra for extra in output[self.outputs :] if extra is not None))
-            self._remember(ctx, inputs[: self.inputs], output, self.options(*inputs[self.inputs :]))
+            self._remember(ctx, inputs[: self.inputs], output[:-1], self.options(*inputs[self.inputs :]))
 
         def call_backward_op(*args: Any) -> Tensors:
             *tensors, needs, options = args

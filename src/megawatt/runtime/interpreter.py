@@ -4,8 +4,11 @@ The interpreter keeps bfloat16 as raw 16-bit integers, so that its arithmetic an
 The repairs replace private names of Triton 3.6 to 3.8, and apply when this module is first imported.
 """
 
+import contextlib
+import dataclasses
+import functools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -24,8 +27,36 @@ def interpret(kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) 
     if not isinstance(kernel, stock.InterpretedFunction) or not isinstance(tl.zeros, stock.InterpretedFunction):
         raise RuntimeError("TRITON_INTERPRET=1 was set after Triton was imported; set it before Python starts")
     # Masked lanes overflow and divide by zero, as they do on a GPU.
-    with _one_at_a_time, np.errstate(all="ignore"):
+    with _one_at_a_time, np.errstate(all="ignore"), _without_repeated_work():
         kernel.run(*args, grid=grid, warmup=False, **constants)
+
+
+@contextlib.contextmanager
+def _without_repeated_work() -> Iterator[None]:
+    """Several times faster: the interpreter patches all of triton.language anew for every call of a helper, and
+    computes overflow checks that it then drops.
+    """
+    patched: set[tuple[bool, bool]] = set()
+    stock_patch, options = stock._patch_lang, stock.interpreter_builder.options
+
+    def patch_once(function: Any) -> Any:
+        if (languages := _languages_of(function)) in patched:
+            return None
+        patched.add(languages)
+        return stock_patch(function)
+
+    stock._patch_lang = patch_once
+    stock.interpreter_builder.options = dataclasses.replace(options, sanitize_overflow=False)
+    try:
+        yield
+    finally:
+        stock._patch_lang, stock.interpreter_builder.options = stock_patch, options
+
+
+@functools.cache
+def _languages_of(function: Any) -> tuple[bool, bool]:
+    visible = function.__globals__.values()
+    return any(value is tl for value in visible), any(value is tl.core for value in visible)
 
 
 def _is_bfloat16(value: Any) -> bool:

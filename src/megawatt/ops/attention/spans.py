@@ -84,7 +84,10 @@ def _transpose(key_spans_ptr, query_spans_ptr, steps, queries, keys, BLOCK: tl.c
     blocks = tl.cdiv(keys, BLOCK)
     plane = (tl.program_id(0) // blocks).to(tl.int64)  # 2 * batch + (0 for first, 1 for end)
     index = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
-    passed = _count_at_most(query_spans_ptr + (plane ^ 1) * queries, queries, index, steps)
+    # Keys outside all intervals must not draw in the spare queries at either end, which may hold NaN.
+    outermost = tl.load(query_spans_ptr + plane * queries + plane % 2 * (queries - 1), queries > 0, 0)
+    key = tl.where(plane % 2 == 0, tl.maximum(index, outermost), tl.minimum(index, outermost - 1))
+    passed = _count_at_most(query_spans_ptr + (plane ^ 1) * queries, queries, key, steps)
     tl.store(key_spans_ptr + plane * keys + index, passed, index < keys)
 
 

@@ -55,7 +55,7 @@ _mlp_kernel = KernelOp(
     inputs=4,
     outputs=1,
     extras=2,
-    keep=lambda inputs, results, _: (*inputs, *results[1:3]),
+    keep=lambda inputs, results, _: (*inputs, *results[1:]),
 )
 
 _swiglu, _geglu = (

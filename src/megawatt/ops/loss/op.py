@@ -126,8 +126,8 @@ def _on_host(target: Tensor) -> bool:
     return target.is_cpu and not torch.compiler.is_compiling()
 
 
-def _keep_for_linear(inputs: Tensors, results: Tensors, _: LossOptions) -> Tensors:
-    return *inputs, *results[1:4]
+def _keep(inputs: Tensors, results: Tensors, _: LossOptions) -> Tensors:
+    return *inputs, *results[1:]
 
 
 _kernel = KernelOp(
@@ -136,10 +136,10 @@ _kernel = KernelOp(
     inputs=2,
     outputs=1,
     extras=1,
-    keep=lambda inputs, results, _: (*inputs, results[1]),
+    keep=_keep
 )
 _linear_kernel = KernelOp(
-    "megawatt.ops.loss.chunks:linear_cross_entropy", LossOptions, inputs=4, outputs=1, extras=3, keep=_keep_for_linear
+    "megawatt.ops.loss.chunks:linear_cross_entropy", LossOptions, inputs=4, outputs=1, extras=3, keep=_keep
 )
 
 

@@ -29,7 +29,7 @@ def softmax(x: Tensor, dim: int = -1) -> Tensor:
 
 
 _kernel = KernelOp(
-    "megawatt.ops.softmax.kernel:softmax", SoftmaxOptions, inputs=1, outputs=1, keep=lambda _, results, __: results[:1]
+    "megawatt.ops.softmax.kernel:softmax", SoftmaxOptions, inputs=1, outputs=1, keep=lambda _, results, __: results
 )
 
 
