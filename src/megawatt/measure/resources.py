@@ -1,6 +1,7 @@
 """Memory and energy on a CUDA card."""
 
 import functools
+import threading
 import time
 from collections.abc import Callable
 from typing import Any
@@ -29,21 +30,31 @@ def joules_per_call(run: Run, seconds: float = 0.3) -> float | None:
     if read is None:
         return None
     moves: list[tuple[float, float]] = []
-    calls, last, start = 0, read(), time.perf_counter()
-    while (elapsed := time.perf_counter() - start) < seconds or (len(moves) < 2 and elapsed < 10 * seconds):
-        batch_start = time.perf_counter()
-        done = torch.cuda.Event()
-        # Enough calls for a few milliseconds, so that the pause to synchronise does not show.
-        for _ in range(max(int(0.005 * calls / max(elapsed, 1e-6)), 1)):
-            run()
-            calls += 1
-        done.record()
-        while True:
+    finished = threading.Event()
+
+    def watch() -> None:
+        # On a thread, since one reading takes longer than many calls.
+        last = read()
+        while not finished.wait(0.002):
             if (now := read()) != last:
                 moves.append((time.perf_counter(), now))
                 last = now
-            if done.query() or time.perf_counter() - batch_start > 60:
-                break
+
+    watcher = threading.Thread(target=watch, daemon=True)
+    watcher.start()
+    calls, start, previous = 0, time.perf_counter(), torch.cuda.Event()
+    try:
+        while (elapsed := time.perf_counter() - start) < seconds or (len(moves) < 2 and elapsed < 10 * seconds):
+            for _ in range(max(int(0.005 * calls / elapsed), 1)):
+                run()
+                calls += 1
+            previous.synchronize()  # one batch ahead: the card never idles, and the queue stays short
+            previous = torch.cuda.current_stream().record_event()
+    finally:
+        finished.set()
+    torch.cuda.synchronize()
+    elapsed = time.perf_counter() - start
+    watcher.join()
     if len(moves) < 2:
         return None
     watts = (moves[-1][1] - moves[0][1]) / (moves[-1][0] - moves[0][0])

@@ -19,7 +19,7 @@ class Timing(NamedTuple):
 
 
 def time_side_by_side(runs: Mapping[str, Run], *, rounds: int = 3, round_ms: float = 15.0) -> dict[str, Timing]:
-    """Medians, from a cold L2. The runs take turns, so that a card that heats up slows them alike.
+    """Medians, from a cold L2. The runs take turns, with a rest before each.
 
     The card is held busy while a call is issued, as it is inside a model, so `ms` has no launch gaps in it
     unless the call itself waits for the card.
@@ -29,6 +29,8 @@ def time_side_by_side(runs: Mapping[str, Run], *, rounds: int = 3, round_ms: flo
     samples: dict[str, list[float]] = {name: [] for name in runs}
     for _ in range(rounds):
         for name, run in runs.items():
+            # The power limit acts late, so without a rest each run would pay for the one before it.
+            time.sleep(min(2 * max(round_ms, 3 * rough[name].ms), 250) / 1e3)
             lead_ms = min(2 * rough[name].host_ms + 0.1, 3.0)
             repeats = max(int(round_ms / (rough[name].ms + lead_ms)), 3)
             events = [(torch.cuda.Event(True), torch.cuda.Event(True)) for _ in range(repeats)]

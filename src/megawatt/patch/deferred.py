@@ -41,7 +41,11 @@ class Deferred(Tensor):
         if isinstance(first, Deferred) and first._value is None:
             same_view = op is aten.view.default and first.shape == tuple(args[1])
             alias = same_view or op in (aten.detach.default, aten.alias.default)
-            if alias or op is aten._to_copy.default or (op is aten.clone.default and not torch._C._is_fwd_grad_enabled()):
+            if (
+                alias
+                or op is aten._to_copy.default
+                or (op is aten.clone.default and not torch._C._is_fwd_grad_enabled())
+            ):
                 lazy = first.converted(kwargs.get("dtype") or first.dtype, kwargs.get("device") or first.device, alias)
                 if lazy is not None:
                     return lazy

@@ -21,6 +21,7 @@ from megawatt.ops.attention.tiles import (
     make_scores,
     padded,
     row_products,
+    score_factor,
     score_ptrs,
     store_per_query,
     store_rows,
@@ -46,6 +47,7 @@ def _forward(
     walks the keys that any of them sees. Only the blocks at the edges of that walk are masked.
     """
     PRECISE: tl.constexpr = q[0].dtype.element_ty == tl.float32
+    factor = score_factor(scale, softcap, bias)
     matrix, block = locate(tl.program_id(0), matrices, tl.cdiv(queries, BLOCK_M), section, LAST_FIRST=True)
     batch, head = matrix // heads, matrix % heads
     if spans_ptr is not None:
@@ -59,7 +61,7 @@ def _forward(
 
     top, total = tl.full([BLOCK_M], -float("inf"), tl.float32), tl.zeros([BLOCK_M], tl.float32)
     if sinks_ptr is not None:
-        top = tl.zeros([BLOCK_M], tl.float32) + tl.load(sinks_ptr + head).to(tl.float32) * LOG2_E
+        top = tl.zeros([BLOCK_M], tl.float32) + tl.load(sinks_ptr + head).to(tl.float32) * (LOG2_E / factor)
         total += 1.0
     acc = tl.zeros([BLOCK_M, padded(DV)], tl.float32)
     for start in range(any_first // 16 * 16, any_end, BLOCK_N):
@@ -68,20 +70,25 @@ def _forward(
         col_mask = (cols >= any_first) & (cols < any_end)
         products = row_products(q_tile, load_rows(k_head, start, col_mask, D), PRECISION)
         inside = (rows < queries)[:, None] & col_mask[None, :]
-        scores, factor, _ = make_scores(
+        scores, _ = make_scores(
             products, scale, softcap, bias, mask, (batch, head, rows[:, None], cols[None, :]), inside, PRECISE
         )
         scores = hide_edges(scores, start, first, end, all_first, all_end, -float("inf"))
-        new_top = tl.maximum(top, tl.max(scores, 1) * factor)
+        new_top = tl.maximum(top, tl.max(scores, 1))
         shift = tl.where(new_top == -float("inf"), 0.0, new_top)
-        weights = tl.exp2(scores * factor - shift[:, None])
-        decay = tl.exp2(top - shift)
+        if q_tile.dtype == tl.bfloat16:
+            # One multiply-add. Its rounding of the shift is far below what bfloat16 keeps of a weight.
+            weights = tl.exp2(scores * factor - (shift * factor)[:, None])
+        else:
+            weights = tl.exp2((scores - shift[:, None]) * factor)
+        decay = tl.exp2((top - shift) * factor)
         top, total = new_top, total * decay + tl.sum(weights, 1)
         if seed_ptr is not None:
             weights *= dropout_factor(tl.load(seed_ptr), matrix, rows[:, None], cols[None, :], dropout)
         v_tile = load_rows(v_head, start, col_mask, DV)
         acc = tl.dot(weights.to(v_tile.dtype), v_tile, acc * decay[:, None], input_precision=PRECISION)
 
+    top *= factor
     blind = (total == 0.0) | (top == -float("inf"))
     acc *= tl.where(blind, 0.0, 1.0 / total)[:, None]
     store_rows(head_of(out, batch, head, ALIGN), block * BLOCK_M, rows < queries, acc, DV)
@@ -148,6 +155,7 @@ def _backward_queries(
     It first leaves delta = sum(out * dout) - dlse for the other kernel.
     """
     PRECISE: tl.constexpr = q[0].dtype.element_ty == tl.float32
+    factor = score_factor(scale, softcap, bias)
     matrix, block = locate(tl.program_id(0), matrices, tl.cdiv(queries, BLOCK_M), section, LAST_FIRST=True)
     batch, head = matrix // heads, matrix % heads
     if spans_ptr is not None:
@@ -177,7 +185,7 @@ def _backward_queries(
             products = row_products(q_tile, k_tile, PRECISION)
             dweights = row_products(dout_tile, load_rows(v_head, start, col_mask, DV), PRECISION)
             inside = (rows < queries)[:, None] & col_mask[None, :]
-            scores, factor, slope = make_scores(
+            scores, slope = make_scores(
                 products, scale, softcap, bias, mask, (batch, head, rows[:, None], cols[None, :]), inside, PRECISE
             )
             weights = tl.exp2(scores * factor - top - rest)
@@ -205,6 +213,7 @@ def _backward_keys(
     see them, in every head of the group. Scores are made transposed, so that they feed both products as they are.
     """
     PRECISE: tl.constexpr = q[0].dtype.element_ty == tl.float32
+    factor = score_factor(scale, softcap, bias)
     matrix, block = locate(tl.program_id(0), matrices, tl.cdiv(keys, BLOCK_N), section, LAST_FIRST=False)
     batch, kv_head = matrix // (heads // group), matrix % (heads // group)
     if spans_ptr is not None:
@@ -235,7 +244,7 @@ def _backward_keys(
         products = row_products(k_tile, q_tile, PRECISION)  # [BLOCK_N, BLOCK_M]
         dweights = row_products(v_tile, dout_tile, PRECISION)  # [BLOCK_N, BLOCK_M]
         inside = (cols < keys)[:, None] & row_mask[None, :]
-        scores, factor, slope = make_scores(
+        scores, slope = make_scores(
             products, scale, softcap, bias, mask, (batch, head, rows[None, :], cols[:, None]), inside, PRECISE
         )
         weights = tl.exp2(scores * factor - top - rest)

@@ -112,21 +112,27 @@ def score_ptrs(tensor, place):
 
 
 @triton.jit
-def make_scores(products, scale, softcap, bias, mask, place, inside, PRECISE: tl.constexpr):
-    """From q kᵀ, or its transpose if `place` is laid so: the scores, their factor, and the cap's slope.
+def score_factor(scale, softcap, bias):
+    """Takes scores to base 2. It is left apart so that it can fold into the exponential's multiply-add."""
+    if bias is not None:
+        return 1.0
+    else:
+        return tl.cast(scale if softcap is None else softcap, tl.float32) * LOG2_E
 
-    scores * factor is in base 2. The factor is left apart so that it folds into the exponential's multiply-add.
-    """
-    scores, factor, slope = products, tl.cast(scale, tl.float32) * LOG2_E, 1.0
+
+@triton.jit
+def make_scores(products, scale, softcap, bias, mask, place, inside, PRECISE: tl.constexpr):
+    """From q kᵀ, or its transpose if `place` is laid so: the scores before `score_factor`, and the cap's slope."""
+    scores, slope = products, 1.0
     if softcap is not None:
         scores = tanh(products * (tl.cast(scale, tl.float32) / tl.cast(softcap, tl.float32)), PRECISE)
-        factor, slope = tl.cast(softcap, tl.float32) * LOG2_E, 1.0 - scores * scores
+        slope = 1.0 - scores * scores
     if bias is not None:
         added = tl.load(score_ptrs(bias, place), inside, 0.0).to(tl.float32)
         # The lowest finite bias stays finite, as it does in base e.
-        finite = tl.maximum(scores * factor + added * LOG2_E, LOWEST, propagate_nan=tl.PropagateNan.ALL)
-        scores, factor = tl.where(added == -float("inf"), added, finite), 1.0
+        total = scores * score_factor(scale, softcap, None) + added * LOG2_E
+        scores = tl.where(added == -float("inf"), added, tl.maximum(total, LOWEST, propagate_nan=tl.PropagateNan.ALL))
     if mask is not None:
         allowed = tl.load(score_ptrs(mask, place), inside, 0)
         scores = tl.where(allowed != 0, scores, -float("inf"))
-    return scores, factor, slope
+    return scores, slope

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from megawatt.ops.loss.kernel import launch_cross_entropy
+from megawatt.ops.loss.kernel import launch_cross_entropy, scaled
 from megawatt.ops.loss.op import LossOptions
 from megawatt.runtime.autograd import Tensors
 from megawatt.runtime.launch import ceil_div, launches_skipped
@@ -64,9 +64,7 @@ def linear_cross_entropy_backward(
     scale = dloss * (options.logit_scale / _lift(options))
 
     def finished(grad: Tensor | None, like: Tensor | None, needed: bool) -> Tensor | None:
-        if grad is None or like is None or not needed:
-            return None
-        return torch.mul(grad[: like.shape[0]], scale, out=like.new_empty(like.shape))
+        return None if grad is None or like is None or not needed else scaled(grad, scale, like)
 
     return finished(dx, x, needs[0]), finished(dweight, weight, needs[1]), finished(dbias, bias, needs[2]), None
 

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from megawatt.ops.loss.op import LossOptions, check_labels
 from megawatt.runtime.autograd import Tensors
-from megawatt.runtime.device import Card, card_of
-from megawatt.runtime.launch import clamp, launch, launches_skipped, power_of_two
+from megawatt.runtime.device import INTERPRETER, Card, card_of
+from megawatt.runtime.launch import ceil_div, clamp, launch, launches_skipped, power_of_two
 from megawatt.tiles.activations import tanh
 from megawatt.tiles.rows import rows_and_stride
 from megawatt.tiles.softmax import LOWEST, absorb
@@ -142,6 +142,19 @@ def launch_cross_entropy(
         **_tile(width, losses is not None and grad is not None, card_of(logits)),
         debug=True, sanitize_overflow=False,
     )  # fmt: skip
+
+
+@triton.jit
+def _scale(out_ptr, source_ptr, scale_ptr, count, BLOCK: tl.constexpr):
+    places = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(out_ptr + places, tl.load(source_ptr + places, places < count) * tl.load(scale_ptr), places < count)
+
+
+def scaled(source: Tensor, scale: Tensor, like: Tensor) -> Tensor:
+    """The start of contiguous `source`, times a scalar on the device, in the shape and dtype of `like`."""
+    out, block = like.new_empty(like.shape), 1 << 16 if card_of(like) is INTERPRETER else 4096
+    launch(_scale, (ceil_div(out.numel(), block),), out, source, scale, out.numel(), BLOCK=block, num_warps=8)
+    return out
 
 
 def cross_entropy_forward(logits: Tensor, target: Tensor, options: LossOptions) -> Tensors:

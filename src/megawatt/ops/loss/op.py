@@ -130,14 +130,7 @@ def _keep(inputs: Tensors, results: Tensors, _: LossOptions) -> Tensors:
     return *inputs, *results[1:]
 
 
-_kernel = KernelOp(
-    "megawatt.ops.loss.kernel:cross_entropy",
-    LossOptions,
-    inputs=2,
-    outputs=1,
-    extras=1,
-    keep=_keep
-)
+_kernel = KernelOp("megawatt.ops.loss.kernel:cross_entropy", LossOptions, inputs=2, outputs=1, extras=1, keep=_keep)
 _linear_kernel = KernelOp(
     "megawatt.ops.loss.chunks:linear_cross_entropy", LossOptions, inputs=4, outputs=1, extras=3, keep=_keep
 )

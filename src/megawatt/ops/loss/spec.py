@@ -61,14 +61,8 @@ def _linear_cost(inputs: Inputs, backward: bool) -> Cost:
     return Cost(flops * (3 if backward else 1), size_of(inputs["x"], inputs["weight"]) * (2 if backward else 1))
 
 
-def _liger_fused(chunk_mem_const: int) -> Callable[[Inputs], Callable[..., Any]]:
-    def build(_: Inputs) -> Callable[..., Any]:
-        module = importlib.import_module("liger_kernel.ops.fused_linear_cross_entropy")
-        apply = module.LigerFusedLinearCrossEntropyFunction.apply
-        defaults = module.LigerFusedLinearCrossEntropyFunction.forward.__defaults__[:-1]
-        return lambda x, weight, target: apply(x, weight, target, *defaults, chunk_mem_const)[0]
-
-    return build
+def _liger_fused(**options: Any) -> Peer:
+    return liger(lambda liger, x, weight, target: liger.liger_fused_linear_cross_entropy(x, weight, target, **options))
 
 
 def _cut_cross_entropy(_: Inputs) -> Callable[..., Any]:
@@ -121,8 +115,8 @@ SPECS = [
         peers=[
             eager(reference.linear_cross_entropy),
             compiled(reference.linear_cross_entropy),
-            liger(lambda liger, x, weight, target: liger.liger_fused_linear_cross_entropy(x, weight, target)),
-            Peer("Liger, larger chunks", _liger_fused(8), "liger_kernel"),
+            _liger_fused(),
+            _liger_fused(chunk_mem_const=8)._replace(name="Liger, larger chunks"),
             Peer("Cut Cross Entropy, exact", _cut_cross_entropy, "cut_cross_entropy"),
             Peer("the three bare products", _bare_products, competes=False),
         ],

@@ -185,7 +185,8 @@ def _backward(
                 along_unit = tl.load(projections_ptr + 2 * rows, row_mask, 0.0)
                 along_ones = tl.load(projections_ptr + 2 * rows + 1, row_mask, 0.0)
             if CENTER:
-                dunit -= along_ones / width
+                # A lone element has no gradient, and a fused multiply-add would leave it a rounding error.
+                dunit = tl.zeros_like(dunit) if COLS == 1 else dunit - along_ones / width
             dx = (dunit - unit * (along_unit / width)) * rstd
             if dsum_ptr is not None:
                 dx += dsum
