@@ -36,6 +36,17 @@ def test_builds_for_each_card(spec, arch):
         assert all(b.spilled_bytes == 0 and re.search(r"LDG\S*\.128", b.assembly) for b in builds)
 
 
+@pytest.mark.parametrize(
+    ("width", "dtype"), [(40, torch.float16), (64, torch.bfloat16), (128, torch.bfloat16)], ids=str
+)
+def test_the_hopper_backward_uses_tma_and_keeps_its_products_in_flight(width, dtype):
+    case = Case("", **dict.fromkeys("qkv", normal(1, 2, 256, width)), causal=True)
+    assembly = build(SPECS["attention"], case, "sm_90", dtype, "sm90")[-1].assembly
+    assert all(instruction in assembly for instruction in ("UTMALDG", "UTMAREDG", "USETMAXREG"))
+    # Where ptxas gives up on overlapping them, it waits after each one.
+    assert assembly.count("WARPGROUP.DEPBAR") < assembly.count("HGMMA") / 4
+
+
 @every_op
 def test_every_option_builds(spec):
     for case in spec.samples:

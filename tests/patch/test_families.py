@@ -7,6 +7,7 @@ import torch
 import transformers
 from support import COMPILER, DEVICE
 from tiny import LISTED, assert_near, assert_same_gradients, assert_same_step, batch, build, tokens, twins
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import megawatt
@@ -52,6 +53,16 @@ def test_a_listed_family_gets_every_pattern(family):
     assert len(report.backends) >= 4 + len(gated)
 
 
+def test_autograd_sums_no_gradients_of_a_layer():
+    ours = megawatt.optimize(build(num_hidden_layers=1, tie_word_embeddings=False))
+    loss = ours(**batch()).loss
+    with Shapes() as shapes:
+        loss.backward()
+    sums = [shape for op, shape in shapes.calls if op is torch.ops.aten.add.Tensor]
+    assert shapes.calls
+    assert (11, 32) not in sums
+
+
 @pytest.mark.parametrize("family", UNLISTED)
 def test_an_unlisted_family_gets_what_it_matches(family):
     stock, ours = twins(family, **QUIRKS.get(family, {}))
@@ -68,12 +79,13 @@ def test_bf16_meets_the_accuracy_rule(family):
 class Shapes(TorchDispatchMode):
     def __init__(self):
         super().__init__()
-        self.seen = set()
+        self.seen, self.calls = set(), []
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         result = op(*args, **kwargs or {})
         if type(result) is torch.Tensor:
             self.seen.add(result.shape[-2:])
+            self.calls.append((op, result.shape[-2:]))
         return result
 
 
@@ -146,6 +158,13 @@ def test_gradient_checkpointing(reentrant):
     stock, ours = twins("gpt2" if reentrant else "llama")
     ours.gradient_checkpointing_enable({"use_reentrant": reentrant})
     assert_same_step(stock, ours, padded("right"))
+
+
+def test_checkpointing_attention_alone():
+    stock, ours = twins(num_hidden_layers=1)
+    layer = ours.model.layers[0]
+    layer.self_attn = checkpoint_wrapper(layer.self_attn)
+    assert_same_step(stock, ours, batch() | {"use_cache": False})
 
 
 def test_micro_batches_add_up_to_the_whole():

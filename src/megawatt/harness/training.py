@@ -39,7 +39,7 @@ class StepCost(NamedTuple):
     joules: float | None
 
 
-def step_cost(trainer: Trainer, batch: dict[str, Any], steps: int = 5) -> StepCost:
+def step_cost(trainer: Trainer, batch: dict[str, Any], steps: int = 11) -> StepCost:
     """The median of synchronised steps, on a trainer that has already taken one."""
     torch.cuda.reset_peak_memory_stats()
     trainer.step(batch)

@@ -21,6 +21,8 @@ class Card(NamedTuple):
 # Few processors, so that a small test still makes a persistent kernel loop.
 INTERPRETER = Card("interpreter", 2, 232_448)
 
+_TOO_OLD = ("sm_50", "sm_52", "sm_60", "sm_61", "sm_70", "sm_72", "sm_75")
+
 _stand_in: Card | None = None
 
 
@@ -51,10 +53,16 @@ def why_no_triton(tensor: torch.Tensor) -> str | None:
     if not HAS_TRITON:
         return "Triton is not installed (pip install triton; Linux only)"
     if tensor.is_cuda:
-        return None if _recent_enough(tensor.get_device()) else "the card is older than sm_80"
+        return "the card is older than sm_80" if _arch(tensor.get_device()) in _TOO_OLD else None
     if _stand_in is not None or (tensor.is_cpu and interpreting()):
         return None
     return f"the tensors are on {tensor.device}; it needs a GPU, or the CPU with TRITON_INTERPRET=1"
+
+
+def is_hopper(tensor: torch.Tensor) -> bool:
+    if _stand_in is not None:
+        return _stand_in.arch == "sm_90"
+    return tensor.is_cuda and not interpreting() and _arch(tensor.get_device()) == "sm_90"
 
 
 def tf32_allowed() -> bool:
@@ -69,9 +77,9 @@ def _cuda_card(index: int) -> Card:
     return Card(f"sm_{facts.major}{facts.minor}", facts.multi_processor_count, facts.shared_memory_per_block_optin)
 
 
-def _recent_enough(index: int) -> bool:
-    return _cuda_card(index).arch not in ("sm_50", "sm_52", "sm_60", "sm_61", "sm_70", "sm_72", "sm_75")
+def _arch(index: int) -> str:
+    return _cuda_card(index).arch
 
 
 # What torch.compiler.assume_constant_result sets; calling that would import the compiler, and Triton with it.
-_recent_enough._dynamo_marked_constant = True  # type: ignore[attr-defined]
+_arch._dynamo_marked_constant = True  # type: ignore[attr-defined]

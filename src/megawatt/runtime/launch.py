@@ -21,7 +21,7 @@ def launch(kernel: Any, grid: tuple[int, ...], /, *args: Any, **constants: Any) 
     """Runs `kernel` on the device of its first argument, on that device's current stream."""
     if _mode.shapes_only or 0 in grid:
         return
-    first = args[0]
+    first = getattr(args[0], "base", args[0])  # a TMA descriptor has its tensor there
     if first.is_cuda and first.get_device() != torch.cuda.current_device():
         with torch.cuda.device(first.device):
             kernel.run(*args, grid=grid, warmup=False, **constants)

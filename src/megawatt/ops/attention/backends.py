@@ -10,6 +10,7 @@ from megawatt.ops.attention.problem import UNBOUNDED, AttentionOptions, Problem
 from megawatt.ops.seed import draw_seed
 from megawatt.runtime.autograd import KernelOp, Tensors, needs_gradient
 from megawatt.runtime.backends import Backend, Dispatcher, why_no_kernel
+from megawatt.runtime.device import is_hopper
 
 WIDEST_HEAD = 512
 # cuDNN builds a kernel for every new shape, which takes longer than many calls. Round lengths tend to repeat.
@@ -40,6 +41,9 @@ def _keep(inputs: Tensors, results: Tensors, _: AttentionOptions) -> Tensors:
 _kernel = KernelOp(
     "megawatt.ops.attention.kernel:attention", AttentionOptions, inputs=8, outputs=2, extras=1, keep=_keep
 )
+_hopper = KernelOp(
+    "megawatt.ops.attention.sm90:hopper_attention", AttentionOptions, inputs=8, outputs=2, extras=1, keep=_keep
+)
 _sequence_spans = KernelOp(
     "megawatt.ops.attention.spans:sequence_spans", SpanOptions, inputs=2, outputs=1, keep=lambda *_: ()
 )
@@ -56,6 +60,25 @@ def _why_no_kernel(problem: Problem) -> str | None:
     widest = max(problem.q.shape[3], problem.v.shape[3])
     if widest > WIDEST_HEAD:
         return f"it takes head sizes up to {WIDEST_HEAD}, and got {widest}"
+    return why_no_kernel(*problem)
+
+
+def _run_hopper(problem: Problem) -> Tensors:
+    return _hopper(*problem[:3], problem.sinks, None, None, None, None, problem.options)
+
+
+def _why_no_hopper(problem: Problem) -> str | None:
+    q, k, v, options = problem[:4]
+    if not is_hopper(q) or q.dtype not in (torch.bfloat16, torch.float16):
+        return "it takes bfloat16 and float16 on a Hopper card"
+    if q.shape[3] != v.shape[3] or q.shape[3] % 8 or not 32 < q.shape[3] <= 128:
+        return "it takes one head size for q and v: a multiple of 8, from 40 to 128"
+    if any(extra is not None for extra in (*problem[5:], options.softcap)) or options.dropout:
+        return "it takes no bias, mask, softcap or dropout"
+    if q.numel() == 0 or k.numel() == 0:
+        return "it takes no empty tensor"
+    if torch.are_deterministic_algorithms_enabled():
+        return "its backward adds to dq in no fixed order"
     return why_no_kernel(*problem)
 
 
@@ -94,9 +117,27 @@ def _why_no_cudnn(problem: Problem) -> str | None:
 def _why_cudnn_is_slower(problem: Problem) -> str | None:
     if problem.q.shape[2] % _ROUND_LENGTH or problem.k.shape[2] % _ROUND_LENGTH:
         return "it would compile for this length"
+    if is_hopper(problem.q) and _is_causal(problem) and problem.q.shape[3] <= 64 and needs_gradient(*problem[:3]):
+        return "our backward is faster for narrow causal heads"
+    return None
+
+
+def _why_hopper_is_slower(problem: Problem) -> str | None:
+    """Measured on an H100."""
+    q, k, _, options = problem[:4]
+    seen = min(k.shape[2], options.left + min(options.right, k.shape[2]) + 1)
+    if not needs_gradient(*problem[:3]):
+        return "its forward is the portable one"
+    if seen < (2048 if q.shape[3] <= 64 else 1024) or q.numel() * seen < 1 << 33:
+        return "its set-up, on the host and in each program, outweighs so little work"
     return None
 
 
 _PORTABLE = Backend("triton", _run_kernel, _why_no_kernel), Backend("reference", reference.solve)
-_dense = Dispatcher("attention", Backend("vendor", _run_cudnn, _why_no_cudnn, _why_cudnn_is_slower), *_PORTABLE)
+_dense = Dispatcher(
+    "attention",
+    Backend("vendor", _run_cudnn, _why_no_cudnn, _why_cudnn_is_slower),
+    Backend("sm90", _run_hopper, _why_no_hopper, _why_hopper_is_slower),
+    *_PORTABLE,
+)
 _varlen = Dispatcher("attention_varlen", *_PORTABLE)

@@ -8,7 +8,7 @@ from torch import Tensor
 from megawatt.runtime.device import card_of
 from megawatt.runtime.launch import power_of_two
 
-_L2_SHARE_BYTES = 16 << 20
+_L2_SHARE_BYTES = 24 << 20
 
 
 class Config(NamedTuple):

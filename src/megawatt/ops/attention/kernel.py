@@ -1,7 +1,6 @@
 """FlashAttention in portable Triton: a forward, and a backward of two kernels that needs no atomics."""
 
-from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -32,10 +31,10 @@ from megawatt.runtime.launch import ceil_div, launch
 from megawatt.tiles.activations import LOG2_E
 from megawatt.tiles.dropout import dropout_factor
 
-_SIZES = ["stride_spans", "matrices", "section", "heads", "group", "queries", "keys", "behind", "ahead"]
+SIZES = ["stride_spans", "matrices", "section", "heads", "group", "queries", "keys", "behind", "ahead"]
 
 
-@triton.jit(do_not_specialize=_SIZES)
+@triton.jit(do_not_specialize=SIZES)
 def _forward(
     statistics_ptr, lse_ptr, sinks_ptr, out, q, k, v,
     scale, softcap, bias, mask, seed_ptr, dropout,
@@ -73,7 +72,7 @@ def _forward(
         scores, _ = make_scores(
             products, scale, softcap, bias, mask, (batch, head, rows[:, None], cols[None, :]), inside, PRECISE
         )
-        scores = hide_edges(scores, start, first, end, all_first, all_end, -float("inf"))
+        scores = hide_edges(scores, tl.arange(0, BLOCK_N), start, first, end, all_first, all_end, -float("inf"))
         new_top = tl.maximum(top, tl.max(scores, 1))
         shift = tl.where(new_top == -float("inf"), 0.0, new_top)
         if q_tile.dtype == tl.bfloat16:
@@ -124,9 +123,9 @@ def attention_forward(
     config = configs.choose("forward", q, v, bias, mask)
     launch(
         _forward, (batch * heads * ceil_div(queries, config.queries),),
-        statistics, lse, None if sinks is None else sinks.contiguous(), *map(_heads, (out, q, k, v)),
+        statistics, lse, None if sinks is None else sinks.contiguous(), *map(head_strides, (out, q, k, v)),
         *_terms(bias, mask, options), seed, options.dropout,
-        *_sight(spans), *_sizes(q, k, heads), *options.band(queries, k.shape[2]),
+        *_sight(spans), *sizes(q, k, heads), *options.band(queries, k.shape[2]),
         **_constants(q, k, v, out), **config.constants(),
     )  # fmt: skip
     return out, lse, statistics
@@ -142,7 +141,7 @@ def _load_statistics(ptr, matrix, start, queries, BLOCK: tl.constexpr, AXIS: tl.
         return load_per_query(ptr, matrix, start, queries, BLOCK, AXIS), 0.0
 
 
-@triton.jit(do_not_specialize=_SIZES)
+@triton.jit(do_not_specialize=SIZES)
 def _backward_queries(
     statistics_ptr, delta_ptr, dlse_ptr, out, dout, dq, dbias, q, k, v,
     scale, softcap, bias, mask, seed_ptr, dropout,
@@ -189,7 +188,7 @@ def _backward_queries(
                 products, scale, softcap, bias, mask, (batch, head, rows[:, None], cols[None, :]), inside, PRECISE
             )
             weights = tl.exp2(scores * factor - top - rest)
-            weights = hide_edges(weights, start, first, end, all_first, all_end, 0.0)
+            weights = hide_edges(weights, tl.arange(0, BLOCK_N), start, first, end, all_first, all_end, 0.0)
             if seed_ptr is not None:
                 dweights *= dropout_factor(tl.load(seed_ptr), matrix, rows[:, None], cols[None, :], dropout)
             dscores = weights * (dweights - delta[:, None])
@@ -201,7 +200,7 @@ def _backward_queries(
         store_rows(head_of(dq, batch, head, ALIGN), block * BLOCK_M, rows < queries, acc, D)
 
 
-@triton.jit(do_not_specialize=_SIZES)
+@triton.jit(do_not_specialize=SIZES)
 def _backward_keys(
     statistics_ptr, delta_ptr, dout, dk, dv, q, k, v,
     scale, softcap, bias, mask, seed_ptr, dropout,
@@ -248,7 +247,7 @@ def _backward_keys(
             products, scale, softcap, bias, mask, (batch, head, rows[None, :], cols[:, None]), inside, PRECISE
         )
         weights = tl.exp2(scores * factor - top - rest)
-        weights = hide_edges(weights, start, first, end, all_first, all_end, 0.0)
+        weights = hide_edges(weights, tl.arange(0, BLOCK_M), start, first, end, all_first, all_end, 0.0)
         kept = weights
         if seed_ptr is not None:
             keep = dropout_factor(tl.load(seed_ptr), q_matrix, rows[None, :], cols[:, None], dropout)
@@ -266,60 +265,78 @@ def _backward_keys(
         store_rows(head_of(dv, batch, kv_head, ALIGN), block * BLOCK_N, cols < keys, dv_acc, DV)
 
 
-def attention_backward(
-    dout: Tensor | None,
-    dlse: Tensor | None,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    sinks: Tensor | None,
-    bias: Tensor | None,
-    mask: Tensor | None,
-    spans: Tensor | None,
-    seed: Tensor | None,
-    out: Tensor,
-    statistics: Tensor,
-    needs: Sequence[bool],
-    options: AttentionOptions,
-) -> Tensors:
-    q, k, v = _addressable(q), _addressable(k), _addressable(v)
-    dout = torch.zeros_like(out) if dout is None else _addressable(dout)
-    (batch, heads, queries, _), (_, kv_heads, keys, _) = q.shape, k.shape
+class Kept(NamedTuple):
+    """What the forward leaves for the backward."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    sinks: Tensor | None
+    bias: Tensor | None
+    mask: Tensor | None
+    spans: Tensor | None
+    seed: Tensor | None
+    out: Tensor
+    statistics: Tensor
+
+
+def attention_backward(dout: Tensor | None, dlse: Tensor | None, *rest: Any) -> Tensors:
+    *tensors, needs, options = rest
+    kept = Kept(*map(_addressable, tensors[:3]), *tensors[3:])
+    q, k, v, _, bias = kept[:5]
+    dout = torch.zeros_like(kept.out) if dout is None else _addressable(dout)
     dq = empty_in_layout_of(q, q.shape[3]) if needs[0] or needs[4] else None
     dk = empty_in_layout_of(k, k.shape[3]) if needs[1] else None
     dv = empty_in_layout_of(v, v.shape[3]) if needs[2] else None
-    delta = statistics.new_empty((batch, heads, statistics.shape[3]))
     dbias = None
     if bias is not None and needs[4]:
         # With an element for each score, no two programs add to the same one.
         whole = torch.are_deterministic_algorithms_enabled()
-        dbias = statistics.new_zeros((batch, heads, queries, keys) if whole else bias.shape)
-    inputs = (*map(_heads, (q, k, v)), *_terms(bias, mask, options), seed, options.dropout)
-    constants = _constants(q, k, v, out, dout)
+        dbias = kept.statistics.new_zeros((*q.shape[:3], k.shape[2]) if whole else bias.shape)
+    delta = backward_queries(dout, dlse, kept, options, dq, dbias)
+    if dk is not None or dv is not None:
+        backward_keys(dout, delta, kept, options, dk, dv)
+    if dbias is not None and bias is not None:
+        dbias = dbias.sum_to_size(bias.shape).to(bias.dtype)
+    return dq if needs[0] else None, dk, dv, sink_gradient(kept, delta) if needs[3] else None, dbias, None, None, None
 
+
+def backward_queries(
+    dout: Tensor, dlse: Tensor | None, kept: Kept, options: AttentionOptions, dq: Tensor | None, dbias: Tensor | None
+) -> Tensor:
+    """Fills dq and adds to dbias, where they are given, and returns delta."""
+    q, k, v, _, bias, mask, spans, seed, out, statistics = kept
+    batch, heads, queries, _ = q.shape
+    delta = statistics.new_empty((batch, heads, statistics.shape[3]))
     config = configs.choose("queries", q, v, bias, mask)
     launch(
         _backward_queries, (batch * heads * ceil_div(queries, config.queries),),
-        statistics, delta, None if dlse is None else dlse.contiguous(), *map(_heads, (out, dout, dq)),
-        _over_scores(dbias), *inputs, *_sight(spans), *_sizes(q, k, heads), *options.band(queries, keys),
-        **constants, **config.constants(),
+        statistics, delta, None if dlse is None else dlse.contiguous(), *map(head_strides, (out, dout, dq)),
+        _over_scores(dbias), *map(head_strides, (q, k, v)), *_terms(bias, mask, options), seed, options.dropout,
+        *_sight(spans), *sizes(q, k, heads), *options.band(queries, k.shape[2]),
+        **_constants(q, k, v, out, dout), **config.constants(),
     )  # fmt: skip
-    if dk is not None or dv is not None:
-        config = configs.choose("keys", q, v, bias, mask)
-        launch(
-            _backward_keys, (batch * kv_heads * ceil_div(keys, config.keys),),
-            statistics, delta, *map(_heads, (dout, dk, dv)), *inputs,
-            *_sight(None if spans is None else transposed(spans, keys)), *_sizes(q, k, kv_heads),
-            *options.band(queries, keys), **constants, **config.constants(),
-        )  # fmt: skip
+    return delta
 
-    dsinks = None
-    if sinks is not None and needs[3]:
-        share = torch.exp2(sinks[:, None].float() * LOG2_E.value - statistics.sum(2))
-        dsinks = -(share * delta)[..., :queries].sum((0, 2)).to(sinks.dtype)
-    if dbias is not None and bias is not None:
-        dbias = dbias.sum_to_size(bias.shape).to(bias.dtype)
-    return dq if needs[0] else None, dk, dv, dsinks, dbias, None, None, None
+
+def backward_keys(
+    dout: Tensor, delta: Tensor, kept: Kept, options: AttentionOptions, dk: Tensor | None, dv: Tensor | None
+) -> None:
+    q, k, v, _, bias, mask, spans, seed, _, statistics = kept
+    batch, kv_heads, keys, _ = k.shape
+    config = configs.choose("keys", q, v, bias, mask)
+    launch(
+        _backward_keys, (batch * kv_heads * ceil_div(keys, config.keys),),
+        statistics, delta, *map(head_strides, (dout, dk, dv, q, k, v)), *_terms(bias, mask, options),
+        seed, options.dropout, *_sight(None if spans is None else transposed(spans, keys)), *sizes(q, k, kv_heads),
+        *options.band(q.shape[2], keys), **_constants(q, k, v, dout), **config.constants(),
+    )  # fmt: skip
+
+
+def sink_gradient(kept: Kept, delta: Tensor) -> Tensor:
+    assert kept.sinks is not None
+    share = torch.exp2(kept.sinks[:, None].float() * LOG2_E.value - kept.statistics.sum(2))
+    return -(share * delta)[..., : kept.q.shape[2]].sum((0, 2)).to(kept.sinks.dtype)
 
 
 def empty_in_layout_of(x: Tensor, width: int) -> Tensor:
@@ -336,7 +353,7 @@ def _addressable(x: Tensor) -> Tensor:
     return x if (x.stride(3) == 1 or x.shape[3] == 1) and x.stride(2) < 1 << 22 else x.contiguous()
 
 
-def _heads(x: Tensor | None) -> tuple[Any, ...] | None:
+def head_strides(x: Tensor | None) -> tuple[Any, ...] | None:
     return None if x is None else (x, *x.stride()[:3])
 
 
@@ -352,7 +369,7 @@ def _sight(spans: Tensor | None) -> tuple[Tensor | None, int]:
     return (None, 0) if spans is None else (spans.contiguous(), 2 * spans.shape[2] if spans.shape[0] > 1 else 0)
 
 
-def _sizes(q: Tensor, k: Tensor, owned_heads: int) -> tuple[int, ...]:
+def sizes(q: Tensor, k: Tensor, owned_heads: int) -> tuple[int, ...]:
     batch, heads, queries, _ = q.shape
     group = heads // max(k.shape[1], 1)
     return batch * owned_heads, configs.section(q, k, owned_heads), heads, group, queries, k.shape[2]

@@ -53,13 +53,11 @@ def document_lengths(tokens: int, seed: int = 0) -> list[int]:
 
 
 def _by_heads(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:
-    """The scores of one group of heads at a time."""
+    """The scores of one head at a time."""
     if q.shape[:3].numel() * k.shape[2] < 1 << 28:
         return reference.attention(q, k, v, **options)
-    groups = zip(
-        q.flatten(0, 1).split(q.shape[1] // k.shape[1]), k.flatten(0, 1).split(1), v.flatten(0, 1).split(1), strict=True
-    )
-    outs = [checkpoint(reference.attention, *group, use_reentrant=False, **options) for group in groups]
+    heads = (x.repeat_interleave(q.shape[1] // x.shape[1], 1).flatten(0, 1).split(1) for x in (q, k, v))
+    outs = [checkpoint(reference.attention, *head, use_reentrant=False, **options) for head in zip(*heads, strict=True)]
     return torch.cat(outs).unflatten(0, q.shape[:2])
 
 
@@ -108,6 +106,8 @@ _DENSE = Spec(
         _sized(2, 4, 4, 1024, 128),
         _sized(1, 4, 2, 1500, 128, causal=True, window=300, softcap=20.0),
         _sized(2, 4, 4, 777, 40),
+        _case("window, more keys", 2, 4, 2, 300, 64, 777, window=(100, 30), sinks=normal(4), return_lse=True),
+        _case("causal, fewer keys", 2, 6, 2, 777, 96, 300, causal=True),
         _sized(1, 4, 2, 600, 256, causal=True),
         _sized(1, 1, 1, 300, 512),
     ],
@@ -123,7 +123,7 @@ _DENSE = Spec(
     peers=peers.DENSE,
     cost=_cost,
     lean_reference=_by_heads,
-    notes={"vendor": "cuDNN's kernel"},
+    notes={"vendor": "cuDNN's kernel", "sm90": "with the portable forward"},
 )
 
 _DOCUMENTS = [length for row in range(4) for length in document_lengths(4096, row)]

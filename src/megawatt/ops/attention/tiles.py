@@ -7,6 +7,7 @@ from megawatt.tiles.activations import LOG2_E, tanh
 from megawatt.tiles.softmax import LOWEST
 
 LN_2 = tl.constexpr(0.6931471805599453)
+_TWO_WAVES = tl.constexpr(256)
 
 
 @triton.jit
@@ -14,10 +15,11 @@ def locate(tile, matrices, blocks, section, LAST_FIRST: tl.constexpr):
     """The matrix (batch * heads + head) and the block of a tile.
 
     Matrices go in sections that share L2. Within one, the longest causal tiles go first, so that the short ones
-    fill the last wave.
+    fill the last wave. For that the last section needs about two waves of tiles, so it may be larger.
     """
-    opening = tile // (section * blocks) * section
-    size = tl.minimum(section, matrices - opening)
+    last = tl.maximum(matrices - (_TWO_WAVES + blocks - 1) // blocks, 0) // section * section
+    opening = tl.minimum(tile // (section * blocks) * section, last)
+    size = tl.where(opening == last, matrices - last, section)
     turn = tile - opening * blocks
     return opening + turn % size, blocks - 1 - turn // size if LAST_FIRST else turn // size
 
@@ -92,13 +94,15 @@ def store_per_query(ptr, matrix, start, queries, values):
 
 
 @triton.jit
-def hide_edges(tile, start, first, end, all_first, all_end, fill):
-    """Fills the columns of a tile that begins at `start` which lie outside each row's [first, end)."""
-    lanes = tl.arange(0, tile.shape[1])[None, :]
+def hide_edges(tile, lanes, start, first, end, all_first, all_end, fill):
+    """Fills the columns, start + lanes, that lie outside each row's [first, end)."""
+    # In a product's layout these two bits come from the thread and the rest are constants, which then need no
+    # registers.
+    fixed, start_of_thread = (lanes & ~6)[None, :], (start + (lanes & 6))[None, :]
     if start < all_first:
-        tile = tl.where(lanes >= (first - start)[:, None], tile, fill)
+        tile = tl.where(fixed >= first[:, None] - start_of_thread, tile, fill)
     if start + tile.shape[1] > all_end:
-        tile = tl.where(lanes < (end - start)[:, None], tile, fill)
+        tile = tl.where(fixed < end[:, None] - start_of_thread, tile, fill)
     return tile
 
 

@@ -26,10 +26,8 @@ _CHUNK_BYTES = 900 << 20
 
 
 def chunk_tokens(tokens: int, row_bytes: int) -> int:
-    """Even chunks, as large as the budget allows: each one costs a pass over the weight's fp32 gradient."""
-    largest = max(_CHUNK_BYTES // row_bytes // 256, 1) * 256
-    chunks = max(ceil_div(tokens, largest), 2 if tokens > 1024 else 1)
-    return max(ceil_div(tokens, chunks * 128), 1) * 128
+    """As many as the budget allows, since each chunk costs a pass over the weight's fp32 gradient; but at most half."""
+    return max(min(_CHUNK_BYTES // row_bytes // 256, ceil_div(tokens, 512)), 1) * 256
 
 
 def linear_cross_entropy_forward(

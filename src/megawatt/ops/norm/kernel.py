@@ -111,7 +111,7 @@ def norm_forward(
         count, width, options.eps, options.offset, options.dropout,
         CENTER=options.center, WIDE=width > tile.cols, **tile.constants(),
     )  # fmt: skip
-    return y, total, statistics
+    return y, x if total is None and options.fork else total, statistics
 
 
 @triton.jit

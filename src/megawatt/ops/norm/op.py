@@ -23,6 +23,7 @@ class NormOptions(NamedTuple):
     offset: float = 0.0
     dropout: float = 0.0
     invertible: bool = False
+    fork: bool = False
 
 
 def rms_norm(x: Tensor, weight: Tensor | None = None, *, eps: float = 1e-6, offset: float = 0.0) -> Tensor:
@@ -76,8 +77,12 @@ def norm(
     dropout: float = 0.0,
     invertible: bool = False,
     dtype: torch.dtype | None = None,
+    fork: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    """Any of the four. `dtype` overrides the output's; the second result is the norm's input."""
+    """Any of the four. `dtype` overrides the output's; the second result is the norm's input.
+
+    With `fork` and no residual, that is a view of x whose gradient the backward kernel adds in passing.
+    """
     check_tensor("x", x, min_dims=1)
     sum_dtype = x.dtype
     if residual is not None:
@@ -96,9 +101,10 @@ def norm(
         check_number("offset", offset),
         check_number("dropout", dropout, low=0, high=1),
         bool(invertible),
+        fork and not torch.compiler.is_compiling(),  # a custom op may not return its input
     )
     normed, total = _DISPATCHERS[name if residual is None else f"add_{name}"](x, residual, weight, bias, options)
-    return normed, x if residual is None else total
+    return normed, x if total is None else total
 
 
 def _output_gives_input_back(weight: Tensor | None, bias: Tensor | None, dtype: torch.dtype) -> bool:

@@ -2,14 +2,16 @@
 
 import operator
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from torch import nn
 
 from megawatt.patch.base import Findings, Mismatch, Patch, can_bypass, each_module, is_plain, require_class_forward
 from megawatt.patch.patterns.norm import Norm, looks_like_norm
+from megawatt.patch.patterns.projections import ProjectionPatch, projections_of, sharing_inputs
 from megawatt.patch.replay import Choice, ReplayPatch
-from megawatt.patch.trace import Fusion, Program, Ref
+from megawatt.patch.trace import Fusion, Program, Ref, Step
 
 
 class NothingToFuse(Mismatch):
@@ -17,19 +19,46 @@ class NothingToFuse(Mismatch):
 
 
 class BlockPatch(ReplayPatch):
+    """Also takes into other kernels the sums of gradients that autograd would make for a tensor with many readers."""
+
     pattern = "block"
 
+    def install(self) -> None:
+        super().install()
+        self.projections = [
+            ProjectionPatch(layer) for child in self.module.children() for layer in projections_of(child)
+        ]
+        for patch in self.projections:
+            patch.install()
+
+    def remove(self) -> None:
+        super().remove()
+        for patch in self.projections:
+            patch.remove()
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        with sharing_inputs():
+            return super().forward(*args, **kwargs)
+
     def find_fusions(self, program: Program) -> Sequence[Sequence[Choice]]:
-        places = []
+        sums, forks = [], []
         for index, step in enumerate(program.steps):
-            if step.kind != "child" or step.kwargs or step.sole_input() != index - 1:
+            source = step.sole_input()
+            if (
+                step.kind != "child"
+                or step.kwargs
+                or source is None
+                or not looks_like_norm(getattr(self.module, step.target))
+            ):
                 continue
-            child, before = getattr(self.module, step.target), program.steps[index - 1]
-            if looks_like_norm(child) and before.is_function(operator.add) and all(type(a) is Ref for a in before.args):
-                places.append([_add_norm(step.target, Norm(child), index, *(ref.index for ref in before.args))])
-        if not places:
+            norm, others = partial(Norm, getattr(self.module, step.target)), set(program.users(source)) - {index}
+            if source == index - 1 and _is_sum(program.steps[source]):
+                sums.append([_add_norm(step.target, norm(), index, *(ref.index for ref in program.steps[source].args))])
+            elif others and all(other > index and _is_sum(program.steps[other]) for other in others):
+                forks.append([_fork_norm(step.target, norm(), index, source)])
+        if not sums:
             raise NothingToFuse("no residual sum goes straight into a norm")
-        return places
+        return sums + forks
 
 
 def find(root: nn.Module) -> Findings:
@@ -61,7 +90,22 @@ def _add_norm(name: str, norm: Norm, index: int, left: int, right: int) -> Choic
             values[index - 1] = a + b
             values[index] = norm.module(values[index - 1])
 
-    def allowed(module: nn.Module) -> bool:
-        return module._modules.get(name) is norm.module and can_bypass(norm.module)
+    return Choice(Fusion((index - 1, index), run), partial(_unchanged, name, norm))
 
-    return Choice(Fusion((index - 1, index), run), allowed)
+
+def _fork_norm(name: str, norm: Norm, index: int, source: int) -> Choice:
+    def run(_: nn.Module, values: list[Any]) -> None:
+        if norm.takes(values[source]):
+            values[index], values[source] = norm(values[source], fork=True)
+        else:
+            values[index] = norm.module(values[source])
+
+    return Choice(Fusion((index,), run), partial(_unchanged, name, norm))
+
+
+def _unchanged(name: str, norm: Norm, block: nn.Module) -> bool:
+    return block._modules.get(name) is norm.module and can_bypass(norm.module)
+
+
+def _is_sum(step: Step) -> bool:
+    return step.is_function(operator.add) and all(type(arg) is Ref for arg in step.args)
