@@ -151,6 +151,26 @@ def test_runs_on_its_tensors_card():
     assert torch.cuda.current_device() == 0
 
 
+@pytest.mark.parametrize("backend", ["vendor", "sm90"])
+def test_attention_on_the_other_backends_compiles_and_takes_a_broadcast_gradient(backend):
+    inputs = {"q": randn(2, 4, 512, 64, dtype=BF16, grad=True)} | {
+        n: randn(2, 2, 512, 64, dtype=BF16, grad=True) for n in "kv"
+    }
+
+    def call(q, k, v):
+        return ops.attention(q, k, v, causal=True).sum(dtype=torch.float32)
+
+    expected = run_both_ways(call, inputs)
+    with megawatt.use_backend(backend):
+        try:
+            eager = run_both_ways(call, inputs)
+        except megawatt.Unsupported as refusal:
+            pytest.skip(str(refusal))
+        compiled = run_both_ways(torch.compile(call, fullgraph=True), inputs)
+    for found in (eager, compiled):
+        assert all((found[name] - expected[name]).norm() < 0.02 * expected[name].norm() for name in ("dq", "dk", "dv"))
+
+
 def test_a_forced_vendor_says_why_it_cannot_run():
     q = randn(1, 2, 128, 64, dtype=BF16)
     with megawatt.use_backend("vendor"), pytest.raises(megawatt.Unsupported, match="takes no option but"):

@@ -12,6 +12,12 @@ GELU_CUBIC = tl.constexpr(0.044715 * 1.5957691216057308)
 
 
 @triton.jit
+def exp(x):
+    """Flushes results under 1e-38 to zero. tl.exp keeps them, at three more instructions for every element."""
+    return tl.exp2(x * LOG2_E)
+
+
+@triton.jit
 def sigmoid(x):
     return 1.0 / (1.0 + tl.exp2(x * -LOG2_E))
 
@@ -41,7 +47,7 @@ def activate(x, ACTIVATION: tl.constexpr):
         gate_slope = NORMAL_PEAK * tl.exp2(x * x * (-0.5 * LOG2_E))
     elif ACTIVATION == "mish":
         # tanh(softplus(x)) = n / (n + 2), with n = e^x (e^x + 2)
-        grown = tl.exp(tl.minimum(x, 20.0))
+        grown = exp(tl.minimum(x, 20.0))
         n = grown * (grown + 2.0)
         gate = n / (n + 2.0)
         gate_slope = tl.where(x < 20.0, 4.0 * grown * (grown + 1.0) / (n + 2.0) / (n + 2.0), 0.0)

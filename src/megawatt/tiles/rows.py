@@ -25,6 +25,13 @@ def row_tile(width: int, *, widest: int, elements: int, per_thread: int) -> RowT
     return RowTile(rows, cols, clamp(ceil_div(rows * cols, 32 * per_thread), 1, 16))
 
 
+def streaming_tile(width: int, *, widest: int) -> RowTile:
+    """For a kernel that visits each row once. Measured on an H100 and an H200, from 128 to 8,192 wide."""
+    # A warp to a row needs no barrier.
+    per_thread = 32 if 512 < width <= 1024 else 16
+    return row_tile(width, widest=widest if width <= widest else 8192, elements=2048, per_thread=per_thread)
+
+
 def as_rows(tensor: torch.Tensor) -> torch.Tensor:
     """[rows, width] with contiguous rows: a view if the strides allow one."""
     if tensor.ndim != 2:

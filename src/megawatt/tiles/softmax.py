@@ -3,6 +3,8 @@
 import triton
 import triton.language as tl
 
+from megawatt.tiles.activations import exp
+
 # Where a running maximum starts. Unlike -inf, it keeps a block that is all -inf from giving inf - inf.
 LOWEST = tl.constexpr(-3.4028234663852886e38)
 
@@ -11,4 +13,4 @@ LOWEST = tl.constexpr(-3.4028234663852886e38)
 def absorb(top, total, tile):
     """Takes each row of `tile` into its running maximum and sum, both [ROWS, 1]."""
     new_top = tl.maximum(top, tl.max(tile, 1, keep_dims=True))
-    return new_top, total * tl.exp(top - new_top) + tl.sum(tl.exp(tile - new_top), 1, keep_dims=True)
+    return new_top, total * exp(top - new_top) + tl.sum(exp(tile - new_top), 1, keep_dims=True)

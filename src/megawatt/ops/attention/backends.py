@@ -128,7 +128,7 @@ def _why_hopper_is_slower(problem: Problem) -> str | None:
     seen = min(k.shape[2], options.left + min(options.right, k.shape[2]) + 1)
     if not needs_gradient(*problem[:3]):
         return "its forward is the portable one"
-    if seen < (2048 if q.shape[3] <= 64 else 1024) or q.numel() * seen < 1 << 33:
+    if seen < 2048 or q.numel() * seen < 1 << 33:
         return "its set-up, on the host and in each program, outweighs so little work"
     return None
 

@@ -11,7 +11,7 @@ from megawatt.ops.loss.op import LossOptions, check_labels
 from megawatt.runtime.autograd import Tensors
 from megawatt.runtime.device import INTERPRETER, Card, card_of
 from megawatt.runtime.launch import ceil_div, clamp, launch, launches_skipped, power_of_two
-from megawatt.tiles.activations import tanh
+from megawatt.tiles.activations import LOG2_E, exp, tanh
 from megawatt.tiles.rows import rows_and_stride
 from megawatt.tiles.softmax import LOWEST, absorb
 
@@ -34,13 +34,14 @@ def _shape(raw, logit_scale, softcap, PRECISE: tl.constexpr):
 def _cross_entropy(
     logits_ptr, stride_logits, target_ptr, loss_ptr, statistics_ptr, grad_ptr, weight_ptr, stride_weight,
     classes, width, ignore_index, grad_scale, logit_scale, softcap, smoothing, z_loss,
-    LANES: tl.constexpr, RUN: tl.constexpr, STAGES: tl.constexpr,
+    BARE: tl.constexpr, LANES: tl.constexpr, RUN: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     """A program owns one row of `width` logits, of which the first `classes` are real.
 
     One pass finds the loss. Each lane keeps the running maximum of its own runs of RUN logits, so that the loop
     has no barrier. A second pass writes the gradient, which may replace the logits; it walks backwards, to meet
-    what is still in L2. An ignored row is not read.
+    what is still in L2. An ignored row is not read. Arithmetic, not memory, nearly sets the pace, so BARE rows,
+    with no padding and nothing applied to their logits, skip all masking.
     """
     PRECISE: tl.constexpr = logits_ptr.dtype.element_ty == tl.float32
     BLOCK: tl.constexpr = LANES * RUN
@@ -53,20 +54,22 @@ def _cross_entropy(
     in_range = (label >= 0) & (label < classes)
     tl.device_assert(in_range | (label == ignore_index), "target must be a class index or ignore_index")
 
+    # NaN, so that a bad label cannot pass where assertions are off.
+    picked, picked_slope = _shape(tl.load(logits_ptr + label, in_range, float("nan")), logit_scale, softcap, True)
+
     if loss_ptr is not None:
-        # NaN, so that a bad label cannot pass where assertions are off.
-        picked = _shape(tl.load(logits_ptr + label, in_range, float("nan")), logit_scale, softcap, True)[0]
         tops, totals = tl.full([LANES, 1], LOWEST, tl.float32), tl.zeros([LANES, 1], tl.float32)
         sums = tl.zeros([LANES], tl.float32)
         for block in tl.range(0, tl.where(live, blocks, 0), num_stages=STAGES):
             cols = block * BLOCK + lanes
-            logits = _shape(tl.load(logits_ptr + cols, cols < width, 0.0), logit_scale, softcap, PRECISE)[0]
-            sums += tl.sum(logits, 1)  # the padding is zero
-            if block * BLOCK + BLOCK > classes:
+            logits = tl.load(logits_ptr + cols, cols < width, -float("inf") if BARE else 0.0).to(tl.float32)
+            if not BARE:
+                logits = _shape(logits, logit_scale, softcap, PRECISE)[0]
+                sums += tl.sum(logits, 1)  # the padding is zero
                 logits = tl.where(cols < classes, logits, -float("inf"))
             tops, totals = absorb(tops, totals, logits)
         top = tl.max(tops)
-        log_total = tl.log(tl.sum(totals * tl.exp(tops - top)))
+        log_total = tl.log(tl.sum(totals * exp(tops - top)))
         loss = top - picked + log_total
         if smoothing is not None:
             loss += tl.cast(smoothing, tl.float32) * (picked - tl.sum(sums) / classes)
@@ -86,29 +89,32 @@ def _cross_entropy(
         if weight_ptr is not None:
             weight *= tl.load(weight_ptr + row * stride_weight)
         # grad = exp(logit - top) * of_softmax - of_every - of_label
-        of_softmax, of_every, of_label = weight * tl.exp(-log_total), 0.0, weight
+        of_softmax, of_every, of_label = weight * exp(-log_total), 0.0, weight
         if z_loss is not None:
             of_softmax *= 1.0 + 2.0 * tl.cast(z_loss, tl.float32) * (top + log_total)
         if smoothing is not None:
             of_every = weight * tl.cast(smoothing, tl.float32) / classes
             of_label *= 1.0 - tl.cast(smoothing, tl.float32)
         for block in tl.range(0, tl.where(live, blocks, 0), num_stages=STAGES):
-            start = (blocks - 1 - block) * BLOCK
-            cols = start + lanes
+            cols = (blocks - 1 - block) * BLOCK + lanes
             raw = tl.load(logits_ptr + cols, cols < width, 0.0, eviction_policy="evict_first")
             logits, slope = _shape(raw, logit_scale, softcap, PRECISE)
-            grad = tl.exp(logits - top) * of_softmax - of_every
-            if (start + BLOCK > classes) | ((label >= start) & (label < start + BLOCK)):
-                grad = tl.where(cols < classes, tl.where(cols == label.to(tl.int32), grad - of_label, grad), 0.0)
-            tl.store(grad_ptr + cols, grad * slope, cols < width, eviction_policy="evict_first")
+            grown = exp(logits - top) if PRECISE else tl.exp2(logits * LOG2_E - top * LOG2_E)  # one multiply-add
+            grad = (grown * of_softmax - of_every) * slope
+            if not BARE:
+                grad = tl.where(cols < classes, grad, 0.0)
+            tl.store(grad_ptr + cols, grad, cols < width, eviction_policy="evict_first")
+        tl.debug_barrier()  # the label's entry is written twice, by two threads
+        at_label = (exp(picked - top) * of_softmax - of_every - of_label) * picked_slope
+        tl.store(grad_ptr + label, at_label, live & in_range)
         for block in range(0, tl.where(live, 0, blocks)):
             tl.store(grad_ptr + block * BLOCK + lanes, 0.0, block * BLOCK + lanes < width)
 
 
 def _tile(width: int, both_passes: bool, card: Card) -> dict[str, int]:
-    """Measured on an H100 with 128,256 classes."""
-    lanes = clamp(power_of_two(width) // _RUN, 32, 4096 if both_passes else 2048)
-    warps = clamp(lanes // 128, 1, 32 if card.arch.startswith("sm") else 16)
+    """Measured on an H100 and an H200 with 128,256 classes."""
+    lanes = clamp(power_of_two(width) // _RUN, 32, 4096 if both_passes else 1024)
+    warps = clamp(lanes // (128 if both_passes else 256), 1, 32 if card.arch.startswith("sm") else 16)
     # Two passes want one row at a time on each multiprocessor, so that L2 holds them all; one wants a deep queue.
     stages = 3 if not both_passes and width > 2 * lanes * _RUN and card.shared_bytes > 160_000 else 1
     return {"LANES": lanes, "RUN": _RUN, "STAGES": stages, "num_warps": warps}
@@ -139,6 +145,7 @@ def launch_cross_entropy(
         weights, 0 if weights is None else weights.stride(0),
         classes, width, options.ignore_index, grad_scale, None if options.logit_scale == 1 else options.logit_scale,
         options.softcap, options.label_smoothing or None, options.z_loss or None,
+        BARE=classes == width and options.logit_scale == 1 and not (options.softcap or options.label_smoothing),
         **_tile(width, losses is not None and grad is not None, card_of(logits)),
         debug=True, sanitize_overflow=False,
     )  # fmt: skip

@@ -12,7 +12,16 @@ from megawatt.runtime.autograd import Tensors
 from megawatt.runtime.device import card_of
 from megawatt.runtime.launch import ceil_div, launch, power_of_two
 from megawatt.tiles.dropout import dropout_factor
-from megawatt.tiles.rows import RowTile, load_tile, row_sum, row_tile, rows_and_stride, store_tile, tile_rows
+from megawatt.tiles.rows import (
+    RowTile,
+    load_tile,
+    row_sum,
+    row_tile,
+    rows_and_stride,
+    store_tile,
+    streaming_tile,
+    tile_rows,
+)
 
 
 @triton.jit
@@ -31,7 +40,9 @@ def _load_input(source, rows, cols, mask, SUM_DTYPE: tl.constexpr):
 def _load_affine(weight_ptr, bias_ptr, offset, cols, width):
     scale, shift = 1.0, 0.0
     if weight_ptr is not None:
-        scale = tl.load(weight_ptr + cols, cols < width, 1.0).to(tl.float32) + tl.cast(offset, tl.float32)
+        scale = tl.load(weight_ptr + cols, cols < width, 1.0).to(tl.float32)
+        if offset is not None:
+            scale += tl.cast(offset, tl.float32)
     if bias_ptr is not None:
         shift = tl.load(bias_ptr + cols, cols < width, 0.0).to(tl.float32)
     return scale, shift
@@ -70,7 +81,7 @@ def _forward(
         centered = x
         if CENTER:
             mean = tl.div_rn(row_sum(x), tl.cast(width, tl.float32))
-            centered = tl.where(mask, x - mean, 0.0)
+            centered = x - tl.where(mask, mean, 0.0)
         squares = centered * centered
     rstd = tl.rsqrt(row_sum(squares) / width + tl.cast(eps, tl.float32))
     tl.store(statistics_ptr + 2 * rows, rstd, row_mask)
@@ -83,13 +94,8 @@ def _forward(
         if sum_ptr is not None:
             store_tile(sum_ptr, width, rows, cols, live, total)
         scale, shift = _load_affine(weight_ptr, bias_ptr, offset, cols, width)
-        store_tile(y_ptr, width, rows, cols, live, (total - mean) * rstd * scale + shift)
-
-
-def forward_tile(width: int) -> RowTile:
-    """Measured on an H100, from 128 to 8,192 wide."""
-    per_thread = 32 if 512 < width <= 1024 else 16
-    return row_tile(width, widest=16384 if width <= 16384 else 4096, elements=128 * per_thread, per_thread=per_thread)
+        y = (total - mean if WIDE else centered) * rstd * scale
+        store_tile(y_ptr, width, rows, cols, live, y if bias_ptr is None else y + shift)
 
 
 def norm_forward(
@@ -104,11 +110,11 @@ def norm_forward(
     y = x.new_empty(x.shape, dtype=options.dtype)
     total = None if residual is None else x.new_empty(x.shape, dtype=options.sum_dtype)
     statistics = x.new_empty((count, 2), dtype=torch.float32)  # 1 / deviation, mean
-    tile = forward_tile(width)
+    tile = streaming_tile(width, widest=16384)
     launch(
         _forward, (ceil_div(count, tile.rows) if width else 0,),
         y, total, statistics, *rows_and_stride(x), *rows_and_stride(residual), _dense(weight), _dense(bias), seed,
-        count, width, options.eps, options.offset, options.dropout,
+        count, width, options.eps, options.offset or None, options.dropout,
         CENTER=options.center, WIDE=width > tile.cols, **tile.constants(),
     )  # fmt: skip
     return y, x if total is None and options.fork else total, statistics
@@ -222,7 +228,7 @@ def _sum_partials(partials_ptr, dweight_ptr, dbias_ptr, count, width, ROWS: tl.c
 
 
 def backward_plan(width: int, element_bytes: int, shared_bytes: int) -> tuple[RowTile, int, int]:
-    """The tile, its pipeline stages, and the programs on each multiprocessor. Measured as the forward's was."""
+    """The tile, its pipeline stages, and the programs on each multiprocessor. Measured on an H100."""
     per_thread = 32 if 512 <= width <= 2048 and width % 16 == 0 else 16  # more would spill with narrow loads
     elements = min(4096, 32 * power_of_two(width))
     tile = row_tile(width, widest=8192 if width <= 8192 else 4096, elements=elements, per_thread=per_thread)
@@ -263,13 +269,13 @@ def norm_backward(
     if col_blocks > 1 and dx is not None:
         projections = torch.empty_like(statistics)
         launch(
-            _project_wide_rows, (count,), projections, *inputs, width, options.offset,
+            _project_wide_rows, (count,), projections, *inputs, width, options.offset or None,
             **variant, COLS=tile.cols, num_warps=tile.warps,
         )  # fmt: skip
     launch(
         _backward, (programs, col_blocks),
         *inputs, *rows_and_stride(dsum), seed, projections, dx, ddropped, partials,
-        count, width, options.offset, options.dropout,
+        count, width, options.offset or None, options.dropout,
         **variant, DWEIGHT=dweight is not None, DBIAS=dbias is not None, STAGES=stages, **tile.constants(),
     )  # fmt: skip
     if partials is not None:

@@ -9,7 +9,8 @@ from torch import Tensor
 from megawatt.ops.softmax.op import SoftmaxOptions
 from megawatt.runtime.autograd import Tensors
 from megawatt.runtime.launch import ceil_div, launch
-from megawatt.tiles.rows import RowTile, load_tile, row_sum, row_tile, rows_and_stride, store_tile, tile_rows
+from megawatt.tiles.activations import exp
+from megawatt.tiles.rows import RowTile, load_tile, row_sum, rows_and_stride, store_tile, streaming_tile, tile_rows
 from megawatt.tiles.softmax import LOWEST, absorb
 
 
@@ -28,21 +29,17 @@ def _forward(
         for start in range(0, width, COLS):
             mask = (rows < count) & (start + lanes < width)
             x = load_tile(x_ptr, stride_x, rows, start + lanes, mask)
-            store_tile(y_ptr, width, rows, start + lanes, mask, tl.exp(x - top) * (1.0 / total))
+            store_tile(y_ptr, width, rows, start + lanes, mask, exp(x - top) * (1.0 / total))
     else:
         mask = (rows < count) & (lanes < width)
         x = load_tile(x_ptr, stride_x, rows, lanes, mask, -float("inf"))
-        grown = tl.exp(x - tl.max(x, 1, keep_dims=True))
+        grown = exp(x - tl.max(x, 1, keep_dims=True))
         store_tile(y_ptr, width, rows, lanes, mask, grown * (1.0 / row_sum(grown)))
-
-
-def forward_tile(width: int) -> RowTile:
-    return row_tile(width, widest=32768 if width <= 32768 else 8192, elements=2048, per_thread=16)
 
 
 def softmax_forward(x: Tensor, options: SoftmaxOptions) -> Tensors:
     y = x.new_empty(x.shape, dtype=options.dtype)
-    _launch_over_rows(_forward, forward_tile(x.shape[-1]), y, x)
+    _launch_over_rows(_forward, streaming_tile(x.shape[-1], widest=32768), y, x)
     return (y,)
 
 
@@ -69,13 +66,9 @@ def _backward(
         store_tile(dx_ptr, width, rows, cols, mask, y * (dy - mean))
 
 
-def backward_tile(width: int) -> RowTile:
-    return row_tile(width, widest=16384 if width <= 16384 else 8192, elements=2048, per_thread=16)
-
-
 def softmax_backward(dy: Tensor, y: Tensor, needs: Sequence[bool], options: SoftmaxOptions) -> Tensors:
     dx = y.new_empty(y.shape, dtype=options.input_dtype)
-    _launch_over_rows(_backward, backward_tile(y.shape[-1]), dx, dy, y)
+    _launch_over_rows(_backward, streaming_tile(y.shape[-1], widest=16384), dx, dy, y)
     return (dx,)
 
 
