@@ -106,10 +106,14 @@ def _why_no_cudnn(problem: Problem) -> str | None:
         return "it aligns the first query with the first key"
     if torch.are_deterministic_algorithms_enabled():
         return "its backward is not deterministic"
-    if not torch.compiler.is_compiling() and any(x.data_ptr() % 16 for x in (q, k, v)):
-        return "it takes 16-byte aligned tensors"
     if q.numel() == 0 or max(q.shape[:2]) > 65535 or any(stride % 8 for x in (q, k, v) for stride in x.stride()[:3]):
         return "it takes strides that are multiples of 8, and from 1 to 65,535 sequences and heads"
+    if torch.compiler.is_compiling():  # which cannot ask PyTorch, and so keeps to what is known to work
+        plain = all(x.stride(3) == 1 and x.shape[2] > 1 and x.shape[3] == q.shape[3] for x in (q, k, v))
+        known = is_hopper(q) and plain and q.shape[3] % 8 == 0 and q.shape[3] <= 128
+        return None if known else "under torch.compile it takes heads of up to 128 on a Hopper card"
+    if any(x.data_ptr() % 16 for x in (q, k, v)):
+        return "it takes 16-byte aligned tensors"
     call = torch.backends.cuda.SDPAParams(q, k, v, None, 0.0, _is_causal(problem), q.shape[1] != k.shape[1])
     return None if torch.backends.cuda.can_use_cudnn_attention(call) else "PyTorch does not offer it for this input"
 
