@@ -51,7 +51,10 @@ def checked_contenders(spec: Spec, case: Case) -> list[tuple[Row, Call | None]]:
     contenders = []
     for backend in backends_of(spec):
         if backend != "reference":
-            notes = ["the default" if (spec.name, backend) in by_default.entries else "", spec.notes.get(backend, "")]
+            notes = [
+                "default in training" if (spec.name, backend) in by_default.entries else "",
+                spec.notes.get(backend, ""),
+            ]
             row = Row(
                 f"megawatt, {backend}", "vendor" if backend == "vendor" else "ours", note="; ".join(filter(None, notes))
             )

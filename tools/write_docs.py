@@ -1,0 +1,129 @@
+"""Rewrites the generated parts of the docs, from the committed benchmark results and the ops' specs."""
+
+import inspect
+import re
+import statistics
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from megawatt.harness.check import backends_of
+from megawatt.harness.results import COLUMNS, Results, Row, Table
+from megawatt.harness.workloads import WORKLOADS
+from megawatt.ops.spec import all_specs
+
+ROOT = Path(__file__).resolve().parent.parent
+RESULTS = Results.load(ROOT / "benchmarks" / "h200.json")
+
+
+def grid(columns: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    return "\n".join(f"| {' | '.join(row)} |" for row in (columns, ["---"] * len(columns), *rows))
+
+
+def fastest_peer(table: Table) -> Row:
+    return min((row for row in table.rows if row.role == "peer" and row.ms), key=lambda row: row.ms)
+
+
+def named(table: Table, contender: str) -> Row | None:
+    return next((row for row in table.rows if row.contender == contender), None)
+
+
+def machine() -> str:
+    versions = ", ".join(f"{name} {version}" for name, version in RESULTS.versions.items())
+    limits = f"{RESULTS.bytes_per_second / 1e12:.2f} TB/s and multiplies {RESULTS.flops_per_second / 1e12:.0f} TFLOP/s"
+    return f"One {RESULTS.card}, which copies {limits} in bf16.\n{versions}."
+
+
+def headlines() -> str:
+    def cost(row: Row) -> str:
+        return f"{row.ms:.0f} ms, {row.gib:.1f} GiB, {row.joules:.0f} J"
+
+    tables = [table for table in RESULTS.tables if table.mode == "training step"]
+    contenders = [row.contender for row in tables[0].rows]
+    return grid(
+        ["", *(table.name for table in tables)], ([c, *(cost(named(t, c)) for t in tables)] for c in contenders)
+    )
+
+
+def workloads() -> str:
+    return "\n\n".join(
+        f"**{table.name}**: {table.shape}; {table.mode}.\n\n{grid(COLUMNS, map(table.cells, table.rows))}"
+        for table in RESULTS.tables
+        if table.name in WORKLOADS
+    )
+
+
+def op_tables() -> str:
+    sections = []
+    for name in all_specs():
+        rows = []
+        for table in (table for table in RESULTS.tables if table.name == name):
+            peer, yardstick = fastest_peer(table), next((row for row in table.rows if row.role == "yardstick"), None)
+            for row in table.rows:
+                if row.role == "ours":
+                    _, ms, ratio, share, host_ms, gib, joules, note = table.cells(row)
+                    mark = f"{yardstick.ms / row.ms:.0%}" if yardstick else ""
+                    backend = row.contender.removeprefix("megawatt, ")
+                    best = f"{peer.contender}, {peer.ms:.3g}"
+                    rows.append(
+                        [table.shape, table.mode, backend, ms, best, ratio, share, mark, host_ms, gib, joules, note]
+                    )
+        columns = [
+            "shape",
+            "",
+            "backend",
+            "ms",
+            "best peer, ms",
+            "ratio",
+            "of limit",
+            "of yardstick",
+            "host ms",
+            "GiB",
+            "J",
+            "",
+        ]
+        sections.append(f"### {name}\n\n{grid(columns, rows)}")
+    return "\n\n".join(sections)
+
+
+def attention_means() -> str:
+    def mean(backend: str, peer: str, mode: str) -> str:
+        tables = [t for t in RESULTS.tables if t.name == "attention" and t.mode == mode and named(t, peer)]
+        ratios = [named(table, peer).ms / named(table, f"megawatt, {backend}").ms for table in tables]
+        return f"{statistics.geometric_mean(ratios):.2f}×"
+
+    peers = ("FlashAttention-2", "cuDNN")
+    ways = (("triton", "forward"), ("triton", "forward + backward"), ("sm90", "forward + backward"))
+    return grid(
+        ["backend", "", *peers], ([backend, mode, *(mean(backend, p, mode) for p in peers)] for backend, mode in ways)
+    )
+
+
+def op_reference() -> str:
+    sections = []
+    for name, spec in all_specs().items():
+        parameters = [p.replace(annotation=p.empty) for p in inspect.signature(spec.op).parameters.values()]
+        call = f"```text\n{name}{inspect.Signature(parameters)}\n```"
+        text = re.sub(r"(?<= )\*(?= )", "×", inspect.getdoc(spec.op))
+        sections.append(f"### {name}\n\n{call}\n\n{text}\n\nBackends: {', '.join(backends_of(spec))}.")
+    return "\n\n".join(sections)
+
+
+PARTS = {part.__name__: part for part in (machine, headlines, workloads, op_tables, attention_means, op_reference)}
+
+
+def regenerated(text: str) -> str:
+    return re.sub(
+        r"<!-- generated: (\w+) -->.*?<!-- end -->",
+        lambda found: f"<!-- generated: {found[1]} -->\n{PARTS[found[1]]()}\n<!-- end -->",
+        text,
+        flags=re.DOTALL,
+    )
+
+
+def pages() -> list[Path]:
+    return [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+if __name__ == "__main__":
+    for page in pages():
+        page.write_text(regenerated(page.read_text(encoding="utf-8")), encoding="utf-8")
