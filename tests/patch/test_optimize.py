@@ -53,6 +53,29 @@ def test_a_copy_runs_on_its_own_weights(duplicate):
     assert megawatt.explain(twin).patched == megawatt.explain(ours).patched
 
 
+def test_restore_reaches_layers_that_were_copied():
+    model = build(num_hidden_layers=1)
+    before, attention = attributes(model), megawatt.optimize(model).model.layers[0].self_attn
+    model.lm_head, attention.q_proj = copy.deepcopy(model.lm_head), copy.deepcopy(attention.q_proj)
+    model(**batch())
+    assert attributes(megawatt.restore(model)) == before
+
+
+@pytest.mark.parametrize("mixed_precision", [False, True])
+def test_trainer_gives_the_stock_losses(tmp_path, mixed_precision):
+    pytest.importorskip("accelerate")
+    rows = [{"input_ids": row, "labels": row} for row in tokens(4).cpu()]
+    options = {"max_steps": 2, "gradient_accumulation_steps": 2, "per_device_train_batch_size": 1, "logging_steps": 1}
+    losses = []
+    for model in twins(num_hidden_layers=1):
+        arguments = transformers.TrainingArguments(tmp_path, bf16=mixed_precision, use_cpu=DEVICE == "cpu", **options)
+        trainer = transformers.Trainer(model, arguments, train_dataset=rows)
+        trainer.train()
+        losses.append([(entry["loss"], entry["grad_norm"]) for entry in trainer.state.log_history[:2]])
+    torch.testing.assert_close(*losses, atol=0, rtol=0.02 if mixed_precision else 1e-4)
+    assert "linear_cross_entropy" in megawatt.explain(model).backends
+
+
 def test_a_saved_checkpoint_is_stock(tmp_path):
     stock, ours = twins()
     ours.save_pretrained(tmp_path)

@@ -128,6 +128,14 @@ def without_gradient(block, x, _):
     return x + mixed
 
 
+def test_a_trace_made_without_gradients_is_not_reused_with_them():
+    block, x = Block(without_gradient).to(DEVICE), randn(3, 16)
+    with torch.no_grad():
+        megawatt.optimize(block)(x)
+    block(x).sum().backward()
+    assert block.mix.w1.weight.grad is None
+
+
 @pytest.mark.parametrize(
     ("body", "fused"),
     [

@@ -37,7 +37,7 @@ class Patch:
 
     def remove(self) -> None:
         self.switch(False)
-        del record_of(self.module).patches[self.pattern]
+        record_of(self.module).patches.pop(self.pattern, None)
 
     def switch(self, on: bool) -> None:
         self.enabled = on

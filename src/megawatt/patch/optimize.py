@@ -9,6 +9,8 @@ from torch import nn
 
 from megawatt.patch.base import Patch, Refusal, drop_record, patch_of, peek_record, record_of
 from megawatt.patch.patterns import attention, block, loss, mlp, norm, rope
+from megawatt.patch.patterns.loss import HeadPatch
+from megawatt.patch.patterns.projections import ProjectionPatch
 
 Model = TypeVar("Model")
 
@@ -68,6 +70,8 @@ def restore(model: Model) -> Model:
     for module in modules:
         _undo(module, PATTERNS)
     for module in modules:
+        # A copy of a layer, as PEFT makes, has the layer's helper patch and no pattern that owns it.
+        _undo(module, (HeadPatch.pattern, ProjectionPatch.pattern))
         drop_record(module)
     return model
 

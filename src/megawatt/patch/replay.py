@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from megawatt.patch.base import ForwardPatch, Mismatch
-from megawatt.patch.trace import Fusion, Program, is_flag, pair, required_arguments, settings, trace
+from megawatt.patch.trace import Fusion, Program, is_flag, modes, pair, required_arguments, settings, trace
 
 _FUNCTIONS = (operator.add, operator.mul, operator.getitem, pair, bool, F.dropout, F.silu, F.gelu)
 _METHODS = ("chunk",)
@@ -49,7 +49,7 @@ class ReplayPatch(ForwardPatch):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         flags = [value if is_flag(value) else ... for value in (*args, *kwargs.values())]
-        key = (*flags, *kwargs, *settings(self.module))
+        key = (*flags, *kwargs, *settings(self.module), *modes())
         if key not in self.plans:
             if len(self.plans) >= _MOST_PLANS:
                 self.plans.clear()

@@ -146,10 +146,10 @@ def pair(values: Any) -> tuple[Any, Any]:
 
 class _Recorder:
     def __init__(self, lenient: bool) -> None:
-        self.program, self.lenient, self.modes = Program(), lenient, _modes()
+        self.program, self.lenient, self.modes = Program(), lenient, modes()
 
     def add(self, kind: str, target: Any, *args: Any, **kwargs: Any) -> "_Symbol":
-        if _modes() != self.modes and not self.lenient:
+        if modes() != self.modes and not self.lenient:
             raise Mismatch("its forward switches autocast or gradients")
         self.program.steps.append(Step(kind, target, _map(self.plain, args), _map(self.plain, kwargs)))
         return _Symbol(self, len(self.program.steps) - 1)
@@ -231,7 +231,8 @@ def _children(module: nn.Module) -> list[tuple[str, bool | None]]:
     return [(name, None if child is None else True) for name, child in module._modules.items()]
 
 
-def _modes() -> tuple[bool, ...]:
+def modes() -> tuple[bool, ...]:
+    """A forward that switches one of these shows it only in a trace that began with it the other way."""
     return torch.is_grad_enabled(), torch.is_autocast_enabled("cpu"), torch.is_autocast_enabled("cuda")
 
 

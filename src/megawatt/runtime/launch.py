@@ -22,13 +22,13 @@ def launch(kernel: Any, grid: tuple[int, ...], /, *args: Any, **constants: Any) 
     if _mode.shapes_only or 0 in grid:
         return
     first = getattr(args[0], "base", args[0])  # a TMA descriptor has its tensor there
-    if first.is_cuda and first.get_device() != torch.cuda.current_device():
-        with torch.cuda.device(first.device):
-            kernel.run(*args, grid=grid, warmup=False, **constants)
-    elif not first.is_cuda and interpreting():
+    if interpreting():
         from megawatt.runtime.interpreter import interpret
 
         interpret(kernel, grid, *args, **constants)
+    elif first.is_cuda and first.get_device() != torch.cuda.current_device():
+        with torch.cuda.device(first.device):
+            kernel.run(*args, grid=grid, warmup=False, **constants)
     else:
         kernel.run(*args, grid=grid, warmup=False, **constants)
 

@@ -16,7 +16,16 @@ from torch import Tensor, nn
 from megawatt import ops
 from megawatt.ops.loss.op import without_ignored
 from megawatt.ops.precision import product_dtype
-from megawatt.patch.base import Findings, ForwardPatch, Mismatch, Patch, each_module, has_own_forward, is_plain
+from megawatt.patch.base import (
+    Findings,
+    ForwardPatch,
+    Mismatch,
+    Patch,
+    each_module,
+    has_own_forward,
+    is_plain,
+    patch_of,
+)
 from megawatt.patch.logits import Recipe, deferred_logits, fingerprint_of
 from megawatt.patch.patterns.loss_form import LossForm, loss_form
 from megawatt.patch.trace import settings
@@ -169,8 +178,9 @@ class LossPatch(ForwardPatch):
     def _adopt(self, head: nn.Module) -> None:
         """The head may have been replaced, as by resize_token_embeddings."""
         if not any(patch.module is head for patch in self.heads):
-            for patch in self.heads:
-                patch.remove()
+            for patch in (*self.heads, patch_of(head, HeadPatch.pattern)):  # a copied head brings its own
+                if patch is not None:
+                    patch.remove()
             self.site, self.heads = head, [HeadPatch(head)]
             self.heads[0].ledger = self.ledger
             self.heads[0].install()
