@@ -6,6 +6,7 @@ Triton either interprets or compiles for the life of a process, so the tiers are
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from environment import ROOT, find, has
@@ -27,7 +28,8 @@ def pytest(title: str, python: Path, marks: str, *, interpret: bool, workers: st
 
 
 def main() -> int:
-    python, newest = find("test"), find("newest")
+    with ThreadPoolExecutor() as pool:  # pip uses one core
+        python, newest = pool.map(find, ("test", "newest"))
     if python is None:
         sys.exit("The tests' dependencies are missing, and could not be installed")
     passed, left_out = [], []

@@ -24,9 +24,15 @@ def build(spec, case, arch, dtype=torch.bfloat16, backend="triton"):
     return builds
 
 
-@every_op
-@pytest.mark.parametrize("arch", TARGETS)
-def test_builds_for_each_card(spec, arch):
+# Each of these launches a kernel of another op with some of its parts left out.
+SIMPLER = ("rms_norm", "add_rms_norm", "layer_norm", "swiglu", "geglu")
+
+
+@pytest.mark.parametrize(
+    ("name", "arch"), [(name, arch) for name in SPECS for arch in TARGETS if arch == "sm_90" or name not in SIMPLER]
+)
+def test_builds_for_each_card(name, arch):
+    spec = SPECS[name]
     builds = build(spec, spec.benchmarks[0], arch)
     if "attention" in spec.name:
         products = [b for b in builds if re.match("_(forward|backward)", b.name)]

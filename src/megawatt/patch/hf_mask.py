@@ -54,6 +54,7 @@ class Rule:
     left: int = UNBOUNDED
     right: int = UNBOUNDED
     documents: Tensor | None = None  # [B, S], never falling along a row
+    by_position: bool = False  # distances are between position ids, which within a document is the same
 
     def narrow_by(self, function: Callable[..., Any]) -> bool:
         """Takes in one of transformers' mask functions, which are closures. False for one that is not known."""
@@ -69,6 +70,9 @@ class Rule:
         held = function.__closure__[0].cell_contents  # type: ignore[index]
         if maker == "and":
             return all(self.narrow_by(part) for part in held)
+        if maker == "by position":
+            self.by_position = True
+            return self.narrow_by(held)
         if maker == "packed":
             known, self.documents = self.documents is None, held
             return known
@@ -80,6 +84,7 @@ class Rule:
 _FILE = masking_utils.and_masks.__code__.co_filename
 _MAKERS = {
     "and_masks": "and",
+    "remap_positions_for_packed_sequence": "by position",
     "packed_sequence_mask_function": "packed",
     "sliding_window_overlay": "window",
     "sliding_window_bidirectional_overlay": "two-sided window",
@@ -98,7 +103,8 @@ def describe_mask(
 ) -> Tensor | None:
     """Takes the arguments of `sdpa_mask`, and like it returns None for plain causal or full attention."""
     rule = Rule()
-    if options.get("use_vmap") or not rule.narrow_by(mask_function) or 0 in (q_length, kv_length):
+    known = rule.narrow_by(mask_function) and (rule.documents is not None or not rule.by_position)
+    if options.get("use_vmap") or not known or 0 in (q_length, kv_length):
         mask: Tensor | None = masking_utils.sdpa_mask(
             batch_size, q_length, kv_length, q_offset, kv_offset, mask_function, attention_mask, **options
         )

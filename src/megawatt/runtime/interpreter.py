@@ -1,7 +1,7 @@
 """Runs kernels in Triton's interpreter, mended where it differs from a GPU.
 
 The interpreter keeps bfloat16 as raw 16-bit integers, so that its arithmetic and casts are silently wrong.
-The repairs replace private names of Triton 3.6 to 3.8, and apply when this module is first imported.
+The repairs replace private names of Triton 3.6 to 3.9, and apply when this module is first imported.
 """
 
 import contextlib

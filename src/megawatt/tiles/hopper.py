@@ -1,4 +1,4 @@
-"""Gluon pieces for Hopper: TMA descriptors, barriers and rings. Works on Triton 3.6 to 3.8."""
+"""Gluon pieces for Hopper: TMA descriptors, barriers and rings. Works on Triton 3.6 to 3.9."""
 
 import functools
 from typing import Any
@@ -8,11 +8,12 @@ from triton._C.libtriton import ir
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language._core import builtin
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 # Among the warps of one role.
 barrier = getattr(gl, "barrier", None) or gl.thread_barrier
+tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 
 _DTYPES = {torch.bfloat16: gl.bfloat16, torch.float16: gl.float16, torch.float32: gl.float32}
 

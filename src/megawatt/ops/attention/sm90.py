@@ -30,6 +30,7 @@ from megawatt.tiles.hopper import (
     for_tma,
     slot,
     tma_add,
+    tma_load,
     wait_empty,
     wait_ready,
 )
@@ -56,8 +57,8 @@ def _load(sources, smem, bars, place, heads, sizes):
     batch, kv_head, first_key = place
     BLOCK_M: gl.constexpr = q_desc.block_type.shape[2]
     mbarrier.expect(kv_ready.index(0), 2 * k_desc.block_type.nbytes)
-    tma.async_copy_global_to_shared(k_desc, [batch, kv_head, first_key, 0], kv_ready.index(0), k_smem.index(0))
-    tma.async_copy_global_to_shared(v_desc, [batch, kv_head, first_key, 0], kv_ready.index(0), v_smem.index(0))
+    tma_load(k_desc, [batch, kv_head, first_key, 0], kv_ready.index(0), k_smem.index(0))
+    tma_load(v_desc, [batch, kv_head, first_key, 0], kv_ready.index(0), v_smem.index(0))
     last, blocks = _walk(place, (None, keys, queries, 1 - ahead, 1 - behind), BLOCK_M)
     turn = 0
     for block in range(blocks):
@@ -66,10 +67,10 @@ def _load(sources, smem, bars, place, heads, sizes):
             ready, row = slot(q_ready, turn), (batch * heads + head) * (gl.cdiv(queries, 16) * 16) + start
             wait_empty(q_empty, turn)
             mbarrier.expect(ready, 2 * (q_desc.block_type.nbytes + lse_desc.block_type.nbytes))
-            tma.async_copy_global_to_shared(q_desc, [batch, head, start, 0], ready, slot(q_smem, turn))
-            tma.async_copy_global_to_shared(dout_desc, [batch, head, start, 0], ready, slot(dout_smem, turn))
-            tma.async_copy_global_to_shared(lse_desc, [row], ready, slot(lse_smem, turn))
-            tma.async_copy_global_to_shared(delta_desc, [row], ready, slot(delta_smem, turn))
+            tma_load(q_desc, [batch, head, start, 0], ready, slot(q_smem, turn))
+            tma_load(dout_desc, [batch, head, start, 0], ready, slot(dout_smem, turn))
+            tma_load(lse_desc, [row], ready, slot(lse_smem, turn))
+            tma_load(delta_desc, [row], ready, slot(delta_smem, turn))
             turn += 1
 
 

@@ -72,7 +72,7 @@ class ProjectionPatch(ForwardPatch):
         if not (is_plain(x) and is_plain(weight) and needs_gradient(x)) or x.ndim < 2 or product_dtype(x) != x.dtype:
             return self.stock(*args, **kwargs)
         # Outside a chain too, so that checkpointing this layer's parent alone recomputes the same saved tensors.
-        link = _chain.handed_on if x is _chain.source and x._version == _chain.version else x
+        link = _chain.handed_on if x._version == _chain.version and x is _chain.source else x
         y, handed_on = _LinearHandingOn.apply(link, for_product(weight), for_product(bias))  # type: ignore[no-untyped-call]
         if _chain.open:
             _chain.source, _chain.version, _chain.handed_on = x, x._version, handed_on

@@ -45,8 +45,14 @@ def find(root: nn.Module) -> Findings:
 @functools.cache
 def _with_our_rope(forward: types.FunctionType) -> Callable[..., Any]:
     """Kept here and not on the patch, since it cannot be pickled."""
-    if _FUNCTION not in forward.__code__.co_names or _FUNCTION not in forward.__globals__:
-        raise Mismatch("its forward is wrapped by a decorator, or takes its rotary function from elsewhere")
+    if (inner := getattr(forward, "__wrapped__", None)) is not None:
+        cells = getattr(forward, "__closure__", None) or ()
+        if not any(_holds(cell, inner) for cell in cells):
+            raise Mismatch("its forward is wrapped by a decorator that cannot be rebuilt")
+        closure = (types.CellType(_with_our_rope(inner)) if _holds(cell, inner) else cell for cell in cells)
+        return _rebuilt(forward, forward.__globals__, tuple(closure))
+    if _FUNCTION not in forward.__globals__:
+        raise Mismatch("its forward takes its rotary function from elsewhere")
     theirs = forward.__globals__[_FUNCTION]
     interleaved = _probe(theirs)
 
@@ -55,10 +61,20 @@ def _with_our_rope(forward: types.FunctionType) -> Callable[..., Any]:
             return ops.rope(*args, interleaved=interleaved)
         return theirs(*args, **kwargs)
 
-    scope = forward.__globals__ | {_FUNCTION: ours}
-    rebuilt = types.FunctionType(forward.__code__, scope, forward.__name__, forward.__defaults__, forward.__closure__)
-    rebuilt.__kwdefaults__ = forward.__kwdefaults__
-    return rebuilt
+    return _rebuilt(forward, forward.__globals__ | {_FUNCTION: ours}, forward.__closure__)
+
+
+def _holds(cell: types.CellType, value: object) -> bool:
+    try:
+        return cell.cell_contents is value
+    except ValueError:  # a variable that was never assigned
+        return False
+
+
+def _rebuilt(function: types.FunctionType, scope: dict[str, Any], closure: Any) -> Callable[..., Any]:
+    copy = types.FunctionType(function.__code__, scope, function.__name__, function.__defaults__, closure)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy
 
 
 def _takes(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> bool:
