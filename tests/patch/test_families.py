@@ -41,7 +41,8 @@ def packed():
     return batch() | {"position_ids": positions, "use_cache": False}
 
 
-@pytest.mark.parametrize("family", [pytest.param(LISTED[0], marks=pytest.mark.smoke), *LISTED[1:]])
+@pytest.mark.parametrize("family", LISTED)
+@pytest.mark.smoke
 def test_a_listed_family_gets_every_pattern(family):
     stock, ours = twins(family)
     assert_same_step(stock, ours, batch())

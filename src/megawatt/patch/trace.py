@@ -92,14 +92,15 @@ def trace(
     kwargs: Mapping[str, Any],
     *,
     stubs: Sequence[str] = (),
+    absent: Sequence[str] = (),
     lenient: bool = False,
 ) -> Program:
     """Arguments that are None or bool are passed as they are, and all others as symbols.
 
-    `stubs` names attributes to treat as children. A `lenient` trace may look into its children and ask a symbol's
-    type; it can be inspected, and not replayed.
+    `stubs` names attributes to treat as children, and `absent` those that are None on a symbol. A `lenient` trace
+    may look into its children and ask a symbol's type; it can be inspected, and not replayed.
     """
-    recorder = _Recorder(lenient)
+    recorder = _Recorder(lenient, absent)
     double = stand_in(module)
     vars(double).update({name: _Child(recorder, name) for name in stubs}, _parameters={}, _buffers={})
     vars(double)["_modules"] = {name: child and _Child(recorder, name) for name, child in _children(module)}
@@ -145,8 +146,8 @@ def pair(values: Any) -> tuple[Any, Any]:
 
 
 class _Recorder:
-    def __init__(self, lenient: bool) -> None:
-        self.program, self.lenient, self.modes = Program(), lenient, modes()
+    def __init__(self, lenient: bool, absent: Sequence[str]) -> None:
+        self.program, self.lenient, self.absent, self.modes = Program(), lenient, absent, modes()
 
     def add(self, kind: str, target: Any, *args: Any, **kwargs: Any) -> "_Symbol":
         if modes() != self.modes and not self.lenient:
@@ -187,10 +188,10 @@ class _Symbol:
         both = self._recorder.add("function", pair, self)
         return iter((both[0], both[1]))
 
-    def __getattr__(self, name: str) -> "_Symbol":
+    def __getattr__(self, name: str) -> "_Symbol | None":
         if name.startswith("__"):
             raise AttributeError(name)
-        return self._recorder.add("attribute", name, self)
+        return None if name in self._recorder.absent else self._recorder.add("attribute", name, self)
 
     def __call__(self, *args: Any, **kwargs: Any) -> "_Symbol":
         """Turns the attribute that was just taken into a method call."""

@@ -97,7 +97,9 @@ def _why_not(config: Any, holders: list[nn.Module]) -> str | None:
     if config._attn_implementation not in ("eager", "sdpa", IMPLEMENTATION):
         return f"it already uses {config._attn_implementation}"
     models = [holder for holder in holders if hasattr(holder, "_supports_sdpa")]
-    if not models or not all(model._supports_sdpa for model in models):
+    # A softcap is enough for a model to turn SDPA down, and is no obstacle to us.
+    flag = "_supports_flash_attn" if hasattr(config, "attn_logit_softcapping") else "_supports_sdpa"
+    if not models or not all(model._supports_sdpa or getattr(model, flag) for model in models):
         return "its model does not support SDPA, so its attention may be more than softmax(q kᵀ) v"
     if any("sdpa" in code.co_consts for kind in {type(holder) for holder in holders} for code in _code_of(kind)):
         return "its model has code of its own for SDPA"

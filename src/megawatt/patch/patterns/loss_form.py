@@ -28,7 +28,7 @@ def loss_form(model: nn.Module, head_name: str) -> LossForm:
     arguments = {"input_ids": ..., "labels": ..., "return_dict": True} | ({"shift_labels": ...} if takes_any else {})
     if "output_router_logits" in parameters:
         arguments["output_router_logits"] = False  # that loss is added afterwards, and does not use the logits
-    program = trace(model, (), arguments, stubs=[_LOSS], lenient=True)
+    program = trace(model, (), arguments, stubs=[_LOSS], absent=["router_logits"], lenient=True)
 
     head, loss = _only_call(program, head_name, "its head"), _only_call(program, _LOSS, "loss_function")
     given = dict(zip(("logits", "labels", "vocab_size"), program.steps[loss].args, strict=False))
