@@ -1,7 +1,7 @@
 """What optimize changed, what it left alone, and what has run since."""
 
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
@@ -60,11 +60,10 @@ def _joined(entries: dict[str, set[str]]) -> dict[str, str]:
 
 def _grouped(entries: dict[str, str]) -> list[tuple[str, str]]:
     """One row for the layers that differ only in their number."""
-    groups = Counter(
-        (re.sub(r"(?<![^.])\d+(?![^.])", "*", path) or "(the model)", text) for path, text in entries.items()
-    )
-    only = {(re.sub(r"(?<![^.])\d+(?![^.])", "*", path), text): path for path, text in entries.items()}
+    groups: dict[tuple[str, str], list[str]] = defaultdict(list)
+    for path, text in entries.items():
+        groups[re.sub(r"(?<![^.])\d+(?![^.])", "*", path), text].append(path)
     return [
-        (f"{path} ({count})" if count > 1 else only.get((path, text), path), text)
-        for (path, text), count in groups.items()
+        (f"{shared} ({len(paths)})" if len(paths) > 1 else paths[0] or "(the model)", text)
+        for (shared, text), paths in groups.items()
     ]
