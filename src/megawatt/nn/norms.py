@@ -1,11 +1,9 @@
-"""Modules over `megawatt.ops`, with the constructor arguments and parameter names of their torch.nn counterparts."""
+"""RMSNorm and LayerNorm."""
 
 import torch
 from torch import Tensor, nn
 
 from megawatt import ops
-
-__all__ = ["LayerNorm", "RMSNorm"]
 
 
 class RMSNorm(nn.RMSNorm):

@@ -1,0 +1,27 @@
+"""What a caller needs in order to stand in for PyTorch's scaled_dot_product_attention."""
+
+import torch
+from torch import Tensor
+
+from megawatt.ops.attention.backends import WIDEST_HEAD
+from megawatt.ops.precision import product_dtype
+from megawatt.runtime.backends import forced_backend, why_no_kernel
+
+
+def why_sdpa_is_better(x: Tensor, head_size: int, *, has_spans: bool = False) -> str | None:
+    """`x` has the device and dtype of the heads. `has_spans` says that SDPA would need a square mask and we do not."""
+    if forced_backend("attention_varlen" if has_spans else "attention") is not None:
+        return None
+    if head_size > WIDEST_HEAD:
+        return f"its heads are wider than {WIDEST_HEAD}"
+    if not has_spans and x.is_cuda and product_dtype(x) == torch.float32:
+        return "PyTorch's own kernel is faster in fp32"
+    return why_no_kernel(x)
+
+
+def causal_from_top_left(q: Tensor, k: Tensor) -> tuple[Tensor | None, bool]:
+    """(spans, causal) for SDPA's `is_causal`, which aligns the first query with the first key."""
+    if q.shape[2] == k.shape[2]:
+        return None, True
+    ends = torch.arange(1, q.shape[2] + 1, device=q.device, dtype=torch.int32).clamp(max=k.shape[2])
+    return torch.stack((torch.zeros_like(ends), ends))[None], False
