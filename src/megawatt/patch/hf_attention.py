@@ -8,11 +8,11 @@ from torch import Tensor, nn
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.utils import output_capturing
 
-from megawatt.ops.attention.backends import WIDEST_HEAD
+from megawatt.nn.sdpa import causal_from_top_left, why_sdpa_is_better
 from megawatt.ops.attention.op import attention_with_spans
 from megawatt.patch.base import is_plain, patch_of
 from megawatt.patch.hf_mask import SpanMask
-from megawatt.runtime.backends import forced_backend, why_no_kernel
+from megawatt.runtime.backends import forced_backend
 
 
 def attend(
@@ -21,6 +21,8 @@ def attend(
     """Returns the output as [B, S, H, D], and the weights if they were asked for."""
     patch = None if torch.compiler.is_compiling() else patch_of(module, "attention")
     if _wants_weights(options):
+        if patch is not None:
+            patch.note_fallback("it was asked for its weights")
         return _eager(module, query, key, value, attention_mask, options)
     # SDPA would drop these two.
     beyond_sdpa = options.get("softcap") is not None or options.get("s_aux") is not None
@@ -37,11 +39,14 @@ def attend(
 
 def _ours(module: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: dict[str, Any]) -> Tensor:
     spans, bias, causal = None, options.get("position_bias"), False
+    if bias is not None:
+        bias = bias.contiguous()  # T5's has its heads innermost, and the kernel reads along the keys
     if mask is None:
-        causal = _is_causal(module, q, options)
-        if causal and k.shape[2] != q.shape[2]:  # SDPA aligns the first query with the first key
-            ends = torch.arange(1, q.shape[2] + 1, device=q.device, dtype=torch.int32).clamp(max=k.shape[2])
-            spans, causal = torch.stack((torch.zeros_like(ends), ends))[None], False
+        if _is_causal(module, q, options):
+            spans, causal = causal_from_top_left(q, k)
+    elif bias is not None and mask.dtype == torch.bool and (not isinstance(mask, SpanMask) or mask.may_be_blind):
+        # Beside a position bias the stock mask is finite, so a query that sees no key averages all values.
+        bias, mask = torch.where(mask, bias, torch.finfo(bias.dtype).min), None
     elif isinstance(mask, SpanMask):
         spans, mask = mask.spans, mask.unpadded
     elif mask.dtype != torch.bool:
@@ -65,15 +70,9 @@ def _why_sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> str | Non
         mask.shape[0] not in (1, q.shape[0]) or mask.shape[2:] != (q.shape[2], k.shape[2])
     ):
         return "its mask had another shape than its scores"
-    if forced_backend("attention" if mask is None else "attention_varlen") is not None:
-        return None
-    if mask is not None and not isinstance(mask, SpanMask):
-        return "it was given a ready-made mask"
-    if max(q.shape[3], v.shape[3]) > WIDEST_HEAD:
-        return f"its heads are wider than {WIDEST_HEAD}"
-    if mask is None and q.is_cuda and v.dtype == torch.float32 and not torch.is_autocast_enabled("cuda"):
-        return "PyTorch's own kernel is faster in fp32"
-    return why_no_kernel(q, k, v)
+    if mask is not None and mask.dtype != torch.bool and forced_backend("attention") is None:
+        return "it was given a ready-made float mask"
+    return why_sdpa_is_better(v, max(q.shape[3], v.shape[3]), has_spans=isinstance(mask, SpanMask))
 
 
 def _wants_weights(options: dict[str, Any]) -> bool:

@@ -18,13 +18,14 @@ class SpanMask(Deferred):
 
     spans: Tensor  # [B, 2, Sq]
     unpadded: Tensor | None  # [B, 1, 1, Sk], if the padding may have holes
+    may_be_blind: bool  # False if every query is known to see a key
 
     @staticmethod
-    def __new__(cls, spans: Tensor, unpadded: Tensor | None, keys: int) -> "SpanMask":  # noqa: ANN001
+    def __new__(cls, spans: Tensor, unpadded: Tensor | None, keys: int, may_be_blind: bool) -> "SpanMask":  # noqa: ANN001
         return cls.shell((spans.shape[0], 1, spans.shape[2], keys), torch.bool, spans.device)
 
-    def __init__(self, spans: Tensor, unpadded: Tensor | None, keys: int) -> None:
-        self.spans, self.unpadded = spans, unpadded
+    def __init__(self, spans: Tensor, unpadded: Tensor | None, keys: int, may_be_blind: bool) -> None:
+        self.spans, self.unpadded, self.may_be_blind = spans, unpadded, may_be_blind
 
     def compute(self) -> Tensor:
         mask = spans_to_mask(self.spans, self.shape[3])
@@ -33,20 +34,19 @@ class SpanMask(Deferred):
     def converted(self, dtype: torch.dtype, device: torch.device, alias: bool) -> Deferred | None:
         if dtype != torch.bool:
             return None
-        return SpanMask(
-            self.spans.to(device), None if self.unpadded is None else self.unpadded.to(device), self.shape[3]
-        )
+        unpadded = None if self.unpadded is None else self.unpadded.to(device)
+        return SpanMask(self.spans.to(device), unpadded, self.shape[3], self.may_be_blind)
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"SpanMask(shape={list(self.shape)})"
 
     # These two let torch.compile see through it.
-    def __tensor_flatten__(self) -> tuple[list[str], None]:
-        return ["spans"] if self.unpadded is None else ["spans", "unpadded"], None
+    def __tensor_flatten__(self) -> tuple[list[str], bool]:
+        return ["spans"] if self.unpadded is None else ["spans", "unpadded"], self.may_be_blind
 
     @staticmethod
-    def __tensor_unflatten__(inner: dict[str, Tensor], _: None, shape: Any, __: Any) -> "SpanMask":
-        return SpanMask(inner["spans"], inner.get("unpadded"), shape[3])
+    def __tensor_unflatten__(inner: dict[str, Tensor], may_be_blind: bool, shape: Any, _: Any) -> "SpanMask":
+        return SpanMask(inner["spans"], inner.get("unpadded"), shape[3], may_be_blind)
 
 
 @dataclass
@@ -113,14 +113,16 @@ def describe_mask(
     padding = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
     low: Any = 0
     high: Any = kv_length
-    padded = holes = padding is not None
+    padded = holes = blind = padding is not None
     if padding is not None:
         padding = padding[:, kv_offset : kv_offset + kv_length].bool().expand(batch_size, -1)
         low = (padding.cumsum(1) == 0).sum(1, keepdim=True)
         high = torch.maximum(kv_length - (padding.flip(1).cumsum(1) == 0).sum(1, keepdim=True), low)
         if not masking_utils.is_tracing(padding):
+            sighted = padding.any(1) if rule.right == UNBOUNDED else padding[:, 0]
             # One wait for each forward, where the stock mask has one too.
-            padded, holes = torch.stack((~padding.all(), padding.sum() != (high - low).sum())).tolist()
+            facts = ~padding.all(), padding.sum() != (high - low).sum(), ~sighted.all()
+            padded, holes, blind = torch.stack(facts).tolist()
     if not padded and _needs_no_mask(rule, q_length, kv_length, q_offset - kv_offset, options):
         return None
 
@@ -131,7 +133,8 @@ def describe_mask(
         first = torch.maximum(first, torch.searchsorted(documents, documents))
         end = torch.minimum(end, torch.searchsorted(documents, documents, right=True))
     spans = torch.stack((first.clamp(low, high), end.clamp(low, high)), 1).int()
-    return SpanMask(spans, padding[:, None, None] if holes and padding is not None else None, kv_length)
+    blind = blind or (padded and (rule.left < UNBOUNDED or rule.documents is not None))
+    return SpanMask(spans, padding[:, None, None] if holes and padding is not None else None, kv_length, blind)
 
 
 def _needs_no_mask(rule: Rule, queries: int, keys: int, offset: Any, options: dict[str, Any]) -> bool:
