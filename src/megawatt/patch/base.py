@@ -46,6 +46,9 @@ class Patch:
         if not torch.compiler.is_compiling():
             self.fallbacks.add(reason)
 
+    def why_stock(self) -> set[str]:
+        return self.fallbacks
+
 
 class ForwardPatch(Patch):
     """Stands in for its module's forward."""

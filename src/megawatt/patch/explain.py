@@ -42,7 +42,7 @@ def explain(model: Any) -> Explanation:
     for patch in patches_of(root):
         path = paths.get(patch.site, paths[patch.module])
         patched[path].add(patch.pattern)
-        for reason in patch.fallbacks:
+        for reason in patch.why_stock():
             fallbacks[path].add(reason)
         for op, backend in patch.ledger.entries:
             backends[op].add(backend)

@@ -10,7 +10,7 @@ from torch import nn
 from megawatt.patch.base import ForwardPatch, Mismatch
 from megawatt.patch.trace import Fusion, Program, is_flag, modes, pair, required_arguments, settings, trace
 
-_FUNCTIONS = (operator.add, operator.mul, operator.getitem, pair, bool, F.dropout, F.silu, F.gelu)
+_FUNCTIONS = (operator.add, operator.mul, operator.getitem, pair, bool, F.dropout, F.relu, F.silu, F.gelu)
 _METHODS = ("chunk",)
 _MOST_PLANS = 64
 

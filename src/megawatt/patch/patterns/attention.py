@@ -1,4 +1,4 @@
-"""Attention modules of transformers that take their attention function from its registry."""
+"""Attention modules of transformers that take their attention function from its registry, and those of torch.nn."""
 
 import copy
 import inspect
@@ -9,6 +9,7 @@ from typing import Any
 from torch import nn
 
 from megawatt.patch.base import Findings, Mismatch, Patch, each_module, patch_of
+from megawatt.patch.patterns import multihead
 
 IMPLEMENTATION = "megawatt"
 
@@ -42,6 +43,12 @@ class AttentionPatch(Patch):
         capped = getattr(self.module.config, "attn_logit_softcapping", None) is not None
         self._rename(IMPLEMENTATION if on else "eager" if capped else self.stock_name)
 
+    def why_stock(self) -> set[str]:
+        """Whisper's generate switches to eager for good, when it is asked for the times of tokens."""
+        config: Any = self.module.config
+        name = config._attn_implementation
+        return self.fallbacks | (set() if name == IMPLEMENTATION else {f"its model has since been switched to {name}"})
+
     def _rename(self, name: str) -> None:
         config: Any = self.module.config
         if config._attn_implementation in (IMPLEMENTATION, "eager", "sdpa"):
@@ -74,9 +81,10 @@ def find(root: nn.Module) -> Findings:
     verdicts: dict[int, str | None] = {}
 
     def match(module: Any) -> Patch | None:
-        if "config" not in vars(module) or not any(
-            "ALL_ATTENTION_FUNCTIONS" in c.co_names for c in _code_of(type(module))
-        ):
+        names = {name for code in _code_of(type(module)) for name in code.co_names}
+        if "config" not in vars(module) or "ALL_ATTENTION_FUNCTIONS" not in names:
+            if _attends_by_itself(type(module), names):
+                raise Mismatch("it computes attention itself, and not through the registry of transformers")
             return None
         config = module.config
         if id(config) not in verdicts:
@@ -89,7 +97,15 @@ def find(root: nn.Module) -> Findings:
             name = twin.stock_name if isinstance(twin, AttentionPatch) else "sdpa"
         return AttentionPatch(module, name, copies)
 
-    return each_module(root, "attention", match)
+    yield from each_module(root, "attention", match)
+    yield from multihead.find(root)
+
+
+def _attends_by_itself(kind: type, names: set[str]) -> bool:
+    """Decides only what `explain` lists."""
+    if not kind.__module__.startswith("transformers") or issubclass(kind, nn.MultiheadAttention):
+        return False
+    return "Attention" in kind.__name__ and bool(names & {"softmax", "Softmax", "scaled_dot_product_attention"})
 
 
 def _why_not(config: Any, holders: list[nn.Module]) -> str | None:

@@ -1,0 +1,121 @@
+"""torch.nn.MultiheadAttention, and the encoders of torch.nn, which stand between it and its caller."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from megawatt.nn.masks import as_additive
+from megawatt.nn.multihead import Call, MultiheadAttention, attend, why_stock
+from megawatt.patch.base import (
+    Findings,
+    ForwardPatch,
+    Mismatch,
+    Patch,
+    each_module,
+    has_own_forward,
+    patch_of,
+    require_class_forward,
+)
+
+_FORWARDS = (nn.MultiheadAttention.forward, MultiheadAttention.forward)
+
+
+class MultiheadPatch(ForwardPatch):
+    pattern = "attention"
+    module: nn.MultiheadAttention
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        call = Call(*args, **kwargs)
+        reason = why_stock(self.module, call)
+        if reason is None:
+            return attend(self.module, call), None
+        self.note_fallback(reason)
+        return self.stock(*args, **kwargs)
+
+    compiled = forward
+
+
+class EncoderLayerPatch(ForwardPatch):
+    """In inference the layer runs one native op and never calls its attention. That stays where ours would not run."""
+
+    pattern = "attention"
+    module: nn.TransformerEncoderLayer
+
+    def forward(
+        self,
+        src: Tensor,
+        src_mask: Tensor | None = None,
+        src_key_padding_mask: Tensor | None = None,
+        is_causal: bool = False,
+    ) -> Any:
+        layer = self.module
+        masks = as_additive(src_mask, src.dtype), as_additive(src_key_padding_mask, src.dtype)
+        native = layer.activation_relu_or_gelu
+        if layer.training or not native or not self._ours_runs(src, *masks, is_causal):
+            return self.stock(src, *masks, is_causal)
+        layer.activation_relu_or_gelu = 0  # read only to choose the native op
+        try:
+            return self.stock(src, *masks, is_causal)
+        finally:
+            layer.activation_relu_or_gelu = native
+
+    compiled = forward
+
+    def _ours_runs(self, x: Tensor, mask: Tensor | None, padding: Tensor | None, is_causal: bool) -> bool:
+        attention = self.module.self_attn
+        if patch_of(attention, self.pattern) is None:
+            return False
+        reason = why_stock(attention, Call(x, x, x, padding, need_weights=False, attn_mask=mask, is_causal=is_causal))
+        if reason is not None:
+            self.note_fallback(reason)
+        return reason is None
+
+
+class EncoderPatch(ForwardPatch):
+    """Lets boolean masks reach our kernel as such."""
+
+    pattern = "attention"
+    module: nn.TransformerEncoder
+
+    def forward(
+        self,
+        src: Tensor,
+        mask: Tensor | None = None,
+        src_key_padding_mask: Tensor | None = None,
+        is_causal: bool | None = None,
+    ) -> Any:
+        # Any other layer might write into the floats, and the booleans would not show it.
+        if all(_is_stock_layer(layer) for layer in self.module.layers):
+            mask, src_key_padding_mask = as_additive(mask, src.dtype), as_additive(src_key_padding_mask, src.dtype)
+        return self.stock(src, mask, src_key_padding_mask, is_causal)
+
+    compiled = forward
+
+
+def find(root: nn.Module) -> Findings:
+    return each_module(root, "attention", _match)
+
+
+def _match(module: Any) -> Patch | None:
+    if isinstance(module, nn.MultiheadAttention):
+        if type(module).forward not in _FORWARDS:
+            raise Mismatch("its class has a forward of its own")
+        require_class_forward(module)
+        return MultiheadPatch(module)
+    if _takes_layer(module):
+        return EncoderLayerPatch(module, site=module.self_attn)
+    if type(module).forward is nn.TransformerEncoder.forward and not has_own_forward(module):
+        layers = list(module.layers)
+        if layers and all(map(_takes_layer, layers)):
+            return EncoderPatch(module, site=layers[0].self_attn)
+    return None
+
+
+def _takes_layer(layer: Any) -> bool:
+    return _is_stock_layer(layer) and not has_own_forward(layer) and not has_own_forward(layer.self_attn)
+
+
+def _is_stock_layer(layer: Any) -> bool:
+    kind, stock = type(layer), nn.TransformerEncoderLayer
+    same = all(getattr(kind, name, None) is getattr(stock, name) for name in ("forward", "_sa_block", "_ff_block"))
+    return same and type(layer.self_attn).forward in _FORWARDS
