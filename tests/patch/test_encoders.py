@@ -62,8 +62,7 @@ def assert_all_on_our_kernel(model):
 
 @pytest.mark.parametrize(
     ("family", "dtype"),
-    [(family, dtype) for family in ("bert", "vit", "whisper", "t5") for dtype in (torch.float32, torch.bfloat16)]
-    + [("umt5", torch.float32)],
+    [(family, dtype) for family in ("bert", "vit", "whisper", "t5") for dtype in (torch.float32, torch.bfloat16)],
     ids=str,
 )
 def test_outputs_and_gradients_are_stock(family, dtype):
@@ -75,7 +74,7 @@ def test_outputs_and_gradients_are_stock(family, dtype):
     assert_all_on_our_kernel(model)
 
 
-@pytest.mark.parametrize(("family", "cache"), [("whisper", "dynamic"), ("t5", "dynamic"), ("t5", "static")])
+@pytest.mark.parametrize(("family", "cache"), [("whisper", "dynamic"), ("umt5", "dynamic"), ("t5", "static")])
 def test_generation_gives_the_stock_scores(family, cache):
     stock, inputs = build(family), source(family)
     ours = megawatt.optimize(copy.deepcopy(stock), only="attention")

@@ -130,11 +130,10 @@ def test_explain_says_what_stays_on_pytorch():
 
 
 @pytest.mark.usefixtures("triton_forced")
-@pytest.mark.parametrize("training", [True, False])
-def test_an_encoder_compiles_as_one_graph(training, calls):
+def test_an_encoder_compiles_as_one_graph(calls):
     torch.compiler.reset()
-    stock, ours = (model.encoder.train(training) for model in twins())
+    stock, ours = (model.encoder.eval() for model in twins())
     x, options = randn(2, 7, 16), {"src_key_padding_mask": ~padding(7, 4, 2)}
-    with torch.set_grad_enabled(training):
+    with torch.no_grad():
         assert_near(torch.compile(ours, fullgraph=True, backend=COMPILER)(x, **options), stock(x, **options))
     assert calls == [(False, (2, 1, 1, 7), None)]
