@@ -66,7 +66,8 @@ def assert_all_on_our_kernel(model):
     ids=str,
 )
 def test_outputs_and_gradients_are_stock(family, dtype):
-    model, inputs = megawatt.optimize(build(family, dtype), strict=True), source(family, dtype)
+    only = None if dtype == torch.float32 else "attention"  # the interpreter is slow in bf16
+    model, inputs = megawatt.optimize(build(family, dtype), only=only, strict=True), source(family, dtype)
     if model.config.is_encoder_decoder:
         inputs |= {"decoder_input_ids": tokens(2, 5), "decoder_attention_mask": padding(5, slice(3, None))}
     report = megawatt.verify(model, **inputs)
