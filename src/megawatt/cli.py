@@ -16,7 +16,7 @@ from rich.progress import MofNCompleteColumn, Progress, SpinnerColumn, TextColum
 from rich.table import Table as Grid
 
 from megawatt import __version__
-from megawatt.runtime.device import HAS_TRITON
+from megawatt.runtime.device import HAS_TRITON, interpreting
 
 
 class UsageError(Exception):
@@ -53,6 +53,7 @@ def _parser() -> argparse.ArgumentParser:
     bench = command(_bench)
     bench.add_argument("names", nargs="*", metavar="NAME", help="ops and workloads; default: all")
     bench.add_argument("--json", nargs="?", const="-", metavar="FILE", help="write JSON to FILE, or print it")
+    command(_tune).add_argument("names", nargs="*", metavar="OP", help="default: all that have choices")
     return parser
 
 
@@ -179,6 +180,41 @@ def _bench(arguments: argparse.Namespace) -> int:
     if arguments.json == "-":
         print(results.to_json())
     return 1 if any(row.wrong for table in results.tables for row in table.rows) else 0
+
+
+def _tune(arguments: argparse.Namespace) -> int:
+    """Time the kernels' configurations on this card, and keep the fastest in your cache folder."""
+    from megawatt.harness.tune import Search
+    from megawatt.ops.spec import all_specs
+    from megawatt.runtime import tuning
+    from megawatt.runtime.device import card_of, why_no_triton
+
+    names = _chosen(arguments.names, [name for name, spec in all_specs().items() if spec.exercises])
+    if not torch.cuda.is_available():
+        raise UsageError("tune needs a CUDA GPU, and none was found")
+    probe = torch.empty(0, device="cuda")
+    if (reason := "TRITON_INTERPRET is set" if interpreting() else why_no_triton(probe)) is not None:
+        raise UsageError(f"tune cannot run kernels here: {reason}")
+    card, rows = card_of(probe), []
+    path = tuning.store(card, {})  # a folder that cannot be written should not cost the whole search
+    search = Search(card, names)
+    with _progress() as progress:
+        task = progress.add_task("", total=len(search.builds))
+        _announce(progress, task, "compiling")
+        for _ in search.compile():
+            progress.advance(task)
+        progress.reset(task, total=len(search.choices))
+        for key in search.choices:
+            _announce(progress, task, key)
+            verdict = search.decide(key)
+            tuning.store(card, {key: verdict.best})  # so that an interrupted run keeps what it found
+            settings = ", ".join(f"{name} {value}" for name, value in verdict.best._asdict().items() if value)
+            rows.append([key, f"{verdict.timed} of {verdict.candidates}", f"{verdict.gain:.2f}×", settings])
+            progress.advance(task)
+    console = _console()
+    console.print(_grid(("choice", "candidates timed", "over the default", ""), rows))
+    console.print(f"Stored for the {card.name} in {path}", soft_wrap=True)
+    return 0
 
 
 def _chosen(names: Sequence[str], known: Collection[str]) -> list[str]:

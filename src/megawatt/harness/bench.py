@@ -24,14 +24,15 @@ _PEER_TOLERANCE = 0.05
 def bench_case(spec: Spec, case: Case, limits: Limits) -> Iterator[Table]:
     torch.compiler.reset()
     contenders = checked_contenders(spec, case)
-    for backward in (False, True) if spec.time_forward_alone else (True,):
+    directions = (False, True) if spec.time_forward_alone else (True,)
+    for backward in directions if learned(case.inputs(torch.bfloat16, "meta")) else (False,):
         table = Table(spec.name, case.name, "forward + backward" if backward else "forward")
         cost = spec.cost(_inputs(case), backward)
         floor_ms = 1e3 * max(cost.flops / limits.flops_per_second, cost.bytes / limits.bytes_per_second)
         # Each gets inputs of its own: some peers write into theirs.
         runs = {row.contender: as_run(call, _inputs(case), backward) for row, call in contenders if call is not None}
         table.rows = [Row(**vars(row)) for row, _ in contenders]
-        if not cost.flops:
+        if cost.flops / limits.flops_per_second < cost.bytes / limits.bytes_per_second / 4:
             table.rows.append(Row("a copy of as many bytes", "yardstick"))
             runs[table.rows[-1].contender] = copy_of(cost.bytes)
         timings = time_side_by_side(runs)
@@ -52,7 +53,7 @@ def checked_contenders(spec: Spec, case: Case) -> list[tuple[Row, Call | None]]:
     for backend in backends_of(spec):
         if backend != "reference":
             notes = [
-                "default in training" if (spec.name, backend) in by_default.entries else "",
+                "default" if (spec.name, backend) in by_default.entries else "",
                 spec.notes.get(backend, ""),
             ]
             row = Row(

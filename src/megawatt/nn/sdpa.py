@@ -21,7 +21,7 @@ def why_sdpa_is_better(x: Tensor, head_size: int, *, has_spans: bool = False) ->
 
 def causal_from_top_left(q: Tensor, k: Tensor) -> tuple[Tensor | None, bool]:
     """(spans, causal) for SDPA's `is_causal`, which aligns the first query with the first key."""
-    if q.shape[2] == k.shape[2]:
+    if q.shape[-2] == k.shape[-2]:
         return None, True
-    ends = torch.arange(1, q.shape[2] + 1, device=q.device, dtype=torch.int32).clamp(max=k.shape[2])
+    ends = torch.arange(1, q.shape[-2] + 1, device=q.device, dtype=torch.int32).clamp(max=k.shape[-2])
     return torch.stack((torch.zeros_like(ends), ends))[None], False

@@ -75,6 +75,15 @@ class Peer(NamedTuple):
     competes: bool = True  # False for a yardstick that does not compute the op
 
 
+class Exercise(NamedTuple):
+    """A call on which `megawatt tune` times the candidates of each choice that it meets."""
+
+    case: Case
+    backend: str = "triton"
+    dtype: torch.dtype = torch.bfloat16
+    call: Callable[..., Any] | None = None  # in the op's place
+
+
 @dataclass(frozen=True)
 class Spec:
     op: Callable[..., Any]
@@ -84,6 +93,7 @@ class Spec:
     large_samples: Sequence[Case] = ()  # for a GPU
     benchmarks: Sequence[Case] = ()
     peers: Sequence[Peer] = ()
+    exercises: Sequence[Exercise] = ()
     # The reference again, in pieces, for shapes at which it would not fit in float64.
     lean_reference: Callable[..., Any] | None = None
     time_forward_alone: bool = True

@@ -16,6 +16,7 @@ class Card(NamedTuple):
     arch: str  # "sm_90", "gfx942" or "interpreter"
     processors: int
     shared_bytes: int  # per block
+    name: str = ""  # of a card that is really there
 
 
 # Few processors, so that a small test still makes a persistent kernel loop.
@@ -73,8 +74,10 @@ def tf32_allowed() -> bool:
 def _cuda_card(index: int) -> Card:
     facts: Any = torch.cuda.get_device_properties(index)
     if torch.version.hip:
-        return Card(facts.gcnArchName.split(":")[0], facts.multi_processor_count, facts.shared_memory_per_block)
-    return Card(f"sm_{facts.major}{facts.minor}", facts.multi_processor_count, facts.shared_memory_per_block_optin)
+        arch, shared_bytes = facts.gcnArchName.split(":")[0], facts.shared_memory_per_block
+    else:
+        arch, shared_bytes = f"sm_{facts.major}{facts.minor}", facts.shared_memory_per_block_optin
+    return Card(arch, facts.multi_processor_count, shared_bytes, facts.name)
 
 
 def _arch(index: int) -> str:

@@ -21,7 +21,9 @@ def launch(kernel: Any, grid: tuple[int, ...], /, *args: Any, **constants: Any) 
     """Runs `kernel` on the device of its first argument, on that device's current stream."""
     if _mode.shapes_only or 0 in grid:
         return
-    first = getattr(args[0], "base", args[0])  # a TMA descriptor has its tensor there
+    first = args[0]
+    if getattr(kernel, "hash", "") is None:
+        _hash_helpers_first(kernel)
     if interpreting():
         from megawatt.runtime.interpreter import interpret
 
@@ -31,6 +33,16 @@ def launch(kernel: Any, grid: tuple[int, ...], /, *args: Any, **constants: Any) 
             kernel.run(*args, grid=grid, warmup=False, **constants)
     else:
         kernel.run(*args, grid=grid, warmup=False, **constants)
+
+
+def _hash_helpers_first(kernel: Any) -> str:
+    """In Triton 3.6 a kernel's hash depends on which of its helpers have one, so the disk cache would hit or miss by
+    the order in which a process launches its kernels.
+    """
+    for name in kernel.fn.__code__.co_names:
+        if getattr(helper := kernel.__globals__.get(name), "hash", "") is None and helper is not kernel:
+            _hash_helpers_first(helper)
+    return str(kernel.cache_key)
 
 
 @contextlib.contextmanager

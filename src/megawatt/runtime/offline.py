@@ -83,10 +83,18 @@ class _AbsentDriver:
 
 
 @contextlib.contextmanager
-def compiling_for(arch: str) -> Iterator[list[Build]]:
+def rehearsing_on(card: Card) -> Iterator[None]:
+    """Launchers make their choices for `card`, and nothing is compiled. Meta tensors will do."""
+    with standing_in(card), mock.patch.object(JITFunction, "run"):
+        yield
+
+
+@contextlib.contextmanager
+def compiling_for(target: str | Card) -> Iterator[list[Build]]:
     """Launches only compile, and are collected in the list. Meta tensors will do as their arguments."""
     if interpreting():
         raise RuntimeError("kernels cannot be compiled in a process that has TRITON_INTERPRET=1")
+    card = TARGETS[target] if isinstance(target, str) else target
     builds: list[Build] = []
     stock_run = JITFunction.run
 
@@ -94,8 +102,8 @@ def compiling_for(arch: str) -> Iterator[list[Build]]:
         builds.append(Build(stock_run(function, *args, **kwargs | {"warmup": True})))
 
     with (
-        standing_in(TARGETS[arch]),
-        mock.patch.object(triton.runtime.driver, "_active", _AbsentDriver(arch)),
+        standing_in(card),
+        mock.patch.object(triton.runtime.driver, "_active", _AbsentDriver(card.arch)),
         mock.patch.object(JITFunction, "run", compile_only),
     ):
         yield builds

@@ -1,12 +1,12 @@
 """Attention: autograd and the choice of backend."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from megawatt.ops.attention import reference
-from megawatt.ops.attention.problem import UNBOUNDED, AttentionOptions, Problem
+from megawatt.ops.attention.problem import UNBOUNDED, AttentionOptions, Operands, Problem, SpanOptions
 from megawatt.ops.seed import draw_seed
 from megawatt.runtime.autograd import KernelOp, Tensors, needs_gradient
 from megawatt.runtime.backends import Backend, Dispatcher, why_no_kernel
@@ -15,13 +15,6 @@ from megawatt.runtime.device import is_hopper
 WIDEST_HEAD = 512
 # cuDNN builds a kernel for every new shape, which takes longer than many calls. Round lengths tend to repeat.
 _ROUND_LENGTH = 512
-
-
-class SpanOptions(NamedTuple):
-    queries: int
-    keys: int
-    left: int
-    right: int
 
 
 def solve(problem: Problem) -> tuple[Tensor, Any]:
@@ -38,22 +31,24 @@ def _keep(inputs: Tensors, results: Tensors, _: AttentionOptions) -> Tensors:
     return *inputs, results[0], results[2]
 
 
-_kernel = KernelOp(
-    "megawatt.ops.attention.kernel:attention", AttentionOptions, inputs=8, outputs=2, extras=1, keep=_keep
-)
-_hopper = KernelOp(
-    "megawatt.ops.attention.sm90:hopper_attention", AttentionOptions, inputs=8, outputs=2, extras=1, keep=_keep
-)
+def _kernel_op(launchers: str) -> KernelOp:
+    return KernelOp(launchers, AttentionOptions, inputs=len(Operands._fields), outputs=2, extras=1, keep=_keep)
+
+
+_portable = _kernel_op("megawatt.ops.attention.kernel:attention")
+_hopper = _kernel_op("megawatt.ops.attention.sm90:hopper_attention")
 _sequence_spans = KernelOp(
-    "megawatt.ops.attention.spans:sequence_spans", SpanOptions, inputs=2, outputs=1, keep=lambda *_: ()
+    "megawatt.ops.attention.kernel.spans:sequence_spans", SpanOptions, inputs=2, outputs=1, keep=lambda *_: ()
 )
 
 
-def _run_kernel(problem: Problem) -> Tensors:
-    q, k, v, options, sinks, bias, mask, spans, sequences = problem
+def _arguments(problem: Problem) -> tuple[Any, ...]:
+    """The fields of `Operands`, then the options."""
+    q, k, v, options, sinks, bias, mask, spans, sequences, slopes, anchors, pages = problem
     if sequences is not None:
         (spans,) = _sequence_spans(*sequences, SpanOptions(q.shape[2], k.shape[2], options.left, options.right))
-    return _kernel(q, k, v, sinks, bias, mask, spans, draw_seed(q) if options.dropout else None, options)
+    sinks, spans, pages = (None if x is None else x.contiguous() for x in (sinks, spans, pages))
+    return q, k, v, sinks, bias, mask, spans, slopes, anchors, pages, draw_seed(q) if options.dropout else None, options
 
 
 def _why_no_kernel(problem: Problem) -> str | None:
@@ -63,22 +58,16 @@ def _why_no_kernel(problem: Problem) -> str | None:
     return why_no_kernel(*problem)
 
 
-def _run_hopper(problem: Problem) -> Tensors:
-    return _hopper(*problem[:3], problem.sinks, None, None, None, None, problem.options)
-
-
 def _why_no_hopper(problem: Problem) -> str | None:
     q, k, v, options = problem[:4]
     if not is_hopper(q) or q.dtype not in (torch.bfloat16, torch.float16):
         return "it takes bfloat16 and float16 on a Hopper card"
-    if q.shape[3] != v.shape[3] or q.shape[3] % 8 or not 32 < q.shape[3] <= 128:
-        return "it takes one head size for q and v: a multiple of 8, from 40 to 128"
-    if any(extra is not None for extra in (*problem[5:], options.softcap)) or options.dropout:
-        return "it takes no bias, mask, softcap or dropout"
+    if any(x.shape[3] % 8 or not 32 < x.shape[3] <= 256 for x in (q, v)):
+        return "it takes head sizes that are multiples of 8, from 40 to 256"
+    if any(x is not None for x in (problem.bias, problem.mask, problem.slopes, problem.pages)) or options.dropout:
+        return "it takes no bias, mask, ALiBi, pages or dropout"
     if q.numel() == 0 or k.numel() == 0:
         return "it takes no empty tensor"
-    if torch.are_deterministic_algorithms_enabled():
-        return "its backward adds to dq in no fixed order"
     return why_no_kernel(*problem)
 
 
@@ -104,7 +93,7 @@ def _why_no_cudnn(problem: Problem) -> str | None:
         return "it takes no window"
     if _is_causal(problem) and q.shape[2] != k.shape[2]:
         return "it aligns the first query with the first key"
-    if torch.are_deterministic_algorithms_enabled():
+    if options.deterministic or torch.are_deterministic_algorithms_enabled():
         return "its backward is not deterministic"
     if q.numel() == 0 or max(q.shape[:2]) > 65535 or any(stride % 8 for x in (q, k, v) for stride in x.stride()[:3]):
         return "it takes strides that are multiples of 8, and from 1 to 65,535 sequences and heads"
@@ -129,19 +118,15 @@ def _why_cudnn_is_slower(problem: Problem) -> str | None:
 def _why_hopper_is_slower(problem: Problem) -> str | None:
     """Measured on an H100."""
     q, k, _, options = problem[:4]
-    seen = min(k.shape[2], options.left + min(options.right, k.shape[2]) + 1)
-    if not needs_gradient(*problem[:3]):
-        return "its forward is the portable one"
-    if seen < 2048 or q.numel() * seen < 1 << 33:
+    if q.numel() * min(k.shape[2], options.left + options.right + 1) < 1 << 31:
         return "its set-up, on the host and in each program, outweighs so little work"
     return None
 
 
-_PORTABLE = Backend("triton", _run_kernel, _why_no_kernel), Backend("reference", reference.solve)
-_dense = Dispatcher(
-    "attention",
-    Backend("vendor", _run_cudnn, _why_no_cudnn, _why_cudnn_is_slower),
-    Backend("sm90", _run_hopper, _why_no_hopper, _why_hopper_is_slower),
-    *_PORTABLE,
+_OURS = (
+    Backend("sm90", lambda problem: _hopper(*_arguments(problem)), _why_no_hopper, _why_hopper_is_slower),
+    Backend("triton", lambda problem: _portable(*_arguments(problem)), _why_no_kernel),
+    Backend("reference", reference.solve),
 )
-_varlen = Dispatcher("attention_varlen", *_PORTABLE)
+_dense = Dispatcher("attention", Backend("vendor", _run_cudnn, _why_no_cudnn, _why_cudnn_is_slower), *_OURS)
+_varlen = Dispatcher("attention_varlen", *_OURS)

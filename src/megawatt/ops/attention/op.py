@@ -40,25 +40,26 @@ def attention(
     )  # fmt: skip
 
 
-def attention_with_spans(
+def attention_with_spans(q: Tensor, k: Tensor, v: Tensor, spans: Tensor | None, **options: Any) -> Any:
+    """`attention`, where `spans` may list each query's keys in the place of `causal` and `window`."""
+    problem = dense_problem(q, k, v, **options)._replace(spans=spans)
+    out, lse = solve(problem)
+    if q.ndim != 4:
+        out = out.reshape(*q.shape[:-1], v.shape[-1])
+    return (out, lse.reshape(q.shape[:-1])) if problem.options.return_lse else out
+
+
+def dense_problem(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    spans: Tensor | None,
     *,
-    causal: bool = False,
-    scale: float | None = None,
-    window: Window = None,
-    softcap: float | None = None,
     sinks: Tensor | None = None,
     bias: Tensor | None = None,
     mask: Tensor | None = None,
-    dropout: float = 0.0,
-    return_lse: bool = False,
-) -> Any:
-    """`attention`, where `spans` may list each query's keys in the place of `causal` and `window`."""
+    **options: Any,
+) -> Problem:
     q, k, v = check_heads(q, k, v, head_axis=-3)
-    options = check_options(q, causal, scale, window, softcap, dropout, return_lse)
     scores = (*q.shape[:-1], k.shape[-2])
     if sinks is not None:
         check_tensor("sinks", sinks, beside=q, shape=q.shape[-3:-2])
@@ -68,10 +69,7 @@ def attention_with_spans(
     if mask is not None:
         check_tensor("mask", mask, beside=q, dtypes=(torch.bool,))
         mask = _over_scores("mask", mask, scores)
-    out, lse = solve(Problem(_batched(q), _batched(k), _batched(v), options, sinks, bias, mask, spans))
-    if q.ndim != 4:
-        out = out.reshape(*q.shape[:-1], v.shape[-1])
-    return (out, lse.reshape(q.shape[:-1])) if return_lse else out
+    return Problem(_batched(q), _batched(k), _batched(v), check_options(q, **options), sinks, bias, mask)
 
 
 def attention_varlen(
@@ -97,20 +95,30 @@ def attention_varlen(
     queries'. Sequences may be empty; rows outside all of them give zeros. The schedule is made on the device, so
     `max_seqlen_q` and `max_seqlen_k` are not needed. lse is [H, Tq].
     """
-    q, k, v = check_heads(q, k, v, head_axis=-2)
-    if q.ndim != 3:
-        raise ValueError(f"q must have shape [tokens, heads, D], got {list(q.shape)}")
-    options = check_options(q, causal, scale, window, softcap, dropout, return_lse)
-    sequences = check_sequences(q, k, cu_seqlens_q, cu_seqlens_k)
     for name, longest in (("max_seqlen_q", max_seqlen_q), ("max_seqlen_k", max_seqlen_k)):
         if longest is not None and not isinstance(longest, Tensor):
             check_number(name, longest, low=0)
+    problem = packed_problem(
+        q, k, v, cu_seqlens_q, cu_seqlens_k, causal=causal, scale=scale, window=window, softcap=softcap, sinks=sinks,
+        dropout=dropout, return_lse=return_lse,
+    )  # fmt: skip
+    out, lse = solve(problem)
+    out = out.squeeze(0).transpose(0, 1)
+    return (out, lse.squeeze(0)) if return_lse else out
+
+
+def packed_problem(
+    q: Tensor, k: Tensor, v: Tensor, query_offsets: Any, key_offsets: Any, sinks: Tensor | None = None, **options: Any
+) -> Problem:
+    """All the sequences as one batch entry."""
+    q, k, v = check_heads(q, k, v, head_axis=-2)
+    if q.ndim != 3:
+        raise ValueError(f"q must have shape [tokens, heads, D], got {list(q.shape)}")
+    sequences = check_sequences(q, k, query_offsets, key_offsets)
     if sinks is not None:
         check_tensor("sinks", sinks, beside=q, shape=q.shape[1:2])
     q, k, v = (x.transpose(0, 1).unsqueeze(0) for x in (q, k, v))
-    out, lse = solve(Problem(q, k, v, options, sinks, sequences=sequences))
-    out = out.squeeze(0).transpose(0, 1)
-    return (out, lse.squeeze(0)) if return_lse else out
+    return Problem(q, k, v, check_options(q, **options), sinks, sequences=sequences)
 
 
 def check_heads(q: Any, k: Any, v: Any, *, head_axis: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -130,7 +138,15 @@ def check_heads(q: Any, k: Any, v: Any, *, head_axis: int) -> tuple[Tensor, Tens
 
 
 def check_options(
-    q: Tensor, causal: Any, scale: Any, window: Any, softcap: Any, dropout: Any, return_lse: Any
+    q: Tensor,
+    *,
+    causal: Any = False,
+    scale: Any = None,
+    window: Any = None,
+    softcap: Any = None,
+    dropout: Any = 0.0,
+    return_lse: Any = False,
+    deterministic: Any = False,
 ) -> AttentionOptions:
     return AttentionOptions(
         int(q.shape[-1]) ** -0.5 if scale is None else check_number("scale", scale),
@@ -138,6 +154,7 @@ def check_options(
         check_softcap(softcap),
         check_number("dropout", dropout, low=0, high=1),
         bool(return_lse),
+        bool(deterministic),
     )
 
 

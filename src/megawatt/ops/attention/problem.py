@@ -23,6 +23,8 @@ class AttentionOptions(NamedTuple):
     softcap: float | None = None
     dropout: float = 0.0
     return_lse: bool = False
+    deterministic: bool = False
+    splits: int = 0  # of the keys, or 0 to choose
 
     def band(self, queries: int, keys: int) -> tuple[int, int]:
         """(behind, ahead)"""
@@ -40,6 +42,38 @@ class Problem(NamedTuple):
     # At most one of these two stands in for the band.
     spans: Tensor | None = None  # int32 [B or 1, 2, Sq]: first, end
     sequences: tuple[Tensor, Tensor] | None = None  # the offsets of queries and of keys; each has its own band
+    # ALiBi adds -slope * |anchor - key's index|. Both broadcast to [B, H, Sq, 1].
+    slopes: Tensor | None = None
+    anchors: Tensor | None = None
+    # int [B, pages of a sequence]. With it, k and v are pools of pages, [pages, Hkv, page size, D].
+    pages: Tensor | None = None
+
+
+class Operands(NamedTuple):
+    """The tensors of a problem as a kernel gets them, in the order of their gradients."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    sinks: Tensor | None
+    bias: Tensor | None
+    mask: Tensor | None
+    spans: Tensor | None
+    slopes: Tensor | None
+    anchors: Tensor | None
+    pages: Tensor | None
+    seed: Tensor | None
+
+    @property
+    def keys(self) -> int:
+        return self.k.shape[2] * (1 if self.pages is None else self.pages.shape[1])
+
+
+class SpanOptions(NamedTuple):
+    queries: int
+    keys: int
+    left: int
+    right: int
 
 
 def reach(causal: bool, window: Any) -> tuple[int, int]:

@@ -63,12 +63,18 @@ def solve(problem: Problem) -> tuple[Tensor, Tensor]:
     """The output, and the log-sum-exp of each query's scores."""
     if problem.sequences is not None:
         return _solve_each_sequence(problem, *problem.sequences)
+    if problem.pages is not None:
+        return solve(_unpaged(problem, problem.pages))
     q, k, v, options = problem[:4]
+    if problem.spans is not None:
+        k, v = _without_unseen(k, problem.spans), _without_unseen(v, problem.spans)
     group = q.shape[-3] // max(k.shape[-3], 1)
     k, v = k.repeat_interleave(group, -3), v.repeat_interleave(group, -3)
     scores = widened(q @ k.mT) * options.scale
     if options.softcap is not None:
         scores = options.softcap * torch.tanh(scores / options.softcap)
+    if problem.slopes is not None and problem.anchors is not None:
+        scores = scores - problem.slopes * (problem.anchors - torch.arange(k.shape[-2], device=k.device)).abs()
     if problem.bias is not None:
         scores = scores + problem.bias
     scores = scores.masked_fill(~_allowed(problem), -torch.inf)
@@ -96,6 +102,17 @@ def _allowed(problem: Problem) -> Tensor:
     return allowed if problem.mask is None else allowed & problem.mask
 
 
+def _without_unseen(x: Tensor, spans: Tensor) -> Tensor:
+    """The spare rows of a cache may hold NaN."""
+    return x.masked_fill(~spans_to_mask(spans, x.shape[-2]).any(-2)[..., None], 0)
+
+
+def _unpaged(problem: Problem, pages: Tensor) -> Problem:
+    # The entries after a sequence's last page may hold anything.
+    k, v = (x[pages.clamp(0, len(x) - 1)].transpose(1, 2).flatten(2, 3) for x in (problem.k, problem.v))
+    return problem._replace(k=k, v=v, pages=None)
+
+
 def _solve_each_sequence(problem: Problem, query_offsets: Tensor, key_offsets: Tensor) -> tuple[Tensor, Tensor]:
     q, k, v = problem[:3]
     # The spare rows before and after are sequences with no keys.
@@ -104,5 +121,9 @@ def _solve_each_sequence(problem: Problem, query_offsets: Tensor, key_offsets: T
     parts = []
     for index in range(len(queries) - 1):
         rows, cols = slice(*queries[index : index + 2]), slice(*keys[index : index + 2])
-        parts.append(solve(problem._replace(q=q[..., rows, :], k=k[..., cols, :], v=v[..., cols, :], sequences=None)))
+        part = problem._replace(q=q[..., rows, :], k=k[..., cols, :], v=v[..., cols, :], sequences=None)
+        if problem.slopes is not None and problem.anchors is not None:
+            slopes = problem.slopes.expand(*q.shape[:-1], 1)
+            part = part._replace(slopes=slopes[..., rows, :], anchors=problem.anchors[..., rows, :] - keys[index])
+        parts.append(solve(part))
     return torch.cat([out for out, _ in parts], -2), torch.cat([lse for _, lse in parts], -1).to(wide(q.dtype))

@@ -2,15 +2,16 @@
 
 import itertools
 import random
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from megawatt.ops.attention import op, peers, reference
+from megawatt.ops.attention import cache, op, peers, reference
 from megawatt.ops.attention.problem import reach
-from megawatt.ops.spec import Case, Cost, Inputs, Spec, fixed, normal, size_of, uniform
+from megawatt.ops.spec import Case, Cost, Exercise, Inputs, Spec, fixed, normal, size_of, uniform
 
 
 def _case(
@@ -80,6 +81,48 @@ def _token_major(*shape: int) -> Any:
     return normal(*shape).then(lambda x: x.transpose(1, 2))
 
 
+def _patchy(noise: Tensor) -> Tensor:
+    """A random mask that hides the second block of keys from all, and the first block of queries from one head."""
+    mask = noise < 0.5
+    mask[..., 64:128] = False
+    mask[:1, :1, :64] = False
+    return mask
+
+
+def _decoding(batch: int, heads: int, kv_heads: int, keys: int, width: int, queries: int = 1) -> Case:
+    name = f"{batch} x {heads}/{kv_heads} x {width}, {queries} query against {keys} keys"
+    q, k = normal(batch, heads, queries, width, learned=False), normal(batch, kv_heads, keys, width, learned=False)
+    return Case(name, q=q, k=k, v=k)
+
+
+def _paged(batch: int, width: int, queries: int) -> Exercise:
+    pool = normal(batch * 32, 256, 8, width, learned=False)
+    table = uniform(batch * 32).then(lambda x: x.argsort().view(batch, 32).int())
+    case = Case("", q=normal(batch, queries, 32, width, learned=False), k=pool, v=pool, table=table)
+    return Exercise(case, call=lambda q, k, v, table: cache.attend(q, cache.Cache(k, v, 8192, table=table))[0])
+
+
+def _exercises() -> Iterator[Exercise]:
+    """The portable kernels come first, since a Hopper backward may use one of them."""
+    for width in (64, 128, 256):
+        yield Exercise(_sized(4, 16, 4, 2048, width, causal=True))
+        yield Exercise(_sized(4, 8, 8, 1024, width), dtype=torch.float32)
+        yield from (Exercise(_decoding(batch, 32, 8, keys, width)) for batch, keys in ((1, 32768), (16, 8192)))
+    for width in (64, 128):
+        yield Exercise(_sized(32, 16, 16, 512, width, dropout=0.1))
+        yield Exercise(_case("", 16, 16, 16, 512, width, bias=normal(1, 16, 512, 512)))
+        yield Exercise(_case("", 4, 16, 16, 2048, width, mask=uniform(4, 1, 2048, 2048).then(lambda x: x.tril() > 0.5)))
+        yield _paged(16, width, queries=1)
+    yield Exercise(_sized(1, 1, 1, 4096, 512))
+    yield Exercise(_decoding(4, 32, 8, 8192, 128, queries=16))
+    yield _paged(4, 128, queries=256)
+    for width in (64, 128, 256):
+        yield Exercise(_sized(4, 32, 8, 4096, width, causal=True), "sm90")
+        yield Exercise(_sized(4, 16, 16, 4096, width), "sm90")
+        yield Exercise(_sized(16, 32, 8, 1024, width, causal=True), "sm90")
+        yield Exercise(_sized(1, 32, 8, 16384, width, causal=True, window=1024), "sm90")
+
+
 _DENSE = Spec(
     op.attention,
     reference.attention,
@@ -99,6 +142,9 @@ _DENSE = Spec(
         _case("bias", 2, 2, 2, 40, 16, 70, bias=normal(1, 2, 40, 70), softcap=4.0),
         _case("bias on keys", 2, 2, 1, 70, 16, bias=normal(2, 1, 1, 70), causal=True),
         _case("mask", 2, 2, 2, 40, 16, 70, mask=uniform(2, 1, 40, 70).then(lambda x: x < 0.05)),
+        _case("mask with empty blocks", 1, 4, 2, 140, 16, 200, mask=uniform(1, 4, 140, 200).then(_patchy), window=90),
+        _case("mask on keys", 2, 2, 1, 70, 16, 200, mask=uniform(2, 1, 1, 200).then(_patchy)),
+        _case("split keys", 1, 6, 2, 3, 32, 1100, causal=True, sinks=normal(6), softcap=3.0, return_lse=True),
         Case("no batch", q=normal(2, 9, 16), k=normal(2, 9, 16), v=normal(2, 9, 16), bias=normal(9, 9)),
     ],
     large_samples=[
@@ -109,6 +155,14 @@ _DENSE = Spec(
         _case("window, more keys", 2, 4, 2, 300, 64, 777, window=(100, 30), sinks=normal(4), return_lse=True),
         _case("causal, fewer keys", 2, 6, 2, 777, 96, 300, causal=True),
         _sized(1, 4, 2, 600, 256, causal=True),
+        _case("heads of 192 and 128", 2, 4, 4, 333, 192, v=normal(2, 4, 333, 128), softcap=5.0),
+        _sized(3, 32, 8, 555, 64, causal=True),
+        _sized(1, 32, 4, 1700, 128, window=(333, 20)),
+        _sized(1, 32, 32, 1700, 128),
+        _sized(1, 32, 32, 1700, 64),
+        _case("patchy mask", 2, 8, 2, 700, 64, 900, mask=uniform(2, 1, 700, 900).then(_patchy), causal=True),
+        _case("T5's bias", 2, 4, 4, 512, 64, bias=normal(1, 4, 512, 512)),
+        _case("five queries", 3, 16, 2, 5, 128, 9001, causal=True),
         _sized(1, 1, 1, 300, 512),
     ],
     benchmarks=[
@@ -119,11 +173,16 @@ _DENSE = Spec(
         _sized(16, 32, 8, 1024, 64, causal=True),
         _sized(2, 8, 8, 4096, 40),
         _sized(1, 32, 8, 16384, 128, causal=True, window=1024),
+        _sized(4, 32, 8, 4097, 128, causal=True),
+        _sized(2, 16, 8, 4096, 256, causal=True),
+        _decoding(1, 32, 8, 32768, 128),
+        _decoding(16, 32, 8, 32768, 128),
     ],
     peers=peers.DENSE,
+    exercises=list(_exercises()),
     cost=_cost,
     lean_reference=_by_heads,
-    notes={"vendor": "cuDNN's kernel", "sm90": "with the portable forward"},
+    notes={"vendor": "cuDNN's kernel"},
 )
 
 _DOCUMENTS = [length for row in range(4) for length in document_lengths(4096, row)]
@@ -137,12 +196,18 @@ _VARLEN = Spec(
         _packed("other keys", [0, 30, 80, 9], 2, 1, 16, [7, 100, 20, 0], causal=True),
         _packed("window, softcap, sinks", [150, 60], 2, 2, 16, window=(30, 5), softcap=3.0, sinks=normal(2)),
     ],
-    large_samples=[_packed("documents", document_lengths(3000), 8, 2, width, causal=True) for width in (128,)],
+    large_samples=[
+        _packed("documents", document_lengths(3000), 32, 8, 128, causal=True),
+        _packed("documents, both ways", document_lengths(3000), 32, 32, 64),
+        _packed("ragged", [0, 300, 801, 9, 130], 4, 2, 72, [70, 1000, 200, 0, 130], causal=True, return_lse=True),
+        _packed("ragged window", [500, 1, 700], 4, 4, 256, window=(99, 0), softcap=5.0, sinks=normal(4)),
+    ],
     benchmarks=[
         _packed(f"16384 tokens in documents x 32/8 x {width}, causal", _DOCUMENTS, 32, 8, width, causal=True)
         for width in (64, 128)
     ],
     peers=peers.PACKED,
+    exercises=[Exercise(_packed("", _DOCUMENTS, 32, 8, width, causal=True), "sm90") for width in (64, 128, 256)],
     cost=_cost,
 )
 

@@ -5,33 +5,47 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from megawatt.ops.attention.backends import SpanOptions
+from megawatt.ops.attention.problem import SpanOptions
 from megawatt.runtime.launch import ceil_div, launch
 
 _BLOCK = 256
 
 
 @triton.jit
-def visible(sight, index):
+def visible(sight, batch, index):
     """The interval of the other side that position `index` meets. `index` is a scalar or a vector.
 
-    `sight` is (spans_ptr, count, other_count, behind, ahead), for queries or, transposed, for keys.
+    `sight` is (spans_ptr, stride_spans, count, other_count, behind, ahead), for queries or, transposed, for keys.
     """
-    spans_ptr, count, other_count, behind, ahead = sight
+    spans_ptr, stride_spans, count, other_count, behind, ahead = sight
     index = tl.minimum(index, count - 1)
     if spans_ptr is None:
         first, end = index + behind, index + ahead
     else:
+        spans_ptr += batch.to(tl.int64) * stride_spans
         first, end = tl.load(spans_ptr + index), tl.load(spans_ptr + count + index)
     return tl.minimum(tl.maximum(first, 0), other_count), tl.minimum(tl.maximum(end, 0), other_count)
 
 
 @triton.jit
-def visible_to_block(sight, start, BLOCK: tl.constexpr):
+def visible_to_block(sight, batch, start, BLOCK: tl.constexpr):
     """What any of BLOCK positions meets, then what all of them meet, where no mask is needed."""
-    any_first, all_end = visible(sight, start)
-    all_first, any_end = visible(sight, start + BLOCK - 1)
+    any_first, all_end = visible(sight, batch, start)
+    all_first, any_end = visible(sight, batch, start + BLOCK - 1)
     return any_first, any_end, all_first, all_end
+
+
+@triton.jit
+def hide_edges(tile, lanes, start, first, end, all_first, all_end, fill):
+    """Fills the columns, start + lanes, that lie outside each row's [first, end)."""
+    # In a product's layout these two bits come from the thread and the rest are constants, which then need no
+    # registers.
+    fixed, start_of_thread = (lanes & ~6)[None, :], (start + (lanes & 6))[None, :]
+    if start < all_first:
+        tile = tl.where(fixed >= first[:, None] - start_of_thread, tile, fill)
+    if start + tile.shape[1] > all_end:
+        tile = tl.where(fixed < end[:, None] - start_of_thread, tile, fill)
+    return tile
 
 
 @triton.jit
@@ -91,12 +105,14 @@ def _transpose(key_spans_ptr, query_spans_ptr, steps, queries, keys, BLOCK: tl.c
     tl.store(key_spans_ptr + plane * keys + index, passed, index < keys)
 
 
-def transposed(spans: Tensor, keys: int) -> Tensor:
+def transposed(spans: Tensor | None, keys: int) -> Tensor | None:
     """The interval of queries that sees each key."""
+    if spans is None:
+        return None
     batch, _, queries = spans.shape
     key_spans = spans.new_empty((batch, 2, keys))
     grid = (batch * 2 * ceil_div(keys, _BLOCK),)
-    launch(_transpose, grid, key_spans, spans.contiguous(), _bits(queries), queries, keys, BLOCK=_BLOCK)
+    launch(_transpose, grid, key_spans, spans, _bits(queries), queries, keys, BLOCK=_BLOCK)
     return key_spans
 
 

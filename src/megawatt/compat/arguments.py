@@ -1,0 +1,38 @@
+"""The arguments that the functions of flash-attn share, in our terms."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from megawatt.ops.validate import check_number, check_tensor
+
+
+def shared_options(softmax_scale: Any, causal: Any, window_size: Any, softcap: Any) -> dict[str, Any]:
+    if not isinstance(window_size, tuple | list) or len(window_size) != 2:
+        raise ValueError(f"window_size must be (left, right), with -1 for no limit, got {window_size!r}")
+    return {
+        "scale": None if softmax_scale is None else check_number("softmax_scale", softmax_scale),
+        "causal": causal,
+        "window": [max(side, -1) if isinstance(side, int) else side for side in window_size],
+        "softcap": softcap if softcap is not None and check_number("softcap", softcap) > 0 else None,
+    }
+
+
+def check_axes(name: str, x: Any, axes: Sequence[str | int]) -> None:
+    """`axes` has a name for each free size."""
+    check_tensor(name, x)
+    if x.ndim != len(axes) or any(
+        size != axis for size, axis in zip(x.shape, axes, strict=True) if not isinstance(axis, str)
+    ):
+        raise ValueError(f"{name} must have shape [{', '.join(map(str, axes))}], got {list(x.shape)}")
+
+
+def check_slopes(slopes: Any, q: Tensor, batch: int) -> Tensor:
+    """[B or 1, H], for a `q` whose heads are its second to last dimension. Like flash-attn, it takes no gradient."""
+    check_tensor("alibi_slopes", slopes, beside=q)
+    heads = q.shape[-2]
+    if slopes.shape not in ((heads,), (batch, heads)):
+        raise ValueError(f"alibi_slopes must have shape [{heads}] or [{batch}, {heads}], got {list(slopes.shape)}")
+    found: Tensor = slopes.detach()
+    return found if found.ndim == 2 else found[None]

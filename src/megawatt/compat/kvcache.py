@@ -1,0 +1,94 @@
+"""flash_attn_with_kvcache."""
+
+from typing import Any
+
+from torch import Tensor
+
+from megawatt.compat.arguments import check_axes, check_slopes, shared_options
+from megawatt.ops.attention.cache import OUT_OF_RANGE, Cache, Fresh, attend
+from megawatt.ops.validate import INDEX_DTYPES, check_number, check_tensor
+
+
+def flash_attn_with_kvcache(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: Tensor | None = None,
+    v: Tensor | None = None,
+    rotary_cos: Tensor | None = None,
+    rotary_sin: Tensor | None = None,
+    cache_seqlens: int | Tensor | None = None,
+    cache_batch_idx: Tensor | None = None,
+    cache_leftpad: Tensor | None = None,
+    block_table: Tensor | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    rotary_interleaved: bool = True,
+    alibi_slopes: Tensor | None = None,
+    num_splits: int = 0,
+    return_softmax_lse: bool = False,
+) -> Any:
+    """Writes k and v into the caches at `cache_seqlens`, which it leaves as they are, and attends to all that they hold.
+
+    q is [B, Sq, H, D]. The caches are [B, capacity, Hkv, D], or with `block_table` [pages, page size, Hkv, D], for
+    any page size. The rotary tables are [positions, rotated dimensions / 2]. There is no backward.
+    """
+    cache = _check_cache(q, k_cache, v_cache, cache_seqlens, cache_batch_idx, cache_leftpad, block_table)
+    fresh = None
+    if k is not None or v is not None:
+        if cache_seqlens is None:
+            raise ValueError("cache_seqlens must say where to append k and v, got None")
+        fresh = _check_fresh(q, cache, k, v, rotary_cos, rotary_sin)._replace(interleaved=bool(rotary_interleaved))
+    elif rotary_cos is not None or rotary_sin is not None:
+        raise ValueError("rotary_cos and rotary_sin need a k and a v to append, got None")
+    if isinstance(cache.lengths, int) and not 0 <= cache.lengths <= cache.capacity - (fresh.k.shape[1] if fresh else 0):
+        raise ValueError(f"{OUT_OF_RANGE}, got a length of {cache.lengths} and room for {cache.capacity}")
+    slopes = None if alibi_slopes is None else check_slopes(alibi_slopes, q, len(q))[:, :, None, None]
+    splits = int(check_number("num_splits", num_splits, low=0))
+    options = shared_options(softmax_scale, causal, window_size, softcap)
+    out, lse = attend(q, cache, fresh, slopes, splits, return_lse=return_softmax_lse, **options)
+    return (out, lse) if return_softmax_lse else out
+
+
+def _check_cache(q: Tensor, k: Tensor, v: Tensor, lengths: Any, rows: Any, starts: Any, table: Any) -> Cache:
+    check_axes("q", q, ("batch", "queries", "heads", "D"))
+    check_axes("k_cache", k, ("batch or pages", "length", "heads", q.shape[3]))
+    check_axes("v_cache", v, (*k.shape[:3], "D"))
+    for name, x in (("k_cache", k), ("v_cache", v)):
+        check_tensor(name, x, beside=q, dtypes=(q.dtype,))
+        if 0 in x.shape[1:] or (x.stride(3) != 1 and x.shape[3] > 1):
+            raise ValueError(f"{name} must have room for a token, and a contiguous last dimension, got {list(x.shape)}")
+    batch, heads = len(q), q.shape[2]
+    if heads % k.shape[2]:
+        raise ValueError(f"k_cache must have a number of heads that divides the {heads} of q, got {k.shape[2]}")
+    for name, x in (("cache_seqlens", lengths), ("cache_batch_idx", rows), ("cache_leftpad", starts)):
+        if x is not None and not (name == "cache_seqlens" and isinstance(x, int)):
+            check_tensor(name, x, beside=q, shape=(batch,), dtypes=INDEX_DTYPES)
+    if table is not None:
+        if rows is not None:
+            raise ValueError("cache_batch_idx and block_table both pick the rows of the cache; give one of them")
+        check_tensor("block_table", table, beside=q, dtypes=INDEX_DTYPES, min_dims=2)
+        check_tensor("block_table", table, shape=(batch, table.shape[1]))
+    elif rows is not None:
+        table = rows[:, None]  # a row of the cache is one long page
+    elif len(k) < batch:
+        raise ValueError(f"k_cache must have a row for each of the {batch} sequences of q, got {len(k)}")
+    elif len(k) > batch:
+        k, v = k[:batch], v[:batch]
+    cache = Cache(k, v, lengths, starts, table)
+    return cache._replace(lengths=cache.capacity) if lengths is None else cache
+
+
+def _check_fresh(q: Tensor, cache: Cache, k: Any, v: Any, cos: Any, sin: Any) -> Fresh:
+    check_axes("k", k, (len(q), "new tokens", *cache.k.shape[2:]))
+    check_axes("v", v, (*k.shape[:3], cache.v.shape[3]))
+    check_tensor("k", k, beside=q, dtypes=(q.dtype,))
+    check_tensor("v", v, beside=q, dtypes=(q.dtype,))
+    if cos is not None or sin is not None:
+        check_tensor("rotary_cos", cos, beside=q)
+        if cos.ndim != 2 or not 0 < 2 * cos.shape[1] <= q.shape[3]:
+            raise ValueError(f"rotary_cos must have shape [positions, 1 to {q.shape[3] // 2}], got {list(cos.shape)}")
+        check_tensor("rotary_sin", sin, beside=q, shape=cos.shape)
+    return Fresh(k, v, cos, sin)

@@ -1,0 +1,97 @@
+"""torch.nn.functional.scaled_dot_product_attention."""
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from megawatt.nn.sdpa import causal_from_top_left, why_sdpa_is_better
+from megawatt.ops.attention.op import attention_with_spans
+from megawatt.ops.precision import product_dtype
+from megawatt.runtime.backends import Unsupported, forced_backend
+
+
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """PyTorch's function: `is_causal` aligns the first query with the first key, and leading dimensions broadcast.
+
+    What our kernels do not take, or take more slowly, runs PyTorch's own, and so a bad input gets PyTorch's error.
+    """
+    leading = _leading_shape(query, key, value, attn_mask, enable_gqa)
+    if leading is None or not 0 <= dropout_p <= 1 or why_sdpa_is_better(query, max(query.shape[-1], value.shape[-1])):
+        out = F.scaled_dot_product_attention(
+            query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
+        )
+        if (forced := forced_backend("attention")) is not None:
+            raise Unsupported(f"attention cannot run on the {forced} backend: it takes plain, dense tensors")
+        return out
+
+    *batch, heads = leading or (1,)
+    kv_heads = math.lcm(_heads(key), _heads(value))
+    q, k, v = _spread(query, batch, heads), _spread(key, batch, kv_heads), _spread(value, batch, kv_heads)
+    spans, causal = causal_from_top_left(q, k) if is_causal else (None, False)
+    term = {} if attn_mask is None else {"mask" if attn_mask.dtype == torch.bool else "bias": attn_mask}
+    attended: Tensor = attention_with_spans(q, k, v, spans, causal=causal, scale=scale, dropout=dropout_p, **term)
+    return attended if leading else attended[0]
+
+
+def _heads(x: Tensor) -> int:
+    return x.shape[-3] if x.ndim > 2 else 1
+
+
+def _spread(x: Tensor, batch: list[int], heads: int) -> Tensor:
+    if _heads(x) not in (1, heads):
+        x = x.repeat_interleave(heads // _heads(x), -3)
+    shape = (*batch, heads, *x.shape[-2:])
+    return x if x.shape == shape else x.expand(shape)
+
+
+def _leading_shape(query: Any, key: Any, value: Any, mask: Any, enable_gqa: bool) -> tuple[int, ...] | None:
+    """The output's shape before its last two dimensions, or None for a call that only PyTorch should judge."""
+    inputs = query, key, value
+    for x in inputs if mask is None else (*inputs, mask):
+        plain = type(x) is Tensor or type(x) is torch.nn.Parameter
+        if not plain or x.is_nested or x.layout != torch.strided or x.device != query.device:
+            return None
+    if any(x.ndim < 2 + enable_gqa or not x.is_floating_point() or _heads(x) == 0 or x.shape[-1] == 0 for x in inputs):
+        return None
+    if any(product_dtype(x) != product_dtype(query) for x in inputs):
+        return None
+    if key.shape[-1] != query.shape[-1] or key.shape[-2] != value.shape[-2]:
+        return None
+    shapes = [tuple(x.shape[:-2]) for x in inputs]
+    if enable_gqa:
+        if _heads(query) % _heads(key) or _heads(query) % _heads(value):
+            return None
+        shapes = [(*shape[:-1], _heads(query)) for shape in shapes]
+    leading = _broadcast(shapes)
+    if leading is None or mask is None:
+        return leading
+    known = (
+        product_dtype(mask) in (torch.float32, product_dtype(query))
+        if mask.is_floating_point()
+        else mask.dtype == torch.bool
+    )
+    scores = (*leading, query.shape[-2], key.shape[-2])
+    return leading if known and _broadcast([scores, tuple(mask.shape)]) == scores else None
+
+
+def _broadcast(shapes: list[tuple[int, ...]]) -> tuple[int, ...] | None:
+    """torch.broadcast_shapes, which would raise, and import sympy."""
+    rank, found = max(map(len, shapes)), []
+    for sizes in zip(*((1,) * (rank - len(shape)) + shape for shape in shapes), strict=True):
+        wide = [size for size in sizes if size != 1]
+        if any(size != wide[0] for size in wide):
+            return None
+        found.append(wide[0] if wide else 1)
+    return tuple(found)

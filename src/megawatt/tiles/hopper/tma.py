@@ -1,0 +1,117 @@
+"""Tiles between global and shared memory, through the tensor memory accelerator."""
+
+import functools
+from typing import Any, NamedTuple
+
+import torch
+from triton._C.libtriton import ir
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language._core import builtin
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+from megawatt.tiles.hopper.rings import barrier
+
+tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
+_tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
+
+_DTYPES = {torch.bfloat16: gl.bfloat16, torch.float16: gl.float16, torch.float32: gl.float32}
+
+
+def for_tma(x: torch.Tensor) -> torch.Tensor:
+    """`x`, or a copy if TMA cannot address it."""
+    strides_fit = x.stride(-1) == 1 and all(stride > 0 and stride * x.itemsize % 16 == 0 for stride in _strides(x)[:-1])
+    return x if strides_fit and x.data_ptr() % 16 == 0 else x.new_empty(x.shape).copy_(x)
+
+
+def _strides(x: torch.Tensor) -> list[int]:
+    """PyTorch puts any number on an axis of size 1, and TMA checks it."""
+    return [stride if size > 1 else x.shape[-1] for stride, size in zip(x.stride()[:-1], x.shape, strict=False)] + [1]
+
+
+def describe(x: torch.Tensor, *tile: int) -> Any:
+    """Tiles over the last dimensions. Loads past an edge give zeros, and stores there are dropped."""
+    block = (1,) * (x.ndim - len(tile)) + tile
+    return TensorDescriptor(x, x.shape, _strides(x), list(block), _shared_layout(block, x.dtype))
+
+
+class _Address(NamedTuple):
+    """All that a descriptor reads of its tensor."""
+
+    address: int
+    dtype: torch.dtype
+
+    def data_ptr(self) -> int:
+        return self.address
+
+
+def describe_clipped(x: torch.Tensor, rows: int, cols: int) -> Any:
+    """For `load_clipped`, whose edge may be any row of [B, H, S, D].
+
+    The rows become two axes with one stride. The first picks a window of `rows` rows by where it ends, so the base
+    lies one window before the tensor. The second moves within that window, and TMA guards its bound.
+    """
+    (batch, heads, length, width), (*outer, stride_row, _) = x.shape, _strides(x)
+    base, block = _Address(x.data_ptr() - rows * stride_row * x.itemsize, x.dtype), (1, 1, 1, rows, cols)
+    shape, strides = [batch, heads, length + 1, rows, width], [*outer, stride_row, stride_row, 1]
+    return TensorDescriptor(base, shape, strides, list(block), _shared_layout(block, x.dtype))
+
+
+@functools.cache
+def _shared_layout(block: tuple[int, ...], dtype: torch.dtype) -> Any:
+    return gl.NVMMASharedLayout.get_default_for(list(block), _DTYPES[dtype])
+
+
+@gluon.jit
+def buffers(desc, COUNT: gl.constexpr):
+    return gl.allocate_shared_memory(desc.dtype, [COUNT] + desc.block_type.shape, desc.layout)  # noqa: RUF005
+
+
+@gluon.jit
+def as_matrix(buffer):
+    return buffer.reshape([buffer.shape[-2], buffer.shape[-1]])
+
+
+@gluon.jit
+def load_clipped(desc, batch, head, start, end, ready, buffer):
+    """Rows from `end` on arrive as zeros. They may hold NaN, which a weight of zero would not stop."""
+    ROWS: gl.constexpr = desc.block_type.shape[3]
+    stop = gl.minimum(end, start + ROWS)
+    tma_load(desc, [batch, head, stop, start + ROWS - stop, 0], ready, buffer)
+
+
+@builtin
+def _tma_add(desc, coordinates, source, _semantic=None):
+    """Triton 3.6 has the instruction, and no function for it."""
+    coordinates = _semantic._convert_to_ir_values(coordinates, require_i64=False)
+    _semantic.builder.create_async_tma_reduce(ir.DESCRIPTOR_REDUCE_KIND.ADD, desc.handle, coordinates, source.handle)
+
+
+@gluon.jit
+def _stage(buffer, tile, OTHERS: gl.constexpr):
+    tma.store_wait(OTHERS)  # TMA has read what this buffer held
+    barrier()
+    as_matrix(buffer).store(tile.to(buffer.dtype))
+    fence_async_shared()  # TMA reads what these threads stored
+    barrier()
+
+
+@gluon.jit
+def store_tile(desc, batch, head, row, buffer, tile):
+    """From registers to [B, H, S, D], through a buffer as wide as the tile, or half as wide."""
+    WIDTH: gl.constexpr = buffer.shape[-1]
+    if tile.shape[1] == WIDTH:
+        parts = (tile,)
+    else:
+        parts = tile.reshape([tile.shape[0], 2, WIDTH]).permute(0, 2, 1).split()
+    for part in gl.static_range(len(parts)):
+        _stage(buffer, parts[part], 0)
+        _tma_store(desc, [batch, head, row, part * WIDTH], buffer)
+
+
+@gluon.jit
+def add_tile(desc, coordinates, buffer, tile, OTHERS: gl.constexpr):
+    """Adds a tile to global memory. This role has used OTHERS buffers since it last used this one."""
+    _stage(buffer, tile, OTHERS)
+    _tma_add(desc, coordinates, buffer)
