@@ -23,6 +23,14 @@ def _seeded():
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True)
+def _no_tuning_of_the_user(monkeypatch, tmp_path):
+    from megawatt.runtime import tuning
+
+    monkeypatch.setenv("MEGAWATT_CACHE_DIR", str(tmp_path / "cache"))
+    tuning.forget()
+
+
 @pytest.fixture
 def triton_forced():
     """So that no fallback can pass a kernel's test."""

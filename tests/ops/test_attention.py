@@ -48,6 +48,23 @@ def test_only_the_last_of_many_keys_is_visible():
     assert_values(ops.attention(*ramp(1, 300), mask=torch.arange(300, device=DEVICE) == 299), 300)
 
 
+def test_the_empty_blocks_of_a_mask_are_not_read():
+    q, k, v = randn(1, 2, 70, 16, grad=True), randn(1, 1, 384, 16), randn(1, 1, 384, 16)
+    k[:, :, 128:256] = v[:, :, 128:256] = torch.nan
+    kept = v[0, 0, :, 0].isfinite()
+    for queries in (q, q[:, :, :2]):
+        outs = ops.attention(queries, k, v, mask=kept), ops.attention(queries, k[:, :, kept], v[:, :, kept])
+        torch.testing.assert_close(*((out, *torch.autograd.grad(out.sum(), q)) for out in outs))
+
+
+def test_a_deterministic_gradient_of_a_bias_on_keys(request):
+    request.addfinalizer(lambda: torch.use_deterministic_algorithms(False))
+    torch.use_deterministic_algorithms(True)
+    bias = zeros(3, grad=True)
+    ops.attention(*ramp(70, 3, batch=2), bias=bias).sum().backward()
+    assert_values(bias.grad / 70, [-10.667, 0, 10.667], atol=1e-3)
+
+
 def test_fp16_scores_do_not_overflow():
     q, v = zeros(1, 1, 4, 64, dtype=torch.float16) + 200, ramp(4, 4)[2].detach().half()
     assert_values(ops.attention(q, q, v), 2.5)

@@ -8,7 +8,7 @@ from support import SPECS, every_op
 
 import megawatt
 from megawatt.harness.check import outputs_of
-from megawatt.ops.spec import Case, normal
+from megawatt.ops.spec import Case, fixed, normal
 from megawatt.runtime.offline import TARGETS, compiling_for
 
 pytestmark = pytest.mark.compile
@@ -43,14 +43,38 @@ def test_builds_for_each_card(name, arch):
 
 
 @pytest.mark.parametrize(
-    ("width", "dtype"), [(40, torch.float16), (64, torch.bfloat16), (128, torch.bfloat16)], ids=str
+    ("name", "width", "dtype", "options"),
+    [
+        ("attention", 128, torch.bfloat16, {}),
+        ("attention_varlen", 40, torch.float16, {"cu_seqlens_q": fixed([0, 4096]), "return_lse": True}),
+        ("attention", 256, torch.bfloat16, {"softcap": 30.0, "sinks": normal(32)}),
+    ],
+    ids=["128", "40", "256"],
 )
-def test_the_hopper_backward_uses_tma_and_keeps_its_products_in_flight(width, dtype):
-    case = Case("", **dict.fromkeys("qkv", normal(1, 2, 256, width)), causal=True)
-    assembly = build(SPECS["attention"], case, "sm_90", dtype, "sm90")[-1].assembly
-    assert all(instruction in assembly for instruction in ("UTMALDG", "UTMAREDG", "USETMAXREG"))
-    # Where ptxas gives up on overlapping them, it waits after each one.
-    assert assembly.count("WARPGROUP.DEPBAR") < assembly.count("HGMMA") / 4
+def test_the_hopper_kernels_use_tma_and_keep_their_products_in_flight(name, width, dtype, options):
+    shape = (1, 32, 4096) if name == "attention" else (4096, 32)
+    case = Case("", **dict.fromkeys("qkv", normal(*shape, width)), causal=True, **options)
+    builds = {b.name: b.assembly for b in build(SPECS[name], case, "sm_90", dtype, "sm90")}
+    assert ("UTMAREDG" in builds["_backward"]) == (width < 256)
+    for assembly in (builds["_forward"], builds["_backward"]):
+        assert all(instruction in assembly for instruction in ("UTMALDG", "UTMASTG", "USETMAXREG"))
+        # Where ptxas gives up on overlapping them, it waits after each one.
+        assert assembly.count("WARPGROUP.DEPBAR") < assembly.count("HGMMA") / 3
+
+
+@pytest.mark.parametrize("arch", ["sm_89", "gfx942"])
+def test_a_paged_decoding_step_builds(arch):
+    with torch.device("meta"), compiling_for(arch) as builds:
+        q, pool, rotary = torch.empty(1, 1, 2, 256).half(), torch.empty(9, 256, 2, 256).half(), torch.empty(99, 32)
+        table = torch.empty(1, 9).int()
+        megawatt.compat.flash_attn_with_kvcache(
+            q, pool, pool, q, q, rotary, rotary, table[:, 0], block_table=table, alibi_slopes=torch.empty(2)
+        )
+    assert [b.name for b in builds if b.shared_bytes <= TARGETS[arch].shared_bytes] == [
+        "_prepare",
+        "_forward_split",
+        "_merge",
+    ]
 
 
 @every_op

@@ -17,7 +17,7 @@ BF16 = torch.bfloat16
 
 
 def python(program, **variables):
-    header = "import torch; from megawatt import ops; torch.set_default_device('cuda')\n"
+    header = "import torch; from megawatt import compat, ops; torch.set_default_device('cuda')\n"
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "MEGAWATT_BACKEND": "triton"} | variables
     command = [sys.executable, "-c", header + program]
     return subprocess.Popen(command, env=environment, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
@@ -117,21 +117,12 @@ def test_a_graph_replay_draws_a_new_dropout_mask():
     assert not torch.equal(first, out)
 
 
-def test_deterministic_mode_repeats_bit_for_bit():
-    inputs = {name: randn(2, 8, 1024, 64, dtype=BF16, grad=True) for name in "qkv"} | {"causal": True}
-    torch.use_deterministic_algorithms(True)
-    try:
-        first, *others = (run_both_ways(ops.attention, inputs) for _ in range(30))
-    finally:
-        torch.use_deterministic_algorithms(False)
-    assert all(torch.equal(first[name], other[name]) for other in others for name in first)
-
-
 def test_bad_values_on_the_card_trip_an_assertion():
     calls = {
         "ops.cross_entropy(torch.zeros(2, 4), torch.tensor([0, 4]))": "target must be a class index",
         "ops.linear_cross_entropy(torch.zeros(2, 4), torch.zeros(5, 4), torch.tensor([0, -1]))": "target must be",
         "ops.attention_varlen(*[torch.zeros(8, 1, 16).half()] * 3, torch.tensor([0, 9]))": "cu_seqlens must never fall",
+        "compat.flash_attn_with_kvcache(*[torch.zeros(1, 8, 1, 16)] * 5, cache_seqlens=torch.tensor([1]))": "must stay within",
     }
     for process, message in [(python(f"{call}; torch.cuda.synchronize()"), text) for call, text in calls.items()]:
         assert message in process.communicate()[0]

@@ -1,0 +1,204 @@
+"""Against the formulas that the flash-attn package documents, one sequence at a time, in float64."""
+
+import itertools
+
+import pytest
+import torch
+from support import COMPILER, DEVICE, assert_values, randn, tensor, zeros
+
+import megawatt
+from megawatt import compat
+from megawatt.harness.check import run_both_ways
+
+
+@pytest.fixture(params=["triton", "reference"], autouse=True)
+def backend(request):
+    with megawatt.use_backend(request.param):
+        yield request.param
+
+
+def ints(*values):
+    return tensor(values, torch.int32)
+
+
+def documented(q, k, v, slopes=None, causal=False, window_size=(-1, -1), softcap=0.0, softmax_scale=None):
+    """[S, H, D] each."""
+    group = q.shape[1] // k.shape[1]
+    k, v = k.double().repeat_interleave(group, 1), v.double().repeat_interleave(group, 1)
+    scores = torch.einsum("ihd,jhd->hij", q.double(), k) * (softmax_scale or q.shape[2] ** -0.5)
+    scores = softcap * (scores / softcap).tanh() if softcap else scores
+    ahead = torch.arange(len(k), device=DEVICE) - torch.arange(len(k) - len(q), len(k), device=DEVICE)[:, None]
+    scores = scores if slopes is None else scores - slopes[:, None, None] * ahead.abs()
+    left, right = (side if side >= 0 else torch.inf for side in window_size)
+    hidden = (ahead < -left) | (ahead > (0 if causal else right))
+    weights = scores.masked_fill(hidden, -1e30).softmax(-1).masked_fill(hidden, 0)
+    return torch.einsum("hij,jhd->ihd", weights, v).to(q.dtype)
+
+
+def assert_close(found, expected):
+    torch.testing.assert_close(found, expected, atol=3e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("queries", "slopes", "options"),
+    [
+        (70, (2, 4), {"window_size": (40, 9), "softcap": 3.0}),
+        (3, (4,), {"causal": True, "softmax_scale": 0.4}),
+    ],
+)
+def test_dense_with_alibi(queries, slopes, options):
+    inputs = {"q": randn(2, queries, 4, 16, grad=True)} | {name: randn(2, 50, 2, 16, grad=True) for name in "kv"}
+    slopes = randn(*slopes).abs() / 4
+
+    def plain(q, k, v):
+        return torch.stack([documented(*each, **options) for each in zip(q, k, v, slopes.expand(2, 4), strict=True)])
+
+    found = run_both_ways(compat.flash_attn_func, inputs | options | {"alibi_slopes": slopes, "deterministic": True})
+    assert found["output 0"].is_contiguous()
+    assert_close(found, run_both_ways(plain, inputs))
+
+
+@pytest.mark.parametrize("paged", [False, True])
+def test_varlen_with_alibi_for_each_sequence(paged):
+    query_offsets, key_offsets, slopes = ints(0, 30, 30, 37), ints(0, 20, 24, 64), randn(3, 2).abs()
+    table = ints([5, 1, -7], [0, 99, 99], [4, 2, 3])
+    keys = (6, 16) if paged else (64,)
+    inputs = {"q": randn(37, 2, 16, grad=True)} | {name: randn(*keys, 1, 16, grad=True) for name in "kv"}
+
+    def ours(q, k, v):
+        return compat.flash_attn_varlen_func(
+            q, k, v, query_offsets, key_offsets, 30, 40, causal=True, alibi_slopes=slopes,
+            block_table=table if paged else None,
+        )  # fmt: skip
+
+    def plain(q, k, v):
+        lengths = key_offsets.diff().tolist()
+        k, v = (
+            [x[row.clamp(0, 5)].flatten(0, 1)[:n] for row, n in zip(table, lengths, strict=True)]
+            if paged
+            else x.split(lengths)
+            for x in (k, v)
+        )
+        parts = zip(q.split(query_offsets.diff().tolist()), k, v, slopes, strict=True)
+        return torch.cat([documented(*each, causal=True) for each in parts])
+
+    assert_close(run_both_ways(ours, inputs), run_both_ways(plain, inputs))
+
+
+def test_the_packed_forms():
+    qkv, offsets = randn(1, 9, 3, 2, 16), ints(0, 9)
+    q, kv = qkv[:, :, 0], qkv[:, :, 1:]
+    expected = documented(*qkv[0].unbind(1), causal=True)
+    assert_close(compat.flash_attn_qkvpacked_func(qkv, 0.0, None, True)[0], expected)
+    assert_close(compat.flash_attn_kvpacked_func(q, kv, causal=True)[0], expected)
+    assert_close(compat.flash_attn_varlen_qkvpacked_func(qkv[0], offsets, 9, causal=True), expected)
+    assert_close(compat.flash_attn_varlen_kvpacked_func(q[0], kv[0], offsets, offsets, 9, 9, causal=True), expected)
+    assert_values(compat.flash_attn_qkvpacked_func(qkv, dropout_p=1.0), 0)
+    with pytest.raises(NotImplementedError, match="return_attn_probs"):
+        compat.flash_attn_qkvpacked_func(qkv, return_attn_probs=True)
+
+
+def rotated(x, angles, interleaved):
+    """[S, H, D] by [S, pairs], as complex numbers."""
+    pairs, x = angles.shape[1], x.clone()
+    real, imaginary = (
+        (slice(0, 2 * pairs, 2), slice(1, 2 * pairs, 2)) if interleaved else (slice(pairs), slice(pairs, 2 * pairs))
+    )
+    turned = torch.complex(x[..., real], x[..., imaginary]) * torch.polar(torch.ones_like(angles), angles)[:, None]
+    x[..., real], x[..., imaginary] = turned.real, turned.imag
+    return x
+
+
+@pytest.mark.parametrize(
+    ("layout", "queries", "interleaved", "options"),
+    [
+        ("rows", 1, True, {"num_splits": 3}),
+        ("rows", 20, False, {"causal": True, "softcap": 2.0}),
+        ("picked rows", 3, False, {}),
+        ("pages", 5, True, {"window_size": (30, 0), "num_splits": 2}),
+    ],
+)
+def test_kvcache_appends_rotates_and_ignores_the_rest(layout, queries, interleaved, options):
+    lengths, starts, new, capacity = [75, 0], [4, 0], 3, 96
+    table = {"rows": ints([0], [1]), "picked rows": ints([2], [0]), "pages": ints([7, 0, 3, 5], [2, -1, -1, -1])}[
+        layout
+    ]
+    size = capacity // table.shape[1]
+    caches = [zeros(8, size, 2, 24) + torch.nan for _ in "kv"]
+
+    def places(sequence, first, end):
+        positions = torch.arange(first, end, device=DEVICE)
+        return table[sequence, positions // size], positions % size
+
+    for cache, sequence in itertools.product(caches, range(2)):
+        cache[places(sequence, starts[sequence], lengths[sequence])] = randn(
+            lengths[sequence] - starts[sequence], 2, 24
+        )
+    q, k, v, angles, slopes = (
+        randn(2, queries, 6, 24),
+        randn(2, new, 2, 24),
+        randn(2, new, 2, 24),
+        randn(99, 8),
+        randn(6).abs(),
+    )
+    k_cache, v_cache = (cache.clone() for cache in caches)
+    picks = {"picked rows": {"cache_batch_idx": table[:, 0]}, "pages": {"block_table": table}}.get(layout, {})
+    out, lse = compat.flash_attn_with_kvcache(
+        q, *caches, k, v, angles.cos(), angles.sin(), ints(*lengths), cache_leftpad=ints(*starts),
+        rotary_interleaved=interleaved, alibi_slopes=slopes, return_softmax_lse=True, **picks, **options,
+    )  # fmt: skip
+
+    options = {name: value for name, value in options.items() if name != "num_splits"}
+    for sequence, length in enumerate(lengths):
+        k_cache[places(sequence, length, length + new)] = rotated(
+            k[sequence], angles[length : length + new], interleaved
+        )
+        v_cache[places(sequence, length, length + new)] = v[sequence]
+        turned = rotated(q[sequence], angles[length : length + (queries if options else 1)], interleaved)
+        held = places(sequence, starts[sequence], length + new)
+        assert_close(out[sequence], documented(turned, k_cache[held], v_cache[held], slopes, **options))
+    torch.testing.assert_close(caches, [k_cache, v_cache], equal_nan=True)
+    assert lse.shape == (2, 6, queries)
+
+
+def test_kvcache_takes_a_plain_length_or_none_and_has_no_backward():
+    q, cache = randn(1, 1, 2, 16, grad=True), randn(1, 9, 1, 16)
+    assert_close(compat.flash_attn_with_kvcache(q, cache, cache)[0], documented(q[0], cache[0], cache[0]))
+    out = compat.flash_attn_with_kvcache(q, cache, cache, cache_seqlens=4)
+    assert_close(out[0], documented(q[0], cache[0, :4], cache[0, :4]))
+    with pytest.raises(RuntimeError, match="has no backward"):
+        out.sum().backward()
+
+
+def test_kvcache_compiles_with_its_writes():
+    q, lengths, caches = randn(2, 1, 2, 16), ints(3, 5), randn(2, 2, 8, 2, 16)
+    compiled = torch.compile(compat.flash_attn_with_kvcache, fullgraph=True, backend=COMPILER)
+    results = []
+    for function in (compat.flash_attn_with_kvcache, compiled):
+        k_cache, v_cache = (cache.clone() for cache in caches)
+        results.append([function(q, k_cache, v_cache, q, q, cache_seqlens=lengths), k_cache, v_cache])
+    assert_close(*results)
+
+
+on_the_host = pytest.mark.skipif(DEVICE != "cpu", reason="values on a GPU are not read by the host")
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"cache_seqlens": None}, "cache_seqlens must say where"),
+        ({"cache_seqlens": 8}, "must stay within the cache"),
+        pytest.param({"cache_seqlens": ints(0, 8)}, "must stay within the cache", marks=on_the_host),
+        pytest.param({"cache_batch_idx": ints(0, 2)}, "must stay within the cache", marks=on_the_host),
+        ({"cache_batch_idx": ints(0, 1), "block_table": ints([0], [1])}, "give one of them"),
+        ({"k": zeros(2, 1, 1, 16)}, r"k must have shape \[2, new tokens, 2, 16\], got \[2, 1, 1, 16\]"),
+        ({"rotary_cos": zeros(8, 9)}, "rotary_cos must have shape"),
+        ({"alibi_slopes": zeros(3)}, "alibi_slopes must have shape"),
+        ({"window_size": 4}, "window_size must be"),
+    ],
+)
+def test_a_bad_argument_is_named_and_the_cache_is_kept(change, message):
+    q, cache = randn(2, 1, 2, 16), zeros(2, 8, 2, 16)
+    with pytest.raises(ValueError, match=message):
+        compat.flash_attn_with_kvcache(q, cache, cache, **{"k": q, "v": q, "cache_seqlens": 0} | change)
+    assert_values(cache, 0, atol=0)

@@ -1,0 +1,40 @@
+import json
+import warnings
+
+import pytest
+import torch
+
+from megawatt.cli import main
+from megawatt.harness.tune import Search
+from megawatt.ops.spec import all_specs
+from megawatt.runtime import tuning
+from megawatt.runtime.device import card_of
+from megawatt.runtime.offline import TARGETS
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
+def test_says_that_it_needs_a_gpu(capsys):
+    assert main(["tune"]) == 2
+    assert "needs a CUDA GPU" in capsys.readouterr().err
+
+
+@pytest.mark.compile
+def test_the_shipped_table_answers_each_choice_with_a_candidate():
+    card = TARGETS["sm_90"]
+    choices = Search(card, list(all_specs())).choices
+    assert set(json.loads((tuning._SHIPPED / "sm_90.json").read_text())["entries"]) == set(choices)
+    with warnings.catch_warnings(action="error"):
+        for key, choice in choices.items():
+            tuning.tuned(card, key, choice.candidates)
+
+
+@pytest.mark.gpu
+def test_a_search_finds_a_candidate_that_is_then_used():
+    card, key = card_of(torch.empty(0, device="cuda")), "attention/forward/64/mask"
+    search = Search(card, ["attention"])
+    candidates, uses = search.choices[key]
+    search.choices[key] = search.choices[key]._replace(candidates=candidates[1:3], uses=uses[:1])
+    verdict = search.decide(key)
+    tuning.store(card, {key: verdict.best})
+    assert (verdict.timed, verdict.gain >= 1) == (2, True)
+    assert tuning.tuned(card, key, candidates) == verdict.best

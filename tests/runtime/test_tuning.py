@@ -1,0 +1,64 @@
+import json
+from typing import NamedTuple
+
+import pytest
+
+from megawatt.runtime import tuning
+from megawatt.runtime.device import Card
+
+
+class Config(NamedTuple):
+    rows: int
+    stages: int = 2
+
+
+CARD, CANDIDATES = Card("sm_86", 84, 101_376, "Some Card / 24GB"), (Config(16), Config(32), Config(64, 3))
+# As the first release wrote it.
+VERSION_1 = '{"version": 1, "arch": "sm_86", "card": "Some Card / 24GB", "entries": {"key": {"rows": 64, "stages": 3}}}'
+
+
+@pytest.fixture
+def path():
+    path = tuning.table_path(CARD)
+    path.parent.mkdir(parents=True)
+    return path
+
+
+def test_a_stored_choice_is_taken_and_others_are_kept():
+    assert tuning.tuned(CARD, "key", CANDIDATES) == Config(16)
+    tuning.store(CARD, {"key": Config(32), "other": Config(32)})
+    tuning.store(CARD, {"other": Config(64, 3)})
+    assert [tuning.tuned(CARD, key, CANDIDATES) for key in ("key", "other", "new")] == [*CANDIDATES[1:], Config(16)]
+    assert tuning.tuned(CARD._replace(name="Another Card"), "key", CANDIDATES) == Config(16)
+
+
+def test_version_1_opens(path):
+    path.write_text(VERSION_1)
+    assert tuning.tuned(CARD, "key", CANDIDATES) == Config(64, 3)
+
+
+@pytest.mark.parametrize(
+    ("content", "why"),
+    [
+        (VERSION_1[:-9], "cannot be read"),
+        ("\udcff", "cannot be read"),
+        ("[]", "not a tuning table"),
+        (VERSION_1.replace('"version": 1', '"version": 2'), "format version 2"),
+        (VERSION_1.replace("Some", "Other"), "another card"),
+        (VERSION_1.replace('{"rows": 64, "stages": 3}', "7"), "entries are damaged"),
+        (VERSION_1.replace("64", "63"), "not a configuration of that kernel"),
+        (VERSION_1.replace("rows", "cols"), "not a configuration of that kernel"),
+    ],
+)
+def test_a_damaged_or_foreign_table_is_ignored_with_one_warning(path, content, why):
+    path.write_text(content, errors="surrogateescape")
+    with pytest.warns(UserWarning, match=why) as caught:
+        assert [tuning.tuned(CARD, "key", CANDIDATES) for _ in range(2)] == [Config(16)] * 2
+    assert len(caught) == 1
+
+
+def test_a_table_that_cannot_be_read_is_set_aside_and_not_lost(path):
+    path.write_text('{"version": 2}')
+    tuning.store(CARD, {"key": Config(32)})
+    assert json.loads(path.read_text())["entries"] == {"key": {"rows": 32, "stages": 2}}
+    assert [aside.read_text() for aside in path.parent.glob("*.ignored")] == ['{"version": 2}']
