@@ -122,7 +122,9 @@ def test_bad_values_on_the_card_trip_an_assertion():
         "ops.cross_entropy(torch.zeros(2, 4), torch.tensor([0, 4]))": "target must be a class index",
         "ops.linear_cross_entropy(torch.zeros(2, 4), torch.zeros(5, 4), torch.tensor([0, -1]))": "target must be",
         "ops.attention_varlen(*[torch.zeros(8, 1, 16).half()] * 3, torch.tensor([0, 9]))": "cu_seqlens must never fall",
-        "compat.flash_attn_with_kvcache(*[torch.zeros(1, 8, 1, 16)] * 5, cache_seqlens=torch.tensor([1]))": "must stay within",
+        "compat.flash_attn_with_kvcache(*[torch.zeros(1, 8, 1, 16)] * 5, cache_seqlens=torch.tensor([1]))": (
+            "must stay within"
+        ),
     }
     for process, message in [(python(f"{call}; torch.cuda.synchronize()"), text) for call, text in calls.items()]:
         assert message in process.communicate()[0]

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from megawatt.ops.validate import check_number, check_tensor
+from megawatt.ops.validate import INDEX_DTYPES, check_number, check_tensor
 
 
 def shared_options(softmax_scale: Any, causal: Any, window_size: Any, softcap: Any) -> dict[str, Any]:
@@ -26,6 +26,12 @@ def check_axes(name: str, x: Any, axes: Sequence[str | int]) -> None:
         size != axis for size, axis in zip(x.shape, axes, strict=True) if not isinstance(axis, str)
     ):
         raise ValueError(f"{name} must have shape [{', '.join(map(str, axes))}], got {list(x.shape)}")
+
+
+def check_table(table: Any, beside: Tensor, batch: int) -> None:
+    check_tensor("block_table", table, beside=beside, dtypes=INDEX_DTYPES)
+    if table.ndim != 2 or len(table) != batch:
+        raise ValueError(f"block_table must have shape [{batch}, pages of a sequence], got {list(table.shape)}")
 
 
 def check_slopes(slopes: Any, q: Tensor, batch: int) -> Tensor:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megawatt.compat.arguments import check_axes, check_slopes, shared_options
+from megawatt.compat.arguments import check_axes, check_slopes, check_table, shared_options
 from megawatt.ops.attention.backends import solve
 from megawatt.ops.attention.op import dense_problem, packed_problem
 from megawatt.ops.validate import INDEX_DTYPES, check_number, check_tensor
@@ -56,7 +56,7 @@ def flash_attn_varlen_func(
     return_attn_probs: bool = False,
     block_table: Tensor | None = None,
 ) -> Tensor:
-    """With `block_table`, k and v are pools of pages, [pages, page size, Hkv, D], and the rows in use are copied out."""
+    """With `block_table`, k and v are pools of pages, [pages, page size, Hkv, D], whose used rows are copied out."""
     options = shared_options(softmax_scale, causal, window_size, softcap)
     options |= _training_options(dropout_p, deterministic, return_attn_probs)
     if block_table is not None:
@@ -121,8 +121,7 @@ def _packed_from_pages(k: Tensor, v: Tensor, table: Tensor, offsets: Tensor, lon
     check_axes("k", k, ("pages", "page size", "heads", "D"))
     check_axes("v", v, (*k.shape[:3], "D"))
     check_tensor("cu_seqlens_k", offsets, beside=k, dtypes=INDEX_DTYPES, min_dims=1)
-    check_tensor("block_table", table, beside=k, dtypes=INDEX_DTYPES, min_dims=2)
-    check_tensor("block_table", table, shape=(len(offsets) - 1, table.shape[1]))
+    check_table(table, k, len(offsets) - 1)
     size = k.shape[1]
     index, sequence = _sequence_of_each(len(table) * min(int(longest), table.shape[1] * size), offsets)
     used = (index >= offsets[0]) & (index < offsets[-1])

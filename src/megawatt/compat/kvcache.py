@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from megawatt.compat.arguments import check_axes, check_slopes, shared_options
+from megawatt.compat.arguments import check_axes, check_slopes, check_table, shared_options
 from megawatt.ops.attention.cache import OUT_OF_RANGE, Cache, Fresh, attend
 from megawatt.ops.validate import INDEX_DTYPES, check_number, check_tensor
 
@@ -30,7 +30,7 @@ def flash_attn_with_kvcache(
     num_splits: int = 0,
     return_softmax_lse: bool = False,
 ) -> Any:
-    """Writes k and v into the caches at `cache_seqlens`, which it leaves as they are, and attends to all that they hold.
+    """Writes k and v into the caches at `cache_seqlens`, which stay as they are, and attends to all that they hold.
 
     q is [B, Sq, H, D]. The caches are [B, capacity, Hkv, D], or with `block_table` [pages, page size, Hkv, D], for
     any page size. The rotary tables are [positions, rotated dimensions / 2]. There is no backward.
@@ -69,8 +69,7 @@ def _check_cache(q: Tensor, k: Tensor, v: Tensor, lengths: Any, rows: Any, start
     if table is not None:
         if rows is not None:
             raise ValueError("cache_batch_idx and block_table both pick the rows of the cache; give one of them")
-        check_tensor("block_table", table, beside=q, dtypes=INDEX_DTYPES, min_dims=2)
-        check_tensor("block_table", table, shape=(batch, table.shape[1]))
+        check_table(table, q, batch)
     elif rows is not None:
         table = rows[:, None]  # a row of the cache is one long page
     elif len(k) < batch:

@@ -61,7 +61,7 @@ def attend(
         out, lse = solve(problem)
         out = out.transpose(1, 2).contiguous()
     if needs_gradient(*tensors) and not torch.compiler.is_compiling():
-        out = _NoBackward.apply(out, *(x for x in tensors if x.requires_grad))
+        out = _NoBackward.apply(out, *(x for x in tensors if x.requires_grad))  # type: ignore[no-untyped-call]
     return out, lse
 
 

@@ -1,4 +1,4 @@
-"""FlashAttention in Gluon, for Hopper. It leaves the same statistics as the portable kernels, and so mixes with them."""
+"""FlashAttention in Gluon, for Hopper. It leaves the statistics of the portable kernels, and so mixes with them."""
 
 from typing import Any
 

@@ -233,8 +233,9 @@ def _differentiate(outputs, exchange, rings, sight, members, scale, softcap, ROL
 
 @gluon.jit(do_not_specialize=["matrices", "section", "members", *SIZES])
 def _backward(
-    counter_ptr, statistics_ptr, delta_ptr, dq_desc, dk_desc, dv_desc, dout_desc, q_desc, k_desc, v_desc, scale, softcap,
-    matrices, section, members, spans_ptr, heads, group, stride_spans, queries, keys, behind, ahead, STAGES: gl.constexpr,
+    counter_ptr, statistics_ptr, delta_ptr, dq_desc, dk_desc, dv_desc, dout_desc, q_desc, k_desc, v_desc,
+    scale, softcap, matrices, section, members, spans_ptr, heads, group, stride_spans, queries, keys, behind, ahead,
+    STAGES: gl.constexpr,
 ):  # fmt: skip
     """A tile is a block of keys, which stays in shared memory, and a team of `members` query heads.
 
@@ -253,10 +254,11 @@ def _backward(
         ring_of(buffers(k_desc, 2), 1, 1, 2 + THIRD),
         ring_of((buffers(q_desc, STAGES), buffers(dout_desc, STAGES)) + per_query_smem, STAGES, 2, 2),  # noqa: RUF005
     )
-    exchange = ()
     if FUSED:
         dscores_smem = gl.allocate_shared_memory(q_desc.dtype, [2, 128, BLOCK_M], gl.NVMMASharedLayout(128, 16, 2))
         exchange = (ring_of(dscores_smem, 2, 2, 1 if THIRD else 2), dq_desc, buffers(dq_desc, 2))
+    else:
+        exchange = ()  # type: ignore[assignment]
     sources, outputs = (q_desc, dout_desc, statistics_ptr, delta_ptr), (dk_desc, dv_desc, buffers(dk_desc, 2))
     sight = (spans_ptr, stride_spans, keys, queries, 1 - ahead, 1 - behind)
     order, scale = Order(counter_ptr, matrices, section, heads // members), scale.to(gl.float32)
@@ -293,11 +295,13 @@ def backward(call: Backward, delta: Tensor, dq_total: Tensor | None, dk: Tensor,
     matrices, shares = q.shape[0] * q.shape[1] // members, [share_out(x, q.shape[1] // members) for x in (dk, dv)]
     launch(
         _backward, (min(matrices * ceil_div(k.shape[2], block), card_of(q).processors),),
-        q.new_zeros(1, dtype=torch.int32), call.statistics, delta, None if dq_total is None else describe(dq_total, 64, 64),
+        q.new_zeros(1, dtype=torch.int32), call.statistics, delta,
+        None if dq_total is None else describe(dq_total, 64, 64),
         *(describe(share, 64, min(width, 128)) for share in shares),
         describe_clipped(dout, BLOCK_M.value, width), describe_clipped(q, BLOCK_M.value, width),
         describe(k, block, width), describe(v, block, width), options.scale, options.softcap,
-        matrices, SECTION or configs.section(operands, q.shape[1] // members), members, *sizes(operands, options, transposed(operands.spans, k.shape[2])),
+        matrices, SECTION or configs.section(operands, q.shape[1] // members), members,
+        *sizes(operands, options, transposed(operands.spans, k.shape[2])),
         STAGES=4 if width == 64 else 2 if fused or width == 256 else 3,
         num_warps=4, maxnreg=128 if fused and width == 64 else 168,
     )  # fmt: skip
