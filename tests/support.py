@@ -1,5 +1,7 @@
 """What tests of ops share."""
 
+import types
+
 import pytest
 import torch
 
@@ -22,6 +24,23 @@ def randn(*shape, dtype=torch.float32, grad=False):
 
 def zeros(*shape, dtype=torch.float32, grad=False):
     return torch.zeros(shape, dtype=dtype, device=DEVICE, requires_grad=grad)
+
+
+def fenced(x, at_end):
+    """A copy on the GPU at the start or the end of its own mapping, with no memory on either side."""
+    from cuda.bindings import driver
+
+    page, size = 2 << 20, x.numel() * x.itemsize
+    mapped, kind, access = -(-size // page) * page, driver.CUmemAllocationProp(), driver.CUmemAccessDesc()
+    kind.type = driver.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+    kind.location.type = access.location.type = driver.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+    access.flags = driver.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
+    start = int(driver.cuMemAddressReserve(mapped + 2 * page, page, 0, 0)[1]) + page
+    assert not driver.cuMemMap(start, mapped, 0, driver.cuMemCreate(mapped, kind, 0)[1], 0)[0]
+    assert not driver.cuMemSetAccess(start, mapped, [access], 1)[0]
+    interface = {"shape": (size,), "typestr": "|u1", "data": (start + at_end * (mapped - size), False), "version": 3}
+    raw = torch.as_tensor(types.SimpleNamespace(__cuda_array_interface__=interface), device="cuda")
+    return raw.view(x.dtype).view(x.shape).copy_(x.detach()).detach().requires_grad_(x.requires_grad)
 
 
 def assert_values(found, expected, atol=1e-4):

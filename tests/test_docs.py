@@ -20,5 +20,8 @@ def test_generated_parts_are_current_and_links_lead_somewhere(page):
 def test_every_public_name_is_documented():
     text = (ROOT / "docs" / "api.md").read_text(encoding="utf-8")
     assert [
-        name for module in (megawatt, megawatt.ops, megawatt.nn) for name in module.__all__ if name not in text
+        name
+        for module in (megawatt, megawatt.ops, megawatt.nn, megawatt.compat)
+        for name in module.__all__
+        if name not in text
     ] == []

@@ -1,6 +1,7 @@
 """Rewrites the generated parts of the docs, from the committed benchmark results and the ops' specs."""
 
 import inspect
+import itertools
 import re
 import statistics
 from collections.abc import Iterable, Sequence
@@ -13,6 +14,7 @@ from megawatt.ops.spec import all_specs
 
 ROOT = Path(__file__).resolve().parent.parent
 RESULTS = Results.load(ROOT / "benchmarks" / "h200.json")
+DENSE_SHAPES = 6  # the first of attention's benchmarks
 
 
 def grid(columns: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
@@ -87,12 +89,12 @@ def op_tables() -> str:
 
 def attention_means() -> str:
     def mean(backend: str, peer: str, mode: str) -> str:
-        tables = [t for t in RESULTS.tables if t.name == "attention" and t.mode == mode and named(t, peer)]
+        tables = [t for t in RESULTS.tables if t.name == "attention" and t.mode == mode][:DENSE_SHAPES]
         ratios = [named(table, peer).ms / named(table, f"megawatt, {backend}").ms for table in tables]
         return f"{statistics.geometric_mean(ratios):.2f}×"
 
     peers = ("FlashAttention-2", "cuDNN")
-    ways = (("triton", "forward"), ("triton", "forward + backward"), ("sm90", "forward + backward"))
+    ways = itertools.product(("sm90", "triton"), ("forward", "forward + backward"))
     return grid(
         ["backend", "", *peers], ([backend, mode, *(mean(backend, p, mode) for p in peers)] for backend, mode in ways)
     )

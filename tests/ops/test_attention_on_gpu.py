@@ -7,7 +7,7 @@ import sys
 
 import pytest
 import torch
-from support import SPECS, assert_accurate, assert_values, randn, tensor
+from support import SPECS, assert_accurate, assert_values, fenced, randn, tensor
 
 import megawatt
 from megawatt import compat, ops
@@ -50,6 +50,17 @@ def test_each_hopper_configuration(backend, width, index):
     assert next(iter(choices)) in trial.asked
 
 
+@pytest.mark.parametrize("backend", ["sm90"], indirect=True)
+@pytest.mark.parametrize("width", [64, 128, 256])
+def test_the_hopper_kernels_drop_what_the_portable_ones_do(backend, width):
+    inputs, results = heads(2, 4, 2, 333, width) | {"causal": True, "dropout": 0.3}, []
+    for name in (backend, "triton"):
+        torch.manual_seed(1)
+        with megawatt.use_backend(name):
+            results.append(run_both_ways(ops.attention, inputs))
+    assert all((results[0][name] - value).norm() < 0.01 * value.norm() for name, value in results[1].items())
+
+
 @pytest.mark.parametrize("dtype", [BF16, torch.float16], ids=str)
 def test_scores_that_keep_growing(backend, dtype):
     inputs = heads(1, 2, 2, 1000, 64, dtype)
@@ -70,6 +81,13 @@ def test_spare_rows_may_hold_nan(backend, width):
     for result in (out, *torch.autograd.grad(out, list(inputs.values()), inputs["q"].detach())):
         assert result[used].isfinite().all()
         assert_values(torch.cat((result[: used.start], result[used.stop :])), 0, atol=0)
+
+
+@pytest.mark.parametrize("at_end", [False, True])
+@pytest.mark.parametrize(("queries", "keys"), [(777, 300), (300, 777)])
+def test_touches_no_page_beside_its_inputs(backend, at_end, queries, keys):
+    inputs = heads(2, 6, 2, keys, 96) | {"q": randn(2, 6, queries, 96, dtype=BF16, grad=True)}
+    assert_accurate("attention", {name: fenced(x, at_end) for name, x in inputs.items()} | {"causal": True}, backend)
 
 
 def assert_rows_match_float64(q, k, v, dout, found, rows):

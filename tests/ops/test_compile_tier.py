@@ -9,7 +9,7 @@ from support import SPECS, every_op
 import megawatt
 from megawatt.harness.check import outputs_of
 from megawatt.ops.spec import Case, fixed, normal
-from megawatt.runtime.offline import TARGETS, compiling_for
+from megawatt.runtime.offline import TARGETS, compiling_for, rehearsing_on
 
 pytestmark = pytest.mark.compile
 MATRIX_INSTRUCTION = {"sm_90": "HGMMA", "sm_100": "UTCHMMA", "gfx942": "v_mfma"}
@@ -47,7 +47,7 @@ def test_builds_for_each_card(name, arch):
     [
         ("attention", 128, torch.bfloat16, {}),
         ("attention_varlen", 40, torch.float16, {"cu_seqlens_q": fixed([0, 4096]), "return_lse": True}),
-        ("attention", 256, torch.bfloat16, {"softcap": 30.0, "sinks": normal(32)}),
+        ("attention", 256, torch.bfloat16, {"softcap": 30.0, "sinks": normal(32), "dropout": 0.1}),
     ],
     ids=["128", "40", "256"],
 )
@@ -60,6 +60,19 @@ def test_the_hopper_kernels_use_tma_and_keep_their_products_in_flight(name, widt
         assert all(instruction in assembly for instruction in ("UTMALDG", "UTMASTG", "USETMAXREG"))
         # Where ptxas gives up on overlapping them, it waits after each one.
         assert assembly.count("WARPGROUP.DEPBAR") < assembly.count("HGMMA") / 3
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("offsets", [{}, {"cu_seqlens_q": fixed([0, 4096])}], ids=["dense", "packed"])
+def test_the_hopper_backward_does_not_overwrite_the_keys_in_its_registers(dtype, offsets):
+    inputs = Case("", **dict.fromkeys("qkv", normal(4096, 32, 64)), **offsets).inputs(dtype, "meta")
+    with rehearsing_on(TARGETS["sm_90"]), megawatt.use_backend("sm90"):
+        out = SPECS["attention_varlen" if offsets else "attention"].op(**inputs)
+    with compiling_for("sm_90") as builds:
+        out.backward(torch.empty_like(out))
+    operands = re.findall(r"HGMMA\S* R\d+, (R\d+), gdesc", builds[-1].assembly)
+    # In each of two warpgroups, four registers' worth of k, v, the weights and the dscores.
+    assert [len(operands), len(set(operands[:16])), len(set(operands[16:]))] == [32, 16, 16]
 
 
 @pytest.mark.parametrize("arch", ["sm_89", "gfx942"])
@@ -104,5 +117,5 @@ def test_a_new_length_compiles_nothing_new(name):
         }
         return Case("", **arguments[name])
 
-    first, *others = ({b.kernel.hash for b in build(SPECS[name], case(length), "sm_90")} for length in range(100, 165))
+    first, *others = ({b.code for b in build(SPECS[name], case(length), "sm_90")} for length in range(100, 165))
     assert set().union(*others) == first

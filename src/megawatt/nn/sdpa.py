@@ -6,6 +6,7 @@ from torch import Tensor
 from megawatt.ops.attention.backends import WIDEST_HEAD
 from megawatt.ops.precision import product_dtype
 from megawatt.runtime.backends import forced_backend, why_no_kernel
+from megawatt.runtime.device import is_hopper
 
 
 def why_sdpa_is_better(x: Tensor, head_size: int, *, has_spans: bool = False) -> str | None:
@@ -14,7 +15,7 @@ def why_sdpa_is_better(x: Tensor, head_size: int, *, has_spans: bool = False) ->
         return None
     if head_size > WIDEST_HEAD:
         return f"its heads are wider than {WIDEST_HEAD}"
-    if not has_spans and x.is_cuda and product_dtype(x) == torch.float32:
+    if not has_spans and x.is_cuda and product_dtype(x) == torch.float32 and not (is_hopper(x) and head_size <= 64):
         return "PyTorch's own kernel is faster in fp32"
     return why_no_kernel(x)
 
@@ -24,4 +25,5 @@ def causal_from_top_left(q: Tensor, k: Tensor) -> tuple[Tensor | None, bool]:
     if q.shape[-2] == k.shape[-2]:
         return None, True
     ends = torch.arange(1, q.shape[-2] + 1, device=q.device, dtype=torch.int32).clamp(max=k.shape[-2])
-    return torch.stack((torch.zeros_like(ends), ends))[None], False
+    # Zeros, then the ends. Inductor fails on a stack of them in torch 2.11.
+    return torch.arange(2, device=q.device, dtype=torch.int32).view(1, 2, 1) * ends, False

@@ -18,6 +18,11 @@ class Card(NamedTuple):
     shared_bytes: int  # per block
     name: str = ""  # of a card that is really there
 
+    @property
+    def capability(self) -> int:
+        """90 for sm_90, and 0 for what is not NVIDIA's."""
+        return int(self.arch[3:]) if self.arch.startswith("sm_") else 0
+
 
 # Few processors, so that a small test still makes a persistent kernel loop.
 INTERPRETER = Card("interpreter", 2, 232_448)
@@ -66,8 +71,13 @@ def is_hopper(tensor: torch.Tensor) -> bool:
     return tensor.is_cuda and not interpreting() and _arch(tensor.get_device()) == "sm_90"
 
 
-def tf32_allowed() -> bool:
-    return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
+def product_precision(dtype: torch.dtype) -> str | None:
+    """For `tl.dot`. Three bfloat16 parts hold all of an fp32 number, and six products of them beat one without tensor
+    cores in both time and accuracy.
+    """
+    if dtype != torch.float32 or torch.backends.cuda.matmul.fp32_precision == "tf32":
+        return None
+    return "ieee" if interpreting() else "bf16x6"
 
 
 @functools.cache

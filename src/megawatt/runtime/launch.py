@@ -15,6 +15,7 @@ class _Mode(threading.local):
 
 
 _mode = _Mode()
+_OPTIONS = {"warmup": False, "enable_fp_fusion": True}  # Triton 3.10 stops fusing multiplies and adds unless asked
 
 
 def launch(kernel: Any, grid: tuple[int, ...], /, *args: Any, **constants: Any) -> None:
@@ -30,9 +31,9 @@ def launch(kernel: Any, grid: tuple[int, ...], /, *args: Any, **constants: Any) 
         interpret(kernel, grid, *args, **constants)
     elif first.is_cuda and first.get_device() != torch.cuda.current_device():
         with torch.cuda.device(first.device):
-            kernel.run(*args, grid=grid, warmup=False, **constants)
+            kernel.run(*args, grid=grid, **_OPTIONS, **constants)
     else:
-        kernel.run(*args, grid=grid, warmup=False, **constants)
+        kernel.run(*args, grid=grid, **_OPTIONS, **constants)
 
 
 def _hash_helpers_first(kernel: Any) -> str:

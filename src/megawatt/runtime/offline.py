@@ -14,6 +14,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
+from megawatt.runtime.cuda import CudaKernel
 from megawatt.runtime.device import Card, interpreting, standing_in
 
 TARGETS = {
@@ -31,21 +32,19 @@ TARGETS = {
 
 @dataclass
 class Build:
-    """One compiled kernel."""
+    """One compiled kernel, of Triton or of CUDA C++."""
 
     kernel: Any
+    shared_bytes: int
+    code: bytes | str  # a cubin, or AMD's assembly
 
     @property
     def name(self) -> str:
         return str(self.kernel.name)
 
-    @property
-    def shared_bytes(self) -> int:
-        return int(self.kernel.metadata.shared)
-
     @cached_property
     def assembly(self) -> str:
-        return str(self.kernel.asm["amdgcn"]) if "amdgcn" in self.kernel.asm else self._dump("-sass")
+        return self.code if isinstance(self.code, str) else _dump(self.code, "-sass")
 
     @property
     def registers(self) -> int:
@@ -56,14 +55,16 @@ class Build:
         return self._resource("STACK", "private_segment_fixed_size")
 
     def _resource(self, nvidia: str, amd: str) -> int:
-        text = self.assembly if "amdgcn" in self.kernel.asm else self._dump("-res-usage")
+        text = self.code if isinstance(self.code, str) else _dump(self.code, "-res-usage")
         return int(re.findall(rf"(?:{nvidia}|\.{amd}):\s*(\d+)", text)[0])
 
-    def _dump(self, flag: str) -> str:
-        with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-            file.write(self.kernel.asm["cubin"])
-            file.flush()
-            return subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, flag, file.name], text=True)
+
+def _dump(cubin: bytes, flag: str) -> str:
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(cubin)
+        file.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, flag, file.name]
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout
 
 
 class _AbsentDriver:
@@ -85,7 +86,7 @@ class _AbsentDriver:
 @contextlib.contextmanager
 def rehearsing_on(card: Card) -> Iterator[None]:
     """Launchers make their choices for `card`, and nothing is compiled. Meta tensors will do."""
-    with standing_in(card), mock.patch.object(JITFunction, "run"):
+    with standing_in(card), mock.patch.object(JITFunction, "run"), mock.patch.object(CudaKernel, "run"):
         yield
 
 
@@ -99,11 +100,16 @@ def compiling_for(target: str | Card) -> Iterator[list[Build]]:
     stock_run = JITFunction.run
 
     def compile_only(function: Any, *args: Any, **kwargs: Any) -> None:
-        builds.append(Build(stock_run(function, *args, **kwargs | {"warmup": True})))
+        kernel = stock_run(function, *args, **kwargs | {"warmup": True})
+        builds.append(Build(kernel, kernel.metadata.shared, kernel.asm.get("amdgcn") or kernel.asm["cubin"]))
+
+    def compile_cuda_only(kernel: CudaKernel, *_: Any) -> None:
+        builds.append(Build(kernel, kernel.shared_bytes, kernel.cubin))
 
     with (
         standing_in(card),
         mock.patch.object(triton.runtime.driver, "_active", _AbsentDriver(card.arch)),
         mock.patch.object(JITFunction, "run", compile_only),
+        mock.patch.object(CudaKernel, "run", compile_cuda_only),
     ):
         yield builds

@@ -11,6 +11,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
+from megawatt.runtime.cache import cache_folder, write_whole
 from megawatt.runtime.device import Card
 
 FORMAT_VERSION = 1
@@ -52,17 +53,12 @@ def tuned(card: Card, key: str, candidates: Sequence[Config]) -> Config:
 
 
 def table_path(card: Card) -> Path:
-    folder = os.environ.get("MEGAWATT_CACHE_DIR")
-    cache = (
-        Path(folder) if folder else Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "megawatt")
-    )
-    return cache / "tuning" / f"{re.sub('[^a-z0-9]+', '-', card.name.lower()).strip('-')}.json"
+    return cache_folder() / "tuning" / f"{re.sub('[^a-z0-9]+', '-', card.name.lower()).strip('-')}.json"
 
 
 def store(card: Card, choices: Mapping[str, Any]) -> Path:
     """Adds to the user's table. A file that cannot be read is set aside, since a later release may have written it."""
     path = table_path(card)
-    path.parent.mkdir(parents=True, exist_ok=True)
     try:
         entries = _read(path, card.arch, card.name)
     except ValueError:
@@ -73,10 +69,7 @@ def store(card: Card, choices: Mapping[str, Any]) -> Path:
     entries |= {key: config._asdict() for key, config in choices.items()}
     lines = ",\n".join(f"  {json.dumps(key)}: {json.dumps(entry)}" for key, entry in sorted(entries.items()))
     header = json.dumps({"version": FORMAT_VERSION, "arch": card.arch, "card": card.name})[:-1]
-    # Another process never sees half of it.
-    draft = path.with_suffix(f".{os.getpid()}.part")
-    draft.write_text(f'{header}, "entries": {{\n{lines}\n}}}}\n', encoding="utf-8")
-    draft.replace(path)
+    write_whole(path, f'{header}, "entries": {{\n{lines}\n}}}}\n'.encode())
     forget()
     return path
 

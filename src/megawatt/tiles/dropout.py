@@ -16,11 +16,12 @@ def _scramble(bits):
 def dropout_factor(seed, matrix, rows, cols, rate):
     """0 with probability `rate`, else 1 / (1 - rate), for each element of the `matrix`-th matrix.
 
-    `seed` is an int64; `rows` and `cols` broadcast against each other.
+    `seed` is an int64; `rows` and `cols` broadcast against each other. Each row and each column draws an odd key,
+    and an element is the product of its two, whose high bits are uniform and independent in pairs.
     """
     matrix_key = _scramble(seed.to(tl.uint32) + tl.cast(matrix, tl.uint32))
-    row_keys = _scramble(matrix_key + rows.to(tl.uint32) * 0x9E3779B1) ^ (seed >> 32).to(tl.uint32)
-    bits = _scramble(row_keys + cols.to(tl.uint32) * 0x27D4EB2F)
+    row_keys = _scramble(matrix_key + rows.to(tl.uint32) * 0x9E3779B1) | 1
+    col_keys = _scramble((seed >> 32).to(tl.uint32) + cols.to(tl.uint32) * 0x27D4EB2F) | 1
     rate = tl.cast(rate, tl.float32)
-    threshold = (rate * 16777216.0).to(tl.uint32)
-    return tl.where((bits >> 8) >= threshold, 1.0 / (1.0 - rate), 0.0)
+    threshold = tl.minimum(rate * 4294967296.0, 4294967040.0).to(tl.uint32)
+    return tl.where(row_keys * col_keys >= threshold, tl.where(rate < 1.0, 1.0 / (1.0 - rate), 0.0), 0.0)

@@ -59,13 +59,13 @@ def _why_no_kernel(problem: Problem) -> str | None:
 
 
 def _why_no_hopper(problem: Problem) -> str | None:
-    q, k, v, options = problem[:4]
+    q, k, v = problem[:3]
     if not is_hopper(q) or q.dtype not in (torch.bfloat16, torch.float16):
         return "it takes bfloat16 and float16 on a Hopper card"
     if any(x.shape[3] % 8 or not 32 < x.shape[3] <= 256 for x in (q, v)):
         return "it takes head sizes that are multiples of 8, from 40 to 256"
-    if any(x is not None for x in (problem.bias, problem.mask, problem.slopes, problem.pages)) or options.dropout:
-        return "it takes no bias, mask, ALiBi, pages or dropout"
+    if any(x is not None for x in (problem.bias, problem.mask, problem.slopes, problem.pages)):
+        return "it takes no bias, mask, ALiBi or pages"
     if q.numel() == 0 or k.numel() == 0:
         return "it takes no empty tensor"
     return why_no_kernel(*problem)
@@ -108,10 +108,14 @@ def _why_no_cudnn(problem: Problem) -> str | None:
 
 
 def _why_cudnn_is_slower(problem: Problem) -> str | None:
-    if problem.q.shape[2] % _ROUND_LENGTH or problem.k.shape[2] % _ROUND_LENGTH:
+    """Measured on an H100 and an H200."""
+    q, k = problem[:2]
+    if q.shape[2] % _ROUND_LENGTH or k.shape[2] % _ROUND_LENGTH:
         return "it would compile for this length"
-    if is_hopper(problem.q) and _is_causal(problem) and problem.q.shape[3] <= 64 and needs_gradient(*problem[:3]):
-        return "our backward is faster for narrow causal heads"
+    if not is_hopper(q) or q.numel() * k.shape[2] < 1 << 35:  # under 0.1 ms, where its cheaper call counts for more
+        return None
+    if _is_causal(problem) or (k.shape[2] >= 2048 and (q.shape[3] <= 64 or not needs_gradient(*problem[:3]))):
+        return "our Hopper kernel is faster"
     return None
 
 

@@ -155,8 +155,8 @@ def _split_candidates(card: Card, row_bytes: int, rows: int, kind: str) -> tuple
 
 def hopper_forward(operands: Operands, options: AttentionOptions) -> HopperForward:
     width, kind = _width(operands), _walk_kind(operands, options)
-    # Three warpgroups have neither the registers for a softcap, nor a use where tiles are few.
-    if options.softcap is not None or operands.q.shape[:3].numel() < 2 * 192 * card_of(operands.q).processors:
+    # Three warpgroups have neither the registers for a softcap or dropout, nor a use where tiles are few.
+    if options.softcap or options.dropout or operands.q.shape[:3].numel() < 2 * 192 * card_of(operands.q).processors:
         return _HOPPER_FORWARD[width][0]
     return tuned(card_of(operands.q), f"attention/sm90 forward/{width}/{kind}", _HOPPER_FORWARD[width])
 

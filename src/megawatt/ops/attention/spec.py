@@ -113,6 +113,7 @@ def _exercises() -> Iterator[Exercise]:
         yield Exercise(_case("", 16, 16, 16, 512, width, bias=normal(1, 16, 512, 512)))
         yield Exercise(_case("", 4, 16, 16, 2048, width, mask=uniform(4, 1, 2048, 2048).then(lambda x: x.tril() > 0.5)))
         yield _paged(16, width, queries=1)
+    yield Exercise(_case("", 8, 8, 8, 512, 64, bias=normal(1, 8, 512, 512)), dtype=torch.float32)
     yield Exercise(_sized(1, 1, 1, 4096, 512))
     yield Exercise(_decoding(4, 32, 8, 8192, 128, queries=16))
     yield _paged(4, 128, queries=256)
@@ -138,6 +139,7 @@ _DENSE = Spec(
         _case("head of 72, values of 40", 1, 2, 1, 20, 72, v=normal(1, 1, 20, 40), scale=-0.1),
         _case("token-major", 2, 4, 2, 40, 80, q=_token_major(2, 40, 4, 80), k=_token_major(2, 40, 2, 80), causal=True),
         _case("one query", 2, 4, 2, 1, 96, 130, causal=True),
+        _case("one query, a wide head", 1, 2, 1, 1, 264, 50, window=40),
         _case("sinks and lse", 2, 2, 1, 70, 16, sinks=normal(2), causal=True, return_lse=True),
         _case("bias", 2, 2, 2, 40, 16, 70, bias=normal(1, 2, 40, 70), softcap=4.0),
         _case("bias on keys", 2, 2, 1, 70, 16, bias=normal(2, 1, 1, 70), causal=True),

@@ -1,7 +1,7 @@
 """Tiles between global and shared memory, through the tensor memory accelerator."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from triton._C.libtriton import ir
@@ -16,13 +16,17 @@ from megawatt.tiles.hopper.rings import barrier
 tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 _tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
 
+_FAR = gl.constexpr(1 << 30)
 _DTYPES = {torch.bfloat16: gl.bfloat16, torch.float16: gl.float16, torch.float32: gl.float32}
 
 
 def for_tma(x: torch.Tensor) -> torch.Tensor:
-    """`x`, or a copy if TMA cannot address it."""
-    strides_fit = x.stride(-1) == 1 and all(stride > 0 and stride * x.itemsize % 16 == 0 for stride in _strides(x)[:-1])
-    return x if strides_fit and x.data_ptr() % 16 == 0 else x.new_empty(x.shape).copy_(x)
+    """[B, H, S, D], or a copy if TMA cannot address it."""
+    strides = _strides(x)[:-1]
+    aligned = (
+        x.stride(-1) == 1 and x.data_ptr() % 16 == 0 and all(step and step * x.itemsize % 16 == 0 for step in strides)
+    )
+    return x if aligned and (len(x) == 1 or strides[0] % strides[1] == 0) else x.new_empty(x.shape).copy_(x)
 
 
 def _strides(x: torch.Tensor) -> list[int]:
@@ -36,26 +40,18 @@ def describe(x: torch.Tensor, *tile: int) -> Any:
     return TensorDescriptor(x, x.shape, _strides(x), list(block), _shared_layout(block, x.dtype))
 
 
-class _Address(NamedTuple):
-    """All that a descriptor reads of its tensor."""
+def describe_clipped(x: torch.Tensor, rows: int, cols: int) -> tuple[Any, int]:
+    """For `load_clipped`, whose edge may be any row of [B, H, S, D]; and the number of matrices in a step of B.
 
-    address: int
-    dtype: torch.dtype
-
-    def data_ptr(self) -> int:
-        return self.address
-
-
-def describe_clipped(x: torch.Tensor, rows: int, cols: int) -> Any:
-    """For `load_clipped`, whose edge may be any row of [B, H, S, D].
-
-    The rows become two axes with one stride. The first picks a window of `rows` rows by where it ends, so the base
-    lies one window before the tensor. The second moves within that window, and TMA guards its bound.
+    The rows become two axes with one stride. One moves the window to where it should end. The other is _FAR long, and
+    is read near its end, which TMA guards. A third axis takes those _FAR rows back, by wrapping the address around.
+    Moving the base back instead would fault where nothing is mapped before the tensor.
     """
-    (batch, heads, length, width), (*outer, stride_row, _) = x.shape, _strides(x)
-    base, block = _Address(x.data_ptr() - rows * stride_row * x.itemsize, x.dtype), (1, 1, 1, rows, cols)
-    shape, strides = [batch, heads, length + 1, rows, width], [*outer, stride_row, stride_row, 1]
-    return TensorDescriptor(base, shape, strides, list(block), _shared_layout(block, x.dtype))
+    (batch, heads, length, width), (stride_batch, stride_head, stride_row, _) = x.shape, _strides(x)
+    far, per_batch, block = _FAR.value, stride_batch // stride_head, (1, 1, 1, rows, cols)
+    shape = [far + 1, (batch - 1) * per_batch + heads, length + 1, far, width]
+    strides = [(1 << 64) // far - stride_row, stride_head, stride_row, stride_row, 1]
+    return TensorDescriptor(x, shape, strides, list(block), _shared_layout(block, x.dtype)), per_batch
 
 
 @functools.cache
@@ -74,11 +70,9 @@ def as_matrix(buffer):
 
 
 @gluon.jit
-def load_clipped(desc, batch, head, start, end, ready, buffer):
+def load_clipped(desc, matrix, start, end, ready, buffer):
     """Rows from `end` on arrive as zeros. They may hold NaN, which a weight of zero would not stop."""
-    ROWS: gl.constexpr = desc.block_type.shape[3]
-    stop = gl.minimum(end, start + ROWS)
-    tma_load(desc, [batch, head, stop, start + ROWS - stop, 0], ready, buffer)
+    tma_load(desc, [_FAR, matrix, end, _FAR - end + start, 0], ready, buffer)
 
 
 @builtin

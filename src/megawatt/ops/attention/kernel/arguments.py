@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from megawatt.ops.attention.problem import AttentionOptions, Operands
-from megawatt.runtime.device import tf32_allowed
+from megawatt.runtime.device import product_precision
 from megawatt.runtime.launch import ceil_div
 
 # Every kernel's last run-time arguments. None is specialised on, so that a new length compiles nothing.
@@ -76,5 +76,5 @@ def constants(operands: Operands, *others: Tensor) -> dict[str, Any]:
         "D": int(q.shape[3]),
         "DV": int(v.shape[3]),
         "ALIGN": 1 if any(stride % 8 for stride in strides) else 8,
-        "PRECISION": "ieee" if q.dtype == torch.float32 and not tf32_allowed() else None,
+        "PRECISION": product_precision(q.dtype),
     }

@@ -73,10 +73,4 @@ def scatter(row_ptrs, row_mask, tile, WIDTH: tl.constexpr):
 
 @triton.jit
 def row_products(a, b, PRECISION: tl.constexpr):
-    """a bᵀ. In fp32 a wide head is summed in four parts, since one long chain of additions loses digits."""
-    if PRECISION == "ieee" and a.shape[1] >= 256:
-        PART: tl.constexpr = a.shape[1] // 4
-        a_parts = tl.reshape(a, [a.shape[0], 4, PART]).permute(1, 0, 2)
-        b_parts = tl.reshape(b, [b.shape[0], 4, PART]).permute(1, 2, 0)
-        return tl.sum(tl.dot(a_parts, b_parts, input_precision=PRECISION), 0)
     return tl.dot(a, b.T, input_precision=PRECISION)

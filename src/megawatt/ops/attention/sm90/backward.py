@@ -1,6 +1,7 @@
 """Attention's backward on Hopper, in five products where the portable one takes seven."""
 
 import torch
+import triton
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -22,6 +23,7 @@ from megawatt.ops.attention.sm90.schedule import Order, draw, mailbox, receive
 from megawatt.ops.attention.sm90.softcap import capped
 from megawatt.runtime.device import card_of
 from megawatt.runtime.launch import ceil_div, launch
+from megawatt.tiles.dropout import dropout_factor
 from megawatt.tiles.hopper.rings import FLAT, barrier, mark_empty, mark_ready, ring_of, slot, wait_empty, wait_ready
 from megawatt.tiles.hopper.tma import (
     add_tile,
@@ -37,6 +39,9 @@ from megawatt.tiles.hopper.tma import (
 from megawatt.tiles.hopper.wgmma import accumulator, accumulator_layout, operand_layout, start_product
 
 BLOCK_M = gl.constexpr(64)
+# Worth an eighth of the time at a head of 64. In some variants, ptxas 12.8 to 13.0 overwrites an operand that a loop
+# keeps in registers, so this is only for those whose machine code the compile tier has read.
+_KEYS_IN_REGISTERS = gl.constexpr(triton.__version__.startswith(("3.6.", "3.7.", "3.8.", "3.9.")))
 
 
 @gluon.jit
@@ -65,7 +70,7 @@ def _advance(tile, start, member, members):
 
 @gluon.jit
 def _load_queries(sources, q_ring, turn, tile, head, start, heads, queries):
-    q_desc, dout_desc, statistics_ptr, delta_ptr = sources
+    q_desc, q_per_batch, dout_desc, dout_per_batch, statistics_ptr, delta_ptr = sources
     q_smem, dout_smem, lse_smem, delta_smem = q_ring.buffers
     # Not through TMA, which would need `start` to be aligned.
     rows, matrix = start + gl.arange(0, BLOCK_M, gl.BlockedLayout([1], [32], [1], [0])), tile.batch * heads + head
@@ -74,8 +79,8 @@ def _load_queries(sources, q_ring, turn, tile, head, start, heads, queries):
     wait_empty(q_ring, turn)
     ready = slot(q_ring.ready, turn)
     mbarrier.expect(ready, 2 * q_desc.block_type.nbytes)
-    load_clipped(q_desc, tile.batch, head, start, tile.end, ready, slot(q_smem, turn))
-    load_clipped(dout_desc, tile.batch, head, start, tile.end, ready, slot(dout_smem, turn))
+    load_clipped(q_desc, tile.batch * q_per_batch + head, start, tile.end, ready, slot(q_smem, turn))
+    load_clipped(dout_desc, tile.batch * dout_per_batch + head, start, tile.end, ready, slot(dout_smem, turn))
     slot(lse_smem, turn).store(lse)
     slot(delta_smem, turn).store(delta)
     mark_ready(q_ring, turn)
@@ -146,7 +151,10 @@ def _clear_unseen(buffer, sight, batch, key):
 
 
 @gluon.jit
-def _differentiate(outputs, exchange, rings, sight, members, scale, softcap, ROLE: gl.constexpr, FUSED: gl.constexpr):
+def _differentiate(
+    outputs, exchange, rings, sight, teams, scale, softcap, dropout, ROLE: gl.constexpr, FUSED: gl.constexpr
+):
+    heads, members = teams
     dk_desc, dv_desc, out_smem = outputs
     mail, kv_ring, q_ring = rings
     q_smem, dout_smem, lse_smem, delta_smem = q_ring.buffers
@@ -170,7 +178,7 @@ def _differentiate(outputs, exchange, rings, sight, members, scale, softcap, ROL
         if (any_first >= all_end) | (all_first >= any_end):  # the first or the last key is unseen
             _clear_unseen(k, sight, tile.batch, key)
             _clear_unseen(v, sight, tile.batch, key)
-        if D == 64:
+        if _KEYS_IN_REGISTERS and FUSED and D == 64 and softcap is None and len(dropout) == 0:
             k, v = k.load(operand_layout(BLOCK_M)), v.load(operand_layout(BLOCK_M))
         own_keys = key + gl.arange(0, 64, PER_KEY)
         first, end = visible(sight, tile.batch, own_keys)
@@ -190,9 +198,13 @@ def _differentiate(outputs, exchange, rings, sight, members, scale, softcap, ROL
             lanes = gl.arange(0, BLOCK_M, PER_QUERY)
             weights = hide_edges(weights, lanes, start, first, end, all_first, all_end, 0.0)
             slopes = weights if softcap is None else gl.where(weights == 0.0, 0.0, slopes)
-            weights = gl.convert_layout(weights.to(DTYPE), operand_layout(D))
+            kept = 1.0
+            if len(dropout) > 0:
+                matrix = tile.batch * heads + tile.head * members + member
+                kept = dropout_factor(dropout[0], matrix, (start + lanes)[None, :], own_keys[:, None], dropout[1])
+            weights = gl.convert_layout((weights * kept).to(DTYPE), operand_layout(D))
             if MAKES_DK:
-                dweights = warpgroup_mma_wait(0, deps=[dweights])
+                dweights = warpgroup_mma_wait(0, deps=[dweights]) * kept
                 dscores = (slopes * (dweights - slot(delta_smem, turn).load(PER_QUERY)[None, :])).to(DTYPE)
                 if FUSED:
                     wait_empty(exchange[0], turn)
@@ -231,10 +243,11 @@ def _differentiate(outputs, exchange, rings, sight, members, scale, softcap, ROL
     tma.store_wait(0)
 
 
-@gluon.jit(do_not_specialize=["matrices", "section", "members", *SIZES])
+@gluon.jit(do_not_specialize=["dout_per_batch", "q_per_batch", "matrices", "section", "members", *SIZES])
 def _backward(
-    counter_ptr, statistics_ptr, delta_ptr, dq_desc, dk_desc, dv_desc, dout_desc, q_desc, k_desc, v_desc,
-    scale, softcap, matrices, section, members, spans_ptr, heads, group, stride_spans, queries, keys, behind, ahead,
+    counter_ptr, statistics_ptr, delta_ptr, dq_desc, dk_desc, dv_desc, dout_desc, dout_per_batch, q_desc, q_per_batch,
+    k_desc, v_desc, scale, softcap, seed_ptr, rate,
+    matrices, section, members, spans_ptr, heads, group, stride_spans, queries, keys, behind, ahead,
     STAGES: gl.constexpr,
 ):  # fmt: skip
     """A tile is a block of keys, which stays in shared memory, and a team of `members` query heads.
@@ -259,14 +272,16 @@ def _backward(
         exchange = (ring_of(dscores_smem, 2, 2, 1 if THIRD else 2), dq_desc, buffers(dq_desc, 2))
     else:
         exchange = ()  # type: ignore[assignment]
-    sources, outputs = (q_desc, dout_desc, statistics_ptr, delta_ptr), (dk_desc, dv_desc, buffers(dk_desc, 2))
+    sources = (q_desc, q_per_batch, dout_desc, dout_per_batch, statistics_ptr, delta_ptr)
+    outputs = (dk_desc, dv_desc, buffers(dk_desc, 2))
     sight = (spans_ptr, stride_spans, keys, queries, 1 - ahead, 1 - behind)
     order, scale = Order(counter_ptr, matrices, section, heads // members), scale.to(gl.float32)
+    teams, dropout = (heads, members), () if seed_ptr is None else (gl.load(seed_ptr), rate)
     if THIRD:
         gl.warp_specialize(
             [
-                (_differentiate, (outputs, exchange, rings, sight, members, scale, softcap, 0, FUSED)),
-                (_differentiate, (outputs, exchange, rings, sight, members, scale, softcap, 1, FUSED)),
+                (_differentiate, (outputs, exchange, rings, sight, teams, scale, softcap, dropout, 0, FUSED)),
+                (_differentiate, (outputs, exchange, rings, sight, teams, scale, softcap, dropout, 1, FUSED)),
                 (_sum_dq, (exchange, rings, sight, members, scale)),
                 (_load, (sources, k_desc, v_desc, rings, order, sight, members, heads, group)),
             ],
@@ -276,8 +291,8 @@ def _backward(
     else:
         gl.warp_specialize(
             [
-                (_differentiate, (outputs, exchange, rings, sight, members, scale, softcap, 0, FUSED)),
-                (_differentiate, (outputs, exchange, rings, sight, members, scale, softcap, 1, FUSED)),
+                (_differentiate, (outputs, exchange, rings, sight, teams, scale, softcap, dropout, 0, FUSED)),
+                (_differentiate, (outputs, exchange, rings, sight, teams, scale, softcap, dropout, 1, FUSED)),
                 (_load, (sources, k_desc, v_desc, rings, order, sight, members, heads, group)),
             ],
             [4, 1],
@@ -298,14 +313,12 @@ def backward(call: Backward, delta: Tensor, dq_total: Tensor | None, dk: Tensor,
         q.new_zeros(1, dtype=torch.int32), call.statistics, delta,
         None if dq_total is None else describe(dq_total, 64, 64),
         *(describe(share, 64, min(width, 128)) for share in shares),
-        describe_clipped(dout, BLOCK_M.value, width), describe_clipped(q, BLOCK_M.value, width),
-        describe(k, block, width), describe(v, block, width), options.scale, options.softcap,
-        matrices, SECTION or configs.section(operands, q.shape[1] // members), members,
+        *describe_clipped(dout, BLOCK_M.value, width), *describe_clipped(q, BLOCK_M.value, width),
+        describe(k, block, width), describe(v, block, width),
+        options.scale, options.softcap, operands.seed, options.dropout,
+        matrices, configs.section(operands, q.shape[1] // members), members,
         *sizes(operands, options, transposed(operands.spans, k.shape[2])),
         STAGES=4 if width == 64 else 2 if fused or width == 256 else 3,
         num_warps=4, maxnreg=128 if fused and width == 64 else 168,
     )  # fmt: skip
     sum_shares(shares, (dk, dv))
-
-
-SECTION = 1

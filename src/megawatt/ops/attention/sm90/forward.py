@@ -15,6 +15,7 @@ from megawatt.ops.attention.sm90.schedule import Order, draw, mailbox, receive
 from megawatt.ops.attention.sm90.softcap import capped
 from megawatt.runtime.device import card_of
 from megawatt.runtime.launch import ceil_div, launch
+from megawatt.tiles.dropout import dropout_factor
 from megawatt.tiles.hopper.rings import (
     barrier,
     mark_empty,
@@ -40,7 +41,6 @@ from megawatt.tiles.hopper.wgmma import (
     accumulator_layout,
     as_operand,
     as_rows_of,
-    operand_layout,
     pack_pairs,
     scale_rows,
     start_product,
@@ -59,30 +59,33 @@ def _blocks_of(tile, BLOCK_N: gl.constexpr):
 
 
 @gluon.jit
-def _load_keys(desc, ring, turn, tile, kv_head, start):
+def _load_keys(desc, ring, turn, matrix, start, end):
     wait_empty(ring, turn)
     mbarrier.expect(slot(ring.ready, turn), desc.block_type.nbytes)
-    load_clipped(desc, tile.batch, kv_head, start, tile.end, slot(ring.ready, turn), slot(ring.buffers, turn))
+    load_clipped(desc, matrix, start, end, slot(ring.ready, turn), slot(ring.buffers, turn))
 
 
 @gluon.jit
 def _load(descs, rings, order, sight, group, WARPGROUPS: gl.constexpr):
-    q_desc, k_desc, v_desc = descs
+    q_desc, k_desc, k_per_batch, v_desc, v_per_batch = descs
     mail, q_ring, k_ring, v_ring = rings
     BLOCK_N: gl.constexpr = k_desc.block_type.shape[3]
     lap, turn = 0, 0
     tile = draw(mail, lap, order, sight, 64 * WARPGROUPS, True)
     while tile.batch >= 0:
-        kv_head = tile.head // group
+        k_matrix, v_matrix = (
+            tile.batch * k_per_batch + tile.head // group,
+            tile.batch * v_per_batch + tile.head // group,
+        )
         for block in range(_blocks_of(tile, BLOCK_N)):
-            _load_keys(k_desc, k_ring, turn, tile, kv_head, tile.first + block * BLOCK_N)
+            _load_keys(k_desc, k_ring, turn, k_matrix, tile.first + block * BLOCK_N, tile.end)
             if block == 0:
                 for role in gl.static_range(WARPGROUPS):
                     q_turn, place = lap * WARPGROUPS + role, [tile.batch, tile.head, tile.start + 64 * role, 0]
                     wait_empty(q_ring, q_turn)
                     mbarrier.expect(slot(q_ring.ready, q_turn), q_desc.block_type.nbytes)
                     tma_load(q_desc, place, slot(q_ring.ready, q_turn), slot(q_ring.buffers, q_turn))
-            _load_keys(v_desc, v_ring, turn, tile, kv_head, tile.first + block * BLOCK_N)
+            _load_keys(v_desc, v_ring, turn, v_matrix, tile.first + block * BLOCK_N, tile.end)
             turn += 1
         lap += 1
         tile = draw(mail, lap, order, sight, 64 * WARPGROUPS, True)
@@ -123,23 +126,32 @@ def _weigh(products, top, start, edges, scale, softcap, DTYPE: gl.constexpr):
 
 
 @gluon.jit
+def _pack_kept(weights, dropout, matrix, rows, start, DTYPE: gl.constexpr):
+    if len(dropout) > 0:
+        cols = start + gl.arange(0, weights.shape[1], gl.SliceLayout(0, weights.type.layout))
+        weights *= dropout_factor(dropout[0], matrix, rows[:, None], cols[None, :], dropout[1])
+    return pack_pairs(weights, DTYPE)
+
+
+@gluon.jit
 def _attend(
-    outputs, rings, sight, heads, scale, softcap, ROLE: gl.constexpr, WARPGROUPS: gl.constexpr, ROTATE: gl.constexpr
-):
+    outputs, rings, sight, heads, scale, softcap, dropout,
+    ROLE: gl.constexpr, WARPGROUPS: gl.constexpr, ROTATE: gl.constexpr,
+):  # fmt: skip
     out_desc, out_smem, pointers = outputs
     mail, q_ring, k_ring, v_ring = rings
     DTYPE: gl.constexpr = out_smem.dtype
     BLOCK_N: gl.constexpr = k_ring.buffers.shape[-2]
     DV: gl.constexpr = v_ring.buffers.shape[-1]
     ROWS: gl.constexpr = gl.SliceLayout(1, accumulator_layout(BLOCK_N))
-    Q_IN_REGISTERS: gl.constexpr = WARPGROUPS == 2 and k_ring.buffers.shape[-1] <= 128 and DV <= 128
     if ROTATE and ROLE == WARPGROUPS - 1:
         pass_turn(ROLE, WARPGROUPS)
     lap, turn = 0, 0
     tile = receive(mail, lap)
     while tile.batch >= 0:
         row, q_turn = tile.start + 64 * ROLE, lap * WARPGROUPS + ROLE
-        first, end = visible(sight, tile.batch, row + gl.arange(0, 64, ROWS))
+        matrix, rows = tile.batch * heads + tile.head, row + gl.arange(0, 64, ROWS)
+        first, end = visible(sight, tile.batch, rows)
         any_first, any_end, all_first, all_end = visible_to_block(sight, tile.batch, row, 64)
         edges = (first, end, all_first, all_end)
         opening, closing, blocks = 0, _blocks_of(tile, BLOCK_N), _blocks_of(tile, BLOCK_N)
@@ -150,8 +162,6 @@ def _attend(
 
         wait_ready(q_ring, q_turn)
         q = as_matrix(slot(q_ring.buffers, q_turn))
-        if Q_IN_REGISTERS:
-            q = q.load(operand_layout(BLOCK_N))
         wait_ready(k_ring, turn)
         if ROTATE:
             take_turn(ROLE)
@@ -160,11 +170,10 @@ def _attend(
             pass_turn(ROLE, WARPGROUPS)
         products = warpgroup_mma_wait(0, deps=[opening_flight])
         mark_empty(k_ring, turn)
-        if Q_IN_REGISTERS:
-            mark_empty(q_ring, q_turn)
         top = gl.full([64], LOWEST, gl.float32, ROWS)
         weights, top = _weigh(products, top, tile.first + opening * BLOCK_N, edges, scale, softcap, DTYPE)
-        totals, pairs, acc = thread_sums(weights), pack_pairs(weights, DTYPE), accumulator(DV)
+        totals, acc = thread_sums(weights), accumulator(DV)
+        pairs = _pack_kept(weights, dropout, matrix, rows, tile.first + opening * BLOCK_N, DTYPE)
         wait_ready(v_ring, turn)
 
         # `pairs` holds the weights of `turn`, whose values have arrived.
@@ -197,19 +206,17 @@ def _attend(
                 acc = warpgroup_mma_wait(0, deps=[values_flight, pending])[0]
                 mark_empty(v_ring, turn)
             acc = scale_rows(acc, decay)
-            pairs = pack_pairs(next_weights, DTYPE)
+            pairs = _pack_kept(next_weights, dropout, matrix, rows, tile.first + block * BLOCK_N, DTYPE)
             turn += 1
 
         last = as_operand(pairs, DTYPE, DV)
         closing_flight = _start_values(last, v_ring, turn, acc)
-        if not Q_IN_REGISTERS:
-            mark_empty(q_ring, q_turn)
+        mark_empty(q_ring, q_turn)
         acc = warpgroup_mma_wait(0, deps=[closing_flight, last])[0]
         mark_empty(v_ring, turn)
         turn = _pass_over(k_ring, v_ring, turn + 1, blocks - closing)
         total = gl.convert_layout(gl.sum(totals, 1), ROWS, assert_trivial=True)
-        place = (tile.batch * heads + tile.head, tile.head, row + gl.arange(0, 64, ROWS))
-        acc *= as_rows_of(acc, close_softmax(top, total, pointers, place, sight[2], False))
+        acc *= as_rows_of(acc, close_softmax(top, total, pointers, (matrix, tile.head, rows), sight[2], False))
         store_tile(out_desc, tile.batch, tile.head, row, out_smem.index(ROLE), acc)
         lap += 1
         tile = receive(mail, lap)
@@ -218,9 +225,10 @@ def _attend(
     tma.store_wait(0)
 
 
-@gluon.jit(do_not_specialize=["matrices", "section", *SIZES])
+@gluon.jit(do_not_specialize=["k_per_batch", "v_per_batch", "matrices", "section", *SIZES])
 def _forward(
-    counter_ptr, statistics_ptr, lse_ptr, sinks_ptr, out_desc, q_desc, k_desc, v_desc, scale, softcap,
+    counter_ptr, statistics_ptr, lse_ptr, sinks_ptr, out_desc, q_desc, k_desc, k_per_batch,
+    v_desc, v_per_batch, scale, softcap, seed_ptr, rate,
     matrices, section, spans_ptr, heads, group, stride_spans, queries, keys, behind, ahead,
     WARPGROUPS: gl.constexpr, STAGES: gl.constexpr, ROTATE: gl.constexpr,
 ):  # fmt: skip
@@ -239,12 +247,14 @@ def _forward(
     )
     outputs = (out_desc, buffers(out_desc, WARPGROUPS), (statistics_ptr, lse_ptr, sinks_ptr))
     sight = (spans_ptr, stride_spans, queries, keys, behind, ahead)
-    descs, order = (q_desc, k_desc, v_desc), Order(counter_ptr, matrices, section, heads)
+    descs = (q_desc, k_desc, k_per_batch, v_desc, v_per_batch)
+    order = Order(counter_ptr, matrices, section, heads)
+    dropout = () if seed_ptr is None else (gl.load(seed_ptr), rate)
     if WARPGROUPS == 2:
         gl.warp_specialize(
             [
-                (_attend, (outputs, rings, sight, heads, scale, softcap, 0, 2, ROTATE)),
-                (_attend, (outputs, rings, sight, heads, scale, softcap, 1, 2, ROTATE)),
+                (_attend, (outputs, rings, sight, heads, scale, softcap, dropout, 0, 2, ROTATE)),
+                (_attend, (outputs, rings, sight, heads, scale, softcap, dropout, 1, 2, ROTATE)),
                 (_load, (descs, rings, order, sight, group, 2)),
             ],
             [4, 1],
@@ -253,9 +263,9 @@ def _forward(
     else:
         gl.warp_specialize(
             [
-                (_attend, (outputs, rings, sight, heads, scale, softcap, 0, 3, ROTATE)),
-                (_attend, (outputs, rings, sight, heads, scale, softcap, 1, 3, ROTATE)),
-                (_attend, (outputs, rings, sight, heads, scale, softcap, 2, 3, ROTATE)),
+                (_attend, (outputs, rings, sight, heads, scale, softcap, dropout, 0, 3, ROTATE)),
+                (_attend, (outputs, rings, sight, heads, scale, softcap, dropout, 1, 3, ROTATE)),
+                (_attend, (outputs, rings, sight, heads, scale, softcap, dropout, 2, 3, ROTATE)),
                 (_load, (descs, rings, order, sight, group, 3)),
             ],
             [4, 4, 1],
@@ -273,8 +283,8 @@ def forward(operands: Operands, options: AttentionOptions, results: Results) -> 
         _forward, (min(tiles, card_of(q).processors),),
         q.new_zeros(1, dtype=torch.int32), results.statistics, results.lse, operands.sinks,
         describe(results.out, 64, min(value_width, 128)), describe(q, 64, width),
-        describe_clipped(k, config.keys, width), describe_clipped(v, config.keys, value_width),
-        options.scale, options.softcap, batch * heads, configs.section(operands, heads),
+        *describe_clipped(k, config.keys, width), *describe_clipped(v, config.keys, value_width),
+        options.scale, options.softcap, operands.seed, options.dropout, batch * heads, configs.section(operands, heads),
         *sizes(operands, options, operands.spans),
         WARPGROUPS=config.warpgroups, STAGES=config.stages, ROTATE=config.rotate,
         num_warps=4, maxnreg=168 if config.warpgroups == 2 else 128,

@@ -1,0 +1,43 @@
+"""CUDA C++ to machine code, through the NVRTC that PyTorch installs. It needs no card."""
+
+import contextlib
+import hashlib
+from collections.abc import Mapping
+from typing import Any
+
+from megawatt.runtime.cache import cache_folder, write_whole
+
+_DIGEST_BYTES = 32
+
+
+def compile_cubin(files: Mapping[str, str], main: str, arch: str) -> bytes:
+    """`files` holds `main` and all that it includes. Builds are kept in the cache folder, if it can be written."""
+    from cuda.bindings import nvrtc
+
+    options = [f"--gpu-architecture={arch}", "--std=c++20"]
+    key = hashlib.sha256(repr((sorted(files.items()), main, options, nvrtc.nvrtcVersion()[1:])).encode()).hexdigest()
+    path = cache_folder() / "kernels" / key
+    with contextlib.suppress(OSError):
+        stored = path.read_bytes()
+        if hashlib.sha256(stored[_DIGEST_BYTES:]).digest() == stored[:_DIGEST_BYTES]:
+            return stored[_DIGEST_BYTES:]
+    cubin = _build(nvrtc, files, main, options)
+    with contextlib.suppress(OSError):
+        write_whole(path, hashlib.sha256(cubin).digest() + cubin)
+    return cubin
+
+
+def _build(nvrtc: Any, files: Mapping[str, str], main: str, options: list[str]) -> bytes:
+    names, texts = [name.encode() for name in files], [text.encode() for text in files.values()]
+    _, program = nvrtc.nvrtcCreateProgram(f'#include "{main}"'.encode(), b"kernel.cu", len(files), texts, names)
+    try:
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [option.encode() for option in options])
+        if int(status):
+            log = bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1])
+            nvrtc.nvrtcGetProgramLog(program, log)
+            raise RuntimeError(f"{main} does not compile ({status.name}):\n{log.decode().rstrip(chr(0))}")
+        cubin = bytearray(nvrtc.nvrtcGetCUBINSize(program)[1])
+        nvrtc.nvrtcGetCUBIN(program, cubin)
+        return bytes(cubin)
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
