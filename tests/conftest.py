@@ -27,7 +27,7 @@ def _seeded():
 def _no_tuning_of_the_user(monkeypatch, tmp_path):
     from megawatt.runtime import tuning
 
-    monkeypatch.setenv("MEGAWATT_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setattr(tuning, "cache_folder", lambda: tmp_path / "cache")
     tuning.forget()
 
 

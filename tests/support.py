@@ -1,5 +1,9 @@
 """What tests of ops share."""
 
+import os
+import shutil
+import subprocess
+import sys
 import types
 
 import pytest
@@ -41,6 +45,45 @@ def fenced(x, at_end):
     interface = {"shape": (size,), "typestr": "|u1", "data": (start + at_end * (mapped - size), False), "version": 3}
     raw = torch.as_tensor(types.SimpleNamespace(__cuda_array_interface__=interface), device="cuda")
     return raw.view(x.dtype).view(x.shape).copy_(x.detach()).detach().requires_grad_(x.requires_grad)
+
+
+def saved_bytes(forward, parameters):
+    sizes = {}
+
+    def pack(x):
+        sizes[x.untyped_storage().data_ptr()] = x.untyped_storage().nbytes()
+        return x
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda x: x):
+        forward()
+    skipped = {parameter.untyped_storage().data_ptr() for parameter in parameters}
+    return sum(size for address, size in sizes.items() if address not in skipped)
+
+
+PRELUDE = """
+import torch, megawatt
+from megawatt import compat, ops
+
+def randn(*shape):
+    return torch.randn(shape, dtype=torch.bfloat16, device="cuda", requires_grad=True)
+
+def both_ways(out):
+    out.backward(out.detach())
+"""
+
+
+def assert_memcheck_is_clean(program):
+    if shutil.which("compute-sanitizer") is None:
+        pytest.skip("needs compute-sanitizer")
+    # Without PyTorch's allocator, each tensor has its own bounds.
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
+    program = f"{PRELUDE}{program}torch.cuda.synchronize()"
+    command = ["compute-sanitizer", "--report-api-errors=no", sys.executable, "-c", program]
+    run = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+    if "Device not supported" in run.stdout:
+        pytest.skip("compute-sanitizer does not support this machine")
+    clean = run.returncode == 0 and "ERROR SUMMARY: 0 errors" in run.stdout
+    assert clean, run.stdout[:3000] + run.stderr[-3000:]
 
 
 def assert_values(found, expected, atol=1e-4):

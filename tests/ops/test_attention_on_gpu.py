@@ -1,13 +1,8 @@
 """Attention on a card: each Hopper configuration, great lengths, races and stray accesses."""
 
-import os
-import shutil
-import subprocess
-import sys
-
 import pytest
 import torch
-from support import SPECS, assert_accurate, assert_values, fenced, randn, tensor
+from support import SPECS, assert_accurate, assert_memcheck_is_clean, assert_values, fenced, randn, tensor
 
 import megawatt
 from megawatt import compat, ops
@@ -158,21 +153,12 @@ def test_a_decoding_step_replays_in_a_graph_as_the_cache_grows(backend):
 
 
 RAGGED = """
-import sys, torch, megawatt
-from megawatt import compat, ops
-
-def randn(*shape):
-    return torch.randn(shape, dtype=torch.bfloat16, device="cuda", requires_grad=True)
-
-def both_ways(out):
-    out.backward(out.detach())
-
-with megawatt.use_backend(sys.argv[1]):
+with megawatt.use_backend(BACKEND):
     for width in (72, 64, 256):
         both_ways(ops.attention(randn(2, 4, 131, width), randn(2, 2, 333, width), randn(2, 2, 333, width), causal=True))
     offsets = torch.tensor([1, 70, 70, 299], device="cuda")
     both_ways(ops.attention_varlen(randn(301, 4, 64), randn(301, 2, 64), randn(301, 2, 64), offsets, causal=True))
-    if sys.argv[1] == "triton":
+    if BACKEND == "triton":
         mask = torch.rand(77, 131, device="cuda") < 0.5
         both_ways(ops.attention(randn(2, 77, 31), randn(2, 131, 31), randn(2, 131, 31), mask=mask, bias=randn(131)))
         table, lengths = torch.tensor([[2, 0], [1, -1]], device="cuda"), torch.tensor([599, 3], device="cuda")
@@ -180,18 +166,8 @@ with megawatt.use_backend(sys.argv[1]):
         compat.flash_attn_with_kvcache(
             randn(2, 1, 6, 40), *pools, new, new, rotary, rotary, lengths, block_table=table, num_splits=3
         )
-torch.cuda.synchronize()
 """
 
 
-@pytest.mark.skipif(shutil.which("compute-sanitizer") is None, reason="needs compute-sanitizer")
 def test_memcheck_is_clean_on_ragged_shapes(backend):
-    # Without PyTorch's allocator, each tensor has its own bounds.
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
-    command = ["compute-sanitizer", "--report-api-errors=no", sys.executable, "-c", RAGGED, backend]
-    run = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
-    if "Device not supported" in run.stdout:
-        pytest.skip("compute-sanitizer does not support this machine")
-    assert (run.returncode, "ERROR SUMMARY: 0 errors" in run.stdout) == (0, True), (
-        run.stdout[:3000] + run.stderr[-3000:]
-    )
+    assert_memcheck_is_clean(f"BACKEND = {backend!r}{RAGGED}")

@@ -18,14 +18,15 @@ MATRIX_INSTRUCTION = {"sm_90": "HGMMA", "sm_100": "UTCHMMA", "gfx942": "v_mfma"}
 def build(spec, case, arch, dtype=torch.bfloat16, backend="triton"):
     with compiling_for(arch) as builds, megawatt.use_backend(backend):
         outputs = outputs_of(spec.op(**case.inputs(dtype, "meta")))
-        torch.autograd.backward(outputs, [torch.empty_like(output) for output in outputs])
+        if outputs[0].requires_grad:
+            torch.autograd.backward(outputs, [torch.empty_like(output) for output in outputs])
     assert builds
     assert [(b.name, b.shared_bytes) for b in builds if b.shared_bytes > TARGETS[arch].shared_bytes] == []
     return builds
 
 
 # Each of these launches a kernel of another op with some of its parts left out.
-SIMPLER = ("rms_norm", "add_rms_norm", "layer_norm", "swiglu", "geglu")
+SIMPLER = ("rms_norm", "add_rms_norm", "layer_norm", "swiglu", "geglu", "qkv", "matmul")
 
 
 @pytest.mark.parametrize(
@@ -37,6 +38,10 @@ def test_builds_for_each_card(name, arch):
     if "attention" in spec.name:
         products = [b for b in builds if re.match("_(forward|backward)", b.name)]
         assert len(products) == 3
+        assert all(MATRIX_INSTRUCTION.get(arch, "HMMA") in b.assembly for b in products)
+    elif spec.notes:  # those that are built on products
+        products = [b for b in builds if b.name in ("_product", "_narrow_mlp")]
+        assert products
         assert all(MATRIX_INSTRUCTION.get(arch, "HMMA") in b.assembly for b in products)
     elif arch == "sm_90":
         assert all(b.spilled_bytes == 0 and re.search(r"LDG\S*\.128", b.assembly) for b in builds)
@@ -73,6 +78,25 @@ def test_the_hopper_backward_does_not_overwrite_the_keys_in_its_registers(dtype,
     operands = re.findall(r"HGMMA\S* R\d+, (R\d+), gdesc", builds[-1].assembly)
     # In each of two warpgroups, four registers' worth of k, v, the weights and the dscores.
     assert [len(operands), len(set(operands[:16])), len(set(operands[16:]))] == [32, 16, 16]
+
+
+@pytest.mark.parametrize("name", ["matmul", "qkv", "gated_mlp", "linear", "linear_cross_entropy"])
+def test_the_hopper_products_multicast_and_keep_their_products_in_flight(name):
+    builds = [b for b in build(SPECS[name], SPECS[name].benchmarks[0], "sm_90", backend="sm90") if b.name == "product"]
+    assert builds
+    for b in {b.code: b for b in builds}.values():
+        assert all(instruction in b.assembly for instruction in ("UTMALDG.3D.MULTICAST", "USETMAXREG", "HGMMA"))
+        assert (b.assembly.count("WARPGROUP.DEPBAR"), b.spilled_bytes <= 64) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("arch", "backend", "instruction"),
+    [("sm_89", "triton", "QMMA"), ("sm_120", "triton", "QMMA"), ("sm_90", "sm90", "QGMMA")],
+)
+def test_fp8_runs_on_fp8_tensor_cores(arch, backend, instruction):
+    case = Case("", x=normal(4096, 1024), weight=normal(1024, 1024), precision="fp8")
+    products = [b for b in build(SPECS["linear"], case, arch, backend=backend) if "product" in b.name]
+    assert [instruction in b.assembly for b in products] == [True] * 3
 
 
 @pytest.mark.parametrize("arch", ["sm_89", "gfx942"])

@@ -1,10 +1,12 @@
+from unittest import mock
+
 import pytest
 import torch
 from support import DEVICE, assert_accurate, assert_values, randn, tensor, zeros
-from torch.utils.flop_counter import FlopCounterMode
 
 from megawatt import ops
 from megawatt.ops.loss import chunks
+from megawatt.ops.matmul.kernel import tiled
 
 pytestmark = pytest.mark.usefixtures("triton_forced")
 on_host = pytest.mark.skipif(DEVICE != "cpu", reason="labels on a GPU are not read by the host")
@@ -118,9 +120,9 @@ def test_chunks_add_up_in_fp32_and_no_chunk_holds_all_the_logits(monkeypatch, re
 @on_host
 def test_ignored_tokens_cost_no_products():
     def flops(target):
-        with FlopCounterMode(display=False) as counter:
+        with mock.patch.object(tiled, "run", wraps=tiled.run) as run:
             ops.linear_cross_entropy(randn(4, 8, grad=True), randn(16, 8, grad=True), target).backward()
-        return counter.get_total_flops()
+        return sum(term.a.numel() * term.b.shape[1] for call in run.call_args_list for term in call.args[0])
 
     assert 4 * flops(labels(1, -100, -100, -100)) == flops(labels(1, 2, 3, 4)) > 0
 

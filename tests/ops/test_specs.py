@@ -169,11 +169,10 @@ def test_works_under_checkpointing(spec, reentrant):
 @every_op
 def test_takes_an_empty_batch(spec):
     inputs = first_inputs(spec)
-    parameters = ("weight", "bias", "w_gate", "w_up", "w_down", "cos", "sin")
     for name, value in inputs.items():
         if name == "cu_seqlens_q":
             inputs[name] = value * 0
-        elif torch.is_tensor(value) and name not in parameters:
+        elif torch.is_tensor(value) and not name.startswith(("w", "b", "cos", "sin")):
             inputs[name] = value.detach()[:0].requires_grad_(value.requires_grad)
     ours, plain = run_both_ways(spec.op, inputs), run_both_ways(spec.reference, inputs)
     assert_same_results(ours, plain, equal_nan=True)

@@ -19,7 +19,7 @@ UNLISTED = {
     "cohere": {"norm", "rope", "attention", "mlp", "loss"},
     "olmo2": {"norm", "rope", "attention", "mlp", "loss"},
     "mixtral": {"norm", "rope", "attention", "block", "loss"},
-    "gpt_neox": {"norm", "rope", "attention", "loss"},
+    "gpt_neox": {"norm", "rope", "attention", "mlp", "loss"},
     "doge": {"norm", "rope", "attention", "mlp", "loss"},  # computes with its mask
     "bloom": {"norm", "loss"},
 }
@@ -47,8 +47,8 @@ def test_a_listed_family_gets_every_pattern(family):
     stock, ours = twins(family)
     assert_same_step(stock, ours, batch())
     report = megawatt.explain(ours)
-    gated = set() if family == "gpt2" else {"rope", "mlp"}
-    assert set(report.patched.values()) == {"norm", "attention", "block", "loss"} | gated
+    gated = set() if family == "gpt2" else {"rope"}
+    assert set(report.patched.values()) == {"norm", "attention", "mlp", "block", "loss"} | gated
     assert not report.skipped
     assert not report.fallbacks
     assert len(report.backends) >= 4 + len(gated)

@@ -13,7 +13,7 @@ from tiny import assert_near, assert_same_step, batch, build, tokens, twins
 from torch import nn
 
 import megawatt
-from megawatt.ops.gate import op as gate_op
+from megawatt.ops.mlp import op as mlp_op
 
 
 def attributes(model):
@@ -180,8 +180,10 @@ def test_verify_passes_and_leaves_no_trace():
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_verify_catches_a_wrong_gradient(monkeypatch, dtype):
-    backward = gate_op._mlp_kernel.backward
-    monkeypatch.setattr(gate_op._mlp_kernel, "backward", lambda *args: tuple(1.2 * g for g in backward(*args)))
+    backward = mlp_op._kernel.backward
+    monkeypatch.setattr(
+        mlp_op._kernel, "backward", lambda *args: tuple(g if g is None else 1.2 * g for g in backward(*args))
+    )
     model = build(dtype=dtype, num_hidden_layers=1)
     verdict = megawatt.verify(model, **batch())
     assert not verdict.ok

@@ -96,9 +96,9 @@ class FeedForward(nn.Module):
     ("activation", "bias", "op"),
     [
         (F.silu, False, "gated_mlp"),
-        (F.gelu, True, "geglu"),
+        (F.gelu, True, "gated_mlp"),
         (nn.GELU("tanh"), False, "gated_mlp"),
-        (nn.SiLU(), True, "swiglu"),
+        (nn.ReLU(), True, "gated_mlp"),
         (nn.Hardswish(), False, None),
         (lambda x: x * torch.sigmoid(1.702 * x), False, None),
     ],

@@ -16,6 +16,12 @@ LLAMA_1B = {
     "num_key_value_heads": 8,
     "vocab_size": 128_256,
 }
+LLAMA_8B = LLAMA_1B | {
+    "num_hidden_layers": 32,
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "tie_word_embeddings": False,
+}
 SMOLLM2_135M = {
     "num_hidden_layers": 30,
     "hidden_size": 576,
@@ -43,7 +49,7 @@ def transformers() -> Any:
 
 def llama(shape: dict[str, int], device: str, dtype: torch.dtype, seed: int = 0) -> Any:
     """The same weights for the same seed, up to the rounding to `dtype`."""
-    config = transformers().LlamaConfig(**shape, tie_word_embeddings=True, max_position_embeddings=131_072)
+    config = transformers().LlamaConfig(**{"tie_word_embeddings": True} | shape, max_position_embeddings=131_072)
     torch.manual_seed(seed)
     with torch.device(device):
         model = transformers().LlamaForCausalLM(config)

@@ -16,10 +16,16 @@ class Trainer:
 
     def __init__(self, model: Any, learning_rate: float = 1e-4) -> None:
         self.model = model
-        self.optimizer = torch.optim.AdamW(model.parameters(), learning_rate, fused=True)
+        self.optimizer = torch.optim.AdamW(
+            [p for p in model.parameters() if p.requires_grad], learning_rate, fused=True
+        )
+
+    def loss(self, batch: dict[str, Any]) -> Tensor:
+        loss: Tensor = self.model(**batch, use_cache=False).loss
+        return loss
 
     def backward(self, batch: dict[str, Any]) -> Tensor:
-        loss: Tensor = self.model(**batch, use_cache=False).loss
+        loss = self.loss(batch)
         loss.backward()
         return loss.detach()
 

@@ -105,7 +105,7 @@ class Search:
 
 def _prepare(use: Use, device: str) -> Pass:
     spec = _specs()[use.op]
-    case, backend, dtype, call = spec.exercises[use.exercise]
+    case, backend, dtype, call, backward = spec.exercises[use.exercise]
     inputs = case.inputs(dtype, device)
 
     def forward() -> Sequence[torch.Tensor]:
@@ -114,7 +114,7 @@ def _prepare(use: Use, device: str) -> Pass:
 
     if not use.backward:
         return forward
-    if not (leaves := list(learned(inputs).values())):
+    if not backward or not (leaves := list(learned(inputs).values())):
         return tuple
     outputs = forward()
     upstream = [torch.empty_like(output) for output in outputs] if device == "meta" else upstream_for(outputs)

@@ -6,9 +6,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from megawatt.nn.linear import is_worth_calling, project
 from megawatt.nn.masks import mask_and_bias
 from megawatt.nn.sdpa import causal_from_top_left, why_sdpa_is_better
 from megawatt.ops.attention.op import attention_varlen, attention_with_spans
+from megawatt.ops.matmul.op import projections
 from megawatt.ops.precision import product_dtype
 from megawatt.runtime.autograd import needs_gradient
 
@@ -44,7 +46,7 @@ class Call(NamedTuple):
     is_causal: bool = False
 
 
-def why_stock(module: nn.MultiheadAttention, call: Call) -> str | None:
+def why_stock(module: nn.MultiheadAttention, call: Call, precision: str | None = None) -> str | None:
     """The reason to leave a call to PyTorch. A bad input is one, so that the error is PyTorch's own."""
     if call.need_weights:
         return "it was asked for its weights; pass need_weights=False if they are not used"
@@ -65,14 +67,14 @@ def why_stock(module: nn.MultiheadAttention, call: Call) -> str | None:
         known = product_dtype(mask) in dtypes if mask.is_floating_point() else mask.dtype == torch.bool
         if not known or mask.device != call.query.device:
             return "a mask had another dtype or device than its inputs"
-    return why_sdpa_is_better(call.query, module.head_dim)
+    return None if precision else why_sdpa_is_better(call.query, module.head_dim)
 
 
-def attend(module: nn.MultiheadAttention, call: Call) -> Tensor:
+def attend(module: nn.MultiheadAttention, call: Call, precision: str | None = None) -> Tensor:
     """The output, for a call that `why_stock` has passed."""
     if call.query.is_nested:
-        return _attend_packed(module, call.query)
-    q, k, v = _project(module, call.query, call.key, call.value)
+        return _attend_packed(module, call.query, precision)
+    q, k, v = _project(module, call.query, call.key, call.value, precision)
     if q.ndim == 3:
         q, k, v = q[None], k[None], v[None]
     sequence_first = call.query.ndim == 3 and not module.batch_first
@@ -87,41 +89,36 @@ def attend(module: nn.MultiheadAttention, call: Call) -> Tensor:
     dropout = module.dropout if module.training else 0.0
     out = attention_with_spans(q, k, v, spans, causal=causal, mask=mask, bias=bias, dropout=dropout)
     out = out.permute((2, 0, 1, 3) if sequence_first else (0, 2, 1, 3)).reshape(call.query.shape)
-    return F.linear(out, module.out_proj.weight, module.out_proj.bias)
+    return project(out, module.out_proj.weight, module.out_proj.bias, precision)
 
 
-def _attend_packed(module: nn.MultiheadAttention, nested: Tensor) -> Tensor:
+def _attend_packed(module: nn.MultiheadAttention, nested: Tensor, precision: str | None) -> Tensor:
     """TransformerEncoder drops its padding in inference, and hands its layers the tokens that are left."""
     sizes, starts = nested._nested_tensor_size(), nested._nested_tensor_storage_offsets()
     tokens = nested.values()[: nested.numel()].view(-1, module.embed_dim)
     offsets = F.pad(sizes[:, 0].cumsum(0), (1, 0)).to(tokens.device, non_blocking=True)
-    out = attention_varlen(*_project(module, tokens, tokens, tokens), offsets)
-    out = F.linear(out.flatten(1), module.out_proj.weight, module.out_proj.bias)
+    out = attention_varlen(*_project(module, tokens, tokens, tokens, precision), offsets)
+    out = project(out.flatten(1), module.out_proj.weight, module.out_proj.bias, precision)
     return torch._nested_view_from_buffer(out.flatten(), sizes, nested._nested_tensor_strides(), starts)
 
 
-def _project(module: nn.MultiheadAttention, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _project(
+    module: nn.MultiheadAttention, query: Tensor, key: Tensor, value: Tensor, precision: str | None
+) -> tuple[Tensor, Tensor, Tensor]:
     """q, k and v as [..., H, D] views, with one product for neighbours that read the same tensor."""
-    groups = [(query, 1), (key, 1), (value, 1)]
-    if module.in_proj_weight is not None and key is value:
-        groups = [(query, 3)] if query is key else [(query, 1), (key, 2)]
-    rows = [count * module.embed_dim for _, count in groups]
     separate = module.q_proj_weight, module.k_proj_weight, module.v_proj_weight
-    weights = separate if module.in_proj_weight is None else _split(module.in_proj_weight, rows)
-    biases = [None] * len(rows) if module.in_proj_bias is None else _split(module.in_proj_bias, rows)
-    q, k, v = (
-        part
-        for (x, count), weight, bias in zip(groups, weights, biases, strict=True)
-        for part in _split(
-            F.linear(x, weight, bias).unflatten(-1, (-1, module.head_dim)), [module.num_heads] * count, -2
-        )
-    )
+    weights = separate if module.in_proj_weight is None else module.in_proj_weight.chunk(3)
+    biases = [None] * 3 if module.in_proj_bias is None else module.in_proj_bias.chunk(3)
+    if key is value and is_worth_calling("qkv", key, precision):
+        first = 0 if query is key else 1
+        parts = [*projections(key, weights[first:], biases[first:], precision)]
+        parts = [project(query, weights[0], biases[0], precision), *parts] if first else parts
+    elif key is value and query is key and module.in_proj_weight is not None:
+        parts = [*F.linear(query, module.in_proj_weight, module.in_proj_bias).chunk(3, -1)]
+    else:
+        parts = [project(*each, precision) for each in zip((query, key, value), weights, biases, strict=True)]
+    q, k, v = (part.unflatten(-1, (-1, module.head_dim)) for part in parts)
     return q, k, v
-
-
-def _split(x: Tensor, sizes: list[int], dim: int = 0) -> tuple[Tensor, ...]:
-    # The backward of a split into one piece would still copy it.
-    return (x,) if len(sizes) == 1 else x.split_with_sizes(sizes, dim)
 
 
 def _with_extra_keys(module: nn.MultiheadAttention, x: Tensor, learned: Tensor | None) -> Tensor:

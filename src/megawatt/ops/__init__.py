@@ -1,8 +1,10 @@
 """Differentiable functions on fused kernels."""
 
 from megawatt.ops.attention.op import attention, attention_varlen
-from megawatt.ops.gate.op import gated_mlp, geglu, swiglu
+from megawatt.ops.gate.op import geglu, swiglu
 from megawatt.ops.loss.op import cross_entropy, linear_cross_entropy
+from megawatt.ops.matmul.op import linear, matmul, qkv
+from megawatt.ops.mlp.op import gated_mlp, mlp
 from megawatt.ops.norm.op import add_layer_norm, add_rms_norm, layer_norm, rms_norm
 from megawatt.ops.rope.op import rope
 from megawatt.ops.softmax.op import softmax
@@ -16,7 +18,11 @@ __all__ = [
     "gated_mlp",
     "geglu",
     "layer_norm",
+    "linear",
     "linear_cross_entropy",
+    "matmul",
+    "mlp",
+    "qkv",
     "rms_norm",
     "rope",
     "softmax",

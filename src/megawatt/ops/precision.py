@@ -16,7 +16,7 @@ _WIDENED_BY_AUTOCAST = {
 
 def product_dtype(tensor: Tensor) -> torch.dtype:
     """The dtype in which a matrix product would take `tensor`."""
-    device = tensor.device.type
+    device = "cuda" if tensor.is_cuda else tensor.device.type
     if device != "meta" and torch.is_autocast_enabled(device) and tensor.dtype != torch.float64:
         return torch.get_autocast_dtype(device)
     return tensor.dtype
@@ -24,7 +24,10 @@ def product_dtype(tensor: Tensor) -> torch.dtype:
 
 def for_product(value: Any) -> Any:
     """Casts a floating-point tensor as autocast would for a matrix product. Anything else is left to validation."""
-    return value.to(product_dtype(value)) if isinstance(value, Tensor) and value.is_floating_point() else value
+    if not (isinstance(value, Tensor) and value.is_floating_point()):
+        return value
+    dtype = product_dtype(value)
+    return value if dtype == value.dtype else value.to(dtype)
 
 
 def result_dtype(op: str, dtype: torch.dtype, tensor: Tensor) -> torch.dtype:

@@ -82,6 +82,7 @@ class Exercise(NamedTuple):
     backend: str = "triton"
     dtype: torch.dtype = torch.bfloat16
     call: Callable[..., Any] | None = None  # in the op's place
+    backward: bool = True
 
 
 @dataclass(frozen=True)

@@ -35,11 +35,14 @@ def check_tensor(
         raise ValueError(f"{name} must have at least {min_dims} dimension(s), got shape {list(value.shape)}")
 
 
-def check_weight(name: str, weight: Any, x: Tensor) -> None:
-    """`weight` must be the [out, in] matrix of a product with `x`."""
+def check_layer(name: str, weight: Any, bias_name: str, bias: Any, x: Tensor, width: int | None = None) -> None:
+    """`weight` must be the [out, width] matrix of a product in the dtype of `x`, whose width is the default."""
+    width = x.shape[-1] if width is None else width
     check_tensor(name, weight, beside=x, dtypes=(x.dtype,))
-    if weight.ndim != 2 or weight.shape[1] != x.shape[-1]:
-        raise ValueError(f"{name} must have shape [out, {x.shape[-1]}], got {list(weight.shape)}")
+    if weight.ndim != 2 or weight.shape[1] != width:
+        raise ValueError(f"{name} must have shape [out, {width}], got {list(weight.shape)}")
+    if bias is not None:
+        check_tensor(bias_name, bias, beside=x, shape=weight.shape[:1], dtypes=(x.dtype,))
 
 
 def check_number(name: str, value: Any, *, low: float = -math.inf, high: float = math.inf) -> float:

@@ -24,6 +24,7 @@ class Patch:
     """Lives in its module's __dict__, so that a deep copy or a pickle of the model gets its own."""
 
     pattern: ClassVar[str]
+    precision: str | None = None
 
     def __init__(self, module: nn.Module, site: nn.Module | None = None) -> None:
         self.module = module
@@ -41,6 +42,11 @@ class Patch:
 
     def switch(self, on: bool) -> None:
         self.enabled = on
+
+    def owners(self) -> Iterator[nn.Module]:
+        """The modules whose linear layers come with this pattern."""
+        if self.pattern in ("attention", "mlp", "block"):
+            yield self.module
 
     def note_fallback(self, reason: str) -> None:
         if not torch.compiler.is_compiling():

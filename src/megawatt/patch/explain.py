@@ -44,6 +44,7 @@ def explain(model: Any) -> Explanation:
         patched[path].add(patch.pattern)
         for reason in patch.why_stock():
             fallbacks[path].add(reason)
+    for patch in patches_of(root, helpers=True):
         for op, backend in patch.ledger.entries:
             backends[op].add(backend)
     for module, path in paths.items():

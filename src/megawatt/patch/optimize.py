@@ -7,10 +7,11 @@ from typing import Any, TypeVar
 
 from torch import nn
 
+from megawatt.ops.matmul.engines import check_precision
 from megawatt.patch.base import Patch, Refusal, drop_record, patch_of, peek_record, record_of
 from megawatt.patch.patterns import attention, block, loss, mlp, norm, rope
 from megawatt.patch.patterns.loss import HeadPatch
-from megawatt.patch.patterns.projections import ProjectionPatch
+from megawatt.patch.patterns.projections import HELPERS, helpers_for
 
 Model = TypeVar("Model")
 
@@ -38,12 +39,14 @@ def optimize(
 
     `only` and `skip` take one or several pattern names; `skip` also undoes a pattern from an earlier call. With
     `strict`, a recognised part that has to be left alone is an error, and nothing is changed.
+    `precision="fp8"` runs the products of attention's layers and of MLPs in FP8; each call sets it anew.
     """
-    if precision is not None:
-        raise ValueError(f"precision must be None, got {precision!r}")
     skipped = _names("skip", skip or ())
     chosen = [name for name in (PATTERNS if only is None else _names("only", only)) if name not in skipped]
     root = as_module(model)
+    check_precision(
+        precision, next((weight for weight in root.parameters() if weight.is_cuda), next(root.parameters(), None))
+    )
     findings = [finding for name, find in FINDERS.items() if name in chosen for finding in find(root)]
     refusals = [finding for finding in findings if isinstance(finding, Refusal)]
     if strict and refusals:
@@ -52,14 +55,21 @@ def optimize(
         raise RuntimeError("\n".join([f"strict=True, and {len(lines)} part(s) would be left alone:", *lines[:10]]))
 
     for module in root.modules():
-        _undo(module, skipped)
+        _undo(module, (*HELPERS, *skipped))
     for finding in findings:
         if isinstance(finding, Refusal):
             record_of(finding.module).refusals[finding.pattern] = finding.reason
         else:
             finding.install()
             record_of(finding.module).refusals.pop(finding.pattern, None)
-    if not patches_of(root):
+    patches = patches_of(root)
+    for owner in dict.fromkeys(owner for patch in patches for owner in patch.owners()):
+        for module, kind in helpers_for(owner):
+            if patch_of(module, kind.pattern) is None:
+                kind(module).install()
+    for patch in patches_of(root, helpers=True):
+        patch.precision = precision
+    if not patches:
         warnings.warn("megawatt.optimize changed nothing; megawatt.explain(model) says why", stacklevel=2)
     return model
 
@@ -68,10 +78,10 @@ def restore(model: Model) -> Model:
     """Undoes `optimize`, and returns the model."""
     modules = list(as_module(model).modules())
     for module in modules:
-        _undo(module, PATTERNS)
+        _undo(module, (*HELPERS, *PATTERNS))
     for module in modules:
         # A copy of a layer, as PEFT makes, has the layer's helper patch and no pattern that owns it.
-        _undo(module, (HeadPatch.pattern, ProjectionPatch.pattern))
+        _undo(module, (HeadPatch.pattern,))
         drop_record(module)
     return model
 
@@ -86,14 +96,15 @@ def as_module(model: Any) -> nn.Module:
     return nn.ModuleDict({name: part for name, part in parts.items() if isinstance(part, nn.Module)})
 
 
-def patches_of(root: nn.Module) -> list[Patch]:
-    return [patch for module in root.modules() for name in PATTERNS if (patch := patch_of(module, name)) is not None]
+def patches_of(root: nn.Module, *, helpers: bool = False) -> list[Patch]:
+    names = (*PATTERNS, *HELPERS) if helpers else PATTERNS
+    return [patch for module in root.modules() for name in names if (patch := patch_of(module, name)) is not None]
 
 
 @contextlib.contextmanager
 def suspended(root: nn.Module) -> Iterator[None]:
     """Runs the stock code for a while."""
-    patches = patches_of(root)
+    patches = patches_of(root, helpers=True)
     for patch in patches:
         patch.switch(False)
     try:

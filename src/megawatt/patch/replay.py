@@ -4,13 +4,15 @@ import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import torch
 import torch.nn.functional as F
 from torch import nn
 
-from megawatt.patch.base import ForwardPatch, Mismatch
-from megawatt.patch.trace import Fusion, Program, is_flag, modes, pair, required_arguments, settings, trace
+from megawatt.nn.block import rate_of
+from megawatt.patch.base import ForwardPatch, Mismatch, can_bypass
+from megawatt.patch.trace import Fusion, Program, Step, is_flag, modes, pair, part, required_arguments, settings, trace
 
-_FUNCTIONS = (operator.add, operator.mul, operator.getitem, pair, bool, F.dropout, F.relu, F.silu, F.gelu)
+_FUNCTIONS = (operator.add, operator.mul, operator.getitem, pair, bool, F.dropout, F.relu, F.silu, F.gelu, F.mish)
 _METHODS = ("chunk",)
 _MOST_PLANS = 64
 
@@ -33,28 +35,31 @@ class ReplayPatch(ForwardPatch):
     def __init__(self, module: nn.Module) -> None:
         super().__init__(module)
         self.plans: dict[tuple[Any, ...], Plan | None] = {}
-        self.plan([...] * len(required_arguments(module)), {})
+        self.plan([...] * len(required_arguments(module)), {}, self.inlined())
 
     def find_fusions(self, program: Program) -> Sequence[Sequence[Choice]]:
         """Raises Mismatch if there are none."""
         raise NotImplementedError
 
-    def plan(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Plan:
-        program = trace(self.module, args, kwargs)
-        for step in program.steps:
-            known = step.is_function(*_FUNCTIONS) or (step.kind == "method" and step.target in _METHODS)
-            if not known and step.kind not in ("input", "child"):
-                raise Mismatch(f"its forward uses {step.name}")
+    def inlined(self) -> tuple[str, ...]:
+        """The children whose forwards may be followed at this moment."""
+        return ()
+
+    def plan(self, args: Sequence[Any], kwargs: Mapping[str, Any], inlined: Sequence[str]) -> Plan:
+        program = followed(self.module, args, kwargs, inlined)
         return Plan(program, self.find_fusions(program))
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        flags = [value if is_flag(value) else ... for value in (*args, *kwargs.values())]
-        key = (*flags, *kwargs, *settings(self.module), *modes())
+        if torch.compiler.is_compiling():  # after a graph break, it may take up this frame alone
+            return self.stock(*args, **kwargs)
+        flags, inlined = [value if is_flag(value) else ... for value in (*args, *kwargs.values())], self.inlined()
+        inner = [(name, settings(part(self.module, name))) for name in inlined]
+        key = (*flags, *kwargs, *settings(self.module), *modes(), *inner)
         if key not in self.plans:
             if len(self.plans) >= _MOST_PLANS:
                 self.plans.clear()
             try:
-                self.plans[key] = self.plan(args, kwargs)
+                self.plans[key] = self.plan(args, kwargs, inlined)
             except Mismatch as mismatch:
                 self.plans[key] = None
                 self.note_fallback(str(mismatch))
@@ -73,3 +78,34 @@ class ReplayPatch(ForwardPatch):
     def __getstate__(self) -> dict[str, Any]:
         # Plans hold closures over this module's children.
         return vars(self) | {"plans": {}}
+
+
+def followed(module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any], inlined: Sequence[str] = ()) -> Program:
+    """A trace that can be replayed."""
+    program = trace(module, args, kwargs, inlined=inlined)
+    for step in program.steps:
+        known = step.is_function(*_FUNCTIONS) or (step.kind == "method" and step.target in _METHODS)
+        if not known and step.kind not in ("input", "child"):
+            raise Mismatch(f"its forward uses {step.name}")
+    return program
+
+
+def unchanged(module: nn.Module, program: Program, *indices: int) -> Callable[[nn.Module], bool]:
+    """Whether the children of these steps are still those that were traced, and calling them does nothing more."""
+    names = [program.steps[index].target for index in indices if program.steps[index].kind == "child"]
+    children = [(name, part(module, name)) for name in names]
+    return lambda module: all(part(module, name) is child and can_bypass(child) for name, child in children)
+
+
+def dropout_rate(module: nn.Module, step: Step) -> float | None:
+    """None if the step is no dropout."""
+    if (
+        step.kind == "child"
+        and step.sole_input() is not None
+        and type(child := part(module, step.target)) is nn.Dropout
+    ):
+        return None if child.inplace else rate_of(child)
+    if step.is_function(F.dropout) and step.sole_input() is not None and not step.kwargs["inplace"]:
+        rate, training = step.kwargs["p"], step.kwargs["training"]
+        return float(rate * training) if isinstance(rate, int | float) and isinstance(training, bool) else None
+    return None

@@ -7,6 +7,7 @@ a straight line of steps, which can be matched against a pattern, and replayed w
 import inspect
 import operator
 import sys
+import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, NoReturn
@@ -17,6 +18,7 @@ from torch import nn
 from megawatt.patch.base import Mismatch, stand_in
 
 _SCALARS = (bool, int, float, str, type(None))
+_SETTINGS = frozenset((*_SCALARS, types.FunctionType, types.BuiltinFunctionType))
 
 
 @dataclass(frozen=True)
@@ -28,7 +30,7 @@ class Ref:
 
 class Step(NamedTuple):
     kind: str  # "input", "child", "function", "method" or "attribute"
-    target: Any  # an argument's position or name, a child's name, a function, or an attribute's name
+    target: Any  # an argument's position or name, a child's dotted name, a function, or an attribute's name
     args: tuple[Any, ...] = ()
     kwargs: Mapping[str, Any] = {}
 
@@ -39,16 +41,22 @@ class Step(NamedTuple):
     def is_function(self, *functions: Callable[..., Any]) -> bool:
         return self.kind == "function" and self.target in functions
 
+    def is_sum(self) -> bool:
+        return self.is_function(operator.add) and all(type(arg) is Ref for arg in self.args)
+
     def sole_input(self) -> int | None:
         """The step whose result is its only positional argument."""
         return self.args[0].index if len(self.args) == 1 and isinstance(self.args[0], Ref) else None
 
 
 class Fusion(NamedTuple):
-    """Runs in the place of the last of its steps, and fills in the values that later steps need."""
+    """Runs in the place of the last of its steps, and fills in the values that later steps need.
+
+    If it cannot take the values that it finds, it returns False, and its steps run there one by one.
+    """
 
     steps: tuple[int, ...]
-    run: Callable[[nn.Module, list[Any]], None]
+    run: Callable[[nn.Module, list[Any]], bool]
 
 
 @dataclass
@@ -61,6 +69,10 @@ class Program:
         takers = [(at, (step.args, dict(step.kwargs))) for at, step in enumerate(self.steps)] + [(-1, self.output)]
         return [at for at, arguments in takers if Ref(index) in _leaves(arguments)]
 
+    def sole_user(self, index: int) -> int | None:
+        users = self.users(index)
+        return users[0] if len(users) == 1 and users[0] >= 0 else None
+
     def replay(
         self, module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any], fusions: Sequence[Fusion]
     ) -> Any:
@@ -70,20 +82,31 @@ class Program:
         def resolve(leaf: Any) -> Any:
             return values[leaf.index] if type(leaf) is Ref else leaf
 
-        for index, (kind, target, step_args, step_kwargs) in enumerate(self.steps):
-            if index in fused:
-                if index == fused[index].steps[-1]:
-                    fused[index].run(module, values)
-            elif kind == "input":
+        def take(index: int) -> None:
+            kind, target, step_args, step_kwargs = self.steps[index]
+            if kind == "input":
                 values[index] = args[target] if type(target) is int else kwargs[target]
+                return
+            given = _map(resolve, step_args)
+            if kind == "method":
+                function, given = getattr(given[0], target), given[1:]
             else:
-                given = _map(resolve, step_args)
-                if kind == "method":
-                    function, given = getattr(given[0], target), given[1:]
-                else:
-                    function = getattr(module, target) if kind == "child" else target
-                values[index] = function(*given, **_map(resolve, step_kwargs))
+                function = part(module, target) if kind == "child" else target
+            values[index] = function(*given, **_map(resolve, step_kwargs))
+
+        for index in range(len(self.steps)):
+            if index not in fused:
+                take(index)
+            elif index == fused[index].steps[-1] and not fused[index].run(module, values):
+                for step in fused[index].steps:
+                    take(step)
         return _map(resolve, self.output)
+
+
+def part(module: Any, name: str) -> Any:
+    for child in name.split("."):
+        module = module._modules.get(child)
+    return module
 
 
 def trace(
@@ -93,18 +116,22 @@ def trace(
     *,
     stubs: Sequence[str] = (),
     absent: Sequence[str] = (),
+    inlined: Sequence[str] = (),
     lenient: bool = False,
 ) -> Program:
     """Arguments that are None or bool are passed as they are, and all others as symbols.
 
-    `stubs` names attributes to treat as children, and `absent` those that are None on a symbol. A `lenient` trace
-    may look into its children and ask a symbol's type; it can be inspected, and not replayed.
+    `stubs` names attributes to treat as children, and `absent` those that are None on a symbol. The forwards of
+    `inlined` children are followed too. A `lenient` trace may look into its children and
+    ask a symbol's type; it can be inspected, and not replayed.
     """
     recorder = _Recorder(lenient, absent)
-    double = stand_in(module)
-    vars(double).update({name: _Child(recorder, name) for name in stubs}, _parameters={}, _buffers={})
-    vars(double)["_modules"] = {name: child and _Child(recorder, name) for name, child in _children(module)}
-    before = _state(double)
+    double = _recording(module, recorder, "")
+    vars(double).update({name: _Child(recorder, name) for name in stubs})
+    doubles = [double, *(_recording(part(module, name), recorder, f"{name}.") for name in inlined)]
+    for name, inner in zip(inlined, doubles[1:], strict=True):
+        double._modules[name] = _Child(recorder, name, inner)  # type: ignore[assignment]
+    before = list(map(_state, doubles))
 
     def given(key: int | str, value: Any) -> Any:
         return value if is_flag(value) else recorder.add("input", key)
@@ -118,9 +145,16 @@ def trace(
         raise
     except Exception as error:
         raise Mismatch(f"its forward does more than call its parts ({type(error).__name__}: {error})") from error
-    if _state(double) != before:
+    if list(map(_state, doubles)) != before:
         raise Mismatch("its forward changes the module")
     return recorder.program
+
+
+def _recording(module: nn.Module, recorder: "_Recorder", prefix: str) -> nn.Module:
+    double = stand_in(module)
+    children = {name: child and _Child(recorder, prefix + name) for name, child in _children(module)}
+    vars(double).update(_parameters={}, _buffers={}, _modules=children)
+    return double
 
 
 def is_flag(value: Any) -> bool:
@@ -137,7 +171,7 @@ def settings(module: nn.Module) -> tuple[Any, ...]:
     """The plain values that a trace may have read, and so depends on. `training` is one."""
     own = module.__dict__
     config = getattr(own.get("config"), "__dict__", {})
-    return *[v for v in own.values() if type(v) in _SCALARS], *[v for v in config.values() if type(v) in _SCALARS]
+    return *[v for v in own.values() if type(v) in _SETTINGS], *[v for v in config.values() if type(v) in _SCALARS]
 
 
 def pair(values: Any) -> tuple[Any, Any]:
@@ -216,10 +250,12 @@ class _Symbol:
 
 
 class _Child:
-    def __init__(self, recorder: _Recorder, name: str) -> None:
-        self._recorder, self._name = recorder, name
+    def __init__(self, recorder: _Recorder, name: str, inner: nn.Module | None = None) -> None:
+        self._recorder, self._name, self._inner = recorder, name, inner
 
-    def __call__(self, *args: Any, **kwargs: Any) -> _Symbol:
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self._inner is not None:
+            return type(self._inner).forward(self._inner, *args, **kwargs)
         return self._recorder.add("child", self._name, *args, **kwargs)
 
     def __getattr__(self, name: str) -> "_Child":

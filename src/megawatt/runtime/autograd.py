@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from megawatt.runtime import remake
 from megawatt.runtime.launch import skipping_launches
 
 Tensors = tuple[Tensor | None, ...]
@@ -35,7 +36,8 @@ class KernelOp:
 
     Any tensor may be None. `options` is a NamedTuple of scalars, `needs` says which gradients are wanted, and
     `keep(inputs, results, options)` picks what the backward gets. `route` may then hand one gradient to two
-    inputs, which a custom op cannot do itself.
+    inputs, or an output's to an input, which a custom op cannot do itself. With `remakes`, a kept tensor for which
+    there is a recipe is made again in the backward.
 
     Eager calls go through an autograd.Function, since the dispatcher costs more than a small kernel. Compiled
     calls go through custom ops, whose fake implementations are the launchers with their launches skipped.
@@ -49,12 +51,13 @@ class KernelOp:
         inputs: int,
         outputs: int,
         extras: int = 0,
-        keep: Callable[[Tensors, Tensors, Any], Tensors],
-        route: Callable[[Tensors, Sequence[bool], Any], Tensors] | None = None,
+        keep: Callable[[Any, Any, Any], Tensors],
+        route: Callable[[Tensors, Sequence[bool], Any, Tensors], Tensors] | None = None,
+        remakes: bool = False,
     ) -> None:
         self.module, self.name = launchers.split(":")
         self.options, self.inputs, self.outputs, self.extras = options, inputs, outputs, extras
-        self.keep, self.route = keep, route
+        self.keep, self.route, self.remakes = keep, route, remakes
         self._apply = self._build_function().apply
         self.custom_op = self._build_custom_ops()
 
@@ -80,7 +83,9 @@ class KernelOp:
     def _remember(self, ctx: Any, inputs: Tensors, results: Tensors, options: Any) -> None:
         ctx.options = options
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*self.keep(inputs, results, options))
+        kept = self.keep(inputs, results, options)
+        saved, ctx.remade = remake.pack(kept) if self.remakes else (kept, None)
+        ctx.save_for_backward(*saved)
 
     def _differentiate(self, ctx: Any, grads: Tensors, backward: Callable[..., Tensors]) -> Tensors:
         # once_differentiable would stay silent here whenever the incoming gradient is a constant.
@@ -92,8 +97,8 @@ class KernelOp:
         if all(grad is None for grad in grads):
             return (None,) * self.inputs
         needs = ctx.needs_input_grad[: self.inputs]
-        found = backward(*grads, *ctx.saved_tensors, needs, ctx.options)
-        return found if self.route is None else self.route(found, needs, ctx.options)
+        found = backward(*grads, *remake.unpack(ctx.saved_tensors, ctx.remade), needs, ctx.options)
+        return found if self.route is None else self.route(found, needs, ctx.options, grads)
 
     def _build_function(self) -> Any:
         def forward(ctx: Any, *args: Any) -> Tensors:

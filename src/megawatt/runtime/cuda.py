@@ -3,7 +3,8 @@
 import ctypes
 import functools
 import importlib
-from collections.abc import Callable, Mapping, Sequence
+import importlib.util
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ import torch
 
 from megawatt.runtime.nvrtc import compile_cubin
 
+HAS_BINDINGS = bool(importlib.util.find_spec("cuda") and importlib.util.find_spec("cuda.bindings"))
 _HEADERS = Path(__file__).parent.parent / "tiles" / "cuda"
 _MAP_TYPES = {
     torch.bfloat16: "BFLOAT16",
@@ -29,6 +31,17 @@ class TensorMap(NamedTuple):
     sizes: tuple[int, ...]
     strides: tuple[int, ...]  # in elements, of all axes but the first
     box: tuple[int, ...]
+
+
+class TensorMaps:
+    """Several in a row, with None for one that is not used. Only a launch needs the driver to encode them."""
+
+    def __init__(self, *maps: TensorMap | None) -> None:
+        self.maps = maps
+
+    @functools.cached_property
+    def encoded(self) -> bytes:
+        return b"".join(map(_encoded, self.maps))
 
 
 @dataclass
@@ -49,7 +62,7 @@ class CudaKernel:
         files = {path.name: path.read_text(encoding="utf-8") for path in paths}
         return compile_cubin(files | dict(self.written), self.source.name, self.arch)
 
-    def run(self, device: int, blocks: int, maps: Sequence[TensorMap | None], rest: bytes) -> None:
+    def run(self, device: int, blocks: int, maps: TensorMaps, rest: bytes) -> None:
         """On the device's current stream. The kernel's one argument is a struct that begins with the maps."""
         driver = _driver()
         # A thread of autograd may have no context yet, and another device may be current.
@@ -57,7 +70,7 @@ class CudaKernel:
         try:
             if device not in self._functions:
                 self._functions[device] = self._load()
-            argument = ctypes.c_char_p(b"".join((*map(_encoded, maps), rest, bytes(-len(rest) % 64))))
+            argument = ctypes.c_char_p(maps.encoded + rest + bytes(-len(rest) % 64))
             stream = torch._C._cuda_getCurrentRawStream(device)
             shape = blocks, 1, 1, self.threads, 1, 1, self.shared_bytes
             _checked(driver.cuLaunchKernel, self._functions[device], *shape, stream, ctypes.addressof(argument), 0)
@@ -84,8 +97,7 @@ def _context(device: int) -> Any:
     return _checked(_driver().cuDevicePrimaryCtxRetain, _checked(_driver().cuDeviceGet, device))
 
 
-# PyTorch's allocator hands out the same addresses step after step.
-@functools.lru_cache(16384)
+@functools.lru_cache(4096)
 def _encoded(tensor: TensorMap | None) -> bytes:
     if tensor is None:
         return bytes(128)

@@ -96,6 +96,25 @@ def _repair_bfloat16() -> None:
     Builder.create_dot = _in_float32(Builder.create_dot, round_result=False)
 
 
+def _repair_fp8() -> None:
+    """Its own conversions round the wrong way, and lose small values."""
+    stock_cast, stock_convert, stock_dot = Builder.cast_impl, Builder.create_fp_to_fp, Builder.create_dot
+
+    def convert(builder: Any, value: Any, target: Any, rounding: Any = None) -> Any:
+        if target.scalar != tl.float8e4nv:
+            return stock_convert(builder, value, target, rounding)
+        wide = torch.from_numpy(np.array(stock_cast(builder, value, tl.float32).data)).clamp(-448, 448)
+        return Handle(wide.to(torch.float8_e4m3fn).view(torch.uint8).numpy(), tl.float8e4nv)
+
+    def widened(value: Any) -> Any:
+        if value.dtype.scalar != tl.float8e4nv:
+            return value
+        return Handle(torch.from_numpy(np.array(value.data)).view(torch.float8_e4m3fn).float().numpy(), tl.float32)
+
+    Builder.create_fp_to_fp = convert
+    Builder.create_dot = lambda builder, a, b, *rest: stock_dot(builder, widened(a), widened(b), *rest)
+
+
 def _repair_loop_bounds() -> None:
     """NumPy 2.4 no longer turns an array of one element into an index."""
     stock_patch = stock._patch_lang_tensor
@@ -112,5 +131,6 @@ def _supply_libdevice() -> None:
 
 
 _repair_bfloat16()
+_repair_fp8()
 _repair_loop_bounds()
 _supply_libdevice()

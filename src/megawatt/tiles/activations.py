@@ -32,7 +32,15 @@ def tanh(x, PRECISE: tl.constexpr):
 
 
 @triton.jit
-def activate(x, ACTIVATION: tl.constexpr):
+def _quick_normal_cdf(x):
+    """A polynomial fitted to the logarithm of the tail. It is off by 5e-6 at most, and by 0.06% down to -4."""
+    t = tl.abs(x)
+    tail = tl.exp2(((((-0.00042480538 * t + 0.0068031673) * t - 0.051346657) * t - 0.46018263) * t - 1.1508835) * t - 1)
+    return tl.where(x > 0.0, 1.0 - tail, tail)
+
+
+@triton.jit
+def activate(x, ACTIVATION: tl.constexpr, PRECISE: tl.constexpr):
     """Returns the value and the slope. The compiler drops the slope where it is not used."""
     # Each activation is x * gate(x).
     if ACTIVATION == "silu":
@@ -43,7 +51,7 @@ def activate(x, ACTIVATION: tl.constexpr):
         gate = sigmoid(x * (GELU_LINEAR + GELU_CUBIC * square))
         gate_slope = gate * (1.0 - gate) * (GELU_LINEAR + 3.0 * GELU_CUBIC * square)
     elif ACTIVATION == "gelu":
-        gate = 0.5 + 0.5 * tl.erf(x * SQRT_HALF)
+        gate = 0.5 + 0.5 * tl.erf(x * SQRT_HALF) if PRECISE else _quick_normal_cdf(x)
         gate_slope = NORMAL_PEAK * tl.exp2(x * x * (-0.5 * LOG2_E))
     elif ACTIVATION == "mish":
         # tanh(softplus(x)) = n / (n + 2), with n = e^x (e^x + 2)

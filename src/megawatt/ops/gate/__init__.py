@@ -1,1 +1,1 @@
-"""Gated activations, and the gated MLP around them."""
+"""Gated activations."""

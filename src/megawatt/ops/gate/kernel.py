@@ -1,4 +1,4 @@
-"""activation(gate) * up, and the gated MLP, whose matrix products are the vendor's."""
+"""activation(gate) * up."""
 
 from collections.abc import Sequence
 
@@ -11,7 +11,7 @@ from megawatt.ops.gate.op import GateOptions
 from megawatt.runtime.autograd import Tensors
 from megawatt.runtime.launch import ceil_div, launch
 from megawatt.tiles.activations import activate
-from megawatt.tiles.rows import RowTile, as_rows, load_tile, row_tile, rows_and_stride, store_tile, tile_rows
+from megawatt.tiles.rows import RowTile, load_tile, row_tile, rows_and_stride, store_tile, tile_rows
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -19,12 +19,12 @@ def _gate(
     gate_ptr, stride_gate, up_ptr, stride_up, dy_ptr, stride_dy, y_ptr, dgate_ptr, dup_ptr, count: tl.int64, width,
     ACTIVATION: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
 ):  # fmt: skip
-    """A program owns one tile, and writes whichever of y, dgate and dup it is given. y may be dy's memory."""
+    """A program owns one tile, and writes whichever of y, dgate and dup it is given."""
     col_blocks = tl.cdiv(width, COLS)
     rows = tile_rows(tl.program_id(0) // col_blocks, ROWS)
     cols = tl.cast(tl.program_id(0) % col_blocks, tl.int64) * COLS + tl.arange(0, COLS)[None, :]
     mask = (rows < count) & (cols < width)
-    value, slope = activate(load_tile(gate_ptr, stride_gate, rows, cols, mask), ACTIVATION)
+    value, slope = activate(load_tile(gate_ptr, stride_gate, rows, cols, mask), ACTIVATION, True)
     up = load_tile(up_ptr, stride_up, rows, cols, mask)
     if dy_ptr is not None:
         dy = load_tile(dy_ptr, stride_dy, rows, cols, mask)
@@ -72,47 +72,3 @@ def gate_backward(dy: Tensor, gate: Tensor, up: Tensor, needs: Sequence[bool], o
     dup = up.new_empty(up.shape) if needs[1] else None
     _launch_gate(gate, up, options, dy=dy, dgate=dgate, dup=dup)
     return dgate, dup
-
-
-def gated_mlp_forward(x: Tensor, w_gate: Tensor, w_up: Tensor, w_down: Tensor, options: GateOptions) -> Tensors:
-    rows = as_rows(x)
-    gate, up = _product(rows, w_gate.t()), _product(rows, w_up.t())
-    y = x.new_empty((*x.shape[:-1], w_down.shape[0]))
-    torch.mm(gate_forward(gate, up, options)[0], w_down.t(), out=as_rows(y))
-    return y, gate, up
-
-
-def gated_mlp_backward(
-    dy: Tensor,
-    x: Tensor,
-    w_gate: Tensor,
-    w_up: Tensor,
-    w_down: Tensor,
-    gate: Tensor,
-    up: Tensor,
-    needs: Sequence[bool],
-    options: GateOptions,
-) -> Tensors:
-    needs_x, needs_gate, needs_up, needs_down = needs
-    dy, rows = as_rows(dy), as_rows(x)
-    dhidden = _product(dy, w_down) if needs_x or needs_gate or needs_up else None
-    dgate = torch.empty_like(gate) if needs_x or needs_gate else None
-    dup = torch.empty_like(up) if needs_x or needs_up else None
-    # The recomputed product takes the place of its own gradient.
-    hidden = (torch.empty_like(gate) if dhidden is None else dhidden) if needs_down else None
-    _launch_gate(gate, up, options, dy=dhidden, y=hidden, dgate=dgate, dup=dup)
-    dw_down = None if hidden is None else _product(dy.t(), hidden)
-    del hidden, dhidden
-
-    dx = None
-    if needs_x and dgate is not None and dup is not None:
-        dx = x.new_empty(x.shape)
-        torch.mm(dgate, w_gate, out=as_rows(dx)).addmm_(dup, w_up)
-    dw_gate = _product(dgate.t(), rows) if needs_gate and dgate is not None else None
-    dw_up = _product(dup.t(), rows) if needs_up and dup is not None else None
-    return dx, dw_gate, dw_up, dw_down
-
-
-def _product(a: Tensor, b: Tensor) -> Tensor:
-    # Autocast leaves a product with `out` alone, and may be on during a backward whose forward had it off.
-    return torch.mm(a, b, out=a.new_empty((a.shape[0], b.shape[1])))

@@ -3,7 +3,7 @@
 from typing import Any
 
 from megawatt.ops.gate import op, reference
-from megawatt.ops.spec import Case, Cost, Inputs, Spec, compiled, eager, liger, normal, size_of
+from megawatt.ops.spec import Case, Cost, Spec, compiled, eager, liger, normal, size_of
 
 
 def _gate_case(name: str, *shape: int, **changes: Any) -> Case:
@@ -30,28 +30,7 @@ def _gate_spec(name: str, *extra: Case) -> Spec:
     )
 
 
-def _mlp_case(name: str, tokens: tuple[int, ...], width: int, hidden: int, **options: Any) -> Case:
-    weights = {key: normal(hidden, width, std=width**-0.5) for key in ("w_gate", "w_up")}
-    return Case(name, x=normal(*tokens, width), **weights, w_down=normal(width, hidden, std=hidden**-0.5), **options)
-
-
-def _mlp_cost(inputs: Inputs, backward: bool) -> Cost:
-    flops = 6 * inputs["x"].numel() * inputs["w_gate"].shape[0]
-    return Cost(flops * (3 if backward else 1), 2 * size_of(inputs["x"]) + 3 * size_of(inputs["w_gate"]))
-
-
 SPECS = [
     _gate_spec("swiglu"),
     _gate_spec("geglu", _gate_case("exact", 9, 200, approximate="none")),
-    Spec(
-        op.gated_mlp,
-        reference.gated_mlp,
-        samples=[_mlp_case(str(name), (2, 9), 24, 50, activation=name) for name in reference.ACTIVATIONS],
-        large_samples=[_mlp_case("1031 x 576 x 1536", (1031,), 576, 1536)],
-        benchmarks=[_mlp_case("16384 x 2048 x 8192", (16384,), 2048, 8192)],
-        peers=[eager(reference.gated_mlp), compiled(reference.gated_mlp)],
-        cost=_mlp_cost,
-        time_forward_alone=False,
-        notes={"triton": "products by cuBLAS"},
-    ),
 ]

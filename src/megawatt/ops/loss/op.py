@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from megawatt.ops.loss import reference
+from megawatt.ops.matmul.engines import Work, backends
 from megawatt.ops.precision import product_dtype
 from megawatt.ops.validate import INDEX_DTYPES, check_choice, check_number, check_softcap, check_tensor
 from megawatt.runtime.autograd import KernelOp, Tensors, needs_gradient
@@ -23,6 +24,7 @@ class LossOptions(NamedTuple):
     logit_scale: float = 1.0
     # The rest is for linear_cross_entropy alone.
     product_dtype: torch.dtype = torch.float32
+    engine: str = "triton"
     per_token: bool = False
     # The gradients that the forward computes while it has the logits.
     early_dx: bool = False
@@ -83,7 +85,8 @@ def linear_cross_entropy(
     _check_target(target, x, weight.shape[0], ignore_index)
     if reduction != "none" and _on_host(target):
         x, target = without_ignored(x, target, ignore_index, int((target != ignore_index).sum()))
-    return cast(Tensor, _linear_cross_entropy(x, weight, bias, target, reduction, options))
+    work = Work((x, weight, bias, target), options.product_dtype, target.numel(), *weight.shape, fused=True, pads=True)
+    return cast(Tensor, _linear_cross_entropy(work, x, weight, bias, target, reduction, options))
 
 
 def without_ignored(x: Tensor, target: Tensor, ignore_index: int, live: int) -> tuple[Tensor, Tensor]:
@@ -141,8 +144,9 @@ def _run_kernel(logits: Tensor, target: Tensor, reduction: str, options: LossOpt
 
 
 def _run_linear_kernel(
-    x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, reduction: str, options: LossOptions
+    engine: str, _: Work, x: Tensor, weight: Tensor, bias: Any, target: Tensor, reduction: str, options: LossOptions
 ) -> Tensor:
+    options = options._replace(engine=engine)
     if reduction == "none":
         return cast(Tensor, _linear_kernel(x, weight, bias, target, options._replace(per_token=True))[0])
     options = options._replace(
@@ -171,8 +175,4 @@ def _shared(options: LossOptions) -> dict[str, Any]:
 _cross_entropy = Dispatcher(
     "cross_entropy", Backend("triton", _run_kernel, why_no_kernel), Backend("reference", _run_reference)
 )
-_linear_cross_entropy = Dispatcher(
-    "linear_cross_entropy",
-    Backend("triton", _run_linear_kernel, why_no_kernel),
-    Backend("reference", _run_linear_reference),
-)
+_linear_cross_entropy = Dispatcher("linear_cross_entropy", *backends(_run_linear_kernel, _run_linear_reference))

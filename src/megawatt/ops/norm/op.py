@@ -1,16 +1,19 @@
 """The four norms: validation, autograd and the choice of backend."""
 
+import functools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from megawatt.ops.norm.invertible import gives_input_back
 from megawatt.ops.norm.reference import normalize
 from megawatt.ops.precision import result_dtype
 from megawatt.ops.seed import draw_seed
 from megawatt.ops.validate import check_number, check_tensor
+from megawatt.runtime import remake
 from megawatt.runtime.autograd import KernelOp, Tensors, needs_gradient
 from megawatt.runtime.backends import Backend, Dispatcher, why_no_kernel
 
@@ -24,6 +27,7 @@ class NormOptions(NamedTuple):
     dropout: float = 0.0
     invertible: bool = False
     fork: bool = False
+    remade: bool = False
 
 
 def rms_norm(x: Tensor, weight: Tensor | None = None, *, eps: float = 1e-6, offset: float = 0.0) -> Tensor:
@@ -78,10 +82,14 @@ def norm(
     invertible: bool = False,
     dtype: torch.dtype | None = None,
     fork: bool = False,
+    vetted: bool = False,
+    remade: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """Any of the four. `dtype` overrides the output's; the second result is the norm's input.
 
-    With `fork` and no residual, that is a view of x whose gradient the backward kernel adds in passing.
+    With `fork` and no residual, that is a view of x whose gradient the backward kernel adds in passing. A norm
+    that has been `vetted` is invertible without a look at its weight. A `remade` output is not kept by the
+    products that read it: their backward makes it again.
     """
     check_tensor("x", x, min_dims=1)
     sum_dtype = x.dtype
@@ -93,37 +101,22 @@ def norm(
     if bias is not None:
         check_tensor("bias", bias, beside=x, shape=x.shape[-1:])
     name = "layer_norm" if center else "rms_norm"
+    dtype = dtype or result_dtype(name, sum_dtype, x)
+    if invertible and not vetted and needs_gradient(x, residual, weight, bias):
+        vetted = why_no_kernel(x, weight, bias) is None and gives_input_back(weight, bias, dtype)
     options = NormOptions(
         center,
         check_number("eps", eps, low=0),
-        dtype or result_dtype(name, sum_dtype, x),
+        dtype,
         sum_dtype,
         check_number("offset", offset),
         check_number("dropout", dropout, low=0, high=1),
-        bool(invertible),
-        fork and not torch.compiler.is_compiling(),  # a custom op may not return its input
+        vetted,
+        fork and residual is None and not torch.compiler.is_compiling(),  # a custom op may not return its input
+        remade and not vetted and not torch.compiler.is_compiling(),
     )
     normed, total = _DISPATCHERS[name if residual is None else f"add_{name}"](x, residual, weight, bias, options)
     return normed, x if total is None else total
-
-
-def _output_gives_input_back(weight: Tensor | None, bias: Tensor | None, dtype: torch.dtype) -> bool:
-    """Whether (y - bias) / weight keeps the accuracy rule.
-
-    Rounding y costs the recovered value a relative error of about sqrt(1 + (bias / weight)²) roundings.
-    The limits on the weight keep y clear of subnormals and of overflow.
-    """
-    given = weight if weight is not None else bias
-    if given is None:
-        return True
-    if torch.compiler.is_compiling() or given.is_meta or (given.is_cuda and torch.cuda.is_current_stream_capturing()):
-        return False
-    size = torch.ones_like(given) if weight is None else weight.detach().float().abs()
-    limits = torch.finfo(dtype)
-    safe = (size >= 16 * limits.tiny) & (size <= limits.max / (2 + given.numel() ** 0.5))
-    if bias is not None:
-        safe &= bias.detach().abs() <= 2 * size
-    return bool(safe.all())
 
 
 def _keep(inputs: Tensors, results: Tensors, options: NormOptions) -> Tensors:
@@ -132,7 +125,7 @@ def _keep(inputs: Tensors, results: Tensors, options: NormOptions) -> Tensors:
     return normed if options.invertible else x if residual is None else total, weight, bias, seed, statistics
 
 
-def _route(grads: Tensors, needs: Sequence[bool], options: NormOptions) -> Tensors:
+def _route(grads: Tensors, needs: Sequence[bool], options: NormOptions, _: Tensors) -> Tensors:
     dropped, total, *parameters = grads
     return (dropped if options.dropout else total) if needs[0] else None, total if needs[1] else None, *parameters
 
@@ -145,11 +138,15 @@ _kernel = KernelOp(
 def _run_kernel(
     x: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None, options: NormOptions
 ) -> Tensors:
-    if options.invertible and not (
-        needs_gradient(x, residual, weight, bias) and _output_gives_input_back(weight, bias, options.dtype)
-    ):
-        options = options._replace(invertible=False)
-    return _kernel(x, residual, weight, bias, draw_seed(x) if options.dropout else None, options)
+    normed, total = _kernel(x, residual, weight, bias, draw_seed(x) if options.dropout else None, options)
+    if options.remade:
+        sources = x if residual is None else total, weight, bias
+        remake.offer(normed, remake.Recipe(functools.partial(_remake, options), sources))
+    return normed, total
+
+
+def _remake(options: NormOptions, x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Any:
+    return _kernel.forward(x, None, weight, bias, None, options)[0]
 
 
 def _run_reference(

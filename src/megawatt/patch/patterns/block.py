@@ -1,17 +1,25 @@
-"""A residual sum that goes straight into a norm."""
+"""A residual sum that goes straight into a norm, and what else can be fused in the module that has one."""
 
-import operator
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from torch import nn
 
-from megawatt.patch.base import Findings, Mismatch, Patch, can_bypass, each_module, is_plain, require_class_forward
+from megawatt.patch.base import (
+    Findings,
+    Mismatch,
+    Patch,
+    can_bypass,
+    each_module,
+    is_plain,
+    patch_of,
+    require_class_forward,
+)
+from megawatt.patch.patterns import encoder_layer, mlp
 from megawatt.patch.patterns.norm import Norm, looks_like_norm
-from megawatt.patch.patterns.projections import ProjectionPatch, projections_of, sharing_inputs
-from megawatt.patch.replay import Choice, ReplayPatch
-from megawatt.patch.trace import Fusion, Program, Ref, Step
+from megawatt.patch.patterns.projections import is_adapted
+from megawatt.patch.replay import Choice, ReplayPatch, dropout_rate, followed, unchanged
+from megawatt.patch.trace import Fusion, Program, part, required_arguments
 
 
 class NothingToFuse(Mismatch):
@@ -19,26 +27,26 @@ class NothingToFuse(Mismatch):
 
 
 class BlockPatch(ReplayPatch):
-    """Also takes into other kernels the sums of gradients that autograd would make for a tensor with many readers."""
+    """Follows its simple children's forwards too, since an MLP and the sum after it may lie in different modules."""
 
     pattern = "block"
 
-    def install(self) -> None:
-        super().install()
-        self.projections = [
-            ProjectionPatch(layer) for child in self.module.children() for layer in projections_of(child)
-        ]
-        for patch in self.projections:
-            patch.install()
+    def __init__(self, module: nn.Module) -> None:
+        self.simple = dict(_simple_children(module))
+        super().__init__(module)
 
-    def remove(self) -> None:
-        super().remove()
-        for patch in self.projections:
-            patch.remove()
+    def inlined(self) -> tuple[str, ...]:
+        children = self.module._modules
+        return tuple(
+            name
+            for name, (child, is_mlp) in self.simple.items()
+            if children.get(name) is child and can_bypass(child) and (not is_mlp or patch_of(child, "mlp"))
+        )
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        with sharing_inputs():
-            return super().forward(*args, **kwargs)
+    def owners(self) -> Iterator[nn.Module]:
+        yield self.module
+        yield from (child for child, is_mlp in self.simple.values() if not is_mlp)
+        yield from (child for child in self.module.children() if "Attention" in type(child).__name__)
 
     def find_fusions(self, program: Program) -> Sequence[Sequence[Choice]]:
         sums, forks = [], []
@@ -48,17 +56,20 @@ class BlockPatch(ReplayPatch):
                 step.kind != "child"
                 or step.kwargs
                 or source is None
-                or not looks_like_norm(getattr(self.module, step.target))
+                or not looks_like_norm(part(self.module, step.target))
             ):
                 continue
-            norm, others = partial(Norm, getattr(self.module, step.target)), set(program.users(source)) - {index}
-            if source == index - 1 and _is_sum(program.steps[source]):
-                sums.append([_add_norm(step.target, norm(), index, *(ref.index for ref in program.steps[source].args))])
-            elif others and all(other > index and _is_sum(program.steps[other]) for other in others):
-                forks.append([_fork_norm(step.target, norm(), index, source)])
+            others = set(program.users(source)) - {index}
+            if source == index - 1 and program.steps[source].is_sum():
+                # The sum can be freed if nothing else reads it, and if the caller cannot write into the output.
+                invertible = not others and -1 not in program.users(index)
+                sums.append(list(_add_norms(self.module, program, index, invertible)))
+            elif others and all(other > index and program.steps[other].is_sum() for other in others):
+                forks.append([_fork_norm(self.module, program, index, source)])
         if not sums:
             raise NothingToFuse("no residual sum goes straight into a norm")
-        return sums + forks
+        taken = [index for choices in sums for index in choices[0].fusion.steps]
+        return sums + forks + mlp.mlp_places(self, program, taken)
 
 
 def find(root: nn.Module) -> Findings:
@@ -66,46 +77,71 @@ def find(root: nn.Module) -> Findings:
 
 
 def _match(module: nn.Module) -> Patch | None:
+    if (patch := encoder_layer.match(module)) is not None:
+        return patch
     children = list(module.children())
     branches = sum(bool(child._modules) and not isinstance(child, nn.ModuleList) for child in children)
-    is_stack = any(isinstance(child, nn.ModuleList) for child in children)
-    if is_stack or len(children) < 2 or not any(map(looks_like_norm, children)):
+    if len(children) < 2 or any(isinstance(child, nn.ModuleList) for child in children):
+        return None
+    has_norm = any(map(looks_like_norm, children))
+    if not has_norm and not any(any(map(looks_like_norm, child.children())) for child in children):
         return None
     try:
         require_class_forward(module)
-        return BlockPatch(module)
+        patch = BlockPatch(module)
     except Mismatch as mismatch:
         # Attention with a norm on its heads has no branches, and is not a block that was left alone.
-        if branches < 2 or isinstance(mismatch, NothingToFuse):
+        if branches < 2 or not has_norm or isinstance(mismatch, NothingToFuse):
             return None
         raise
+    # A child with the norm is a block by itself. Its parent adds only an MLP that spans two children.
+    return patch if has_norm or len(patch.simple) > 1 else None
 
 
-def _add_norm(name: str, norm: Norm, index: int, left: int, right: int) -> Choice:
-    def run(_: nn.Module, values: list[Any]) -> None:
-        a, b = values[left], values[right]
-        if norm.takes(a) and is_plain(b) and a.shape == b.shape and a.device == b.device:
-            values[index], values[index - 1] = norm(a, b)
-        else:
-            values[index - 1] = a + b
-            values[index] = norm.module(values[index - 1])
-
-    return Choice(Fusion((index - 1, index), run), partial(_unchanged, name, norm))
-
-
-def _fork_norm(name: str, norm: Norm, index: int, source: int) -> Choice:
-    def run(_: nn.Module, values: list[Any]) -> None:
-        if norm.takes(values[source]):
-            values[index], values[source] = norm(values[source], fork=True)
-        else:
-            values[index] = norm.module(values[source])
-
-    return Choice(Fusion((index,), run), partial(_unchanged, name, norm))
+def _simple_children(module: nn.Module) -> Iterator[tuple[str, tuple[nn.Module, bool]]]:
+    """Those that only call a few layers, each with whether it is the mlp pattern's."""
+    for name, child in module.named_children():
+        flat = all(not layer._modules or is_adapted(layer) for layer in child.children())
+        if child._modules and flat and not child._parameters and not is_adapted(child):
+            try:
+                require_class_forward(child)
+                followed(child, [...] * len(required_arguments(child)), {})
+                yield name, (child, mlp.match(child) is not None)
+            except Mismatch:
+                continue
 
 
-def _unchanged(name: str, norm: Norm, block: nn.Module) -> bool:
-    return block._modules.get(name) is norm.module and can_bypass(norm.module)
+def _add_norms(module: nn.Module, program: Program, index: int, invertible: bool) -> Iterator[Choice]:
+    """With a dropout before the sum first."""
+    norm, terms = Norm(part(module, program.steps[index].target)), [ref.index for ref in program.steps[index - 1].args]
+
+    def choice(branch: int, residual: int, dropout: int | None) -> Choice:
+        def run(module: nn.Module, values: list[Any]) -> bool:
+            a, b = values[branch], values[residual]
+            if not (norm.takes(a) and is_plain(b) and a.shape == b.shape and a.device == b.device):
+                return False
+            rate = 0.0 if dropout is None else dropout_rate(module, program.steps[dropout])
+            values[index], values[index - 1] = norm(a, b, dropout=rate or 0.0, invertible=invertible, remade=True)
+            return True
+
+        steps = (index - 1, index) if dropout is None else (dropout, index - 1, index)
+        return Choice(Fusion(steps, run), unchanged(module, program, *steps))
+
+    for dropped, residual in (terms, terms[::-1]):
+        step = program.steps[dropped]
+        if dropout_rate(module, step) is not None and program.sole_user(dropped) and dropped != residual:
+            yield choice(step.args[0].index, residual, dropped)
+            break
+    yield choice(terms[0], terms[1], None)
 
 
-def _is_sum(step: Step) -> bool:
-    return step.is_function(operator.add) and all(type(arg) is Ref for arg in step.args)
+def _fork_norm(module: nn.Module, program: Program, index: int, source: int) -> Choice:
+    """Its backward adds the residual's gradient in passing."""
+    norm = Norm(part(module, program.steps[index].target))
+
+    def run(_: nn.Module, values: list[Any]) -> bool:
+        if takes := norm.takes(values[source]):
+            values[index], values[source] = norm(values[source], fork=True, remade=True)
+        return takes
+
+    return Choice(Fusion((index,), run), unchanged(module, program, index))

@@ -26,9 +26,9 @@ class MultiheadPatch(ForwardPatch):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         call = Call(*args, **kwargs)
-        reason = why_stock(self.module, call)
+        reason = why_stock(self.module, call, self.precision)
         if reason is None:
-            return attend(self.module, call), None
+            return attend(self.module, call, self.precision), None
         self.note_fallback(reason)
         return self.stock(*args, **kwargs)
 
@@ -65,7 +65,8 @@ class EncoderLayerPatch(ForwardPatch):
         attention = self.module.self_attn
         if patch_of(attention, self.pattern) is None:
             return False
-        reason = why_stock(attention, Call(x, x, x, padding, need_weights=False, attn_mask=mask, is_causal=is_causal))
+        call = Call(x, x, x, padding, need_weights=False, attn_mask=mask, is_causal=is_causal)
+        reason = why_stock(attention, call, self.precision)
         if reason is not None:
             self.note_fallback(reason)
         return reason is None
@@ -85,7 +86,7 @@ class EncoderPatch(ForwardPatch):
         is_causal: bool | None = None,
     ) -> Any:
         # Any other layer might write into the floats, and the booleans would not show it.
-        if all(_is_stock_layer(layer) for layer in self.module.layers):
+        if all(is_stock_layer(layer) for layer in self.module.layers):
             mask, src_key_padding_mask = as_additive(mask, src.dtype), as_additive(src_key_padding_mask, src.dtype)
         return self.stock(src, mask, src_key_padding_mask, is_causal)
 
@@ -112,10 +113,10 @@ def _match(module: Any) -> Patch | None:
 
 
 def _takes_layer(layer: Any) -> bool:
-    return _is_stock_layer(layer) and not has_own_forward(layer) and not has_own_forward(layer.self_attn)
+    return is_stock_layer(layer) and not has_own_forward(layer) and not has_own_forward(layer.self_attn)
 
 
-def _is_stock_layer(layer: Any) -> bool:
+def is_stock_layer(layer: Any) -> bool:
     kind, stock = type(layer), nn.TransformerEncoderLayer
     same = all(getattr(kind, name, None) is getattr(stock, name) for name in ("forward", "_sa_block", "_ff_block"))
     return same and type(layer.self_attn).forward in _FORWARDS

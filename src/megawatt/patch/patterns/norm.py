@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from megawatt.ops.norm.invertible import vetted
 from megawatt.ops.norm.op import norm
 from megawatt.ops.norm.reference import normalize
 from megawatt.patch.base import (
@@ -46,12 +47,17 @@ class Norm:
             return False  # PyTorch's own LayerNorm beats our reference
         return all(p is None or (is_plain(p) and p.device == x.device) for p in (weight, bias))
 
-    def __call__(self, x: Tensor, residual: Tensor | None = None, *, fork: bool = False) -> tuple[Tensor, Tensor]:
+    def __call__(
+        self, x: Tensor, residual: Tensor | None = None, *, invertible: bool = False, **options: Any
+    ) -> tuple[Tensor, Tensor]:
         center, offset, _, eps_attribute = self.form
         weight, bias = _parameters(self.module)
         eps = _eps(self.module, eps_attribute)
         dtype = self._result_dtype(x, x.dtype if residual is None else torch.promote_types(x.dtype, residual.dtype))
-        return norm(x, residual, weight, bias, center=center, eps=eps, offset=offset, dtype=dtype, fork=fork)
+        return norm(
+            x, residual, weight, bias, center=center, eps=eps, offset=offset, dtype=dtype,
+            vetted=invertible and not offset and vetted(self.module, dtype), **options,
+        )  # fmt: skip
 
     def _result_dtype(self, x: Tensor, dtype: torch.dtype) -> torch.dtype:
         """Families differ in where they cast, so ask the module's own forward, once."""

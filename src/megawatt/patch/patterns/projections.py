@@ -1,86 +1,170 @@
-"""Linear layers that read one tensor, as q, k and v do.
+"""The linear layers of the modules that other patterns have taken. They have no pattern of their own."""
 
-Autograd would write a gradient for each and then add them up. Here each layer hands the tensor on to the next, so
-that in the backward each product adds into the gradient that the later ones made.
-"""
-
-import contextlib
-import threading
-from collections import Counter
+import dis
+import functools
+import inspect
+import itertools
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from megawatt.ops.precision import for_product, product_dtype
-from megawatt.patch.base import ForwardPatch, has_own_forward, is_plain, patch_of
-from megawatt.runtime.autograd import needs_gradient
+from megawatt.nn.block import rate_of
+from megawatt.nn.linear import is_worth_calling, project
+from megawatt.ops.matmul.op import adapted_linear, projections
+from megawatt.ops.mlp.reference import Pair
+from megawatt.ops.precision import product_dtype
+from megawatt.patch.base import ForwardPatch, can_bypass, has_own_forward, is_plain, patch_of
+from megawatt.patch.trace import modes
 
 
-class _Chain(threading.local):
-    open = False
-    source: Tensor | None = None  # what the last layer was given
-    handed_on: Tensor | None = None
-    version = 0
+def is_linear(layer: Any) -> bool:
+    """Or GPT-2's, whose weight is transposed."""
+    kind = type(layer)
+    return kind is nn.Linear or (kind.__name__, kind.__module__) == ("Conv1D", "transformers.pytorch_utils")
 
 
-_chain = _Chain()
+def is_adapted(layer: Any) -> bool:
+    return (type(layer).__name__, type(layer).__module__) == ("Linear", "peft.tuners.lora.layer")
 
 
-@contextlib.contextmanager
-def sharing_inputs() -> Iterator[None]:
-    """A chain must not outlive its forward, whose graph the backward frees."""
-    was_open, _chain.open, _chain.source = _chain.open, True, None
-    try:
-        yield
-    finally:
-        _chain.open, _chain.source, _chain.handed_on = was_open, None, None
+def parameters_of(layer: Any, x: Any) -> Pair | None:
+    """Of a layer that `is_linear`, if our product can take them with `x`. If not, the layer's own error should show."""
+    weight, bias = layer.weight, layer.bias
+    if not (is_plain(x) and is_plain(weight) and x.ndim > 0 and (bias is None or is_plain(bias))):
+        return None
+    weight = weight if type(layer) is nn.Linear else weight.t()
+    fits = weight.device == x.device and product_dtype(weight) == product_dtype(x)
+    return (weight, bias) if fits and (bias is None or product_dtype(bias) == product_dtype(x)) else None
 
 
-class _LinearHandingOn(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
-        ctx.set_materialize_grads(False)
-        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
-        ctx.shape = x.shape
-        # Not a view, so that the model may write into it.
-        return F.linear(x, weight, bias).detach(), x
-
-    @staticmethod
-    def backward(ctx: Any, dy: Tensor | None, dx: Tensor | None) -> tuple[Tensor | None, ...]:
-        if dy is None:
-            return dx, None, None
-        x, weight = ctx.saved_tensors
-        dy = dy.flatten(0, -2)
-        with torch.autocast(dy.device.type, enabled=False):
-            if dx is None:
-                dx = dy @ weight
-            else:  # the next layer's backward made it, and nothing else has seen it
-                dx = (torch.addmm if torch.is_grad_enabled() else Tensor.addmm_)(dx.flatten(0, -2), dy, weight)
-            dweight = dy.t() @ x.flatten(0, -2) if ctx.needs_input_grad[1] else None
-        return dx.view(ctx.shape), dweight, dy.sum(0) if ctx.needs_input_grad[2] else None
+def bypassed(layer: Any, x: Any) -> Pair | None:
+    """The same, for use without calling the layer."""
+    return parameters_of(layer, x) if is_linear(layer) and can_bypass(layer) else None
 
 
 class ProjectionPatch(ForwardPatch):
     pattern = "projection"
+    group: "SharedInputPatch | None" = None  # while its parent's forward runs
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        x: Any = args[0] if len(args) == 1 else None
-        weight, bias = self.module.weight, self.module.bias
-        if not (is_plain(x) and is_plain(weight) and needs_gradient(x)) or x.ndim < 2 or product_dtype(x) != x.dtype:
+        x: Any = args[0] if len(args) == 1 and not kwargs else None
+        if not (is_plain(x) and is_worth_calling("linear", x, self.precision)):
             return self.stock(*args, **kwargs)
-        # Outside a chain too, so that checkpointing this layer's parent alone recomputes the same saved tensors.
-        link = _chain.handed_on if x._version == _chain.version and x is _chain.source else x
-        y, handed_on = _LinearHandingOn.apply(link, for_product(weight), for_product(bias))  # type: ignore[no-untyped-call]
-        if _chain.open:
-            _chain.source, _chain.version, _chain.handed_on = x, x._version, handed_on
-        return y
+        if self.group is not None and (made := self.group.output_of(self.module, x)) is not None:
+            return made
+        return self._alone(x)
+
+    def compiled(self, *args: Any, **kwargs: Any) -> Any:
+        return self._alone(args[0]) if self.precision and len(args) == 1 else self.stock(*args, **kwargs)
+
+    def _alone(self, x: Tensor) -> Any:
+        pair = parameters_of(self.module, x)
+        return self.stock(x) if pair is None or pair[0].shape[1] != x.shape[-1] else project(x, *pair, self.precision)
 
 
-def projections_of(module: nn.Module) -> list[nn.Module]:
-    """The plain Linear children that may read one tensor: three or more of one input width."""
-    layers = [child for child in module.children() if type(child) is nn.Linear and not has_own_forward(child)]
-    widths = Counter(layer.in_features for layer in layers)
-    return [layer for layer in layers if widths[layer.in_features] >= 3 and patch_of(layer, "projection") is None]
+class SharedInputPatch(ForwardPatch):
+    """Runs the layers that its module calls on one variable, as q, k and v are, when the first of them is called.
+
+    A wrong guess costs work and changes no result: an output is handed out only for the very tensor it was made from.
+    """
+
+    pattern = "shared input"
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        layers = (self.module._modules.get(name) for group in _sharing(type(self.module)) for name in group)
+        patches: list[Any] = [
+            patch for layer in layers if layer is not None and (patch := patch_of(layer, "projection"))
+        ]
+        self.made: dict[nn.Module, tuple[Tensor, Any, Tensor]] = {}
+        for patch in patches:
+            patch.group = self
+        try:
+            return self.stock(*args, **kwargs)
+        finally:
+            self.made = {}
+            for patch in patches:
+                patch.group = None
+
+    def output_of(self, layer: nn.Module, x: Tensor) -> Tensor | None:
+        state = None if x.is_inference() else x._version, modes()
+        if (made := self.made.pop(layer, None)) is not None:
+            return made[2] if made[0] is x and made[1] == state else None
+        groups = ([self.module._modules.get(name) for name in group] for group in _sharing(type(self.module)))
+        pairs = {each: bypassed(each, x) for each in next(group for group in groups if layer in group)}
+        pairs = {each: pair for each, pair in pairs.items() if pair is not None and pair[0].shape[1] == x.shape[-1]}
+        if layer not in pairs or len(pairs) < 2:
+            return None
+        weights, biases = zip(*pairs.values(), strict=True)
+        outputs = dict(zip(pairs, projections(x, weights, biases, self.precision), strict=True))
+        self.made |= {each: (x, state, output) for each, output in outputs.items() if each not in (layer, None)}  # type: ignore[misc]
+        return outputs[layer]
+
+
+@functools.cache
+def _sharing(kind: Any) -> tuple[tuple[str, ...], ...]:
+    """The groups of attributes that its forward calls as `self.name(variable)`, with the variable unchanged between."""
+    code = getattr(inspect.unwrap(kind.forward), "__code__", None)
+    steps = [step for step in dis.get_instructions(code) if step.opname != "PUSH_NULL"] if code else []
+    readers: dict[Any, list[str]] = defaultdict(list)
+    epochs: dict[Any, int] = defaultdict(int)
+    for attribute, variable, call in zip(steps, steps[1:], steps[2:], strict=False):
+        if attribute.opname.startswith("STORE_"):
+            epochs[attribute.argval[0] if isinstance(attribute.argval, tuple) else attribute.argval] += 1
+        loads = attribute.opname in ("LOAD_ATTR", "LOAD_METHOD") and variable.opname.startswith(
+            ("LOAD_FAST", "LOAD_DEREF")
+        )
+        if loads and call.opname in ("PRECALL", "CALL") and call.arg == 1:
+            readers[variable.argval, epochs[variable.argval]].append(attribute.argval)
+    groups = [tuple(dict.fromkeys(names))[:3] for names in readers.values()]
+    # A layer that is called in two branches may have other company in each.
+    once = [tuple(name for name in group if sum(name in other for other in set(groups)) == 1) for group in set(groups)]
+    return tuple(group for group in once if len(group) > 1)
+
+
+class AdapterPatch(ForwardPatch):
+    """A layer of PEFT with one plain LoRA adapter in use."""
+
+    pattern = "adapter"
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        layer: Any = self.module
+        x: Any = args[0] if len(args) == 1 and not kwargs else None
+        if (
+            not (is_plain(x) and is_worth_calling("linear", x, self.precision))
+            or layer.disable_adapters
+            or layer.merged
+        ):
+            return self.stock(*args, **kwargs)
+        names = [name for name in layer.active_adapters if name in layer.lora_A]
+        if len(names) != 1 or names[0] in layer.lora_variant or (base := bypassed(layer.base_layer, x)) is None:
+            return self.stock(x)
+        down, up, dropout = layer.lora_A[names[0]], layer.lora_B[names[0]], layer.lora_dropout[names[0]]
+        scale = layer.scaling[names[0]]
+        known = type(dropout) in (nn.Identity, nn.Dropout) and can_bypass(dropout) and isinstance(scale, int | float)
+        if not (known and _is_bare(down, x) and _is_bare(up, x) and down.weight.dtype == up.weight.dtype):
+            return self.stock(x)
+        rate = rate_of(dropout) if type(dropout) is nn.Dropout else 0.0
+        return adapted_linear(x, *base, (down.weight, up.weight, float(scale)), rate, self.precision)
+
+
+def _is_bare(layer: Any, x: Tensor) -> bool:
+    if not (type(layer) is nn.Linear and layer.bias is None and is_plain(layer.weight) and can_bypass(layer)):
+        return False
+    dtype = product_dtype(layer.weight)
+    return layer.weight.device == x.device and (dtype == product_dtype(x) or dtype.itemsize == 4)
+
+
+HELPERS = (SharedInputPatch.pattern, AdapterPatch.pattern, ProjectionPatch.pattern)
+
+
+def helpers_for(owner: nn.Module) -> Iterator[tuple[nn.Module, type[ForwardPatch]]]:
+    children = [child for child in owner.children() if not has_own_forward(child)]
+    adapted: list[Any] = list(filter(is_adapted, children))
+    yield from ((layer, AdapterPatch) for layer in adapted)
+    layers = itertools.chain(children, (layer.base_layer for layer in adapted))
+    yield from ((layer, ProjectionPatch) for layer in layers if is_linear(layer) and not has_own_forward(layer))
+    shares = any(sum(is_linear(owner._modules.get(name)) for name in group) > 1 for group in _sharing(type(owner)))
+    if shares and patch_of(owner, "mlp") is None and not has_own_forward(owner):
+        yield owner, SharedInputPatch

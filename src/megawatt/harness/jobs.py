@@ -1,0 +1,101 @@
+"""What the whole-model benchmarks train: published shapes, with random weights."""
+
+import importlib
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from megawatt.harness import models
+from megawatt.harness.training import Trainer
+from megawatt.ops.attention.spec import document_lengths
+
+
+class Job(NamedTuple):
+    shape: str
+    model: Callable[[], Any]
+    batch: Callable[[], dict[str, Any]]
+    trainer: type[Trainer] = Trainer
+    mode: str = "training step"
+    is_llama: bool = True
+    has_dropout: bool = False
+    in_fp8_too: bool = False
+
+
+class _EncoderPass(Trainer):
+    """Forward and backward alone."""
+
+    def loss(self, batch: dict[str, Any]) -> Tensor:
+        loss: Tensor = (self.model(batch["src"]) * batch["probe"]).sum(dtype=torch.float32)
+        return loss
+
+    def update(self) -> None:
+        self.optimizer.zero_grad()
+
+
+def _tokens(rows: int, length: int, vocabulary: int, packed: bool = False) -> dict[str, Any]:
+    tokens = torch.randint(vocabulary, (rows, length), generator=torch.Generator().manual_seed(0)).cuda()
+    batch = {"input_ids": tokens, "labels": tokens}
+    if packed:
+        positions = [torch.cat([torch.arange(n) for n in document_lengths(length, row)]) for row in range(rows)]
+        batch["position_ids"] = torch.stack(positions).cuda()
+    return batch
+
+
+def _llama_1b() -> Any:
+    return models.llama(models.LLAMA_1B, "cuda", torch.bfloat16)
+
+
+def _llama_8b() -> Any:
+    model = models.llama(models.LLAMA_8B, "cuda", torch.bfloat16)
+    model.gradient_checkpointing_enable()
+    return model
+
+
+def _with_lora() -> Any:
+    peft = importlib.import_module("peft")
+    return peft.get_peft_model(_llama_1b(), peft.LoraConfig(r=16, lora_alpha=32, target_modules="all-linear"))
+
+
+def _gpt2() -> Any:
+    torch.manual_seed(0)
+    with torch.device("cuda"):
+        return models.transformers().GPT2LMHeadModel(models.transformers().GPT2Config()).bfloat16().train()
+
+
+def _encoder() -> nn.Module:
+    torch.manual_seed(0)
+    layer = nn.TransformerEncoderLayer(1024, 16, 4096, 0.1, "gelu", batch_first=True, device="cuda")
+    return nn.TransformerEncoder(layer, 24, enable_nested_tensor=False).bfloat16()
+
+
+def _encoder_batch() -> dict[str, Any]:
+    src = torch.randn(32, 512, 1024, generator=torch.Generator().manual_seed(0)).to("cuda", torch.bfloat16)
+    return {"src": src, "probe": src}
+
+
+_VOCABULARY = models.LLAMA_1B["vocab_size"]
+_1B = "Llama-3.2-1B shape, 4 x 4096 tokens, bf16"
+JOBS = {
+    "train": Job(_1B, _llama_1b, lambda: _tokens(4, 4096, _VOCABULARY), in_fp8_too=True),
+    "packed": Job(f"{_1B}, documents of 64 to 1,151", _llama_1b, lambda: _tokens(4, 4096, _VOCABULARY, packed=True)),
+    "lora": Job(f"{_1B}, fp32 adapters of rank 16 on every layer", _with_lora, lambda: _tokens(4, 4096, _VOCABULARY)),
+    "checkpointed": Job("Llama-3-8B shape, 2 x 4096 tokens, bf16", _llama_8b, lambda: _tokens(2, 4096, _VOCABULARY)),
+    "gpt2": Job(
+        "GPT-2 small, dropout 0.1, 32 x 1024 tokens, bf16",
+        _gpt2,
+        lambda: _tokens(32, 1024, 50257),
+        is_llama=False,
+        has_dropout=True,
+    ),
+    "encoder": Job(
+        "nn.TransformerEncoder, 24 x (1024, 16 heads, 4096, GELU, dropout 0.1), 32 x 512 tokens, bf16",
+        _encoder,
+        _encoder_batch,
+        _EncoderPass,
+        "forward + backward",
+        is_llama=False,
+        has_dropout=True,
+    ),
+}

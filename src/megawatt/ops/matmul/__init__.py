@@ -1,0 +1,1 @@
+"""Matrix products, with the work that follows each in its epilogue."""

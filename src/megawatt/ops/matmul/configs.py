@@ -1,0 +1,66 @@
+"""The portable product's tiles: a cautious default, and the candidates among which a table may choose."""
+
+import functools
+import itertools
+from typing import NamedTuple
+
+from megawatt.ops.matmul.product import FP8_BLOCK, Term
+from megawatt.runtime.device import INTERPRETER, Card, card_of
+from megawatt.runtime.launch import clamp
+from megawatt.runtime.tuning import tuned
+
+_SHORTEST_SPLIT = 256
+
+
+class Tiles(NamedTuple):
+    rows: int
+    cols: int
+    depth: int
+    warps: int
+    stages: int
+
+    def constants(self) -> dict[str, int]:
+        sizes = {"BLOCK_M": self.rows, "BLOCK_N": self.cols, "BLOCK_K": self.depth}
+        return sizes | {"num_warps": self.warps, "num_stages": self.stages}
+
+
+def portable_tiles(term: Term, epilogue: str) -> Tiles:
+    card, (rows, depth), cols = card_of(term.a), term.a.shape[-2:], term.b.shape[-1]
+    if card == INTERPRETER:  # whose cost is by the step
+        return Tiles(
+            *(32 if size <= 32 else 128 for size in (rows, cols)),
+            64 if depth <= 64 and term.a_scales is None else 128,
+            4,
+            1,
+        )
+    itemsize = term.b.itemsize
+    if cols <= 32:
+        return Tiles(64, 16 if cols <= 16 else 32, FP8_BLOCK if itemsize == 1 else 64, 4, 3 if card.capability else 2)
+    if rows <= 32 or rows * cols < 1 << 19:
+        return Tiles(16 if rows <= 32 else 64, 64, 128 // itemsize, 4, 3 if card.capability else 2)
+    # An epilogue that computes wants a second program on the multiprocessor, to multiply meanwhile.
+    kind = "plain" if epilogue == "plain" or itemsize != 2 else "fused"
+    tiles = tuned(card, f"matmul/{8 * itemsize} bits/{kind}", _candidates(card, itemsize, kind))
+    return tiles._replace(cols=tiles.cols // 2) if epilogue in ("gate", "slope", "gate_slope") else tiles
+
+
+@functools.cache
+def _candidates(card: Card, itemsize: int, kind: str) -> tuple[Tiles, ...]:
+    """The default first."""
+    depth = 128 // itemsize
+    default = Tiles(128 if itemsize == 2 else 64, 128, depth, 8, 3 if card.shared_bytes > 110_000 else 2)
+    shapes = [(64, 128, 4), (128, 128, 8)]
+    if itemsize == 2:
+        shapes += [(128, 128, 4), (128, 256, 8)] if kind == "plain" else [(128, 128, 4)]
+    others = (
+        Tiles(rows, cols, depth, warps, stages)
+        for (rows, cols, warps), stages in itertools.product(shapes, (2, 3, 4))
+        if stages * (rows + cols) * 128 <= card.shared_bytes * (1 if itemsize == 2 else 0.6)
+    )
+    return tuple(dict.fromkeys((default, *others)))
+
+
+def portable_splits(term: Term, programs: int) -> int:
+    """Of the depth, where the tiles alone would leave the card half empty."""
+    processors = card_of(term.a).processors
+    return 1 if 2 * programs > processors else clamp(term.a.shape[-1] // _SHORTEST_SPLIT, 1, 2 * processors // programs)

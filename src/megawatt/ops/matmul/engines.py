@@ -1,0 +1,92 @@
+"""The backends of an op that is built on products, and the choice among them."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from megawatt.runtime.backends import Backend, Unsupported, why_no_kernel
+from megawatt.runtime.cuda import HAS_BINDINGS
+from megawatt.runtime.device import INTERPRETER, card_of, is_hopper
+
+# Below these FLOPs a launch of ours costs the host more than it saves the card.
+_WORTH_A_PRODUCT, _WORTH_AN_EPILOGUE, _WORTH_ALIGNING = 1 << 36, 1 << 34, 1 << 31
+
+
+class Work(NamedTuple):
+    """What the choice depends on. The sizes are those of the op's first product."""
+
+    tensors: tuple[Tensor | None, ...]
+    dtype: torch.dtype
+    rows: int
+    cols: int
+    depth: int
+    fused: bool = False  # an epilogue would save a pass over memory
+    fp8: bool = False
+    pads: bool = False  # the op pads its columns for cuBLAS
+
+    @property
+    def first(self) -> Tensor:
+        assert self.tensors[0] is not None
+        return self.tensors[0]
+
+    @property
+    def flops(self) -> int:
+        return 2 * self.rows * self.cols * self.depth
+
+    @property
+    def is_ragged(self) -> bool:
+        """cuBLAS then runs at a sixth of its speed."""
+        return (
+            self.dtype.itemsize == 2
+            and self.rows >= 256
+            and (self.depth % 8 != 0 or (self.cols % 8 != 0 and not self.pads))
+        )
+
+
+def backends(run: Callable[..., Any], reference: Callable[..., Any]) -> tuple[Backend, ...]:
+    """They take the `Work`, then the op's arguments. `run` also gets the engine's name before them."""
+    return (
+        Backend("sm90", lambda *args: run("sm90", *args), _why_no_hopper, _why_hopper_is_slower),
+        Backend("vendor", lambda *args: run("vendor", *args), _why_no_cublas, _why_cublas_is_slower),
+        Backend("triton", lambda *args: run("triton", *args), lambda work, *_: why_no_kernel(*work.tensors)),
+        Backend("reference", lambda _, *args: reference(*args)),
+    )
+
+
+def check_precision(precision: Any, x: Tensor | None = None) -> bool:
+    """Whether it is FP8, which the card of `x` must then have."""
+    if precision not in (None, "fp8"):
+        raise ValueError(f"precision must be None or 'fp8', got {precision!r}")
+    if precision and x is not None and not torch.compiler.is_compiling():
+        card = card_of(x)
+        if card != INTERPRETER and card.capability < 89:
+            raise Unsupported(
+                f"precision='fp8' needs an NVIDIA card with FP8 tensor cores, sm_89 or later, and this is {card.arch}"
+            )
+    return precision is not None
+
+
+def _why_no_hopper(work: Work, *_: Any) -> str | None:
+    if not is_hopper(work.first) or work.dtype not in (torch.bfloat16, torch.float16):
+        return "it takes bfloat16 and float16 on a Hopper card"
+    return why_no_kernel(*work.tensors) if HAS_BINDINGS else "it needs NVRTC (pip install cuda-bindings)"
+
+
+def _why_hopper_is_slower(work: Work, *_: Any) -> str | None:
+    if work.fp8 or (work.is_ragged and work.flops >= _WORTH_ALIGNING):
+        return None
+    if work.rows < 256 or work.flops < (_WORTH_AN_EPILOGUE if work.fused else _WORTH_A_PRODUCT):
+        return "cuBLAS is as fast on so little work, and cheaper to call"
+    return None
+
+
+def _why_no_cublas(work: Work, *_: Any) -> str | None:
+    if work.fp8:
+        return "it takes no block scales"
+    return why_no_kernel(*work.tensors) if work.first.is_cuda else "cuBLAS needs a GPU"
+
+
+def _why_cublas_is_slower(work: Work, *_: Any) -> str | None:
+    return "its rows are not aligned" if work.is_ragged and work.flops >= _WORTH_ALIGNING else None

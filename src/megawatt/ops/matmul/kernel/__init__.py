@@ -1,0 +1,1 @@
+"""Products in portable Triton."""

@@ -1,0 +1,52 @@
+"""Copies of operands whose rows are not 16-byte aligned. Loading those in place costs more than the copy."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from megawatt.runtime.launch import ceil_div, launch
+from megawatt.tiles.rows import row_tile, tile_rows
+
+
+@triton.jit(do_not_specialize=["stride_batch", "stride_row", "rows", "count", "width"])
+def _align(
+    out_ptr, x_ptr, stride_batch: tl.int64, stride_row: tl.int64, stride_col, rows, count: tl.int64, width,
+    ROWS: tl.constexpr, COLS: tl.constexpr,
+):  # fmt: skip
+    """A program owns one tile of the `count` rows of all matrices."""
+    col_blocks, padded = tl.cdiv(width, COLS), tl.cdiv(width, 16) * 16
+    own = tile_rows(tl.program_id(0) // col_blocks, ROWS)
+    cols = tl.cast(tl.program_id(0) % col_blocks, tl.int64) * COLS + tl.arange(0, COLS)[None, :]
+    offsets = own // rows * stride_batch + own % rows * stride_row + cols * stride_col
+    tile = tl.load(x_ptr + offsets, (own < count) & (cols < width), 0.0)
+    tl.store(out_ptr + own * padded + cols, tile, (own < count) & (cols < padded))
+
+
+def is_aligned(x: Tensor) -> bool:
+    """Whether its rows run along memory, from multiples of 16 bytes."""
+    *outer, inner = x.stride()
+    unit = 16 // x.itemsize
+    return inner == 1 and outer[-1] > 0 and outer[0] % unit == outer[-1] % unit == x.data_ptr() % 16 == 0
+
+
+def aligned(x: Tensor) -> Tensor:
+    """`x`, a matrix or a batch of them, or else a copy that `is_aligned`."""
+    if is_aligned(x):
+        return x
+    if x.ndim == 3 and x.stride(0) == 0 and len(x) > 1:
+        return aligned(x[0]).expand(x.shape)
+    *_, rows, width = x.shape
+    out = x.new_empty((*x.shape[:-1], ceil_div(width, 16) * 16))
+    count, tile = x.shape[:-1].numel(), row_tile(out.shape[-1], widest=512, elements=4096, per_thread=16)
+    grid = (ceil_div(count, tile.rows) * ceil_div(width, tile.cols),)
+    launch(_align, grid, out, x, x.stride(0), *x.stride()[-2:], rows, count, width, **tile.constants())
+    return out[..., :width]
+
+
+def is_transposed(x: Tensor) -> bool:
+    """Whether its columns run along memory, or would after the cheaper copy."""
+    return x.stride(-2) == 1 and not is_aligned(x) and (x.stride(-1) != 1 or x.shape[-2] > x.shape[-1])
+
+
+def aligned_either_way(x: Tensor) -> Tensor:
+    return aligned(x.mT).mT if is_transposed(x) else aligned(x)

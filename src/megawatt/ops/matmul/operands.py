@@ -1,0 +1,47 @@
+"""A matrix in the forms that a layer's three products take, in its own dtype or in FP8.
+
+x wᵀ takes x and w straight. dy w takes dy straight and w turned. dyᵀ x takes dy and x turned.
+"""
+
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from megawatt.ops.matmul.product import FP8_BLOCK, Term
+
+
+class Operand(NamedTuple):
+    values: Tensor  # [rows, depth]
+    scales: Tensor | None = None
+
+
+class Forms(NamedTuple):
+    straight: Operand | None
+    turned: Operand | None
+    sums: Tensor | None  # a matrix with the same sum in each column
+
+
+class Want(NamedTuple):
+    """For each form, the rows that share an FP8 scale: 1 on the left of a product, a block on its right, or 0 if the
+    form is not wanted.
+    """
+
+    straight: int = 0
+    turned: int = 0
+    sums: bool = False
+
+    @classmethod
+    def of_input(cls, *, forward: bool = False, backward: bool = False) -> "Want":
+        return cls(int(forward), FP8_BLOCK * backward)
+
+    @classmethod
+    def of_gradient(cls, dx: bool, dweight: bool, dbias: bool) -> "Want":
+        return cls(int(dx), int(dweight), dbias)
+
+
+WEIGHT_FORWARD, WEIGHT_BACKWARD = Want(straight=FP8_BLOCK), Want(turned=FP8_BLOCK)
+
+
+def term_of(left: Any, right: Any, bias: Tensor | None = None) -> Term:
+    """Of two operands, which must have been wanted."""
+    return Term(left.values, right.values.mT, bias, left.scales, right.scales)

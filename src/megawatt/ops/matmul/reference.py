@@ -1,0 +1,72 @@
+"""The products in plain PyTorch."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from megawatt.ops.gate.reference import ACTIVATIONS
+from megawatt.ops.precision import for_product, widened
+
+
+def matmul(a: Tensor, b: Tensor) -> Tensor:
+    return a @ b
+
+
+def linear(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    activation: str | None = None,
+    residual: Tensor | None = None,
+    precision: str | None = None,
+) -> Tensor:
+    if precision is None:
+        z = F.linear(x, weight, bias)
+    else:
+        x, rows = for_product(x), x.shape[:-1].numel()
+        z = _Fp8Linear.apply(x.reshape(rows, x.shape[-1]), for_product(weight))  # type: ignore[no-untyped-call]
+        z = (z if bias is None else z + bias).to(x.dtype).view(*x.shape[:-1], len(weight))
+    y = ACTIVATIONS[activation](z)
+    return y if residual is None else y + residual
+
+
+def qkv(
+    x: Tensor,
+    wq: Tensor,
+    wk: Tensor,
+    wv: Tensor,
+    bq: Tensor | None = None,
+    bk: Tensor | None = None,
+    bv: Tensor | None = None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    return F.linear(x, wq, bq), F.linear(x, wk, bk), F.linear(x, wv, bv)
+
+
+def through_fp8(x: Tensor, rows: int) -> Tensor:
+    """A matrix rounded to e4m3, with one scale for each block of `rows` by 128."""
+    blocks = (
+        F.pad(widened(x), (0, -x.shape[1] % 128, 0, -len(x) % rows)).unflatten(1, (-1, 128)).unflatten(0, (-1, rows))
+    )
+    scales = (blocks.abs().amax((1, 3), keepdim=True) / 448).clamp(min=1e-30)
+    rounded = (blocks / scales).to(torch.float8_e4m3fn).to(scales.dtype) * scales
+    return rounded.flatten(2).flatten(0, 1)[: len(x), : x.shape[1]]
+
+
+def _fp8_product(left: Tensor, right: Tensor) -> Tensor:
+    with torch.autocast(left.device.type, enabled=False):
+        return through_fp8(left, 1) @ through_fp8(right, 128).t()
+
+
+class _Fp8Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        return _fp8_product(x, weight)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, Tensor]:
+        x, weight = ctx.saved_tensors
+        return _fp8_product(dy, weight.t()), _fp8_product(dy.t(), x.t())

@@ -1,0 +1,93 @@
+"""The tiles of a launch, and the splitting of its last wave: the quickest by a model, fitted on an H200."""
+
+import functools
+from typing import NamedTuple
+
+from megawatt.ops.matmul.sm90.build import Tiles, Variant
+from megawatt.runtime.launch import ceil_div, clamp
+
+# Microseconds for one step, with the whole card at work. Small tiles wait for L2.
+STEP_TIMES = {
+    Tiles(64, 256, False, 2): 0.655,
+    Tiles(128, 192, True, 2): 0.495,
+    Tiles(128, 160, True, 2): 0.42,
+    Tiles(128, 128, True, 2): 0.345,
+    Tiles(64, 128, True, 1): 0.235,
+    Tiles(64, 64, False, 1): 0.245,
+}
+# For each sum, against a plain store's 53 picoseconds.
+_EPILOGUE_WEIGHTS = {"plain": 1, "gate": 3, "exponentiate": 3, "activate": 5, "slope": 8, "gate_slope": 10}
+_BAND_BYTES = 8 << 20
+_MOST_SPLITS = 16
+
+
+class Size(NamedTuple):
+    """Of one output."""
+
+    batch: int
+    rows: int
+    cols: int
+    steps: int
+
+
+class Plan(NamedTuple):
+    tiles: Tiles
+    counts: tuple[int, ...]  # of each output's tiles; those of a cluster count as one
+    whole_tiles: int
+    splits: int
+    units: int
+    band: int
+    blocks: int
+
+
+@functools.lru_cache(4096)
+def plan_for(variant: Variant, sizes: tuple[Size, ...], processors: int) -> Plan:
+    plans = []
+    for tiles in filter(functools.partial(_suits, variant), STEP_TIMES):
+        plans.append(whole := plan_with(tiles, 1, variant, sizes, processors))
+        workers = processors // tiles.cluster
+        if tail := whole.units % workers:
+            # As many splits as fill one round, or two, or three.
+            most = min(min(size.steps for size in sizes) // 4, _MOST_SPLITS)
+            counts = {min(splits, most) for splits in (2, workers // tail, 2 * workers // tail, 3 * workers // tail)}
+            plans += [plan_with(tiles, splits, variant, sizes, processors) for splits in sorted(counts) if splits > 1]
+    return min(plans, key=lambda plan: microseconds(plan, variant, max(size.steps for size in sizes), processors))
+
+
+def plan_with(tiles: Tiles, splits: int, variant: Variant, sizes: tuple[Size, ...], processors: int) -> Plan:
+    height, width = tiles.cluster * tiles.tile_rows, tiles.cols // (2 if variant.epilogue == "gate" else 1)
+    counts = tuple(size.batch * ceil_div(size.rows, height) * ceil_div(size.cols, width) for size in sizes)
+    workers = processors // tiles.cluster
+    tail = sum(counts) % workers if splits > 1 else 0
+    units = sum(counts) + tail * (splits - 1)
+    band = clamp(_BAND_BYTES // (height * 128 * sizes[0].steps), 2048 // height, 1024)
+    return Plan(tiles, counts, sum(counts) - tail, splits, units, band, min(units, workers) * tiles.cluster)
+
+
+def microseconds(plan: Plan, variant: Variant, steps: int, processors: int) -> float:
+    tiles, workers = plan.tiles, processors // plan.tiles.cluster
+    sums, rounds = tiles.tile_rows * tiles.cols, ceil_div(plan.whole_tiles, workers)
+    weight = (
+        2
+        if variant.epilogue == "activate" and variant.activation == "identity"
+        else _EPILOGUE_WEIGHTS[variant.epilogue]
+    )
+    # A card that is partly idle has more power and more of L2 for the rest.
+    busy = min(plan.units / (ceil_div(plan.units, workers) * workers), 1)
+    product = steps * (busy * STEP_TIMES[tiles] + (1 - busy) * sums * 17.5e-6)
+    epilogue = sums * 53e-6 * (weight + 2 * (variant.wide or variant.loose) + 2 * variant.accumulate)
+    total = (
+        rounds * max(product, (product + epilogue) / 2) + epilogue
+        if tiles.pingpong
+        else rounds * (product + 0.7 * epilogue) + epilogue / 2
+    )
+    if plan.splits > 1:
+        split_rounds = ceil_div(plan.units - plan.whole_tiles, workers)
+        total += split_rounds * (product / plan.splits + 1 + sums * 90e-6) + 2 + plan.splits * (0.4 + sums * 30e-6)
+    return total
+
+
+def _suits(variant: Variant, tiles: Tiles) -> bool:
+    if variant.operands.itemsize == 1:
+        return tiles.cols == 256
+    return variant.epilogue != "gate" or tiles.cols % 64 == 0

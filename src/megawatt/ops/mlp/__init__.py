@@ -1,0 +1,1 @@
+"""The MLP, plain and gated."""

@@ -1,0 +1,58 @@
+"""Both directions of either MLP. It keeps its first layers' outputs, and the backward makes the rest again."""
+
+from typing import Any
+
+from torch import Tensor
+
+from megawatt.ops.matmul.layers import Layer, Products, closing_epilogue
+from megawatt.ops.matmul.op import LayerOptions
+from megawatt.ops.matmul.operands import Want
+from megawatt.ops.matmul.product import Epilogue, empty_matrix, multiply
+from megawatt.ops.mlp.kernel import narrow_forward
+from megawatt.ops.mlp.op import is_narrow
+from megawatt.runtime.autograd import Tensors
+
+
+def mlp_forward(x: Tensor, residual: Tensor | None, *rest: Any) -> Tensors:
+    w1, b1, w_up, b_up, w2, b2, seed, options = rest
+    products, y = Products(options.engine, options.fp8), x.new_empty((*x.shape[:-1], w2.shape[0]))
+    if is_narrow(w1, w_up, w2, options) and options.engine != "vendor":
+        narrow_forward(y, x, residual, w1, b1, w2, b2, options.activation)
+        return y, None, None, None, None
+    forms = products.input_forms(x, options.keeps_input)
+    terms = products.forward_terms(forms, [Layer(w1, b1), *([] if w_up is None else [Layer(w_up, b_up)])])
+    epilogue = _epilogue("activate" if w_up is None else "gate", (), seed, options)
+    (hidden,), sums = products.forms_from(terms, epilogue, [Want.of_input(forward=True)], x, options.keeps_sums)
+    multiply(options.engine, products.forward_terms(hidden, [Layer(w2, b2)]), closing_epilogue(y, residual))
+    return y, *sums, *[None] * (2 - len(sums)), *products.input_extras(forms)
+
+
+def mlp_backward(dy: Tensor, *rest: Any) -> Tensors:
+    w1, b1, w_up, w2, seed, z, up, *kept, needs, options = rest
+    products, needs_x, last = Products(options.engine, options.fp8), needs[0], [Layer(w2, None, *needs[6:8])]
+    layers = [Layer(w1, b1, *needs[2:4]), *([] if w_up is None else [Layer(w_up, None, *needs[4:6])])]
+    wants = [Want.of_gradient(needs_x, layer.needs_weight, layer.needs_bias) for layer in layers]
+    hidden_wants, goes_on = [Want.of_input(backward=True)] * needs[6], any(map(any, wants))
+    if z is None and (goes_on or hidden_wants):
+        z = empty_matrix(dy, dy.shape[:-1].numel(), w1.shape[0])
+        terms = products.forward_terms(products.input_forms(kept[0], False), layers)
+        multiply(options.engine, terms, Epilogue("plain", [z]))
+    sums = [z] if up is None else [z, up]
+
+    upstream = [products.forms(dy, Want.of_gradient(goes_on, *needs[6:8]))]
+    if goes_on:
+        epilogue = _epilogue("slope" if up is None else "gate_slope", sums, seed, options)
+        grads, _ = products.forms_from(products.backward_terms(upstream, last), epilogue, wants + hidden_wants, dy)
+    else:
+        epilogue = _epilogue("activate" if up is None else "gate", (), seed, options)
+        grads = products.forms_after(sums, epilogue, hidden_wants) if hidden_wants else []
+    of_last = products.parameter_gradients(upstream, last, grads.pop().turned if hidden_wants else None)
+    if not goes_on:
+        return *[None] * 6, *of_last, None
+    dx = products.input_gradient(grads, layers, dy.shape[:-1]) if needs_x else None
+    of_first = products.parameter_gradients(grads, layers, products.saved_input(*kept))
+    return dx, None, *of_first, *[None] * (4 - len(of_first)), *of_last, None
+
+
+def _epilogue(kind: str, inputs: Any, seed: Tensor | None, options: LayerOptions) -> Epilogue:
+    return Epilogue(kind, (), inputs, options.activation, options.dropout, seed)

@@ -1,0 +1,110 @@
+"""The MLPs: validation, autograd and the choice of backend."""
+
+from typing import Any
+
+from torch import Tensor
+
+from megawatt.ops.gate.reference import ACTIVATIONS
+from megawatt.ops.matmul.engines import Work, backends
+from megawatt.ops.matmul.op import LayerOptions, kept_input, route_residual, split_residual, work_of
+from megawatt.ops.mlp import reference
+from megawatt.ops.mlp.reference import Pair
+from megawatt.ops.precision import for_product
+from megawatt.ops.seed import draw_seed
+from megawatt.ops.validate import check_choice, check_layer, check_tensor
+from megawatt.runtime.autograd import KernelOp, Tensors, needs_gradient
+from megawatt.runtime.backends import Dispatcher
+
+# Up to this width one kernel beats two, and to repeat the first product costs less than to store and load its result.
+NARROW = 128
+
+
+def mlp(
+    x: Tensor, w1: Tensor, b1: Tensor | None, w2: Tensor, b2: Tensor | None, *, activation: str | None = "gelu"
+) -> Tensor:
+    """activation(x w1ᵀ + b1) w2ᵀ + b2. x is [..., N], w1 [H, N] and w2 [out, H]; the biases may be None.
+
+    The backward recomputes the activation, so half as much is kept as by the layers. Where N and out are narrow, the
+    forward is one kernel whose hidden values never leave the chip, and only x is kept.
+    """
+    return feed_forward(x, (w1, b1), None, (w2, b2), activation)
+
+
+def gated_mlp(x: Tensor, w_gate: Tensor, w_up: Tensor, w_down: Tensor, *, activation: str | None = "silu") -> Tensor:
+    """(activation(x w_gateᵀ) * x w_upᵀ) w_downᵀ. x is [..., N], w_gate and w_up [H, N], and w_down [out, H].
+
+    The backward recomputes the activation and the gated product, so half as much is kept as by the layers.
+    """
+    return feed_forward(x, (w_gate, None), (w_up, None), (w_down, None), activation)
+
+
+def feed_forward(
+    x: Tensor,
+    first: Pair,
+    up: Pair | None,
+    last: Pair,
+    activation: str | None,
+    dropout: float = 0.0,
+    residual: Tensor | None = None,
+    precision: str | None = None,
+) -> Tensor:
+    """Either MLP, from (weight, bias) pairs. `dropout` follows the activation of a plain one."""
+    x, w1, b1, w_up, b_up, w2, b2 = map(for_product, (x, *first, *(up or (None, None)), *last))
+    check_tensor("x", x, min_dims=1)
+    check_layer("w1" if up is None else "w_gate", w1, "b1", b1, x)
+    if up is not None:
+        check_tensor("w_up", w_up, beside=x, shape=w1.shape, dtypes=(x.dtype,))
+        check_layer("w_up", w_up, "b_up", b_up, x)
+    check_layer("w2" if up is None else "w_down", w2, "b2", b2, x, w1.shape[0])
+    check_choice("activation", activation, tuple(ACTIVATIONS))
+    inner, outer = split_residual(residual, x, w2.shape[0])
+    work = work_of(x, w1, b1, w_up, b_up, w2, b2, inner, fused=True, precision=precision)
+    pairs = (w1, b1), None if up is None else (w_up, b_up), (w2, b2)
+    y: Tensor = (_mlp if up is None else _gated_mlp)(work, x, *pairs, activation, dropout, inner, precision)
+    return y if outer is None else y + outer
+
+
+def is_narrow(w1: Tensor, w_up: Tensor | None, w2: Tensor, options: LayerOptions) -> bool:
+    return max(w1.shape[1], w2.shape[0]) <= NARROW and w_up is None and not (options.fp8 or options.dropout)
+
+
+def _keep(inputs: Tensors, results: Tensors, options: LayerOptions) -> Tensors:
+    x, _, w1, b1, w_up, _, w2, _, seed = inputs
+    z, up, *extras = results[1:]
+    return w1, b1, w_up, w2, seed, z, up, *kept_input(x, tuple(extras), options)
+
+
+_kernel = KernelOp(
+    "megawatt.ops.mlp.launchers:mlp",
+    LayerOptions,
+    inputs=9,
+    outputs=1,
+    extras=4,
+    keep=_keep,
+    route=lambda grads, needs, _, upstream: route_residual(grads, needs, upstream[0]),
+    remakes=True,
+)
+
+
+def _run(
+    engine: str,
+    work: Work,
+    x: Tensor,
+    first: Pair,
+    up: Any,
+    last: Pair,
+    kind: Any,
+    dropout: float,
+    residual: Any,
+    _: Any,
+) -> Any:
+    parameters = *first, *(up or (None, None)), *last
+    options, trains = LayerOptions(engine, work.fp8, kind or "identity", dropout), needs_gradient(x, *parameters[:5])
+    if is_narrow(first[0], parameters[2], last[0], options):
+        options = options._replace(keeps_input=trains)
+    else:
+        options = options._replace(keeps_input=needs_gradient(*parameters[:4:2]), keeps_sums=trains)
+    return _kernel(x, residual, *parameters, draw_seed(x) if dropout else None, options)[0]
+
+
+_mlp, _gated_mlp = (Dispatcher(name, *backends(_run, reference.feed_forward)) for name in ("mlp", "gated_mlp"))

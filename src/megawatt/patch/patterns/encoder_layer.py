@@ -1,0 +1,57 @@
+"""torch.nn.TransformerEncoderLayer as a block. Its forward asks too much of its input to be traced."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from megawatt.nn.block import PARTS, has_stock_parts, run_block
+from megawatt.nn.masks import as_additive
+from megawatt.patch.base import ForwardPatch, Patch, can_bypass, has_own_forward, is_plain
+from megawatt.patch.patterns.multihead import is_stock_layer
+from megawatt.patch.patterns.projections import bypassed
+from megawatt.runtime.backends import forced_backend
+from megawatt.runtime.device import why_no_triton
+
+
+class EncoderBlockPatch(ForwardPatch):
+    pattern = "block"
+    module: nn.TransformerEncoderLayer
+
+    def forward(
+        self,
+        src: Tensor,
+        src_mask: Tensor | None = None,
+        src_key_padding_mask: Tensor | None = None,
+        is_causal: bool = False,
+    ) -> Any:
+        if (reason := self._why_stock(src)) is not None:
+            self.note_fallback(reason)
+            return self.stock(src, src_mask, src_key_padding_mask, is_causal)
+        mask, padding = as_additive(src_mask, src.dtype), as_additive(src_key_padding_mask, src.dtype)
+
+        def attention(x: Tensor) -> Any:
+            options = {"attn_mask": mask, "key_padding_mask": padding, "is_causal": is_causal}
+            return self.module.self_attn(x, x, x, need_weights=False, **options)[0]
+
+        return run_block(self.module, src, attention, self.precision)
+
+    def _why_stock(self, x: Any) -> str | None:
+        layer = self.module
+        if not is_plain(x) or x.ndim not in (2, 3) or x.shape[-1] != layer.self_attn.embed_dim:
+            return "its input was nested, or not a plain tensor of its width"
+        if forced_backend("mlp") is None and self.precision is None:
+            if (reason := why_no_triton(x)) is not None:
+                return reason
+            if x.is_cuda and x.itemsize == 4 and not layer.training:
+                return "PyTorch's native op is faster for inference in fp32"
+        parts = [getattr(layer, name) for name in (*PARTS, "activation")]
+        if not has_stock_parts(layer) or not all(can_bypass(part) for part in parts if isinstance(part, nn.Module)):
+            return "a part is hooked, wrapped or replaced"
+        norms_plain = all(map(is_plain, (*layer.norm1.parameters(), *layer.norm2.parameters())))
+        if not (norms_plain and bypassed(layer.linear1, x) and bypassed(layer.linear2, x)):
+            return "its weights are not plain tensors beside its input"
+        return None
+
+
+def match(module: Any) -> Patch | None:
+    return EncoderBlockPatch(module) if is_stock_layer(module) and not has_own_forward(module) else None

@@ -1,0 +1,80 @@
+// Hopper's barriers. Shared memory is addressed by its 32-bit offsets throughout.
+#pragma once
+
+#define DEVICE __device__ __forceinline__
+using u32 = unsigned;
+using u64 = unsigned long long;
+
+DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
+DEVICE int lane() { return threadIdx.x % 32; }
+
+// The shuffle tells the compiler that the result is the same in all lanes, so that it may live in a uniform register.
+DEVICE int warp() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }
+
+// True in one lane, always the same, of a converged warp.
+DEVICE bool elected() {
+  u32 chosen;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(chosen));
+  return chosen;
+}
+
+struct Barrier {
+  u32 address;
+
+  DEVICE Barrier operator[](int index) const { return {address + 8 * index}; }
+
+  DEVICE void init(int arrivals) const {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address), "r"(arrivals) : "memory");
+  }
+
+  // Arrives, and holds the phase open until TMA has delivered as many bytes.
+  DEVICE void expect(int bytes) const {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(bytes) : "memory");
+  }
+
+  DEVICE void arrive() const { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory"); }
+
+  // At this barrier's twin in a block of the cluster.
+  DEVICE void arrive_in(int block) const {
+    asm volatile("{ .reg .b32 twin; mapa.shared::cluster.u32 twin, %0, %1;"
+                 "  mbarrier.arrive.shared::cluster.b64 _, [twin]; }" ::"r"(address), "r"(block) : "memory");
+  }
+
+  DEVICE void wait(int phase) const {
+    asm volatile("{ .reg .pred done; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;"
+                 "  @!done bra AGAIN; }" ::"r"(address), "r"(phase) : "memory");
+  }
+};
+
+// A place in a ring of buffers, and the phase of that slot's barriers.
+template <int SLOTS>
+struct Turn {
+  int slot = 0, phase = 0;
+
+  DEVICE void next() {
+    if (++slot == SLOTS) slot = 0, phase ^= 1;
+  }
+
+  DEVICE void skip(int count) {
+    phase ^= (slot + count) / SLOTS % 2;
+    slot = (slot + count) % SLOTS;
+  }
+};
+
+// No block may touch a barrier before its owner has initialised it.
+template <int CLUSTER>
+DEVICE void publish_barriers() {
+  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+  if constexpr (CLUSTER == 1) __syncthreads();
+  else asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory");
+}
+
+// Two warpgroups hand something back and forth.
+DEVICE void take_turn(int own) { asm volatile("bar.sync %0, 256;" ::"r"(1 + own) : "memory"); }
+DEVICE void pass_turn(int own) { asm volatile("bar.arrive %0, 256;" ::"r"(2 - own) : "memory"); }
+
+template <int COUNT>
+DEVICE void shrink_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+
+template <int COUNT>
+DEVICE void grow_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }

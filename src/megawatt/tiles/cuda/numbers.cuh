@@ -1,0 +1,100 @@
+// The 16-bit types, and the twins of tiles/activations.py and tiles/dropout.py for results of 16 bits.
+#pragma once
+
+#include "barriers.cuh"
+
+struct BF16 {
+  static DEVICE u32 pack(float low, float high) {
+    u32 pair;
+    asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
+    return pair;
+  }
+  static DEVICE float unpack(u32 pair, int half) { return __uint_as_float(half ? pair & 0xffff0000 : pair << 16); }
+};
+
+struct F16 {
+  static DEVICE u32 pack(float low, float high) {
+    u32 pair;
+    asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
+    return pair;
+  }
+  static DEVICE float unpack(u32 pair, int half) {
+    float value;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"((unsigned short)(half ? pair >> 16 : pair)));
+    return value;
+  }
+};
+
+constexpr float LOG2_E = 1.4426950408889634f;
+DEVICE float infinity() { return __uint_as_float(0x7f800000); }
+
+DEVICE float quick_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+DEVICE float reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+DEVICE float sigmoid(float x) { return reciprocal(1 + quick_exp2(x * -LOG2_E)); }
+DEVICE float quick_tanh(float x) { return 1 - 2 * reciprocal(1 + quick_exp2(x * (2 * LOG2_E))); }
+
+DEVICE float normal_cdf(float x) {
+  float t = fabsf(x);
+  float tail = quick_exp2(
+      ((((-0.00042480538f * t + 0.0068031673f) * t - 0.051346657f) * t - 0.46018263f) * t - 1.1508835f) * t - 1);
+  return x > 0 ? 1 - tail : tail;
+}
+
+enum class Activation { identity, relu, gelu, gelu_tanh, silu, mish };
+
+struct Activated {
+  float value, slope;
+};
+
+// Each activation is x * gate(x). The compiler drops the slope where it is not used.
+template <Activation KIND>
+DEVICE Activated activate(float x) {
+  float gate = 1, gate_slope = 0;
+  if (KIND == Activation::identity) return {x, 1};
+  if (KIND == Activation::relu) return {x < 0 ? 0 : x, x > 0 ? 1.f : 0.f};
+  if constexpr (KIND == Activation::gelu) {
+    gate = normal_cdf(x);
+    gate_slope = 0.3989422804014327f * quick_exp2(x * x * (-0.5f * LOG2_E));
+  } else if constexpr (KIND == Activation::gelu_tanh) {
+    constexpr float LINEAR = 1.5957691216057308f, CUBIC = 0.044715f * LINEAR;
+    float square = fminf(x * x, 1e4f);
+    gate = sigmoid(x * (LINEAR + CUBIC * square));
+    gate_slope = gate * (1 - gate) * (LINEAR + 3 * CUBIC * square);
+  } else if constexpr (KIND == Activation::silu) {
+    gate = sigmoid(x);
+    gate_slope = gate * (1 - gate);
+  } else if constexpr (KIND == Activation::mish) {
+    float grown = quick_exp2(fminf(x, 20) * LOG2_E), n = grown * (grown + 2), inverse = reciprocal(n + 2);
+    gate = n * inverse;
+    gate_slope = x < 20 ? 4 * grown * (grown + 1) * inverse * inverse : 0;
+  }
+  return {x * gate, gate + x * gate_slope};
+}
+
+// Of one row of matrix 0.
+struct Dropout {
+  u32 row_key, col_seed, threshold;
+  float kept;
+
+  static DEVICE u32 scramble(u32 bits) {
+    bits = (bits ^ (bits >> 16)) * 0x85EBCA6B;
+    bits = (bits ^ (bits >> 13)) * 0xC2B2AE35;
+    return bits ^ (bits >> 16);
+  }
+
+  static DEVICE Dropout of(u64 seed, int row, float rate) {
+    u32 threshold = fminf(rate * 4294967296.f, 4294967040.f);
+    return {scramble(scramble(seed) + row * 0x9E3779B1u) | 1, u32(seed >> 32), threshold, rate < 1 ? 1 / (1 - rate) : 0};
+  }
+
+  DEVICE u32 col_key(int col) const { return scramble(col_seed + col * 0x27D4EB2Fu) | 1; }
+  DEVICE float factor(u32 col_key) const { return row_key * col_key >= threshold ? kept : 0; }
+};

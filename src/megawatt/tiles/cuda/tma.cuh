@@ -1,0 +1,60 @@
+// Boxes between global and shared memory, through the tensor memory accelerator.
+#pragma once
+
+#include "barriers.cuh"
+
+// Of a box's first element. `inner` runs along memory.
+struct Place {
+  int inner, outer, batch;
+};
+
+// Loads past an edge give zeros, and stores there are dropped.
+struct alignas(64) TensorMap {
+  char opaque[128];
+
+  DEVICE void load(u32 buffer, Barrier ready, Place at) const {
+    asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+                 " [%0], [%1, {%3, %4, %5}], [%2];"
+                 ::"r"(buffer), "l"(this), "r"(ready.address), "r"(at.inner), "r"(at.outer), "r"(at.batch) : "memory");
+  }
+
+  // One read of L2 fills the same buffer in each block of the cluster.
+  template <int CLUSTER>
+  DEVICE void multicast(u32 buffer, Barrier ready, Place at) const {
+    asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+                 " [%0], [%1, {%3, %4, %5}], [%2], %6;"
+                 ::"r"(buffer), "l"(this), "r"(ready.address), "r"(at.inner), "r"(at.outer), "r"(at.batch),
+                   "h"((unsigned short)((1 << CLUSTER) - 1)) : "memory");
+  }
+
+  DEVICE void store(u32 buffer, Place at) const {
+    asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%2, %3, %4}], [%1];"
+                 "cp.async.bulk.commit_group;"
+                 ::"l"(this), "r"(buffer), "r"(at.inner), "r"(at.outer), "r"(at.batch) : "memory");
+  }
+
+  DEVICE void add(u32 buffer, Place at) const {
+    asm volatile("cp.reduce.async.bulk.tensor.3d.global.shared::cta.add.bulk_group [%0, {%2, %3, %4}], [%1];"
+                 "cp.async.bulk.commit_group;"
+                 ::"l"(this), "r"(buffer), "r"(at.inner), "r"(at.outer), "r"(at.batch) : "memory");
+  }
+};
+
+// A run of bytes, with all three of its ends at multiples of 16.
+DEVICE void load_run(u32 buffer, Barrier ready, const void* source, int bytes) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+               ::"r"(buffer), "l"(source), "r"(bytes), "r"(ready.address) : "memory");
+}
+
+DEVICE float load_shared(u32 address) {
+  float value;
+  asm volatile("ld.shared.f32 %0, [%1];" : "=f"(value) : "r"(address) : "memory");
+  return value;
+}
+
+// Until TMA has read the buffers of all this thread's stores but the latest few.
+template <int LATEST>
+DEVICE void wait_for_stores() { asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(LATEST) : "memory"); }
+
+// Orders this thread's own accesses to shared memory before TMA's.
+DEVICE void fence_for_tma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }

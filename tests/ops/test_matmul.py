@@ -1,0 +1,192 @@
+"""What the specs do not show of the products and the MLPs: edges, what is saved, dropout, adapters and FP8."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import DEVICE, assert_accurate, assert_values, randn, saved_bytes, tensor, zeros
+
+import megawatt
+from megawatt import ops
+from megawatt.harness.check import run_both_ways
+from megawatt.ops.matmul import vendor
+from megawatt.ops.matmul.kernel import tiled
+from megawatt.ops.matmul.op import adapted_linear
+from megawatt.ops.mlp.op import feed_forward
+from megawatt.runtime.device import is_hopper
+from megawatt.runtime.offline import TARGETS, rehearsing_on
+
+BF16 = torch.bfloat16
+
+
+@pytest.fixture(params=["triton", pytest.param("sm90", marks=pytest.mark.gpu)])
+def backend(request):
+    if request.param == "sm90" and not is_hopper(randn(1)):
+        pytest.skip("needs a Hopper card")
+    with megawatt.use_backend(request.param):
+        yield request.param
+
+
+def layers(dtype=BF16, **shapes):
+    return {name: (randn(*shape) * shape[-1] ** -0.5).to(dtype).requires_grad_() for name, shape in shapes.items()}
+
+
+def on_reference(function, inputs):
+    with megawatt.use_backend("reference"):
+        return run_both_ways(function, inputs)
+
+
+def assert_near(found, expected, tolerance):
+    assert found.keys() == expected.keys()
+    for name, value in expected.items():
+        assert (found[name].dtype, found[name].shape) == (value.dtype, value.shape)
+        assert (found[name] - value).float().norm() <= tolerance * value.float().norm(), name
+
+
+@pytest.mark.usefixtures("poisoned")
+def test_a_sum_over_nothing_is_the_bias(backend):
+    x, weight, bias = zeros(2, 0, dtype=BF16, grad=True), zeros(3, 0, dtype=BF16, grad=True), tensor([1, 2, 3], BF16)
+    y = ops.linear(x, weight, bias)
+    assert_values(y, [1, 2, 3])
+    y.sum().backward()
+    assert (x.grad.shape, weight.grad.shape) == (x.shape, weight.shape)
+
+
+@pytest.mark.parametrize("activation", ["silu", "mish", "gelu", "gelu_tanh", "relu"])
+def test_no_activation_overflows(backend, activation):
+    x = tensor([[-1e4, -100, 100, 1e4]], torch.float16, grad=True)
+    y = ops.linear(x, torch.eye(4, device=DEVICE).half(), activation=activation)
+    assert_values(y, [0, 0, 100, 1e4])
+    assert_values(torch.autograd.grad(y.sum(), x)[0], [0, 0, 1, 1])
+
+
+def test_the_exact_gelu_is_not_its_tanh_form(backend):
+    assert_values(ops.linear(*(tensor([[x]], torch.float16) for x in (-3, 1)), activation="gelu"), -0.004050, 4e-6)
+
+
+def test_what_lies_beside_a_view_is_not_read_into_it(backend):
+    a, b = zeros(48, 48, dtype=BF16) + torch.nan, zeros(48, 48, dtype=BF16) + torch.nan
+    a[:21, :13], b[:13, :11] = 1, 2
+    assert_values(ops.matmul(a[:21, :13], b[:13, :11]), 26)
+    assert_values(ops.matmul(b[:13, :11].t(), a[:21, :13].t()), 26)
+
+
+def test_a_residual_of_another_dtype_promotes_the_sum(backend):
+    inputs = layers(x=(5, 16), weight=(8, 16)) | {"residual": randn(5, 8, grad=True)}
+    assert_near(run_both_ways(ops.linear, inputs), on_reference(ops.linear, inputs), 0.01)
+
+
+def test_a_transposed_weight_gets_its_gradient_in_its_own_layout(backend):
+    x, weight = randn(9, 16, dtype=BF16), randn(16, 24, dtype=BF16, grad=True)
+    assert torch.autograd.grad(ops.linear(x, weight.t()).sum(), weight)[0].is_contiguous()
+
+
+def test_an_unused_projection_has_no_gradient(backend):
+    inputs = layers(x=(9, 16), wq=(8, 16), wk=(8, 16), wv=(8, 16))
+    ops.qkv(**inputs)[1].sum().backward()
+    assert [name for name, value in inputs.items() if value.grad is not None] == ["x", "wk"]
+
+
+@pytest.mark.parametrize(
+    ("op", "shapes", "per_token"),
+    [
+        (ops.gated_mlp, {"w_gate": (64, 16), "w_up": (64, 16), "w_down": (16, 64)}, 16 + 2 * 64),
+        (ops.mlp, {"w1": (64, 512), "b1": (64,), "w2": (16, 64), "b2": (16,)}, 512 + 64),
+        (ops.mlp, {"w1": (64, 16), "b1": (64,), "w2": (16, 64), "b2": (16,)}, 16),
+    ],
+    ids=["gated", "wide", "narrow"],
+)
+def test_an_mlp_keeps_only_its_input_and_its_first_sums(backend, op, shapes, per_token):
+    weights = layers(**shapes)
+    x = randn(10, next(iter(shapes.values()))[1], dtype=BF16, grad=True)
+    assert saved_bytes(lambda: op(x, **weights), weights.values()) == 10 * 2 * per_token
+
+
+def test_the_backward_of_an_mlp_drops_what_its_forward_did(backend):
+    x, eye = (zeros(70, 144, dtype=BF16) + 1).requires_grad_(), torch.eye(144, device=DEVICE, dtype=BF16)
+    last = eye.clone().requires_grad_()
+    y = feed_forward(x, (eye, None), None, (last, None), "relu", dropout=0.5)
+    dx, dlast = torch.autograd.grad(y.sum(), (x, last))
+    assert set(y.unique().tolist()) == {0, 2}
+    assert 0.47 < (y == 0).float().mean() < 0.53
+    assert_values(dx, y.detach())
+    assert_values(dlast, y.detach().float().sum(0))
+
+
+@pytest.mark.parametrize("dtype", [BF16, torch.float32], ids=str)
+@pytest.mark.parametrize("dropout", [0.0, 0.3])
+def test_an_adapter_keeps_its_own_precision(backend, dtype, dropout):
+    def adapted(x, weight, bias, down, up):
+        torch.manual_seed(0)
+        return adapted_linear(x, weight, bias, (down, up, 2.0), dropout)
+
+    inputs = layers(x=(2, 9, 40), weight=(24, 40), bias=(24,)) | layers(dtype, down=(4, 40), up=(24, 4))
+    found, expected = run_both_ways(adapted, inputs), on_reference(adapted, inputs)
+    assert_near(found, expected, 0.015)
+    if dtype == torch.float32:
+        assert_near(*({name: results[name] for name in ("ddown", "dup")} for results in (found, expected)), 3e-5)
+
+
+def in_fp8(x, w1, b1, w2, w_up=None):
+    return feed_forward(x, (w1, b1), None if w_up is None else (w_up, None), (w2, None), "silu", precision="fp8")
+
+
+FP8_CALLS = {
+    "linear": (ops.linear, {"x": (3, 50, 200), "weight": (140, 200), "bias": (140,)}, {"precision": "fp8"}),
+    "activated": (ops.linear, {"x": (9, 1152), "weight": (9, 1152)}, {"precision": "fp8", "activation": "gelu"}),
+    "mlp": (in_fp8, {"x": (140, 40), "w1": (150, 40), "b1": (150,), "w2": (40, 150)}, {}),
+    "gated": (in_fp8, {"x": (140, 40), "w1": (150, 40), "b1": (150,), "w2": (40, 150), "w_up": (150, 40)}, {}),
+}
+
+
+@pytest.mark.parametrize("name", FP8_CALLS)
+@pytest.mark.usefixtures("poisoned")
+def test_all_three_products_round_to_fp8_as_the_reference_does(backend, name):
+    function, shapes, options = FP8_CALLS[name]
+    inputs = layers(torch.float32 if DEVICE == "cpu" else torch.float16, **shapes) | options
+    # FP8 itself is 3.5% off in each product. In 16 bits, other roundings between layers flip some of FP8's.
+    assert_near(run_both_ways(function, inputs), on_reference(function, inputs), 2e-3 if DEVICE == "cpu" else 0.015)
+
+
+def test_fp8_takes_zeros_and_rows_of_any_size(backend):
+    x, weight = randn(16, 128, dtype=BF16), randn(32, 128, dtype=BF16, grad=True)
+    x *= tensor([0, *(10.0**power for power in range(-7, 8))], BF16)[:, None]
+    y, exact = ops.linear(x.requires_grad_(), weight, precision="fp8"), F.linear(x.float(), weight.float())
+    assert ((y - exact).norm(dim=1) <= 0.07 * exact.norm(dim=1)).all()
+    grads = torch.autograd.grad(ops.linear(x * 0, weight, precision="fp8"), (x, weight), torch.zeros_like(y))
+    assert all((grad == 0).all() for grad in grads)
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "gfx942"])
+def test_a_card_without_fp8_says_so(arch):
+    with rehearsing_on(TARGETS[arch]):
+        with pytest.raises(megawatt.Unsupported, match=f"sm_89 or later, and this is {arch}"):
+            ops.linear(zeros(2, 16), zeros(2, 16), precision="fp8")
+        with pytest.raises(megawatt.Unsupported, match="FP8"):
+            megawatt.optimize(torch.nn.LayerNorm(4), precision="fp8")
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda x: ops.linear(x, x, precision="int4"), "precision must be None or 'fp8'"),
+        (lambda x: ops.linear(x, x, activation="tanh"), "activation must be one of"),
+        (lambda x: ops.matmul(x.expand(2, 4, 4), x.expand(3, 4, 4)), "b must have shape"),
+    ],
+)
+def test_a_bad_argument_is_named(call, message):
+    with pytest.raises(ValueError, match=message):
+        call(zeros(4, 4))
+
+
+@pytest.mark.usefixtures("triton_forced", "poisoned")
+@pytest.mark.parametrize("name", ["qkv", "mlp", "gated_mlp", "linear_cross_entropy"])
+def test_the_epilogues_after_pytorchs_products(name, monkeypatch):
+    """The vendor's engine, which a CPU cannot otherwise reach."""
+    monkeypatch.setattr(tiled, "run", vendor.run)
+    inputs = {
+        "qkv": layers(x=(9, 16), wq=(8, 16), wk=(5, 16), wv=(8, 16), bk=(5,)),
+        "mlp": layers(x=(9, 300), w1=(20, 300), b1=(20,), w2=(7, 20), b2=(7,)),
+        "gated_mlp": layers(x=(9, 16), w_gate=(20, 16), w_up=(20, 16), w_down=(7, 20)),
+        "linear_cross_entropy": layers(x=(300, 16), weight=(37, 16), bias=(37,)) | {"target": zeros(300).long()},
+    }
+    assert_accurate(name, inputs[name])

@@ -1,0 +1,84 @@
+"""The Hopper product: each tile with each epilogue, splits, great sizes, races and stray accesses."""
+
+import pytest
+import torch
+from support import assert_accurate, assert_memcheck_is_clean, fenced, randn
+
+import megawatt
+from megawatt import ops
+from megawatt.ops.matmul import sm90
+from megawatt.ops.matmul.sm90 import arguments, plan
+from megawatt.runtime.device import is_hopper
+
+pytestmark = pytest.mark.gpu
+BF16 = torch.bfloat16
+
+
+@pytest.fixture(autouse=True)
+def _hopper():
+    if not is_hopper(randn(1)):
+        pytest.skip("needs a Hopper card")
+    with megawatt.use_backend("sm90"):
+        yield
+
+
+def weights(**shapes):
+    return {name: (randn(*shape) * shape[-1] ** -0.5).to(BF16).requires_grad_() for name, shape in shapes.items()}
+
+
+CALLS = {
+    "mlp": lambda: weights(x=(2500, 520), w1=(2100, 520), b1=(2100,), w2=(521, 2100), b2=(521,)),
+    "gated_mlp": lambda: weights(x=(2500, 520), w_gate=(2104, 520), w_up=(2104, 520), w_down=(520, 2104)),
+    "linear_cross_entropy": lambda: weights(x=(900, 520), weight=(9001, 520)) | {"target": torch.arange(900).cuda()},
+}
+
+
+@pytest.mark.parametrize("name", CALLS)
+@pytest.mark.parametrize("tiles", plan.STEP_TIMES, ids=lambda tiles: f"{tiles.tile_rows}x{tiles.cols}")
+@pytest.mark.usefixtures("poisoned")
+def test_each_tile_whole_and_split(monkeypatch, name, tiles):
+    for splits in (1, 3):
+
+        def forced(variant, sizes, processors, splits=splits):
+            suitable = tiles if plan._suits(variant, tiles) else next(iter(plan.STEP_TIMES))
+            return plan.plan_with(suitable, splits, variant, sizes, processors)
+
+        monkeypatch.setattr(arguments, "plan_for", forced)
+        monkeypatch.setattr(sm90, "_launches", {})
+        assert_accurate(name, CALLS[name](), "sm90")
+
+
+@pytest.mark.parametrize("shape", [(300, 9000, 500), (3000, 700, 3000)], ids=["split", "whole"])
+def test_a_thousand_products_give_one_result(shape):
+    a, b = randn(*shape[:2], dtype=BF16), randn(*shape[1:], dtype=BF16)
+    first = ops.matmul(a, b)
+    assert not torch.stack([(ops.matmul(a, b) != first).any() for _ in range(1000)]).any()
+
+
+@pytest.mark.parametrize("at_end", [False, True])
+def test_touches_no_page_beside_its_inputs(at_end):
+    inputs = weights(x=(131, 72), weight=(200, 72), bias=(200,), residual=(131, 200))
+    assert_accurate("linear", {name: fenced(x, at_end) for name, x in inputs.items()}, "sm90")
+
+
+@pytest.mark.whole_card
+@pytest.mark.parametrize("backend", ["sm90", "triton"])
+@pytest.mark.parametrize("width", [4096, 4097])
+def test_offsets_past_32_bits(backend, width):
+    x, weight = randn(524_800, 64, dtype=BF16, grad=True), randn(width, 64, dtype=BF16)
+    with megawatt.use_backend(backend):
+        y = ops.linear(x, weight)
+    (dx,) = torch.autograd.grad(y, x, y.detach())
+    for found, exact in ((y, x[-3:].double() @ weight.double().t()), (dx, y[-3:].double() @ weight.double())):
+        assert (found[-3:] - exact).norm() < 0.004 * exact.norm()
+
+
+def test_memcheck_is_clean_on_ragged_shapes():
+    assert_memcheck_is_clean(
+        """
+with megawatt.use_backend("sm90"):
+    both_ways(ops.gated_mlp(randn(301, 77), randn(131, 77), randn(131, 77), randn(77, 131)))
+    both_ways(ops.linear(randn(33, 5001), randn(77, 5001), randn(77), precision="fp8"))
+    both_ways(ops.linear_cross_entropy(randn(301, 77), randn(1001, 77), torch.arange(301, device="cuda")))
+"""
+    )
