@@ -12,6 +12,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import megawatt
+from megawatt.ops.matmul.operands import quantized
 from megawatt.ops.norm import invertible
 
 pytestmark = pytest.mark.usefixtures("triton_forced")
@@ -136,6 +137,19 @@ def test_lora_layers_keep_their_adapters(family):
         with stock.disable_adapter(), ours.disable_adapter():
             assert_near(ours(**batch()).loss, stock(**batch()).loss)
         assert_near(ours.merge_and_unload()(**batch()).loss, stock(**batch()).loss)
+
+
+@pytest.mark.parametrize("norm_first", [False, True])
+def test_a_norm_quantises_its_output_as_the_product_would(norm_first, monkeypatch):
+    ours = encoder_layer(megawatt.nn.TransformerBlock, norm_first=norm_first, precision="fp8")
+    apart, x, found = copy.deepcopy(ours), randn(2, 70, WIDTH, grad=True), []
+    lookup = quantized.get
+    monkeypatch.setattr(quantized, "get", lambda x: found.append(lookup(x)) or found[-1])
+    ours(x).backward(x)
+    assert sum(each is not None for each in found) == 1 + norm_first
+    monkeypatch.setattr(quantized, "get", lambda _: None)
+    apart(x).backward(x)
+    assert_same_gradients(ours, apart, 1e-6)
 
 
 @pytest.mark.parametrize("compiled", [False, True])

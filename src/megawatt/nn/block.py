@@ -79,25 +79,24 @@ def run_block(layer: Any, x: Tensor, attention: Callable[[Tensor], Tensor], prec
         activation = activation_name(layer.activation)
         return feed_forward(x, first, None, last, activation, rate_of(layer.dropout), residual, precision)
 
-    if not layer.norm_first:
-        x = _norm(layer.norm1, attention(x), x, rate_of(layer.dropout1), invertible=True)[0]
-        # The caller may write into this output, so the backward cannot work from it.
-        return _norm(layer.norm2, mlp(x), x, rate_of(layer.dropout2))[0]
-    normed, x = _norm(layer.norm1, x, None, 0.0)
-    normed, x = _norm(layer.norm2, attention(normed), x, rate_of(layer.dropout1))
+    def add_norm(
+        module: Any, x: Tensor, residual: Tensor | None, dropout: float, invertible: bool = False
+    ) -> tuple[Tensor, Tensor]:
+        dtype = result_dtype("layer_norm", torch.promote_types(x.dtype, (x if residual is None else residual).dtype), x)
+        return norm(
+            x, residual, module.weight, module.bias, center=True, eps=module.eps, dropout=dropout, fork=True,
+            vetted=invertible and vetted(module, dtype), remade=True, precision=precision,
+        )  # fmt: skip
+
     rate = rate_of(layer.dropout2)
-    return x + F.dropout(mlp(normed), rate) if rate else mlp(normed, x)
+    if layer.norm_first:
+        normed, x = add_norm(layer.norm1, x, None, 0.0)
+        normed, x = add_norm(layer.norm2, attention(normed), x, rate_of(layer.dropout1))
+        return x + F.dropout(mlp(normed), rate) if rate else mlp(normed, x)
+    x = add_norm(layer.norm1, attention(x), x, rate_of(layer.dropout1), invertible=True)[0]
+    # The caller may write into this output, so the backward cannot work from it.
+    return add_norm(layer.norm2, mlp(x), x, rate)[0]
 
 
 def rate_of(dropout: nn.Dropout) -> float:
     return float(dropout.p) if dropout.training else 0.0
-
-
-def _norm(
-    module: nn.LayerNorm, x: Tensor, residual: Tensor | None, dropout: float, invertible: bool = False
-) -> tuple[Tensor, Tensor]:
-    dtype = result_dtype("layer_norm", x.dtype if residual is None else torch.promote_types(x.dtype, residual.dtype), x)
-    return norm(
-        x, residual, module.weight, module.bias, center=True, eps=module.eps, dropout=dropout, fork=True,
-        vetted=invertible and vetted(module, dtype), remade=True,
-    )  # fmt: skip

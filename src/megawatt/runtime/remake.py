@@ -1,11 +1,12 @@
 """Tensors that a backward makes again, from what is saved anyway, so that they need not be saved themselves."""
 
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+
+from megawatt.runtime.notes import Notes
 
 
 class Recipe(NamedTuple):
@@ -13,23 +14,19 @@ class Recipe(NamedTuple):
     sources: tuple[Tensor | None, ...]
 
 
-# By the tensor's id: a reference that drops the entry with it, the versions at the offer, and the recipe.
-_offers: dict[int, tuple[Any, list[int], Recipe]] = {}
+_recipes = Notes[Recipe]()
 
 
 def offer(tensor: Tensor, recipe: Recipe) -> None:
     if tensor.requires_grad:
-        key = id(tensor)
-        _offers[key] = weakref.ref(tensor, lambda _: _offers.pop(key, None)), _versions(tensor, recipe), recipe
+        _recipes.put(tensor, recipe, recipe.sources)
 
 
 def pack(kept: Sequence[Tensor | None]) -> tuple[Sequence[Tensor | None], Any]:
     """What to save in the place of `kept`, and what `unpack` needs beside it."""
     for index, tensor in enumerate(kept):
-        if (found := _offers.get(id(tensor))) is not None:
-            _, versions, recipe = found
-            if _versions(tensor, recipe) == versions and not checkpointing():
-                return (*kept[:index], None, *kept[index + 1 :], *recipe.sources), (index, len(kept), recipe.make)
+        if (recipe := _recipes.get(tensor)) is not None and not checkpointing():
+            return (*kept[:index], None, *kept[index + 1 :], *recipe.sources), (index, len(kept), recipe.make)
     return kept, None
 
 
@@ -44,7 +41,3 @@ def checkpointing() -> bool:
     """Then nothing is kept anyway, and a recomputation must save exactly what its forward did."""
     hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
     return hooks is not None and "checkpoint" in f"{getattr(hooks[0], '__module__', '')}{hooks[0]}".lower()
-
-
-def _versions(tensor: Tensor | None, recipe: Recipe) -> list[int]:
-    return [x._version for x in (tensor, *recipe.sources) if x is not None]

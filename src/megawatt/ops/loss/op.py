@@ -85,7 +85,8 @@ def linear_cross_entropy(
     _check_target(target, x, weight.shape[0], ignore_index)
     if reduction != "none" and _on_host(target):
         x, target = without_ignored(x, target, ignore_index, int((target != ignore_index).sum()))
-    work = Work((x, weight, bias, target), options.product_dtype, target.numel(), *weight.shape, fused=True, pads=True)
+    classes, width = weight.shape
+    work = Work((x, weight, bias, target), options.product_dtype, target.numel(), classes, width, fused=True, pads=True)
     return cast(Tensor, _linear_cross_entropy(work, x, weight, bias, target, reduction, options))
 
 

@@ -27,12 +27,8 @@ class Tiles(NamedTuple):
 def portable_tiles(term: Term, epilogue: str) -> Tiles:
     card, (rows, depth), cols = card_of(term.a), term.a.shape[-2:], term.b.shape[-1]
     if card == INTERPRETER:  # whose cost is by the step
-        return Tiles(
-            *(32 if size <= 32 else 128 for size in (rows, cols)),
-            64 if depth <= 64 and term.a_scales is None else 128,
-            4,
-            1,
-        )
+        step = 64 if depth <= 64 and term.a_scales is None else 128
+        return Tiles(32 if rows <= 32 else 128, 32 if cols <= 32 else 128, step, 4, 1)
     itemsize = term.b.itemsize
     if cols <= 32:
         return Tiles(64, 16 if cols <= 16 else 32, FP8_BLOCK if itemsize == 1 else 64, 4, 3 if card.capability else 2)

@@ -17,7 +17,7 @@ _WORTH_A_PRODUCT, _WORTH_AN_EPILOGUE, _WORTH_ALIGNING = 1 << 36, 1 << 34, 1 << 3
 class Work(NamedTuple):
     """What the choice depends on. The sizes are those of the op's first product."""
 
-    tensors: tuple[Tensor | None, ...]
+    tensors: tuple[Any, ...]
     dtype: torch.dtype
     rows: int
     cols: int
@@ -28,8 +28,8 @@ class Work(NamedTuple):
 
     @property
     def first(self) -> Tensor:
-        assert self.tensors[0] is not None
-        return self.tensors[0]
+        first: Tensor = self.tensors[0]
+        return first
 
     @property
     def flops(self) -> int:

@@ -8,10 +8,11 @@ from torch import Tensor
 from megawatt.ops.matmul.kernel.align import aligned_either_way
 from megawatt.ops.matmul.kernel.epilogues import finish_apart
 from megawatt.ops.matmul.kernel.quantize import quantize
-from megawatt.ops.matmul.operands import WEIGHT_BACKWARD, WEIGHT_FORWARD, Forms, Operand, Want, term_of
+from megawatt.ops.matmul.operands import WEIGHT_BACKWARD, WEIGHT_FORWARD, Forms, Operand, Want, quantized, term_of
 from megawatt.ops.matmul.product import Epilogue, Term, empty_matrix, multiply
 from megawatt.runtime.autograd import Tensors
 from megawatt.runtime.launch import launches_skipped
+from megawatt.runtime.remake import checkpointing
 from megawatt.tiles.rows import as_rows
 
 _PLAIN = Epilogue("plain", ())
@@ -41,6 +42,8 @@ class Products(NamedTuple):
         return Forms(Operand(x), Operand(x.mT), x)
 
     def input_forms(self, x: Tensor, trains_weights: bool) -> Forms:
+        if self.fp8 and (ready := quantized.get(x)) is not None and not checkpointing():
+            return Forms(ready, None, None)
         return self.forms(x, Want.of_input(forward=True, backward=trains_weights and self.fp8))
 
     def forms_after(self, sums: Sequence[Tensor], epilogue: Epilogue, wants: Sequence[Want]) -> list[Forms]:

@@ -139,7 +139,7 @@ def split_residual(residual: Any, x: Tensor, width: int) -> tuple[Tensor | None,
 
 def kept_input(x: Tensor | None, extras: Tensors, options: LayerOptions) -> Tensors:
     """For `Products.saved_input`."""
-    return x if options.keeps_input and not options.fp8 else None, *extras
+    return x if options.keeps_input and extras[0] is None else None, *extras
 
 
 def route_residual(grads: Tensors, needs: Sequence[bool], dy: Tensor | None) -> Tensors:
@@ -199,8 +199,8 @@ def _run_matmul(engine: str, _: Work, a: Tensor, b: Tensor) -> Tensor:
     if b.ndim == 2:
         batch, a = a.shape[:-1], a if a.ndim == 2 else a.flatten(0, -2)
     else:
-        outer = torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])  # type: ignore[no-untyped-call]
-        batch = (*outer, a.shape[-2])
+        outer = torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+        batch = torch.Size((*outer, a.shape[-2]))
         a, b = (x.expand(*outer, -1, -1).flatten(0, -3) for x in (a, b))
     out: Tensor = _matmul_kernel(a, b, MatmulOptions(engine))[0]
     return out if out.shape[:-1] == batch else out.view(*batch, b.shape[-1])

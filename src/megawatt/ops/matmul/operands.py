@@ -5,14 +5,24 @@ x wᵀ takes x and w straight. dy w takes dy straight and w turned. dyᵀ x take
 
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
-from megawatt.ops.matmul.product import FP8_BLOCK, Term
+from megawatt.ops.matmul.product import FP8_BLOCK, Term, empty_matrix, empty_scales
+from megawatt.runtime.notes import Notes
 
 
 class Operand(NamedTuple):
     values: Tensor  # [rows, depth]
     scales: Tensor | None = None
+
+    @classmethod
+    def empty_in_fp8(cls, like: Tensor, rows: int, depth: int, sharing: int) -> "Operand":
+        return cls(empty_matrix(like, rows, depth, torch.float8_e4m3fn), empty_scales(like, rows, depth, sharing))
+
+    def as_arguments(self) -> tuple[Any, ...]:
+        assert self.scales is not None
+        return self.values, self.values.stride(0), self.scales, self.scales.stride(0)
 
 
 class Forms(NamedTuple):
@@ -38,6 +48,9 @@ class Want(NamedTuple):
     def of_gradient(cls, dx: bool, dweight: bool, dbias: bool) -> "Want":
         return cls(int(dx), int(dweight), dbias)
 
+
+# The straight FP8 form of a tensor, where the kernel that made the tensor has made that too.
+quantized = Notes[Operand]()
 
 WEIGHT_FORWARD, WEIGHT_BACKWARD = Want(straight=FP8_BLOCK), Want(turned=FP8_BLOCK)
 

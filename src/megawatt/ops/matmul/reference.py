@@ -51,7 +51,7 @@ def through_fp8(x: Tensor, rows: int) -> Tensor:
         F.pad(widened(x), (0, -x.shape[1] % 128, 0, -len(x) % rows)).unflatten(1, (-1, 128)).unflatten(0, (-1, rows))
     )
     scales = (blocks.abs().amax((1, 3), keepdim=True) / 448).clamp(min=1e-30)
-    rounded = (blocks / scales).to(torch.float8_e4m3fn).to(scales.dtype) * scales
+    rounded: Tensor = (blocks / scales).to(torch.float8_e4m3fn).to(scales.dtype) * scales
     return rounded.flatten(2).flatten(0, 1)[: len(x), : x.shape[1]]
 
 

@@ -30,7 +30,7 @@ def _safe(weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
     the weight keep y clear of subnormals and of overflow.
     """
     size, limits = weight.float().abs(), torch.finfo(dtype)
-    safe = (size >= 16 * limits.tiny) & (size <= limits.max / (2 + weight.shape[-1] ** 0.5))
+    safe: Tensor = (size >= 16 * limits.tiny) & (size <= limits.max / (2 + weight.shape[-1] ** 0.5))
     return (safe if bias is None else safe & (bias.abs() <= 2 * size)).all(-1)
 
 

@@ -7,11 +7,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from megawatt.ops.matmul.operands import Operand, quantized
+from megawatt.ops.matmul.product import FP8_BLOCK
 from megawatt.ops.norm.op import NormOptions
 from megawatt.runtime.autograd import Tensors
 from megawatt.runtime.device import card_of
 from megawatt.runtime.launch import ceil_div, launch, power_of_two
 from megawatt.tiles.dropout import dropout_factor
+from megawatt.tiles.fp8 import store_fp8_rows
 from megawatt.tiles.rows import (
     RowTile,
     load_tile,
@@ -51,7 +54,7 @@ def _load_affine(weight_ptr, bias_ptr, offset, cols, width):
 @triton.jit(do_not_specialize=["count"])
 def _forward(
     y_ptr, sum_ptr, statistics_ptr, x_ptr, stride_x, residual_ptr, stride_residual, weight_ptr, bias_ptr, seed_ptr,
-    count: tl.int64, width, eps, offset, dropout,
+    fp8, count: tl.int64, width, eps, offset, dropout,
     CENTER: tl.constexpr, WIDE: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
 ):  # fmt: skip
     """A program owns ROWS rows and holds them in registers. WIDE rows do not fit, and are read once per pass.
@@ -95,7 +98,10 @@ def _forward(
             store_tile(sum_ptr, width, rows, cols, live, total)
         scale, shift = _load_affine(weight_ptr, bias_ptr, offset, cols, width)
         y = (total - mean if WIDE else centered) * rstd * scale
-        store_tile(y_ptr, width, rows, cols, live, y if bias_ptr is None else y + shift)
+        y = (y if bias_ptr is None else y + shift).to(y_ptr.dtype.element_ty)
+        store_tile(y_ptr, width, rows, cols, live, y)
+        if len(fp8) > 0:
+            store_fp8_rows(fp8, tl.where(live, y.to(tl.float32), 0.0), rows, start, count, width)
 
 
 def norm_forward(
@@ -111,12 +117,15 @@ def norm_forward(
     total = None if residual is None else x.new_empty(x.shape, dtype=options.sum_dtype)
     statistics = x.new_empty((count, 2), dtype=torch.float32)  # 1 / deviation, mean
     tile = streaming_tile(width, widest=16384)
+    fp8 = Operand.empty_in_fp8(y, count, width, 1) if options.fp8 and tile.cols >= FP8_BLOCK else None
     launch(
         _forward, (ceil_div(count, tile.rows) if width else 0,),
         y, total, statistics, *rows_and_stride(x), *rows_and_stride(residual), _dense(weight), _dense(bias), seed,
-        count, width, options.eps, options.offset or None, options.dropout,
+        () if fp8 is None else fp8.as_arguments(), count, width, options.eps, options.offset or None, options.dropout,
         CENTER=options.center, WIDE=width > tile.cols, **tile.constants(),
     )  # fmt: skip
+    if fp8 is not None:
+        quantized.put(y, fp8)
     return y, x if total is None and options.fork else total, statistics
 
 

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from megawatt.ops.matmul.engines import check_precision
 from megawatt.ops.norm.invertible import gives_input_back
 from megawatt.ops.norm.reference import normalize
 from megawatt.ops.precision import result_dtype
@@ -28,6 +29,7 @@ class NormOptions(NamedTuple):
     invertible: bool = False
     fork: bool = False
     remade: bool = False
+    fp8: bool = False
 
 
 def rms_norm(x: Tensor, weight: Tensor | None = None, *, eps: float = 1e-6, offset: float = 0.0) -> Tensor:
@@ -84,12 +86,13 @@ def norm(
     fork: bool = False,
     vetted: bool = False,
     remade: bool = False,
+    precision: str | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Any of the four. `dtype` overrides the output's; the second result is the norm's input.
 
     With `fork` and no residual, that is a view of x whose gradient the backward kernel adds in passing. A norm
     that has been `vetted` is invertible without a look at its weight. A `remade` output is not kept by the
-    products that read it: their backward makes it again.
+    products that read it: their backward makes it again. With their `precision`, the kernel also quantises it.
     """
     check_tensor("x", x, min_dims=1)
     sum_dtype = x.dtype
@@ -101,7 +104,7 @@ def norm(
     if bias is not None:
         check_tensor("bias", bias, beside=x, shape=x.shape[-1:])
     name = "layer_norm" if center else "rms_norm"
-    dtype = dtype or result_dtype(name, sum_dtype, x)
+    dtype, eager = dtype or result_dtype(name, sum_dtype, x), not torch.compiler.is_compiling()
     if invertible and not vetted and needs_gradient(x, residual, weight, bias):
         vetted = why_no_kernel(x, weight, bias) is None and gives_input_back(weight, bias, dtype)
     options = NormOptions(
@@ -112,8 +115,9 @@ def norm(
         check_number("offset", offset),
         check_number("dropout", dropout, low=0, high=1),
         vetted,
-        fork and residual is None and not torch.compiler.is_compiling(),  # a custom op may not return its input
-        remade and not vetted and not torch.compiler.is_compiling(),
+        fork and residual is None and eager,  # a custom op may not return its input
+        remade and not vetted and eager,
+        precision is not None and eager and check_precision(precision, x),
     )
     normed, total = _DISPATCHERS[name if residual is None else f"add_{name}"](x, residual, weight, bias, options)
     return normed, x if total is None else total
@@ -146,7 +150,7 @@ def _run_kernel(
 
 
 def _remake(options: NormOptions, x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Any:
-    return _kernel.forward(x, None, weight, bias, None, options)[0]
+    return _kernel.forward(x, None, weight, bias, None, options._replace(fp8=False))[0]
 
 
 def _run_reference(

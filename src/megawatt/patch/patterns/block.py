@@ -63,9 +63,9 @@ class BlockPatch(ReplayPatch):
             if source == index - 1 and program.steps[source].is_sum():
                 # The sum can be freed if nothing else reads it, and if the caller cannot write into the output.
                 invertible = not others and -1 not in program.users(index)
-                sums.append(list(_add_norms(self.module, program, index, invertible)))
+                sums.append(list(_add_norms(self, program, index, invertible)))
             elif others and all(other > index and program.steps[other].is_sum() for other in others):
-                forks.append([_fork_norm(self.module, program, index, source)])
+                forks.append([_fork_norm(self, program, index, source)])
         if not sums:
             raise NothingToFuse("no residual sum goes straight into a norm")
         taken = [index for choices in sums for index in choices[0].fusion.steps]
@@ -111,8 +111,9 @@ def _simple_children(module: nn.Module) -> Iterator[tuple[str, tuple[nn.Module, 
                 continue
 
 
-def _add_norms(module: nn.Module, program: Program, index: int, invertible: bool) -> Iterator[Choice]:
+def _add_norms(patch: Patch, program: Program, index: int, invertible: bool) -> Iterator[Choice]:
     """With a dropout before the sum first."""
+    module = patch.module
     norm, terms = Norm(part(module, program.steps[index].target)), [ref.index for ref in program.steps[index - 1].args]
 
     def choice(branch: int, residual: int, dropout: int | None) -> Choice:
@@ -121,7 +122,9 @@ def _add_norms(module: nn.Module, program: Program, index: int, invertible: bool
             if not (norm.takes(a) and is_plain(b) and a.shape == b.shape and a.device == b.device):
                 return False
             rate = 0.0 if dropout is None else dropout_rate(module, program.steps[dropout])
-            values[index], values[index - 1] = norm(a, b, dropout=rate or 0.0, invertible=invertible, remade=True)
+            values[index], values[index - 1] = norm(
+                a, b, dropout=rate or 0.0, invertible=invertible, remade=True, precision=patch.precision
+            )
             return True
 
         steps = (index - 1, index) if dropout is None else (dropout, index - 1, index)
@@ -135,13 +138,14 @@ def _add_norms(module: nn.Module, program: Program, index: int, invertible: bool
     yield choice(terms[0], terms[1], None)
 
 
-def _fork_norm(module: nn.Module, program: Program, index: int, source: int) -> Choice:
+def _fork_norm(patch: Patch, program: Program, index: int, source: int) -> Choice:
     """Its backward adds the residual's gradient in passing."""
+    module = patch.module
     norm = Norm(part(module, program.steps[index].target))
 
     def run(_: nn.Module, values: list[Any]) -> bool:
         if takes := norm.takes(values[source]):
-            values[index], values[source] = norm(values[source], fork=True, remade=True)
+            values[index], values[source] = norm(values[source], fork=True, remade=True, precision=patch.precision)
         return takes
 
     return Choice(Fusion((index,), run), unchanged(module, program, index))

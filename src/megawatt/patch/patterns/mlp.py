@@ -124,8 +124,10 @@ def _whole(patch: ReplayPatch, program: Program, chain: Chain, taken: set[int]) 
     """With a dropout and a residual sum after it first, and then without."""
     module, steps, (kind, first, activated, up, hidden) = patch.module, program.steps, chain
     last, source = program.sole_user(hidden), steps[first].sole_input()
+    if last is None or source is None:
+        return
     layers = [first, last] if up is None else [first, up, last]
-    if last is None or source is None or any(steps[at].kind != "child" or steps[at].kwargs for at in layers):
+    if any(steps[at].kind != "child" or steps[at].kwargs for at in layers):
         return
     if any(steps[at].sole_input() != source or program.sole_user(at) is None for at in layers[:-1]):
         return
@@ -154,7 +156,7 @@ def _whole(patch: ReplayPatch, program: Program, chain: Chain, taken: set[int]) 
 
         return Choice(Fusion(tuple(own), run), allowed)
 
-    tail, user = (), program.sole_user(last)
+    tail, user = tuple[int, ...](), program.sole_user(last)
     if user is not None and dropout_rate(module, steps[user]) is not None:
         tail, user = (user,), program.sole_user(user)
     if user is not None and steps[user].is_sum() and user not in taken:

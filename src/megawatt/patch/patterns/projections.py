@@ -73,7 +73,7 @@ class SharedInputPatch(ForwardPatch):
     pattern = "shared input"
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        layers = (self.module._modules.get(name) for group in _sharing(type(self.module)) for name in group)
+        layers = (self.module._modules.get(name) for group in _groups_of(self.module) for name in group)
         patches: list[Any] = [
             patch for layer in layers if layer is not None and (patch := patch_of(layer, "projection"))
         ]
@@ -91,21 +91,25 @@ class SharedInputPatch(ForwardPatch):
         state = None if x.is_inference() else x._version, modes()
         if (made := self.made.pop(layer, None)) is not None:
             return made[2] if made[0] is x and made[1] == state else None
-        groups = ([self.module._modules.get(name) for name in group] for group in _sharing(type(self.module)))
-        pairs = {each: bypassed(each, x) for each in next(group for group in groups if layer in group)}
+        groups = ([self.module._modules.get(name) for name in group] for group in _groups_of(self.module))
+        pairs: dict[Any, Any] = {each: bypassed(each, x) for each in next(group for group in groups if layer in group)}
         pairs = {each: pair for each, pair in pairs.items() if pair is not None and pair[0].shape[1] == x.shape[-1]}
         if layer not in pairs or len(pairs) < 2:
             return None
         weights, biases = zip(*pairs.values(), strict=True)
         outputs = dict(zip(pairs, projections(x, weights, biases, self.precision), strict=True))
-        self.made |= {each: (x, state, output) for each, output in outputs.items() if each not in (layer, None)}  # type: ignore[misc]
+        self.made |= {each: (x, state, output) for each, output in outputs.items() if each is not layer}
         return outputs[layer]
 
 
+def _groups_of(module: nn.Module) -> tuple[tuple[str, ...], ...]:
+    return _sharing(type(module).forward)
+
+
 @functools.cache
-def _sharing(kind: Any) -> tuple[tuple[str, ...], ...]:
-    """The groups of attributes that its forward calls as `self.name(variable)`, with the variable unchanged between."""
-    code = getattr(inspect.unwrap(kind.forward), "__code__", None)
+def _sharing(forward: Any) -> tuple[tuple[str, ...], ...]:
+    """The groups of attributes that a forward calls as `self.name(variable)`, with the variable unchanged between."""
+    code = getattr(inspect.unwrap(forward), "__code__", None)
     steps = [step for step in dis.get_instructions(code) if step.opname != "PUSH_NULL"] if code else []
     readers: dict[Any, list[str]] = defaultdict(list)
     epochs: dict[Any, int] = defaultdict(int)
@@ -165,6 +169,6 @@ def helpers_for(owner: nn.Module) -> Iterator[tuple[nn.Module, type[ForwardPatch
     yield from ((layer, AdapterPatch) for layer in adapted)
     layers = itertools.chain(children, (layer.base_layer for layer in adapted))
     yield from ((layer, ProjectionPatch) for layer in layers if is_linear(layer) and not has_own_forward(layer))
-    shares = any(sum(is_linear(owner._modules.get(name)) for name in group) > 1 for group in _sharing(type(owner)))
+    shares = any(sum(is_linear(owner._modules.get(name)) for name in group) > 1 for group in _groups_of(owner))
     if shares and patch_of(owner, "mlp") is None and not has_own_forward(owner):
         yield owner, SharedInputPatch

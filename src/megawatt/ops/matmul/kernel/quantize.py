@@ -10,7 +10,7 @@ from torch import Tensor
 
 from megawatt.ops.matmul.kernel.epilogues import arguments, matrices, read, results_of
 from megawatt.ops.matmul.operands import Forms, Operand, Want
-from megawatt.ops.matmul.product import FP8_BLOCK, Epilogue, empty_matrix, empty_scales
+from megawatt.ops.matmul.product import FP8_BLOCK, Epilogue
 from megawatt.runtime.launch import ceil_div, launch
 from megawatt.tiles.fp8 import scale_for, to_fp8
 
@@ -62,12 +62,10 @@ def quantize(sources: Sequence[Tensor], epilogue: Epilogue, wants: Sequence[Want
     height, width = first.shape
 
     def operand(rows: int, depth: int, sharing: int) -> Operand | None:
-        if not sharing:
-            return None
-        return Operand(empty_matrix(first, rows, depth, torch.float8_e4m3fn), empty_scales(first, rows, depth, sharing))
+        return Operand.empty_in_fp8(first, rows, depth, sharing) if sharing else None
 
-    def target(x: Any, sharing: int) -> tuple[Any, ...]:
-        return () if x is None else (x.values, x.values.stride(0), x.scales, x.scales.stride(0), *[0] * (sharing == 1))
+    def target(x: Operand | None, sharing: int) -> tuple[Any, ...]:
+        return () if x is None else (*x.as_arguments(), *[0] * (sharing == 1))
 
     forms = [
         Forms(

@@ -85,7 +85,7 @@ def _add_term(
 def _pick(fields, others, take_others):
     picked = ()
     for index in tl.static_range(len(fields)):
-        picked += (tl.where(take_others, others[index], fields[index]),)
+        picked += (tl.where(take_others, others[index], fields[index]),)  # type: ignore[assignment]
     return picked
 
 
@@ -151,7 +151,7 @@ def _product(
         (rows < size[0])[:, None] & (cols < size[1])[None, :],
     )
     if KIND == "exponentiate":
-        sums = (exponentiate(sums[0], softmax, place, within // height, size, PRECISION is not None),)
+        sums = (exponentiate(sums[0], softmax, place, within // height, size, PRECISION is not None), sums[1])
     finish(sums, (out,) if len(sizes) > 1 else outputs, inputs, dropout, place, KIND, ACTIVATION, ACCUMULATE)
 
 
