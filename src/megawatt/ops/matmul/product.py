@@ -1,7 +1,9 @@
 """One launch of a product, in the terms that every engine takes: what is multiplied, and what becomes of the sums."""
 
+import functools
 import importlib
 from collections.abc import Sequence
+from types import ModuleType
 from typing import NamedTuple
 
 import torch
@@ -75,7 +77,6 @@ def multiply(engine: str, terms: Sequence[Term], epilogue: Epilogue) -> Tensor |
     """Fills the outputs. Returns a softmax's partials."""
     if launches_skipped():
         return None
-    run = importlib.import_module(f"megawatt.ops.matmul.{_ENGINES[engine]}").run
     if epilogue.is_apart:
         if not all(_has_work(term) for term in terms):
             for term, output in zip(terms, epilogue.outputs, strict=True):
@@ -85,7 +86,7 @@ def multiply(engine: str, terms: Sequence[Term], epilogue: Epilogue) -> Tensor |
         return None
     elif not all(_has_work(term) for term in terms):
         terms = [term if _has_work(term) else _zero(term) for term in terms]
-    partials: Tensor | None = run(terms, epilogue)
+    partials: Tensor | None = _module_of(engine).run(terms, epilogue)
     return partials
 
 
@@ -98,6 +99,11 @@ def empty_matrix(like: Tensor, rows: int, cols: int, dtype: torch.dtype | None =
 def empty_scales(like: Tensor, rows: int, depth: int, sharing: int) -> Tensor:
     """For an FP8 operand in which `sharing` rows have one scale. Padded, so that a tile's are read without bounds."""
     return like.new_empty((ceil_div(depth, FP8_BLOCK), ceil_div(rows, 512) * 512 // sharing), dtype=torch.float32)
+
+
+@functools.cache
+def _module_of(engine: str) -> ModuleType:
+    return importlib.import_module(f"megawatt.ops.matmul.{_ENGINES[engine]}")
 
 
 def _has_work(term: Term) -> bool:

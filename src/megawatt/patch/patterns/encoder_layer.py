@@ -9,8 +9,7 @@ from megawatt.nn.masks import as_additive
 from megawatt.patch.base import ForwardPatch, Patch, can_bypass, has_own_forward, is_plain
 from megawatt.patch.patterns.multihead import is_stock_layer
 from megawatt.patch.patterns.projections import bypassed
-from megawatt.runtime.backends import forced_backend
-from megawatt.runtime.device import why_no_triton
+from megawatt.runtime.backends import forced_backend, why_no_kernel
 
 
 class EncoderBlockPatch(ForwardPatch):
@@ -40,7 +39,7 @@ class EncoderBlockPatch(ForwardPatch):
         if not is_plain(x) or x.ndim not in (2, 3) or x.shape[-1] != layer.self_attn.embed_dim:
             return "its input was nested, or not a plain tensor of its width"
         if forced_backend("mlp") is None and self.precision is None:
-            if (reason := why_no_triton(x)) is not None:
+            if (reason := why_no_kernel(x)) is not None:
                 return reason
             if x.is_cuda and x.itemsize == 4 and not layer.training:
                 return "PyTorch's native op is faster for inference in fp32"

@@ -82,9 +82,6 @@ def quantize(sources: Sequence[Tensor], epilogue: Epilogue, wants: Sequence[Want
     launch(
         _quantize, (ceil_div(height, FP8_BLOCK) * ceil_div(width, FP8_BLOCK),),
         first, matrices(sources), targets, *tensors, height, width,
-        **constants, num_warps=WARPS or (8 if epilogue.kind == "plain" else 16),
+        **constants, num_warps=4 if epilogue.kind == "plain" else 8,  # measured on an H200
     )  # fmt: skip
     return forms
-
-
-WARPS = 0

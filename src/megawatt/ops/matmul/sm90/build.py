@@ -46,7 +46,7 @@ class Variant(NamedTuple):
 
 
 @functools.cache
-def kernel_for(variant: Variant, tiles: Tiles, roll: int = 1) -> CudaKernel:
+def kernel_for(variant: Variant, tiles: Tiles) -> CudaKernel:
     fp8 = variant.operands == torch.float8_e4m3fn
     stage_bytes = 128 * (tiles.tile_rows + (ceil_div(tiles.cols, 64) * 64 if variant.b_transposed else tiles.cols))
     # Slabs that are read must be asked for well ahead, which is worth a stage wherever four are left.
@@ -56,7 +56,7 @@ def kernel_for(variant: Variant, tiles: Tiles, roll: int = 1) -> CudaKernel:
     read = variant.inputs * max(slabs // 2 // max(variant.inputs, 1), 1)
     numbers = {name: value for name, value in (tiles._asdict() | variant._asdict()).items() if isinstance(value, int)}
     numbers |= {"stages": stages, "stage_bytes": stage_bytes, "read_slabs": read, "write_slabs": min(slabs - read, 4)}
-    numbers |= {"roll": roll, "fp8": fp8, "paired": variant.epilogue == "gate"}
+    numbers |= {"fp8": fp8, "paired": variant.epilogue == "gate"}
     settings = [
         *(f"constexpr int {name.upper()} = {int(value)};" for name, value in numbers.items()),
         f"constexpr Activation ACTIVATION = Activation::{variant.activation};",

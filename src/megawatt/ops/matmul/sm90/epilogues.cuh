@@ -71,7 +71,7 @@ struct Gate : Epilogue {
   using Epilogue::Epilogue;
 
   DEVICE void operator()(Slabs& slabs, int slab, const float* gate, const Slab*) {
-    const float* up = gate + 16;
+    const float* up = gate + COLS / 4;
     float hidden[16];
     if constexpr (OUTPUTS == 3) slabs.write(1, slab, Slab::of(gate)), slabs.write(2, slab, Slab::of(up));
     EACH_ELEMENT(i) hidden[i] = activate<ACTIVATION>(gate[i]).value * up[i];

@@ -178,39 +178,15 @@ DEVICE bool join_splits(const Problem& problem, const Unit& unit, int row, Sums&
   return true;
 }
 
-// Registers cannot be indexed at run time, so this branches to a copy.
-template <int FIRST, int END>
-DEVICE void pick(const Slab* slabs, int index, Slab& picked) {
-  constexpr int MIDDLE = (FIRST + END) / 2;
-  if constexpr (END - FIRST == 1) {
-#pragma unroll
-    for (int i = 0; i < 8; i++) asm volatile("mov.b32 %0, %1;" : "=r"(picked.pairs[i]) : "r"(slabs[FIRST].pairs[i]));
-  } else if (index < MIDDLE) pick<FIRST, MIDDLE>(slabs, index, picked);
-  else pick<MIDDLE, END>(slabs, index, picked);
-}
-
-// Unrolled over a tile, an activation would overflow the instruction cache. So the sums are first rounded, as separate
-// layers would round them, which frees the registers for a loop.
 DEVICE void finish(const Problem& problem, Slabs& slabs, Sums& sums) {
-  constexpr bool LOOPS = ROLL && ACTIVATION != Activation::identity;
-  Slab rounded[BLOCKS][COLS / SLAB_COLS];
-#pragma unroll
-  for (int i = 0; i < BLOCKS * COLS / SLAB_COLS; i++) rounded[0][i] = Slab::of(sums[0] + 16 * i);
 #pragma unroll
   for (int block = 0; block < BLOCKS; block++) {
     EPILOGUE epilogue(problem, slabs.place(block * SLABS_ACROSS));
-#pragma unroll(LOOPS ? 1 : SLABS_ACROSS)
-    for (int across = 0; across < SLABS_ACROSS; across++) {
-      float own[PAIRED ? 32 : 16];
 #pragma unroll
-      for (int half = 0; half < (PAIRED ? 2 : 1); half++) {
-        Slab picked;
-        if constexpr (LOOPS) pick<0, SLABS_ACROSS>(rounded[block] + half * SLABS_ACROSS, across, picked);
-        EACH_ELEMENT(i) own[16 * half + i] = LOOPS ? picked[i] : sums[block][16 * (half * SLABS_ACROSS + across) + i];
-      }
+    for (int across = 0; across < SLABS_ACROSS; across++) {
       Slab inputs[2];
       slabs.read(inputs);
-      epilogue(slabs, block * SLABS_ACROSS + across, own, inputs);
+      epilogue(slabs, block * SLABS_ACROSS + across, sums[block] + 16 * across, inputs);
       slabs.refill(block * SLABS_ACROSS + across);
     }
     epilogue.close();
