@@ -36,8 +36,8 @@ def machine() -> str:
 
 
 def headlines() -> str:
-    def cost(row: Row) -> str:
-        return f"{row.ms:.0f} ms, {row.gib:.1f} GiB, {row.joules:.0f} J"
+    def cost(row: Row | None) -> str:
+        return "" if row is None else f"{row.ms:.0f} ms, {row.gib:.1f} GiB, {row.joules:.0f} J"
 
     tables = [table for table in RESULTS.tables if table.mode == "training step"]
     contenders = [row.contender for row in tables[0].rows]

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from megawatt.harness import models
@@ -27,8 +28,7 @@ class _EncoderPass(Trainer):
     """Forward and backward alone."""
 
     def loss(self, batch: dict[str, Any]) -> Tensor:
-        loss: Tensor = (self.model(batch["src"]) * batch["probe"]).sum(dtype=torch.float32)
-        return loss
+        return F.mse_loss(self.model(batch["src"]).float(), batch["target"])
 
     def update(self) -> None:
         self.optimizer.zero_grad()
@@ -72,7 +72,7 @@ def _encoder() -> nn.Module:
 
 def _encoder_batch() -> dict[str, Any]:
     src = torch.randn(32, 512, 1024, generator=torch.Generator().manual_seed(0)).to("cuda", torch.bfloat16)
-    return {"src": src, "probe": src}
+    return {"src": src, "target": src.float()}
 
 
 _VOCABULARY = models.LLAMA_1B["vocab_size"]

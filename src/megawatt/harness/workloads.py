@@ -20,7 +20,7 @@ from megawatt.harness.training import Trainer, release_memory, step_cost
 from megawatt.measure.limits import Limits
 from megawatt.measure.timing import wall_ms
 from megawatt.patch.explain import explain
-from megawatt.patch.optimize import optimize
+from megawatt.patch.optimize import optimize, patches_of
 from megawatt.patch.verify import without_dropout
 from megawatt.runtime.backends import Unsupported
 
@@ -100,6 +100,8 @@ def _measure(
                 )
                 return
         if job.has_dropout:
+            for patch in patches_of(model, helpers=True):  # other backends ran without it
+                patch.ledger.entries.clear()
             trainer.step(batch)
         row.ms, row.gib, row.joules = step_cost(trainer, batch)
     row.share = 1e3 * _step_flops(model, batch) / limits.flops_per_second / row.ms

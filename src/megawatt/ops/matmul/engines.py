@@ -6,12 +6,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from megawatt.runtime.autograd import needs_gradient
 from megawatt.runtime.backends import Backend, Unsupported, why_no_kernel
 from megawatt.runtime.cuda import HAS_BINDINGS
 from megawatt.runtime.device import INTERPRETER, card_of, is_hopper
 
-# Below these FLOPs a launch of ours costs the host more than it saves the card.
-_WORTH_A_PRODUCT, _WORTH_AN_EPILOGUE, _WORTH_ALIGNING = 1 << 36, 1 << 34, 1 << 31
+# Below these FLOPs a launch of ours costs the host more than it saves the card: where it is level with cuBLAS,
+# where it saves a pass, and where it is a multiple as fast.
+_WORTH_A_PRODUCT, _WORTH_AN_EPILOGUE, _WORTH_A_MULTIPLE = 1 << 36, 1 << 34, 1 << 31
 
 
 class Work(NamedTuple):
@@ -24,6 +26,7 @@ class Work(NamedTuple):
     depth: int
     fused: bool = False  # an epilogue would save a pass over memory
     fp8: bool = False
+    narrow: bool = False  # an MLP whose forward can be one kernel
     pads: bool = False  # the op pads its columns for cuBLAS
 
     @property
@@ -75,7 +78,7 @@ def _why_no_hopper(work: Work, *_: Any) -> str | None:
 
 
 def _why_hopper_is_slower(work: Work, *_: Any) -> str | None:
-    if work.fp8 or (work.is_ragged and work.flops >= _WORTH_ALIGNING):
+    if work.fp8 or ((work.is_ragged or work.narrow) and work.flops >= _WORTH_A_MULTIPLE):
         return None
     if work.rows < 256 or work.flops < (_WORTH_AN_EPILOGUE if work.fused else _WORTH_A_PRODUCT):
         return "cuBLAS is as fast on so little work, and cheaper to call"
@@ -89,4 +92,8 @@ def _why_no_cublas(work: Work, *_: Any) -> str | None:
 
 
 def _why_cublas_is_slower(work: Work, *_: Any) -> str | None:
-    return "its rows are not aligned" if work.is_ragged and work.flops >= _WORTH_ALIGNING else None
+    if work.flops < _WORTH_A_MULTIPLE:
+        return None
+    if work.narrow and work.dtype.itemsize == 2 and not needs_gradient(*work.tensors):
+        return "one kernel of ours does all"
+    return "its rows are not aligned" if work.is_ragged else None

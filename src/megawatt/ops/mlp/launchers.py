@@ -16,7 +16,7 @@ from megawatt.runtime.autograd import Tensors
 def mlp_forward(x: Tensor, residual: Tensor | None, *rest: Any) -> Tensors:
     w1, b1, w_up, b_up, w2, b2, seed, options = rest
     products, y = Products(options.engine, options.fp8), x.new_empty((*x.shape[:-1], w2.shape[0]))
-    if is_narrow(w1, w_up, w2, options) and options.engine != "vendor":
+    if is_narrow(w1, w_up, w2, options.fp8, options.dropout) and options.engine != "vendor":
         narrow_forward(y, x, residual, w1, b1, w2, b2, options.activation)
         return y, None, None, None, None
     forms = products.input_forms(x, options.keeps_input)

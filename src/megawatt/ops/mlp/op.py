@@ -15,8 +15,8 @@ from megawatt.ops.validate import check_choice, check_layer, check_tensor
 from megawatt.runtime.autograd import KernelOp, Tensors, needs_gradient
 from megawatt.runtime.backends import Dispatcher
 
-# Up to this width one kernel beats two (on an H200, by half at 128 and not at all at 256), and
-# to repeat the first product costs less than to store and load its result.
+# Up to this width one kernel beats two: on an H200 by half at 128, and not at all at 256. To repeat the first product
+# in the backward then costs about as much as to store and load its result.
 NARROW = 128
 
 
@@ -60,13 +60,14 @@ def feed_forward(
     check_choice("activation", activation, tuple(ACTIVATIONS))
     inner, outer = split_residual(residual, x, w2.shape[0])
     work = work_of(x, w1, b1, w_up, b_up, w2, b2, inner, fused=True, precision=precision)
+    work = work._replace(narrow=is_narrow(w1, w_up, w2, work.fp8, dropout))
     pairs = (w1, b1), None if up is None else (w_up, b_up), (w2, b2)
     y: Tensor = (_mlp if up is None else _gated_mlp)(work, x, *pairs, activation, dropout, inner, precision)
     return y if outer is None else y + outer
 
 
-def is_narrow(w1: Tensor, w_up: Tensor | None, w2: Tensor, options: LayerOptions) -> bool:
-    return max(w1.shape[1], w2.shape[0]) <= NARROW and w_up is None and not (options.fp8 or options.dropout)
+def is_narrow(w1: Tensor, w_up: Tensor | None, w2: Tensor, fp8: bool, dropout: float) -> bool:
+    return max(w1.shape[1], w2.shape[0]) <= NARROW and w_up is None and not (fp8 or dropout)
 
 
 def _keep(inputs: Tensors, results: Tensors, options: LayerOptions) -> Tensors:
@@ -101,7 +102,7 @@ def _run(
 ) -> Any:
     parameters = *first, *(up or (None, None)), *last
     options, trains = LayerOptions(engine, work.fp8, kind or "identity", dropout), needs_gradient(x, *parameters[:5])
-    if is_narrow(first[0], parameters[2], last[0], options):
+    if work.narrow:
         options = options._replace(keeps_input=trains)
     else:
         options = options._replace(keeps_input=needs_gradient(*parameters[:4:2]), keeps_sums=trains)
