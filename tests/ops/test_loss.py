@@ -117,6 +117,11 @@ def test_chunks_add_up_in_fp32_and_no_chunk_holds_all_the_logits(monkeypatch, re
     assert max(held) == 3
 
 
+def test_an_infinite_logit_at_the_label_gives_no_plausible_loss():
+    x, weight = tensor([[torch.inf, 0.0]]), tensor([[1.0, 0.0], [-1.0, 0.0]])
+    assert ops.linear_cross_entropy(x, weight, labels(0)).isnan()
+
+
 @on_host
 def test_ignored_tokens_cost_no_products():
     def flops(target):

@@ -156,6 +156,20 @@ def test_ddp_builds_nothing():
 
 
 @pytest.mark.usefixtures("process_group")
+def test_a_norm_is_remade_after_its_block_has_been_sharded_again():
+    layer = torch.nn.TransformerEncoderLayer(16, 2, 32, dropout=0.0, device=DEVICE)
+    stock = torch.nn.Sequential(layer, copy.deepcopy(layer))
+    ours, x = megawatt.optimize(copy.deepcopy(stock)), torch.randn(5, 2, 16, device=DEVICE)
+    for module in (*ours, ours):
+        fully_shard(module, reshard_after_forward=True)
+    with megawatt.use_backend("triton"):
+        for model in (ours, stock):
+            model(x).backward(x)
+    for found, theirs in zip(ours.parameters(), stock.parameters(), strict=True):
+        assert_near(found.grad.full_tensor(), theirs.grad, 1e-4)
+
+
+@pytest.mark.usefixtures("process_group")
 def test_a_sharded_head_trains_and_its_logits_are_an_error():
     stock, ours = pair()
     fully_shard(ours.lm_head, reshard_after_forward=True)

@@ -37,6 +37,10 @@ def unpack(saved: Sequence[Tensor | None], note: Any) -> Sequence[Tensor | None]
     return *saved[:index], make(*saved[count:]), *saved[index + 1 : count]
 
 
+def is_distributed() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
+
+
 def checkpointing() -> bool:
     """Then nothing is kept anyway, and a recomputation must save exactly what its forward did."""
     hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)

@@ -105,7 +105,7 @@ def _tables(card: Card) -> list[tuple[Path, Entries]]:
 
 def _read(path: Path, arch: str, name: str | None = None) -> Entries:
     try:
-        table = json.loads(path.read_text(encoding="utf-8"))
+        table = json.loads(path.read_bytes())
     except (FileNotFoundError, NotADirectoryError):
         return {}
     except (OSError, ValueError, RecursionError) as error:

@@ -80,7 +80,8 @@ def _close_rows(
     rows = tile_rows(tl.program_id(0), _ROWS)
     inside = rows < count
     picked, level = tl.load(picked_ptr + rows, inside, 0.0), tl.load(levels_ptr + rows, inside, float("inf"))
-    live, own = level != float("inf"), tl.exp2(picked - level)
+    label = tl.load(labels_ptr + rows, inside, -1)
+    live, own = (label >= 0) | (level != float("inf")), tl.exp2(picked - level)
     others = _fold(partials_ptr, rows, count, tiles)[1]
     total, log_total = own + others, tl.log(own + others)
     loss = (level - picked) / LOG2_E + log_total
@@ -95,7 +96,6 @@ def _close_rows(
     entry = (own * growth - others) / (1.0 + growth)
     if cap is not None:
         entry *= 1.0 - (picked / tl.cast(cap, tl.float32)) * (picked / tl.cast(cap, tl.float32))
-    label = tl.load(labels_ptr + rows, inside, -1)
     tl.store(powers_ptr + rows * stride_powers + label, entry, label >= 0)
     factor = tl.where(live, (1.0 + growth) / total, 0.0)
     if weights_ptr is not None:

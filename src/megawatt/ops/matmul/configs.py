@@ -26,9 +26,10 @@ class Tiles(NamedTuple):
 
 def portable_tiles(term: Term, epilogue: str) -> Tiles:
     card, (rows, depth), cols = card_of(term.a), term.a.shape[-2:], term.b.shape[-1]
-    if card == INTERPRETER:  # whose cost is by the step
-        step = 64 if depth <= 64 and term.a_scales is None else 128
-        return Tiles(32 if rows <= 32 else 128, 32 if cols <= 32 else 128, step, 4, 1)
+    if card == INTERPRETER:
+        if term.a_scales is not None:
+            return Tiles(_interpreted(rows), FP8_BLOCK, FP8_BLOCK, 4, 1)
+        return Tiles(_interpreted(rows), _interpreted(cols), _interpreted(depth), 4, 1)
     itemsize = term.b.itemsize
     if cols <= 32:
         return Tiles(64, 16 if cols <= 16 else 32, FP8_BLOCK if itemsize == 1 else 64, 4, 3 if card.capability else 2)
@@ -38,6 +39,11 @@ def portable_tiles(term: Term, epilogue: str) -> Tiles:
     kind = "plain" if epilogue == "plain" or itemsize != 2 else "fused"
     tiles = tuned(card, f"matmul/{8 * itemsize} bits/{kind}", _candidates(card, itemsize, kind))
     return tiles._replace(cols=tiles.cols // 2) if epilogue in ("gate", "slope", "gate_slope") else tiles
+
+
+def _interpreted(size: int) -> int:
+    """The interpreter's cost is mostly by the step. Middling sizes still take several, so that tests meet edges."""
+    return 32 if size <= 32 else 128 if size <= 512 else 256 if size <= 1024 else 512
 
 
 @functools.cache

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from megawatt.runtime.remake import checkpointing
+from megawatt.runtime.remake import checkpointing, is_distributed
 
 
 def gives_input_back(weight: Tensor | None, bias: Tensor | None, dtype: torch.dtype) -> bool:
@@ -41,7 +41,8 @@ _verdicts: "weakref.WeakKeyDictionary[nn.Module, tuple[Any, bool]]" = weakref.We
 
 def vetted(norm: nn.Module, dtype: torch.dtype) -> bool:
     """The same for a module. One look serves the next call of every norm seen so far, so a model waits once a step."""
-    if torch.compiler.is_compiling() or checkpointing():
+    # Sharded weights can only be seen one at a time, and a wait on one rank holds up all.
+    if torch.compiler.is_compiling() or checkpointing() or is_distributed():
         return False
     if not (torch.is_grad_enabled() and _is_readable(norm) and _can_look(norm.weight)):  # type: ignore[arg-type]
         return False

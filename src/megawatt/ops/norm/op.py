@@ -144,6 +144,8 @@ def _run_kernel(
 ) -> Tensors:
     normed, total = _kernel(x, residual, weight, bias, draw_seed(x) if options.dropout else None, options)
     if options.remade:
+        if remake.is_distributed():  # by then FSDP may have freed them, if the reader is in the next block
+            weight, bias = (None if p is None else p.detach().clone() for p in (weight, bias))
         sources = x if residual is None else total, weight, bias
         remake.offer(normed, remake.Recipe(functools.partial(_remake, options), sources))
     return normed, total

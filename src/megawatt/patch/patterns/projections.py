@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from megawatt.nn.block import rate_of
-from megawatt.nn.linear import is_worth_calling, project
+from megawatt.nn.linear import Linear, is_worth_calling, project
 from megawatt.ops.matmul.op import adapted_linear, projections
 from megawatt.ops.mlp.reference import Pair
 from megawatt.ops.precision import product_dtype
@@ -22,7 +22,7 @@ from megawatt.patch.trace import modes
 def is_linear(layer: Any) -> bool:
     """Or GPT-2's, whose weight is transposed."""
     kind = type(layer)
-    return kind is nn.Linear or (kind.__name__, kind.__module__) == ("Conv1D", "transformers.pytorch_utils")
+    return kind in (nn.Linear, Linear) or (kind.__name__, kind.__module__) == ("Conv1D", "transformers.pytorch_utils")
 
 
 def is_adapted(layer: Any) -> bool:
@@ -34,7 +34,7 @@ def parameters_of(layer: Any, x: Any) -> Pair | None:
     weight, bias = layer.weight, layer.bias
     if not (is_plain(x) and is_plain(weight) and x.ndim > 0 and (bias is None or is_plain(bias))):
         return None
-    weight = weight if type(layer) is nn.Linear else weight.t()
+    weight = weight if isinstance(layer, nn.Linear) else weight.t()
     fits = weight.device == x.device and product_dtype(weight) == product_dtype(x)
     return (weight, bias) if fits and (bias is None or product_dtype(bias) == product_dtype(x)) else None
 

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from megawatt.runtime.device import INTERPRETER, card_of
 from megawatt.runtime.launch import ceil_div, launch
 from megawatt.tiles.rows import row_tile, tile_rows
 
@@ -37,7 +38,8 @@ def aligned(x: Tensor) -> Tensor:
         return aligned(x[0]).expand(x.shape)
     *_, rows, width = x.shape
     out = x.new_empty((*x.shape[:-1], ceil_div(width, 16) * 16))
-    count, tile = x.shape[:-1].numel(), row_tile(out.shape[-1], widest=512, elements=4096, per_thread=16)
+    elements = 1 << 17 if card_of(x) == INTERPRETER and x.numel() > 1 << 17 else 4096
+    count, tile = x.shape[:-1].numel(), row_tile(out.shape[-1], widest=512, elements=elements, per_thread=16)
     grid = (ceil_div(count, tile.rows) * ceil_div(width, tile.cols),)
     launch(_align, grid, out, x, x.stride(0), *x.stride()[-2:], rows, count, width, **tile.constants())
     return out[..., :width]
