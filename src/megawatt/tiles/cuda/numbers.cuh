@@ -92,7 +92,8 @@ struct Dropout {
 
   static DEVICE Dropout of(u64 seed, int row, float rate) {
     u32 threshold = fminf(rate * 4294967296.f, 4294967040.f);
-    return {scramble(scramble(seed) + row * 0x9E3779B1u) | 1, u32(seed >> 32), threshold, rate < 1 ? 1 / (1 - rate) : 0};
+    u32 row_key = scramble(scramble(seed) + row * 0x9E3779B1u) | 1;
+    return {row_key, u32(seed >> 32), threshold, rate < 1 ? 1 / (1 - rate) : 0};
   }
 
   DEVICE u32 col_key(int col) const { return scramble(col_seed + col * 0x27D4EB2Fu) | 1; }

@@ -209,7 +209,9 @@ DEVICE void compute(const Problem& problem, const Ring& ring, Slabs slabs) {
     start_sums(problem, unit, sums);
     if (PINGPONG && lap > 0) take_turn(group);  // also keeps this warpgroup from mistaking an earlier phase for its own
     if constexpr (FP8) multiply_scaled(unit, ring, turn, row, sums);
-    else multiply(unit, ring, turn, row, sums, [&] { if (PINGPONG && index + stride < problem.units) pass_turn(group); });
+    else multiply(unit, ring, turn, row, sums, [&] {
+      if (PINGPONG && index + stride < problem.units) pass_turn(group);
+    });
     if (unit.split_tile >= 0) {
       if (!join_splits(problem, unit, row, sums)) continue;
       slabs.open();
@@ -232,7 +234,8 @@ product(const __grid_constant__ Problem problem) {
   publish_barriers<CLUSTER>();
   if (warp() < 8) {
     grow_registers<240>();
-    compute(problem, ring, Slabs(problem, slabs + warp() * Slabs::BYTES, barriers[2 * STAGES + warp() * Slabs::BARRIERS]));
+    const Barrier own = barriers[2 * STAGES + warp() * Slabs::BARRIERS];
+    compute(problem, ring, Slabs(problem, slabs + warp() * Slabs::BYTES, own));
   } else {
     shrink_registers<24>();
     if (warp() == 8 && elected()) load(problem, ring);
