@@ -107,6 +107,20 @@ def test_a_gated_mlp_is_known_by_its_values(activation, bias, op):
     assert list(optimized_twin(FeedForward(activation, bias), randn(3, 16)).backends) == ([op] if op else [])
 
 
+class NormedFeedForward(FeedForward):
+    def __init__(self, activation):
+        super().__init__(activation)
+        self.norm = nn.RMSNorm(24)
+
+    def forward(self, x):
+        return self.w2(self.norm(self.w3(x) * self.activation(self.w1(x))))
+
+
+@pytest.mark.parametrize(("activation", "op"), [(F.silu, "swiglu"), (F.gelu, "geglu")])
+def test_a_gate_is_fused_alone_before_a_norm(activation, op):
+    assert set(optimized_twin(NormedFeedForward(activation), randn(3, 16)).backends) == {op, "rms_norm", "linear"}
+
+
 class Block(nn.Module):
     def __init__(self, body):
         super().__init__()

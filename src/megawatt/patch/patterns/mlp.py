@@ -42,13 +42,8 @@ def find(root: nn.Module) -> Findings:
 
 
 def match(module: nn.Module) -> Patch | None:
-    children = dict(module.named_children())
-    projections = [name for name, child in children.items() if hasattr(child, "in_features") or is_linear(child)]
-    if (
-        len(projections) < 2
-        or len(required_arguments(module)) != 1
-        or any("Norm" in type(child).__name__ for child in children.values())
-    ):
+    projections = [name for name, child in module.named_children() if hasattr(child, "in_features") or is_linear(child)]
+    if len(projections) < 2 or len(required_arguments(module)) != 1:
         return None
     try:
         require_class_forward(module)
