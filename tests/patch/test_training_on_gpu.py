@@ -48,5 +48,4 @@ def test_new_lengths_stop_compiling(monkeypatch, padded):
         mask = (torch.arange(length, device="cuda") < length - 9 * padded).expand(2, -1)
         loss = trainer.step({"input_ids": tokens, "attention_mask": mask, "labels": tokens.masked_fill(~mask, -100)})
     assert loss.isfinite()
-    # The shortest and the longest lengths take other backends than the rest.
-    assert len(set(compiled)) <= 5
+    assert [at for at in compiled if at >= 3] == []

@@ -106,7 +106,7 @@ SPECS = [
             *(_linear_case(name, (3, 5), 24, 101, **options) for name, options in _OPTIONS.items()),
             _linear_case("bias and scale", (17,), 32, 256, bias=normal(256), logit_scale=0.5, softcap=5.0),
             _linear_case("scale and cap", (17,), 32, 300, logit_scale=0.5, softcap=5.0, z_loss=0.01),
-            _linear_case("far above the labels", (70,), 16, 140, logit_scale=32.0),
+            _linear_case("far above the labels", (9,), 16, 140, logit_scale=40.0),
             _linear_case("bias, per token", (9,), 8, 37, bias=normal(37), reduction="none"),
         ],
         large_samples=[
