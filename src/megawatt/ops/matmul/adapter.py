@@ -8,16 +8,14 @@ from torch import Tensor
 from megawatt.ops.matmul.layers import Layer, Products
 from megawatt.ops.matmul.op import AdapterOptions
 from megawatt.ops.matmul.operands import Want
-from megawatt.ops.matmul.product import Epilogue, Term, multiply
+from megawatt.ops.matmul.product import Epilogue, Term, multiply, product_of
 from megawatt.runtime.autograd import Tensors
 from megawatt.tiles.rows import as_rows
 
 
 def _thin(a: Tensor, b: Tensor) -> Tensor:
     """In the dtype of b, which may be wider than a's. Only the portable kernel takes that without a copy of a."""
-    out = b.new_empty((a.shape[0], b.shape[1]))
-    multiply("triton", [Term(a, b)], Epilogue("plain", [out]))
-    return out
+    return product_of("triton", a, b)
 
 
 def _add_up(options: AdapterOptions, terms: list[Term], thin: Tensor, wide: Tensor, out: Tensor) -> None:

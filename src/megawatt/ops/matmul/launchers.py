@@ -8,24 +8,18 @@ from torch import Tensor
 from megawatt.ops.matmul.layers import Layer, Products, closing_epilogue
 from megawatt.ops.matmul.op import LayerOptions, MatmulOptions
 from megawatt.ops.matmul.operands import Want
-from megawatt.ops.matmul.product import Epilogue, Term, empty_matrix, multiply
+from megawatt.ops.matmul.product import Epilogue, empty_matrix, multiply, product_of
 from megawatt.runtime.autograd import Tensors
 from megawatt.tiles.rows import as_rows
 
 
-def _product(engine: str, a: Tensor, b: Tensor) -> Tensor:
-    out = a.new_empty((*a.shape[:-1], b.shape[-1]))
-    multiply(engine, [Term(a, b)], Epilogue("plain", [out]))
-    return out
-
-
 def matmul_forward(a: Tensor, b: Tensor, options: MatmulOptions) -> Tensors:
-    return (_product(options.engine, a, b),)
+    return (product_of(options.engine, a, b),)
 
 
 def matmul_backward(dy: Tensor, a: Tensor, b: Tensor, needs: Sequence[bool], options: MatmulOptions) -> Tensors:
-    da = _product(options.engine, dy, b.mT) if needs[0] else None
-    return da, _product(options.engine, a.mT, dy) if needs[1] else None
+    da = product_of(options.engine, dy, b.mT) if needs[0] else None
+    return da, product_of(options.engine, a.mT, dy) if needs[1] else None
 
 
 def linear_forward(

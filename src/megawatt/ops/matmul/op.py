@@ -142,9 +142,9 @@ def kept_input(x: Tensor | None, extras: Tensors, options: LayerOptions) -> Tens
     return x if options.keeps_input and extras[0] is None else None, *extras
 
 
-def route_residual(grads: Tensors, needs: Sequence[bool], dy: Tensor | None) -> Tensors:
+def route_residual(grads: Tensors, needs: Sequence[bool], _: LayerOptions, upstream: Tensors) -> Tensors:
     """The residual is the second input, and its gradient is the output's."""
-    return grads[0], dy if needs[1] else None, *grads[2:]
+    return grads[0], upstream[0] if needs[1] else None, *grads[2:]
 
 
 _LAUNCHERS = "megawatt.ops.matmul.launchers"
@@ -165,7 +165,7 @@ _linear_kernel = KernelOp(
     outputs=1,
     extras=3,
     keep=lambda inputs, results, options: (inputs[2], results[1], *kept_input(inputs[0], results[2:], options)),
-    route=lambda grads, needs, _, upstream: route_residual(grads, needs, upstream[0]),
+    route=route_residual,
     remakes=True,
 )
 _qkv_kernel = KernelOp(
@@ -241,6 +241,7 @@ def _reference_linear(x: Tensor, weight: Tensor, bias: Any, residual: Any, kind:
 
 
 _matmul = Dispatcher("matmul", *backends(_run_matmul, reference.matmul))
+# Forced and reported as linear. The later of the two is the one that the registry lists.
 _adapted = Dispatcher("linear", *backends(_run_adapted, _reference_adapted))
 _linear = Dispatcher("linear", *backends(_run_linear, _reference_linear))
 _qkv = Dispatcher("qkv", *backends(_run_qkv, _reference_qkv))

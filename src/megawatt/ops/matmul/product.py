@@ -90,6 +90,13 @@ def multiply(engine: str, terms: Sequence[Term], epilogue: Epilogue) -> Tensor |
     return partials
 
 
+def product_of(engine: str, a: Tensor, b: Tensor) -> Tensor:
+    """a @ b, in the dtype of b."""
+    out = b.new_empty((*a.shape[:-1], b.shape[-1]))
+    multiply(engine, [Term(a, b)], Epilogue("plain", [out]))
+    return out
+
+
 def empty_matrix(like: Tensor, rows: int, cols: int, dtype: torch.dtype | None = None) -> Tensor:
     """Its rows begin at multiples of 16 elements, whatever its width."""
     padded = like.new_empty((rows, ceil_div(cols, 16) * 16), dtype=dtype)

@@ -83,7 +83,7 @@ _kernel = KernelOp(
     outputs=1,
     extras=4,
     keep=_keep,
-    route=lambda grads, needs, _, upstream: route_residual(grads, needs, upstream[0]),
+    route=route_residual,
     remakes=True,
 )
 
