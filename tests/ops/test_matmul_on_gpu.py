@@ -6,9 +6,13 @@ from support import assert_accurate, assert_memcheck_is_clean, fenced, randn
 
 import megawatt
 from megawatt import ops
-from megawatt.ops.matmul import sm90
-from megawatt.ops.matmul.sm90 import arguments, plan
+from megawatt.ops.matmul.kernel.quantize import quantize
+from megawatt.ops.matmul.operands import Want
+from megawatt.ops.matmul.product import Epilogue
+from megawatt.ops.matmul.sm90 import launcher, plan
+from megawatt.ops.matmul.sm90 import quantize as hopper
 from megawatt.runtime.device import is_hopper
+from megawatt.runtime.tapes import shelf
 
 pytestmark = pytest.mark.gpu
 BF16 = torch.bfloat16
@@ -43,8 +47,8 @@ def test_each_tile_whole_and_split(monkeypatch, name, tiles):
             suitable = tiles if plan._suits(variant, tiles) else next(iter(plan.STEP_TIMES))
             return plan.plan_with(suitable, splits, variant, sizes, processors)
 
-        monkeypatch.setattr(arguments, "plan_for", forced)
-        monkeypatch.setattr(sm90, "_launches", {})
+        monkeypatch.setattr(launcher, "plan_for", forced)
+        shelf.forget()
         assert_accurate(name, CALLS[name](), "sm90")
 
 
@@ -79,6 +83,31 @@ def test_memcheck_is_clean_on_ragged_shapes():
 with megawatt.use_backend("sm90"):
     both_ways(ops.gated_mlp(randn(301, 77), randn(131, 77), randn(131, 77), randn(77, 131)))
     both_ways(ops.linear(randn(33, 5001), randn(77, 5001), randn(77), precision="fp8"))
+    both_ways(ops.linear(randn(133, 264), randn(72, 264), randn(72), activation="gelu", precision="fp8"))
     both_ways(ops.linear_cross_entropy(randn(301, 77), randn(1001, 77), torch.arange(301, device="cuda")))
 """
     )
+
+
+@pytest.mark.parametrize("dtype", [BF16, torch.float16])
+@pytest.mark.parametrize("kind", ["plain", "activate", "gate", "slope", "gate_slope"])
+def test_the_quantiser_agrees_with_the_portable_one(kind, dtype):
+    sums = [randn(300, 264, dtype=dtype) * randn(300, 1, dtype=dtype) for _ in range(1 + (kind == "gate"))]
+    inputs = [randn(300, 264, dtype=dtype) for _ in range(("slope" in kind) + (kind == "gate_slope"))]
+    rate = 0.25 * (kind in ("activate", "slope"))
+    epilogue = Epilogue(kind, (), inputs, "gelu", rate, torch.tensor([5 << 40], device="cuda"))
+    wants = [Want(1, 1, True), Want(128, 128), Want(0, 128)][: 1 + len(inputs)]
+    assert hopper.takes(sums, epilogue)
+    for want, *both in zip(wants, hopper.quantize(sums, epilogue, wants), quantize(sums, epilogue, wants), strict=True):
+        for layout, sharing in enumerate(want[:2]):
+            if sharing:
+                found, expected = (dequantized(forms[layout], sharing) for forms in both)
+                assert (found - expected).norm() < 0.02 * expected.norm()  # half of FP8's own error
+        if want.sums:
+            assert (both[0].sums - both[1].sums).norm() < 0.004 * both[1].sums.norm()
+
+
+def dequantized(operand, sharing):
+    rows, depth = operand.values.shape
+    scales = operand.scales.t().repeat_interleave(sharing, 0).repeat_interleave(128, 1)
+    return operand.values.float() * scales[:rows, :depth]

@@ -1,18 +1,20 @@
 """A Transformer block on our kernels. The module here and the patch of `optimize` share this forward."""
 
-from collections.abc import Callable
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from megawatt.nn.masks import as_given
 from megawatt.nn.multihead import Call, attend, why_stock
 from megawatt.ops.matmul.engines import check_precision
 from megawatt.ops.mlp.op import feed_forward
 from megawatt.ops.norm.invertible import vetted
 from megawatt.ops.norm.op import norm
-from megawatt.ops.precision import result_dtype
+from megawatt.ops.precision import product_dtype, result_dtype
+from megawatt.runtime.tapes.region import replayed
 
 _ACTIVATIONS: dict[Any, str] = {F.relu: "relu", F.gelu: "gelu", F.silu: "silu", F.mish: "mish"}
 _ACTIVATION_MODULES: dict[type, str] = {nn.ReLU: "relu", nn.GELU: "gelu", nn.SiLU: "silu", nn.Mish: "mish"}
@@ -43,20 +45,16 @@ class TransformerBlock(nn.TransformerEncoderLayer):
         if src.is_nested or not has_stock_parts(self):
             return super().forward(src, src_mask, src_key_padding_mask, is_causal)
 
-        def attention(x: Tensor) -> Tensor:
-            call = Call(x, x, x, src_key_padding_mask, False, src_mask, is_causal=is_causal)
-            if is_causal and src_mask is None:
-                length = x.shape[1 if x.ndim == 3 and self.self_attn.batch_first else 0]
-                # With the hint, only the mask's shape is read.
-                call = call._replace(attn_mask=x.new_empty((), dtype=torch.bool).expand(length, length))
-            if why_stock(self.self_attn, call, self.precision) is None:
-                return attend(self.self_attn, call, self.precision)
-            if is_causal and src_mask is None:
-                call = call._replace(attn_mask=x.new_ones((length, length), dtype=torch.bool).triu(1))
-            out: Tensor = self.self_attn(*call)[0]
-            return out
-
-        return run_block(self, src, attention, self.precision)
+        call = hinted = Call(src, src, src, src_key_padding_mask, False, src_mask, is_causal=is_causal)
+        if maskless := is_causal and src_mask is None:
+            length = src.shape[1 if src.ndim == 3 and self.self_attn.batch_first else 0]
+            # With the hint, only the mask's shape is read.
+            hinted = call._replace(attn_mask=src.new_empty((), dtype=torch.bool).expand(length, length))
+        if why_stock(self.self_attn, hinted, self.precision) is None:
+            return run_block(self, hinted, self.precision, calls_attention=False)
+        if maskless:
+            call = call._replace(attn_mask=src.new_ones((length, length), dtype=torch.bool).triu(1))
+        return run_block(self, call, self.precision, calls_attention=True)
 
 
 def activation_name(activation: Any) -> str | None:
@@ -71,8 +69,52 @@ def has_stock_parts(layer: nn.TransformerEncoderLayer) -> bool:
     return known and activation_name(layer.activation) is not None
 
 
-def run_block(layer: Any, x: Tensor, attention: Callable[[Tensor], Tensor], precision: str | None) -> Tensor:
-    """For a layer that `has_stock_parts`."""
+def run_block(layer: Any, call: Call, precision: str | None, *, calls_attention: bool) -> Tensor:
+    """For a layer that `has_stock_parts`. `call` is its attention's, on the layer's input.
+
+    Unless the attention module must be called, all the code is ours, and the block becomes one pair of tapes.
+    """
+    x, attention = call.query, layer.self_attn
+    dtype = result_dtype("layer_norm", torch.promote_types(product_dtype(x), x.dtype), x)
+    invertible = not layer.norm_first and vetted(layer.norm1, dtype)
+    if calls_attention or torch.compiler.is_compiling():
+        return _block(layer, call, precision, invertible, calls_attention)
+
+    def on_tensors(x: Tensor, mask: Tensor | None, padding: Tensor | None, *parameters: Tensor | None) -> Tensor:
+        own = call._replace(query=x, key=x, value=x, attn_mask=mask, key_padding_mask=padding)
+        return _block(_with_parameters(layer, dict(zip(names, parameters, strict=True))), own, precision, invertible)
+
+    owners = attention, attention.out_proj, layer.linear1, layer.linear2, layer.norm1, layer.norm2
+    names = [(owner, name) for owner in owners for name in owner._parameters]
+    settings = (
+        *(name for _, name in names), precision, invertible, bool(call.is_causal), layer.norm_first,
+        activation_name(layer.activation), layer.norm1.eps, layer.norm2.eps,
+        *map(rate_of, (layer.dropout, layer.dropout1, layer.dropout2)), attention.training and attention.dropout,
+        attention.head_dim, attention.batch_first, attention.add_zero_attn,
+    )  # fmt: skip
+    masks = map(as_given, (call.attn_mask, call.key_padding_mask))
+    out = replayed(on_tensors, settings, (x, *masks, *(owner._parameters[name] for owner, name in names)))
+    return _block(layer, call, precision, invertible) if out is None else out
+
+
+def _with_parameters(module: Any, parameters: Mapping[tuple[nn.Module, str], Tensor | None]) -> Any:
+    """A shallow copy of the module and its children."""
+    double = object.__new__(type(module))
+    vars(double).update(
+        vars(module),
+        _parameters={name: parameters.get((module, name), own) for name, own in module._parameters.items()},
+        _modules={name: child and _with_parameters(child, parameters) for name, child in module._modules.items()},
+    )
+    return double
+
+
+def _block(layer: Any, call: Call, precision: str | None, invertible: bool, calls_attention: bool = False) -> Tensor:
+    def attention(x: Tensor) -> Any:
+        own = call._replace(query=x, key=x, value=x)
+        if not calls_attention:
+            return attend(layer.self_attn, own, precision)
+        masks = {"attn_mask": own.attn_mask, "key_padding_mask": own.key_padding_mask, "is_causal": own.is_causal}
+        return layer.self_attn(x, x, x, need_weights=False, **masks)[0]
 
     def mlp(x: Tensor, residual: Tensor | None = None) -> Tensor:
         first, last = ((linear.weight, linear.bias) for linear in (layer.linear1, layer.linear2))
@@ -82,18 +124,17 @@ def run_block(layer: Any, x: Tensor, attention: Callable[[Tensor], Tensor], prec
     def add_norm(
         module: Any, x: Tensor, residual: Tensor | None, dropout: float, invertible: bool = False
     ) -> tuple[Tensor, Tensor]:
-        dtype = result_dtype("layer_norm", torch.promote_types(x.dtype, (x if residual is None else residual).dtype), x)
         return norm(
             x, residual, module.weight, module.bias, center=True, eps=module.eps, dropout=dropout, fork=True,
-            vetted=invertible and vetted(module, dtype), remade=True, precision=precision,
+            vetted=invertible, remade=True, precision=precision,
         )  # fmt: skip
 
-    rate = rate_of(layer.dropout2)
+    x, rate = call.query, rate_of(layer.dropout2)
     if layer.norm_first:
         normed, x = add_norm(layer.norm1, x, None, 0.0)
         normed, x = add_norm(layer.norm2, attention(normed), x, rate_of(layer.dropout1))
         return x + F.dropout(mlp(normed), rate) if rate else mlp(normed, x)
-    x = add_norm(layer.norm1, attention(x), x, rate_of(layer.dropout1), invertible=True)[0]
+    x = add_norm(layer.norm1, attention(x), x, rate_of(layer.dropout1), invertible)[0]
     # The caller may write into this output, so the backward cannot work from it.
     return add_norm(layer.norm2, mlp(x), x, rate)[0]
 

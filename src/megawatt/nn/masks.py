@@ -1,5 +1,7 @@
 """The masks of torch.nn.MultiheadAttention, where True blocks and a float is added, in the terms of our op."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -21,16 +23,20 @@ def as_additive(mask: Tensor | None, dtype: torch.dtype) -> Tensor | None:
     return additive
 
 
+def as_given(mask: Tensor | None) -> Any:
+    """Undoes `as_additive`."""
+    return getattr(mask, _SOURCE, mask)
+
+
 def mask_and_bias(
     attn_mask: Tensor | None, padding: Tensor | None, q: Tensor, extra_keys: int
 ) -> tuple[Tensor | None, Tensor | None]:
     """Both broadcast to [B, H, Sq, Sk + extra_keys]. The padding stays [B, 1, 1, Sk] unless both inputs are floats."""
     terms = []
     if attn_mask is not None:
-        attn_mask = getattr(attn_mask, _SOURCE, attn_mask)
-        terms.append(attn_mask if attn_mask.ndim == 2 else attn_mask.unflatten(0, q.shape[:2]))
+        terms.append(as_given(attn_mask) if attn_mask.ndim == 2 else as_given(attn_mask).unflatten(0, q.shape[:2]))
     if padding is not None:
-        terms.append(getattr(padding, _SOURCE, padding).reshape(q.shape[0], 1, 1, -1))
+        terms.append(as_given(padding).reshape(q.shape[0], 1, 1, -1))
     mask = bias = None
     for term in terms:
         term = F.pad(term, (0, extra_keys)) if extra_keys else term

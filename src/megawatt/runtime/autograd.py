@@ -12,6 +12,7 @@ from torch.autograd import forward_ad
 
 from megawatt.runtime import remake
 from megawatt.runtime.launch import skipping_launches
+from megawatt.runtime.tapes.shelf import taped
 
 Tensors = tuple[Tensor | None, ...]
 
@@ -32,12 +33,12 @@ class KernelOp:
     `launchers` is "module:name", imported on first use so that megawatt imports without Triton. It holds
 
         name_forward(*inputs, options) -> the outputs, then any extras that the backward needs
-        name_backward(*output_grads, *kept, needs, options) -> one gradient for each input
+        name_backward(*output_grads, *kept, needs, options) -> the inputs' gradients, less any Nones at the end
 
     Any tensor may be None. `options` is a NamedTuple of scalars, `needs` says which gradients are wanted, and
     `keep(inputs, results, options)` picks what the backward gets. `route` may then hand one gradient to two
     inputs, or an output's to an input, which a custom op cannot do itself. With `remakes`, a kept tensor for which
-    there is a recipe is made again in the backward.
+    there is a recipe is made again in the backward. The first extras, as many as are `shown`, are returned too.
 
     Eager calls go through an autograd.Function, since the dispatcher costs more than a small kernel. Compiled
     calls go through custom ops, whose fake implementations are the launchers with their launches skipped.
@@ -51,22 +52,23 @@ class KernelOp:
         inputs: int,
         outputs: int,
         extras: int = 0,
+        shown: int = 0,
         keep: Callable[[Any, Any, Any], Tensors],
         route: Callable[[Tensors, Sequence[bool], Any, Tensors], Tensors] | None = None,
         remakes: bool = False,
     ) -> None:
         self.module, self.name = launchers.split(":")
         self.options, self.inputs, self.outputs, self.extras = options, inputs, outputs, extras
-        self.keep, self.route, self.remakes = keep, route, remakes
+        self.keep, self.route, self.remakes, self.returned = keep, route, remakes, outputs + shown
         self._apply = self._build_function().apply
         self.custom_op = self._build_custom_ops()
 
     def __call__(self, *args: Any) -> tuple[Any, ...]:
         if torch.compiler.is_compiling():
-            return tuple(self.custom_op(*args[:-1], *args[-1]))[: self.outputs]
+            return tuple(self.custom_op(*args[:-1], *args[-1]))[: self.returned]
         if needs_gradient(*args[:-1]) or forward_ad._current_level >= 0:
             return tuple(self._apply(*args))
-        return self.forward(*args)[: self.outputs]
+        return self.forward(*args)[: self.returned]
 
     @cached_property
     def forward(self) -> Callable[..., Tensors]:
@@ -77,8 +79,10 @@ class KernelOp:
         return self._launcher("backward")
 
     def _launcher(self, direction: str) -> Callable[..., Tensors]:
-        launcher: Callable[..., Tensors] = getattr(importlib.import_module(self.module), f"{self.name}_{direction}")
-        return launcher
+        return taped(getattr(importlib.import_module(self.module), f"{self.name}_{direction}"))
+
+    def _padded(self, grads: Tensors) -> Tensors:
+        return *grads, *[None] * (self.inputs - len(grads))
 
     def _remember(self, ctx: Any, inputs: Tensors, results: Tensors, options: Any) -> None:
         ctx.options = options
@@ -88,26 +92,23 @@ class KernelOp:
         ctx.save_for_backward(*saved)
 
     def _differentiate(self, ctx: Any, grads: Tensors, backward: Callable[..., Tensors]) -> Tensors:
-        # once_differentiable would stay silent here whenever the incoming gradient is a constant.
-        if torch.is_grad_enabled():
-            raise RuntimeError(
-                f"megawatt's {self.name} kernel has no second derivative (create_graph=True); "
-                'run the forward under megawatt.use_backend("reference")'
-            )
+        refuse_second_derivative(self.name)
         if all(grad is None for grad in grads):
             return (None,) * self.inputs
         needs = ctx.needs_input_grad[: self.inputs]
-        found = backward(*grads, *remake.unpack(ctx.saved_tensors, ctx.remade), needs, ctx.options)
+        found = self._padded(backward(*grads, *remake.unpack(ctx.saved_tensors, ctx.remade), needs, ctx.options))
         return found if self.route is None else self.route(found, needs, ctx.options, grads)
 
     def _build_function(self) -> Any:
         def forward(ctx: Any, *args: Any) -> Tensors:
             results = self.forward(*args)
             self._remember(ctx, args[:-1], results, args[-1])
-            return results[: self.outputs]
+            if self.returned > self.outputs:
+                ctx.mark_non_differentiable(*(x for x in results[self.outputs : self.returned] if x is not None))
+            return results[: self.returned]
 
         def backward(ctx: Any, *grads: Tensor | None) -> Tensors:
-            return *self._differentiate(ctx, grads, self.backward), None
+            return *self._differentiate(ctx, grads[: self.outputs], self.backward), None
 
         methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
         return type(f"Megawatt{self.name.title().replace('_', '')}", (torch.autograd.Function,), methods)
@@ -120,7 +121,7 @@ class KernelOp:
             return self.forward(*args[: self.inputs], self.options(*args[self.inputs :]))
 
         def backward(tensors: list[Tensor | None], needs: list[bool], *options: Any) -> Tensors:
-            return self.backward(*tensors, needs, self.options(*options))
+            return self._padded(self.backward(*tensors, tuple(needs), self.options(*options)))
 
         tensors = [f"Tensor? input{index}" for index in range(self.inputs)]
         forward_op = _define(self.name, forward, tensors + scalars, self.outputs + self.extras)
@@ -141,6 +142,15 @@ class KernelOp:
 
         forward_op.register_autograd(differentiate, setup_context=setup_context)
         return getattr(torch.ops.megawatt, self.name).default
+
+
+def refuse_second_derivative(name: str) -> None:
+    """once_differentiable would stay silent whenever the incoming gradient is a constant."""
+    if torch.is_grad_enabled():
+        raise RuntimeError(
+            f"megawatt's {name} kernel has no second derivative (create_graph=True); "
+            'run the forward under megawatt.use_backend("reference")'
+        )
 
 
 def needs_gradient(*tensors: Tensor | None) -> bool:

@@ -90,6 +90,11 @@ def forced_backend(op: str) -> str | None:
     return _known(name, "MEGAWATT_BACKEND") if name else None
 
 
+def forcing() -> tuple[Any, ...]:
+    """Changes whenever `forced_backend` does."""
+    return *_forced.items(), os.environ.get("MEGAWATT_BACKEND")
+
+
 @contextlib.contextmanager
 def use_backend(name: str, *, ops: str | Iterable[str] | None = None) -> Iterator[None]:
     """Forces a backend, in the whole process, for all ops or for those named.

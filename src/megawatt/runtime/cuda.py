@@ -4,14 +4,18 @@ import ctypes
 import functools
 import importlib
 import importlib.util
-from collections.abc import Callable, Mapping
+import struct
+import threading
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from megawatt.runtime.nvrtc import compile_cubin
+from megawatt.runtime.tapes.recorder import this_thread
 
 HAS_BINDINGS = bool(importlib.util.find_spec("cuda") and importlib.util.find_spec("cuda.bindings"))
 _HEADERS = Path(__file__).parent.parent / "tiles" / "cuda"
@@ -23,25 +27,23 @@ _MAP_TYPES = {
 }
 
 
-class TensorMap(NamedTuple):
-    """Boxes of a tensor for TMA, swizzled over their whole width. Axes go from the contiguous one outward."""
+class Boxes(NamedTuple):
+    """How TMA cuts a tensor, swizzled over a box's whole width. Axes go from the contiguous one outward."""
 
-    address: int
     dtype: torch.dtype
     sizes: tuple[int, ...]
     strides: tuple[int, ...]  # in elements, of all axes but the first
     box: tuple[int, ...]
 
 
-class TensorMaps:
-    """Several in a row, with None for one that is not used. Only a launch needs the driver to encode them."""
+TensorMap = tuple[Tensor, Boxes] | None
 
-    def __init__(self, *maps: TensorMap | None) -> None:
-        self.maps = maps
 
-    @functools.cached_property
-    def encoded(self) -> bytes:
-        return b"".join(map(_encoded, self.maps))
+class _Thread(threading.local):
+    has_context = False
+
+
+_thread = _Thread()
 
 
 @dataclass
@@ -62,20 +64,35 @@ class CudaKernel:
         files = {path.name: path.read_text(encoding="utf-8") for path in paths}
         return compile_cubin(files | dict(self.written), self.source.name, self.arch)
 
-    def run(self, device: int, blocks: int, maps: TensorMaps, rest: bytes) -> None:
-        """On the device's current stream. The kernel's one argument is a struct that begins with the maps."""
-        driver = _driver()
-        # A thread of autograd may have no context yet, and another device may be current.
-        _checked(driver.cuCtxPushCurrent, _context(device))
-        try:
-            if device not in self._functions:
-                self._functions[device] = self._load()
-            argument = ctypes.c_char_p(maps.encoded + rest + bytes(-len(rest) % 64))
-            stream = torch._C._cuda_getCurrentRawStream(device)
-            shape = blocks, 1, 1, self.threads, 1, 1, self.shared_bytes
-            _checked(driver.cuLaunchKernel, self._functions[device], *shape, stream, ctypes.addressof(argument), 0)
-        finally:
-            driver.cuCtxPopCurrent()
+    def run(self, blocks: int, layout: struct.Struct, fields: Sequence[Any], maps: Sequence[TensorMap] = ()) -> None:
+        """On the current stream of its tensors' device. The kernel's one argument is a struct of the maps and then
+        the fields, where a tensor stands for its address and None for a null.
+        """
+        pointers = [at for at, value in enumerate(fields) if isinstance(value, Tensor)]
+        tensors = [*(fields[at] for at in pointers), *(each[0] for each in maps if each is not None)]
+        numbers = [0 if value is None or isinstance(value, Tensor) else value for value in fields]
+        cuts, device = [None if each is None else each[1] for each in maps], tensors[0].get_device()
+
+        def bind(addresses: Sequence[int]) -> Callable[[int], None]:
+            _open_context(device)
+            given, values = iter(addresses), numbers.copy()
+            for at in pointers:
+                values[at] = next(given)
+            packed = b"".join([bytes(128) if cut is None else _encoded(next(given), cut) for cut in cuts])
+            argument = ctypes.c_char_p(packed + layout.pack(*values) + bytes(-layout.size % 64))
+            return functools.partial(self._launch, device, blocks, argument)
+
+        with torch.cuda.device(device):
+            bind([x.data_ptr() for x in tensors])(torch._C._cuda_getCurrentRawStream(device))
+        if this_thread.recorder is not None:
+            this_thread.recorder.launched(bind, tensors)
+
+    def _launch(self, device: int, blocks: int, argument: ctypes.c_char_p, stream: int) -> None:
+        _open_context(device)
+        if device not in self._functions:
+            self._functions[device] = self._load()
+        shape = blocks, 1, 1, self.threads, 1, 1, self.shared_bytes
+        _checked(_driver().cuLaunchKernel, self._functions[device], *shape, stream, ctypes.addressof(argument), 0)
 
     def _load(self) -> Any:
         driver = _driver()
@@ -92,21 +109,24 @@ def _driver() -> Any:
     return importlib.import_module("cuda.bindings.driver")
 
 
-@functools.cache
-def _context(device: int) -> Any:
-    return _checked(_driver().cuDevicePrimaryCtxRetain, _checked(_driver().cuDeviceGet, device))
+def _open_context(device: int) -> None:
+    """A thread of autograd may have none yet."""
+    if not _thread.has_context:
+        driver = _driver()
+        _checked(
+            driver.cuCtxSetCurrent, _checked(driver.cuDevicePrimaryCtxRetain, _checked(driver.cuDeviceGet, device))
+        )
+        _thread.has_context = True
 
 
 @functools.lru_cache(4096)
-def _encoded(tensor: TensorMap | None) -> bytes:
-    if tensor is None:
-        return bytes(128)
+def _encoded(address: int, tensor: Boxes) -> bytes:
     driver, itemsize = _driver(), tensor.dtype.itemsize
     made = _checked(
         driver.cuTensorMapEncodeTiled,
         getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{_MAP_TYPES[tensor.dtype]}"),
         len(tensor.sizes),
-        tensor.address,
+        address,
         [driver.cuuint64_t(size) for size in tensor.sizes],
         [driver.cuuint64_t(stride * itemsize) for stride in tensor.strides],
         [driver.cuuint32_t(size) for size in tensor.box],

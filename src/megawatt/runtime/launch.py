@@ -8,6 +8,8 @@ from typing import Any
 import torch
 
 from megawatt.runtime.device import interpreting
+from megawatt.runtime.tapes.recorder import this_thread
+from megawatt.runtime.tapes.triton_launch import opened
 
 
 class _Mode(threading.local):
@@ -22,18 +24,23 @@ def launch(kernel: Any, grid: tuple[int, ...], /, *args: Any, **constants: Any) 
     """Runs `kernel` on the device of its first argument, on that device's current stream."""
     if _mode.shapes_only or 0 in grid:
         return
-    first = args[0]
+    first, recorder = args[0], this_thread.recorder
     if getattr(kernel, "hash", "") is None:
         _hash_helpers_first(kernel)
     if interpreting():
         from megawatt.runtime.interpreter import interpret
 
-        interpret(kernel, grid, *args, **constants)
+        if recorder is None:
+            interpret(kernel, grid, *args, **constants)
+        else:
+            recorder.call(interpret, kernel, grid, *args, **constants)
     elif first.is_cuda and first.get_device() != torch.cuda.current_device():
         with torch.cuda.device(first.device):
-            kernel.run(*args, grid=grid, **_OPTIONS, **constants)
+            kernel.run(*args, grid=grid, **_OPTIONS | constants)
     else:
-        kernel.run(*args, grid=grid, **_OPTIONS, **constants)
+        compiled = kernel.run(*args, grid=grid, **_OPTIONS | constants)
+        if recorder is not None:
+            recorder.launched(*opened(kernel, compiled, grid, args, constants))
 
 
 def _hash_helpers_first(kernel: Any) -> str:

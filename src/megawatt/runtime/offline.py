@@ -16,6 +16,7 @@ from triton.runtime.jit import JITFunction
 
 from megawatt.runtime.cuda import CudaKernel
 from megawatt.runtime.device import Card, interpreting, standing_in
+from megawatt.runtime.tapes.shelf import paused
 
 TARGETS = {
     card.arch: card
@@ -86,7 +87,7 @@ class _AbsentDriver:
 @contextlib.contextmanager
 def rehearsing_on(card: Card) -> Iterator[None]:
     """Launchers make their choices for `card`, and nothing is compiled. Meta tensors will do."""
-    with standing_in(card), mock.patch.object(JITFunction, "run"), mock.patch.object(CudaKernel, "run"):
+    with standing_in(card), paused(), mock.patch.object(JITFunction, "run"), mock.patch.object(CudaKernel, "run"):
         yield
 
 
@@ -108,6 +109,7 @@ def compiling_for(target: str | Card) -> Iterator[list[Build]]:
 
     with (
         standing_in(card),
+        paused(),
         mock.patch.object(triton.runtime.driver, "_active", _AbsentDriver(card.arch)),
         mock.patch.object(JITFunction, "run", compile_only),
         mock.patch.object(CudaKernel, "run", compile_cuda_only),

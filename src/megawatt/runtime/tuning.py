@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 
 from megawatt.runtime.cache import cache_folder, write_whole
 from megawatt.runtime.device import Card
+from megawatt.runtime.tapes import shelf
 
 FORMAT_VERSION = 1
 _SHIPPED = Path(__file__).with_name("tables")
@@ -31,15 +32,18 @@ class Trial:
     def __init__(self, choices: Mapping[str, Any]) -> None:
         self.choices = choices
         self.asked: dict[str, Sequence[Any]] = {}
+        self._pauses = contextlib.ExitStack()
 
     def __enter__(self) -> "Trial":
         global _trial
         _trial = self
+        self._pauses.enter_context(shelf.paused())
         return self
 
     def __exit__(self, *_: object) -> None:
         global _trial
         _trial = None
+        self._pauses.close()
 
 
 def tuned(card: Card, key: str, candidates: Sequence[Config]) -> Config:
@@ -78,6 +82,7 @@ def forget() -> None:
     """Makes the next choice read the tables again."""
     _chosen.clear()
     _tables.cache_clear()
+    shelf.forget()
 
 
 def _look_up(card: Card, key: str, candidates: Sequence[Any]) -> Any:

@@ -6,13 +6,14 @@ loses nothing. A per-token loss has an upstream gradient for each token, so its 
 """
 
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from megawatt.ops.loss import powers
-from megawatt.ops.loss.kernel import launch_cross_entropy, scaled
+from megawatt.ops.loss.kernel import fill_scaled, launch_cross_entropy
 from megawatt.ops.loss.op import LossOptions, check_labels
 from megawatt.ops.matmul.kernel.align import aligned_either_way
 from megawatt.ops.matmul.product import Epilogue, Term, empty_matrix, multiply
@@ -29,6 +30,16 @@ _CHUNK_BYTES = {"sm90": 400 << 20, "triton": 900 << 20, "vendor": 900 << 20}
 _FEWEST_TOKENS = 1536
 
 
+class _Sums(NamedTuple):
+    """Gradients that are lifted, and lack logit_scale and the upstream gradient. Each is None if it is not wanted."""
+
+    dx: Any
+    factors: Tensor | None  # that the rows of dx lack too
+    upper: Any  # the weight's, in halves, with unset rows after the last class
+    lower: Any
+    dbias: Any
+
+
 def chunk_tokens(tokens: int, row_bytes: int, engine: str) -> int:
     """As many as the budget allows, but at most half."""
     most = max(_CHUNK_BYTES[engine] // row_bytes, min(_FEWEST_TOKENS, _CHUNK_BYTES["vendor"] // row_bytes))
@@ -39,37 +50,39 @@ def linear_cross_entropy_forward(
     x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, options: LossOptions
 ) -> Tensors:
     wanted = options.early_dx, options.early_dweight, options.early_dbias
-    losses, *grads = _sweep(x, weight, bias, target, None, wanted, options)
-    assert losses is not None
-    return losses if options.per_token else losses.sum(), *grads
+    losses, sums = _sweep(x, weight, bias, target, None, wanted, options)
+    if sums.upper is not None:
+        # With one half narrowed, the backward's result takes no more room than a chunk did.
+        sums = sums._replace(upper=sums.upper.to(_sum_dtype(weight, options)))
+    return losses if options.per_token else losses.sum(), *sums
 
 
 def linear_cross_entropy_backward(
-    dloss: Tensor,
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    target: Tensor,
-    dx: Tensor | None,
-    dweight: Tensor | None,
-    dbias: Tensor | None,
-    needs: Sequence[bool],
-    options: LossOptions,
+    dloss: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, *rest: Any
 ) -> Tensors:
+    *kept, needs, options = rest
     if options.per_token:
         # The kernel gets weights of at most 1, which cannot overflow fp16.
         live = torch.where(target != options.ignore_index, dloss, 0).flatten()
         dloss = F.pad(live.abs(), (0, 1), value=torch.finfo(torch.float32).tiny).max()
-        _, dx, dweight, dbias = _sweep(x, weight, bias, target, live / dloss, needs[:3], options)
+        sums = _sweep(x, weight, bias, target, live / dloss, needs[:3], options)[1]
     else:
         # The mean over no labels sends an infinite gradient to sums that are all zero.
-        dloss = torch.where((target != options.ignore_index).any(), dloss, 0)
+        dloss, sums = torch.where((target != options.ignore_index).any(), dloss, 0), _Sums(*kept)
     scale = dloss * (options.logit_scale / _lift(options))
-
-    def finished(grad: Tensor | None, like: Tensor | None, needed: bool) -> Tensor | None:
-        return None if grad is None or like is None or not needed else scaled(grad, scale, like)
-
-    return finished(dx, x, needs[0]), finished(dweight, weight, needs[1]), finished(dbias, bias, needs[2]), None
+    dx, dweight, dbias = (
+        None if like is None or not needed else like.new_empty(like.shape)
+        for like, needed in zip((x, weight, bias), needs, strict=False)
+    )
+    if dx is not None:
+        fill_scaled(as_rows(dx), sums.dx, scale, sums.factors)
+    if dweight is not None:
+        half = len(sums.upper)
+        fill_scaled(dweight[:half], sums.upper, scale)
+        fill_scaled(dweight[half:], sums.lower, scale)
+    if dbias is not None:
+        fill_scaled(dbias[None], sums.dbias[None], scale)
+    return dx, dweight, dbias
 
 
 def _lift(options: LossOptions) -> float:
@@ -84,16 +97,20 @@ def _sweep(
     token_weights: Tensor | None,
     wanted: Sequence[bool],
     options: LossOptions,
-) -> Tensors:
-    """Each token's loss, and the wanted gradients of their weighted sum, lifted and without logit_scale."""
+) -> tuple[Tensor, _Sums]:
+    """Each token's loss, and the wanted gradients of their weighted sum."""
     tokens, (classes, width), engine = target.numel(), weight.shape, options.engine
     padded = ceil_div(classes, _CLASS_ALIGNMENT) * _CLASS_ALIGNMENT
     losses = x.new_empty(target.shape, dtype=torch.float32)
-    dx = x.new_empty(x.shape, dtype=_sum_dtype(x, options)) if wanted[0] else None
+    dx = empty_matrix(x, tokens, width, _sum_dtype(x, options)) if wanted[0] else None
+    factors = losses.new_empty(tokens) if powers.takes(bias, options) else None
     dbias = losses.new_zeros(padded) if wanted[2] else None
-    dweight = _WeightGradient(weight, padded, _sum_dtype(weight, options)) if wanted[1] else None
+    halves = [empty_matrix(losses, padded // 2, width) for _ in range(2 * wanted[1])]
+    sums = _Sums._make((dx, factors, *(halves or (None, None)), dbias))
     if launches_skipped() or tokens == 0:
-        return losses, dx, None if dweight is None else dweight.total(), dbias
+        for half in halves:
+            half.zero_()
+        return losses, sums
     if target.is_cpu:
         check_labels(target, classes, options.ignore_index)  # the interpreter skips a kernel's assertions
 
@@ -109,9 +126,10 @@ def _sweep(
     for start in range(0, tokens, step):
         chunk = slice(start, start + step)
         hidden, weights = rows[chunk].to(options.product_dtype), None if token_weights is None else token_weights[chunk]
-        own_losses, grad, factors = losses.view(-1)[chunk], scratch[: len(hidden), : len(weight)], None
-        if powers.takes(bias, options):
-            factors, hidden = powers.chunk_gradient(grad, hidden, weight, labels[chunk], weights, own_losses, options)
+        own_losses, grad = losses.view(-1)[chunk], scratch[: len(hidden), : len(weight)]
+        if factors is not None:
+            results = grad, own_losses, factors[chunk]
+            hidden = powers.chunk_gradient(*results, hidden, weight, labels[chunk], weights, options)
         else:
             multiply(engine, [Term(hidden, weight.t(), bias)], Epilogue("plain", [grad]))
             launch_cross_entropy(
@@ -119,15 +137,12 @@ def _sweep(
                 grad=grad if any(wanted) else None, weights=weights, grad_scale=_lift(options),
             )  # fmt: skip
         if dx is not None:
-            sums = empty_matrix(losses, len(hidden), width)
-            multiply(engine, [Term(grad, weight)], Epilogue("plain", [sums]))
-            torch.mul(sums, 1 if factors is None else factors[:, None], out=as_rows(dx)[chunk])
-        if dweight is not None:
-            dweight.add(engine, grad, hidden)
+            multiply(engine, [Term(grad, weight)], Epilogue("plain", [dx[chunk]]))
+        if halves:
+            _add_to_halves(halves, engine, grad, hidden, started=start > 0)
         if dbias is not None:
             dbias[:classes] += grad[:, :classes].sum(0, dtype=torch.float32)
-    del scratch, grad
-    return losses, dx, None if dweight is None else dweight.total(), dbias
+    return losses, sums
 
 
 def _sum_dtype(like: Tensor, options: LossOptions) -> torch.dtype:
@@ -135,28 +150,10 @@ def _sum_dtype(like: Tensor, options: LossOptions) -> torch.dtype:
     return like.dtype if like.dtype == options.product_dtype == torch.bfloat16 else torch.float32
 
 
-class _WeightGradient:
-    """Summed in fp32. If it ends in 16 bits it is summed in two halves, and the result takes the first's memory."""
-
-    def __init__(self, weight: Tensor, padded: int, dtype: torch.dtype) -> None:
-        self.dtype, self.started = dtype, False
-        count = 2 if dtype.itemsize == 2 else 1
-        self.parts = [empty_matrix(weight, padded // count, weight.shape[1], torch.float32) for _ in range(count)]
-
-    def add(self, engine: str, grad: Tensor, x: Tensor) -> None:
-        terms = [Term(columns.t(), x) for columns in grad.split(len(self.parts[0]), 1)]
-        outputs = [part[: len(term.a)] for part, term in zip(self.parts, terms, strict=False)]
-        multiply(engine, terms, Epilogue("plain", outputs, accumulate=self.started))
-        self.started = True
-
-    def total(self) -> Tensor:
-        """Contiguous, with unset rows after the last class."""
-        parts = [(part if self.started else part.zero_()).contiguous() for part in self.parts]
-        if len(parts) == 1:
-            return parts[0]
-        whole = parts[0].flatten().view(self.dtype).view(2, *parts[0].shape)
-        whole[0], whole[1] = parts[0].to(self.dtype), parts[1]
-        return whole
+def _add_to_halves(halves: Sequence[Tensor], engine: str, grad: Tensor, x: Tensor, started: bool) -> None:
+    terms = [Term(columns.t(), x) for columns in grad.split(len(halves[0]), 1)]
+    outputs = [half[: len(term.a)] for half, term in zip(halves, terms, strict=False)]
+    multiply(engine, terms, Epilogue("plain", outputs, accumulate=started))
 
 
 def _padded(tensor: Tensor, rows: int) -> Tensor:

@@ -12,7 +12,7 @@ from megawatt.runtime.autograd import Tensors
 from megawatt.runtime.device import INTERPRETER, Card, card_of
 from megawatt.runtime.launch import ceil_div, clamp, launch, launches_skipped, power_of_two
 from megawatt.tiles.activations import LOG2_E, exp, tanh
-from megawatt.tiles.rows import rows_and_stride
+from megawatt.tiles.rows import load_tile, row_tile, rows_and_stride, store_tile, tile_rows
 from megawatt.tiles.softmax import LOWEST, absorb
 
 _RUN = 8  # one 128-bit load of 16-bit logits
@@ -147,21 +147,31 @@ def launch_cross_entropy(
         options.softcap, options.label_smoothing or None, options.z_loss or None,
         BARE=classes == width and options.logit_scale == 1 and not (options.softcap or options.label_smoothing),
         **_tile(width, losses is not None and grad is not None, card_of(logits)),
-        debug=True, sanitize_overflow=False,
+        # Fused with a subtraction, a scaled logit would round one way in one pass and another way in the next.
+        enable_fp_fusion=logits.dtype != torch.float32, debug=True, sanitize_overflow=False,
     )  # fmt: skip
 
 
-@triton.jit
-def _scale(out_ptr, source_ptr, scale_ptr, count, BLOCK: tl.constexpr):
-    places = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    tl.store(out_ptr + places, tl.load(source_ptr + places, places < count) * tl.load(scale_ptr), places < count)
+@triton.jit(do_not_specialize=["count"])
+def _scale(
+    out_ptr, source_ptr, stride_source, scale_ptr, factors_ptr, count: tl.int64, width,
+    ROWS: tl.constexpr, COLS: tl.constexpr,
+):  # fmt: skip
+    across = tl.cdiv(width, COLS)
+    rows, cols = tile_rows(tl.program_id(0) // across, ROWS), tl.program_id(0) % across * COLS + tl.arange(0, COLS)
+    mask = (rows < count) & (cols[None, :] < width)
+    tile = load_tile(source_ptr, stride_source, rows, cols[None, :], mask)
+    if factors_ptr is not None:
+        tile *= tl.load(factors_ptr + rows, rows < count)
+    store_tile(out_ptr, width, rows, cols[None, :], mask, tile * tl.load(scale_ptr))
 
 
-def scaled(source: Tensor, scale: Tensor, like: Tensor) -> Tensor:
-    """The start of contiguous `source`, times a scalar on the device, in the shape and dtype of `like`."""
-    out, block = like.new_empty(like.shape), 1 << 16 if card_of(like) is INTERPRETER else 4096
-    launch(_scale, (ceil_div(out.numel(), block),), out, source, scale, out.numel(), BLOCK=block, num_warps=8)
-    return out
+def fill_scaled(out: Tensor, source: Tensor, scale: Tensor, factors: Tensor | None = None) -> None:
+    """A contiguous matrix, from the corner of `source` times a scalar on the device and a factor for each row."""
+    count, width = out.shape
+    tile = row_tile(width, widest=2048, elements=1 << 16 if card_of(out) is INTERPRETER else 4096, per_thread=16)
+    grid = (ceil_div(count, tile.rows) * ceil_div(width, tile.cols),)
+    launch(_scale, grid, out, source, source.stride(0), scale, factors, count, width, **tile.constants())
 
 
 def cross_entropy_forward(logits: Tensor, target: Tensor, options: LossOptions) -> Tensors:
@@ -178,4 +188,4 @@ def cross_entropy_backward(
     launch_cross_entropy(
         logits, target, options, classes=logits.shape[-1], statistics=statistics, grad=grad, weights=dlosses
     )
-    return grad, None
+    return (grad,)

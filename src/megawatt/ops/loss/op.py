@@ -14,6 +14,8 @@ from megawatt.runtime.backends import Backend, Dispatcher, why_no_kernel
 
 # Gathering the live tokens costs about this share of the products.
 _WORTH_GATHERING = 0.02
+# The engines share few kernels, so a choice by the real count would compile in the middle of a run.
+_USUAL_TOKENS = 2048
 
 
 class LossOptions(NamedTuple):
@@ -85,8 +87,8 @@ def linear_cross_entropy(
     _check_target(target, x, weight.shape[0], ignore_index)
     if reduction != "none" and _on_host(target):
         x, target = without_ignored(x, target, ignore_index, int((target != ignore_index).sum()))
-    classes, width = weight.shape
-    work = Work((x, weight, bias, target), options.product_dtype, target.numel(), classes, width, fused=True, pads=True)
+    tensors, (classes, width) = (x, weight, bias, target), weight.shape
+    work = Work(tensors, options.product_dtype, _USUAL_TOKENS, classes, width, fused=True, pads=True)
     return cast(Tensor, _linear_cross_entropy(work, x, weight, bias, target, reduction, options))
 
 
@@ -136,7 +138,7 @@ def _keep(inputs: Tensors, results: Tensors, _: LossOptions) -> Tensors:
 
 _kernel = KernelOp("megawatt.ops.loss.kernel:cross_entropy", LossOptions, inputs=2, outputs=1, extras=1, keep=_keep)
 _linear_kernel = KernelOp(
-    "megawatt.ops.loss.chunks:linear_cross_entropy", LossOptions, inputs=4, outputs=1, extras=3, keep=_keep
+    "megawatt.ops.loss.chunks:linear_cross_entropy", LossOptions, inputs=4, outputs=1, extras=5, keep=_keep
 )
 
 

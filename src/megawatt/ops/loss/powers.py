@@ -114,18 +114,19 @@ def takes(bias: Tensor | None, options: LossOptions) -> bool:
 
 def chunk_gradient(
     powers: Tensor,
+    losses: Tensor,
+    factors: Tensor,
     x: Tensor,
     weight: Tensor,
     target: Tensor,
     weights: Tensor | None,
-    losses: Tensor,
     options: LossOptions,
-) -> tuple[Tensor, Tensor]:
-    """Fills `losses` and `powers`. Returns the factors that make `powers` the logits' gradient, and x times them."""
+) -> Tensor:
+    """Fills the first three. The factors make the rows of `powers` the logits' gradient. Returns x times them."""
     (count, width), grid = x.shape, (ceil_div(len(x), _ROWS.value),)
     scale = options.logit_scale * (math.log2(math.e) if options.softcap is None else 1 / options.softcap)
     cap = None if options.softcap is None else options.softcap * math.log2(math.e)
-    picked, levels, factors = (losses.new_empty(count) for _ in range(3))
+    picked, levels = losses.new_empty(count), losses.new_empty(count)
     labels, again = losses.new_empty(count, dtype=torch.int32), losses.new_zeros(1, dtype=torch.int32)
     launch(
         _pick_labels, grid, picked, levels, labels, target.contiguous(), x, x.stride(0), weight, weight.stride(),
@@ -143,4 +144,4 @@ def chunk_gradient(
         picked, levels, labels, partials, weights, count, len(partials), width, cap, options.z_loss or None,
         num_warps=8,
     )  # fmt: skip
-    return factors, scaled
+    return scaled

@@ -1,6 +1,7 @@
 """Both directions of a linear layer with a low-rank adapter, whose outer product is one more term of the layer's."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -28,17 +29,12 @@ def _add_up(options: AdapterOptions, terms: list[Term], thin: Tensor, wide: Tens
 
 
 def adapted_linear_forward(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    dropped: Tensor | None,
-    down: Tensor,
-    up: Tensor,
-    options: AdapterOptions,
+    x: Tensor, weight: Tensor, bias: Tensor | None, dropped: Tensor | None, down: Tensor, up: Tensor, *rest: Any
 ) -> Tensors:
+    ready, options = rest[:2], rest[2]
     products, y = Products(options.engine, options.fp8), x.new_empty((*x.shape[:-1], weight.shape[0]))
     inner = _thin(as_rows(x if dropped is None else dropped), down.t()).mul_(options.scale)
-    terms = products.forward_terms(products.input_forms(x, False), [Layer(weight, bias)])
+    terms = products.forward_terms(products.input_forms(x, False, ready), [Layer(weight, bias)])
     _add_up(options, terms, inner, up.t(), as_rows(y))
     return y, inner
 
@@ -54,7 +50,7 @@ def adapted_linear_backward(
     needs: Sequence[bool],
     options: AdapterOptions,
 ) -> Tensors:
-    needs_x, needs_weight, needs_bias, needs_dropped, needs_down, needs_up = needs
+    needs_x, needs_weight, needs_bias, needs_dropped, needs_down, needs_up = needs[:6]
     products, layers = Products(options.engine, options.fp8), [Layer(weight, None, needs_weight, needs_bias)]
     shape, dy = (*dy.shape[:-1], weight.shape[1]), as_rows(dy)
     grads = [products.forms(dy, Want.of_gradient(needs_x, needs_weight, needs_bias))]

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from megawatt.ops.matmul.layers import Layer, Products, closing_epilogue
-from megawatt.ops.matmul.op import LayerOptions, MatmulOptions
+from megawatt.ops.matmul.op import MatmulOptions
 from megawatt.ops.matmul.operands import Want
 from megawatt.ops.matmul.product import Epilogue, empty_matrix, multiply, product_of
 from megawatt.runtime.autograd import Tensors
@@ -22,11 +22,10 @@ def matmul_backward(dy: Tensor, a: Tensor, b: Tensor, needs: Sequence[bool], opt
     return da, product_of(options.engine, a.mT, dy) if needs[1] else None
 
 
-def linear_forward(
-    x: Tensor, residual: Tensor | None, weight: Tensor, bias: Tensor | None, options: LayerOptions
-) -> Tensors:
+def linear_forward(x: Tensor, residual: Tensor | None, weight: Tensor, bias: Tensor | None, *rest: Any) -> Tensors:
+    ready, options = rest[:2], rest[2]
     products = Products(options.engine, options.fp8)
-    forms = products.input_forms(x, options.keeps_input)
+    forms = products.input_forms(x, options.keeps_input, ready)
     y = x.new_empty((*x.shape[:-1], weight.shape[0]))
     z = empty_matrix(x, x.shape[:-1].numel(), weight.shape[0]) if options.keeps_sums else None
     epilogue = closing_epilogue(y, residual, options.activation, z)
@@ -35,7 +34,7 @@ def linear_forward(
 
 
 def linear_backward(dy: Tensor, weight: Tensor, z: Tensor | None, *rest: Any) -> Tensors:
-    *kept, (needs_x, _, needs_weight, needs_bias), options = rest
+    *kept, (needs_x, _, needs_weight, needs_bias, *_), options = rest
     products, layers = Products(options.engine, options.fp8), [Layer(weight, None, needs_weight, needs_bias)]
     want = Want.of_gradient(needs_x, needs_weight, needs_bias)
     if z is None:
@@ -47,10 +46,10 @@ def linear_backward(dy: Tensor, weight: Tensor, z: Tensor | None, *rest: Any) ->
 
 
 def qkv_forward(x: Tensor, *rest: Any) -> Tensors:
-    *parameters, options = rest
+    parameters, ready, options = rest[:6], rest[6:8], rest[8]
     products = Products(options.engine, options.fp8)
     layers = [Layer(*pair) for pair in zip(parameters[::2], parameters[1::2], strict=True) if pair[0] is not None]
-    forms = products.input_forms(x, options.keeps_input)
+    forms = products.input_forms(x, options.keeps_input, ready)
     outputs = [x.new_empty((*x.shape[:-1], layer.weight.shape[0])) for layer in layers]
     multiply(options.engine, products.forward_terms(forms, layers), Epilogue("plain", list(map(as_rows, outputs))))
     return *outputs, *[None] * (3 - len(outputs)), *products.input_extras(forms)

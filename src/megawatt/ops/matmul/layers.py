@@ -8,11 +8,12 @@ from torch import Tensor
 from megawatt.ops.matmul.kernel.align import aligned_either_way
 from megawatt.ops.matmul.kernel.epilogues import finish_apart
 from megawatt.ops.matmul.kernel.quantize import quantize
-from megawatt.ops.matmul.operands import WEIGHT_BACKWARD, WEIGHT_FORWARD, Forms, Operand, Want, quantized, term_of
+from megawatt.ops.matmul.kernel.sums import column_sums
+from megawatt.ops.matmul.operands import WEIGHT_BACKWARD, WEIGHT_FORWARD, Forms, Operand, Want, term_of
 from megawatt.ops.matmul.product import Epilogue, Term, empty_matrix, multiply
+from megawatt.ops.matmul.sm90 import quantize as hopper_quantize
 from megawatt.runtime.autograd import Tensors
 from megawatt.runtime.launch import launches_skipped
-from megawatt.runtime.remake import checkpointing
 from megawatt.tiles.rows import as_rows
 
 _PLAIN = Epilogue("plain", ())
@@ -32,24 +33,29 @@ class Products(NamedTuple):
     def forms(self, x: Tensor, want: Want) -> Forms:
         """Of [..., N], as rows."""
         if not any(want):
-            return Forms(None, None, None)
+            return Forms()
         if self.fp8:
-            return quantize([as_rows(x)], _PLAIN, [want])[0]
+            return self._quantize([as_rows(x)], _PLAIN, [want])[0]
         x = x if x.ndim == 2 else as_rows(x)
         # Once here, where two products would each make the copy.
         if want.straight and want.turned and self.engine != "vendor" and not launches_skipped():
             x = aligned_either_way(x)
         return Forms(Operand(x), Operand(x.mT), x)
 
-    def input_forms(self, x: Tensor, trains_weights: bool) -> Forms:
-        if self.fp8 and (ready := quantized.get(x)) is not None and not checkpointing():
-            return Forms(ready, None, None)
+    def _quantize(self, sums: Sequence[Tensor], epilogue: Epilogue, wants: Sequence[Want]) -> list[Forms]:
+        on_hopper = self.engine == "sm90" and not launches_skipped() and hopper_quantize.takes(sums, epilogue)
+        return (hopper_quantize.quantize if on_hopper else quantize)(sums, epilogue, wants)
+
+    def input_forms(self, x: Tensor, trains_weights: bool, ready: Tensors = (None, None)) -> Forms:
+        """`ready` is from `ready_form`."""
+        if ready[0] is not None:
+            return Forms(Operand(ready[0], ready[1]))
         return self.forms(x, Want.of_input(forward=True, backward=trains_weights and self.fp8))
 
     def forms_after(self, sums: Sequence[Tensor], epilogue: Epilogue, wants: Sequence[Want]) -> list[Forms]:
         """Of the first results of an epilogue, whose sums are in memory."""
         if self.fp8:
-            return quantize(sums, epilogue, wants)
+            return self._quantize(sums, epilogue, wants)
         outputs = [empty_matrix(sums[0], *sums[0].shape) for _ in wants]
         finish_apart(sums, epilogue._replace(outputs=outputs))
         return [self.forms(output, want) for output, want in zip(outputs, wants, strict=True)]
@@ -65,7 +71,7 @@ class Products(NamedTuple):
         sums = [empty_matrix(like, *shape) for _ in terms if keep or self.fp8]
         if self.fp8:
             multiply(self.engine, terms, Epilogue("plain", sums))
-            return quantize(sums, epilogue, wants), sums if keep else []
+            return self._quantize(sums, epilogue, wants), sums if keep else []
         outputs = [empty_matrix(like, *shape) for _ in wants]
         multiply(self.engine, terms, epilogue._replace(outputs=outputs + sums))
         return [self.forms(output, want) for output, want in zip(outputs, wants, strict=True)], sums
@@ -95,7 +101,7 @@ class Products(NamedTuple):
                 terms.append(term_of(x, dy.turned) if flipped else term_of(dy.turned, x))
                 outputs.append(weight.new_empty(weight.shape[::-1] if flipped else weight.shape))
                 dweight = outputs[-1].mT if flipped else outputs[-1]
-            found += [dweight, dy.sums.sum(0).to(weight.dtype) if layer.needs_bias and dy.sums is not None else None]
+            found += [dweight, column_sums(dy.sums, weight.dtype) if layer.needs_bias and dy.sums is not None else None]
         if terms:
             multiply(self.engine, terms, Epilogue("plain", outputs))
         return tuple(found)

@@ -10,10 +10,12 @@ from torch import Tensor
 from megawatt.ops.gate.reference import ACTIVATIONS
 from megawatt.ops.matmul import reference
 from megawatt.ops.matmul.engines import Work, backends, check_precision
+from megawatt.ops.matmul.operands import quantized
 from megawatt.ops.precision import for_product
 from megawatt.ops.validate import check_choice, check_layer, check_tensor
 from megawatt.runtime.autograd import KernelOp, Tensors, needs_gradient
 from megawatt.runtime.backends import Dispatcher
+from megawatt.runtime.remake import checkpointing
 
 
 class MatmulOptions(NamedTuple):
@@ -28,6 +30,7 @@ class LayerOptions(NamedTuple):
     # What the backward will want.
     keeps_input: bool = False
     keeps_sums: bool = False
+    closes_later: bool = False  # an MLP's last product is left to its op
 
 
 class AdapterOptions(NamedTuple):
@@ -69,7 +72,8 @@ def linear(
     check_layer("weight", weight, "bias", bias, x)
     check_choice("activation", activation, tuple(ACTIVATIONS))
     inner, outer = split_residual(residual, x, len(weight))
-    work = work_of(x, weight, bias, inner, fused=activation is not None or inner is not None, precision=precision)
+    fused = activation is not None or inner is not None or needs_gradient(bias)
+    work = work_of(x, weight, bias, inner, fused=fused, precision=precision)
     y: Tensor = _linear(work, x, weight, bias, inner, activation, precision)
     return y if outer is None else y + outer
 
@@ -137,6 +141,12 @@ def split_residual(residual: Any, x: Tensor, width: int) -> tuple[Tensor | None,
     return (residual, None) if residual.dtype == x.dtype else (None, residual)
 
 
+def ready_form(x: Tensor, work: Work) -> Tensors:
+    """The values and scales of x in FP8, if its maker has left them."""
+    usable = work.fp8 and not torch.compiler.is_compiling() and not checkpointing()
+    return (quantized.get(x) if usable else None) or (None, None)
+
+
 def kept_input(x: Tensor | None, extras: Tensors, options: LayerOptions) -> Tensors:
     """For `Products.saved_input`."""
     return x if options.keeps_input and extras[0] is None else None, *extras
@@ -161,7 +171,7 @@ _matmul_kernel = KernelOp(
 _linear_kernel = KernelOp(
     f"{_LAUNCHERS}:linear",
     LayerOptions,
-    inputs=4,
+    inputs=6,
     outputs=1,
     extras=3,
     keep=lambda inputs, results, options: (inputs[2], results[1], *kept_input(inputs[0], results[2:], options)),
@@ -171,22 +181,22 @@ _linear_kernel = KernelOp(
 _qkv_kernel = KernelOp(
     f"{_LAUNCHERS}:qkv",
     LayerOptions,
-    inputs=7,
+    inputs=9,
     outputs=3,
     extras=2,
-    keep=lambda inputs, results, options: (*inputs[1::2], *kept_input(inputs[0], results[3:], options)),
+    keep=lambda inputs, results, options: (*inputs[1:7:2], *kept_input(inputs[0], results[3:], options)),
     remakes=True,
 )
 _adapted_kernel = KernelOp(
     "megawatt.ops.matmul.adapter:adapted_linear",
     AdapterOptions,
-    inputs=6,
+    inputs=8,
     outputs=1,
     extras=1,
     keep=lambda inputs, results, _: (
         inputs[0] if inputs[3] is None or inputs[1].requires_grad else None,
         inputs[1],
-        *inputs[3:],
+        *inputs[3:6],
         results[1],
     ),
     remakes=True,
@@ -211,13 +221,14 @@ def _run_linear(engine: str, work: Work, x: Tensor, weight: Tensor, bias: Any, r
         return reference.linear(x, weight, bias, activation=kind, residual=residual)
     keeps_sums = kind is not None and needs_gradient(x, weight, bias)
     options = LayerOptions(engine, work.fp8, kind or "identity", 0.0, needs_gradient(weight), keeps_sums)
-    return _linear_kernel(x, residual, weight, bias, options)[0]
+    return _linear_kernel(x, residual, weight, bias, *ready_form(x, work), options)[0]
 
 
 def _run_qkv(engine: str, work: Work, x: Tensor, layers: list[Any], precision: Any) -> Any:
     if engine == "vendor" and not needs_gradient(x):
         return _reference_qkv(x, layers, precision)
-    return _qkv_kernel(x, *layers, LayerOptions(engine, work.fp8, keeps_input=needs_gradient(*layers[::2])))
+    options = LayerOptions(engine, work.fp8, keeps_input=needs_gradient(*layers[::2]))
+    return _qkv_kernel(x, *layers, *ready_form(x, work), options)
 
 
 def _reference_qkv(x: Tensor, layers: list[Any], precision: Any) -> Any:
@@ -226,7 +237,8 @@ def _reference_qkv(x: Tensor, layers: list[Any], precision: Any) -> Any:
 
 
 def _run_adapted(engine: str, work: Work, *arguments: Any) -> Any:
-    return _adapted_kernel(*arguments[:6], AdapterOptions(engine, work.fp8, arguments[6]))[0]
+    options = AdapterOptions(engine, work.fp8, arguments[6])
+    return _adapted_kernel(*arguments[:6], *ready_form(arguments[0], work), options)[0]
 
 
 def _reference_adapted(

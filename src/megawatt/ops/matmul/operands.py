@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from megawatt.ops.matmul.product import FP8_BLOCK, Term, empty_matrix, empty_scales
+from megawatt.runtime.launch import ceil_div
 from megawatt.runtime.notes import Notes
 
 
@@ -26,9 +27,9 @@ class Operand(NamedTuple):
 
 
 class Forms(NamedTuple):
-    straight: Operand | None
-    turned: Operand | None
-    sums: Tensor | None  # a matrix with the same sum in each column
+    straight: Operand | None = None
+    turned: Operand | None = None
+    sums: Tensor | None = None  # a matrix with the same sum in each column
 
 
 class Want(NamedTuple):
@@ -47,6 +48,14 @@ class Want(NamedTuple):
     @classmethod
     def of_gradient(cls, dx: bool, dweight: bool, dbias: bool) -> "Want":
         return cls(int(dx), int(dweight), dbias)
+
+    def empty_in_fp8(self, like: Tensor) -> Forms:
+        height, width = like.shape
+        return Forms(
+            Operand.empty_in_fp8(like, height, width, self.straight) if self.straight else None,
+            Operand.empty_in_fp8(like, width, height, self.turned) if self.turned else None,
+            like.new_empty((ceil_div(height, FP8_BLOCK), width), dtype=torch.float32) if self.sums else None,
+        )
 
 
 # The straight FP8 form of a tensor, where the kernel that made the tensor has made that too.

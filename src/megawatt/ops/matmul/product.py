@@ -11,7 +11,7 @@ from torch import Tensor
 
 from megawatt.runtime.launch import ceil_div, launches_skipped
 
-_ENGINES = {"triton": "kernel.tiled", "sm90": "sm90", "vendor": "vendor"}
+_ENGINES = {"triton": "kernel.tiled", "sm90": "sm90.launcher", "vendor": "vendor"}
 MOST_TERMS = 3
 FP8_BLOCK = 128
 

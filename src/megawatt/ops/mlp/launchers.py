@@ -6,25 +6,40 @@ from torch import Tensor
 
 from megawatt.ops.matmul.layers import Layer, Products, closing_epilogue
 from megawatt.ops.matmul.op import LayerOptions
-from megawatt.ops.matmul.operands import Want
+from megawatt.ops.matmul.operands import Forms, Operand, Want
 from megawatt.ops.matmul.product import Epilogue, empty_matrix, multiply
 from megawatt.ops.mlp.kernel import narrow_forward
 from megawatt.ops.mlp.op import is_narrow
 from megawatt.runtime.autograd import Tensors
+from megawatt.runtime.tapes.shelf import taped
 
 
 def mlp_forward(x: Tensor, residual: Tensor | None, *rest: Any) -> Tensors:
-    w1, b1, w_up, b_up, w2, b2, seed, options = rest
+    w1, b1, w_up, b_up, w2, b2, seed, *ready, options = rest
     products, y = Products(options.engine, options.fp8), x.new_empty((*x.shape[:-1], w2.shape[0]))
     if is_narrow(w1, w_up, w2, options.fp8, options.dropout) and options.engine != "vendor":
         narrow_forward(y, x, residual, w1, b1, w2, b2, options.activation)
-        return y, None, None, None, None
-    forms = products.input_forms(x, options.keeps_input)
+        return y, *[None] * 6
+    forms = products.input_forms(x, options.keeps_input, tuple(ready))
     terms = products.forward_terms(forms, [Layer(w1, b1), *([] if w_up is None else [Layer(w_up, b_up)])])
     epilogue = _epilogue("activate" if w_up is None else "gate", (), seed, options)
     (hidden,), sums = products.forms_from(terms, epilogue, [Want.of_input(forward=True)], x, options.keeps_sums)
-    multiply(options.engine, products.forward_terms(hidden, [Layer(w2, b2)]), closing_epilogue(y, residual))
-    return y, *sums, *[None] * (2 - len(sums)), *products.input_extras(forms)
+    left: Any = hidden.straight
+    if not options.closes_later:
+        _close(y, left[0], left[1], residual, w2, b2, options)
+        left = None, None
+    return y, *left, *sums, *[None] * (2 - len(sums)), *products.input_extras(forms)
+
+
+def _close(y: Tensor, hidden: Tensor, scales: Tensor | None, residual: Tensor | None, *rest: Any) -> Tensors:
+    """Fills y."""
+    w2, b2, options = rest
+    terms = Products(options.engine, options.fp8).forward_terms(Forms(Operand(hidden, scales)), [Layer(w2, b2)])
+    multiply(options.engine, terms, closing_epilogue(y, residual))
+    return ()
+
+
+close = taped(_close)
 
 
 def mlp_backward(dy: Tensor, *rest: Any) -> Tensors:
@@ -48,10 +63,10 @@ def mlp_backward(dy: Tensor, *rest: Any) -> Tensors:
         grads = products.forms_after(sums, epilogue, hidden_wants) if hidden_wants else []
     of_last = products.parameter_gradients(upstream, last, grads.pop().turned if hidden_wants else None)
     if not goes_on:
-        return *[None] * 6, *of_last, None
+        return *[None] * 6, *of_last
     dx = products.input_gradient(grads, layers, dy.shape[:-1]) if needs_x else None
     of_first = products.parameter_gradients(grads, layers, products.saved_input(*kept))
-    return dx, None, *of_first, *[None] * (4 - len(of_first)), *of_last, None
+    return dx, None, *of_first, *[None] * (4 - len(of_first)), *of_last
 
 
 def _epilogue(kind: str, inputs: Any, seed: Tensor | None, options: LayerOptions) -> Epilogue:

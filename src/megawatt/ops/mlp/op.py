@@ -2,11 +2,12 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from megawatt.ops.gate.reference import ACTIVATIONS
 from megawatt.ops.matmul.engines import Work, backends
-from megawatt.ops.matmul.op import LayerOptions, kept_input, route_residual, split_residual, work_of
+from megawatt.ops.matmul.op import LayerOptions, kept_input, ready_form, route_residual, split_residual, work_of
 from megawatt.ops.mlp import reference
 from megawatt.ops.mlp.reference import Pair
 from megawatt.ops.precision import for_product
@@ -14,6 +15,7 @@ from megawatt.ops.seed import draw_seed
 from megawatt.ops.validate import check_choice, check_layer, check_tensor
 from megawatt.runtime.autograd import KernelOp, Tensors, needs_gradient
 from megawatt.runtime.backends import Dispatcher
+from megawatt.runtime.remake import checkpointing
 
 # Up to this width one kernel beats two: on an H200 by half at 128, and not at all at 256. To repeat the first product
 # in the backward then costs about as much as to store and load its result.
@@ -71,17 +73,18 @@ def is_narrow(w1: Tensor, w_up: Tensor | None, w2: Tensor, fp8: bool, dropout: f
 
 
 def _keep(inputs: Tensors, results: Tensors, options: LayerOptions) -> Tensors:
-    x, _, w1, b1, w_up, _, w2, _, seed = inputs
-    z, up, *extras = results[1:]
+    x, _, w1, b1, w_up, _, w2, _, seed = inputs[:9]
+    z, up, *extras = results[3:]
     return w1, b1, w_up, w2, seed, z, up, *kept_input(x, tuple(extras), options)
 
 
 _kernel = KernelOp(
     "megawatt.ops.mlp.launchers:mlp",
     LayerOptions,
-    inputs=9,
+    inputs=11,
     outputs=1,
-    extras=4,
+    extras=6,
+    shown=2,
     keep=_keep,
     route=route_residual,
     remakes=True,
@@ -106,7 +109,15 @@ def _run(
         options = options._replace(keeps_input=trains)
     else:
         options = options._replace(keeps_input=needs_gradient(*parameters[:4:2]), keeps_sums=trains)
-    return _kernel(x, residual, *parameters, draw_seed(x) if dropout else None, options)[0]
+    # A checkpoint stops recomputing once all is saved, and so skips a last product that comes after that.
+    options = options._replace(closes_later=not torch.compiler.is_compiling() and checkpointing())
+    y, *hidden = _kernel(x, residual, *parameters, draw_seed(x) if dropout else None, *ready_form(x, work), options)
+    if hidden[0] is not None:
+        from megawatt.ops.mlp.launchers import close
+
+        with torch.no_grad():
+            close(y.detach(), *hidden, residual, *last, options)
+    return y
 
 
 _mlp, _gated_mlp = (Dispatcher(name, *backends(_run, reference.feed_forward)) for name in ("mlp", "gated_mlp"))

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from megawatt.ops.matmul.operands import Operand, quantized
+from megawatt.ops.matmul.operands import Operand
 from megawatt.ops.matmul.product import FP8_BLOCK
 from megawatt.ops.norm.op import NormOptions
 from megawatt.runtime.autograd import Tensors
@@ -124,9 +124,7 @@ def norm_forward(
         () if fp8 is None else fp8.as_arguments(), count, width, options.eps, options.offset or None, options.dropout,
         CENTER=options.center, WIDE=width > tile.cols, **tile.constants(),
     )  # fmt: skip
-    if fp8 is not None:
-        quantized.put(y, fp8)
-    return y, x if total is None and options.fork else total, statistics
+    return y, x if total is None and options.fork else total, *(fp8 or (None, None)), statistics
 
 
 @triton.jit
@@ -291,7 +289,7 @@ def norm_backward(
         cols = 16 if card.processors > 16 else 4096  # narrow, to spread a short row over the card
         grid = (ceil_div(width, cols), 1 if dbias is None else 2)
         launch(_sum_partials, grid, partials, dweight, dbias, programs, width, ROWS=4096 // cols, COLS=cols)
-    return ddropped, dx, dweight, dbias, None
+    return ddropped, dx, dweight, dbias
 
 
 def _dense(vector: Tensor | None) -> Tensor | None:

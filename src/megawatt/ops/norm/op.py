@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from megawatt.ops.matmul.engines import check_precision
+from megawatt.ops.matmul.operands import Operand, quantized
 from megawatt.ops.norm.invertible import gives_input_back
 from megawatt.ops.norm.reference import normalize
 from megawatt.ops.precision import result_dtype
@@ -125,7 +126,7 @@ def norm(
 
 def _keep(inputs: Tensors, results: Tensors, options: NormOptions) -> Tensors:
     x, residual, weight, bias, seed = inputs
-    normed, total, statistics = results
+    normed, total, *_, statistics = results
     return normed if options.invertible else x if residual is None else total, weight, bias, seed, statistics
 
 
@@ -135,14 +136,16 @@ def _route(grads: Tensors, needs: Sequence[bool], options: NormOptions, _: Tenso
 
 
 _kernel = KernelOp(
-    "megawatt.ops.norm.kernel:norm", NormOptions, inputs=5, outputs=2, extras=1, keep=_keep, route=_route
+    "megawatt.ops.norm.kernel:norm", NormOptions, inputs=5, outputs=2, extras=3, shown=2, keep=_keep, route=_route
 )
 
 
 def _run_kernel(
     x: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None, options: NormOptions
 ) -> Tensors:
-    normed, total = _kernel(x, residual, weight, bias, draw_seed(x) if options.dropout else None, options)
+    normed, total, *fp8 = _kernel(x, residual, weight, bias, draw_seed(x) if options.dropout else None, options)
+    if fp8[0] is not None:
+        quantized.put(normed, Operand(*fp8))
     if options.remade:
         if remake.is_distributed():  # by then FSDP may have freed them, if the reader is in the next block
             weight, bias = (None if p is None else p.detach().clone() for p in (weight, bias))

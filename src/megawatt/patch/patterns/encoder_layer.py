@@ -6,7 +6,8 @@ from torch import Tensor, nn
 
 from megawatt.nn.block import PARTS, has_stock_parts, run_block
 from megawatt.nn.masks import as_additive
-from megawatt.patch.base import ForwardPatch, Patch, can_bypass, has_own_forward, is_plain
+from megawatt.nn.multihead import Call, why_stock
+from megawatt.patch.base import ForwardPatch, Patch, can_bypass, has_own_forward, is_plain, patch_of
 from megawatt.patch.patterns.multihead import is_stock_layer
 from megawatt.patch.patterns.projections import bypassed
 from megawatt.runtime.backends import forced_backend, why_no_kernel
@@ -27,12 +28,10 @@ class EncoderBlockPatch(ForwardPatch):
             self.note_fallback(reason)
             return self.stock(src, src_mask, src_key_padding_mask, is_causal)
         mask, padding = as_additive(src_mask, src.dtype), as_additive(src_key_padding_mask, src.dtype)
-
-        def attention(x: Tensor) -> Any:
-            options = {"attn_mask": mask, "key_padding_mask": padding, "is_causal": is_causal}
-            return self.module.self_attn(x, x, x, need_weights=False, **options)[0]
-
-        return run_block(self.module, src, attention, self.precision)
+        call, attention = Call(src, src, src, padding, False, mask, is_causal=is_causal), self.module.self_attn
+        ours = patch_of(attention, "attention") and can_bypass(attention)
+        bypasses = ours and why_stock(attention, call, self.precision) is None
+        return run_block(self.module, call, self.precision, calls_attention=not bypasses)
 
     def _why_stock(self, x: Any) -> str | None:
         layer = self.module
@@ -46,7 +45,8 @@ class EncoderBlockPatch(ForwardPatch):
         parts = [getattr(layer, name) for name in (*PARTS, "activation")]
         if not has_stock_parts(layer) or not all(can_bypass(part) for part in parts if isinstance(part, nn.Module)):
             return "a part is hooked, wrapped or replaced"
-        norms_plain = all(map(is_plain, (*layer.norm1.parameters(), *layer.norm2.parameters())))
+        norms = layer.norm1, layer.norm2
+        norms_plain = all(each is None or is_plain(each) for norm in norms for each in norm._parameters.values())
         if not (norms_plain and bypassed(layer.linear1, x) and bypassed(layer.linear2, x)):
             return "its weights are not plain tensors beside its input"
         return None

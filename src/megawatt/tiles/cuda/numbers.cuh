@@ -10,6 +10,10 @@ struct BF16 {
     return pair;
   }
   static DEVICE float unpack(u32 pair, int half) { return __uint_as_float(half ? pair & 0xffff0000 : pair << 16); }
+  static DEVICE u32 larger(u32 a, u32 b) {  // by size, with any signs
+    asm("max.xorsign.abs.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+    return a;
+  }
 };
 
 struct F16 {
@@ -22,6 +26,10 @@ struct F16 {
     float value;
     asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"((unsigned short)(half ? pair >> 16 : pair)));
     return value;
+  }
+  static DEVICE u32 larger(u32 a, u32 b) {
+    asm("max.xorsign.abs.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+    return a;
   }
 };
 

@@ -254,4 +254,4 @@ def attention_backward(*arguments: Any) -> Tensors:
         if dk is not None or dv is not None:
             backward_keys(call, delta, dk, dv)
         fill_sink_gradient(call, delta, dsinks)
-    return *grads, *[None] * (len(call.operands) - len(grads))
+    return tuple(grads)

@@ -35,4 +35,4 @@ def hopper_attention_backward(*arguments: Any) -> Tensors:
     if total is not None:
         dq.copy_(total)
     fill_sink_gradient(call, delta, dsinks)
-    return *grads, *[None] * (len(call.operands) - len(grads))
+    return tuple(grads)

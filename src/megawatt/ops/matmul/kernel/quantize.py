@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -61,20 +60,10 @@ def quantize(sources: Sequence[Tensor], epilogue: Epilogue, wants: Sequence[Want
     first, (tensors, constants) = sources[0], arguments(epilogue)
     height, width = first.shape
 
-    def operand(rows: int, depth: int, sharing: int) -> Operand | None:
-        return Operand.empty_in_fp8(first, rows, depth, sharing) if sharing else None
-
     def target(x: Operand | None, sharing: int) -> tuple[Any, ...]:
         return () if x is None else (*x.as_arguments(), *[0] * (sharing == 1))
 
-    forms = [
-        Forms(
-            operand(height, width, want.straight),
-            operand(width, height, want.turned),
-            first.new_empty((ceil_div(height, FP8_BLOCK), width), dtype=torch.float32) if want.sums else None,
-        )
-        for want in wants
-    ]
+    forms = [want.empty_in_fp8(first) for want in wants]
     targets = tuple(
         (target(form.straight, want.straight), target(form.turned, want.turned), (form.sums,) * want.sums)
         for form, want in zip(forms, wants, strict=True)

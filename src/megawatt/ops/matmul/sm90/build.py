@@ -1,6 +1,7 @@
 """One build of product.cu: its settings, and the wgmma instruction for them."""
 
 import functools
+from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -58,14 +59,20 @@ def kernel_for(variant: Variant, tiles: Tiles) -> CudaKernel:
     numbers |= {"stages": stages, "stage_bytes": stage_bytes, "read_slabs": read, "write_slabs": min(slabs - read, 4)}
     numbers |= {"fp8": fp8, "paired": variant.epilogue == "gate"}
     settings = [
-        *(f"constexpr int {name.upper()} = {int(value)};" for name, value in numbers.items()),
-        f"constexpr Activation ACTIVATION = Activation::{variant.activation};",
-        f"using Half = {_PTX_TYPES[variant.half].upper()};",
+        *settings_of(numbers, variant.activation, variant.half),
         f"#define EPILOGUE {variant.epilogue.title().replace('_', '')}",
         _wgmma(variant, 128 if fp8 else tiles.cols),
     ]
     written = {"settings.cuh": "\n".join(settings)}
     return CudaKernel(Path(__file__).with_name("product.cu"), "product", written, "sm_90a", 384, _SHARED_BYTES)
+
+
+def settings_of(numbers: Mapping[str, int], activation: str, half: torch.dtype) -> list[str]:
+    return [
+        *(f"constexpr int {name.upper()} = {int(value)};" for name, value in numbers.items()),
+        f"constexpr Activation ACTIVATION = Activation::{activation};",
+        f"using Half = {_PTX_TYPES[half].upper()};",
+    ]
 
 
 def _wgmma(variant: Variant, cols: int) -> str:

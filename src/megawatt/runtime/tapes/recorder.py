@@ -1,0 +1,96 @@
+"""Watches a real call, and writes down its steps."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+from megawatt.runtime.tapes.tape import Allocation, Bind, Call, Launch, Layout, Place, Step, layout_of, mapped
+
+_ALLOCATIONS = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
+_UNREPEATABLE = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape, torch.Tag.inplace_view}
+
+
+class _Thread(threading.local):
+    recorder: "Recorder | None" = None
+
+
+this_thread = _Thread()
+
+
+class Recorder(TorchDispatchMode):
+    """A tensor is known by its storage. The recording is `spoiled` by one that came from elsewhere, and by any step
+    that could depend on values.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.device, self.spoiled = device, False
+        self.steps: list[Step] = []
+        self._slots: dict[StorageWeakRef, tuple[int, int, Layout]] = {}
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # which would import the compiler
+
+    @contextlib.contextmanager
+    def recording(self) -> Iterator[None]:
+        this_thread.recorder = self
+        try:
+            with self:
+                yield
+        finally:
+            this_thread.recorder = None
+
+    def take(self, x: Tensor) -> Tensor:
+        """An input, in the next slot. Its storage gets a new identity, since inputs may share one now and not later."""
+        alias = x.new_empty(0).set_(x.untyped_storage()[:], x.storage_offset(), x.shape, x.stride())
+        self._add(alias)
+        return alias
+
+    def place_of(self, x: Tensor) -> Place:
+        if (known := self._slots.get(_identity(x))) is None or x.is_neg() or x.is_conj():
+            self.spoiled = True
+            return Place(0)
+        slot, start, layout = known
+        offset = _start(x) - start
+        return Place(slot) if offset == 0 and layout == layout_of(x) else Place(slot, offset, layout_of(x))
+
+    def launched(self, bind: Bind, tensors: Sequence[Tensor]) -> None:
+        self.steps.append(Launch(bind, list(map(self.place_of, tensors))))
+
+    def call(self, function: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        """Runs `function` as one step."""
+        self.steps.append(Call(function, mapped((args, kwargs), Tensor, self.place_of), ()))
+        with _disable_current_modes():
+            function(*args, **kwargs)
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        results = op(*args, **(kwargs or {}))
+        listed = results if isinstance(results, tuple | list) else [results]
+        new = [(at, x) for at, x in enumerate(listed) if isinstance(x, Tensor) and _identity(x) not in self._slots]
+        if _UNREPEATABLE.intersection(op.tags) or any(x.device != self.device for _, x in new):
+            self.spoiled = True
+        elif op.overloadpacket.__name__ in _ALLOCATIONS and new:
+            self.steps.append(Allocation(self._add(results), results))
+        elif new or op._schema.is_mutable:  # a view needs no step
+            arguments = mapped((args, kwargs or {}), Tensor, self.place_of)
+            self.steps.append(Call(op, arguments, [(at, self._add(x)) for at, x in new]))
+        return results
+
+    def _add(self, x: Tensor) -> int:
+        self.spoiled |= x.device != self.device or _identity(x) in self._slots
+        return self._slots.setdefault(_identity(x), (len(self._slots), _start(x), layout_of(x)))[0]
+
+
+def _identity(x: Tensor) -> StorageWeakRef:
+    return StorageWeakRef(x.untyped_storage())
+
+
+def _start(x: Tensor) -> int:
+    return int(x.storage_offset()) * x.itemsize

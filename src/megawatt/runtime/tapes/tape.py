@@ -1,0 +1,129 @@
+"""A tape and its steps. It holds no tensor: each has a slot, which is filled anew in every replay."""
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+# From the addresses of a kernel's tensors to a function that launches it on a stream.
+Bind = Callable[[Sequence[int]], Callable[[int], None]]
+Layout = tuple[torch.Size, tuple[int, ...], torch.dtype]
+
+
+def layout_of(x: Tensor) -> Layout:
+    return x.shape, x.stride(), x.dtype
+
+
+def mapped(value: Any, kind: Any, change: Callable[[Any], Any]) -> Any:
+    """`value` with each `kind` in its tuples, lists and dicts changed."""
+    if isinstance(value, kind):
+        return change(value)
+    if isinstance(value, dict):
+        return {name: mapped(item, kind, change) for name, item in value.items()}
+    if isinstance(value, tuple | list):
+        return getattr(value, "_make", type(value))([mapped(item, kind, change) for item in value])
+    return value
+
+
+def found_in(value: Any, kind: Any) -> list[Any]:
+    found: list[Any] = []
+    mapped(value, kind, found.append)
+    return found
+
+
+class Place(NamedTuple):
+    """The tensor in a slot, or a view of it."""
+
+    slot: int
+    offset: int = 0  # in bytes
+    layout: Layout | None = None
+
+    def within(self, slots: Sequence[Any]) -> Tensor:
+        base: Tensor = slots[self.slot]
+        if self.layout is None:
+            return base
+        shape, strides, dtype = self.layout
+        start = (int(base.storage_offset()) * base.itemsize + self.offset) // dtype.itemsize
+        if dtype == base.dtype:
+            return base.as_strided(shape, strides, start)
+        return base.new_empty(0, dtype=dtype).set_(base.untyped_storage(), start, shape, strides)
+
+
+class Step:
+    reads: Sequence[int] = ()
+    fills: Sequence[int] = ()
+
+    def run(self, slots: list[Any], addresses: list[int], stream: int) -> None:
+        raise NotImplementedError
+
+
+class Allocation(Step):
+    def __init__(self, slot: int, like: Tensor) -> None:
+        self.slot, self.fills = slot, [slot]
+        self.make = functools.partial(
+            torch.empty_strided, like.shape, like.stride(), dtype=like.dtype, device=like.device
+        )
+
+    def run(self, slots: list[Any], addresses: list[int], stream: int) -> None:
+        slots[self.slot] = made = self.make()
+        addresses[self.slot] = made.data_ptr()
+
+
+class Launch(Step):
+    def __init__(self, bind: Bind, places: Sequence[Place]) -> None:
+        self.bind, self.reads, self.offsets = bind, [place.slot for place in places], [place.offset for place in places]
+        self.pick = operator.itemgetter(*self.reads, self.reads[0])  # a tuple, even of one
+
+    def run(self, slots: list[Any], addresses: list[int], stream: int) -> None:
+        _bound(self, self.pick(addresses))(stream)
+
+
+@functools.lru_cache(8192)
+def _bound(launch: Launch, bases: tuple[int, ...]) -> Callable[[int], None]:
+    """PyTorch's allocator hands out the same addresses step after step."""
+    return launch.bind(list(map(operator.add, bases, launch.offsets)))
+
+
+class Call(Step):
+    """Of an op of PyTorch. `kept` pairs the index of each new result with its slot."""
+
+    def __init__(self, function: Callable[..., Any], arguments: Any, kept: Sequence[tuple[int, int]]) -> None:
+        self.function, self.arguments, self.kept = function, arguments, kept
+        self.reads, self.fills = [place.slot for place in found_in(arguments, Place)], [slot for _, slot in kept]
+
+    def run(self, slots: list[Any], addresses: list[int], stream: int) -> None:
+        args, kwargs = (
+            mapped(self.arguments, Place, lambda place: place.within(slots)) if self.reads else self.arguments
+        )
+        results = self.function(*args, **kwargs)
+        for index, slot in self.kept:
+            slots[slot] = made = results if isinstance(results, Tensor) else results[index]
+            addresses[slot] = made.data_ptr()
+
+
+class Tape:
+    def __init__(self, steps: Sequence[Step], inputs: Sequence[int], outputs: Sequence[Place | None]) -> None:
+        self.inputs, self.outputs = inputs, outputs
+        last_uses = {slot: step for step in steps for slot in (*step.reads, *step.fills)}
+        self.size = 1 + max((*inputs, *last_uses))
+        for place in filter(None, outputs):
+            last_uses.pop(place.slot, None)
+        self.steps = [(step.run, [slot for slot, last in last_uses.items() if last is step]) for step in steps]
+
+    def replay(self, tensors: Sequence[Tensor]) -> tuple[Any, ...]:
+        """On the current stream of the tensors' device, which must be the current one."""
+        slots: list[Any] = [None] * self.size
+        addresses = [0] * self.size
+        for slot, tensor in zip(self.inputs, tensors, strict=True):
+            slots[slot], addresses[slot] = tensor, tensor.data_ptr()
+        stream = torch._C._cuda_getCurrentRawStream(tensors[0].get_device()) if tensors[0].is_cuda else 0
+        # The recorder saw the ops from below autocast and autograd.
+        with torch._C._DisableAutocast(), torch._C._AutoDispatchBelowADInplaceOrView():
+            for run, spent in self.steps:
+                run(slots, addresses, stream)
+                for slot in spent:
+                    slots[slot] = None
+            return tuple([None if place is None else place.within(slots) for place in self.outputs])
