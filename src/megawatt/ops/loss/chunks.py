@@ -122,7 +122,7 @@ def _sweep(
     step = chunk_tokens(tokens, padded * weight.itemsize, engine)
     scratch = weight.new_empty((min(step, tokens), padded))
     if classes < padded:
-        scratch[:, classes:] = 0  # as the loss kernel expects
+        scratch[:, classes:].zero_()  # as the loss kernel expects
     for start in range(0, tokens, step):
         chunk = slice(start, start + step)
         hidden, weights = rows[chunk].to(options.product_dtype), None if token_weights is None else token_weights[chunk]

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from megawatt.runtime.tapes.tape import Allocation, Bind, Call, Launch, Layout, Place, Step, layout_of, mapped
+from megawatt.runtime.tapes.tape import Allocation, Bind, Call, Launch, Layout, Place, Step, layout_of
 
 _ALLOCATIONS = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
 _UNREPEATABLE = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape, torch.Tag.inplace_view}
@@ -66,7 +66,7 @@ class Recorder(TorchDispatchMode):
 
     def call(self, function: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         """Runs `function` as one step."""
-        self.steps.append(Call(function, mapped((args, kwargs), Tensor, self.place_of), ()))
+        self.steps.append(Call(function, (args, kwargs), self.place_of))
         with _disable_current_modes():
             function(*args, **kwargs)
 
@@ -79,8 +79,9 @@ class Recorder(TorchDispatchMode):
         elif op.overloadpacket.__name__ in _ALLOCATIONS and new:
             self.steps.append(Allocation(self._add(results), results))
         elif new or op._schema.is_mutable:  # a view needs no step
-            arguments = mapped((args, kwargs or {}), Tensor, self.place_of)
-            self.steps.append(Call(op, arguments, [(at, self._add(x)) for at, x in new]))
+            self.steps.append(call := Call(op._op, (args, kwargs or {}), self.place_of))
+            for at, x in new:
+                call.keep(at, self._add(x))
         return results
 
     def _add(self, x: Tensor) -> int:

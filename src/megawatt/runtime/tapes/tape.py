@@ -10,6 +10,7 @@ from torch import Tensor
 
 # From the addresses of a kernel's tensors to a function that launches it on a stream.
 Bind = Callable[[Sequence[int]], Callable[[int], None]]
+Maker = Callable[[Sequence[Any]], Any]
 Layout = tuple[torch.Size, tuple[int, ...], torch.dtype]
 
 
@@ -17,21 +18,23 @@ def layout_of(x: Tensor) -> Layout:
     return x.shape, x.stride(), x.dtype
 
 
-def mapped(value: Any, kind: Any, change: Callable[[Any], Any]) -> Any:
-    """`value` with each `kind` in its tuples, lists and dicts changed."""
-    if isinstance(value, kind):
-        return change(value)
-    if isinstance(value, dict):
-        return {name: mapped(item, kind, change) for name, item in value.items()}
-    if isinstance(value, tuple | list):
-        return getattr(value, "_make", type(value))([mapped(item, kind, change) for item in value])
-    return value
+def maker_of(value: Any, leaf: Callable[[Any], Maker | None]) -> Maker | None:
+    """What quickly makes `value` again, with each part for which `leaf` has a maker made anew. None if it has none."""
+    if (own := leaf(value)) is not None or not isinstance(value, tuple | list | dict):
+        return own
+    parts = dict(value.items() if isinstance(value, dict) else enumerate(value))
+    makers = {at: maker for at, part in parts.items() if (maker := maker_of(part, leaf)) is not None}
+    constants: Any = parts | dict.fromkeys(makers)
+    constants = constants if isinstance(value, dict) else list(constants.values())
+    finish = getattr(value, "_make", type(value))
 
+    def make(source: Sequence[Any]) -> Any:
+        items = constants.copy()
+        for at, maker in makers.items():
+            items[at] = maker(source)
+        return finish(items)
 
-def found_in(value: Any, kind: Any) -> list[Any]:
-    found: list[Any] = []
-    mapped(value, kind, found.append)
-    return found
+    return make if makers else None
 
 
 class Place(NamedTuple):
@@ -63,9 +66,10 @@ class Step:
 class Allocation(Step):
     def __init__(self, slot: int, like: Tensor) -> None:
         self.slot, self.fills = slot, [slot]
-        self.make = functools.partial(
-            torch.empty_strided, like.shape, like.stride(), dtype=like.dtype, device=like.device
-        )
+        # Inductor's own, at a third of the cost of torch.empty.
+        guards: Any = torch._C._dynamo.guards
+        allocate = guards._empty_strided_cuda if like.is_cuda else guards._empty_strided_cpu
+        self.make = functools.partial(allocate, tuple(like.shape), like.stride(), like.dtype)
 
     def run(self, slots: list[Any], addresses: list[int], stream: int) -> None:
         slots[self.slot] = made = self.make()
@@ -88,16 +92,27 @@ def _bound(launch: Launch, bases: tuple[int, ...]) -> Callable[[int], None]:
 
 
 class Call(Step):
-    """Of an op of PyTorch. `kept` pairs the index of each new result with its slot."""
+    """Of an op of PyTorch, or of the interpreter."""
 
-    def __init__(self, function: Callable[..., Any], arguments: Any, kept: Sequence[tuple[int, int]]) -> None:
-        self.function, self.arguments, self.kept = function, arguments, kept
-        self.reads, self.fills = [place.slot for place in found_in(arguments, Place)], [slot for _, slot in kept]
+    def __init__(self, function: Callable[..., Any], arguments: Any, place_of: Callable[[Tensor], Place]) -> None:
+        places: list[Place] = []
+
+        def leaf(value: Any) -> Maker | None:
+            if not isinstance(value, Tensor):
+                return None
+            places.append(place_of(value))
+            return places[-1].within
+
+        self.function, self.make = function, maker_of(arguments, leaf)
+        self.constants = arguments if self.make is None else None
+        self.reads, self.kept = [place.slot for place in places], list[tuple[int, int]]()
+
+    def keep(self, index: int, slot: int) -> None:
+        self.kept.append((index, slot))
+        self.fills = [*self.fills, slot]
 
     def run(self, slots: list[Any], addresses: list[int], stream: int) -> None:
-        args, kwargs = (
-            mapped(self.arguments, Place, lambda place: place.within(slots)) if self.reads else self.arguments
-        )
+        args, kwargs = self.constants or self.make(slots)  # type: ignore[misc]
         results = self.function(*args, **kwargs)
         for index, slot in self.kept:
             slots[slot] = made = results if isinstance(results, Tensor) else results[index]

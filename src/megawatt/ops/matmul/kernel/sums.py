@@ -15,7 +15,7 @@ def _column_sums(out_ptr, x_ptr, stride_x, count: tl.int64, width, ROWS: tl.cons
     """A program strides over the rows of some columns, and writes its sums as one row."""
     cols = tl.program_id(0) * COLS + tl.arange(0, COLS)[None, :]
     sums = tl.zeros([ROWS, COLS], tl.float32)
-    for index in range(tl.program_id(1), tl.cdiv(count, ROWS).to(tl.int32), tl.num_programs(1)):
+    for index in tl.range(tl.program_id(1), tl.cdiv(count, ROWS).to(tl.int32), tl.num_programs(1), num_stages=3):
         rows = tile_rows(index, ROWS)
         sums += load_tile(x_ptr, stride_x, rows, cols, (rows < count) & (cols < width))
     store_tile(out_ptr, width, tl.program_id(1), cols, cols < width, tl.sum(sums, 0, keep_dims=True))
@@ -25,7 +25,7 @@ def column_sums(x: Tensor, dtype: torch.dtype) -> Tensor:
     """In fp32, and in a fixed order."""
     x, card, (count, width) = as_rows(x), card_of(x), x.shape
     wide, narrow = (1024, 1024) if card == INTERPRETER else (128, 32)
-    shares = min(ceil_div(4 * card.processors, max(ceil_div(width, wide), 1)), 128)
+    shares = min(ceil_div(8 * card.processors, max(ceil_div(width, wide), 1)), 128)
     partials, out = x.new_empty((shares, width), dtype=torch.float32), x.new_empty(width, dtype=dtype)
     launch(_column_sums, (ceil_div(width, wide), shares), partials, x, x.stride(0), count, width, ROWS=32, COLS=wide)
     launch(_column_sums, (ceil_div(width, narrow), 1), out, partials, width, shares, width, ROWS=64, COLS=narrow)

@@ -51,10 +51,10 @@ def run(terms: Sequence[Term], epilogue: Epilogue) -> Tensor | None:
     totals, batch = steps if apart else [steps[0] if paired else sum(steps)], len(first.a) if first.a.ndim == 3 else 1
     sizes = tuple(Size(batch, out.shape[-2], out.shape[-1], total) for out, total in zip(outputs, totals, strict=False))
     plan = plan_for(variant, sizes, card_of(first.a).processors)
-    tiles, pieces = plan.tiles, max(plan.tiles.cluster, 2)
+    tiles = plan.tiles
     maps = (
         *_maps(lefts, (64, 64) if a_transposed else (depth, tiles.tile_rows), MOST_TERMS),
-        *_maps(rights, (64, 64 // pieces) if b_transposed else (depth, tiles.cols // pieces), MOST_TERMS),
+        *_maps(rights, (64, 32) if b_transposed else (depth, tiles.cols // 2), MOST_TERMS),
         *_maps(outputs, (16 if wide else 32, 16), 3),
         *_maps(inputs, (32, 16), 2),
     )

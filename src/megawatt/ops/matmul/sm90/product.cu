@@ -27,7 +27,6 @@ struct Ring {
 DEVICE void load_step(const Problem& problem, const Unit& unit, Cursor at, const Ring& ring, int slot) {
   const Term& term = problem.terms[at.term];
   const Barrier ready = ring.ready[slot];
-  constexpr int PIECES = CLUSTER < 2 ? 2 : CLUSTER;
   const int depth = at.step * STEP_DEPTH, a_batch = unit.batch * term.a_batched;
   ready.expect(STAGE_BYTES + SCALE_BYTES);
   if constexpr (FP8) {
@@ -41,16 +40,15 @@ DEVICE void load_step(const Problem& problem, const Unit& unit, Cursor at, const
     problem.a[at.term].load(ring.a(slot) + row * 128, ready, place);
   }
 #pragma unroll
-  for (int own = 0; own < PIECES / CLUSTER; own++) {
-    // Pieces of the columns, or of the depth where the columns run along memory.
-    const int piece = CLUSTER == 1 ? own : blockIdx.x % CLUSTER, source = PAIRED ? piece / (PIECES / 2) : at.term;
+  for (int piece = 0; piece < 2 / CLUSTER; piece++) {
+    // Halves of the columns, or of the depth where the columns run along memory.
+    const int half = CLUSTER == 1 ? piece : blockIdx.x % 2, source = PAIRED ? half : at.term;
     const int batch = unit.batch * problem.terms[source].b_batched;
 #pragma unroll
     for (int col = 0; col < COLS; col += B_TRANSPOSED ? 64 : COLS) {
-      const int line = piece * ((B_TRANSPOSED ? 64 : COLS) / PIECES);
-      Place place = B_TRANSPOSED ? Place{unit.col + col, depth + line, batch}
-                                 : Place{depth, unit.col + (PAIRED ? line % TILE_COLS : line), batch};
-      u32 buffer = ring.b(slot) + (col + line) * 128;
+      Place place = B_TRANSPOSED ? Place{unit.col + col, depth + 32 * half, batch}
+                                 : Place{depth, unit.col + (PAIRED ? 0 : half * COLS / 2), batch};
+      u32 buffer = ring.b(slot) + (B_TRANSPOSED ? col + 32 * half : half * COLS / 2) * 128;
       if constexpr (CLUSTER == 1) problem.b[source].load(buffer, ready, place);
       else problem.b[source].multicast<CLUSTER>(buffer, ready, place);
     }
