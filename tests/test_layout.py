@@ -7,7 +7,7 @@ from pathlib import Path
 import megawatt
 
 SOURCE = Path(megawatt.__file__).parent
-LAYERS = ["runtime", "tiles", "measure", "ops", "nn", "compat", "patch", "harness", "cli", "__main__"]
+LAYERS = ["runtime", "tiles", "measure", "ops", "nn", "compat", "engines", "patch", "harness", "cli", "__main__"]
 
 
 def imports_of(path):

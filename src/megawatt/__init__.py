@@ -1,10 +1,11 @@
 """Fused GPU kernels that make the PyTorch model you already have faster, with one call."""
 
 from megawatt import compat, nn, ops
+from megawatt.patch.decoding.decoder import Decoder
 from megawatt.patch.explain import explain
 from megawatt.patch.optimize import optimize, restore
 from megawatt.patch.verify import verify
 from megawatt.runtime.backends import Unsupported, use_backend
 
 __version__ = "0.1.0"
-__all__ = ["Unsupported", "compat", "explain", "nn", "ops", "optimize", "restore", "use_backend", "verify"]
+__all__ = ["Decoder", "Unsupported", "compat", "explain", "nn", "ops", "optimize", "restore", "use_backend", "verify"]

@@ -81,6 +81,7 @@ class Rule:
         return True
 
 
+_STARTS = "_megawatt_starts"
 _FILE = masking_utils.and_masks.__code__.co_filename
 _MAKERS = {
     "and_masks": "and",
@@ -89,6 +90,13 @@ _MAKERS = {
     "sliding_window_overlay": "window",
     "sliding_window_bidirectional_overlay": "two-sided window",
 }
+
+
+def left_padding(starts: Tensor, length: int) -> Tensor:
+    """A model's attention_mask, with a note that spares `describe_mask` from looking into it."""
+    mask = torch.arange(length, device=starts.device) >= starts[:, None]
+    vars(mask)[_STARTS] = starts
+    return mask
 
 
 def describe_mask(
@@ -114,7 +122,9 @@ def describe_mask(
     low: Any = 0
     high: Any = kv_length
     padded = holes = blind = padding is not None
-    if padding is not None:
+    if (starts := getattr(attention_mask, _STARTS, None)) is not None:
+        low, high, holes = starts[:, None], torch.full_like(starts[:, None], kv_length), False
+    elif padding is not None:
         padding = padding[:, kv_offset : kv_offset + kv_length].bool().expand(batch_size, -1)
         low = (padding.cumsum(1) == 0).sum(1, keepdim=True)
         high = torch.maximum(kv_length - (padding.flip(1).cumsum(1) == 0).sum(1, keepdim=True), low)

@@ -8,8 +8,9 @@ from typing import Any, TypeVar
 from torch import nn
 
 from megawatt.ops.matmul.engines import check_precision
+from megawatt.ops.validate import check_choice
 from megawatt.patch.base import Patch, Refusal, drop_record, patch_of, peek_record, record_of
-from megawatt.patch.patterns import attention, block, loss, mlp, norm, rope
+from megawatt.patch.patterns import attention, block, generate, loss, mlp, norm, rope
 from megawatt.patch.patterns.loss import HeadPatch
 from megawatt.patch.patterns.projections import HELPERS, helpers_for
 
@@ -22,9 +23,10 @@ FINDERS = {
     "mlp": mlp.find,
     "block": block.find,
     "loss": loss.find,
+    "generate": generate.find,
 }
-# The last three match nothing yet.
-PATTERNS = (*FINDERS, "resnet", "generate", "graph")
+# The last two match nothing yet.
+PATTERNS = (*FINDERS, "resnet", "graph")
 
 
 def optimize(
@@ -39,15 +41,19 @@ def optimize(
 
     `only` and `skip` take one or several pattern names; `skip` also undoes a pattern from an earlier call. With
     `strict`, a recognised part that has to be left alone is an error, and nothing is changed.
-    `precision="fp8"` runs the products of attention's layers and of MLPs in FP8; each call sets it anew.
+    `precision="fp8"` runs the products of attention's layers and of MLPs in FP8, and `precision="int8"` has generate
+    read its weights in int8; each call sets it anew.
     """
     skipped = _names("skip", skip or ())
     chosen = [name for name in (PATTERNS if only is None else _names("only", only)) if name not in skipped]
     root = as_module(model)
-    check_precision(
-        precision, next((weight for weight in root.parameters() if weight.is_cuda), next(root.parameters(), None))
-    )
+    check_choice("precision", precision, (None, "fp8", "int8"))
+    if precision == "fp8":
+        check_precision(precision, next((x for x in root.parameters() if x.is_cuda), next(root.parameters(), None)))
     findings = [finding for name, find in FINDERS.items() if name in chosen for finding in find(root)]
+    generators = [patch for patch in (*findings, *patches_of(root)) if patch.pattern == "generate"]
+    if precision == "int8" and ("generate" in skipped or not generators):
+        raise ValueError("precision='int8' is for generate, and this model has none that megawatt takes")
     refusals = [finding for finding in findings if isinstance(finding, Refusal)]
     if strict and refusals:
         paths = {module: path for path, module in root.named_modules()}
@@ -68,7 +74,7 @@ def optimize(
             if patch_of(module, kind.pattern) is None:
                 kind(module).install()
     for patch in patches_of(root, helpers=True):
-        patch.precision = precision
+        patch.precision = precision if (precision == "int8") == (patch.pattern == "generate") else None
     if not patches:
         warnings.warn("megawatt.optimize changed nothing; megawatt.explain(model) says why", stacklevel=2)
     return model

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -41,12 +42,14 @@ class Dispatcher:
 
     def __call__(self, *args: Any) -> Any:
         backend = self.choose(*args)
-        if not torch.compiler.is_compiling() and Ledger.current is not None:
-            Ledger.current.entries.add((self.name, backend.name))
+        if not torch.compiler.is_compiling():
+            Ledger.note({(self.name, backend.name)})
         return backend.run(*args)
 
     def choose(self, *args: Any) -> Backend:
-        forced = forced_backend(self.name)
+        return self._choose(forced_backend(self.name), args)
+
+    def _choose(self, forced: str | None, args: tuple[Any, ...]) -> Backend:
         for backend in self.backends:
             if forced is None:
                 if backend.why_slower(*args) is None and backend.why_not(*args) is None:
@@ -56,31 +59,53 @@ class Dispatcher:
                 if reason is not None:
                     raise Unsupported(f"{self.name} cannot run on the {forced} backend: {reason}")
                 return backend
+        if forced is not None and _thread.is_within_an_op:
+            return self._choose(None, args)
         names = ", ".join(backend.name for backend in self.backends)
         raise Unsupported(f"{self.name} has no {forced} backend; it has {names}")
 
 
 class Ledger:
-    """While entered, collects the (op, backend) pairs that ran."""
-
-    current: "Ledger | None" = None
+    """While entered, collects the (op, backend) pairs that ran in this thread."""
 
     def __init__(self) -> None:
         self.entries: set[tuple[str, str]] = set()
-        self._outer: list[Ledger | None] = []
 
     def __enter__(self) -> "Ledger":
-        self._outer.append(Ledger.current)
-        Ledger.current = self
+        _thread.ledgers.append(self)
         return self
 
     def __exit__(self, *_: object) -> None:
-        Ledger.current = self._outer.pop()
+        _thread.ledgers.pop()
+
+    @staticmethod
+    def note(pairs: set[tuple[str, str]]) -> None:
+        if _thread.ledgers:
+            _thread.ledgers[-1].entries |= pairs
 
 
 registry: dict[str, Dispatcher] = {}
 # Not per thread: checkpointing recomputes a forward on autograd's own threads.
 _forced: dict[str, str] = {}
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.is_within_an_op = False
+        self.ledgers: list[Ledger] = []
+
+
+_thread = _Thread()
+
+
+@contextlib.contextmanager
+def within_an_op() -> Iterator[None]:
+    """For an op that runs others. One of those that lacks the forced backend then takes its default."""
+    previous, _thread.is_within_an_op = _thread.is_within_an_op, True
+    try:
+        yield
+    finally:
+        _thread.is_within_an_op = previous
 
 
 def forced_backend(op: str) -> str | None:

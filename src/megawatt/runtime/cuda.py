@@ -14,10 +14,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from megawatt.runtime.device import is_hopper
 from megawatt.runtime.nvrtc import compile_cubin
 from megawatt.runtime.tapes.recorder import this_thread
 
-HAS_BINDINGS = bool(importlib.util.find_spec("cuda") and importlib.util.find_spec("cuda.bindings"))
+_HAS_BINDINGS = bool(importlib.util.find_spec("cuda") and importlib.util.find_spec("cuda.bindings"))
 _HEADERS = Path(__file__).parent.parent / "tiles" / "cuda"
 _MAP_TYPES = {
     torch.bfloat16: "BFLOAT16",
@@ -25,6 +26,21 @@ _MAP_TYPES = {
     torch.float32: "FLOAT32",
     torch.float8_e4m3fn: "UINT8",
 }
+
+
+def why_no_hopper(beside: Tensor, dtype: torch.dtype) -> str | None:
+    if not is_hopper(beside) or dtype not in (torch.bfloat16, torch.float16):
+        return "it takes bfloat16 and float16 on a Hopper card"
+    return None if _HAS_BINDINGS else "it needs NVRTC (pip install cuda-bindings)"
+
+
+def settings_of(numbers: Mapping[str, int], activation: str, half: torch.dtype) -> list[str]:
+    """Lines of C++ for a kernel that includes numbers.cuh."""
+    return [
+        *(f"constexpr int {name.upper()} = {int(value)};" for name, value in numbers.items()),
+        f"constexpr Activation ACTIVATION = Activation::{activation};",
+        f"using Half = {'BF16' if half == torch.bfloat16 else 'F16'};",
+    ]
 
 
 class Boxes(NamedTuple):
@@ -56,6 +72,7 @@ class CudaKernel:
     arch: str
     threads: int
     shared_bytes: int
+    cooperative: bool = False  # its blocks wait for each other, so the driver must refuse a grid that does not fit
     _functions: dict[int, Any] = field(default_factory=dict)  # by device
 
     @functools.cached_property
@@ -92,7 +109,11 @@ class CudaKernel:
         if device not in self._functions:
             self._functions[device] = self._load()
         shape = blocks, 1, 1, self.threads, 1, 1, self.shared_bytes
-        _checked(_driver().cuLaunchKernel, self._functions[device], *shape, stream, ctypes.addressof(argument), 0)
+        launch = self._functions[device], *shape, stream, ctypes.addressof(argument)
+        if self.cooperative:
+            _checked(_driver().cuLaunchCooperativeKernel, *launch)
+        else:
+            _checked(_driver().cuLaunchKernel, *launch, 0)
 
     def _load(self) -> Any:
         driver = _driver()

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from megawatt.runtime.autograd import needs_gradient
 from megawatt.runtime.backends import Backend, Unsupported, why_no_kernel
-from megawatt.runtime.cuda import HAS_BINDINGS
-from megawatt.runtime.device import INTERPRETER, card_of, is_hopper
+from megawatt.runtime.cuda import why_no_hopper
+from megawatt.runtime.device import INTERPRETER, card_of
 
 # Below these FLOPs a launch of ours costs the host more than it saves the card: where it is level with cuBLAS,
 # where it saves a pass, and where it is a multiple as fast.
@@ -72,9 +72,7 @@ def check_precision(precision: Any, x: Tensor | None = None) -> bool:
 
 
 def _why_no_hopper(work: Work, *_: Any) -> str | None:
-    if not is_hopper(work.first) or work.dtype not in (torch.bfloat16, torch.float16):
-        return "it takes bfloat16 and float16 on a Hopper card"
-    return why_no_kernel(*work.tensors) if HAS_BINDINGS else "it needs NVRTC (pip install cuda-bindings)"
+    return why_no_hopper(work.first, work.dtype) or why_no_kernel(*work.tensors)
 
 
 def _why_hopper_is_slower(work: Work, *_: Any) -> str | None:

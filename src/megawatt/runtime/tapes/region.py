@@ -38,8 +38,7 @@ def replayed(function: Callable[..., Tensor], settings: Hashable, tensors: Seque
         shelf.store(key, region := _record(function, tensors))
     if region is None:
         return None
-    if Ledger.current is not None:
-        Ledger.current.entries |= region.ran
+    Ledger.note(region.ran)
     out: Tensor = region.forward.replay(given)[0] if region.backward is None else MegawattRegion.apply(region, *given)  # type: ignore[no-untyped-call]
     return out
 

@@ -40,6 +40,14 @@ struct Barrier {
                  "  mbarrier.arrive.shared::cluster.b64 _, [twin]; }" ::"r"(address), "r"(block) : "memory");
   }
 
+  // Waits a little, by the hardware's own measure.
+  DEVICE bool has_passed(int phase) const {
+    u32 passed;
+    asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+                 : "=r"(passed) : "r"(address), "r"(phase) : "memory");
+    return passed;
+  }
+
   DEVICE void wait(int phase) const {
     asm volatile("{ .reg .pred done; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;"
                  "  @!done bra AGAIN; }" ::"r"(address), "r"(phase) : "memory");

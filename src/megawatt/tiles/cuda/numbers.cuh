@@ -3,7 +3,14 @@
 
 #include "barriers.cuh"
 
+// UNIT_STEPS is a pair of the power of two from which the type counts in ones.
 struct BF16 {
+  static constexpr u32 UNIT_STEPS = 0x43004300;
+
+  static DEVICE u32 difference(u32 a, u32 b) {
+    asm("sub.rn.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+    return a;
+  }
   static DEVICE u32 pack(float low, float high) {
     u32 pair;
     asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
@@ -17,6 +24,12 @@ struct BF16 {
 };
 
 struct F16 {
+  static constexpr u32 UNIT_STEPS = 0x64006400;
+
+  static DEVICE u32 difference(u32 a, u32 b) {
+    asm("sub.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+    return a;
+  }
   static DEVICE u32 pack(float low, float high) {
     u32 pair;
     asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));

@@ -1,13 +1,12 @@
 """One build of product.cu: its settings, and the wgmma instruction for them."""
 
 import functools
-from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
-from megawatt.runtime.cuda import CudaKernel
+from megawatt.runtime.cuda import CudaKernel, settings_of
 from megawatt.runtime.launch import ceil_div
 
 _SHARED_BYTES = 232_448
@@ -65,14 +64,6 @@ def kernel_for(variant: Variant, tiles: Tiles) -> CudaKernel:
     ]
     written = {"settings.cuh": "\n".join(settings)}
     return CudaKernel(Path(__file__).with_name("product.cu"), "product", written, "sm_90a", 384, _SHARED_BYTES)
-
-
-def settings_of(numbers: Mapping[str, int], activation: str, half: torch.dtype) -> list[str]:
-    return [
-        *(f"constexpr int {name.upper()} = {int(value)};" for name, value in numbers.items()),
-        f"constexpr Activation ACTIVATION = Activation::{activation};",
-        f"using Half = {_PTX_TYPES[half].upper()};",
-    ]
 
 
 def _wgmma(variant: Variant, cols: int) -> str:

@@ -12,8 +12,7 @@ from torch import Tensor
 from megawatt.ops.matmul.kernel.align import is_aligned
 from megawatt.ops.matmul.operands import Forms, Want
 from megawatt.ops.matmul.product import FP8_BLOCK, Epilogue
-from megawatt.ops.matmul.sm90.build import settings_of
-from megawatt.runtime.cuda import CudaKernel
+from megawatt.runtime.cuda import CudaKernel, settings_of
 from megawatt.runtime.launch import ceil_div
 
 _MOST = 3  # sources, and results

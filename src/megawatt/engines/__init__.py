@@ -1,0 +1,1 @@
+"""Whole loops of inference. They take plain tensors, tables and callables."""

@@ -1,0 +1,79 @@
+"""The model's own forward, over our cache."""
+
+import threading
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import cache_utils
+
+from megawatt.engines.decode.cache import Cache
+from megawatt.patch.base import Mismatch
+from megawatt.patch.hf_mask import left_padding
+from megawatt.runtime.backends import within_an_op
+
+
+class _Layer(cache_utils.CacheLayerMixin):  # type: ignore[misc]
+    """For one call: a prompt, or a token that goes into `slot`."""
+
+    is_sliding = False  # a window is left to the mask
+
+    def __init__(self, cache: Cache, index: int, slot: Tensor | None) -> None:
+        super().__init__()
+        self.cache, self.index, self.slot, self.updates = cache, index, slot, 0
+        self.is_compileable = slot is not None
+
+    def lazy_initialization(self, *_: Any) -> None:
+        pass
+
+    def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> Any:
+        self.updates += 1
+        if self.slot is not None:
+            return tuple(self.cache.append(self.index, key_states, value_states, self.slot))
+        self.cache.fill(self.index, key_states, value_states)
+        return key_states, value_states
+
+    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
+        return query_length if self.slot is None else self.cache.capacity, 0
+
+    def get_seq_length(self) -> Any:
+        return 0 if self.slot is None else self.slot[0]
+
+    def get_max_length(self) -> int:
+        return self.cache.capacity
+
+
+class Forward:
+    def __init__(self, model: Any) -> None:
+        self.model, self.options = model, {"logits_to_keep": 1} if model._supports_logits_to_keep() else {}
+        self.lock = threading.Lock()  # patches keep a call's state on their modules
+
+    def prefill(self, cache: Cache, prompt: Tensor) -> Tensor:
+        return self._logits(cache, prompt, torch.arange(prompt.shape[1], device=prompt.device), None)
+
+    def __call__(self, cache: Cache, tokens: Tensor, slot: Tensor) -> Tensor:
+        return self._logits(cache, tokens[:, None], slot, slot)
+
+    def _logits(self, cache: Cache, tokens: Tensor, places: Tensor, slot: Tensor | None) -> Tensor:
+        layers = [_Layer(cache, index, slot) for index in range(self.model.config.num_hidden_layers)]
+        keys = layers[0].get_mask_sizes(tokens.shape[1])[0]
+        with self.lock, within_an_op():
+            logits: Tensor = self.model(
+                input_ids=tokens,
+                attention_mask=left_padding(cache.starts, keys) if cache.is_padded else None,
+                position_ids=(places - cache.starts[:, None]).clamp(min=0),
+                past_key_values=cache_utils.Cache(layers),
+                use_cache=True,
+                return_dict=True,
+                **self.options,
+            ).logits
+        if any(layer.updates != 1 for layer in layers):
+            raise Mismatch("its layers do not each use the cache once, as under gradient checkpointing in training")
+        return logits[:, -1].float().contiguous()
+
+    def stock_cache(self, cache: Cache, length: int) -> Any:
+        """A copy of the first `length` tokens, as the stock loop would return it."""
+        stock = cache_utils.DynamicCache(config=self.model.config)
+        for index, (keys, values) in sorted(cache.layers.items()):
+            stock.update(keys[:, :, :length], values[:, :, :length], index)
+        return stock

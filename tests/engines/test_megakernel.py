@@ -1,0 +1,139 @@
+"""The megakernel, forced, against the stock model."""
+
+import copy
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from support import assert_memcheck_is_clean, randn
+from tiny import build
+
+import megawatt
+from megawatt.engines.decode import int8
+from megawatt.engines.decode.megakernel import build as megakernel_build
+from megawatt.harness import models
+from megawatt.harness.training import Trainer
+from megawatt.measure.accuracy import judge
+from megawatt.runtime.device import is_hopper
+
+pytestmark = pytest.mark.gpu
+BF16, FP16 = torch.bfloat16, torch.float16
+LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "rope_theta": 5e5}
+
+
+def sized(hidden, inner, heads, kv_heads, head, **changes):
+    names = "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads", "head_dim"
+    sizes = dict(zip(names, (hidden, inner, heads, kv_heads, head), strict=True))
+    return sizes | {"vocab_size": 1001, "max_position_embeddings": 4096, "initializer_range": hidden**-0.5} | changes
+
+
+CASES = {
+    "llama 3": ("llama", BF16, 1, sized(2048, 8192, 32, 8, 64, rope_parameters=LLAMA3, tie_word_embeddings=True)),
+    "8B layers": ("llama", BF16, 8, sized(4096, 14336, 32, 8, 128, num_hidden_layers=1)),
+    "smollm2": ("llama", FP16, 3, sized(576, 1536, 9, 3, 64, tie_word_embeddings=True)),
+    "mistral": ("mistral", BF16, 2, sized(256, 704, 8, 1, 96, sliding_window=500)),
+    "qwen2": ("qwen2", FP16, 5, sized(896, 4864, 14, 2, 64)),
+    "qwen3": ("qwen3", BF16, 4, sized(1024, 3072, 16, 8, 128)),
+    "more groups than blocks": ("llama", BF16, 7, sized(64, 96, 32, 32, 16, mlp_bias=True)),
+}
+
+
+@pytest.fixture(autouse=True)
+def _forced():
+    if not is_hopper(randn(1)):
+        pytest.skip("needs a Hopper card")
+    with megawatt.use_backend("cuda"), torch.no_grad():
+        yield
+
+
+def left_padded(batch, length):
+    mask = torch.arange(length, device="cuda") >= 3 * torch.arange(batch, device="cuda")[:, None]
+    return torch.randint(1001, (batch, length), device="cuda"), mask.long()
+
+
+def stock_logits(model, ids, mask):
+    return model(ids, mask, (mask.cumsum(1) - 1).clamp(min=0)).logits
+
+
+def stepped_logits(decoder, ids, mask, prompt):
+    decoder.prefill(ids[:, :prompt], mask[:, :prompt])
+    return torch.stack([decoder.step(ids[:, at]) for at in range(prompt, ids.shape[1])], 1)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_each_of_1000_steps_meets_the_accuracy_rule(case):
+    family, dtype, batch, sizes = CASES[case]
+    model, (ids, mask) = build(family, dtype, **sizes).eval(), left_padded(batch, 1030)
+    found = stepped_logits(megawatt.Decoder(model), ids, mask, 30).to(dtype)
+    plain, exact = (stock_logits(each, ids, mask)[:, 30:] for each in (model, copy.deepcopy(model).double()))
+    errors = [judge(f"step {at}", found[:, at], plain[:, at], exact[:, at], 2) for at in range(1000)]
+    assert [error for error in errors if not error.ok] == []
+
+
+@pytest.mark.parametrize("case", ["llama 3", "qwen2", "smollm2"])
+def test_int8_is_the_model_with_its_weights_rounded(case):
+    family, dtype, batch, sizes = CASES[case]
+    model, (ids, mask) = build(family, dtype, **sizes).eval(), left_padded(batch, 30)
+    decoder = megawatt.Decoder(model, precision="int8")
+    for _ in range(4):
+        found, rounded = stepped_logits(decoder, ids, mask, 29)[:, 0], copy.deepcopy(model).double()
+        positions = (mask.cumsum(1) - 1).clamp(min=0)
+        cache = rounded(ids[:, :29], mask[:, :29], positions[:, :29]).past_key_values
+        for layer in rounded.modules():
+            if isinstance(layer, torch.nn.Linear):
+                layer.weight = torch.nn.Parameter(int8.rounded(layer.weight).double())
+        exact = rounded(ids[:, 29:], mask, positions[:, 29:], cache).logits[:, 0]
+        assert (found - exact).norm() < (0.02 if dtype == BF16 else 0.003) * exact.norm()
+        model.model.layers[0].mlp.down_proj.weight.data.neg_()  # which leaves no trace, as a merge does
+
+
+def test_a_trained_model_gives_the_stock_text_to_each_of_two_threads():
+    model = models.llama(models.TINY | {"hidden_size": 128}, "cuda", torch.float32)
+    trainer, batches = Trainer(model, 3e-3), models.byte_batches(150, 32, 128, "cuda")
+    with torch.enable_grad():
+        losses = [trainer.step({"input_ids": rows, "labels": rows}) for rows in batches]
+    assert losses[-1] < 0.5 * losses[0]
+    prompts, options = batches[0, :4, None, :40], {"max_new_tokens": 48, "min_new_tokens": 48}
+    expected = [model.half().eval().generate(prompt, **options).tolist() for prompt in prompts]
+    megawatt.optimize(model)
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(lambda prompt: model.generate(prompt, **options).tolist(), prompts)) == expected
+    assert megawatt.explain(model).backends["decode"] == ["cuda"]
+
+
+def test_it_repeats_bit_for_bit_and_sees_new_weights():
+    model, (ids, mask) = build("llama", BF16, **CASES["smollm2"][3]).eval(), left_padded(2, 700)
+    decoder = megawatt.Decoder(model)
+    first = stepped_logits(decoder, ids, mask, 300)
+    assert torch.equal(first, stepped_logits(decoder, ids, mask, 300))
+    model.model.norm.weight.data.neg_()
+    assert torch.equal(-first, stepped_logits(decoder, ids, mask, 300))
+
+
+def test_a_missing_block_ends_in_an_error_and_leaves_it_usable(monkeypatch):
+    monkeypatch.setattr(megakernel_build, "TUNING", megakernel_build.Tuning(most_tries=4096))
+    decoder, (ids, mask) = megawatt.Decoder(build("llama", BF16, **CASES["smollm2"][3]).eval()), left_padded(1, 9)
+    expected, engine = stepped_logits(decoder, ids, mask, 6), decoder._stepping.engine
+    engine.sizes = engine.sizes._replace(blocks=engine.sizes.blocks - 1)
+    decoder.step(ids[:, 0])
+    torch.cuda.synchronize()
+    with pytest.raises(RuntimeError, match="gave up waiting"):
+        decoder.step(ids[:, 0])
+    assert torch.equal(stepped_logits(decoder, ids, mask, 6), expected)
+    engine = decoder._stepping.engine
+    engine.sizes = engine.sizes._replace(blocks=2 * engine.sizes.blocks)
+    with pytest.raises(RuntimeError, match="TOO_LARGE"):
+        decoder.step(ids[:, 0])
+
+
+def test_memcheck_is_clean():
+    assert_memcheck_is_clean(
+        """
+import transformers
+config = transformers.Qwen3Config(1001, 96, 160, 2, 6, 2, 48, attention_bias=True)
+model, ids = transformers.Qwen3ForCausalLM(config).to("cuda", torch.bfloat16), torch.randint(1001, (3, 500))
+with megawatt.use_backend("cuda"):
+    for precision in (None, "int8"):
+        megawatt.Decoder(model, precision=precision).generate(ids, max_new_tokens=3, do_sample=True, top_p=0.9)
+"""
+    )
