@@ -25,7 +25,7 @@ class UsageError(Exception):
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
-    if not torch.cuda.is_available():
+    if not torch.cuda.is_available() and arguments.run is not _generate:  # real weights would take minutes a token
         os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported, which is why commands import late
     try:
         if not HAS_TRITON:
@@ -54,7 +54,36 @@ def _parser() -> argparse.ArgumentParser:
     bench.add_argument("names", nargs="*", metavar="NAME", help="ops and workloads; default: all")
     bench.add_argument("--json", nargs="?", const="-", metavar="FILE", help="write JSON to FILE, or print it")
     command(_tune).add_argument("names", nargs="*", metavar="OP", help="default: all that have choices")
+    generate = command(_generate)
+    generate.add_argument("model", metavar="MODEL", help="the name or path of a causal language model of transformers")
+    generate.add_argument("prompt", metavar="PROMPT")
+    generate.add_argument("--chat", action="store_true", help="put the prompt into the model's chat template")
+    generate.add_argument("--max-new-tokens", type=int, default=256, metavar="N", help="default: 256")
+    generate.add_argument("--temperature", type=float, metavar="T", help="0 for greedy; default: as the model says")
+    generate.add_argument("--top-p", type=float, metavar="P")
+    generate.add_argument("--seed", type=int)
+    generate.add_argument("--precision", choices=["int8"])
     return parser
+
+
+def _generate(arguments: argparse.Namespace) -> int:
+    """Stream a model's text for a prompt, and say what it cost."""
+    from megawatt.harness.writing import Writer
+
+    given = {name: value for name in ("temperature", "top_p") if (value := getattr(arguments, name)) is not None}
+    options = {"do_sample": False} if arguments.temperature == 0 else given | {"do_sample": True} if given else {}
+    try:
+        writer = Writer(arguments.model, arguments.precision)
+        cost = writer.write(
+            arguments.prompt, arguments.chat, arguments.seed, max_new_tokens=arguments.max_new_tokens, **options
+        )
+    except ValueError as error:
+        raise UsageError(f"cannot generate with {arguments.model}: {error}") from error
+    energy = "not measured" if cost.joules is None else f"{cost.joules / cost.tokens:.3g}"
+    print(f"\n{cost.tokens} tokens; tokens a second: {cost.tokens / cost.seconds:.1f}; joules a token: {energy}")
+    if not writer.on_gpu:
+        print("No GPU: PyTorch's own ops ran on the CPU, so this says nothing of megawatt's speed.")
+    return 0
 
 
 def _demo(arguments: argparse.Namespace) -> int:

@@ -13,6 +13,7 @@ from tiny import LISTED, assert_near, build, tokens, twins
 
 import megawatt
 from megawatt.engines.decode import cache, int8
+from megawatt.engines.decode.prefill import prefill
 from megawatt.patch.base import Mismatch
 from megawatt.patch.decoding import reading
 from megawatt.patch.decoding.structure import network_of
@@ -141,7 +142,7 @@ def test_adapters_count_when_added_switched_off_and_merged():
 @pytest.mark.parametrize("family", ["qwen2", "gpt2"])
 @torch.no_grad()
 def test_int8_steps_follow_the_live_weights(family):
-    model, ids = build(family, num_hidden_layers=1, tie_word_embeddings=False).eval(), tokens(2, 1)
+    model, ids = build(family, num_hidden_layers=1, tie_word_embeddings=False).eval(), tokens(2, 2)
     decoder = megawatt.Decoder(model, precision="int8")
     for _ in range(2):
         rounded = copy.deepcopy(model)
@@ -150,8 +151,8 @@ def test_int8_steps_follow_the_live_weights(family):
                 weight = layer.weight.data if isinstance(layer, torch.nn.Linear) else layer.weight.data.t()
                 weight.copy_(int8.rounded(weight))
         found, cached = (decoder.prefill(ids), decoder.step(ids[:, 0]))[1], model(ids).past_key_values
-        assert_near(found, rounded(ids, past_key_values=copy.deepcopy(cached)).logits[:, 0])
-        assert (found - model(ids, past_key_values=cached).logits[:, 0]).norm() > 1e-3 * found.norm()
+        assert_near(found, rounded(ids[:, :1], past_key_values=copy.deepcopy(cached)).logits[:, 0])
+        assert (found - model(ids[:, :1], past_key_values=cached).logits[:, 0]).norm() > 1e-3 * found.norm()
         model.lm_head.weight.data.neg_()  # which leaves no trace, as a merge does
 
 
@@ -216,6 +217,19 @@ def test_copies_generate_for_themselves_and_restore_undoes_it():
 def test_the_megakernel_s_families_are_found_by_structure(family, changes):
     windows = {"mistral": [5, 5], "qwen2": [1 << 30, 9]}.get(family, [1 << 30] * 2)
     assert [layer.window for layer in network_of(build(family, **changes)).layers] == windows
+
+
+@pytest.mark.parametrize("family", ["mistral", "qwen2", "qwen3"])
+@torch.no_grad()
+def test_its_prefill_gives_stock_s_logits_and_keys(family):
+    model, inputs = build(family, num_hidden_layers=4).eval(), padded(9)
+    expected = model(**inputs, position_ids=(inputs["attention_mask"].cumsum(1) - 1).clamp(min=0))
+    network, ours = network_of(model), cache.Cache(2, DEVICE)
+    ours.clear([0, 3])
+    ours.reserve(9)
+    found = prefill(network, ours, inputs["input_ids"], network.rotary(torch.arange(9, device=DEVICE)))
+    assert_near(found, expected.logits[:, -1])
+    assert_near(ours.layers[3][0][:, :, 8], expected.past_key_values.layers[3].keys[:, :, -1])
 
 
 @pytest.mark.parametrize(

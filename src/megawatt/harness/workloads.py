@@ -7,12 +7,13 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
 
-from megawatt.harness import models
+from megawatt.harness import decoding, models
 from megawatt.harness.bench import first_line, why_missing
 from megawatt.harness.jobs import JOBS, Job
 from megawatt.harness.results import Row, Table
@@ -145,7 +146,7 @@ def first_step_ms() -> float:
     return wall_ms(lambda: Trainer(optimize(model)).step(batch))
 
 
-def _first_step(name: str, _: Limits) -> Table:
+def _in_a_new_process(function: Callable[[], float], shape: str, what: str, name: str, _: Limits) -> Table:
     release_memory()
     with tempfile.TemporaryDirectory() as empty:
         caches = {
@@ -153,10 +154,15 @@ def _first_step(name: str, _: Limits) -> Table:
             "CUDA_CACHE_PATH": f"{empty}/cuda",
             "MEGAWATT_CACHE_DIR": empty,
         }
-        program = f"from {__name__} import first_step_ms; print(first_step_ms())"
+        program = f"from {function.__module__} import {function.__name__} as measure; print(measure())"
         printed = subprocess.check_output([sys.executable, "-c", program], env=os.environ | caches, text=True)
     row = Row("megawatt", "ours", float(printed.split()[-1]))
-    return Table(name, JOBS["train"].shape, "optimize and one step, in a new process with empty caches", [row])
+    return Table(name, shape, f"optimize and {what}, in a new process with empty caches", [row])
 
 
-WORKLOADS: dict[str, Callable[[str, Limits], Table]] = dict.fromkeys(JOBS, _train) | {"first-step": _first_step}
+WORKLOADS: dict[str, Callable[[str, Limits], Table]] = {
+    **dict.fromkeys(JOBS, _train),
+    "first-step": partial(_in_a_new_process, first_step_ms, JOBS["train"].shape, "one step"),
+    **dict.fromkeys(decoding.JOBS, decoding.bench_decode),
+    "first-call": partial(_in_a_new_process, decoding.first_call_ms, decoding.JOBS["decode"].label, "one generate"),
+}

@@ -21,44 +21,57 @@ def peak_gib(run: Run) -> float:
     return (torch.cuda.max_memory_allocated() - before) / GIB
 
 
-def joules_per_call(run: Run, seconds: float = 0.3) -> float | None:
-    """The whole card's energy while it repeats the call, or None if NVML does not tell.
+class PowerWatch:
+    """The whole card's mean power while it is entered.
 
-    The counter moves about ten times a second, so power is taken between the first and last moves seen.
+    NVML's counter moves about ten times a second, so power is taken between the first and last moves seen.
     """
-    read = _energy_counter(torch.cuda.current_device())
-    if read is None:
-        return None
-    moves: list[tuple[float, float]] = []
-    finished = threading.Event()
 
-    def watch() -> None:
+    def __init__(self) -> None:
+        self.read = _energy_counter(torch.cuda.current_device()) if torch.cuda.is_available() else None
+        self._moves: list[tuple[float, float]] = []
         # On a thread, since one reading takes longer than many calls.
-        last = read()
-        while not finished.wait(0.002):
-            if (now := read()) != last:
-                moves.append((time.perf_counter(), now))
-                last = now
+        self._watcher, self._finished = threading.Thread(target=self._watch, daemon=True), threading.Event()
 
-    watcher = threading.Thread(target=watch, daemon=True)
-    watcher.start()
-    calls, start, previous = 0, time.perf_counter(), torch.cuda.Event()
-    try:
-        while (elapsed := time.perf_counter() - start) < seconds or (len(moves) < 2 and elapsed < 10 * seconds):
+    def __enter__(self) -> "PowerWatch":
+        self._watcher.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._finished.set()
+        self._watcher.join()
+
+    @property
+    def watts(self) -> float | None:
+        """None if NVML does not tell, or has not had the time to."""
+        if len(moves := self._moves) < 2:
+            return None
+        return (moves[-1][1] - moves[0][1]) / (moves[-1][0] - moves[0][0])
+
+    def _watch(self) -> None:
+        if self.read is not None:
+            last = self.read()
+            while not self._finished.wait(0.002):
+                if (now := self.read()) != last:
+                    self._moves.append((time.perf_counter(), now))
+                    last = now
+
+
+def joules_per_call(run: Run, seconds: float = 0.3) -> float | None:
+    """The whole card's energy while it repeats the call, or None if NVML does not tell."""
+    if (power := PowerWatch()).read is None:
+        return None
+    with power:
+        calls, start, previous = 0, time.perf_counter(), torch.cuda.Event()
+        while (elapsed := time.perf_counter() - start) < (seconds if power.watts is not None else 10 * seconds):
             for _ in range(max(int(0.005 * calls / elapsed), 1)):
                 run()
                 calls += 1
             previous.synchronize()  # one batch ahead: the card never idles, and the queue stays short
             previous = torch.cuda.current_stream().record_event()
-    finally:
-        finished.set()
-    torch.cuda.synchronize()
-    elapsed = time.perf_counter() - start
-    watcher.join()
-    if len(moves) < 2:
-        return None
-    watts = (moves[-1][1] - moves[0][1]) / (moves[-1][0] - moves[0][0])
-    return watts * elapsed / calls
+        torch.cuda.synchronize()
+        elapsed = time.perf_counter() - start
+    return None if power.watts is None else power.watts * elapsed / calls
 
 
 @functools.cache

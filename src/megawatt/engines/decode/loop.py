@@ -11,6 +11,7 @@ from megawatt.engines.decode.cache import Cache
 from megawatt.engines.decode.sampling import Rules, Sampler
 
 _AHEAD = 8  # steps: enough to ride out a slow host, and few to waste after the end
+_FIRST_ROOM = 256  # tokens
 _PARCEL = 4  # steps to a copy, where nobody watches
 
 
@@ -24,14 +25,24 @@ class Engine(Protocol):
     @property
     def sampler(self) -> type[Sampler]: ...
 
-    def begin(self) -> None:
-        """After a prefill."""
+    def prefill(self, prompt: Tensor) -> Tensor:
+        """Fp32 logits, for tokens that go into an empty cache."""
 
     def step(self, tokens: Tensor, running: Tensor | None) -> Tensor:
         """Fp32 logits, for tokens that go into the cache at its length. It may do nothing if no row is running."""
 
     def check(self) -> None:
         """Raises what the device has reported."""
+
+
+def begin(engine: Engine, prompt: Tensor, padding: list[int], expected: int) -> Tensor:
+    """`expected` tokens may follow."""
+    with torch.inference_mode(False), torch.no_grad():
+        engine.cache.clear(padding)
+        engine.cache.reserve(prompt.shape[1] + min(expected, _FIRST_ROOM))
+        logits = engine.prefill(prompt)
+    engine.cache.length = prompt.shape[1]
+    return logits
 
 
 def advance(engine: Engine, tokens: Tensor, running: Tensor | None = None) -> Tensor:

@@ -12,8 +12,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from megawatt.engines.decode.cache import Cache
 from megawatt.engines.decode.sampling import Sampler
 
-# Takes the cache, tokens [B] and the slot [1] that they go into. Returns fp32 logits.
-Forward = Callable[[Cache, Tensor, Tensor], Tensor]
+# Takes the cache, tokens [B, T], and for a step the slot [1] that they go into. Returns the last one's fp32 logits.
+Forward = Callable[[Cache, Tensor, Tensor | None], Tensor]
 
 # cuBLAS keeps a workspace for each stream for good, and a graph goes on using that of its capture.
 _spare_streams: dict[torch.device, list[Any]] = defaultdict(list)
@@ -32,8 +32,8 @@ class Portable:
             self.stream = spare.pop() if spare else torch.cuda.Stream(self.slot.device)
             weakref.finalize(self, spare.append, self.stream)
 
-    def begin(self) -> None:
-        pass
+    def prefill(self, prompt: Tensor) -> Tensor:
+        return self.forward(self.cache, prompt, None)
 
     def check(self) -> None:
         pass
@@ -58,7 +58,7 @@ class Portable:
         return logits
 
     def _run(self) -> Tensor:
-        return self.forward(self.cache, self.tokens, self.slot)
+        return self.forward(self.cache, self.tokens[:, None], self.slot)
 
     def _run_and_capture(self) -> Tensor:
         with _HostWatch() as watch:  # type: ignore[no-untyped-call]

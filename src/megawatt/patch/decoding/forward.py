@@ -48,13 +48,8 @@ class Forward:
         self.model, self.options = model, {"logits_to_keep": 1} if model._supports_logits_to_keep() else {}
         self.lock = threading.Lock()  # patches keep a call's state on their modules
 
-    def prefill(self, cache: Cache, prompt: Tensor) -> Tensor:
-        return self._logits(cache, prompt, torch.arange(prompt.shape[1], device=prompt.device), None)
-
-    def __call__(self, cache: Cache, tokens: Tensor, slot: Tensor) -> Tensor:
-        return self._logits(cache, tokens[:, None], slot, slot)
-
-    def _logits(self, cache: Cache, tokens: Tensor, places: Tensor, slot: Tensor | None) -> Tensor:
+    def __call__(self, cache: Cache, tokens: Tensor, slot: Tensor | None) -> Tensor:
+        places = torch.arange(tokens.shape[1], device=tokens.device) if slot is None else slot
         layers = [_Layer(cache, index, slot) for index in range(self.model.config.num_hidden_layers)]
         keys = layers[0].get_mask_sizes(tokens.shape[1])[0]
         with self.lock, within_an_op():
@@ -71,9 +66,10 @@ class Forward:
             raise Mismatch("its layers do not each use the cache once, as under gradient checkpointing in training")
         return logits[:, -1].float().contiguous()
 
-    def stock_cache(self, cache: Cache, length: int) -> Any:
-        """A copy of the first `length` tokens, as the stock loop would return it."""
-        stock = cache_utils.DynamicCache(config=self.model.config)
-        for index, (keys, values) in sorted(cache.layers.items()):
-            stock.update(keys[:, :, :length], values[:, :, :length], index)
-        return stock
+
+def stock_cache(config: Any, cache: Cache, length: int) -> Any:
+    """A copy of the first `length` tokens, as the stock loop would return it."""
+    stock = cache_utils.DynamicCache(config=config)
+    for index, (keys, values) in sorted(cache.layers.items()):
+        stock.update(keys[:, :, :length], values[:, :, :length], index)
+    return stock

@@ -1,6 +1,5 @@
 """What is known of a model while it stays as it is, and the engines that are made from that."""
 
-import contextlib
 import functools
 import inspect
 import sys
@@ -13,10 +12,10 @@ from torch.nn.modules import module as torch_module
 
 from megawatt.engines.decode.cache import Cache
 from megawatt.engines.decode.int8 import Copies
-from megawatt.engines.decode.loop import Engine
+from megawatt.engines.decode.loop import Engine, begin
 from megawatt.engines.decode.megakernel import engine as megakernel
 from megawatt.engines.decode.network import Network
-from megawatt.engines.decode.portable import Portable
+from megawatt.engines.decode.portable import Forward, Portable
 from megawatt.patch.base import Mismatch, has_own_forward, is_plain
 from megawatt.patch.decoding.structure import network_of
 from megawatt.patch.patterns.attention import IMPLEMENTATION
@@ -60,17 +59,10 @@ class Reading:
     """Making one raises Mismatch for a model that no engine takes."""
 
     def __init__(self, model: Any, int8: bool) -> None:
-        from megawatt.patch.decoding.forward import Forward
-        from megawatt.patch.decoding.twin import twin_of
-
         check_kind(model)
         self.model, self.weight = model, model.get_input_embeddings().weight
         self.copies = Copies() if int8 else None
         self.is_hooked = torch_module._has_any_global_hook() or any(map(_is_hooked, model.modules()))
-        runner = model if model.config._attn_implementation == IMPLEMENTATION else twin_of(model)
-        if runner.config._attn_implementation != IMPLEMENTATION:
-            raise Mismatch("its attention cannot be ours")
-        self.forward = Forward(runner)
         self.limit = getattr(model.config, "max_position_embeddings", None) or sys.maxsize
         # Rotations go on for ever, where a table of positions ends.
         rope = getattr(model.config, "rope_parameters", None)
@@ -78,6 +70,7 @@ class Reading:
         if rope and rope.get("rope_type", "default") != "default":  # which is scaled so as to go further
             self.limit = int(self.limit * max(rope.get("factor") or 1, 1))
         self.spare: list[Engine] = []
+        self._lock = threading.Lock()
 
     @functools.cached_property
     def network(self) -> Network | str:
@@ -88,40 +81,37 @@ class Reading:
             return str(mismatch)
 
     @functools.cached_property
-    def stepper(self) -> Any:
-        from megawatt.patch.decoding.twin import twin_of
+    def forward(self) -> Forward:
+        from megawatt.patch.decoding import forward, twin
 
-        with within_an_op():
-            return self.forward if self.copies is None else type(self.forward)(twin_of(self.model, self.copies))
+        is_ready = self.copies is None and self.model.config._attn_implementation == IMPLEMENTATION
+        runner = self.model if is_ready else twin.twin_of(self.model, self.copies)
+        if runner.config._attn_implementation != IMPLEMENTATION:
+            raise Mismatch("its attention cannot be ours")
+        return forward.Forward(runner)
 
     def prefilled(self, prompt: Tensor, starts: list[int], expected: int) -> tuple[Engine, Tensor]:
-        """An engine that is the caller's alone, and the first logits. `expected` tokens are likely to follow."""
-        with torch.inference_mode(False), torch.no_grad():
+        """An engine that is the caller's alone, and the first logits."""
+        with self._lock, within_an_op(), torch.inference_mode(False), torch.no_grad():
             engine: Engine = _engines(self, len(prompt))
-            cache, length = engine.cache, prompt.shape[1]
-            cache.clear(starts)
-            cache.reserve(length + min(expected, 256))
             if self.copies is not None:
                 self.copies.refresh()
-            logits = self.forward.prefill(cache, prompt)
-            cache.length = length
-            engine.begin()
-        return engine, logits
+        return engine, begin(engine, prompt, starts, expected)
 
     def take_back(self, engine: Engine) -> None:
         """For the next call, which may be on another stream."""
         if self.weight.is_cuda:
             torch.cuda.current_stream(self.weight.device).synchronize()
-        self.spare = [engine] if engine.is_sound and engine.cache.bytes <= _SPARE_CACHE_BYTES else []
+        with self._lock:
+            self.spare = [engine] if engine.is_sound and engine.cache.bytes <= _SPARE_CACHE_BYTES else []
 
     def engine(self, backend: str, batch: int) -> Engine:
-        with contextlib.suppress(IndexError):
-            if len((spare := self.spare.pop()).cache.starts) == batch:
-                return spare
+        if self.spare and len((spare := self.spare.pop()).cache.starts) == batch:
+            return spare
         cache = Cache(batch, self.weight.device)
         if backend == "cuda" and isinstance(self.network, Network):
             return megakernel.Megakernel(self.network, cache, self.copies)
-        return Portable(self.stepper, cache, captures=backend == "triton" and not self.is_hooked)
+        return Portable(self.forward, cache, captures=backend == "triton" and not self.is_hooked)
 
 
 class Reader:
@@ -131,7 +121,7 @@ class Reader:
         self._reading: Reading | None = None
 
     def current(self) -> Reading:
-        with self._lock, within_an_op(), torch.inference_mode(False):
+        with self._lock:
             if (state := state_of(self.model)) != self._state or self._reading is None:
                 self._reading = None  # its memory first
                 self._state, self._reading = state, Reading(self.model, self.int8)

@@ -40,7 +40,9 @@ class Run:
         if self.request.returns_dict:
             from transformers.generation import GenerateDecoderOnlyOutput
 
-            cache = self.reading.forward.stock_cache(self.engine.cache, result.shape[1] - 1)
+            from megawatt.patch.decoding.forward import stock_cache
+
+            cache = stock_cache(self.reading.model.config, self.engine.cache, result.shape[1] - 1)
             result = GenerateDecoderOnlyOutput(result, past_key_values=cache if self.request.uses_cache else None)
         self.reading.take_back(self.engine)
         return result

@@ -7,9 +7,10 @@ using u64 = unsigned long long;
 
 DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
 DEVICE int lane() { return threadIdx.x % 32; }
+DEVICE int own_warp() { return threadIdx.x / 32; }
 
-// The shuffle tells the compiler that the result is the same in all lanes, so that it may live in a uniform register.
-DEVICE int warp() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }
+// For a converged warp. The shuffle tells the compiler that the result may live in a uniform register.
+DEVICE int warp() { return __shfl_sync(~0u, own_warp(), 0); }
 
 // True in one lane, always the same, of a converged warp.
 DEVICE bool elected() {

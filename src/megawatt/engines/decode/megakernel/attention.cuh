@@ -48,7 +48,7 @@ DEVICE void open_head(Worker& worker, const Layer& layer, const Mail& mail, cons
   const Halves cos = Halves::load(step.cos + position * HEAD), sin = Halves::load(step.sin + position * HEAD);
   Halves q_weight, k_weight;
   if constexpr (HEAD_NORMS) q_weight = Halves::load(layer.q_norm), k_weight = Halves::load(layer.k_norm);
-  const int heads[] = {share.kv_head * GROUP + warp(), HEADS + share.kv_head, HEADS + KV_HEADS + share.kv_head};
+  const int heads[] = {share.kv_head * GROUP + own_warp(), HEADS + share.kv_head, HEADS + KV_HEADS + share.kv_head};
   u32 words[6];
   receive(words, worker.patience, [&](int i) {
     return Halves::in_head() ? &mail.qkv[share.row][heads[i / 2] * HEAD / 2 + Halves::word(i % 2)] : nullptr;
@@ -59,12 +59,12 @@ DEVICE void open_head(Worker& worker, const Layer& layer, const Mail& mail, cons
   q = q.rotated(cos, sin), k = k.rotated(cos, sin);
 
   Heads& desk = worker.desk.heads;
-  q.store(desk.queries[warp()]);
+  q.store(desk.queries[own_warp()]);
   const float score = q.dot(k) * step.scale;
-  desk.tops[WARPS][warp()] = share.split == 0 ? score : LOWEST, desk.totals[WARPS][warp()] = share.split == 0;
-  if (float2* sums = reinterpret_cast<float2*>(desk.sums[WARPS][warp()]); Halves::in_head())
+  desk.tops[WARPS][own_warp()] = share.split == 0 ? score : LOWEST, desk.totals[WARPS][own_warp()] = share.split == 0;
+  if (float2* sums = reinterpret_cast<float2*>(desk.sums[WARPS][own_warp()]); Halves::in_head())
     sums[Halves::word(0)] = share.split ? float2{} : v.low, sums[Halves::word(1)] = share.split ? float2{} : v.high;
-  if (share.split == 0 && warp() == 0)
+  if (share.split == 0 && own_warp() == 0)
     k.store(layer.keys + share.offset(step, step.length)), v.store(layer.values + share.offset(step, step.length));
 }
 
@@ -115,7 +115,7 @@ DEVICE void attend_to_cache(Worker& worker, const Share& share) {
     Ring& ring = worker.ring;
     const int keys = ring.take(worker.patience), values = ring.take(worker.patience);
 #pragma unroll 1
-    for (int key = warp(); key < min(LINE_KEYS, share.end - start); key += WARPS) {
+    for (int key = own_warp(); key < min(LINE_KEYS, share.end - start); key += WARPS) {
       const int offset = key * 2 * HEAD, left = share.end - start - key;
       softmax.absorb(ring.corner(keys) + offset, ring.corner(values) + offset, left, worker.step.scale);
     }
@@ -123,10 +123,10 @@ DEVICE void attend_to_cache(Worker& worker, const Share& share) {
   }
   const float total = sum_of_lanes<4>(softmax.total);
   if (head >= GROUP) return;
-  desk.tops[warp()][head] = softmax.top, desk.totals[warp()][head] = total;
+  desk.tops[own_warp()][head] = softmax.top, desk.totals[own_warp()][head] = total;
 #pragma unroll
   for (int i = 0; i < HEAD / 8; i++)
-    reinterpret_cast<float2*>(desk.sums[warp()][head])[4 * i + lane() % 4] = {softmax.sums[i][0], softmax.sums[i][1]};
+    reinterpret_cast<float2*>(desk.sums[own_warp()][head])[4 * i + lane() % 4] = {softmax.sums[i][0], softmax.sums[i][1]};
 }
 
 // Four values of a head, as their weighted mean over some keys.
@@ -180,7 +180,7 @@ DEVICE void close_heads(Worker& worker, Mail& mail, const Share& share) {
 }
 
 DEVICE void attend(Worker& worker, const Layer& layer, Mail& mail, const Share& share) {
-  if (warp() < GROUP) open_head(worker, layer, mail, share);
+  if (own_warp() < GROUP) open_head(worker, layer, mail, share);
   sync_workers();
   attend_to_cache(worker, share);
   sync_workers();

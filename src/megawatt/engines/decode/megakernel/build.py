@@ -21,11 +21,10 @@ class Tuning(NamedTuple):
     """Measured on an H200 with the 1B shape."""
 
     line_bytes: int = 1024
-    loaders: int = 4
+    loaders: int = 2
     unsplit_keys: int = 384  # up to which one block is quicker than a merge
     most_tries: int = 1 << 22
-    prefetch_at: int = 0
-    prefetch_tiles: int = 0
+    in_flight: int = 99  # pages
 
 
 TUNING = Tuning()

@@ -13,6 +13,7 @@ from megawatt.engines.decode.int8 import Copies
 from megawatt.engines.decode.megakernel import build
 from megawatt.engines.decode.megakernel.sampler import HopperSampler
 from megawatt.engines.decode.network import Matrix, Network
+from megawatt.engines.decode.prefill import prefill
 from megawatt.runtime.device import card_of
 
 _STEP = struct.Struct("14P2i2f")
@@ -35,14 +36,15 @@ class Megakernel:
         self.kernel = build.kernel_for(self.sizes, network.activation, first.dtype, build.TUNING)
         self.mail = first.new_empty(2 * (self.sizes.layers + 1) * self.sizes.mail_bytes, dtype=torch.int8)
         self.fault = torch.zeros(1, dtype=torch.int32, device="cpu", pin_memory=first.is_cuda)
-        self.capacity = 0
+        self.capacity, self.rotations = 0, [first[:0]]
 
     @property
     def is_sound(self) -> bool:
         return not self.fault
 
-    def begin(self) -> None:
+    def prefill(self, prompt: Tensor) -> Tensor:
         self.mail.fill_(-1)
+        return prefill(self.network, self.cache, prompt, self._rotations())
 
     def step(self, tokens: Tensor, running: Tensor | None) -> Tensor:
         network, cache = self.network, self.cache
@@ -51,7 +53,7 @@ class Megakernel:
             self._lay_out()
         logits = tokens.new_empty((self.sizes.batch, self.sizes.vocabulary), dtype=torch.float32)
         fields = (
-            logits, self.layers, *self._fields(network.head), network.embedding, network.norm, *self.rotations,
+            logits, self.layers, *self._fields(network.head), network.embedding, network.norm, *self._rotations(),
             tokens, cache.starts, running, self.mail, self.fault,
             cache.capacity, cache.length, network.eps, network.scale * math.log2(math.e),
         )  # fmt: skip
@@ -64,15 +66,20 @@ class Megakernel:
             raise kind(message)
 
     def _lay_out(self) -> None:
-        """The table of `Layer`s, and the rotations, for the cache as it now is."""
+        """The table of `Layer`s, for the cache as it now is."""
         device, rows = self.mail.device, []
         for index, layer in enumerate(self.network.layers):
             matrices = [x for each in layer.matrices for x in self._fields(each)]
             tensors = *matrices, *layer.norms, *self.cache.layers[index]
             rows.append([*(0 if x is None else x.data_ptr() for x in tensors), layer.window])
         self.layers = torch.tensor(rows, device="cpu").to(device, non_blocking=True)
-        self.rotations = [x.contiguous() for x in self.network.rotary(torch.arange(self.cache.capacity, device=device))]
         self.capacity = self.cache.capacity
+
+    def _rotations(self) -> list[Tensor]:
+        if len(self.rotations[0]) != self.cache.capacity:
+            positions = torch.arange(self.cache.capacity, device=self.mail.device)
+            self.rotations = [table.contiguous() for table in self.network.rotary(positions)]
+        return self.rotations
 
     def _fields(self, matrix: Matrix) -> Sequence[Any]:
         return *((matrix.weight, None) if self.copies is None else self.copies.of(matrix.weight)), matrix.bias

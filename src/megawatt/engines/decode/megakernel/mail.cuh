@@ -25,31 +25,31 @@ DEVICE void send(uint4* to, uint4 words) {
                ::"l"(to), "r"(words.x), "r"(words.y), "r"(words.z), "r"(words.w));
 }
 
-DEVICE void peek(u32& word, const void* from) {
-  asm volatile("ld.relaxed.gpu.global.u32 %0, [%1];" : "=r"(word) : "l"(from));
+DEVICE u32 greatest(u32 word) { return word; }
+DEVICE u32 greatest(uint4 words) { return max(max(words.x, words.y), max(words.z, words.w)); }
+
+DEVICE void reload_if_empty(u32& word, const void* from) {
+  asm volatile("{ .reg .pred p; setp.eq.u32 p, %0, -1; @p ld.relaxed.gpu.global.u32 %0, [%1]; }"
+               : "+r"(word) : "l"(from));
 }
 
-DEVICE void peek(uint4& words, const void* from) {
-  asm volatile("ld.relaxed.gpu.global.v4.u32 {%0, %1, %2, %3}, [%4];"
-               : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w) : "l"(from));
+DEVICE void reload_if_empty(uint4& words, const void* from) {
+  asm volatile("{ .reg .pred p; setp.eq.u32 p, %5, -1; @p ld.relaxed.gpu.global.v4.u32 {%0, %1, %2, %3}, [%4]; }"
+               : "+r"(words.x), "+r"(words.y), "+r"(words.z), "+r"(words.w) : "l"(from), "r"(greatest(words)));
 }
-
-DEVICE bool is_missing(u32 word) { return word == EMPTY; }
-DEVICE bool is_missing(uint4 words) { return max(max(words.x, words.y), max(words.z, words.w)) == EMPTY; }
 
 // `source(i)` is the address of a letter, or null for one of zeros. All are in flight at once.
 template <typename Letter, int COUNT, typename Source>
 DEVICE void receive(Letter (&letters)[COUNT], Patience& patience, Source source) {
 #pragma unroll
   for (int i = 0; i < COUNT; i++) letters[i] = Letter{source(i) ? EMPTY : 0};
-  bool missing = true;
-  for (int tries = 1; missing && patience.allows(tries); tries++) {
+  for (int tries = 1;; tries++) {
+    u32 top = 0;
 #pragma unroll
-    for (int i = 0; i < COUNT; i++)
-      if (is_missing(letters[i])) peek(letters[i], source(i));
-    missing = false;
+    for (int i = 0; i < COUNT; i++) reload_if_empty(letters[i], source(i));
 #pragma unroll
-    for (int i = 0; i < COUNT; i++) missing |= is_missing(letters[i]);
+    for (int i = 0; i < COUNT; i++) top = max(top, greatest(letters[i]));
+    if (top != EMPTY || !patience.allows(tries)) return;
   }
 }
 

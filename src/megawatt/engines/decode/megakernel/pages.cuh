@@ -34,6 +34,8 @@ class Loader {
   Patience patience;
   const int line = (warp() - WARPS) * OWN_LINES + lane() % OWN_LINES;
   u64 policy;
+  int issued = 0;
+  Turn<SLOTS> landing;
 
  public:
   // All is read once, and should not push the mail out of L2.
@@ -48,11 +50,6 @@ class Loader {
     for (int tile = blockIdx.x; tile < Stage::TILES; tile += BLOCKS) {
       const Row row = stage.row(tile, line);
       const char* source = row.matrix.values + (long long)row.index * BYTES;
-      if constexpr (PREFETCH_TILES > 0 && Stage::TILES == GateUp::TILES)
-        if (tile / BLOCKS == PREFETCH_AT)
-          for (int ahead = tile + BLOCKS; ahead < min(Stage::TILES, tile + (PREFETCH_TILES + 1) * BLOCKS); ahead += BLOCKS)
-            if (const Row later = stage.row(ahead, line); lane() < OWN_LINES)
-              asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(later.matrix.values + (long long)later.index * BYTES), "n"(BYTES), "l"(policy));
 #pragma unroll 1
       for (int start = 0; start < BYTES; start += LINE_BYTES) load_page(source + start, min(BYTES - start, LINE_BYTES));
     }
@@ -73,6 +70,8 @@ class Loader {
     const int slot = ring.turn.slot, total = __reduce_add_sync(~0u, bytes);
     patience.wait(ring.empty[slot], ring.turn.phase ^ 1);
     ring.turn.next();
+    // More copies in flight would be no faster, and the mail would queue behind them.
+    if (IN_FLIGHT < SLOTS && issued++ >= IN_FLIGHT) patience.wait(ring.ready[landing.slot], landing.phase), landing.next();
     if (__any_sync(~0u, patience.stuck)) return;
     if (lane() == 0) ring.ready[slot].expect(total);
     __syncwarp();

@@ -33,7 +33,7 @@ DEVICE void gather(Worker& worker, const u32 (&vectors)[BATCH][WIDTH], int start
         squares += x.x * x.x + x.y * x.y;
       }
       squares = sum_of_lanes(squares);
-      if (lane() == 0) worker.desk.squares[vector][warp()] = squares;
+      if (lane() == 0) worker.desk.squares[vector][own_warp()] = squares;
     }
   }
   sync_workers();  // and the desk is free
@@ -58,32 +58,54 @@ DEVICE void gather(Worker& worker, const u32 (&vectors)[BATCH][WIDTH], int start
   sync_workers();
 }
 
-// Bytes 0 and 2. Seven bits fill the mantissa of a power of two, from which the sign bit's weight is then taken.
-DEVICE u32 widen(u32 bytes) {
-  return Half::difference((bytes & 0x007f007f) | Half::UNIT_STEPS, (bytes & 0x00800080) | Half::UNIT_STEPS);
+// bits & mask | UNIT_STEPS, which the compiler would make two instructions.
+DEVICE u32 on_unit_steps(u32 bits, u32 mask) {
+  asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(bits) : "r"(mask), "r"(Half::UNIT_STEPS));
+  return bits;
 }
 
-// `input` is this lane's vector at the page's first column, and `bytes` the length of the page's lines.
-DEVICE void multiply_page(u32 corner, const u32* input, int bytes, float (&sums)[2][4]) {
+// Every other int8. Seven bits fill the mantissa of a power of two, from which the sign bit's weight is then taken.
+DEVICE Square widened(Square bytes, int shift) {
+  auto widen = [&](u32 four) {
+    return Half::difference(on_unit_steps(four >> shift, 0x007f007f), on_unit_steps(four >> shift, 0x00800080));
+  };
+  return {widen(bytes.x), widen(bytes.y), widen(bytes.z), widen(bytes.w)};
+}
+
+// `input` is this lane's vector at the page's first column. The lines of a RAGGED page may end early, after `bytes`.
+template <bool RAGGED>
+DEVICE void multiply_page(Worker& worker, const u32* input, int bytes, float (&sums)[2][4]) {
+  constexpr int STEPS = LINE_BYTES / 32 / WARPS;
+  auto wanted = [](int i) { return 32 * (i * WARPS + own_warp()); };
+  auto offset = [&](int i) { return RAGGED ? min(wanted(i), bytes - 32) : wanted(i); };
+  uint4 b[STEPS];
 #pragma unroll
-  for (int i = 0; i < LINE_BYTES / 32 / WARPS; i++) {
-    const int offset = 32 * (i * WARPS + warp());
-    if (offset >= bytes) break;
-    const Square a = load_square(corner + offset);
+  for (int i = 0; i < STEPS; i++) {
     if constexpr (INT8) {
-      // A register holds four columns. The even ones make one product, and the odd ones another.
-      const uint2 low = *reinterpret_cast<const uint2*>(input + offset / 2 + lane() % 4 * 2);
-      const uint2 high = *reinterpret_cast<const uint2*>(input + offset / 2 + lane() % 4 * 2 + 8);
-#pragma unroll
-      for (int odd = 0; odd < 2; odd++) {
-        const int shift = 8 * odd, pick = odd ? 0x7632 : 0x5410;
-        const Square wide = {widen(a.x >> shift), widen(a.y >> shift), widen(a.z >> shift), widen(a.w >> shift)};
-        mma<Half>(sums[odd], wide, __byte_perm(low.x, low.y, pick), __byte_perm(high.x, high.y, pick));
-      }
+      // A register of weights holds four columns. The even ones make one product, and the odd ones another.
+      const uint2* quads = reinterpret_cast<const uint2*>(input + offset(i) / 2) + lane() % 4;
+      const uint2 low = quads[0], high = quads[4];
+      b[i] = {__byte_perm(low.x, low.y, 0x5410), __byte_perm(high.x, high.y, 0x5410),
+              __byte_perm(low.x, low.y, 0x7632), __byte_perm(high.x, high.y, 0x7632)};
     } else {
-      mma<Half>(sums[i % 2], a, input[offset / 4 + lane() % 4], input[offset / 4 + lane() % 4 + 4]);
+      b[i] = {input[offset(i) / 4 + lane() % 4], input[offset(i) / 4 + lane() % 4 + 4]};
+    }
+    if (RAGGED && wanted(i) >= bytes) b[i] = {};
+  }
+  const int slot = worker.ring.take(worker.patience);
+  Square a[STEPS];
+#pragma unroll
+  for (int i = 0; i < STEPS; i++) a[i] = load_square(worker.ring.corner(slot) + offset(i));
+#pragma unroll
+  for (int i = 0; i < STEPS; i++) {
+    if constexpr (INT8) {
+      mma<Half>(sums[0], widened(a[i], 0), b[i].x, b[i].y);
+      mma<Half>(sums[1], widened(a[i], 8), b[i].z, b[i].w);
+    } else {
+      mma<Half>(sums[i % 2], a[i], b[i].x, b[i].y);
     }
   }
+  worker.ring.give_back(slot);
 }
 
 // What a finishing thread applies to its two sums. It is fetched a tile ahead.
@@ -121,19 +143,15 @@ DEVICE void multiply(
 #pragma unroll 1
     for (int start = 0; start < DEPTH; start += CHUNK) {
       if (DEPTH > CHUNK || tile == blockIdx.x) gather<NORMED>(worker, vectors, start, norm);
-#pragma unroll 2
-      for (int done = 0; done < min(DEPTH - start, CHUNK); done += PAGE_DEPTH) {
-        const int slot = worker.ring.take(worker.patience);
-        const int bytes = DEPTH % PAGE_DEPTH ? (DEPTH - start - done) * WEIGHT_BYTES : LINE_BYTES;
-        multiply_page(worker.ring.corner(slot), input + done / 2, bytes, sums);
-        worker.ring.give_back(slot);
-      }
+#pragma unroll 1
+      for (int done = 0; done < min(DEPTH - start, CHUNK); done += PAGE_DEPTH)
+        multiply_page<DEPTH % PAGE_DEPTH != 0>(worker, input + done / 2, (DEPTH - start - done) * WEIGHT_BYTES, sums);
     }
     auto& shared = worker.desk.sums[worker.tiles_done++ % 2];
 #pragma unroll
     for (int i = 0; i < 4; i++)
       if (const int vector = lane() % 4 * 2 + i % 2; vector < BATCH)
-        shared[warp()][vector][lane() / 4 + i / 2 * 8] = sums[0][i] + sums[1][i];
+        shared[own_warp()][vector][lane() / 4 + i / 2 * 8] = sums[0][i] + sums[1][i];
     sync_workers();
     if (finishes()) {
       float2 total = {};

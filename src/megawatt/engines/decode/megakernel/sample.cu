@@ -52,7 +52,7 @@ struct Cluster {
   DEVICE uint2 reduce(uint2 own, Join join) {
     auto& parts = shared.parts[round++ % 2];
     own = join(own);
-    parts[0][warp()] = own.x, parts[1][warp()] = own.y;
+    parts[0][own_warp()] = own.x, parts[1][own_warp()] = own.y;
     __syncthreads();
     own = join(uint2{parts[0][lane()], parts[1][lane()]});
     __syncthreads();
@@ -84,9 +84,9 @@ struct Cluster {
 #pragma unroll
     for (int apart = 1; apart < 32; apart *= 2)
       if (const u32 earlier = __shfl_up_sync(~0u, through, apart); lane() >= apart) through += earlier;
-    if (lane() == 31) shared.before_warp[warp()] = through;
+    if (lane() == 31) shared.before_warp[own_warp()] = through;
     __syncthreads();
-    through += __reduce_add_sync(~0u, lane() < warp() ? shared.before_warp[lane()] : 0);
+    through += __reduce_add_sync(~0u, lane() < own_warp() ? shared.before_warp[lane()] : 0);
     if (through - own < target && (target <= through || threadIdx.x == THREADS - 1))
       shared.choice[0] = threadIdx.x, shared.choice[1] = through - own;
     __syncthreads();

@@ -45,6 +45,7 @@ DEVICE void run_layer(Worker& worker, const Layer& layer, Mail& mail, Mail& next
 }
 
 DEVICE void work(Worker worker) {
+  __builtin_assume(threadIdx.x < WORKERS);
   const Step& step = worker.step;
   Mail* mail = mail_of(step);
   embed(worker, mail[0]);
