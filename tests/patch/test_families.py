@@ -48,7 +48,7 @@ def test_a_listed_family_gets_every_pattern(family):
     assert_same_step(stock, ours, batch())
     report = megawatt.explain(ours)
     gated = set() if family == "gpt2" else {"rope"}
-    assert set(report.patched.values()) == {"norm", "attention", "mlp", "block", "loss"} | gated
+    assert set(report.patched.values()) == {"norm", "attention", "mlp", "block", "loss", "generate"} | gated
     assert not report.skipped
     assert not report.fallbacks
     assert len(report.backends) >= 4 + len(gated)
@@ -68,7 +68,7 @@ def test_autograd_sums_no_gradients_of_a_layer():
 def test_an_unlisted_family_gets_what_it_matches(family):
     stock, ours = twins(family, **QUIRKS.get(family, {}))
     assert_same_step(stock, ours, padded("right"))
-    assert set(megawatt.explain(ours).patched.values()) == UNLISTED[family]
+    assert set(megawatt.explain(ours).patched.values()) == UNLISTED[family] | {"generate"}
 
 
 @pytest.mark.parametrize("family", LISTED)
@@ -114,6 +114,7 @@ def test_packed_documents_do_not_see_each_other():
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
 def test_left_padded_generation_matches_lone_runs(family, cache):
     stock, ours = (model.eval() for model in twins(family))
+    megawatt.optimize(ours, skip="generate")  # for the stock loop's own caches
     ids = tokens(2, 6)
     mask = torch.tensor([[0, 0, 0, 0, 1, 1], [1] * 6], device=DEVICE)
     options = {"max_new_tokens": 3, "min_new_tokens": 3, "do_sample": False, "disable_compile": True}

@@ -5,6 +5,7 @@ from torch import Tensor, nn
 
 from megawatt.ops.matmul.op import linear
 from megawatt.runtime.backends import forced_backend, why_no_kernel
+from megawatt.runtime.graphs import launches_are_free
 
 _FEWEST_TOKENS = 256
 
@@ -18,7 +19,7 @@ def is_worth_calling(op: str, x: Tensor, precision: str | None) -> bool:
     """With few tokens a product waits for its weights and for the host, and PyTorch's call is the cheapest."""
     if precision is not None or forced_backend(op) is not None:
         return True
-    return x.is_cuda and x.shape[:-1].numel() >= _FEWEST_TOKENS and why_no_kernel(x) is None
+    return x.is_cuda and (x.shape[:-1].numel() >= _FEWEST_TOKENS or launches_are_free()) and why_no_kernel(x) is None
 
 
 def project(x: Tensor, weight: Tensor, bias: Tensor | None, precision: str | None = None) -> Tensor:

@@ -9,6 +9,7 @@ from megawatt.runtime.device import INTERPRETER, Card, card_of
 from megawatt.runtime.launch import clamp
 from megawatt.runtime.tuning import tuned
 
+FEW_ROWS = 16
 _SHORTEST_SPLIT = 256
 
 
@@ -24,6 +25,10 @@ class Tiles(NamedTuple):
         return sizes | {"num_warps": self.warps, "num_stages": self.stages}
 
 
+# For few rows, which only stream the weights: narrow tiles fill the card without a split. Measured on an H200.
+_STREAMING = Tiles(16, 16, 256, 2, 5), Tiles(16, 32, 256, 4, 4)
+
+
 def portable_tiles(term: Term, epilogue: str) -> Tiles:
     card, (rows, depth), cols = card_of(term.a), term.a.shape[-2:], term.b.shape[-1]
     if card == INTERPRETER:
@@ -33,6 +38,8 @@ def portable_tiles(term: Term, epilogue: str) -> Tiles:
     itemsize = term.b.itemsize
     if cols <= 32:
         return Tiles(64, 16 if cols <= 16 else 32, FP8_BLOCK if itemsize == 1 else 64, 4, 3 if card.capability else 2)
+    if rows <= FEW_ROWS and itemsize == 2 and term.b.stride(-2) == 1 and card.capability:
+        return _STREAMING[0] if cols < 4096 or epilogue == "gate" else _STREAMING[1]
     if rows <= 32 or rows * cols < 1 << 19:
         return Tiles(16 if rows <= 32 else 64, 64, 128 // itemsize, 4, 3 if card.capability else 2)
     # An epilogue that computes wants a second program on the multiprocessor, to multiply meanwhile.

@@ -6,10 +6,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from megawatt.ops.matmul.configs import FEW_ROWS
 from megawatt.runtime.autograd import needs_gradient
 from megawatt.runtime.backends import Backend, Unsupported, why_no_kernel
 from megawatt.runtime.cuda import why_no_hopper
 from megawatt.runtime.device import INTERPRETER, card_of
+from megawatt.runtime.graphs import launches_are_free
 
 # Below these FLOPs a launch of ours costs the host more than it saves the card: where it is level with cuBLAS,
 # where it saves a pass, and where it is a multiple as fast.
@@ -90,6 +92,8 @@ def _why_no_cublas(work: Work, *_: Any) -> str | None:
 
 
 def _why_cublas_is_slower(work: Work, *_: Any) -> str | None:
+    if work.rows <= FEW_ROWS and work.dtype.itemsize == 2 and launches_are_free():
+        return "ours streams the weights as fast, in fewer kernels"
     if work.flops < _WORTH_A_MULTIPLE:
         return None
     if work.narrow and work.dtype.itemsize == 2 and not needs_gradient(*work.tensors):

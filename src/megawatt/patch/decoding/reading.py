@@ -134,6 +134,15 @@ def check_kind(model: Any) -> None:
         raise Mismatch("it is not a decoder of text alone")
     if model._is_stateful or not _LAYER_TYPES.issuperset(getattr(config, "layer_types", None) or ()):
         raise Mismatch("it has layers with another state than keys and values")
+    if any(vars(module).get("is_causal") is False for module in model.modules()):
+        raise Mismatch("its attention is not causal")
+    masks_window = hasattr(sys.modules.get(type(model).__module__), "create_sliding_window_causal_mask")
+    if (
+        getattr(config, "sliding_window", None)
+        and not masks_window
+        and type(model).__module__.startswith("transformers")
+    ):
+        raise Mismatch("its window is kept by the stock cache alone")
     if not {"position_ids", "past_key_values"} <= inspect.signature(type(model).forward).parameters.keys():
         raise Mismatch("its forward takes no positions, or no cache")
     devices = {weight.device for weight in model.parameters()}

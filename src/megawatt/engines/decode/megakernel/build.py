@@ -24,7 +24,7 @@ class Tuning(NamedTuple):
     loaders: int = 2
     unsplit_keys: int = 384  # up to which one block is quicker than a merge
     most_tries: int = 1 << 22
-    in_flight: int = 99  # pages
+    in_flight: int = 3  # pages, in 16 bits; int8 waits more for its mail, and takes one less
 
 
 TUNING = Tuning()
@@ -83,7 +83,7 @@ class Sizes(NamedTuple):
             return f"it takes heads that are multiples of 16 up to 128, in groups of up to {_WARPS}"
         if self.hidden % 32 or self.inner % 32 or self.heads * self.head % 32:
             return "it takes widths that are multiples of 32"
-        if self.vocabulary > LARGEST_VOCABULARY or self.slots(TUNING) < 4:
+        if self.vocabulary > LARGEST_VOCABULARY or self.slots(TUNING) <= TUNING.in_flight:
             return "the model is too wide for it, at this batch"
         return None
 
@@ -91,7 +91,7 @@ class Sizes(NamedTuple):
 @functools.cache
 def kernel_for(sizes: Sizes, activation: str, dtype: torch.dtype, tuning: Tuning) -> CudaKernel:
     numbers = sizes._asdict() | tuning._asdict() | {"slots": sizes.slots(tuning), "shared_bytes": _SHARED_BYTES}
-    numbers |= {"chunk": sizes.chunk, "mail_bytes": sizes.mail_bytes}
+    numbers |= {"chunk": sizes.chunk, "mail_bytes": sizes.mail_bytes, "in_flight": tuning.in_flight - sizes.int8}
     written, threads = (
         {"settings.cuh": "\n".join(settings_of(numbers, activation, dtype))},
         32 * (_WARPS + tuning.loaders),

@@ -71,7 +71,8 @@ class Loader {
     patience.wait(ring.empty[slot], ring.turn.phase ^ 1);
     ring.turn.next();
     // More copies in flight would be no faster, and the mail would queue behind them.
-    if (IN_FLIGHT < SLOTS && issued++ >= IN_FLIGHT) patience.wait(ring.ready[landing.slot], landing.phase), landing.next();
+    static_assert(IN_FLIGHT < SLOTS);
+    if (issued++ >= IN_FLIGHT) patience.wait(ring.ready[landing.slot], landing.phase), landing.next();
     if (__any_sync(~0u, patience.stuck)) return;
     if (lane() == 0) ring.ready[slot].expect(total);
     __syncwarp();

@@ -1,0 +1,110 @@
+"""A call captured as a CUDA graph, if it needs nothing of the host."""
+
+import contextlib
+import threading
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+# cuBLAS keeps a workspace for each stream for good, and a graph goes on using that of its capture.
+_spare_streams: dict[torch.device, list[Any]] = defaultdict(list)
+
+
+class _Thread(threading.local):
+    prepares_graph = False
+
+
+_thread = _Thread()
+
+
+def launches_are_free() -> bool:
+    """Whether this call will be replayed, so that only its time on the card counts."""
+    return not torch.compiler.is_compiling() and _thread.prepares_graph
+
+
+class Graph:
+    """`replay` gives the result of the capture, which the next replay overwrites."""
+
+    def __init__(self, device: torch.device) -> None:
+        spare = _spare_streams[device]
+        self.stream = spare.pop() if spare else torch.cuda.Stream(device)
+        weakref.finalize(self, spare.append, self.stream)
+        self.why_not: str | None = None
+        self._graph: torch.cuda.CUDAGraph | None = None
+
+    def run_and_capture(self, function: Callable[[], Any]) -> Any:
+        """The result of a plain call, after which there is a graph or `why_not`."""
+        self._graph = self._result = None
+        caller = torch.cuda.current_stream(self.stream.device)
+        self.stream.wait_stream(caller)
+        try:
+            with torch.cuda.stream(self.stream), _preparing():
+                with _HostWatch() as watch:  # type: ignore[no-untyped-call]
+                    result = function()
+                self.why_not = watch.finding
+                if self.why_not is None:
+                    self._capture(function)
+        finally:
+            caller.wait_stream(self.stream)
+        for leaf in tree_leaves(result):
+            if isinstance(leaf, Tensor) and leaf.is_cuda:
+                leaf.record_stream(caller)
+        return result
+
+    def replay(self) -> Any:
+        assert self._graph is not None
+        self._graph.replay()
+        return self._result
+
+    def _capture(self, function: Callable[[], Any]) -> None:
+        graph = torch.cuda.CUDAGraph()
+        graph.capture_begin(capture_error_mode="thread_local")
+        try:
+            self._result = function()
+        finally:
+            graph.capture_end()
+        self._graph = graph
+
+
+@contextlib.contextmanager
+def _preparing() -> Iterator[None]:
+    """Autocast's copies of the weights would not outlive the call, nor follow an update."""
+    dtype, enabled = torch.get_autocast_dtype("cuda"), torch.is_autocast_enabled("cuda")
+    previous, _thread.prepares_graph = _thread.prepares_graph, True
+    try:
+        with torch.autocast("cuda", dtype, enabled, cache_enabled=False):
+            yield
+    finally:
+        _thread.prepares_graph = previous
+
+
+class _HostWatch(TorchDispatchMode):
+    """Finds an op that reads values back or sends any over, as the routing of experts does."""
+
+    finding: str | None = None
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # which would import the compiler
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = op(*args, **(kwargs or {}))
+        if self.finding is None and _needs_host(op, args, result):
+            self.finding = f"it needs the host for {op}"
+        return result
+
+
+def _needs_host(op: Any, args: Any, result: Any) -> bool:
+    name, places = op.overloadpacket.__name__, {x.is_cuda for x in (result, *args) if isinstance(x, Tensor)}
+    if name in ("_to_copy", "copy_", "to"):
+        return len(places) > 1
+    if name in ("index", "index_put", "index_put_"):
+        return any(x is not None and (x.dtype == torch.bool or not x.is_cuda) for x in args[1])
+    reads = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}.intersection(op.tags)
+    return True in places and (bool(reads) or name in ("lift_fresh", "is_nonzero", "_grouped_mm"))
