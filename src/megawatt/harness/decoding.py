@@ -121,7 +121,7 @@ def _measure(model: Any, contender: Contender, ids: Tensor, expected: list[Tenso
     if contender.is_ours:
         if (report := explain(model)).fallbacks.get(""):
             raise RuntimeError(f"generate did not take our loop: {report.fallbacks['']}")
-        row.note = "; products by a vendor" * (report.backends["decode"] != ["cuda"])
+        row.note = "; by the portable engine" * (contender.backend is None and report.backends["decode"] != ["cuda"])
     return alone
 
 
