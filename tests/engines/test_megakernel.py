@@ -130,7 +130,10 @@ def test_memcheck_is_clean():
     assert_memcheck_is_clean(
         """
 import transformers
-config = transformers.Qwen3Config(1001, 96, 160, 2, 6, 2, 48, attention_bias=True)
+config = transformers.Qwen3Config(
+    vocab_size=1001, hidden_size=96, intermediate_size=160, num_hidden_layers=2,
+    num_attention_heads=6, num_key_value_heads=2, head_dim=48, attention_bias=True,
+)
 model, ids = transformers.Qwen3ForCausalLM(config).to("cuda", torch.bfloat16), torch.randint(1001, (3, 500))
 with megawatt.use_backend("cuda"):
     for precision in (None, "int8"):

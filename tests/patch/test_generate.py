@@ -117,7 +117,8 @@ def test_what_we_cannot_honour_goes_to_the_stock_loop(options, reason):
 
 @pytest.mark.parametrize(("family", "reason"), [("bert", "not causal"), ("moshi", "window"), ("bloom", "of its own")])
 def test_so_does_a_model_that_needs_more_of_its_loop(family, reason):
-    stock, ours = (model.eval() for model in twins(family, num_hidden_layers=1, sliding_window=2))
+    window = {"sliding_window": 2} if family == "moshi" else {}
+    stock, ours = (model.eval() for model in twins(family, num_hidden_layers=1, **window))
     assert torch.equal(*(model.generate(tokens(1, 3), max_new_tokens=2) for model in (ours, stock)))
     assert reason in megawatt.explain(ours).fallbacks[""]
 

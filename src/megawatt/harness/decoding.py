@@ -112,7 +112,7 @@ def _measure(model: Any, contender: Contender, ids: Tensor, expected: list[Tenso
             alone = [Row(f"{contender.name}, one step alone", "yardstick", *step)]
         del decoder
     run = _generation(model, prompt, dict(contender.options))
-    run(NEW_TOKENS if contender.name != "stock" else 2)
+    run()  # in full, since cuDNN makes a plan for each length that stock attention meets
     torch.cuda.reset_peak_memory_stats()
     times = [wall_ms(run)]
     times += [wall_ms(run) for _ in range(4 if times[0] < 3000 else 0)]
