@@ -172,7 +172,7 @@ def test_takes_an_empty_batch(spec):
     for name, value in inputs.items():
         if name == "cu_seqlens_q":
             inputs[name] = value * 0
-        elif torch.is_tensor(value) and not name.startswith(("w", "b", "cos", "sin")):
+        elif torch.is_tensor(value) and not name.startswith(("w", "b", "cos", "sin", "conv_")):
             inputs[name] = value.detach()[:0].requires_grad_(value.requires_grad)
     ours, plain = run_both_ways(spec.op, inputs), run_both_ways(spec.reference, inputs)
     assert_same_results(ours, plain, equal_nan=True)

@@ -1,7 +1,9 @@
 """Differentiable functions on fused kernels."""
 
 from megawatt.ops.attention.op import attention, attention_varlen
+from megawatt.ops.conv.op import conv_group_norm
 from megawatt.ops.gate.op import geglu, swiglu
+from megawatt.ops.group_norm.op import group_norm
 from megawatt.ops.loss.op import cross_entropy, linear_cross_entropy
 from megawatt.ops.matmul.op import linear, matmul, qkv
 from megawatt.ops.mlp.op import gated_mlp, mlp
@@ -14,9 +16,11 @@ __all__ = [
     "add_rms_norm",
     "attention",
     "attention_varlen",
+    "conv_group_norm",
     "cross_entropy",
     "gated_mlp",
     "geglu",
+    "group_norm",
     "layer_norm",
     "linear",
     "linear_cross_entropy",

@@ -53,6 +53,14 @@ def check_number(name: str, value: Any, *, low: float = -math.inf, high: float =
     return float(value)
 
 
+def check_count(name: str, value: Any, least: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, int):
+        raise TypeError(f"{name} must be an integer, got {type(value).__name__}")
+    if value < least:
+        raise ValueError(f"{name} must be at least {least}, got {value}")
+    return value
+
+
 def check_softcap(softcap: Any) -> float | None:
     if softcap is not None and check_number("softcap", softcap) <= 0:
         raise ValueError(f"softcap must be positive or None, got {softcap}")

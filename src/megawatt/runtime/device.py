@@ -72,12 +72,19 @@ def is_hopper(tensor: torch.Tensor) -> bool:
 
 
 def product_precision(dtype: torch.dtype) -> str | None:
-    """For `tl.dot`. Three bfloat16 parts hold all of an fp32 number, and six products of them beat one without tensor
-    cores in both time and accuracy.
+    """For `tl.dot`: TF32 where PyTorch's flag allows it."""
+    return exact_precision(dtype) if dtype == torch.float32 and not _allows_tf32() else None
+
+
+def exact_precision(dtype: torch.dtype) -> str | None:
+    """Three bfloat16 parts hold all of an fp32 number, and six products of them beat one without tensor cores in both
+    time and accuracy.
     """
-    if dtype != torch.float32 or torch.backends.cuda.matmul.fp32_precision == "tf32":
-        return None
-    return "ieee" if interpreting() else "bf16x6"
+    return None if dtype != torch.float32 else "ieee" if interpreting() else "bf16x6"
+
+
+def _allows_tf32() -> bool:
+    return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
 
 
 @functools.cache

@@ -1,0 +1,1 @@
+"""Convolutions, with the norm or the sum that follows them."""

@@ -1,0 +1,63 @@
+"""Passes over a channels-last image, as rows of channels. PyTorch's own move one element at a time there."""
+
+from collections.abc import Sequence
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from megawatt.ops.conv.planes import SumOptions
+from megawatt.ops.matmul.kernel.sums import column_sums
+from megawatt.runtime.autograd import Tensors
+from megawatt.runtime.device import INTERPRETER, card_of
+from megawatt.runtime.launch import ceil_div, launch
+from megawatt.tiles.rows import load_tile, store_tile, tile_rows
+
+
+@triton.jit(do_not_specialize=["count", "line"])
+def _finish(
+    y_ptr, x_ptr, bias_ptr, other_ptr, factor, count: tl.int64, width, line,
+    DOUBLED: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
+):  # fmt: skip
+    """(x + bias + other) * factor. DOUBLED writes each pixel to a square of four, in lines of twice `line`."""
+    across = tl.cdiv(width, COLS)
+    rows = tile_rows(tl.program_id(0) // across, ROWS)
+    cols = tl.program_id(0) % across * COLS + tl.arange(0, COLS)[None, :]
+    mask = (rows < count) & (cols < width)
+    y = load_tile(x_ptr, width, rows, cols, mask)
+    if bias_ptr is not None:
+        y += tl.load(bias_ptr + cols, cols < width).to(tl.float32)
+    if other_ptr is not None:
+        y += load_tile(other_ptr, width, rows, cols, mask)
+    y *= tl.cast(factor, tl.float32)
+    if DOUBLED:
+        corners = 2 * (rows + rows // line * line)
+        for index in tl.static_range(4):
+            store_tile(y_ptr, width, corners + index // 2 * 2 * line + index % 2, cols, mask, y)
+    else:
+        store_tile(y_ptr, width, rows, cols, mask, y)
+
+
+def finish_planes_forward(x: Tensor, bias: Tensor | None, other: Tensor | None, options: SumOptions) -> Tensors:
+    (samples, width, height, line), growth = x.shape, 1 + options.doubled
+    shape = samples, width, growth * height, growth * line
+    y = torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=torch.channels_last)
+    count, rows = samples * height * line, 1024 if card_of(x) == INTERPRETER else 32
+    launch(
+        _finish, (ceil_div(count, rows) * ceil_div(width, 64),),
+        y, _dense(x), None if bias is None else bias.contiguous(), None if other is None else _dense(other),
+        options.factor, count, width, line, DOUBLED=options.doubled, ROWS=rows, COLS=64,
+    )  # fmt: skip
+    return (y,)
+
+
+def finish_planes_backward(dy: Tensor, bias: Tensor | None, needs: Sequence[bool], options: SumOptions) -> Tensors:
+    """Returns the gradient of the sum, unless that is dy, and of the bias."""
+    scaled = None if options.factor == 1 else dy * options.factor
+    rows = _dense(dy if scaled is None else scaled).permute(0, 2, 3, 1).flatten(0, 2)
+    return scaled, column_sums(rows, bias.dtype) if bias is not None and needs[1] else None
+
+
+def _dense(x: Tensor) -> Tensor:
+    return x.contiguous(memory_format=torch.channels_last)

@@ -1,0 +1,1 @@
+"""GroupNorm, with what comes before and after it in a U-Net."""

@@ -1,0 +1,1 @@
+"""Both directions of GroupNorm, over either memory layout."""
