@@ -2,10 +2,11 @@
 
 from megawatt import compat, nn, ops
 from megawatt.patch.decoding.decoder import Decoder
+from megawatt.patch.diffusion.sampler import Sampler
 from megawatt.patch.explain import explain
 from megawatt.patch.optimize import optimize, restore
 from megawatt.patch.verify import verify
 from megawatt.runtime.backends import Unsupported, use_backend
 
 __version__ = "0.1.0"
-__all__ = ["Decoder", "Unsupported", "compat", "explain", "nn", "ops", "optimize", "restore", "use_backend", "verify"]
+__all__ = ["Decoder", "Sampler", "Unsupported", "compat", "explain", "nn", "ops", "optimize", "restore", "use_backend", "verify"]

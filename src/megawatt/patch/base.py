@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
+from megawatt.engines.fusion.recorder import this_thread
 from megawatt.runtime.backends import Ledger
 
 _RECORD = "_megawatt"
@@ -85,6 +86,8 @@ class ForwardPatch(Patch):
             return self.stock(*args, **kwargs)
         if torch.compiler.is_compiling():
             return self.compiled(*args, **kwargs)
+        if this_thread.records:  # for a patch further out, which will fuse this too
+            return self.stock(*args, **kwargs)
         with self.ledger:
             return self.forward(*args, **kwargs)
 

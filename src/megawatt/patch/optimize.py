@@ -10,9 +10,10 @@ from torch import nn
 from megawatt.ops.matmul.engines import check_precision
 from megawatt.ops.validate import check_choice
 from megawatt.patch.base import Patch, Refusal, drop_record, patch_of, peek_record, record_of
-from megawatt.patch.patterns import attention, block, generate, loss, mlp, norm, rope
+from megawatt.patch.diffusion.layout import LayoutPatch
+from megawatt.patch.diffusion.recorded import RecordedPatch
+from megawatt.patch.patterns import attention, block, diffusion, generate, loss, mlp, norm, projections, rope
 from megawatt.patch.patterns.loss import HeadPatch
-from megawatt.patch.patterns.projections import HELPERS, helpers_for
 
 Model = TypeVar("Model")
 
@@ -25,8 +26,8 @@ FINDERS = {
     "loss": loss.find,
     "generate": generate.find,
 }
-# The last two match nothing yet.
 PATTERNS = (*FINDERS, "resnet", "graph")
+HELPERS = (*projections.HELPERS, LayoutPatch.pattern)
 
 
 def optimize(
@@ -50,7 +51,8 @@ def optimize(
     check_choice("precision", precision, (None, "fp8", "int8"))
     if precision == "fp8":
         check_precision(precision, next((x for x in root.parameters() if x.is_cuda), next(root.parameters(), None)))
-    findings = [finding for name, find in FINDERS.items() if name in chosen for finding in find(root)]
+    found = (finding for name, find in FINDERS.items() if name in chosen for finding in find(root))
+    findings = list(diffusion.find(root, chosen, found))
     generators = [patch for patch in (*findings, *patches_of(root)) if patch.pattern == "generate"]
     if precision == "int8" and ("generate" in skipped or not generators):
         raise ValueError("precision='int8' is for generate, and this model has none that megawatt takes")
@@ -61,7 +63,7 @@ def optimize(
         raise RuntimeError("\n".join([f"strict=True, and {len(lines)} part(s) would be left alone:", *lines[:10]]))
 
     for module in root.modules():
-        _undo(module, (*HELPERS, *skipped))
+        _undo(module, (*projections.HELPERS, *skipped, *[LayoutPatch.pattern] * ("resnet" in skipped)))
     for finding in findings:
         if isinstance(finding, Refusal):
             record_of(finding.module).refusals[finding.pattern] = finding.reason
@@ -70,11 +72,13 @@ def optimize(
             record_of(finding.module).refusals.pop(finding.pattern, None)
     patches = patches_of(root)
     for owner in dict.fromkeys(owner for patch in patches for owner in patch.owners()):
-        for module, kind in helpers_for(owner):
+        for module, kind in projections.helpers_for(owner):
             if patch_of(module, kind.pattern) is None:
                 kind(module).install()
     for patch in patches_of(root, helpers=True):
         patch.precision = precision if (precision == "int8") == (patch.pattern == "generate") else None
+        if isinstance(patch, RecordedPatch):
+            patch.set_patterns(patch.patterns.union(chosen).difference(skipped))
     if not patches:
         warnings.warn("megawatt.optimize changed nothing; megawatt.explain(model) says why", stacklevel=2)
     return model

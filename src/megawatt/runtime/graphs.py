@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_leaves
 
 # cuBLAS keeps a workspace for each stream for good, and a graph goes on using that of its capture.
 _spare_streams: dict[torch.device, list[Any]] = defaultdict(list)
+_INDEXING = ("index", "index_put", "index_put_")
 
 
 class _Thread(threading.local):
@@ -104,7 +105,13 @@ def _needs_host(op: Any, args: Any, result: Any) -> bool:
     name, places = op.overloadpacket.__name__, {x.is_cuda for x in (result, *args) if isinstance(x, Tensor)}
     if name in ("_to_copy", "copy_", "to"):
         return len(places) > 1
-    if name in ("index", "index_put", "index_put_"):
+    if name in _INDEXING:
         return any(x is not None and (x.dtype == torch.bool or not x.is_cuda) for x in args[1])
-    reads = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}.intersection(op.tags)
-    return True in places and (bool(reads) or name in ("lift_fresh", "is_nonzero", "_grouped_mm"))
+    return True in places and (reads_values(op, args) or name in ("lift_fresh", "_grouped_mm"))
+
+
+def reads_values(op: Any, args: Any) -> bool:
+    """Whether it hands Python a value, or makes a tensor whose shape depends on values."""
+    if (name := op.overloadpacket.__name__) in _INDEXING:
+        return name == "index" and any(x is not None and x.dtype in (torch.bool, torch.uint8) for x in args[1])
+    return name == "is_nonzero" or torch.Tag.data_dependent_output in op.tags or torch.Tag.dynamic_output_shape in op.tags

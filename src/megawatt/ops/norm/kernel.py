@@ -28,10 +28,18 @@ from megawatt.tiles.rows import (
 
 
 @triton.jit
+def _load_by_sample(vectors, rows, cols, mask):
+    """`vectors` is (pointer, stride, the rows of a sample)."""
+    return load_tile(vectors[0], vectors[1], rows // vectors[2], cols, mask)
+
+
+@triton.jit
 def _load_input(source, rows, cols, mask, SUM_DTYPE: tl.constexpr):
-    """x, or dropout(x) + residual rounded as it is stored."""
-    x_ptr, stride_x, residual_ptr, stride_residual, seed_ptr, dropout = source
+    """x, or gate * dropout(x) + residual rounded as it is stored."""
+    x_ptr, stride_x, residual_ptr, stride_residual, seed_ptr, dropout, gate = source
     x = load_tile(x_ptr, stride_x, rows, cols, mask)
+    if len(gate) > 0:
+        x *= _load_by_sample(gate, rows, cols, mask)
     if seed_ptr is not None:
         x *= dropout_factor(tl.load(seed_ptr), 0, rows, cols, dropout)
     if residual_ptr is not None:
@@ -54,7 +62,7 @@ def _load_affine(weight_ptr, bias_ptr, offset, cols, width):
 @triton.jit(do_not_specialize=["count"])
 def _forward(
     y_ptr, sum_ptr, statistics_ptr, x_ptr, stride_x, residual_ptr, stride_residual, weight_ptr, bias_ptr, seed_ptr,
-    fp8, count: tl.int64, width, eps, offset, dropout,
+    fp8, modulation, count: tl.int64, width, eps, offset, dropout,
     CENTER: tl.constexpr, WIDE: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
 ):  # fmt: skip
     """A program owns ROWS rows and holds them in registers. WIDE rows do not fit, and are read once per pass.
@@ -62,7 +70,7 @@ def _forward(
     The variance is taken around the mean, never as a difference of squares.
     """
     SUM_DTYPE: tl.constexpr = x_ptr.dtype.element_ty if sum_ptr is None else sum_ptr.dtype.element_ty
-    source = (x_ptr, stride_x, residual_ptr, stride_residual, seed_ptr, dropout)
+    source = (x_ptr, stride_x, residual_ptr, stride_residual, seed_ptr, dropout, modulation[0])
     rows = tile_rows(tl.program_id(0), ROWS)
     row_mask = rows < count
     lanes = tl.arange(0, COLS)[None, :]
@@ -98,7 +106,10 @@ def _forward(
             store_tile(sum_ptr, width, rows, cols, live, total)
         scale, shift = _load_affine(weight_ptr, bias_ptr, offset, cols, width)
         y = (total - mean if WIDE else centered) * rstd * scale
-        y = (y if bias_ptr is None else y + shift).to(y_ptr.dtype.element_ty)
+        y = y if bias_ptr is None else y + shift
+        if len(modulation[1]) > 0:
+            y = y * _load_by_sample(modulation[1], rows, cols, live) + _load_by_sample(modulation[2], rows, cols, live)
+        y = y.to(y_ptr.dtype.element_ty)
         store_tile(y_ptr, width, rows, cols, live, y)
         if len(fp8) > 0:
             store_fp8_rows(fp8, tl.where(live, y.to(tl.float32), 0.0), rows, start, count, width)
@@ -111,8 +122,11 @@ def norm_forward(
     bias: Tensor | None,
     seed: Tensor | None,
     options: NormOptions,
+    *modulation: Tensor | None,
 ) -> Tensors:
+    """`modulation`, for x [B, T, N], is a gate on x, and a scale and a shift on the result. Each is [B, N]."""
     count, width = x.shape[:-1].numel(), x.shape[-1]
+    vectors = tuple(() if each is None else (*rows_and_stride(each), x.shape[1]) for each in modulation or [None] * 3)
     y = x.new_empty(x.shape, dtype=options.dtype)
     total = None if residual is None else x.new_empty(x.shape, dtype=options.sum_dtype)
     statistics = x.new_empty((count, 2), dtype=torch.float32)  # 1 / deviation, mean
@@ -121,7 +135,8 @@ def norm_forward(
     launch(
         _forward, (ceil_div(count, tile.rows) if width else 0,),
         y, total, statistics, *rows_and_stride(x), *rows_and_stride(residual), _dense(weight), _dense(bias), seed,
-        () if fp8 is None else fp8.as_arguments(), count, width, options.eps, options.offset or None, options.dropout,
+        () if fp8 is None else fp8.as_arguments(), vectors,
+        count, width, options.eps, options.offset or None, options.dropout,
         CENTER=options.center, WIDE=width > tile.cols, **tile.constants(),
     )  # fmt: skip
     return y, x if total is None and options.fork else total, *(fp8 or (None, None)), statistics

@@ -17,7 +17,7 @@ from megawatt.ops.seed import draw_seed
 from megawatt.ops.validate import check_number, check_tensor
 from megawatt.runtime import remake
 from megawatt.runtime.autograd import KernelOp, Tensors, needs_gradient
-from megawatt.runtime.backends import Backend, Dispatcher, why_no_kernel
+from megawatt.runtime.backends import Backend, Dispatcher, Ledger, why_no_kernel
 
 
 class NormOptions(NamedTuple):
@@ -122,6 +122,16 @@ def norm(
     )
     normed, total = _DISPATCHERS[name if residual is None else f"add_{name}"](x, residual, weight, bias, options)
     return normed, x if total is None else total
+
+
+def modulated_norm(x: Tensor, residual: Any, weight: Any, bias: Any, options: NormOptions, *vectors: Any) -> Tensors:
+    """(LayerNorm(total) * scale + shift, total), where total is gate * x + residual, in one kernel without a backward.
+
+    x is [B, T, N]. `vectors` are the gate, the scale and the shift, each [B, N]; the first or the others may be None.
+    """
+    name = "layer_norm" if residual is None else "add_layer_norm"
+    Ledger.note({(name, "triton")})
+    return _kernel.forward(x, residual, weight, bias, None, options, *vectors)[:2]
 
 
 def _keep(inputs: Tensors, results: Tensors, options: NormOptions) -> Tensors:

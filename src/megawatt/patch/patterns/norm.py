@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from megawatt.ops.group_norm.op import group_norm
 from megawatt.ops.norm.invertible import vetted
 from megawatt.ops.norm.op import norm
 from megawatt.ops.norm.reference import normalize
@@ -93,8 +94,38 @@ class NormPatch(ForwardPatch):
     compiled = forward
 
 
+class GroupNormPatch(ForwardPatch):
+    pattern = "norm"
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        module: Any = self.module
+        x: Any = args[0] if len(args) == 1 and not kwargs else None
+        parameters = module.weight, module.bias
+        takes = is_plain(x) and x.ndim > 2 and x.shape[1] == module.num_channels and x.shape[2:].numel() > 1
+        if not takes or not all(p is None or (is_plain(p) and p.device == x.device) for p in parameters):
+            return self.stock(*args, **kwargs)
+        if why_no_triton(x) is not None and forced_backend("group_norm") is None:
+            return self.stock(x)
+        y = group_norm(x, module.num_groups, *parameters, eps=module.eps)
+        # The caller may take a view that needs PyTorch's layout, so ask it for that.
+        stays_last = not y.is_contiguous() and not _stock_group_norm(x).is_contiguous()
+        return y if stays_last else y.contiguous()
+
+
+def _stock_group_norm(x: Tensor) -> Tensor:
+    """Of a corner of x, in its layout."""
+    return torch.group_norm(x.detach()[(slice(1), *(slice(2),) * (x.ndim - 1))].clone(), 1)
+
+
 def find(root: nn.Module) -> Findings:
-    return each_module(root, "norm", lambda module: NormPatch(module) if looks_like_norm(module) else None)
+    return each_module(root, "norm", _match)
+
+
+def _match(module: nn.Module) -> ForwardPatch | None:
+    if type(module).forward is nn.GroupNorm.forward:
+        require_class_forward(module)
+        return GroupNormPatch(module)
+    return NormPatch(module) if looks_like_norm(module) else None
 
 
 def looks_like_norm(module: nn.Module) -> bool:

@@ -1,0 +1,1 @@
+"""The denoising loop, with no wait for the card in it."""
