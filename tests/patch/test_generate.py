@@ -1,7 +1,9 @@
 """generate and Decoder against the stock loop. In fp32, and so on the portable engine."""
 
 import copy
+import functools
 import pickle
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import peft
@@ -83,6 +85,15 @@ def test_ends_streamers_and_returned_caches_are_stock_s():
     assert_ours_generated(ours)
 
 
+@pytest.mark.smoke
+def test_padding_counts_as_a_repetition_only_if_it_does_in_stock():
+    (stock, ours), inputs = twins(num_hidden_layers=1), padded()
+    best = stock.generate(**inputs, max_new_tokens=1, repetition_penalty=100.0)[1, -1]
+    inputs["input_ids"][1, :3] = best
+    assert torch.equal(*(each.generate(**inputs, max_new_tokens=1, repetition_penalty=100.0) for each in (ours, stock)))
+    assert_ours_generated(ours)
+
+
 def test_seeds_repeat_and_a_stream_is_the_same_text(monkeypatch):
     decoder, options = (
         megawatt.Decoder(build(num_hidden_layers=1)),
@@ -115,12 +126,36 @@ def test_what_we_cannot_honour_goes_to_the_stock_loop(options, reason):
         megawatt.Decoder(ours).generate(tokens(1, 3), max_new_tokens=2, **options)
 
 
-@pytest.mark.parametrize(("family", "reason"), [("bert", "not causal"), ("moshi", "window"), ("bloom", "of its own")])
+@pytest.mark.parametrize(
+    ("family", "reason"), [("bert", "not causal"), ("moshi", "window"), ("bloom", "of its own|no positions")]
+)
 def test_so_does_a_model_that_needs_more_of_its_loop(family, reason):
     window = {"sliding_window": 2} if family == "moshi" else {}
     stock, ours = (model.eval() for model in twins(family, num_hidden_layers=1, **window))
     assert torch.equal(*(model.generate(tokens(1, 3), max_new_tokens=2) for model in (ours, stock)))
-    assert reason in megawatt.explain(ours).fallbacks[""]
+    assert re.search(reason, megawatt.explain(ours).fallbacks[""])
+
+
+def test_so_does_one_that_prepares_its_own_inputs():
+    model = megawatt.optimize(build(num_hidden_layers=1))
+    model.prepare_inputs_for_generation = functools.partial(model.prepare_inputs_for_generation)
+    model.generate(tokens(1, 3), max_new_tokens=1)
+    assert "prepare_inputs_for_generation of its own" in megawatt.explain(model).fallbacks[""]
+
+
+@pytest.mark.smoke
+def test_so_does_a_cache_of_the_caller_s():
+    ours, given = twins(num_hidden_layers=1)[1], transformers.DynamicCache()
+    ours.generate(tokens(1, 3), max_new_tokens=1, **{reading._cache_name(ours): given})
+    assert given.get_seq_length() == 3
+
+
+@pytest.mark.parametrize("family", ["mamba", "rwkv", "jamba", "falcon_h1", "recurrent_gemma"])
+def test_a_decoder_refuses_a_recurrent_state(family):
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family))
+    with pytest.raises(ValueError, match="another state"):
+        megawatt.Decoder(model)
 
 
 def test_a_hook_that_comes_later_still_sees_every_step():
@@ -162,6 +197,14 @@ def test_int8_steps_follow_the_live_weights(family):
         assert_near(found, rounded(ids[:, :1], past_key_values=copy.deepcopy(cached)).logits[:, 0])
         assert (found - model(ids[:, :1], past_key_values=cached).logits[:, 0]).norm() > 1e-3 * found.norm()
         model.lm_head.weight.data.neg_()  # which leaves no trace, as a merge does
+
+
+def test_without_triton_a_decoder_runs_and_refuses_int8(monkeypatch):
+    monkeypatch.setenv("TRITON_INTERPRET", "0")
+    model, ids = build(num_hidden_layers=1).cpu(), tokens(1, 3).cpu()
+    assert torch.equal(*(each.generate(ids, max_new_tokens=2) for each in (megawatt.Decoder(model), model)))
+    with pytest.raises(ValueError, match="int8 runs only on our kernels"):
+        megawatt.Decoder(model, precision="int8").generate(ids, max_new_tokens=2)
 
 
 def test_two_threads_each_get_their_own_text():

@@ -75,6 +75,9 @@ def new_tokens(
     engine: Engine, prompt: Tensor, logits: Tensor, rules: Rules, watched: bool
 ) -> Generator[tuple[Tensor, list[int]], None, bool]:
     """Each step's tokens, on the device and on the host, from a prefill's logits on. Returns whether all rows ended."""
+    if not rules.penalises_padding:
+        is_padding = torch.arange(prompt.shape[1], device=prompt.device) < engine.cache.starts[:, None]
+        prompt = torch.where(is_padding, prompt[:, -1:], prompt)
     sampler = engine.sampler(rules, prompt, logits.shape[1])
     size = 1 if watched or not prompt.is_cuda else _PARCEL
     parcels, drawn, unfinished = deque[_Parcel](), [], set(range(len(prompt)))

@@ -19,6 +19,7 @@ class Rules(NamedTuple):
     top_k: int = 0
     top_p: float = 1.0
     min_p: float = 0.0
+    penalises_padding: bool = True  # as a repetition
 
 
 class Sampler:

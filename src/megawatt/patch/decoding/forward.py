@@ -44,8 +44,9 @@ class _Layer(cache_utils.CacheLayerMixin):  # type: ignore[misc]
 
 
 class Forward:
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, cache_name: str) -> None:
         self.model, self.options = model, {"logits_to_keep": 1} if model._supports_logits_to_keep() else {}
+        self.cache_name = cache_name
         self.lock = threading.Lock()  # patches keep a call's state on their modules
 
     def __call__(self, cache: Cache, tokens: Tensor, slot: Tensor | None) -> Tensor:
@@ -57,10 +58,9 @@ class Forward:
                 input_ids=tokens,
                 attention_mask=left_padding(cache.starts, keys) if cache.is_padded else None,
                 position_ids=(places - cache.starts[:, None]).clamp(min=0),
-                past_key_values=cache_utils.Cache(layers),
                 use_cache=True,
                 return_dict=True,
-                **self.options,
+                **self.options | {self.cache_name: cache_utils.Cache(layers)},
             ).logits
         if any(layer.updates != 1 for layer in layers):
             raise Mismatch("its layers do not each use the cache once, as under gradient checkpointing in training")

@@ -17,6 +17,7 @@ from megawatt.engines.decode.megakernel import engine as megakernel
 from megawatt.engines.decode.network import Network
 from megawatt.engines.decode.portable import Forward, Portable
 from megawatt.patch.base import Mismatch, has_own_forward, is_plain
+from megawatt.patch.decoding.request import CACHE_NAMES
 from megawatt.patch.decoding.structure import network_of
 from megawatt.patch.patterns.attention import IMPLEMENTATION
 from megawatt.patch.patterns.projections import is_adapted
@@ -61,6 +62,8 @@ class Reading:
     def __init__(self, model: Any, int8: bool) -> None:
         check_kind(model)
         self.model, self.weight = model, model.get_input_embeddings().weight
+        if int8 and (reason := why_no_triton(self.weight)) is not None:
+            raise Mismatch(f"int8 runs only on our kernels, and {reason}")
         self.copies = Copies() if int8 else None
         self.is_hooked = torch_module._has_any_global_hook() or any(map(_is_hooked, model.modules()))
         self.limit = getattr(model.config, "max_position_embeddings", None) or sys.maxsize
@@ -88,7 +91,7 @@ class Reading:
         runner = self.model if is_ready else twin.twin_of(self.model, self.copies)
         if runner.config._attn_implementation != IMPLEMENTATION:
             raise Mismatch("its attention cannot be ours")
-        return forward.Forward(runner)
+        return forward.Forward(runner, _cache_name(runner))
 
     def prefilled(self, prompt: Tensor, starts: list[int], expected: int) -> tuple[Engine, Tensor]:
         """An engine that is the caller's alone, and the first logits."""
@@ -132,7 +135,8 @@ def check_kind(model: Any) -> None:
     config = model.config
     if config.is_encoder_decoder or config.get_text_config() is not config or getattr(config, "add_cross_attention", 0):
         raise Mismatch("it is not a decoder of text alone")
-    if model._is_stateful or not _LAYER_TYPES.issuperset(getattr(config, "layer_types", None) or ()):
+    is_stateful = getattr(model, "_is_stateful", False) or not model._supports_default_dynamic_cache()
+    if is_stateful or not _LAYER_TYPES.issuperset(getattr(config, "layer_types", None) or ()):
         raise Mismatch("it has layers with another state than keys and values")
     if any(vars(module).get("is_causal") is False for module in model.modules()):
         raise Mismatch("its attention is not causal")
@@ -143,13 +147,20 @@ def check_kind(model: Any) -> None:
         and type(model).__module__.startswith("transformers")
     ):
         raise Mismatch("its window is kept by the stock cache alone")
-    if not {"position_ids", "past_key_values"} <= inspect.signature(type(model).forward).parameters.keys():
-        raise Mismatch("its forward takes no positions, or no cache")
+    _cache_name(model)
     devices = {weight.device for weight in model.parameters()}
     if len(devices) > 1 or torch.device("meta") in devices:
         raise Mismatch("its weights are not all on one device")
     if any(type(weight) is not nn.Parameter for weight in model.parameters()):
         raise Mismatch("its weights are sharded or quantised")
+
+
+def _cache_name(model: Any) -> str:
+    arguments = inspect.signature(type(model).forward).parameters
+    name = next((name for name in CACHE_NAMES if name in arguments), None)
+    if name is None or "position_ids" not in arguments:
+        raise Mismatch("its forward takes no positions, or no cache")
+    return name
 
 
 def _is_hooked(module: nn.Module) -> bool:

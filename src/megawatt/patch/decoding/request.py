@@ -8,6 +8,7 @@ from torch import Tensor
 from megawatt.engines.decode.sampling import Rules
 from megawatt.patch.base import Mismatch
 
+CACHE_NAMES = ("cache", "past_key_values")  # the second is that of older releases of transformers
 # In the order in which transformers applies them, each with its rule and the attribute that holds that.
 _PROCESSORS = {
     "RepetitionPenaltyLogitsProcessor": ("repetition_penalty", "penalty"),
@@ -21,14 +22,14 @@ _PROCESSORS = {
 # Arguments that we cannot honour, if they are given at all.
 _BEYOND_US = (
     "logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn", "synced_gpus", "assistant_model",
-    "negative_prompt_ids", "custom_generate", "past_key_values", "inputs_embeds", "position_ids",
+    "negative_prompt_ids", "custom_generate", *CACHE_NAMES, "inputs_embeds", "position_ids",
 )  # fmt: skip
 # The same, of the generation config.
 _SETTINGS_BEYOND_US = (
     "stop_strings", "token_healing", "cache_implementation", "prefill_chunk_size",
     "output_scores", "output_logits", "output_attentions", "output_hidden_states",
 )  # fmt: skip
-_PREPARED = {"attention_mask", "position_ids", "past_key_values", "use_cache", "logits_to_keep"}
+_PREPARED = {"attention_mask", "position_ids", *CACHE_NAMES, "use_cache", "logits_to_keep"}
 
 
 class Request(NamedTuple):
@@ -86,7 +87,12 @@ def _read(
 def _with_processor(rules: Rules, processor: Any, length: int) -> Rules:
     name = type(processor).__name__
     usual = getattr(processor, "min_tokens_to_keep", 1) == 1 and getattr(processor, "filter_value", -math.inf) < -1e38
-    if name not in _PROCESSORS or not usual or getattr(processor, "prompt_ignore_length", None):
+    if name not in _PROCESSORS or not usual:
+        raise Mismatch(f"it was asked for {name}")
+    ignored = getattr(processor, "prompt_ignore_length", None)
+    if isinstance(ignored, Tensor):  # each row's padding, in later releases of transformers
+        rules = rules._replace(penalises_padding=False)
+    elif ignored:
         raise Mismatch(f"it was asked for {name}")
     rule, attribute = _PROCESSORS[name]
     value = getattr(processor, attribute)

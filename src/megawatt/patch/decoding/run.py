@@ -43,7 +43,8 @@ class Run:
             from megawatt.patch.decoding.forward import stock_cache
 
             cache = stock_cache(self.reading.model.config, self.engine.cache, result.shape[1] - 1)
-            result = GenerateDecoderOnlyOutput(result, past_key_values=cache if self.request.uses_cache else None)
+            # By position, since releases of transformers differ in their name for the cache.
+            result = GenerateDecoderOnlyOutput(result, *[None] * 4, cache if self.request.uses_cache else None)
         self.reading.take_back(self.engine)
         return result
 
