@@ -25,7 +25,7 @@ class Tiles(NamedTuple):
         return sizes | {"num_warps": self.warps, "num_stages": self.stages}
 
 
-# For few rows, which only stream the weights: narrow tiles fill the card without a split. Measured on an H200.
+# For few rows, which only stream the weights: narrow tiles fill the card without a split.
 _STREAMING = Tiles(16, 16, 256, 2, 5), Tiles(16, 32, 256, 4, 4)
 
 

@@ -126,7 +126,8 @@ DEVICE void attend_to_cache(Worker& worker, const Share& share) {
   desk.tops[own_warp()][head] = softmax.top, desk.totals[own_warp()][head] = total;
 #pragma unroll
   for (int i = 0; i < HEAD / 8; i++)
-    reinterpret_cast<float2*>(desk.sums[own_warp()][head])[4 * i + lane() % 4] = {softmax.sums[i][0], softmax.sums[i][1]};
+    reinterpret_cast<float2*>(desk.sums[own_warp()][head])[4 * i + lane() % 4] =
+        {softmax.sums[i][0], softmax.sums[i][1]};
 }
 
 // Four values of a head, as their weighted mean over some keys.

@@ -1,0 +1,120 @@
+"""The kernels of generation and Hopper's quantiser build without a card, fit, and have the intended instructions."""
+
+import re
+
+import pytest
+import torch
+
+from megawatt.engines.decode.int8_kernel import fill_copies, int8_linear
+from megawatt.engines.decode.megakernel import build, sampler
+from megawatt.ops.matmul.configs import _STREAMING, FEW_ROWS, portable_tiles
+from megawatt.ops.matmul.operands import Want
+from megawatt.ops.matmul.product import FP8_BLOCK, Epilogue, Term, empty_matrix, multiply
+from megawatt.ops.matmul.sm90.quantize import quantize
+from megawatt.runtime.offline import TARGETS, Build, compiling_for
+
+pytestmark = pytest.mark.compile
+BF16, FP16 = torch.bfloat16, torch.float16
+HOPPER = TARGETS["sm_90"]
+LLAMA_1B = build.Sizes(
+    batch=1, blocks=HOPPER.processors, layers=16, hidden=2048, inner=8192, heads=32, kv_heads=8, head=64,
+    vocabulary=128_256, embeddings=128_256, head_norms=False, biased=False, int8=False,
+)  # fmt: skip
+LLAMA_8B = LLAMA_1B._replace(layers=32, hidden=4096, inner=14336, head=128)
+RAGGED = LLAMA_1B._replace(hidden=896, inner=4864, heads=14, kv_heads=2, vocabulary=1001, head_norms=True, biased=True)
+
+
+def empty(*shape, dtype=BF16):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def built(kernel):
+    return Build(kernel, kernel.shared_bytes, kernel.cubin)
+
+
+def missing(b, *instructions):
+    return [instruction for instruction in instructions if instruction not in b.assembly]
+
+
+def assert_fits_hopper(b, blocks=1):
+    """On one multiprocessor, with the shared memory that it declares for itself."""
+    assert blocks * (b.shared_bytes + b._resource("SHARED", "")) <= HOPPER.shared_bytes + 1024  # the driver's own
+    assert blocks * b.kernel.threads * b.registers <= 65_536
+
+
+@pytest.mark.parametrize(
+    ("sizes", "dtype", "most_spilled"),
+    [
+        pytest.param(LLAMA_1B, BF16, 0, id="1B"),
+        pytest.param(LLAMA_1B._replace(batch=8), FP16, 0, id="1B, fp16, batch 8"),
+        pytest.param(LLAMA_1B._replace(int8=True), FP16, 0, id="1B, fp16, int8"),
+        pytest.param(LLAMA_8B._replace(batch=8), BF16, 64, id="8B, batch 8"),
+        pytest.param(RAGGED._replace(batch=8, int8=True), BF16, 0, id="ragged, int8, batch 8"),
+    ],
+)
+def test_a_step_streams_pages_into_tensor_cores_and_has_no_fence(sizes, dtype, most_spilled):
+    assert sizes.why_not() is None
+    b = built(build.kernel_for(sizes, "silu", dtype, build.TUNING))  # which asserts that the ring and the desk fit
+    assert_fits_hopper(b)
+    assert b.spilled_bytes <= most_spilled
+    assert missing(b, "UBLKCP", "LDSM", "LDG.E.128.STRONG.GPU", "STG.E.STRONG.GPU") == []
+    assert set(re.findall(r"HMMA\S*", b.assembly)) == {"HMMA.16816.F32" + ".BF16" * (dtype == BF16)}
+    # Nor an atomic, and int8 is widened by its bits.
+    assert re.findall(r"\s(?:MEMBAR|ATOMG?|REDG?|I2F\S*\.S(?:8|16))\b", b.assembly) == []
+
+
+@pytest.mark.parametrize("vocabulary", [1001, sampler.LARGEST_VOCABULARY])
+def test_the_sampler_keeps_its_histograms_within_a_cluster(vocabulary):
+    b = built(sampler.kernel_for(vocabulary))
+    assert_fits_hopper(b)
+    assert missing(b, "UCGABAR_WAIT", "ATOMS.ADD") == []
+    # Atomics on floats would be loops of compare-and-swap, and would not repeat.
+    assert re.findall(r"\s(?:ATOMG?|REDG?|ATOMS\.CAS\w*)\b", b.assembly) == []
+
+
+@pytest.mark.parametrize(
+    ("dtype", "kind", "inputs", "dropout", "wants"),
+    [
+        (BF16, "plain", 0, 0.0, [Want(1, 1, sums=True)]),
+        (FP16, "activate", 0, 0.1, [Want(straight=1)]),
+        (BF16, "gate_slope", 2, 0.0, [Want(1, 1), Want(1, 1), Want(turned=FP8_BLOCK)]),
+    ],
+    ids=["plain", "dropout", "gate_slope"],
+)
+def test_the_quantiser_moves_whole_lines_with_two_blocks_to_a_multiprocessor(dtype, kind, inputs, dropout, wants):
+    x = empty(4096, 1024, dtype=dtype)
+    with compiling_for(HOPPER) as builds:
+        quantize([x], Epilogue(kind, (), [x] * inputs, "silu", dropout), wants)
+    (b,) = builds
+    assert_fits_hopper(b, blocks=2)
+    assert b.spilled_bytes == 0
+    assert missing(b, "LDGSTS.E.BYPASS.128", "F2FP.SATFINITE.E4M3", "STG.E.128") == []
+
+
+@pytest.mark.parametrize(
+    ("arch", "dtype"), [*((arch, BF16) for arch in TARGETS), ("sm_89", FP16), ("sm_89", torch.float32)], ids=str
+)
+def test_the_int8_kernels_build_for_each_card(arch, dtype):
+    weight, values = (empty(8192, 2048, dtype=each) for each in (dtype, torch.int8))
+    scales = empty(8192, dtype=torch.float32)
+    with compiling_for(arch) as builds:
+        fill_copies(weight, values, scales)
+        int8_linear(weight[:8], values, scales, empty(8192, dtype=dtype))
+    rounding, product = builds
+    assert max(b.shared_bytes for b in builds) <= TARGETS[arch].shared_bytes
+    if arch == "gfx942":
+        assert missing(product, "v_mfma") == []
+    else:
+        assert missing(rounding, "LDG.E.128") + missing(product, "LDGSTS.E.BYPASS.128", "HMMA") == []
+
+
+@pytest.mark.parametrize("cols", [2048, 8192])
+@pytest.mark.parametrize(("kind", "terms"), [("plain", 1), ("plain", 2), ("gate", 2)])
+def test_the_tiles_for_few_rows_fit_the_smallest_shared_memory(kind, terms, cols):
+    term = Term(empty(FEW_ROWS, 2048), empty(cols, 2048).t())
+    with compiling_for("sm_89") as builds:
+        assert portable_tiles(term, kind) in _STREAMING
+        multiply("triton", [term] * terms, Epilogue(kind, [empty_matrix(term.a, FEW_ROWS, cols)]))
+    (b,) = builds
+    assert b.shared_bytes <= TARGETS["sm_89"].shared_bytes
+    assert missing(b, "LDGSTS.E.BYPASS.128", "HMMA") == []
