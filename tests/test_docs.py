@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 import megawatt
+from megawatt.harness.results import Row, Table
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -15,6 +16,22 @@ def test_generated_parts_are_current_and_links_lead_somewhere(page):
     text = page.read_text(encoding="utf-8")
     assert runpy.run_path(ROOT / "tools" / "write_docs.py")["regenerated"](text) == text, "run `make docs`"
     assert all((page.parent / link).exists() for link in re.findall(r"\]\(([\w./-]+)(?:#[\w-]+)?\)", text))
+
+
+def test_tables_need_no_stock_row_no_peer_and_no_time():
+    writer = runpy.run_path(ROOT / "tools" / "write_docs.py")
+    writer["RESULTS"].tables[:] = [
+        Table(
+            "checkpointed", "8B", "", [Row("Liger", "peer", note="out of memory"), Row("megawatt", "ours", 9, gib=2)]
+        ),
+        Table("decode", "1B", "", [Row("megawatt", "ours", 1, note="1,000 tokens a second")]),
+        Table("decode-8b", "8B", "", [Row("stock", "peer", 50, note="20 tokens a second")]),
+        Table("first-call", "1B", "", [Row("megawatt", "ours", 7000)]),
+    ]
+    assert writer["training_headlines"]().endswith("| `checkpointed`: 8B | 9 ms, 2.0 GiB | out of memory |")
+    assert writer["decoding_headlines"]().endswith("| `decode`: 1B |  | 1,000 |\n| `decode-8b`: 8B | 20 |  |")
+    assert writer["decoding_tables"]().endswith("|  | ms |\n| --- | --- |\n| megawatt | 7000 |")
+    assert "out of memory" in writer["workloads"]()
 
 
 def test_every_public_name_is_documented():

@@ -4,9 +4,10 @@ import inspect
 import itertools
 import re
 import statistics
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
+from megawatt.harness import decoding, jobs
 from megawatt.harness.check import backends_of
 from megawatt.harness.results import COLUMNS, Results, Row, Table
 from megawatt.harness.workloads import WORKLOADS
@@ -15,6 +16,7 @@ from megawatt.ops.spec import all_specs
 ROOT = Path(__file__).resolve().parent.parent
 RESULTS = Results.load(ROOT / "benchmarks" / "h200.json")
 DENSE_SHAPES = 6  # the first of attention's benchmarks
+DECODING = (*decoding.JOBS, "first-call")
 
 
 def grid(columns: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
@@ -35,23 +37,44 @@ def machine() -> str:
     return f"One {RESULTS.card}, which copies {limits} in bf16.\n{versions}."
 
 
-def headlines() -> str:
-    def cost(row: Row | None) -> str:
-        return "" if row is None else f"{row.ms:.0f} ms, {row.gib:.1f} GiB, {row.joules:.0f} J"
+def tables_of(names: Iterable[str]) -> list[Table]:
+    """Those that were measured, in the order of the names."""
+    return [table for name in names for table in RESULTS.tables if table.name == name]
 
-    tables = [table for table in RESULTS.tables if table.mode == "training step"]
-    contenders = [row.contender for row in tables[0].rows]
-    return grid(
-        ["", *(table.name for table in tables)], ([c, *(cost(named(t, c)) for t in tables)] for c in contenders)
-    )
+
+def summary(tables: Sequence[Table], figure: Callable[[Row], str]) -> str:
+    """A line for each table, and a column for each contender that any has."""
+
+    def cell(row: Row | None) -> str:
+        return "" if row is None else figure(row) if row.ms else row.note
+
+    found = dict.fromkeys(row.contender for table in tables for row in table.rows if row.role != "yardstick")
+    contenders = sorted(found, key=lambda name: (name != "stock", not name.startswith("megawatt")))
+    lines = ([f"`{t.name}`: {t.shape.replace(', bf16', '')}", *(cell(named(t, c)) for c in contenders)] for t in tables)
+    return grid(["", *contenders], lines)
+
+
+def training_headlines() -> str:
+    return summary(tables_of(jobs.JOBS), lambda row: f"{row.ms:.0f} ms, {row.gib:.1f} GiB")
+
+
+def decoding_headlines() -> str:
+    return summary(tables_of(decoding.JOBS), lambda row: row.note.partition(" tokens a second")[0])
+
+
+def in_full(table: Table) -> str:
+    """Without the columns that are empty, as the ratio is where there is no peer."""
+    columns = [column for column in zip(COLUMNS, *map(table.cells, table.rows), strict=True) if any(column[1:])]
+    titles, *rows = zip(*columns, strict=True)
+    return f"**{table.name}**: {table.shape}; {table.mode}.\n\n{grid(titles, rows)}"
 
 
 def workloads() -> str:
-    return "\n\n".join(
-        f"**{table.name}**: {table.shape}; {table.mode}.\n\n{grid(COLUMNS, map(table.cells, table.rows))}"
-        for table in RESULTS.tables
-        if table.name in WORKLOADS
-    )
+    return "\n\n".join(map(in_full, tables_of(name for name in WORKLOADS if name not in DECODING)))
+
+
+def decoding_tables() -> str:
+    return "\n\n".join(map(in_full, tables_of(DECODING)))
 
 
 def op_tables() -> str:
@@ -110,7 +133,13 @@ def op_reference() -> str:
     return "\n\n".join(sections)
 
 
-PARTS = {part.__name__: part for part in (machine, headlines, workloads, op_tables, attention_means, op_reference)}
+PARTS = {
+    part.__name__: part
+    for part in (
+        machine, training_headlines, decoding_headlines, workloads, decoding_tables, op_tables, attention_means,
+        op_reference,
+    )
+}  # fmt: skip
 
 
 def regenerated(text: str) -> str:
