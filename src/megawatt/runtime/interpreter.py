@@ -126,6 +126,17 @@ def _repair_loop_bounds() -> None:
     stock._patch_lang_tensor = patch
 
 
+def _repair_comparisons() -> None:
+    """One keeps the type of its operands, so that a scalar's is broadcast as integers, which is no mask."""
+    stock_op = Builder.binary_op
+
+    def binary_op(builder: Any, *args: Any) -> Any:
+        result = stock_op(builder, *args)
+        return Handle(result.data, tl.int1) if result.data.dtype == bool else result
+
+    Builder.binary_op = binary_op
+
+
 def _supply_libdevice() -> None:
     libdevice.tanh = lambda x: tl.tensor(Handle(np.tanh(x.handle.data), x.dtype), x.type)
 
@@ -133,4 +144,5 @@ def _supply_libdevice() -> None:
 _repair_bfloat16()
 _repair_fp8()
 _repair_loop_bounds()
+_repair_comparisons()
 _supply_libdevice()

@@ -131,7 +131,8 @@ DEVICE void fill(const Job& job, int top, int left, Square* squares, float (*pea
       peaks[i][threadIdx.x / 32] = __uint_as_float(__reduce_max_sync(~0u, __float_as_uint(size_of(largest[i]))));
 }
 
-DEVICE void store_straight(const Job& job, const Operand& to, int sharing, Square& from, float peak, int top, int left) {
+DEVICE void store_straight(
+    const Job& job, const Operand& to, int sharing, Square& from, float peak, int top, int left) {
 #pragma unroll 2
   for (int row = threadIdx.x / 8; row < SIDE; row += THREADS / 8) {
     const Chunk chunks[] = {from.at(row, lane() % 8 * 2), from.at(row, lane() % 8 * 2 + 1)};
@@ -160,10 +161,12 @@ DEVICE void store_turned(const Job& job, int result, Want want, Square& from, fl
 #pragma unroll
       for (int i = 0; i < 16; i++) sum += values[i] = Half::unpack(pairs[i], half);
       const float size = want.turned > 1 ? peak : size_of(largest, half);
-      if (want.turned) store_line(job.targets[result].turned, want.turned, values, size, col, top, job.width, job.height);
+      if (want.turned)
+        store_line(job.targets[result].turned, want.turned, values, size, col, top, job.width, job.height);
       if (want.sums) {
         for (int apart = 1; apart < 8; apart *= 2) sum += __shfl_xor_sync(~0u, sum, apart);
-        if (lane() % 8 == 0 && col < job.width) job.targets[result].sums[(long long)(top / SIDE) * job.width + col] = sum;
+        if (lane() % 8 == 0 && col < job.width)
+          job.targets[result].sums[(long long)(top / SIDE) * job.width + col] = sum;
       }
     }
   }
