@@ -9,4 +9,16 @@ from megawatt.patch.verify import verify
 from megawatt.runtime.backends import Unsupported, use_backend
 
 __version__ = "0.1.0"
-__all__ = ["Decoder", "Sampler", "Unsupported", "compat", "explain", "nn", "ops", "optimize", "restore", "use_backend", "verify"]
+__all__ = [
+    "Decoder",
+    "Sampler",
+    "Unsupported",
+    "compat",
+    "explain",
+    "nn",
+    "ops",
+    "optimize",
+    "restore",
+    "use_backend",
+    "verify",
+]

@@ -1,6 +1,7 @@
 """The `megawatt` command."""
 
 import argparse
+import itertools
 import os
 import sys
 from collections import defaultdict
@@ -18,6 +19,8 @@ from rich.table import Table as Grid
 from megawatt import __version__
 from megawatt.runtime.device import HAS_TRITON, interpreting
 
+_NO_GPU = "No GPU: PyTorch's own ops ran on the CPU, so this says nothing of megawatt's speed."
+
 
 class UsageError(Exception):
     pass
@@ -25,7 +28,7 @@ class UsageError(Exception):
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
-    if not torch.cuda.is_available() and arguments.run is not _generate:  # real weights would take minutes a token
+    if not torch.cuda.is_available() and arguments.run not in (_generate, _sample):  # real weights would take hours
         os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported, which is why commands import late
     try:
         if not HAS_TRITON:
@@ -63,7 +66,36 @@ def _parser() -> argparse.ArgumentParser:
     generate.add_argument("--top-p", type=float, metavar="P")
     generate.add_argument("--seed", type=int)
     generate.add_argument("--precision", choices=["int8"])
+    sample = command(_sample)
+    sample.add_argument("model", metavar="MODEL", help="the name or path of a pipeline of diffusers")
+    sample.add_argument("prompt", metavar="PROMPT", nargs="?", help="text or a class, if the pipeline takes one")
+    sample.add_argument("--output", type=Path, metavar="FILE", help="default: a new sample-N.png in this folder")
+    sample.add_argument("--steps", type=int, metavar="N", help="default: as the pipeline says")
+    sample.add_argument("--guidance-scale", type=float, metavar="G")
+    sample.add_argument("--seed", type=int)
     return parser
+
+
+def _sample(arguments: argparse.Namespace) -> int:
+    """Write one picture from a diffusion pipeline, as a PNG."""
+    from megawatt.harness.painting import paint
+
+    unused = (path for count in itertools.count(1) if not os.path.lexists(path := Path(f"sample-{count}.png")))
+    output = arguments.output or next(unused)
+    if not _can_write(output):
+        raise UsageError(f"--output needs a file that can be written, and got {str(output)!r}")
+    if arguments.steps is not None and arguments.steps < 1:
+        raise UsageError(f"--steps must be at least 1, and got {arguments.steps}")
+    options = {"num_inference_steps": arguments.steps, "guidance_scale": arguments.guidance_scale}
+    try:
+        picture = paint(arguments.model, arguments.prompt, arguments.seed, **options)
+    except ValueError as error:
+        raise UsageError(f"cannot sample from {arguments.model}: {error}") from error
+    picture.save(output, format="PNG")
+    print(f"Wrote {output}, {picture.width} x {picture.height}")
+    if not torch.cuda.is_available():
+        print(_NO_GPU)
+    return 0
 
 
 def _generate(arguments: argparse.Namespace) -> int:
@@ -82,7 +114,7 @@ def _generate(arguments: argparse.Namespace) -> int:
     energy = "not measured" if cost.joules is None else f"{cost.joules / cost.tokens:.3g}"
     print(f"\n{cost.tokens} tokens; tokens a second: {cost.tokens / cost.seconds:.1f}; joules a token: {energy}")
     if not writer.on_gpu:
-        print("No GPU: PyTorch's own ops ran on the CPU, so this says nothing of megawatt's speed.")
+        print(_NO_GPU)
     return 0
 
 
@@ -170,9 +202,7 @@ def _bench(arguments: argparse.Namespace) -> int:
     specs = all_specs()
     names = _chosen(arguments.names, [*specs, *WORKLOADS])
     path = None if arguments.json in (None, "-") else Path(arguments.json)
-    if path is not None and (
-        path.is_dir() or not os.access(path.parent, os.W_OK) or arguments.json in (*specs, *WORKLOADS)
-    ):
+    if path is not None and (not _can_write(path) or arguments.json in (*specs, *WORKLOADS)):
         raise UsageError(f"--json needs a file that can be written, after any names, and got {arguments.json!r}")
     if not torch.cuda.is_available():
         raise UsageError(
@@ -244,6 +274,10 @@ def _tune(arguments: argparse.Namespace) -> int:
     console.print(_grid(("choice", "candidates timed", "over the default", ""), rows))
     console.print(f"Stored for the {card.name} in {path}", soft_wrap=True)
     return 0
+
+
+def _can_write(path: Path) -> bool:
+    return not path.is_dir() and path.parent.is_dir() and os.access(path if path.exists() else path.parent, os.W_OK)
 
 
 def _chosen(names: Sequence[str], known: Collection[str]) -> list[str]:

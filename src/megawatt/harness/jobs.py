@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from megawatt.harness import models
+from megawatt.harness.denoisers import NETWORKS, sd15_inputs
 from megawatt.harness.training import Trainer
 from megawatt.ops.attention.spec import document_lengths
 
@@ -22,6 +23,7 @@ class Job(NamedTuple):
     is_llama: bool = True
     has_dropout: bool = False
     in_fp8_too: bool = False
+    package: str = "torch"
 
 
 class _EncoderPass(Trainer):
@@ -32,6 +34,11 @@ class _EncoderPass(Trainer):
 
     def update(self) -> None:
         self.optimizer.zero_grad()
+
+
+class _Denoising(Trainer):
+    def loss(self, batch: dict[str, Any]) -> Tensor:
+        return F.mse_loss(self.model(**batch).sample.float(), batch["sample"].float())
 
 
 def _tokens(rows: int, length: int, vocabulary: int, packed: bool = False) -> dict[str, Any]:
@@ -75,12 +82,18 @@ def _encoder_batch() -> dict[str, Any]:
     return {"src": src, "target": src.float()}
 
 
+_UNET = NETWORKS["unet"]._replace(dtype=torch.bfloat16, inputs=lambda draw: sd15_inputs(draw, 8))
 _VOCABULARY = models.LLAMA_1B["vocab_size"]
 _1B = "Llama-3.2-1B shape, 4 x 4096 tokens, bf16"
 JOBS = {
     "train": Job(_1B, _llama_1b, lambda: _tokens(4, 4096, _VOCABULARY), in_fp8_too=True),
     "packed": Job(f"{_1B}, documents of 64 to 1,151", _llama_1b, lambda: _tokens(4, 4096, _VOCABULARY, packed=True)),
-    "lora": Job(f"{_1B}, fp32 adapters of rank 16 on every layer", _with_lora, lambda: _tokens(4, 4096, _VOCABULARY)),
+    "lora": Job(
+        f"{_1B}, fp32 adapters of rank 16 on every layer",
+        _with_lora,
+        lambda: _tokens(4, 4096, _VOCABULARY),
+        package="peft",
+    ),
     "checkpointed": Job("Llama-3-8B shape, 2 x 4096 tokens, bf16", _llama_8b, lambda: _tokens(2, 4096, _VOCABULARY)),
     "gpt2": Job(
         "GPT-2 small, dropout 0.1, 32 x 1024 tokens, bf16",
@@ -97,5 +110,13 @@ JOBS = {
         "forward + backward",
         is_llama=False,
         has_dropout=True,
+    ),
+    "unet-train": Job(
+        "Stable Diffusion 1.5 U-Net shape, 8 x 64 x 64 latents, bf16",
+        lambda: _UNET.model().train(),
+        _UNET.arguments,
+        _Denoising,
+        is_llama=False,
+        package="diffusers",
     ),
 }

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 FORMAT_VERSION = 1
-_PACKAGES = ("torch", "triton", "transformers", "liger-kernel", "cut-cross-entropy")
+_PACKAGES = ("torch", "triton", "transformers", "diffusers", "liger-kernel", "cut-cross-entropy")
 
 
 @dataclass

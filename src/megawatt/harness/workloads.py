@@ -13,8 +13,9 @@ from unittest import mock
 
 import torch
 
-from megawatt.harness import decoding, models
+from megawatt.harness import decoding, denoising, models
 from megawatt.harness.bench import first_line, why_missing
+from megawatt.harness.denoisers import NETWORKS
 from megawatt.harness.jobs import JOBS, Job
 from megawatt.harness.results import Row, Table
 from megawatt.harness.training import Trainer, release_memory, step_cost
@@ -52,12 +53,16 @@ def contenders_for(job: Job) -> list[Contender]:
         Contender("megawatt", lambda model: contextlib.nullcontext(optimize(model))),
         *[fp8] * job.in_fp8_too,
         *[Contender("Liger", _with_liger, "liger_kernel")] * job.is_llama,
-        Contender("torch.compile", lambda model: contextlib.nullcontext(torch.compile(model))),
+        Contender("torch.compile", _compiled),
     ]
 
 
+def _compiled(model: Any) -> contextlib.AbstractContextManager[Any]:
+    return contextlib.nullcontext(torch.compile(model.to(memory_format=torch.channels_last)))
+
+
 def _train(name: str, limits: Limits) -> Table:
-    job, missing = JOBS[name], why_missing("peft") if name == "lora" else None
+    job, missing = JOBS[name], why_missing(JOBS[name].package)
     table, batch = Table(name, job.shape, job.mode), job.batch()
     stock_signs: list[torch.Tensor] = []
     for contender in contenders_for(job):
@@ -105,7 +110,8 @@ def _measure(
                 patch.ledger.entries.clear()
             trainer.step(batch)
         row.ms, row.gib, row.joules = step_cost(trainer, batch)
-    row.share = 1e3 * _step_flops(model, batch) / limits.flops_per_second / row.ms
+    if "sample" not in batch:
+        row.share = 1e3 * _step_flops(model, batch) / limits.flops_per_second / row.ms
     row.note += ", ".join(f"{op} by a vendor" for op, names in explain(model).backends.items() if "vendor" in names)
 
 
@@ -165,4 +171,7 @@ WORKLOADS: dict[str, Callable[[str, Limits], Table]] = {
     "first-step": partial(_in_a_new_process, first_step_ms, JOBS["train"].shape, "one step"),
     **dict.fromkeys(decoding.JOBS, decoding.bench_decode),
     "first-call": partial(_in_a_new_process, decoding.first_call_ms, decoding.JOBS["decode"].label, "one generate"),
+    **dict.fromkeys(NETWORKS, denoising.bench_network),
+    "policy": denoising.bench_policy,
+    "first-denoise": partial(_in_a_new_process, denoising.first_call_ms, NETWORKS["unet"].label, "one call"),
 }

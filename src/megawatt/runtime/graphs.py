@@ -114,4 +114,6 @@ def reads_values(op: Any, args: Any) -> bool:
     """Whether it hands Python a value, or makes a tensor whose shape depends on values."""
     if (name := op.overloadpacket.__name__) in _INDEXING:
         return name == "index" and any(x is not None and x.dtype in (torch.bool, torch.uint8) for x in args[1])
-    return name == "is_nonzero" or torch.Tag.data_dependent_output in op.tags or torch.Tag.dynamic_output_shape in op.tags
+    return (
+        name == "is_nonzero" or torch.Tag.data_dependent_output in op.tags or torch.Tag.dynamic_output_shape in op.tags
+    )

@@ -51,7 +51,13 @@ class CapturedDenoiser(Denoiser):
     """A step is one replay of a graph, after a copy of its row."""
 
     def __init__(
-        self, program: Program, like: Tensor, timesteps: Tensor, solves: bool, patterns: Container[str], precision: str | None
+        self,
+        program: Program,
+        like: Tensor,
+        timesteps: Tensor,
+        solves: bool,
+        patterns: Container[str],
+        precision: str | None,
     ) -> None:
         super().__init__(tuple, like, timesteps)
         self.hoisted, self.dtype = Hoisted(program, len(timesteps)), program.outputs[0].dtype
@@ -94,7 +100,12 @@ class CapturedDenoiser(Denoiser):
 
 
 def denoise(
-    denoiser: Denoiser, schedule: Schedule, noise: Tensor, conditioning: Sequence[Tensor], guidance: float, generator: Generators
+    denoiser: Denoiser,
+    schedule: Schedule,
+    noise: Tensor,
+    conditioning: Sequence[Tensor],
+    guidance: float,
+    generator: Generators,
 ) -> Tensor:
     state, rows = denoiser.state, schedule.rows.to(denoiser.state, copy=True)
     rows[:, 0].fill_(guidance)

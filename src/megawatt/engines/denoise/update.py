@@ -1,9 +1,9 @@
 """One step of any solver that is linear but for its clipping, from a row of a table:
 
-    prediction = unconditional + guidance (conditional - unconditional)
-    estimate   = clamp(x_to_estimate x + to_estimate prediction, ±limit)
-    x          = the sum of x, prediction, estimate, the last two estimates and noise, each with its weight
-    input      = input_scale x
+prediction = unconditional + guidance (conditional - unconditional)
+estimate   = clamp(x_to_estimate x + to_estimate prediction, ±limit)
+x          = the sum of x, prediction, estimate, the last two estimates and noise, each with its weight
+input      = input_scale x
 """
 
 from typing import NamedTuple
@@ -30,7 +30,9 @@ class Row(NamedTuple):
 
 def update(state: Tensor, given: Tensor, row: Tensor, conditional: Tensor, unconditional: Tensor | None = None) -> None:
     """`state` is x, the last two estimates and the noise, [4, ...] in fp32 or wider. `given` gets the next input."""
-    _dispatch(state, given, row, conditional.contiguous(), None if unconditional is None else unconditional.contiguous())
+    _dispatch(
+        state, given, row, conditional.contiguous(), None if unconditional is None else unconditional.contiguous()
+    )
 
 
 def reference(state: Tensor, given: Tensor, row: Tensor, conditional: Tensor, unconditional: Tensor | None) -> None:

@@ -91,7 +91,9 @@ class Program(NamedTuple):
         """The steps that lead from some values to others, each after all that it reads, and else in their order."""
         given = set(inputs)
         # A draw that nobody reads still moves the generator.
-        needed = upstream(outputs, given) | ({s for s in self.steps if s.is_random} if outputs is self.outputs else set())
+        needed = upstream(outputs, given) | (
+            {s for s in self.steps if s.is_random} if outputs is self.outputs else set()
+        )
         needed |= upstream((value for step in needed if step.is_random for value in step.reads), given)
         ordered: dict[Step, None] = {}
 

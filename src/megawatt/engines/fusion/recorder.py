@@ -191,7 +191,8 @@ class _Ops(TorchDispatchMode):
         kwargs, composite = kwargs or {}, torch._C.DispatchKey.CompositeImplicitAutograd
         if self._written is None:
             self.refuse("it runs code of its own outside PyTorch's functions")
-        if op.has_kernel_for_dispatch_key(composite):  # in inference mode they arrive whole
+        # In inference mode, ops that are made of others arrive whole.
+        if torch.is_inference_mode_enabled() and torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), composite):
             with self:
                 return op._op_dk(composite, *args, **kwargs)
         if reads_values(op, args):

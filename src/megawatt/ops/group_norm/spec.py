@@ -44,7 +44,11 @@ _SAMPLES = [
     _case("one wide group", 1, 1, 300, 7, last=True),
 ]
 _LARGE = [
-    *(_sized(*shape, last=last) for shape in ((2, 320, 64, 64), (2, 1920, 16, 16), (1, 128, 257, 511)) for last in _BOTH),
+    *(
+        _sized(*shape, last=last)
+        for shape in ((2, 320, 64, 64), (2, 1920, 16, 16), (1, 128, 257, 511))
+        for last in _BOTH
+    ),
     _sized(16, 320, 64, 64, last=False),
     _sized(70_001, 8, 3, last=False, groups=2),
 ]

@@ -52,7 +52,11 @@ class GraphPatch(RecordedPatch):
         if not isinstance(found, Fused) or found.station is None or found.is_random or found.station.why_no_graph:
             return None
         assert self.recordings is not None
-        return (found.station, self._replay(found.station, call)) if found.addresses == self.recordings.watch.addresses() else None
+        return (
+            (found.station, self._replay(found.station, call))
+            if found.addresses == self.recordings.watch.addresses()
+            else None
+        )
 
     def _add_station(self, found: Fused, call: Call) -> None:
         assert self.recordings is not None
@@ -84,6 +88,12 @@ def _timestep_place(kind: Any) -> int:
 def _beside(timestep: Any, sample: Tensor) -> Any:
     if isinstance(timestep, numbers.Integral):
         return torch.full((), int(timestep), device=sample.device)
-    if type(timestep) is Tensor and timestep.ndim == 0 and timestep.is_cpu and sample.is_cuda and not timestep.requires_grad:
+    if (
+        type(timestep) is Tensor
+        and timestep.ndim == 0
+        and timestep.is_cpu
+        and sample.is_cuda
+        and not timestep.requires_grad
+    ):
         return torch.full((), timestep.item(), dtype=timestep.dtype, device=sample.device)  # a copy would wait
     return timestep

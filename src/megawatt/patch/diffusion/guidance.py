@@ -27,18 +27,28 @@ class Predicting(NamedTuple):
 
     def _predict(self, x: Tensor, t: Tensor, conditioning: Any, named: Any) -> Tensor:
         # The Transformers of diffusers want a timestep for each sample, and its U-Nets take that too.
-        output = self.model(x, t.expand(len(x)) if is_diffusers(self.model, "ModelMixin") else t, *conditioning, **named)
+        output = self.model(
+            x, t.expand(len(x)) if is_diffusers(self.model, "ModelMixin") else t, *conditioning, **named
+        )
         prediction = next(iter(tree_leaves(output)), None)
         if not isinstance(prediction, Tensor):
-            raise TypeError(f"the model must return a tensor, or have one first in its output, got {type(output).__name__}")
+            raise TypeError(
+                f"the model must return a tensor, or have one first in its output, got {type(output).__name__}"
+            )
         if x.ndim > 1 and prediction.shape == (len(x), 2 * x.shape[1], *x.shape[2:]):
             return prediction if self.keeps_variance else prediction[:, : x.shape[1]]
         if prediction.shape != x.shape:
-            raise ValueError(f"the model must predict the shape of the sample, {list(x.shape)}, got {list(prediction.shape)}")
+            raise ValueError(
+                f"the model must predict the shape of the sample, {list(x.shape)}, got {list(prediction.shape)}"
+            )
         return prediction
 
 
 def _can_join(first: Any, second: Any, batch: int) -> bool:
     if not (isinstance(first, Tensor) and isinstance(second, Tensor)):
         return first is second
-    return first.shape[:1] == (batch,) and (first.shape, first.dtype, first.device) == (second.shape, second.dtype, second.device)
+    return first.shape[:1] == (batch,) and (first.shape, first.dtype, first.device) == (
+        second.shape,
+        second.dtype,
+        second.device,
+    )

@@ -99,7 +99,9 @@ class Recordings:
         # An argument may also be a part of the module, this time only.
         aliases = [x.view_as(x) for x in call.tensors]
         with self.watch.unchanging():
-            program = record(lambda *given: function(*call.with_tensors(given)), aliases, self.watch.tensors, keeps_layout)
+            program = record(
+                lambda *given: function(*call.with_tensors(given)), aliases, self.watch.tensors, keeps_layout
+            )
         return tidied(program)
 
 

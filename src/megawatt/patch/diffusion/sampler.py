@@ -119,7 +119,10 @@ class Sampler:
         first = next(iter(_patches_of(self.model)), None)
         patterns = () if not call.wants_kernels else PATTERNS if first is None else first.patterns
         program, solves = recordings.record(call, predict, keeps_layout=False), self._schedule is not None
-        return [CapturedDenoiser(program, call.tensors[0], timesteps, solves, patterns, first and first.precision), None]
+        return [
+            CapturedDenoiser(program, call.tensors[0], timesteps, solves, patterns, first and first.precision),
+            None,
+        ]
 
     def _by_the_scheduler(
         self, denoiser: Denoiser, noise: Tensor, tensors: Sequence[Tensor], guidance: float, generator: Generators

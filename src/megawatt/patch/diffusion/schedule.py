@@ -40,7 +40,9 @@ class Stepper:
         return x if scale is None else scale(x, self.timesteps[step])
 
     def advance(self, prediction: Tensor, step: int, x: Tensor, generator: Any = None) -> Any:
-        return self.scheduler.step(prediction, self.timesteps[step], x, **{"generator": generator} if self._takes_generator else {})
+        return self.scheduler.step(
+            prediction, self.timesteps[step], x, **{"generator": generator} if self._takes_generator else {}
+        )
 
 
 class _Probe(NamedTuple):
@@ -89,7 +91,10 @@ def _read(scheduler: Any, steps: int) -> Schedule:
     for at, (whole, rest) in enumerate(zip(probes, direct, strict=True)):
         estimate = [each if math.isfinite(each) else 0.0 for each in whole.estimate[:2]]
         through = sum((a - b) * e for a, b, e in zip(whole.weights, rest.weights, estimate, strict=False))
-        of_estimate, scale = through / (sum(e * e for e in estimate) or 1), probes[min(at + 1, len(probes) - 1)].input_scale
+        of_estimate, scale = (
+            through / (sum(e * e for e in estimate) or 1),
+            probes[min(at + 1, len(probes) - 1)].input_scale,
+        )
         rows.append(Row(1.0, *estimate, limit, *rest.weights[:2], of_estimate, *rest.weights[2:], scale))  # type: ignore[call-arg]
     dtype = next((probe.drawn for probe in probes if probe.drawn is not None), torch.float64)
     draws = [probe.drawn is not None for probe in probes]

@@ -1,7 +1,7 @@
 """The modules of diffusion models that are worth recording. What is fused in one follows from what it then does."""
 
 import inspect
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Iterator
 
 from torch import nn
 
@@ -20,7 +20,9 @@ _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTra
 
 def find(root: nn.Module, chosen: Container[str], others: Iterable[Patch | Refusal]) -> Findings:
     """Also passes on the `others` that are not about the same thing."""
-    kinds = {module: found for module in root.modules() if (found := _kinds_of(module))}
+    kinds = {module: [kind] for module in root.modules() if (kind := _block_kind(module))}
+    for module in _denoisers(root):
+        kinds.setdefault(module, []).append(GraphPatch)
     ours = {part for module in kinds if is_diffusers(module) for part in module.modules()}
     # Their callers take any layout.
     inner = {part for module in root.modules() if is_diffusers(module) for part in module.children()}
@@ -38,17 +40,22 @@ def find(root: nn.Module, chosen: Container[str], others: Iterable[Patch | Refus
 
 
 def is_diffusers(module: nn.Module, name: str | None = None) -> bool:
-    return any(kind.__module__.startswith("diffusers.") and name in (None, kind.__name__) for kind in type(module).__mro__)
+    return any(
+        kind.__module__.startswith("diffusers.") and name in (None, kind.__name__) for kind in type(module).__mro__
+    )
 
 
-def _kinds_of(module: nn.Module) -> list[type[RecordedPatch]]:
-    if type(module).forward is nn.Module.forward:
-        return []
-    denoises = is_diffusers(module, "ModelMixin") and "timestep" in inspect.signature(type(module).forward).parameters
-    return [*filter(None, [_block_kind(module)]), *[GraphPatch] * denoises]
+def _denoisers(module: nn.Module) -> Iterator[nn.Module]:
+    """The outermost ones."""
+    if is_diffusers(module, "ModelMixin") and "timestep" in inspect.signature(type(module).forward).parameters:
+        yield module
+    else:
+        yield from dict.fromkeys(found for child in module.children() for found in _denoisers(child))
 
 
 def _block_kind(module: nn.Module) -> type[RecordedPatch] | None:
+    if type(module).forward is nn.Module.forward:
+        return None
     children = list(module.children())
     has_groups = any(isinstance(child, nn.GroupNorm) for child in children)
     if is_diffusers(module):
@@ -61,7 +68,9 @@ def _block_kind(module: nn.Module) -> type[RecordedPatch] | None:
     if not has_groups or not any(isinstance(part, _CONVOLUTIONS) for part in module.modules()):
         return None
     # Other patterns do more for these than a recording would.
-    rivals = (type(part).__module__.startswith(("megawatt.", "torch.nn.modules.transformer")) for part in module.modules())
+    rivals = (
+        type(part).__module__.startswith(("megawatt.", "torch.nn.modules.transformer")) for part in module.modules()
+    )
     attends = any(isinstance(part, nn.MultiheadAttention) or "config" in vars(part) for part in module.modules())
     return None if any(rivals) or attends else ResnetPatch
 
@@ -73,5 +82,3 @@ def _has_processor(module: nn.Module) -> bool:
 def _is_whole(module: nn.Module) -> bool:
     """A network or a half of an autoencoder, whose results reach the user."""
     return hasattr(module, "conv_out")
-
-

@@ -41,7 +41,11 @@ def rotation(sheet: Sheet, step: Step) -> None:
     if negation is None or split is None or (len(pair), axis, split.args[1:]) != (2, -1, (-1,)):
         return
     paired = sheet.maker(split.args[0], "reshape")
-    if paired is None or list(split.outputs) != [pair[1], negation.args[0]] or not sheet.maker(negation.args[0], "unbind"):
+    if (
+        paired is None
+        or list(split.outputs) != [pair[1], negation.args[0]]
+        or not sheet.maker(negation.args[0], "unbind")
+    ):
         return
     x, chain = paired.args[0], Chain(sheet, step)
     if x.ndim != 4 or paired.out.shape[:-2] != x.shape[:-1] or (flat := sheet.user(step.out, "flatten")) is None:

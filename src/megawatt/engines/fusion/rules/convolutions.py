@@ -41,7 +41,11 @@ def group_norm(sheet: Sheet, step: Step) -> None:
         return
     if conv is not None and conv.out.ndim == conv.reads[1].ndim:  # it has a batch axis
         arguments = _arguments(conv)
-        conv.args, conv.kwargs, terms = (*arguments[:2], None, *arguments[3:]), {}, terms._replace(conv_bias=arguments[2])
+        conv.args, conv.kwargs, terms = (
+            (*arguments[:2], None, *arguments[3:]),
+            {},
+            terms._replace(conv_bias=arguments[2]),
+        )
     sheet.fuse(chain.steps, _run_norm, x, terms, options, chain.end.shape, outputs=[chain.end])
 
 
@@ -120,7 +124,9 @@ def _dtype_for_users(sheet: Sheet, value: Value) -> torch.dtype:
 def _gains_from_channels_last(x: Value) -> bool:
     """Tensor cores want it. It also takes a kernel of ours, which a forced reference rules out."""
     tf32 = torch._C._get_fp32_precision_getter("cuda", "conv") == "tf32"
-    return (x.dtype.itemsize == 2 or tf32 or x.device.type == "cpu") and forced_backend("conv_group_norm") != "reference"
+    return (x.dtype.itemsize == 2 or tf32 or x.device.type == "cpu") and forced_backend(
+        "conv_group_norm"
+    ) != "reference"
 
 
 def _as_rows(terms: Terms, shape: Sequence[int]) -> Terms:

@@ -39,7 +39,9 @@ def gate(sheet: Sheet, step: Step) -> None:
     """GEGLU alone, as between layers with adapters."""
     chain = Chain(sheet, step)
     if (up := chain.operand("mul", chain.is_twin)) is not None:
-        sheet.fuse(chain.steps, _run_gate, step.args[0], up, step.kwargs.get("approximate", "none"), outputs=[chain.end])
+        sheet.fuse(
+            chain.steps, _run_gate, step.args[0], up, step.kwargs.get("approximate", "none"), outputs=[chain.end]
+        )
 
 
 def activated(sheet: Sheet, step: Step) -> None:
@@ -54,7 +56,10 @@ def _gate_of_halves(chain: Chain) -> str | None:
     """first half * activation(second half)"""
     sheet, whole = chain.sheet, chain.end
     split = sheet.user(whole, "chunk")
-    if split is None or [half and half.shape for half in split.outputs] != [(*whole.shape[:-1], whole.shape[-1] / 2)] * 2:
+    if (
+        split is None
+        or [half and half.shape for half in split.outputs] != [(*whole.shape[:-1], whole.shape[-1] / 2)] * 2
+    ):
         return None
     up, second = filter(None, split.outputs)
     if len(sheet.users[up]) != 1 or (activation := sheet.user(second, "gelu", "silu")) is None:
@@ -64,7 +69,9 @@ def _gate_of_halves(chain: Chain) -> str | None:
     return activation_of(activation) if chain.operand("mul", lambda other: other is up) else None
 
 
-def _run_mlp(x: Tensor, weight: Tensor, bias: Any, gated: bool, last: Any, kind: str, added: Any, precision: Any) -> Any:
+def _run_mlp(
+    x: Tensor, weight: Tensor, bias: Any, gated: bool, last: Any, kind: str, added: Any, precision: Any
+) -> Any:
     up, first = None, (weight, bias)
     if gated:
         up, first = zip(weight.chunk(2), (None, None) if bias is None else bias.chunk(2), strict=True)

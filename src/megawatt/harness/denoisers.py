@@ -1,0 +1,91 @@
+"""Diffusion models with published shapes and random weights, and one call of each."""
+
+import importlib
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+
+def diffusers() -> Any:
+    try:
+        return importlib.import_module("diffusers")
+    except ImportError as error:
+        raise ModuleNotFoundError("this needs diffusers: pip install 'diffusers>=0.43'") from error
+
+
+class Network(NamedTuple):
+    label: str
+    dtype: torch.dtype
+    make: Callable[[], Any]
+    inputs: Callable[[Callable[..., Tensor]], dict[str, Any]]  # from a function that draws a tensor of some shape
+
+    def model(self) -> Any:
+        torch.manual_seed(0)
+        with torch.device("cuda"):
+            return torch.nn.Module.to(self.make(), self.dtype).eval()
+
+    def arguments(self, dtype: torch.dtype | None = None) -> dict[str, Any]:
+        generator = torch.Generator().manual_seed(0)
+        return self.inputs(lambda *shape: torch.randn(shape, generator=generator).to(self.dtype).to("cuda", dtype))
+
+
+def sd15_inputs(draw: Callable[..., Tensor], batch: int = 2) -> dict[str, Any]:
+    return {"sample": draw(batch, 4, 64, 64), "timestep": _whole(batch), "encoder_hidden_states": draw(batch, 77, 768)}
+
+
+def _whole(count: int) -> Tensor:
+    return torch.full((count,), 500, device="cuda")
+
+
+def _sdxl() -> Any:
+    return diffusers().UNet2DConditionModel(
+        down_block_types=("DownBlock2D", "CrossAttnDownBlock2D", "CrossAttnDownBlock2D"),
+        up_block_types=("CrossAttnUpBlock2D", "CrossAttnUpBlock2D", "UpBlock2D"),
+        block_out_channels=(320, 640, 1280),
+        transformer_layers_per_block=(1, 2, 10),
+        attention_head_dim=(5, 10, 20),
+        cross_attention_dim=2048,
+        use_linear_projection=True,
+        addition_embed_type="text_time",
+        addition_time_embed_dim=256,
+        projection_class_embeddings_input_dim=2816,
+    )
+
+
+def _sdxl_inputs(draw: Callable[..., Tensor]) -> dict[str, Any]:
+    return {
+        "sample": draw(2, 4, 128, 128),
+        "timestep": _whole(2),
+        "encoder_hidden_states": draw(2, 77, 2048),
+        "added_cond_kwargs": {"text_embeds": draw(2, 1280), "time_ids": draw(2, 6)},
+    }
+
+
+def _decoder() -> Any:
+    blocks = {"down_block_types": ("DownEncoderBlock2D",) * 4, "up_block_types": ("UpDecoderBlock2D",) * 4}
+    return diffusers().AutoencoderKL(block_out_channels=(128, 256, 512, 512), layers_per_block=2, **blocks).decoder
+
+
+NETWORKS = {
+    "unet": Network(
+        "Stable Diffusion 1.5 U-Net shape, 2 x 64 x 64 latents, fp16",
+        torch.float16,
+        lambda: diffusers().UNet2DConditionModel(cross_attention_dim=768),
+        sd15_inputs,
+    ),
+    "sdxl": Network("SDXL U-Net shape, 2 x 128 x 128 latents, fp16", torch.float16, _sdxl, _sdxl_inputs),
+    "vae": Network(
+        "Stable Diffusion VAE decoder shape, one 1024 px image, bf16",
+        torch.bfloat16,
+        _decoder,
+        lambda draw: {"sample": draw(1, 4, 128, 128)},
+    ),
+    "dit": Network(
+        "DiT-XL/2 shape, 2 x 512 px, bf16",
+        torch.bfloat16,
+        lambda: diffusers().DiTTransformer2DModel(out_channels=8, sample_size=64),
+        lambda draw: {"hidden_states": draw(2, 4, 64, 64), "timestep": _whole(2), "class_labels": _whole(2)},
+    ),
+}

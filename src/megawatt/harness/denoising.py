@@ -1,0 +1,127 @@
+"""Benchmarks of diffusion: one call of a network, and a policy's whole loop."""
+
+import copy
+import statistics
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+from megawatt.harness.bench import first_line, why_missing
+from megawatt.harness.denoisers import NETWORKS, diffusers
+from megawatt.harness.policy import Policy
+from megawatt.harness.results import Row, Table
+from megawatt.harness.training import release_memory
+from megawatt.measure.accuracy import OUTPUT_FACTOR, judge
+from megawatt.measure.limits import Limits
+from megawatt.measure.resources import GIB, joules_per_call
+from megawatt.measure.timing import wall_ms
+from megawatt.patch.diffusion.sampler import Sampler
+from megawatt.patch.optimize import optimize
+
+Run = Callable[[], Any]
+POLICY_STEPS = 100
+_POLICY_ERROR = 0.02  # against the stock loop, whose convolutions are TF32
+
+
+def compiled(model: Any) -> Any:
+    torch.compiler.reset()
+    return torch.compile(model.to(memory_format=torch.channels_last), mode="reduce-overhead")
+
+
+@torch.no_grad()
+def bench_network(name: str, _: Limits) -> Table:
+    network = NETWORKS[name]
+    table = Table(name, network.label, "one call")
+    if (missing := why_missing("diffusers")) is not None:
+        table.rows.append(Row("megawatt", "ours", note=missing))
+        return table
+    arguments = network.arguments()
+    plain = tree_leaves(network.model()(**arguments))[0]
+    exact = tree_leaves(network.model().float()(**network.arguments(torch.float32)))[0]
+
+    def contender(prepare: Callable[[Any], Any]) -> Callable[[], Run]:
+        def make() -> Run:
+            model = prepare(network.model())
+            return lambda: tree_leaves(model(**arguments))[0]
+
+        return make
+
+    makers = {
+        "stock": contender(lambda model: model),
+        "megawatt": contender(optimize),
+        "torch.compile": contender(compiled),
+    }
+    table.rows = _rows(makers, lambda found: judge("output", found, plain, exact, OUTPUT_FACTOR).ok)
+    return table
+
+
+@torch.no_grad()
+def bench_policy(name: str, _: Limits) -> Table:
+    table = Table(name, "Diffusion Policy's U-Net shape, horizon 16, batch 1, fp32", f"{POLICY_STEPS} steps of DDPM")
+    if (missing := why_missing("diffusers")) is not None:
+        table.rows.append(Row("megawatt", "ours", note=missing))
+        return table
+    torch.manual_seed(0)
+    model, noise, observations = Policy().eval(), torch.randn(1, 16, 2).cuda(), torch.randn(1, 10).cuda()
+    scheduler = diffusers().DDPMScheduler(POLICY_STEPS, beta_schedule="squaredcos_cap_v2")
+    scheduler.set_timesteps(POLICY_STEPS)
+    timesteps = list(scheduler.timesteps.cuda())
+
+    def stock() -> Run:
+        own = copy.deepcopy(model).cuda()
+
+        def run() -> Tensor:
+            x, generator = noise, torch.Generator("cuda").manual_seed(0)
+            for t, on_card in zip(scheduler.timesteps, timesteps, strict=True):
+                x = scheduler.step(own(x, on_card, observations), t, x, generator).prev_sample
+            return x
+
+        return run
+
+    def ours() -> Run:
+        sampler = Sampler(copy.deepcopy(model).cuda(), scheduler, steps=POLICY_STEPS)
+        return lambda: sampler(noise, observations, generator=torch.Generator("cuda").manual_seed(0))
+
+    def calls_alone() -> Run:
+        own = compiled(copy.deepcopy(model).cuda())
+        return lambda: [own(noise, t, observations).shape for t in timesteps]
+
+    expected = stock()()
+    makers = {"stock": stock, "megawatt": ours, "torch.compile": calls_alone}
+    table.rows = _rows(makers, lambda found: bool((found - expected).norm() <= _POLICY_ERROR * expected.norm()))
+    table.rows[-1].note = table.rows[-1].note or "the U-Net's calls alone, without the scheduler"
+    return table
+
+
+def _rows(makers: Mapping[str, Callable[[], Run]], is_right: Callable[[Tensor], bool]) -> list[Row]:
+    rows = [Row(name, "ours" if name == "megawatt" else "peer") for name in makers]
+    for row in rows:
+        release_memory()
+        try:
+            _measure(makers[row.contender](), row, is_right)
+        except Exception as error:
+            if row.role == "ours":
+                raise
+            row.note = first_line(error)
+    return rows
+
+
+def _measure(run: Run, row: Row, is_right: Callable[[Tensor], bool]) -> None:
+    for _ in range(3):  # torch.compile captures its graph in the second call
+        if not (is_right(run()) if row.role == "ours" else run() is not None):
+            row.wrong, row.note = True, "WRONG, so not timed: its result misses the accuracy rule"
+            return
+    # What is reserved, since a graph's buffers do not count as allocated.
+    release_memory()
+    torch.cuda.reset_peak_memory_stats()
+    row.ms = statistics.median(wall_ms(run) for _ in range(5))
+    row.gib, row.joules = torch.cuda.max_memory_reserved() / GIB, joules_per_call(run)
+
+
+@torch.no_grad()
+def first_call_ms() -> float:
+    model, arguments = NETWORKS["unet"].model(), NETWORKS["unet"].arguments()
+    return wall_ms(lambda: optimize(model)(**arguments))
