@@ -5,6 +5,8 @@ import copy
 import diffusers
 import torch
 from support import DEVICE, randn
+from tiny import assert_near
+from torch.utils._pytree import tree_leaves
 
 import megawatt
 
@@ -47,8 +49,8 @@ def _sdxl():
 def _ddpm():
     blocks = {"down_block_types": ("AttnDownBlock2D", "DownBlock2D"), "up_block_types": ("UpBlock2D",) * 2}
     return diffusers.UNet2DModel(
-        4, block_out_channels=(8, 8), layers_per_block=1, norm_num_groups=2, add_attention=False, downsample_type="resnet",
-        mid_block_scale_factor=1.5, **blocks,
+        4, block_out_channels=(8, 8), layers_per_block=1, norm_num_groups=2, add_attention=False,
+        downsample_type="resnet", mid_block_scale_factor=1.5, **blocks,
     )  # fmt: skip
 
 
@@ -104,3 +106,24 @@ def twins(make, **options):
     """(stock, optimized)"""
     stock = ready(make)
     return stock, megawatt.optimize(copy.deepcopy(stock), **options)
+
+
+def assert_agree(ours, stock, slack=1):
+    """cuDNN multiplies in TF32."""
+    pairs = list(zip(tree_leaves(ours), tree_leaves(stock), strict=True))
+    assert pairs
+    for pair in pairs:
+        assert_near(*pair, slack * (2e-5 if DEVICE == "cpu" else 4e-3))
+
+
+def reasons(model):
+    """Why some call was not fused as a whole."""
+    return " ".join(text for text in megawatt.explain(model).fallbacks.values() if "as a whole" in text)
+
+
+def pipeline(scheduler=None, kind=diffusers.StableDiffusionPipeline, **parts):
+    scheduler = scheduler or diffusers.PNDMScheduler(steps_offset=1, skip_prk_steps=True)
+    absent = dict.fromkeys(("text_encoder", "tokenizer", "safety_checker", "feature_extractor"))
+    pipe = kind(ready(vae), unet=ready(unet), scheduler=scheduler, requires_safety_checker=False, **absent, **parts)
+    pipe.set_progress_bar_config(disable=True)
+    return pipe

@@ -25,10 +25,10 @@ _BASE = ("torch", "triton", "numpy", "rich", "transformers")
 _OLDEST = (f"torch=={OLDEST_TORCH}.*", "transformers==5.17.*")
 JOBS = {
     "demo": Job(".venv", ("hf",), _BASE, _OLDEST),
-    "test": Job(".venv", ("hf", "dev"), (*_BASE, "pytest"), _OLDEST),
-    "newest": Job(".venv-newest", ("hf", "dev"), (*_BASE, "pytest")),
+    "test": Job(".venv", ("hf", "diffusion", "dev"), (*_BASE, "pytest"), _OLDEST),
+    "newest": Job(".venv-newest", ("hf", "diffusion", "dev"), (*_BASE, "pytest")),
 }
-_FULL_TEST_KIT = ("ruff", "mypy", "xdist", "pytest_timeout", "peft", "accelerate")
+_FULL_TEST_KIT = ("ruff", "mypy", "xdist", "pytest_timeout", "peft", "accelerate", "diffusers")
 
 
 def has(python: Path | str, *modules: str) -> bool:

@@ -40,11 +40,20 @@ def test_builds_for_each_card(name, arch):
         assert len(products) == 3
         assert all(MATRIX_INSTRUCTION.get(arch, "HMMA") in b.assembly for b in products)
     elif spec.notes:  # those that are built on products
-        products = [b for b in builds if b.name in ("_product", "_narrow_mlp")]
+        products = [b for b in builds if b.name in ("_product", "_narrow_mlp", "_convolve")]
         assert products
         assert all(MATRIX_INSTRUCTION.get(arch, "HMMA") in b.assembly for b in products)
-    elif arch == "sm_90":
+    elif arch == "sm_90" and name != "group_norm":
         assert all(b.spilled_bytes == 0 and re.search(r"LDG\S*\.128", b.assembly) for b in builds)
+
+
+@pytest.mark.parametrize(
+    "case", [*SPECS["group_norm"].benchmarks, SPECS["group_norm"].large_samples[3]], ids=lambda case: case.name
+)
+def test_group_norm_moves_whole_vectors_in_both_layouts(case):
+    passes = [b for b in build(SPECS["group_norm"], case, "sm_90") if b.name in ("_moments", "_normalize", "_sweep")]
+    assert len(passes) >= 3
+    assert all(b.spilled_bytes == 0 and re.search(r"LDG\S*\.(64|128)", b.assembly) for b in passes)
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import keystr, tree_flatten_with_path, tree_map
+from torch.utils._pytree import keystr, tree_flatten_with_path, tree_map, tree_map_only
 
 from megawatt.measure.accuracy import GRADIENT_FACTOR, OUTPUT_FACTOR, Error, judge, rounding_floor
 from megawatt.ops.precision import product_dtype
@@ -103,6 +103,8 @@ def _run(model: nn.Module, args: Any, kwargs: Any, dtype: torch.dtype | None = N
         else:
             state = tree_map(own, state | dict(model.named_buffers()))
             output = torch.func.functional_call(model, state, args, kwargs)
+    # The outputs of diffusers are dicts that cannot name their own leaves.
+    output = tree_map_only(dict, dict, output, is_leaf=lambda node: isinstance(node, dict))
     outputs = {
         keystr(path).strip("[]'.") or "output": leaf
         for path, leaf in tree_flatten_with_path(output)[0]

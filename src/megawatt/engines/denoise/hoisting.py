@@ -46,14 +46,14 @@ class Hoisted:
             return []
         try:
             with warnings.catch_warnings(action="ignore"):  # about ops that vmap takes one by one
-                return torch.vmap(lambda timestep: self._each(timestep, *conditioning))(timesteps)  # type: ignore[no-any-return]
+                return torch.vmap(lambda timestep: self._each(timestep, *conditioning))(timesteps)
         except RuntimeError:  # vmap does not take every function
             rows = [self._each(timestep, *conditioning) for timestep in timesteps]
             return [torch.stack(column) for column in zip(*rows, strict=True)]
 
 
 class Table:
-    """Columns of any shapes and dtypes in one buffer, so that one copy brings a step's row to where a graph reads it."""
+    """Columns of any shape and dtype in one buffer, so that one copy brings a step's row to where a graph reads it."""
 
     def __init__(self, columns: Sequence[Value], steps: int, device: torch.device) -> None:
         whole = torch.empty((steps + 1, sum(map(_padded_bytes, columns))), dtype=torch.uint8, device=device)

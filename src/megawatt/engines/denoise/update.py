@@ -36,12 +36,12 @@ def update(state: Tensor, given: Tensor, row: Tensor, conditional: Tensor, uncon
 
 
 def reference(state: Tensor, given: Tensor, row: Tensor, conditional: Tensor, unconditional: Tensor | None) -> None:
-    at, prediction, (x, last, last_but_one, noise) = Row(*row), conditional.to(state.dtype), state  # type: ignore[arg-type]
+    at, prediction, (x, last, last_but_one, noise) = Row(*row), conditional.to(state.dtype), state
     if unconditional is not None:
         prediction = unconditional + at.guidance * (prediction - unconditional)
     estimate = (at.x_to_estimate * x + at.to_estimate * prediction).clamp(-at.limit, at.limit)
     terms = x, prediction, estimate, last, last_but_one, noise
-    x = sum(weight * term for weight, term in zip(at[4:10], terms, strict=True))  # type: ignore[assignment]
+    x = torch.stack([weight * term for weight, term in zip(at[4:10], terms, strict=True)]).sum(0)
     state[:3] = torch.stack((x, estimate, last))
     given.copy_(x * at.input_scale)
 

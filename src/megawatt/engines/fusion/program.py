@@ -156,7 +156,7 @@ class Runner:
         self._steps = [
             (
                 step.function,
-                maker_of((step.args, step.kwargs), leaf) or (lambda _, step=step: (step.args, step.kwargs)),  # type: ignore[misc]
+                maker_of((step.args, step.kwargs), leaf) or (lambda _, step=step: (step.args, step.kwargs)),
                 [-1 if value is None else slots[value] for value in step.outputs],
                 [slots[value] for value in filter(None, (*step.reads, *step.outputs)) if last_uses.get(value) is step],
             )

@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -23,10 +24,11 @@ from megawatt.runtime.graphs import reads_values
 _PLAIN = (numbers.Number, str, slice, torch.dtype, torch.device, torch.Size, torch.memory_format, torch.layout)
 # They reach past PyTorch's functions, as a kernel of someone else's must.
 _OPAQUE = frozenset({
-    "__array__", "__cuda_array_interface__", "__dlpack__", "__set__", "as_strided", "data_ptr", "empty", "empty_like",
-    "empty_strided", "new_empty", "numpy", "register_hook", "requires_grad_", "retain_grad", "tolist", "untyped_storage",
+    "__array__", "__cuda_array_interface__", "__dlpack__", "__set__", "as_strided", "data_ptr", "numpy",
+    "register_hook", "requires_grad_", "retain_grad", "tolist", "untyped_storage",
 })  # fmt: skip
-_OUT_OF_PLACE = {"add_": torch.add, "sub_": torch.sub, "mul_": torch.mul, "div_": torch.div}
+_UNFILLED = ("empty", "empty_like", "empty_strided", "new_empty")
+_OUT_OF_PLACE: dict[str, Any] = {"add_": torch.add, "sub_": torch.sub, "mul_": torch.mul, "div_": torch.div}
 
 
 class Unrecordable(Exception):
@@ -43,7 +45,7 @@ this_thread = _Thread()
 def record(
     function: Callable[..., Sequence[Tensor]], tensors: Sequence[Tensor], known: Container[int], keeps_layout: bool
 ) -> Program:
-    """Of function(*tensors), which may also read the tensors whose ids are `known`. The generators are left as they were.
+    """Of function(*tensors), which may also read the tensors whose ids are `known`. It leaves the generators alone.
 
     With `keeps_layout`, the outputs will have the strides that they had here.
     """
@@ -51,9 +53,8 @@ def record(
     inputs = [recorder.take(x) for x in tensors]
     this_thread.records = True
     try:
-        with torch.random.fork_rng(devices), torch.autograd.graph.saved_tensors_hooks(_drop, _drop):
-            with recorder.ops, recorder:
-                results = function(*tensors)
+        with torch.random.fork_rng(devices), saved_tensors_hooks(_drop, _drop), recorder.ops, recorder:
+            results = function(*tensors)
     finally:
         this_thread.records = False
     if recorder.refusal is not None:  # the call caught it
@@ -72,7 +73,7 @@ class _Recorder(TorchFunctionMode):
         self.known, self.modes, self.ops = known, _modes(), _Ops(self.refuse)
         self.steps: list[Step] = []
         self.refusal: str | None = None
-        self._values: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+        self._values: dict[Tensor, tuple[Value, int]] = WeakIdKeyDictionary()  # type: ignore[assignment]
         self._writes: dict[StorageWeakRef, int] = {}
 
     def refuse(self, reason: str) -> NoReturn:
@@ -89,7 +90,6 @@ class _Recorder(TorchFunctionMode):
             if id(x) not in self.known:
                 self.refuse("it reads a tensor that is neither an argument nor a part of the module")
             return self.take(x, held=True)
-        value: Value
         value, writes = self._values[x]
         if writes != self._writes.get(_memory(x), 0):
             self.refuse("it writes into a tensor, and reads that through another view")
@@ -108,6 +108,8 @@ class _Recorder(TorchFunctionMode):
             return result
         if _modes() != self.modes or torch._C._autograd._top_saved_tensors_default_hooks(False)[0] is not _drop:
             self.refuse("it checkpoints, or switches autocast or gradients")
+        if name in _UNFILLED and result.numel():
+            self.refuse(f"it uses {name}")
         if name == "scaled_dot_product_attention":
             is_random = bool(kwargs.get("dropout_p", args[4] if len(args) > 4 else 0))
         step = Step(function, given, named, name=name, is_random=is_random)
@@ -230,11 +232,11 @@ def _order_of(x: Tensor) -> list[int]:
     return list(range(x.ndim)) if x.is_contiguous() else sorted(range(x.ndim), key=x.stride, reverse=True)
 
 
-def _in_order(x: Tensor, order: Sequence[int]) -> Tensor:
+def _in_order(x: Tensor, order: list[int]) -> Tensor:
     return x.permute(order).contiguous().movedim(tuple(range(x.ndim)), tuple(order))
 
 
-def _in_its_order(function: Callable[..., Any], order: Sequence[int], x: Tensor, *args: Any, **kwargs: Any) -> Any:
+def _in_its_order(function: Callable[..., Any], order: list[int], x: Tensor, *args: Any, **kwargs: Any) -> Any:
     return function(_in_order(x, order), *args, **kwargs)
 
 

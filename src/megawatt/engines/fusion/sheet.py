@@ -26,7 +26,7 @@ class Sheet:
     def maker(self, value: Any, *names: str) -> Step | None:
         """The step that made a value for one user alone, if it has one of the names."""
         step = value.step if isinstance(value, Value) and len(self.users[value]) == 1 else None
-        return step if step in self.places and step.name in names else None  # type: ignore[union-attr]
+        return step if step in self.places and step.name in names else None
 
     def user(self, value: Value, *names: str) -> Step | None:
         """The only step that reads a value, if it has one of the names."""
@@ -73,9 +73,10 @@ class Chain:
 
     def activation(self) -> str | None:
         step = self.sheet.user(self.end, *_ACTIVATIONS)
-        if step is not None:
-            self.take(step)
-        return step and activation_of(step)
+        if step is None:
+            return None
+        self.take(step)
+        return activation_of(step)
 
     def reshapes(self) -> None:
         """Those that only add or drop an axis of one, after the channels."""

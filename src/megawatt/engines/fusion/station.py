@@ -23,7 +23,7 @@ class Station:
         if device.type != "cuda" or any(x.device != device and not x.is_constant for x in program.values()):
             self.why_no_graph = "not all of its tensors are on one GPU"
         else:
-            self._forked: _Forked | None = _Forked(program, device)
+            self._forked = _Forked(program, device)
 
     def take_turn(self) -> None:
         """Before each use, which may come on another stream than the last."""
@@ -38,7 +38,7 @@ class Station:
         if self._graph is not None:
             return self._graph.replay()  # type: ignore[no-any-return]
         graph = Graph(self.inputs[0].device)
-        results: Sequence[Tensor] = graph.run_and_capture(functools.partial(self._forked, *self.inputs))  # type: ignore[arg-type]
+        results: Sequence[Tensor] = graph.run_and_capture(functools.partial(self._forked, *self.inputs))
         self._graph, self.why_no_graph = graph, graph.why_not
         return results
 
@@ -78,4 +78,4 @@ class _Forked:
 
 @functools.cache
 def _side_stream(device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+    return torch.cuda.Stream(device)

@@ -24,7 +24,7 @@ class GraphPatch(RecordedPatch):
 
     def _call_of(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
         """A timestep must be on the device, or each would need a graph of its own."""
-        at, sample = _timestep_place(type(self.module)), next(iter((*args, *kwargs.values())), None)
+        at, sample = _timestep_place(type(self.module).forward), next(iter((*args, *kwargs.values())), None)
         if isinstance(sample, Tensor) and len(args) > at:
             args = *args[:at], _beside(args[at], sample), *args[at + 1 :]
         elif isinstance(sample, Tensor) and "timestep" in kwargs:
@@ -81,8 +81,8 @@ class GraphPatch(RecordedPatch):
 
 
 @functools.cache
-def _timestep_place(kind: Any) -> int:
-    return list(inspect.signature(kind.forward).parameters).index("timestep") - 1
+def _timestep_place(forward: Any) -> int:
+    return list(inspect.signature(forward).parameters).index("timestep") - 1
 
 
 def _beside(timestep: Any, sample: Tensor) -> Any:

@@ -1,6 +1,7 @@
 """Calls a denoiser as a pipeline would, for one prediction or for the two of guidance."""
 
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -9,12 +10,13 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_u
 from megawatt.patch.patterns.diffusion import is_diffusers
 
 
-class Predicting(NamedTuple):
+@dataclass
+class Predicting:
     model: nn.Module
     keeps_variance: bool  # the scheduler wants the channels in which some models predict it
 
     def __call__(self, x: Tensor, t: Tensor, conditioning: Any, unconditional: Any, named: Any) -> list[Tensor]:
-        """The conditional prediction, and then any other. They share a batch if every tensor has a row for each sample."""
+        """The conditional prediction, then any other. They share a batch if each tensor has a row for each sample."""
         if unconditional is None:
             return [self._predict(x, t, conditioning, named)]
         (ours, tree), (others, other_tree) = tree_flatten(conditioning), tree_flatten(unconditional)

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_flatten, tree_unflatten
+from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
 from megawatt.engines.fusion.program import Program, Runner
 from megawatt.engines.fusion.recorder import Unrecordable
@@ -49,9 +49,12 @@ class RecordedPatch(ForwardPatch):
     recordings: Recordings | None = None
     _training_addresses: list[int] | None = None
 
-    def __init__(self, module: nn.Module, keeps_layout: bool) -> None:
+    def __init__(self, module: nn.Module, keeps_layout: bool, moves_weights: bool) -> None:
+        """`keeps_layout` is for a caller who may depend on the output's, and `moves_weights` for a forward that does
+        not depend on theirs.
+        """
         super().__init__(module)
-        self.keeps_layout = keeps_layout
+        self.keeps_layout, self.moves_weights = keeps_layout, moves_weights
 
     def owners(self) -> Iterator[nn.Module]:
         yield from ()
@@ -66,7 +69,14 @@ class RecordedPatch(ForwardPatch):
                     return self._run(call)
             except Unrecordable as refusal:
                 self.note_fallback(f"it was not fused as a whole, since {refusal}")
-        return self.stock(*args, **kwargs)
+        return self._unfused(args, kwargs)
+
+    def _unfused(self, args: Any, kwargs: Any) -> Any:
+        """Moved weights, and the patches within, would leave an image channels-last that came contiguous."""
+        output, first = self.stock(*args, **kwargs), next(iter((*args, *kwargs.values())), None)
+        if self.keeps_layout and self.moves_weights and isinstance(first, Tensor) and first.is_contiguous():
+            return tree_map_only(Tensor, lambda x: x.contiguous() if x.ndim == first.ndim == 4 else x, output)
+        return output
 
     def _call_of(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
         return Call(args, kwargs)
@@ -77,14 +87,14 @@ class RecordedPatch(ForwardPatch):
 
     def _fused_for(self, call: Call) -> Fused:
         recordings = self.recordings = self.recordings or Recordings(self.module, _MOST_PROGRAMS)
-        if torch.is_grad_enabled() and recordings.watch.addresses() != self._training_addresses:
+        if self.moves_weights and torch.is_grad_enabled() and recordings.watch.addresses() != self._training_addresses:
             with recordings.watch.overlooking():
                 lay_out_for_training(self.module.modules())
             self._training_addresses = recordings.watch.addresses()
         found: Fused = recordings.get(call.key, lambda: self._fuse(recordings, call))
         if found.addresses != recordings.watch.addresses():
             with recordings.watch.overlooking():
-                lay_out_for_sampling(self.module.modules(), image_weights(found.program))
+                lay_out_for_sampling(self.module.modules(), image_weights(found.program) * self.moves_weights)
             found.addresses, found.station = recordings.watch.addresses(), None
         return found
 
@@ -92,7 +102,7 @@ class RecordedPatch(ForwardPatch):
         outputs = []
 
         def forward(args: Any, kwargs: Any) -> list[Tensor]:
-            leaves, tree = tree_flatten(self.stock(*args, **kwargs))
+            leaves, tree = tree_flatten(self._unfused(args, kwargs))
             if not all(isinstance(leaf, Tensor | numbers.Number | str | None) for leaf in leaves):
                 raise Unrecordable("it returns more than tensors")
             outputs.append(([Tensor if isinstance(leaf, Tensor) else leaf for leaf in leaves], tree))

@@ -44,7 +44,7 @@ class Call:
 
         return rebuilt(self._arguments)
 
-    def _frozen(self, tree: Any) -> Hashable:
+    def _frozen(self, tree: Any) -> Any:
         kind = type(tree)
         if kind is Tensor or kind is nn.Parameter:
             if tree.layout != torch.strided or tree.is_nested:

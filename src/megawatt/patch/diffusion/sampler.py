@@ -107,7 +107,8 @@ class Sampler:
             return Denoiser(lambda x, t: predict(x, t, *arguments), noise, timesteps), ()
         denoiser, self._note = entry[0], ""
         if entry[1] != recordings.watch.addresses():
-            if _patches_of(self.model):  # only then is there a `restore` to move them back
+            # Only with a patch is there a `restore` to move them back.
+            if any(patch.moves_weights and patch.module is self.model for patch in _patches_of(self.model)):
                 with recordings.watch.overlooking():
                     lay_out_for_sampling(self.model.modules(), image_weights(denoiser.program))
             entry[1] = recordings.watch.addresses()
@@ -118,9 +119,10 @@ class Sampler:
         """The denoiser, and the addresses of the weights in its graph."""
         first = next(iter(_patches_of(self.model)), None)
         patterns = () if not call.wants_kernels else PATTERNS if first is None else first.patterns
+        precision = None if first is None else first.precision
         program, solves = recordings.record(call, predict, keeps_layout=False), self._schedule is not None
         return [
-            CapturedDenoiser(program, call.tensors[0], timesteps, solves, patterns, first and first.precision),
+            CapturedDenoiser(program, call.tensors[0], timesteps, solves, patterns, precision),
             None,
         ]
 

@@ -57,7 +57,8 @@ class _Drawing(TorchFunctionMode):
 
     def __init__(self, noise: Tensor) -> None:
         super().__init__()
-        self.noise, self.drawn = noise, None
+        self.noise = noise
+        self.drawn: torch.dtype | None = None
 
     def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is not torch.randn:
@@ -83,7 +84,7 @@ def has_learned_variance(scheduler: Any) -> bool:
 
 def _read(scheduler: Any, steps: int) -> Schedule:
     clips = getattr(scheduler.config, "clip_sample", False)
-    stepper = Stepper(scheduler, steps, **{"clip_sample": False} if clips else {})
+    stepper = Stepper(scheduler, steps, clip_sample=False) if clips else Stepper(scheduler, steps)
     probes = list(_probes(stepper))
     # With the estimate clipped to nothing, what is left came by another way.
     direct = list(_probes(Stepper(scheduler, steps, clip_sample_range=0.0))) if clips else probes

@@ -25,8 +25,7 @@ def find(root: nn.Module, chosen: Container[str], others: Iterable[Patch | Refus
         kinds.setdefault(module, []).append(GraphPatch)
     ours = {part for module in kinds if is_diffusers(module) for part in module.modules()}
     # Their callers take any layout.
-    inner = {part for module in root.modules() if is_diffusers(module) for part in module.children()}
-    inner |= {part for holder in inner if isinstance(holder, nn.ModuleList) for part in holder}
+    inner = {part for module in kinds if _takes_any_layout(module) for part in list(module.modules())[1:]}
     for finding in others:
         if finding.module not in ours or (isinstance(finding, Patch) and finding.pattern == "norm"):
             yield finding
@@ -36,7 +35,7 @@ def find(root: nn.Module, chosen: Container[str], others: Iterable[Patch | Refus
                 if has_own_forward(module):
                     yield Refusal(module, kind.pattern, "its forward has been replaced")
                 else:
-                    yield kind(module, keeps_layout=kind is GraphPatch or module not in inner or _is_whole(module))
+                    yield kind(module, keeps_layout=module not in inner, moves_weights=_takes_any_layout(module))
 
 
 def is_diffusers(module: nn.Module, name: str | None = None) -> bool:
@@ -79,6 +78,7 @@ def _has_processor(module: nn.Module) -> bool:
     return hasattr(module, "set_processor") and hasattr(module, "processor")
 
 
-def _is_whole(module: nn.Module) -> bool:
-    """A network or a half of an autoencoder, whose results reach the user."""
-    return hasattr(module, "conv_out")
+def _takes_any_layout(module: nn.Module) -> bool:
+    """A user's own code may take a view that only a contiguous tensor has."""
+    libraries = {type(part).__module__.partition(".")[0] for part in module.modules()}
+    return "diffusers" in libraries and libraries <= {"diffusers", "torch", "peft"}

@@ -58,7 +58,7 @@ def rotation(sheet: Sheet, step: Step) -> None:
     def is_table(other: Any) -> bool:
         return is_float(other, x) and other.ndim == 4 and other.shape[1:] == (x.shape[1], 1, x.shape[3])
 
-    sin = chain.operand("mul", is_table) if flat.out.shape == x.shape else None
+    sin: Any = chain.operand("mul", is_table) if flat.out.shape == x.shape else None
     straight = sheet.maker(sin and chain.operand("add", chain.is_twin), "mul")
     if straight is None or len(straight.args) != 2 or not is_table(cos := straight.args[1]) or cos.shape != sin.shape:
         return
@@ -72,7 +72,7 @@ def rotation(sheet: Sheet, step: Step) -> None:
 def _run_core(args: Any, kwargs: Any) -> Tensor:
     q = args[0] if args else kwargs["query"]
     ours = why_sdpa_is_better(q, q.shape[-1]) is None
-    out: Tensor = (scaled_dot_product_attention if ours else F.scaled_dot_product_attention)(*args, **kwargs)  # type: ignore[operator]
+    out: Tensor = (scaled_dot_product_attention if ours else F.scaled_dot_product_attention)(*args, **kwargs)
     return out
 
 

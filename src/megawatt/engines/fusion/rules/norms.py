@@ -54,9 +54,9 @@ def product_and_sum(sheet: Sheet, step: Step) -> None:
         return is_float(other, step.out) and other.dtype == step.out.dtype
 
     # Autocast would widen it.
-    if len(step.args) == 2 and all(map(fits, step.args)) and not torch._C._is_any_autocast_enabled():
-        if (term := chain.operand("add", fits)) is not None:
-            sheet.fuse(chain.steps, torch.addcmul, term, *step.args, outputs=[chain.end])
+    plain = len(step.args) == 2 and all(map(fits, step.args)) and not torch._C._is_any_autocast_enabled()
+    if plain and (term := chain.operand("add", fits)) is not None:
+        sheet.fuse(chain.steps, torch.addcmul, term, *step.args, outputs=[chain.end])
 
 
 def _parts(step: Step) -> tuple[Any, Any, Any, NormOptions] | None:

@@ -1,0 +1,212 @@
+"""Sampler against the loop that a pipeline would run."""
+
+import copy
+
+import diffusers
+import pytest
+import torch
+from denoisers import FAMILIES, assert_agree, ready, unet
+from support import DEVICE, randn
+from torch import nn
+
+import megawatt
+from megawatt.engines.denoise import hoisting
+from megawatt.harness.policy import Policy
+
+TABLED = {
+    "ddpm": diffusers.DDPMScheduler(),
+    "ddpm, sample": diffusers.DDPMScheduler(prediction_type="sample", variance_type="fixed_large", clip_sample_range=2),
+    "ddim": diffusers.DDIMScheduler(),
+    "ddim, v": diffusers.DDIMScheduler(
+        prediction_type="v_prediction", rescale_betas_zero_snr=True, timestep_spacing="trailing"
+    ),
+    "euler": diffusers.EulerDiscreteScheduler(use_karras_sigmas=True),
+    "euler, ancestral": diffusers.EulerAncestralDiscreteScheduler(beta_schedule="scaled_linear"),
+    "dpm++": diffusers.DPMSolverMultistepScheduler(),
+    "dpm++, third order": diffusers.DPMSolverMultistepScheduler(solver_order=3, prediction_type="v_prediction"),
+    "dpm++, sde": diffusers.DPMSolverMultistepScheduler(algorithm_type="sde-dpmsolver++"),
+    "flow": diffusers.FlowMatchEulerDiscreteScheduler(shift=3.0),
+    "lcm": diffusers.LCMScheduler(),
+}
+OTHERS = {
+    "pndm": diffusers.PNDMScheduler(),
+    "heun": diffusers.HeunDiscreteScheduler(),
+    "unipc": diffusers.UniPCMultistepScheduler(),
+    "thresholding": diffusers.DDPMScheduler(thresholding=True, sample_max_value=3.0),
+}
+DDPM = TABLED["ddpm"]
+
+
+class Small(nn.Module):
+    def __init__(self, after=lambda y, x, t: y):
+        super().__init__()
+        self.time, self.mix, self.after = nn.Linear(1, 4), nn.Linear(4, 4), after
+
+    def forward(self, x, t, condition, gain=1.0):
+        shift = self.time(t.view(1, 1) / 1000) + (0 if condition is None else condition.mean(1))
+        return self.after(torch.tanh(self.mix(x) + shift[:, None]) * gain, x, t)
+
+
+@torch.no_grad()
+def stock_loop(
+    model, scheduler, steps, x, *conditioning, generator=None, guidance_scale=1, unconditional=None, **named
+):
+    scheduler = copy.deepcopy(scheduler)
+    scheduler.set_timesteps(steps, device=DEVICE)
+    x, options = x * getattr(scheduler, "init_noise_sigma", 1), {"generator": generator}
+    for t in scheduler.timesteps:
+        given = scheduler.scale_model_input(x, t) if hasattr(scheduler, "scale_model_input") else x
+        prediction = model(given, t, *conditioning, **named)
+        if guidance_scale != 1:
+            other = model(given, t, *unconditional, **named)
+            prediction = other + guidance_scale * (prediction - other)
+        takes = "generator" in scheduler.step.__code__.co_varnames
+        x = scheduler.step(prediction, t, x, **options if takes else {}).prev_sample
+    return x
+
+
+def assert_same_sample(sampler, scheduler, *args, stock=None, generator=lambda: torch.Generator(DEVICE), **options):
+    found, generators = [], [generator(), generator()]
+    for each in generators:
+        torch.manual_seed(3)
+        if found:
+            found.append(stock_loop(stock or sampler.model, scheduler, sampler.steps, *args, generator=each, **options))
+        else:
+            found.append(sampler(*args, generator=each, **options))
+    assert_agree(*found, 5 if DEVICE == "cpu" else 1)
+    if isinstance(each, torch.Generator):
+        assert torch.equal(*(each.get_state() for each in generators))
+
+
+@pytest.mark.parametrize("name", TABLED | OTHERS)
+@pytest.mark.usefixtures("triton_forced")
+def test_gives_the_stock_sample(name):
+    scheduler = (TABLED | OTHERS)[name]
+    before = scheduler.timesteps
+    sampler = megawatt.Sampler(ready(Small), scheduler, steps=9)
+    for guidance in (1.0, 3.0, 0.5):
+        options = {"guidance_scale": guidance, "unconditional": (randn(2, 3, 4),)}
+        assert_same_sample(sampler, scheduler, randn(2, 5, 4), randn(2, 3, 4), **options)
+    assert repr(sampler).endswith("as a table)" if name in TABLED else "by its own step)")
+    assert scheduler.timesteps is before
+
+
+@pytest.mark.parametrize(
+    "generator",
+    [lambda: None, torch.Generator, lambda: [torch.Generator().manual_seed(seed) for seed in (1, 2)]],
+    ids=["global", "cpu", "one for each"],
+)
+def test_any_generator(generator):
+    sampler = megawatt.Sampler(ready(Small), DDPM, steps=4)
+    assert_same_sample(sampler, DDPM, randn(2, 5, 4), randn(2, 3, 4), generator=generator)
+
+
+@pytest.mark.parametrize("unconditional", [lambda: None, lambda: randn(2, 1, 4), lambda: randn(2, 3, 4)])
+@pytest.mark.parametrize("gain", [lambda: 0.5, lambda: randn(2, 1, 1), lambda: randn(4)])
+def test_guidance_with_any_arguments(unconditional, gain):
+    sampler = megawatt.Sampler(ready(Small), DDPM, steps=3)
+    options = {"guidance_scale": 2, "unconditional": (unconditional(),), "gain": gain()}
+    assert_same_sample(sampler, DDPM, randn(2, 5, 4), randn(2, 3, 4), **options)
+
+
+@pytest.mark.parametrize(
+    ("after", "note"),
+    [
+        (lambda y, x, t: y if t > 400 else -y, "called in each step"),
+        (lambda y, x, t: y + 0.1 * torch.randn_like(y), "as a table)"),
+        (lambda y, x, t: x, "as a table)"),
+        (lambda y, x, t: (t / 1000).expand(x.shape), "as a table)"),
+        (lambda y, x, t: y * t.sin(), "as a table)"),
+    ],
+)
+def test_any_model(after, note):
+    sampler = megawatt.Sampler(ready(lambda: Small(after)), DDPM, steps=4)
+    assert_same_sample(sampler, DDPM, randn(2, 5, 4), randn(2, 3, 4), generator=lambda: None)
+    assert note in repr(sampler)
+
+
+@pytest.mark.smoke
+@pytest.mark.parametrize("room", [True, False])
+def test_a_policy_is_fused_and_its_film_leaves_the_loop(room, monkeypatch):
+    monkeypatch.setattr(hoisting, "_LARGEST_TABLE", room * 1e9)
+    sampler = megawatt.Sampler(ready(lambda: Policy((16, 32))), DDPM, steps=2)
+    assert_same_sample(sampler, DDPM, randn(1, 4, 2), randn(1, 10))
+    ((denoiser, _),) = sampler._recordings.made.values()
+    names = {step.name for step in denoiser.program.steps}
+    assert (names == {"", "mT", "cat"}) == room
+    assert (denoiser.station.why_no_graph is None) == (DEVICE == "cuda")
+
+
+def test_a_unet_with_guidance_has_its_prompt_projected_once():
+    stock = ready(unet)
+    sampler = megawatt.Sampler(megawatt.optimize(copy.deepcopy(stock)), TABLED["dpm++"], steps=2)
+    options = {"guidance_scale": 4, "unconditional": (randn(1, 3, 12),), "stock": lambda *args: stock(*args).sample}
+    assert_same_sample(sampler, TABLED["dpm++"], randn(1, 4, 4, 4), randn(1, 3, 12), **options)
+    ((denoiser, _),) = sampler._recordings.made.values()
+    assert [x.shape for x in denoiser.fixed] == [(2, 1, 3, 8)] * 2
+
+
+@pytest.mark.parametrize("variance", ["fixed_small", "learned_range"])
+def test_a_dit_that_also_predicts_its_variance(variance):
+    model, scheduler = ready(FAMILIES["dit"][0]), diffusers.DDPMScheduler(variance_type=variance)
+
+    def stock(x, t, labels):
+        return model(x, t.expand(2), labels).sample[:, : 4 if variance == "fixed_small" else 8]
+
+    labels = torch.tensor([1, 2], device=DEVICE)
+    assert_same_sample(megawatt.Sampler(model, scheduler, steps=2), scheduler, randn(2, 4, 4, 4), labels, stock=stock)
+
+
+def test_it_follows_the_model_and_keeps_its_results():
+    model, inputs = ready(Small), (randn(2, 5, 4), randn(2, 3, 4))
+    sampler = megawatt.Sampler(model, DDPM, steps=3)
+    first = sampler(*inputs)
+    kept = first.clone(), inputs[0].clone()
+    for change in (
+        lambda: model.time.weight.data.neg_(),
+        lambda: model.cpu().double().float().to(DEVICE),
+        lambda: setattr(model, "mix", nn.Linear(4, 4, device=DEVICE)),
+        lambda: model.register_forward_hook(lambda _, __, y: -y),
+    ):
+        change()
+        assert_same_sample(sampler, DDPM, *inputs)
+    assert_same_sample(copy.deepcopy(sampler), DDPM, *inputs)
+    assert torch.equal(first, kept[0])
+    assert torch.equal(inputs[0], kept[1])
+
+
+@pytest.mark.gpu
+def test_the_host_never_waits():
+    sampler, inputs = megawatt.Sampler(ready(Policy), DDPM, steps=20), (randn(1, 16, 2), randn(1, 10))
+    assert_same_sample(sampler, DDPM, *inputs)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        sampler(*inputs, generator=torch.Generator())
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "text"),
+    [
+        ({"guidance_scale": 2}, ValueError, "needs `unconditional`"),
+        ({"guidance_scale": 2, "unconditional": ()}, ValueError, "must have 1 item"),
+        ({"unconditional": torch.ones(1)}, TypeError, "must be a tuple"),
+        ({"generator": 7}, TypeError, "torch.Generator"),
+        ({"generator": [torch.Generator()] * 3}, ValueError, "each of the 2 samples"),
+        ({"gain": torch.ones(3, 1, 1, 1, device=DEVICE)}, ValueError, "shape of the sample"),
+    ],
+)
+def test_a_bad_call_is_named(options, error, text):
+    with pytest.raises(error, match=text):
+        megawatt.Sampler(ready(Small), DDPM, steps=3)(randn(2, 5, 4), randn(2, 3, 4), **options)
+
+
+def test_bad_arguments_are_named():
+    for arguments, steps, text in (
+        ((len, DDPM), 3, "model"),
+        ((Small(), "ddpm"), 3, "scheduler"),
+        ((Small(), DDPM), 0, "steps"),
+    ):
+        with pytest.raises((TypeError, ValueError), match=f"^{text} must"):
+            megawatt.Sampler(*arguments, steps=steps)

@@ -1,0 +1,104 @@
+import pytest
+import torch
+from support import DEVICE, assert_accurate, assert_memcheck_is_clean, assert_values, randn, tensor
+
+import megawatt
+from megawatt import ops
+from megawatt.harness.check import run_both_ways
+from megawatt.ops.group_norm import op
+from megawatt.ops.group_norm.spec import channels_last
+from megawatt.ops.spec import Case, normal
+
+pytestmark = pytest.mark.usefixtures("triton_forced", "poisoned")
+LAYOUTS = pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=["first", "last"])
+
+
+@LAYOUTS
+@pytest.mark.parametrize("side", [32, 128], ids=["one kernel", "two"])
+def test_a_large_mean_costs_no_precision(layout, side):
+    signs = tensor([1, -1]).repeat(2 * side * side).view(1, 4, side, side)
+    y = ops.group_norm((4096 + signs).contiguous(memory_format=layout), 2)
+    assert y.is_contiguous(memory_format=layout)
+    assert_values(y, signs, 1e-5)
+    assert_values(ops.group_norm(torch.full_like(y, 100), 2), 0, 0)
+
+
+def test_squares_past_the_range_of_fp16():
+    assert_values(ops.group_norm(tensor([[[6e4, -6e4] * 9]], torch.float16), 1), [1, -1] * 9, 1e-3)
+
+
+@LAYOUTS
+def test_a_nan_stays_in_its_group(layout):
+    x = randn(2, 6, 80, 80).contiguous(memory_format=layout)
+    x[1, 3, 7, 7] = torch.nan
+    assert ops.group_norm(x, 2).isnan().flatten(2).all(2).tolist() == [[False] * 6, [False] * 3 + [True] * 3]
+
+
+@LAYOUTS
+@pytest.mark.parametrize(("groups", "side"), [(2, 5), (2, 77), (6, 5)])
+def test_a_bias_and_an_embedding_fold_in(layout, groups, side):
+    inputs = {"x": randn(2, 6, side, side).contiguous(memory_format=layout).requires_grad_()}
+    inputs |= {name: randn(*(2, 6)[name in ("conv_bias", "weight", "bias") :], grad=True) for name in op.Terms._fields}
+
+    def run(x, **terms):
+        return op.normalized(x, op.Terms(**terms), op.GroupOptions(groups, 1e-5, "silu", x.dtype))
+
+    ours = run_both_ways(run, inputs)
+    with megawatt.use_backend("reference"):
+        exact = run_both_ways(run, {name: x.detach().double().requires_grad_() for name, x in inputs.items()})
+    torch.testing.assert_close(ours, exact, check_dtype=False, rtol=1e-4, atol=2e-5 * side)
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "text"),
+    [
+        (lambda x: ops.group_norm(x, 4), ValueError, "groups must divide the 6 channels"),
+        (lambda x: ops.group_norm(x, 0), ValueError, "groups must be at least 1"),
+        (lambda x: ops.group_norm(x, 2.0), TypeError, "groups must be an integer"),
+        (lambda x: ops.group_norm(x, 2, activation="tanh"), ValueError, "activation must be one of"),
+        (lambda x: ops.group_norm(x, 2, shift=randn(6)), ValueError, r"shift must have shape \[2, 6\]"),
+        (lambda x: ops.conv_group_norm(x, randn(4, 6, 9), None, 2), ValueError, "must be no smaller than"),
+        (lambda x: ops.conv_group_norm(x, randn(4, 6, 3), None, 2, stride=0), ValueError, "stride must be at least"),
+        (lambda x: ops.conv_group_norm(x, randn(4, 6, 3), None, 2, padding=(1, 1)), ValueError, "padding must be"),
+    ],
+)
+def test_bad_options_are_named(call, error, text):
+    with pytest.raises(error, match=text):
+        call(randn(2, 6, 5))
+
+
+@pytest.mark.gpu
+def test_a_thousand_lines_give_one_result():
+    x, weight = randn(2, 1024, 4), randn(1024, 1024, 5)
+    first, *others = (ops.conv_group_norm(x, weight, None, 8, padding=2, activation="mish") for _ in range(1000))
+    assert torch.equal(torch.stack(others), first.expand(999, -1, -1, -1))
+
+
+@pytest.mark.gpu
+@pytest.mark.whole_card
+@LAYOUTS
+def test_offsets_past_32_bits(layout):
+    x = torch.empty(17, 128, 1024, 1024, dtype=torch.bfloat16, device=DEVICE, memory_format=layout).normal_()
+    whole, alone = (
+        run_both_ways(lambda x: ops.group_norm(x, 32)[-1], {"x": part.requires_grad_()})
+        for part in (x, x.detach()[-1:])
+    )
+    torch.testing.assert_close((whole["output 0"], whole["dx"][-1:]), tuple(alone.values()), atol=0.03, rtol=0.02)
+
+
+@pytest.mark.gpu
+def test_groups_that_straddle_tiles():
+    for groups, width in ((32, 10), (5, 200), (130, 1), (32, 30)):
+        case = Case("", x=channels_last(normal(2, groups * width, 131, 127)), groups=groups, activation="silu")
+        assert_accurate("group_norm", case.inputs(torch.float16, DEVICE))
+
+
+@pytest.mark.gpu
+def test_memcheck_is_clean():
+    assert_memcheck_is_clean(
+        """
+for x in (randn(2, 90, 23, 29), randn(2, 23, 29, 90).movedim(-1, 1), randn(3, 7, 15).mT):
+    both_ways(ops.group_norm(x, 3, activation="silu"))
+both_ways(ops.conv_group_norm(randn(2, 70, 9), randn(36, 70, 5), randn(36), 2, stride=2, padding=2))
+"""
+    )

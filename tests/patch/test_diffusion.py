@@ -1,0 +1,261 @@
+"""The networks of diffusers, optimized against stock."""
+
+import copy
+import io
+import pickle
+
+import diffusers
+import peft
+import pytest
+import safetensors.torch
+import torch
+from denoisers import FAMILIES, assert_agree, ready, reasons, twins, unet
+from diffusers.models.attention_processor import AttnProcessor, AttnProcessor2_0
+from support import DEVICE, randn
+
+import megawatt
+
+RESNET, ATTENTION = {"group_norm", "attention", "qkv"}, {"attention", "qkv", "add_layer_norm"}
+OPS = {
+    "sd15": RESNET | ATTENTION | {"gated_mlp"},
+    "sdxl": RESNET | ATTENTION | {"gated_mlp"},
+    "ddpm": RESNET,
+    "1d": {"conv_group_norm"},
+    "vae": RESNET,
+    "dit": ATTENTION | {"mlp"},
+    "flux": ATTENTION | {"mlp", "rope", "rms_norm"},
+}
+every_family = pytest.mark.parametrize("family", FAMILIES)
+UNET_CALL = FAMILIES["sd15"][1]
+
+
+def assert_same_call(stock, ours, call=UNET_CALL):
+    args, kwargs = call()
+    with torch.no_grad():
+        found, expected = ours(*args, **kwargs), stock(*args, **kwargs)
+    assert type(found) is type(expected)
+    assert found[0].stride() == expected[0].stride()
+    assert_agree(found, expected)
+
+
+def assert_same_gradients(stock, ours, call=UNET_CALL):
+    args, kwargs = call()
+    grads = []
+    for model in (ours, stock):
+        torch.manual_seed(1)
+        model.zero_grad()
+        model.train()(*args, **kwargs)[0].square().sum().backward()
+        grads.append(torch.cat([p.grad.flatten() for p in model.parameters() if p.grad is not None]))
+    assert_agree(*grads, 3)
+
+
+@every_family
+@pytest.mark.smoke
+@pytest.mark.usefixtures("triton_forced")
+def test_gives_the_stock_result_on_our_kernels(family):
+    make, call = FAMILIES[family]
+    stock, ours = twins(make, strict=True)
+    for _ in range(2):
+        assert_same_call(stock, ours, call)
+    backends = megawatt.explain(ours).backends
+    assert OPS[family] <= set(backends)
+    assert {name for names in backends.values() for name in names} == {"triton"}
+    assert reasons(ours) == ""
+
+
+@every_family
+@pytest.mark.usefixtures("triton_forced")
+def test_trains(family):
+    stock, ours = twins(FAMILIES[family][0])
+    assert_same_gradients(stock, ours, FAMILIES[family][1])
+    assert OPS[family] <= set(megawatt.explain(ours).backends)
+    assert reasons(ours) == ""
+
+
+@every_family
+@pytest.mark.parametrize("precision", [torch.bfloat16, "autocast"], ids=str)
+def test_meets_the_accuracy_rule_in_16_bits(family, precision):
+    make, call = FAMILIES[family]
+    dtype = torch.float32 if precision == "autocast" else precision
+    args, kwargs = torch.utils._pytree.tree_map(lambda x: x.to(dtype) if x.is_floating_point() else x, call())
+    model = megawatt.optimize(torch.nn.Module.to(ready(make), dtype)).requires_grad_(False)
+    with torch.autocast(DEVICE, torch.bfloat16, precision == "autocast"):
+        report = megawatt.verify(model, *args, **kwargs)
+    assert report.ok, report
+    assert reasons(model) == ""
+
+
+def test_under_checkpointing_the_blocks_take_over():
+    stock, ours = twins(unet)
+    for model in (stock, ours):
+        model.enable_gradient_checkpointing()
+    assert_same_gradients(stock, ours)
+    assert "checkpoints" in megawatt.explain(ours).fallbacks[""]
+    assert "resnets" not in " ".join(megawatt.explain(ours).fallbacks)
+    assert OPS["sd15"] <= set(megawatt.explain(ours).backends)
+
+
+def test_explain_names_the_parts_and_only_limits_the_work():
+    stock, ours = twins(unet)
+    patched, block = megawatt.explain(ours).patched, "down_blocks.0.attentions.0.transformer_blocks.0"
+    paths = "", "down_blocks.0.resnets.0", block, f"{block}.attn2", f"{block}.ff", "conv_norm_out"
+    assert [patched[path] for path in paths] == ["graph; resnet", "resnet", "block", "attention", "mlp", "norm"]
+    megawatt.optimize(ours, skip=["attention", "graph"])
+    assert_same_call(stock, ours)
+    assert {"attention", "group_norm"} & set(megawatt.explain(ours).backends) == {"group_norm"}
+    ours = megawatt.optimize(copy.deepcopy(stock), only="attention")
+    assert_same_call(stock, ours)
+    assert set(megawatt.explain(ours).backends) == {"attention", "qkv"}
+
+
+def _hook(model):
+    model.down_blocks[0].resnets[0].conv1.register_forward_hook(lambda _, __, y: -y)
+
+
+def _circular(model):
+    model.down_blocks[0].resnets[0].conv2.padding_mode = "circular"
+
+
+def _lora(model):
+    torch.manual_seed(1)
+    model.add_adapter(peft.LoraConfig(r=2, init_lora_weights=False, target_modules=["to_q", "proj", "conv1"]))
+
+
+class _Doubling(AttnProcessor2_0):
+    factor = 2
+
+    def __call__(self, *args, **kwargs):
+        return self.factor * super().__call__(*args, **kwargs)
+
+
+def _processor(model):
+    return next(iter(model.attn_processors.values()))
+
+
+CHANGES = {
+    "weights": [
+        lambda model: model.conv_out.weight.data.neg_(),
+        lambda model: model.load_state_dict({name: 0.9 * x for name, x in model.state_dict().items()}, assign=True),
+        lambda model: model.cpu().double().float().to(DEVICE),
+    ],
+    "hooks and settings": [_circular, lambda model: model.enable_freeu(0.9, 0.2, 1.2, 1.4), _hook],
+    "lora": [
+        _lora,
+        lambda model: model.set_adapters(["default"], 0.3),
+        lambda model: model.fuse_lora(),
+        lambda model: model.unfuse_lora(),
+        lambda model: model.disable_adapters(),
+        lambda model: model.unload_lora(),
+    ],
+    "processors": [
+        lambda model: model.set_attn_processor(AttnProcessor()),
+        lambda model: model.set_attn_processor(_Doubling()),
+        lambda model: setattr(_processor(model), "factor", 3),
+        lambda model: model.set_attention_slice(1),
+        lambda model: model.fuse_qkv_projections(),
+    ],
+}
+
+
+@pytest.mark.parametrize("kind", CHANGES)
+def test_no_change_leaves_a_stale_result(kind):
+    stock, ours = twins(unet)
+    assert_same_call(stock, ours)
+    for change in CHANGES[kind]:
+        for model in (stock, ours):
+            change(model)
+        for _ in range(1 if DEVICE == "cpu" else 3):
+            assert_same_call(stock, ours)
+
+
+def test_the_scale_of_a_lora_may_come_with_the_call():
+    stock, ours = twins(unet)
+    for model in (stock, ours):
+        _lora(model)
+    for scale in (0.7, 0.2, 0.7):
+        assert_same_call(stock, ours, lambda scale=scale: UNET_CALL(cross_attention_kwargs={"scale": scale}))
+    assert reasons(ours) == ""
+
+
+def test_timesteps_masks_and_odd_sizes():
+    stock, ours = twins(unet)
+    mask = torch.tensor([[1, 1, 0], [1, 0, 0]], device=DEVICE)
+    for timestep in (3, 900, torch.tensor(40), 2.5):
+        args = randn(2, 4, 5, 3), timestep, randn(2, 3, 12)
+        assert_same_call(stock, ours, lambda args=args: (args, {"encoder_attention_mask": mask, "return_dict": False}))
+    assert reasons(ours) == ""
+    assert len(ours.forward.recordings.made) == 2
+
+
+def test_a_result_is_never_overwritten_and_graphs_are_bounded():
+    _, ours = twins(FAMILIES["dit"][0])
+    with torch.inference_mode():
+        calls = [
+            (randn(batch, 4, 4, 4), *torch.ones(2, batch, dtype=torch.long, device=DEVICE))
+            for batch in (1, 1, 2, 3, 4, 5)
+        ]
+        results = [ours(*call).sample for call in calls]
+        assert not torch.equal(*results[:2])
+        assert torch.equal(results[0], ours(*calls[0]).sample)
+    stations = [each.station for each in ours.forward.recordings.made.values() if each.station]
+    assert len(stations) == 4
+    assert all((station.why_no_graph is None) == (DEVICE == "cuda") for station in stations)
+
+
+def test_weights_are_channels_last_only_while_it_samples(tmp_path):
+    stock, ours = twins(unet)
+    weight, parameters = ours.conv_in.weight, list(ours.parameters())
+    for use in (
+        lambda: safetensors.torch.save_file(ours.state_dict(), tmp_path / "weights"),
+        lambda: ours.save_pretrained(tmp_path),
+        lambda: megawatt.optimize(megawatt.restore(ours)),
+        lambda: assert_same_gradients(stock, ours),
+    ):
+        assert_same_call(stock, ours)
+        assert not weight.is_contiguous()
+        use()
+        assert all(parameter.is_contiguous() for parameter in parameters)
+    assert_same_call(stock.eval(), ours.eval().requires_grad_())
+    assert weight.is_contiguous()
+
+
+def test_a_state_dict_goes_on_sharing_its_memory():
+    stock, ours = twins(unet)
+    state = ours.state_dict()
+    assert_same_call(stock, ours)
+    for held in (state, stock.state_dict()):
+        held["conv_in.weight"].neg_()
+    assert_same_call(stock, ours)
+
+
+def test_copies_pickles_and_restore():
+    stock, ours = twins(unet)
+    assert_same_call(stock, ours)
+    pickle.dump(ours, saved := io.BytesIO())
+    for other in (copy.deepcopy(ours), pickle.loads(saved.getvalue())):
+        other.conv_in.weight.data.neg_()
+        stock.conv_in.weight.data.neg_()
+        assert_same_call(stock, other)
+        stock.conv_in.weight.data.neg_()
+        assert all(x.is_contiguous() for x in other.state_dict().values())
+    megawatt.restore(ours)
+    for a, b in zip(ours.modules(), stock.modules(), strict=True):
+        assert (vars(a).keys(), a._state_dict_pre_hooks) == (vars(b).keys(), {})
+
+
+def test_torch_compile_after_optimize():
+    stock, ours = twins(FAMILIES["dit"][0])
+    assert_same_call(stock, torch.compile(ours, backend="aot_eager", fullgraph=True), FAMILIES["dit"][1])
+
+
+@pytest.mark.hub
+@pytest.mark.usefixtures("triton_forced")
+def test_real_weights_give_the_stock_prediction():
+    try:
+        stock = diffusers.UNet2DModel.from_pretrained("google/ddpm-cifar10-32").to(DEVICE)
+    except OSError as error:
+        pytest.skip(f"cannot download google/ddpm-cifar10-32: {error}")
+    ours = megawatt.optimize(copy.deepcopy(stock), strict=True)
+    assert_same_call(stock, ours, lambda: ((randn(1, 3, 32, 32), 500), {}))
+    assert RESNET <= set(megawatt.explain(ours).backends)
+    assert reasons(ours) == ""

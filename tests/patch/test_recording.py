@@ -1,0 +1,158 @@
+"""Modules of a user's own, which do what a recording could get wrong."""
+
+import random
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from denoisers import assert_agree, reasons, twins
+from support import DEVICE, randn
+from torch import nn
+
+import megawatt
+
+SETTINGS = {"gain": 1.0}
+
+
+class Block(nn.Module):
+    def __init__(self, after, **options):
+        super().__init__()
+        self.conv, self.norm, self.after = nn.Conv2d(8, 8, 3, padding=1, **options), nn.GroupNorm(2, 8), after
+        self.statistics, self.calls = nn.BatchNorm2d(8), 0
+
+    def forward(self, x):
+        return self.after(self, x, self.norm(self.conv(x))) * SETTINGS["gain"]
+
+
+def assert_same_calls(stock, ours, count=2, shape=(2, 8, 3, 4)):
+    for seed in range(count):
+        x, results = randn(*shape) + seed, []
+        for model in (ours, stock):
+            random.seed(seed), np.random.seed(seed), torch.manual_seed(seed)
+            given = x.clone()
+            results.append([model(given), given, torch.rand(1, device=DEVICE), *model.buffers()])
+        assert_agree(*results)
+        assert results[0][0].stride() == results[1][0].stride()
+
+
+def _adds_in_place(_, x, y):
+    y += x
+    y[:, :2] = 0
+    return F.silu(y, inplace=True).mul_(2)
+
+
+def _writes_through_a_view(_, x, y):
+    y[:, :2].neg_()
+    return y
+
+
+def _counts(block, x, y):
+    block.calls += 1
+    return y * block.calls
+
+
+def _without_gradients(_, x, y):
+    with torch.no_grad():
+        largest = y.amax()
+    return y / largest
+
+
+class _Reversed(torch.autograd.Function):
+    forward, backward = staticmethod(lambda _, y: y * 1), staticmethod(lambda _, grad: -grad)
+
+
+RECORDED = {
+    "in place": _adds_in_place,
+    "a view": lambda _, x, y: y.view(len(x), -1),
+    "bits": lambda _, x, y: y.view(torch.bfloat16)[..., 1::2].float().clamp(-1e-3, 1e-3).sign(),
+    "noise": lambda _, x, y: y + torch.randn_like(y) - torch.randn_like(y) + 0 * torch.rand(3, device=DEVICE).sum(),
+    "constants": lambda _, x, y: y * torch.tensor([1.0, 2, 3, 4], device=DEVICE) + torch.arange(4, device=DEVICE),
+    "twice": lambda block, x, y: F.mish(y) + y + block.conv(y) / 3,
+    "by position": lambda _, x, y: F.silu(y * x[:, :1] + x[..., :1]),
+    "by sample": lambda _, x, y: F.gelu(y * x[:, :1, :1, :1] + x[:1, :, :1, :1], approximate="tanh"),
+    "reordered": lambda _, x, y: F.silu(y[[1, 0]]),
+}
+REFUSED = {
+    "values in a tensor": lambda _, x, y: y if x.mean() > 0.5 else -y,
+    "through index": lambda _, x, y: y + y[x > 0].sum(),
+    "tolist": lambda _, x, y: y * x.flatten().tolist()[0],
+    "another view": _writes_through_a_view,
+    "writes into an argument": lambda _, x, y: y + x.mul_(2),
+    "a part of the module": lambda block, x, y: block.statistics.train()(y),
+    "changes the module": _counts,
+    "random numbers in Python": lambda _, x, y: y * random.random() * np.random.rand(),
+    "gradients": _without_gradients,
+    "switches": lambda _, x, y: _Reversed.apply(y),
+    "PyTorch": lambda _, x, y: y + torch.from_numpy(np.ones(4, "f")).to(DEVICE),
+}
+
+
+@pytest.mark.parametrize("name", RECORDED)
+def test_is_fused_and_still_the_same(name):
+    stock, ours = twins(lambda: Block(RECORDED[name]))
+    assert_same_calls(stock, ours)
+    assert reasons(ours) == ""
+    assert "group_norm" in megawatt.explain(ours).backends
+
+
+@pytest.mark.parametrize("reason", REFUSED)
+def test_runs_as_it_is_and_says_why(reason):
+    stock, ours = twins(lambda: Block(REFUSED[reason]))
+    assert_same_calls(stock, ours, 3)
+    assert reason in reasons(ours)
+    assert "group_norm" in megawatt.explain(ours).backends
+
+
+@pytest.mark.parametrize(
+    "options", [{"padding_mode": "circular"}, {"groups": 4}, {"dilation": 1, "stride": 2}, {"bias": False}], ids=str
+)
+def test_any_convolution(options):
+    assert_same_calls(*twins(lambda: Block(lambda _, x, y: F.silu(y), **options)))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: nn.Conv1d(3, 8, 5, padding=2),
+        lambda: nn.Conv1d(3, 8, 3, padding="same", dilation=2),
+        lambda: nn.Conv1d(3, 8, 3, padding=1, padding_mode="reflect"),
+        lambda: nn.ConvTranspose1d(3, 8, 4, 2, 1),
+        lambda: nn.ConvTranspose1d(3, 8, 3, 2, output_padding=1),
+        lambda: nn.utils.parametrizations.weight_norm(nn.Conv1d(3, 8, 3)),
+    ],
+)
+@pytest.mark.parametrize("trains", [False, True])
+def test_any_line(make, trains):
+    stock, ours = twins(lambda: nn.Sequential(make(), nn.GroupNorm(4, 8), nn.Mish(), nn.Conv1d(8, 35, 2)))
+    with torch.set_grad_enabled(trains):
+        assert_same_calls(stock, ours, shape=(2, 3, 19))
+    assert reasons(ours) == ""
+
+
+def test_a_global_is_watched(monkeypatch):
+    stock, ours = twins(lambda: Block(RECORDED["twice"]))
+    assert_same_calls(stock, ours, 1)
+    monkeypatch.setitem(SETTINGS, "gain", 3.0)
+    assert_same_calls(stock, ours, 1)
+    monkeypatch.setitem(globals(), "SETTINGS", {"gain": -1.0})
+    assert_same_calls(stock, ours, 1)
+
+
+def test_a_result_that_was_new_is_not_the_input():
+    _, ours = twins(lambda: Block(lambda _, x, y: x * 1))
+    x = randn(2, 8, 3, 4)
+    assert ours(x).data_ptr() != x.data_ptr()
+
+
+def test_a_caller_who_never_repeats_stops_paying_for_recordings():
+    stock, ours = twins(lambda: nn.Sequential(nn.Conv1d(3, 4, 1), nn.GroupNorm(2, 4)))
+    for length in range(2, 22):
+        assert_same_calls(stock, ours, 1, (1, 3, length))
+    assert "too often" in reasons(ours)
+
+
+def test_a_bad_input_gets_the_stock_error():
+    _, ours = twins(lambda: Block(RECORDED["twice"]))
+    with pytest.raises(RuntimeError, match="to have 8 channels"):
+        ours(randn(2, 5, 3, 4))
