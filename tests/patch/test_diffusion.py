@@ -257,5 +257,5 @@ def test_real_weights_give_the_stock_prediction():
         pytest.skip(f"cannot download google/ddpm-cifar10-32: {error}")
     ours = megawatt.optimize(copy.deepcopy(stock), strict=True)
     assert_same_call(stock, ours, lambda: ((randn(1, 3, 32, 32), 500), {}))
-    assert RESNET <= set(megawatt.explain(ours).backends)
+    assert set(megawatt.explain(ours).backends) >= RESNET
     assert reasons(ours) == ""

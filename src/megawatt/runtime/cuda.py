@@ -7,6 +7,7 @@ import importlib.util
 import struct
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ import torch
 from torch import Tensor
 
 from megawatt.runtime.device import is_hopper
+from megawatt.runtime.launch import builders
 from megawatt.runtime.nvrtc import compile_cubin
 from megawatt.runtime.tapes.recorder import this_thread
 
@@ -74,9 +76,13 @@ class CudaKernel:
     shared_bytes: int
     cooperative: bool = False  # its blocks wait for each other, so the driver must refuse a grid that does not fit
     _functions: dict[int, Any] = field(default_factory=dict)  # by device
+    _building: Future[bytes] | None = None
 
     @functools.cached_property
     def cubin(self) -> bytes:
+        return self._build() if self._building is None else self._building.result()
+
+    def _build(self) -> bytes:
         paths = [self.source, *self.source.parent.glob("*.cuh"), *_HEADERS.glob("*.cuh")]
         files = {path.name: path.read_text(encoding="utf-8") for path in paths}
         return compile_cubin(files | dict(self.written), self.source.name, self.arch)
@@ -85,6 +91,9 @@ class CudaKernel:
         """On the current stream of its tensors' device. The kernel's one argument is a struct of the maps and then
         the fields, where a tensor stands for its address and None for a null.
         """
+        if (pool := builders()) is not None:
+            self._building = self._building or pool.submit(self._build)
+            return
         pointers = [at for at, value in enumerate(fields) if isinstance(value, Tensor)]
         tensors = [*(fields[at] for at in pointers), *(each[0] for each in maps if each is not None)]
         numbers = [0 if value is None or isinstance(value, Tensor) else value for value in fields]

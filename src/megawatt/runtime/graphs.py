@@ -45,7 +45,7 @@ class Graph:
         caller = torch.cuda.current_stream(self.stream.device)
         self.stream.wait_stream(caller)
         try:
-            with torch.cuda.stream(self.stream), _preparing():
+            with torch.cuda.stream(self.stream), preparing_a_graph():
                 with _HostWatch() as watch:  # type: ignore[no-untyped-call]
                     result = function()
                 self.why_not = watch.finding
@@ -74,7 +74,7 @@ class Graph:
 
 
 @contextlib.contextmanager
-def _preparing() -> Iterator[None]:
+def preparing_a_graph() -> Iterator[None]:
     """Autocast's copies of the weights would not outlive the call, nor follow an update."""
     dtype, enabled = torch.get_autocast_dtype("cuda"), torch.is_autocast_enabled("cuda")
     previous, _thread.prepares_graph = _thread.prepares_graph, True

@@ -3,6 +3,7 @@
 import contextlib
 import threading
 from collections.abc import Iterator
+from concurrent.futures import Executor
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from megawatt.runtime.tapes.triton_launch import opened
 
 class _Mode(threading.local):
     shapes_only = False
+    builders: Executor | None = None  # while launches only compile
 
 
 _mode = _Mode()
@@ -27,6 +29,8 @@ def launch(kernel: Any, grid: tuple[int, ...], /, *args: Any, **constants: Any) 
     first, recorder = args[0], this_thread.recorder
     if getattr(kernel, "hash", "") is None:
         _hash_helpers_first(kernel)
+    if _mode.builders is not None:
+        constants["warmup"] = True
     if interpreting():
         from megawatt.runtime.interpreter import interpret
 
@@ -61,6 +65,19 @@ def skipping_launches() -> Iterator[None]:
         yield
     finally:
         _mode.shapes_only = previous
+
+
+@contextlib.contextmanager
+def only_compiling(pool: Executor) -> Iterator[None]:
+    _mode.builders = pool
+    try:
+        yield
+    finally:
+        _mode.builders = None
+
+
+def builders() -> Executor | None:
+    return _mode.builders
 
 
 def launches_skipped() -> bool:

@@ -56,7 +56,7 @@ class Table:
     """Columns of any shape and dtype in one buffer, so that one copy brings a step's row to where a graph reads it."""
 
     def __init__(self, columns: Sequence[Value], steps: int, device: torch.device) -> None:
-        whole = torch.empty((steps + 1, sum(map(_padded_bytes, columns))), dtype=torch.uint8, device=device)
+        whole = torch.zeros((steps + 1, sum(map(_padded_bytes, columns))), dtype=torch.uint8, device=device)
         *self._rows, self._current = whole.unbind()
         self._columns, start = list[Tensor](), 0
         for value in columns:

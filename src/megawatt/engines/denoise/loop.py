@@ -30,7 +30,7 @@ class Denoiser:
 
     def __init__(self, function: Callable[..., Sequence[Tensor]], like: Tensor, timesteps: Tensor) -> None:
         self.function, self.timesteps = function, timesteps
-        self.given = like.new_empty(like.shape)
+        self.given = like.new_zeros(like.shape)
         self.state = like.new_empty((4, *like.shape), dtype=wide(like.dtype))
 
     def start(self, conditioning: Sequence[Tensor], rows: Tensor | None) -> None:
@@ -70,14 +70,13 @@ class CapturedDenoiser(Denoiser):
             last = Step(partial(_update, self.state), (main.inputs[0], *row, *main.outputs), outputs=outputs)
             main = Program([*main.inputs, *row], [*main.steps, last], outputs)
         self.table = Table([*self.hoisted.by_step, *row], len(timesteps), like.device)
-        self.fixed = [torch.empty(x.shape, dtype=x.dtype, device=x.device) for x in self.hoisted.fixed]
+        self.fixed = [torch.zeros(x.shape, dtype=x.dtype, device=x.device) for x in self.hoisted.fixed]
         count = len(self.hoisted.by_step)
         self.program = main
         self.inputs = [self.given, *self.table.current[:count], *self.fixed, *self.table.current[count:]]
-        self.capture_anew()
 
-    def capture_anew(self) -> None:
-        """For when the weights have moved."""
+    def capture(self) -> None:
+        """Before its first use, and again whenever the weights have moved."""
         self.station = Station(self.program, self.inputs)
 
     def start(self, conditioning: Sequence[Tensor], rows: Tensor | None) -> None:

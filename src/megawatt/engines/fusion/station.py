@@ -8,11 +8,15 @@ import torch
 from torch import Tensor
 
 from megawatt.engines.fusion.program import Program, Runner, Step
-from megawatt.runtime.graphs import Graph
+from megawatt.engines.fusion.rehearsal import rehearse
+from megawatt.runtime.graphs import Graph, preparing_a_graph
 
 
 class Station:
-    """`run` reads `inputs`, and gives results that the next run overwrites. The first input is the sample."""
+    """`run` reads `inputs`, and gives results that the next run overwrites. The first input is the sample.
+
+    The inputs must hold valid values from the start.
+    """
 
     def __init__(self, program: Program, inputs: Sequence[Tensor]) -> None:
         self.inputs, self._runner = inputs, Runner(program)
@@ -24,6 +28,8 @@ class Station:
             self.why_no_graph = "not all of its tensors are on one GPU"
         else:
             self._forked = _Forked(program, device)
+            with preparing_a_graph():
+                rehearse(program, self._runner, inputs)
 
     def take_turn(self) -> None:
         """Before each use, which may come on another stream than the last."""

@@ -44,7 +44,7 @@ class GraphPatch(RecordedPatch):
                     self._add_station(found, call)
             if found.station is not None:
                 return found.output_of(self._replay(found.station, call))
-        return found.output_of(found.runner(*call.tensors))
+        return found(call.tensors)
 
     def _replay_unchecked(self, call: Call) -> tuple[Station, list[Tensor]] | None:
         """The card starts at once, and the host meanwhile looks for changes to the module. One discards the result."""
@@ -67,7 +67,7 @@ class GraphPatch(RecordedPatch):
         if len(others) >= _MOST_GRAPHS:
             self.recordings.spend()
             others[0].station = None
-        found.station = Station(found.program, [torch.empty_like(x, requires_grad=False) for x in call.tensors])
+        found.station = Station(found.program, [x.detach().clone() for x in call.tensors])
 
     def _replay(self, station: Station, call: Call) -> list[Tensor]:
         station.take_turn()

@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
 from megawatt.engines.fusion.program import Program, Runner
 from megawatt.engines.fusion.recorder import Unrecordable
+from megawatt.engines.fusion.rehearsal import rehearse
 from megawatt.engines.fusion.rules import fused
 from megawatt.engines.fusion.rules.convolutions import image_weights
 from megawatt.engines.fusion.station import Station
@@ -32,12 +33,19 @@ class Fused:
     tree: Any
     addresses: list[int] | None = None  # of the module's tensors, when they were last laid out for it
     station: Station | None = None
+    has_run: bool = False
     runner: Runner = field(init=False)
 
     def __post_init__(self) -> None:
         self.runner = Runner(self.program)
         self.trains = any(value.requires_grad for value in self.program.outputs)
         self.is_random = any(step.is_random for step in self.program.steps)
+
+    def __call__(self, tensors: Sequence[Tensor]) -> Any:
+        if not (self.has_run or self.trains):
+            self.has_run = True
+            rehearse(self.program, self.runner, tensors)
+        return self.output_of(self.runner(*tensors))
 
     def output_of(self, tensors: Sequence[Tensor]) -> Any:
         given = iter(tensors)
@@ -82,8 +90,7 @@ class RecordedPatch(ForwardPatch):
         return Call(args, kwargs)
 
     def _run(self, call: Call) -> Any:
-        found = self._fused_for(call)
-        return found.output_of(found.runner(*call.tensors))
+        return self._fused_for(call)(call.tensors)
 
     def _fused_for(self, call: Call) -> Fused:
         recordings = self.recordings = self.recordings or Recordings(self.module, _MOST_PROGRAMS)

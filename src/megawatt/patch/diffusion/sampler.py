@@ -112,7 +112,7 @@ class Sampler:
                 with recordings.watch.overlooking():
                     lay_out_for_sampling(self.model.modules(), image_weights(denoiser.program))
             entry[1] = recordings.watch.addresses()
-            denoiser.capture_anew()
+            denoiser.capture()
         return denoiser, call.tensors[2:]
 
     def _capture(self, recordings: Recordings, call: Call, predict: Predicting, timesteps: Tensor) -> list[Any]:

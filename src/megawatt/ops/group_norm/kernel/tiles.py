@@ -9,7 +9,7 @@ from torch import Tensor
 from megawatt.runtime.device import INTERPRETER, card_of
 from megawatt.runtime.launch import ceil_div, clamp, power_of_two
 
-_PROGRAMS_PER_PROCESSOR = 4
+_PROGRAMS_PER_PROCESSOR, _WARPS = 4, 8
 _SMALL_GROUP = 16_384  # elements, which one program reads twice in less time than a second launch takes
 _CACHED_GROUP_BYTES = 96 << 10  # the groups in flight then fit L2 together
 
@@ -33,7 +33,7 @@ class Cut(NamedTuple):
         unit = min(width & -width, 8) if self.local and self.last else 1
         sizes = channels if self.last else size, size, groups, width // unit, self.splits, self.share // self.positions
         constants = {"LAST": self.last, "LOCAL": self.local, "UNIT": unit, "CHANNELS": self.channels}
-        return sizes, constants | {"POSITIONS": self.positions, "num_warps": 8}
+        return sizes, constants | {"POSITIONS": self.positions, "num_warps": _WARPS}
 
 
 UNSPECIALISED = ["size", "groups", "units", "splits", "steps"]
@@ -51,7 +51,7 @@ def cut_of(x: Tensor, groups: int, last: bool, *, forward: bool) -> Cut:
     # A row of 64 channels fills a line of the cache.
     tall = 64 if last else clamp(elements // power_of_two(size), 1, 64)
     long, across = elements // tall, ceil_div(channels, tall)
-    wanted = ceil_div(_PROGRAMS_PER_PROCESSOR * card.processors, max(len(x) * across, 1))
+    wanted = max(_PROGRAMS_PER_PROCESSOR * card.processors // max(len(x) * across, 1), 1)
     share = ceil_div(ceil_div(size, long), wanted) * long
     return Cut(last, False, tall, long, across, ceil_div(size, share), share)
 
