@@ -51,9 +51,13 @@ def test_builds_for_each_card(name, arch):
     "case", [*SPECS["group_norm"].benchmarks, SPECS["group_norm"].large_samples[3]], ids=lambda case: case.name
 )
 def test_group_norm_moves_whole_vectors_in_both_layouts(case):
-    passes = [b for b in build(SPECS["group_norm"], case, "sm_90") if b.name in ("_moments", "_normalize", "_sweep")]
+    passes = [
+        b
+        for b in build(SPECS["group_norm"], case, "sm_90")
+        if b.name in ("_measure", "_apply", "_normalize_group", "_sweep")
+    ]
     assert len(passes) >= 3
-    assert all(b.spilled_bytes <= 16 and re.search(r"LDG\S*\.(64|128)", b.assembly) for b in passes)
+    assert all(b.spilled_bytes == 0 and re.search(r"LDG\S*\.(64|128)", b.assembly) for b in passes)
 
 
 @pytest.mark.parametrize(

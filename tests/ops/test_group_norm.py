@@ -14,13 +14,22 @@ LAYOUTS = pytest.mark.parametrize("layout", [torch.contiguous_format, torch.chan
 
 
 @LAYOUTS
-@pytest.mark.parametrize("side", [32, 128], ids=["one kernel", "two"])
+@pytest.mark.parametrize("side", [32, 128], ids=["one kernel", "three"])
 def test_a_large_mean_costs_no_precision(layout, side):
     signs = tensor([1, -1]).repeat(2 * side * side).view(1, 4, side, side)
     y = ops.group_norm((4096 + signs).contiguous(memory_format=layout), 2)
     assert y.is_contiguous(memory_format=layout)
     assert_values(y, signs, 1e-5)
     assert_values(ops.group_norm(torch.full_like(y, 100), 2), 0, 0)
+
+
+@LAYOUTS
+@pytest.mark.parametrize("side", [32, 128], ids=["one kernel", "three"])
+def test_nor_does_an_outlier_anywhere(layout, side):
+    x = randn(3, 2, side, side)
+    for sample in range(3):
+        x[sample, :, (sample + 1) * side // 4, 0] = 1e3
+    assert_accurate("group_norm", {"x": x.contiguous(memory_format=layout).requires_grad_(), "groups": 1})
 
 
 def test_squares_past_the_range_of_fp16():

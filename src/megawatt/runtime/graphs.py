@@ -1,6 +1,7 @@
 """A call captured as a CUDA graph, if it needs nothing of the host."""
 
 import contextlib
+import gc
 import threading
 import weakref
 from collections import defaultdict
@@ -65,12 +66,25 @@ class Graph:
 
     def _capture(self, function: Callable[[], Any]) -> None:
         graph = torch.cuda.CUDAGraph()
-        graph.capture_begin(capture_error_mode="thread_local")
-        try:
-            self._result = function()
-        finally:
-            graph.capture_end()
+        with _no_collection():
+            graph.capture_begin(capture_error_mode="thread_local")
+            try:
+                self._result = function()
+            finally:
+                graph.capture_end()
         self._graph = graph
+
+
+@contextlib.contextmanager
+def _no_collection() -> Iterator[None]:
+    """The collector might free the graph of a dropped model, and CUDA ends a capture in which that happens."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 @contextlib.contextmanager

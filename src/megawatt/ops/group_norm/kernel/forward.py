@@ -1,6 +1,6 @@
-"""The forward: one kernel for small groups, and for large ones a kernel of moments before it.
+"""The forward: one kernel where groups are small. Large ones take three, which measure, merge and apply.
 
-Moments are a count, a mean and a sum of squares around that mean, so that a large mean costs no precision.
+Sums are taken around a pivot near the mean, so that a large mean costs no precision.
 """
 
 from collections.abc import Sequence
@@ -20,130 +20,161 @@ from megawatt.ops.group_norm.kernel.tiles import (
     tile_at,
 )
 from megawatt.ops.group_norm.op import GroupOptions
-from megawatt.runtime.launch import ceil_div, launch, power_of_two
+from megawatt.runtime.launch import launch
 from megawatt.tiles.activations import activate
 from megawatt.tiles.rows import row_sum
 
 
 @triton.jit
-def _group_moments(x_ptr, walk, offset, member, LAST: tl.constexpr, POSITIONS: tl.constexpr):
-    """Of what this program owns of each group, as [1, GROUPS]. `member` is [CHANNELS, GROUPS]."""
-    length = walk[2].to(tl.float32)
-    offsets, mask = tile_at(walk, 0, LAST, POSITIONS)
-    first = tl.load(x_ptr + offsets, mask, 0.0).to(tl.float32)
-    pivot = row_sum(first) / tl.minimum(length, POSITIONS)  # near the mean, so that little cancels below
-    sums = tl.where(mask, first - pivot, 0.0)
-    squares = sums * sums
-    for step in tl.range(1, tl.cdiv(walk[2], POSITIONS), num_stages=3):
+def _typical(x_ptr, walk, LAST: tl.constexpr):
+    """For each channel, the median of three of its values, which no lone outlier can move."""
+    origin, channel_mask, length, stride = walk
+    apart = (length // 4).to(tl.int64) * (stride if LAST else 1)
+    a = tl.load(x_ptr + origin + apart, channel_mask, 0.0).to(tl.float32)
+    b = tl.load(x_ptr + origin + 2 * apart, channel_mask, 0.0).to(tl.float32)
+    c = tl.load(x_ptr + origin + 3 * apart, channel_mask, 0.0).to(tl.float32)
+    return tl.maximum(tl.minimum(a, b), tl.minimum(tl.maximum(a, b), c))
+
+
+@triton.jit
+def _sums_around(pivot, x_ptr, walk, LAST: tl.constexpr, POSITIONS: tl.constexpr):
+    """Of x - pivot and of its square, still as whole tiles."""
+    sums = tl.zeros([pivot.shape[0], POSITIONS], tl.float32)
+    squares = sums
+    for step in tl.range(tl.cdiv(walk[2], POSITIONS), num_stages=4):
         offsets, mask = tile_at(walk, step, LAST, POSITIONS)
         centered = tl.where(mask, tl.load(x_ptr + offsets, mask, 0.0).to(tl.float32) - pivot, 0.0)
         sums += centered
         squares += centered * centered
-    drift = row_sum(sums) / length
-    spread, pivot = row_sum(squares) - drift * drift * length, pivot + offset
-
-    members = tl.sum(member.to(tl.float32), 0, keep_dims=True)
-    rough = tl.sum(tl.where(member, pivot, 0.0), 0, keep_dims=True) / tl.maximum(members, 1.0)
-    apart = tl.where(member, pivot - rough + drift, 0.0)
-    rest = tl.sum(apart, 0, keep_dims=True) / tl.maximum(members, 1.0)
-    spread = tl.sum(tl.where(member, spread + (apart - rest) * (apart - rest) * length, 0.0), 0, keep_dims=True)
-    return members * length, rough + rest, spread
+    return sums, squares
 
 
 @triton.jit
-def _groups_of(tile, channels, channel_mask, width, LOCAL: tl.constexpr, GROUPS: tl.constexpr):
-    """Those that a tile touches, [1, GROUPS], and which channel is in which."""
-    own = (tile if LOCAL else tile * channels.shape[0] // width) + tl.arange(0, GROUPS)[None, :]
-    member = channel_mask & (channels >= own * width) & (channels < (own + 1) * width)
-    return own, member, tl.max(member.to(tl.int32), 0, keep_dims=True) > 0
+def _settle(statistics_ptr, pivot, total, squares, count, eps):
+    """The mean and 1 / deviation, from sums around the pivot."""
+    drift = total / count
+    variance = squares / count - drift * drift
+    rstd = tl.rsqrt(tl.where(variance < 0.0, 0.0, variance) + tl.cast(eps, tl.float32))
+    tl.store(statistics_ptr, pivot + drift)
+    tl.store(statistics_ptr + 1, rstd)
+    return pivot + drift, rstd
 
 
-@triton.jit(do_not_specialize=[*UNSPECIALISED, "slots"])
-def _moments(
-    partials_ptr, x_ptr, terms, slots, stride, size, groups, units, splits, steps,
+@triton.jit
+def _finish_tile(y_ptr, x_ptr, offsets, mask, center, factor, term, ACTIVATION: tl.constexpr):
+    x = tl.load(x_ptr + offsets, mask, 0.0).to(tl.float32)
+    y = activate((x - center) * factor + term, ACTIVATION, y_ptr.dtype.element_ty == tl.float32)[0]
+    tl.store(y_ptr + offsets, y.to(y_ptr.dtype.element_ty), mask)
+
+
+@triton.jit(do_not_specialize=UNSPECIALISED)
+def _normalize_group(
+    y_ptr, statistics_ptr, x_ptr, terms, eps, stride, size, groups, units, splits, steps,
     LAST: tl.constexpr, LOCAL: tl.constexpr, UNIT: tl.constexpr, CHANNELS: tl.constexpr, POSITIONS: tl.constexpr,
-    GROUPS: tl.constexpr,
+    ACTIVATION: tl.constexpr,
 ):  # fmt: skip
-    """A program leaves its moments in a slot of each group that it touches."""
+    """A program owns one group, and reads it twice."""
     place, channels, channel_mask, walk = locate(
         tl.program_id(0), stride, size, groups, units, splits, steps, LAST, LOCAL, UNIT, CHANNELS, POSITIONS
     )
-    sample, tile, split = place
-    own, member, touched = _groups_of(tile, channels, channel_mask, units, LOCAL, GROUPS)
-    moments = _group_moments(x_ptr, walk, load_offset(terms, sample, channels, channel_mask), member, LAST, POSITIONS)
-    ptrs = partials_ptr + (sample * groups + own) * 3 * slots + (tile - own * units // CHANNELS) * splits + split
-    for index in tl.static_range(3):
-        tl.store(ptrs + index * slots, moments[index], touched)
+    offset, width = load_offset(terms, place[0], channels, channel_mask), units * UNIT
+    factor, term = load_affine(terms, place[0], channels, channel_mask)
+    pivot = tl.sum(_typical(x_ptr, walk, LAST) + offset) / width
+    sums, squares = _sums_around(pivot - offset, x_ptr, walk, LAST, POSITIONS)
+    own = statistics_ptr + 2 * tl.program_id(0).to(tl.int64)
+    mean, rstd = _settle(own, pivot, tl.sum(sums), tl.sum(squares), width * size, eps)
+    for step in tl.range(steps, num_stages=4):
+        offsets, mask = tile_at(walk, step, LAST, POSITIONS)
+        _finish_tile(y_ptr, x_ptr, offsets, mask, mean - offset, factor * rstd, term, ACTIVATION)
 
 
-@triton.jit
-def _merged_moments(ptrs, slots, filled, touched, GROUPS: tl.constexpr):
-    """`ptrs` point at each group's slots, of which `filled` have been written."""
-    SLOTS: tl.constexpr = 512 // GROUPS if GROUPS > 8 else 64
-    pivot = tl.load(ptrs + slots, touched, 0.0)
-    counts = tl.zeros([SLOTS, GROUPS], tl.float32)
-    sums, squares = counts, counts
-    for start in range(0, slots, SLOTS):
-        lanes = start + tl.arange(0, SLOTS)[:, None]
-        mask = touched & (lanes < filled)
-        count, apart = tl.load(ptrs + lanes, mask, 0.0), tl.load(ptrs + slots + lanes, mask, 0.0) - pivot
-        counts += count
-        sums += count * apart
-        squares += count * apart * apart + tl.load(ptrs + 2 * slots + lanes, mask, 0.0)
-    total = tl.maximum(tl.sum(counts, 0, keep_dims=True), 1.0)
-    drift = tl.sum(sums, 0, keep_dims=True) / total
-    return total, pivot + drift, tl.sum(squares, 0, keep_dims=True) - drift * drift * total
-
-
-@triton.jit(do_not_specialize=[*UNSPECIALISED, "slots"])
-def _normalize(
-    y_ptr, statistics_ptr, partials_ptr, x_ptr, terms, eps, slots, stride, size, groups, units, splits, steps,
+@triton.jit(do_not_specialize=UNSPECIALISED)
+def _measure(
+    partials_ptr, x_ptr, stride, size, groups, units, splits, steps,
     LAST: tl.constexpr, LOCAL: tl.constexpr, UNIT: tl.constexpr, CHANNELS: tl.constexpr, POSITIONS: tl.constexpr,
-    GROUPS: tl.constexpr, ACTIVATION: tl.constexpr,
 ):  # fmt: skip
-    """Programs and steps go backward through x, since what was read last is still in L2."""
-    program, width = tl.num_programs(0) - 1 - tl.program_id(0), units * UNIT
+    """For each of its channels, a program leaves the mean of its share and the sum of squares around that."""
+    place, channels, channel_mask, walk = locate(
+        tl.program_id(0), stride, size, groups, units, splits, steps, LAST, LOCAL, UNIT, CHANNELS, POSITIONS
+    )
+    pivot = _typical(x_ptr, walk, LAST)
+    sums, squares = _sums_around(pivot, x_ptr, walk, LAST, POSITIONS)
+    drift = row_sum(sums) / walk[2]
+    ptrs = partials_ptr + (place[0] * groups * units + channels) * 2 * splits + place[2]
+    tl.store(ptrs, pivot + drift, channel_mask)
+    tl.store(ptrs + splits, row_sum(squares) - drift * drift * walk[2], channel_mask)
+
+
+@triton.jit(do_not_specialize=["size", "groups", "width", "splits", "share"])
+def _merge(
+    maps_ptr, statistics_ptr, partials_ptr, terms, eps, size, groups, width, splits, share,
+    CHANNELS: tl.constexpr, SPLITS: tl.constexpr,
+):  # fmt: skip
+    """A program owns one group. It leaves each channel's center, factor and term, in `maps` [N, 3, C]."""
+    group = tl.program_id(0).to(tl.int64)
+    sample, first, count = group // groups, group % groups * width, groups * width
+    opening = tl.arange(0, CHANNELS)
+    means = tl.load(partials_ptr + (group * width + opening) * 2 * splits, opening < width, 0.0)
+    pivot = tl.sum(means + load_offset(terms, sample, first + opening, opening < width)) / tl.minimum(width, CHANNELS)
+    sums = tl.zeros([CHANNELS, SPLITS], tl.float32)
+    squares = sums
+    for start in range(0, width, CHANNELS):
+        lanes = start + tl.arange(0, CHANNELS)[:, None]
+        center = pivot - load_offset(terms, sample, first + lanes, lanes < width)
+        for split in range(0, splits, SPLITS):
+            shares = split + tl.arange(0, SPLITS)[None, :]
+            ptrs, mask = (
+                partials_ptr + (group * width + lanes) * 2 * splits + shares,
+                (lanes < width) & (shares < splits),
+            )
+            length = tl.minimum(size - shares.to(tl.int64) * share, share).to(tl.float32)
+            apart = tl.where(mask, tl.load(ptrs, mask, 0.0) - center, 0.0)
+            sums += length * apart
+            squares += length * apart * apart + tl.load(ptrs + splits, mask, 0.0)
+    total = size.to(tl.float32) * width
+    mean, rstd = _settle(statistics_ptr + 2 * group, pivot, tl.sum(sums), tl.sum(squares), total, eps)
+    for start in range(0, width, CHANNELS):
+        channels, live = first + start + tl.arange(0, CHANNELS), start + tl.arange(0, CHANNELS) < width
+        factor, term = load_affine(terms, sample, channels, live)
+        own = maps_ptr + sample * 3 * count + channels
+        tl.store(own, mean - load_offset(terms, sample, channels, live), live)
+        tl.store(own + count, factor * rstd, live)
+        tl.store(own + 2 * count, term, live)
+
+
+@triton.jit(do_not_specialize=UNSPECIALISED)
+def _apply(
+    y_ptr, x_ptr, maps_ptr, stride, size, groups, units, splits, steps,
+    LAST: tl.constexpr, LOCAL: tl.constexpr, UNIT: tl.constexpr, CHANNELS: tl.constexpr, POSITIONS: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+):  # fmt: skip
+    """A program owns one tile. They go backward through x, since what was read last is still in L2."""
+    program, count = tl.num_programs(0) - 1 - tl.program_id(0), stride if LAST else groups * units
     place, channels, channel_mask, walk = locate(
         program, stride, size, groups, units, splits, steps, LAST, LOCAL, UNIT, CHANNELS, POSITIONS
     )
-    sample, tile, split = place
-    own, member, touched = _groups_of(tile, channels, channel_mask, width, LOCAL, GROUPS)
-    offset = load_offset(terms, sample, channels, channel_mask)
-    factor, term = load_affine(terms, sample, channels, channel_mask)
-    if LOCAL:
-        count, mean, spread = _group_moments(x_ptr, walk, offset, member, LAST, POSITIONS)
-    else:
-        filled = (((own + 1) * width - 1) // CHANNELS - own * width // CHANNELS + 1) * splits
-        ptrs = partials_ptr + (sample * groups + own) * 3 * slots
-        count, mean, spread = _merged_moments(ptrs, slots, filled, touched, GROUPS)
-    rstd = tl.rsqrt(tl.where(spread < 0.0, 0.0, spread) / count + tl.cast(eps, tl.float32))
-    tl.store(statistics_ptr + 2 * (sample * groups + own), mean, touched & (split == 0))
-    tl.store(statistics_ptr + 2 * (sample * groups + own) + 1, rstd, touched & (split == 0))
-
-    center = row_sum(tl.where(member, mean, 0.0)) - offset
-    factor *= row_sum(tl.where(member, rstd, 0.0))
-    taken = tl.cdiv(walk[2], POSITIONS)
-    for step in tl.range(taken, num_stages=3):
-        offsets, mask = tile_at(walk, taken - 1 - step, LAST, POSITIONS)
-        x = tl.load(x_ptr + offsets, mask, 0.0).to(tl.float32)
-        y = activate((x - center) * factor + term, ACTIVATION, y_ptr.dtype.element_ty == tl.float32)[0]
-        tl.store(y_ptr + offsets, y.to(y_ptr.dtype.element_ty), mask)
+    ptrs = maps_ptr + place[0] * 3 * count + channels
+    center, factor = tl.load(ptrs, channel_mask), tl.load(ptrs + count, channel_mask)
+    offsets, mask = tile_at(walk, 0, LAST, POSITIONS)
+    _finish_tile(y_ptr, x_ptr, offsets, mask, center, factor, tl.load(ptrs + 2 * count, channel_mask), ACTIVATION)
 
 
 def normalize(y: Tensor, x: Tensor, last: bool, terms: Sequence[Tensor | None], options: GroupOptions) -> Tensor:
     """Fills y. Returns each group's mean and 1 / deviation."""
-    groups, cut = options.groups, cut_of(x, options.groups, last, forward=True)
-    (sizes, constants), width = cut.arguments(x, groups), max(x.shape[1] // groups, 1)
-    statistics, partials, slots = x.new_empty((len(x), groups, 2), dtype=torch.float32), None, 0
-    constants["GROUPS"] = 1
-    if not cut.local:
-        touched = ceil_div(cut.channels - 1, width) + (cut.channels % width != 0 or width == 1)
-        constants["GROUPS"] = max(power_of_two(touched), 8 * last)  # so that most widths share one build
-        slots = (ceil_div(width - 1, cut.channels) + 1) * cut.splits
-        partials = statistics.new_empty((len(x), groups, 3, slots))
-        launch(_moments, cut.grid(x), partials, x, term_arguments(terms[:2]), slots, *sizes, **constants)
+    (samples, channels), (groups, eps, activation, _) = x.shape[:2], options
+    cut, given = cut_of(x, groups, last, forward=True), term_arguments(terms)
+    (sizes, constants), statistics = cut.arguments(x, groups), x.new_empty((samples, groups, 2), dtype=torch.float32)
+    if cut.local or x.numel() == 0:
+        launch(_normalize_group, cut.grid(x), y, statistics, x, given, eps, *sizes, **constants, ACTIVATION=activation)
+        return statistics
+    partials, maps = (
+        statistics.new_empty(shape) for shape in ((samples, channels, 2, cut.splits), (samples, 3, channels))
+    )
+    launch(_measure, cut.grid(x), partials, x, *sizes, **constants)
+    tall, tiles = 4 if cut.splits > 64 else 32, cut.by_tile(x)
     launch(
-        _normalize, cut.grid(x), y, statistics, partials, x, term_arguments(terms), options.eps, slots, *sizes,
-        **constants, ACTIVATION=options.activation,
+        _merge, (samples * groups,), maps, statistics, partials, given, eps,
+        x.shape[2:].numel(), groups, channels // groups, cut.splits, cut.share, CHANNELS=tall, SPLITS=2048 // tall,
     )  # fmt: skip
+    launch(_apply, tiles.grid(x), y, x, maps, *tiles.arguments(x, groups)[0], **constants, ACTIVATION=activation)
     return statistics

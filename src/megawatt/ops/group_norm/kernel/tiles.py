@@ -9,9 +9,9 @@ from torch import Tensor
 from megawatt.runtime.device import INTERPRETER, card_of
 from megawatt.runtime.launch import ceil_div, clamp, power_of_two
 
-_PROGRAMS_PER_PROCESSOR, _WARPS = 4, 8
-_SMALL_GROUP = 16_384  # elements, which one program reads twice in less time than a second launch takes
-_CACHED_GROUP_BYTES = 96 << 10  # the groups in flight then fit L2 together
+_PROGRAMS_PER_PROCESSOR = 4
+_LONGEST_SHARE = 16  # tiles, so that programs go through x roughly in the order of its memory
+_SMALL_GROUP = 16_384  # elements, which one program reads twice in less time than more launches take
 
 
 class Cut(NamedTuple):
@@ -33,7 +33,13 @@ class Cut(NamedTuple):
         unit = min(width & -width, 8) if self.local and self.last else 1
         sizes = channels if self.last else size, size, groups, width // unit, self.splits, self.share // self.positions
         constants = {"LAST": self.last, "LOCAL": self.local, "UNIT": unit, "CHANNELS": self.channels}
-        return sizes, constants | {"POSITIONS": self.positions, "num_warps": _WARPS}
+        # Channels-last, each warp adds to the cost of a sum over positions. Measured on an H200.
+        warps = 4 if self.last and not self.local else 8
+        return sizes, constants | {"POSITIONS": self.positions, "num_warps": warps}
+
+    def by_tile(self, x: Tensor) -> "Cut":
+        """With a program for each tile."""
+        return self._replace(splits=ceil_div(x.shape[2:].numel(), self.positions), share=self.positions)
 
 
 UNSPECIALISED = ["size", "groups", "units", "splits", "steps"]
@@ -42,17 +48,16 @@ UNSPECIALISED = ["size", "groups", "units", "splits", "steps"]
 def cut_of(x: Tensor, groups: int, last: bool, *, forward: bool) -> Cut:
     card, channels, size = card_of(x), x.shape[1], max(x.shape[2:].numel(), 1)
     width, elements = max(channels // groups, 1), 4096 if forward else 2048
-    busy = not last and len(x) * groups >= 2 * card.processors and width * size * x.itemsize <= _CACHED_GROUP_BYTES
     if card == INTERPRETER and x.numel() > 1 << 16:  # whose cost is mostly by the step
         elements = 1 << 16
-    elif forward and width <= 256 and (width * size <= _SMALL_GROUP or busy):
+    elif forward and width <= 256 and width * size <= _SMALL_GROUP:
         tall = power_of_two(width)
         return Cut(last, True, tall, elements // tall, groups, 1, ceil_div(size, elements // tall) * elements // tall)
     # A row of 64 channels fills a line of the cache.
     tall = 64 if last else clamp(elements // power_of_two(size), 1, 64)
     long, across = elements // tall, ceil_div(channels, tall)
     wanted = max(_PROGRAMS_PER_PROCESSOR * card.processors // max(len(x) * across, 1), 1)
-    share = ceil_div(ceil_div(size, long), wanted) * long
+    share = min(ceil_div(ceil_div(size, long), wanted), _LONGEST_SHARE) * long
     return Cut(last, False, tall, long, across, ceil_div(size, share), share)
 
 
@@ -65,7 +70,8 @@ def locate(
     width = units * UNIT
     count, lanes = stride if LAST else groups * width, tl.arange(0, CHANNELS)[:, None]
     across = groups if LOCAL else tl.cdiv(count, CHANNELS)
-    tile, split, sample = program % across, program // across % splits, (program // across // splits).to(tl.int64)
+    sample, within = (program // (across * splits)).to(tl.int64), program % (across * splits)
+    tile, split = within % across if LAST else within // splits, within // across if LAST else within % splits
     channels = tile * (width if LOCAL else CHANNELS) + lanes  # [CHANNELS, 1]
     channel_mask = lanes < width if LOCAL else channels < count
     origin = sample * size * stride + channels if LAST else (sample * count + channels) * stride
