@@ -12,6 +12,7 @@ from torch import nn
 import megawatt
 from megawatt.engines.denoise import hoisting
 from megawatt.harness.policy import Policy
+from megawatt.runtime.device import is_hopper
 
 TABLED = {
     "ddpm": diffusers.DDPMScheduler(),
@@ -173,6 +174,15 @@ def test_it_follows_the_model_and_keeps_its_results():
     assert_same_sample(copy.deepcopy(sampler), DDPM, *inputs)
     assert torch.equal(first, kept[0])
     assert torch.equal(inputs[0], kept[1])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", ["sm90", "triton", "vendor"])
+def test_the_whole_policy_on_each_backend(backend):
+    if backend == "sm90" and not is_hopper(randn(1)):
+        pytest.skip("needs a Hopper card")
+    with megawatt.use_backend(backend, ops="conv_group_norm"):
+        assert_same_sample(megawatt.Sampler(ready(Policy), DDPM, steps=20), DDPM, randn(2, 16, 2), randn(2, 10))
 
 
 @pytest.mark.gpu

@@ -60,6 +60,13 @@ def test_group_norm_moves_whole_vectors_in_both_layouts(case):
     assert all(b.spilled_bytes == 0 and re.search(r"LDG\S*\.(64|128)", b.assembly) for b in passes)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+def test_the_hopper_line_prefetches_before_it_waits_for_the_kernel_ahead(dtype):
+    line = build(SPECS["conv_group_norm"], SPECS["conv_group_norm"].benchmarks[0], "sm_90", dtype, "sm90")[0]
+    assert line.spilled_bytes == 0
+    assert line.assembly.index("CCTL.E.PF2") < line.assembly.index("ACQBULK") < line.assembly.index("LDG")
+
+
 @pytest.mark.parametrize(
     ("name", "width", "dtype", "options"),
     [

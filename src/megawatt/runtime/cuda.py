@@ -30,9 +30,10 @@ _MAP_TYPES = {
 }
 
 
-def why_no_hopper(beside: Tensor, dtype: torch.dtype) -> str | None:
-    if not is_hopper(beside) or dtype not in (torch.bfloat16, torch.float16):
-        return "it takes bfloat16 and float16 on a Hopper card"
+def why_no_hopper(beside: Tensor, dtype: torch.dtype | None = None) -> str | None:
+    """A `dtype` must have 16 bits."""
+    if not is_hopper(beside) or dtype not in (torch.bfloat16, torch.float16, None):
+        return f"it takes {'tensors' if dtype is None else 'bfloat16 and float16'} on a Hopper card"
     return None if _HAS_BINDINGS else "it needs NVRTC (pip install cuda-bindings)"
 
 
@@ -75,6 +76,7 @@ class CudaKernel:
     threads: int
     shared_bytes: int
     cooperative: bool = False  # its blocks wait for each other, so the driver must refuse a grid that does not fit
+    overlaps: bool = False  # it may start before the kernel ahead of it has ended, and waits for that itself
     _functions: dict[int, Any] = field(default_factory=dict)  # by device
     _building: Future[bytes] | None = None
 
@@ -121,6 +123,8 @@ class CudaKernel:
         launch = self._functions[device], *shape, stream, ctypes.addressof(argument)
         if self.cooperative:
             _checked(_driver().cuLaunchCooperativeKernel, *launch)
+        elif self.overlaps:
+            _checked(_driver().cuLaunchKernelEx, _overlapping(shape, stream), launch[0], launch[-1], 0)
         else:
             _checked(_driver().cuLaunchKernel, *launch, 0)
 
@@ -137,6 +141,17 @@ class CudaKernel:
 @functools.cache
 def _driver() -> Any:
     return importlib.import_module("cuda.bindings.driver")
+
+
+def _overlapping(shape: tuple[int, ...], stream: int) -> Any:
+    driver = _driver()
+    config, early = driver.CUlaunchConfig(), driver.CUlaunchAttribute()
+    early.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    early.value.programmaticStreamSerializationAllowed = 1
+    config.gridDimX, config.gridDimY, config.gridDimZ = shape[:3]
+    config.blockDimX, config.blockDimY, config.blockDimZ, config.sharedMemBytes = shape[3:]
+    config.hStream, config.attrs, config.numAttrs = stream, [early], 1
+    return config
 
 
 def _open_context(device: int) -> None:

@@ -8,12 +8,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from megawatt.ops.conv.reference import CONVOLUTIONS
+from megawatt.ops.conv.sm90 import Sizes
 from megawatt.ops.group_norm import op as group_norm
 from megawatt.ops.group_norm.op import GroupOptions, Terms
 from megawatt.ops.precision import for_product
 from megawatt.ops.validate import check_count, check_tensor
 from megawatt.runtime.autograd import KernelOp, needs_gradient
 from megawatt.runtime.backends import Backend, Dispatcher, why_no_kernel
+from megawatt.runtime.cuda import why_no_hopper
 from megawatt.runtime.tickets import tickets_for
 
 # Up to here the product only streams its weights, and cuDNN's takes several kernels. Past it, ours reads them again
@@ -53,6 +55,7 @@ class LineOptions(NamedTuple):
     length: int
     transposed: bool
     trains: bool
+    on_hopper: bool
 
 
 def conv_group_norm(
@@ -127,12 +130,12 @@ def _run_vendor(conv: Convolution) -> Tensor:
     return _in_steps(conv, lambda *args: group_norm.kernel(*args)[0])
 
 
-def _run_kernel(conv: Convolution) -> Tensor:
+def _run_kernel(conv: Convolution, on_hopper: bool = False) -> Tensor:
     trains = needs_gradient(conv.x, conv.weight, *conv.terms, *conv.after)
     if conv.x.ndim > 3 or (trains and conv.norm is None):
         return _run_vendor(conv)
     norm = conv.norm or GroupOptions(0, 0.0, "identity", conv.x.dtype)
-    options = LineOptions(*norm, conv.stride[0], conv.padding[0], conv.length, conv.transposed, trains)
+    options = LineOptions(*norm, conv.stride[0], conv.padding[0], conv.length, conv.transposed, trains, on_hopper)
     after = (None, None) if trains else conv.after
     y: Tensor = _kernel(conv.x, conv.weight, *conv.terms, *after, tickets_for(conv.x), options)[0]
     return _finished(y, *conv.after) if trains else y
@@ -140,6 +143,16 @@ def _run_kernel(conv: Convolution) -> Tensor:
 
 def _why_no_kernel(conv: Convolution) -> str | None:
     return why_no_kernel(conv.x, conv.weight, *conv.terms, *conv.after)
+
+
+def _why_no_hopper(conv: Convolution) -> str | None:
+    if (reason := why_no_hopper(conv.x) or _why_no_kernel(conv)) is not None:
+        return reason
+    others = (*(each for each in (*conv.terms, *conv.after) if each is not None), conv.norm or conv.x)
+    if conv.x.ndim != 3 or any(each.dtype != conv.x.dtype for each in others):
+        return "it takes 1-D inputs, all in one dtype"
+    groups = 0 if conv.norm is None else conv.norm.groups
+    return Sizes.of(conv.weight, conv.length, conv.stride[0], groups, conv.transposed).why_not()
 
 
 def _why_no_cudnn(conv: Convolution) -> str | None:
@@ -155,5 +168,7 @@ _dispatch = Dispatcher(
     "conv_group_norm",
     Backend("vendor", _run_vendor, _why_no_cudnn, _why_cudnn_is_slower),
     Backend("triton", _run_kernel, _why_no_kernel),
+    # After the portable kernel, and so only when forced, until it has been measured on a card.
+    Backend("sm90", lambda conv: _run_kernel(conv, on_hopper=True), _why_no_hopper),
     Backend("reference", lambda conv: _in_steps(conv, group_norm.run_reference)),
 )

@@ -51,7 +51,12 @@ _BENCHMARKS = [
     _case("1 x 1024 x 4, 5 taps", (1, 1024, 4), 1024, 5, 8),
     _case("2 x 320 x 64 x 64, 3 x 3 taps", (2, 320, 64, 64), 320, 3, 32),
 ]
-_LARGE = [*_BENCHMARKS, _case("1 x 256 x 16", (1, 256, 16), 256, 5, 8), _case("many samples", (700, 8, 16), 64, 5, 8)]
+_LARGE = [
+    *_BENCHMARKS,
+    _case("1 x 256 x 16", (1, 256, 16), 256, 5, 8),
+    _case("ragged teams", (2, 7, 13), 120, 3, 2, activation="gelu"),
+    _case("many samples", (700, 8, 16), 64, 5, 8),
+]
 
 SPECS = [
     Spec(

@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from megawatt.ops.conv.sm90 import launch_line
 from megawatt.ops.group_norm.kernel.launchers import group_norm_backward, group_norm_forward
 from megawatt.ops.group_norm.kernel.tiles import load_affine, load_offset, term_arguments
 from megawatt.ops.group_norm.op import GroupOptions
@@ -108,7 +109,9 @@ def conv_line_forward(x: Tensor, weight: Tensor, *rest: Any) -> Tensors:
         y = x.new_empty(shape, dtype=options.dtype)
         sums = x.new_empty(shape, dtype=torch.float32) if options.trains else None
         statistics = x.new_empty((shape[0], options.groups, 2), dtype=torch.float32)
-        if not launches_skipped():
+        if options.on_hopper and not launches_skipped():
+            launch_line(y, sums, statistics, x, weight, (*terms, *after), options)
+        elif not launches_skipped():
             _launch(y, sums, statistics, tickets, x, weight, terms, after, options)
         return y, sums, statistics
     sums = x.new_empty(shape, dtype=torch.float32)
