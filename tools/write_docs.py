@@ -106,7 +106,8 @@ def op_tables() -> str:
             "J",
             "",
         ]
-        sections.append(f"### {name}\n\n{grid(columns, rows)}")
+        if rows:
+            sections.append(f"### {name}\n\n{grid(columns, rows)}")
     return "\n\n".join(sections)
 
 

@@ -7,7 +7,10 @@ import torch
 from support import SPECS, every_op
 
 import megawatt
+from megawatt.engines.denoise.update import update
 from megawatt.harness.check import outputs_of
+from megawatt.ops.conv.planes import add_to_planes, double_planes
+from megawatt.ops.norm.op import NormOptions, modulated_norm
 from megawatt.ops.spec import Case, fixed, normal
 from megawatt.runtime.offline import TARGETS, compiling_for, rehearsing_on
 
@@ -39,8 +42,10 @@ def test_builds_for_each_card(name, arch):
         products = [b for b in builds if re.match("_(forward|backward)", b.name)]
         assert len(products) == 3
         assert all(MATRIX_INSTRUCTION.get(arch, "HMMA") in b.assembly for b in products)
+    elif name == "conv_group_norm":  # whose tile is too low for the wide instructions of sm_90 and sm_100
+        assert ("v_mfma" if arch == "gfx942" else "HMMA") in builds[0].assembly
     elif spec.notes:  # those that are built on products
-        products = [b for b in builds if b.name in ("_product", "_narrow_mlp", "_convolve")]
+        products = [b for b in builds if b.name in ("_product", "_narrow_mlp")]
         assert products
         assert all(MATRIX_INSTRUCTION.get(arch, "HMMA") in b.assembly for b in products)
     elif arch == "sm_90" and name != "group_norm":
@@ -163,3 +168,13 @@ def test_a_new_length_compiles_nothing_new(name):
 
     first, *others = ({b.code for b in build(SPECS[name], case(length), "sm_90")} for length in range(100, 165))
     assert set().union(*others) == first
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90", "gfx942"])
+def test_the_kernels_that_only_a_fused_program_calls_build(arch):
+    with torch.device("meta"), compiling_for(arch) as builds:
+        x, vector, image = torch.empty(2, 1024, 1152).half(), torch.empty(2, 1152).half(), torch.empty(2, 320, 8, 8)
+        modulated_norm(x, x, None, None, NormOptions(True, 1e-6, x.dtype, x.dtype), vector, vector, vector, 1.0)
+        double_planes(add_to_planes(image, torch.empty(320), image, 0.5))
+        update(torch.empty(4, 9), torch.empty(9).half(), torch.empty(11), torch.empty(9).half(), torch.empty(9).half())
+    assert [b.name for b in builds] == ["_forward", "_finish", "_finish", "_update"]

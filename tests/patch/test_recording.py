@@ -62,7 +62,14 @@ class _Reversed(torch.autograd.Function):
     forward, backward = staticmethod(lambda _, y: y * 1), staticmethod(lambda _, grad: -grad)
 
 
+def _fills(_, x, y):
+    out = torch.empty_like(y)
+    out[..., ::2], out[..., 1::2] = x[..., ::2], y[..., 1::2]
+    return out
+
+
 RECORDED = {
+    "filled in parts": _fills,
     "in place": _adds_in_place,
     "a view": lambda _, x, y: y.view(len(x), -1),
     "bits": lambda _, x, y: y.view(torch.bfloat16)[..., 1::2].float().clamp(-1e-3, 1e-3).sign(),
@@ -82,6 +89,7 @@ REFUSED = {
     "a part of the module": lambda block, x, y: block.statistics.train()(y),
     "changes the module": _counts,
     "random numbers in Python": lambda _, x, y: y * random.random() * np.random.rand(),
+    "an empty tensor": lambda _, x, y: y + (torch.empty_like(y) > 0) * 0,
     "gradients": _without_gradients,
     "switches": lambda _, x, y: _Reversed.apply(y),
     "PyTorch": lambda _, x, y: y + torch.from_numpy(np.ones(4, "f")).to(DEVICE),

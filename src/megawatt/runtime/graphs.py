@@ -30,13 +30,19 @@ def launches_are_free() -> bool:
     return not torch.compiler.is_compiling() and _thread.prepares_graph
 
 
+def stream_for(owner: object, device: torch.device) -> Any:
+    """One to capture on, which is the owner's for as long as that lives."""
+    spare = _spare_streams[device]
+    stream = spare.pop() if spare else torch.cuda.Stream(device)
+    weakref.finalize(owner, spare.append, stream)
+    return stream
+
+
 class Graph:
     """`replay` gives the result of the capture, which the next replay overwrites."""
 
     def __init__(self, device: torch.device) -> None:
-        spare = _spare_streams[device]
-        self.stream = spare.pop() if spare else torch.cuda.Stream(device)
-        weakref.finalize(self, spare.append, self.stream)
+        self.stream = stream_for(self, device)
         self.why_not: str | None = None
         self._graph: torch.cuda.CUDAGraph | None = None
 

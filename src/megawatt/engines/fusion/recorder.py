@@ -28,6 +28,7 @@ _OPAQUE = frozenset({
     "register_hook", "requires_grad_", "retain_grad", "tolist", "untyped_storage",
 })  # fmt: skip
 _UNFILLED = ("empty", "empty_like", "empty_strided", "new_empty")
+_FILLED_UNSEEN = "it reads an empty tensor, which a kernel of its own may have filled"
 _OUT_OF_PLACE: dict[str, Any] = {"add_": torch.add, "sub_": torch.sub, "mul_": torch.mul, "div_": torch.div}
 
 
@@ -60,6 +61,8 @@ def record(
     if recorder.refusal is not None:  # the call caught it
         raise Unrecordable(recorder.refusal)
     outputs = [recorder.value_of(x) for x in results]
+    if any(map(_is_unfilled, outputs)):
+        raise Unrecordable(_FILLED_UNSEEN)
     if keeps_layout:
         for at, (value, x) in enumerate(zip(outputs, results, strict=True)):
             outputs[at] = Value.like(x)
@@ -108,11 +111,11 @@ class _Recorder(TorchFunctionMode):
             return result
         if _modes() != self.modes or torch._C._autograd._top_saved_tensors_default_hooks(False)[0] is not _drop:
             self.refuse("it checkpoints, or switches autocast or gradients")
-        if name in _UNFILLED and result.numel():
-            self.refuse(f"it uses {name}")
         if name == "scaled_dot_product_attention":
             is_random = bool(kwargs.get("dropout_p", args[4] if len(args) > 4 else 0))
         step = Step(function, given, named, name=name, is_random=is_random)
+        if any(map(_is_unfilled, step.reads[bool(written) :])):
+            self.refuse(_FILLED_UNSEEN)
         if written:
             self._add_write(step, args[0], written)
         elif args and result is args[0]:
@@ -207,6 +210,10 @@ class _Ops(TorchDispatchMode):
             self._written |= targets
         self._is_random |= torch.Tag.nondeterministic_seeded in op.tags
         return op(*args, **kwargs)
+
+
+def _is_unfilled(value: Value) -> bool:
+    return value.step is not None and value.step.name in _UNFILLED and value.shape.numel() > 0
 
 
 def _changes_nothing(step: Step, result: Any) -> bool:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from megawatt.engines.fusion.program import Program, Runner, Step
 from megawatt.engines.fusion.rehearsal import rehearse
-from megawatt.runtime.graphs import Graph, preparing_a_graph
+from megawatt.runtime.graphs import Graph, preparing_a_graph, stream_for
 
 
 class Station:
@@ -53,7 +53,7 @@ class _Forked:
     """Runs what does not depend on the sample on a second stream. Those are hundreds of kernels that fill no card."""
 
     def __init__(self, program: Program, device: torch.device) -> None:
-        self.stream = _side_stream(device)
+        self.stream = stream_for(self, device)
         handed = program.handed_to(program.downstream(program.inputs[:1]))
         ahead = list(program.between(program.inputs, handed).steps)
         main = program.between([*program.inputs, *handed], program.outputs)
@@ -80,8 +80,3 @@ class _Forked:
             return self.main(*inputs, *handed)
         finally:
             own.wait_stream(self.stream)
-
-
-@functools.cache
-def _side_stream(device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)

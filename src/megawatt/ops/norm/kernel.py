@@ -1,6 +1,7 @@
 """One forward and one backward kernel for RMSNorm and LayerNorm, with or without a residual."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import triton
@@ -108,7 +109,8 @@ def _forward(
         y = (total - mean if WIDE else centered) * rstd * scale
         y = y if bias_ptr is None else y + shift
         if len(modulation[1]) > 0:
-            y = y * _load_by_sample(modulation[1], rows, cols, live) + _load_by_sample(modulation[2], rows, cols, live)
+            y *= _load_by_sample(modulation[1], rows, cols, live) + tl.cast(modulation[3], tl.float32)
+            y += _load_by_sample(modulation[2], rows, cols, live)
         y = y.to(y_ptr.dtype.element_ty)
         store_tile(y_ptr, width, rows, cols, live, y)
         if len(fp8) > 0:
@@ -122,11 +124,12 @@ def norm_forward(
     bias: Tensor | None,
     seed: Tensor | None,
     options: NormOptions,
-    *modulation: Tensor | None,
+    *modulation: Any,
 ) -> Tensors:
-    """`modulation`, for x [B, T, N], is a gate on x, and a scale and a shift on the result. Each is [B, N]."""
+    """`modulation` is as `modulated_norm` takes it."""
     count, width = x.shape[:-1].numel(), x.shape[-1]
-    vectors = tuple(() if each is None else (*rows_and_stride(each), x.shape[1]) for each in modulation or [None] * 3)
+    vectors = tuple(() if each is None else (*rows_and_stride(each), x.shape[1]) for each in modulation[:3])
+    vectors = (*vectors, modulation[3]) if modulation else ((), ())
     y = x.new_empty(x.shape, dtype=options.dtype)
     total = None if residual is None else x.new_empty(x.shape, dtype=options.sum_dtype)
     statistics = x.new_empty((count, 2), dtype=torch.float32)  # 1 / deviation, mean

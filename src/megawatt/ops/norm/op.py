@@ -124,14 +124,15 @@ def norm(
     return normed, x if total is None else total
 
 
-def modulated_norm(x: Tensor, residual: Any, weight: Any, bias: Any, options: NormOptions, *vectors: Any) -> Tensors:
-    """(LayerNorm(total) * scale + shift, total), where total is gate * x + residual, in one kernel without a backward.
+def modulated_norm(x: Tensor, residual: Any, weight: Any, bias: Any, options: NormOptions, *rest: Any) -> Tensors:
+    """(LayerNorm(total) * (offset + scale) + shift, total), where total is gate * x + residual. It has no backward.
 
-    x is [B, T, N]. `vectors` are the gate, the scale and the shift, each [B, N]; the first or the others may be None.
+    x is [B, T, N]. `rest` is the gate, the scale and the shift, each [B, N], and the offset. The gate may be None, or
+    the next two.
     """
     name = "layer_norm" if residual is None else "add_layer_norm"
     Ledger.note({(name, "triton")})
-    return _kernel.forward(x, residual, weight, bias, None, options, *vectors)[:2]
+    return _kernel.forward(x, residual, weight, bias, None, options, *rest)[:2]
 
 
 def _keep(inputs: Tensors, results: Tensors, options: NormOptions) -> Tensors:

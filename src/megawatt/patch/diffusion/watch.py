@@ -62,9 +62,7 @@ class Watch:
             return "a part is hooked or wrapped"
         if "_diffusers_hook" in vars(self.modules[0]):
             return "it is hooked"
-        if any(
-            module._compiled_call_impl or hasattr(type(module), "_opt_mod_attributes") for module in self.modules[1:]
-        ):
+        if any(module._compiled_call_impl or hasattr(type(module), "_opt_mod_attributes") for module in self.modules):
             return "a part is compiled"
         return None
 

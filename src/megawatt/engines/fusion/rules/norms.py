@@ -40,7 +40,11 @@ def with_sum_and_modulation(sheet: Sheet, step: Step) -> None:
     sums = [] if residual is None else [total]
     if (shift or (gate and not scale)) and not (chain.end.requires_grad or forced):
         options = options._replace(dtype=chain.end.dtype)
-        arguments = x, residual, weight, bias, options, gate, scale, shift
+        offset, growth = 0.0, sheet.maker(scale, "add")
+        if growth is not None and not growth.kwargs and growth.args[1:] == (1,) and growth.args[0].dtype == scale.dtype:
+            scale, offset = growth.args[0], 1.0
+            chain.steps.append(growth)
+        arguments = x, residual, weight, bias, options, gate, scale, shift, offset
         sheet.fuse(chain.steps, _run_modulated, *arguments, outputs=[chain.end, *sums])
     elif residual is not None:
         sheet.fuse(plain[0], _run_norm, plain[1], residual, weight, bias, options, outputs=[step.out, total])
@@ -79,4 +83,5 @@ def _run_norm(x: Tensor, residual: Tensor | None, weight: Any, bias: Any, option
 
 
 def _run_modulated(x: Tensor, *rest: Any) -> Any:
-    return modulated_norm(x, *rest[:4], *(None if each is None else each[:, 0].expand(len(x), -1) for each in rest[4:]))
+    vectors = (None if each is None else each[:, 0].expand(len(x), -1) for each in rest[4:7])
+    return modulated_norm(x, *rest[:4], *vectors, rest[7])
