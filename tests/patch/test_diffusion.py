@@ -219,6 +219,15 @@ def test_weights_are_channels_last_only_while_it_samples(tmp_path):
     assert weight.is_contiguous()
 
 
+def test_a_frozen_weight_goes_back_when_it_thaws():
+    (args, _), ours = UNET_CALL(), twins(unet)[1].requires_grad_(False).train()
+    for _ in range(2):
+        ours(*args)
+    assert not ours.conv_in.weight.is_contiguous()
+    ours.requires_grad_()(*args)
+    assert ours.conv_in.weight.is_contiguous()
+
+
 def test_a_state_dict_goes_on_sharing_its_memory():
     stock, ours = twins(unet)
     state = ours.state_dict()

@@ -48,15 +48,12 @@ class GraphPatch(RecordedPatch):
 
     def _replay_unchecked(self, call: Call) -> tuple[Station, list[Tensor]] | None:
         """The card starts at once, and the host meanwhile looks for changes to the module. One discards the result."""
-        found = self.recordings and self.recordings.made.get(call.key)
-        if not isinstance(found, Fused) or found.station is None or found.is_random or found.station.why_no_graph:
+        if self.recordings is None or not isinstance(found := self.recordings.made.get(call.key), Fused):
             return None
-        assert self.recordings is not None
-        return (
-            (found.station, self._replay(found.station, call))
-            if found.addresses == self.recordings.watch.addresses()
-            else None
-        )
+        if found.station is None or found.station.why_no_graph or found.is_random:
+            return None
+        in_place = found.addresses == self.recordings.watch.addresses()
+        return (found.station, self._replay(found.station, call)) if in_place else None
 
     def _add_station(self, found: Fused, call: Call) -> None:
         assert self.recordings is not None
@@ -88,12 +85,7 @@ def _timestep_place(forward: Any) -> int:
 def _beside(timestep: Any, sample: Tensor) -> Any:
     if isinstance(timestep, numbers.Integral):
         return torch.full((), int(timestep), device=sample.device)
-    if (
-        type(timestep) is Tensor
-        and timestep.ndim == 0
-        and timestep.is_cpu
-        and sample.is_cuda
-        and not timestep.requires_grad
-    ):
+    is_scalar = type(timestep) is Tensor and timestep.ndim == 0 and not timestep.requires_grad
+    if is_scalar and timestep.is_cpu and sample.is_cuda:
         return torch.full((), timestep.item(), dtype=timestep.dtype, device=sample.device)  # a copy would wait
     return timestep

@@ -55,7 +55,7 @@ class Fused:
 class RecordedPatch(ForwardPatch):
     patterns: frozenset[str] = frozenset()  # whose rules it applies
     recordings: Recordings | None = None
-    _training_addresses: list[int] | None = None
+    _trained_weights: Any = None  # when they were last laid out for training
 
     def __init__(self, module: nn.Module, keeps_layout: bool, moves_weights: bool) -> None:
         """`keeps_layout` is for a caller who may depend on the output's, and `moves_weights` for a forward that does
@@ -94,10 +94,10 @@ class RecordedPatch(ForwardPatch):
 
     def _fused_for(self, call: Call) -> Fused:
         recordings = self.recordings = self.recordings or Recordings(self.module, _MOST_PROGRAMS)
-        if self.moves_weights and torch.is_grad_enabled() and recordings.watch.addresses() != self._training_addresses:
+        if self.moves_weights and torch.is_grad_enabled() and _weights_of(recordings) != self._trained_weights:
             with recordings.watch.overlooking():
                 lay_out_for_training(self.module.modules())
-            self._training_addresses = recordings.watch.addresses()
+            self._trained_weights = _weights_of(recordings)
         found: Fused = recordings.get(call.key, lambda: self._fuse(recordings, call))
         if found.addresses != recordings.watch.addresses():
             with recordings.watch.overlooking():
@@ -119,7 +119,11 @@ class RecordedPatch(ForwardPatch):
         return Fused(fused(program, self.patterns, self.precision), *outputs[0])
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"recordings": None, "_training_addresses": None}
+        return vars(self) | {"recordings": None, "_trained_weights": None}
+
+
+def _weights_of(recordings: Recordings) -> tuple[list[int], list[bool]]:
+    return recordings.watch.addresses(), [x.requires_grad for x in recordings.watch.tensors.values()]
 
 
 class ResnetPatch(RecordedPatch):
