@@ -15,7 +15,7 @@ def paint(name: str, prompt: str | None, seed: int | None, **options: Any) -> An
     pipelines = diffusers().DiffusionPipeline
     # One that reads no text is small, and hands its result to NumPy, which has no bfloat16.
     is_large = on_gpu and "tokenizer" in pipelines.load_config(name)
-    pipe = pipelines.from_pretrained(name, torch_dtype=torch.bfloat16 if is_large else torch.float32)
+    pipe = pipelines.from_pretrained(name, dtype=torch.bfloat16 if is_large else torch.float32)
     takes = inspect.signature(pipe.__call__).parameters
     options = {option: value for option, value in options.items() if value is not None}
     if "prompt" in takes or "class_labels" in takes:
@@ -24,7 +24,7 @@ def paint(name: str, prompt: str | None, seed: int | None, **options: Any) -> An
         if "prompt" in takes:
             options["prompt"] = prompt
         else:
-            options["class_labels"] = [int(prompt)] if prompt.isdecimal() else pipe.get_label_ids([prompt])
+            options["class_labels"] = _classes(pipe, prompt)
     elif prompt is not None:
         raise ValueError("it takes no prompt")
     if unknown := options.keys() - takes.keys():
@@ -35,3 +35,11 @@ def paint(name: str, prompt: str | None, seed: int | None, **options: Any) -> An
     if not pictures or not hasattr(pictures[0], "save"):
         raise ValueError("it makes no pictures")
     return pictures[0]
+
+
+def _classes(pipe: Any, prompt: str) -> Any:
+    if not prompt.isdecimal():
+        return pipe.get_label_ids([prompt])
+    if int(prompt) >= (count := pipe.transformer.config.num_embeds_ada_norm):
+        raise ValueError(f"its classes are numbered from 0 to {count - 1}, and got {prompt}")
+    return [int(prompt)]
