@@ -65,14 +65,6 @@ def test_group_norm_moves_whole_vectors_in_both_layouts(case):
     assert all(b.spilled_bytes == 0 and re.search(r"LDG\S*\.(64|128)", b.assembly) for b in passes)
 
 
-@pytest.mark.parametrize(("arch", "index"), [("sm_90", 1), *((arch, 2) for arch in ("sm_90", "sm_89", "gfx942"))])
-def test_the_implicit_product_runs_on_tensor_cores(arch, index):
-    product = build(SPECS["conv_group_norm"], SPECS["conv_group_norm"].benchmarks[index], arch)[0]
-    assert MATRIX_INSTRUCTION.get(arch, "HMMA") in product.assembly
-    if arch == "sm_90":
-        assert (product.spilled_bytes, "LDGSTS.E.BYPASS.128" in product.assembly) == (0, True)
-
-
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
 def test_the_hopper_line_prefetches_before_it_waits_for_the_kernel_ahead(dtype):
     line = build(SPECS["conv_group_norm"], SPECS["conv_group_norm"].benchmarks[0], "sm_90", dtype, "sm90")[0]

@@ -5,7 +5,6 @@ from support import DEVICE, assert_accurate, assert_memcheck_is_clean, assert_va
 import megawatt
 from megawatt import ops
 from megawatt.harness.check import run_both_ways
-from megawatt.ops.conv import op as conv
 from megawatt.ops.group_norm import op
 from megawatt.ops.group_norm.spec import channels_last
 from megawatt.ops.spec import Case, normal
@@ -60,33 +59,6 @@ def test_a_bias_and_an_embedding_fold_in(layout, groups, side):
 
 
 @pytest.mark.parametrize(
-    ("shape", "window", "groups", "stride", "padding"),
-    [
-        ((1, 40, 9, 31), (64, 3, 3), 1, 1, 1),
-        ((2, 5, 40, 37), (70, 2, 5), 1, (3, 2), (0, 4)),
-        ((2, 3, 1, 9), (6, 1, 3), 2, 1, 0),
-        ((1, 2, 131, 129), (1, 1, 1), 1, 1, 0),
-    ],
-    ids=["split and measured", "uneven", "one line", "one channel"],
-)
-def test_an_image_is_convolved_by_our_own_product(monkeypatch, shape, window, groups, stride, padding):
-    monkeypatch.setattr(conv, "_run_vendor", None)
-    weight = normal(window[0], shape[1], *window[1:], std=0.1)
-    case = Case("", x=channels_last(normal(*shape)), conv_weight=weight, conv_bias=None, groups=groups)
-    assert_accurate("conv_group_norm", case.inputs(torch.float32, DEVICE) | {"stride": stride, "padding": padding})
-
-
-def test_a_large_mean_costs_the_convolution_no_precision():
-    signs = tensor([1, -1]).repeat(2 * 100 * 102).view(1, 4, 100, 102)
-    x = (4096 + signs).contiguous(memory_format=torch.channels_last)
-    assert_values(ops.conv_group_norm(x, torch.eye(4, device=DEVICE)[..., None, None], None, 2), signs, 1e-5)
-
-
-def test_no_images_give_none():
-    assert ops.conv_group_norm(randn(1, 5, 5, 4).movedim(-1, 1)[:0], randn(6, 4, 3, 3), None, 2).shape == (0, 6, 3, 3)
-
-
-@pytest.mark.parametrize(
     ("call", "error", "text"),
     [
         (lambda x: ops.group_norm(x, 4), ValueError, "groups must divide the 6 channels"),
@@ -105,11 +77,10 @@ def test_bad_options_are_named(call, error, text):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("positions", [(4,), (5, 5)], ids=["line", "image"])
-def test_a_thousand_split_convolutions_give_one_result(positions):
-    x, weight = randn(2, *positions, 1024).movedim(-1, 1), randn(1024, 1024, *(5 for _ in positions))
+def test_a_thousand_lines_give_one_result():
+    x, weight = randn(2, 1024, 4), randn(1024, 1024, 5)
     first, *others = (ops.conv_group_norm(x, weight, None, 8, padding=2, activation="mish") for _ in range(1000))
-    assert torch.equal(torch.stack(others), first.expand(999, *first.shape))
+    assert torch.equal(torch.stack(others), first.expand(999, -1, -1, -1))
 
 
 @pytest.mark.gpu
@@ -138,6 +109,5 @@ def test_memcheck_is_clean():
 for x in (randn(2, 90, 23, 29), randn(2, 23, 29, 90).movedim(-1, 1), randn(3, 7, 15).mT):
     both_ways(ops.group_norm(x, 3, activation="silu"))
 both_ways(ops.conv_group_norm(randn(2, 70, 9), randn(36, 70, 5), randn(36), 2, stride=2, padding=2))
-both_ways(ops.conv_group_norm(randn(2, 23, 19, 90).movedim(-1, 1), randn(70, 90, 3, 3), randn(70), 1, padding=1))
 """
     )

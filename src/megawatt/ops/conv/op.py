@@ -10,10 +10,10 @@ from torch import Tensor
 from megawatt.ops.conv.reference import CONVOLUTIONS
 from megawatt.ops.conv.sm90 import Sizes
 from megawatt.ops.group_norm import op as group_norm
-from megawatt.ops.group_norm.op import GroupOptions, Terms, is_channels_last
+from megawatt.ops.group_norm.op import GroupOptions, Terms
 from megawatt.ops.precision import for_product
 from megawatt.ops.validate import check_count, check_tensor
-from megawatt.runtime.autograd import KernelOp, Tensors, needs_gradient
+from megawatt.runtime.autograd import KernelOp, needs_gradient
 from megawatt.runtime.backends import Backend, Dispatcher, why_no_kernel
 from megawatt.runtime.cuda import why_no_hopper
 from megawatt.runtime.tickets import tickets_for
@@ -58,27 +58,6 @@ class LineOptions(NamedTuple):
     on_hopper: bool
 
 
-class ImageOptions(NamedTuple):
-    """Of the 2-D kernel. A custom op takes only scalars."""
-
-    groups: int
-    eps: float
-    activation: str
-    dtype: torch.dtype
-    stride_down: int
-    stride_across: int
-    padding_down: int
-    padding_across: int
-
-    @property
-    def stride(self) -> tuple[int, int]:
-        return self.stride_down, self.stride_across
-
-    @property
-    def padding(self) -> tuple[int, int]:
-        return self.padding_down, self.padding_across
-
-
 def conv_group_norm(
     x: Tensor,
     conv_weight: Tensor,
@@ -94,8 +73,7 @@ def conv_group_norm(
 ) -> Tensor:
     """activation(GroupNorm(conv(x))), for x [N, C, ...] with one to three axes of positions.
 
-    In 1-D it is one kernel. Otherwise the convolution is cuDNN's, and its bias folds into the norm's pass. Forced to
-    `triton`, a channels-last image takes our implicit product, which also measures the norm's statistics.
+    In 1-D it is one kernel. Otherwise the convolution is cuDNN's, and its bias folds into the norm's pass.
     """
     x, conv_weight, conv_bias = map(for_product, (x, conv_weight, conv_bias))
     check_tensor("x", x)
@@ -138,25 +116,13 @@ def _finished(y: Tensor, factor: Tensor | None, term: Tensor | None) -> Tensor:
     return y * factor if term is None else torch.addcmul(term, y, factor)
 
 
-def _keep(inputs: Tensors, results: Tensors, _: Any) -> Tensors:
-    return *inputs[:2], results[2], results[1], *inputs[2 : 2 + len(Terms._fields)]
-
-
-_line = KernelOp(
+_kernel = KernelOp(
     "megawatt.ops.conv.kernel.line:conv_line",
     LineOptions,
     inputs=5 + len(Terms._fields),
     outputs=1,
     extras=2,
-    keep=_keep,
-)
-_image = KernelOp(
-    "megawatt.ops.conv.kernel.image:conv_image",
-    ImageOptions,
-    inputs=3 + len(Terms._fields),
-    outputs=1,
-    extras=2,
-    keep=_keep,
+    keep=lambda inputs, results, _: (*inputs[:2], results[2], results[1], *inputs[2:8]),
 )
 
 
@@ -165,16 +131,13 @@ def _run_vendor(conv: Convolution) -> Tensor:
 
 
 def _run_kernel(conv: Convolution, on_hopper: bool = False) -> Tensor:
-    if conv.norm is not None and conv.x.ndim == 4 and is_channels_last(conv.x):
-        image = ImageOptions(*conv.norm, *conv.stride, *conv.padding)
-        return _finished(_image(conv.x, conv.weight, *conv.terms, tickets_for(conv.x), image)[0], *conv.after)
     trains = needs_gradient(conv.x, conv.weight, *conv.terms, *conv.after)
     if conv.x.ndim > 3 or (trains and conv.norm is None):
         return _run_vendor(conv)
     norm = conv.norm or GroupOptions(0, 0.0, "identity", conv.x.dtype)
     options = LineOptions(*norm, conv.stride[0], conv.padding[0], conv.length, conv.transposed, trains, on_hopper)
     after = (None, None) if trains else conv.after
-    y: Tensor = _line(conv.x, conv.weight, *conv.terms, *after, tickets_for(conv.x), options)[0]
+    y: Tensor = _kernel(conv.x, conv.weight, *conv.terms, *after, tickets_for(conv.x), options)[0]
     return _finished(y, *conv.after) if trains else y
 
 

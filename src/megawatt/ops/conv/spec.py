@@ -45,16 +45,11 @@ _SAMPLES = [
     _case("split depth", (1, 70, 4), 12, 5, 1, conv_bias=None, weight=None, bias=None),
     _case("a long line", (1, 2, 130), 33, 1, 1, activation=None),
     _case("2-D", (2, 4, 7, 6), 8, 3, 2, stride=(2, 1)),
-    _case("2-D, split depth", (1, 70, 5, 6), 12, 3, 3),
-    _case("2-D, measured in the epilogue", (2, 3, 23, 19), 90, 3, 2, padding=(2, 0)),
     _case("3-D", (1, 2, 3, 4, 5), 6, 3, 3, padding=(1, 0, 1)),
 ]
 _BENCHMARKS = [
     _case("1 x 1024 x 4, 5 taps", (1, 1024, 4), 1024, 5, 8),
     _case("2 x 320 x 64 x 64, 3 x 3 taps", (2, 320, 64, 64), 320, 3, 32),
-    _case("2 x 1280 x 16 x 16, 3 x 3 taps", (2, 1280, 16, 16), 1280, 3, 32),
-    _case("2 x 1280 x 8 x 8, 3 x 3 taps", (2, 1280, 8, 8), 1280, 3, 32),
-    _case("1 x 512 x 128 x 128, 3 x 3 taps", (1, 512, 128, 128), 512, 3, 32),
 ]
 _LARGE = [
     *_BENCHMARKS,
@@ -72,6 +67,6 @@ SPECS = [
         _LARGE,
         _BENCHMARKS,
         [eager(_pytorch), compiled(_pytorch)],
-        notes={"triton": "the convolution's backward by cuDNN", "vendor": "the convolution by cuDNN"},
+        notes={"triton": "by cuDNN: the convolution in 2-D, and its backward", "vendor": "the convolution by cuDNN"},
     )
 ]

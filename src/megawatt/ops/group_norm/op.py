@@ -57,10 +57,6 @@ def normalized(x: Tensor, terms: Terms, options: GroupOptions) -> Tensor:
     return y
 
 
-def is_channels_last(x: Tensor) -> bool:
-    return x.stride(1) == 1 and x.shape[1] > 1
-
-
 def check_options(x: Tensor, channels: int, groups: Any, weight: Any, bias: Any, eps: Any, kind: Any) -> GroupOptions:
     if channels % check_count("groups", groups):
         raise ValueError(f"groups must divide the {channels} channels, got {groups}")

@@ -7,9 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from megawatt.ops.conv.kernel.backward import differentiate
 from megawatt.ops.conv.sm90 import launch_line
-from megawatt.ops.group_norm.kernel.launchers import group_norm_forward
+from megawatt.ops.group_norm.kernel.launchers import group_norm_backward, group_norm_forward
 from megawatt.ops.group_norm.kernel.tiles import load_affine, load_offset, term_arguments
 from megawatt.ops.group_norm.op import GroupOptions
 from megawatt.runtime.autograd import Tensors
@@ -17,7 +16,6 @@ from megawatt.runtime.device import card_of, exact_precision
 from megawatt.runtime.launch import ceil_div, clamp, launch, launches_skipped, power_of_two
 from megawatt.runtime.tickets import TICKETS
 from megawatt.tiles.activations import activate
-from megawatt.tiles.tickets import is_last_of
 
 _LARGEST_GROUP = 4096  # elements, which one program finishes in its registers
 _MOST_PARTIALS = 8192  # that it adds up at once
@@ -76,7 +74,9 @@ def _convolve(
     partials_ptr += patch.to(tl.int64) * SPLITS * PATCH
     tl.store(partials_ptr + split * PATCH + rows * span + cols, acc, row_mask & (cols < span))
 
-    if is_last_of(tl.num_programs(1) * SPLITS, tickets_ptr + patch):
+    tl.debug_barrier()  # one thread takes the ticket, and so must release every thread's store
+    if tl.atomic_add(tickets_ptr + patch, 1, sem="acq_rel") == tl.num_programs(1) * SPLITS - 1:
+        tl.store(tickets_ptr + patch, 0)
         lanes = tl.arange(0, PATCH)
         channels, positions = (top + lanes // span).to(tl.int64), left + lanes % span
         mask = (lanes < height * span) & (channels < outputs) & (positions < length)
@@ -144,6 +144,13 @@ def _launch(y: Tensor, sums: Any, statistics: Any, tickets: Tensor, x: Tensor, w
     )  # fmt: skip
 
 
-def conv_line_backward(*args: Any) -> Tensors:
-    options = args[-1]
-    return differentiate(*args, stride=[options.stride], padding=[options.padding], transposed=options.transposed)
+def conv_line_backward(dy: Tensor, x: Tensor, weight: Tensor, statistics: Tensor, sums: Tensor, *rest: Any) -> Tensors:
+    """The convolution's own is cuDNN's."""
+    terms, (needs, options) = rest[:-2], rest[-2:]
+    wanted = any(needs[:2]), *needs[2 : 2 + len(terms)]
+    dsums, *dterms = group_norm_backward(dy, statistics, sums, *terms, wanted, GroupOptions(*options[:4]))
+    if dsums is None:
+        return None, None, *dterms
+    geometry: tuple[Any, ...] = [options.stride], [options.padding], [1], options.transposed, [0], 1
+    grads = torch.ops.aten.convolution_backward(dsums.to(x.dtype), x, weight, None, *geometry, [*needs[:2], False])
+    return *(grad.contiguous() if need else None for grad, need in zip(grads, needs[:2], strict=False)), *dterms

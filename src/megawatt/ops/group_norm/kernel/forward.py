@@ -162,34 +162,19 @@ def _apply(
 def normalize(y: Tensor, x: Tensor, last: bool, terms: Sequence[Tensor | None], options: GroupOptions) -> Tensor:
     """Fills y. Returns each group's mean and 1 / deviation."""
     (samples, channels), (groups, eps, activation, _) = x.shape[:2], options
-    cut = cut_of(x, groups, last, forward=True)
-    sizes, constants = cut.arguments(x, groups)
+    cut, given = cut_of(x, groups, last, forward=True), term_arguments(terms)
+    (sizes, constants), statistics = cut.arguments(x, groups), x.new_empty((samples, groups, 2), dtype=torch.float32)
     if cut.local or x.numel() == 0:
-        statistics, given = x.new_empty((samples, groups, 2), dtype=torch.float32), term_arguments(terms)
         launch(_normalize_group, cut.grid(x), y, statistics, x, given, eps, *sizes, **constants, ACTIVATION=activation)
         return statistics
-    partials = x.new_empty((samples, channels, 2, cut.splits), dtype=torch.float32)
+    partials, maps = (
+        statistics.new_empty(shape) for shape in ((samples, channels, 2, cut.splits), (samples, 3, channels))
+    )
     launch(_measure, cut.grid(x), partials, x, *sizes, **constants)
-    return normalize_measured(y, x, last, partials, cut.share, terms, options)
-
-
-def normalize_measured(
-    y: Tensor,
-    x: Tensor,
-    last: bool,
-    partials: Tensor,
-    share: int,
-    terms: Sequence[Tensor | None],
-    options: GroupOptions,
-) -> Tensor:
-    """`normalize`, given what `_measure` leaves for each `share` positions, [N, C, 2, splits]."""
-    (samples, channels, _, splits), (groups, eps, activation, _) = partials.shape, options
-    statistics, maps = partials.new_empty((samples, groups, 2)), partials.new_empty((samples, 3, channels))
-    tall, tiles = 4 if splits > 64 else 32, cut_of(x, groups, last, forward=True).by_tile(x)
+    tall, tiles = 4 if cut.splits > 64 else 32, cut.by_tile(x)
     launch(
-        _merge, (samples * groups,), maps, statistics, partials, term_arguments(terms), eps,
-        x.shape[2:].numel(), groups, channels // groups, splits, share, CHANNELS=tall, SPLITS=2048 // tall,
+        _merge, (samples * groups,), maps, statistics, partials, given, eps,
+        x.shape[2:].numel(), groups, channels // groups, cut.splits, cut.share, CHANNELS=tall, SPLITS=2048 // tall,
     )  # fmt: skip
-    sizes, constants = tiles.arguments(x, groups)
-    launch(_apply, tiles.grid(x), y, x, maps, *sizes, **constants, ACTIVATION=activation)
+    launch(_apply, tiles.grid(x), y, x, maps, *tiles.arguments(x, groups)[0], **constants, ACTIVATION=activation)
     return statistics

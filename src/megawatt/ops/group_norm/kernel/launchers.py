@@ -7,13 +7,12 @@ from torch import Tensor
 
 from megawatt.ops.group_norm.kernel.backward import differentiate
 from megawatt.ops.group_norm.kernel.forward import normalize
-from megawatt.ops.group_norm.op import is_channels_last
 from megawatt.runtime.autograd import Tensors
 from megawatt.runtime.launch import launches_skipped
 
 
 def group_norm_forward(x: Tensor, *rest: Any) -> Tensors:
-    terms, options, last = rest[:-1], rest[-1], is_channels_last(x)
+    terms, options, last = rest[:-1], rest[-1], _is_channels_last(x)
     y = _empty(x, last, options.dtype)
     if launches_skipped():  # cutting would tie a compiled graph to these sizes
         return y, x.new_empty((x.shape[0], options.groups, 2), dtype=torch.float32)
@@ -21,11 +20,15 @@ def group_norm_forward(x: Tensor, *rest: Any) -> Tensors:
 
 
 def group_norm_backward(dy: Tensor, statistics: Tensor, x: Tensor, *rest: Any) -> Tensors:
-    terms, (needs, options), last = rest[:-2], rest[-2:], is_channels_last(x)
+    terms, (needs, options), last = rest[:-2], rest[-2:], _is_channels_last(x)
     dx = _empty(x, last, x.dtype) if needs[0] else None
     if launches_skipped():
         return dx, *(t.new_empty(t.shape) if need else None for t, need in zip(terms, needs[1:], strict=True))
     return dx, *differentiate(dx, _dense(dy, last), _dense(x, last), last, statistics, terms, needs[1:], options)
+
+
+def _is_channels_last(x: Tensor) -> bool:
+    return x.stride(1) == 1 and x.shape[1] > 1
 
 
 def _dense(x: Tensor, last: bool) -> Tensor:
