@@ -59,10 +59,19 @@ def test_group_norm_moves_whole_vectors_in_both_layouts(case):
     passes = [
         b
         for b in build(SPECS["group_norm"], case, "sm_90")
-        if b.name in ("_measure", "_apply", "_normalize_group", "_sweep")
+        if b.name in ("_measure", "_apply", "_normalize_group", "_normalize_held", "_sweep")
     ]
     assert len(passes) >= 3
     assert all(b.spilled_bytes == 0 and re.search(r"LDG\S*\.(64|128)", b.assembly) for b in passes)
+
+
+@pytest.mark.parametrize(("name", "backend"), [("layer_norm", "triton"), ("group_norm", "triton"), ("linear", "sm90")])
+def test_a_kernel_that_starts_early_touches_no_memory_until_it_has_waited(name, backend):
+    builds = [b for case in SPECS[name].benchmarks[-2:] for b in build(SPECS[name], case, "sm_90", backend=backend)]
+    early = [b for b in builds if getattr(getattr(b.kernel, "metadata", None), "launch_pdl", b.name == "product")]
+    assert early
+    for each in early:
+        assert re.search(r"ACQBULK|LDG|STG|UTMA(LDG|STG)|ATOMG", each.assembly)[0] == "ACQBULK"
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)

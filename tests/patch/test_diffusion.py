@@ -14,6 +14,8 @@ from diffusers.models.attention_processor import AttnProcessor, AttnProcessor2_0
 from support import DEVICE, randn
 
 import megawatt
+from megawatt.engines.fusion.lanes import split
+from megawatt.engines.fusion.program import Runner
 
 RESNET, ATTENTION = {"group_norm", "attention", "qkv"}, {"attention", "qkv", "add_layer_norm"}
 OPS = {
@@ -200,6 +202,21 @@ def test_a_result_is_never_overwritten_and_graphs_are_bounded():
     stations = [each.station for each in ours.forward.recordings.made.values() if each.station]
     assert len(stations) == 4
     assert all((station.why_no_graph is None) == (DEVICE == "cuda") for station in stations)
+
+
+@pytest.mark.parametrize("family", ["sd15", "dit"])
+@torch.no_grad()
+def test_lanes_share_out_what_does_not_depend_on_the_sample(family):
+    ours, (args, kwargs) = twins(FAMILIES[family][0])[1], FAMILIES[family][1]()
+    expected = ours(*args, **kwargs)[0]
+    (made,) = ours.forward.recordings.made.values()
+    (trunk, lanes, main), inputs = split(made.program), made.station.inputs
+    steps = [step for part in (trunk, *lanes, main) for step in part.steps if not step.out.is_view_of_held]
+    assert len(steps) == len(set(steps))
+    assert sum(bool(lane.steps) for lane in lanes) >= 2
+    shared = Runner(trunk)(None, *inputs[1:])
+    handed = [x for lane in lanes for x in Runner(lane)(None, *inputs[1:], *shared)]
+    assert_agree(Runner(main)(*inputs, *handed)[0], expected)
 
 
 def test_weights_are_channels_last_only_while_it_samples(tmp_path):

@@ -12,7 +12,7 @@ from megawatt.ops.validate import check_choice
 from megawatt.patch.base import Patch, Refusal, drop_record, patch_of, peek_record, record_of
 from megawatt.patch.diffusion.layout import LayoutPatch
 from megawatt.patch.diffusion.recorded import RecordedPatch
-from megawatt.patch.patterns import attention, block, diffusion, generate, loss, mlp, norm, projections, rope
+from megawatt.patch.patterns import attention, block, diffusion, generate, layers, loss, mlp, norm, projections, rope
 from megawatt.patch.patterns.loss import HeadPatch
 
 Model = TypeVar("Model")
@@ -27,7 +27,8 @@ FINDERS = {
     "generate": generate.find,
 }
 PATTERNS = (*FINDERS, "resnet", "graph")
-HELPERS = (*projections.HELPERS, LayoutPatch.pattern)
+_RENEWED = (*projections.HELPERS, layers.LayerPatch.pattern)  # by each call
+HELPERS = (*_RENEWED, LayoutPatch.pattern)
 
 
 def optimize(
@@ -63,7 +64,7 @@ def optimize(
         raise RuntimeError("\n".join([f"strict=True, and {len(lines)} part(s) would be left alone:", *lines[:10]]))
 
     for module in root.modules():
-        _undo(module, (*projections.HELPERS, *skipped, *[LayoutPatch.pattern] * ("resnet" in skipped)))
+        _undo(module, (*_RENEWED, *skipped, *[LayoutPatch.pattern] * ("resnet" in skipped)))
     for finding in findings:
         if isinstance(finding, Refusal):
             record_of(finding.module).refusals[finding.pattern] = finding.reason
@@ -75,6 +76,8 @@ def optimize(
         for module, kind in projections.helpers_for(owner):
             if patch_of(module, kind.pattern) is None:
                 kind(module).install()
+    for layer in layers.find(root):
+        layers.LayerPatch(layer).install()
     for patch in patches_of(root, helpers=True):
         patch.precision = precision if (precision == "int8") == (patch.pattern == "generate") else None
         if isinstance(patch, RecordedPatch):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Container, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,6 +13,7 @@ from megawatt.engines.fusion.program import Program, Step, Value
 from megawatt.engines.fusion.rules import fused
 from megawatt.engines.fusion.station import Station
 from megawatt.ops.precision import wide
+from megawatt.runtime.graphs import Graph
 
 Generators = torch.Generator | Sequence[torch.Generator] | None
 
@@ -60,6 +61,7 @@ class CapturedDenoiser(Denoiser):
         precision: str | None,
     ) -> None:
         super().__init__(tuple, like, timesteps)
+        self._stays_on_card = like.is_cuda and program.stays_on(like.device)
         self.hoisted, self.dtype = Hoisted(program, len(timesteps)), program.outputs[0].dtype
         main, row = fused(self.hoisted.main, patterns, precision), []
         # Noise is drawn before the replay, which only a model that draws too could tell.
@@ -72,19 +74,35 @@ class CapturedDenoiser(Denoiser):
         self.table = Table([*self.hoisted.by_step, *row], len(timesteps), like.device)
         self.fixed = [torch.zeros(x.shape, dtype=x.dtype, device=x.device) for x in self.hoisted.fixed]
         count = len(self.hoisted.by_step)
-        self.program = main
+        self.program, self._given = main, list[Tensor]()
         self.inputs = [self.given, *self.table.current[:count], *self.fixed, *self.table.current[count:]]
 
     def capture(self) -> None:
         """Before its first use, and again whenever the weights have moved."""
         self.station = Station(self.program, self.inputs)
+        self._opening: Graph | None = None
 
     def start(self, conditioning: Sequence[Tensor], rows: Tensor | None) -> None:
+        """What is lifted out of the loop is a graph too, since issuing it can take as long as thirty steps."""
         self.station.take_turn()
         self.rows = rows
-        for static, x in zip(self.fixed, self.hoisted.fixed_for(conditioning), strict=True):
+        given: list[Any] = [*conditioning, *[rows] * self.solves]
+        if self._opening is None and self._stays_on_card:
+            self._given, opening = [x.clone() for x in given], Graph(self.given.device)
+            opening.run_and_capture(partial(self._open, self._given))
+            self._opening = opening
+        elif self._opening is None or self._opening.why_not is not None:
+            self._open(given)
+        else:
+            for static, x in zip(self._given, given, strict=True):
+                static.copy_(x)
+            self._opening.replay()
+
+    def _open(self, given: Sequence[Tensor]) -> None:
+        count = len(given) - self.solves
+        for static, x in zip(self.fixed, self.hoisted.fixed_for(given[:count]), strict=True):
             static.copy_(x)
-        self.table.fill([*self.hoisted.columns_for(self.timesteps, conditioning), *[rows] * self.solves])  # type: ignore[list-item]
+        self.table.fill([*self.hoisted.columns_for(self.timesteps, given[:count]), *given[count:]])
 
     def predict(self, step: int) -> Sequence[Tensor]:
         self.table.turn_to(step)

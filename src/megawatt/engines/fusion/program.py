@@ -123,6 +123,9 @@ class Program(NamedTuple):
         made = (value for value in (*reads, *self.outputs) if value.step is not None and value not in later)
         return list(dict.fromkeys(value for value in made if not value.is_view_of_held))
 
+    def stays_on(self, device: torch.device) -> bool:
+        return all(x.device == device or x.is_constant for x in self.values())
+
     def values(self) -> Iterator[Value]:
         yield from (*self.inputs, *self.outputs)
         for step in self.steps:

@@ -167,8 +167,7 @@ def _why_cudnn_is_slower(conv: Convolution) -> str | None:
 _dispatch = Dispatcher(
     "conv_group_norm",
     Backend("vendor", _run_vendor, _why_no_cudnn, _why_cudnn_is_slower),
-    Backend("triton", _run_kernel, _why_no_kernel),
-    # After the portable kernel, and so only when forced, until it has been measured on a card.
     Backend("sm90", lambda conv: _run_kernel(conv, on_hopper=True), _why_no_hopper),
+    Backend("triton", _run_kernel, _why_no_kernel),
     Backend("reference", lambda conv: _in_steps(conv, group_norm.run_reference)),
 )

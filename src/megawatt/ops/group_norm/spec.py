@@ -41,6 +41,7 @@ _SAMPLES = [
     _case("a channel to a group", 3, 1, 3, 9, 9, last=True, weight=normal(3, dtype=torch.float32)),
     *(_case("split groups", 3, 1, 90, 23, 29, last=last, scale=normal(1, 90, 1, 1)) for last in _BOTH),
     *(_case("large mean", 1, 1, 3, 80, 77, last=last, mean=300.0) for last in _BOTH),
+    _case("held in registers", 2, 2, 20, 44, 44, mean=30.0, scale=normal(2, 20, mean=1, std=0.3)),
     _case("one wide group", 1, 1, 300, 7, last=True),
 ]
 _LARGE = [

@@ -16,6 +16,7 @@ from megawatt.runtime.device import card_of
 from megawatt.runtime.launch import ceil_div, launch, power_of_two
 from megawatt.tiles.dropout import dropout_factor
 from megawatt.tiles.fp8 import store_fp8_rows
+from megawatt.tiles.overlap import await_previous_kernel, overlapping
 from megawatt.tiles.rows import (
     RowTile,
     load_tile,
@@ -26,6 +27,8 @@ from megawatt.tiles.rows import (
     streaming_tile,
     tile_rows,
 )
+
+_WIDEST_HELD = 16384
 
 
 @triton.jit
@@ -60,61 +63,92 @@ def _load_affine(weight_ptr, bias_ptr, offset, cols, width):
     return scale, shift
 
 
+@triton.jit
+def _store_output(sink, total, unit, rows, start, mask):
+    """The columns from `start` on, given their sum and their normalised values."""
+    y_ptr, sum_ptr, weight_ptr, bias_ptr, offset, fp8, modulation, count, width = sink
+    cols = start + tl.arange(0, unit.shape[1])[None, :]
+    if sum_ptr is not None:
+        store_tile(sum_ptr, width, rows, cols, mask, total)
+    scale, shift = _load_affine(weight_ptr, bias_ptr, offset, cols, width)
+    y = unit * scale
+    y = y if bias_ptr is None else y + shift
+    if len(modulation[1]) > 0:
+        y *= _load_by_sample(modulation[1], rows, cols, mask) + tl.cast(modulation[3], tl.float32)
+        y += _load_by_sample(modulation[2], rows, cols, mask)
+    y = y.to(y_ptr.dtype.element_ty)
+    store_tile(y_ptr, width, rows, cols, mask, y)
+    if len(fp8) > 0:
+        store_fp8_rows(fp8, tl.where(mask, y.to(tl.float32), 0.0), rows, start, count, width)
+
+
+@triton.jit
+def _settle(statistics_ptr, squares, mean, rows, row_mask, width, eps):
+    rstd = tl.rsqrt(row_sum(squares) / width + tl.cast(eps, tl.float32))
+    tl.store(statistics_ptr + 2 * rows, rstd, row_mask)
+    tl.store(statistics_ptr + 2 * rows + 1, mean, row_mask)
+    return rstd
+
+
 @triton.jit(do_not_specialize=["count"])
 def _forward(
     y_ptr, sum_ptr, statistics_ptr, x_ptr, stride_x, residual_ptr, stride_residual, weight_ptr, bias_ptr, seed_ptr,
     fp8, modulation, count: tl.int64, width, eps, offset, dropout,
-    CENTER: tl.constexpr, WIDE: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
+    CENTER: tl.constexpr, PARTS: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr, OVERLAPS: tl.constexpr,
 ):  # fmt: skip
-    """A program owns ROWS rows and holds them in registers. WIDE rows do not fit, and are read once per pass.
+    """A program owns ROWS rows and holds them in registers, as PARTS tiles. Rows that do not fit have no PARTS, and are
+    read once per pass.
 
     The variance is taken around the mean, never as a difference of squares.
     """
+    await_previous_kernel(OVERLAPS)
     SUM_DTYPE: tl.constexpr = x_ptr.dtype.element_ty if sum_ptr is None else sum_ptr.dtype.element_ty
     source = (x_ptr, stride_x, residual_ptr, stride_residual, seed_ptr, dropout, modulation[0])
+    sink = (y_ptr, sum_ptr, weight_ptr, bias_ptr, offset, fp8, modulation, count, width)
     rows = tile_rows(tl.program_id(0), ROWS)
     row_mask = rows < count
     lanes = tl.arange(0, COLS)[None, :]
-    mean = tl.zeros([ROWS, 1], tl.float32)
-    if WIDE:
+    mean, sums = tl.zeros([ROWS, 1], tl.float32), tl.zeros([ROWS, COLS], tl.float32)
+    squares = sums
+    if PARTS == 0:
         if CENTER:
-            sums = tl.zeros([ROWS, COLS], tl.float32)
             for start in range(0, width, COLS):
                 sums += _load_input(source, rows, start + lanes, row_mask & (start + lanes < width), SUM_DTYPE)
             mean = tl.div_rn(row_sum(sums), tl.cast(width, tl.float32))
-        squares = tl.zeros([ROWS, COLS], tl.float32)
         for start in range(0, width, COLS):
             mask = row_mask & (start + lanes < width)
             centered = tl.where(mask, _load_input(source, rows, start + lanes, mask, SUM_DTYPE) - mean, 0.0)
             squares += centered * centered
+        rstd = _settle(statistics_ptr, squares, mean, rows, row_mask, width, eps)
+        for start in range(0, width, COLS):
+            mask = row_mask & (start + lanes < width)
+            x = _load_input(source, rows, start + lanes, mask, SUM_DTYPE)
+            _store_output(sink, x, (x - mean) * rstd, rows, start, mask)
     else:
-        mask = row_mask & (lanes < width)
-        x = _load_input(source, rows, lanes, mask, SUM_DTYPE)
-        centered = x
+        masks, parts, deviations = (), (), ()
+        for at in tl.static_range(PARTS):
+            masks += (row_mask & (at * COLS + lanes < width) if at == PARTS - 1 else row_mask,)
+            parts += (_load_input(source, rows, at * COLS + lanes, masks[at], SUM_DTYPE),)
+            sums = parts[at] if at == 0 else sums + parts[at]
         if CENTER:
-            mean = tl.div_rn(row_sum(x), tl.cast(width, tl.float32))
-            centered = x - tl.where(mask, mean, 0.0)
-        squares = centered * centered
-    rstd = tl.rsqrt(row_sum(squares) / width + tl.cast(eps, tl.float32))
-    tl.store(statistics_ptr + 2 * rows, rstd, row_mask)
-    tl.store(statistics_ptr + 2 * rows + 1, mean, row_mask)
+            mean = tl.div_rn(row_sum(sums), tl.cast(width, tl.float32))
+        for at in tl.static_range(PARTS):
+            deviations += (parts[at] - tl.where(masks[at], mean, 0.0) if CENTER else parts[at],)
+            squares += deviations[at] * deviations[at]
+        rstd = _settle(statistics_ptr, squares, mean, rows, row_mask, width, eps)
+        for at in tl.static_range(PARTS):
+            _store_output(sink, parts[at], deviations[at] * rstd, rows, at * COLS, masks[at])
 
-    for start in range(0, width if WIDE else COLS, COLS):
-        cols = start + lanes
-        live = row_mask & (cols < width)
-        total = _load_input(source, rows, cols, live, SUM_DTYPE) if WIDE else x
-        if sum_ptr is not None:
-            store_tile(sum_ptr, width, rows, cols, live, total)
-        scale, shift = _load_affine(weight_ptr, bias_ptr, offset, cols, width)
-        y = (total - mean if WIDE else centered) * rstd * scale
-        y = y if bias_ptr is None else y + shift
-        if len(modulation[1]) > 0:
-            y *= _load_by_sample(modulation[1], rows, cols, live) + tl.cast(modulation[3], tl.float32)
-            y += _load_by_sample(modulation[2], rows, cols, live)
-        y = y.to(y_ptr.dtype.element_ty)
-        store_tile(y_ptr, width, rows, cols, live, y)
-        if len(fp8) > 0:
-            store_fp8_rows(fp8, tl.where(live, y.to(tl.float32), 0.0), rows, start, count, width)
+
+def _forward_tile(width: int) -> RowTile:
+    """A row far short of a power of two is cut into 3 or 5 tiles, since masked lanes cost as live ones do. From 513 to
+    2,048 that gained nothing on an H100.
+    """
+    whole = streaming_tile(width, widest=_WIDEST_HELD)
+    eighths = ceil_div(8 * width, whole.cols)
+    if eighths > 6 or not (256 < width <= 512 or width > 2048):
+        return whole
+    return row_tile(whole.cols // (4 if eighths == 6 else 8), widest=_WIDEST_HELD, elements=1024, per_thread=8)
 
 
 def norm_forward(
@@ -133,14 +167,15 @@ def norm_forward(
     y = x.new_empty(x.shape, dtype=options.dtype)
     total = None if residual is None else x.new_empty(x.shape, dtype=options.sum_dtype)
     statistics = x.new_empty((count, 2), dtype=torch.float32)  # 1 / deviation, mean
-    tile = streaming_tile(width, widest=16384)
+    tile = _forward_tile(width)
+    parts = ceil_div(width, tile.cols) if width <= _WIDEST_HELD else 0
     fp8 = Operand.empty_in_fp8(y, count, width, 1) if options.fp8 and tile.cols >= FP8_BLOCK else None
     launch(
         _forward, (ceil_div(count, tile.rows) if width else 0,),
         y, total, statistics, *rows_and_stride(x), *rows_and_stride(residual), _dense(weight), _dense(bias), seed,
         () if fp8 is None else fp8.as_arguments(), vectors,
         count, width, options.eps, options.offset or None, options.dropout,
-        CENTER=options.center, WIDE=width > tile.cols, **tile.constants(),
+        CENTER=options.center, PARTS=parts, **tile.constants(), **overlapping(x),
     )  # fmt: skip
     return y, x if total is None and options.fork else total, *(fp8 or (None, None)), statistics
 

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from megawatt.engines.fusion.recorder import Unrecordable
 from megawatt.engines.fusion.station import Station
+from megawatt.patch.call import Call
 from megawatt.patch.diffusion.recorded import Fused, RecordedPatch
-from megawatt.patch.diffusion.recordings import Call
 
 _MOST_GRAPHS = 4
 _turn = threading.RLock()  # a graph has one set of buffers

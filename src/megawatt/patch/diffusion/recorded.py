@@ -20,8 +20,9 @@ from megawatt.engines.fusion.rules import fused
 from megawatt.engines.fusion.rules.convolutions import image_weights
 from megawatt.engines.fusion.station import Station
 from megawatt.patch.base import ForwardPatch
+from megawatt.patch.call import Call, is_observed
 from megawatt.patch.diffusion.layout import lay_out_for_sampling, lay_out_for_training
-from megawatt.patch.diffusion.recordings import Call, Recordings, is_observed
+from megawatt.patch.diffusion.recordings import Recordings
 
 _MOST_PROGRAMS = 64
 

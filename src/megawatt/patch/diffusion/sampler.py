@@ -14,10 +14,11 @@ from megawatt.engines.fusion.rules import PATTERNS
 from megawatt.engines.fusion.rules.convolutions import image_weights
 from megawatt.ops.validate import check_count, check_number, check_tensor
 from megawatt.patch.base import has_own_forward, peek_record
+from megawatt.patch.call import Call
 from megawatt.patch.diffusion.guidance import Predicting
 from megawatt.patch.diffusion.layout import lay_out_for_sampling
 from megawatt.patch.diffusion.recorded import RecordedPatch
-from megawatt.patch.diffusion.recordings import Call, Recordings
+from megawatt.patch.diffusion.recordings import Recordings
 from megawatt.patch.diffusion.schedule import Stepper, has_learned_variance, read_schedule
 
 _MOST_GRAPHS = 4

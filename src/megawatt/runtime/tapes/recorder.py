@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_leaves
 
 from megawatt.runtime.tapes.tape import Allocation, Bind, Call, Launch, Layout, Place, Step, layout_of
 
@@ -23,6 +24,10 @@ class _Thread(threading.local):
 this_thread = _Thread()
 
 
+class Unrepeatable(Exception):
+    """Ends a recording before a step that would do harm in a call whose result is dropped."""
+
+
 class Recorder(TorchDispatchMode):
     """A tensor is known by its storage. The recording is `spoiled` by one that came from elsewhere, and by any step
     that could depend on values.
@@ -31,6 +36,7 @@ class Recorder(TorchDispatchMode):
     def __init__(self, device: torch.device) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.device, self.spoiled = device, False
+        self.guarded: int | None = None  # this many inputs may not be written, and then nor may a foreign tensor
         self.steps: list[Step] = []
         self._slots: dict[StorageWeakRef, tuple[int, int, Layout]] = {}
 
@@ -71,6 +77,10 @@ class Recorder(TorchDispatchMode):
             function(*args, **kwargs)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if self.guarded is not None and op._schema.is_mutable:
+            for x in _written_by(op, args, kwargs or {}):
+                if self._slots.get(_identity(x), (-1,))[0] < self.guarded:
+                    raise Unrepeatable
         results = op(*args, **(kwargs or {}))
         listed = results if isinstance(results, tuple | list) else [results]
         new = [(at, x) for at, x in enumerate(listed) if isinstance(x, Tensor) and _identity(x) not in self._slots]
@@ -87,6 +97,12 @@ class Recorder(TorchDispatchMode):
     def _add(self, x: Tensor) -> int:
         self.spoiled |= x.device != self.device or _identity(x) in self._slots
         return self._slots.setdefault(_identity(x), (len(self._slots), _start(x), layout_of(x)))[0]
+
+
+def _written_by(op: Any, args: Any, kwargs: Any) -> list[Tensor]:
+    given = dict(zip((each.name for each in op._schema.arguments), args, strict=False)) | kwargs
+    written = [given.get(each.name) for each in op._schema.arguments if each.is_write]
+    return [x for x in tree_leaves(written) if isinstance(x, Tensor)]
 
 
 def _identity(x: Tensor) -> StorageWeakRef:

@@ -1,5 +1,6 @@
 """Several ops as one node of autograd, with a tape for each direction."""
 
+import contextlib
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -10,7 +11,7 @@ from torch.autograd import forward_ad
 from megawatt.runtime.autograd import refuse_second_derivative
 from megawatt.runtime.backends import Ledger, forcing
 from megawatt.runtime.tapes import shelf
-from megawatt.runtime.tapes.recorder import Recorder
+from megawatt.runtime.tapes.recorder import Recorder, Unrepeatable
 from megawatt.runtime.tapes.tape import Layout, Place, Tape, layout_of
 
 
@@ -21,21 +22,26 @@ class Region(NamedTuple):
     ran: set[tuple[str, str]]
 
 
-def replayed(function: Callable[..., Tensor], settings: Hashable, tensors: Sequence[Tensor | None]) -> Tensor | None:
+def replayed(
+    function: Callable[..., Tensor], settings: Hashable, tensors: Sequence[Tensor | None], counts: bool = True
+) -> Tensor | None:
     """function(*tensors), or None if there is no tape for it yet.
 
-    The function may read no other tensor, may write into none of these, and may otherwise depend only on `settings`.
+    Beside the tensors, the function may depend only on `settings`. It gets no tape if it reads another tensor or a
+    value, writes into one of these, or raises `Unrepeatable`.
     """
     given = [x for x in tensors if x is not None]
-    if _is_watched() or (layouts := shelf.key_of(given[0], tensors)) is None:
+    if is_watched() or (layouts := shelf.key_of(given[0], tensors)) is None:
         return None
     device = given[0].device.type
     wanted = tuple([x.requires_grad for x in given]) if torch.is_grad_enabled() else ()
     casts = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
     key = settings, layouts, wanted, casts, forcing(), torch._C._get_cudnn_sdp_enabled()
-    region, due = shelf.look_up(key)
+    region, due = shelf.look_up(key, counts)
     if due and not (given[0].is_cuda and torch.cuda.is_current_stream_capturing()):
-        shelf.store(key, region := _record(function, tensors))
+        with contextlib.suppress(Unrepeatable):
+            region = _record(function, tensors)
+        shelf.store(key, region)
     if region is None:
         return None
     Ledger.note(region.ran)
@@ -43,7 +49,7 @@ def replayed(function: Callable[..., Tensor], settings: Hashable, tensors: Seque
     return out
 
 
-def _is_watched() -> bool:
+def is_watched() -> bool:
     """Checkpointing, for one, needs a recomputation to save what its forward did, even if a tape was made between."""
     return (
         torch.compiler.is_compiling()
@@ -77,6 +83,7 @@ def _record(function: Callable[..., Tensor], tensors: Sequence[Tensor | None]) -
     recorder, trains = Recorder(device), torch.is_grad_enabled()
     aliases = [None if x is None else recorder.take(x).requires_grad_(trains and x.requires_grad) for x in tensors]
     given = [x for x in aliases if x is not None]
+    recorder.guarded = len(given)
     with torch.random.fork_rng([device] * (device.type == "cuda")), Ledger() as ledger, recorder.recording():
         out = function(*aliases)
     forward, recorder.steps, backward, saved = recorder.steps, [], None, []

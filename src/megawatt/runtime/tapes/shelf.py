@@ -51,11 +51,13 @@ def key_of(first: Tensor, arguments: Sequence[Any]) -> Hashable | None:
     return *flags, torch._C._is_any_autocast_enabled(), *layouts
 
 
-def look_up(key: Hashable) -> tuple[Any, bool]:
-    """The tape if there is one, and whether to record it now."""
+def look_up(key: Hashable, counts: bool = True) -> tuple[Any, bool]:
+    """The tape if there is one, and whether to record it now. Only a call that `counts` brings that nearer."""
     found = _shelf.get(key, 0)
     if type(found) is not int:
         return found, False
+    if not counts:
+        return None, False
     if len(_shelf) >= _MOST_KEYS:
         _shelf.clear()
     _shelf[key] = found + 1

@@ -12,15 +12,17 @@ from megawatt.ops.matmul.kernel.sums import column_sums
 from megawatt.runtime.autograd import Tensors
 from megawatt.runtime.device import INTERPRETER, card_of
 from megawatt.runtime.launch import ceil_div, launch
+from megawatt.tiles.overlap import await_previous_kernel, overlapping
 from megawatt.tiles.rows import load_tile, store_tile, tile_rows
 
 
 @triton.jit(do_not_specialize=["count", "line"])
 def _finish(
     y_ptr, x_ptr, bias_ptr, other_ptr, factor, count: tl.int64, width, line,
-    DOUBLED: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
+    DOUBLED: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr, OVERLAPS: tl.constexpr,
 ):  # fmt: skip
     """(x + bias + other) * factor. DOUBLED writes each pixel to a square of four, in lines of twice `line`."""
+    await_previous_kernel(OVERLAPS)
     across = tl.cdiv(width, COLS)
     rows = tile_rows(tl.program_id(0) // across, ROWS)
     cols = tl.program_id(0) % across * COLS + tl.arange(0, COLS)[None, :]
@@ -47,7 +49,7 @@ def finish_planes_forward(x: Tensor, bias: Tensor | None, other: Tensor | None, 
     launch(
         _finish, (ceil_div(count, rows) * ceil_div(width, 64),),
         y, _dense(x), None if bias is None else bias.contiguous(), None if other is None else _dense(other),
-        options.factor, count, width, line, DOUBLED=options.doubled, ROWS=rows, COLS=64,
+        options.factor, count, width, line, DOUBLED=options.doubled, ROWS=rows, COLS=64, **overlapping(x),
     )  # fmt: skip
     return (y,)
 

@@ -3,6 +3,7 @@
 Sums are taken around a pivot near the mean, so that a large mean costs no precision.
 """
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -20,9 +21,13 @@ from megawatt.ops.group_norm.kernel.tiles import (
     tile_at,
 )
 from megawatt.ops.group_norm.op import GroupOptions
-from megawatt.runtime.launch import launch
+from megawatt.runtime.device import card_of
+from megawatt.runtime.launch import ceil_div, clamp, launch, power_of_two
 from megawatt.tiles.activations import activate
+from megawatt.tiles.overlap import await_previous_kernel, overlapping
 from megawatt.tiles.rows import row_sum
+
+_MOST_HELD = 40_960  # values, which is 80 registers for each thread of 16 warps
 
 
 @triton.jit
@@ -61,19 +66,25 @@ def _settle(statistics_ptr, pivot, total, squares, count, eps):
 
 
 @triton.jit
+def _store_tile(y_ptrs, mask, y, ACTIVATION: tl.constexpr):
+    y = activate(y, ACTIVATION, y_ptrs.dtype.element_ty == tl.float32)[0]
+    tl.store(y_ptrs, y.to(y_ptrs.dtype.element_ty), mask)
+
+
+@triton.jit
 def _finish_tile(y_ptr, x_ptr, offsets, mask, center, factor, term, ACTIVATION: tl.constexpr):
     x = tl.load(x_ptr + offsets, mask, 0.0).to(tl.float32)
-    y = activate((x - center) * factor + term, ACTIVATION, y_ptr.dtype.element_ty == tl.float32)[0]
-    tl.store(y_ptr + offsets, y.to(y_ptr.dtype.element_ty), mask)
+    _store_tile(y_ptr + offsets, mask, (x - center) * factor + term, ACTIVATION)
 
 
 @triton.jit(do_not_specialize=UNSPECIALISED)
 def _normalize_group(
     y_ptr, statistics_ptr, x_ptr, terms, eps, stride, size, groups, units, splits, steps,
     LAST: tl.constexpr, LOCAL: tl.constexpr, UNIT: tl.constexpr, CHANNELS: tl.constexpr, POSITIONS: tl.constexpr,
-    ACTIVATION: tl.constexpr,
+    ACTIVATION: tl.constexpr, OVERLAPS: tl.constexpr,
 ):  # fmt: skip
     """A program owns one group, and reads it twice."""
+    await_previous_kernel(OVERLAPS)
     place, channels, channel_mask, walk = locate(
         tl.program_id(0), stride, size, groups, units, splits, steps, LAST, LOCAL, UNIT, CHANNELS, POSITIONS
     )
@@ -88,12 +99,51 @@ def _normalize_group(
         _finish_tile(y_ptr, x_ptr, offsets, mask, mean - offset, factor * rstd, term, ACTIVATION)
 
 
+@triton.jit
+def _held_tile(at: tl.constexpr, size, STEPS: tl.constexpr, CHANNELS: tl.constexpr, POSITIONS: tl.constexpr):
+    """The channels within their group, the offsets from the group's start, and their mask."""
+    channels = at // STEPS * CHANNELS + tl.arange(0, CHANNELS)[:, None]
+    positions = at % STEPS * POSITIONS + tl.arange(0, POSITIONS)[None, :]
+    return channels, channels * size + positions, positions < size
+
+
+@triton.jit(do_not_specialize=["groups"])
+def _normalize_held(
+    y_ptr, statistics_ptr, x_ptr, terms, eps, size, groups, WIDTH: tl.constexpr,
+    STEPS: tl.constexpr, CHANNELS: tl.constexpr, POSITIONS: tl.constexpr, ACTIVATION: tl.constexpr,
+    OVERLAPS: tl.constexpr,
+):  # fmt: skip
+    """A program owns one contiguous group, and holds it in registers. A channel is STEPS tiles long."""
+    await_previous_kernel(OVERLAPS)
+    TILES: tl.constexpr = WIDTH // CHANNELS * STEPS
+    group = tl.program_id(0).to(tl.int64)
+    sample, first, start = group // groups, group % groups * WIDTH, group * WIDTH * size
+    held, sums = (), tl.zeros([CHANNELS, POSITIONS], tl.float32)
+    for at in tl.static_range(TILES):
+        channels, offsets, mask = _held_tile(at, size, STEPS, CHANNELS, POSITIONS)
+        x = tl.load(x_ptr + start + offsets, mask, 0.0).to(tl.float32)
+        held += (x + load_offset(terms, sample, first + channels, channels < WIDTH),)
+        sums += tl.where(mask, held[at], 0.0)
+    pivot, sums, squares = tl.sum(sums) / (WIDTH * size), tl.zeros_like(sums), tl.zeros_like(sums)
+    for at in tl.static_range(TILES):
+        centered = tl.where(_held_tile(at, size, STEPS, CHANNELS, POSITIONS)[2], held[at] - pivot, 0.0)
+        sums += centered
+        squares += centered * centered
+    mean, rstd = _settle(statistics_ptr + 2 * group, pivot, tl.sum(sums), tl.sum(squares), WIDTH * size, eps)
+    for at in tl.static_range(TILES):
+        channels, offsets, mask = _held_tile(at, size, STEPS, CHANNELS, POSITIONS)
+        factor, term = load_affine(terms, sample, first + channels, channels < WIDTH)
+        _store_tile(y_ptr + start + offsets, mask, (held[at] - mean) * (factor * rstd) + term, ACTIVATION)
+
+
 @triton.jit(do_not_specialize=UNSPECIALISED)
 def _measure(
     partials_ptr, x_ptr, stride, size, groups, units, splits, steps,
     LAST: tl.constexpr, LOCAL: tl.constexpr, UNIT: tl.constexpr, CHANNELS: tl.constexpr, POSITIONS: tl.constexpr,
+    OVERLAPS: tl.constexpr,
 ):  # fmt: skip
     """For each of its channels, a program leaves the mean of its share and the sum of squares around that."""
+    await_previous_kernel(OVERLAPS)
     place, channels, channel_mask, walk = locate(
         tl.program_id(0), stride, size, groups, units, splits, steps, LAST, LOCAL, UNIT, CHANNELS, POSITIONS
     )
@@ -108,9 +158,10 @@ def _measure(
 @triton.jit(do_not_specialize=["size", "groups", "width", "splits", "share"])
 def _merge(
     maps_ptr, statistics_ptr, partials_ptr, terms, eps, size, groups, width, splits, share,
-    CHANNELS: tl.constexpr, SPLITS: tl.constexpr,
+    CHANNELS: tl.constexpr, SPLITS: tl.constexpr, OVERLAPS: tl.constexpr,
 ):  # fmt: skip
     """A program owns one group. It leaves each channel's center, factor and term, in `maps` [N, 3, C]."""
+    await_previous_kernel(OVERLAPS)
     group = tl.program_id(0).to(tl.int64)
     sample, first, count = group // groups, group % groups * width, groups * width
     opening = tl.arange(0, CHANNELS)
@@ -146,9 +197,10 @@ def _merge(
 def _apply(
     y_ptr, x_ptr, maps_ptr, stride, size, groups, units, splits, steps,
     LAST: tl.constexpr, LOCAL: tl.constexpr, UNIT: tl.constexpr, CHANNELS: tl.constexpr, POSITIONS: tl.constexpr,
-    ACTIVATION: tl.constexpr,
+    ACTIVATION: tl.constexpr, OVERLAPS: tl.constexpr,
 ):  # fmt: skip
     """A program owns one tile. They go backward through x, since what was read last is still in L2."""
+    await_previous_kernel(OVERLAPS)
     program, count = tl.num_programs(0) - 1 - tl.program_id(0), stride if LAST else groups * units
     place, channels, channel_mask, walk = locate(
         program, stride, size, groups, units, splits, steps, LAST, LOCAL, UNIT, CHANNELS, POSITIONS
@@ -162,19 +214,30 @@ def _apply(
 def normalize(y: Tensor, x: Tensor, last: bool, terms: Sequence[Tensor | None], options: GroupOptions) -> Tensor:
     """Fills y. Returns each group's mean and 1 / deviation."""
     (samples, channels), (groups, eps, activation, _) = x.shape[:2], options
-    cut, given = cut_of(x, groups, last, forward=True), term_arguments(terms)
+    cut, size, width = cut_of(x, groups, last, forward=True), x.shape[2:].numel(), channels // groups
     (sizes, constants), statistics = cut.arguments(x, groups), x.new_empty((samples, groups, 2), dtype=torch.float32)
+    given, early = term_arguments(terms), overlapping(x)
+    finishing = early | {"ACTIVATION": activation}
     if cut.local or x.numel() == 0:
-        launch(_normalize_group, cut.grid(x), y, statistics, x, given, eps, *sizes, **constants, ACTIVATION=activation)
+        launch(_normalize_group, cut.grid(x), y, statistics, x, given, eps, *sizes, **constants, **finishing)
+        return statistics
+    long = clamp(power_of_two(size), 1024, 4096)
+    steps, fills_card = ceil_div(size, long), samples * groups >= card_of(x).processors
+    if not last and fills_card and size % 16 == 0 and width * steps * long <= _MOST_HELD:
+        launch(
+            _normalize_held, (samples * groups,), y, statistics, x, given, eps, size, groups, WIDTH=width, STEPS=steps,
+            CHANNELS=math.gcd(width, 4096 // long), POSITIONS=long, num_warps=16, **finishing,
+        )  # fmt: skip
         return statistics
     partials, maps = (
         statistics.new_empty(shape) for shape in ((samples, channels, 2, cut.splits), (samples, 3, channels))
     )
-    launch(_measure, cut.grid(x), partials, x, *sizes, **constants)
+    launch(_measure, cut.grid(x), partials, x, *sizes, **constants, **early)
     tall, tiles = 4 if cut.splits > 64 else 32, cut.by_tile(x)
     launch(
-        _merge, (samples * groups,), maps, statistics, partials, given, eps,
-        x.shape[2:].numel(), groups, channels // groups, cut.splits, cut.share, CHANNELS=tall, SPLITS=2048 // tall,
+        _merge, (samples * groups,), maps, statistics, partials, given, eps, size, groups, width, cut.splits, cut.share,
+        CHANNELS=tall, SPLITS=2048 // tall, **early,
     )  # fmt: skip
-    launch(_apply, tiles.grid(x), y, x, maps, *tiles.arguments(x, groups)[0], **constants, ACTIVATION=activation)
+    sizes, constants = tiles.arguments(x, groups)
+    launch(_apply, tiles.grid(x), y, x, maps, *sizes, **constants, **finishing)
     return statistics

@@ -9,7 +9,7 @@ from torch import Tensor
 from megawatt.runtime.device import INTERPRETER, card_of
 from megawatt.runtime.launch import ceil_div, clamp, power_of_two
 
-_PROGRAMS_PER_PROCESSOR = 4
+_ELEMENTS_IN_FLIGHT = 16_384  # for each processor
 _LONGEST_SHARE = 16  # tiles, so that programs go through x roughly in the order of its memory
 _SMALL_GROUP = 16_384  # elements, which one program reads twice in less time than more launches take
 
@@ -22,6 +22,7 @@ class Cut(NamedTuple):
     across: int  # programs across the channels
     splits: int  # programs along the positions
     share: int  # the positions of one
+    warps: int
 
     def grid(self, x: Tensor) -> tuple[int]:
         return (len(x) * self.across * self.splits if x.numel() else 0,)
@@ -33,32 +34,37 @@ class Cut(NamedTuple):
         unit = min(width & -width, 8) if self.local and self.last else 1
         sizes = channels if self.last else size, size, groups, width // unit, self.splits, self.share // self.positions
         constants = {"LAST": self.last, "LOCAL": self.local, "UNIT": unit, "CHANNELS": self.channels}
-        # Channels-last, each warp adds to the cost of a sum over positions. Measured on an H200.
-        warps = 4 if self.last and not self.local else 8
-        return sizes, constants | {"POSITIONS": self.positions, "num_warps": warps}
+        return sizes, constants | {"POSITIONS": self.positions, "num_warps": self.warps}
 
     def by_tile(self, x: Tensor) -> "Cut":
-        """With a program for each tile."""
-        return self._replace(splits=ceil_div(x.shape[2:].numel(), self.positions), share=self.positions)
+        """With a program for each tile. Channels-last, those are as wide as whole rows allow."""
+        tall, long, warps = self.channels, self.positions, self.warps
+        if self.last and card_of(x) != INTERPRETER:
+            tall, long, warps = (64, 32, 2) if x.shape[1] % 128 else (128, 16, 2)
+        across, splits = ceil_div(x.shape[1], tall), ceil_div(x.shape[2:].numel(), long)
+        return Cut(self.last, False, tall, long, across, splits, long, warps)
 
 
 UNSPECIALISED = ["size", "groups", "units", "splits", "steps"]
 
 
 def cut_of(x: Tensor, groups: int, last: bool, *, forward: bool) -> Cut:
+    """Measured on an H200. Each warp adds to the cost of a sum over positions."""
     card, channels, size = card_of(x), x.shape[1], max(x.shape[2:].numel(), 1)
-    width, elements = max(channels // groups, 1), 4096 if forward else 2048
+    width = max(channels // groups, 1)
+    elements, warps = ((4096, 4) if last else (1024, 1)) if forward else (2048, 4 if last else 8)
     if card == INTERPRETER and x.numel() > 1 << 16:  # whose cost is mostly by the step
         elements = 1 << 16
     elif forward and width <= 256 and width * size <= _SMALL_GROUP:
-        tall = power_of_two(width)
-        return Cut(last, True, tall, elements // tall, groups, 1, ceil_div(size, elements // tall) * elements // tall)
+        tall, long = power_of_two(width), 4096 // power_of_two(width)
+        return Cut(last, True, tall, long, groups, 1, ceil_div(size, long) * long, 8)
     # A row of 64 channels fills a line of the cache.
     tall = 64 if last else clamp(elements // power_of_two(size), 1, 64)
     long, across = elements // tall, ceil_div(channels, tall)
-    wanted = max(_PROGRAMS_PER_PROCESSOR * card.processors // max(len(x) * across, 1), 1)
-    share = min(ceil_div(ceil_div(size, long), wanted), _LONGEST_SHARE) * long
-    return Cut(last, False, tall, long, across, ceil_div(size, share), share)
+    programs = max(_ELEMENTS_IN_FLIGHT // elements if forward else 4, 4) * card.processors
+    wanted, longest = max(programs // max(len(x) * across, 1), 1), _LONGEST_SHARE * (4 if forward and last else 1)
+    share = min(ceil_div(ceil_div(size, long), wanted), longest) * long
+    return Cut(last, False, tall, long, across, ceil_div(size, share), share, warps)
 
 
 @triton.jit

@@ -4,6 +4,7 @@
 // fetches half of b for both. Two warpgroups keep the sums in registers. They either share a tile, or play ping-pong:
 // each has a tile of its own, and runs its epilogue while the other has the tensor cores.
 #include "epilogues.cuh"
+#include "overlap.cuh"
 #include "wgmma.cuh"
 
 constexpr int A_BYTES = TILE_ROWS * 128, SCALE_BYTES = FP8 ? 4 * TILE_ROWS + 16 : 0, BLOCKS = ROWS / 64;
@@ -224,7 +225,6 @@ DEVICE void compute(const Problem& problem, const Ring& ring, Slabs slabs) {
 extern "C" __global__ void __cluster_dims__(CLUSTER, 1, 1) __launch_bounds__(384, 1)
 product(const __grid_constant__ Problem problem) {
   extern __shared__ __align__(1024) char memory[];
-  if (problem.only_if && !*problem.only_if) return;
   const u32 stages = shared_address(memory), slabs = stages + STAGES * STAGE_BYTES;
   const u32 scales = slabs + 8 * Slabs::BYTES;
   const Barrier barriers = {scales + STAGES * SCALE_BYTES};
@@ -232,6 +232,8 @@ product(const __grid_constant__ Problem problem) {
   if (threadIdx.x < 2 * STAGES + 8 * Slabs::BARRIERS)
     barriers[threadIdx.x].init(threadIdx.x / STAGES == 1 ? CLUSTER * TILE_ROWS / ROWS : 1);
   publish_barriers<CLUSTER>();
+  await_previous_kernel();
+  if (problem.only_if && !*problem.only_if) return;
   if (warp() < 8) {
     grow_registers<240>();
     const Barrier own = barriers[2 * STAGES + warp() * Slabs::BARRIERS];
