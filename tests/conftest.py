@@ -53,3 +53,14 @@ def poisoned(monkeypatch):
 
     for owner, name in ((torch.Tensor, "new_empty"), (torch.Tensor, "new_empty_strided"), (torch, "empty_like")):
         monkeypatch.setattr(owner, name, poisoning(getattr(owner, name)))
+
+
+@pytest.fixture
+def no_users_ops():
+    """None is left behind."""
+    from megawatt.ops.spec import users_specs
+    from megawatt.runtime.backends import registry
+
+    yield
+    while users_specs:
+        del registry[users_specs.popitem()[0]]

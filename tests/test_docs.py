@@ -35,10 +35,10 @@ def test_tables_need_no_stock_row_no_peer_and_no_time():
 
 
 def test_every_public_name_is_documented():
-    text = (ROOT / "docs" / "api.md").read_text(encoding="utf-8")
+    text = "".join((ROOT / "docs" / name).read_text(encoding="utf-8") for name in ("api.md", "own-kernel.md"))
     assert [
         name
-        for module in (megawatt, megawatt.ops, megawatt.nn, megawatt.compat)
+        for module in (megawatt, megawatt.ops, megawatt.nn, megawatt.compat, megawatt.extend)
         for name in module.__all__
         if name not in text
     ] == []

@@ -7,7 +7,10 @@ from pathlib import Path
 import megawatt
 
 SOURCE = Path(megawatt.__file__).parent
-LAYERS = ["runtime", "tiles", "measure", "ops", "nn", "compat", "engines", "patch", "harness", "cli", "__main__"]
+LAYERS = [
+    "runtime", "tiles", "measure", "ops", "extend", "nn", "compat", "engines", "patch", "profiler", "harness", "lab",
+    "cli", "__main__",
+]  # fmt: skip
 
 
 def imports_of(path):

@@ -28,7 +28,7 @@ JOBS = {
     "test": Job(".venv", ("hf", "diffusion", "dev"), (*_BASE, "pytest"), _OLDEST),
     "newest": Job(".venv-newest", ("hf", "diffusion", "dev"), (*_BASE, "pytest")),
 }
-_FULL_TEST_KIT = ("ruff", "mypy", "xdist", "pytest_timeout", "peft", "accelerate", "diffusers")
+_FULL_TEST_KIT = ("ruff", "mypy", "xdist", "pytest_timeout", "peft", "accelerate", "diffusers", "playwright")
 
 
 def has(python: Path | str, *modules: str) -> bool:

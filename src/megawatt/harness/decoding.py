@@ -70,7 +70,7 @@ def bench_decode(name: str, limits: Limits) -> Table:
     release_memory()
     shape = f"{job.label}, {job.batch} x {job.prompt} tokens in, {NEW_TOKENS} out, bf16"
     table, model = Table(name, shape, "generate, for each step"), models.llama(job.shape, "cuda", torch.bfloat16).eval()
-    ids = _prompt(model, job.batch, job.prompt + _CHECKED_STEPS)
+    ids = random_prompt(model, job.batch, job.prompt + _CHECKED_STEPS)
     with torch.no_grad():
         expected = [each(ids, logits_to_keep=_CHECKED_STEPS).logits for each in (model, copy.deepcopy(model).float())]
     weight_bytes = sum(layer.weight.nbytes for layer in model.modules() if isinstance(layer, torch.nn.Linear))
@@ -111,7 +111,7 @@ def _measure(model: Any, contender: Contender, ids: Tensor, expected: list[Tenso
             step = time_side_by_side({"": partial(decoder.step, ids[:, -1].contiguous())}, round_ms=60)[""]
             alone = [Row(f"{contender.name}, one step alone", "yardstick", *step)]
         del decoder
-    run = _generation(model, prompt, dict(contender.options))
+    run = generation(model, prompt, dict(contender.options))
     run()  # in full, since cuDNN makes a plan for each length that stock attention meets
     torch.cuda.reset_peak_memory_stats()
     times = [wall_ms(run)]
@@ -125,15 +125,15 @@ def _measure(model: Any, contender: Contender, ids: Tensor, expected: list[Tenso
     return alone
 
 
-def _prompt(model: Any, batch: int, length: int) -> Tensor:
+def random_prompt(model: Any, batch: int, length: int) -> Tensor:
     return torch.randint(model.config.vocab_size, (batch, length), generator=torch.Generator().manual_seed(0)).cuda()
 
 
-def _generation(model: Any, prompt: Tensor, options: dict[str, Any]) -> Callable[..., Any]:
+def generation(model: Any, prompt: Tensor, options: dict[str, Any]) -> Callable[..., Any]:
     options = {"do_sample": False, "attention_mask": torch.ones_like(prompt), "pad_token_id": 0} | options
     return lambda count=NEW_TOKENS: model.generate(prompt, max_new_tokens=count, min_new_tokens=count, **options)
 
 
 def first_call_ms() -> float:
     model = models.llama(models.LLAMA_1B, "cuda", torch.bfloat16).eval()
-    return wall_ms(lambda: _generation(optimize(model), _prompt(model, 1, 32), {})())
+    return wall_ms(lambda: generation(optimize(model), random_prompt(model, 1, 32), {})())

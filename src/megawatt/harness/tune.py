@@ -6,11 +6,13 @@ import os
 import statistics
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from triton.errors import TritonError
 
+from megawatt.extend.files import ops_of
 from megawatt.harness.check import learned, outputs_of, upstream_for
 from megawatt.measure.timing import time_side_by_side
 from megawatt.ops.spec import all_specs
@@ -47,13 +49,14 @@ class Verdict(NamedTuple):
 
 
 class Search:
-    def __init__(self, card: Card, ops: Sequence[str]) -> None:
-        self.card = card
+    def __init__(self, card: Card, ops: Sequence[str], files: Sequence[Path] = ()) -> None:
+        """`files` define those ops that are a user's own."""
+        self.card, self.files = card, files
         self.choices: dict[str, Choice] = {}
         self.decided: dict[str, Any] = {}
         self.unfit: set[tuple[str, Any]] = set()
         for op in ops:
-            for exercise in range(len(_specs()[op].exercises)):
+            for exercise in range(len(all_specs()[op].exercises)):
                 self._rehearse(Use(op, exercise, False))
                 self._rehearse(Use(op, exercise, True))
         self.builds = [
@@ -63,7 +66,7 @@ class Search:
     def compile(self) -> Iterator[None]:
         """Fills Triton's disk cache on every core, and yields after each build."""
         workers = min(len(os.sched_getaffinity(0)), _MOST_WORKERS)
-        pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"))
+        pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _load, (self.files,))
         try:
             fitting = pool.map(functools.partial(_builds_and_fits, self.card), self.builds)
             for (_, key, config), fits in zip(self.builds, fitting, strict=True):
@@ -104,7 +107,7 @@ class Search:
 
 
 def _prepare(use: Use, device: str) -> Pass:
-    spec = _specs()[use.op]
+    spec = all_specs()[use.op]
     case, backend, dtype, call, backward = spec.exercises[use.exercise]
     inputs = case.inputs(dtype, device)
 
@@ -121,7 +124,9 @@ def _prepare(use: Use, device: str) -> Pass:
     return lambda: torch.autograd.grad(outputs, leaves, upstream, retain_graph=True)
 
 
-_specs = functools.cache(all_specs)
+def _load(files: Sequence[Path]) -> None:
+    for path in files:
+        ops_of(path)
 
 
 def _under(choices: dict[str, Any], run: Pass) -> Sequence[torch.Tensor]:

@@ -111,7 +111,7 @@ def _measure(
             trainer.step(batch)
         row.ms, row.gib, row.joules = step_cost(trainer, batch)
     if "sample" not in batch:
-        row.share = 1e3 * _step_flops(model, batch) / limits.flops_per_second / row.ms
+        row.share = 1e3 * step_flops(model, batch) / limits.flops_per_second / row.ms
     row.note += ", ".join(f"{op} by a vendor" for op, names in explain(model).backends.items() if "vendor" in names)
 
 
@@ -123,7 +123,7 @@ def _signs(trainer: Trainer, batch: dict[str, Any]) -> torch.Tensor:
     return torch.stack((loss.float(), norms.norm())).cpu()
 
 
-def _step_flops(model: Any, batch: dict[str, Any]) -> float:
+def step_flops(model: Any, batch: dict[str, Any]) -> float:
     """Without what checkpointing repeats."""
     if "src" in batch:
         (rows, length, width), layers = batch["src"].shape, len(model.layers)

@@ -14,13 +14,19 @@ class Limits(NamedTuple):
 
 def copy_of(moved_bytes: float) -> Run:
     """A device copy that reads and writes `moved_bytes` in all."""
-    source = torch.randn(int(moved_bytes) // 8, device="cuda")
+    source = torch.randn(int(moved_bytes) // 8, device="cuda", dtype=torch.float32)
     target = torch.empty_like(source)
     return lambda: target.copy_(source)
 
 
+def copy_rate(moved_bytes: int) -> float:
+    return 1e3 * moved_bytes / time_side_by_side({"": copy_of(moved_bytes)})[""].ms
+
+
+def product_rate(side: int, dtype: torch.dtype) -> float:
+    a, b = torch.randn(2, side, side, device="cuda", dtype=dtype)
+    return 1e3 * 2 * side**3 / time_side_by_side({"": lambda: a @ b})[""].ms
+
+
 def measure_limits() -> Limits:
-    moved, side = 2 << 30, 8192
-    a, b = torch.randn(2, side, side, device="cuda", dtype=torch.bfloat16)
-    times = time_side_by_side({"copy": copy_of(moved), "product": lambda: a @ b})
-    return Limits(1e3 * moved / times["copy"].ms, 1e3 * 2 * side**3 / times["product"].ms)
+    return Limits(copy_rate(2 << 30), product_rate(8192, torch.bfloat16))

@@ -28,6 +28,8 @@ class Draw:
 def normal(
     *shape: int, mean: float = 0.0, std: float = 1.0, learned: bool = True, dtype: torch.dtype | None = None
 ) -> Draw:
+    """A tensor in the dtype under test, unless it has its own. One that is `learned` needs a gradient."""
+
     def make(working: torch.dtype, generator: torch.Generator) -> Tensor:
         return torch.empty(shape, dtype=dtype or working).normal_(mean, std, generator=generator)
 
@@ -105,11 +107,14 @@ class Spec:
         return self.op.__name__
 
 
+users_specs: dict[str, Spec] = {}
+
+
 def all_specs() -> dict[str, Spec]:
-    """The SPECS of every folder under ops."""
+    """The SPECS of every folder under ops, and then those of `extend.define`."""
     families = (module.name for module in pkgutil.iter_modules(megawatt.ops.__path__) if module.ispkg)
     modules = (importlib.import_module(f"megawatt.ops.{family}.spec") for family in families)
-    return {spec.name: spec for module in modules for spec in module.SPECS}
+    return {spec.name: spec for module in modules for spec in module.SPECS} | users_specs
 
 
 def size_of(*tensors: Tensor | None) -> int:

@@ -2,7 +2,7 @@
 
 import contextlib
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from typing import Any, TypeVar
 
 from torch import nn
@@ -52,8 +52,7 @@ def optimize(
     check_choice("precision", precision, (None, "fp8", "int8"))
     if precision == "fp8":
         check_precision(precision, next((x for x in root.parameters() if x.is_cuda), next(root.parameters(), None)))
-    found = (finding for name, find in FINDERS.items() if name in chosen for finding in find(root))
-    findings = list(diffusion.find(root, chosen, found))
+    findings = findings_in(root, chosen)
     generators = [patch for patch in (*findings, *patches_of(root)) if patch.pattern == "generate"]
     if precision == "int8" and ("generate" in skipped or not generators):
         raise ValueError("precision='int8' is for generate, and this model has none that megawatt takes")
@@ -85,6 +84,12 @@ def optimize(
     if not patches:
         warnings.warn("megawatt.optimize changed nothing; megawatt.explain(model) says why", stacklevel=2)
     return model
+
+
+def findings_in(root: nn.Module, patterns: Container[str]) -> list[Patch | Refusal]:
+    """Changes nothing."""
+    found = (finding for name, find in FINDERS.items() if name in patterns for finding in find(root))
+    return list(diffusion.find(root, patterns, found))
 
 
 def restore(model: Model) -> Model:

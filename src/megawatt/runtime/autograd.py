@@ -16,7 +16,7 @@ from megawatt.runtime.tapes.shelf import taped
 
 Tensors = tuple[Tensor | None, ...]
 
-_SCHEMA_TYPES: dict[object, str] = {
+SCHEMA_TYPES: dict[object, str] = {
     bool: "bool",
     int: "SymInt",
     float: "float",
@@ -115,7 +115,7 @@ class KernelOp:
 
     def _build_custom_ops(self) -> Any:
         fields = typing.get_type_hints(self.options)
-        scalars = [f"{_SCHEMA_TYPES[kind]} {name}" for name, kind in fields.items()]
+        scalars = [f"{SCHEMA_TYPES[kind]} {name}" for name, kind in fields.items()]
 
         def forward(*args: Any) -> Tensors:
             return self.forward(*args[: self.inputs], self.options(*args[self.inputs :]))

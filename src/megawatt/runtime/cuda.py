@@ -34,6 +34,12 @@ def why_no_hopper(beside: Tensor, dtype: torch.dtype | None = None) -> str | Non
     """A `dtype` must have 16 bits."""
     if not is_hopper(beside) or dtype not in (torch.bfloat16, torch.float16, None):
         return f"it takes {'tensors' if dtype is None else 'bfloat16 and float16'} on a Hopper card"
+    return why_no_nvrtc(beside)
+
+
+def why_no_nvrtc(beside: Tensor) -> str | None:
+    if (beside.is_cpu and not is_hopper(beside)) or torch.version.hip:
+        return "it takes tensors on an NVIDIA card"
     return None if _HAS_BINDINGS else "it needs NVRTC (pip install cuda-bindings)"
 
 
@@ -102,7 +108,7 @@ class CudaKernel:
         cuts, device = [None if each is None else each[1] for each in maps], tensors[0].get_device()
 
         def bind(addresses: Sequence[int]) -> Callable[[int], None]:
-            _open_context(device)
+            open_context(device)
             given, values = iter(addresses), numbers.copy()
             for at in pointers:
                 values[at] = next(given)
@@ -116,37 +122,38 @@ class CudaKernel:
             this_thread.recorder.launched(bind, tensors)
 
     def _launch(self, device: int, blocks: int, argument: ctypes.c_char_p, stream: int) -> None:
-        _open_context(device)
+        open_context(device)
         if device not in self._functions:
-            self._functions[device] = self._load()
+            self._functions[device] = load_function(self.cubin, self.name, self.shared_bytes)
         shape = blocks, 1, 1, self.threads, 1, 1, self.shared_bytes
         launch = self._functions[device], *shape, stream, ctypes.addressof(argument)
         if self.cooperative:
-            _checked(_driver().cuLaunchCooperativeKernel, *launch)
+            checked(driver().cuLaunchCooperativeKernel, *launch)
         elif self.overlaps:
-            _checked(_driver().cuLaunchKernelEx, _overlapping(shape, stream), launch[0], launch[-1], 0)
+            checked(driver().cuLaunchKernelEx, _overlapping(shape, stream), launch[0], launch[-1], 0)
         else:
-            _checked(_driver().cuLaunchKernel, *launch, 0)
+            checked(driver().cuLaunchKernel, *launch, 0)
 
-    def _load(self) -> Any:
-        driver = _driver()
-        function = _checked(
-            driver.cuModuleGetFunction, _checked(driver.cuModuleLoadData, self.cubin), self.name.encode()
-        )
-        most_shared = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-        _checked(driver.cuFuncSetAttribute, function, most_shared, self.shared_bytes)
-        return function
+
+def load_function(cubin: bytes, name: str, shared_bytes: int, less_static: bool = False) -> Any:
+    """Into the current context. A launch may ask for `shared_bytes`, or for what the function itself leaves of them."""
+    api, names = driver(), driver().CUfunction_attribute
+    function = checked(api.cuModuleGetFunction, checked(api.cuModuleLoadData, cubin), name.encode())
+    if less_static:
+        shared_bytes -= checked(api.cuFuncGetAttribute, names.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function)
+    checked(api.cuFuncSetAttribute, function, names.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, shared_bytes)
+    return function
 
 
 @functools.cache
-def _driver() -> Any:
+def driver() -> Any:
     return importlib.import_module("cuda.bindings.driver")
 
 
 def _overlapping(shape: tuple[int, ...], stream: int) -> Any:
-    driver = _driver()
-    config, early = driver.CUlaunchConfig(), driver.CUlaunchAttribute()
-    early.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    api = driver()
+    config, early = api.CUlaunchConfig(), api.CUlaunchAttribute()
+    early.id = api.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
     early.value.programmaticStreamSerializationAllowed = 1
     config.gridDimX, config.gridDimY, config.gridDimZ = shape[:3]
     config.blockDimX, config.blockDimY, config.blockDimZ, config.sharedMemBytes = shape[3:]
@@ -154,37 +161,35 @@ def _overlapping(shape: tuple[int, ...], stream: int) -> Any:
     return config
 
 
-def _open_context(device: int) -> None:
+def open_context(device: int) -> None:
     """A thread of autograd may have none yet."""
     if not _thread.has_context:
-        driver = _driver()
-        _checked(
-            driver.cuCtxSetCurrent, _checked(driver.cuDevicePrimaryCtxRetain, _checked(driver.cuDeviceGet, device))
-        )
+        api = driver()
+        checked(api.cuCtxSetCurrent, checked(api.cuDevicePrimaryCtxRetain, checked(api.cuDeviceGet, device)))
         _thread.has_context = True
 
 
 @functools.lru_cache(4096)
 def _encoded(address: int, tensor: Boxes) -> bytes:
-    driver, itemsize = _driver(), tensor.dtype.itemsize
-    made = _checked(
-        driver.cuTensorMapEncodeTiled,
-        getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{_MAP_TYPES[tensor.dtype]}"),
+    api, itemsize = driver(), tensor.dtype.itemsize
+    made = checked(
+        api.cuTensorMapEncodeTiled,
+        getattr(api.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{_MAP_TYPES[tensor.dtype]}"),
         len(tensor.sizes),
         address,
-        [driver.cuuint64_t(size) for size in tensor.sizes],
-        [driver.cuuint64_t(stride * itemsize) for stride in tensor.strides],
-        [driver.cuuint32_t(size) for size in tensor.box],
-        [driver.cuuint32_t(1)] * len(tensor.box),
-        driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-        getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{tensor.box[0] * itemsize}B"),
-        driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-        driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+        [api.cuuint64_t(size) for size in tensor.sizes],
+        [api.cuuint64_t(stride * itemsize) for stride in tensor.strides],
+        [api.cuuint32_t(size) for size in tensor.box],
+        [api.cuuint32_t(1)] * len(tensor.box),
+        api.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+        getattr(api.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{tensor.box[0] * itemsize}B"),
+        api.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+        api.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
     )
     return ctypes.string_at(made.getPtr(), 128)
 
 
-def _checked(function: Callable[..., Any], *arguments: Any) -> Any:
+def checked(function: Callable[..., Any], *arguments: Any) -> Any:
     status, *results = function(*arguments)
     if status:
         raise RuntimeError(f"{function.__name__} failed with {status.name}")

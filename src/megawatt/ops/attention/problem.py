@@ -7,7 +7,10 @@ query. That one form covers causality, windows, padding, packed documents and ca
 
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
+
+from megawatt.runtime.observer import note_products
 
 Window = int | tuple[int | None, int | None] | None
 
@@ -67,6 +70,20 @@ class Operands(NamedTuple):
     @property
     def keys(self) -> int:
         return self.k.shape[2] * (1 if self.pages is None else self.pages.shape[1])
+
+    def note_flops(self, options: AttentionOptions, backward: bool) -> None:
+        """Of the pairs within each query's interval. The forward has two products, and the backward five."""
+        (batch, heads, queries, width), keys, spans = self.q.shape, self.keys, self.spans
+        each = 2 * heads * (width + self.v.shape[3]) * (2.5 if backward else 1)
+
+        def count() -> float:
+            band = (
+                torch.arange(queries, device="cpu") + torch.tensor(options.band(queries, keys), device="cpu")[:, None]
+            )
+            bounds = (band[None] if spans is None else spans).clamp(0, keys).expand(batch, 2, -1)
+            return each * int((bounds[:, 1] - bounds[:, 0]).clamp(min=0).sum())
+
+        note_products(count, self.q.dtype)
 
 
 class SpanOptions(NamedTuple):

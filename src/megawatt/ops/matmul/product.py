@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from megawatt.runtime.launch import ceil_div, launches_skipped
+from megawatt.runtime.observer import note_products
 
 _ENGINES = {"triton": "kernel.tiled", "sm90": "sm90.launcher", "vendor": "vendor"}
 MOST_TERMS = 3
@@ -86,6 +87,8 @@ def multiply(engine: str, terms: Sequence[Term], epilogue: Epilogue) -> Tensor |
         return None
     elif not all(_has_work(term) for term in terms):
         terms = [term if _has_work(term) else _zero(term) for term in terms]
+    if epilogue.softmax is None or epilogue.softmax.only_if is None:
+        note_products(sum(2.0 * term.a.numel() * term.b.shape[-1] for term in terms), terms[0].a.dtype)
     partials: Tensor | None = _module_of(engine).run(terms, epilogue)
     return partials
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from megawatt.runtime.device import INTERPRETER, Card, card_of, product_precision
 from megawatt.runtime.launch import ceil_div, launch, power_of_two
+from megawatt.runtime.observer import note_products
 from megawatt.runtime.tuning import tuned
 from megawatt.tiles.activations import activate
 from megawatt.tiles.rows import load_tile, rows_and_stride, store_tile, tile_rows
@@ -80,6 +81,7 @@ def narrow_forward(
         tiles = Tiles(64, 64 if card == INTERPRETER else 16, 4, 1)
     else:
         tiles = tuned(card, f"mlp/narrow/{widest}", _candidates(card, widest))
+    note_products(2.0 * count * (w1.numel() + w2.numel()), x.dtype)
     b1, b2 = (None if bias is None else bias.contiguous() for bias in (b1, b2))
     launch(
         _narrow_mlp, (ceil_div(count, tiles.rows) if y.shape[-1] else 0,),

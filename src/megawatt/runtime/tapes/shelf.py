@@ -9,6 +9,7 @@ from torch import Tensor
 
 from megawatt.runtime.device import interpreting
 from megawatt.runtime.launch import launches_skipped
+from megawatt.runtime.observer import observed
 from megawatt.runtime.tapes.recorder import Recorder
 from megawatt.runtime.tapes.tape import Place, Tape
 
@@ -74,7 +75,7 @@ def taped(launcher: Callable[..., Sequence[Tensor | None]]) -> Callable[..., Any
     def run(*arguments: Any) -> Any:
         tensors = [x for x in arguments if isinstance(x, Tensor)]
         if (key := key_of(tensors[0], arguments)) is None:
-            return launcher(*arguments)
+            return observed(launcher, arguments)
         tape, due = look_up((launcher, key))
         if tape is not None:
             return tape.replay(tensors)

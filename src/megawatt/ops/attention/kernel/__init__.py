@@ -18,5 +18,6 @@ def attention_forward(*arguments: Any) -> Results:
     operands = Operands(*map(addressable, tensors[:3]), *tensors[3:])
     results = Results.empty(operands, options)
     if not launches_skipped() and results.out.numel():
+        operands.note_flops(options, backward=False)
         (split_forward if configs.has_few_queries(operands, options) else tiled_forward)(operands, options, results)
     return results

@@ -249,6 +249,7 @@ def attention_backward(*arguments: Any) -> Tensors:
     call = Backward.of(*arguments)
     dq, dk, dv, dsinks, dbias = grads = call.empty_gradients()
     if not launches_skipped():
+        call.operands.note_flops(call.options, backward=True)
         # dbias is made on the way to dq.
         delta = backward_queries(call, torch.empty_like(call.operands.q) if dq is None and call.needs[4] else dq, dbias)
         if dk is not None or dv is not None:

@@ -19,6 +19,7 @@ def hopper_attention_forward(*arguments: Any) -> Results:
     if launches_skipped() or configs.has_few_queries(operands, options):
         return kernel.attention_forward(*arguments)
     results = Results.empty(operands, options)
+    operands.note_flops(options, backward=False)
     forward(operands, options, results)
     return results
 
@@ -29,6 +30,7 @@ def hopper_attention_backward(*arguments: Any) -> Tensors:
         return kernel.attention_backward(*arguments)  # which leaves out what is not needed
     dq, dk, dv, dsinks, _ = grads = call.empty_gradients()
     fused = dq is not None and not call.deterministic and configs.hopper_backward(call.operands, call.options).fused
+    call.operands.note_flops(call.options, backward=True)
     delta = backward_queries(call, None if fused else dq, None)
     total = torch.zeros_like(dq, dtype=torch.float32) if fused else None
     backward(call, delta, total, dk, dv)

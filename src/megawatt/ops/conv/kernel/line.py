@@ -14,6 +14,7 @@ from megawatt.ops.group_norm.op import GroupOptions
 from megawatt.runtime.autograd import Tensors
 from megawatt.runtime.device import card_of, exact_precision
 from megawatt.runtime.launch import ceil_div, clamp, launch, launches_skipped, power_of_two
+from megawatt.runtime.observer import note_products
 from megawatt.runtime.tickets import TICKETS
 from megawatt.tiles.activations import activate
 
@@ -105,6 +106,7 @@ def conv_line_forward(x: Tensor, weight: Tensor, *rest: Any) -> Tensors:
     """Returns the result, the convolution's own without its bias, and the statistics."""
     terms, after, (tickets, options) = rest[:-4], rest[-4:-2], rest[-2:]
     shape = x.shape[0], weight.shape[options.transposed], options.length
+    note_products(2 * shape[0] * weight.numel() * (x.shape[2] if options.transposed else shape[2]), x.dtype)
     if not options.groups or launches_skipped() or shape[1] // options.groups * shape[2] <= _LARGEST_GROUP:
         y = x.new_empty(shape, dtype=options.dtype)
         sums = x.new_empty(shape, dtype=torch.float32) if options.trains else None

@@ -1,0 +1,82 @@
+"""The `megawatt` command."""
+
+import argparse
+import os
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import torch
+
+from megawatt import __version__
+from megawatt.cli import insight, kernels, models
+from megawatt.cli.terminal import UsageError
+from megawatt.runtime.device import HAS_TRITON
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    given = list(sys.argv[1:] if argv is None else argv)
+    own = given.index("--") if given[:1] == ["profile"] and "--" in given else len(given)
+    arguments = _parser().parse_args(given[:own])
+    if own < len(given):  # argparse takes no second run of positional arguments
+        arguments.rest += given[own + 1 :]
+    takes_real_weights = arguments.run in (models.generate, models.sample, insight.profile)  # and so would take hours
+    if not torch.cuda.is_available() and not takes_real_weights:
+        os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported, which is why commands import late
+    try:
+        if not HAS_TRITON and arguments.run is not insight.profile:
+            raise UsageError("this needs Triton, which comes with PyTorch on Linux")
+        return int(arguments.run(arguments))
+    except (UsageError, ModuleNotFoundError, OSError, MemoryError) as error:
+        print(f"megawatt: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="megawatt", description="Fused GPU kernels for the model you already have.")
+    parser.add_argument("--version", action="version", version=f"megawatt {__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(run: Callable[[argparse.Namespace], int]) -> argparse.ArgumentParser:
+        sub = commands.add_parser(run.__name__, help=run.__doc__, description=run.__doc__)
+        sub.set_defaults(run=run)
+        return sub
+
+    command(models.demo).add_argument("--model", metavar="NAME_OR_PATH", help="a causal language model of transformers")
+    command(kernels.check).add_argument(
+        "names", nargs="*", metavar="OP", help="or a .py file of your own ops; default: all"
+    )
+    bench = command(kernels.bench)
+    bench.add_argument("names", nargs="*", metavar="NAME", help="ops, workloads and .py files of ops; default: all")
+    bench.add_argument("--json", nargs="?", const="-", metavar="FILE", help="write JSON to FILE, or print it")
+    command(kernels.tune).add_argument(
+        "names", nargs="*", metavar="OP", help="or a .py file of ops; default: all that have choices"
+    )
+    generate = command(models.generate)
+    generate.add_argument("model", metavar="MODEL", help="the name or path of a causal language model of transformers")
+    generate.add_argument("prompt", metavar="PROMPT")
+    generate.add_argument("--chat", action="store_true", help="put the prompt into the model's chat template")
+    generate.add_argument("--max-new-tokens", type=int, default=256, metavar="N", help="default: 256")
+    generate.add_argument("--temperature", type=float, metavar="T", help="0 for greedy; default: as the model says")
+    generate.add_argument("--top-p", type=float, metavar="P")
+    generate.add_argument("--seed", type=int)
+    generate.add_argument("--precision", choices=["int8"])
+    sample = command(models.sample)
+    sample.add_argument("model", metavar="MODEL", help="the name or path of a pipeline of diffusers")
+    sample.add_argument("prompt", metavar="PROMPT", nargs="?", help="text or a class, if the pipeline takes one")
+    sample.add_argument("--output", type=Path, metavar="FILE", help="default: a new sample-N.png in this folder")
+    sample.add_argument("--steps", type=int, metavar="N", help="default: as the pipeline says")
+    sample.add_argument("--guidance-scale", type=float, metavar="G")
+    sample.add_argument("--seed", type=int)
+    profile = command(insight.profile)
+    profile.add_argument("script", type=Path, metavar="SCRIPT", help="a Python script, or a profile saved as .json")
+    profile.add_argument("rest", nargs="*", metavar="-- ARGUMENT", help="for the script")
+    profile.add_argument("--output", type=Path, action="append", default=[], metavar="FILE", help=".html or .json")
+    profile.add_argument("--before", type=Path, metavar="FILE", help="a saved profile to compare with")
+    profile.add_argument("--card", metavar="NAME", help="for an estimate, where nothing runs on a GPU; default: H100")
+    lab = command(insight.lab)
+    lab.add_argument("names", nargs="*", metavar="NAME", help="default: all")
+    lab.add_argument("--output", type=Path, metavar="FOLDER", help="for the plots; default: a new lab-N here")
+    return parser

@@ -1,0 +1,150 @@
+"""The commands that ops' specs drive. They import late, since Triton reads its settings when it is imported."""
+
+import argparse
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from megawatt.cli.terminal import UsageError, announce, can_write, chosen, grid, new_console, new_progress
+from megawatt.runtime.device import interpreting
+
+
+def check(arguments: argparse.Namespace) -> int:
+    """Hold every op, on every backend of this machine, to the accuracy rule against float64."""
+    from megawatt.harness.check import Outcome, check_case, planned_checks
+    from megawatt.ops.spec import all_specs
+
+    given = _with_users_ops(arguments.names)
+    specs, device = all_specs(), "cuda" if torch.cuda.is_available() else "cpu"
+    plan = list(planned_checks([specs[name] for name in chosen(given, specs)], device))
+    outcomes: dict[tuple[str, str], list[Outcome]] = defaultdict(list)
+    with new_progress() as progress:
+        task = progress.add_task("", total=len(plan))
+        for spec, case, backend, dtype in plan:
+            announce(progress, task, f"{spec.name} on {backend}")
+            outcomes[spec.name, backend].append(check_case(spec, case, backend, dtype, device))
+            progress.advance(task)
+    rows, failed = [], []
+    for (op, backend), group in outcomes.items():
+        ran = [outcome for outcome in group if outcome.refusal is None]
+        wrong = [outcome for outcome in ran if outcome.failures]
+        failed += wrong
+        worst = max((error.used for outcome in ran for error in outcome.errors), default=None)
+        verdict = f"{len(wrong)} FAILED" if wrong else "ok" if ran else "not available here"
+        rows.append([op, backend, f"{len(ran)} of {len(group)}", "" if worst is None else f"{worst:.0%}", verdict])
+    console = new_console()
+    console.print(
+        f"On {torch.cuda.get_device_name() if device == 'cuda' else 'the CPU, with Triton in its interpreter'}"
+    )
+    console.print(grid(("op", "backend", "cases taken", "worst error, of allowed", ""), rows))
+    for outcome in failed:
+        errors = ", ".join(f"{e.name} is off by {e.ours:.1e} (PyTorch: {e.baseline:.1e})" for e in outcome.failures)
+        console.print(f"{outcome.op} on {outcome.backend}, {outcome.case}, {outcome.dtype}: {errors}", soft_wrap=True)
+    return 1 if failed else 0
+
+
+def bench(arguments: argparse.Namespace) -> int:
+    """Time ops and whole-model workloads beside each installed peer."""
+    from megawatt.harness.bench import bench_case
+    from megawatt.harness.results import COLUMNS, Results, Table, installed_versions
+    from megawatt.harness.workloads import WORKLOADS
+    from megawatt.measure.limits import measure_limits
+    from megawatt.ops.spec import all_specs
+
+    given, specs = _with_users_ops(arguments.names), all_specs()
+    names = chosen(given, [*specs, *WORKLOADS])
+    path = None if arguments.json in (None, "-") else Path(arguments.json)
+    if path is not None and (not can_write(path) or arguments.json in (*specs, *WORKLOADS)):
+        raise UsageError(f"--json needs a file that can be written, after any names, and got {arguments.json!r}")
+    if not torch.cuda.is_available():
+        raise UsageError(
+            "bench needs a CUDA GPU, and none was found; `megawatt check` and `megawatt demo` run without one"
+        )
+    limits = measure_limits()
+    results = Results(torch.cuda.get_device_name(), *limits, installed_versions())
+    jobs: list[tuple[str, Callable[[], Iterable[Table]]]] = []
+    for name in names:
+        if name in specs:
+            jobs += [
+                (f"{name}, {case.name}", partial(bench_case, specs[name], case, limits))
+                for case in specs[name].benchmarks
+            ]
+        else:
+            jobs.append((name, partial(lambda name: [WORKLOADS[name](name, limits)], name)))
+    console = new_console(stderr=arguments.json == "-")
+    console.print(
+        f"{results.card}: copies {limits[0] / 1e12:.2f} TB/s, multiplies {limits[1] / 1e12:.0f} TFLOP/s in bf16"
+    )
+    with new_progress() as progress:
+        task = progress.add_task("", total=len(jobs))
+        for label, job in jobs:
+            announce(progress, task, label)
+            for table in job():
+                results.tables.append(table)
+                progress.stop()
+                console.print(f"\n{table.name}, {table.shape}: {table.mode}", style="bold", soft_wrap=True)
+                console.print(grid(COLUMNS, map(table.cells, table.rows)))
+                progress.start()
+                if path is not None:  # after each table, so that an interrupted run keeps what it measured
+                    path.write_text(results.to_json() + "\n", encoding="utf-8")
+            progress.advance(task)
+    if arguments.json == "-":
+        print(results.to_json())
+    return 1 if any(row.wrong for table in results.tables for row in table.rows) else 0
+
+
+def tune(arguments: argparse.Namespace) -> int:
+    """Time the kernels' configurations on this card, and keep the fastest in your cache folder."""
+    from megawatt.harness.tune import Search
+    from megawatt.ops.spec import all_specs
+    from megawatt.runtime import tuning
+    from megawatt.runtime.device import card_of, why_no_triton
+
+    names = chosen(_with_users_ops(arguments.names), [name for name, spec in all_specs().items() if spec.exercises])
+    if not torch.cuda.is_available():
+        raise UsageError("tune needs a CUDA GPU, and none was found")
+    probe = torch.empty(0, device="cuda")
+    if (reason := "TRITON_INTERPRET is set" if interpreting() else why_no_triton(probe)) is not None:
+        raise UsageError(f"tune cannot run kernels here: {reason}")
+    card, rows = card_of(probe), []
+    path = tuning.store(card, {})  # a folder that cannot be written should not cost the whole search
+    search = Search(card, names, [Path(name) for name in arguments.names if name.endswith(".py")])
+    if not search.choices:
+        raise UsageError(f"no launcher of {', '.join(names)} asks for a choice, as megawatt.extend.tuned does")
+    with new_progress() as progress:
+        task = progress.add_task("", total=len(search.builds))
+        announce(progress, task, "compiling")
+        for _ in search.compile():
+            progress.advance(task)
+        progress.reset(task, total=len(search.choices))
+        for key in search.choices:
+            announce(progress, task, key)
+            verdict = search.decide(key)
+            tuning.store(card, {key: verdict.best})  # so that an interrupted run keeps what it found
+            settings = ", ".join(f"{name} {value}" for name, value in verdict.best._asdict().items() if value)
+            rows.append([key, f"{verdict.timed} of {verdict.candidates}", f"{verdict.gain:.2f}×", settings])
+            progress.advance(task)
+    console = new_console()
+    console.print(grid(("choice", "candidates timed", "over the default", ""), rows))
+    console.print(f"Stored for the {card.name} in {path}", soft_wrap=True)
+    return 0
+
+
+def _with_users_ops(names: Sequence[str]) -> list[str]:
+    """A file is run, and stands for the ops that it defines."""
+    from megawatt.extend.files import ops_of
+
+    found = []
+    for name in names:
+        if not name.endswith(".py"):
+            found.append(name)
+        elif not Path(name).is_file():
+            raise UsageError(f"there is no file {name!r}")
+        elif own := ops_of(Path(name)):
+            found += own
+        else:
+            raise UsageError(f"{name} defines no op with megawatt.extend.define")
+    return found

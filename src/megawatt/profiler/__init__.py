@@ -1,0 +1,1 @@
+"""Where a program's time, bytes and joules go, and what would save the most."""

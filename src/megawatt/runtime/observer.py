@@ -1,0 +1,41 @@
+"""Lets a profiler see our launchers, which PyTorch's dispatcher does not."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Protocol
+
+import torch
+
+Count = float | Callable[[], float]  # a function is called after the run, so it may read a tensor
+
+
+class Observer(Protocol):
+    def run_launcher(self, launcher: Callable[..., Any], arguments: Sequence[Any]) -> Any: ...
+
+    def add_flops(self, count: Count, operands: torch.dtype) -> None: ...
+
+
+# Not per thread: a backward runs on autograd's own.
+_current: Observer | None = None
+
+
+@contextlib.contextmanager
+def observing(observer: Observer) -> Iterator[None]:
+    global _current
+    if _current is not None:
+        raise RuntimeError("a profile is already running in this process")
+    _current = observer
+    try:
+        yield
+    finally:
+        _current = None
+
+
+def observed(launcher: Callable[..., Any], arguments: Sequence[Any]) -> Any:
+    return launcher(*arguments) if _current is None else _current.run_launcher(launcher, arguments)
+
+
+def note_products(count: Count, operands: torch.dtype) -> None:
+    """The FLOPs that the running launcher gives to tensor cores."""
+    if _current is not None:
+        _current.add_flops(count, operands)
