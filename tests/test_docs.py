@@ -18,6 +18,13 @@ def test_generated_parts_are_current_and_links_lead_somewhere(page):
     assert all((page.parent / link).exists() for link in re.findall(r"\]\(([\w./-]+)(?:#[\w-]+)?\)", text))
 
 
+def test_each_plot_of_the_lab_is_current_and_shown():
+    text = (ROOT / "docs" / "lab.md").read_text(encoding="utf-8")
+    for path, drawn in runpy.run_path(ROOT / "tools" / "write_docs.py")["plots"]().items():
+        assert path.read_text(encoding="utf-8") == drawn, "run `make docs`"
+        assert f"(lab/{path.name})" in text
+
+
 def test_tables_need_no_stock_row_no_peer_and_no_time():
     writer = runpy.run_path(ROOT / "tools" / "write_docs.py")
     writer["RESULTS"].tables[:] = [

@@ -44,8 +44,8 @@ def faults() -> Iterator[tuple[str, Program, Program]]:
     yield "padding", lambda: (a @ b, F.linear(hidden, odd)), lambda: (a @ b, F.linear(hidden, padded))
 
     deep = randn(2064, 16384)
-    tiled = partial(tiled_product, deep, deep)
-    yield "wave", lambda: (a @ b, tiled(256, 128)), lambda: (a @ b, tiled(128, 64))
+    tiled = partial(tiled_product, rows=256, cols=128)
+    yield "wave", lambda: (a @ b, tiled(deep, deep)), lambda: (a @ b, tiled(deep[:2048], deep[:2048]))
 
     wide = a.float()
 

@@ -11,6 +11,7 @@ from megawatt.harness import decoding, jobs
 from megawatt.harness.check import backends_of
 from megawatt.harness.results import COLUMNS, Results, Row, Table
 from megawatt.harness.workloads import WORKLOADS
+from megawatt.lab.figures import Notebook
 from megawatt.ops.spec import all_specs
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -156,6 +157,15 @@ def pages() -> list[Path]:
     return [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
+def plots() -> dict[Path, str]:
+    return {
+        ROOT / "docs" / "lab" / name: text
+        for name, text in Notebook.load(ROOT / "benchmarks" / "lab.json").plots().items()
+    }
+
+
 if __name__ == "__main__":
+    for path, text in plots().items():
+        path.write_text(text, encoding="utf-8")
     for page in pages():
         page.write_text(regenerated(page.read_text(encoding="utf-8")), encoding="utf-8")

@@ -32,7 +32,7 @@ def test_it_runs(script, capsys, monkeypatch):
         torch, "compile", lambda function, **options: compile_with(function, backend=COMPILER, **options)
     )
     with megawatt.use_backend("triton"):
-        names = runpy.run_path(script, run_name="__main__")
+        names = runpy.run_path(str(script), run_name="__main__")
     assert "megawatt.snake_triton" in capsys.readouterr().out
     x = names["x"].double()
     torch.testing.assert_close(names["alpha"].grad, (x * (2 * x).sin() - x.sin() ** 2).sum(0).float())

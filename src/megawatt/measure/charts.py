@@ -3,11 +3,12 @@
 import html
 import math
 import re
+import textwrap
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 WIDTH = 760
-_LEFT, _RIGHT, _LETTER = 64, 24, 6.6  # the last is a character's mean width
+_LEFT, _RIGHT, _LETTER = 64, 28, 6.8  # the last is a character's mean width
 _LIGHT = ("#2563c9", "#d9660d", "#16895c", "#9349c4", "#c9345a", "#0f8ba3", "#8a7310", "#7b8494")
 _DARK = ("#6ea4ff", "#ffa14f", "#43c992", "#c592f0", "#ff7d9b", "#4cc9e0", "#d6bd4d", "#8e98a9")
 GREY = len(_LIGHT) - 1
@@ -106,7 +107,7 @@ def plot(title: str, x: Axis, y: Axis, series: Sequence[Series], caption: str = 
 
 def bars(title: str, rows: Sequence[Bar], keys: Iterable[tuple[str, int]] = (), caption: str = "") -> str:
     legend, top = _legend(keys)
-    left = 20 + _LETTER * min(max((len(row.label) for row in rows), default=0), 44)
+    left = 32 + _LETTER * min(max((len(row.label) for row in rows), default=0), 44)
     room = WIDTH - left - 20 - _LETTER * max((len(row.text) for row in rows), default=0)
     longest = max((sum(piece.value for piece in row.pieces) for row in rows), default=0) or 1
     parts, y = [legend], top - 8.0
@@ -158,7 +159,7 @@ def _legend(keys: Iterable[tuple[str, int]]) -> tuple[str, float]:
             x, y = 14, y + 18
         parts.append(f'<rect class="c{colour}" x="{x:.0f}" y="{y - 9}" width="10" height="10" fill="currentColor"/>')
         parts.append(_text(x + 15, y, name))
-        x += 30 + _LETTER * len(name)
+        x += 38 + _LETTER * len(name)
     return "".join(parts), y + 16 if parts else 38
 
 
@@ -171,14 +172,15 @@ def _rule(x1: float, y1: float, x2: float, y2: float) -> str:
 
 
 def _svg(title: str, parts: Sequence[str], height: float, caption: str) -> str:
-    height += 18 * bool(caption)
+    notes = textwrap.wrap(caption, int(WIDTH / _LETTER))
+    height += 16 * len(notes)
     lines = (
         f'<svg xmlns="http://www.w3.org/2000/svg" class="chart" viewBox="0 0 {WIDTH} {height:.0f}" width="{WIDTH}"'
         f' role="img" aria-label="{escaped(title)}"><style>{_STYLE}</style>',
         '<rect width="100%" height="100%" rx="6" fill="var(--paper)"/>',
         _text(14, 22, title, more=' font-size="14" font-weight="600"'),
         *parts,
-        _text(14, height - 9, caption, more=' opacity=".7"'),
+        *(_text(14, height - 9 - 16 * at, note, more=' opacity=".7"') for at, note in enumerate(reversed(notes))),
         "</svg>",
     )
     return "\n".join(filter(None, lines))

@@ -14,6 +14,7 @@ from megawatt.profiler import counts, meta
 from megawatt.profiler.sites import Site, Sites
 from megawatt.profiler.timeline import MARK, Kernel
 from megawatt.runtime.observer import Count, observing
+from megawatt.runtime.tapes.shelf import paused
 
 _Key = torch._C.DispatchKey
 _OWN_KERNELS = _Key.CPU, _Key.CUDA, _Key.CompositeExplicitAutograd, _Key.CompositeExplicitAutogradNonFunctional
@@ -43,6 +44,8 @@ class Op:
     only_moves: bool = False  # a copy into another layout
     kernels: list[Kernel] = field(default_factory=list)
     ms: float = 0.0
+    floor_ms: float = 0.0
+    bound: str = ""
 
     @property
     def launches(self) -> int:
@@ -72,7 +75,7 @@ class Counter(TorchDispatchMode):
 
     @contextlib.contextmanager
     def counting(self) -> Iterator[None]:
-        with observing(self), meta.fused_attention(), self:
+        with observing(self), paused(), meta.fused_attention(), self:
             yield
 
     def settle(self) -> list[Op]:
@@ -91,12 +94,14 @@ class Counter(TorchDispatchMode):
                 if function is meta.ATTENTION and args[0].is_meta:
                     return meta.attend(*args, **kwargs)
                 return function._op_dk(_Key.CompositeImplicitAutograd, *args, **kwargs)
-        rule, site = counts.rule_of(function), self.sites.here()
-        if rule.kind is None:
+        if (rule := counts.rule_of(function)).kind is None:
+            if torch.is_grad_enabled():
+                self.sites.here()  # a view's backward may copy
             result = function(*args, **kwargs)
             if "empty" in rule.name and isinstance(result, Tensor):
                 self._makers.pop(_storage_of(result), None)
             return result
+        site = self.sites.here()
         if rule.name in _WAITING and args[0].is_meta:
             raise ValueError(f"a meta tensor has no values, and {site.line or 'the program'} reads one")
         name = function.overloadpacket.__name__.replace("_for_cpu", "")

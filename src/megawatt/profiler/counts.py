@@ -96,12 +96,12 @@ def tensors_in(values: Iterable[Any]) -> list[Tensor]:
 
 
 def sized(tensors: Iterable[Tensor]) -> list[tuple[Tensor, int]]:
+    return [(x, x.itemsize * (x.numel() if x.is_contiguous() else _distinct_elements(x))) for x in tensors]
+
+
+def _distinct_elements(x: Tensor) -> int:
     """A broadcast axis is read once."""
-    spans = (
-        (x, (size if stride else min(size, 1) for size, stride in zip(x.shape, x.stride(), strict=True)))
-        for x in tensors
-    )
-    return [(x, x.itemsize * math.prod(sizes)) for x, sizes in spans]
+    return math.prod(size if stride else min(size, 1) for size, stride in zip(x.shape, x.stride(), strict=True))
 
 
 @functools.cache

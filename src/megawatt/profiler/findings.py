@@ -48,7 +48,8 @@ def findings_of(run: Run) -> list[Finding]:
     waits = list(_waits(run))
     host_ms = max((run.idle_ms or 0) - sum(lead.ms for lead in waits), 0) * (run.wall_ms is not None)
     leads: list[Lead] = []
-    for search in (_attention(run, flow), *(_each_op(run, rule) for rule in _RULES), _chains(run, flow, taken)):
+    by_op = (_each_op(run, rule) for rule in _RULES)
+    for search in (_attention(run, flow), _absorbed(run, patterns), *by_op, _chains(run, flow, taken)):
         for lead in search:
             if lead.ms > 0 and taken.isdisjoint(lead.ops):
                 taken.update(lead.ops)
@@ -99,6 +100,16 @@ def _attention(run: Run, flow: Flow) -> Iterator[Lead]:
         text = f"Attention writes its S × S scores, {'×'.join(map(str, shape))}, to memory"
         saved = sum(op.ms for op in ops) - max(fused, calls * LAUNCH_MS)
         yield Lead("attention", text, members, saved, sum(op.launches for op in ops) - calls)
+
+
+def _absorbed(run: Run, patterns: Patterns) -> Iterator[Lead]:
+    """Passes that the patterns do inside a product, so that all of their time goes."""
+    losses = {op.site.path for op in run.ops if op.name == "nll_loss_backward"}
+    for index, op in enumerate(run.ops):
+        if op.ms and op.kind in ("pointwise", "reduction", "copy", "other"):
+            pattern = patterns.taking(op.site.path, "fusion")
+            if pattern == "mlp" or (pattern == "loss" and op.site.path in losses):
+                yield Lead("fusion", "", [index], op.ms, op.launches)
 
 
 def _chains(run: Run, flow: Flow, taken: set[int]) -> Iterator[Lead]:

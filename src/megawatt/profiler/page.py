@@ -8,7 +8,8 @@ from megawatt.measure.charts import GREY, Axis, Bar, Dot, Piece, Series, bars, e
 from megawatt.profiler.report import Finding, Profile
 from megawatt.profiler.tables import Table, changes, entry_tables, figures_of, source_of
 
-_MOST_ROWS, _MOST_DOTS = 40, 200
+_MOST_ROWS = 40
+_LEAST_DOT = 0.001  # of the time
 _BOUNDS = {"compute-bound": 0, "memory-bound": 1, "launch-bound": 3}
 _KINDS = {"product": 0, "pointwise": 1, "attention": 2, "convolution": 3, "copy": 4, "reduction": 5}
 _OTHERS = "all else"
@@ -75,7 +76,8 @@ def _breakdown(profile: Profile) -> str:
 def _roofline(profile: Profile) -> str:
     roofline, series = profile.roofline, []
     for name, colour, each in (("before", GREY, profile.before), *((*bound, profile) for bound in _BOUNDS.items())):
-        ops = [op for op in each.ops[:_MOST_DOTS] if name in ("before", op.bound)] if each else []
+        large = [op for op in each.ops if op.ms >= _LEAST_DOT * each.total.ms] if each else []
+        ops = [op for op in large if name in ("before", op.bound)]
         longest = max(op.ms for one in (profile, profile.before or profile) for op in one.ops) if ops else 0
         dots = [
             Dot(op.flops / op.bytes, op.flops / op.ms / 1e9, tip, 2.5 + 9 * math.sqrt(op.ms / longest))

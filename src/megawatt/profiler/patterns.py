@@ -20,9 +20,9 @@ _REMEDIED = {
 
 class Patterns:
     def __init__(self, sites: Sites) -> None:
-        self.sites = sites
+        self.sites, self.taking = sites, functools.cache(self._taking)
 
-    def taking(self, path: str, finding: str) -> str | None:
+    def _taking(self, path: str, finding: str) -> str | None:
         """The pattern that would remedy a finding of that kind in the module at `path`."""
         modules, parts = self.sites.modules, path.split(".")
         if path not in modules or finding in ("precision", "wave"):

@@ -36,7 +36,8 @@ def profile(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Profile:
     """
     if not callable(fn):
         raise TypeError(f"fn must be callable, got {type(fn).__name__}")
-    subject, call = getattr(fn, "__name__", type(fn).__name__), functools.partial(fn, *args, **kwargs)
+    call = functools.partial(fn, *args, **kwargs)
+    subject = getattr(call.func, "__name__", type(call.func).__name__)
     sheet = published()
     if torch.cuda.is_available():
         call()  # which compiles, and fills the allocator
@@ -79,9 +80,9 @@ def _measured(subject: str, call: Call) -> Profile | None:
         torch.cuda.reset_peak_memory_stats()
         times.append(wall_ms(call))
     wall, gib = statistics.median_low(times), torch.cuda.max_memory_allocated() / GIB
-    with Tracer(marks=False) as tracer:
+    with Tracer(marks=False) as light_tracer:
         wall_ms(call)
-    if not (light := tracer.timeline()).kernels:
+    if not (light := light_tracer.timeline()).kernels:
         return None
     joules = joules_per_call(call)
     counter, tracer = _traced(call, shapes="torch._inductor.runtime.triton_heuristics" in sys.modules)

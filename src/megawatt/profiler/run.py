@@ -1,5 +1,6 @@
 """What was seen of one call, on a card or by estimate. Findings and reports are made from it."""
 
+import functools
 import re
 from dataclasses import dataclass, field
 
@@ -24,7 +25,7 @@ class Run:
     gib: float | None = None
     joules: float | None = None
 
-    @property
+    @functools.cached_property
     def launches(self) -> int:
         return sum(op.launches for op in self.ops if op.ms)
 

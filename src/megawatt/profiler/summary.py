@@ -16,46 +16,49 @@ _KINDS = {"fused product": "product", "fused attention": "attention"}
 def summarised(subject: str, run: Run, notes: Sequence[str] = ()) -> Profile:
     ran, by_kind, by_module = [op for op in run.ops if op.ms or op.kernels], defaultdict(list), defaultdict(list)
     for op in ran:
+        op.floor_ms, op.bound = run.floor_ms(op), _bound_of(run, op)
         by_kind[_KINDS.get(op.kind, op.kind)].append(op)
         parts = op.site.path.split(".")
         for path in (".".join(parts[: end + 1]) for end in range(len(parts))):
             if path in run.sites.modules:
                 by_module[path].append(op)
-    total = _entry(run, "total", "", ran, idle_ms=(run.idle_ms or 0) * (run.wall_ms is not None))
+    total = _entry("total", "", ran, idle_ms=(run.idle_ms or 0) * (run.wall_ms is not None))
     total.ms = run.busy_ms
-    modules = (_entry(run, path, type(run.sites.modules[path]).__name__, ops) for path, ops in by_module.items())
+    modules = (_entry(path, type(run.sites.modules[path]).__name__, ops) for path, ops in by_module.items())
     return Profile(
         subject, run.roofline, total, run.wall_ms, run.idle_ms, run.gib, run.joules,
-        ops=_slowest_first(_by_op(run, ran)), modules=_slowest_first(modules),
-        kinds=_slowest_first(_entry(run, kind, "", ops) for kind, ops in by_kind.items()),
+        ops=_slowest_first(_by_op(ran)), modules=_slowest_first(modules),
+        kinds=_slowest_first(_entry(kind, "", ops) for kind, ops in by_kind.items()),
         findings=findings_of(run), notes=list(notes),
     )  # fmt: skip
 
 
-def _by_op(run: Run, ops: Sequence[Op]) -> Iterable[Entry]:
+def _by_op(ops: Sequence[Op]) -> Iterable[Entry]:
     groups: dict[str, dict[str, list[Op]]] = defaultdict(lambda: defaultdict(list))
     for op in ops:
         groups[op.name][op.shapes].append(op)
     for name, by_shapes in groups.items():
         ranked = sorted(by_shapes.items(), key=lambda item: -sum(op.ms for op in item[1]))
-        yield from (_entry(run, name, shapes, own) for shapes, own in ranked[:_MOST_SHAPES])
+        yield from (_entry(name, shapes, own) for shapes, own in ranked[:_MOST_SHAPES])
         if rest := ranked[_MOST_SHAPES:]:
-            yield _entry(run, name, f"{len(rest)} other shapes", [op for _, own in rest for op in own])
+            yield _entry(name, f"{len(rest)} other shapes", [op for _, own in rest for op in own])
 
 
-def _entry(run: Run, name: str, detail: str, ops: Sequence[Op], idle_ms: float = 0.0) -> Entry:
+def _entry(name: str, detail: str, ops: Sequence[Op], idle_ms: float = 0.0) -> Entry:
     """It is bound by whatever takes the most of its time."""
     times = defaultdict(float, {"launch-bound": idle_ms})
     for op in ops:
-        times[_bound_of(run, op)] += op.ms
+        times[op.bound] += op.ms
     counted = [op.bytes for op in ops if op.bytes is not None]
-    ms, flops, floor_ms = sum(op.ms for op in ops), sum(op.flops for op in ops), sum(map(run.floor_ms, ops))
+    ms, flops, floor_ms = sum(op.ms for op in ops), sum(op.flops for op in ops), sum(op.floor_ms for op in ops)
     bound = max(times, key=times.__getitem__) if ops else ""
     return Entry(name, detail, len(ops), ms, flops, sum(counted) if counted else None, floor_ms, bound)
 
 
 def _bound_of(run: Run, op: Op) -> str:
-    if (op.ms if op.bytes is None else run.floor_ms(op)) < LAUNCH_MS * min(op.launches, 2) and op.ms < 10 * LAUNCH_MS:
+    if (op.ms if op.bytes is None else run.floor_ms(op)) < LAUNCH_MS * min(
+        op.launches, 2
+    ) and op.ms < 3 * LAUNCH_MS * op.launches:
         return "launch-bound"
     if op.bytes is None:
         return ""

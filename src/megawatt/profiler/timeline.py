@@ -13,6 +13,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.profiler import ProfilerActivity
 
+from megawatt.runtime.graphs import no_collection
+
 MARK = "megawatt op "
 _ON_CARD = ("kernel", "gpu_memcpy", "gpu_memset")
 _CALLS = ("cuda_runtime", "cuda_driver")
@@ -76,10 +78,11 @@ class Tracer:
             self._profiler.stop()
 
     def timeline(self) -> Timeline:
-        with tempfile.TemporaryDirectory() as folder:
+        # A long trace is millions of objects, none of which is garbage.
+        with tempfile.TemporaryDirectory() as folder, no_collection():
             self._profiler.export_chrome_trace(str(path := Path(folder, "trace.json")))
             trace = json.loads(path.read_text(encoding="utf-8", errors="replace"), strict=False)
-        return timeline_of(trace["traceEvents"])
+            return timeline_of(trace["traceEvents"])
 
 
 def timeline_of(events: Sequence[dict[str, Any]]) -> Timeline:

@@ -72,7 +72,8 @@ class Graph:
 
     def _capture(self, function: Callable[[], Any]) -> None:
         graph = torch.cuda.CUDAGraph()
-        with _no_collection():
+        # The collector might free the graph of a dropped model, and CUDA ends a capture in which that happens.
+        with no_collection():
             graph.capture_begin(capture_error_mode="thread_local")
             try:
                 self._result = function()
@@ -82,8 +83,7 @@ class Graph:
 
 
 @contextlib.contextmanager
-def _no_collection() -> Iterator[None]:
-    """The collector might free the graph of a dropped model, and CUDA ends a capture in which that happens."""
+def no_collection() -> Iterator[None]:
     was_on = gc.isenabled()
     gc.disable()
     try:
