@@ -42,7 +42,8 @@ def test_counts_the_least_work(call, flops, moved, mode):
 
 def test_a_training_step_has_the_flops_of_the_formula_and_each_module_its_backward():
     model, ids = models.llama(models.LLAMA_1B, "meta", torch.bfloat16), meta(4, 4096, dtype=torch.long)
-    report = megawatt.profile(lambda: model(ids, labels=ids).loss.backward())
+    report = megawatt.profile(lambda: model(ids, labels=ids, use_cache=False).loss.backward())
+    assert report.notes[0].endswith("reads a meta tensor, and was given True.")
     assert report.total.flops == pytest.approx(step_flops(model, {"input_ids": ids}), rel=0.002)
     modules = {entry.name: entry for entry in report.modules}
     assert modules["LlamaForCausalLM.model.layers.3.mlp.down_proj"].flops == 3 * 2 * 16384 * 8192 * 2048
@@ -108,8 +109,8 @@ def test_errors_name_their_cause_and_leave_nothing_behind(monkeypatch):
         megawatt.profile(lambda: torch.ones(2, device=DEVICE).sum().item() / 0)
     with pytest.raises(RuntimeError, match="already running"):
         megawatt.profile(megawatt.profile, lambda: torch.ones(2, device=DEVICE))
-    with pytest.raises((ValueError, RuntimeError), match="meta tensor"):
-        megawatt.profile(lambda: meta(1).item())
+    with pytest.raises(ValueError, match="meta tensor"):
+        megawatt.profile(lambda: meta(1, dtype=torch.long).item())
     assert not torch._C._len_torch_dispatch_stack()
     monkeypatch.setenv("MEGAWATT_CARD", "Voodoo")
     with pytest.raises(ValueError, match="must be one of H100"):

@@ -18,7 +18,7 @@ from megawatt.runtime.tapes.shelf import paused
 
 _Key = torch._C.DispatchKey
 _OWN_KERNELS = _Key.CPU, _Key.CUDA, _Key.CompositeExplicitAutograd, _Key.CompositeExplicitAutogradNonFunctional
-_WAITING = ("_local_scalar_dense", "equal", "is_nonzero")
+_WAITING = ("_local_scalar_dense", "is_nonzero")
 
 
 class Access(NamedTuple):
@@ -65,6 +65,7 @@ class Counter(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self.ops: list[Op] = []
         self.sites, self.is_full = Sites(), False
+        self.guesses: dict[str, bool | float] = {}  # by line
         self._most, self._when_full, self._owner = most, when_full, threading.get_ident()
         self._thread, self._makers = _Thread(), dict[int, int]()
         self._promised: list[tuple[Op, Count]] = []
@@ -103,7 +104,7 @@ class Counter(TorchDispatchMode):
             return result
         site = self.sites.here()
         if rule.name in _WAITING and args[0].is_meta:
-            raise ValueError(f"a meta tensor has no values, and {site.line or 'the program'} reads one")
+            return self._assumed(args[0], site.line or "the program")
         name = function.overloadpacket.__name__.replace("_for_cpu", "")
         op = Op(name if function.namespace == "aten" else f"{function.namespace}.{name}", rule.kind, site)
         index, result = self._run(op, function, args, kwargs)
@@ -133,6 +134,14 @@ class Counter(TorchDispatchMode):
             self._promised.append((op, count))
             op.unit = counts.unit_of(operands, "matmul")
             op.kind = "fused product" if op.kind == "fused" else op.kind
+
+    def _assumed(self, x: Tensor, line: str) -> bool | float:
+        """For a check that nothing is padded or packed, and for a loss that is printed."""
+        maker = self.ops[at].name if (at := self._makers.get(_storage_of(x))) is not None else ""
+        if maker not in ("all", "any") and not x.is_floating_point():
+            raise ValueError(f"a meta tensor has no values, and {line} reads one")
+        self.guesses[line] = value = 0.0 if x.is_floating_point() else maker == "all"
+        return value
 
     def _has_stopped(self) -> bool:
         if not self.is_full and len(self.ops) >= self._most and threading.get_ident() == self._owner:

@@ -40,7 +40,12 @@ def profile(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Profile:
     subject = getattr(call.func, "__name__", type(call.func).__name__)
     sheet = published()
     if torch.cuda.is_available():
-        call()  # which compiles, and fills the allocator
+        try:
+            call()  # which compiles, and fills the allocator
+        except RuntimeError as error:
+            if "meta tensor" not in str(error):  # whose values counting can sometimes do without
+                raise
+            return _estimate(subject, counted(call), sheet)
         if torch.cuda.is_initialized() and (found := _measured(subject, call)) is not None:
             return found
     return _estimate(subject, counted(call), sheet)
@@ -70,7 +75,8 @@ def profile_once(subject: str, call: Call, sheet: Roofline) -> Profile:
 
 
 def _estimate(subject: str, counter: Counter, sheet: Roofline) -> Profile:
-    return summarised(subject, estimated(counter.settle(), counter.sites, sheet), [_CUT] * counter.is_full)
+    notes = [f"{line} reads a meta tensor, and was given {value}." for line, value in counter.guesses.items()]
+    return summarised(subject, estimated(counter.settle(), counter.sites, sheet), [*notes, *[_CUT] * counter.is_full])
 
 
 def _measured(subject: str, call: Call) -> Profile | None:
