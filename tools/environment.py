@@ -28,7 +28,18 @@ JOBS = {
     "test": Job(".venv", ("hf", "diffusion", "dev"), (*_BASE, "pytest"), _OLDEST),
     "newest": Job(".venv-newest", ("hf", "diffusion", "dev"), (*_BASE, "pytest")),
 }
-_FULL_TEST_KIT = ("ruff", "mypy", "xdist", "pytest_timeout", "peft", "accelerate", "diffusers", "playwright")
+_FULL_TEST_KIT = (
+    "ruff",
+    "mypy",
+    "xdist",
+    "pytest_timeout",
+    "peft",
+    "accelerate",
+    "diffusers",
+    "playwright",
+    "trl",
+    "hypothesis",
+)
 
 
 def has(python: Path | str, *modules: str) -> bool:

@@ -65,10 +65,10 @@ def test_group_norm_moves_whole_vectors_in_both_layouts(case):
     assert all(b.spilled_bytes == 0 and re.search(r"LDG\S*\.(64|128)", b.assembly) for b in passes)
 
 
-@pytest.mark.parametrize(("name", "backend"), [("layer_norm", "triton"), ("group_norm", "triton"), ("linear", "sm90")])
-def test_a_kernel_that_starts_early_touches_no_memory_until_it_has_waited(name, backend):
-    builds = [b for case in SPECS[name].benchmarks[-2:] for b in build(SPECS[name], case, "sm_90", backend=backend)]
-    early = [b for b in builds if getattr(getattr(b.kernel, "metadata", None), "launch_pdl", b.name == "product")]
+@pytest.mark.parametrize("name", ["layer_norm", "group_norm"])
+def test_a_kernel_that_starts_early_touches_no_memory_until_it_has_waited(name):
+    builds = [b for case in SPECS[name].benchmarks[-2:] for b in build(SPECS[name], case, "sm_90")]
+    early = [b for b in builds if b.kernel.metadata.launch_pdl]
     assert early
     for each in early:
         assert re.search(r"ACQBULK|LDG|STG|UTMA(LDG|STG)|ATOMG", each.assembly)[0] == "ACQBULK"

@@ -40,11 +40,10 @@ def explain(model: Any) -> Explanation:
     paths = {module: path for path, module in root.named_modules()}
     patched, skipped, backends, fallbacks = (defaultdict[str, set[str]](set) for _ in range(4))
     for patch in patches_of(root):
-        path = paths.get(patch.site, paths[patch.module])
-        patched[path].add(patch.pattern)
-        for reason in patch.why_stock():
-            fallbacks[path].add(reason)
+        patched[paths.get(patch.site, paths[patch.module])].add(patch.pattern)
     for patch in patches_of(root, helpers=True):
+        for reason in patch.why_stock():
+            fallbacks[paths.get(patch.site, paths[patch.module])].add(reason)
         for op, backend in patch.ledger.entries:
             backends[op].add(backend)
     for module, path in paths.items():

@@ -75,6 +75,8 @@ def optimize(
         for module, kind in projections.helpers_for(owner):
             if patch_of(module, kind.pattern) is None:
                 kind(module).install()
+        for module, pattern, reason in projections.strangers_in(owner):
+            record_of(module).refusals[pattern] = reason
     for layer in layers.find(root):
         layers.LayerPatch(layer).install()
     for patch in patches_of(root, helpers=True):

@@ -16,6 +16,7 @@ from megawatt.ops.validate import check_count, check_tensor
 from megawatt.runtime.autograd import KernelOp, needs_gradient
 from megawatt.runtime.backends import Backend, Dispatcher, why_no_kernel
 from megawatt.runtime.cuda import why_no_hopper
+from megawatt.runtime.graphs import launches_are_free
 from megawatt.runtime.tickets import tickets_for
 
 # Up to here the product only streams its weights, and cuDNN's takes several kernels. Past it, ours reads them again
@@ -155,6 +156,10 @@ def _why_no_hopper(conv: Convolution) -> str | None:
     return Sizes.of(conv.weight, conv.length, conv.stride[0], groups, conv.transposed).why_not()
 
 
+def _why_hopper_is_slower(_: Convolution) -> str | None:
+    return None if launches_are_free() else "alone, it has no kernel before it to prefetch under"
+
+
 def _why_no_cudnn(conv: Convolution) -> str | None:
     return _why_no_kernel(conv) if conv.x.is_cuda else "cuDNN needs a GPU"
 
@@ -167,7 +172,7 @@ def _why_cudnn_is_slower(conv: Convolution) -> str | None:
 _dispatch = Dispatcher(
     "conv_group_norm",
     Backend("vendor", _run_vendor, _why_no_cudnn, _why_cudnn_is_slower),
-    Backend("sm90", lambda conv: _run_kernel(conv, on_hopper=True), _why_no_hopper),
+    Backend("sm90", lambda conv: _run_kernel(conv, on_hopper=True), _why_no_hopper, _why_hopper_is_slower),
     Backend("triton", _run_kernel, _why_no_kernel),
     Backend("reference", lambda conv: _in_steps(conv, group_norm.run_reference)),
 )

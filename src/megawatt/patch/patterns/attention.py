@@ -3,7 +3,7 @@
 import copy
 import inspect
 import types
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torch import nn
@@ -113,13 +113,26 @@ def _why_not(config: Any, holders: list[nn.Module]) -> str | None:
     if config._attn_implementation not in ("eager", "sdpa", IMPLEMENTATION):
         return f"it already uses {config._attn_implementation}"
     models = [holder for holder in holders if hasattr(holder, "_supports_sdpa")]
-    # A softcap is enough for a model to turn SDPA down, and is no obstacle to us.
-    flag = "_supports_flash_attn" if hasattr(config, "attn_logit_softcapping") else "_supports_sdpa"
+    words = {word for kind in set(map(type, holders)) for code in _code_of(kind) for word in _words_in(code.co_consts)}
+    # A softcap or sinks are enough for a model to turn SDPA down, and are no obstacle to us.
+    beyond_sdpa = hasattr(config, "attn_logit_softcapping") or "s_aux" in words
+    flag = "_supports_flash_attn" if beyond_sdpa else "_supports_sdpa"
     if not models or not all(model._supports_sdpa or getattr(model, flag) for model in models):
         return "its model does not support SDPA, so its attention may be more than softmax(q kᵀ) v"
-    if any("sdpa" in code.co_consts for kind in {type(holder) for holder in holders} for code in _code_of(kind)):
+    if "sdpa" in words:
         return "its model has code of its own for SDPA"
+    if words & {"indices", "block_indices"} and any(hasattr(holder, "indexer") for holder in holders):
+        return "its model picks the keys for each query by an index"
     return None
+
+
+def _words_in(constants: Iterable[Any]) -> Iterator[str]:
+    """Also those of a test for one of several, of a call's keywords, and of an inner function."""
+    for constant in constants:
+        if isinstance(constant, str):
+            yield constant
+        elif isinstance(constant, tuple | frozenset | types.CodeType):
+            yield from _words_in(getattr(constant, "co_consts", constant))
 
 
 def _code_of(kind: type) -> Iterator[types.CodeType]:

@@ -15,7 +15,7 @@ from megawatt.nn.linear import Linear, is_worth_calling, project
 from megawatt.ops.matmul.op import adapted_linear, projections
 from megawatt.ops.mlp.reference import Pair
 from megawatt.ops.precision import product_dtype
-from megawatt.patch.base import ForwardPatch, can_bypass, has_own_forward, is_plain, patch_of
+from megawatt.patch.base import ForwardPatch, Refusal, can_bypass, has_own_forward, is_plain, patch_of
 from megawatt.patch.trace import modes
 
 
@@ -50,6 +50,8 @@ class ProjectionPatch(ForwardPatch):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         x: Any = args[0] if len(args) == 1 and not kwargs else None
+        if not is_plain(weight := self.module.weight):
+            self.note_fallback(f"its weight is a {type(weight).__name__} of {weight.dtype}: sharded, or quantised")
         if not (is_plain(x) and is_worth_calling("linear", x, self.precision)):
             return self.stock(*args, **kwargs)
         if self.group is not None and (made := self.group.output_of(self.module, x)) is not None:
@@ -161,6 +163,14 @@ def _is_bare(layer: Any, x: Tensor) -> bool:
 
 
 HELPERS = (SharedInputPatch.pattern, AdapterPatch.pattern, ProjectionPatch.pattern)
+
+
+def strangers_in(owner: nn.Module) -> Iterator[Refusal]:
+    """Linear layers of other classes, as quantised ones are."""
+    for child in owner.children():
+        layer: Any = child.base_layer if is_adapted(child) else child
+        if hasattr(layer, "in_features") and not is_linear(layer):
+            yield Refusal(layer, ProjectionPatch.pattern, f"it is a {type(layer).__name__}, so its own forward runs")
 
 
 def helpers_for(owner: nn.Module) -> Iterator[tuple[nn.Module, type[ForwardPatch]]]:

@@ -3,9 +3,13 @@
 
 #include "barriers.cuh"
 
+// One that was launched to overlap may start. It still waits for this one's end before it touches memory.
+DEVICE void release_next_kernel() { asm volatile("griddepcontrol.launch_dependents;" ::: "memory"); }
+
 // Until this returns, no memory may be read or written, though it may be prefetched. It then lets the next one start.
 DEVICE void await_previous_kernel() {
-  asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  release_next_kernel();
 }
 
 DEVICE void prefetch_to_l2(const void* line) { asm volatile("prefetch.global.L2 [%0];" ::"l"(line)); }

@@ -63,8 +63,7 @@ def kernel_for(variant: Variant, tiles: Tiles) -> CudaKernel:
         _wgmma(variant, 128 if fp8 else tiles.cols),
     ]
     written = {"settings.cuh": "\n".join(settings)}
-    source = Path(__file__).with_name("product.cu")
-    return CudaKernel(source, "product", written, "sm_90a", 384, _SHARED_BYTES, overlaps=True)
+    return CudaKernel(Path(__file__).with_name("product.cu"), "product", written, "sm_90a", 384, _SHARED_BYTES)
 
 
 def _wgmma(variant: Variant, cols: int) -> str:

@@ -225,6 +225,7 @@ DEVICE void compute(const Problem& problem, const Ring& ring, Slabs slabs) {
 extern "C" __global__ void __cluster_dims__(CLUSTER, 1, 1) __launch_bounds__(384, 1)
 product(const __grid_constant__ Problem problem) {
   extern __shared__ __align__(1024) char memory[];
+  if (problem.only_if && !*problem.only_if) return;
   const u32 stages = shared_address(memory), slabs = stages + STAGES * STAGE_BYTES;
   const u32 scales = slabs + 8 * Slabs::BYTES;
   const Barrier barriers = {scales + STAGES * SCALE_BYTES};
@@ -232,8 +233,7 @@ product(const __grid_constant__ Problem problem) {
   if (threadIdx.x < 2 * STAGES + 8 * Slabs::BARRIERS)
     barriers[threadIdx.x].init(threadIdx.x / STAGES == 1 ? CLUSTER * TILE_ROWS / ROWS : 1);
   publish_barriers<CLUSTER>();
-  await_previous_kernel();
-  if (problem.only_if && !*problem.only_if) return;
+  release_next_kernel();
   if (warp() < 8) {
     grow_registers<240>();
     const Barrier own = barriers[2 * STAGES + warp() * Slabs::BARRIERS];

@@ -1,0 +1,91 @@
+"""Run by torchrun. Each engine trains a model stock and optimized, on other data for each rank."""
+
+import contextlib
+import os
+
+import torch
+import torch.distributed as dist
+from support import DEVICE
+from tiny import assert_near, batch, build
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.nn.parallel import DistributedDataParallel
+
+import megawatt
+
+
+def ddp(model, mesh):
+    return DistributedDataParallel(model, gradient_as_bucket_view=True)
+
+
+def fsdp(model, mesh, **options):
+    for part in (*model.model.layers, model):
+        fully_shard(part, mesh=mesh, **options)
+    return model
+
+
+def fsdp_in_bf16_with_checkpoints(model, mesh):
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    return fsdp(model, mesh, mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32))
+
+
+def tensor_parallel(model, mesh):
+    plan = {name: ColwiseParallel() for name in ("q_proj", "k_proj", "v_proj", "gate_proj", "up_proj")}
+    plan |= {name: RowwiseParallel() for name in ("o_proj", "down_proj")}
+    for part in (part for layer in model.model.layers for part in (layer.self_attn, layer.mlp)):
+        parallelize_module(part, mesh, {name: style for name, style in plan.items() if hasattr(part, name)})
+    return model
+
+
+def whole(x):
+    return x.full_tensor() if hasattr(x, "full_tensor") else x
+
+
+def train(engine, mesh, optimized, steps):
+    """`optimized` says whether that comes before or after the engine."""
+    model = build(num_hidden_layers=1, num_key_value_heads=2, tie_word_embeddings=True)
+    wrapped = engine(megawatt.optimize(model) if optimized == "before" else model, mesh)
+    wrapped = megawatt.optimize(wrapped) if optimized == "after" else wrapped
+    optimizer, figures, start = torch.optim.SGD(model.parameters(), 0.05, foreach=False), [], weights_of(model)
+    for step in range(steps):
+        rank = dist.get_rank() * (engine is not tensor_parallel)
+        accumulates = step % 2 == 0
+        with wrapped.no_sync() if accumulates and engine is ddp else contextlib.nullcontext():
+            loss = wrapped(**batch(1, 9 + rank, seed=10 * step + rank), use_cache=False).loss
+            loss.backward()
+        figures += loss.detach(), torch.stack([whole(p.grad).norm() for p in model.parameters()]).norm()
+        if not accumulates:
+            optimizer.step()
+            optimizer.zero_grad()
+    return torch.stack(figures), weights_of(model) - start, megawatt.explain(model)
+
+
+def weights_of(model):
+    state = get_model_state_dict(model, options=StateDictOptions(full_state_dict=True))
+    return torch.cat([x.flatten() for x in state.values()])
+
+
+if __name__ == "__main__":
+    if DEVICE == "cuda":
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    dist.init_process_group("nccl" if DEVICE == "cuda" else "gloo")
+    mesh = init_device_mesh(DEVICE, (dist.get_world_size(),))
+    runs = (
+        (ddp, "before", 6, 1e-4),
+        (fsdp, "before", 6, 1e-4),
+        (fsdp, "after", 2, 1e-4),
+        (fsdp_in_bf16_with_checkpoints, "before", 2, 5e-2),
+        (tensor_parallel, "before", 2, 1e-4),
+        (tensor_parallel, "after", 2, 1e-4),
+    )
+    for engine, optimized, steps, tolerance in runs:
+        with megawatt.use_backend("triton"):
+            *found, report = train(engine, mesh, optimized, steps)
+        for ours, stock in zip(found, train(engine, mesh, None, steps), strict=False):
+            assert_near(ours, stock, tolerance)
+        assert {"attention", "rms_norm", "linear_cross_entropy"} <= set(report.backends), report
+        assert bool(report.skipped or report.fallbacks) == (engine is tensor_parallel), report
+        print(f"{engine.__name__}, optimized {optimized}: the same on rank {dist.get_rank()}\n", end="", flush=True)
+    dist.destroy_process_group()
