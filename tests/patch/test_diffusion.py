@@ -16,6 +16,9 @@ from support import DEVICE, randn
 import megawatt
 from megawatt.engines.fusion.lanes import split
 from megawatt.engines.fusion.program import Runner
+from megawatt.engines.fusion.rehearsal import run_aside
+from megawatt.runtime.tapes import shelf
+from megawatt.runtime.tapes.region import MegawattRegion
 
 RESNET, ATTENTION = {"group_norm", "attention", "qkv"}, {"attention", "qkv", "add_layer_norm"}
 OPS = {
@@ -63,6 +66,34 @@ def test_gives_the_stock_result_on_our_kernels(family):
     assert OPS[family] <= set(backends)
     assert {name for names in backends.values() for name in names} == {"triton"}
     assert reasons(ours) == ""
+
+
+@pytest.mark.parametrize("family", ["sd15", "dit"])
+@pytest.mark.usefixtures("triton_forced")
+def test_trains_on_tapes_once_its_shapes_repeat(family, monkeypatch):
+    monkeypatch.setattr(shelf, "_PLAIN_CALLS", 0)
+    (stock, ours), call, replays = twins(FAMILIES[family][0]), FAMILIES[family][1], []
+    backward = MegawattRegion.backward
+    monkeypatch.setattr(MegawattRegion, "backward", lambda *given: replays.append(1) or backward(*given))
+    for _ in range(2):
+        assert_same_gradients(stock, ours, call)
+        for parameter in (*stock.parameters(), *ours.parameters()):
+            parameter.data.mul_(0.9)
+    (made,) = ours.forward.recordings.made.values()
+    assert len(replays) == 2 * len(made.runner._stretches) > 2
+
+
+def test_a_rehearsal_of_training_reaches_no_weight():
+    ours, (args, kwargs), seen = twins(FAMILIES["1d"][0])[1].train(), FAMILIES["1d"][1](), []
+    ours(*args, **kwargs)
+    for parameter in ours.parameters():
+        parameter.register_hook(seen.append)
+    (made,) = ours.forward.recordings.made.values()
+    with torch.profiler.profile() as profiler:
+        run_aside(made.program, [torch.ones(x.shape, dtype=x.dtype, device=x.device) for x in made.program.inputs])
+    assert any("Backward" in event.name for event in profiler.events())
+    assert not seen
+    assert all(parameter.grad is None for parameter in ours.parameters())
 
 
 @every_family

@@ -80,9 +80,9 @@ def run_block(layer: Any, call: Call, precision: str | None, *, calls_attention:
     if calls_attention or torch.compiler.is_compiling():
         return _block(layer, call, precision, invertible, calls_attention)
 
-    def on_tensors(x: Tensor, mask: Tensor | None, padding: Tensor | None, *parameters: Tensor | None) -> Tensor:
+    def on_tensors(x: Tensor, mask: Tensor | None, padding: Tensor | None, *parameters: Tensor | None) -> Any:
         own = call._replace(query=x, key=x, value=x, attn_mask=mask, key_padding_mask=padding)
-        return _block(_with_parameters(layer, dict(zip(names, parameters, strict=True))), own, precision, invertible)
+        return [_block(_with_parameters(layer, dict(zip(names, parameters, strict=True))), own, precision, invertible)]
 
     owners = attention, attention.out_proj, layer.linear1, layer.linear2, layer.norm1, layer.norm2
     names = [(owner, name) for owner in owners for name in owner._parameters]
@@ -94,7 +94,7 @@ def run_block(layer: Any, call: Call, precision: str | None, *, calls_attention:
     )  # fmt: skip
     masks = map(as_given, (call.attn_mask, call.key_padding_mask))
     out = replayed(on_tensors, settings, (x, *masks, *(owner._parameters[name] for owner, name in names)))
-    return _block(layer, call, precision, invertible) if out is None else out
+    return _block(layer, call, precision, invertible) if out is None else out[0]
 
 
 def _with_parameters(module: Any, parameters: Mapping[tuple[nn.Module, str], Tensor | None]) -> Any:

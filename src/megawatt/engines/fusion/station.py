@@ -30,7 +30,7 @@ class Station:
         else:
             self._forked = Forked(program, device)
             with preparing_a_graph():
-                rehearse(program, self._runner, inputs)
+                rehearse(program, inputs)
 
     def take_turn(self) -> None:
         """Before each use, which may come on another stream than the last."""

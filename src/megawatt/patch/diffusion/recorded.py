@@ -19,6 +19,7 @@ from megawatt.engines.fusion.rehearsal import rehearse
 from megawatt.engines.fusion.rules import fused
 from megawatt.engines.fusion.rules.convolutions import image_weights
 from megawatt.engines.fusion.station import Station
+from megawatt.engines.fusion.training import Stretches
 from megawatt.patch.base import ForwardPatch
 from megawatt.patch.call import Call, is_observed
 from megawatt.patch.diffusion.layout import lay_out_for_sampling, lay_out_for_training
@@ -35,17 +36,17 @@ class Fused:
     addresses: list[int] | None = None  # of the module's tensors, when they were last laid out for it
     station: Station | None = None
     has_run: bool = False
-    runner: Runner = field(init=False)
+    runner: Runner | Stretches = field(init=False)
 
     def __post_init__(self) -> None:
-        self.runner = Runner(self.program)
         self.trains = any(value.requires_grad for value in self.program.outputs)
+        self.runner = (Stretches if self.trains else Runner)(self.program)
         self.is_random = any(step.is_random for step in self.program.steps)
 
     def __call__(self, tensors: Sequence[Tensor]) -> Any:
-        if not (self.has_run or self.trains):
+        if not self.has_run:
             self.has_run = True
-            rehearse(self.program, self.runner, tensors)
+            rehearse(self.program, tensors)
         return self.output_of(self.runner(*tensors))
 
     def output_of(self, tensors: Sequence[Tensor]) -> Any:

@@ -32,16 +32,16 @@ class LayerPatch(ForwardPatch):
             except Unrecordable:  # a cache, as a rule
                 return self.stock(*args, **kwargs)
             out = self._replayed(call) if call.wants_kernels else None
-        return self.stock(*args, **kwargs) if out is None else out
+        return self.stock(*args, **kwargs) if out is None else out[0]
 
-    def _replayed(self, call: Call) -> Tensor | None:
+    def _replayed(self, call: Call) -> Sequence[Tensor] | None:
         if self.state is None or not self.state.watch.is_current():
             self.state = _State(self.module)
         state, count = self.state, len(call.tensors)
         if not state.can_replay:
             return None
 
-        def on_tensors(*tensors: Tensor) -> Tensor:
+        def on_tensors(*tensors: Tensor) -> list[Tensor]:
             try:
                 with state.watch.unchanging():
                     out = self._run_on(state, call.with_tensors(tensors[:count]), tensors[count:])
@@ -49,7 +49,7 @@ class LayerPatch(ForwardPatch):
                 raise Unrepeatable from refusal
             if type(out) is not Tensor:
                 raise Unrepeatable
-            return out
+            return [out]
 
         # A recording costs many calls, which shapes that come back only now and then would never repay.
         recurs = call.key in state.recent

@@ -16,15 +16,15 @@ from megawatt.runtime.tapes.tape import Layout, Place, Tape, layout_of
 
 
 class Region(NamedTuple):
-    forward: Tape  # gives the output, and then what the backward reads
-    backward: Tape | None  # takes the output's gradient, and then those
-    layout: Layout  # of that gradient
+    forward: Tape  # gives the outputs, and then what the backward reads
+    backward: Tape | None  # takes the gradients of the outputs that have any, and then those
+    layouts: Sequence[Layout | None]  # of each output's gradient
     ran: set[tuple[str, str]]
 
 
 def replayed(
-    function: Callable[..., Tensor], settings: Hashable, tensors: Sequence[Tensor | None], counts: bool = True
-) -> Tensor | None:
+    function: Callable[..., Sequence[Tensor]], settings: Hashable, tensors: Sequence[Tensor | None], counts: bool = True
+) -> Sequence[Tensor] | None:
     """function(*tensors), or None if there is no tape for it yet.
 
     Beside the tensors, the function may depend only on `settings`. It gets no tape if it reads another tensor or a
@@ -45,8 +45,7 @@ def replayed(
     if region is None:
         return None
     Ledger.note(region.ran)
-    out: Tensor = region.forward.replay(given)[0] if region.backward is None else MegawattRegion.apply(region, *given)  # type: ignore[no-untyped-call]
-    return out
+    return region.forward.replay(given) if region.backward is None else MegawattRegion.apply(region, *given)  # type: ignore[no-untyped-call]
 
 
 def is_watched() -> bool:
@@ -63,21 +62,26 @@ def is_watched() -> bool:
 class MegawattRegion(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, region: Region, *tensors: Tensor) -> Any:
-        out, *saved = region.forward.replay(tensors)
+        results, count = region.forward.replay(tensors), len(region.layouts)
         ctx.region = region
-        ctx.save_for_backward(*saved)
-        return out
+        ctx.save_for_backward(*results[count:])
+        ctx.mark_non_differentiable(*(x for x, layout in zip(results, region.layouts, strict=False) if layout is None))
+        return results[:count]
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:
+    def backward(ctx: Any, *grads: Tensor) -> Any:
         refuse_second_derivative("block")
-        shape, strides, _ = ctx.region.layout
-        if grad.stride() != strides or grad.data_ptr() % 16:
-            grad = grad.new_empty_strided(shape, strides).copy_(grad)
-        return None, *ctx.region.backward.replay((grad, *ctx.saved_tensors))
+        given = [_laid_out(grad, layout) for grad, layout in zip(grads, ctx.region.layouts, strict=True) if layout]
+        return None, *ctx.region.backward.replay((*given, *ctx.saved_tensors))
 
 
-def _record(function: Callable[..., Tensor], tensors: Sequence[Tensor | None]) -> Region | None:
+def _laid_out(grad: Tensor, layout: Layout) -> Tensor:
+    if grad.stride() == layout[1] and not grad.data_ptr() % 16:
+        return grad
+    return grad.new_empty_strided(*layout[:2]).copy_(grad)
+
+
+def _record(function: Callable[..., Sequence[Tensor]], tensors: Sequence[Tensor | None]) -> Region | None:
     """By a call in both directions whose results are dropped."""
     device = next(x for x in tensors if x is not None).device
     recorder, trains = Recorder(device), torch.is_grad_enabled()
@@ -85,15 +89,24 @@ def _record(function: Callable[..., Tensor], tensors: Sequence[Tensor | None]) -
     given = [x for x in aliases if x is not None]
     recorder.guarded = len(given)
     with torch.random.fork_rng([device] * (device.type == "cuda")), Ledger() as ledger, recorder.recording():
-        out = function(*aliases)
+        outputs = function(*aliases)
     forward, recorder.steps, backward, saved = recorder.steps, [], None, []
-    grad = recorder.take(torch.zeros_like(out))
-    if out.requires_grad:
+    upstream = {at: recorder.take(torch.zeros_like(x)) for at, x in enumerate(outputs) if x.requires_grad}
+    if upstream:
+        roots, leaves = [outputs[at] for at in upstream], [x for x in given if x.requires_grad]
         with torch.autograd.set_multithreading_enabled(False), torch._C._DisableAutocast(), recorder.recording():
-            found = iter(torch.autograd.grad(out, [x for x in given if x.requires_grad], grad, allow_unused=True))
+            found = iter(torch.autograd.grad(roots, leaves, list(upstream.values()), allow_unused=True))
         grads = [next(found) if x.requires_grad else None for x in given]
-        places, first = [None if x is None else recorder.place_of(x) for x in grads], recorder.place_of(grad).slot
-        saved = sorted({slot for step in recorder.steps for slot in step.reads if slot < first})
-        backward = Tape(recorder.steps, [first, *saved], places)
-    tape = Tape(forward, range(len(given)), [recorder.place_of(out), *map(Place, saved)])
-    return None if recorder.spoiled else Region(tape, backward, layout_of(grad), ledger.entries)
+        places = [None if x is None else recorder.place_of(x) for x in grads]
+        slots = [recorder.place_of(grad).slot for grad in upstream.values()]
+        saved = sorted({slot for step in recorder.steps for slot in step.reads if slot < slots[0]})
+        backward = Tape(recorder.steps, [*slots, *saved], places)
+    results = list(map(recorder.place_of, outputs))
+    tape = Tape(forward, range(len(given)), [*results, *map(Place, saved)])
+    layouts = [layout_of(upstream[at]) if at in upstream else None for at in range(len(outputs))]
+    # Autograd knows an output by its identity, so two cannot be one tensor.
+    return (
+        None
+        if recorder.spoiled or len(set(results)) < len(results)
+        else Region(tape, backward, layouts, ledger.entries)
+    )
