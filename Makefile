@@ -3,13 +3,16 @@ PYTHON ?= python3
 ENV := $(PYTHON) tools/environment.py
 export PYTHONPATH := $(CURDIR)/src$(if $(PYTHONPATH),:$(PYTHONPATH))
 
-.PHONY: demo test docs
+.PHONY: demo test docs families
 
 demo:
 	@python="$$($(ENV) demo)" && "$$python" -m megawatt demo
 
 test:
 	@$(PYTHON) tools/run_tests.py
+
+families:
+	@python="$$($(ENV) demo)" && "$$python" tools/families.py && "$$python" tools/write_docs.py
 
 docs:
 	@python="$$($(ENV) demo)" && "$$python" tools/write_docs.py

@@ -16,6 +16,13 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 COMPILER = "inductor" if DEVICE == "cuda" else "aot_eager"
 SPECS = all_specs()
 every_op = pytest.mark.parametrize("spec", SPECS.values(), ids=SPECS)
+LAYOUTS = {
+    "transposed": lambda x: x.mT.contiguous().mT if x.ndim > 1 else x,
+    "every other": lambda x: x.repeat_interleave(2, -1)[..., ::2],
+    "a chunk": lambda x: torch.cat((x, x), -1)[..., x.shape[-1] :],
+    "reversed axes": lambda x: x.permute(*range(x.ndim)[::-1]).contiguous().permute(*range(x.ndim)[::-1]),
+    "misaligned": lambda x: torch.cat((x.flatten()[:1], x.flatten()))[1:].view(x.shape),
+}
 
 
 def tensor(values, dtype=torch.float32, grad=False):

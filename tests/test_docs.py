@@ -27,7 +27,7 @@ def test_each_plot_of_the_lab_is_current_and_shown():
 
 def test_tables_need_no_stock_row_no_peer_and_no_time():
     writer = runpy.run_path(ROOT / "tools" / "write_docs.py")
-    writer["RESULTS"].tables[:] = [
+    writer["TABLES"][:] = [
         Table(
             "checkpointed", "8B", "", [Row("Liger", "peer", note="out of memory"), Row("megawatt", "ours", 9, gib=2)]
         ),

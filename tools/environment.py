@@ -39,6 +39,7 @@ _FULL_TEST_KIT = (
     "playwright",
     "trl",
     "hypothesis",
+    "hatchling",
 )
 
 

@@ -2,20 +2,25 @@
 
 import inspect
 import itertools
+import json
 import re
 import statistics
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from megawatt.harness import decoding, jobs
 from megawatt.harness.check import backends_of
+from megawatt.harness.denoisers import NETWORKS
 from megawatt.harness.results import COLUMNS, Results, Row, Table
 from megawatt.harness.workloads import WORKLOADS
 from megawatt.lab.figures import Notebook
 from megawatt.ops.spec import all_specs
 
 ROOT = Path(__file__).resolve().parent.parent
-RESULTS = Results.load(ROOT / "benchmarks" / "h200.json")
+RUNS = {card: Results.load(ROOT / "benchmarks" / f"{card.lower()}.json") for card in ("H100", "H200")}
+TABLES = [replace(table, shape=f"{table.shape} ({card})") for card, run in RUNS.items() for table in run.tables]
 DENSE_SHAPES = 6  # the first of attention's benchmarks
 DECODING = (*decoding.JOBS, "first-call")
 
@@ -33,14 +38,16 @@ def named(table: Table, contender: str) -> Row | None:
 
 
 def machine() -> str:
-    versions = ", ".join(f"{name} {version}" for name, version in RESULTS.versions.items())
-    limits = f"{RESULTS.bytes_per_second / 1e12:.2f} TB/s and multiplies {RESULTS.flops_per_second / 1e12:.0f} TFLOP/s"
-    return f"One {RESULTS.card}, which copies {limits} in bf16.\n{versions}."
+    def cells(run: Results) -> list[str]:
+        versions = ", ".join(f"{name} {version}" for name, version in run.versions.items())
+        return [run.card, f"{run.bytes_per_second / 1e12:.2f}", f"{run.flops_per_second / 1e12:.0f}", versions]
+
+    return grid(["card", "copies, TB/s", "multiplies in bf16, TFLOP/s", "with"], map(cells, RUNS.values()))
 
 
 def tables_of(names: Iterable[str]) -> list[Table]:
     """Those that were measured, in the order of the names."""
-    return [table for name in names for table in RESULTS.tables if table.name == name]
+    return [table for name in names for table in TABLES if table.name == name]
 
 
 def summary(tables: Sequence[Table], figure: Callable[[Row], str]) -> str:
@@ -63,6 +70,34 @@ def decoding_headlines() -> str:
     return summary(tables_of(decoding.JOBS), lambda row: row.note.partition(" tokens a second")[0])
 
 
+def diffusion_headlines() -> str:
+    return summary(tables_of([*NETWORKS, "policy"]), lambda row: f"{row.ms:.3g} ms")
+
+
+def families() -> str:
+    stored, patterns = (
+        json.loads((ROOT / "benchmarks" / "families.json").read_bytes()),
+        ("norm", "rope", "attention", "mlp", "loss"),
+    )
+    groups, unbuilt = defaultdict(list), []
+    for each in stored["types"]:
+        name = f"`{each['name']}`" + " (masked)" * (each["head"] == "masked") + " (experts)" * each["has_experts"]
+        (unbuilt if each["status"] == "not built" else groups[tuple(p in each["gains"] for p in patterns)]).append(name)
+    ranked = sorted(groups.items(), key=lambda item: (sum(item[0]), item[0]), reverse=True)
+    table = grid(
+        [*patterns, "types"], ([*("yes" * gain for gain in gains), ", ".join(names)] for gains, names in ranked)
+    )
+    statuses = Counter(each["status"] for each in stored["types"])
+    three = sum(len(names) for gains, names in groups.items() if gains[0] and gains[2] and gains[4])
+    built = sum(map(len, groups.values()))
+    where = "in the interpreter" if stored["device"] == "cpu" else "on a GPU"
+    return (
+        f"With `transformers` {stored['transformers']}, {where}: {statuses['ok']} of the {built} "
+        f"that could be built agree with stock, and {three} gain norm, attention and loss together."
+        f"\n\n{table}\n\nNot tried, since no tiny model could be built that trains in stock: {', '.join(unbuilt)}."
+    )
+
+
 def in_full(table: Table) -> str:
     """Without the columns that are empty, as the ratio is where there is no peer."""
     columns = [column for column in zip(COLUMNS, *map(table.cells, table.rows), strict=True) if any(column[1:])]
@@ -82,7 +117,7 @@ def op_tables() -> str:
     sections = []
     for name in all_specs():
         rows = []
-        for table in (table for table in RESULTS.tables if table.name == name):
+        for table in tables_of([name]):
             peer, yardstick = fastest_peer(table), next((row for row in table.rows if row.role == "yardstick"), None)
             for row in table.rows:
                 if row.role == "ours":
@@ -114,7 +149,7 @@ def op_tables() -> str:
 
 def attention_means() -> str:
     def mean(backend: str, peer: str, mode: str) -> str:
-        tables = [t for t in RESULTS.tables if t.name == "attention" and t.mode == mode][:DENSE_SHAPES]
+        tables = [t for t in TABLES if t.name == "attention" and t.mode == mode][:DENSE_SHAPES]
         ratios = [named(table, peer).ms / named(table, f"megawatt, {backend}").ms for table in tables]
         return f"{statistics.geometric_mean(ratios):.2f}×"
 
@@ -139,7 +174,7 @@ PARTS = {
     part.__name__: part
     for part in (
         machine, training_headlines, decoding_headlines, workloads, decoding_tables, op_tables, attention_means,
-        op_reference,
+        op_reference, diffusion_headlines, families,
     )
 }  # fmt: skip
 

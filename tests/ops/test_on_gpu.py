@@ -36,6 +36,9 @@ def assert_tail_matches(call, x, tail=1):
 HUGE = {
     "rms_norm": (ops.rms_norm, (524_289, 4096)),
     "add_layer_norm": (lambda x: ops.add_layer_norm(x, x)[0], (524_289, 4096)),
+    "add_rms_norm": (lambda x: ops.add_rms_norm(x, x)[0], (524_289, 4096)),
+    "layer_norm": (ops.layer_norm, (524_289, 4096)),
+    "geglu": (lambda x: ops.geglu(x, x), (524_289, 4096)),
     "swiglu": (lambda x: ops.swiglu(x, x), (524_289, 4096)),
     "softmax": (ops.softmax, (524_289, 4096)),
     "cross_entropy": (lambda x: ops.cross_entropy(x, zeros(len(x)).long() + 5, reduction="none"), (16_385, 131_072)),

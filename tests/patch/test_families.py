@@ -220,6 +220,12 @@ def test_torch_compile_before_or_after(optimize_first):
     assert_near(compiled(**batch()).logits, stock(**batch()).logits)
 
 
+def test_training_compiles_as_one_graph_if_asked():
+    torch.compiler.reset()
+    stock, ours = twins("mistral", num_hidden_layers=1)
+    assert_same_step(stock, torch.compile(ours, fullgraph=True, backend="aot_eager"), packed())
+
+
 def test_evaluation_compiles_as_one_graph():
     torch.compiler.reset()
     stock, ours = (model.eval() for model in twins(num_hidden_layers=1))

@@ -1,3 +1,6 @@
+import gc
+
+import psutil
 import pytest
 import torch
 import triton
@@ -41,11 +44,57 @@ def test_after_300_steps_fp8_is_within_a_percent_of_bf16():
 def test_new_lengths_stop_compiling(monkeypatch, padded):
     compiled = []
     monkeypatch.setattr(triton.knobs.runtime, "jit_post_compile_hook", lambda **_: compiled.append(step))
-    shape = models.SMOLLM2_135M | {"num_hidden_layers": 2}
-    trainer = Trainer(megawatt.optimize(models.llama(shape, "cuda", torch.bfloat16)))
+    trainer = small_trainer()
     for step, length in enumerate((torch.randperm(1400)[:100] + 30).tolist()):  # noqa: B007
         tokens = torch.randint(256, (2, length), device="cuda")
         mask = (torch.arange(length, device="cuda") < length - 9 * padded).expand(2, -1)
         loss = trainer.step({"input_ids": tokens, "attention_mask": mask, "labels": tokens.masked_fill(~mask, -100)})
     assert loss.isfinite()
     assert [at for at in compiled if at >= 3] == []
+
+
+def small_trainer():
+    shape = models.SMOLLM2_135M | {"num_hidden_layers": 2}
+    return Trainer(megawatt.optimize(models.llama(shape, "cuda", torch.bfloat16)))
+
+
+def random_batch(rows, length):
+    tokens = torch.randint(256, (rows, length), device="cuda")
+    return {"input_ids": tokens, "labels": tokens}
+
+
+def test_2000_steps_of_varying_length_keep_memory_flat():
+    trainer, process, marks = small_trainer(), psutil.Process(), []
+    for step, length in enumerate(torch.randint(4, 100, (2000,)).mul(8).tolist(), 1):
+        trainer.step(random_batch(2, length))
+        if step % 500 == 0:
+            marks.append((torch.cuda.memory_allocated(), torch.cuda.memory_reserved(), process.memory_info().rss))
+    assert all(last <= 1.05 * early for early, last in zip(marks[1], marks[-1], strict=True)), marks
+
+
+def test_training_goes_on_after_running_out_of_memory():
+    trainer, small = small_trainer(), random_batch(2, 256)
+    expected = [trainer.backward(small) for _ in range(5)][-1]
+    held, whole = torch.cuda.memory_allocated(), torch.cuda.get_device_properties(0).total_memory
+    try:
+        for room in (64 << 20, 256 << 20, 768 << 20):  # so that it fails in a layer, and in the loss
+            torch.cuda.empty_cache()
+            torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + room) / whole)
+            with pytest.raises(torch.OutOfMemoryError):
+                trainer.backward(random_batch(16, 2048))
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert torch.equal(trainer.backward(small), expected)
+    gc.collect()
+    assert torch.cuda.memory_allocated() <= held + (8 << 20)
+
+
+def test_a_step_stays_on_a_side_stream():
+    trainer, side = small_trainer(), torch.cuda.Stream()
+    first, second = random_batch(2, 256), random_batch(2, 256)
+    expected = [trainer.backward(second) for _ in range(5)][-1]
+    torch.cuda.synchronize()
+    torch.cuda._sleep(2_000_000_000)  # a kernel that strayed onto this stream would run too late
+    with torch.cuda.stream(side):
+        found = [trainer.backward(batch).item() for batch in (first, second)]
+    assert found[1] == expected.item()

@@ -192,7 +192,8 @@ def test_torch_compile_on_top():
 
     torch.compiler.reset()
     assert_same_run(lambda model: by_hand(model, torch.compile(model, backend=backend)), ops=())
-    assert all(f"megawatt.{op}" in "".join(graphs) for op in ("attention", "linear_cross_entropy"))
+    assert all(f"megawatt.{op}" in graphs[0] for op in ("norm", "attention", "linear_cross_entropy"))
+    assert "megawatt.row_sums" in graphs[0]  # or Inductor's logits could not be read
 
 
 def test_a_checkpoint_loads_whole_without_megawatt(tmp_path):

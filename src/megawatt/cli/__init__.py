@@ -20,12 +20,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(given[:own])
     if own < len(given):  # argparse takes no second run of positional arguments
         arguments.rest += given[own + 1 :]
-    takes_real_weights = arguments.run in (models.generate, models.sample, insight.profile)  # and so would take hours
-    if not torch.cuda.is_available() and not takes_real_weights:
+    # Real weights would take the interpreter hours.
+    interprets = arguments.run not in (models.generate, models.sample, insight.profile, insight.doctor)
+    if not torch.cuda.is_available() and interprets:
         os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported, which is why commands import late
     try:
-        if not HAS_TRITON and arguments.run is not insight.profile:
-            raise UsageError("this needs Triton, which comes with PyTorch on Linux")
+        if not HAS_TRITON and arguments.run not in (insight.profile, insight.doctor):
+            raise UsageError("this needs Triton, which comes with PyTorch on Linux: pip install triton")
         return int(arguments.run(arguments))
     except (UsageError, ModuleNotFoundError, OSError, MemoryError) as error:
         print(f"megawatt: {error}", file=sys.stderr)
@@ -79,4 +80,5 @@ def _parser() -> argparse.ArgumentParser:
     lab = command(insight.lab)
     lab.add_argument("names", nargs="*", metavar="NAME", help="default: all")
     lab.add_argument("--output", type=Path, metavar="FOLDER", help="for the plots; default: a new lab-N here")
+    command(insight.doctor)
     return parser

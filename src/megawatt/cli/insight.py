@@ -1,4 +1,4 @@
-"""The commands that explain speed. They import late, since Triton reads its settings when it is imported."""
+"""The commands that explain. They import late, since Triton reads its settings when it is imported."""
 
 import argparse
 import os
@@ -11,6 +11,7 @@ from unittest import mock
 import torch
 
 from megawatt.cli.terminal import UsageError, can_write, chosen, grid, new_console, unused
+from megawatt.measure.charts import as_text
 from megawatt.measure.roofline import published
 from megawatt.profiler.profile import profile_once
 from megawatt.profiler.report import Profile, check_ending
@@ -61,6 +62,17 @@ class _Script:
             except Exception:
                 traceback.print_exc()
                 self.status = 1
+
+
+def doctor(_: argparse.Namespace) -> int:
+    """Print versions, the card and the backends in use, for a bug report."""
+    from megawatt.harness.doctor import backends, facts
+
+    console = new_console()
+    for name, value in facts():
+        console.print(f"{name:<16} {as_text(value)}", soft_wrap=True)
+    console.print("", grid(("op", "default", "backends that take it"), backends()), sep="\n")
+    return 0
 
 
 def lab(arguments: argparse.Namespace) -> int:

@@ -95,6 +95,11 @@ JOBS = {
         package="peft",
     ),
     "checkpointed": Job("Llama-3-8B shape, 2 x 4096 tokens, bf16", _llama_8b, lambda: _tokens(2, 4096, _VOCABULARY)),
+    "small": Job(
+        "SmolLM2-135M shape, 1 x 512 tokens, bf16",
+        lambda: models.llama(models.SMOLLM2_135M, "cuda", torch.bfloat16),
+        lambda: _tokens(1, 512, models.SMOLLM2_135M["vocab_size"]),
+    ),
     "gpt2": Job(
         "GPT-2 small, dropout 0.1, 32 x 1024 tokens, bf16",
         _gpt2,

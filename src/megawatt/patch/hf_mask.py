@@ -63,6 +63,8 @@ class Rule:
             return True
         if function is masking_utils.bidirectional_mask_function:
             return True
+        if torch.compiler.is_compiling():  # which cannot open a closure, and would break the whole model into pieces
+            return False
         code = getattr(function, "__code__", None)
         maker = None if code is None or code.co_filename != _FILE else _MAKERS.get(code.co_qualname.split(".")[0])
         if maker is None:

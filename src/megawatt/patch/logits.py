@@ -51,9 +51,18 @@ class Recipe:
         return self.logits
 
 
+def _row_sums(weight: Tensor) -> Tensor:
+    return weight.sum(1, dtype=torch.float32)
+
+
+# A compiler would add in another order, and a fingerprint must repeat bit for bit.
+_opaque_row_sums = torch.library.custom_op("megawatt::row_sums", _row_sums, mutates_args=())
+_opaque_row_sums.register_fake(_row_sums)
+
+
 def fingerprint_of(weight: Tensor, bias: Tensor | None) -> Tensor:
     """Fused optimizers and writes through .data leave a tensor's version alone, so look at the values."""
-    sums = weight.detach().sum(1, dtype=torch.float32)
+    sums: Tensor = (_opaque_row_sums if torch.compiler.is_compiling() else _row_sums)(weight.detach())
     return sums if bias is None else torch.cat((sums, bias.detach().float()))
 
 

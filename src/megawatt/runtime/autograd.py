@@ -39,6 +39,7 @@ class KernelOp:
     `keep(inputs, results, options)` picks what the backward gets. `route` may then hand one gradient to two
     inputs, or an output's to an input, which a custom op cannot do itself. With `remakes`, a kept tensor for which
     there is a recipe is made again in the backward. The first extras, as many as are `shown`, are returned too.
+    `padding` picks a part of them that is left unset, which a custom op must not have.
 
     Eager calls go through an autograd.Function, since the dispatcher costs more than a small kernel. Compiled
     calls go through custom ops, whose fake implementations are the launchers with their launches skipped.
@@ -56,10 +57,12 @@ class KernelOp:
         keep: Callable[[Any, Any, Any], Tensors],
         route: Callable[[Tensors, Sequence[bool], Any, Tensors], Tensors] | None = None,
         remakes: bool = False,
+        padding: Callable[[Tensors], Tensor] | None = None,
     ) -> None:
         self.module, self.name = launchers.split(":")
         self.options, self.inputs, self.outputs, self.extras = options, inputs, outputs, extras
         self.keep, self.route, self.remakes, self.returned = keep, route, remakes, outputs + shown
+        self.padding = padding
         self._apply = self._build_function().apply
         self.custom_op = self._build_custom_ops()
 
@@ -118,7 +121,10 @@ class KernelOp:
         scalars = [f"{SCHEMA_TYPES[kind]} {name}" for name, kind in fields.items()]
 
         def forward(*args: Any) -> Tensors:
-            return self.forward(*args[: self.inputs], self.options(*args[self.inputs :]))
+            results = self.forward(*args[: self.inputs], self.options(*args[self.inputs :]))
+            if self.padding is not None:
+                self.padding(results).zero_()
+            return results
 
         def backward(tensors: list[Tensor | None], needs: list[bool], *options: Any) -> Tensors:
             return self._padded(self.backward(*tensors, tuple(needs), self.options(*options)))

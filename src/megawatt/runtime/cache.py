@@ -1,7 +1,17 @@
 """Where megawatt keeps files for the user."""
 
+import atexit
+import errno
+import importlib
 import os
+import shutil
+import tempfile
+import uuid
+import warnings
 from pathlib import Path
+
+_CANNOT_WRITE = (errno.EROFS, errno.EACCES, errno.EPERM, errno.ENOSPC, errno.EDQUOT, errno.ENOTDIR)
+_spare: str | None = None
 
 
 def cache_folder() -> Path:
@@ -13,6 +23,21 @@ def cache_folder() -> Path:
 def write_whole(path: Path, content: bytes) -> None:
     """Another process never sees half of it."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_suffix(f".{os.getpid()}.part")
-    draft.write_bytes(content)
-    draft.replace(path)
+    draft = path.with_suffix(f".{uuid.uuid4().hex}.part")  # containers that share a folder may also share a pid
+    try:
+        draft.write_bytes(content)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def move_triton_s_cache(error: OSError) -> bool:
+    """To a folder that lasts as long as the process, if the error says that its own cannot be written."""
+    global _spare
+    if _spare is not None or error.errno not in _CANNOT_WRITE:
+        return False
+    knobs, _spare = importlib.import_module("triton").knobs, tempfile.mkdtemp(prefix="megawatt-")
+    atexit.register(shutil.rmtree, _spare, ignore_errors=True)
+    warnings.warn(f"{knobs.cache.dir} cannot be written ({error.strerror}), so kernels are not kept", stacklevel=2)
+    knobs.cache.dir = _spare
+    return True

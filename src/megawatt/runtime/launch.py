@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from megawatt.runtime.cache import move_triton_s_cache
 from megawatt.runtime.device import interpreting
 from megawatt.runtime.tapes.recorder import this_thread
 from megawatt.runtime.tapes.triton_launch import opened
@@ -19,6 +20,7 @@ class _Mode(threading.local):
 
 
 _mode = _Mode()
+_retired: list[Any] = []
 _OPTIONS = {"warmup": False, "enable_fp_fusion": True}  # Triton 3.10 stops fusing multiplies and adds unless asked
 
 
@@ -40,11 +42,23 @@ def launch(kernel: Any, grid: tuple[int, ...], /, *args: Any, **constants: Any) 
             recorder.call(interpret, kernel, grid, *args, **constants)
     elif first.is_cuda and first.get_device() != torch.cuda.current_device():
         with torch.cuda.device(first.device):
-            kernel.run(*args, grid=grid, **_OPTIONS | constants)
+            _run(kernel, grid, args, constants)
     else:
-        compiled = kernel.run(*args, grid=grid, **_OPTIONS | constants)
+        compiled = _run(kernel, grid, args, constants)
         if recorder is not None:
             recorder.launched(*opened(kernel, compiled, grid, args, constants))
+
+
+def _run(kernel: Any, grid: tuple[int, ...], args: tuple[Any, ...], constants: dict[str, Any]) -> Any:
+    try:
+        return kernel.run(*args, grid=grid, **_OPTIONS | constants)
+    except OSError as error:
+        if not move_triton_s_cache(error):
+            raise
+    # It may hold a build whose launcher could not be stored. Tapes may point into the others, so they stay loaded.
+    _retired.append(dict(kernel.device_caches))
+    kernel.device_caches.clear()
+    return _run(kernel, grid, args, constants)
 
 
 def _hash_helpers_first(kernel: Any) -> str:

@@ -31,8 +31,14 @@ def _keep(inputs: Tensors, results: Tensors, _: AttentionOptions) -> Tensors:
     return *inputs, results[0], results[2]
 
 
+def _padding(results: Any) -> Any:
+    return results[2][..., results[0].shape[2] :]
+
+
 def _kernel_op(launchers: str) -> KernelOp:
-    return KernelOp(launchers, AttentionOptions, inputs=len(Operands._fields), outputs=2, extras=1, keep=_keep)
+    return KernelOp(
+        launchers, AttentionOptions, inputs=len(Operands._fields), outputs=2, extras=1, keep=_keep, padding=_padding
+    )
 
 
 _portable = _kernel_op("megawatt.ops.attention.kernel:attention")

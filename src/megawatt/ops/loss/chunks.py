@@ -35,7 +35,7 @@ class _Sums(NamedTuple):
 
     dx: Any
     factors: Tensor | None  # that the rows of dx lack too
-    upper: Any  # the weight's, in halves, with unset rows after the last class
+    upper: Any  # the weight's, in halves, with zeros after the last class
     lower: Any
     dbias: Any
 
@@ -123,6 +123,8 @@ def _sweep(
     scratch = weight.new_empty((min(step, tokens), padded))
     if classes < padded:
         scratch[:, classes:].zero_()  # as the loss kernel expects
+        for at, half in enumerate(halves):
+            half[max(classes - at * len(half), 0) :].zero_()
     for start in range(0, tokens, step):
         chunk = slice(start, start + step)
         hidden, weights = rows[chunk].to(options.product_dtype), None if token_weights is None else token_weights[chunk]

@@ -132,7 +132,7 @@ def _words_in(constants: Iterable[Any]) -> Iterator[str]:
         if isinstance(constant, str):
             yield constant
         elif isinstance(constant, tuple | frozenset | types.CodeType):
-            yield from _words_in(getattr(constant, "co_consts", constant))
+            yield from _words_in(constant.co_consts if isinstance(constant, types.CodeType) else constant)
 
 
 def _code_of(kind: type) -> Iterator[types.CodeType]:

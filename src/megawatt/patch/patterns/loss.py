@@ -5,6 +5,7 @@ its weight is in place, computes the loss, and returns logits with no tokens in 
 that loss back, and the wrapper swaps the empty logits for deferred ones.
 """
 
+import importlib
 import threading
 from dataclasses import dataclass
 from typing import Any
@@ -112,7 +113,7 @@ class LossPatch(ForwardPatch):
 
     def install(self) -> None:
         super().install()
-        vars(self.module)["_loss_function"] = self.loss_function
+        vars(self.module)["_loss_function"] = _OurLoss(self)
         self._adopt(self.site)
 
     def remove(self) -> None:
@@ -161,7 +162,7 @@ class LossPatch(ForwardPatch):
         if not compiling:
             self._adopt(head)
             self._retrace_if_stale()
-        if self.form is None:
+        if self.form is None or (compiling and _wants_one_graph()):
             return None
         targets, ignore_index = kwargs.get("shift_labels"), kwargs.get("ignore_index", -100)
         if (targets is not None or ignore_index != -100) and not self.form.passes_options:
@@ -173,7 +174,8 @@ class LossPatch(ForwardPatch):
         return Call(head, self.form, targets, ignore_index, live)
 
     def _has_our_loss(self) -> bool:
-        return getattr(self.module.__dict__.get("_loss_function"), "__self__", None) is self
+        found = getattr(self.module, "_loss_function", None)
+        return isinstance(found, _OurLoss) and found.patch is self
 
     def _adopt(self, head: nn.Module) -> None:
         """The head may have been replaced, as by resize_token_embeddings."""
@@ -193,6 +195,25 @@ class LossPatch(ForwardPatch):
             except Mismatch as mismatch:
                 self.form = None
                 self.note_fallback(str(mismatch))
+
+
+def _wants_one_graph() -> bool:
+    """Under fullgraph=True. The deferred logits would end the graph, so the loss is left to the compiler."""
+    tracer = importlib.import_module("torch._dynamo.symbolic_convert")
+    return bool(getattr(getattr(tracer.tls, "current_tx", None), "one_graph", True))
+
+
+_wants_one_graph._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+class _OurLoss:
+    """No bound method, whose owner torch.compile cannot tell."""
+
+    def __init__(self, patch: LossPatch) -> None:
+        self.patch = patch
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.patch.loss_function(*args, **kwargs)
 
 
 def find(root: nn.Module) -> Findings:

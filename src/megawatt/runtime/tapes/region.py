@@ -37,6 +37,7 @@ def replayed(
     wanted = tuple([x.requires_grad for x in given]) if torch.is_grad_enabled() else ()
     casts = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
     key = settings, layouts, wanted, casts, forcing(), torch._C._get_cudnn_sdp_enabled()
+    region: Region | None
     region, due = shelf.look_up(key, counts)
     if due and not (given[0].is_cuda and torch.cuda.is_current_stream_capturing()):
         with contextlib.suppress(Unrepeatable):
@@ -45,7 +46,10 @@ def replayed(
     if region is None:
         return None
     Ledger.note(region.ran)
-    return region.forward.replay(given) if region.backward is None else MegawattRegion.apply(region, *given)  # type: ignore[no-untyped-call]
+    if region.backward is None:
+        return region.forward.replay(given)
+    outputs: Sequence[Tensor] = MegawattRegion.apply(region, *given)  # type: ignore[no-untyped-call]
+    return outputs
 
 
 def is_watched() -> bool:

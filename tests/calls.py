@@ -1,0 +1,155 @@
+"""A Hypothesis strategy of calls for each op: sizes around the edges of tiles, and every option."""
+
+import itertools
+
+import torch
+from hypothesis import strategies as st
+from support import DEVICE
+
+from megawatt.ops.spec import Case, fixed, normal, uniform
+
+ACTIVATIONS = ["relu", "gelu", "gelu_tanh", "silu", "mish"]
+EDGES = [2, 3, 8, 15, 16, 17, 31, 40, 64, 65, *([127, 128, 200, 257, 520, 1031] * (DEVICE == "cuda"))]
+size, few, flag = st.sampled_from(EDGES), st.integers(1, 3), st.booleans()
+
+
+class Picker:
+    def __init__(self, draw):
+        self.draw = draw
+
+    def __call__(self, *choices):
+        return self.draw(st.sampled_from(choices))
+
+    def size(self):
+        return self.draw(size)
+
+    def rows(self):
+        return (*self.draw(st.lists(few, max_size=1)), self(1, self.size()))
+
+    def tensor(self, *shape, **options):
+        return normal(*shape, learned=self(True, True, False), **options)
+
+    def maybe(self, *shape, **options):
+        return self(None, self.tensor(*shape, **options))
+
+    def weight(self, *shape):
+        return self.tensor(*shape, std=torch.Size(shape[1:]).numel() ** -0.5)
+
+    def labels(self, rows, classes):
+        return uniform(*rows).then(lambda x: torch.where((x < 0.2) & (x < x.max()), -100, (x * classes).long()))
+
+
+def norm(pick, name):
+    shape = (*pick.rows(), pick(pick.size(), 307) + 4)
+    arguments = {"x": pick.tensor(*shape, mean=pick(0.0, 3.0)), "weight": pick.maybe(shape[-1], mean=1, std=0.1)}
+    arguments |= {"residual": pick.tensor(*shape)} if name.startswith("add") else {}
+    if "layer" in name:
+        return arguments | {"bias": pick.maybe(shape[-1], std=0.1), "invertible": pick(False, True)}
+    return arguments | {"offset": pick(0.0, 1.0), "eps": pick(1e-6, 0.1)}
+
+
+def gate(pick, name):
+    shape = (*pick.rows(), pick.size())
+    options = {"approximate": pick("tanh", "none")} if name == "geglu" else {}
+    return {"gate": pick.tensor(*shape, std=3), "up": pick.tensor(*shape)} | options
+
+
+def softmax(pick, _):
+    return {"x": pick.tensor(*pick.rows(), pick.size(), std=3), "dim": pick(-1, 0, 1)}
+
+
+def rope(pick, _):
+    batch, heads, length, turned = pick(1, 2), pick(1, 2), pick.size(), 2 * pick(1, 4, 10, 32)
+    width, table = turned + pick(0, 6), normal(pick(1, batch), length, turned, learned=False)
+    q, k = (pick.tensor(batch, count, length, width) for count in (heads * pick(1, 3), heads))
+    return {"q": q, "k": k, "cos": table, "sin": table, "interleaved": pick(False, True)}
+
+
+def loss(pick, name):
+    rows, classes, width = pick.rows(), pick.size(), pick.size()
+    options = {"reduction": pick("mean", "sum", "none"), "label_smoothing": pick(0.0, 0.1), "z_loss": pick(0.0, 0.01)}
+    options |= {"softcap": pick(None, 5.0), "target": pick.labels(rows, classes)}
+    if name == "cross_entropy":
+        return options | {"logits": pick.tensor(*rows, classes, std=3)}
+    head = {"weight": pick.weight(classes, width), "bias": pick.maybe(classes), "logit_scale": pick(1.0, 0.5)}
+    return options | head | {"x": pick.tensor(*rows, width)}
+
+
+def matmul(pick, _):
+    depth, batch = pick.size(), pick((), (2,))
+    return {"a": pick.tensor(*batch, pick.size(), depth), "b": pick.tensor(*pick((), batch), depth, pick.size())}
+
+
+def layers(pick, name):
+    rows, narrow, wide = pick.rows(), pick.size(), pick.size()
+    up, down, activation = pick.weight(wide, narrow), pick.weight(narrow, wide), pick(*ACTIVATIONS)
+    return {"x": pick.tensor(*rows, narrow)} | {
+        "linear": {
+            "weight": up,
+            "bias": pick.maybe(wide),
+            "activation": pick(None, activation),
+            "residual": pick.maybe(*rows, wide),
+        },
+        "qkv": {
+            "wq": pick.weight(2 * wide, narrow),
+            "wk": up,
+            "wv": up,
+            "bq": pick.maybe(2 * wide),
+            "bv": pick.maybe(wide),
+        },
+        "mlp": {"w1": up, "b1": pick.maybe(wide), "w2": down, "b2": pick.maybe(narrow), "activation": activation},
+        "gated_mlp": {"w_gate": up, "w_up": pick.weight(wide, narrow), "w_down": down, "activation": activation},
+    }[name]
+
+
+def attention(pick, name):
+    groups, sharing, width, queries = pick(1, 2), pick(1, 3), pick(8, 31, 40, 64, 80), pick(1, pick.size())
+    batch, heads, keys = pick(1, 2), groups * sharing, pick(queries, pick.size())
+    options = {"causal": pick(False, True), "window": pick(None, 5, (3, 20)), "softcap": pick(None, 4.0)}
+    options |= {"scale": pick(None, 0.1), "sinks": pick.maybe(heads)}
+    if name == "attention":
+        mask = pick(None, uniform(batch, 1, queries, keys).then(lambda x: x > 0.3))
+        k, v = (pick.tensor(batch, groups, keys, width) for _ in range(2))
+        tensors = {"q": pick.tensor(batch, heads, queries, width), "k": k, "v": v}
+        return options | tensors | {"mask": mask, "bias": pick.maybe(1, pick(1, heads), queries, keys)}
+    ends = list(
+        itertools.accumulate([0, queries, *pick.draw(st.lists(st.sampled_from([0, 1, *EDGES[:7]]), max_size=3))])
+    )
+    k, v = (pick.tensor(ends[-1], groups, width) for _ in range(2))
+    return options | {"q": pick.tensor(ends[-1], heads, width), "k": k, "v": v, "cu_seqlens_q": fixed(ends)}
+
+
+def group_norm(pick, name):
+    samples, groups, sides = pick(1, 2, 3), pick(1, 2, 4), pick((pick.size() + 6,), (5, pick.size() + 1), (3, 4, 5))
+    channels = groups * pick(1, 3, 8, 10)
+    options = {"groups": groups, "weight": pick.maybe(channels, mean=1, std=0.1), "bias": pick.maybe(channels)}
+    options |= {"activation": pick(None, "silu", "mish")}
+    if name == "group_norm":
+        vectors = {"scale": pick.maybe(samples, channels), "shift": pick.maybe(samples, channels)}
+        return options | vectors | {"x": pick.tensor(samples, channels, *sides, mean=pick(0.0, 5.0))}
+    inputs, taps = pick(1, 4, 7), pick(1, 3)
+    convolution = {
+        "conv_weight": pick.weight(channels, inputs, *[taps] * len(sides)),
+        "conv_bias": pick.maybe(channels),
+    }
+    return (
+        options | convolution | {"x": pick.tensor(samples, inputs, *sides), "stride": pick(1, 2), "padding": pick(0, 1)}
+    )
+
+
+BUILDERS = {
+    **dict.fromkeys(("rms_norm", "add_rms_norm", "layer_norm", "add_layer_norm"), norm),
+    **dict.fromkeys(("swiglu", "geglu"), gate),
+    **dict.fromkeys(("cross_entropy", "linear_cross_entropy"), loss),
+    **dict.fromkeys(("linear", "qkv", "mlp", "gated_mlp"), layers),
+    **dict.fromkeys(("attention", "attention_varlen"), attention),
+    **dict.fromkeys(("group_norm", "conv_group_norm"), group_norm),
+    "softmax": softmax,
+    "rope": rope,
+    "matmul": matmul,
+}
+
+
+@st.composite
+def calls(draw, name):
+    return Case(name, **BUILDERS[name](Picker(draw), name))

@@ -1,0 +1,120 @@
+"""Every op, on drawn shapes, strides, dtypes and options. EXAMPLES=N sets how many for each."""
+
+import os
+
+import hypothesis
+import pytest
+import torch
+from calls import calls
+from hypothesis import strategies as st
+from support import DEVICE, LAYOUTS, SPECS, every_op
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import megawatt
+from megawatt.harness.check import Standard, backends_of, run_both_ways
+from megawatt.measure.accuracy import GRADIENT_FACTOR, judge
+from megawatt.runtime.backends import KERNEL_DTYPES
+
+EXAMPLES = int(os.environ.get("EXAMPLES", 60 if DEVICE == "cuda" else 8))
+
+
+class Guarded(TorchDispatchMode):
+    """Fresh memory is poisoned, and lies between two bands that nothing may write."""
+
+    BAND, POISON = 512, 0xFF  # as bytes, which make a NaN of every float
+
+    def __init__(self):
+        super().__init__()
+        self.bands = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        made = op(*args, **(kwargs or {}))
+        if "empty" not in op.name() or not made.numel():
+            return made
+        size = made.untyped_storage().nbytes()
+        memory = torch.full((size + 2 * self.BAND,), self.POISON, dtype=torch.uint8, device=made.device)
+        self.bands += memory[: self.BAND], memory[-self.BAND :]
+        return made.set_(memory.untyped_storage(), self.BAND // made.itemsize, made.shape, made.stride())
+
+    def is_intact(self):
+        return all((band == self.POISON).all() for band in self.bands)
+
+
+def test_the_guard_sees_a_write_past_the_end():
+    with Guarded() as guard:
+        x = torch.empty(3, device=DEVICE)
+    assert x.isnan().all()
+    assert guard.is_intact()
+    x.as_strided([4], [1]).zero_()
+    assert not guard.is_intact()
+
+
+@pytest.mark.timeout(3600)
+@pytest.mark.parametrize(
+    ("spec", "backend"),
+    [
+        pytest.param(spec, backend, id=f"{name}-{backend}", marks=[pytest.mark.gpu] * (backend != "triton"))
+        for name, spec in SPECS.items()
+        for backend in backends_of(spec)
+        if backend != "reference"
+    ],
+)
+@hypothesis.settings(
+    max_examples=EXAMPLES, derandomize=True, deadline=None, database=None, phases=[hypothesis.Phase.generate],
+    suppress_health_check=list(hypothesis.HealthCheck),
+)  # fmt: skip
+@hypothesis.given(data=st.data())
+def test_any_call_is_right_and_stays_in_its_buffers(spec, backend, data):
+    dtype = data.draw(st.sampled_from(KERNEL_DTYPES))
+    inputs = data.draw(calls(spec.name)).inputs(dtype, DEVICE)
+    for name, x in inputs.items():
+        if torch.is_tensor(x) and (layout := data.draw(st.sampled_from([None, None, *LAYOUTS]), name)):
+            inputs[name] = LAYOUTS[layout](x.detach()).requires_grad_(x.requires_grad)
+    hypothesis.note({name: (x.shape, x.requires_grad) if torch.is_tensor(x) else x for name, x in inputs.items()})
+    try:
+        with megawatt.use_backend(backend, ops=spec.name), Guarded() as guard:
+            found = run_both_ways(spec.op, inputs)
+    except megawatt.Unsupported:
+        assert backend != "triton"
+        return
+    assert guard.is_intact()
+    # Among so few values PyTorch may be exact by luck, and a whole result may cancel: hence the floor.
+    standard, floor = Standard(spec, inputs), (2 if dtype.itemsize == 2 else 16) * torch.finfo(dtype).eps
+    errors = [
+        judge(name, found[name], standard.baseline[name], x, GRADIENT_FACTOR, floor)
+        for name, x in standard.exact.items()
+    ]
+    assert [error for error in errors if not error.ok] == []
+
+
+@every_op
+@pytest.mark.usefixtures("triton_forced")
+def test_its_custom_ops_pass_opcheck(spec):
+    seen = {}
+
+    class Seeing(TorchDispatchMode):
+        @classmethod
+        def ignore_compile_internals(cls):
+            return True
+
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            if op.namespace == "megawatt":
+                seen[op] = args
+            return op(*args, **(kwargs or {}))
+
+    torch.compiler.reset()
+    with Seeing():
+        run_both_ways(
+            torch.compile(spec.op, backend="eager", fullgraph=True), spec.samples[0].inputs(torch.float32, DEVICE)
+        )
+    assert any(op.name().endswith("_backward") for op in seen)
+    for op, args in seen.items():
+        differentiable = not op.name().endswith("_backward")
+        own = torch.utils._pytree.tree_map_only(
+            torch.Tensor, lambda x, keep=differentiable: x.detach().requires_grad_(keep and x.requires_grad), args
+        )
+        torch.library.opcheck(
+            op,
+            own,
+            test_utils=("test_schema", "test_autograd_registration", "test_faketensor", "test_aot_dispatch_static"),
+        )

@@ -1,0 +1,62 @@
+"""A sample of what `make families` does for all types, and its committed result."""
+
+import json
+
+import families
+import pytest
+import torch
+import transformers
+from tiny import assert_same_step, batch, build
+from torch import nn
+
+import megawatt
+
+STORED = json.loads(families.RESULTS.read_text(encoding="utf-8"))
+TYPES = {(each["head"], each["name"]): each for each in STORED["types"]}
+SAMPLE = ["qwen3_moe", "gpt_oss", "deepseek_v3", "deepseek_v32", "gemma3_text", "opt", "mamba2", "modernbert"]
+
+
+@pytest.mark.parametrize("kind", [kind for kind in TYPES if kind[1] in SAMPLE], ids=lambda kind: kind[1])
+def test_a_type_is_right_and_gains_what_the_table_says(kind):
+    verdict = families.judged(*kind)
+    assert (verdict.status, verdict.note) == ("ok", "")
+    assert list(verdict.gains) == TYPES[kind]["gains"] or transformers.__version__ != STORED["transformers"]
+
+
+def test_a_wrong_norm_would_be_seen(monkeypatch):
+    monkeypatch.setattr("megawatt.patch.patterns.norm._eps", lambda *_: 1e-4)
+    monkeypatch.setattr("megawatt.patch.patterns.norm._agrees", lambda _, x, double, eps, *form: form == (False, 0.0))
+    assert families.judged("causal", "llama").status == "WRONG"
+
+
+def test_the_table_has_no_fault_and_fifty_types_with_all_three():
+    assert {each["status"] for each in TYPES.values()} == {"ok", "not built"}
+    gaining = [each for each in TYPES.values() if {"norm", "attention", "loss"} <= set(each["gains"])]
+    assert len(gaining) >= 50
+    assert any(each["has_experts"] for each in gaining)
+
+
+class Rounded(nn.Linear):
+    """As quantisation libraries write theirs: a Linear whose weight is integers."""
+
+    def __init__(self, layer):
+        super().__init__(layer.in_features, layer.out_features, False, "meta")
+        self.weight = nn.Parameter((layer.weight * 100).to(torch.int8), requires_grad=False)
+
+    def forward(self, x):
+        return x @ self.weight.T.to(x.dtype) / 100
+
+
+@pytest.mark.parametrize("optimized", ["before", "after"])
+@pytest.mark.usefixtures("triton_forced")
+def test_quantised_layers_run_their_own_forward(optimized):
+    stock, ours = build(num_hidden_layers=1), build(num_hidden_layers=1)
+    for model in (stock, megawatt.optimize(ours) if optimized == "before" else ours):
+        layer = model.model.layers[0]
+        layer.mlp.up_proj, layer.self_attn.k_proj = Rounded(layer.mlp.up_proj), Rounded(layer.self_attn.k_proj)
+    assert_same_step(stock, ours if optimized == "before" else megawatt.optimize(ours), batch())
+    skipped = megawatt.explain(megawatt.optimize(ours)).skipped
+    assert [path for path, reason in skipped.items() if "it is a Rounded" in reason] == [
+        "model.layers.0.self_attn.k_proj",
+        "model.layers.0.mlp.up_proj",
+    ]
