@@ -1,6 +1,7 @@
 """What tests of ops share."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -80,16 +81,20 @@ def both_ways(out):
 
 
 def assert_memcheck_is_clean(program):
+    assert_sanitizer_is_clean("memcheck", program)
+
+
+def assert_sanitizer_is_clean(tool, program):
     if shutil.which("compute-sanitizer") is None:
         pytest.skip("needs compute-sanitizer")
     # Without PyTorch's allocator, each tensor has its own bounds.
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
     program = f"{PRELUDE}{program}torch.cuda.synchronize()"
-    command = ["compute-sanitizer", "--report-api-errors=no", sys.executable, "-c", program]
+    command = ["compute-sanitizer", f"--tool={tool}", "--report-api-errors=no", sys.executable, "-c", program]
     run = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
     if "Device not supported" in run.stdout:
         pytest.skip("compute-sanitizer does not support this machine")
-    clean = run.returncode == 0 and "ERROR SUMMARY: 0 errors" in run.stdout
+    clean = run.returncode == 0 and re.search(r"ERROR SUMMARY: 0 errors|RACECHECK SUMMARY: 0 hazards", run.stdout)
     assert clean, run.stdout[:3000] + run.stderr[-3000:]
 
 

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from support import DEVICE, assert_accurate, assert_memcheck_is_clean, assert_values, randn, tensor
+from support import DEVICE, assert_accurate, assert_memcheck_is_clean, assert_values, randn, tensor, zeros
 
 import megawatt
 from megawatt import ops
@@ -30,6 +30,24 @@ def test_nor_does_an_outlier_anywhere(layout, side):
     for sample in range(3):
         x[sample, :, (sample + 1) * side // 4, 0] = 1e3
     assert_accurate("group_norm", {"x": x.contiguous(memory_format=layout).requires_grad_(), "groups": 1})
+
+
+@pytest.mark.parametrize("dims", [1, 2])
+def test_a_large_mean_costs_a_convolution_s_norm_no_precision(dims):
+    x = tensor([4097, 4095]).repeat(1, 4, *[16] * dims)
+    y = ops.conv_group_norm(x, torch.eye(4, device=x.device).view(4, 4, *[1] * dims), None, 2)
+    assert_values(y, x - 4096, atol=1e-3)
+
+
+@pytest.mark.parametrize("activation", ["silu", "mish", "gelu"])
+@pytest.mark.parametrize("convolves", [False, True])
+def test_no_activation_overflows(activation, convolves):
+    x, bias = zeros(1, 4, 3), tensor([-1e4, -100, 100, 1e4], grad=True)
+    convolution = (torch.eye(4, device=x.device)[..., None], None) if convolves else ()
+    y = (ops.conv_group_norm if convolves else ops.group_norm)(x, *convolution, 2, None, bias, activation=activation)
+    y[..., 0].sum().backward()
+    assert_values(y[0, :, 0], [0, 0, 100, 1e4], atol=1e-3)
+    assert_values(bias.grad, [0, 0, 1, 1])
 
 
 def test_squares_past_the_range_of_fp16():

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 import torch
-from support import assert_values, every_op, randn, tensor, zeros
+from support import assert_sanitizer_is_clean, assert_values, every_op, randn, tensor, zeros
 
 import megawatt
 from megawatt import ops
@@ -33,6 +33,20 @@ def assert_tail_matches(call, x, tail=1):
     torch.testing.assert_close(*results)
 
 
+def _picking(rows, cols):
+    """A weight whose products are exact, so that no order of summing can show."""
+    return torch.eye(max(rows, cols), dtype=BF16, device="cuda")[-rows:, -cols:].contiguous()
+
+
+def _packed_attention(x):
+    rows, ends = x.flatten(0, 1), torch.arange(len(x) + 1, device="cuda", dtype=torch.int32) * x.shape[1]
+    return ops.attention_varlen(rows, rows, rows, ends, causal=True).view(x.shape)
+
+
+def _loss_of_each(x):
+    return ops.linear_cross_entropy(x, _picking(64, 4096), zeros(len(x)).long() + 5, reduction="none")
+
+
 HUGE = {
     "rms_norm": (ops.rms_norm, (524_289, 4096)),
     "add_layer_norm": (lambda x: ops.add_layer_norm(x, x)[0], (524_289, 4096)),
@@ -44,6 +58,12 @@ HUGE = {
     "cross_entropy": (lambda x: ops.cross_entropy(x, zeros(len(x)).long() + 5, reduction="none"), (16_385, 131_072)),
     "rope": (lambda x: ops.rope(x, x[:, :1], zeros(128, 128) + 0.5, zeros(128, 128) + 0.25)[0], (4097, 32, 128, 128)),
     "attention": (lambda x: ops.attention(x, x, x, causal=True), (4097, 32, 128, 128)),
+    "attention_varlen": (_packed_attention, (4097, 128, 32, 128)),
+    "qkv": (lambda x: ops.qkv(x, *[_picking(128, 4096)] * 3)[2], (524_289, 4096)),
+    "mlp": (lambda x: ops.mlp(x, _picking(4096, 512), None, _picking(512, 4096), None), (524_289, 512)),
+    "gated_mlp": (lambda x: ops.gated_mlp(x, *[_picking(4096, 512)] * 2, _picking(512, 4096)), (524_289, 512)),
+    "linear_cross_entropy": (_loss_of_each, (524_289, 4096)),
+    "conv_group_norm": (lambda x: ops.conv_group_norm(x, _picking(64, 64)[..., None], None, 4), (1_048_577, 64, 32)),
 }
 
 
@@ -132,6 +152,22 @@ def test_bad_values_on_the_card_trip_an_assertion():
     for process, message in [(python(f"{call}; torch.cuda.synchronize()"), text) for call, text in calls.items()]:
         assert message in process.communicate()[0]
         assert process.returncode != 0
+
+
+@pytest.mark.timeout(1800)
+@pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
+@pytest.mark.parametrize("backend", ["triton", "sm90"])
+def test_the_sanitizer_finds_nothing_in_any_op(tool, backend):
+    program = f"""
+import contextlib
+from megawatt.harness.check import run_both_ways
+from megawatt.ops.spec import all_specs
+for spec in all_specs().values():
+    for case in spec.samples[:2]:
+        with contextlib.suppress(megawatt.Unsupported), megawatt.use_backend("{backend}", ops=spec.name):
+            run_both_ways(spec.op, case.inputs(torch.bfloat16, "cuda"))
+"""
+    assert_sanitizer_is_clean(tool, program)
 
 
 def test_four_processes_share_an_empty_cache(tmp_path):
