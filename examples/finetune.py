@@ -19,7 +19,10 @@ import megawatt
 
 
 def documents(path: Path) -> Iterator[str]:
-    text = path.read_text(encoding="utf-8-sig")
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise SystemExit(f"{path} cannot be read as UTF-8 text: {error}") from None
     if path.suffix.lower() != ".jsonl":
         yield text
         return
