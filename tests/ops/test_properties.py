@@ -49,6 +49,16 @@ def test_the_guard_sees_a_write_past_the_end():
     assert not guard.is_intact()
 
 
+@every_op
+def test_a_sample_stays_inside_its_buffers(spec):
+    inputs = spec.samples[1].inputs(torch.bfloat16, DEVICE)
+    with megawatt.use_backend("triton"), Guarded() as guard:
+        found = run_both_ways(spec.op, inputs)
+    assert [error for error in Standard(spec, inputs).judge(found) if not error.ok] == []
+    assert guard.bands
+    assert guard.is_intact()
+
+
 @pytest.mark.timeout(3600)
 @pytest.mark.parametrize(
     ("spec", "backend"),

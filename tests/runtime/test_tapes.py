@@ -120,6 +120,15 @@ def test_a_block_follows_its_settings_and_hooks():
     assert seen == ["called"]
 
 
+def test_on_the_reference_a_block_keeps_its_second_derivative():
+    layer, x = encoder_layer(), randn(1, 5, 64, dtype=BF16, grad=True)
+    with megawatt.use_backend("reference"):
+        for _ in range(4):
+            out = layer(x)
+    (slope,) = torch.autograd.grad(out.square().sum(), x, create_graph=True)
+    assert slope.requires_grad
+
+
 @pytest.mark.usefixtures("triton_forced")
 def test_a_block_differentiates_twice_but_not_to_second_order():
     layer, x = encoder_layer(), randn(1, 5, 64, dtype=BF16, grad=True)

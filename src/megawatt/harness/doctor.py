@@ -1,7 +1,6 @@
 """What a bug report needs to say of this machine."""
 
 import contextlib
-import importlib.metadata
 import os
 import platform
 import tempfile
@@ -13,6 +12,7 @@ import torch
 from megawatt import __version__
 from megawatt.harness.bench import first_line
 from megawatt.harness.check import backends_of
+from megawatt.harness.results import installed_versions
 from megawatt.ops.spec import Spec, all_specs
 from megawatt.runtime import tuning
 from megawatt.runtime.backends import Ledger, Unsupported, use_backend
@@ -27,7 +27,7 @@ _VARIABLES = ("MEGAWATT_", "TRITON_", "CUDA_VISIBLE_DEVICES", "PYTORCH_")
 def facts() -> Iterator[tuple[str, str]]:
     yield "megawatt", __version__
     yield "python", f"{platform.python_version()} on {platform.platform()}"
-    yield from ((name, _version(name)) for name in _PACKAGES)
+    yield from (dict.fromkeys(_PACKAGES, "not installed") | installed_versions(_PACKAGES)).items()
     yield "built for", f"ROCm {torch.version.hip}" if torch.version.hip else f"CUDA {torch.version.cuda}"
     probe = _probe()
     for index in range(torch.cuda.device_count() if probe.is_cuda else 0):
@@ -67,13 +67,6 @@ def _taken_by(spec: Spec, backend: str | None) -> str:
 
 def _probe() -> torch.Tensor:
     return torch.empty(0, device="cuda" if torch.cuda.is_available() else "cpu")
-
-
-def _version(package: str) -> str:
-    try:
-        return importlib.metadata.version(package)
-    except importlib.metadata.PackageNotFoundError:
-        return "not installed"
 
 
 def _can_write(folder: Path) -> bool:

@@ -8,11 +8,9 @@ import torch
 from torch import Tensor
 
 from megawatt import ops
-from megawatt.lab.bench import Lab
+from megawatt.lab.bench import Lab, own_kernel
 from megawatt.lab.figures import Figure, Point
 from megawatt.measure.resources import GIB, peak_gib
-from megawatt.runtime.backends import use_backend
-from megawatt.runtime.device import is_hopper
 
 _BATCH, _HEADS, _WIDTH = 4, 32, 64
 
@@ -29,7 +27,7 @@ def fused(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
 
 
 def flash(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    with use_backend("sm90" if is_hopper(q) else "triton", ops="attention"):
+    with own_kernel("attention", q):
         return ops.attention(q, k, v)  # type: ignore[no-any-return]
 
 

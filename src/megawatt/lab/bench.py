@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -11,12 +12,18 @@ from megawatt.extend.cuda import CudaFunction
 from megawatt.lab.figures import Point
 from megawatt.measure.roofline import PUBLISHED, measured, published
 from megawatt.measure.timing import Run, time_side_by_side
-from megawatt.runtime.backends import Unsupported
+from megawatt.runtime.backends import Unsupported, use_backend
 from megawatt.runtime.cuda import why_no_nvrtc
+from megawatt.runtime.device import is_hopper
 
 
 class CannotRun(Exception):
     """The message is the point's verdict."""
+
+
+def own_kernel(op: str, beside: Tensor) -> AbstractContextManager[None]:
+    """So that a vendor's time is never shown as ours."""
+    return use_backend("sm90" if is_hopper(beside) else "triton", ops=op)
 
 
 def on_card(run: Run) -> float:

@@ -14,10 +14,8 @@ from torch.utils.dlpack import from_dlpack
 
 from megawatt import ops
 from megawatt.lab import kernel
-from megawatt.lab.bench import CannotRun, Lab, back_to_back
+from megawatt.lab.bench import CannotRun, Lab, back_to_back, own_kernel
 from megawatt.lab.figures import Figure
-from megawatt.runtime.backends import use_backend
-from megawatt.runtime.device import is_hopper
 
 
 def experiment(lab: Lab) -> Iterator[Figure]:
@@ -48,7 +46,7 @@ def _layer(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
 
 
 def _own_layer(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    with use_backend("sm90" if is_hopper(x) else "triton", ops="linear"):
+    with own_kernel("linear", x):
         return ops.linear(x, weight, bias, activation="relu")
 
 

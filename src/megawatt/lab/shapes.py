@@ -10,10 +10,8 @@ from torch import Tensor
 
 from megawatt import ops
 from megawatt.lab import kernel
-from megawatt.lab.bench import Lab
+from megawatt.lab.bench import Lab, own_kernel
 from megawatt.lab.figures import Figure
-from megawatt.runtime.backends import use_backend
-from megawatt.runtime.device import is_hopper
 from megawatt.runtime.launch import ceil_div
 
 _ROWS, _COLS = 256, 128  # of a tile
@@ -21,7 +19,7 @@ _ROWS, _COLS = 256, 128  # of a tile
 
 def alignment(lab: Lab) -> Iterator[Figure]:
     def ours(x: Tensor, weight: Tensor) -> Tensor:
-        with use_backend("sm90" if is_hopper(x) else "triton", ops="linear"):
+        with own_kernel("linear", x):
             return ops.linear(x, weight)
 
     tokens, width, points = 8192, 768, []

@@ -1,5 +1,6 @@
 """How an op describes itself, for its tests, `megawatt check`, `megawatt bench` and the docs."""
 
+import functools
 import importlib
 import pkgutil
 from collections.abc import Callable, Mapping, Sequence
@@ -111,10 +112,16 @@ users_specs: dict[str, Spec] = {}
 
 
 def all_specs() -> dict[str, Spec]:
-    """The SPECS of every folder under ops, and then those of `extend.define`."""
+    """Ours, and then those of `extend.define`."""
+    return _own_specs() | users_specs
+
+
+@functools.cache
+def _own_specs() -> dict[str, Spec]:
+    """The SPECS of every folder under ops."""
     families = (module.name for module in pkgutil.iter_modules(megawatt.ops.__path__) if module.ispkg)
     modules = (importlib.import_module(f"megawatt.ops.{family}.spec") for family in families)
-    return {spec.name: spec for module in modules for spec in module.SPECS} | users_specs
+    return {spec.name: spec for module in modules for spec in module.SPECS}
 
 
 def size_of(*tensors: Tensor | None) -> int:

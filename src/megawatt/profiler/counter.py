@@ -1,6 +1,7 @@
 """Lists the ops of a run, with their work and what each read from which. It holds no tensor."""
 
 import contextlib
+import functools
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -61,7 +62,7 @@ class Counter(TorchDispatchMode):
 
     supports_higher_order_operators = True
 
-    def __init__(self, most: float = float("inf"), when_full: Callable[[], None] = lambda: None) -> None:
+    def __init__(self, most: int, when_full: Callable[[], None] = lambda: None) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.ops: list[Op] = []
         self.sites, self.is_full = Sites(), False
@@ -175,15 +176,11 @@ def _storage_of(x: Tensor) -> int:
     return int(x.untyped_storage()._cdata) if torch._C._has_storage(x) else id(x)
 
 
-_composites: dict[Any, bool] = {}
-
-
+@functools.cache
 def _is_composite(op: Any) -> bool:
-    if op not in _composites:
-        has, name = torch._C._dispatch_has_kernel_for_dispatch_key, op.name()
-        known = torch._C._dispatch_has_kernel(name) and has(name, _Key.CompositeImplicitAutograd)
-        _composites[op] = known and not any(has(name, key) for key in _OWN_KERNELS)
-    return _composites[op]
+    has, name = torch._C._dispatch_has_kernel_for_dispatch_key, op.name()
+    known = torch._C._dispatch_has_kernel(name) and has(name, _Key.CompositeImplicitAutograd)
+    return known and not any(has(name, key) for key in _OWN_KERNELS)
 
 
 def _unaligned(matrices: Sequence[Tensor]) -> int:

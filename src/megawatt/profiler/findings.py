@@ -46,7 +46,7 @@ class Lead(NamedTuple):
 def findings_of(run: Run) -> list[Finding]:
     flow, patterns, taken = Flow(run.ops), Patterns(run.sites), set[int]()
     waits = list(_waits(run))
-    host_ms = max((run.idle_ms or 0) - sum(lead.ms for lead in waits), 0) * (run.wall_ms is not None)
+    host_ms = max(run.steady_idle_ms - sum(lead.ms for lead in waits), 0)
     leads: list[Lead] = []
     by_op = (_each_op(run, rule) for rule in _RULES)
     for search in (_attention(run, flow), _absorbed(run, patterns), *by_op, _chains(run, flow, taken)):

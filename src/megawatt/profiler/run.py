@@ -29,6 +29,11 @@ class Run:
     def launches(self) -> int:
         return sum(op.launches for op in self.ops if op.ms)
 
+    @property
+    def steady_idle_ms(self) -> float:
+        """None of it where counting slowed the only call."""
+        return 0.0 if self.wall_ms is None else self.idle_ms or 0.0
+
     def floor_ms(self, op: Op, unit: str | None = None) -> float:
         return self.roofline.floor_ms(op.flops, op.bytes or 0, unit or op.unit)
 

@@ -22,7 +22,7 @@ def summarised(subject: str, run: Run, notes: Sequence[str] = ()) -> Profile:
         for path in (".".join(parts[: end + 1]) for end in range(len(parts))):
             if path in run.sites.modules:
                 by_module[path].append(op)
-    total = _entry("total", "", ran, idle_ms=(run.idle_ms or 0) * (run.wall_ms is not None))
+    total = _entry("total", "", ran, idle_ms=run.steady_idle_ms)
     total.ms = run.busy_ms
     modules = (_entry(path, type(run.sites.modules[path]).__name__, ops) for path, ops in by_module.items())
     return Profile(
@@ -56,9 +56,8 @@ def _entry(name: str, detail: str, ops: Sequence[Op], idle_ms: float = 0.0) -> E
 
 
 def _bound_of(run: Run, op: Op) -> str:
-    if (op.ms if op.bytes is None else run.floor_ms(op)) < LAUNCH_MS * min(
-        op.launches, 2
-    ) and op.ms < 3 * LAUNCH_MS * op.launches:
+    least_ms = op.ms if op.bytes is None else run.floor_ms(op)
+    if least_ms < LAUNCH_MS * min(op.launches, 2) and op.ms < 3 * LAUNCH_MS * op.launches:
         return "launch-bound"
     if op.bytes is None:
         return ""

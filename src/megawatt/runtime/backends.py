@@ -120,6 +120,11 @@ def forcing() -> tuple[Any, ...]:
     return *_forced.items(), os.environ.get("MEGAWATT_BACKEND")
 
 
+def forces_reference() -> bool:
+    """For any op."""
+    return "reference" in _forced.values() or os.environ.get("MEGAWATT_BACKEND") == "reference"
+
+
 @contextlib.contextmanager
 def use_backend(name: str, *, ops: str | Iterable[str] | None = None) -> Iterator[None]:
     """Forces a backend, in the whole process, for all ops or for those named.

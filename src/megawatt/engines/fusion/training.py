@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from megawatt.engines.fusion.program import Program, Runner, Value
-from megawatt.runtime.backends import forced_backend
 from megawatt.runtime.tapes.region import replayed
 
 # A region frees what it saved, and hands over its weights' gradients, only when its whole backward ends.
@@ -33,10 +32,9 @@ class Stretches:
         def tensors_of(values: Sequence[Value]) -> list[Tensor]:
             return [known[value] if value.held is None else value.held for value in values]
 
-        taping = forced_backend("group_norm") != "reference"  # which has a second derivative
         for at, (part, runner, spent) in enumerate(self._stretches):
             given = tensors_of(part.inputs)
-            results = replayed(runner, (self._identity, at), given) if taping and given and part.outputs else None
+            results = replayed(runner, (self._identity, at), given) if given and part.outputs else None
             known.update(zip(part.outputs, runner(*given) if results is None else results, strict=True))
             for value in spent:
                 known.pop(value, None)

@@ -12,7 +12,6 @@ from megawatt.engines.fusion.recorder import Unrecordable
 from megawatt.patch.base import ForwardPatch, has_own_forward, is_plain, patch_of
 from megawatt.patch.call import Call, is_observed
 from megawatt.patch.watch import Watch
-from megawatt.runtime.backends import forced_backend
 from megawatt.runtime.tapes.recorder import Unrepeatable
 from megawatt.runtime.tapes.region import is_watched, replayed
 
@@ -26,7 +25,7 @@ class LayerPatch(ForwardPatch):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         out = None
-        if torch.is_grad_enabled() and not (is_watched() or is_observed() or forced_backend("mlp") == "reference"):
+        if torch.is_grad_enabled() and not (is_watched() or is_observed()):
             try:
                 call = Call(args, kwargs)
             except Unrecordable:  # a cache, as a rule

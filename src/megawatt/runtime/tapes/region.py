@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from megawatt.runtime.autograd import refuse_second_derivative
-from megawatt.runtime.backends import Ledger, forcing
+from megawatt.runtime.backends import Ledger, forces_reference, forcing
 from megawatt.runtime.tapes import shelf
 from megawatt.runtime.tapes.recorder import Recorder, Unrepeatable
 from megawatt.runtime.tapes.tape import Layout, Place, Tape, layout_of
@@ -31,7 +31,8 @@ def replayed(
     value, writes into one of these, or raises `Unrepeatable`.
     """
     given = [x for x in tensors if x is not None]
-    if is_watched() or (layouts := shelf.key_of(given[0], tensors)) is None:
+    # The reference is what a second derivative is run on, and a region has none.
+    if is_watched() or forces_reference() or (layouts := shelf.key_of(given[0], tensors)) is None:
         return None
     device = given[0].device.type
     wanted = tuple([x.requires_grad for x in given]) if torch.is_grad_enabled() else ()
