@@ -50,6 +50,16 @@ def test_no_activation_overflows(activation, convolves):
     assert_values(bias.grad, [0, 0, 1, 1])
 
 
+def test_a_large_mean_costs_the_convolution_no_precision():
+    signs = tensor([1, -1]).repeat(2 * 100 * 102).view(1, 4, 100, 102)
+    x = (4096 + signs).contiguous(memory_format=torch.channels_last)
+    assert_values(ops.conv_group_norm(x, torch.eye(4, device=DEVICE)[..., None, None], None, 2), signs, 1e-5)
+
+
+def test_no_images_give_none():
+    assert ops.conv_group_norm(randn(1, 5, 5, 4).movedim(-1, 1)[:0], randn(6, 4, 3, 3), None, 2).shape == (0, 6, 3, 3)
+
+
 def test_squares_past_the_range_of_fp16():
     assert_values(ops.group_norm(tensor([[[6e4, -6e4] * 9]], torch.float16), 1), [1, -1] * 9, 1e-3)
 

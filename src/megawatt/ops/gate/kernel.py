@@ -56,7 +56,7 @@ def _launch_gate(
         inputs = (gate, 0, up, 0, dy, 0)
     else:
         count, width, tile = gate.shape[:-1].numel(), gate.shape[-1], gate_tile(gate.shape[-1])
-        inputs = (*rows_and_stride(gate), *rows_and_stride(up), *rows_and_stride(dy))
+        inputs = (*rows_and_stride(gate), *rows_and_stride(up), *rows_and_stride(dy))  # type: ignore[assignment]
     grid = (ceil_div(count, tile.rows) * ceil_div(width, tile.cols),)
     launch(_gate, grid, *inputs, y, dgate, dup, count, width, ACTIVATION=options.activation, **tile.constants())
 

@@ -127,13 +127,13 @@ def _forward(
     else:
         masks, parts, deviations = (), (), ()
         for at in tl.static_range(PARTS):
-            masks += (row_mask & (at * COLS + lanes < width) if at == PARTS - 1 else row_mask,)
-            parts += (_load_input(source, rows, at * COLS + lanes, masks[at], SUM_DTYPE),)
+            masks += (row_mask & (at * COLS + lanes < width) if at == PARTS - 1 else row_mask,)  # type: ignore[assignment]
+            parts += (_load_input(source, rows, at * COLS + lanes, masks[at], SUM_DTYPE),)  # type: ignore[assignment]
             sums = parts[at] if at == 0 else sums + parts[at]
         if CENTER:
             mean = tl.div_rn(row_sum(sums), tl.cast(width, tl.float32))
         for at in tl.static_range(PARTS):
-            deviations += (parts[at] - tl.where(masks[at], mean, 0.0) if CENTER else parts[at],)
+            deviations += (parts[at] - tl.where(masks[at], mean, 0.0) if CENTER else parts[at],)  # type: ignore[assignment]
             squares += deviations[at] * deviations[at]
         rstd = _settle(statistics_ptr, squares, mean, rows, row_mask, width, eps)
         for at in tl.static_range(PARTS):

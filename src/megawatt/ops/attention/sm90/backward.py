@@ -271,7 +271,7 @@ def _backward(
         dscores_smem = gl.allocate_shared_memory(q_desc.dtype, [2, 128, BLOCK_M], gl.NVMMASharedLayout(128, 16, 2))
         exchange = (ring_of(dscores_smem, 2, 2, 1 if THIRD else 2), dq_desc, buffers(dq_desc, 2))
     else:
-        exchange = ()
+        exchange = ()  # type: ignore[assignment]
     sources = (q_desc, q_per_batch, dout_desc, dout_per_batch, statistics_ptr, delta_ptr)
     outputs = (dk_desc, dv_desc, buffers(dk_desc, 2))
     sight = (spans_ptr, stride_spans, keys, queries, 1 - ahead, 1 - behind)

@@ -122,7 +122,7 @@ def _normalize_held(
     for at in tl.static_range(TILES):
         channels, offsets, mask = _held_tile(at, size, STEPS, CHANNELS, POSITIONS)
         x = tl.load(x_ptr + start + offsets, mask, 0.0).to(tl.float32)
-        held += (x + load_offset(terms, sample, first + channels, channels < WIDTH),)
+        held += (x + load_offset(terms, sample, first + channels, channels < WIDTH),)  # type: ignore[assignment]
         sums += tl.where(mask, held[at], 0.0)
     pivot, sums, squares = tl.sum(sums) / (WIDTH * size), tl.zeros_like(sums), tl.zeros_like(sums)
     for at in tl.static_range(TILES):

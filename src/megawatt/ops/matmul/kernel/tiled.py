@@ -85,7 +85,7 @@ def _add_term(
 def _pick(fields, others, take_others):
     picked = ()
     for index in tl.static_range(len(fields)):
-        picked += (tl.where(take_others, others[index], fields[index]),)
+        picked += (tl.where(take_others, others[index], fields[index]),)  # type: ignore[assignment]
     return picked
 
 
