@@ -35,7 +35,6 @@ class Kernel(NamedTuple):
 
 
 class Wait(NamedTuple):
-    start: float
     ms: float
     op: int | None
     idle_after: float  # on the card, until the next wait
@@ -118,16 +117,16 @@ def timeline_of(events: Sequence[dict[str, Any]]) -> Timeline:
 def _waits(kernels: Sequence[Kernel], calls: list[tuple[float, float, int | None]]) -> list[Wait]:
     """Calls with no launch between them are one wait. One with no launch after it costs the card nothing."""
     issues, groups = sorted(kernel.issued for kernel in kernels), dict[int, list[Any]]()
-    copies = {kernel.issued for kernel in kernels if "DtoH" in kernel.name}
+    last_launch = max((kernel.issued for kernel in kernels if "DtoH" not in kernel.name), default=-math.inf)
     for call in calls:
         groups.setdefault(bisect.bisect_right(issues, call[0]), []).append(call)
     gaps = [later.start - earlier.start - earlier.ms for earlier, later in itertools.pairwise(kernels)]
     idle_before = [0.0, *itertools.accumulate(gaps)]  # up to the start of each kernel
     waits = []
     for first, end in itertools.pairwise([*groups, len(kernels)]):
-        if 0 < first < end and not copies.issuperset(issues[first:]):
+        if 0 < first < end and issues[first] <= last_launch:
             own, idle = groups[first], idle_before[end - 1] - idle_before[first - 1]
-            waits.append(Wait(own[0][0], sum(call[1] for call in own), own[0][2], idle))
+            waits.append(Wait(sum(call[1] for call in own), own[0][2], idle))
     return waits
 
 
