@@ -103,7 +103,7 @@ def layers(pick, name):
 
 
 def attention(pick, name):
-    groups, sharing, width, queries = pick(1, 2), pick(1, 3), pick(8, 31, 40, 64, 80), pick(1, pick.size())
+    groups, sharing, width, queries = pick(1, 2), pick(1, 3), pick(8, 31, 40, 64, 80, 128), pick(1, pick.size())
     batch, heads, keys = pick(1, 2), groups * sharing, pick(queries, pick.size())
     options = {"causal": pick(False, True), "window": pick(None, 5, (3, 20)), "softcap": pick(None, 4.0)}
     options |= {"scale": pick(None, 0.1), "sinks": pick.maybe(heads)}

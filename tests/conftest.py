@@ -41,6 +41,13 @@ def triton_forced():
 
 
 @pytest.fixture
+def repeatable():
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+@pytest.fixture
 def poisoned(monkeypatch):
     """Fresh memory holds NaN."""
 

@@ -90,12 +90,15 @@ def assert_sanitizer_is_clean(tool, program):
     # Without PyTorch's allocator, each tensor has its own bounds.
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
     program = f"{PRELUDE}{program}torch.cuda.synchronize()"
-    command = ["compute-sanitizer", f"--tool={tool}", "--report-api-errors=no", sys.executable, "-c", program]
+    options = [f"--tool={tool}", "--report-api-errors=no", "--show-backtrace=no"]
+    if tool == "racecheck":  # the races of PyTorch's own kernels are not ours
+        options += [f"--kernel-name-exclude=kernel_substring={name}" for name in ("_Z", "nvjet", "cudnn", "xmma")]
+    command = ["compute-sanitizer", *options, sys.executable, "-c", program]
     run = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
     if "Device not supported" in run.stdout:
         pytest.skip("compute-sanitizer does not support this machine")
     clean = run.returncode == 0 and re.search(r"ERROR SUMMARY: 0 errors|RACECHECK SUMMARY: 0 hazards", run.stdout)
-    assert clean, run.stdout[:3000] + run.stderr[-3000:]
+    assert clean, run.stdout[:12_000] + run.stderr[-3000:]
 
 
 def assert_values(found, expected, atol=1e-4):

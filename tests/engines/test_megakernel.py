@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from support import assert_memcheck_is_clean, randn
+from support import assert_sanitizer_is_clean, randn
 from tiny import build
 
 import megawatt
@@ -126,8 +126,10 @@ def test_a_missing_block_ends_in_an_error_and_leaves_it_usable(monkeypatch):
         decoder.step(ids[:, 0])
 
 
-def test_memcheck_is_clean():
-    assert_memcheck_is_clean(
+@pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
+def test_the_sanitizer_finds_nothing(tool):
+    assert_sanitizer_is_clean(
+        tool,
         """
 import transformers
 config = transformers.Qwen3Config(
@@ -138,5 +140,5 @@ model, ids = transformers.Qwen3ForCausalLM(config).to("cuda", torch.bfloat16), t
 with megawatt.use_backend("cuda"):
     for precision in (None, "int8"):
         megawatt.Decoder(model, precision=precision).generate(ids, max_new_tokens=3, do_sample=True, top_p=0.9)
-"""
+""",
     )

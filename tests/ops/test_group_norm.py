@@ -32,7 +32,14 @@ def test_nor_does_an_outlier_anywhere(layout, side):
     assert_accurate("group_norm", {"x": x.contiguous(memory_format=layout).requires_grad_(), "groups": 1})
 
 
+@pytest.fixture
+def _no_tf32(monkeypatch):
+    """PyTorch allows it in convolutions by default, and it cannot hold 4097."""
+    monkeypatch.setattr(torch.backends.cudnn.conv, "fp32_precision", "ieee")
+
+
 @pytest.mark.parametrize("dims", [1, 2])
+@pytest.mark.usefixtures("_no_tf32")
 def test_a_large_mean_costs_a_convolution_s_norm_no_precision(dims):
     x = tensor([4097, 4095]).repeat(1, 4, *[16] * dims)
     y = ops.conv_group_norm(x, torch.eye(4, device=x.device).view(4, 4, *[1] * dims), None, 2)
@@ -50,6 +57,7 @@ def test_no_activation_overflows(activation, convolves):
     assert_values(bias.grad, [0, 0, 1, 1])
 
 
+@pytest.mark.usefixtures("_no_tf32")
 def test_a_large_mean_costs_the_convolution_no_precision():
     signs = tensor([1, -1]).repeat(2 * 100 * 102).view(1, 4, 100, 102)
     x = (4096 + signs).contiguous(memory_format=torch.channels_last)

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 import torch
-from support import assert_sanitizer_is_clean, assert_values, every_op, randn, tensor, zeros
+from support import SPECS, assert_sanitizer_is_clean, assert_values, every_op, randn, tensor, zeros
 
 import megawatt
 from megawatt import ops
@@ -154,18 +154,21 @@ def test_bad_values_on_the_card_trip_an_assertion():
         assert process.returncode != 0
 
 
-@pytest.mark.timeout(1800)
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
-@pytest.mark.parametrize("backend", ["triton", "sm90"])
-def test_the_sanitizer_finds_nothing_in_any_op(tool, backend):
+@pytest.mark.parametrize("family", dict.fromkeys(spec.op.__module__ for spec in SPECS.values()))
+def test_the_sanitizer_finds_nothing_in_any_op(family, tool):
     program = f"""
 import contextlib
-from megawatt.harness.check import run_both_ways
+from megawatt.harness.check import backends_of, run_both_ways
 from megawatt.ops.spec import all_specs
 for spec in all_specs().values():
-    for case in spec.samples[:2]:
-        with contextlib.suppress(megawatt.Unsupported), megawatt.use_backend("{backend}", ops=spec.name):
-            run_both_ways(spec.op, case.inputs(torch.bfloat16, "cuda"))
+    for backend in backends_of(spec)[:-1] if spec.op.__module__ == "{family}" else ():
+        taken = 0
+        for case in spec.samples:
+            with contextlib.suppress(megawatt.Unsupported), megawatt.use_backend(backend, ops=spec.name):
+                taken += taken < 3 and bool(run_both_ways(spec.op, case.inputs(torch.bfloat16, "cuda")))
+        assert taken or backend != "triton"
+        print(spec.name, backend, taken)
 """
     assert_sanitizer_is_clean(tool, program)
 

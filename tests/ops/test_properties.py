@@ -14,6 +14,7 @@ import megawatt
 from megawatt.harness.check import Standard, backends_of, run_both_ways
 from megawatt.measure.accuracy import GRADIENT_FACTOR, judge
 from megawatt.runtime.backends import KERNEL_DTYPES
+from megawatt.runtime.device import is_hopper
 
 EXAMPLES = int(os.environ.get("EXAMPLES", 60 if DEVICE == "cuda" else 8))
 
@@ -75,6 +76,8 @@ def test_a_sample_stays_inside_its_buffers(spec):
 )  # fmt: skip
 @hypothesis.given(data=st.data())
 def test_any_call_is_right_and_stays_in_its_buffers(spec, backend, data):
+    if backend == "sm90" and not is_hopper(torch.empty(0, device=DEVICE)):
+        pytest.skip("needs a Hopper card")
     dtype = data.draw(st.sampled_from(KERNEL_DTYPES))
     inputs = data.draw(calls(spec.name)).inputs(dtype, DEVICE)
     for name, x in inputs.items():
@@ -86,7 +89,7 @@ def test_any_call_is_right_and_stays_in_its_buffers(spec, backend, data):
             found = run_both_ways(spec.op, inputs)
     except megawatt.Unsupported:
         assert backend != "triton"
-        return
+        hypothesis.reject()  # so that it does not count as an example
     assert guard.is_intact()
     # Among so few values PyTorch may be exact by luck, and a whole result may cancel: hence the floor.
     standard, floor = Standard(spec, inputs), (2 if dtype.itemsize == 2 else 16) * torch.finfo(dtype).eps

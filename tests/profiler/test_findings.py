@@ -98,6 +98,15 @@ def test_kernels_find_their_ops_and_overlaps_count_once():
     assert run.busy_ms == pytest.approx(0.135)
 
 
+@pytest.mark.parametrize(("name", "ms"), [("kernel", 0.06), ("another", 0.1)])
+def test_an_op_takes_its_time_from_a_lighter_trace_of_the_same_kernels(name, ms):
+    full, light = Trace(), Trace()
+    full.launch(Op("only", "other", bytes=1), 0, 10, 100)
+    light.launch(None, 0, 10, 60, name)
+    (kernel,) = timeline_of(full.events).timed_as(timeline_of(light.events)).kernels
+    assert (kernel.op, kernel.ms) == (0, pytest.approx(ms))
+
+
 @pytest.mark.parametrize(("blocks", "stake"), [(133, 0.496), (264, None), (250, None)])
 def test_a_last_wave_that_is_nearly_empty(blocks, stake):
     trace = Trace()

@@ -25,13 +25,6 @@ def replays(monkeypatch):
     return seen
 
 
-@pytest.fixture
-def _repeatable():
-    torch.use_deterministic_algorithms(True, warn_only=True)
-    yield
-    torch.use_deterministic_algorithms(False)
-
-
 def both_ways(function, leaves, seed):
     torch.manual_seed(seed)
     outputs = outputs_of(function())
@@ -51,7 +44,7 @@ def assert_replays_match(function, leaves, rounds=4):
 
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("spec", SPECS.values(), ids=SPECS)
-@pytest.mark.usefixtures("_repeatable")
+@pytest.mark.usefixtures("repeatable")
 def test_each_op(spec, backend, replays):
     inputs = (spec.large_samples if DEVICE == "cuda" else spec.samples)[0].inputs(BF16, DEVICE)
     leaves = [x for x in inputs.values() if isinstance(x, torch.Tensor) and x.requires_grad]
@@ -91,7 +84,7 @@ def encoder_layer(**options):
 
 @pytest.mark.parametrize("backend", BACKENDS[:2])
 @pytest.mark.parametrize("norm_first", [False, True])
-@pytest.mark.usefixtures("_repeatable")
+@pytest.mark.usefixtures("repeatable")
 def test_a_block_becomes_one_node(backend, norm_first):
     layer, x = encoder_layer(norm_first=norm_first), randn(2, 9, 64, dtype=BF16, grad=True)
     padding = torch.arange(9, device=DEVICE).expand(2, 9) > 6 if backend == "triton" else None

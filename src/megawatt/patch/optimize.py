@@ -78,7 +78,7 @@ def optimize(
         for module, pattern, reason in projections.strangers_in(owner):
             record_of(module).refusals[pattern] = reason
     for layer in layers.find(root):
-        layers.LayerPatch(layer).install()
+        layers.LayerPatch(layer, with_graphs="graph" in chosen).install()
     for patch in patches_of(root, helpers=True):
         patch.precision = precision if (precision == "int8") == (patch.pattern == "generate") else None
         if isinstance(patch, RecordedPatch):

@@ -92,10 +92,7 @@ def _measured(subject: str, call: Call) -> Profile | None:
         return None
     joules = joules_per_call(call)
     counter, tracer = _traced(call, shapes="torch._inductor.runtime.triton_heuristics" in sys.modules)
-    full = tracer.timeline()
-    run = traced(counter.settle(), counter.sites, _own_limits(), full)
-    if len(light.waits) == len(full.waits):  # the one has their true times, and the other their ops
-        run.waits = [wait._replace(op=marked.op) for wait, marked in zip(light.waits, full.waits, strict=True)]
+    run = traced(counter.settle(), counter.sites, _own_limits(), tracer.timeline().timed_as(light))
     run.busy_ms, run.wall_ms, run.idle_ms = light.busy_ms, wall, max(wall - light.busy_ms, 0)
     run.gib, run.joules = gib, joules
     return summarised(subject, run, [_CUT] * counter.is_full)

@@ -52,6 +52,15 @@ class Timeline(NamedTuple):
     def span_ms(self) -> float:
         return self.kernels[-1].start + self.kernels[-1].ms - self.kernels[0].start if self.kernels else 0.0
 
+    def timed_as(self, light: "Timeline") -> "Timeline":
+        """With the times of a trace that disturbed the call less, wherever that saw the same things."""
+        kernels, waits = self
+        if [each.name for each in kernels] == [each.name for each in light.kernels]:
+            kernels = [own._replace(ms=true.ms) for own, true in zip(kernels, light.kernels, strict=True)]
+        if len(waits) == len(light.waits):
+            waits = [true._replace(op=own.op) for own, true in zip(waits, light.waits, strict=True)]
+        return Timeline(kernels, waits)
+
 
 class Tracer:
     """Without `marks` it follows the card alone, and hardly slows the host."""

@@ -49,17 +49,12 @@ class Graph:
     def run_and_capture(self, function: Callable[[], Any]) -> Any:
         """The result of a plain call, after which there is a graph or `why_not`."""
         self._graph = self._result = None
-        caller = torch.cuda.current_stream(self.stream.device)
-        self.stream.wait_stream(caller)
-        try:
-            with torch.cuda.stream(self.stream), preparing_a_graph():
-                with _HostWatch() as watch:  # type: ignore[no-untyped-call]
-                    result = function()
-                self.why_not = watch.finding
-                if self.why_not is None:
-                    self._capture(function)
-        finally:
-            caller.wait_stream(self.stream)
+        with diverted_to(self.stream) as caller, preparing_a_graph():
+            with _HostWatch() as watch:  # type: ignore[no-untyped-call]
+                result = function()
+            self.why_not = watch.finding
+            if self.why_not is None:
+                self._graph, self._result = captured(function)
         for leaf in tree_leaves(result):
             if isinstance(leaf, Tensor) and leaf.is_cuda:
                 leaf.record_stream(caller)
@@ -70,16 +65,29 @@ class Graph:
         self._graph.replay()
         return self._result
 
-    def _capture(self, function: Callable[[], Any]) -> None:
-        graph = torch.cuda.CUDAGraph()
-        # The collector might free the graph of a dropped model, and CUDA ends a capture in which that happens.
-        with no_collection():
-            graph.capture_begin(capture_error_mode="thread_local")
-            try:
-                self._result = function()
-            finally:
-                graph.capture_end()
-        self._graph = graph
+
+@contextlib.contextmanager
+def diverted_to(stream: Any) -> Iterator[Any]:
+    """Work goes there, in order with that of the caller's stream, which is yielded."""
+    caller = torch.cuda.current_stream(stream.device)
+    stream.wait_stream(caller)
+    try:
+        with torch.cuda.stream(stream):
+            yield caller
+    finally:
+        caller.wait_stream(stream)
+
+
+def captured(function: Callable[[], Any], pool: Any = None) -> tuple[torch.cuda.CUDAGraph, Any]:
+    """On the current stream, which may not be the default one."""
+    graph = torch.cuda.CUDAGraph()
+    # The collector might free the graph of a dropped model, and CUDA ends a capture in which that happens.
+    with no_collection():
+        graph.capture_begin(pool, capture_error_mode="thread_local")
+        try:
+            return graph, function()
+        finally:
+            graph.capture_end()
 
 
 @contextlib.contextmanager

@@ -33,6 +33,7 @@ class Fused:
     program: Program
     leaves: list[Any]  # of the output, with the type in the place of each tensor
     tree: Any
+    with_graphs: bool
     addresses: list[int] | None = None  # of the module's tensors, when they were last laid out for it
     station: Station | None = None
     has_run: bool = False
@@ -40,7 +41,7 @@ class Fused:
 
     def __post_init__(self) -> None:
         self.trains = any(value.requires_grad for value in self.program.outputs)
-        self.runner = (Stretches if self.trains else Runner)(self.program)
+        self.runner = Stretches(self.program, self.with_graphs) if self.trains else Runner(self.program)
         self.is_random = any(step.is_random for step in self.program.steps)
 
     def __call__(self, tensors: Sequence[Tensor]) -> Any:
@@ -118,7 +119,7 @@ class RecordedPatch(ForwardPatch):
             return [leaf for leaf in leaves if isinstance(leaf, Tensor)]
 
         program = recordings.record(call, forward, self.keeps_layout)
-        return Fused(fused(program, self.patterns, self.precision), *outputs[0])
+        return Fused(fused(program, self.patterns, self.precision), *outputs[0], "graph" in self.patterns)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"recordings": None, "_trained_weights": None}

@@ -12,6 +12,7 @@ from megawatt.engines.fusion.recorder import Unrecordable
 from megawatt.patch.base import ForwardPatch, has_own_forward, is_plain, patch_of
 from megawatt.patch.call import Call, is_observed
 from megawatt.patch.watch import Watch
+from megawatt.runtime.tapes.graphed import Graphs
 from megawatt.runtime.tapes.recorder import Unrepeatable
 from megawatt.runtime.tapes.region import is_watched, replayed
 
@@ -22,6 +23,10 @@ _LIBRARIES = ("transformers.", "torch.nn.", "peft.", "megawatt.")
 class LayerPatch(ForwardPatch):
     pattern = "layer"
     state: "_State | None" = None
+
+    def __init__(self, module: nn.Module, with_graphs: bool) -> None:
+        super().__init__(module)
+        self.with_graphs = with_graphs
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         out = None
@@ -53,7 +58,8 @@ class LayerPatch(ForwardPatch):
         # A recording costs many calls, which shapes that come back only now and then would never repay.
         recurs = call.key in state.recent
         state.recent.append(call.key)
-        return replayed(on_tensors, (state.identity, call.key), (*call.tensors, *state.parameters.values()), recurs)
+        tensors, graphs = (*call.tensors, *state.parameters.values()), state.graphs if self.with_graphs else None
+        return replayed(on_tensors, (state.identity, call.key), tensors, counts=recurs, graphs=graphs)
 
     def _run_on(self, state: "_State", arguments: Any, parameters: Sequence[Tensor]) -> Any:
         with _reparametrize_module(self.module, dict(zip(state.parameters, parameters, strict=True)), tie_weights=True):
@@ -69,6 +75,7 @@ class _State:
     def __init__(self, layer: nn.Module) -> None:
         self.watch, self.identity, self.parameters = Watch(layer), object(), dict(layer.named_parameters())
         self.recent: deque[Hashable] = deque(maxlen=3)
+        self.graphs = Graphs()
         self.can_replay = (
             self.watch.why_unrecordable() is None
             and all(type(module).__module__.startswith(_LIBRARIES) for module in self.watch.modules)

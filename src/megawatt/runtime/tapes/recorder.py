@@ -89,9 +89,9 @@ class Recorder(TorchDispatchMode):
         elif op.overloadpacket.__name__ in _ALLOCATIONS and new:
             self.steps.append(Allocation(self._add(results), results))
         elif new or op._schema.is_mutable:  # a view needs no step
-            self.steps.append(call := Call(op._op, (args, kwargs or {}), self.place_of))
+            self.steps.append(call := Call(op, (args, kwargs or {}), self.place_of))
             for at, x in new:
-                call.keep(at, self._add(x))
+                call.keep(at, self._add(x), layout_of(x))
         return results
 
     def _add(self, x: Tensor) -> int:

@@ -5,12 +5,13 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.autograd import forward_ad
 
 from megawatt.runtime.autograd import refuse_second_derivative
 from megawatt.runtime.backends import Ledger, forces_reference, forcing
 from megawatt.runtime.tapes import shelf
+from megawatt.runtime.tapes.graphed import Graphs
 from megawatt.runtime.tapes.recorder import Recorder, Unrepeatable
 from megawatt.runtime.tapes.tape import Layout, Place, Tape, layout_of
 
@@ -23,7 +24,12 @@ class Region(NamedTuple):
 
 
 def replayed(
-    function: Callable[..., Sequence[Tensor]], settings: Hashable, tensors: Sequence[Tensor | None], counts: bool = True
+    function: Callable[..., Sequence[Tensor]],
+    settings: Hashable,
+    tensors: Sequence[Tensor | None],
+    *,
+    counts: bool = True,
+    graphs: Graphs | None = None,
 ) -> Sequence[Tensor] | None:
     """function(*tensors), or None if there is no tape for it yet.
 
@@ -47,9 +53,10 @@ def replayed(
     if region is None:
         return None
     Ledger.note(region.ran)
+    replay = Tape.replay if graphs is None else graphs.replay
     if region.backward is None:
-        return region.forward.replay(given)
-    outputs: Sequence[Tensor] = MegawattRegion.apply(region, *given)  # type: ignore[no-untyped-call]
+        return replay(region.forward, given)
+    outputs: Sequence[Tensor] = MegawattRegion.apply(region, replay, *given)  # type: ignore[no-untyped-call]
     return outputs
 
 
@@ -66,9 +73,9 @@ def is_watched() -> bool:
 
 class MegawattRegion(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, region: Region, *tensors: Tensor) -> Any:
-        results, count = region.forward.replay(tensors), len(region.layouts)
-        ctx.region = region
+    def forward(ctx: Any, region: Region, replay: Callable[..., Any], *tensors: Tensor) -> Any:
+        results, count = replay(region.forward, tensors), len(region.layouts)
+        ctx.region, ctx.replay = region, replay
         ctx.save_for_backward(*results[count:])
         ctx.mark_non_differentiable(*(x for x, layout in zip(results, region.layouts, strict=False) if layout is None))
         return results[:count]
@@ -77,13 +84,20 @@ class MegawattRegion(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor) -> Any:
         refuse_second_derivative("block")
         given = [_laid_out(grad, layout) for grad, layout in zip(grads, ctx.region.layouts, strict=True) if layout]
-        return None, *ctx.region.backward.replay((*given, *ctx.saved_tensors))
+        return None, None, *ctx.replay(ctx.region.backward, (*given, *ctx.saved_tensors))
 
 
 def _laid_out(grad: Tensor, layout: Layout) -> Tensor:
     if grad.stride() == layout[1] and not grad.data_ptr() % 16:
         return grad
     return grad.new_empty_strided(*layout[:2]).copy_(grad)
+
+
+def _as_kept(grad: Tensor | None, x: Tensor) -> Tensor | None:
+    """Autograd would otherwise copy a weight's gradient into its layout, outside the tape."""
+    if grad is None or not isinstance(x, nn.Parameter) or not x.is_contiguous() or grad.is_contiguous():
+        return grad
+    return grad.new_empty(x.shape).copy_(grad)
 
 
 def _record(function: Callable[..., Sequence[Tensor]], tensors: Sequence[Tensor | None]) -> Region | None:
@@ -101,7 +115,8 @@ def _record(function: Callable[..., Sequence[Tensor]], tensors: Sequence[Tensor 
         roots, leaves = [outputs[at] for at in upstream], [x for x in given if x.requires_grad]
         with torch.autograd.set_multithreading_enabled(False), torch._C._DisableAutocast(), recorder.recording():
             found = iter(torch.autograd.grad(roots, leaves, list(upstream.values()), allow_unused=True))
-        grads = [next(found) if x.requires_grad else None for x in given]
+            originals = [x for x in tensors if x is not None]
+            grads = [_as_kept(next(found), x) if trains and x.requires_grad else None for x in originals]
         places = [None if x is None else recorder.place_of(x) for x in grads]
         slots = [recorder.place_of(grad).slot for grad in upstream.values()]
         saved = sorted({slot for step in recorder.steps for slot in step.reads if slot < slots[0]})

@@ -2,7 +2,8 @@
 
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +17,13 @@ Layout = tuple[torch.Size, tuple[int, ...], torch.dtype]
 
 def layout_of(x: Tensor) -> Layout:
     return x.shape, x.stride(), x.dtype
+
+
+def allocator_of(layout: Layout, is_cuda: bool) -> Callable[[], Tensor]:
+    """Inductor's own, at a third of the cost of torch.empty."""
+    guards: Any = torch._C._dynamo.guards
+    allocate = guards._empty_strided_cuda if is_cuda else guards._empty_strided_cpu
+    return functools.partial(allocate, tuple(layout[0]), *layout[1:])
 
 
 def maker_of(value: Any, leaf: Callable[[Any], Maker | None]) -> Maker | None:
@@ -57,7 +65,7 @@ class Place(NamedTuple):
 
 class Step:
     reads: Sequence[int] = ()
-    fills: Sequence[int] = ()
+    fills: Mapping[int, Layout] = MappingProxyType({})
 
     def run(self, slots: list[Any], addresses: list[int], stream: int) -> None:
         raise NotImplementedError
@@ -65,11 +73,8 @@ class Step:
 
 class Allocation(Step):
     def __init__(self, slot: int, like: Tensor) -> None:
-        self.slot, self.fills = slot, [slot]
-        # Inductor's own, at a third of the cost of torch.empty.
-        guards: Any = torch._C._dynamo.guards
-        allocate = guards._empty_strided_cuda if like.is_cuda else guards._empty_strided_cpu
-        self.make = functools.partial(allocate, tuple(like.shape), like.stride(), like.dtype)
+        self.slot, self.fills = slot, {slot: layout_of(like)}
+        self.make = allocator_of(layout_of(like), like.is_cuda)
 
     def run(self, slots: list[Any], addresses: list[int], stream: int) -> None:
         slots[self.slot] = made = self.make()
@@ -103,13 +108,14 @@ class Call(Step):
             places.append(place_of(value))
             return places[-1].within
 
-        self.function, self.make = function, maker_of(arguments, leaf)
+        self.op = function if isinstance(function, torch._ops.OpOverload) else None
+        self.function, self.make = getattr(function, "_op", function), maker_of(arguments, leaf)
         self.constants = arguments if self.make is None else None
         self.reads, self.kept = [place.slot for place in places], list[tuple[int, int]]()
 
-    def keep(self, index: int, slot: int) -> None:
+    def keep(self, index: int, slot: int, layout: Layout) -> None:
         self.kept.append((index, slot))
-        self.fills = [*self.fills, slot]
+        self.fills = {**self.fills, slot: layout}
 
     def run(self, slots: list[Any], addresses: list[int], stream: int) -> None:
         args, kwargs = self.constants or self.make(slots)  # type: ignore[misc]
@@ -121,12 +127,13 @@ class Call(Step):
 
 class Tape:
     def __init__(self, steps: Sequence[Step], inputs: Sequence[int], outputs: Sequence[Place | None]) -> None:
-        self.inputs, self.outputs = inputs, outputs
+        self.steps, self.inputs, self.outputs = steps, inputs, outputs
         last_uses = {slot: step for step in steps for slot in (*step.reads, *step.fills)}
         self.size = 1 + max((*inputs, *last_uses))
         for place in filter(None, outputs):
             last_uses.pop(place.slot, None)
-        self.steps = [(step.run, [slot for slot, last in last_uses.items() if last is step]) for step in steps]
+        self.spent = [[slot for slot, last in last_uses.items() if last is step] for step in steps]
+        self._runs = [(step.run, spent) for step, spent in zip(steps, self.spent, strict=True)]
 
     def replay(self, tensors: Sequence[Tensor]) -> tuple[Any, ...]:
         """On the current stream of the tensors' device, which must be the current one."""
@@ -137,7 +144,7 @@ class Tape:
         stream = torch._C._cuda_getCurrentRawStream(tensors[0].get_device()) if tensors[0].is_cuda else 0
         # The recorder saw the ops from below autocast and autograd.
         with torch._C._DisableAutocast(), torch._C._AutoDispatchBelowADInplaceOrView():
-            for run, spent in self.steps:
+            for run, spent in self._runs:
                 run(slots, addresses, stream)
                 for slot in spent:
                     slots[slot] = None

@@ -9,6 +9,7 @@
 
 constexpr int THREADS = 512, TEAM = THREADS / TEAMS, ROWS = 32 / COLUMNS;
 constexpr int DEPTH = INPUTS * TAPS, LINE = (COLUMNS - 1) * STRIDE + TAPS;
+static_assert(!NORM || CLUSTER > 1 || TEAMS == 1);
 
 struct Number {
   Bits bits;
@@ -149,6 +150,7 @@ DEVICE float2 statistics_of(float value, bool live, bool finishes, Shared& share
     own.y = warp_total(live ? value : 0) / fmaxf(own.x, 1);
     own.z = warp_total(live ? (value - own.y) * (value - own.y) : 0);
   }
+  if (CLUSTER == 1) return {own.y, rsqrtf(own.z / own.x + eps)};  // a lone block may not `send`
   await_barriers();
   if (!finishes) return {};
   float4& slot = shared.moments[blockIdx.x % CLUSTER * TEAMS + threadIdx.x / TEAM];
@@ -177,7 +179,7 @@ convolve_line(const __grid_constant__ Job job) {
 
   Filters filters{job, patch % groups * job.height + top};
   filters.prefetch();
-  if (NORM) {
+  if (NORM && CLUSTER > 1) {
     if (threadIdx.x == 0) shared.ready().init(1), shared.ready().expect(sizeof(shared.moments));
     announce_barriers();
   }
