@@ -1,10 +1,5 @@
 """What tests of ops share."""
 
-import os
-import re
-import shutil
-import subprocess
-import sys
 import types
 
 import pytest
@@ -66,39 +61,6 @@ def saved_bytes(forward, parameters):
         forward()
     skipped = {parameter.untyped_storage().data_ptr() for parameter in parameters}
     return sum(size for address, size in sizes.items() if address not in skipped)
-
-
-PRELUDE = """
-import torch, megawatt
-from megawatt import compat, ops
-
-def randn(*shape):
-    return torch.randn(shape, dtype=torch.bfloat16, device="cuda", requires_grad=True)
-
-def both_ways(out):
-    out.backward(out.detach())
-"""
-
-
-def assert_memcheck_is_clean(program):
-    assert_sanitizer_is_clean("memcheck", program)
-
-
-def assert_sanitizer_is_clean(tool, program):
-    if shutil.which("compute-sanitizer") is None:
-        pytest.skip("needs compute-sanitizer")
-    # Without PyTorch's allocator, each tensor has its own bounds.
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
-    program = f"{PRELUDE}{program}torch.cuda.synchronize()"
-    options = [f"--tool={tool}", "--report-api-errors=no", "--show-backtrace=no"]
-    if tool == "racecheck":  # the races of PyTorch's own kernels are not ours
-        options += [f"--kernel-name-exclude=kernel_substring={name}" for name in ("_Z", "nvjet", "cudnn", "xmma")]
-    command = ["compute-sanitizer", *options, sys.executable, "-c", program]
-    run = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
-    if "Device not supported" in run.stdout:
-        pytest.skip("compute-sanitizer does not support this machine")
-    clean = run.returncode == 0 and re.search(r"ERROR SUMMARY: 0 errors|RACECHECK SUMMARY: 0 hazards", run.stdout)
-    assert clean, run.stdout[:12_000] + run.stderr[-3000:]
 
 
 def assert_values(found, expected, atol=1e-4):

@@ -5,7 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from support import assert_sanitizer_is_clean, randn
+from sanitizer import assert_clean, each_tool
+from support import randn
 from tiny import build
 
 import megawatt
@@ -126,9 +127,9 @@ def test_a_missing_block_ends_in_an_error_and_leaves_it_usable(monkeypatch):
         decoder.step(ids[:, 0])
 
 
-@pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
+@each_tool
 def test_the_sanitizer_finds_nothing(tool):
-    assert_sanitizer_is_clean(
+    assert_clean(
         tool,
         """
 import transformers
@@ -137,7 +138,7 @@ config = transformers.Qwen3Config(
     num_attention_heads=6, num_key_value_heads=2, head_dim=48, attention_bias=True,
 )
 model, ids = transformers.Qwen3ForCausalLM(config).to("cuda", torch.bfloat16), torch.randint(1001, (3, 500))
-with megawatt.use_backend("cuda"):
+with megawatt.use_backend("triton"), megawatt.use_backend("cuda", ops="decode"):
     for precision in (None, "int8"):
         megawatt.Decoder(model, precision=precision).generate(ids, max_new_tokens=3, do_sample=True, top_p=0.9)
 """,

@@ -2,7 +2,8 @@
 
 import pytest
 import torch
-from support import SPECS, assert_accurate, assert_memcheck_is_clean, assert_values, fenced, randn, tensor
+from sanitizer import assert_clean, each_tool
+from support import SPECS, assert_accurate, assert_values, fenced, randn, tensor
 
 import megawatt
 from megawatt import compat, ops
@@ -169,5 +170,6 @@ with megawatt.use_backend(BACKEND):
 """
 
 
-def test_memcheck_is_clean_on_ragged_shapes(backend):
-    assert_memcheck_is_clean(f"BACKEND = {backend!r}{RAGGED}")
+@each_tool
+def test_the_sanitizer_finds_nothing_on_ragged_shapes(tool, backend):
+    assert_clean(tool, f"BACKEND = {backend!r}{RAGGED}")

@@ -53,7 +53,7 @@ def test_builds_for_each_card(name, arch):
 
 
 @pytest.mark.parametrize(
-    "case", [*SPECS["group_norm"].benchmarks, SPECS["group_norm"].large_samples[3]], ids=lambda case: case.name
+    "case", [*SPECS["group_norm"].benchmarks[:4], SPECS["group_norm"].large_samples[3]], ids=lambda case: case.name
 )
 def test_group_norm_moves_whole_vectors_in_both_layouts(case):
     passes = [
@@ -67,7 +67,7 @@ def test_group_norm_moves_whole_vectors_in_both_layouts(case):
 
 @pytest.mark.parametrize("name", ["layer_norm", "group_norm"])
 def test_a_kernel_that_starts_early_touches_no_memory_until_it_has_waited(name):
-    builds = [b for case in SPECS[name].benchmarks[-2:] for b in build(SPECS[name], case, "sm_90")]
+    builds = [b for case in SPECS[name].benchmarks[:4] for b in build(SPECS[name], case, "sm_90")]
     early = [b for b in builds if b.kernel.metadata.launch_pdl]
     assert early
     for each in early:

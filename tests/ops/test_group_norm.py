@@ -1,6 +1,7 @@
 import pytest
 import torch
-from support import DEVICE, assert_accurate, assert_memcheck_is_clean, assert_values, randn, tensor, zeros
+from sanitizer import assert_clean, each_tool
+from support import DEVICE, assert_accurate, assert_values, randn, tensor, zeros
 
 import megawatt
 from megawatt import ops
@@ -139,11 +140,13 @@ def test_groups_that_straddle_tiles():
 
 
 @pytest.mark.gpu
-def test_memcheck_is_clean():
-    assert_memcheck_is_clean(
+@each_tool
+def test_the_sanitizer_finds_nothing(tool):
+    assert_clean(
+        tool,
         """
 for x in (randn(2, 90, 23, 29), randn(2, 23, 29, 90).movedim(-1, 1), randn(3, 7, 15).mT):
     both_ways(ops.group_norm(x, 3, activation="silu"))
 both_ways(ops.conv_group_norm(randn(2, 70, 9), randn(36, 70, 5), randn(36), 2, stride=2, padding=2))
-"""
+""",
     )

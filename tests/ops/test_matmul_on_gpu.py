@@ -2,7 +2,8 @@
 
 import pytest
 import torch
-from support import assert_accurate, assert_memcheck_is_clean, fenced, randn
+from sanitizer import assert_clean, each_tool
+from support import assert_accurate, fenced, randn
 
 import megawatt
 from megawatt import ops
@@ -77,15 +78,17 @@ def test_offsets_past_32_bits(backend, width):
         assert (found[-3:] - exact).norm() < 0.004 * exact.norm()
 
 
-def test_memcheck_is_clean_on_ragged_shapes():
-    assert_memcheck_is_clean(
+@each_tool
+def test_the_sanitizer_finds_nothing_on_ragged_shapes(tool):
+    assert_clean(
+        tool,
         """
 with megawatt.use_backend("sm90"):
     both_ways(ops.gated_mlp(randn(301, 77), randn(131, 77), randn(131, 77), randn(77, 131)))
     both_ways(ops.linear(randn(33, 5001), randn(77, 5001), randn(77), precision="fp8"))
     both_ways(ops.linear(randn(133, 264), randn(72, 264), randn(72), activation="gelu", precision="fp8"))
     both_ways(ops.linear_cross_entropy(randn(301, 77), randn(1001, 77), torch.arange(301, device="cuda")))
-"""
+""",
     )
 
 

@@ -6,7 +6,8 @@ import sys
 
 import pytest
 import torch
-from support import SPECS, assert_sanitizer_is_clean, assert_values, every_op, randn, tensor, zeros
+from sanitizer import assert_clean, each_tool
+from support import SPECS, assert_values, every_op, randn, tensor, zeros
 
 import megawatt
 from megawatt import ops
@@ -154,23 +155,23 @@ def test_bad_values_on_the_card_trip_an_assertion():
         assert process.returncode != 0
 
 
-@pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
+@each_tool
 @pytest.mark.parametrize("family", dict.fromkeys(spec.op.__module__ for spec in SPECS.values()))
 def test_the_sanitizer_finds_nothing_in_any_op(family, tool):
+    backends = {"triton", "sm90", *["vendor"] * (tool == "memcheck")}  # racecheck itself fails on cuBLAS
     program = f"""
 import contextlib
 from megawatt.harness.check import backends_of, run_both_ways
 from megawatt.ops.spec import all_specs
 for spec in all_specs().values():
-    for backend in backends_of(spec)[:-1] if spec.op.__module__ == "{family}" else ():
+    for backend in {backends} & set(backends_of(spec)) if spec.op.__module__ == "{family}" else ():
         taken = 0
         for case in spec.samples:
             with contextlib.suppress(megawatt.Unsupported), megawatt.use_backend(backend, ops=spec.name):
                 taken += taken < 3 and bool(run_both_ways(spec.op, case.inputs(torch.bfloat16, "cuda")))
         assert taken or backend != "triton"
-        print(spec.name, backend, taken)
 """
-    assert_sanitizer_is_clean(tool, program)
+    assert_clean(tool, program)
 
 
 def test_four_processes_share_an_empty_cache(tmp_path):

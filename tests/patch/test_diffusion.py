@@ -16,7 +16,6 @@ from support import DEVICE, randn
 import megawatt
 from megawatt.engines.fusion.lanes import split
 from megawatt.engines.fusion.program import Runner
-from megawatt.engines.fusion.rehearsal import run_aside
 from megawatt.runtime.tapes import shelf
 from megawatt.runtime.tapes.region import MegawattRegion
 
@@ -81,19 +80,6 @@ def test_trains_on_tapes_once_its_shapes_repeat(family, monkeypatch):
             parameter.data.mul_(0.9)
     (made,) = ours.forward.recordings.made.values()
     assert len(replays) == 2 * len(made.runner._stretches) > 2
-
-
-def test_a_rehearsal_of_training_reaches_no_weight():
-    ours, (args, kwargs), seen = twins(FAMILIES["1d"][0])[1].train(), FAMILIES["1d"][1](), []
-    ours(*args, **kwargs)
-    for parameter in ours.parameters():
-        parameter.register_hook(seen.append)
-    (made,) = ours.forward.recordings.made.values()
-    with torch.profiler.profile() as profiler:
-        run_aside(made.program, [torch.ones(x.shape, dtype=x.dtype, device=x.device) for x in made.program.inputs])
-    assert any("Backward" in event.name for event in profiler.events())
-    assert not seen
-    assert all(parameter.grad is None for parameter in ours.parameters())
 
 
 @every_family

@@ -89,14 +89,15 @@ def test_a_cache_is_still_filled_and_lengths_that_vary_are_not_recorded():
     assert not any(regions_in(ours(**batch(1, length), use_cache=False).loss) for length in [3, 4, 5, 6] * 4)
 
 
-def test_a_layer_that_writes_into_a_tensor_does_so_once(monkeypatch):
+@pytest.mark.parametrize("through", [lambda x: x, lambda x: x[None]], ids=["itself", "a view"])
+def test_a_layer_that_writes_into_a_tensor_does_so_once(through, monkeypatch):
     ours = twins(num_hidden_layers=1)[1]
     attention = ours.model.layers[0].self_attn
     attention.register_buffer("calls", torch.zeros((), device=DEVICE))
     forward = type(attention).forward
 
     def counting(self, *args, **kwargs):
-        self.calls.add_(1)
+        through(self.calls).add_(1)
         return forward(self, *args, **kwargs)
 
     monkeypatch.setattr(type(attention), "forward", counting)

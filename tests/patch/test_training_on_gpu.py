@@ -3,6 +3,7 @@ import gc
 import psutil
 import pytest
 import torch
+import transformers
 import triton
 
 import megawatt
@@ -12,15 +13,28 @@ from megawatt.harness.training import Trainer
 pytestmark = pytest.mark.gpu
 
 
-def loss_curve(dtype, optimized, steps=200, precision=None):
+def loss_curve(dtype, optimized):
     model = models.llama(models.SMOLLM2_135M, "cuda", dtype)
-    trainer = Trainer(megawatt.optimize(model, precision=precision) if optimized else model, 3e-4)
+    trainer = Trainer(megawatt.optimize(model) if optimized else model, 3e-4)
     warm_up = torch.optim.lr_scheduler.LinearLR(trainer.optimizer, 0.02, total_iters=50)
     losses = []
-    for tokens in models.byte_batches(steps, 4, 500, "cuda"):
+    for tokens in models.byte_batches(200, 4, 500, "cuda"):
         losses.append(trainer.step({"input_ids": tokens, "labels": tokens}))
         warm_up.step()
     return torch.stack(losses)
+
+
+def settled_loss(optimized, precision=None):
+    """With clipping and a falling rate. Without them, two runs in bf16 end several percent apart."""
+    model = models.llama(models.SMOLLM2_135M, "cuda", torch.bfloat16)
+    trainer = Trainer(megawatt.optimize(model, precision=precision) if optimized else model, 1e-4)
+    schedule, losses = transformers.get_cosine_schedule_with_warmup(trainer.optimizer, 50, 300), []
+    for tokens in models.byte_batches(300, 8, 500, "cuda"):
+        losses.append(trainer.backward({"input_ids": tokens, "labels": tokens}))
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        trainer.update()
+        schedule.step()
+    return torch.stack(losses[-20:]).mean()
 
 
 def test_200_steps_follow_stock_as_closely_as_bf16_follows_fp32():
@@ -35,8 +49,9 @@ def test_200_steps_follow_stock_as_closely_as_bf16_follows_fp32():
 
 @pytest.mark.skipif(not torch.cuda.is_available() or torch.cuda.get_device_capability() < (8, 9), reason="needs FP8")
 def test_after_300_steps_fp8_is_within_a_percent_of_bf16():
-    bf16, fp8 = (loss_curve(torch.bfloat16, True, 300, precision)[-20:].mean() for precision in (None, "fp8"))
-    print(f"bf16 ends at {bf16:.4f}, and FP8 at {fp8:.4f}")
+    stock, bf16, fp8 = settled_loss(False), settled_loss(True), settled_loss(True, "fp8")
+    print(f"stock ends at {stock:.4f}, bf16 at {bf16:.4f}, and FP8 at {fp8:.4f}")
+    assert abs(bf16 - stock) < 0.005 * stock  # or the recipe's own noise would decide the rest
     assert 0 < abs(fp8 - bf16) < 0.01 * bf16
 
 

@@ -13,6 +13,7 @@ from tiny import SIZES, batch, build
 import megawatt
 from megawatt.runtime.tapes import graphed, pinned
 from megawatt.runtime.tapes.graphed import Graphs
+from megawatt.runtime.tapes.harmless import is_harmless
 
 pytestmark = pytest.mark.usefixtures("repeatable")
 WIDE = {"hidden_size": 256, "head_dim": 128, "intermediate_size": 512}
@@ -26,8 +27,7 @@ def launches(monkeypatch):
         replay = torch.cuda.CUDAGraph.replay
         monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: seen.append(1) or replay(graph))
         return seen
-    never_waits = pinned._never_waits
-    monkeypatch.setattr(pinned, "_never_waits", lambda op: op is None or never_waits(op))
+    monkeypatch.setattr(pinned, "is_harmless", lambda op: op is None or is_harmless(op))  # None is the interpreter
     monkeypatch.setattr(pinned, "_SMALL_BYTES", 1024)
     monkeypatch.setattr(graphed, "_place_of", lambda _: "cpu")
     monkeypatch.setattr(Graphs, "_run", lambda _, body, *rest: seen.append(1) or body.replay(rest[-1]))

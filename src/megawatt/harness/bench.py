@@ -25,7 +25,7 @@ def bench_case(spec: Spec, case: Case, limits: Limits) -> Iterator[Table]:
     torch.compiler.reset()
     contenders = checked_contenders(spec, case)
     directions = (False, True) if spec.time_forward_alone else (True,)
-    for backward in directions if learned(case.inputs(torch.bfloat16, "meta")) else (False,):
+    for backward in directions if learned(case.inputs(case.timed_in, "meta")) else (False,):
         table = Table(spec.name, case.name, "forward + backward" if backward else "forward")
         cost = spec.cost(_inputs(case), backward)
         floor_ms = 1e3 * max(cost.flops / limits.flops_per_second, cost.bytes / limits.bytes_per_second)
@@ -92,7 +92,7 @@ def first_line(error: Exception) -> str:
 
 
 def _inputs(case: Case) -> Inputs:
-    return case.inputs(torch.bfloat16, "cuda")
+    return case.inputs(case.timed_in, "cuda")
 
 
 def _checked_backend(spec: Spec, backend: str, case: Case, standard: Standard, row: Row) -> Call | None:

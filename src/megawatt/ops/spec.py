@@ -49,6 +49,8 @@ def fixed(values: Sequence[Any], dtype: torch.dtype = torch.int32) -> Draw:
 class Case:
     """The arguments of one call, by name."""
 
+    timed_in = torch.bfloat16
+
     def __init__(self, name: str, /, **arguments: Any) -> None:
         self.name, self.arguments = name, arguments
 
@@ -60,6 +62,13 @@ class Case:
                 name: value.make(dtype, generator).requires_grad_(value.learned) if isinstance(value, Draw) else value
                 for name, value in self.arguments.items()
             }
+
+
+def in_fp16(case: Case) -> Case:
+    """For a benchmark."""
+    other = Case(f"{case.name}, fp16", **case.arguments)
+    other.timed_in = torch.float16
+    return other
 
 
 class Cost(NamedTuple):

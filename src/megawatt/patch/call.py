@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd import forward_ad
 
 from megawatt.engines.fusion.recorder import Unrecordable
 from megawatt.patch.deferred import Deferred
@@ -55,12 +54,6 @@ class Call:
         if (parts := _parts_of(tree)) is not None:
             return kind, tree.shape, self._frozen(parts)
         raise Unrecordable(f"an argument is a {kind.__name__}")
-
-
-def is_observed() -> bool:
-    """By something that wants to see the module's own ops."""
-    transformed = torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
-    return transformed or torch._C._get_tracing_state() is not None
 
 
 def _modes() -> Hashable:

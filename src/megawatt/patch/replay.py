@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils._python_dispatch import _disable_current_modes
 
 from megawatt.nn.block import rate_of
 from megawatt.patch.base import ForwardPatch, Mismatch, can_bypass
@@ -59,7 +60,8 @@ class ReplayPatch(ForwardPatch):
             if len(self.plans) >= _MOST_PLANS:
                 self.plans.clear()
             try:
-                self.plans[key] = self.plan(args, kwargs, inlined)
+                with _disable_current_modes():  # its probes are no part of the call
+                    self.plans[key] = self.plan(args, kwargs, inlined)
             except Mismatch as mismatch:
                 self.plans[key] = None
                 self.note_fallback(str(mismatch))

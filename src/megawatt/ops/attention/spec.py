@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from megawatt.ops.attention import cache, op, peers, reference
 from megawatt.ops.attention.problem import reach
-from megawatt.ops.spec import Case, Cost, Exercise, Inputs, Spec, fixed, normal, size_of, uniform
+from megawatt.ops.spec import Case, Cost, Exercise, Inputs, Spec, fixed, in_fp16, normal, size_of, uniform
 
 
 def _case(
@@ -179,6 +179,11 @@ _DENSE = Spec(
         _sized(2, 16, 8, 4096, 256, causal=True),
         _decoding(1, 32, 8, 32768, 128),
         _decoding(16, 32, 8, 32768, 128),
+        _sized(3, 28, 4, 2500, 128, causal=True),
+        in_fp16(_sized(2, 32, 32, 3000, 96, causal=True)),
+        in_fp16(_sized(64, 12, 12, 197, 64)),
+        _sized(2, 16, 16, 1024, 72),
+        in_fp16(_decoding(6, 40, 10, 9001, 128)),
     ],
     peers=peers.DENSE,
     exercises=list(_exercises()),
@@ -205,8 +210,13 @@ _VARLEN = Spec(
         _packed("ragged window", [500, 1, 700], 4, 4, 256, window=(99, 0), softcap=5.0, sinks=normal(4)),
     ],
     benchmarks=[
-        _packed(f"16384 tokens in documents x 32/8 x {width}, causal", _DOCUMENTS, 32, 8, width, causal=True)
-        for width in (64, 128)
+        *(
+            _packed(f"16384 tokens in documents x 32/8 x {width}, causal", _DOCUMENTS, 32, 8, width, causal=True)
+            for width in (64, 128)
+        ),
+        in_fp16(
+            _packed("9001 tokens in documents x 14/2 x 64, causal", document_lengths(9001), 14, 2, 64, causal=True)
+        ),
     ],
     peers=peers.PACKED,
     exercises=[Exercise(_packed("", _DOCUMENTS, 32, 8, width, causal=True), "sm90") for width in (64, 128, 256)],

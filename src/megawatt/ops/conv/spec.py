@@ -9,7 +9,7 @@ from torch import Tensor
 from megawatt.ops.conv import op, reference
 from megawatt.ops.gate.reference import ACTIVATIONS
 from megawatt.ops.group_norm.spec import affine, channels_last
-from megawatt.ops.spec import Case, Cost, Inputs, Spec, compiled, eager, normal, size_of
+from megawatt.ops.spec import Case, Cost, Inputs, Spec, compiled, eager, in_fp16, normal, size_of
 
 
 def _case(name: str, shape: tuple[int, ...], outputs: int, taps: int, groups: int, **changes: Any) -> Case:
@@ -65,7 +65,7 @@ SPECS = [
         _cost,
         _SAMPLES,
         _LARGE,
-        _BENCHMARKS,
+        [*_BENCHMARKS, in_fp16(_case("4 x 640 x 30 x 46, 3 x 3 taps", (4, 640, 30, 46), 640, 3, 32))],
         [eager(_pytorch), compiled(_pytorch)],
         notes={"triton": "by cuDNN: the convolution in 2-D, and its backward", "vendor": "the convolution by cuDNN"},
     )

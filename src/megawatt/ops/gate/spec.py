@@ -3,7 +3,7 @@
 from typing import Any
 
 from megawatt.ops.gate import op, reference
-from megawatt.ops.spec import Case, Cost, Spec, compiled, eager, liger, normal, size_of
+from megawatt.ops.spec import Case, Cost, Spec, compiled, eager, in_fp16, liger, normal, size_of
 
 
 def _gate_case(name: str, *shape: int, **changes: Any) -> Case:
@@ -24,7 +24,7 @@ def _gate_spec(name: str, *extra: Case) -> Spec:
             *extra,
         ],
         large_samples=[_gate_case("4099 x 5632", 4099, 5632)],
-        benchmarks=[_gate_case("16384 x 8192", 16384, 8192)],
+        benchmarks=[_gate_case("16384 x 8192", 16384, 8192), in_fp16(_gate_case("3001 x 18944", 3001, 18944))],
         peers=[eager(plain), compiled(plain), liger(lambda liger, gate, up: getattr(liger, f"liger_{name}")(gate, up))],
         cost=lambda inputs, backward: Cost(0, size_of(inputs["gate"]) * (8 if backward else 3)),
     )

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from megawatt.ops.group_norm import op, reference
-from megawatt.ops.spec import Case, Cost, Draw, Spec, compiled, eager, normal, size_of
+from megawatt.ops.spec import Case, Cost, Draw, Spec, compiled, eager, in_fp16, normal, size_of
 
 
 def channels_last(draw: Draw) -> Draw:
@@ -62,7 +62,7 @@ SPECS = [
         lambda inputs, backward: Cost(0, size_of(inputs["x"]) * (2 + 3 * backward)),
         _SAMPLES,
         _LARGE,
-        _BENCHMARKS,
+        [*_BENCHMARKS, in_fp16(_sized(3, 960, 46, 82, last=True)), _sized(3, 512, 95, 63, last=False)],
         [eager(_pytorch), compiled(_pytorch)],
     )
 ]

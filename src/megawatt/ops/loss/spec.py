@@ -10,7 +10,21 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from megawatt.ops.loss import op, reference
-from megawatt.ops.spec import Case, Cost, Draw, Inputs, Peer, Spec, compiled, eager, liger, normal, size_of, uniform
+from megawatt.ops.spec import (
+    Case,
+    Cost,
+    Draw,
+    Inputs,
+    Peer,
+    Spec,
+    compiled,
+    eager,
+    in_fp16,
+    liger,
+    normal,
+    size_of,
+    uniform,
+)
 
 _OPTIONS: dict[str, dict[str, Any]] = {
     "mean": {},
@@ -91,7 +105,10 @@ SPECS = [
             _case("far from zero", (6,), 64, logits=normal(6, 64, mean=2000, std=8)),
         ],
         large_samples=[_case("515 x 50257", (515,), 50257), _case("67 x 262144", (67,), 262_144, softcap=30.0)],
-        benchmarks=[_case("4096 x 128256", (4096,), 128_256, ignored=0)],
+        benchmarks=[
+            _case("4096 x 128256", (4096,), 128_256, ignored=0),
+            in_fp16(_case("3001 x 50257", (3001,), 50257)),
+        ],
         peers=[
             eager(lambda logits, target: F.cross_entropy(logits, target)),
             compiled(reference.cross_entropy),
@@ -113,7 +130,11 @@ SPECS = [
             _linear_case("4099 x 768 x 50257", (4099,), 768, 50257),
             _linear_case("2050 x 256 x 32000, per token", (2050,), 256, 32000, bias=normal(32000), reduction="none"),
         ],
-        benchmarks=[_linear_case("16384 x 2048 x 128256", (16384,), 2048, 128_256, ignored=0)],
+        benchmarks=[
+            _linear_case("16384 x 2048 x 128256", (16384,), 2048, 128_256, ignored=0),
+            _linear_case("6000 x 896 x 151936", (6000,), 896, 151_936, ignored=0),
+            in_fp16(_linear_case("7001 x 4096 x 32000", (7001,), 4096, 32000, ignored=0)),
+        ],
         peers=[
             eager(reference.linear_cross_entropy),
             compiled(reference.linear_cross_entropy),

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from megawatt.ops.gate.reference import ACTIVATIONS
 from megawatt.ops.matmul import op, reference
-from megawatt.ops.spec import Case, Cost, Draw, Exercise, Inputs, Peer, Spec, compiled, eager, normal, size_of
+from megawatt.ops.spec import Case, Cost, Draw, Exercise, Inputs, Peer, Spec, compiled, eager, in_fp16, normal, size_of
 
 
 def _matrix(rows: int, cols: int, transposed: bool, **options: Any) -> Draw:
@@ -93,7 +93,11 @@ SPECS = [
             _product(256, 136, 40_001, "aᵀ b"),
             Case("batches", a=normal(70, 300, 129), b=normal(70, 129, 200)),
         ],
-        benchmarks=[_product(*shape, learned=False) for shape in (*_ALIGNED, *_RAGGED)],
+        benchmarks=[
+            *(_product(*shape, learned=False) for shape in (*_ALIGNED, *_RAGGED)),
+            in_fp16(_product(5000, 3584, 18944, "a bᵀ", learned=False)),
+            _product(904, 11008, 4096, "a bᵀ", learned=False),
+        ],
         peers=[Peer("cuBLAS", lambda _: reference.matmul), Peer("pad, cuBLAS, copy back", _padded)],
         exercises=[Exercise(_product(4096, 4096, 2048), dtype=dtype) for dtype in (torch.bfloat16, torch.float32)],
         cost=_product_cost,
@@ -112,7 +116,11 @@ SPECS = [
             _linear("4099 x 768 x 3072", (4099,), 768, 3072, True, activation="gelu_tanh"),
             _linear("777 x 8200 x 1001", (777,), 8200, 1001, True, activation="silu"),
         ],
-        benchmarks=[_linear("16384 x 1024 x 4096, GELU", (_TOKENS,), 1024, 4096, activation="gelu")],
+        benchmarks=[
+            _linear("16384 x 1024 x 4096, GELU", (_TOKENS,), 1024, 4096, activation="gelu"),
+            in_fp16(_linear("12608 x 768 x 3072, GELU", (12608,), 768, 3072, activation="gelu")),
+            _linear("262144 x 256 x 1024, ReLU", (262_144,), 256, 1024, activation="relu"),
+        ],
         peers=[eager(reference.linear), compiled(reference.linear)],
         exercises=[
             Exercise(_linear("", (8192,), 1024, 4096, activation="gelu"), backward=False),
@@ -130,7 +138,10 @@ SPECS = [
             _qkv("no biases", (600,), 16, (16, 16, 16)),
         ],
         large_samples=[_qkv("4099 x 1024 x 1024/256", (4099,), 1024, (1024, 256, 256), "qv")],
-        benchmarks=[_qkv("16384 x 2048 x 2048/512", (_TOKENS,), 2048, (2048, 512, 512))],
+        benchmarks=[
+            _qkv("16384 x 2048 x 2048/512", (_TOKENS,), 2048, (2048, 512, 512)),
+            in_fp16(_qkv("7000 x 3584 x 3584/512, biases", (7000,), 3584, (3584, 512, 512), "qkv")),
+        ],
         peers=[eager(reference.qkv), compiled(reference.qkv)],
         cost=_layers_cost,
         time_forward_alone=False,

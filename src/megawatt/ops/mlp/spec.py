@@ -4,7 +4,7 @@ from typing import Any
 
 from megawatt.ops.gate.reference import ACTIVATIONS
 from megawatt.ops.mlp import op, reference
-from megawatt.ops.spec import Case, Cost, Exercise, Inputs, Spec, compiled, eager, normal, size_of
+from megawatt.ops.spec import Case, Cost, Exercise, Inputs, Spec, compiled, eager, in_fp16, normal, size_of
 
 
 def _case(name: str, tokens: tuple[int, ...], width: int, hidden: int, **changes: Any) -> Case:
@@ -35,7 +35,12 @@ SPECS = [
             _case("no biases, another width", (70,), 13, 32, b1=None, w2=normal(40, 32), b2=None, activation="relu"),
         ],
         large_samples=[_case("", (4099,), 128, 520), _case("", (1031,), 768, 3072), _case("", (3000,), 301, 1001)],
-        benchmarks=[_case("", (65536,), 128, 512), _case("", (16384,), 768, 3072), _case("", (16384,), 2048, 8192)],
+        benchmarks=[
+            _case("", (65536,), 128, 512),
+            _case("", (16384,), 768, 3072),
+            _case("", (16384,), 2048, 8192),
+            in_fp16(_case("", (12608,), 384, 1536)),
+        ],
         peers=[eager(reference.mlp), compiled(reference.mlp)],
         exercises=[Exercise(_case("", (65536,), width, 4 * width), backward=False) for width in (64, 128)],
         cost=_cost,
@@ -46,7 +51,7 @@ SPECS = [
         reference.gated_mlp,
         samples=[_gated_case(str(name), (2, 9), 24, 50, activation=name) for name in ACTIVATIONS],
         large_samples=[_gated_case("", (1031,), 576, 1536), _gated_case("", (4099,), 1024, 2731, activation="gelu")],
-        benchmarks=[_gated_case("", (16384,), 2048, 8192)],
+        benchmarks=[_gated_case("", (16384,), 2048, 8192), in_fp16(_gated_case("", (6000,), 896, 4864))],
         peers=[eager(reference.gated_mlp), compiled(reference.gated_mlp)],
         cost=_cost,
         time_forward_alone=False,

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from megawatt.ops.norm import op, reference
-from megawatt.ops.spec import Case, Cost, Inputs, Peer, Spec, compiled, eager, liger, normal, size_of
+from megawatt.ops.spec import Case, Cost, Inputs, Peer, Spec, compiled, eager, in_fp16, liger, normal, size_of
 
 
 def _case(name: str, *shape: int, added: bool, center: bool, **changes: Any) -> Case:
@@ -70,9 +70,10 @@ def _spec(name: str) -> Spec:
         samples.append(case("fp32 residual", 9, 96, residual=normal(9, 96, dtype=torch.float32)))
     large = [case(f"{rows} x {width}", rows, width) for rows, width in ((4099, 4096), (70_001, 32), (513, 5120))]
     large += [case(f"67 x {width}", 67, width) for width in (3072, 8192, 12288, 16384, 262_144)]
-    shapes = [(32768, 4096), (16384, 2048) if added else (16384, 768)]
+    shapes = [(32768, 4096), (16384, 2048) if added else (16384, 768), (20_000, 1152)]
     peers: list[Peer] = [eager(_pytorch), compiled(getattr(reference, name)), liger(_liger)]
     benchmarks = [case(f"{rows} x {width}", rows, width) for rows, width in shapes]
+    benchmarks.append(in_fp16(case("10001 x 3584", 10_001, 3584)))
     return Spec(getattr(op, name), getattr(reference, name), _cost, samples, large, benchmarks, peers)
 
 

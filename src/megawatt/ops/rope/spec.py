@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from megawatt.ops.rope import op, reference
-from megawatt.ops.spec import Case, Cost, Draw, Spec, compiled, eager, liger, normal, size_of
+from megawatt.ops.spec import Case, Cost, Draw, Spec, compiled, eager, in_fp16, liger, normal, size_of
 
 
 def _table(function: Any, batch: int, length: int, width: int) -> Draw:
@@ -42,7 +42,10 @@ SPECS = [
             Case("two batches", q=normal(2, 3, 2, 5, 8), k=normal(2, 3, 1, 5, 8), **_any_tables(3, 5, 8)),
         ],
         large_samples=[_case("3 x 9/3 x 1031 x 64", 3, 9, 3, 1031, 64), _case("head of 256", 2, 8, 4, 515, 256)],
-        benchmarks=[_case(f"4 x 32/8 x 4096 x {width}", 4, 32, 8, 4096, width) for width in (128, 64)],
+        benchmarks=[
+            *(_case(f"4 x 32/8 x 4096 x {width}", 4, 32, 8, 4096, width) for width in (128, 64)),
+            in_fp16(_case("3 x 28/4 x 2501 x 96", 3, 28, 4, 2501, 96)),
+        ],
         peers=[
             eager(reference.rope),
             compiled(reference.rope),

@@ -3,7 +3,7 @@
 import torch
 
 from megawatt.ops.softmax import op, reference
-from megawatt.ops.spec import Case, Cost, Spec, compiled, eager, liger, normal, size_of
+from megawatt.ops.spec import Case, Cost, Spec, compiled, eager, in_fp16, liger, normal, size_of
 
 
 def _shapes(*shapes: tuple[int, int]) -> list[Case]:
@@ -26,7 +26,7 @@ SPECS = [
             *_shapes((37, 1001), (5, 1)),
         ],
         large_samples=_shapes((4099, 4096), (70_001, 32), (67, 16384), (67, 32768), (67, 262_144)),
-        benchmarks=_shapes((32768, 4096), (16384, 768)),
+        benchmarks=[*_shapes((32768, 4096), (16384, 768)), *map(in_fp16, _shapes((24_000, 1500)))],
         peers=[eager(reference.softmax), compiled(reference.softmax), liger(lambda liger, x: liger.liger_softmax(x))],
         cost=lambda inputs, backward: Cost(0, size_of(inputs["x"]) * (5 if backward else 2)),
     )

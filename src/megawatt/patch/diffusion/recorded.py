@@ -21,9 +21,10 @@ from megawatt.engines.fusion.rules.convolutions import image_weights
 from megawatt.engines.fusion.station import Station
 from megawatt.engines.fusion.training import Stretches
 from megawatt.patch.base import ForwardPatch
-from megawatt.patch.call import Call, is_observed
+from megawatt.patch.call import Call
 from megawatt.patch.diffusion.layout import lay_out_for_sampling, lay_out_for_training
 from megawatt.patch.diffusion.recordings import Recordings
+from megawatt.runtime.watchers import is_traced
 
 _MOST_PROGRAMS = 64
 
@@ -74,7 +75,7 @@ class RecordedPatch(ForwardPatch):
         self.patterns, self.recordings = patterns, None
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if not (torch.compiler.is_compiling() or is_observed()):
+        if not is_traced():
             try:
                 if (call := self._call_of(args, kwargs)).wants_kernels:
                     return self._run(call)

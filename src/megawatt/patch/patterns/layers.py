@@ -10,11 +10,13 @@ from torch.nn.utils.stateless import _reparametrize_module
 
 from megawatt.engines.fusion.recorder import Unrecordable
 from megawatt.patch.base import ForwardPatch, has_own_forward, is_plain, patch_of
-from megawatt.patch.call import Call, is_observed
+from megawatt.patch.call import Call
 from megawatt.patch.watch import Watch
+from megawatt.runtime.ahead import Function, is_first, rehearse
 from megawatt.runtime.tapes.graphed import Graphs
 from megawatt.runtime.tapes.recorder import Unrepeatable
-from megawatt.runtime.tapes.region import is_watched, replayed
+from megawatt.runtime.tapes.region import replayed
+from megawatt.runtime.watchers import is_watched
 
 # A replay skips all that a forward does besides computing, which only these are known not to do.
 _LIBRARIES = ("transformers.", "torch.nn.", "peft.", "megawatt.")
@@ -29,41 +31,57 @@ class LayerPatch(ForwardPatch):
         self.with_graphs = with_graphs
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        out = None
-        if torch.is_grad_enabled() and not (is_watched() or is_observed()):
-            try:
-                call = Call(args, kwargs)
-            except Unrecordable:  # a cache, as a rule
-                return self.stock(*args, **kwargs)
-            out = self._replayed(call) if call.wants_kernels else None
+        out, x = None, next(iter((*args, *kwargs.values())), None)
+        if torch.is_grad_enabled() and type(x) is Tensor:
+            if is_first((type(self.module).__name__, x.dtype, x.shape[-1:], self.precision), x):
+                self._rehearse(args, kwargs)
+            if not is_watched() and (call := self._call_of(args, kwargs)) is not None:
+                out = self._replayed(call)
         return self.stock(*args, **kwargs) if out is None else out[0]
 
-    def _replayed(self, call: Call) -> Sequence[Tensor] | None:
-        if self.state is None or not self.state.watch.is_current():
-            self.state = _State(self.module)
-        state, count = self.state, len(call.tensors)
-        if not state.can_replay:
+    def _call_of(self, args: Any, kwargs: Any) -> Call | None:
+        """None unless the layer is a function of that call and its parameters alone."""
+        try:
+            call = Call(args, kwargs)
+        except Unrecordable:  # a cache, as a rule
             return None
+        if call.wants_kernels and (self.state is None or not self.state.watch.is_current()):
+            self.state = _State(self.module)
+        return call if call.wants_kernels and self.state and self.state.can_replay else None
 
-        def on_tensors(*tensors: Tensor) -> list[Tensor]:
+    def _rehearse(self, args: Any, kwargs: Any) -> None:
+        """A cache changes no kernel of training."""
+        uncached = kwargs | dict.fromkeys(kwargs.keys() & {"past_key_values"})
+        if (call := self._call_of(args, uncached)) is not None:
+            rehearse(*self._as_function(call))
+
+    def _replayed(self, call: Call) -> Sequence[Tensor] | None:
+        state = self.state
+        assert state is not None
+        # A recording costs many calls, which shapes that come back only now and then would never repay.
+        recurs = call.key in state.recent
+        state.recent.append(call.key)
+        (function, tensors), graphs = self._as_function(call), state.graphs if self.with_graphs else None
+        return replayed(function, (state.identity, call.key), tensors, counts=recurs, graphs=graphs)
+
+    def _as_function(self, call: Call) -> tuple[Function, Sequence[Tensor]]:
+        """Of the call's tensors and then the parameters, and those."""
+        state, count = self.state, len(call.tensors)
+        assert state is not None
+
+        def function(*tensors: Tensor) -> list[Tensor]:
+            args, kwargs = call.with_tensors(tensors[:count])
+            parameters = dict(zip(state.parameters, tensors[count:], strict=True))
             try:
-                with state.watch.unchanging():
-                    out = self._run_on(state, call.with_tensors(tensors[:count]), tensors[count:])
+                with state.watch.unchanging(), _reparametrize_module(self.module, parameters, tie_weights=True):
+                    out = self.stock(*args, **kwargs)
             except Unrecordable as refusal:
                 raise Unrepeatable from refusal
             if type(out) is not Tensor:
                 raise Unrepeatable
             return [out]
 
-        # A recording costs many calls, which shapes that come back only now and then would never repay.
-        recurs = call.key in state.recent
-        state.recent.append(call.key)
-        tensors, graphs = (*call.tensors, *state.parameters.values()), state.graphs if self.with_graphs else None
-        return replayed(on_tensors, (state.identity, call.key), tensors, counts=recurs, graphs=graphs)
-
-    def _run_on(self, state: "_State", arguments: Any, parameters: Sequence[Tensor]) -> Any:
-        with _reparametrize_module(self.module, dict(zip(state.parameters, parameters, strict=True)), tie_weights=True):
-            return self.stock(*arguments[0], **arguments[1])
+        return function, (*call.tensors, *state.parameters.values())
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"state": None}

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from megawatt.runtime.tapes.harmless import is_harmless
 from megawatt.runtime.tapes.tape import Allocation, Call, Layout, Step, Tape, allocator_of, layout_of
 
 # The allocator keeps blocks up to this size apart, and there every loss that a caller keeps moves all later ones.
@@ -16,15 +17,6 @@ STAGE_BYTES = 32 << 20
 _MOST_SCRATCH_BYTES = 256 << 20
 
 _PRODUCTS = {torch.ops.aten.mm.default, torch.ops.aten.addmm.default, torch.ops.aten.bmm.default}
-# Some ops wait for the card without saying so, and would fail a capture. These and the pointwise ones are known not to.
-_NEVER_WAITING = frozenset({
-    "_log_softmax", "_log_softmax_backward_data", "_softmax", "_softmax_backward_data", "_to_copy", "add_", "addmm",
-    "amax", "arange", "baddbmm", "bmm", "cat", "clone", "constant_pad_nd", "convolution", "convolution_backward",
-    "copy_", "fill_", "full", "full_like", "gelu", "gelu_backward", "mean", "mm", "mul_", "native_dropout",
-    "native_dropout_backward", "native_layer_norm", "native_layer_norm_backward", "new_zeros", "ones", "ones_like",
-    "randint", "scalar_tensor", "select_backward", "slice_backward", "stack", "sum", "upsample_nearest2d",
-    "upsample_nearest2d_backward", "zero_", "zeros", "zeros_like",
-})  # fmt: skip
 
 
 def suits_a_graph(tape: Tape) -> bool:
@@ -32,7 +24,7 @@ def suits_a_graph(tape: Tape) -> bool:
     for step, spent in zip(tape.steps, tape.spent, strict=True):
         if isinstance(step, Call):
             delivered = (layout for slot, layout in step.fills.items() if slot in results)
-            if not _never_waits(step.op) or not all(map(_is_dense, delivered)):
+            if not is_harmless(step.op) or not all(map(_is_dense, delivered)):
                 return False
         live |= {slot: _bytes_of(layout) for slot, layout in step.fills.items() if slot not in results}
         most = max(most, sum(live.values()))
@@ -98,14 +90,6 @@ def _results_of(tape: Tape) -> dict[int, Layout]:
     """The slots that it fills, and that outlive a replay."""
     wanted = {place.slot for place in tape.outputs if place is not None}
     return {slot: layout for step in tape.steps for slot, layout in step.fills.items() if slot in wanted}
-
-
-def _never_waits(op: Any) -> bool:
-    if op is None:
-        return False
-    name = op.overloadpacket.__name__
-    known = name in _NEVER_WAITING or name.startswith("_scaled_dot_product") or torch.Tag.pointwise in op.tags
-    return known and op.namespace == "aten"
 
 
 def _bytes_of(layout: Layout) -> int:

@@ -11,9 +11,9 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
+from megawatt.runtime.tapes.harmless import ALLOCATIONS
 from megawatt.runtime.tapes.tape import Allocation, Bind, Call, Launch, Layout, Place, Step, layout_of
 
-_ALLOCATIONS = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
 _UNREPEATABLE = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape, torch.Tag.inplace_view}
 
 
@@ -24,8 +24,8 @@ class _Thread(threading.local):
 this_thread = _Thread()
 
 
-class Unrepeatable(Exception):
-    """Ends a recording before a step that would do harm in a call whose result is dropped."""
+class Unrepeatable(BaseException):
+    """Ends a call whose result is dropped, before a step that would do harm. No `except Exception` may stop it."""
 
 
 class Recorder(TorchDispatchMode):
@@ -83,12 +83,14 @@ class Recorder(TorchDispatchMode):
                     raise Unrepeatable
         results = op(*args, **(kwargs or {}))
         listed = results if isinstance(results, tuple | list) else [results]
+        if op.is_view and all(_identity(x) == _identity(args[0]) for x in listed):
+            return results  # a view needs no step, and does not make a foreign tensor ours
         new = [(at, x) for at, x in enumerate(listed) if isinstance(x, Tensor) and _identity(x) not in self._slots]
         if _UNREPEATABLE.intersection(op.tags) or any(x.device != self.device for _, x in new):
             self.spoiled = True
-        elif op.overloadpacket.__name__ in _ALLOCATIONS and new:
+        elif op.overloadpacket.__name__ in ALLOCATIONS and new:
             self.steps.append(Allocation(self._add(results), results))
-        elif new or op._schema.is_mutable:  # a view needs no step
+        elif new or op._schema.is_mutable:
             self.steps.append(call := Call(op, (args, kwargs or {}), self.place_of))
             for at, x in new:
                 call.keep(at, self._add(x), layout_of(x))

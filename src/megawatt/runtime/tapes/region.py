@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.autograd import forward_ad
 
 from megawatt.runtime.autograd import refuse_second_derivative
 from megawatt.runtime.backends import Ledger, forces_reference, forcing
@@ -14,6 +13,7 @@ from megawatt.runtime.tapes import shelf
 from megawatt.runtime.tapes.graphed import Graphs
 from megawatt.runtime.tapes.recorder import Recorder, Unrepeatable
 from megawatt.runtime.tapes.tape import Layout, Place, Tape, layout_of
+from megawatt.runtime.watchers import is_watched
 
 
 class Region(NamedTuple):
@@ -58,17 +58,6 @@ def replayed(
         return replay(region.forward, given)
     outputs: Sequence[Tensor] = MegawattRegion.apply(region, replay, *given)  # type: ignore[no-untyped-call]
     return outputs
-
-
-def is_watched() -> bool:
-    """Checkpointing, for one, needs a recomputation to save what its forward did, even if a tape was made between."""
-    return (
-        torch.compiler.is_compiling()
-        or torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
-        or torch._C._are_functorch_transforms_active()
-        or forward_ad._current_level >= 0
-        or torch.is_anomaly_enabled()
-    )
 
 
 class MegawattRegion(torch.autograd.Function):

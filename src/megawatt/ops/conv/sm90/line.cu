@@ -151,6 +151,7 @@ DEVICE float2 statistics_of(float value, bool live, bool finishes, Shared& share
     own.z = warp_total(live ? (value - own.y) * (value - own.y) : 0);
   }
   if (CLUSTER == 1) return {own.y, rsqrtf(own.z / own.x + eps)};  // a lone block may not `send`
+  if (threadIdx.x == 0) shared.ready().expect(sizeof(shared.moments));
   await_barriers();
   if (!finishes) return {};
   float4& slot = shared.moments[blockIdx.x % CLUSTER * TEAMS + threadIdx.x / TEAM];
@@ -180,7 +181,7 @@ convolve_line(const __grid_constant__ Job job) {
   Filters filters{job, patch % groups * job.height + top};
   filters.prefetch();
   if (NORM && CLUSTER > 1) {
-    if (threadIdx.x == 0) shared.ready().init(1), shared.ready().expect(sizeof(shared.moments));
+    if (threadIdx.x == 0) shared.ready().init(1);
     announce_barriers();
   }
   await_previous_kernel();

@@ -1,0 +1,50 @@
+"""Runs a program under NVIDIA's compute-sanitizer."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+each_tool = pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
+
+PRELUDE = """
+import torch, megawatt
+from megawatt import compat, ops
+
+def randn(*shape):
+    return torch.randn(shape, dtype=torch.bfloat16, device="cuda", requires_grad=True)
+
+def both_ways(out):
+    out.backward(out.detach())
+"""
+# Reports on Hopper's attention in which racecheck misses the synchronisation. docs/training.md explains them.
+EXPLAINED = (
+    r"(.*(Read|Write) access at _(for|back)ward\S+ in schedule\.py.*\n)+",
+    r".*Read access at (?P<kernel>_(for|back)ward)\+0x[0-3]\w\w in .*\n(.*Write access at (?P=kernel).*\n)+",
+)
+
+
+def assert_clean(tool, program):
+    if shutil.which("compute-sanitizer") is None:
+        pytest.skip("needs compute-sanitizer")
+    # Without PyTorch's allocator, each tensor has its own bounds.
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
+    options = [f"--tool={tool}", "--report-api-errors=no", "--show-backtrace=no"]
+    if tool == "racecheck":  # the races of PyTorch's own kernels are not ours
+        options += [f"--kernel-name-exclude=kernel_substring={name}" for name in ("_Z", "nvjet", "cudnn", "xmma")]
+    command = ["compute-sanitizer", *options, sys.executable, "-c", f"{PRELUDE}{program}torch.cuda.synchronize()"]
+    run = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+    if "Device not supported" in run.stdout:
+        pytest.skip("compute-sanitizer does not support this machine")
+    assert (run.returncode, unexplained(run.stdout)) == (0, []), run.stdout[:12_000] + run.stderr[-3000:]
+
+
+def unexplained(output):
+    """The reports lie between a title and a summary that counts them, and end with an empty line."""
+    title, *lines, summary = (line[9:].strip() for line in output.splitlines() if line.startswith("========="))
+    reports = re.findall(r"(?:.+\n)+", "\n".join([*lines, ""]))
+    assert (title, int(re.search(r"SUMMARY: (\d+)", summary)[1]) > 0) == ("COMPUTE-SANITIZER", bool(reports)), output
+    return [report for report in reports if not any(re.fullmatch(form, report) for form in EXPLAINED)]
