@@ -20,14 +20,15 @@ def randn(*shape):
 def both_ways(out):
     out.backward(out.detach())
 """
-# Reports on Hopper's attention in which racecheck misses the synchronisation. docs/training.md explains them.
-EXPLAINED = (
+# Reports in which racecheck misses the synchronisation. docs/training.md explains them.
+FP8_SCALES = (r".*Write access at product\S+\n(.*Read access at product.*\n)+",)
+HOPPER_ATTENTION = (
     r"(.*(Read|Write) access at _(for|back)ward\S+ in schedule\.py.*\n)+",
     r".*Read access at (?P<kernel>_(for|back)ward)\+0x[0-3]\w\w in .*\n(.*Write access at (?P=kernel).*\n)+",
 )
 
 
-def assert_clean(tool, program):
+def assert_clean(tool, program, explained=()):
     if shutil.which("compute-sanitizer") is None:
         pytest.skip("needs compute-sanitizer")
     # Without PyTorch's allocator, each tensor has its own bounds.
@@ -39,12 +40,12 @@ def assert_clean(tool, program):
     run = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
     if "Device not supported" in run.stdout:
         pytest.skip("compute-sanitizer does not support this machine")
-    assert (run.returncode, unexplained(run.stdout)) == (0, []), run.stdout[:12_000] + run.stderr[-3000:]
+    assert (run.returncode, unexplained(run.stdout, explained)) == (0, []), run.stdout[:12_000] + run.stderr[-3000:]
 
 
-def unexplained(output):
+def unexplained(output, explained):
     """The reports lie between a title and a summary that counts them, and end with an empty line."""
     title, *lines, summary = (line[9:].strip() for line in output.splitlines() if line.startswith("========="))
     reports = re.findall(r"(?:.+\n)+", "\n".join([*lines, ""]))
     assert (title, int(re.search(r"SUMMARY: (\d+)", summary)[1]) > 0) == ("COMPUTE-SANITIZER", bool(reports)), output
-    return [report for report in reports if not any(re.fullmatch(form, report) for form in EXPLAINED)]
+    return [report for report in reports if not any(re.fullmatch(form, report) for form in explained)]

@@ -129,17 +129,18 @@ def test_a_missing_block_ends_in_an_error_and_leaves_it_usable(monkeypatch):
 
 @each_tool
 def test_the_sanitizer_finds_nothing(tool):
-    assert_clean(
-        tool,
-        """
+    # A kernel whose warps poll each other is thousands of times slower under racecheck.
+    layers, prompts, precisions = (2, (3, 500), (None, "int8")) if tool == "memcheck" else (1, (1, 5), (None,))
+    tokens = layers + 1
+    program = f"""
 import transformers
 config = transformers.Qwen3Config(
-    vocab_size=1001, hidden_size=96, intermediate_size=160, num_hidden_layers=2,
+    vocab_size=1001, hidden_size=96, intermediate_size=160, num_hidden_layers={layers},
     num_attention_heads=6, num_key_value_heads=2, head_dim=48, attention_bias=True,
 )
-model, ids = transformers.Qwen3ForCausalLM(config).to("cuda", torch.bfloat16), torch.randint(1001, (3, 500))
+model, ids = transformers.Qwen3ForCausalLM(config).to("cuda", torch.bfloat16), torch.randint(1001, {prompts})
 with megawatt.use_backend("triton"), megawatt.use_backend("cuda", ops="decode"):
-    for precision in (None, "int8"):
-        megawatt.Decoder(model, precision=precision).generate(ids, max_new_tokens=3, do_sample=True, top_p=0.9)
-""",
-    )
+    for precision in {precisions}:
+        megawatt.Decoder(model, precision=precision).generate(ids, do_sample=True, top_p=0.9, max_new_tokens={tokens})
+"""
+    assert_clean(tool, program)

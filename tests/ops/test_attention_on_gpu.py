@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from sanitizer import assert_clean, each_tool
+from sanitizer import HOPPER_ATTENTION, assert_clean, each_tool
 from support import SPECS, assert_accurate, assert_values, fenced, randn, tensor
 
 import megawatt
@@ -34,20 +34,24 @@ def heads(batch, count, kv_count, length, width, dtype=BF16):
 
 @pytest.mark.parametrize("backend", ["sm90"], indirect=True)
 @pytest.mark.parametrize(
-    ("width", "index"),
-    [(width, index) for width, each in configs._HOPPER_FORWARD.items() for index in range(len(each))],
+    ("head", "width", "index"),
+    [
+        (head, width, index)
+        for head, width in ((64, 64), (72, 128), (96, 128), (128, 128), (160, 256), (256, 256))
+        for index in range(len(configs._HOPPER_FORWARD[width]))
+    ],
 )
 @pytest.mark.usefixtures("poisoned")
-def test_each_hopper_configuration(backend, width, index):
+def test_each_hopper_configuration(backend, head, width, index):
     choices = {f"attention/sm90 forward/{width}/window": configs._HOPPER_FORWARD[width][index]}
     choices[f"attention/sm90 backward/{width}/window"] = configs.HopperBackward(index % 2 == 0)
     with Trial(choices) as trial:
-        assert_accurate("attention", heads(3, 16, 4, 1111, width) | {"window": (333, 20)}, backend)
+        assert_accurate("attention", heads(3, 16, 4, 1111, head) | {"window": (333, 20)}, backend)
     assert next(iter(choices)) in trial.asked
 
 
 @pytest.mark.parametrize("backend", ["sm90"], indirect=True)
-@pytest.mark.parametrize("width", [64, 128, 256])
+@pytest.mark.parametrize("width", [64, 80, 128, 256])
 def test_the_hopper_kernels_drop_what_the_portable_ones_do(backend, width):
     inputs, results = heads(2, 4, 2, 333, width) | {"causal": True, "dropout": 0.3}, []
     for name in (backend, "triton"):
@@ -65,7 +69,7 @@ def test_scores_that_keep_growing(backend, dtype):
     assert_accurate("attention", inputs, backend)
 
 
-@pytest.mark.parametrize("width", [64, 128, 256])
+@pytest.mark.parametrize("width", [64, 72, 128, 256])
 @pytest.mark.usefixtures("poisoned")
 def test_spare_rows_may_hold_nan(backend, width):
     used, offsets = slice(131, 700), tensor([131, 131, 300, 700, 700], torch.int32)
@@ -172,4 +176,4 @@ with megawatt.use_backend(BACKEND):
 
 @each_tool
 def test_the_sanitizer_finds_nothing_on_ragged_shapes(tool, backend):
-    assert_clean(tool, f"BACKEND = {backend!r}{RAGGED}")
+    assert_clean(tool, f"BACKEND = {backend!r}{RAGGED}", HOPPER_ATTENTION)

@@ -86,9 +86,10 @@ def test_the_hopper_line_prefetches_before_it_waits_for_the_kernel_ahead(dtype):
     [
         ("attention", 128, torch.bfloat16, {}),
         ("attention_varlen", 40, torch.float16, {"cu_seqlens_q": fixed([0, 4096]), "return_lse": True}),
+        ("attention", 72, torch.bfloat16, {}),
         ("attention", 256, torch.bfloat16, {"softcap": 30.0, "sinks": normal(32), "dropout": 0.1}),
     ],
-    ids=["128", "40", "256"],
+    ids=["128", "40", "72", "256"],
 )
 def test_the_hopper_kernels_use_tma_and_keep_their_products_in_flight(name, width, dtype, options):
     shape = (1, 32, 4096) if name == "attention" else (4096, 32)

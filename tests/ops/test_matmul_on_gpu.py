@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from sanitizer import assert_clean, each_tool
+from sanitizer import FP8_SCALES, assert_clean, each_tool
 from support import assert_accurate, fenced, randn
 
 import megawatt
@@ -78,18 +78,23 @@ def test_offsets_past_32_bits(backend, width):
         assert (found[-3:] - exact).norm() < 0.004 * exact.norm()
 
 
-@each_tool
-def test_the_sanitizer_finds_nothing_on_ragged_shapes(tool):
-    assert_clean(
-        tool,
-        """
-with megawatt.use_backend("sm90"):
+RAGGED = {
+    "bf16": """
     both_ways(ops.gated_mlp(randn(301, 77), randn(131, 77), randn(131, 77), randn(77, 131)))
-    both_ways(ops.linear(randn(33, 5001), randn(77, 5001), randn(77), precision="fp8"))
-    both_ways(ops.linear(randn(133, 264), randn(72, 264), randn(72), activation="gelu", precision="fp8"))
+    both_ways(ops.linear(randn(33, 5001), randn(77, 5001), activation="relu"))
     both_ways(ops.linear_cross_entropy(randn(301, 77), randn(1001, 77), torch.arange(301, device="cuda")))
 """,
-    )
+    "fp8": """
+    both_ways(ops.linear(randn(33, 5001), randn(77, 5001), randn(77), precision="fp8"))
+    both_ways(ops.linear(randn(133, 264), randn(72, 264), randn(72), activation="gelu", precision="fp8"))
+""",
+}
+
+
+@each_tool
+@pytest.mark.parametrize("precision", RAGGED)
+def test_the_sanitizer_finds_nothing_on_ragged_shapes(tool, precision):
+    assert_clean(tool, f'with megawatt.use_backend("sm90"):{RAGGED[precision]}', FP8_SCALES * (precision == "fp8"))
 
 
 @pytest.mark.parametrize("dtype", [BF16, torch.float16])

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 import torch
-from sanitizer import assert_clean, each_tool
+from sanitizer import HOPPER_ATTENTION, assert_clean, each_tool
 from support import SPECS, assert_values, every_op, randn, tensor, zeros
 
 import megawatt
@@ -171,7 +171,7 @@ for spec in all_specs().values():
                 taken += taken < 3 and bool(run_both_ways(spec.op, case.inputs(torch.bfloat16, "cuda")))
         assert taken or backend != "triton"
 """
-    assert_clean(tool, program)
+    assert_clean(tool, program, HOPPER_ATTENTION)
 
 
 def test_four_processes_share_an_empty_cache(tmp_path):

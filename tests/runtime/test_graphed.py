@@ -96,7 +96,7 @@ def test_large_tensors_and_a_cache_that_is_emptied(dtype, launches):
 def test_a_denoiser(family, launches):
     stock, loss_of = denoiser(family)
     ours = megawatt.optimize(copy.deepcopy(stock))
-    found, expected = (trained(model, loss_of, 12, lambda _: None) for model in (ours, stock))
+    found, expected = (trained(model, loss_of, 20, lambda _: None) for model in (ours, stock))
     torch.testing.assert_close(found, expected, rtol=2e-3, atol=2e-4)
     assert len(launches) >= 24
 

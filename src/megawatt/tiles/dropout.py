@@ -13,15 +13,30 @@ def _scramble(bits):
 
 
 @triton.jit
-def dropout_factor(seed, matrix, rows, cols, rate):
-    """0 with probability `rate`, else 1 / (1 - rate), for each element of the `matrix`-th matrix.
-
-    `seed` is an int64; `rows` and `cols` broadcast against each other. Each row and each column draws an odd key,
-    and an element is the product of its two, whose high bits are uniform and independent in pairs.
-    """
+def row_keys(seed, matrix, rows):
+    """`seed` is an int64. Each row of the `matrix`-th matrix draws an odd key, and so does each column."""
     matrix_key = _scramble(seed.to(tl.uint32) + tl.cast(matrix, tl.uint32))
-    row_keys = _scramble(matrix_key + rows.to(tl.uint32) * 0x9E3779B1) | 1
-    col_keys = _scramble((seed >> 32).to(tl.uint32) + cols.to(tl.uint32) * 0x27D4EB2F) | 1
+    return _scramble(matrix_key + rows.to(tl.uint32) * 0x9E3779B1) | 1
+
+
+@triton.jit
+def col_keys(seed, cols):
+    return _scramble((seed >> 32).to(tl.uint32) + cols.to(tl.uint32) * 0x27D4EB2F) | 1
+
+
+@triton.jit
+def threshold_of(rate):
+    """For the product of an element's two keys, whose high bits are uniform and independent in pairs."""
+    return tl.minimum(tl.cast(rate, tl.float32) * 4294967296.0, 4294967040.0).to(tl.uint32)
+
+
+@triton.jit
+def kept_factor(rate):
     rate = tl.cast(rate, tl.float32)
-    threshold = tl.minimum(rate * 4294967296.0, 4294967040.0).to(tl.uint32)
-    return tl.where(row_keys * col_keys >= threshold, tl.where(rate < 1.0, 1.0 / (1.0 - rate), 0.0), 0.0)
+    return tl.where(rate < 1.0, 1.0 / (1.0 - rate), 0.0)
+
+
+@triton.jit
+def dropout_factor(seed, matrix, rows, cols, rate):
+    """0 with probability `rate`, else 1 / (1 - rate). `rows` and `cols` broadcast against each other."""
+    return tl.where(row_keys(seed, matrix, rows) * col_keys(seed, cols) >= threshold_of(rate), kept_factor(rate), 0.0)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from megawatt.ops.attention import reference
+from megawatt.ops.attention.configs import part_widths
 from megawatt.ops.attention.problem import UNBOUNDED, AttentionOptions, Operands, Problem, SpanOptions
 from megawatt.ops.seed import draw_seed
 from megawatt.runtime.autograd import KernelOp, Tensors, needs_gradient
@@ -15,6 +16,7 @@ from megawatt.runtime.device import is_hopper
 WIDEST_HEAD = 512
 # cuDNN builds a kernel for every new shape, which takes longer than many calls. Round lengths tend to repeat.
 _ROUND_LENGTH = 512
+_WORTH_HOPPER = 1 << 31  # queries times keys times width
 
 
 def solve(problem: Problem) -> tuple[Tensor, Any]:
@@ -118,7 +120,10 @@ def _why_cudnn_is_slower(problem: Problem) -> str | None:
     q, k = problem[:2]
     if q.shape[2] % _ROUND_LENGTH or k.shape[2] % _ROUND_LENGTH:
         return "it would compile for this length"
-    if not is_hopper(q) or q.numel() * k.shape[2] < 1 << 35:  # under 0.1 ms, where its cheaper call counts for more
+    work = q.numel() * k.shape[2] * is_hopper(q)
+    if work >= _WORTH_HOPPER and part_widths(q)[1] and not needs_gradient(*problem[:3]):
+        return "it pads the head further than our Hopper kernel does"
+    if work < 1 << 35:  # under 0.1 ms, where its cheaper call counts for more
         return None
     if _is_causal(problem) or (k.shape[2] >= 2048 and (q.shape[3] <= 64 or not needs_gradient(*problem[:3]))):
         return "our Hopper kernel is faster"
@@ -128,7 +133,7 @@ def _why_cudnn_is_slower(problem: Problem) -> str | None:
 def _why_hopper_is_slower(problem: Problem) -> str | None:
     """Measured on an H100."""
     q, k, _, options = problem[:4]
-    if q.numel() * min(k.shape[2], options.left + options.right + 1) < 1 << 31:
+    if q.numel() * min(k.shape[2], options.left + options.right + 1) < _WORTH_HOPPER:
         return "its set-up, on the host and in each program, outweighs so little work"
     return None
 

@@ -62,6 +62,13 @@ def tile_width(x: Tensor) -> int:
     return max(power_of_two(x.shape[3]), 64)
 
 
+def part_widths(x: Tensor) -> tuple[int, int]:
+    """Two powers of two that cover a head, such as 64 and 16 for one of 72. The second is 0 where one does as well."""
+    whole = tile_width(x)
+    rest = max(power_of_two(x.shape[3] - whole // 2), 16)
+    return (whole // 2, rest) if whole > 64 and rest < whole // 2 else (whole, 0)
+
+
 def _width(operands: Operands) -> int:
     return max(tile_width(operands.q), tile_width(operands.v))
 

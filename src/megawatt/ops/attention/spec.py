@@ -166,6 +166,7 @@ _DENSE = Spec(
         _case("T5's bias", 2, 4, 4, 512, 64, bias=normal(1, 4, 512, 512)),
         _case("five queries", 3, 16, 2, 5, 128, 9001, causal=True),
         _sized(1, 1, 1, 300, 512),
+        _sized(5, 16, 16, 600, 80),
     ],
     benchmarks=[
         _sized(4, 16, 16, 4096, 128),

@@ -25,9 +25,9 @@ from megawatt.tiles.rows import as_rows
 _CLASS_ALIGNMENT = 16
 # Lifts probabilities of 1e-8 clear of fp16's subnormals, and leaves room for a z-loss.
 _FP16_LIFT = 4096.0
-# Each chunk costs a pass over the weight's fp32 gradient, which only our Hopper kernel hides behind its product.
+# Each chunk costs a pass over the weight's fp32 gradient. Our Hopper kernel hides that behind _FEWEST_TOKENS' product.
 _CHUNK_BYTES = {"sm90": 400 << 20, "triton": 900 << 20, "vendor": 900 << 20}
-_FEWEST_TOKENS = 1536
+_FEWEST_TOKENS = 2048
 
 
 class _Sums(NamedTuple):

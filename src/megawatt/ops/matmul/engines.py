@@ -15,8 +15,12 @@ from megawatt.runtime.graphs import launches_are_free
 
 # Below these FLOPs a launch of ours costs the host more than it saves the card: where it is level with cuBLAS,
 # where it saves a pass, and where it is a multiple as fast.
-_WORTH_A_PRODUCT, _WORTH_AN_EPILOGUE, _WORTH_A_MULTIPLE = 1 << 36, 1 << 34, 1 << 31
+_WORTH_A_PRODUCT, _WORTH_AN_EPILOGUE, _WORTH_A_MULTIPLE = 1 << 37, 1 << 34, 1 << 31
 _WORTH_A_REPLAY = 1 << 30  # where a graph pays for the launch, and the kernel's set-up is all that is left
+
+# A tile of ours has this many rows, where cuBLAS fits its own to the problem. For each element of the result, the pass
+# that an epilogue saves is worth about this many multiplications.
+_TILE_ROWS, _WORTH_OF_A_PASS = 256, 400
 
 
 class Work(NamedTuple):
@@ -81,9 +85,11 @@ def _why_no_hopper(work: Work, *_: Any) -> str | None:
 def _why_hopper_is_slower(work: Work, *_: Any) -> str | None:
     if work.fp8 or ((work.is_ragged or work.narrow) and work.flops >= _WORTH_A_MULTIPLE):
         return None
-    if work.fused and work.rows >= 256 and work.flops >= _WORTH_A_REPLAY and launches_are_free():
+    if work.rows < _TILE_ROWS or -work.rows % _TILE_ROWS * work.depth > work.fused * _WORTH_OF_A_PASS * work.rows:
+        return "too much of its last tiles would be empty"
+    if work.fused and work.flops >= _WORTH_A_REPLAY and launches_are_free():
         return None
-    if work.rows < 256 or work.flops < (_WORTH_AN_EPILOGUE if work.fused else _WORTH_A_PRODUCT):
+    if work.flops < (_WORTH_AN_EPILOGUE if work.fused else _WORTH_A_PRODUCT):
         return "cuBLAS is as fast on so little work, and cheaper to call"
     return None
 

@@ -40,7 +40,7 @@ def linear_backward(dy: Tensor, weight: Tensor, z: Tensor | None, *rest: Any) ->
     if z is None:
         grads = [products.forms(dy, want)]
     else:
-        grads = products.forms_after([as_rows(dy)], Epilogue("slope", (), [z], options.activation), [want])
+        grads = products.forms_after([as_rows(dy)], Epilogue("slope", (), [as_rows(z)], options.activation), [want])
     dx = products.input_gradient(grads, layers, dy.shape[:-1]) if needs_x else None
     return dx, None, *products.parameter_gradients(grads, layers, products.saved_input(*kept))
 

@@ -157,6 +157,16 @@ def route_residual(grads: Tensors, needs: Sequence[bool], _: LayerOptions, upstr
     return grads[0], upstream[0] if needs[1] else None, *grads[2:]
 
 
+def _shows_its_slope(activation: str | None, residual: Tensor | None) -> bool:
+    """Then the output serves the backward as well as the sums would."""
+    return activation == "relu" and residual is None
+
+
+def _kept_by_linear(inputs: Tensors, results: Tensors, options: LayerOptions) -> Tensors:
+    z = results[0] if _shows_its_slope(options.activation, inputs[1]) else results[1]
+    return inputs[2], z, *kept_input(inputs[0], results[2:], options)
+
+
 _LAUNCHERS = "megawatt.ops.matmul.launchers"
 _matmul_kernel = KernelOp(
     f"{_LAUNCHERS}:matmul",
@@ -174,7 +184,7 @@ _linear_kernel = KernelOp(
     inputs=6,
     outputs=1,
     extras=3,
-    keep=lambda inputs, results, options: (inputs[2], results[1], *kept_input(inputs[0], results[2:], options)),
+    keep=_kept_by_linear,
     route=route_residual,
     remakes=True,
 )
@@ -219,7 +229,7 @@ def _run_matmul(engine: str, _: Work, a: Tensor, b: Tensor) -> Tensor:
 def _run_linear(engine: str, work: Work, x: Tensor, weight: Tensor, bias: Any, residual: Any, kind: Any, _: Any) -> Any:
     if engine == "vendor":  # PyTorch's own path is the cheapest to call
         return reference.linear(x, weight, bias, activation=kind, residual=residual)
-    keeps_sums = kind is not None and needs_gradient(x, weight, bias)
+    keeps_sums = kind is not None and not _shows_its_slope(kind, residual) and needs_gradient(x, weight, bias)
     options = LayerOptions(engine, work.fp8, kind or "identity", 0.0, needs_gradient(weight), keeps_sums)
     return _linear_kernel(x, residual, weight, bias, *ready_form(x, work), options)[0]
 

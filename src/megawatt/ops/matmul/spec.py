@@ -109,6 +109,7 @@ SPECS = [
         samples=[
             _linear("everything", (2, 9), 24, 40, True, activation="gelu"),
             _linear("odd sizes", (133,), 13, 131, True),
+            _linear("odd sizes, ReLU", (2, 9), 13, 21, activation="relu"),
             _linear("one token, no bias", (), 600, 8, bias=None),
             *(_linear(name, (5,), 16, 24, activation=name) for name in ACTIVATIONS if name not in (None, "gelu")),
         ],

@@ -70,9 +70,9 @@ def as_matrix(buffer):
 
 
 @gluon.jit
-def load_clipped(desc, matrix, start, end, ready, buffer):
+def load_clipped(desc, matrix, start, end, ready, buffer, COL: gl.constexpr = 0):
     """Rows from `end` on arrive as zeros. They may hold NaN, which a weight of zero would not stop."""
-    tma_load(desc, [_FAR, matrix, end, _FAR - end + start, 0], ready, buffer)
+    tma_load(desc, [_FAR, matrix, end, _FAR - end + start, COL], ready, buffer)
 
 
 @builtin
@@ -92,7 +92,7 @@ def _stage(buffer, tile, OTHERS: gl.constexpr):
 
 
 @gluon.jit
-def store_tile(desc, batch, head, row, buffer, tile):
+def store_tile(desc, batch, head, row, buffer, tile, COL: gl.constexpr = 0):
     """From registers to [B, H, S, D], through a buffer as wide as the tile, or half as wide."""
     WIDTH: gl.constexpr = buffer.shape[-1]
     if tile.shape[1] == WIDTH:
@@ -101,7 +101,7 @@ def store_tile(desc, batch, head, row, buffer, tile):
         parts = tile.reshape([tile.shape[0], 2, WIDTH]).permute(0, 2, 1).split()
     for part in gl.static_range(len(parts)):
         _stage(buffer, parts[part], 0)
-        _tma_store(desc, [batch, head, row, part * WIDTH], buffer)
+        _tma_store(desc, [batch, head, row, COL + part * WIDTH], buffer)
 
 
 @gluon.jit

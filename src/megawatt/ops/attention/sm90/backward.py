@@ -19,11 +19,12 @@ from megawatt.ops.attention.kernel.backward import Backward, share_out, sum_shar
 from megawatt.ops.attention.kernel.scores import to_base_2
 from megawatt.ops.attention.kernel.spans import hide_edges, transposed, visible, visible_to_block
 from megawatt.ops.attention.kernel.statistics import per_query
+from megawatt.ops.attention.sm90.dropout import drop, dropout_of
 from megawatt.ops.attention.sm90.schedule import Order, draw, mailbox, receive
 from megawatt.ops.attention.sm90.softcap import capped
 from megawatt.runtime.device import card_of
 from megawatt.runtime.launch import ceil_div, launch
-from megawatt.tiles.dropout import dropout_factor
+from megawatt.tiles.dropout import col_keys, kept_factor, row_keys
 from megawatt.tiles.hopper.rings import FLAT, barrier, mark_empty, mark_ready, ring_of, slot, wait_empty, wait_ready
 from megawatt.tiles.hopper.tma import (
     add_tile,
@@ -70,7 +71,7 @@ def _advance(tile, start, member, members):
 
 @gluon.jit
 def _load_queries(sources, q_ring, turn, tile, head, start, heads, queries):
-    q_desc, q_per_batch, dout_desc, dout_per_batch, statistics_ptr, delta_ptr = sources
+    q_desc, q_per_batch, dout_desc, dout_per_batch, statistics_ptr, delta_ptr, dropout = sources
     q_smem, dout_smem, lse_smem, delta_smem = q_ring.buffers
     # Not through TMA, which would need `start` to be aligned.
     rows, matrix = start + gl.arange(0, BLOCK_M, gl.BlockedLayout([1], [32], [1], [0])), tile.batch * heads + head
@@ -83,6 +84,8 @@ def _load_queries(sources, q_ring, turn, tile, head, start, heads, queries):
     load_clipped(dout_desc, tile.batch * dout_per_batch + head, start, tile.end, ready, slot(dout_smem, turn))
     slot(lse_smem, turn).store(lse)
     slot(delta_smem, turn).store(delta)
+    if len(dropout) > 0:
+        slot(dropout[2], turn).store(row_keys(dropout[0], matrix, rows))
     mark_ready(q_ring, turn)
 
 
@@ -152,9 +155,8 @@ def _clear_unseen(buffer, sight, batch, key):
 
 @gluon.jit
 def _differentiate(
-    outputs, exchange, rings, sight, teams, scale, softcap, dropout, ROLE: gl.constexpr, FUSED: gl.constexpr
+    outputs, exchange, rings, sight, members, scale, softcap, dropout, ROLE: gl.constexpr, FUSED: gl.constexpr
 ):
-    heads, members = teams
     dk_desc, dv_desc, out_smem = outputs
     mail, kv_ring, q_ring = rings
     q_smem, dout_smem, lse_smem, delta_smem = q_ring.buffers
@@ -185,6 +187,8 @@ def _differentiate(
         # Keys past the edge must be hidden too: their weights would reach dq.
         end, all_end = gl.where(own_keys < keys, end, 0), gl.where(key + 64 <= keys, all_end, 0)
         dk, dv = accumulator(D), accumulator(D)
+        if len(dropout) > 0:
+            of_keys = col_keys(dropout[0], own_keys)[:, None]
 
         for _ in range(_blocks_of(tile) * members):
             q, dout = as_matrix(slot(q_smem, turn)), as_matrix(slot(dout_smem, turn))
@@ -200,8 +204,8 @@ def _differentiate(
             slopes = weights if softcap is None else gl.where(weights == 0.0, 0.0, slopes)
             kept = 1.0
             if len(dropout) > 0:
-                matrix = tile.batch * heads + tile.head * members + member
-                kept = dropout_factor(dropout[0], matrix, (start + lanes)[None, :], own_keys[:, None], dropout[1])
+                of_queries = slot(dropout[2], turn).load(PER_QUERY)[None, :]
+                kept = drop(kept_factor(dropout[1]), of_queries, of_keys, dropout[1])
             weights = gl.convert_layout((weights * kept).to(DTYPE), operand_layout(D))
             if MAKES_DK:
                 dweights = warpgroup_mma_wait(0, deps=[dweights]) * kept
@@ -272,16 +276,16 @@ def _backward(
         exchange = (ring_of(dscores_smem, 2, 2, 1 if THIRD else 2), dq_desc, buffers(dq_desc, 2))
     else:
         exchange = ()  # type: ignore[assignment]
-    sources = (q_desc, q_per_batch, dout_desc, dout_per_batch, statistics_ptr, delta_ptr)
+    dropout = dropout_of(seed_ptr, rate, STAGES, BLOCK_M)
+    sources = (q_desc, q_per_batch, dout_desc, dout_per_batch, statistics_ptr, delta_ptr, dropout)
     outputs = (dk_desc, dv_desc, buffers(dk_desc, 2))
     sight = (spans_ptr, stride_spans, keys, queries, 1 - ahead, 1 - behind)
     order, scale = Order(counter_ptr, matrices, section, heads // members), scale.to(gl.float32)
-    teams, dropout = (heads, members), () if seed_ptr is None else (gl.load(seed_ptr), rate)
     if THIRD:
         gl.warp_specialize(
             [
-                (_differentiate, (outputs, exchange, rings, sight, teams, scale, softcap, dropout, 0, FUSED)),
-                (_differentiate, (outputs, exchange, rings, sight, teams, scale, softcap, dropout, 1, FUSED)),
+                (_differentiate, (outputs, exchange, rings, sight, members, scale, softcap, dropout, 0, FUSED)),
+                (_differentiate, (outputs, exchange, rings, sight, members, scale, softcap, dropout, 1, FUSED)),
                 (_sum_dq, (exchange, rings, sight, members, scale)),
                 (_load, (sources, k_desc, v_desc, rings, order, sight, members, heads, group)),
             ],
@@ -291,8 +295,8 @@ def _backward(
     else:
         gl.warp_specialize(
             [
-                (_differentiate, (outputs, exchange, rings, sight, teams, scale, softcap, dropout, 0, FUSED)),
-                (_differentiate, (outputs, exchange, rings, sight, teams, scale, softcap, dropout, 1, FUSED)),
+                (_differentiate, (outputs, exchange, rings, sight, members, scale, softcap, dropout, 0, FUSED)),
+                (_differentiate, (outputs, exchange, rings, sight, members, scale, softcap, dropout, 1, FUSED)),
                 (_load, (sources, k_desc, v_desc, rings, order, sight, members, heads, group)),
             ],
             [4, 1],

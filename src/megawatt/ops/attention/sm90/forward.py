@@ -1,6 +1,9 @@
 """Attention's forward on Hopper."""
 
+from typing import Any
+
 import torch
+from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma, warpgroup_mma, warpgroup_mma_wait
@@ -10,15 +13,17 @@ from megawatt.ops.attention.kernel.arguments import SIZES, Results, sizes
 from megawatt.ops.attention.kernel.scores import to_base_2
 from megawatt.ops.attention.kernel.spans import hide_edges, visible, visible_to_block
 from megawatt.ops.attention.kernel.statistics import close_softmax
-from megawatt.ops.attention.problem import AttentionOptions, Operands
+from megawatt.ops.attention.problem import UNBOUNDED, AttentionOptions, Operands
+from megawatt.ops.attention.sm90.dropout import drop, dropout_of
 from megawatt.ops.attention.sm90.schedule import Order, draw, mailbox, receive
 from megawatt.ops.attention.sm90.softcap import capped
 from megawatt.runtime.device import card_of
 from megawatt.runtime.launch import ceil_div, launch
-from megawatt.tiles.dropout import dropout_factor
+from megawatt.tiles.dropout import col_keys, kept_factor, row_keys
 from megawatt.tiles.hopper.rings import (
     barrier,
     mark_empty,
+    mark_ready,
     pass_turn,
     ring_of,
     slot,
@@ -59,17 +64,42 @@ def _blocks_of(tile, BLOCK_N: gl.constexpr):
 
 
 @gluon.jit
-def _load_keys(desc, ring, turn, matrix, start, end):
-    wait_empty(ring, turn)
-    mbarrier.expect(slot(ring.ready, turn), desc.block_type.nbytes)
-    load_clipped(desc, matrix, start, end, slot(ring.ready, turn), slot(ring.buffers, turn))
+def _parts(desc, rest_desc):
+    """A head's columns lie in one tile or two, since a tile's width is a power of two."""
+    if rest_desc is None:
+        return (desc,)
+    else:
+        return desc, rest_desc
 
 
 @gluon.jit
-def _load(descs, rings, order, sight, group, WARPGROUPS: gl.constexpr):
-    q_desc, k_desc, k_per_batch, v_desc, v_per_batch = descs
+def _claim(descs, ring, turn):
+    wait_empty(ring, turn)
+    REST: gl.constexpr = descs[-1].block_type.nbytes * (len(descs) - 1)
+    mbarrier.expect(slot(ring.ready, turn), descs[0].block_type.nbytes + REST)
+    return slot(ring.ready, turn)
+
+
+@gluon.jit
+def _load_keys(descs, ring, turn, matrix, start, end):
+    ready = _claim(descs, ring, turn)
+    for at in gl.static_range(len(descs)):
+        load_clipped(descs[at], matrix, start, end, ready, slot(ring.buffers[at], turn), at * ring.buffers[0].shape[-1])
+
+
+@gluon.jit
+def _load_queries(descs, ring, turn, tile, row):
+    ready = _claim(descs, ring, turn)
+    for at in gl.static_range(len(descs)):
+        place = [tile.batch, tile.head, row, at * ring.buffers[0].shape[-1]]
+        tma_load(descs[at], place, ready, slot(ring.buffers[at], turn))
+
+
+@gluon.jit
+def _load(descs, rings, order, sight, group, dropout, WARPGROUPS: gl.constexpr):
+    q_descs, k_descs, k_per_batch, v_descs, v_per_batch = descs
     mail, q_ring, k_ring, v_ring = rings
-    BLOCK_N: gl.constexpr = k_desc.block_type.shape[3]
+    BLOCK_N: gl.constexpr = k_ring.buffers[0].shape[-2]
     lap, turn = 0, 0
     tile = draw(mail, lap, order, sight, 64 * WARPGROUPS, True)
     while tile.batch >= 0:
@@ -78,14 +108,16 @@ def _load(descs, rings, order, sight, group, WARPGROUPS: gl.constexpr):
             tile.batch * v_per_batch + tile.head // group,
         )
         for block in range(_blocks_of(tile, BLOCK_N)):
-            _load_keys(k_desc, k_ring, turn, k_matrix, tile.first + block * BLOCK_N, tile.end)
+            start = tile.first + block * BLOCK_N
+            _load_keys(k_descs, k_ring, turn, k_matrix, start, tile.end)
             if block == 0:
                 for role in gl.static_range(WARPGROUPS):
-                    q_turn, place = lap * WARPGROUPS + role, [tile.batch, tile.head, tile.start + 64 * role, 0]
-                    wait_empty(q_ring, q_turn)
-                    mbarrier.expect(slot(q_ring.ready, q_turn), q_desc.block_type.nbytes)
-                    tma_load(q_desc, place, slot(q_ring.ready, q_turn), slot(q_ring.buffers, q_turn))
-            _load_keys(v_desc, v_ring, turn, v_matrix, tile.first + block * BLOCK_N, tile.end)
+                    _load_queries(q_descs, q_ring, lap * WARPGROUPS + role, tile, tile.start + 64 * role)
+            _load_keys(v_descs, v_ring, turn, v_matrix, start, tile.end)
+            if len(dropout) > 0:
+                cols = start + gl.arange(0, BLOCK_N, gl.BlockedLayout([1], [32], [1], [0]))
+                slot(dropout[2], turn).store(col_keys(dropout[0], cols))
+                mark_ready(v_ring, turn)
             turn += 1
         lap += 1
         tile = draw(mail, lap, order, sight, 64 * WARPGROUPS, True)
@@ -105,12 +137,26 @@ def _pass_over(k_ring, v_ring, turn, count):
 
 @gluon.jit
 def _start_scores(q, k_ring, turn):
-    return start_product(q, as_matrix(slot(k_ring.buffers, turn)).permute((1, 0)))
+    k = [as_matrix(slot(part, turn)).permute((1, 0)) for part in k_ring.buffers]
+    flight = start_product(q[0], k[0])
+    if len(k) == 2:
+        flight = warpgroup_mma(q[1], k[1], flight, is_async=True)
+    return flight
 
 
 @gluon.jit
-def _start_values(weights, v_ring, turn, acc):
-    return warpgroup_mma(weights, as_matrix(slot(v_ring.buffers, turn)), acc, is_async=True)
+def _start_values(pairs, v_ring, turn, acc):
+    """The products, and then the operands that they keep in registers."""
+    weights, flights = [as_operand(pairs, part.dtype, part.shape[-1]) for part in v_ring.buffers], ()
+    for at in gl.static_range(len(acc)):
+        v = as_matrix(slot(v_ring.buffers[at], turn))
+        flights += (warpgroup_mma(weights[at], v, acc[at], is_async=True),)  # type: ignore[assignment]
+    return flights + weights  # type: ignore[operator]
+
+
+@gluon.jit
+def _finish_values(flights):
+    return warpgroup_mma_wait(0, deps=flights)[: len(flights) // 2]
 
 
 @gluon.jit
@@ -126,10 +172,11 @@ def _weigh(products, top, start, edges, scale, softcap, DTYPE: gl.constexpr):
 
 
 @gluon.jit
-def _pack_kept(weights, dropout, matrix, rows, start, DTYPE: gl.constexpr):
+def _pack_kept(weights, dropout, of_rows, turn, DTYPE: gl.constexpr):
+    """The keys of dropout arrive with the values."""
     if len(dropout) > 0:
-        cols = start + gl.arange(0, weights.shape[1], gl.SliceLayout(0, weights.type.layout))
-        weights *= dropout_factor(dropout[0], matrix, rows[:, None], cols[None, :], dropout[1])
+        of_cols = slot(dropout[2], turn).load(gl.SliceLayout(0, weights.type.layout))
+        weights = drop(weights, of_rows[:, None], of_cols[None, :], dropout[1])
     return pack_pairs(weights, DTYPE)
 
 
@@ -138,11 +185,10 @@ def _attend(
     outputs, rings, sight, heads, scale, softcap, dropout,
     ROLE: gl.constexpr, WARPGROUPS: gl.constexpr, ROTATE: gl.constexpr,
 ):  # fmt: skip
-    out_desc, out_smem, pointers = outputs
+    out_descs, out_smem, pointers = outputs
     mail, q_ring, k_ring, v_ring = rings
-    DTYPE: gl.constexpr = out_smem.dtype
-    BLOCK_N: gl.constexpr = k_ring.buffers.shape[-2]
-    DV: gl.constexpr = v_ring.buffers.shape[-1]
+    DTYPE: gl.constexpr = out_smem[0].dtype
+    BLOCK_N: gl.constexpr = k_ring.buffers[0].shape[-2]
     ROWS: gl.constexpr = gl.SliceLayout(1, accumulator_layout(BLOCK_N))
     if ROTATE and ROLE == WARPGROUPS - 1:
         pass_turn(ROLE, WARPGROUPS)
@@ -161,7 +207,7 @@ def _attend(
             turn = _pass_over(k_ring, v_ring, turn, opening)
 
         wait_ready(q_ring, q_turn)
-        q = as_matrix(slot(q_ring.buffers, q_turn))
+        q = [as_matrix(slot(part, q_turn)) for part in q_ring.buffers]
         wait_ready(k_ring, turn)
         if ROTATE:
             take_turn(ROLE)
@@ -172,18 +218,18 @@ def _attend(
         mark_empty(k_ring, turn)
         top = gl.full([64], LOWEST, gl.float32, ROWS)
         weights, top = _weigh(products, top, tile.first + opening * BLOCK_N, edges, scale, softcap, DTYPE)
-        totals, acc = thread_sums(weights), accumulator(DV)
-        pairs = _pack_kept(weights, dropout, matrix, rows, tile.first + opening * BLOCK_N, DTYPE)
+        totals, acc = thread_sums(weights), [accumulator(part.shape[-1]) for part in v_ring.buffers]
+        of_rows = rows if len(dropout) == 0 else row_keys(dropout[0], matrix, rows)
         wait_ready(v_ring, turn)
+        pairs = _pack_kept(weights, dropout, of_rows, turn, DTYPE)
 
         # `pairs` holds the weights of `turn`, whose values have arrived.
         for block in range(opening + 1, closing):
-            pending = as_operand(pairs, DTYPE, DV)
             if ROTATE:
                 take_turn(ROLE)
-                values_flight = _start_values(pending, v_ring, turn, acc)
+                values_flight = _start_values(pairs, v_ring, turn, acc)
                 wait_ready(k_ring, turn + 1)
-                acc = warpgroup_mma_wait(0, deps=[values_flight, pending])[0]  # the scores need its registers
+                acc = _finish_values(values_flight)  # the scores need its registers
                 scores_flight = _start_scores(q, k_ring, turn + 1)
                 pass_turn(ROLE, WARPGROUPS)
                 mark_empty(v_ring, turn)
@@ -191,8 +237,8 @@ def _attend(
             else:
                 wait_ready(k_ring, turn + 1)
                 scores_flight = _start_scores(q, k_ring, turn + 1)
-                values_flight = _start_values(pending, v_ring, turn, acc)
-            next_products = warpgroup_mma_wait(0 if ROTATE else 1, deps=[scores_flight])
+                values_flight = _start_values(pairs, v_ring, turn, acc)
+            next_products = warpgroup_mma_wait(0 if ROTATE else len(v_ring.buffers), deps=[scores_flight])
             mark_empty(k_ring, turn + 1)
             next_weights, next_top = _weigh(
                 next_products, top, tile.first + block * BLOCK_N, edges, scale, softcap, DTYPE
@@ -203,21 +249,26 @@ def _attend(
                 # Without a barrier and a branch here, ptxas moves the softmax below the wait that it should hide.
                 barrier()
                 wait_ready(v_ring, turn + 1)
-                acc = warpgroup_mma_wait(0, deps=[values_flight, pending])[0]
+                acc = _finish_values(values_flight)
                 mark_empty(v_ring, turn)
-            acc = scale_rows(acc, decay)
-            pairs = _pack_kept(next_weights, dropout, matrix, rows, tile.first + block * BLOCK_N, DTYPE)
+            acc = [scale_rows(sums, decay) for sums in acc]
+            pairs = _pack_kept(next_weights, dropout, of_rows, turn + 1, DTYPE)
             turn += 1
 
-        last = as_operand(pairs, DTYPE, DV)
-        closing_flight = _start_values(last, v_ring, turn, acc)
+        closing_flight = _start_values(pairs, v_ring, turn, acc)
         mark_empty(q_ring, q_turn)
-        acc = warpgroup_mma_wait(0, deps=[closing_flight, last])[0]
+        acc = _finish_values(closing_flight)
         mark_empty(v_ring, turn)
         turn = _pass_over(k_ring, v_ring, turn + 1, blocks - closing)
         total = gl.convert_layout(gl.sum(totals, 1), ROWS, assert_trivial=True)
-        acc *= as_rows_of(acc, close_softmax(top, total, pointers, (matrix, tile.head, rows), sight[2], False))
-        store_tile(out_desc, tile.batch, tile.head, row, out_smem.index(ROLE), acc)
+        factor = close_softmax(top, total, pointers, (matrix, tile.head, rows), sight[2], False)
+        if len(dropout) > 0:
+            factor *= kept_factor(dropout[1])
+        for at in gl.static_range(len(acc)):
+            store_tile(
+                out_descs[at], tile.batch, tile.head, row, out_smem[at].index(ROLE),
+                acc[at] * as_rows_of(acc[at], factor), at * acc[0].shape[1],
+            )  # fmt: skip
         lap += 1
         tile = receive(mail, lap)
     if ROTATE and ROLE == 0:
@@ -227,8 +278,8 @@ def _attend(
 
 @gluon.jit(do_not_specialize=["k_per_batch", "v_per_batch", "matrices", "section", *SIZES])
 def _forward(
-    counter_ptr, statistics_ptr, lse_ptr, sinks_ptr, out_desc, q_desc, k_desc, k_per_batch,
-    v_desc, v_per_batch, scale, softcap, seed_ptr, rate,
+    statistics_ptr, counter_ptr, lse_ptr, sinks_ptr, out_desc, out_rest, q_desc, q_rest, k_desc, k_rest, k_per_batch,
+    v_desc, v_rest, v_per_batch, scale, softcap, seed_ptr, rate,
     matrices, section, spans_ptr, heads, group, stride_spans, queries, keys, behind, ahead,
     WARPGROUPS: gl.constexpr, STAGES: gl.constexpr, ROTATE: gl.constexpr,
 ):  # fmt: skip
@@ -238,24 +289,25 @@ def _forward(
     values, and passes over blocks that it does not see. With ROTATE, where registers do not allow that, the
     warpgroups take turns at the tensor cores instead.
     """
-    Q_SLOTS: gl.constexpr = WARPGROUPS * (2 if q_desc.block_type.shape[3] == 64 else 1)
+    Q_SLOTS: gl.constexpr = WARPGROUPS * (2 if q_desc.block_type.shape[3] == 64 and q_rest is None else 1)
+    out, q, k, v = _parts(out_desc, out_rest), _parts(q_desc, q_rest), _parts(k_desc, k_rest), _parts(v_desc, v_rest)
+    dropout = dropout_of(seed_ptr, rate, STAGES, k_desc.block_type.shape[3])
     rings = (
         mailbox(WARPGROUPS),
-        ring_of(buffers(q_desc, Q_SLOTS), Q_SLOTS, 1, 1),
-        ring_of(buffers(k_desc, STAGES), STAGES, 1, WARPGROUPS),
-        ring_of(buffers(v_desc, STAGES), STAGES, 1, WARPGROUPS),
+        ring_of([buffers(part, Q_SLOTS) for part in q], Q_SLOTS, 1, 1),
+        ring_of([buffers(part, STAGES) for part in k], STAGES, 1, WARPGROUPS),
+        ring_of([buffers(part, STAGES) for part in v], STAGES, 1 if seed_ptr is None else 2, WARPGROUPS),
     )
-    outputs = (out_desc, buffers(out_desc, WARPGROUPS), (statistics_ptr, lse_ptr, sinks_ptr))
+    outputs = (out, [buffers(part, WARPGROUPS) for part in out], (statistics_ptr, lse_ptr, sinks_ptr))
     sight = (spans_ptr, stride_spans, queries, keys, behind, ahead)
-    descs = (q_desc, k_desc, k_per_batch, v_desc, v_per_batch)
+    descs = (q, k, k_per_batch, v, v_per_batch)
     order = Order(counter_ptr, matrices, section, heads)
-    dropout = () if seed_ptr is None else (gl.load(seed_ptr), rate)
     if WARPGROUPS == 2:
         gl.warp_specialize(
             [
                 (_attend, (outputs, rings, sight, heads, scale, softcap, dropout, 0, 2, ROTATE)),
                 (_attend, (outputs, rings, sight, heads, scale, softcap, dropout, 1, 2, ROTATE)),
-                (_load, (descs, rings, order, sight, group, 2)),
+                (_load, (descs, rings, order, sight, group, dropout, 2)),
             ],
             [4, 1],
             [240, 24],
@@ -266,24 +318,33 @@ def _forward(
                 (_attend, (outputs, rings, sight, heads, scale, softcap, dropout, 0, 3, ROTATE)),
                 (_attend, (outputs, rings, sight, heads, scale, softcap, dropout, 1, 3, ROTATE)),
                 (_attend, (outputs, rings, sight, heads, scale, softcap, dropout, 2, 3, ROTATE)),
-                (_load, (descs, rings, order, sight, group, 3)),
+                (_load, (descs, rings, order, sight, group, dropout, 3)),
             ],
             [4, 4, 1],
             [160, 160, 32],
         )
 
 
+def _streamed(x: Tensor, rows: int, widths: tuple[int, int]) -> tuple[Any, Any, int]:
+    first, per_batch = describe_clipped(x, rows, widths[0])
+    return first, describe_clipped(x, rows, widths[1])[0] if widths[1] else None, per_batch
+
+
 def forward(operands: Operands, options: AttentionOptions, results: Results) -> None:
     q, k, v = map(for_tma, operands[:3])
     batch, heads, queries, _ = q.shape
     config = configs.hopper_forward(operands, options)
-    width, value_width = configs.tile_width(q), configs.tile_width(v)
+    widths, value_widths = configs.part_widths(q), configs.part_widths(v)
     tiles = batch * heads * ceil_div(queries, 64 * config.warpgroups)
+    # So few tiles that are all alike do not repay the launch that clears a counter.
+    processors = card_of(q).processors
+    in_turn = tiles <= 2 * processors and operands.spans is None and min(options.left, options.right) == UNBOUNDED
     launch(
-        _forward, (min(tiles, card_of(q).processors),),
-        q.new_zeros(1, dtype=torch.int32), results.statistics, results.lse, operands.sinks,
-        describe(results.out, 64, min(value_width, 128)), describe(q, 64, width),
-        *describe_clipped(k, config.keys, width), *describe_clipped(v, config.keys, value_width),
+        _forward, (min(tiles, processors),),
+        results.statistics, None if in_turn else q.new_zeros(1, dtype=torch.int32), results.lse, operands.sinks,
+        *(describe(results.out, 64, min(width, 128)) if width else None for width in value_widths),
+        *(describe(q, 64, width) if width else None for width in widths),
+        *_streamed(k, config.keys, widths), *_streamed(v, config.keys, value_widths),
         options.scale, options.softcap, operands.seed, options.dropout, batch * heads, configs.section(operands, heads),
         *sizes(operands, options, operands.spans),
         WARPGROUPS=config.warpgroups, STAGES=config.stages, ROTATE=config.rotate,

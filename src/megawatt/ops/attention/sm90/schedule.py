@@ -25,7 +25,7 @@ class Tile(NamedTuple):
 
 
 class Order(NamedTuple):
-    counter_ptr: Any  # zero at the launch
+    counter_ptr: Any  # zero at the launch; or None, to deal the tiles in turn
     matrices: Any
     section: Any
     heads: Any
@@ -46,7 +46,9 @@ def _lanes():
 def draw(mail, lap, order, sight, BLOCK: gl.constexpr, LAST_FIRST: gl.constexpr):
     """The program's next tile, which is also posted."""
     index = gl.program_id(0)
-    if lap > 0:
+    if order.counter_ptr is None:
+        index += lap * gl.num_programs(0)
+    elif lap > 0:
         index = gl.num_programs(0) + gl.atomic_add(order.counter_ptr, 1, sem="relaxed")
     blocks = gl.cdiv(sight[2], BLOCK)
     tiles = order.matrices * blocks

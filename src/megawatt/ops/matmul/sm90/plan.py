@@ -1,4 +1,4 @@
-"""The tiles of a launch, and the splitting of its last wave: the quickest by a model, fitted on an H200."""
+"""The tiles of a launch, and the splitting of its last wave: the quickest by a model, fitted on H100s and H200s."""
 
 import functools
 from typing import NamedTuple
@@ -6,15 +6,17 @@ from typing import NamedTuple
 from megawatt.ops.matmul.sm90.build import Tiles, Variant
 from megawatt.runtime.launch import ceil_div, clamp
 
-# Microseconds for one step, with the whole card at work. Small tiles wait for L2.
+# Microseconds for one step with the whole card at work: for operands that fit L2, and for those of _STREAMED_BYTES.
 STEP_TIMES = {
-    Tiles(64, 256, False, 2): 0.655,
-    Tiles(128, 192, True, 2): 0.495,
-    Tiles(128, 160, True, 2): 0.42,
-    Tiles(128, 128, True, 2): 0.345,
-    Tiles(64, 128, True, 1): 0.235,
-    Tiles(64, 64, False, 1): 0.245,
+    Tiles(64, 256, False, 2): (0.655, 0.655),
+    Tiles(128, 192, True, 2): (0.495, 0.495),
+    Tiles(128, 160, True, 2): (0.42, 0.445),
+    Tiles(128, 128, True, 2): (0.345, 0.405),
+    Tiles(64, 128, True, 1): (0.235, 0.4),
+    Tiles(64, 64, False, 1): (0.245, 0.41),
 }
+_STREAMED_BYTES = 56 << 20
+_EDGE_TIME = 0.24  # TMA is slow to make the zeros below the last row, which only the largest tile hides
 # For each sum, against a plain store's 53 picoseconds.
 _EPILOGUE_WEIGHTS = {"plain": 1, "gate": 3, "exponentiate": 3, "activate": 5, "slope": 8, "gate_slope": 10}
 _BAND_BYTES = 8 << 20
@@ -51,7 +53,7 @@ def plan_for(variant: Variant, sizes: tuple[Size, ...], processors: int) -> Plan
             most = min(min(size.steps for size in sizes) // 4, _MOST_SPLITS)
             counts = {min(splits, most) for splits in (2, workers // tail, 2 * workers // tail, 3 * workers // tail)}
             plans += [plan_with(tiles, splits, variant, sizes, processors) for splits in sorted(counts) if splits > 1]
-    return min(plans, key=lambda plan: microseconds(plan, variant, max(size.steps for size in sizes), processors))
+    return min(plans, key=lambda plan: _microseconds(plan, variant, sizes, processors))
 
 
 def plan_with(tiles: Tiles, splits: int, variant: Variant, sizes: tuple[Size, ...], processors: int) -> Plan:
@@ -61,10 +63,18 @@ def plan_with(tiles: Tiles, splits: int, variant: Variant, sizes: tuple[Size, ..
     tail = sum(counts) % workers if splits > 1 else 0
     units = sum(counts) + tail * (splits - 1)
     band = clamp(_BAND_BYTES // (height * 128 * sizes[0].steps), 2048 // height, 1024)
+    band = 2 if variant.accumulate else band  # such a launch waits for DRAM, which likes whole rows
     return Plan(tiles, counts, sum(counts) - tail, splits, units, band, min(units, workers) * tiles.cluster)
 
 
-def microseconds(plan: Plan, variant: Variant, steps: int, processors: int) -> float:
+def _step_time(tiles: Tiles, sizes: tuple[Size, ...]) -> float:
+    (held, streamed), height, rows = STEP_TIMES[tiles], tiles.cluster * tiles.tile_rows, sizes[0].rows
+    operand_bytes = max(size.batch * (size.rows + size.cols) * size.steps * 128 for size in sizes)
+    at_edge = (tiles.pingpong and -rows % height > 32) / ceil_div(rows, height)
+    return held + (streamed - held) * min(operand_bytes / _STREAMED_BYTES, 1) + at_edge * _EDGE_TIME
+
+
+def _microseconds(plan: Plan, variant: Variant, sizes: tuple[Size, ...], processors: int) -> float:
     tiles, workers = plan.tiles, processors // plan.tiles.cluster
     sums, rounds = tiles.tile_rows * tiles.cols, ceil_div(plan.whole_tiles, workers)
     weight = (
@@ -74,8 +84,8 @@ def microseconds(plan: Plan, variant: Variant, steps: int, processors: int) -> f
     )
     # A card that is partly idle has more power and more of L2 for the rest.
     busy = min(plan.units / (ceil_div(plan.units, workers) * workers), 1)
-    product = steps * (busy * STEP_TIMES[tiles] + (1 - busy) * sums * 17.5e-6)
-    epilogue = sums * 53e-6 * (weight + 2 * (variant.wide or variant.loose) + 2 * variant.accumulate)
+    product = max(size.steps for size in sizes) * (busy * _step_time(tiles, sizes) + (1 - busy) * sums * 17.5e-6)
+    epilogue = sums * 53e-6 * (weight + 2 * (variant.wide or variant.loose))
     total = (
         rounds * max(product, (product + epilogue) / 2) + epilogue
         if tiles.pingpong
@@ -83,11 +93,13 @@ def microseconds(plan: Plan, variant: Variant, steps: int, processors: int) -> f
     )
     if plan.splits > 1:
         split_rounds = ceil_div(plan.units - plan.whole_tiles, workers)
-        total += split_rounds * (product / plan.splits + 1 + sums * 90e-6) + 2 + plan.splits * (0.4 + sums * 30e-6)
+        total += split_rounds * (product / plan.splits + sums * 270e-6) + plan.splits * (0.4 + sums * 35e-6)
     return total
 
 
 def _suits(variant: Variant, tiles: Tiles) -> bool:
     if variant.operands.itemsize == 1:
         return tiles.cols == 256
+    if variant.accumulate:  # measured: ping-pong is 5 to 8% slower there
+        return not tiles.pingpong
     return variant.epilogue != "gate" or tiles.cols % 64 == 0
