@@ -82,6 +82,16 @@ def test_a_layer(make, launches):
     assert len(launches) >= (32 if DEVICE == "cuda" else 4)
 
 
+@pytest.mark.usefixtures("triton_forced")
+def test_lengths_that_only_recur_get_none(monkeypatch):
+    ours, asked, replay = megawatt.optimize(llama()[0]), [], Graphs.replay
+    monkeypatch.setattr(Graphs, "replay", lambda *given: asked.append(1) or replay(*given))
+    for lengths, expected in (([3, 3, 4] * 3, 0), ([3] * 4, 1)):
+        for length in lengths:
+            ours(**batch(1, length), use_cache=False)
+        assert len(asked) == expected
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 def test_large_tensors_and_a_cache_that_is_emptied(dtype, launches):

@@ -58,11 +58,13 @@ class LayerPatch(ForwardPatch):
     def _replayed(self, call: Call) -> Sequence[Tensor] | None:
         state = self.state
         assert state is not None
-        # A recording costs many calls, which shapes that come back only now and then would never repay.
-        recurs = call.key in state.recent
+        # A recording costs many calls, which shapes that come back only now and then would never repay. Graphs also
+        # cost memory, which must not be taken in the middle of a run because a length came twice by chance.
+        repeats = state.recent.count(call.key)
         state.recent.append(call.key)
-        (function, tensors), graphs = self._as_function(call), state.graphs if self.with_graphs else None
-        return replayed(function, (state.identity, call.key), tensors, counts=recurs, graphs=graphs)
+        graphs = state.graphs if self.with_graphs and repeats == state.recent.maxlen else None
+        function, tensors = self._as_function(call)
+        return replayed(function, (state.identity, call.key), tensors, counts=repeats > 0, graphs=graphs)
 
     def _as_function(self, call: Call) -> tuple[Function, Sequence[Tensor]]:
         """Of the call's tensors and then the parameters, and those."""

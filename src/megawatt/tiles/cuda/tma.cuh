@@ -12,8 +12,6 @@ struct Place {
 struct alignas(64) TensorMap {
   char opaque[128];
 
-  DEVICE void prefetch() const { asm volatile("prefetch.tensormap [%0];" ::"l"(this) : "memory"); }
-
   DEVICE void load(u32 buffer, Barrier ready, Place at) const {
     asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
                  " [%0], [%1, {%3, %4, %5}], [%2];"

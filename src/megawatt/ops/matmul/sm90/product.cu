@@ -226,10 +226,6 @@ extern "C" __global__ void __cluster_dims__(CLUSTER, 1, 1) __launch_bounds__(384
 product(const __grid_constant__ Problem problem) {
   extern __shared__ __align__(1024) char memory[];
   if (problem.only_if && !*problem.only_if) return;
-  if (warp() == 8 && elected()) {
-    problem.a[0].prefetch(), problem.b[0].prefetch();
-    if (!LOOSE) problem.outputs[0].prefetch();
-  }
   const u32 stages = shared_address(memory), slabs = stages + STAGES * STAGE_BYTES;
   const u32 scales = slabs + 8 * Slabs::BYTES;
   const Barrier barriers = {scales + STAGES * SCALE_BYTES};
