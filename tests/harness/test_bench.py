@@ -7,7 +7,7 @@ from support import SPECS
 from megawatt.cli import main
 from megawatt.harness.bench import bench_case
 from megawatt.harness.results import Results, Row, Table
-from megawatt.measure.limits import Limits
+from megawatt.measure.roofline import published
 from megawatt.ops.spec import Peer
 
 
@@ -37,7 +37,7 @@ def test_a_wrong_result_is_not_timed_and_a_missing_peer_is_named():
         return right.op(x) * 1.1
 
     spec = dataclasses.replace(right, op=softmax, peers=[Peer("absent", lambda _: right.op, "no_such_package")])
-    ours, absent, _ = next(bench_case(spec, spec.samples[0], Limits(1e12, 1e12))).rows
+    ours, absent, _ = next(bench_case(spec, spec.samples[0], published())).rows
     assert ours.wrong
     assert ours.ms is None
     assert absent.note == "not installed: pip install no-such-package"

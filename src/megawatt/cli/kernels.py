@@ -51,7 +51,7 @@ def bench(arguments: argparse.Namespace) -> int:
     from megawatt.harness.bench import bench_case
     from megawatt.harness.results import COLUMNS, Results, Table, installed_versions
     from megawatt.harness.workloads import WORKLOADS
-    from megawatt.measure.limits import measure_limits
+    from megawatt.measure.roofline import measured
     from megawatt.ops.spec import all_specs
 
     given, specs = _with_users_ops(arguments.names), all_specs()
@@ -63,8 +63,8 @@ def bench(arguments: argparse.Namespace) -> int:
         raise UsageError(
             "bench needs a CUDA GPU, and none was found; `megawatt check` and `megawatt demo` run without one"
         )
-    limits = measure_limits()
-    results = Results(torch.cuda.get_device_name(), *limits, installed_versions())
+    limits = measured(torch.cuda.current_device())
+    results = Results(limits.card, limits.bytes_per_second, limits.rate("bf16"), installed_versions())
     jobs: list[tuple[str, Callable[[], Iterable[Table]]]] = []
     for name in names:
         if name in specs:
@@ -75,9 +75,8 @@ def bench(arguments: argparse.Namespace) -> int:
         else:
             jobs.append((name, partial(lambda name: [WORKLOADS[name](name, limits)], name)))
     console = new_console(stderr=arguments.json == "-")
-    console.print(
-        f"{results.card}: copies {limits[0] / 1e12:.2f} TB/s, multiplies {limits[1] / 1e12:.0f} TFLOP/s in bf16"
-    )
+    terabytes, teraflops = results.bytes_per_second / 1e12, results.flops_per_second / 1e12
+    console.print(f"{results.card}: copies {terabytes:.2f} TB/s, multiplies {teraflops:.0f} TFLOP/s in bf16")
     with new_progress() as progress:
         task = progress.add_task("", total=len(jobs))
         for label, job in jobs:

@@ -6,17 +6,15 @@ import itertools
 import re
 import struct
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from megawatt.runtime.cuda import checked, driver, load_function, open_context
+from megawatt.runtime.cuda import HEADERS, NUMBER_TYPES, checked, driver, load_function, number_macros, open_context
 from megawatt.runtime.device import card_of
 from megawatt.runtime.nvrtc import compile_cubin
 
-_TYPES = {torch.float32: "f32", torch.bfloat16: "bf16", torch.float16: "f16"}
 _INTEGERS, _FLOATS = {1: "b", 2: "h", 4: "i", 8: "q"}, {4: "f", 8: "d"}
 
 
@@ -40,7 +38,7 @@ class CudaFunction:
         tensors = [x for x in arguments if isinstance(x, Tensor)]
         if not tensors or any(x.device != tensors[0].device for x in tensors) or tensors[0].is_cpu:
             raise ValueError(f"{self.name} needs tensors on one GPU, got {[str(x.device) for x in tensors]}")
-        dtype = next((x.dtype for x in tensors if x.dtype in _TYPES), torch.float32)
+        dtype = next((x.dtype for x in tensors if x.dtype in NUMBER_TYPES), torch.float32)
         grid, block = (
             (*sizes, 1, 1)[:3] if isinstance(sizes, Sequence) else (sizes, 1, 1) for sizes in (blocks, threads)
         )
@@ -59,12 +57,11 @@ class CudaFunction:
 
     def build(self, arch: str, dtype: torch.dtype = torch.float32, **constants: int) -> bytes:
         """Its machine code, as for "sm_90". This needs no card."""
-        macros = {"NUMBER_BITS": 8 * dtype.itemsize, "NUMBER_TYPE": f'"{_TYPES[dtype]}"'}
-        macros |= {name: int(value) for name, value in constants.items()}
-        opening = [*(f"#define {name} {value}" for name, value in macros.items()), '#include "number.cuh"']
+        macros = [f"#define {name} {int(value)}" for name, value in constants.items()]
+        opening = [*number_macros(dtype), *macros, '#include "number.cuh"']
         files = {
             "main.cu": "\n".join([*opening, f'#include "{self.name}.source.cu"']),
-            "number.cuh": Path(__file__).with_name("number.cuh").read_text(encoding="utf-8"),
+            "number.cuh": (HEADERS / "number.cuh").read_text(encoding="utf-8"),
             f"{self.name}.source.cu": self.source,
         }
         return compile_cubin(files, "main.cu", arch)

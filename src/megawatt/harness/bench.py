@@ -9,8 +9,9 @@ from torch import Tensor
 
 from megawatt.harness.check import Standard, backends_of, learned, outputs_of, run_both_ways, upstream_for
 from megawatt.harness.results import Row, Table
-from megawatt.measure.limits import Limits, copy_of
+from megawatt.measure.limits import copy_of
 from megawatt.measure.resources import joules_per_call, peak_gib
+from megawatt.measure.roofline import Roofline
 from megawatt.measure.timing import Run, time_side_by_side
 from megawatt.ops.spec import Case, Inputs, Peer, Spec
 from megawatt.runtime.backends import Ledger, Unsupported, use_backend
@@ -21,18 +22,18 @@ Call = Callable[..., Any]
 _PEER_TOLERANCE = 0.05
 
 
-def bench_case(spec: Spec, case: Case, limits: Limits) -> Iterator[Table]:
+def bench_case(spec: Spec, case: Case, limits: Roofline) -> Iterator[Table]:
     torch.compiler.reset()
     contenders = checked_contenders(spec, case)
     directions = (False, True) if spec.time_forward_alone else (True,)
     for backward in directions if learned(case.inputs(case.timed_in, "meta")) else (False,):
         table = Table(spec.name, case.name, "forward + backward" if backward else "forward")
         cost = spec.cost(_inputs(case), backward)
-        floor_ms = 1e3 * max(cost.flops / limits.flops_per_second, cost.bytes / limits.bytes_per_second)
+        floor_ms = limits.floor_ms(*cost)
         # Each gets inputs of its own: some peers write into theirs.
         runs = {row.contender: as_run(call, _inputs(case), backward) for row, call in contenders if call is not None}
         table.rows = [Row(**vars(row)) for row, _ in contenders]
-        if cost.flops / limits.flops_per_second < cost.bytes / limits.bytes_per_second / 4:
+        if limits.compute_ms(cost.flops) < limits.memory_ms(cost.bytes) / 4:
             table.rows.append(Row("a copy of as many bytes", "yardstick"))
             runs[table.rows[-1].contender] = copy_of(cost.bytes)
         timings = time_side_by_side(runs)

@@ -15,8 +15,8 @@ from megawatt.harness.bench import first_line
 from megawatt.harness.results import Row, Table
 from megawatt.harness.training import release_memory
 from megawatt.measure.accuracy import judge
-from megawatt.measure.limits import Limits
 from megawatt.measure.resources import GIB, joules_per_call
+from megawatt.measure.roofline import Roofline
 from megawatt.measure.timing import time_side_by_side, wall_ms
 from megawatt.patch.decoding.decoder import Decoder
 from megawatt.patch.explain import explain
@@ -65,7 +65,7 @@ JOBS = {
 }
 
 
-def bench_decode(name: str, limits: Limits) -> Table:
+def bench_decode(name: str, limits: Roofline) -> Table:
     job = JOBS[name]
     release_memory()
     shape = f"{job.label}, {job.batch} x {job.prompt} tokens in, {NEW_TOKENS} out, bf16"
@@ -87,7 +87,7 @@ def bench_decode(name: str, limits: Limits) -> Table:
             row.note = first_line(error)
     for row in table.rows:
         if row.ms is not None:
-            row.share = 1e3 * weight_bytes / (2 if "int8" in row.contender else 1) / limits.bytes_per_second / row.ms
+            row.share = limits.memory_ms(weight_bytes / (2 if "int8" in row.contender else 1)) / row.ms
             row.note = f"{1e3 * job.batch / row.ms:,.0f} tokens a second{row.note}"
     return table
 

@@ -15,8 +15,8 @@ from megawatt.harness.policy import Policy
 from megawatt.harness.results import Row, Table
 from megawatt.harness.training import release_memory
 from megawatt.measure.accuracy import OUTPUT_FACTOR, judge
-from megawatt.measure.limits import Limits
 from megawatt.measure.resources import GIB, joules_per_call
+from megawatt.measure.roofline import Roofline
 from megawatt.measure.timing import wall_ms
 from megawatt.patch.diffusion.sampler import Sampler
 from megawatt.patch.optimize import optimize
@@ -32,7 +32,7 @@ def compiled(model: Any) -> Any:
 
 
 @torch.no_grad()
-def bench_network(name: str, _: Limits) -> Table:
+def bench_network(name: str, _: Roofline) -> Table:
     network = NETWORKS[name]
     table = Table(name, network.label, "one call")
     if (missing := why_missing("diffusers")) is not None:
@@ -59,7 +59,7 @@ def bench_network(name: str, _: Limits) -> Table:
 
 
 @torch.no_grad()
-def bench_policy(name: str, _: Limits) -> Table:
+def bench_policy(name: str, _: Roofline) -> Table:
     table = Table(name, "Diffusion Policy's U-Net shape, horizon 16, batch 1, fp32", f"{POLICY_STEPS} steps of DDPM")
     if (missing := why_missing("diffusers")) is not None:
         table.rows.append(Row("megawatt", "ours", note=missing))

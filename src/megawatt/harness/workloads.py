@@ -19,7 +19,7 @@ from megawatt.harness.denoisers import NETWORKS
 from megawatt.harness.jobs import JOBS, Job
 from megawatt.harness.results import Row, Table
 from megawatt.harness.training import Trainer, release_memory, step_cost
-from megawatt.measure.limits import Limits
+from megawatt.measure.roofline import Roofline
 from megawatt.measure.timing import wall_ms
 from megawatt.patch.explain import explain
 from megawatt.patch.optimize import optimize, patches_of
@@ -61,7 +61,7 @@ def _compiled(model: Any) -> contextlib.AbstractContextManager[Any]:
     return contextlib.nullcontext(torch.compile(model.to(memory_format=torch.channels_last)))
 
 
-def _train(name: str, limits: Limits) -> Table:
+def _train(name: str, limits: Roofline) -> Table:
     job, missing = JOBS[name], why_missing(JOBS[name].package)
     table, batch = Table(name, job.shape, job.mode), job.batch()
     stock_signs: list[torch.Tensor] = []
@@ -83,7 +83,7 @@ def _train(name: str, limits: Limits) -> Table:
 
 
 def _measure(
-    job: Job, contender: Contender, batch: dict[str, Any], stock_signs: list[torch.Tensor], row: Row, limits: Limits
+    job: Job, contender: Contender, batch: dict[str, Any], stock_signs: list[torch.Tensor], row: Row, limits: Roofline
 ) -> None:
     torch.compiler.reset()
     model = job.model()
@@ -111,7 +111,7 @@ def _measure(
             trainer.step(batch)
         row.ms, row.gib, row.joules = step_cost(trainer, batch)
     if "sample" not in batch:
-        row.share = 1e3 * step_flops(model, batch) / limits.flops_per_second / row.ms
+        row.share = limits.compute_ms(step_flops(model, batch)) / row.ms
     row.note += ", ".join(f"{op} by a vendor" for op, names in explain(model).backends.items() if "vendor" in names)
 
 
@@ -152,7 +152,7 @@ def first_step_ms() -> float:
     return wall_ms(lambda: Trainer(optimize(model)).step(batch))
 
 
-def _in_a_new_process(function: Callable[[], float], shape: str, what: str, name: str, _: Limits) -> Table:
+def _in_a_new_process(function: Callable[[], float], shape: str, what: str, name: str, _: Roofline) -> Table:
     release_memory()
     with tempfile.TemporaryDirectory() as empty:
         caches = {
@@ -166,7 +166,7 @@ def _in_a_new_process(function: Callable[[], float], shape: str, what: str, name
     return Table(name, shape, f"optimize and {what}, in a new process with empty caches", [row])
 
 
-WORKLOADS: dict[str, Callable[[str, Limits], Table]] = {
+WORKLOADS: dict[str, Callable[[str, Roofline], Table]] = {
     **dict.fromkeys(JOBS, _train),
     "first-step": partial(_in_a_new_process, first_step_ms, JOBS["train"].shape, "one step"),
     **dict.fromkeys(decoding.JOBS, decoding.bench_decode),

@@ -1,15 +1,8 @@
 """What this card can do at best, measured."""
 
-from typing import NamedTuple
-
 import torch
 
 from megawatt.measure.timing import Run, time_side_by_side
-
-
-class Limits(NamedTuple):
-    bytes_per_second: float
-    flops_per_second: float
 
 
 def copy_of(moved_bytes: float) -> Run:
@@ -26,7 +19,3 @@ def copy_rate(moved_bytes: int) -> float:
 def product_rate(side: int, dtype: torch.dtype) -> float:
     a, b = torch.randn(2, side, side, device="cuda", dtype=dtype)
     return 1e3 * 2 * side**3 / time_side_by_side({"": lambda: a @ b})[""].ms
-
-
-def measure_limits() -> Limits:
-    return Limits(copy_rate(2 << 30), product_rate(8192, torch.bfloat16))

@@ -21,7 +21,8 @@ from megawatt.runtime.nvrtc import compile_cubin
 from megawatt.runtime.tapes.recorder import this_thread
 
 _HAS_BINDINGS = bool(importlib.util.find_spec("cuda") and importlib.util.find_spec("cuda.bindings"))
-_HEADERS = Path(__file__).parent.parent / "tiles" / "cuda"
+NUMBER_TYPES = {torch.float32: "f32", torch.bfloat16: "bf16", torch.float16: "f16"}
+HEADERS = Path(__file__).parent.parent / "tiles" / "cuda"
 _MAP_TYPES = {
     torch.bfloat16: "BFLOAT16",
     torch.float16: "FLOAT16",
@@ -50,6 +51,11 @@ def settings_of(numbers: Mapping[str, int], activation: str, half: torch.dtype) 
         f"constexpr Activation ACTIVATION = Activation::{activation};",
         f"using Half = {'BF16' if half == torch.bfloat16 else 'F16'};",
     ]
+
+
+def number_macros(dtype: torch.dtype) -> list[str]:
+    """Lines of C++ that must stand before number.cuh."""
+    return [f"#define NUMBER_BITS {8 * dtype.itemsize}", f'#define NUMBER_TYPE "{NUMBER_TYPES[dtype]}"']
 
 
 class Boxes(NamedTuple):
@@ -91,7 +97,7 @@ class CudaKernel:
         return self._build() if self._building is None else self._building.result()
 
     def _build(self) -> bytes:
-        paths = [self.source, *self.source.parent.glob("*.cuh"), *_HEADERS.glob("*.cuh")]
+        paths = [self.source, *self.source.parent.glob("*.cuh"), *HEADERS.glob("*.cuh")]
         files = {path.name: path.read_text(encoding="utf-8") for path in paths}
         return compile_cubin(files | dict(self.written), self.source.name, self.arch)
 

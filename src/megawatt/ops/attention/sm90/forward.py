@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma, warpgroup_mma, warpgroup_mma_wait
+from triton.experimental.gluon.language.nvidia.hopper import tma, warpgroup_mma, warpgroup_mma_wait
 
 from megawatt.ops.attention import configs
 from megawatt.ops.attention.kernel.arguments import SIZES, Results, sizes
@@ -15,20 +15,19 @@ from megawatt.ops.attention.kernel.spans import hide_edges, visible, visible_to_
 from megawatt.ops.attention.kernel.statistics import close_softmax
 from megawatt.ops.attention.problem import UNBOUNDED, AttentionOptions, Operands
 from megawatt.ops.attention.sm90.dropout import drop, dropout_of
-from megawatt.ops.attention.sm90.schedule import Order, draw, mailbox, receive
+from megawatt.ops.attention.sm90.loader import blocks_of, feed
+from megawatt.ops.attention.sm90.schedule import Order, mailbox, receive
 from megawatt.ops.attention.sm90.softcap import capped
 from megawatt.runtime.device import card_of
 from megawatt.runtime.launch import ceil_div, launch
-from megawatt.tiles.dropout import col_keys, kept_factor, row_keys
+from megawatt.tiles.dropout import kept_factor, row_keys
 from megawatt.tiles.hopper.rings import (
     barrier,
     mark_empty,
-    mark_ready,
     pass_turn,
     ring_of,
     slot,
     take_turn,
-    wait_empty,
     wait_ready,
 )
 from megawatt.tiles.hopper.tma import (
@@ -37,9 +36,7 @@ from megawatt.tiles.hopper.tma import (
     describe,
     describe_clipped,
     for_tma,
-    load_clipped,
     store_tile,
-    tma_load,
 )
 from megawatt.tiles.hopper.wgmma import (
     accumulator,
@@ -58,69 +55,12 @@ _LAG = gl.constexpr(8.0)
 
 
 @gluon.jit
-def _blocks_of(tile, BLOCK_N: gl.constexpr):
-    """A tile that sees nothing gets one block, all hidden, and so needs no path of its own."""
-    return gl.maximum(gl.cdiv(tile.end - tile.first, BLOCK_N), 1)
-
-
-@gluon.jit
 def _parts(desc, rest_desc):
     """A head's columns lie in one tile or two, since a tile's width is a power of two."""
     if rest_desc is None:
         return (desc,)
     else:
         return desc, rest_desc
-
-
-@gluon.jit
-def _claim(descs, ring, turn):
-    wait_empty(ring, turn)
-    REST: gl.constexpr = descs[-1].block_type.nbytes * (len(descs) - 1)
-    mbarrier.expect(slot(ring.ready, turn), descs[0].block_type.nbytes + REST)
-    return slot(ring.ready, turn)
-
-
-@gluon.jit
-def _load_keys(descs, ring, turn, matrix, start, end):
-    ready = _claim(descs, ring, turn)
-    for at in gl.static_range(len(descs)):
-        load_clipped(descs[at], matrix, start, end, ready, slot(ring.buffers[at], turn), at * ring.buffers[0].shape[-1])
-
-
-@gluon.jit
-def _load_queries(descs, ring, turn, tile, row):
-    ready = _claim(descs, ring, turn)
-    for at in gl.static_range(len(descs)):
-        place = [tile.batch, tile.head, row, at * ring.buffers[0].shape[-1]]
-        tma_load(descs[at], place, ready, slot(ring.buffers[at], turn))
-
-
-@gluon.jit
-def _load(descs, rings, order, sight, group, dropout, WARPGROUPS: gl.constexpr):
-    q_descs, k_descs, k_per_batch, v_descs, v_per_batch = descs
-    mail, q_ring, k_ring, v_ring = rings
-    BLOCK_N: gl.constexpr = k_ring.buffers[0].shape[-2]
-    lap, turn = 0, 0
-    tile = draw(mail, lap, order, sight, 64 * WARPGROUPS, True)
-    while tile.batch >= 0:
-        k_matrix, v_matrix = (
-            tile.batch * k_per_batch + tile.head // group,
-            tile.batch * v_per_batch + tile.head // group,
-        )
-        for block in range(_blocks_of(tile, BLOCK_N)):
-            start = tile.first + block * BLOCK_N
-            _load_keys(k_descs, k_ring, turn, k_matrix, start, tile.end)
-            if block == 0:
-                for role in gl.static_range(WARPGROUPS):
-                    _load_queries(q_descs, q_ring, lap * WARPGROUPS + role, tile, tile.start + 64 * role)
-            _load_keys(v_descs, v_ring, turn, v_matrix, start, tile.end)
-            if len(dropout) > 0:
-                cols = start + gl.arange(0, BLOCK_N, gl.BlockedLayout([1], [32], [1], [0]))
-                slot(dropout[2], turn).store(col_keys(dropout[0], cols))
-                mark_ready(v_ring, turn)
-            turn += 1
-        lap += 1
-        tile = draw(mail, lap, order, sight, 64 * WARPGROUPS, True)
 
 
 @gluon.jit
@@ -200,7 +140,7 @@ def _attend(
         first, end = visible(sight, tile.batch, rows)
         any_first, any_end, all_first, all_end = visible_to_block(sight, tile.batch, row, 64)
         edges = (first, end, all_first, all_end)
-        opening, closing, blocks = 0, _blocks_of(tile, BLOCK_N), _blocks_of(tile, BLOCK_N)
+        opening, closing, blocks = 0, blocks_of(tile, BLOCK_N), blocks_of(tile, BLOCK_N)
         if not ROTATE:
             opening = gl.minimum((any_first - tile.first) // BLOCK_N, blocks - 1)
             closing = gl.maximum(gl.where(row < sight[2], gl.cdiv(any_end - tile.first, BLOCK_N), 0), opening + 1)
@@ -307,7 +247,7 @@ def _forward(
             [
                 (_attend, (outputs, rings, sight, heads, scale, softcap, dropout, 0, 2, ROTATE)),
                 (_attend, (outputs, rings, sight, heads, scale, softcap, dropout, 1, 2, ROTATE)),
-                (_load, (descs, rings, order, sight, group, dropout, 2)),
+                (feed, (descs, rings, order, sight, group, dropout, 2)),
             ],
             [4, 1],
             [240, 24],
@@ -318,7 +258,7 @@ def _forward(
                 (_attend, (outputs, rings, sight, heads, scale, softcap, dropout, 0, 3, ROTATE)),
                 (_attend, (outputs, rings, sight, heads, scale, softcap, dropout, 1, 3, ROTATE)),
                 (_attend, (outputs, rings, sight, heads, scale, softcap, dropout, 2, 3, ROTATE)),
-                (_load, (descs, rings, order, sight, group, dropout, 3)),
+                (feed, (descs, rings, order, sight, group, dropout, 3)),
             ],
             [4, 4, 1],
             [160, 160, 32],

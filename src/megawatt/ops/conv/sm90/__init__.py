@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from megawatt.runtime.cuda import CudaKernel, settings_of
+from megawatt.runtime.cuda import CudaKernel, number_macros, settings_of
 from megawatt.runtime.launch import ceil_div, power_of_two
 
 _JOB = struct.Struct("P3q" * 9 + "4P6if")
@@ -85,7 +85,6 @@ def _view(x: Tensor | None) -> tuple[Any, ...]:
 
 @functools.cache
 def kernel_for(sizes: Sizes, activation: str, dtype: torch.dtype) -> CudaKernel:
-    bits = f"using Bits = {'u32' if dtype == torch.float32 else 'unsigned short'};"
-    written = {"settings.cuh": "\n".join([*settings_of(sizes._asdict(), activation, dtype), bits])}
+    written = {"settings.cuh": "\n".join([*settings_of(sizes._asdict(), activation, dtype), *number_macros(dtype)])}
     source = Path(__file__).with_name("line.cu")
     return CudaKernel(source, "convolve_line", written, "sm_90a", 512, sizes.shared_bytes, overlaps=True)

@@ -6,22 +6,11 @@
 #include "numbers.cuh"
 #include "overlap.cuh"
 #include "settings.cuh"
+#include "number.cuh"
 
 constexpr int THREADS = 512, TEAM = THREADS / TEAMS, ROWS = 32 / COLUMNS;
 constexpr int DEPTH = INPUTS * TAPS, LINE = (COLUMNS - 1) * STRIDE + TAPS;
 static_assert(!NORM || CLUSTER > 1 || TEAMS == 1);
-
-struct Number {
-  Bits bits;
-
-  DEVICE operator float() const {
-    if constexpr (sizeof(Bits) == 4) return __uint_as_float(bits);
-    else return Half::unpack(bits, 0);
-  }
-  static DEVICE Number of(float value) {
-    return {Bits(sizeof(Bits) == 4 ? __float_as_uint(value) : Half::pack(value, 0))};
-  }
-};
 
 struct alignas(VECTOR * sizeof(Number)) Weights {
   Number at[VECTOR];
@@ -201,5 +190,5 @@ convolve_line(const __grid_constant__ Job job) {
     if (threadIdx.x == 0 && top == 0) reinterpret_cast<float2*>(job.statistics)[patch] = statistics;
     y = activated(((y - statistics.x) * statistics.y * weight + bias) * scale + shift);
   }
-  if (live) job.y[place] = Number::of(y * factor + term);
+  if (live) job.y[place] = y * factor + term;
 }

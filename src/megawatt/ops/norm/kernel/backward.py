@@ -1,22 +1,18 @@
-"""One forward and one backward kernel for RMSNorm and LayerNorm, with or without a residual."""
+"""The backward of RMSNorm and LayerNorm, with or without a residual."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from megawatt.ops.matmul.operands import Operand
-from megawatt.ops.matmul.product import FP8_BLOCK
+from megawatt.ops.norm.kernel.affine import dense, load_affine
 from megawatt.ops.norm.op import NormOptions
 from megawatt.runtime.autograd import Tensors
 from megawatt.runtime.device import card_of
 from megawatt.runtime.launch import ceil_div, launch, power_of_two
 from megawatt.tiles.dropout import dropout_factor
-from megawatt.tiles.fp8 import store_fp8_rows
-from megawatt.tiles.overlap import await_previous_kernel, overlapping
 from megawatt.tiles.rows import (
     RowTile,
     load_tile,
@@ -24,160 +20,8 @@ from megawatt.tiles.rows import (
     row_tile,
     rows_and_stride,
     store_tile,
-    streaming_tile,
     tile_rows,
 )
-
-_WIDEST_HELD = 16384
-
-
-@triton.jit
-def _load_by_sample(vectors, rows, cols, mask):
-    """`vectors` is (pointer, stride, the rows of a sample)."""
-    return load_tile(vectors[0], vectors[1], rows // vectors[2], cols, mask)
-
-
-@triton.jit
-def _load_input(source, rows, cols, mask, SUM_DTYPE: tl.constexpr):
-    """x, or gate * dropout(x) + residual rounded as it is stored."""
-    x_ptr, stride_x, residual_ptr, stride_residual, seed_ptr, dropout, gate = source
-    x = load_tile(x_ptr, stride_x, rows, cols, mask)
-    if len(gate) > 0:
-        x *= _load_by_sample(gate, rows, cols, mask)
-    if seed_ptr is not None:
-        x *= dropout_factor(tl.load(seed_ptr), 0, rows, cols, dropout)
-    if residual_ptr is not None:
-        x = (x + load_tile(residual_ptr, stride_residual, rows, cols, mask)).to(SUM_DTYPE).to(tl.float32)
-    return x
-
-
-@triton.jit
-def _load_affine(weight_ptr, bias_ptr, offset, cols, width):
-    scale, shift = 1.0, 0.0
-    if weight_ptr is not None:
-        scale = tl.load(weight_ptr + cols, cols < width, 1.0).to(tl.float32)
-        if offset is not None:
-            scale += tl.cast(offset, tl.float32)
-    if bias_ptr is not None:
-        shift = tl.load(bias_ptr + cols, cols < width, 0.0).to(tl.float32)
-    return scale, shift
-
-
-@triton.jit
-def _store_output(sink, total, unit, rows, start, mask):
-    """The columns from `start` on, given their sum and their normalised values."""
-    y_ptr, sum_ptr, weight_ptr, bias_ptr, offset, fp8, modulation, count, width = sink
-    cols = start + tl.arange(0, unit.shape[1])[None, :]
-    if sum_ptr is not None:
-        store_tile(sum_ptr, width, rows, cols, mask, total)
-    scale, shift = _load_affine(weight_ptr, bias_ptr, offset, cols, width)
-    y = unit * scale
-    y = y if bias_ptr is None else y + shift
-    if len(modulation[1]) > 0:
-        y *= _load_by_sample(modulation[1], rows, cols, mask) + tl.cast(modulation[3], tl.float32)
-        y += _load_by_sample(modulation[2], rows, cols, mask)
-    y = y.to(y_ptr.dtype.element_ty)
-    store_tile(y_ptr, width, rows, cols, mask, y)
-    if len(fp8) > 0:
-        store_fp8_rows(fp8, tl.where(mask, y.to(tl.float32), 0.0), rows, start, count, width)
-
-
-@triton.jit
-def _settle(statistics_ptr, squares, mean, rows, row_mask, width, eps):
-    rstd = tl.rsqrt(row_sum(squares) / width + tl.cast(eps, tl.float32))
-    tl.store(statistics_ptr + 2 * rows, rstd, row_mask)
-    tl.store(statistics_ptr + 2 * rows + 1, mean, row_mask)
-    return rstd
-
-
-@triton.jit(do_not_specialize=["count"])
-def _forward(
-    y_ptr, sum_ptr, statistics_ptr, x_ptr, stride_x, residual_ptr, stride_residual, weight_ptr, bias_ptr, seed_ptr,
-    fp8, modulation, count: tl.int64, width, eps, offset, dropout,
-    CENTER: tl.constexpr, PARTS: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr, OVERLAPS: tl.constexpr,
-):  # fmt: skip
-    """A program owns ROWS rows and holds them in registers, as PARTS tiles. Rows that do not fit have no PARTS, and are
-    read once per pass.
-
-    The variance is taken around the mean, never as a difference of squares.
-    """
-    await_previous_kernel(OVERLAPS)
-    SUM_DTYPE: tl.constexpr = x_ptr.dtype.element_ty if sum_ptr is None else sum_ptr.dtype.element_ty
-    source = (x_ptr, stride_x, residual_ptr, stride_residual, seed_ptr, dropout, modulation[0])
-    sink = (y_ptr, sum_ptr, weight_ptr, bias_ptr, offset, fp8, modulation, count, width)
-    rows = tile_rows(tl.program_id(0), ROWS)
-    row_mask = rows < count
-    lanes = tl.arange(0, COLS)[None, :]
-    mean, sums = tl.zeros([ROWS, 1], tl.float32), tl.zeros([ROWS, COLS], tl.float32)
-    squares = sums
-    if PARTS == 0:
-        if CENTER:
-            for start in range(0, width, COLS):
-                sums += _load_input(source, rows, start + lanes, row_mask & (start + lanes < width), SUM_DTYPE)
-            mean = tl.div_rn(row_sum(sums), tl.cast(width, tl.float32))
-        for start in range(0, width, COLS):
-            mask = row_mask & (start + lanes < width)
-            centered = tl.where(mask, _load_input(source, rows, start + lanes, mask, SUM_DTYPE) - mean, 0.0)
-            squares += centered * centered
-        rstd = _settle(statistics_ptr, squares, mean, rows, row_mask, width, eps)
-        for start in range(0, width, COLS):
-            mask = row_mask & (start + lanes < width)
-            x = _load_input(source, rows, start + lanes, mask, SUM_DTYPE)
-            _store_output(sink, x, (x - mean) * rstd, rows, start, mask)
-    else:
-        masks, parts, deviations = (), (), ()
-        for at in tl.static_range(PARTS):
-            masks += (row_mask & (at * COLS + lanes < width) if at == PARTS - 1 else row_mask,)  # type: ignore[assignment]
-            parts += (_load_input(source, rows, at * COLS + lanes, masks[at], SUM_DTYPE),)  # type: ignore[assignment]
-            sums = parts[at] if at == 0 else sums + parts[at]
-        if CENTER:
-            mean = tl.div_rn(row_sum(sums), tl.cast(width, tl.float32))
-        for at in tl.static_range(PARTS):
-            deviations += (parts[at] - tl.where(masks[at], mean, 0.0) if CENTER else parts[at],)  # type: ignore[assignment]
-            squares += deviations[at] * deviations[at]
-        rstd = _settle(statistics_ptr, squares, mean, rows, row_mask, width, eps)
-        for at in tl.static_range(PARTS):
-            _store_output(sink, parts[at], deviations[at] * rstd, rows, at * COLS, masks[at])
-
-
-def _forward_tile(width: int) -> RowTile:
-    """A row far short of a power of two is cut into 3 or 5 tiles, since masked lanes cost as live ones do. From 513 to
-    2,048 that gained nothing on an H100.
-    """
-    whole = streaming_tile(width, widest=_WIDEST_HELD)
-    eighths = ceil_div(8 * width, whole.cols)
-    if eighths > 6 or not (256 < width <= 512 or width > 2048):
-        return whole
-    return row_tile(whole.cols // (4 if eighths == 6 else 8), widest=_WIDEST_HELD, elements=1024, per_thread=8)
-
-
-def norm_forward(
-    x: Tensor,
-    residual: Tensor | None,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    seed: Tensor | None,
-    options: NormOptions,
-    *modulation: Any,
-) -> Tensors:
-    """`modulation` is as `modulated_norm` takes it."""
-    count, width = x.shape[:-1].numel(), x.shape[-1]
-    vectors = tuple(() if each is None else (*rows_and_stride(each), x.shape[1]) for each in modulation[:3])
-    vectors = (*vectors, modulation[3]) if modulation else ((), ())
-    y = x.new_empty(x.shape, dtype=options.dtype)
-    total = None if residual is None else x.new_empty(x.shape, dtype=options.sum_dtype)
-    statistics = x.new_empty((count, 2), dtype=torch.float32)  # 1 / deviation, mean
-    tile = _forward_tile(width)
-    parts = ceil_div(width, tile.cols) if width <= _WIDEST_HELD else 0
-    fp8 = Operand.empty_in_fp8(y, count, width, 1) if options.fp8 and tile.cols >= FP8_BLOCK else None
-    launch(
-        _forward, (ceil_div(count, tile.rows) if width else 0,),
-        y, total, statistics, *rows_and_stride(x), *rows_and_stride(residual), _dense(weight), _dense(bias), seed,
-        () if fp8 is None else fp8.as_arguments(), vectors,
-        count, width, options.eps, options.offset or None, options.dropout,
-        CENTER=options.center, PARTS=parts, **tile.constants(), **overlapping(x),
-    )  # fmt: skip
-    return y, x if total is None and options.fork else total, *(fp8 or (None, None)), statistics
 
 
 @triton.jit
@@ -205,7 +49,7 @@ def _project_wide_rows(
     for start in range(0, width, COLS):
         cols = start + tl.arange(0, COLS)[None, :]
         mask = cols < width
-        scale, shift = _load_affine(weight_ptr, bias_ptr, offset, cols, width)
+        scale, shift = load_affine(weight_ptr, bias_ptr, offset, cols, width)
         unit, _ = _load_unit(
             kept_ptr, stride_kept, statistics_ptr, rows, cols, rows >= 0, mask, scale, shift, CENTER, INVERTIBLE
         )
@@ -229,7 +73,7 @@ def _backward(
     """
     program, programs = tl.program_id(0), tl.num_programs(0)
     cols = tl.program_id(1) * COLS + tl.arange(0, COLS)[None, :]
-    scale, shift = _load_affine(weight_ptr, bias_ptr, offset, cols, width)
+    scale, shift = load_affine(weight_ptr, bias_ptr, offset, cols, width)
     dweight, dbias = tl.zeros([ROWS, COLS], tl.float32), tl.zeros([ROWS, COLS], tl.float32)
     for index in tl.range(program, tl.cdiv(count, ROWS).to(tl.int32), programs, num_stages=STAGES):
         rows = tile_rows(index, ROWS)
@@ -322,7 +166,7 @@ def norm_backward(
     col_blocks = ceil_div(width, tile.cols)
     programs = torch.sym_min(ceil_div(count, tile.rows), ceil_div(card.processors * resident, max(col_blocks, 1)))
     partials = None if dweight is None and dbias is None else statistics.new_empty((programs, 2, width))
-    inputs = (*rows_and_stride(dy), *rows_and_stride(kept), statistics, _dense(weight), _dense(bias))
+    inputs = (*rows_and_stride(dy), *rows_and_stride(kept), statistics, dense(weight), dense(bias))
     variant = {"CENTER": options.center, "INVERTIBLE": options.invertible}
 
     projections = None
@@ -343,7 +187,3 @@ def norm_backward(
         grid = (ceil_div(width, cols), 1 if dbias is None else 2)
         launch(_sum_partials, grid, partials, dweight, dbias, programs, width, ROWS=4096 // cols, COLS=cols)
     return ddropped, dx, dweight, dbias
-
-
-def _dense(vector: Tensor | None) -> Tensor | None:
-    return None if vector is None else vector.contiguous()

@@ -1,4 +1,4 @@
-// `Number` is the dtype of a launch's first floating tensor. It converts to and from float.
+// `Number` is a tensor's dtype, as `number_macros` names it. It converts to and from float.
 #pragma once
 
 #if NUMBER_BITS == 32
