@@ -25,18 +25,22 @@ def test_each_plot_of_the_lab_is_current_and_shown():
         assert f"(lab/{path.name})" in text
 
 
-def test_tables_need_no_stock_row_no_peer_and_no_time():
+def test_the_scoreboard_is_current():
     writer = runpy.run_path(ROOT / "tools" / "write_docs.py")
+    assert writer["SCOREBOARD"].read_text(encoding="utf-8") == writer["scoreboard"](), "run `make docs`"
+
+
+def test_tables_need_no_stock_row_no_peer_and_no_time_and_show_a_loss():
+    writer, ours = runpy.run_path(ROOT / "tools" / "write_docs.py"), Row("megawatt", "ours", 9, gib=2, joules=1)
+    peers = Row("stock", "peer", 27, gib=8, joules=2), Row("Liger", "peer", 18, gib=1, joules=3)
     writer["TABLES"][:] = [
-        Table(
-            "checkpointed", "8B", "", [Row("Liger", "peer", note="out of memory"), Row("megawatt", "ours", 9, gib=2)]
-        ),
-        Table("decode", "1B", "", [Row("megawatt", "ours", 1, note="1,000 tokens a second")]),
-        Table("decode-8b", "8B", "", [Row("stock", "peer", 50, note="20 tokens a second")]),
+        Table("train", "1B (card)", "", [*peers, ours]),
+        Table("checkpointed", "8B", "", [Row("Liger", "peer", note="out of memory"), ours]),
         Table("first-call", "1B", "", [Row("megawatt", "ours", 7000)]),
     ]
-    assert writer["training_headlines"]().endswith("| `checkpointed`: 8B | 9 ms, 2.0 GiB | out of memory |")
-    assert writer["decoding_headlines"]().endswith("| `decode`: 1B |  | 1,000 |\n| `decode-8b`: 8B | 20 |  |")
+    ((_, ratios),) = writer["standings"](["train", "checkpointed"])
+    assert ratios == [(2, "Liger"), (0.5, "Liger"), (2, "stock")]
+    assert "0.50× Liger, a loss" in writer["scoreboard"]()
     assert writer["decoding_tables"]().endswith("|  | ms |\n| --- | --- |\n| megawatt | 7000 |")
     assert "out of memory" in writer["workloads"]()
 

@@ -2,6 +2,7 @@
 
 import copy
 
+import tokenizers
 import torch
 import transformers
 from support import DEVICE
@@ -23,6 +24,7 @@ SIZES = {
     "bos_token_id": 1,
     "eos_token_id": 2,
 }
+WORDS = ["pad", "start", "end", *(f"w{at}" for at in range(3, SIZES["vocab_size"]))]
 EXTRAS = {
     "mistral": {"sliding_window": 5},
     "gemma2": {
@@ -52,6 +54,14 @@ def twins(family="llama", dtype=torch.float32, **changes):
     """(stock, optimized)"""
     stock = build(family, dtype, **changes)
     return stock, megawatt.optimize(copy.deepcopy(stock))
+
+
+def tokenizer():
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: at for at, word in enumerate(WORDS)}, "pad"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=words, pad_token="pad", bos_token="start", eos_token="end"
+    )
 
 
 def tokens(rows=2, length=11, seed=0):

@@ -6,7 +6,7 @@ import json
 import re
 import statistics
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -16,13 +16,18 @@ from megawatt.harness.denoisers import NETWORKS
 from megawatt.harness.results import COLUMNS, Results, Row, Table
 from megawatt.harness.workloads import WORKLOADS
 from megawatt.lab.figures import Notebook
+from megawatt.measure.charts import GREY, Bar, Piece, bars
 from megawatt.ops.spec import all_specs
 
 ROOT = Path(__file__).resolve().parent.parent
 RUNS = {card: Results.load(ROOT / "benchmarks" / f"{card.lower()}.json") for card in ("H100", "H200")}
 TABLES = [replace(table, shape=f"{table.shape} ({card})") for card, run in RUNS.items() for table in run.tables]
+SCOREBOARD = ROOT / "docs" / "scoreboard.svg"
 DENSE_SHAPES = 6  # the first of attention's benchmarks
 DECODING = (*decoding.JOBS, "first-call")
+AREAS = {"Training": [*jobs.JOBS], "Generating": [*decoding.JOBS], "Diffusion": [*NETWORKS, "policy"]}
+MEASURES = {"ms": "speed", "gib": "less memory", "joules": "less energy"}
+LONGEST_BAR = 3
 
 
 def grid(columns: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
@@ -50,28 +55,35 @@ def tables_of(names: Iterable[str]) -> list[Table]:
     return [table for name in names for table in TABLES if table.name == name]
 
 
-def summary(tables: Sequence[Table], figure: Callable[[Row], str]) -> str:
-    """A line for each table, and a column for each contender that any has."""
-
-    def cell(row: Row | None) -> str:
-        return "" if row is None else figure(row) if row.ms else row.note
-
-    found = dict.fromkeys(row.contender for table in tables for row in table.rows if row.role != "yardstick")
-    contenders = sorted(found, key=lambda name: (name != "stock", not name.startswith("megawatt")))
-    lines = ([f"`{t.name}`: {t.shape.replace(', bf16', '')}", *(cell(named(t, c)) for c in contenders)] for t in tables)
-    return grid(["", *contenders], lines)
+def standings(names: Iterable[str]) -> Iterator[tuple[Table, list[tuple[float, str]]]]:
+    """Each table that has a peer. For each measure, the best peer's figure over ours, and which peer that is."""
+    for table in tables_of(names):
+        ours, peers = named(table, "megawatt"), [row for row in table.rows if row.role == "peer" and row.ms]
+        if ours.ms and peers:
+            yield table, [min((getattr(p, f) / getattr(ours, f), p.contender) for p in peers) for f in MEASURES]
 
 
-def training_headlines() -> str:
-    return summary(tables_of(jobs.JOBS), lambda row: f"{row.ms:.0f} ms, {row.gib:.1f} GiB")
+def headlines() -> str:
+    def span(found: Sequence[tuple[float, str]]) -> str:
+        return " to ".join(dict.fromkeys(f"{ratio:.2f}×" for ratio, _ in (min(found), max(found))))
+
+    lines = []
+    for area, names in AREAS.items():
+        tables, ratios = zip(*standings(names), strict=True)
+        lines.append([area, *map(span, zip(*ratios, strict=True)), ", ".join(f"`{table.name}`" for table in tables)])
+    return grid(["", *MEASURES.values(), "`megawatt bench`"], lines)
 
 
-def decoding_headlines() -> str:
-    return summary(tables_of(decoding.JOBS), lambda row: row.note.partition(" tokens a second")[0])
-
-
-def diffusion_headlines() -> str:
-    return summary(tables_of([*NETWORKS, "policy"]), lambda row: f"{row.ms:.3g} ms")
+def scoreboard() -> str:
+    rows = []
+    for table, ratios in standings(itertools.chain(*AREAS.values())):
+        label = f"{table.name} {table.shape[table.shape.rindex('(') :]}"
+        for colour, (ratio, peer) in enumerate(ratios):
+            pieces = [Piece(min(ratio, 1), GREY), Piece(min(max(ratio - 1, 0), LONGEST_BAR - 1), colour)]
+            text = f"{ratio:.2f}× {peer}" + ", a loss" * (round(ratio, 2) < 1)
+            rows.append(Bar(label * (colour == 0), pieces, text))
+    caption = f"Grey is the peer's level, and colour what we gain. Bars are cut at {LONGEST_BAR}×."
+    return bars("megawatt over the best peer", rows, zip(MEASURES.values(), itertools.count()), caption)
 
 
 def families() -> str:
@@ -173,8 +185,7 @@ def op_reference() -> str:
 PARTS = {
     part.__name__: part
     for part in (
-        machine, training_headlines, decoding_headlines, workloads, decoding_tables, op_tables, attention_means,
-        op_reference, diffusion_headlines, families,
+        machine, headlines, workloads, decoding_tables, op_tables, attention_means, op_reference, families
     )
 }  # fmt: skip
 
@@ -200,6 +211,7 @@ def plots() -> dict[Path, str]:
 
 
 if __name__ == "__main__":
+    SCOREBOARD.write_text(scoreboard(), encoding="utf-8")
     for path, text in plots().items():
         path.write_text(text, encoding="utf-8")
     for page in pages():

@@ -8,31 +8,21 @@ import sys
 import accelerate
 import peft
 import pytest
-import tokenizers
 import torch
 import transformers
 from support import COMPILER, DEVICE
-from tiny import SIZES, assert_near, batch, build, tokens
+from tiny import WORDS, assert_near, batch, build, tokenizer, tokens
 
 import megawatt
 
 pytestmark = pytest.mark.usefixtures("triton_forced")
 STEPS = 5  # enough for tapes to be recorded, and then replayed
-WORDS = ["pad", "start", "end", *(f"w{at}" for at in range(3, SIZES["vocab_size"]))]
 
 
 @pytest.fixture(autouse=True)
 def _no_shared_state():
     yield
     accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
-
-
-def tokenizer():
-    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: at for at, word in enumerate(WORDS)}, "pad"))
-    words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
-    return transformers.PreTrainedTokenizerFast(
-        tokenizer_object=words, pad_token="pad", bos_token="start", eos_token="end"
-    )
 
 
 def text(seed, length):

@@ -1,0 +1,78 @@
+"""The docs' code runs as it stands, on tiny models. own-kernel.md has tests of its own."""
+
+import contextlib
+import re
+import shlex
+from pathlib import Path
+
+import diffusers
+import pytest
+import torch
+import transformers
+from denoisers import pipeline
+from diffusion_policy import NOISE_LEVELS, Policy
+from support import DEVICE, randn
+from tiny import batch, build, tokenizer, tokens
+
+import megawatt
+from megawatt import cli
+from megawatt.runtime.device import is_hopper
+
+ROOT = Path(__file__).parent.parent
+PAGES = {page.name: page for page in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))}
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", PAGES[page].read_text(encoding="utf-8"), re.DOTALL)
+
+
+def commands(page):
+    lines = (shlex.split(line, comments=True) for block in blocks(page, "sh") for line in block.splitlines())
+    return [words[1:] for words in lines if words[0] == "megawatt"]
+
+
+def training():
+    model, given = build(num_hidden_layers=1), batch()
+    return {"model": model, "batch": given, "step": lambda batch=given: model(**batch).loss.backward()}
+
+
+def generating():
+    model = megawatt.optimize(build(dtype=torch.bfloat16, num_hidden_layers=1).eval())
+    return {"model": model, "input_ids": tokens(1), "tokenizer": tokenizer(), "x": torch.randn(1, 3, 1024)}
+
+
+def painting():
+    pipe, words = pipeline(), tokenizer()
+    words.model_max_length = 8
+    sizes = {"hidden_size": 12, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    config = transformers.CLIPTextConfig(vocab_size=len(words), bos_token_id=1, eos_token_id=2, **sizes)
+    pipe.register_modules(tokenizer=words, text_encoder=transformers.CLIPTextModel(config).to(DEVICE))
+    scheduler = diffusers.DDPMScheduler(NOISE_LEVELS)
+    return {"pipe": pipe, "policy": Policy().to(DEVICE), "scheduler": scheduler, "observations": randn(1, 1)}
+
+
+WHAT_A_READER_HAS = {"README.md": training, "profiler.md": training, "api.md": generating, "diffusion.md": painting}
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python") and page != "own-kernel.md"])
+def test_python(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {"megawatt": megawatt, "torch": torch, **WHAT_A_READER_HAS[page]()}
+    # Hundreds of steps would take the interpreter too long.
+    with megawatt.use_backend("reference") if DEVICE == "cpu" else contextlib.nullcontext():
+        for block in blocks(page, "python"):
+            refused = 'use_backend("cuda"' in block and not is_hopper(randn(1))
+            with pytest.raises(megawatt.Unsupported) if refused else contextlib.nullcontext():
+                exec(block, names)
+
+
+@pytest.mark.parametrize("words", [words for page in PAGES for words in commands(page)], ids=" ".join)
+def test_a_command_is_understood(words):
+    assert cli._parser().parse_args(words[: words.index("--") if "--" in words else None]).run.__name__ == words[0]
+
+
+def test_the_profiler_s_commands(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("train.py").write_text("import torch; torch.randn(64, 64).relu()")
+    assert [cli.main(words) for words in commands("profiler.md")] == [0, 0, 0]
+    assert {path.name for path in tmp_path.iterdir()} >= {"first.json", "both.html", "first.html"}
