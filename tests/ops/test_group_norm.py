@@ -34,9 +34,12 @@ def test_nor_does_an_outlier_anywhere(layout, side):
 
 
 @pytest.fixture
-def _no_tf32(monkeypatch):
+def _no_tf32():
     """PyTorch allows it in convolutions by default, and it cannot hold 4097."""
-    monkeypatch.setattr(torch.backends.cudnn.conv, "fp32_precision", "ieee")
+    flags = torch.backends.cudnn.conv
+    previous, flags.fp32_precision = flags.fp32_precision, "ieee"
+    yield
+    flags.fp32_precision = previous
 
 
 @pytest.mark.parametrize("dims", [1, 2])

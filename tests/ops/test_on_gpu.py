@@ -12,6 +12,7 @@ from support import SPECS, assert_values, every_op, randn, tensor, zeros
 import megawatt
 from megawatt import ops
 from megawatt.harness.check import run_both_ways
+from megawatt.measure.roofline import fp32_products_in
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("triton_forced")]
 BF16 = torch.bfloat16
@@ -92,12 +93,12 @@ def test_80000_packed_sequences():
     torch.testing.assert_close(packed.view_as(dense), dense, atol=0.02, rtol=0.02)
 
 
-def test_fp32_is_not_tf32_unless_allowed(monkeypatch):
+def test_fp32_is_not_tf32_unless_allowed():
     value = 1 + 2**-12
     q, v = zeros(1, 1, 16, 16), zeros(1, 1, 16, 16) + value
     assert_values(ops.attention(q, q, v), value, atol=1e-7)
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
-    assert_values(ops.attention(q, q, v), 1, atol=0)
+    with fp32_products_in("tf32"):
+        assert_values(ops.attention(q, q, v), 1, atol=0)
 
 
 def test_fp16_loss_scaling_at_full_size():
