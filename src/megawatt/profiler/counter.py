@@ -15,6 +15,7 @@ from megawatt.profiler import counts, meta
 from megawatt.profiler.sites import Site, Sites
 from megawatt.profiler.timeline import MARK, Kernel
 from megawatt.runtime.observer import Count, observing
+from megawatt.runtime.tapes.harmless import ALLOCATIONS
 from megawatt.runtime.tapes.shelf import paused
 
 _Key = torch._C.DispatchKey
@@ -100,7 +101,7 @@ class Counter(TorchDispatchMode):
             if torch.is_grad_enabled():
                 self.sites.here()  # a view's backward may copy
             result = function(*args, **kwargs)
-            if "empty" in rule.name and isinstance(result, Tensor):
+            if rule.name in ALLOCATIONS and isinstance(result, Tensor):
                 self._makers.pop(_storage_of(result), None)
             return result
         site = self.sites.here()

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from megawatt.runtime.tapes.harmless import ALLOCATIONS
+
 _PRODUCTS = {
     "mm", "addmm", "bmm", "baddbmm", "addbmm", "mv", "addmv", "dot", "_scaled_mm", "_int_mm", "_addmm_activation",
     "_grouped_mm",
@@ -17,9 +19,9 @@ _WITH_A_TERM = {"addmm", "baddbmm", "addbmm", "addmv", "_addmm_activation"}  # w
 _REDUCTIONS = {"sum", "mean", "amax", "amin", "max", "min", "var", "std", "var_mean", "std_mean", "logsumexp", "prod"}
 _POINTWISE = {"native_dropout", "native_dropout_backward", "masked_fill", "where", "tril", "triu", "floor_divide"}
 _COPIES = {"clone", "copy", "_to_copy", "cat", "stack", "constant_pad_nd", "repeat", "slice_backward", "roll", "flip"}
-_FREE = {
-    "empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "_unsafe_view", "detach", "lift_fresh",
-    "resize", "set", "record_stream", "is_pinned", "is_same_size", "_reshape_alias", "unsafe_split",
+_FREE = ALLOCATIONS | {
+    "_unsafe_view", "detach", "lift_fresh", "resize", "set", "record_stream", "is_pinned", "is_same_size",
+    "_reshape_alias", "unsafe_split",
 }  # fmt: skip
 # These touch only as much of their first argument as they pick from it, or put into it.
 _PICKING = {"embedding", "index", "index_select", "gather", "take", "nll_loss_forward", "nll_loss_backward"}

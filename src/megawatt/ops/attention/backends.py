@@ -120,7 +120,9 @@ def _why_cudnn_is_slower(problem: Problem) -> str | None:
     q, k = problem[:2]
     if q.shape[2] % _ROUND_LENGTH or k.shape[2] % _ROUND_LENGTH:
         return "it would compile for this length"
-    work = q.numel() * k.shape[2] * is_hopper(q)
+    if not is_hopper(q):
+        return None
+    work = q.numel() * k.shape[2]
     if work >= _WORTH_HOPPER and part_widths(q)[1] and not needs_gradient(*problem[:3]):
         return "it pads the head further than our Hopper kernel does"
     if work < 1 << 35:  # under 0.1 ms, where its cheaper call counts for more

@@ -62,8 +62,8 @@ def plan_with(tiles: Tiles, splits: int, variant: Variant, sizes: tuple[Size, ..
     workers = processors // tiles.cluster
     tail = sum(counts) % workers if splits > 1 else 0
     units = sum(counts) + tail * (splits - 1)
-    band = clamp(_BAND_BYTES // (height * 128 * sizes[0].steps), 2048 // height, 1024)
-    band = 2 if variant.accumulate else band  # such a launch waits for DRAM, which likes whole rows
+    # A launch that accumulates waits for DRAM, which likes whole rows.
+    band = 2 if variant.accumulate else clamp(_BAND_BYTES // (height * 128 * sizes[0].steps), 2048 // height, 1024)
     return Plan(tiles, counts, sum(counts) - tail, splits, units, band, min(units, workers) * tiles.cluster)
 
 
