@@ -169,10 +169,13 @@ for spec in all_specs().values():
         taken = 0
         for case in spec.samples:
             with contextlib.suppress(megawatt.Unsupported), megawatt.use_backend(backend, ops=spec.name):
-                taken += taken < 3 and bool(run_both_ways(spec.op, case.inputs(torch.bfloat16, "cuda")))
+                run_both_ways(spec.op, case.inputs(torch.bfloat16, "cuda"))
+                taken += 1
+            if taken == 3:
+                break
         assert taken or backend != "triton"
 """
-    assert_clean(tool, program, HOPPER_ATTENTION)
+    assert_clean(tool, program, HOPPER_ATTENTION if "attention" in family else ())
 
 
 def test_four_processes_share_an_empty_cache(tmp_path):

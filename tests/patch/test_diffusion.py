@@ -1,5 +1,6 @@
 """The networks of diffusers, optimized against stock."""
 
+import contextlib
 import copy
 import io
 import pickle
@@ -14,6 +15,7 @@ from diffusers.models.attention_processor import AttnProcessor, AttnProcessor2_0
 from support import DEVICE, randn
 
 import megawatt
+from megawatt.engines.fusion import rehearsal
 from megawatt.engines.fusion.lanes import split
 from megawatt.engines.fusion.program import Runner
 from megawatt.runtime.tapes import shelf
@@ -80,6 +82,22 @@ def test_trains_on_tapes_once_its_shapes_repeat(family, monkeypatch):
             parameter.data.mul_(0.9)
     (made,) = ours.forward.recordings.made.values()
     assert len(replays) == 2 * len(made.runner._stretches) > 2
+
+
+def test_a_rehearsal_of_training_reaches_no_weight(monkeypatch):
+    ours, (args, kwargs), seen = twins(FAMILIES["1d"][0])[1].train(), FAMILIES["1d"][1](), []
+    ours(*args, **kwargs)
+    for parameter in ours.parameters():
+        parameter.register_hook(seen.append)
+    (made,) = ours.forward.recordings.made.values()
+    monkeypatch.setattr(rehearsal, "interpreting", lambda: False)
+    monkeypatch.setattr(rehearsal, "compiling_ahead", contextlib.nullcontext)
+    inputs = [torch.ones(x.shape, dtype=x.dtype, device=x.device) for x in made.program.inputs]
+    with torch.profiler.profile() as profiler:
+        rehearsal.rehearse(made.program, inputs)
+    assert any("Backward" in event.name for event in profiler.events())
+    assert not seen
+    assert all(parameter.grad is None for parameter in ours.parameters())
 
 
 @every_family
