@@ -9,7 +9,7 @@ import megawatt
 from megawatt import ops
 from megawatt.ops.matmul.kernel.quantize import quantize
 from megawatt.ops.matmul.operands import Want
-from megawatt.ops.matmul.product import Epilogue
+from megawatt.ops.matmul.product import Epilogue, Term, empty_matrix, multiply
 from megawatt.ops.matmul.sm90 import launcher, plan
 from megawatt.ops.matmul.sm90 import quantize as hopper
 from megawatt.runtime.device import is_hopper
@@ -38,19 +38,39 @@ CALLS = {
 }
 
 
+each_tile = pytest.mark.parametrize("tiles", plan.STEP_TIMES, ids=lambda tiles: f"{tiles.tile_rows}x{tiles.cols}")
+
+
+def force(monkeypatch, tiles, splits):
+    def forced(variant, sizes, processors):
+        suitable = tiles if plan._suits(variant, tiles) else next(iter(plan.STEP_TIMES))
+        return plan.plan_with(suitable, splits, variant, sizes, processors)
+
+    monkeypatch.setattr(launcher, "plan_for", forced)
+    shelf.forget()
+
+
 @pytest.mark.parametrize("name", CALLS)
-@pytest.mark.parametrize("tiles", plan.STEP_TIMES, ids=lambda tiles: f"{tiles.tile_rows}x{tiles.cols}")
+@each_tile
 @pytest.mark.usefixtures("poisoned")
 def test_each_tile_whole_and_split(monkeypatch, name, tiles):
     for splits in (1, 3):
-
-        def forced(variant, sizes, processors, splits=splits):
-            suitable = tiles if plan._suits(variant, tiles) else next(iter(plan.STEP_TIMES))
-            return plan.plan_with(suitable, splits, variant, sizes, processors)
-
-        monkeypatch.setattr(launcher, "plan_for", forced)
-        shelf.forget()
+        force(monkeypatch, tiles, splits)
         assert_accurate(name, CALLS[name](), "sm90")
+
+
+@each_tile
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.usefixtures("poisoned")
+def test_row_sums_are_exact_on_whole_numbers(monkeypatch, tiles, transposed):
+    b = randn(1000, 300, dtype=BF16)
+    lefts = [torch.randint(-2, 3, (rows, 1000), device="cuda").to(BF16) for rows in (333, 8, 64)]
+    lefts = [a.t().contiguous().t() if transposed else a for a in lefts]
+    for splits in (1, 3):
+        force(monkeypatch, tiles, splits)
+        terms = [Term(a, b, row_sums=None if len(a) == 8 else a.new_empty(len(a))) for a in lefts]
+        multiply("sm90", terms, Epilogue("plain", [empty_matrix(b, len(a), 300) for a in lefts]))
+        assert all(torch.equal(term.row_sums, term.a.sum(1)) for term in terms[::2])
 
 
 @pytest.mark.parametrize("shape", [(300, 9000, 500), (3000, 700, 3000)], ids=["split", "whole"])
@@ -81,7 +101,7 @@ def test_offsets_past_32_bits(backend, width):
 RAGGED = {
     "bf16": """
     both_ways(ops.gated_mlp(randn(301, 77), randn(131, 77), randn(131, 77), randn(77, 131)))
-    both_ways(ops.linear(randn(33, 5001), randn(77, 5001), activation="relu"))
+    both_ways(ops.linear(randn(33, 5001), randn(77, 5001), randn(77), activation="relu"))
     both_ways(ops.linear_cross_entropy(randn(301, 77), randn(1001, 77), torch.arange(301, device="cuda")))
 """,
     "fp8": """

@@ -94,17 +94,27 @@ class Products(NamedTuple):
         found: list[Tensor | None] = []
         terms, outputs = [], []
         for dy, layer in zip(grads, layers, strict=True):
-            dweight, weight = None, layer.weight
+            dweight, dbias, weight = None, None, layer.weight
             if layer.needs_weight:
                 # In the weight's own layout, as GPT-2's is, or autograd would copy it there.
                 flipped = weight.stride(0) == 1 and not self.fp8
                 terms.append(term_of(x, dy.turned) if flipped else term_of(dy.turned, x))
                 outputs.append(weight.new_empty(weight.shape[::-1] if flipped else weight.shape))
                 dweight = outputs[-1].mT if flipped else outputs[-1]
-            found += [dweight, column_sums(dy.sums, weight.dtype) if layer.needs_bias and dy.sums is not None else None]
+                if layer.needs_bias and self.engine == "sm90" and not (self.fp8 or flipped) and terms[-1].b.numel():
+                    dbias = weight.new_empty(len(weight))
+                    terms[-1] = terms[-1]._replace(row_sums=dbias)
+            if layer.needs_bias and dbias is None and dy.sums is not None:
+                dbias = column_sums(dy.sums, weight.dtype)
+            found += [dweight, dbias]
         if terms:
             multiply(self.engine, terms, Epilogue("plain", outputs))
         return tuple(found)
+
+    def gradients_of(self, layer: Layer, dy: Tensor, x: Tensor | None) -> Tensors:
+        """`parameter_gradients` of one layer, from plain tensors."""
+        grads = [self.forms(dy, Want.of_gradient(False, layer.needs_weight, layer.needs_bias))]
+        return self.parameter_gradients(grads, [layer], self.saved_input(x if layer.needs_weight else None, None, None))
 
     def saved_input(self, x: Tensor | None, values: Tensor | None, scales: Tensor | None) -> Operand | None:
         """Turned, from what `kept_input` picked."""

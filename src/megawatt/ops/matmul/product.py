@@ -26,6 +26,8 @@ class Term(NamedTuple):
     # For operands in FP8, whose K runs along memory. From `empty_scales`.
     a_scales: Tensor | None = None  # [K / 128, M]
     b_scales: Tensor | None = None  # [K / 128, N / 128]
+    # [M], to be filled with the sums of a's rows. Only on "sm90", in 16 bits, and with an output to each term.
+    row_sums: Tensor | None = None
 
 
 class Epilogue(NamedTuple):

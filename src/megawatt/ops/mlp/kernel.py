@@ -1,13 +1,16 @@
-"""The forward of a narrow MLP as one kernel."""
+"""A narrow MLP: its forward as one kernel, and its backward as one before the weights' products."""
 
 import functools
 import itertools
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from megawatt.ops.matmul.product import empty_matrix
+from megawatt.runtime.autograd import Tensors
 from megawatt.runtime.device import INTERPRETER, Card, card_of, product_precision
 from megawatt.runtime.launch import ceil_div, launch, power_of_two
 from megawatt.runtime.observer import note_products
@@ -23,6 +26,20 @@ class Tiles(NamedTuple):
     stages: int
 
 
+@triton.jit
+def _load_weight(ptr, stride_down, stride_across, down, across, height, width):
+    mask = (down < height)[:, None] & (across < width)[None, :]
+    return tl.load(ptr + down[:, None] * stride_down + across[None, :] * stride_across, mask, 0.0)
+
+
+@triton.jit
+def _activated(x, w1, b1_ptr, units, hidden, ACTIVATION: tl.constexpr, PRECISION: tl.constexpr):
+    z = tl.dot(x, w1, input_precision=PRECISION)
+    if b1_ptr is not None:
+        z += tl.load(b1_ptr + units, units < hidden, 0.0).to(tl.float32)[None, :]
+    return activate(z, ACTIVATION, x.dtype == tl.float32)
+
+
 @triton.jit(do_not_specialize=["count"])
 def _narrow_mlp(
     y_ptr, x_ptr, stride_x, residual_ptr, stride_residual, w1_ptr, w1_strides, b1_ptr, w2_ptr, w2_strides, b2_ptr,
@@ -32,19 +49,16 @@ def _narrow_mlp(
     """A program owns ROWS tokens. Their inputs and outputs stay on the chip while it walks the hidden units, as
     attention walks its keys.
     """
-    rows, cols, out_cols = tile_rows(tl.program_id(0), ROWS), tl.arange(0, WIDTH), tl.arange(0, OUT_WIDTH)[None, :]
+    rows, cols, out_cols = tile_rows(tl.program_id(0), ROWS), tl.arange(0, WIDTH), tl.arange(0, OUT_WIDTH)
     x = tl.load(x_ptr + rows * stride_x + cols[None, :], (rows < count) & (cols < width)[None, :], 0.0)
     acc = tl.zeros([ROWS, OUT_WIDTH], tl.float32)
     for start in range(0, hidden, HIDDEN):
         units = start + tl.arange(0, HIDDEN)
-        w1_ptrs = w1_ptr + units[None, :] * w1_strides[0] + cols[:, None] * w1_strides[1]
-        w1 = tl.load(w1_ptrs, (units < hidden)[None, :] & (cols < width)[:, None], 0.0)  # [WIDTH, HIDDEN]
-        z = tl.dot(x, w1, input_precision=PRECISION)
-        if b1_ptr is not None:
-            z += tl.load(b1_ptr + units, units < hidden, 0.0).to(tl.float32)[None, :]
-        w2_ptrs = w2_ptr + out_cols * w2_strides[0] + units[:, None] * w2_strides[1]
-        w2 = tl.load(w2_ptrs, (units < hidden)[:, None] & (out_cols < out_width), 0.0)  # [HIDDEN, OUT_WIDTH]
-        acc = tl.dot(activate(z, ACTIVATION, x.dtype == tl.float32)[0].to(x.dtype), w2, acc, input_precision=PRECISION)
+        w1 = _load_weight(w1_ptr, w1_strides[1], w1_strides[0], cols, units, width, hidden)
+        value = _activated(x, w1, b1_ptr, units, hidden, ACTIVATION, PRECISION)[0]
+        w2 = _load_weight(w2_ptr, w2_strides[1], w2_strides[0], units, out_cols, hidden, out_width)
+        acc = tl.dot(value.to(x.dtype), w2, acc, input_precision=PRECISION)
+    out_cols = out_cols[None, :]
     mask = (rows < count) & (out_cols < out_width)
     if b2_ptr is not None:
         acc += tl.load(b2_ptr + out_cols, out_cols < out_width, 0.0).to(tl.float32)
@@ -53,40 +67,87 @@ def _narrow_mlp(
     store_tile(y_ptr, out_width, rows, out_cols, mask, acc)
 
 
+@triton.jit(do_not_specialize=["count"])
+def _narrow_mlp_backward(
+    dx_ptr, dz_ptr, hidden_ptr, stride_hidden, dy_ptr, stride_dy, x_ptr, stride_x,
+    w1_ptr, w1_strides, b1_ptr, w2_ptr, w2_strides,
+    count: tl.int64, width, hidden, out_width, ACTIVATION: tl.constexpr, PRECISION: tl.constexpr,
+    ROWS: tl.constexpr, HIDDEN: tl.constexpr, WIDTH: tl.constexpr, OUT_WIDTH: tl.constexpr,
+):  # fmt: skip
+    """The forward's walk again. It sums dx, and leaves the hidden values and their inputs' gradient in memory."""
+    rows, cols, out_cols = tile_rows(tl.program_id(0), ROWS), tl.arange(0, WIDTH), tl.arange(0, OUT_WIDTH)
+    mask = (rows < count) & (cols < width)[None, :]
+    x = tl.load(x_ptr + rows * stride_x + cols[None, :], mask, 0.0)
+    dy = tl.load(dy_ptr + rows * stride_dy + out_cols[None, :], (rows < count) & (out_cols < out_width)[None, :], 0.0)
+    dx = tl.zeros([ROWS, WIDTH], tl.float32)
+    for start in range(0, tl.maximum(hidden, 1), HIDDEN):  # were it ever skipped, ptxas would serialise the products
+        units = start + tl.arange(0, HIDDEN)
+        w1 = _load_weight(w1_ptr, w1_strides[1], w1_strides[0], cols, units, width, hidden)
+        w2 = _load_weight(w2_ptr, w2_strides[0], w2_strides[1], out_cols, units, out_width, hidden)
+        value, slope = _activated(x, w1, b1_ptr, units, hidden, ACTIVATION, PRECISION)
+        dz = (tl.dot(dy, w2, input_precision=PRECISION) * slope).to(x.dtype)
+        inside = (rows < count) & (units < hidden)[None, :]
+        if dz_ptr is not None:
+            store_tile(dz_ptr, stride_hidden, rows, units[None, :], inside, dz)
+        if hidden_ptr is not None:
+            store_tile(hidden_ptr, stride_hidden, rows, units[None, :], inside, value)
+        if dx_ptr is not None:
+            dx = tl.dot(dz, tl.trans(w1), dx, input_precision=PRECISION)
+    if dx_ptr is not None:
+        store_tile(dx_ptr, width, rows, cols[None, :], mask, dx)
+
+
 @functools.cache
-def _candidates(card: Card, width: int) -> tuple[Tiles, ...]:
-    """For 16 bits. The default first."""
+def _candidates(card: Card, width: int, resident: int) -> tuple[Tiles, ...]:
+    """For 16 bits, with `resident` tiles of tokens on the chip. The default first."""
     others = (
         Tiles(rows, hidden, warps, stages)
         for (rows, warps), hidden, stages in itertools.product(((64, 4), (128, 4), (128, 8)), (32, 64, 128), (2, 3))
-        if rows * (width + hidden) <= 6144 * warps and 2 * width * (rows + 2 * hidden * stages) <= card.shared_bytes
+        if rows * (width + resident**2 * hidden) <= 6144 * warps
+        and 2 * width * (resident * rows + 2 * hidden * stages) <= card.shared_bytes
     )
     return tuple(dict.fromkeys((Tiles(64, 32, 4, 2), *others)))
 
 
-def narrow_forward(
-    y: Tensor,
-    x: Tensor,
-    residual: Tensor | None,
-    w1: Tensor,
-    b1: Tensor | None,
-    w2: Tensor,
-    b2: Tensor | None,
-    activation: str,
-) -> None:
-    card, count = card_of(x), x.shape[:-1].numel()
-    width, out_width = (max(power_of_two(size), 16) for size in (x.shape[-1], y.shape[-1]))
-    widest = max(width, out_width, 64)
+def _launch(kernel: Any, tensors: tuple[Any, ...], x: Tensor, w2: Tensor, activation: str) -> None:
+    card, count, (out_width, hidden) = card_of(x), x.shape[:-1].numel(), w2.shape
+    widths = [max(power_of_two(size), 16) for size in (x.shape[-1], out_width)]
     if card == INTERPRETER or x.itemsize == 4:
         tiles = Tiles(64, 64 if card == INTERPRETER else 16, 4, 1)
     else:
-        tiles = tuned(card, f"mlp/narrow/{widest}", _candidates(card, widest))
-    note_products(2.0 * count * (w1.numel() + w2.numel()), x.dtype)
-    b1, b2 = (None if bias is None else bias.contiguous() for bias in (b1, b2))
+        widest, backward = max(*widths, 64), kernel is _narrow_mlp_backward
+        tiles = tuned(card, f"mlp/narrow{' backward' * backward}/{widest}", _candidates(card, widest, 1 + backward))
     launch(
-        _narrow_mlp, (ceil_div(count, tiles.rows) if y.shape[-1] else 0,),
-        y, *rows_and_stride(x), *rows_and_stride(residual), w1, w1.stride(), b1, w2, w2.stride(), b2,
-        count, x.shape[-1], w1.shape[0], y.shape[-1], ACTIVATION=activation, PRECISION=product_precision(x.dtype),
-        ROWS=tiles.rows, HIDDEN=tiles.hidden, WIDTH=width, OUT_WIDTH=out_width,
-        num_warps=tiles.warps, num_stages=tiles.stages,
+        kernel, (ceil_div(count, tiles.rows),), *tensors, count, x.shape[-1], hidden, out_width,
+        ACTIVATION=activation, PRECISION=product_precision(x.dtype), ROWS=tiles.rows, HIDDEN=tiles.hidden,
+        WIDTH=widths[0], OUT_WIDTH=widths[1], num_warps=tiles.warps, num_stages=tiles.stages,
     )  # fmt: skip
+
+
+def _layers(w1: Tensor, b1: Tensor | None, w2: Tensor) -> tuple[Any, ...]:
+    return w1, w1.stride(), None if b1 is None else b1.contiguous(), w2, w2.stride()
+
+
+def narrow_forward(
+    x: Tensor, residual: Tensor | None, w1: Tensor, b1: Tensor | None, w2: Tensor, b2: Tensor | None, activation: str
+) -> Tensor:
+    y, b2 = x.new_empty((*x.shape[:-1], len(w2))), None if b2 is None else b2.contiguous()
+    note_products(2.0 * x.shape[:-1].numel() * (w1.numel() + w2.numel()), x.dtype)
+    _launch(
+        _narrow_mlp, (y, *rows_and_stride(x), *rows_and_stride(residual), *_layers(w1, b1, w2), b2), x, w2, activation
+    )
+    return y
+
+
+def narrow_backward(
+    dy: Tensor, x: Tensor, w1: Tensor, b1: Tensor | None, w2: Tensor, activation: str, wanted: Sequence[bool]
+) -> Tensors:
+    """Those that are wanted of dx, the gradient of the activation's input, and its output."""
+    count = x.shape[:-1].numel()
+    dx = x.new_empty(x.shape) if wanted[0] else None
+    dz, hidden = (empty_matrix(x, count, len(w1)) if each else None for each in wanted[1:])
+    stride = next((each.stride(0) for each in (dz, hidden) if each is not None), 0)
+    note_products(2.0 * count * ((1 + wanted[0]) * w1.numel() + w2.numel()), x.dtype)
+    tensors = dx, dz, hidden, stride, *rows_and_stride(dy), *rows_and_stride(x), *_layers(w1, b1, w2)
+    _launch(_narrow_mlp_backward, tensors, x, w2, activation)
+    return dx, dz, hidden

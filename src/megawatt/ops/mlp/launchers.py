@@ -8,18 +8,21 @@ from megawatt.ops.matmul.layers import Layer, Products, closing_epilogue
 from megawatt.ops.matmul.op import LayerOptions
 from megawatt.ops.matmul.operands import Forms, Operand, Want
 from megawatt.ops.matmul.product import Epilogue, empty_matrix, multiply
-from megawatt.ops.mlp.kernel import narrow_forward
+from megawatt.ops.mlp.kernel import narrow_backward, narrow_forward
 from megawatt.ops.mlp.op import is_narrow
 from megawatt.runtime.autograd import Tensors
 from megawatt.runtime.tapes.shelf import taped
 
 
+def _stays_on_chip(w1: Tensor, w_up: Tensor | None, w2: Tensor, options: LayerOptions) -> bool:
+    return is_narrow(w1, w_up, w2, options.fp8, options.dropout) and options.engine != "vendor"
+
+
 def mlp_forward(x: Tensor, residual: Tensor | None, *rest: Any) -> Tensors:
     w1, b1, w_up, b_up, w2, b2, seed, *ready, options = rest
+    if _stays_on_chip(w1, w_up, w2, options):
+        return narrow_forward(x, residual, w1, b1, w2, b2, options.activation), *[None] * 6
     products, y = Products(options.engine, options.fp8), x.new_empty((*x.shape[:-1], w2.shape[0]))
-    if is_narrow(w1, w_up, w2, options.fp8, options.dropout) and options.engine != "vendor":
-        narrow_forward(y, x, residual, w1, b1, w2, b2, options.activation)
-        return y, *[None] * 6
     forms = products.input_forms(x, options.keeps_input, tuple(ready))
     terms = products.forward_terms(forms, [Layer(w1, b1), *([] if w_up is None else [Layer(w_up, b_up)])])
     epilogue = _epilogue("activate" if w_up is None else "gate", (), seed, options)
@@ -48,6 +51,12 @@ def mlp_backward(dy: Tensor, *rest: Any) -> Tensors:
     layers = [Layer(w1, b1, *needs[2:4]), *([] if w_up is None else [Layer(w_up, None, *needs[4:6])])]
     wants = [Want.of_gradient(needs_x, layer.needs_weight, layer.needs_bias) for layer in layers]
     hidden_wants, goes_on = [Want.of_input(backward=True)] * needs[6], any(map(any, wants))
+    if _stays_on_chip(w1, w_up, w2, options) and (goes_on or hidden_wants):
+        dx, dz, hidden = narrow_backward(
+            dy, kept[0], w1, b1, w2, options.activation, (needs_x, any(needs[2:4]), needs[6])
+        )
+        of_first = (None, None) if dz is None else products.gradients_of(layers[0], dz, kept[0])
+        return dx, None, *of_first, None, None, *products.gradients_of(last[0], dy, hidden)
     if z is None and (goes_on or hidden_wants):
         z = empty_matrix(dy, dy.shape[:-1].numel(), w1.shape[0])
         terms = products.forward_terms(products.input_forms(kept[0], False), layers)

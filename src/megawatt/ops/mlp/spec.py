@@ -42,7 +42,7 @@ SPECS = [
             in_fp16(_case("", (12608,), 384, 1536)),
         ],
         peers=[eager(reference.mlp), compiled(reference.mlp)],
-        exercises=[Exercise(_case("", (65536,), width, 4 * width), backward=False) for width in (64, 128)],
+        exercises=[Exercise(_case("", (65536,), width, 4 * width)) for width in (64, 128)],
         cost=_cost,
         notes={"vendor": "products by cuBLAS"},
     ),

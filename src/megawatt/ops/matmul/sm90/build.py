@@ -34,6 +34,7 @@ class Variant(NamedTuple):
     a_transposed: bool  # its depth does not run along memory
     b_transposed: bool
     biased: bool
+    row_sums: bool
     epilogue: str
     activation: str
     inputs: int

@@ -16,8 +16,8 @@ from megawatt.runtime.device import card_of
 from megawatt.runtime.launch import ceil_div
 
 # `Problem`, in problem.cuh, after its maps.
-_TERM_FIELDS = 14
-_PROBLEM = struct.Struct("4P2q8i" * MOST_TERMS + "6P2f6i")
+_TERM_FIELDS = 15
+_PROBLEM = struct.Struct("5P2q8i" * MOST_TERMS + "6P2f6i")
 
 
 def run(terms: Sequence[Term], epilogue: Epilogue) -> Tensor | None:
@@ -36,6 +36,7 @@ def run(terms: Sequence[Term], epilogue: Epilogue) -> Tensor | None:
         a_transposed=a_transposed,
         b_transposed=b_transposed,
         biased=any(bias is not None for bias in biases),
+        row_sums=any(term.row_sums is not None for term in terms),
         epilogue=epilogue.kind,
         activation=epilogue.activation,
         inputs=len(inputs),
@@ -62,7 +63,7 @@ def run(terms: Sequence[Term], epilogue: Epilogue) -> Tensor | None:
     for index, term in enumerate(terms):
         out = outputs[index if apart else 0]
         fields += (
-            biases[index], term.a_scales, term.b_scales, out, 2 * out.stride(0), 2 * out.stride(-2),
+            biases[index], term.row_sums, term.a_scales, term.b_scales, out, 2 * out.stride(0), 2 * out.stride(-2),
             *out.shape[-2:], steps[index], plan.counts[index if apart else 0], *map(_is_batched, (term.a, term.b)),
             *(0 if scales is None else scales.stride(0) for scales in (term.a_scales, term.b_scales)),
         )  # fmt: skip
@@ -84,7 +85,8 @@ def _split_buffers(like: Tensor, plan: Plan) -> tuple[Tensor | None, Tensor | No
     tiles = plan.tiles
     if not (shares := (plan.units - plan.whole_tiles) * tiles.cluster):
         return None, None
-    partials = like.new_empty(shares * tiles.tile_rows * tiles.cols, dtype=torch.float32)
+    row_sums = 4 * 256  # four for each thread
+    partials = like.new_empty(shares * (tiles.tile_rows * tiles.cols + row_sums), dtype=torch.float32)
     return partials, like.new_zeros(shares // plan.splits * 8, dtype=torch.int32)
 
 

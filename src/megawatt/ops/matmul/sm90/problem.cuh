@@ -6,13 +6,14 @@
 #include "settings.cuh"
 
 // In ping-pong a warpgroup has a tile to itself. Otherwise the two share one, and each takes ROWS rows.
-constexpr int TILE_ROWS = PINGPONG ? ROWS : 2 * ROWS;
+constexpr int TILE_ROWS = PINGPONG ? ROWS : 2 * ROWS, BLOCKS = ROWS / 64;
 // A gate's tile is half one term's columns and half the same columns of the other's.
 constexpr int TILE_COLS = PAIRED ? COLS / 2 : COLS;
 constexpr int STEP_DEPTH = FP8 ? 128 : 64;
 
 struct Term {
   const unsigned short* bias;
+  unsigned short* row_sums;
   const float *a_scales, *b_scales;
   char* loose;  // the output, if TMA cannot address it
   long long stride_batch, stride_row;

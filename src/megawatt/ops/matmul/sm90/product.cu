@@ -5,9 +5,10 @@
 // each has a tile of its own, and runs its epilogue while the other has the tensor cores.
 #include "epilogues.cuh"
 #include "overlap.cuh"
+#include "row_sums.cuh"
 #include "wgmma.cuh"
 
-constexpr int A_BYTES = TILE_ROWS * 128, SCALE_BYTES = FP8 ? 4 * TILE_ROWS + 16 : 0, BLOCKS = ROWS / 64;
+constexpr int A_BYTES = TILE_ROWS * 128, SCALE_BYTES = FP8 ? 4 * TILE_ROWS + 16 : 0;
 using Sums = float[BLOCKS][COLS / 2];
 
 struct Ring {
@@ -88,7 +89,8 @@ DEVICE void start_sums(const Problem& problem, const Unit& unit, Sums& sums) {
 
 // `after_last` runs once the last product has been issued.
 template <typename Callback>
-DEVICE void multiply(const Unit& unit, const Ring& ring, Turn<STAGES>& turn, int row, Sums& sums, Callback after_last) {
+DEVICE void multiply(const Unit& unit, const Ring& ring, Turn<STAGES>& turn, int row, Sums& sums, RowSums& row_sums,
+                     Callback after_last) {
   int previous;
 #pragma unroll
   for (int block = 0; block < BLOCKS; block++) pin(sums[block]);
@@ -97,6 +99,7 @@ DEVICE void multiply(const Unit& unit, const Ring& ring, Turn<STAGES>& turn, int
     const Operand<A_TRANSPOSED> a = {ring.a(turn.slot) + row * 128};
     const Operand<B_TRANSPOSED> b = {ring.b(turn.slot)};
     ring.ready[turn.slot].wait(turn.phase);
+    row_sums.add(a.address);  // before the product, whose end frees the slot
     open_products();
 #pragma unroll
     for (int quarter = 0; quarter < 4; quarter++)
@@ -149,14 +152,14 @@ DEVICE void multiply_scaled(const Unit& unit, const Ring& ring, Turn<STAGES>& tu
 
 // Each share of a split tile leaves its sums in memory. The warp that arrives last adds them up, in a fixed order,
 // and alone goes on to the epilogue. So nobody waits, and the result repeats bit for bit.
-DEVICE bool join_splits(const Problem& problem, const Unit& unit, int row, Sums& sums) {
-  constexpr int QUADS = BLOCKS * COLS / 8, WARPS = TILE_ROWS / ROWS * 4;
+DEVICE bool join_splits(const Problem& problem, const Unit& unit, int row, Sums& sums, RowSums& row_sums) {
+  constexpr int QUADS = BLOCKS * COLS / 8 + ROW_SUMS, WARPS = TILE_ROWS / ROWS * 4;
   const int own = (unit.split_tile * CLUSTER + blockIdx.x % CLUSTER) * WARPS + row / ROWS * 4 + warp() % 4;
   float4* partials = problem.partials + own * problem.splits * QUADS * 32 + lane();
-  float* flat = sums[0];
+  const auto quad = [&](int i) { return i < QUADS - ROW_SUMS ? sums[0] + 4 * i : row_sums.totals; };
 #pragma unroll
   for (int i = 0; i < QUADS; i++)
-    __stcg(partials + (unit.split * QUADS + i) * 32, {flat[4 * i], flat[4 * i + 1], flat[4 * i + 2], flat[4 * i + 3]});
+    __stcg(partials + (unit.split * QUADS + i) * 32, {quad(i)[0], quad(i)[1], quad(i)[2], quad(i)[3]});
   __syncwarp();
   int earlier = 0;
   if (lane() == 0)  // publishes this warp's sums, and acquires the others'
@@ -166,14 +169,14 @@ DEVICE bool join_splits(const Problem& problem, const Unit& unit, int row, Sums&
   // The first two terms of a sum commute, so a warp that holds one of them keeps it.
   const int held = unit.split < 2 ? unit.split : -1;
 #pragma unroll
-  for (int i = 0; i < 4 * QUADS; i++) flat[i] = held < 0 ? 0 : flat[i];
+  for (int i = 0; i < 4 * QUADS; i++) quad(i / 4)[i % 4] = held < 0 ? 0 : quad(i / 4)[i % 4];
 #pragma unroll 1
   for (int split = 0; split < problem.splits; split++, partials += QUADS * 32) {
     if (split == held) continue;
 #pragma unroll
     for (int i = 0; i < QUADS; i++) {
-      const float4 quad = __ldcg(partials + i * 32);
-      flat[4 * i] += quad.x, flat[4 * i + 1] += quad.y, flat[4 * i + 2] += quad.z, flat[4 * i + 3] += quad.w;
+      const float4 other = __ldcg(partials + i * 32);
+      quad(i)[0] += other.x, quad(i)[1] += other.y, quad(i)[2] += other.z, quad(i)[3] += other.w;
     }
   }
   return true;
@@ -208,16 +211,18 @@ DEVICE void compute(const Problem& problem, const Ring& ring, Slabs slabs) {
     if (unit.split_tile < 0) slabs.open();
     Sums sums;
     start_sums(problem, unit, sums);
+    RowSums row_sums(problem.terms[unit.output], unit);
     if (PINGPONG && lap > 0) take_turn(group);  // also keeps this warpgroup from mistaking an earlier phase for its own
     if constexpr (FP8) multiply_scaled(unit, ring, turn, row, sums);
-    else multiply(unit, ring, turn, row, sums, [&] {
+    else multiply(unit, ring, turn, row, sums, row_sums, [&] {
       if (PINGPONG && index + stride < problem.units) pass_turn(group);
     });
     if (unit.split_tile >= 0) {
-      if (!join_splits(problem, unit, row, sums)) continue;
+      if (!join_splits(problem, unit, row, sums, row_sums)) continue;
       slabs.open();
     }
     finish(problem, slabs, sums);
+    row_sums.store(problem.terms[unit.output], slabs.row);
   }
   slabs.close();
 }

@@ -5,7 +5,7 @@
 #include "problem.cuh"
 
 constexpr int SLAB_BYTES = 16 * 64, SLAB_COLS = 32;
-constexpr int SLABS_ACROSS = TILE_COLS / SLAB_COLS, SLABS = ROWS / 64 * SLABS_ACROSS;
+constexpr int SLABS_ACROSS = TILE_COLS / SLAB_COLS, SLABS = BLOCKS * SLABS_ACROSS;
 
 // A thread's 16 elements of a slab lie as wgmma leaves them.
 DEVICE int row_of(int element) { return lane() / 4 + element / 2 % 2 * 8; }
