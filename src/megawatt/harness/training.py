@@ -45,10 +45,10 @@ class StepCost(NamedTuple):
     joules: float | None
 
 
-def step_cost(trainer: Trainer, batch: dict[str, Any], steps: int = 11) -> StepCost:
-    """The median of synchronised steps, on a trainer that has already taken one."""
+def step_cost(trainer: Trainer, batch: dict[str, Any]) -> StepCost:
+    """The median of synchronised steps, on a trainer that has already taken one. Long steps vary less."""
     torch.cuda.reset_peak_memory_stats()
-    trainer.step(batch)
+    steps = 11 if wall_ms(lambda: trainer.step(batch)) < 500 else 5
     ms = statistics.median(wall_ms(lambda: trainer.step(batch)) for _ in range(steps))
     return StepCost(ms, torch.cuda.max_memory_allocated() / GIB, joules_per_call(lambda: trainer.step(batch), 1.2))
 

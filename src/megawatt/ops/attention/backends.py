@@ -14,8 +14,7 @@ from megawatt.runtime.backends import Backend, Dispatcher, why_no_kernel
 from megawatt.runtime.device import is_hopper
 
 WIDEST_HEAD = 512
-# cuDNN builds a kernel for every new shape, which takes longer than many calls. Round lengths tend to repeat.
-_ROUND_LENGTH = 512
+_ROUND_LENGTH, _MANY_IMAGES = 512, 16
 _WORTH_HOPPER = 1 << 31  # queries times keys times width
 
 
@@ -115,10 +114,18 @@ def _why_no_cudnn(problem: Problem) -> str | None:
     return None if torch.backends.cuda.can_use_cudnn_attention(call) else "PyTorch does not offer it for this input"
 
 
+def _lengths_repeat(problem: Problem) -> bool:
+    """A guess: round ones do, and so do those of many short sequences that need no mask, as patches of images."""
+    (batch, _, queries, _), keys = problem.q.shape, problem.k.shape[2]
+    if queries == keys < _ROUND_LENGTH and not _is_causal(problem):
+        return batch >= _MANY_IMAGES
+    return queries % _ROUND_LENGTH == 0 and keys % _ROUND_LENGTH == 0
+
+
 def _why_cudnn_is_slower(problem: Problem) -> str | None:
     """Measured on an H100 and an H200."""
     q, k = problem[:2]
-    if q.shape[2] % _ROUND_LENGTH or k.shape[2] % _ROUND_LENGTH:
+    if not _lengths_repeat(problem):  # and a build takes longer than many calls
         return "it would compile for this length"
     if not is_hopper(q):
         return None

@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple, cast
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from megawatt.ops.loss import reference
@@ -69,9 +70,10 @@ def linear_cross_entropy(
     softcap: float | None = None,
     z_loss: float = 0.0,
 ) -> Tensor:
-    """cross_entropy(linear(x, weight, bias) * logit_scale, target), without ever holding all the logits.
+    """cross_entropy(linear(x, weight, bias) * logit_scale, target), a chunk of the logits at a time.
 
-    x is [..., N], weight [V, N], bias [V] and target [...].
+    x is [..., N], weight [V, N], bias [V] and target [...]. In fp16, logits that are smaller than the fp32 sum of the
+    weight's gradient may be held whole in its place.
     """
     check_tensor("x", x, min_dims=1)
     check_tensor("weight", weight, beside=x)
@@ -90,6 +92,7 @@ def linear_cross_entropy(
         x, target = without_ignored(x, target, ignore_index, int((target != ignore_index).sum()))
     tensors, (classes, width) = (x, weight, bias, target), weight.shape
     work = Work(tensors, options.product_dtype, _USUAL_TOKENS, classes, width, fused=True, pads=True)
+    work = work._replace(keeps_logits=_logits_are_smaller(weight, target.numel(), options))
     return cast(Tensor, _linear_cross_entropy(work, x, weight, bias, target, reduction, options))
 
 
@@ -100,6 +103,13 @@ def without_ignored(x: Tensor, target: Tensor, ignore_index: int, live: int) -> 
     target = target.flatten()
     kept = torch.nonzero_static(target != ignore_index, size=live).flatten()
     return x.reshape(target.numel(), x.shape[-1]).index_select(0, kept), target[kept]
+
+
+def _logits_are_smaller(weight: Tensor, tokens: int, options: LossOptions) -> bool:
+    """Than the weight's fp32 gradient, whose passes cost fp16 a tenth of its time when the tokens are so few."""
+    classes, width = weight.shape
+    is_plain = options.product_dtype == torch.float16 and options.logit_scale == 1 and classes % 8 == width % 8 == 0
+    return is_plain and needs_gradient(weight) and _USUAL_TOKENS <= tokens <= 2 * width
 
 
 def _check_options(ignore_index: Any, reduction: Any, label_smoothing: Any, softcap: Any, z_loss: Any) -> LossOptions:
@@ -148,8 +158,10 @@ def _run_kernel(logits: Tensor, target: Tensor, reduction: str, options: LossOpt
 
 
 def _run_linear_kernel(
-    engine: str, _: Work, x: Tensor, weight: Tensor, bias: Any, target: Tensor, reduction: str, options: LossOptions
+    engine: str, work: Work, x: Tensor, weight: Tensor, bias: Any, target: Tensor, reduction: str, options: LossOptions
 ) -> Tensor:
+    if engine == "vendor" and work.keeps_logits:
+        return _run_kernel(F.linear(x, weight, bias), target, reduction, options)
     options = options._replace(engine=engine)
     if reduction == "none":
         return cast(Tensor, _linear_kernel(x, weight, bias, target, options._replace(per_token=True))[0])

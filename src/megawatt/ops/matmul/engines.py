@@ -33,8 +33,10 @@ class Work(NamedTuple):
     depth: int
     fused: bool = False  # an epilogue would save a pass over memory
     fp8: bool = False
+    products: int = 1  # of this size in the forward, which share the cost of a call
     narrow: bool = False  # an MLP whose forward can be one kernel
     pads: bool = False  # the op pads its columns for cuBLAS
+    keeps_logits: bool = False  # a loss that chunks would make slower, and no smaller
 
     @property
     def first(self) -> Tensor:
@@ -85,11 +87,13 @@ def _why_no_hopper(work: Work, *_: Any) -> str | None:
 def _why_hopper_is_slower(work: Work, *_: Any) -> str | None:
     if work.fp8 or ((work.is_ragged or work.narrow) and work.flops >= _WORTH_A_MULTIPLE):
         return None
+    if work.keeps_logits:
+        return "its chunks would save no memory"
     if work.rows < _TILE_ROWS or -work.rows % _TILE_ROWS * work.depth > work.fused * _WORTH_OF_A_PASS * work.rows:
         return "too much of its last tiles would be empty"
     if work.fused and work.flops >= _WORTH_A_REPLAY and launches_are_free():
         return None
-    if work.flops < (_WORTH_AN_EPILOGUE if work.fused else _WORTH_A_PRODUCT):
+    if work.products * work.flops < (_WORTH_AN_EPILOGUE if work.fused else _WORTH_A_PRODUCT):
         return "cuBLAS is as fast on so little work, and cheaper to call"
     return None
 

@@ -62,7 +62,7 @@ def feed_forward(
     check_choice("activation", activation, tuple(ACTIVATIONS))
     inner, outer = split_residual(residual, x, w2.shape[0])
     work = work_of(x, w1, b1, w_up, b_up, w2, b2, inner, fused=True, precision=precision)
-    work = work._replace(narrow=is_narrow(w1, w_up, w2, work.fp8, dropout))
+    work = work._replace(products=2, narrow=is_narrow(w1, w_up, w2, work.fp8, dropout))
     pairs = (w1, b1), None if up is None else (w_up, b_up), (w2, b2)
     y: Tensor = (_mlp if up is None else _gated_mlp)(work, x, *pairs, activation, dropout, inner, precision)
     return y if outer is None else y + outer

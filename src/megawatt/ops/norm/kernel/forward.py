@@ -127,14 +127,16 @@ def _forward(
             _store_output(sink, parts[at], deviations[at] * rstd, rows, at * COLS, masks[at])
 
 
-def _forward_tile(width: int) -> RowTile:
-    """A row far short of a power of two is cut into 3 or 5 tiles, since masked lanes cost as live ones do. From 513 to
-    2,048 that gained nothing on an H100.
+def _forward_tile(width: int, is_modulated: bool) -> RowTile:
+    """A row far short of a power of two is cut into 3 or 5 tiles, since masked lanes cost as live ones do. The sizes
+    were measured on an H100, where the modulated rows of a diffusion Transformer gained nothing.
     """
     whole = streaming_tile(width, widest=_WIDEST_HELD)
     eighths = ceil_div(8 * width, whole.cols)
-    if eighths > 6 or not (256 < width <= 512 or width > 2048):
+    if eighths > 6 or width <= 256:
         return whole
+    if 512 < width <= 2048:
+        return whole if is_modulated else row_tile(whole.cols // 4, widest=512, elements=whole.cols // 2, per_thread=16)
     return row_tile(whole.cols // (4 if eighths == 6 else 8), widest=_WIDEST_HELD, elements=1024, per_thread=8)
 
 
@@ -154,7 +156,7 @@ def norm_forward(
     y = x.new_empty(x.shape, dtype=options.dtype)
     total = None if residual is None else x.new_empty(x.shape, dtype=options.sum_dtype)
     statistics = x.new_empty((count, 2), dtype=torch.float32)  # 1 / deviation, mean
-    tile = _forward_tile(width)
+    tile = _forward_tile(width, bool(modulation))
     parts = ceil_div(width, tile.cols) if width <= _WIDEST_HELD else 0
     fp8 = Operand.empty_in_fp8(y, count, width, 1) if options.fp8 and tile.cols >= FP8_BLOCK else None
     launch(
