@@ -56,6 +56,7 @@ def _spec(name: str) -> Spec:
         case("batched", 3, 7, 256),
         case("odd width", 37, 1001),
         case("in five parts", 19, 307),
+        case("in three parts", 19, 1151),
         case("width 1", 37, 1, eps=0.25),
         case("one vector", 48),
         case("no parameters", 9, 96, weight=None, **({"bias": None} if center else {})),
@@ -69,7 +70,7 @@ def _spec(name: str) -> Spec:
     if added:
         samples.append(case("fp32 residual", 9, 96, residual=normal(9, 96, dtype=torch.float32)))
     large = [case(f"{rows} x {width}", rows, width) for rows, width in ((4099, 4096), (70_001, 32), (513, 5120))]
-    large += [case(f"67 x {width}", 67, width) for width in (3072, 8192, 12288, 16384, 262_144)]
+    large += [case(f"67 x {width}", 67, width) for width in (768, 3072, 8192, 12288, 16384, 262_144)]
     shapes = [(32768, 4096), (16384, 2048) if added else (16384, 768), (20_000, 1152)]
     peers: list[Peer] = [eager(_pytorch), compiled(getattr(reference, name)), liger(_liger)]
     benchmarks = [case(f"{rows} x {width}", rows, width) for rows, width in shapes]
