@@ -29,6 +29,12 @@ def test_cudnn_takes_an_odd_length_only_where_it_will_repeat(batch, causal, expe
     assert backend_of(ops.attention, q, q, q, causal=bool(causal)) == expected
 
 
+@pytest.mark.parametrize(("width", "trains", "expected"), [(128, 1, "vendor"), (128, 0, "sm90"), (64, 1, "sm90")])
+def test_cudnn_takes_causal_attention_only_to_train_wide_heads(width, trains, expected):
+    q = randn(1, 32, 4096, width, dtype=torch.bfloat16, grad=bool(trains))
+    assert backend_of(ops.attention, q, q, q, causal=True) == expected
+
+
 @pytest.mark.parametrize(("tokens", "learns", "expected"), [(2048, 1, "vendor"), (2049, 1, "sm90"), (2048, 0, "sm90")])
 def test_the_loss_keeps_its_logits_only_in_place_of_a_larger_gradient(tokens, learns, expected):
     x, weight = randn(tokens, 1024, dtype=torch.float16, grad=True), randn(8192, 1024, dtype=torch.float16) / 16

@@ -129,12 +129,14 @@ def _why_cudnn_is_slower(problem: Problem) -> str | None:
         return "it would compile for this length"
     if not is_hopper(q):
         return None
-    work = q.numel() * k.shape[2]
-    if work >= _WORTH_HOPPER and part_widths(q)[1] and not needs_gradient(*problem[:3]):
+    work, trains = q.numel() * k.shape[2], needs_gradient(*problem[:3])
+    if work >= _WORTH_HOPPER and part_widths(q)[1] and not trains:
         return "it pads the head further than our Hopper kernel does"
     if work < 1 << 35:  # under 0.1 ms, where its cheaper call counts for more
         return None
-    if _is_causal(problem) or (k.shape[2] >= 2048 and (q.shape[3] <= 64 or not needs_gradient(*problem[:3]))):
+    if trains and 64 < q.shape[3] <= 128 and k.shape[2] <= 4096:  # its backward gains more than our forward does
+        return None
+    if _is_causal(problem) or (k.shape[2] >= 2048 and (q.shape[3] <= 64 or not trains)):
         return "our Hopper kernel is faster"
     return None
 
