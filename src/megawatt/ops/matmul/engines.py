@@ -85,6 +85,8 @@ def _why_no_hopper(work: Work, *_: Any) -> str | None:
 
 
 def _why_hopper_is_slower(work: Work, *_: Any) -> str | None:
+    if work.is_ragged and not work.fused and not work.fp8 and work.flops < _WORTH_AN_EPILOGUE:
+        return "the portable kernel is faster on a small ragged product"  # by a fifth, at 1793³
     if work.fp8 or ((work.is_ragged or work.narrow) and work.flops >= _WORTH_A_MULTIPLE):
         return None
     if work.keeps_logits:

@@ -1,0 +1,23 @@
+"""Which engine a Hopper card would take for a product. The choice depends on sizes alone, so it needs no card."""
+
+import pytest
+import torch
+
+from megawatt.ops.matmul.engines import Work, backends
+
+
+@pytest.mark.parametrize(
+    ("side", "options", "expected"),
+    [
+        (257, {}, "vendor"),
+        (1792, {}, "vendor"),
+        (1793, {}, "triton"),
+        (1793, {"fused": True}, "sm90"),
+        (1793, {"fp8": True}, "sm90"),
+        (4096, {}, "sm90"),
+        (4097, {}, "sm90"),
+    ],
+)
+def test_a_cube(side, options, expected):
+    work = Work((), torch.bfloat16, side, side, side, **options)
+    assert next(each.name for each in backends(None, None) if each.why_slower(work) is None) == expected
