@@ -132,7 +132,7 @@ def op_tables() -> str:
         for table in tables_of([name]):
             peer, yardstick = fastest_peer(table), next((row for row in table.rows if row.role == "yardstick"), None)
             for row in table.rows:
-                if row.role == "ours":
+                if row.role == "ours" or (row.role == "vendor" and "default" in row.note):
                     _, ms, ratio, share, host_ms, gib, joules, note = table.cells(row)
                     mark = f"{yardstick.ms / row.ms:.0%}" if yardstick else ""
                     backend = row.contender.removeprefix("megawatt, ")

@@ -17,8 +17,8 @@ from megawatt.runtime.autograd import KernelOp, Tensors, needs_gradient
 from megawatt.runtime.backends import Dispatcher
 from megawatt.runtime.remake import checkpointing
 
-# Up to this width one kernel beats two: on an H200 by half at 128, and not at all at 256. To repeat the first product
-# in the backward then costs about as much as to store and load its result.
+# Up to this width one kernel beats two: on an H200 by half at 128, and not at all at 256. The backward's kernel
+# repeats the first product, which then costs less than to store and load its result.
 NARROW = 128
 
 
