@@ -1,4 +1,4 @@
-"""The head and the loss of a causal language model, fused so that the logits are never built.
+"""The head and the loss of a causal language model, fused so that the model need not build its logits.
 
 Three small pieces leave the model's own forward in charge. A wrapper around it notes the labels. The head, while
 its weight is in place, computes the loss, and returns logits with no tokens in them. `loss_function` then hands
