@@ -112,6 +112,30 @@ def test_runs_as_it_is_and_says_why(reason):
     assert "group_norm" in megawatt.explain(ours).backends
 
 
+BUFFERS = {
+    "empty": lambda y: torch.empty(y.shape, device=y.device),
+    "empty_like": torch.empty_like,
+    "empty_permuted": lambda y: torch.empty_permuted(y.shape, (0, 1, 2, 3), device=y.device),
+    "empty_strided": lambda y: torch.empty_strided(y.shape, y.stride(), device=y.device),
+    "new": lambda y: y.new(y.shape),
+    "new_empty": lambda y: y.new_empty(y.shape),
+    "new_empty_strided": lambda y: y.new_empty_strided(y.shape, y.stride()),
+}
+
+
+@pytest.mark.parametrize("allocation", BUFFERS)
+def test_a_buffer_that_an_extension_fills_unseen(allocation):
+    def after(_, x, y):
+        out = BUFFERS[allocation](y)
+        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+            out.copy_(y.detach().cos())
+        return out + y
+
+    stock, ours = twins(lambda: Block(after))
+    assert_same_calls(stock, ours, 3)
+    assert "an empty tensor" in reasons(ours)
+
+
 @pytest.mark.parametrize(
     "options", [{"padding_mode": "circular"}, {"groups": 4}, {"dilation": 1, "stride": 2}, {"bias": False}], ids=str
 )

@@ -20,6 +20,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from megawatt.engines.fusion.program import Program, Step, Value
 from megawatt.runtime.graphs import reads_values
+from megawatt.runtime.tapes.harmless import ALLOCATIONS
 
 _PLAIN = (numbers.Number, str, slice, torch.dtype, torch.device, torch.Size, torch.memory_format, torch.layout)
 # They reach past PyTorch's functions, as a kernel of someone else's must.
@@ -27,7 +28,7 @@ _OPAQUE = frozenset({
     "__array__", "__cuda_array_interface__", "__dlpack__", "__set__", "as_strided", "data_ptr", "numpy",
     "register_hook", "requires_grad_", "retain_grad", "tolist", "untyped_storage",
 })  # fmt: skip
-_UNFILLED = ("empty", "empty_like", "empty_strided", "new_empty")
+_UNFILLED = ALLOCATIONS | {"empty_permuted", "new"}
 _FILLED_UNSEEN = "it reads an empty tensor, which a kernel of its own may have filled"
 _OUT_OF_PLACE: dict[str, Any] = {"add_": torch.add, "sub_": torch.sub, "mul_": torch.mul, "div_": torch.div}
 
