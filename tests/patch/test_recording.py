@@ -1,6 +1,9 @@
 """Modules of a user's own, which do what a recording could get wrong."""
 
+import contextlib
+import cProfile
 import random
+import sys
 
 import numpy as np
 import pytest
@@ -112,6 +115,12 @@ def test_runs_as_it_is_and_says_why(reason):
     assert "group_norm" in megawatt.explain(ours).backends
 
 
+@contextlib.contextmanager
+def unseen():
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        yield
+
+
 BUFFERS = {
     "empty": lambda y: torch.empty(y.shape, device=y.device),
     "empty_like": torch.empty_like,
@@ -127,13 +136,45 @@ BUFFERS = {
 def test_a_buffer_that_an_extension_fills_unseen(allocation):
     def after(_, x, y):
         out = BUFFERS[allocation](y)
-        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        with unseen():
             out.copy_(y.detach().cos())
         return out + y
 
     stock, ours = twins(lambda: Block(after))
     assert_same_calls(stock, ours, 3)
     assert "an empty tensor" in reasons(ours)
+
+
+TARGETS = {"a result": lambda x, y: y, "an argument": lambda x, y: x, "a full buffer": lambda x, y: torch.ones_like(y)}
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@torch.no_grad()
+def test_an_extension_is_stopped_before_it_writes(target, monkeypatch):
+    kernel = torch._C._nn.silu_  # stands in for a function of pybind, which takes a minute to build
+    monkeypatch.setattr(kernel, "__module__", "theirs")
+
+    def extension(*args):
+        with unseen():
+            kernel(*args)
+
+    def after(_, x, y):
+        extension(out := TARGETS[target](x, y))
+        return out + y
+
+    stock, ours = twins(lambda: Block(after))
+    assert_same_calls(stock, ours, 3)
+    assert "it calls theirs.silu_" in reasons(ours)
+    assert sys.getprofile() is None
+
+
+def test_a_profiler_of_python_outlives_a_recording():
+    stock, ours = twins(lambda: Block(RECORDED["twice"]))
+    with cProfile.Profile():
+        hook = sys.getprofile()
+        assert_same_calls(stock, ours)
+        assert sys.getprofile() is hook
+    assert reasons(ours) == ""
 
 
 @pytest.mark.parametrize(

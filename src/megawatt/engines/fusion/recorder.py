@@ -18,6 +18,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakIdKeyDictionary
 
+from megawatt.engines.fusion.lookout import Lookout
 from megawatt.engines.fusion.program import Program, Step, Value
 from megawatt.runtime.graphs import reads_values
 from megawatt.runtime.tapes.harmless import ALLOCATIONS
@@ -55,7 +56,13 @@ def record(
     inputs = [recorder.take(x) for x in tensors]
     this_thread.records = True
     try:
-        with torch.random.fork_rng(devices), saved_tensors_hooks(_drop, _drop), recorder.ops, recorder:
+        with (
+            torch.random.fork_rng(devices),
+            saved_tensors_hooks(_drop, _drop),
+            recorder.ops,
+            recorder,
+            recorder.lookout.watching(),
+        ):
             results = function(*tensors)
     finally:
         this_thread.records = False
@@ -75,6 +82,7 @@ class _Recorder(TorchFunctionMode):
     def __init__(self, known: Container[int]) -> None:
         super().__init__()
         self.known, self.modes, self.ops = known, _modes(), _Ops(self.refuse)
+        self.lookout = Lookout(self.refuse)
         self.steps: list[Step] = []
         self.refusal: str | None = None
         self._values: dict[Tensor, tuple[Value, int]] = WeakIdKeyDictionary()  # type: ignore[assignment]
@@ -100,7 +108,11 @@ class _Recorder(TorchFunctionMode):
         return value
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = _name_of(function), kwargs or {}
+        with self.lookout.watching(False):  # a step is repeated whole, whatever it calls
+            return self._step(function, args, kwargs or {})
+
+    def _step(self, function: Any, args: Any, kwargs: Any) -> Any:
+        name = _name_of(function)
         if name in _OPAQUE or kwargs.get("out") is not None or (name == "batch_norm" and kwargs.get("training")):
             self.refuse(f"it uses {name}")
         if name == "_set_grad_enabled":
