@@ -4,6 +4,7 @@ import contextlib
 import cProfile
 import random
 import sys
+import types
 
 import numpy as np
 import pytest
@@ -148,11 +149,12 @@ def test_a_buffer_that_an_extension_fills_unseen(allocation):
 TARGETS = {"a result": lambda x, y: y, "an argument": lambda x, y: x, "a full buffer": lambda x, y: torch.ones_like(y)}
 
 
+@pytest.mark.parametrize("home", ["theirs", types.ModuleType("theirs")], ids=["named", "module"])
 @pytest.mark.parametrize("target", TARGETS)
 @torch.no_grad()
-def test_an_extension_is_stopped_before_it_writes(target, monkeypatch):
+def test_an_extension_is_stopped_before_it_writes(target, home, monkeypatch):
     kernel = torch._C._nn.silu_  # stands in for a function of pybind, which takes a minute to build
-    monkeypatch.setattr(kernel, "__module__", "theirs")
+    monkeypatch.setattr(kernel, "__module__", home)
 
     def extension(*args):
         with unseen():

@@ -32,9 +32,10 @@ class Lookout:
     def _see(self, frame: FrameType, event: str, function: Any) -> None:
         if event != "c_call" or not function.__module__:
             return
+        home = str(getattr(function.__module__, "__name__", function.__module__))  # psutil puts the module itself there
         # The hook is not told the arguments. An import or a finaliser that comes by has no tensor at hand.
-        if function.__module__.partition(".")[0] not in _TRUSTED and any(map(_has_tensor, frame.f_locals.values())):
-            self._refuse(f"it calls {function.__module__}.{function.__name__}, an extension that PyTorch cannot see")
+        if home.partition(".")[0] not in _TRUSTED and any(map(_has_tensor, frame.f_locals.values())):
+            self._refuse(f"it calls {home}.{function.__name__}, an extension that PyTorch cannot see")
 
 
 def _has_tensor(local: Any) -> bool:
