@@ -15,7 +15,7 @@ from megawatt.harness.policy import Policy
 from megawatt.harness.results import Row, Table
 from megawatt.harness.training import release_memory
 from megawatt.measure.accuracy import OUTPUT_FACTOR, judge
-from megawatt.measure.resources import GIB, joules_per_call
+from megawatt.measure.resources import GIB, SETTLED_SECONDS, joules_per_call
 from megawatt.measure.roofline import Roofline
 from megawatt.measure.timing import wall_ms
 from megawatt.patch.diffusion.sampler import Sampler
@@ -118,7 +118,7 @@ def _measure(run: Run, row: Row, is_right: Callable[[Tensor], bool]) -> None:
     release_memory()
     torch.cuda.reset_peak_memory_stats()
     row.ms = statistics.median(wall_ms(run) for _ in range(5))
-    row.gib, row.joules = torch.cuda.max_memory_reserved() / GIB, joules_per_call(run)
+    row.gib, row.joules = torch.cuda.max_memory_reserved() / GIB, joules_per_call(run, SETTLED_SECONDS)
 
 
 @torch.no_grad()

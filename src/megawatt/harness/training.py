@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from megawatt.measure.resources import GIB, joules_per_call
+from megawatt.measure.resources import GIB, SETTLED_SECONDS, joules_per_call
 from megawatt.measure.timing import wall_ms
 
 
@@ -50,7 +50,8 @@ def step_cost(trainer: Trainer, batch: dict[str, Any]) -> StepCost:
     torch.cuda.reset_peak_memory_stats()
     steps = 11 if wall_ms(lambda: trainer.step(batch)) < 500 else 5
     ms = statistics.median(wall_ms(lambda: trainer.step(batch)) for _ in range(steps))
-    return StepCost(ms, torch.cuda.max_memory_allocated() / GIB, joules_per_call(lambda: trainer.step(batch), 1.2))
+    gib = torch.cuda.max_memory_allocated() / GIB
+    return StepCost(ms, gib, joules_per_call(lambda: trainer.step(batch), SETTLED_SECONDS))
 
 
 def release_memory() -> None:

@@ -11,6 +11,7 @@ import torch
 from megawatt.measure.timing import Run
 
 GIB = 1 << 30
+SETTLED_SECONDS = 1.2  # a rested card draws more than its limit at first
 
 
 def peak_gib(run: Run) -> float:
