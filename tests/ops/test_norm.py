@@ -1,8 +1,11 @@
 import pytest
 import torch
+import torch.nn.functional as F
 from support import DEVICE, assert_accurate, assert_values, randn, tensor, zeros
 
 from megawatt import ops
+from megawatt.ops.matmul.operands import quantized
+from megawatt.ops.norm.op import norm
 
 pytestmark = pytest.mark.usefixtures("triton_forced")
 
@@ -90,20 +93,33 @@ def test_invertible_with_a_tiny_weight(dtype, small, shift):
     assert_accurate("layer_norm", inputs | {"invertible": True})
 
 
-def test_dropout_is_replayed_in_the_backward_and_follows_the_seed():
-    x, residual = (randn(64, 256).abs() + 1).requires_grad_(), zeros(64, 256, grad=True)
+@pytest.mark.parametrize("width", [256, 768, 1151])
+def test_dropout_is_replayed_in_the_backward_and_follows_the_seed(width):
+    x, residual = (randn(64, width).abs() + 1).requires_grad_(), zeros(64, width, grad=True)
     torch.manual_seed(1)
     normed, total = ops.add_layer_norm(x, residual, dropout=0.25)
     factor = (total != 0) / 0.75
     assert abs((total == 0).float().mean() - 0.25) < 0.015
     torch.testing.assert_close(total, x * factor)
     torch.testing.assert_close(normed, ops.layer_norm(total.detach()))
-    torch.autograd.backward((normed, total), (randn(64, 256), randn(64, 256)))
+    torch.autograd.backward((normed, total), (randn(64, width), randn(64, width)))
     torch.testing.assert_close(x.grad, residual.grad * factor)
     assert not torch.equal(ops.add_layer_norm(x, residual, dropout=0.25)[1], total)
     torch.manual_seed(1)
     assert torch.equal(ops.add_layer_norm(x, residual, dropout=0.25)[1], total)
     assert_values(ops.add_layer_norm(x, residual, dropout=1.0)[1], 0, atol=0)
+
+
+@pytest.mark.parametrize("width", [256, 520, 768, 1151, 1536, 2560])
+def test_the_fp8_copy_is_the_output_rounded_with_a_scale_for_each_128(width):
+    x = (randn(19, width) * torch.linspace(0.1, 9, width, device=DEVICE)).bfloat16()
+    normed, _ = norm(x, None, None, None, center=True, eps=1e-5, precision="fp8")
+    copy = quantized.get(normed)
+    scales = copy.scales[:, :19].mT.repeat_interleave(128, 1)[:, :width]
+    largest = F.pad(normed.float().abs(), (0, -width % 128)).unflatten(1, (-1, 128)).amax(2)
+    torch.testing.assert_close(scales[:, ::128], largest / 448)
+    # Half a step of e4m3, among its normal numbers and below them.
+    torch.testing.assert_close(copy.values.float(), normed.float() / scales, rtol=2**-4, atol=2**-10)
 
 
 @pytest.mark.parametrize(("option", "value"), [("eps", -1.0), ("eps", float("nan")), ("dropout", 1.5)])
