@@ -37,10 +37,15 @@ class Cut(NamedTuple):
         return sizes, constants | {"POSITIONS": self.positions, "num_warps": self.warps}
 
     def by_tile(self, x: Tensor) -> "Cut":
-        """With a program for each tile. Channels-last, those are as wide as whole rows allow."""
+        """With a program for each tile. Channels-last, those are as wide as whole rows allow.
+
+        An H200 starts a program every 1.3 ns at best, in which time it could read and write 1,400 16-bit values.
+        """
         tall, long, warps = self.channels, self.positions, self.warps
         if self.last and card_of(x) != INTERPRETER:
             tall, long, warps = (64, 32, 2) if x.shape[1] % 128 else (128, 16, 2)
+        elif not self.last and x.shape[2:].numel() >= 4 * long:
+            long, warps = 2 * long, 2 * warps
         across, splits = ceil_div(x.shape[1], tall), ceil_div(x.shape[2:].numel(), long)
         return Cut(self.last, False, tall, long, across, splits, long, warps)
 
