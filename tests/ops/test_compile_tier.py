@@ -65,6 +65,22 @@ def test_group_norm_moves_whole_vectors_in_both_layouts(case):
     assert all(b.spilled_bytes == 0 and re.search(r"LDG\S*\.(64|128)", b.assembly) for b in passes)
 
 
+@pytest.mark.parametrize("classes", [50_257, 32_008])
+def test_the_loss_moves_whole_vectors_at_any_vocabulary(classes):
+    case = Case("", logits=normal(9, classes), target=fixed([0] * 9, torch.int64))
+    forward, backward = build(SPECS["cross_entropy"], case, "sm_90")
+    for each in (forward, backward):
+        assert each.spilled_bytes == 0
+        assert len(re.findall(r"LDG\S*\.U16", each.assembly)) <= 2  # the label's logit, and the edges
+    assert re.search(r"STG\.E\.EF\.128", backward.assembly)
+
+
+@pytest.mark.parametrize("name", ["rms_norm", "layer_norm"])
+def test_a_narrow_norm_has_read_everything_before_its_first_store(name):
+    assembly = build(SPECS[name], SPECS[name].benchmarks[1], "sm_90")[0].assembly
+    assert assembly.rindex("LDG") < assembly.index("STG")
+
+
 @pytest.mark.parametrize("name", ["layer_norm", "group_norm"])
 def test_a_kernel_that_starts_early_touches_no_memory_until_it_has_waited(name):
     builds = [b for case in SPECS[name].benchmarks[:4] for b in build(SPECS[name], case, "sm_90")]

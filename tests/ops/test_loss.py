@@ -28,6 +28,22 @@ def test_the_last_class_of_an_odd_vocabulary():
     assert_values(ops.cross_entropy(zeros(1, 131_073), labels(131_072)), 11.7835)
 
 
+@pytest.mark.parametrize(
+    ("width", "stride"), [(3, 3), (9, 9), (24, 24), (301, 301), (301, 320), (301, 309), (304, 307)]
+)
+@pytest.mark.parametrize("options", [{}, {"label_smoothing": 0.1, "softcap": 3.0}], ids=["bare", "shaped"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.usefixtures("poisoned")
+def test_rows_that_start_at_every_distance_from_a_vector(width, stride, options, dtype):
+    logits = randn(17, stride, dtype=dtype)
+    logits[:, width:] = torch.nan
+    logits[::2, 0] += 5  # the largest logit is in a row's head
+    logits[1::2, width - 1] += 5  # or in its tail
+    target = labels(*[0, width - 1, -100, width // 2, 1] * 3, 0, -100)
+    inputs = {"logits": logits[:, :width].requires_grad_(), "target": target, "reduction": "none"}
+    assert_accurate("cross_entropy", inputs | options)
+
+
 def test_the_widest_row():
     assert_accurate("cross_entropy", {"logits": randn(1, 262_144, grad=True), "target": labels(262_143)})
 

@@ -12,7 +12,7 @@ from megawatt.runtime.autograd import Tensors
 from megawatt.runtime.device import INTERPRETER, Card, card_of
 from megawatt.runtime.launch import ceil_div, clamp, launch, launches_skipped, power_of_two
 from megawatt.tiles.activations import LOG2_E, exp, tanh
-from megawatt.tiles.rows import load_tile, row_tile, rows_and_stride, store_tile, tile_rows
+from megawatt.tiles.rows import load_tile, row_sum, row_tile, rows_and_stride, store_tile, tile_rows
 from megawatt.tiles.softmax import LOWEST, absorb
 
 _RUN = 8  # one 128-bit load of 16-bit logits
@@ -30,11 +30,60 @@ def _shape(raw, logit_scale, softcap, PRECISE: tl.constexpr):
     return logit, slope
 
 
+@triton.jit
+def _cut(start, width, RUN: tl.constexpr):
+    """A row that lies `start` into its tensor has a head, then a body of whole aligned runs, then a tail.
+
+    Returns the lengths of the first two, and the columns of the head and the tail, with their mask.
+    """
+    head = (-start & (RUN - 1)).to(tl.int32)
+    body, lanes = tl.maximum(width - head, 0) // RUN * RUN, tl.arange(0, 2 * RUN)[:, None]
+    cols = tl.where(lanes < head, lanes, lanes + body)
+    return head, body, cols, cols < width
+
+
+@triton.jit
+def _open_lanes(top, LANES: tl.constexpr):
+    """For each lane, a running maximum, a sum of exponentials and a sum."""
+    nothing = tl.zeros([LANES, 1], tl.float32)
+    return nothing + top, nothing, nothing
+
+
+@triton.jit
+def _absorb_logits(running, raw, is_real, logit_scale, softcap, BARE: tl.constexpr):
+    tops, totals, sums = running
+    logits = raw.to(tl.float32)
+    if not BARE:
+        logits = _shape(logits, logit_scale, softcap, raw.dtype == tl.float32)[0]
+        sums += row_sum(logits)  # the padding is zero
+        logits = tl.where(is_real, logits, -float("inf"))
+    tops, totals = absorb(tops, totals, logits)
+    return tops, totals, sums
+
+
+@triton.jit
+def _merge_lanes(running):
+    tops, totals, sums = running
+    top = tl.max(tops)
+    return top, tl.sum(totals * exp(tops - top)), tl.sum(sums)
+
+
+@triton.jit
+def _gradient(raw, is_real, top, of_softmax, of_every, logit_scale, softcap, BARE: tl.constexpr):
+    """Of every logit but the label's."""
+    PRECISE: tl.constexpr = raw.dtype == tl.float32
+    logits, slope = _shape(raw, logit_scale, softcap, PRECISE)
+    grown = exp(logits - top) if PRECISE else tl.exp2(logits * LOG2_E - top * LOG2_E)  # one multiply-add
+    grad = (grown * of_softmax - of_every) * slope
+    return grad if BARE else tl.where(is_real, grad, 0.0)
+
+
 @triton.jit(do_not_specialize=["ignore_index", "stride_weight"])
 def _cross_entropy(
     logits_ptr, stride_logits, target_ptr, loss_ptr, statistics_ptr, grad_ptr, weight_ptr, stride_weight,
     classes, width, ignore_index, grad_scale, logit_scale, softcap, smoothing, z_loss,
-    BARE: tl.constexpr, LANES: tl.constexpr, RUN: tl.constexpr, STAGES: tl.constexpr,
+    BARE: tl.constexpr, RAGGED: tl.constexpr, IN_STEP: tl.constexpr,
+    LANES: tl.constexpr, RUN: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     """A program owns one row of `width` logits, of which the first `classes` are real.
 
@@ -42,37 +91,46 @@ def _cross_entropy(
     has no barrier. A second pass writes the gradient, which may replace the logits; it walks backwards, to meet
     what is still in L2. An ignored row is not read. Arithmetic, not memory, nearly sets the pace, so BARE rows,
     with no padding and nothing applied to their logits, skip all masking.
+
+    The loops take only the body of a RAGGED row, and its edges are one more small tile. The gradient's body is
+    aligned too if its rows are IN_STEP with those of the logits.
     """
-    PRECISE: tl.constexpr = logits_ptr.dtype.element_ty == tl.float32
     BLOCK: tl.constexpr = LANES * RUN
+    PADDING: tl.constexpr = -float("inf") if BARE else 0.0
     row = tl.program_id(0).to(tl.int64)
-    logits_ptr += row * stride_logits
-    lanes = tl.arange(0, LANES)[:, None] * RUN + tl.arange(0, RUN)[None, :]  # [LANES, RUN]
-    blocks = tl.cdiv(width, BLOCK)
     label = tl.load(target_ptr + row)
     live = label != ignore_index
     in_range = (label >= 0) & (label < classes)
     tl.device_assert(in_range | (label == ignore_index), "target must be a class index or ignore_index")
 
+    start, head, body = row * stride_logits, 0, width
+    body_ptr = logits_ptr + start
+    if RAGGED:
+        head, body, edge_cols, on_edge = _cut(start, width, RUN)
+        body_ptr = logits_ptr + tl.multiple_of(start + head, RUN)
+        edges = tl.load(logits_ptr + start + edge_cols, on_edge & live, PADDING)
+    logits_ptr += start
+    lanes = tl.arange(0, LANES)[:, None] * RUN + tl.arange(0, RUN)[None, :]  # [LANES, RUN]
+    blocks, real = tl.cdiv(body, BLOCK), tl.minimum(classes - head, body) if RAGGED else classes
+
     # NaN, so that a bad label cannot pass where assertions are off.
     picked, picked_slope = _shape(tl.load(logits_ptr + label, in_range, float("nan")), logit_scale, softcap, True)
 
     if loss_ptr is not None:
-        tops, totals = tl.full([LANES, 1], LOWEST, tl.float32), tl.zeros([LANES, 1], tl.float32)
-        sums = tl.zeros([LANES], tl.float32)
+        running = _open_lanes(LOWEST, LANES)
         for block in tl.range(0, tl.where(live, blocks, 0), num_stages=STAGES):
             cols = block * BLOCK + lanes
-            logits = tl.load(logits_ptr + cols, cols < width, -float("inf") if BARE else 0.0).to(tl.float32)
-            if not BARE:
-                logits = _shape(logits, logit_scale, softcap, PRECISE)[0]
-                sums += tl.sum(logits, 1)  # the padding is zero
-                logits = tl.where(cols < classes, logits, -float("inf"))
-            tops, totals = absorb(tops, totals, logits)
-        top = tl.max(tops)
-        log_total = tl.log(tl.sum(totals * exp(tops - top)))
+            raw = tl.load(body_ptr + cols, cols < body, PADDING)
+            running = _absorb_logits(running, raw, cols < real, logit_scale, softcap, BARE)
+        top, total, logit_sum = _merge_lanes(running)
+        if RAGGED:
+            outer = _absorb_logits(_open_lanes(top, 2 * RUN), edges, edge_cols < classes, logit_scale, softcap, BARE)
+            higher, edge_total, edge_sum = _merge_lanes(outer)
+            top, total, logit_sum = higher, total * exp(top - higher) + edge_total, logit_sum + edge_sum
+        log_total = tl.log(total)
         loss = top - picked + log_total
         if smoothing is not None:
-            loss += tl.cast(smoothing, tl.float32) * (picked - tl.sum(sums) / classes)
+            loss += tl.cast(smoothing, tl.float32) * (picked - logit_sum / classes)
         if z_loss is not None:
             loss += tl.cast(z_loss, tl.float32) * (top + log_total) * (top + log_total)
         tl.store(loss_ptr + row, tl.where(live, loss, 0.0))
@@ -84,7 +142,8 @@ def _cross_entropy(
         top, log_total = tl.load(statistics_ptr + 2 * row), tl.load(statistics_ptr + 2 * row + 1)
 
     if grad_ptr is not None:
-        grad_ptr += row * width
+        first = row * width + head
+        grad_ptr, grad_body_ptr = grad_ptr + row * width, grad_ptr + (tl.multiple_of(first, RUN) if IN_STEP else first)
         weight = tl.cast(grad_scale, tl.float32)
         if weight_ptr is not None:
             weight *= tl.load(weight_ptr + row * stride_weight)
@@ -97,18 +156,17 @@ def _cross_entropy(
             of_label *= 1.0 - tl.cast(smoothing, tl.float32)
         for block in tl.range(0, tl.where(live, blocks, 0), num_stages=STAGES):
             cols = (blocks - 1 - block) * BLOCK + lanes
-            raw = tl.load(logits_ptr + cols, cols < width, 0.0, eviction_policy="evict_first")
-            logits, slope = _shape(raw, logit_scale, softcap, PRECISE)
-            grown = exp(logits - top) if PRECISE else tl.exp2(logits * LOG2_E - top * LOG2_E)  # one multiply-add
-            grad = (grown * of_softmax - of_every) * slope
-            if not BARE:
-                grad = tl.where(cols < classes, grad, 0.0)
-            tl.store(grad_ptr + cols, grad, cols < width, eviction_policy="evict_first")
+            raw = tl.load(body_ptr + cols, cols < body, 0.0, eviction_policy="evict_first")
+            grad = _gradient(raw, cols < real, top, of_softmax, of_every, logit_scale, softcap, BARE)
+            tl.store(grad_body_ptr + cols, grad, cols < body, eviction_policy="evict_first")
+        if RAGGED:
+            of_edges = _gradient(edges, edge_cols < classes, top, of_softmax, of_every, logit_scale, softcap, BARE)
+            tl.store(grad_ptr + edge_cols, tl.where(live, of_edges, 0.0), on_edge)
         tl.debug_barrier()  # the label's entry is written twice, by two threads
         at_label = (exp(picked - top) * of_softmax - of_every - of_label) * picked_slope
         tl.store(grad_ptr + label, at_label, live & in_range)
         for block in range(0, tl.where(live, 0, blocks)):
-            tl.store(grad_ptr + block * BLOCK + lanes, 0.0, block * BLOCK + lanes < width)
+            tl.store(grad_body_ptr + block * BLOCK + lanes, 0.0, block * BLOCK + lanes < body)
 
 
 def _tile(width: int, both_passes: bool, card: Card) -> dict[str, int]:
@@ -139,6 +197,7 @@ def launch_cross_entropy(
     weights = None if weights is None else weights.reshape(-1)
     rows, stride = rows_and_stride(logits)
     assert rows is not None
+    is_ragged = bool(width % 16 or stride % 16)  # all that Triton learns of an integer
     launch(
         _cross_entropy, (target.numel(),),
         rows, stride, target.contiguous(), losses, statistics, grad,
@@ -146,6 +205,7 @@ def launch_cross_entropy(
         classes, width, options.ignore_index, grad_scale, None if options.logit_scale == 1 else options.logit_scale,
         options.softcap, options.label_smoothing or None, options.z_loss or None,
         BARE=classes == width and options.logit_scale == 1 and not (options.softcap or options.label_smoothing),
+        RAGGED=is_ragged, IN_STEP=is_ragged and (stride - width) % _RUN == 0,
         **_tile(width, losses is not None and grad is not None, card_of(logits)),
         # Fused with a subtraction, a scaled logit would round one way in one pass and another way in the next.
         enable_fp_fusion=logits.dtype != torch.float32, debug=True, sanitize_overflow=False,

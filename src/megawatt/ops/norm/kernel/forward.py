@@ -51,13 +51,13 @@ def _load_input(source, rows, cols, mask, SUM_DTYPE: tl.constexpr):
 
 
 @triton.jit
-def _store_output(sink, total, unit, rows, start, mask):
-    """The columns from `start` on, given their sum and their normalised values."""
+def _store_output(sink, total, unit, affine, rows, start, mask):
+    """The columns from `start` on, given their sum and their normalised values. An empty `affine` is read here."""
     y_ptr, sum_ptr, weight_ptr, bias_ptr, offset, fp8, modulation, count, width = sink
     cols = start + tl.arange(0, unit.shape[1])[None, :]
     if sum_ptr is not None:
         store_tile(sum_ptr, width, rows, cols, mask, total)
-    scale, shift = load_affine(weight_ptr, bias_ptr, offset, cols, width)
+    scale, shift = affine if len(affine) > 0 else load_affine(weight_ptr, bias_ptr, offset, cols, width)
     y = unit * scale
     y = y if bias_ptr is None else y + shift
     if len(modulation[1]) > 0:
@@ -81,10 +81,11 @@ def _settle(statistics_ptr, squares, mean, rows, row_mask, width, eps):
 def _forward(
     y_ptr, sum_ptr, statistics_ptr, x_ptr, stride_x, residual_ptr, stride_residual, weight_ptr, bias_ptr, seed_ptr,
     fp8, modulation, count: tl.int64, width, eps, offset, dropout,
-    CENTER: tl.constexpr, PARTS: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr, OVERLAPS: tl.constexpr,
+    CENTER: tl.constexpr, PARTS: tl.constexpr, EARLY: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
+    OVERLAPS: tl.constexpr,
 ):  # fmt: skip
     """A program owns ROWS rows and holds them in registers, as PARTS tiles. Rows that do not fit have no PARTS, and are
-    read once per pass.
+    read once per pass. The compiler moves no load above a store, so if EARLY the parameters are read beside the rows.
 
     The variance is taken around the mean, never as a difference of squares.
     """
@@ -110,12 +111,13 @@ def _forward(
         for start in range(0, width, COLS):
             mask = row_mask & (start + lanes < width)
             x = _load_input(source, rows, start + lanes, mask, SUM_DTYPE)
-            _store_output(sink, x, (x - mean) * rstd, rows, start, mask)
+            _store_output(sink, x, (x - mean) * rstd, (), rows, start, mask)
     else:
-        masks, parts, deviations = (), (), ()
+        masks, parts, affines, deviations = (), (), (), ()
         for at in tl.static_range(PARTS):
             masks += (row_mask & (at * COLS + lanes < width) if at == PARTS - 1 else row_mask,)  # type: ignore[assignment]
             parts += (_load_input(source, rows, at * COLS + lanes, masks[at], SUM_DTYPE),)  # type: ignore[assignment]
+            affines += (load_affine(weight_ptr, bias_ptr, offset, at * COLS + lanes, width) if EARLY else (),)  # type: ignore[assignment]
             sums = parts[at] if at == 0 else sums + parts[at]
         if CENTER:
             mean = tl.div_rn(row_sum(sums), tl.cast(width, tl.float32))
@@ -124,7 +126,7 @@ def _forward(
             squares += deviations[at] * deviations[at]
         rstd = _settle(statistics_ptr, squares, mean, rows, row_mask, width, eps)
         for at in tl.static_range(PARTS):
-            _store_output(sink, parts[at], deviations[at] * rstd, rows, at * COLS, masks[at])
+            _store_output(sink, parts[at], deviations[at] * rstd, affines[at], rows, at * COLS, masks[at])
 
 
 def _forward_tile(width: int, is_modulated: bool) -> RowTile:
@@ -158,12 +160,14 @@ def norm_forward(
     statistics = x.new_empty((count, 2), dtype=torch.float32)  # 1 / deviation, mean
     tile = _forward_tile(width, bool(modulation))
     parts = ceil_div(width, tile.cols) if width <= _WIDEST_HELD else 0
+    # Beside more inputs than these, the parameters' registers would cost programs their place on the processor.
+    early = residual is None and not modulation and width <= (4096 if bias is None else 1024)
     fp8 = Operand.empty_in_fp8(y, count, width, 1) if options.fp8 and tile.cols >= FP8_BLOCK else None
     launch(
         _forward, (ceil_div(count, tile.rows) if width else 0,),
         y, total, statistics, *rows_and_stride(x), *rows_and_stride(residual), dense(weight), dense(bias), seed,
         () if fp8 is None else fp8.as_arguments(), vectors,
         count, width, options.eps, options.offset or None, options.dropout,
-        CENTER=options.center, PARTS=parts, **tile.constants(), **overlapping(x),
+        CENTER=options.center, PARTS=parts, EARLY=early, **tile.constants(), **overlapping(x),
     )  # fmt: skip
     return y, x if total is None and options.fork else total, *(fp8 or (None, None)), statistics
