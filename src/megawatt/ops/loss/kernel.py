@@ -111,7 +111,7 @@ def _cross_entropy(
         edges = tl.load(logits_ptr + start + edge_cols, on_edge & live, PADDING)
     logits_ptr += start
     lanes = tl.arange(0, LANES)[:, None] * RUN + tl.arange(0, RUN)[None, :]  # [LANES, RUN]
-    blocks, real = tl.cdiv(body, BLOCK), tl.minimum(classes - head, body) if RAGGED else classes
+    blocks, real = tl.cdiv(body, BLOCK), tl.minimum(classes - head, body)
 
     # NaN, so that a bad label cannot pass where assertions are off.
     picked, picked_slope = _shape(tl.load(logits_ptr + label, in_range, float("nan")), logit_scale, softcap, True)
