@@ -39,7 +39,7 @@ class Cut(NamedTuple):
     def by_tile(self, x: Tensor) -> "Cut":
         """With a program for each tile. Channels-last, those are as wide as whole rows allow.
 
-        An H200 starts a program every 1.3 ns at best, in which time it could read and write 1,400 16-bit values.
+        By the norms' times, an H200 starts at most a program in 1.3 ns, in which it can copy 1,400 16-bit values.
         """
         tall, long, warps = self.channels, self.positions, self.warps
         if self.last and card_of(x) != INTERPRETER:
