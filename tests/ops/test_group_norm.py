@@ -33,6 +33,13 @@ def test_nor_does_an_outlier_anywhere(layout, side):
     assert_accurate("group_norm", {"x": x.contiguous(memory_format=layout).requires_grad_(), "groups": 1})
 
 
+def test_a_sum_over_the_batch_drops_no_small_sample():
+    bias, upstream = zeros(2).requires_grad_(), zeros(33, 2, 1)
+    upstream[0], upstream[16], upstream[32] = 2**25, 1, -(2**25)
+    ops.group_norm(randn(33, 2, 1), 1, bias=bias).backward(upstream)
+    assert_values(bias.grad, 1, 0)
+
+
 @pytest.fixture
 def _no_tf32():
     """PyTorch allows it in convolutions by default, and it cannot hold 4097."""

@@ -119,15 +119,16 @@ def _settle_groups(
 
 @triton.jit(do_not_specialize=["samples", "count"])
 def _sum_samples(shares_ptr, dconv_bias_ptr, dweight_ptr, dbias_ptr, samples, count, CHANNELS: tl.constexpr):
+    """In fp64, since a lane adds its samples one after another, and a batch may have tens of thousands."""
     channels = tl.program_id(0) * CHANNELS + tl.arange(0, CHANNELS)[:, None]
     for index in tl.static_range(3):
-        sums = tl.zeros([CHANNELS, 16], tl.float32)
+        sums = tl.zeros([CHANNELS, 16], tl.float64)
         for start in range(0, samples, 16):
             lanes = (start + tl.arange(0, 16)[None, :]).to(tl.int64)
             mask = (channels < count) & (lanes < samples)
-            sums += tl.load(shares_ptr + 3 * (lanes * count + channels) + index, mask, 0.0)
+            sums += tl.load(shares_ptr + 3 * (lanes * count + channels) + index, mask, 0.0).to(tl.float64)
         out_ptr = dconv_bias_ptr if index == 0 else dweight_ptr if index == 1 else dbias_ptr
-        _store_if(out_ptr, channels, channels < count, row_sum(sums))
+        _store_if(out_ptr, channels, channels < count, row_sum(sums).to(tl.float32))
 
 
 def differentiate(
