@@ -29,7 +29,7 @@ _OPAQUE = frozenset({
     "__array__", "__cuda_array_interface__", "__dlpack__", "__set__", "as_strided", "data_ptr", "numpy",
     "register_hook", "requires_grad_", "retain_grad", "tolist", "untyped_storage",
 })  # fmt: skip
-_UNFILLED = ALLOCATIONS | {"empty_permuted", "new"}
+_UNFILLED = ALLOCATIONS | {"new"}
 _FILLED_UNSEEN = "it reads an empty tensor, which a kernel of its own may have filled"
 _OUT_OF_PLACE: dict[str, Any] = {"add_": torch.add, "sub_": torch.sub, "mul_": torch.mul, "div_": torch.div}
 

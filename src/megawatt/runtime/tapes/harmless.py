@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-ALLOCATIONS = frozenset({"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"})
+ALLOCATIONS = frozenset({"empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided"})
 _TAGS = frozenset({torch.Tag.pointwise, torch.Tag.reduction})
 _OTHERS = ALLOCATIONS | {
     "_log_softmax", "_log_softmax_backward_data", "_softmax", "_softmax_backward_data", "_to_copy", "_unsafe_view",
