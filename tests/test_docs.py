@@ -34,7 +34,7 @@ def test_tables_need_no_stock_row_no_peer_and_no_time_and_show_a_loss():
     writer, ours = runpy.run_path(ROOT / "tools" / "write_docs.py"), Row("megawatt", "ours", 9, gib=2, joules=1)
     peers = Row("stock", "peer", 27, gib=8, joules=2), Row("Liger", "peer", 18, gib=1, joules=3)
     writer["TABLES"][:] = [
-        Table("train", "1B (card)", "", [*peers, ours]),
+        Table("train", "1B", "", [*peers, ours]),
         Table("checkpointed", "8B", "", [Row("Liger", "peer", note="out of memory"), ours]),
         Table("first-call", "1B", "", [Row("megawatt", "ours", 7000)]),
     ]

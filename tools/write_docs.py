@@ -7,7 +7,6 @@ import re
 import statistics
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
 from pathlib import Path
 
 from megawatt.harness import decoding, jobs
@@ -20,8 +19,8 @@ from megawatt.measure.charts import GREY, Bar, Piece, bars
 from megawatt.ops.spec import all_specs
 
 ROOT = Path(__file__).resolve().parent.parent
-RUNS = {card: Results.load(ROOT / "benchmarks" / f"{card.lower()}.json") for card in ("H100", "H200")}
-TABLES = [replace(table, shape=f"{table.shape} ({card})") for card, run in RUNS.items() for table in run.tables]
+RUN = Results.load(ROOT / "benchmarks" / "h200.json")
+TABLES = RUN.tables
 SCOREBOARD = ROOT / "docs" / "scoreboard.svg"
 DENSE_SHAPES = 6  # the first of attention's benchmarks
 DECODING = (*decoding.JOBS, "first-call")
@@ -44,11 +43,9 @@ def named(table: Table, contender: str) -> Row | None:
 
 
 def machine() -> str:
-    def cells(run: Results) -> list[str]:
-        versions = ", ".join(f"{name} {version}" for name, version in run.versions.items())
-        return [run.card, f"{run.bytes_per_second / 1e12:.2f}", f"{run.flops_per_second / 1e12:.0f}", versions]
-
-    return grid(["card", "copies, TB/s", "multiplies in bf16, TFLOP/s", "with"], map(cells, RUNS.values()))
+    versions = ", ".join(f"{name} {version}" for name, version in RUN.versions.items())
+    cells = [RUN.card, f"{RUN.bytes_per_second / 1e12:.2f}", f"{RUN.flops_per_second / 1e12:.0f}", versions]
+    return grid(["card", "copies, TB/s", "multiplies in bf16, TFLOP/s", "with"], [cells])
 
 
 def tables_of(names: Iterable[str]) -> list[Table]:
@@ -72,19 +69,20 @@ def headlines() -> str:
     for area, names in AREAS.items():
         tables, ratios = zip(*standings(names), strict=True)
         lines.append([area, *map(span, zip(*ratios, strict=True)), ", ".join(f"`{table.name}`" for table in tables)])
-    return grid(["", *MEASURES.values(), "`megawatt bench`"], lines)
+    return grid([RUN.card, *MEASURES.values(), "`megawatt bench`"], lines)
 
 
 def scoreboard() -> str:
     rows = []
     for table, ratios in standings(itertools.chain(*AREAS.values())):
-        label = f"{table.name} {table.shape[table.shape.rindex('(') :]}"
         for colour, (ratio, peer) in enumerate(ratios):
             pieces = [Piece(min(ratio, 1), GREY), Piece(min(max(ratio - 1, 0), LONGEST_BAR - 1), colour)]
             text = f"{ratio:.2f}× {peer}" + ", a loss" * (round(ratio, 2) < 1)
-            rows.append(Bar(label * (colour == 0), pieces, text))
+            rows.append(Bar(table.name * (colour == 0), pieces, text))
     caption = f"Grey is the peer's level, and colour what we gain. Bars are cut at {LONGEST_BAR}×."
-    return bars("megawatt over the best peer", rows, zip(MEASURES.values(), itertools.count()), caption)
+    return bars(
+        f"megawatt over the best peer, on an {RUN.card}", rows, zip(MEASURES.values(), itertools.count()), caption
+    )
 
 
 def families() -> str:
