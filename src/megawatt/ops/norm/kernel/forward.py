@@ -160,7 +160,7 @@ def norm_forward(
     statistics = x.new_empty((count, 2), dtype=torch.float32)  # 1 / deviation, mean
     tile = _forward_tile(width, bool(modulation))
     parts = ceil_div(width, tile.cols) if width <= _WIDEST_HELD else 0
-    # Beside more inputs than these, the parameters' registers would cost programs their place on the processor.
+    # Early parameters take registers. That slows wider rows with a bias, and beside a residual it gains nothing.
     early = residual is None and not modulation and width <= (4096 if bias is None else 1024)
     fp8 = Operand.empty_in_fp8(y, count, width, 1) if options.fp8 and tile.cols >= FP8_BLOCK else None
     launch(
