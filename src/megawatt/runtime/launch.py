@@ -10,6 +10,7 @@ import torch
 
 from megawatt.runtime.cache import move_triton_s_cache
 from megawatt.runtime.device import interpreting
+from megawatt.runtime.ptxas import install_workaround
 from megawatt.runtime.tapes.recorder import this_thread
 from megawatt.runtime.tapes.triton_launch import opened
 
@@ -50,6 +51,8 @@ def launch(kernel: Any, grid: tuple[int, ...], /, *args: Any, **constants: Any) 
 
 
 def _run(kernel: Any, grid: tuple[int, ...], args: tuple[Any, ...], constants: dict[str, Any]) -> Any:
+    if not kernel.device_caches:
+        install_workaround(kernel)
     try:
         return kernel.run(*args, grid=grid, **_OPTIONS | constants)
     except OSError as error:
