@@ -1,5 +1,6 @@
 """Every kernel builds for cards that are not here, fits their shared memory, and has the intended instructions."""
 
+import itertools
 import re
 
 import pytest
@@ -8,7 +9,7 @@ from support import SPECS, every_op
 
 import megawatt
 from megawatt.engines.denoise.update import update
-from megawatt.harness.check import outputs_of
+from megawatt.harness.check import learned, outputs_of
 from megawatt.ops.conv.planes import add_to_planes, double_planes
 from megawatt.ops.norm.op import NormOptions, modulated_norm
 from megawatt.ops.spec import Case, fixed, normal
@@ -169,6 +170,20 @@ def test_a_paged_decoding_step_builds(arch):
 def test_every_option_builds(spec):
     for case in spec.samples:
         build(spec, case, "sm_80")
+
+
+@every_op
+def test_any_subset_of_inputs_may_be_frozen_in_a_real_launch(spec):
+    """A gradient that is not needed is a None among the arguments. The interpreter takes another path in `launch`."""
+    inputs = spec.samples[0].inputs(torch.bfloat16, "meta")
+    leaves = list(learned(inputs).values())
+    for wanted in itertools.product((False, True), repeat=len(leaves)):
+        for leaf, needed in zip(leaves, wanted, strict=True):
+            leaf.requires_grad_(needed).grad = None
+        with rehearsing_on(TARGETS["sm_90"]), megawatt.use_backend("triton"):
+            roots = [output for output in outputs_of(spec.op(**inputs)) if output.requires_grad]
+            torch.autograd.backward(roots, list(map(torch.empty_like, roots)))
+        assert tuple(leaf.grad is not None for leaf in leaves) == wanted
 
 
 @pytest.mark.parametrize("arch", ["sm_89", "sm_90", "gfx942"])

@@ -26,10 +26,10 @@ _OPTIONS = {"warmup": False, "enable_fp_fusion": True}  # Triton 3.10 stops fusi
 
 
 def launch(kernel: Any, grid: tuple[int, ...], /, *args: Any, **constants: Any) -> None:
-    """Runs `kernel` on the device of its first argument, on that device's current stream."""
+    """Runs `kernel` on the device of its first tensor, on that device's current stream."""
     if _mode.shapes_only or 0 in grid:
         return
-    first, recorder = args[0], this_thread.recorder
+    first, recorder = next((x for x in args if isinstance(x, torch.Tensor)), None), this_thread.recorder
     if getattr(kernel, "hash", "") is None:
         _hash_helpers_first(kernel)
     if _mode.builders is not None:
@@ -41,7 +41,7 @@ def launch(kernel: Any, grid: tuple[int, ...], /, *args: Any, **constants: Any) 
             interpret(kernel, grid, *args, **constants)
         else:
             recorder.call(interpret, kernel, grid, *args, **constants)
-    elif first.is_cuda and first.get_device() != torch.cuda.current_device():
+    elif first is not None and first.is_cuda and first.get_device() != torch.cuda.current_device():
         with torch.cuda.device(first.device):
             _run(kernel, grid, args, constants)
     else:
