@@ -16,6 +16,8 @@ from tiny import batch, build, tokenizer, tokens
 
 import megawatt
 from megawatt import cli
+from megawatt.engines.decode.megakernel.build import Sizes
+from megawatt.patch.decoding.structure import network_of
 from megawatt.runtime.device import is_hopper
 
 ROOT = Path(__file__).parent.parent
@@ -37,8 +39,9 @@ def training():
 
 
 def generating():
-    model = megawatt.optimize(build(dtype=torch.bfloat16, num_hidden_layers=1).eval())
-    return {"model": model, "input_ids": tokens(1), "tokenizer": tokenizer(), "x": torch.randn(1, 3, 1024)}
+    # The megakernel takes widths that are multiples of 32.
+    model = megawatt.optimize(build(dtype=torch.bfloat16, num_hidden_layers=1, intermediate_size=64).eval())
+    return {"model": model, "input_ids": tokens(1), "tokenizer": tokenizer(), "x": randn(1, 3, 1024)}
 
 
 def painting():
@@ -64,6 +67,10 @@ def test_python(page, tmp_path, monkeypatch):
             refused = 'use_backend("cuda"' in block and not is_hopper(randn(1))
             with pytest.raises(megawatt.Unsupported) if refused else contextlib.nullcontext():
                 exec(block, names)
+
+
+def test_the_megakernel_takes_the_model_that_the_snippets_force_it_on():
+    assert Sizes.of(network_of(generating()["model"]), batch=1, blocks=132, int8=False).why_not() is None
 
 
 @pytest.mark.parametrize("words", [words for page in PAGES for words in commands(page)], ids=" ".join)
