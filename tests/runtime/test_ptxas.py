@@ -51,7 +51,7 @@ def build(name, case):
 
 
 @pytest.mark.compile
-@each_of(attention(16, 64), attention(32, 64), mlp(128, 520, 128))
+@each_of(attention(16, 64), attention(64, 16), mlp(128, 520, 128))
 def test_no_descriptor_comes_from_an_uninitialised_register(name, case):
     assert [(b.name, add) for b in build(name, case) for add in miscompiled_adds(b.assembly)] == []
 
