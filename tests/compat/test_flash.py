@@ -85,6 +85,66 @@ def test_varlen_with_alibi_for_each_sequence(paged):
     assert_close(run_both_ways(ours, inputs), run_both_ways(plain, inputs))
 
 
+def assert_near_float64(ours, plain, inputs):
+    """Compares norms, since one slope's gradient is a long sum that may cancel."""
+    wide = {name: x.detach().double().requires_grad_(x.requires_grad) for name, x in inputs.items()}
+    found = run_both_ways(ours, inputs)
+    for name, exact in run_both_ways(plain, wide).items():
+        assert (found[name] - exact).norm() < 2e-5 * exact.norm(), name
+
+
+@pytest.mark.parametrize(
+    ("shape", "trains_q", "options"),
+    [((4,), True, {"causal": True}), ((2, 4), False, {"window_size": (40, 9), "softcap": 3.0})],
+)
+def test_dense_alibi_slopes_are_learned(shape, trains_q, options):
+    inputs = {"q": randn(2, 70, 4, 16, grad=trains_q), "kv": randn(2, 50, 2, 2, 16)}
+    inputs["slopes"] = (randn(*shape).abs() / 4).requires_grad_()
+
+    def ours(q, kv, slopes):
+        return compat.flash_attn_kvpacked_func(q, kv, alibi_slopes=slopes, **options)
+
+    def plain(q, kv, slopes):
+        each = zip(q, *kv.unbind(2), slopes.expand(2, 4), strict=True)
+        return torch.stack([documented(*one, **options) for one in each])
+
+    assert_near_float64(ours, plain, inputs)
+
+
+@pytest.mark.parametrize("shape", [(2,), (3, 2)])
+@pytest.mark.parametrize("compiles", [False, True])
+@pytest.mark.usefixtures("poisoned")
+def test_varlen_alibi_slopes_are_learned(shape, compiles, backend):
+    if compiles and backend == "reference":
+        pytest.skip("the reference reads the offsets on the host")
+    inputs = {"qkv": randn(80, 3, 2, 16, grad=True), "slopes": (randn(*shape).abs() / 4).requires_grad_()}
+    offsets = ints(0, 30, 30, 75)
+
+    def ours(qkv, slopes):
+        return compat.flash_attn_varlen_qkvpacked_func(qkv, offsets, 45, alibi_slopes=slopes)
+
+    def plain(qkv, slopes):
+        parts = zip(qkv[:75].split([30, 0, 45]), slopes.expand(3, 2), strict=True)
+        return torch.cat([*(documented(*part.unbind(1), each) for part, each in parts), 0 * qkv[75:, 0]])
+
+    torch.compiler.reset()
+    run = torch.compile(ours, fullgraph=True, backend="aot_eager") if compiles else ours
+    assert_near_float64(run, plain, inputs)
+
+
+@pytest.mark.parametrize("form", [lambda window: window, tuple], ids=["a tensor", "two tensors"])
+def test_window_size_may_be_tensors(form):
+    q, offsets = randn(1, 9, 2, 16), ints(0, 9)
+    for window in ((3, 1), (-1, 2)):
+        expected, given = documented(q[0], q[0], q[0], window_size=window), {"window_size": form(torch.tensor(window))}
+        assert_close(compat.flash_attn_func(q, q, q, **given)[0], expected)
+        assert_close(compat.flash_attn_varlen_func(q[0], q[0], q[0], offsets, offsets, 9, 9, **given), expected)
+        assert_close(compat.flash_attn_with_kvcache(q, q, q, **given)[0], expected)
+    for bad in ([1.5, 2.0], [1, 2, 3], [[1], [2]], [True, False]):
+        with pytest.raises(ValueError, match=r"window(_size)? must be"):
+            compat.flash_attn_func(q, q, q, window_size=form(torch.tensor(bad)))
+
+
 def test_the_packed_forms():
     qkv, offsets = randn(1, 9, 3, 2, 16), ints(0, 9)
     q, kv = qkv[:, :, 0], qkv[:, :, 1:]
@@ -168,6 +228,8 @@ def test_kvcache_takes_a_plain_length_or_none_and_has_no_backward():
     assert_close(out[0], documented(q[0], cache[0, :4], cache[0, :4]))
     with pytest.raises(RuntimeError, match="has no backward"):
         out.sum().backward()
+    with pytest.raises(RuntimeError, match="has no backward"):
+        compat.flash_attn_with_kvcache(q.detach(), cache, cache, alibi_slopes=randn(2, grad=True)).sum().backward()
 
 
 def test_kvcache_compiles_with_its_writes():

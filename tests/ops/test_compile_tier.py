@@ -166,6 +166,14 @@ def test_a_paged_decoding_step_builds(arch):
     ]
 
 
+@pytest.mark.parametrize("arch", ["sm_90", "gfx942"])
+def test_the_gradient_of_alibi_slopes_builds(arch):
+    with torch.device("meta"), compiling_for(arch) as builds:
+        q, slopes = torch.empty(1, 512, 2, 64).half(), torch.empty(2, requires_grad=True)
+        megawatt.compat.flash_attn_func(q, q, q, alibi_slopes=slopes).backward(torch.empty_like(q))
+    assert [b.name for b in builds if b.shared_bytes <= TARGETS[arch].shared_bytes] == ["_forward", "_backward_queries"]
+
+
 @every_op
 def test_every_option_builds(spec):
     for case in spec.samples:

@@ -7,16 +7,23 @@ from torch import Tensor
 
 from megawatt.ops.validate import INDEX_DTYPES, check_number, check_tensor
 
+WindowSize = tuple[int | Tensor, int | Tensor] | Tensor
+
 
 def shared_options(softmax_scale: Any, causal: Any, window_size: Any, softcap: Any) -> dict[str, Any]:
+    window_size = _on_host(window_size)
     if not isinstance(window_size, tuple | list) or len(window_size) != 2:
         raise ValueError(f"window_size must be (left, right), with -1 for no limit, got {window_size!r}")
     return {
         "scale": None if softmax_scale is None else check_number("softmax_scale", softmax_scale),
         "causal": causal,
-        "window": [max(side, -1) if isinstance(side, int) else side for side in window_size],
+        "window": [max(side, -1) if isinstance(side, int) else side for side in map(_on_host, window_size)],
         "softcap": softcap if softcap is not None and check_number("softcap", softcap) > 0 else None,
     }
+
+
+def _on_host(value: Any) -> Any:
+    return value.tolist() if isinstance(value, Tensor) else value
 
 
 def check_axes(name: str, x: Any, axes: Sequence[str | int]) -> None:
@@ -35,10 +42,10 @@ def check_table(table: Any, beside: Tensor, batch: int) -> None:
 
 
 def check_slopes(slopes: Any, q: Tensor, batch: int) -> Tensor:
-    """[B or 1, H], for a `q` whose heads are its second to last dimension. Like flash-attn, it takes no gradient."""
+    """[B or 1, H], for a `q` whose heads are its second to last dimension."""
     check_tensor("alibi_slopes", slopes, beside=q)
     heads = q.shape[-2]
     if slopes.shape not in ((heads,), (batch, heads)):
         raise ValueError(f"alibi_slopes must have shape [{heads}] or [{batch}, {heads}], got {list(slopes.shape)}")
-    found: Tensor = slopes.detach()
-    return found if found.ndim == 2 else found[None]
+    found: Tensor = slopes if slopes.ndim == 2 else slopes[None]
+    return found

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megawatt.compat.arguments import check_axes, check_slopes, check_table, shared_options
+from megawatt.compat.arguments import WindowSize, check_axes, check_slopes, check_table, shared_options
 from megawatt.ops.attention.backends import solve
 from megawatt.ops.attention.op import dense_problem, packed_problem
 from megawatt.ops.validate import INDEX_DTYPES, check_number, check_tensor
@@ -18,13 +18,13 @@ def flash_attn_func(
     dropout_p: float = 0.0,
     softmax_scale: float | None = None,
     causal: bool = False,
-    window_size: tuple[int, int] = (-1, -1),
+    window_size: WindowSize = (-1, -1),
     softcap: float = 0.0,
     alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
     return_attn_probs: bool = False,
 ) -> Tensor:
-    """`causal` aligns the last query with the last key. `alibi_slopes` is [H] or [B, H]."""
+    """`causal` aligns the last query with the last key. `alibi_slopes` is [H] or [B, H], and may be learned."""
     check_axes("q", q, ("batch", "queries", "heads", "D"))
     check_axes("k", k, (q.shape[0], "keys", "heads", q.shape[3]))
     check_axes("v", v, (*k.shape[:3], "D"))
@@ -49,7 +49,7 @@ def flash_attn_varlen_func(
     dropout_p: float = 0.0,
     softmax_scale: float | None = None,
     causal: bool = False,
-    window_size: tuple[int, int] = (-1, -1),
+    window_size: WindowSize = (-1, -1),
     softcap: float = 0.0,
     alibi_slopes: Tensor | None = None,
     deterministic: bool = False,

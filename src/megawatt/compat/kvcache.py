@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from megawatt.compat.arguments import check_axes, check_slopes, check_table, shared_options
+from megawatt.compat.arguments import WindowSize, check_axes, check_slopes, check_table, shared_options
 from megawatt.ops.attention.cache import OUT_OF_RANGE, Cache, Fresh, attend
 from megawatt.ops.validate import INDEX_DTYPES, check_number, check_tensor
 
@@ -23,7 +23,7 @@ def flash_attn_with_kvcache(
     block_table: Tensor | None = None,
     softmax_scale: float | None = None,
     causal: bool = False,
-    window_size: tuple[int, int] = (-1, -1),
+    window_size: WindowSize = (-1, -1),
     softcap: float = 0.0,
     rotary_interleaved: bool = True,
     alibi_slopes: Tensor | None = None,

@@ -42,7 +42,7 @@ def attend(
 ) -> tuple[Tensor, Any]:
     """Appends in place, and returns the output and the lse. q and the output are [B, Sq, H, D]."""
     checked = check_options(q, **options)._replace(splits=splits)
-    tensors = [x for x in (q, *cache, *(fresh or ())) if isinstance(x, Tensor)]
+    tensors = [x for x in (q, slopes, *cache, *(fresh or ())) if isinstance(x, Tensor)]
     # The compiler fuses the plain form, and then knows of its writes.
     plain = torch.compiler.is_compiling() or forced_backend("attention_varlen") == "reference"
     with torch.no_grad():

@@ -20,7 +20,7 @@ from megawatt.ops.attention.kernel.arguments import (
     sizes,
 )
 from megawatt.ops.attention.kernel.masks import hide_masked, plan_walk, start_of, survey
-from megawatt.ops.attention.kernel.scores import Terms, make_scores, score_factor, score_ptrs
+from megawatt.ops.attention.kernel.scores import Terms, alibi_distances, make_scores, score_factor, score_ptrs
 from megawatt.ops.attention.kernel.spans import hide_edges, transposed, visible, visible_to_block
 from megawatt.ops.attention.kernel.statistics import load_per_query, load_statistics, per_query
 from megawatt.ops.attention.kernel.tiles import head_of, load_rows, locate, padded, row_products, rows_of, scatter
@@ -54,10 +54,11 @@ class Backward(NamedTuple):
         return self.options.deterministic or torch.are_deterministic_algorithms_enabled()
 
     def empty_gradients(self) -> list[Any]:
-        """Of q, k, v, the sinks and the bias, where they are needed."""
-        heads = [empty_in_layout_of(x, x.shape[3]) for x in self.operands[:3]]
-        others = [None if x is None else x.new_empty(x.shape) for x in (self.operands.sinks, self.operands.bias)]
-        return [grad if needed else None for grad, needed in zip(heads + others, self.needs, strict=False)]
+        """Returns a tensor for each operand whose gradient is needed, and None for the others."""
+        return [
+            None if x is None or not needed else empty_in_layout_of(x, x.shape[3]) if at < 3 else x.new_empty(x.shape)
+            for at, (x, needed) in enumerate(zip(self.operands, self.needs, strict=True))
+        ]
 
 
 @triton.jit
@@ -72,7 +73,7 @@ def _add_to_bias(dbias, dscores, place, block, row_mask, col_mask, SUM_ROWS: tl.
 
 @triton.jit(do_not_specialize=["matrices", "section", *SIZES])
 def _backward_queries(
-    statistics_ptr, delta_ptr, dlse_ptr, out, dout, dq, dbias, q, k, v, bits, lists,
+    statistics_ptr, delta_ptr, dlse_ptr, dslopes_ptr, out, dout, dq, dbias, q, k, v, bits, lists,
     scale, softcap, bias, slopes, anchors, seed_ptr, dropout,
     matrices, section, spans_ptr, heads, group, stride_spans, queries, keys, behind, ahead,
     D: tl.constexpr, DV: tl.constexpr, ALIGN: tl.constexpr, PRECISION: tl.constexpr, SUM_ROWS: tl.constexpr,
@@ -80,7 +81,8 @@ def _backward_queries(
 ):  # fmt: skip
     """A program owns BLOCK_M queries of one head, and walks the keys as the forward does, for dq and dbias.
 
-    It first leaves delta = sum(out * dout) - dlse for the other kernel.
+    It first leaves delta = sum(out * dout) - dlse for the other kernel. `dslopes_ptr` gets each query's share of the
+    ALiBi slopes' gradient.
     """
     matrix, block = locate(tl.program_id(0), matrices, tl.cdiv(queries, BLOCK_M), section, LAST_FIRST=True)
     batch, head = matrix // heads, matrix % heads
@@ -101,7 +103,7 @@ def _backward_queries(
         k_head, v_head = head_of(k, batch, head // group, ALIGN), head_of(v, batch, head // group, ALIGN)
         q_tile = load_rows(head_of(q, batch, head, ALIGN), block * BLOCK_M, row_mask, D)
         top, rest = load_statistics(statistics_ptr, matrix, block * BLOCK_M, queries, BLOCK_M, 0, bias is not None)
-        acc = tl.zeros([BLOCK_M, padded(D)], tl.float32)
+        acc, dslopes = tl.zeros([BLOCK_M, padded(D)], tl.float32), tl.zeros([BLOCK_M], tl.float32)
         opening, steps = plan_walk(lists, batch, head, block, any_first, any_end, BLOCK_N)
         for step in range(steps):
             start = start_of(step, opening, BLOCK_N)
@@ -120,12 +122,18 @@ def _backward_queries(
             dscores = weights * (dweights - delta[:, None])
             if dbias is not None:
                 _add_to_bias(dbias, dscores, place, block, row_mask[:, None], place[3] < bias[5], SUM_ROWS)
+            if dslopes_ptr is not None:
+                dslopes -= tl.sum(dscores * alibi_distances(terms, place, row_mask[:, None]), 1)
             acc = tl.dot((dscores * slope).to(k_tile.dtype), k_tile, acc, input_precision=PRECISION)
         scatter(rows_of(dq, batch, head, rows, ALIGN), rows < queries, acc * tl.cast(scale, tl.float32), D)
+        if dslopes_ptr is not None:
+            tl.store(dslopes_ptr + matrix.to(tl.int64) * queries + rows, dslopes, rows < queries)
 
 
-def backward_queries(call: Backward, dq: Tensor | None, dbias: Tensor | None) -> Tensor:
-    """Fills dq and dbias, where they are given, and returns delta."""
+def backward_queries(
+    call: Backward, dq: Tensor | None, dbias: Tensor | None = None, dslopes: Tensor | None = None
+) -> Tensor:
+    """Fills dq, dbias and dslopes, where they are given, and returns delta."""
     operands, options, statistics = call.operands, call.options, call.statistics
     batch, heads, queries, _ = operands.q.shape
     delta = statistics.new_empty((batch, heads, statistics.shape[3]))
@@ -135,17 +143,19 @@ def backward_queries(call: Backward, dq: Tensor | None, dbias: Tensor | None) ->
         # With elements of its own for each program, the order of the additions is fixed.
         apart = batch, heads, blocks if sum_rows else queries, operands.keys
         totals = statistics.new_zeros(apart if call.deterministic else dbias.shape)
+    slope_shares = None if dslopes is None else statistics.new_empty((batch, heads, queries, 1))
     launch(
         _backward_queries, (batch * heads * blocks,),
-        statistics, delta, call.dlse, *map(by_head, (call.out, call.dout, dq)), broadcast(totals),
+        statistics, delta, call.dlse, slope_shares, *map(by_head, (call.out, call.dout, dq)), broadcast(totals),
         *map(by_head, operands[:3]),
         *survey(None if dq is None else operands.mask, operands.keys, share=config.queries, step=config.keys),
         *score_terms(operands, options), batch * heads, configs.section(operands, heads),
         *sizes(operands, options, operands.spans),
         SUM_ROWS=sum_rows, **constants(operands, call.out, call.dout), **config.constants(),
     )  # fmt: skip
-    if dbias is not None and totals is not None:
-        dbias.copy_(totals.sum_to_size(dbias.shape))
+    for grad, parts in ((dbias, totals), (dslopes, slope_shares)):
+        if grad is not None and parts is not None:
+            grad.copy_(parts.sum_to_size(grad.shape))
     return delta
 
 
@@ -247,11 +257,12 @@ def fill_sink_gradient(call: Backward, delta: Tensor, dsinks: Tensor | None) -> 
 
 def attention_backward(*arguments: Any) -> Tensors:
     call = Backward.of(*arguments)
-    dq, dk, dv, dsinks, dbias = grads = call.empty_gradients()
+    dq, dk, dv, dsinks, dbias, _, _, dslopes, *_ = grads = call.empty_gradients()
     if not launches_skipped():
         call.operands.note_flops(call.options, backward=True)
-        # dbias is made on the way to dq.
-        delta = backward_queries(call, torch.empty_like(call.operands.q) if dq is None and call.needs[4] else dq, dbias)
+        if dq is None and (dbias is not None or dslopes is not None):  # which are made on the way to dq
+            dq = torch.empty_like(call.operands.q)
+        delta = backward_queries(call, dq, dbias, dslopes)
         if dk is not None or dv is not None:
             backward_keys(call, delta, dk, dv)
         fill_sink_gradient(call, delta, dsinks)

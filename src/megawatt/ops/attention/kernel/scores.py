@@ -46,6 +46,13 @@ def score_factor(terms):
 
 
 @triton.jit
+def alibi_distances(terms, place, row_mask):
+    batch, head, rows, cols = place
+    anchors = tl.load(score_ptrs(terms.anchors, batch, head, rows, 0), row_mask, 0)
+    return tl.abs(anchors.to(tl.float32) - cols.to(tl.float32))
+
+
+@triton.jit
 def make_scores(products, terms, place, row_mask, PRECISE: tl.constexpr):
     """The scores before `score_factor`, and the cap's slope.
 
@@ -60,8 +67,7 @@ def make_scores(products, terms, place, row_mask, PRECISE: tl.constexpr):
         scores *= to_base_2(terms.scale, terms.softcap)
     if terms.slopes is not None:
         steepness = tl.load(score_ptrs(terms.slopes, batch, head, rows, 0), row_mask, 0.0).to(tl.float32) * LOG2_E
-        anchors = tl.load(score_ptrs(terms.anchors, batch, head, rows, 0), row_mask, 0)
-        scores -= steepness * tl.abs(anchors.to(tl.float32) - cols.to(tl.float32))
+        scores -= steepness * alibi_distances(terms, place, row_mask)
     if terms.bias is not None:
         inside = row_mask & (cols < terms.bias[5])
         added = tl.load(score_ptrs(terms.bias, batch, head, rows, cols), inside, 0.0).to(tl.float32)

@@ -28,10 +28,10 @@ def hopper_attention_backward(*arguments: Any) -> Tensors:
     call = Backward.of(*arguments)
     if launches_skipped() or not (call.needs[1] and call.needs[2]):
         return kernel.attention_backward(*arguments)  # which leaves out what is not needed
-    dq, dk, dv, dsinks, _ = grads = call.empty_gradients()
+    dq, dk, dv, dsinks, *_ = grads = call.empty_gradients()
     fused = dq is not None and not call.deterministic and configs.hopper_backward(call.operands, call.options).fused
     call.operands.note_flops(call.options, backward=True)
-    delta = backward_queries(call, None if fused else dq, None)
+    delta = backward_queries(call, None if fused else dq)
     total = torch.zeros_like(dq, dtype=torch.float32) if fused else None
     backward(call, delta, total, dk, dv)
     if total is not None:
