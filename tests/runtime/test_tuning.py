@@ -1,4 +1,7 @@
 import json
+import os
+import subprocess
+import sys
 from typing import NamedTuple
 
 import pytest
@@ -30,6 +33,29 @@ def test_a_stored_choice_is_taken_and_others_are_kept():
     tuning.store(CARD, {"other": Config(64, 3)})
     assert [tuning.tuned(CARD, key, CANDIDATES) for key in ("key", "other", "new")] == [*CANDIDATES[1:], Config(16)]
     assert tuning.tuned(CARD._replace(name="Another Card"), "key", CANDIDATES) == Config(16)
+
+
+WRITER = f"""
+import collections, sys, time
+from megawatt.runtime import tuning
+from megawatt.runtime.device import Card
+write = tuning.write_whole
+tuning.write_whole = lambda *arguments: (time.sleep(0.5), write(*arguments))  # so that the two overlap
+print("ready", flush=True)
+tuning.store({CARD!r}, {{input(): collections.namedtuple("Config", "rows")(32)}})
+"""
+
+
+def test_two_processes_that_store_at_once_lose_nothing(path):
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "MEGAWATT_CACHE_DIR": str(path.parents[1])}
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    writers = {key: subprocess.Popen([sys.executable, "-c", WRITER], env=environment, **pipes) for key in "ab"}
+    assert [writer.stdout.readline() for writer in writers.values()] == ["ready\n"] * 2
+    for key, writer in writers.items():
+        print(key, file=writer.stdin, flush=True)
+    for writer in writers.values():
+        writer.communicate()
+    assert [tuning.tuned(CARD, key, CANDIDATES) for key in writers] == [Config(32)] * 2
 
 
 def test_version_1_opens(path):

@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 
 from megawatt.cli.terminal import UsageError, announce, can_write, chosen, grid, new_console, new_progress
+from megawatt.runtime.cache import save_file
 from megawatt.runtime.device import interpreting
 
 
@@ -88,7 +89,7 @@ def bench(arguments: argparse.Namespace) -> int:
                 console.print(grid(COLUMNS, map(table.cells, table.rows)))
                 progress.start()
                 if path is not None:  # after each table, so that an interrupted run keeps what it measured
-                    path.write_text(results.to_json() + "\n", encoding="utf-8")
+                    save_file(path, f"{results.to_json()}\n".encode())
             progress.advance(task)
     if arguments.json == "-":
         print(results.to_json())

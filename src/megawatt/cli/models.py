@@ -1,10 +1,12 @@
 """The commands that run a model. They import late, since Triton reads its settings when it is imported."""
 
 import argparse
+import io
 
 import torch
 
 from megawatt.cli.terminal import UsageError, announce, can_write, grid, new_console, new_progress, unused
+from megawatt.runtime.cache import save_file
 
 _NO_GPU = "No GPU: PyTorch's own ops ran on the CPU, so this says nothing of megawatt's speed."
 
@@ -83,7 +85,8 @@ def sample(arguments: argparse.Namespace) -> int:
         picture = paint(arguments.model, arguments.prompt, arguments.seed, **options)
     except ValueError as error:
         raise UsageError(f"cannot sample from {arguments.model}: {error}") from error
-    picture.save(output, format="PNG")
+    picture.save(png := io.BytesIO(), format="PNG")
+    save_file(output, png.getvalue())
     print(f"Wrote {output}, {picture.width} x {picture.height}")
     if not torch.cuda.is_available():
         print(_NO_GPU)

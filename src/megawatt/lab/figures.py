@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from megawatt.measure.charts import Axis, Bar, Dot, Piece, Series, bars, plot, short
+from megawatt.runtime.cache import save_file
 
 FORMAT_VERSION = 1
 
@@ -72,7 +73,7 @@ class Notebook:
     def save(self, folder: Path) -> None:
         stored = json.dumps({"version": FORMAT_VERSION} | dataclasses.asdict(self), indent=1, ensure_ascii=False)
         for name, text in (self.plots() | {"lab.json": stored + "\n"}).items():
-            (folder / name).write_text(text, encoding="utf-8")
+            save_file(folder / name, text.encode())
 
     @classmethod
     def load(cls, path: Path) -> "Notebook":

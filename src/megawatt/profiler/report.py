@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from megawatt.measure.roofline import Roofline
+from megawatt.runtime.cache import save_file
 
 FORMAT_VERSION = 1
 
@@ -78,7 +79,7 @@ class Profile:
         check_ending(path := Path(path))
         stored = {"version": FORMAT_VERSION, "estimate": self.is_estimate} | dataclasses.asdict(self)
         text = json.dumps(stored, indent=1) if path.suffix.lower() == ".json" else page_of(self)
-        path.write_text(text + "\n", encoding="utf-8")
+        save_file(path, f"{text}\n".encode())
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Profile":

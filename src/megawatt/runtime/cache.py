@@ -1,6 +1,7 @@
 """Where megawatt keeps files for the user."""
 
 import atexit
+import contextlib
 import errno
 import importlib
 import os
@@ -8,6 +9,7 @@ import shutil
 import tempfile
 import uuid
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 
 _CANNOT_WRITE = (errno.EROFS, errno.EACCES, errno.EPERM, errno.ENOSPC, errno.EDQUOT, errno.ENOTDIR)
@@ -26,9 +28,35 @@ def write_whole(path: Path, content: bytes) -> None:
     draft = path.with_suffix(f".{uuid.uuid4().hex}.part")  # containers that share a folder may also share a pid
     try:
         draft.write_bytes(content)
+        with contextlib.suppress(OSError):  # there may be no earlier file
+            shutil.copymode(path, draft)
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """Holds an advisory lock on a file beside `path`, which the system releases if the process dies."""
+    import fcntl  # which Windows lacks
+
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.with_suffix(".lock").open("a") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
+def save_file(path: Path, content: bytes) -> None:
+    """Writes to a path that the user named, following links. A failure leaves an earlier file whole.
+
+    What cannot be replaced is written in place: a pipe, a device, or a file in a read-only folder.
+    """
+    target = Path(os.path.realpath(path))
+    replaceable = not path.exists() or (target.is_file() and os.access(target, os.W_OK))
+    if replaceable and os.access(target.parent, os.W_OK):
+        write_whole(target, content)
+    else:
+        path.write_bytes(content)
 
 
 def move_triton_s_cache(error: OSError) -> bool:

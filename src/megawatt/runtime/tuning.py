@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
-from megawatt.runtime.cache import cache_folder, write_whole
+from megawatt.runtime.cache import cache_folder, locked, write_whole
 from megawatt.runtime.device import Card
 from megawatt.runtime.tapes import shelf
 
@@ -63,17 +63,18 @@ def table_path(card: Card) -> Path:
 def store(card: Card, choices: Mapping[str, Any]) -> Path:
     """Adds to the user's table. A file that cannot be read is set aside, since a later release may have written it."""
     path = table_path(card)
-    try:
-        entries = _read(path, card.arch, card.name)
-    except ValueError:
-        entries = {}
-        handle, aside = tempfile.mkstemp(".ignored", f"{path.name}.", path.parent)
-        os.close(handle)
-        path.replace(aside)
-    entries |= {key: config._asdict() for key, config in choices.items()}
-    lines = ",\n".join(f"  {json.dumps(key)}: {json.dumps(entry)}" for key, entry in sorted(entries.items()))
-    header = json.dumps({"version": FORMAT_VERSION, "arch": card.arch, "card": card.name})[:-1]
-    write_whole(path, f'{header}, "entries": {{\n{lines}\n}}}}\n'.encode())
+    with locked(path):  # or another process could write between this read and this write
+        try:
+            entries = _read(path, card.arch, card.name)
+        except ValueError:
+            entries = {}
+            handle, aside = tempfile.mkstemp(".ignored", f"{path.name}.", path.parent)
+            os.close(handle)
+            path.replace(aside)
+        entries |= {key: config._asdict() for key, config in choices.items()}
+        lines = ",\n".join(f"  {json.dumps(key)}: {json.dumps(entry)}" for key, entry in sorted(entries.items()))
+        header = json.dumps({"version": FORMAT_VERSION, "arch": card.arch, "card": card.name})[:-1]
+        write_whole(path, f'{header}, "entries": {{\n{lines}\n}}}}\n'.encode())
     forget()
     return path
 
