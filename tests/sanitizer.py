@@ -3,12 +3,16 @@
 import os
 import re
 import shutil
+import signal
 import subprocess
 import sys
+import time
 
 import pytest
 
-each_tool = pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
+each_tool = pytest.mark.parametrize(
+    "tool", [pytest.param(tool, marks=pytest.mark.sanitizer) for tool in ("memcheck", "racecheck")]
+)
 
 PRELUDE = """
 import torch, megawatt
@@ -34,13 +38,30 @@ def assert_clean(tool, program, explained=()):
     # Without PyTorch's allocator, each tensor has its own bounds.
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
     options = [f"--tool={tool}", "--report-api-errors=no", "--show-backtrace=no"]
+    options += ["--target-processes=application-only"]  # not the ptxas and C compiler that Triton starts
     if tool == "racecheck":  # the races of PyTorch's own kernels are not ours
         options += [f"--kernel-name-exclude=kernel_substring={name}" for name in ("_Z", "nvjet", "cudnn", "xmma")]
-    command = ["compute-sanitizer", *options, sys.executable, "-c", f"{PRELUDE}{program}torch.cuda.synchronize()"]
+    python = [sys.executable, "-X", "faulthandler", "-c", f"{PRELUDE}{program}torch.cuda.synchronize()"]
+    command, started = ["compute-sanitizer", *options, *python], time.monotonic()
     run = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
     if "Device not supported" in run.stdout:
         pytest.skip("compute-sanitizer does not support this machine")
-    assert (run.returncode, unexplained(run.stdout, explained)) == (0, []), run.stdout[:12_000] + run.stderr[-3000:]
+    if run.returncode:
+        pytest.fail(
+            f"{tool} {ending(run)}, after {time.monotonic() - started:.0f} s\n"
+            f"stderr:\n{run.stderr[-6000:]}\nstdout:\n{run.stdout[:12_000]}",
+            pytrace=False,
+        )
+    assert unexplained(run.stdout, explained) == [], run.stdout[:12_000]
+
+
+def ending(run):
+    """Says in one line how a run failed."""
+    if run.returncode < 0:
+        return f"was killed by {signal.Signals(-run.returncode).name}"
+    causes = re.findall(r"^(?:Fatal Python error|[\w.]+Error): .*", run.stderr, re.MULTILINE)
+    cause = causes[-1] if causes else "no Python error, as when the host runs out of memory and sends SIGKILL"
+    return f"exited with status {run.returncode}: {cause}"
 
 
 def unexplained(output, explained):

@@ -30,6 +30,7 @@ def source_files(package):
 
 
 @pytest.mark.parametrize("route", ["wheel", "git"])
+@pytest.mark.slow
 def test_installs_whole_and_runs_the_demo(route, tmp_path):
     """The new environment borrows this one's PyTorch, which is gigabytes."""
     pytest.importorskip("hatchling")

@@ -1,6 +1,9 @@
-"""Runs every check that this machine can: lint, types, and the three tiers of tests.
+"""Runs every check that this machine can: lint, types, and the tiers of tests.
 
-Triton either interprets or compiles for the life of a process, so the tiers are separate runs of pytest.
+Usage: run_tests.py [TIER [PYTEST ARGUMENT...]]
+
+With a tier, it runs only that one, on the running Python, and installs nothing. Triton either interprets or compiles
+for the life of a process, so the tiers are separate runs of pytest.
 """
 
 import os
@@ -8,8 +11,26 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
 from environment import ROOT, find, has
+
+
+class Tier(NamedTuple):
+    marks: str
+    needs_gpu: bool = False
+    interprets: bool = False
+    max_workers: int = 16
+
+
+TIERS = {
+    "compile": Tier("compile"),
+    "gpu": Tier("not (compile or hub or slow or sanitizer or whole_card)", needs_gpu=True),
+    "slow": Tier("slow", needs_gpu=True),
+    "sanitizer": Tier("sanitizer", needs_gpu=True, max_workers=8),  # each worker starts a second CUDA process
+    "whole_card": Tier("whole_card", needs_gpu=True, max_workers=1),
+    "interpret": Tier("not compile and not gpu", interprets=True, max_workers=12),
+}
 
 
 def run(title: str, python: Path, *arguments: str, **variables: str) -> bool:
@@ -19,15 +40,36 @@ def run(title: str, python: Path, *arguments: str, **variables: str) -> bool:
     return subprocess.run([python, "-m", *arguments], cwd=ROOT, env=environment, check=False).returncode == 0
 
 
-def pytest(title: str, python: Path, marks: str, *, interpret: bool, workers: str = "auto") -> bool:
-    parallel = ("-n", workers, "--maxprocesses=12", "--dist=worksteal") if has(python, "xdist") and workers else ()
-    variables = {"TRITON_INTERPRET": str(int(interpret)), "OMP_NUM_THREADS": "1"}
-    if interpret:
+def pytest(title: str, python: Path, tier: Tier, *arguments: str) -> bool:
+    variables = {"TRITON_INTERPRET": str(int(tier.interprets)), "OMP_NUM_THREADS": "1"}
+    if tier.interprets:
         variables["CUDA_VISIBLE_DEVICES"] = ""
-    return run(title, python, "pytest", "-q", "-m", marks, *parallel, **variables)
+    if tier.max_workers > 1 and has(python, "xdist"):
+        workers = min(tier.max_workers, available_cores())
+        arguments = ("-n", str(workers), "--dist=worksteal", *arguments)
+        variables["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # or each worker starts a process for every core
+    return run(title, python, "pytest", "-q", "-m", tier.marks, *arguments, **variables)
 
 
-def main() -> int:
+def available_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def has_gpu(python: Path) -> bool:
+    probe = "import sys, torch; sys.exit(not torch.cuda.is_available())"
+    return subprocess.run([python, "-c", probe], check=False).returncode == 0
+
+
+def run_one_tier(name: str, *arguments: str) -> int:
+    if name not in TIERS:
+        sys.exit(f"There is no tier {name!r}; choose from {', '.join(TIERS)}")
+    python = Path(sys.executable)
+    if TIERS[name].needs_gpu and not has_gpu(python):  # or every test would be skipped, and the tier would pass
+        sys.exit(f"The {name} tier needs a CUDA GPU, and {python} finds none")
+    return 0 if pytest(f"{name} tier", python, TIERS[name], *arguments) else 1
+
+
+def run_everything() -> int:
     with ThreadPoolExecutor() as pool:  # pip uses one core
         python, newest = pool.map(find, ("test", "newest"))
     if python is None:
@@ -41,22 +83,14 @@ def main() -> int:
     if newest is None:
         left_out.append("the newest torch")
     else:
-        passed.append(pytest("newest torch: compile tier", newest, "compile", interpret=False))
-        passed.append(pytest("newest torch: smoke test", newest, "smoke", interpret=True))
-    passed.append(pytest("compile tier", python, "compile", interpret=False))
-    if (
-        subprocess.run(
-            [python, "-c", "import sys, torch; sys.exit(not torch.cuda.is_available())"], check=False
-        ).returncode
-        == 0
-    ):
-        passed.append(pytest("gpu tier", python, "not compile and not hub and not whole_card", interpret=False))
-        passed.append(pytest("gpu tier: large tensors", python, "whole_card", interpret=False, workers=""))
-    passed.append(pytest("interpret tier", python, "not compile and not gpu", interpret=True))
+        passed.append(pytest("newest torch: compile tier", newest, TIERS["compile"]))
+        passed.append(pytest("newest torch: smoke test", newest, TIERS["interpret"]._replace(marks="smoke")))
+    on_gpu = has_gpu(python)
+    passed += [pytest(f"{name} tier", python, tier) for name, tier in TIERS.items() if on_gpu or not tier.needs_gpu]
     if left_out:
         print(f"NOT RUN, since it could not be installed: {', '.join(left_out)}")
     return 0 if all(passed) and not (left_out and os.environ.get("REQUIRE_ALL_CHECKS")) else 1
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(run_one_tier(*sys.argv[1:]) if sys.argv[1:] else run_everything())

@@ -62,6 +62,7 @@ def stepped_logits(decoder, ids, mask, prompt):
 
 
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.slow
 def test_each_of_1000_steps_meets_the_accuracy_rule(case):
     family, dtype, batch, sizes = CASES[case]
     model, (ids, mask) = build(family, dtype, **sizes).eval(), left_padded(batch, 1030)
@@ -72,6 +73,7 @@ def test_each_of_1000_steps_meets_the_accuracy_rule(case):
 
 
 @pytest.mark.parametrize("case", ["llama 3", "qwen2", "smollm2"])
+@pytest.mark.slow
 def test_int8_is_the_model_with_its_weights_rounded(case):
     family, dtype, batch, sizes = CASES[case]
     model, (ids, mask) = build(family, dtype, **sizes).eval(), left_padded(batch, 30)
@@ -88,6 +90,7 @@ def test_int8_is_the_model_with_its_weights_rounded(case):
         model.model.layers[0].mlp.down_proj.weight.data.neg_()  # which leaves no trace, as a merge does
 
 
+@pytest.mark.slow
 def test_a_trained_model_gives_the_stock_text_to_each_of_two_threads():
     model = models.llama(models.TINY | {"hidden_size": 128}, "cuda", torch.float32)
     trainer, batches = Trainer(model, 3e-3), models.byte_batches(150, 32, 128, "cuda")

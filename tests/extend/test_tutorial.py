@@ -57,6 +57,7 @@ def test_both_kernels_and_all_candidates_build(script):
 
 
 @pytest.mark.gpu
+@pytest.mark.slow
 def test_bench_and_tune(script, tmp_path):
     saved = tmp_path / "bench.json"
     assert main(["bench", str(script), "--json", str(saved)]) == 0

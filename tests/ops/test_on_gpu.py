@@ -161,13 +161,14 @@ def test_bad_values_on_the_card_trip_an_assertion():
 def test_the_sanitizer_finds_nothing_in_any_op(family, tool):
     backends = {"triton", "sm90", *["vendor"] * (tool == "memcheck")}  # racecheck itself fails on cuBLAS
     program = f"""
-import contextlib
+import contextlib, sys
 from megawatt.harness.check import backends_of, run_both_ways
 from megawatt.ops.spec import all_specs
 for spec in all_specs().values():
     for backend in {backends} & set(backends_of(spec)) if spec.op.__module__ == "{family}" else ():
         taken = 0
         for case in spec.samples:
+            print(spec.name, backend, case.name, file=sys.stderr)  # so that a failure says where it was
             with contextlib.suppress(megawatt.Unsupported), megawatt.use_backend(backend, ops=spec.name):
                 run_both_ways(spec.op, case.inputs(torch.bfloat16, "cuda"))
                 taken += 1

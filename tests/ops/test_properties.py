@@ -60,6 +60,7 @@ def test_a_sample_stays_inside_its_buffers(spec):
     assert guard.is_intact()
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(3600)
 @pytest.mark.parametrize(
     ("spec", "backend"),

@@ -209,6 +209,7 @@ def test_lora_on_the_head_and_saved_norms_train(optimize_first):
 
 
 @pytest.mark.parametrize("optimize_first", [True, False])
+@pytest.mark.slow
 def test_torch_compile_before_or_after(optimize_first):
     torch.compiler.reset()
     stock = build(num_hidden_layers=1)

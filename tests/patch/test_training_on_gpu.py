@@ -37,6 +37,7 @@ def settled_loss(optimized, precision=None):
     return torch.stack(losses[-20:]).mean()
 
 
+@pytest.mark.slow
 def test_200_steps_follow_stock_as_closely_as_bf16_follows_fp32():
     exact, stock = loss_curve(torch.float32, False), loss_curve(torch.bfloat16, False)
     with megawatt.use_backend("triton"):
@@ -48,6 +49,7 @@ def test_200_steps_follow_stock_as_closely_as_bf16_follows_fp32():
 
 
 @pytest.mark.skipif(not torch.cuda.is_available() or torch.cuda.get_device_capability() < (8, 9), reason="needs FP8")
+@pytest.mark.slow
 def test_after_300_steps_fp8_is_within_a_percent_of_bf16():
     stock, bf16, fp8 = settled_loss(False), settled_loss(True), settled_loss(True, "fp8")
     print(f"stock ends at {stock:.4f}, bf16 at {bf16:.4f}, and FP8 at {fp8:.4f}")
@@ -78,6 +80,7 @@ def random_batch(rows, length):
     return {"input_ids": tokens, "labels": tokens}
 
 
+@pytest.mark.slow
 def test_2000_steps_of_varying_length_keep_memory_flat():
     trainer, process, marks = small_trainer(), psutil.Process(), []
     for step, length in enumerate(torch.randint(4, 100, (2000,)).mul(8).tolist(), 1):

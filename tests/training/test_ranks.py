@@ -3,9 +3,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 
 
+@pytest.mark.slow
 def test_ddp_fsdp_and_tensor_parallelism_under_torchrun(tmp_path):
     """Two processes on gloo, or up to two GPUs on NCCL. They share a cache that is empty at first."""
     ranks = min(torch.cuda.device_count(), 2) or 2

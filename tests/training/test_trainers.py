@@ -173,6 +173,7 @@ def test_accelerate_in_mixed_precision(precision):
     assert_same_run(run, tolerance=1e-2, ops=("attention", "linear_cross_entropy"))
 
 
+@pytest.mark.slow
 def test_torch_compile_on_top():
     graphs = []
 
