@@ -8,6 +8,8 @@ import torch
 HAS_GPU = torch.cuda.is_available()
 os.environ.setdefault("TRITON_INTERPRET", "0" if HAS_GPU else "1")
 INTERPRETING = os.environ["TRITON_INTERPRET"] == "1"
+BROKEN_CONTEXT = pytest.StashKey[str]()
+MAX_CACHED_BYTES = 1 << 30
 
 
 def pytest_runtest_setup(item):
@@ -16,6 +18,34 @@ def pytest_runtest_setup(item):
             pytest.skip("the compile tier needs TRITON_INTERPRET=0")
     elif not HAS_GPU and (item.get_closest_marker("gpu") or not INTERPRETING):
         pytest.skip("needs a GPU")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    """Fails the test that broke the CUDA context, even if it ended before the error reached the host."""
+    report = yield
+    if torch.cuda.is_initialized() and BROKEN_CONTEXT not in item.stash:
+        try:
+            torch.cuda.synchronize()
+        except RuntimeError as error:
+            item.stash[BROKEN_CONTEXT] = f"{item.nodeid} broke the CUDA context: {error}"
+            if not report.failed:
+                report.outcome, report.longrepr = "failed", item.stash[BROKEN_CONTEXT]
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """After an illegal access or a device assertion every CUDA call fails, so the process runs no more tests."""
+    result = yield
+    if BROKEN_CONTEXT in item.stash:
+        if hasattr(item.config, "workerinput"):
+            # xdist replaces only a worker that dies. It blames the current test, whose reports have been sent.
+            os._exit(1)
+        item.session.shouldfail = item.stash[BROKEN_CONTEXT]
+    elif HAS_GPU and torch.cuda.is_initialized() and torch.cuda.memory_reserved() > MAX_CACHED_BYTES:
+        torch.cuda.empty_cache()  # the other workers share the GPU
+    return result
 
 
 @pytest.fixture(autouse=True)

@@ -1,0 +1,57 @@
+"""What the tests themselves do when a CUDA context breaks, or a program dies under compute-sanitizer."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from sanitizer import assert_clean
+
+TESTS = """
+import torch
+
+def fault():
+    raise RuntimeError("an illegal memory access")
+
+def test_faults_unnoticed(request):
+    if {is_worker}:
+        request.config.workerinput = {{}}
+    torch.cuda.is_initialized, torch.cuda.synchronize = lambda: True, fault
+
+def test_next():
+    pass
+"""
+
+
+@pytest.mark.parametrize("is_worker", [False, True])
+def test_a_broken_context_fails_its_test_and_ends_the_process(is_worker, tmp_path):
+    shutil.copy(Path(__file__).with_name("conftest.py"), tmp_path)
+    (tmp_path / "test_two.py").write_text(TESTS.format(is_worker=is_worker))
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    command = [sys.executable, "-m", "pytest", "-v"]
+    run = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, check=False)
+    assert run.returncode == 1
+    assert "test_faults_unnoticed FAILED" in run.stdout
+    assert "test_next" not in run.stdout
+    # A worker must die without ending its session, which xdist would take for a regular end.
+    assert ("broke the CUDA context: an illegal memory access" in run.stdout) != is_worker
+
+
+@pytest.mark.parametrize(
+    ("script", "cause"),
+    [
+        ("kill -9 $$", "was killed by SIGKILL"),
+        ("echo 'torch.OutOfMemoryError: no room' >&2; exit 1", "status 1: torch.OutOfMemoryError: no room"),
+        ("echo 'Fatal Python error: Segmentation fault' >&2; exit 11", "status 11: Fatal Python error: Segm"),
+        ("exit 9", "status 9: no Python error"),
+    ],
+    ids=["signal", "exception", "crash", "silence"],
+)
+def test_a_death_under_the_sanitizer_is_explained(script, cause, tmp_path, monkeypatch):
+    (tool := tmp_path / "compute-sanitizer").write_text(f"#!/bin/sh\n{script}\n")
+    tool.chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with pytest.raises(pytest.fail.Exception, match=cause):
+        assert_clean("memcheck", "")
