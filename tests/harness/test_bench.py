@@ -43,7 +43,10 @@ def test_a_wrong_result_is_not_timed_and_a_missing_peer_is_named():
     assert absent.note == "not installed: pip install no-such-package"
 
 
-@pytest.mark.parametrize("arguments", [["bench", "nope"], ["check", "nope"], ["bench", "--json", "rope"]])
+@pytest.mark.parametrize(
+    "arguments",
+    [["bench", "nope"], ["check", "nope"], ["bench", "--json", "rope"], ["bench", "--contenders", "stock", "nope"]],
+)
 def test_a_bad_argument_is_named(arguments, capsys):
     assert main(arguments) == 2
     assert repr(arguments[-1]) in capsys.readouterr().err

@@ -51,6 +51,9 @@ def _parser() -> argparse.ArgumentParser:
     )
     bench = command(kernels.bench)
     bench.add_argument("names", nargs="*", metavar="NAME", help="ops, workloads and .py files of ops; default: all")
+    bench.add_argument(
+        "--contenders", nargs="+", default=[], metavar="WHO", help="such as stock and megawatt; default: all"
+    )
     bench.add_argument("--json", nargs="?", const="-", metavar="FILE", help="write JSON to FILE, or print it")
     command(kernels.tune).add_argument(
         "names", nargs="*", metavar="OP", help="or a .py file of ops; default: all that have choices"

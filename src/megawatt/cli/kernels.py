@@ -50,6 +50,7 @@ def check(arguments: argparse.Namespace) -> int:
 def bench(arguments: argparse.Namespace) -> int:
     """Time ops and whole-model workloads beside each installed peer."""
     from megawatt.harness.bench import bench_case
+    from megawatt.harness.contenders import Selection, known_names
     from megawatt.harness.results import COLUMNS, Results, Table, installed_versions
     from megawatt.harness.workloads import WORKLOADS
     from megawatt.measure.roofline import measured
@@ -57,6 +58,8 @@ def bench(arguments: argparse.Namespace) -> int:
 
     given, specs = _with_users_ops(arguments.names), all_specs()
     names = chosen(given, [*specs, *WORKLOADS])
+    known = known_names(peer.name for spec in specs.values() for peer in spec.peers)
+    selection = Selection(tuple(chosen(arguments.contenders, known)))
     path = None if arguments.json in (None, "-") else Path(arguments.json)
     if path is not None and (not can_write(path) or arguments.json in (*specs, *WORKLOADS)):
         raise UsageError(f"--json needs a file that can be written, after any names, and got {arguments.json!r}")
@@ -70,11 +73,11 @@ def bench(arguments: argparse.Namespace) -> int:
     for name in names:
         if name in specs:
             jobs += [
-                (f"{name}, {case.name}", partial(bench_case, specs[name], case, limits))
+                (f"{name}, {case.name}", partial(bench_case, specs[name], case, limits, selection))
                 for case in specs[name].benchmarks
             ]
         else:
-            jobs.append((name, partial(lambda name: [WORKLOADS[name](name, limits)], name)))
+            jobs.append((name, partial(lambda name: [WORKLOADS[name](name, limits, selection)], name)))
     console = new_console(stderr=arguments.json == "-")
     terabytes, teraflops = results.bytes_per_second / 1e12, results.flops_per_second / 1e12
     console.print(f"{results.card}: copies {terabytes:.2f} TB/s, multiplies {teraflops:.0f} TFLOP/s in bf16")
@@ -82,7 +85,7 @@ def bench(arguments: argparse.Namespace) -> int:
         task = progress.add_task("", total=len(jobs))
         for label, job in jobs:
             announce(progress, task, label)
-            for table in job():
+            for table in (table for table in job() if table.rows):
                 results.tables.append(table)
                 progress.stop()
                 console.print(f"\n{table.name}, {table.shape}: {table.mode}", style="bold", soft_wrap=True)

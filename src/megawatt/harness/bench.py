@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from megawatt.harness.check import Standard, backends_of, learned, outputs_of, run_both_ways, upstream_for
+from megawatt.harness.contenders import EVERYONE, Selection
 from megawatt.harness.results import Row, Table
 from megawatt.measure.limits import copy_of
 from megawatt.measure.resources import joules_per_call, peak_gib
@@ -22,9 +23,10 @@ Call = Callable[..., Any]
 _PEER_TOLERANCE = 0.05
 
 
-def bench_case(spec: Spec, case: Case, limits: Roofline) -> Iterator[Table]:
+def bench_case(spec: Spec, case: Case, limits: Roofline, selection: Selection = EVERYONE) -> Iterator[Table]:
     torch.compiler.reset()
-    contenders = checked_contenders(spec, case)
+    if not (contenders := checked_contenders(spec, case, selection)):
+        return
     directions = (False, True) if spec.time_forward_alone else (True,)
     for backward in directions if learned(case.inputs(case.timed_in, "meta")) else (False,):
         table = Table(spec.name, case.name, "forward + backward" if backward else "forward")
@@ -45,14 +47,14 @@ def bench_case(spec: Spec, case: Case, limits: Roofline) -> Iterator[Table]:
         yield table
 
 
-def checked_contenders(spec: Spec, case: Case) -> list[tuple[Row, Call | None]]:
+def checked_contenders(spec: Spec, case: Case, selection: Selection) -> list[tuple[Row, Call | None]]:
     """A row for each, and its call if it may be timed."""
     standard = Standard(spec, _inputs(case))
     with Ledger() as by_default:
         spec.op(**_inputs(case))
     contenders = []
     for backend in backends_of(spec):
-        if backend != "reference":
+        if backend != "reference" and selection.selects("megawatt"):
             notes = [
                 "default" if (spec.name, backend) in by_default.entries else "",
                 spec.notes.get(backend, ""),
@@ -64,7 +66,7 @@ def checked_contenders(spec: Spec, case: Case) -> list[tuple[Row, Call | None]]:
                 contenders.append((row, _checked_backend(spec, backend, case, standard, row)))
             except Unsupported:
                 continue
-    for peer in spec.peers:
+    for peer in (peer for peer in spec.peers if selection.selects(peer.name)):
         row = Row(peer.name, "peer" if peer.competes else "yardstick")
         call = _checked_peer(peer, case, standard, row)
         if call is not None or row.note:

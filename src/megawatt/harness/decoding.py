@@ -2,8 +2,7 @@
 
 import contextlib
 import copy
-import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -11,129 +10,175 @@ import torch
 from torch import Tensor
 
 from megawatt.harness import models
-from megawatt.harness.bench import first_line
+from megawatt.harness.contenders import Selection, role_of
+from megawatt.harness.decoding_checks import CHECKED_STEPS, forced_steps_agree, output_agrees, reference_logits
+from megawatt.harness.interleaving import Budget, Meter, time_interleaved
 from megawatt.harness.results import Row, Table
 from megawatt.harness.training import release_memory
-from megawatt.measure.accuracy import judge
-from megawatt.measure.resources import GIB, joules_per_call
 from megawatt.measure.roofline import Roofline
 from megawatt.measure.timing import time_side_by_side, wall_ms
 from megawatt.patch.decoding.decoder import Decoder
 from megawatt.patch.explain import explain
-from megawatt.patch.optimize import optimize, restore
+from megawatt.patch.optimize import optimize
 from megawatt.runtime.backends import use_backend
 
 NEW_TOKENS = 256
-_CHECKED_STEPS = 4
-_INT8_ERROR = 0.15  # of the logits, whose weights are random
 
 
 class Contender(NamedTuple):
     name: str
-    options: tuple[tuple[str, Any], ...] = ()
+    options: Mapping[str, Any] = {}  # of generate
     precision: str | None = None
     backend: str | None = None
 
-    @property
-    def is_ours(self) -> bool:
-        return self.name.startswith("megawatt")
+    def on_its_backend(self) -> contextlib.AbstractContextManager[Any]:
+        return use_backend(self.backend, ops="decode") if self.backend else contextlib.nullcontext()
 
 
 class Job(NamedTuple):
     label: str
-    shape: dict[str, int]
+    architecture: models.Architecture
     batch: int = 1
     prompt: int = 32
+    cached: int = 0  # tokens before the prompt, in a KV cache that the caller passes
+    new_tokens: int = NEW_TOKENS
+    options: Mapping[str, Any] = {}  # of generate
     more: tuple[Contender, ...] = ()
+    may_fall_back: bool = False  # to the stock loop; generate's output is then checked, and not Decoder's
+    budget: Budget = Budget(5, seconds=3)
+    device: str = "cuda"
 
 
-_1B = "Llama-3.2-1B shape"
+def _never_stop(input_ids: Tensor, scores: Any, **_: Any) -> Tensor:
+    """A stopping criterion that reads the last tokens on the host, as a user's does."""
+    return torch.tensor([token < 0 for token in input_ids[:, -1].tolist()], device=input_ids.device)
+
+
+_1B, _LLAMA_1B = "Llama-3.2-1B shape", models.Architecture("llama", models.LLAMA_1B)
+_short = partial(Job, new_tokens=32, may_fall_back=True, budget=Budget(15, seconds=4.5))
 JOBS = {
     "decode": Job(
         _1B,
-        models.LLAMA_1B,
+        _LLAMA_1B,
         more=(
-            Contender("megawatt, top-p", (("do_sample", True), ("top_p", 0.9), ("top_k", 0))),
+            Contender("megawatt, top-p", {"do_sample": True, "top_p": 0.9, "top_k": 0}),
             Contender("megawatt, int8", precision="int8"),
             Contender("megawatt, portable engine", backend="triton"),
-            Contender("torch.compile", (("cache_implementation", "static"),)),  # which makes generate compile
+            Contender("torch.compile", {"cache_implementation": "static"}),  # which makes generate compile
         ),
     ),
-    "decode-long": Job(_1B, models.LLAMA_1B, prompt=8192),
-    "decode-batch": Job(_1B, models.LLAMA_1B, batch=8),
-    "decode-8b": Job("Llama-3-8B shape", models.LLAMA_8B),
+    "decode-long": Job(_1B, _LLAMA_1B, prompt=8192),
+    "decode-batch": Job(_1B, _LLAMA_1B, batch=8),
+    "decode-8b": Job("Llama-3-8B shape", models.Architecture("llama", models.LLAMA_8B)),
+    "chat-turn": _short(
+        f"{_1B}, a kept KV cache of 519 tokens, a Python stopping criterion, output_scores",
+        _LLAMA_1B,
+        prompt=33,
+        cached=519,
+        options={"stopping_criteria": [_never_stop], "output_scores": True, "return_dict_in_generate": True},
+    ),
+    "moe-decode": _short("6 layers of the Qwen3-30B-A3B shape", models.QWEN3_30B_A3B_6_LAYERS, new_tokens=64),
+    "beam": _short(f"{_1B}, 4 beams", _LLAMA_1B, options={"num_beams": 4}),
 }
 
 
-def bench_decode(name: str, limits: Roofline) -> Table:
+def bench_decode(name: str, limits: Roofline, selection: Selection) -> Table:
     job = JOBS[name]
+    shape = f"{job.label}, {job.batch} x {job.prompt} tokens in, {job.new_tokens} out, bf16"
+    table = Table(name, shape, "generate, for each step")
+    contenders = [
+        each for each in (Contender("stock"), Contender("megawatt"), *job.more) if selection.selects(each.name)
+    ]
+    if not contenders:
+        return table
     release_memory()
-    shape = f"{job.label}, {job.batch} x {job.prompt} tokens in, {NEW_TOKENS} out, bf16"
-    table, model = Table(name, shape, "generate, for each step"), models.llama(job.shape, "cuda", torch.bfloat16).eval()
-    ids = random_prompt(model, job.batch, job.prompt + _CHECKED_STEPS)
-    with torch.no_grad():
-        expected = [each(ids, logits_to_keep=_CHECKED_STEPS).logits for each in (model, copy.deepcopy(model).float())]
-    weight_bytes = sum(layer.weight.nbytes for layer in model.modules() if isinstance(layer, torch.nn.Linear))
-    for contender in (Contender("stock"), Contender("megawatt"), *job.more):
-        table.rows.append(row := Row(contender.name, "ours" if contender.is_ours else "peer"))
-        restore(model)
-        release_memory()
-        try:
-            with use_backend(contender.backend, ops="decode") if contender.backend else contextlib.nullcontext():
-                table.rows += _measure(model, contender, ids, expected, row)
-        except Exception as error:
-            if contender.is_ours:
-                raise
-            row.note = first_line(error)
+    stock = job.architecture.build(job.device)
+    ids = random_prompt(stock, job.batch, job.cached + job.prompt + CHECKED_STEPS)
+    expected = None if job.may_fall_back else reference_logits(stock, ids, CHECKED_STEPS)
+    meters = []
+    for contender in contenders:
+        table.rows.append(row := Row(contender.name, role_of(contender.name)))
+        meters.append(meter := Meter(row))
+        with meter.active(), contender.on_its_backend():
+            table.rows += _prepare(job, contender, stock, ids, expected, meter)
+            release_memory()
+    time_interleaved(meters, job.budget, job.new_tokens)
     for row in table.rows:
         if row.ms is not None:
-            row.share = limits.memory_ms(weight_bytes / (2 if "int8" in row.contender else 1)) / row.ms
-            row.note = f"{1e3 * job.batch / row.ms:,.0f} tokens a second{row.note}"
+            row.share = limits.memory_ms(_bytes_of_a_step(stock) / (2 if "int8" in row.contender else 1)) / row.ms
+            row.note = "; ".join(filter(None, (f"{1e3 * job.batch / row.ms:,.0f} tokens a second", row.note)))
     return table
 
 
-def _measure(model: Any, contender: Contender, ids: Tensor, expected: list[Tensor], row: Row) -> list[Row]:
-    """Fills `row`, and returns that of the kernel alone if there is one."""
-    prompt, alone = ids[:, :-_CHECKED_STEPS], []
-    if contender.is_ours:
-        decoder = Decoder(optimize(model, precision=contender.precision), precision=contender.precision)
-        decoder.prefill(prompt)
-        found = torch.stack([decoder.step(tokens) for tokens in ids[:, -_CHECKED_STEPS:].t()], 1)
-        plain, exact = expected
-        if contender.precision is None:
-            right = judge("logits", found.to(plain.dtype), plain, exact, 2).ok
-        else:
-            right = bool((found - exact).norm() < _INT8_ERROR * exact.norm())
-        if not right:
+def _prepare(
+    job: Job, contender: Contender, stock: Any, ids: Tensor, expected: list[Tensor] | None, meter: Meter
+) -> list[Row]:
+    """Checks and warms up a contender on its own copy of the model. Returns the row of the kernel alone, if any."""
+    model, row, alone = copy.deepcopy(stock), meter.row, []
+    generate = generation(model, ids[:, :-CHECKED_STEPS], {**job.options, **contender.options}, job.cached)
+
+    def run() -> Any:
+        with contender.on_its_backend():
+            return generate(job.new_tokens)
+
+    if row.role == "ours":
+        optimize(model, precision=contender.precision)
+    if row.role == "ours" and expected is not None:
+        decoder = Decoder(model, precision=contender.precision)
+        if not forced_steps_agree(decoder, ids, expected, is_exact=contender.precision is None):
             row.wrong, row.note = True, "WRONG, so not timed: its logits miss the accuracy rule"
             return []
         if not contender.options and contender.backend is None:
             step = time_side_by_side({"": partial(decoder.step, ids[:, -1].contiguous())}, round_ms=60)[""]
             alone = [Row(f"{contender.name}, one step alone", "yardstick", *step)]
         del decoder
-    run = generation(model, prompt, dict(contender.options))
-    run()  # in full, since cuDNN makes a plan for each length that stock attention meets
-    torch.cuda.reset_peak_memory_stats()
-    times = [wall_ms(run)]
-    times += [wall_ms(run) for _ in range(4 if times[0] < 3000 else 0)]
-    row.ms, row.gib = statistics.median(times) / NEW_TOKENS, torch.cuda.max_memory_allocated() / GIB
-    row.joules = (joules := joules_per_call(run, 0.6)) and joules / NEW_TOKENS
-    if contender.is_ours:
-        if (report := explain(model)).fallbacks.get(""):
-            raise RuntimeError(f"generate did not take our loop: {report.fallbacks['']}")
-        row.note = "; by the portable engine" * (contender.backend is None and report.backends["decode"] != ["cuda"])
+    output = run()  # in full, since cuDNN makes a plan for each length that stock attention meets
+    if row.role == "ours":
+        beams = job.options.get("num_beams", 1)
+        if job.may_fall_back and not output_agrees(stock, ids[:, :-CHECKED_STEPS], output, job.new_tokens, beams):
+            row.wrong, row.note = True, "WRONG, so not timed: its tokens or scores are not the stock model's"
+            return []
+        row.note = _loop_that_ran(model, job)
+    meter.run = run
     return alone
 
 
+def _loop_that_ran(model: Any, job: Job) -> str:
+    report = explain(model)
+    fallback, engines = report.fallbacks.get("", ""), report.backends.get("decode", [])
+    if fallback and not job.may_fall_back:
+        raise RuntimeError(f"generate did not take our loop: {fallback}")
+    return "; ".join(filter(None, (*(f"by the {name} engine" for name in engines), fallback))) or "by no decode engine"
+
+
+def _bytes_of_a_step(model: Any) -> float:
+    """Counts the linear layers' weights, and those of the experts that one token is routed to."""
+    dense = sum(layer.weight.nbytes for layer in model.modules() if isinstance(layer, torch.nn.Linear))
+    active = getattr(model.config, "num_experts_per_tok", 0)
+    return float(dense + sum(active * weight[0].nbytes for weight in model.parameters() if weight.ndim == 3))
+
+
 def random_prompt(model: Any, batch: int, length: int) -> Tensor:
-    return torch.randint(model.config.vocab_size, (batch, length), generator=torch.Generator().manual_seed(0)).cuda()
+    ids = torch.randint(model.config.vocab_size, (batch, length), generator=torch.Generator().manual_seed(0))
+    return ids.to(model.device)
 
 
-def generation(model: Any, prompt: Tensor, options: dict[str, Any]) -> Callable[..., Any]:
+def generation(model: Any, prompt: Tensor, options: dict[str, Any], cached: int = 0) -> Callable[..., Any]:
+    """Returns a call of generate. Each call starts from a KV cache of the prompt's first `cached` tokens."""
     options = {"do_sample": False, "attention_mask": torch.ones_like(prompt), "pad_token_id": 0} | options
-    return lambda count=NEW_TOKENS: model.generate(prompt, max_new_tokens=count, min_new_tokens=count, **options)
+    if cached:
+        with torch.no_grad():
+            cache = model(prompt[:, :cached], use_cache=True, logits_to_keep=1).past_key_values
+        options["past_key_values"] = cache
+
+    def generate(count: int = NEW_TOKENS) -> Any:
+        if cached:
+            cache.crop(cached - cache.get_seq_length())
+        return model.generate(prompt, max_new_tokens=count, min_new_tokens=count, **options)
+
+    return generate
 
 
 def first_call_ms() -> float:
-    model = models.llama(models.LLAMA_1B, "cuda", torch.bfloat16).eval()
+    model = _LLAMA_1B.build("cuda")
     return wall_ms(lambda: generation(optimize(model), random_prompt(model, 1, 32), {})())

@@ -20,15 +20,17 @@ class Network(NamedTuple):
     dtype: torch.dtype
     make: Callable[[], Any]
     inputs: Callable[[Callable[..., Tensor]], dict[str, Any]]  # from a function that draws a tensor of some shape
+    in_sampler_too: bool = False
+    device: str = "cuda"
 
     def model(self) -> Any:
         torch.manual_seed(0)
-        with torch.device("cuda"):
+        with torch.device(self.device):
             return torch.nn.Module.to(self.make(), self.dtype).eval()
 
     def arguments(self, dtype: torch.dtype | None = None) -> dict[str, Any]:
         generator = torch.Generator().manual_seed(0)
-        return self.inputs(lambda *shape: torch.randn(shape, generator=generator).to(self.dtype).to("cuda", dtype))
+        return self.inputs(lambda *shape: torch.randn(shape, generator=generator).to(self.dtype).to(self.device, dtype))
 
 
 def sd15_inputs(draw: Callable[..., Tensor], batch: int = 2) -> dict[str, Any]:
@@ -74,6 +76,7 @@ NETWORKS = {
         torch.float16,
         lambda: diffusers().UNet2DConditionModel(cross_attention_dim=768),
         sd15_inputs,
+        in_sampler_too=True,
     ),
     "sdxl": Network("SDXL U-Net shape, 2 x 128 x 128 latents, fp16", torch.float16, _sdxl, _sdxl_inputs),
     "vae": Network(

@@ -3,6 +3,7 @@
 import copy
 import statistics
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,7 +11,8 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from megawatt.harness.bench import first_line, why_missing
-from megawatt.harness.denoisers import NETWORKS, diffusers
+from megawatt.harness.contenders import Selection, role_of
+from megawatt.harness.denoisers import NETWORKS, Network, diffusers
 from megawatt.harness.policy import Policy
 from megawatt.harness.results import Row, Table
 from megawatt.harness.training import release_memory
@@ -23,7 +25,8 @@ from megawatt.patch.optimize import optimize
 
 Run = Callable[[], Any]
 POLICY_STEPS = 100
-_POLICY_ERROR = 0.02  # against the stock loop, whose convolutions are TF32
+SAMPLER_STEPS = 50
+_LOOP_ERROR = 0.02  # against the stock loop, whose convolutions are TF32 or fp16
 
 
 def compiled(model: Any) -> Any:
@@ -32,7 +35,7 @@ def compiled(model: Any) -> Any:
 
 
 @torch.no_grad()
-def bench_network(name: str, _: Roofline) -> Table:
+def bench_network(name: str, _: Roofline, selection: Selection) -> Table:
     network = NETWORKS[name]
     table = Table(name, network.label, "one call")
     if (missing := why_missing("diffusers")) is not None:
@@ -54,12 +57,37 @@ def bench_network(name: str, _: Roofline) -> Table:
         "megawatt": contender(optimize),
         "torch.compile": contender(compiled),
     }
-    table.rows = _rows(makers, lambda found: judge("output", found, plain, exact, OUTPUT_FACTOR).ok)
+    table.rows = _rows(makers, lambda found: judge("output", found, plain, exact, OUTPUT_FACTOR).ok, selection)
+    if network.in_sampler_too and selection.selects("megawatt"):
+        table.rows.append(_step_in_sampler(network))
     return table
 
 
+def _step_in_sampler(network: Network) -> Row:
+    """Times a whole Sampler call on the batch of the other rows, and returns the row for one step of it."""
+    release_memory()
+    model, conditioning = network.model(), network.arguments()
+    noise, _ = conditioning.pop("sample"), conditioning.pop("timestep")
+    # Stable Diffusion's schedule.
+    scheduler = diffusers().DDIMScheduler(
+        beta_start=0.00085, beta_end=0.012, beta_schedule="scaled_linear", clip_sample=False, steps_offset=1
+    )
+    scheduler.set_timesteps(SAMPLER_STEPS)
+    expected = noise
+    for t in scheduler.timesteps:
+        expected = scheduler.step(model(expected, t, **conditioning).sample, t, expected).prev_sample
+    sampler = Sampler(optimize(model), scheduler, steps=SAMPLER_STEPS)
+    row = Row("megawatt, in a Sampler", "ours", note=f"a call of {SAMPLER_STEPS} DDIM steps, for each step")
+    _measure(lambda: sampler(noise, **conditioning), row, partial(_is_near, expected), SAMPLER_STEPS)
+    return row
+
+
+def _is_near(expected: Tensor, found: Tensor) -> bool:
+    return bool((found.float() - expected).norm() <= _LOOP_ERROR * expected.float().norm())
+
+
 @torch.no_grad()
-def bench_policy(name: str, _: Roofline) -> Table:
+def bench_policy(name: str, _: Roofline, selection: Selection) -> Table:
     table = Table(name, "Diffusion Policy's U-Net shape, horizon 16, batch 1, fp32", f"{POLICY_STEPS} steps of DDPM")
     if (missing := why_missing("diffusers")) is not None:
         table.rows.append(Row("megawatt", "ours", note=missing))
@@ -91,13 +119,16 @@ def bench_policy(name: str, _: Roofline) -> Table:
 
     expected = stock()()
     makers = {"stock": stock, "megawatt": ours, "torch.compile": calls_alone}
-    table.rows = _rows(makers, lambda found: bool((found - expected).norm() <= _POLICY_ERROR * expected.norm()))
-    table.rows[-1].note = table.rows[-1].note or "the U-Net's calls alone, without the scheduler"
+    table.rows = _rows(makers, partial(_is_near, expected), selection)
+    if selection.selects("torch.compile"):
+        table.rows[-1].note = table.rows[-1].note or "the U-Net's calls alone, without the scheduler"
     return table
 
 
-def _rows(makers: Mapping[str, Callable[[], Run]], is_right: Callable[[Tensor], bool]) -> list[Row]:
-    rows = [Row(name, "ours" if name == "megawatt" else "peer") for name in makers]
+def _rows(
+    makers: Mapping[str, Callable[[], Run]], is_right: Callable[[Tensor], bool], selection: Selection
+) -> list[Row]:
+    rows = [Row(name, role_of(name)) for name in makers if selection.selects(name)]
     for row in rows:
         release_memory()
         try:
@@ -109,7 +140,7 @@ def _rows(makers: Mapping[str, Callable[[], Run]], is_right: Callable[[Tensor], 
     return rows
 
 
-def _measure(run: Run, row: Row, is_right: Callable[[Tensor], bool]) -> None:
+def _measure(run: Run, row: Row, is_right: Callable[[Tensor], bool], steps: int = 1) -> None:
     for _ in range(3):  # torch.compile captures its graph in the second call
         if not (is_right(run()) if row.role == "ours" else run() is not None):
             row.wrong, row.note = True, "WRONG, so not timed: its result misses the accuracy rule"
@@ -117,8 +148,9 @@ def _measure(run: Run, row: Row, is_right: Callable[[Tensor], bool]) -> None:
     # What is reserved, since a graph's buffers do not count as allocated.
     release_memory()
     torch.cuda.reset_peak_memory_stats()
-    row.ms = statistics.median(wall_ms(run) for _ in range(5))
-    row.gib, row.joules = torch.cuda.max_memory_reserved() / GIB, joules_per_call(run, SETTLED_SECONDS)
+    row.ms = statistics.median(wall_ms(run) for _ in range(5)) / steps
+    row.gib, joules = torch.cuda.max_memory_reserved() / GIB, joules_per_call(run, SETTLED_SECONDS)
+    row.joules = joules and joules / steps
 
 
 @torch.no_grad()

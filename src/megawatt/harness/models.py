@@ -3,7 +3,7 @@
 import importlib
 import sysconfig
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -47,9 +47,54 @@ def transformers() -> Any:
         raise ModuleNotFoundError("this needs transformers: pip install 'transformers>=5.17'") from error
 
 
+class Architecture(NamedTuple):
+    model_type: str
+    shape: dict[str, int]
+
+    def config(self) -> Any:
+        defaults = {"tie_word_embeddings": True, "max_position_embeddings": 131_072}
+        return transformers().AutoConfig.for_model(self.model_type, **defaults | self.shape)
+
+    def build(self, device: str) -> Any:
+        """Returns a causal language model whose weights are drawn on `device` in bf16, the same each time."""
+        torch.manual_seed(0)
+        with torch.device(device):
+            return transformers().AutoModelForCausalLM.from_config(self.config(), dtype=torch.bfloat16).eval()
+
+
+QWEN3_06B = Architecture(
+    "qwen3",
+    {
+        "num_hidden_layers": 28,
+        "hidden_size": 1024,
+        "intermediate_size": 3072,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 8,
+        "head_dim": 128,
+        "vocab_size": 151_936,
+    },
+)
+QWEN3_30B_A3B_6_LAYERS = Architecture(
+    "qwen3_moe",
+    {
+        "num_hidden_layers": 6,
+        "hidden_size": 2048,
+        "moe_intermediate_size": 768,
+        "num_experts": 128,
+        "num_experts_per_tok": 8,
+        "norm_topk_prob": True,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 4,
+        "head_dim": 128,
+        "vocab_size": 151_936,
+        "tie_word_embeddings": False,
+    },
+)
+
+
 def llama(shape: dict[str, int], device: str, dtype: torch.dtype, seed: int = 0) -> Any:
     """The same weights for the same seed, up to the rounding to `dtype`."""
-    config = transformers().LlamaConfig(**{"tie_word_embeddings": True} | shape, max_position_embeddings=131_072)
+    config = Architecture("llama", shape).config()
     torch.manual_seed(seed)
     with torch.device(device):
         model = transformers().LlamaForCausalLM(config)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 FORMAT_VERSION = 1
-_PACKAGES = ("torch", "triton", "transformers", "diffusers", "liger-kernel", "cut-cross-entropy")
+_PACKAGES = ("torch", "triton", "transformers", "diffusers", "trl", "peft", "liger-kernel", "cut-cross-entropy")
 
 
 @dataclass
@@ -23,6 +23,9 @@ class Row:
     share: float | None = None  # of the card's measured limit
     note: str = ""
     wrong: bool = False
+
+    def add_note(self, text: str) -> None:
+        self.note = "; ".join(filter(None, (self.note, text)))
 
 
 @dataclass

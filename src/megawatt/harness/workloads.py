@@ -13,8 +13,9 @@ from unittest import mock
 
 import torch
 
-from megawatt.harness import decoding, denoising, models
+from megawatt.harness import decoding, denoising, finetuning, models
 from megawatt.harness.bench import first_line, why_missing
+from megawatt.harness.contenders import Selection, role_of
 from megawatt.harness.denoisers import NETWORKS
 from megawatt.harness.jobs import JOBS, Job
 from megawatt.harness.results import Row, Table
@@ -61,12 +62,14 @@ def _compiled(model: Any) -> contextlib.AbstractContextManager[Any]:
     return contextlib.nullcontext(torch.compile(model.to(memory_format=torch.channels_last)))
 
 
-def _train(name: str, limits: Roofline) -> Table:
+def _train(name: str, limits: Roofline, selection: Selection) -> Table:
     job, missing = JOBS[name], why_missing(JOBS[name].package)
     table, batch = Table(name, job.shape, job.mode), job.batch()
     stock_signs: list[torch.Tensor] = []
     for contender in contenders_for(job):
-        role = "ours" if contender.name.startswith("megawatt") else "peer"
+        if not selection.selects(contender.name):
+            continue
+        role = role_of(contender.name)
         table.rows.append(row := Row(contender.name, role, note=missing or why_missing(contender.package) or ""))
         release_memory()
         try:
@@ -152,7 +155,12 @@ def first_step_ms() -> float:
     return wall_ms(lambda: Trainer(optimize(model)).step(batch))
 
 
-def _in_a_new_process(function: Callable[[], float], shape: str, what: str, name: str, _: Roofline) -> Table:
+def _in_a_new_process(
+    function: Callable[[], float], shape: str, what: str, name: str, _: Roofline, selection: Selection
+) -> Table:
+    table = Table(name, shape, f"optimize and {what}, in a new process with empty caches")
+    if not selection.selects("megawatt"):
+        return table
     release_memory()
     with tempfile.TemporaryDirectory() as empty:
         caches = {
@@ -162,12 +170,13 @@ def _in_a_new_process(function: Callable[[], float], shape: str, what: str, name
         }
         program = f"from {function.__module__} import {function.__name__} as measure; print(measure())"
         printed = subprocess.check_output([sys.executable, "-c", program], env=os.environ | caches, text=True)
-    row = Row("megawatt", "ours", float(printed.split()[-1]))
-    return Table(name, shape, f"optimize and {what}, in a new process with empty caches", [row])
+    table.rows.append(Row("megawatt", "ours", float(printed.split()[-1])))
+    return table
 
 
-WORKLOADS: dict[str, Callable[[str, Roofline], Table]] = {
+WORKLOADS: dict[str, Callable[[str, Roofline, Selection], Table]] = {
     **dict.fromkeys(JOBS, _train),
+    **dict.fromkeys(finetuning.JOBS, finetuning.bench_trainer),
     "first-step": partial(_in_a_new_process, first_step_ms, JOBS["train"].shape, "one step"),
     **dict.fromkeys(decoding.JOBS, decoding.bench_decode),
     "first-call": partial(_in_a_new_process, decoding.first_call_ms, decoding.JOBS["decode"].label, "one generate"),

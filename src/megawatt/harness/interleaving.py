@@ -1,0 +1,88 @@
+"""Times contenders in alternation, so that a change in the host's speed affects all of them alike."""
+
+import math
+import statistics
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import torch
+
+from megawatt.harness.bench import first_line
+from megawatt.harness.results import Row
+from megawatt.measure.resources import GIB, PowerWatch, joules_per_call
+from megawatt.measure.timing import Run, wall_ms
+
+_LONG_RUN_MS = 1500  # NVML's counter moves every 100 ms, so a shorter run has to be repeated for its energy
+_ENERGY_SECONDS = 0.6
+
+
+class Budget(NamedTuple):
+    """A contender's timed runs end at either limit."""
+
+    runs: int
+    seconds: float = math.inf
+
+
+class Meter:
+    """Measures one contender while the others' models are on the GPU too, and leaves their memory out."""
+
+    def __init__(self, row: Row) -> None:
+        self.row = row
+        self.run: Run | None = None  # None until it is ready to be timed, and after a failure
+        self.times: list[float] = []
+        self._joules: list[float] = []
+        self._peaks: list[int] = []
+        self._held = self._peak = 0
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        """Charges what is allocated inside to this contender. A peer's error ends up in its row, and ours is raised."""
+        others = torch.cuda.memory_allocated() - self._held
+        torch.cuda.reset_peak_memory_stats()
+        try:
+            yield
+        except Exception as error:
+            if self.row.role == "ours":
+                raise
+            self.run, self.row.note = None, first_line(error)
+        self._held, self._peak = torch.cuda.memory_allocated() - others, torch.cuda.max_memory_allocated() - others
+
+    def time_once(self, read_joules: Callable[[], float] | None) -> None:
+        if (run := self.run) is not None:
+            with self.active():
+                before = read_joules() if read_joules else 0.0
+                self.times.append(wall_ms(run))
+                self._joules += [read_joules() - before] if read_joules else []
+            self._peaks.append(self._peak)
+
+    def summarise(self, run: Run, steps: int) -> None:
+        ms = statistics.median(self.times)
+        is_long = self._joules and ms > _LONG_RUN_MS
+        joules = statistics.median(self._joules) if is_long else joules_per_call(run, _ENERGY_SECONDS)
+        self.row.ms, self.row.gib, self.row.joules = ms / steps, max(self._peaks) / GIB, joules and joules / steps
+
+
+def time_interleaved(meters: Sequence[Meter], budget: Budget, steps: int = 1) -> None:
+    """Fills in the rows of the meters that have a run. Time and energy are for one of a run's `steps`."""
+    read_joules = PowerWatch().read  # read between runs, since a polling thread would slow a host-bound one
+    for index in range(budget.runs):
+        for meter in reversed(meters) if index % 2 else meters:
+            if sum(meter.times) < 1e3 * budget.seconds:
+                meter.time_once(read_joules)
+    stock = next((meter.times for meter in meters if meter.row.contender == "stock"), [])
+    for meter in meters:
+        if meter.run is not None:
+            if meter.times is not stock:
+                meter.row.add_note(_paired(stock, meter.times))
+            with meter.active():
+                meter.summarise(meter.run, steps)
+
+
+def _paired(stock: Sequence[float], times: Sequence[float]) -> str:
+    """Runs of one round share their batch and the host's state, so their ratio varies less than that of medians."""
+    ratios = [theirs / ours for theirs, ours in zip(stock, times, strict=False)]
+    if len(ratios) < 2:
+        return ""
+    low, median, high = statistics.quantiles(ratios, method="inclusive")
+    return f"{median:.2f}× stock in {len(ratios)} paired runs (quartiles {low:.2f} to {high:.2f})"

@@ -1,0 +1,45 @@
+"""Datasets of random words, and a tokenizer that makes one token of each word."""
+
+import importlib
+import random
+from collections.abc import Mapping
+from typing import Any
+
+from megawatt.harness import models
+
+_SPECIAL = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "</s>"}
+_MAX_DRAWS = 10_000
+
+
+def word_tokenizer(vocabulary: int) -> Any:
+    tokenizers = importlib.import_module("tokenizers")
+    words = [*_SPECIAL.values(), *(f"w{index}" for index in range(vocabulary - len(_SPECIAL)))]
+    ids = {word: index for index, word in enumerate(words)}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(ids, _SPECIAL["pad_token"]))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    return models.transformers().PreTrainedTokenizerFast(tokenizer_object=tokenizer, **_SPECIAL)
+
+
+def random_rows(
+    columns: Mapping[str, tuple[int, int]], batch: int, batches: int, vocabulary: int
+) -> list[dict[str, str]]:
+    """Returns the rows of consecutive batches, no two of which pad to the same length.
+
+    `columns` gives each column's min and max number of words.
+    """
+    generator, by_length = random.Random(0), dict[int, list[dict[str, int]]]()
+
+    def text(length: int) -> str:
+        return "".join(f" w{index}" for index in generator.choices(range(vocabulary - len(_SPECIAL)), k=length))
+
+    for _ in range(_MAX_DRAWS):
+        rows = [{name: generator.randint(*limits) for name, limits in columns.items()} for _ in range(batch)]
+        by_length.setdefault(max(map(_sequence_length, rows)), rows)
+        if len(by_length) == batches:
+            return [{name: text(length) for name, length in row.items()} for rows in by_length.values() for row in rows]
+    raise ValueError(f"columns of {dict(columns)} words do not give {batches} batches of different lengths")
+
+
+def _sequence_length(row: Mapping[str, int]) -> int:
+    """Each other column is appended to the prompt, and makes a sequence of its own."""
+    return row.get("prompt", 0) + max((length for name, length in row.items() if name != "prompt"), default=0)

@@ -1,0 +1,72 @@
+"""Runs a Trainer of transformers one optimizer step at a time."""
+
+import contextvars
+import queue
+import sys
+import threading
+from typing import Any
+
+from megawatt.harness import models
+
+
+class _Closed(BaseException):
+    """Unwinds `train`, which has no way to stop before a step."""
+
+
+class SteppedTrainer:
+    """Calls `train` on a thread, which a callback blocks before each step. Only one thread runs at any time.
+
+    Liger rebinds globals of the model's Python module for the whole process. Those are undone between steps, so that
+    other trainers do not run its kernels.
+    """
+
+    def __init__(self, trainer: Any, model_class: type) -> None:
+        self._resume: queue.SimpleQueue[bool] = queue.SimpleQueue()
+        self._paused: queue.SimpleQueue[BaseException | None] = queue.SimpleQueue()
+        self._globals, self._rebound = vars(sys.modules[model_class.__module__]), dict[str, Any]()
+        self.trainer = trainer
+        callback = models.transformers().TrainerCallback()
+        callback.on_step_begin = self._pause
+        trainer.add_callback(callback)
+        self._thread = threading.Thread(target=contextvars.copy_context().run, args=(self._train,), daemon=True)
+        original = dict(self._globals)
+        self._thread.start()
+        try:
+            self._wait()
+        finally:
+            self._rebound = {
+                name: self._globals[name] for name in original if self._globals[name] is not original[name]
+            }
+            self._original = {name: original[name] for name in self._rebound}
+            self._globals.update(self._original)
+
+    def step(self) -> None:
+        """Runs one step, its logging and the loading of the next batch."""
+        self._globals.update(self._rebound)
+        try:
+            self._resume.put(True)
+            self._wait()
+        finally:
+            self._globals.update(self._original)
+
+    def close(self) -> None:
+        self._resume.put(False)
+        self._thread.join()
+
+    def _train(self) -> None:
+        try:
+            self.trainer.train()
+            raise RuntimeError("the trainer has no steps left")
+        except _Closed:
+            pass
+        except BaseException as error:
+            self._paused.put(error)
+
+    def _pause(self, *_: Any, **__: Any) -> None:
+        self._paused.put(None)
+        if not self._resume.get():
+            raise _Closed
+
+    def _wait(self) -> None:
+        if (error := self._paused.get()) is not None:
+            raise error
