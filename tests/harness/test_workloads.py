@@ -277,3 +277,24 @@ def test_training_runs_only_the_selected_contenders(monkeypatch):
     monkeypatch.setitem(workloads.JOBS, "train", workloads.JOBS["train"]._replace(batch=dict))
     monkeypatch.setattr(workloads, "_measure", lambda *_: None)
     assert list(bench("train")) == ["stock", "megawatt", "megawatt, FP8"]
+
+
+def test_a_failed_checkpoint_is_unwound_on_the_thread_of_its_trainer():
+    """Elsewhere, it would pop another trainer's saved-tensor hooks."""
+    closed_on = []
+
+    def hooks():
+        try:
+            yield
+        finally:
+            closed_on.append(threading.current_thread())
+
+    def train():
+        suspended = hooks()
+        next(suspended)
+        raise KeyError
+
+    with pytest.raises(KeyError):
+        SteppedTrainer(types.SimpleNamespace(train=train, add_callback=id), torch.nn.Linear)
+    assert len(closed_on) == 1
+    assert closed_on[0] is not threading.current_thread()

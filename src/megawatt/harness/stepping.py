@@ -4,6 +4,7 @@ import contextvars
 import queue
 import sys
 import threading
+import traceback
 from typing import Any
 
 from megawatt.harness import models
@@ -60,6 +61,8 @@ class SteppedTrainer:
         except _Closed:
             pass
         except BaseException as error:
+            # A failed checkpoint pops thread-local hooks when its frame is freed, so that must be on this thread.
+            traceback.clear_frames(error.__traceback__)
             self._paused.put(error)
 
     def _pause(self, *_: Any, **__: Any) -> None:
