@@ -61,6 +61,14 @@ def _no_tuning_of_the_user(monkeypatch, tmp_path):
     tuning.forget()
 
 
+@pytest.fixture(autouse=True)
+def _no_stepping_aside(monkeypatch):
+    """On a GPU, patches would leave the tests' tiny models to stock code."""
+    from megawatt.patch import floor
+
+    monkeypatch.setattr(floor, "is_launched", lambda _: False)
+
+
 @pytest.fixture
 def triton_forced():
     """So that no fallback can pass a kernel's test."""

@@ -1,15 +1,17 @@
 import ast
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 import megawatt
+from megawatt.graph.origin import LIBRARIES
 
 SOURCE = Path(megawatt.__file__).parent
 LAYERS = [
-    "runtime", "tiles", "measure", "ops", "extend", "nn", "compat", "engines", "patch", "profiler", "harness", "lab",
-    "cli", "__main__",
+    "runtime", "tiles", "measure", "ops", "extend", "nn", "compat", "graph", "engines", "patch", "profiler",
+    "harness", "lab", "cli", "__main__",
 ]  # fmt: skip
 
 
@@ -28,9 +30,19 @@ def test_imports_point_one_way():
         for package, layer, *_ in (f"{name}.".split(".") for name in imports_of(path)):
             if package == "megawatt" and layer != "__version__":
                 assert LAYERS.index(layer) <= own, f"{path} imports {layer}"
-            assert package not in ("transformers", "diffusers") or own >= LAYERS.index("patch"), (
-                f"{path} imports {package}"
-            )
+
+
+def test_only_the_integrations_import_other_libraries():
+    for path in set(SOURCE.rglob("*.py")) - set((SOURCE / "patch" / "integrations").rglob("*.py")):
+        packages = {name.partition(".")[0] for name in imports_of(path)}
+        assert not packages & (LIBRARIES - {"torch"}), path
+
+
+def test_private_names_of_torch_and_triton_are_in_one_file():
+    for path in set(SOURCE.rglob("*.py")) - {SOURCE / "runtime" / "private.py"}:
+        nodes = ast.walk(ast.parse(path.read_text()))
+        names = (*imports_of(path), *(ast.unparse(node) for node in nodes if type(node) is ast.Attribute))
+        assert not [name for name in names if re.match(r"(torch|triton)(\.\w+)*\._[a-zA-Z]", name)], path
 
 
 def python(program):
@@ -52,5 +64,5 @@ def test_works_without_triton_or_transformers():
         "import torch, megawatt\n"
         "model = megawatt.optimize(torch.nn.RMSNorm(4))\n"
         "assert torch.allclose(model(torch.ones(2, 4)), torch.ones(2, 4))\n"
-        "assert megawatt.explain(model).backends == {'rms_norm': ['reference']}"
+        "assert 'Triton is not installed' in str(megawatt.explain(model))"
     )

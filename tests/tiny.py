@@ -75,6 +75,16 @@ def batch(rows=2, length=11, seed=0):
     return {"input_ids": ids, "labels": ids.clone()}
 
 
+def node_names(x):
+    """Returns the name of each node of autograd behind a tensor."""
+    seen, queue = set(), [x.grad_fn]
+    while queue:
+        if (node := queue.pop()) is not None and node not in seen:
+            seen.add(node)
+            queue += [earlier for earlier, _ in node.next_functions]
+    return [node.name() for node in seen]
+
+
 def assert_near(ours, theirs, tolerance=2e-5):
     assert ours.shape == theirs.shape
     assert ours.dtype == theirs.dtype
@@ -94,3 +104,10 @@ def assert_same_step(stock, ours, inputs, tolerance=2e-5):
         loss.backward()
     assert_near(*losses, tolerance)
     assert_same_gradients(ours, stock, 5 * tolerance)
+
+
+def assert_ran(model, *ops):
+    """With no op named, any will do."""
+    ran = {op for op, names in megawatt.explain(model).backends.items() if set(names) & {"triton", "cuda"}}
+    assert ran
+    assert ran >= set(ops)

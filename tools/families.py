@@ -26,7 +26,7 @@ import transformers  # noqa: E402
 
 import megawatt  # noqa: E402
 from megawatt.harness.bench import first_line  # noqa: E402
-from megawatt.runtime.tapes import shelf  # noqa: E402
+from megawatt.runtime.replay import cache as plans  # noqa: E402
 
 RESULTS = Path(__file__).parent.parent / "benchmarks" / "families.json"
 _TOLERANCE = 2e-4  # relative, in fp32
@@ -63,7 +63,7 @@ def _compared(verdict: Verdict, model: Any, expected: dict[str, torch.Tensor]) -
     """In two steps: the second has its layers recorded."""
     typical = torch.stack([x.norm() for x in expected.values()]).median()  # some gradients are nothing but noise
     try:
-        with megawatt.use_backend("triton"), mock.patch.object(shelf, "_PLAIN_CALLS", 0):
+        with megawatt.use_backend("triton"), mock.patch.object(plans, "_PLAIN_CALLS", 0):
             megawatt.optimize(model)
             steps = [_step(model), _step(model)]
     except Exception as error:

@@ -124,6 +124,10 @@ def decoding_tables() -> str:
     return "\n\n".join(map(in_full, tables_of(DECODING)))
 
 
+def beside_stock() -> str:
+    return "\n\n".join(map(in_full, Results.load(ROOT / "benchmarks" / "beside-stock.json").tables))
+
+
 def op_tables() -> str:
     sections = []
     for name in all_specs():
@@ -184,7 +188,7 @@ def op_reference() -> str:
 PARTS = {
     part.__name__: part
     for part in (
-        machine, headlines, workloads, decoding_tables, op_tables, attention_means, op_reference, families
+        machine, headlines, workloads, beside_stock, decoding_tables, op_tables, attention_means, op_reference, families
     )
 }  # fmt: skip
 

@@ -1,9 +1,9 @@
 """Fused GPU kernels that make the PyTorch model you already have faster, with one call."""
 
 from megawatt import compat, extend, nn, ops
-from megawatt.patch.decoding.decoder import Decoder
-from megawatt.patch.diffusion.sampler import Sampler
 from megawatt.patch.explain import explain
+from megawatt.patch.integrations.diffusers.sampler import Sampler
+from megawatt.patch.integrations.transformers.decoding.decoder import Decoder
 from megawatt.patch.optimize import optimize, restore
 from megawatt.patch.verify import verify
 from megawatt.profiler.profile import profile

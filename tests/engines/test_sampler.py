@@ -1,6 +1,8 @@
 """Sampler against the loop that a pipeline would run."""
 
 import copy
+import itertools
+import random
 
 import diffusers
 import pytest
@@ -36,6 +38,7 @@ OTHERS = {
     "thresholding": diffusers.DDPMScheduler(thresholding=True, sample_max_value=3.0),
 }
 DDPM = TABLED["ddpm"]
+GENERATOR, COUNTER = random.Random(0), itertools.count()
 
 
 class Small(nn.Module):
@@ -64,6 +67,11 @@ def stock_loop(
         takes = "generator" in scheduler.step.__code__.co_varnames
         x = scheduler.step(prediction, t, x, **options if takes else {}).prev_sample
     return x
+
+
+def denoiser_of(sampler):
+    ((entry,),) = sampler._traces.entries.values()
+    return entry.made
 
 
 def assert_same_sample(sampler, scheduler, *args, stock=None, generator=lambda: torch.Generator(DEVICE), **options):
@@ -114,6 +122,8 @@ def test_guidance_with_any_arguments(unconditional, gain):
     ("after", "note"),
     [
         (lambda y, x, t: y if t > 400 else -y, "called in each step"),
+        (lambda y, x, t: y + 0 * GENERATOR.uniform(0, 1), "uses GENERATOR"),
+        (lambda y, x, t: y + 0 * next(COUNTER), "uses COUNTER"),
         (lambda y, x, t: y + 0.1 * torch.randn_like(y), "as a table)"),
         (lambda y, x, t: x, "as a table)"),
         (lambda y, x, t: (t / 1000).expand(x.shape), "as a table)"),
@@ -132,10 +142,10 @@ def test_a_policy_is_fused_and_its_film_leaves_the_loop(room, monkeypatch):
     monkeypatch.setattr(hoisting, "_LARGEST_TABLE", room * 1e9)
     sampler = megawatt.Sampler(ready(lambda: Policy((16, 32))), DDPM, steps=2)
     assert_same_sample(sampler, DDPM, randn(1, 4, 2), randn(1, 10))
-    ((denoiser, _),) = sampler._recordings.made.values()
-    names = {step.name for step in denoiser.program.steps}
+    denoiser = denoiser_of(sampler)
+    names = {node.kind for node in denoiser.program.nodes}
     assert (names == {"", "mT", "cat"}) == room
-    assert (denoiser.station.why_no_graph is None) == (DEVICE == "cuda")
+    assert denoiser.step.is_captured == (DEVICE == "cuda")
 
 
 def test_a_unet_with_guidance_has_its_prompt_projected_once():
@@ -143,8 +153,7 @@ def test_a_unet_with_guidance_has_its_prompt_projected_once():
     sampler = megawatt.Sampler(megawatt.optimize(copy.deepcopy(stock)), TABLED["dpm++"], steps=2)
     options = {"guidance_scale": 4, "unconditional": (randn(1, 3, 12),), "stock": lambda *args: stock(*args).sample}
     assert_same_sample(sampler, TABLED["dpm++"], randn(1, 4, 4, 4), randn(1, 3, 12), **options)
-    ((denoiser, _),) = sampler._recordings.made.values()
-    assert [x.shape for x in denoiser.fixed] == [(2, 1, 3, 8)] * 2
+    assert [x.shape for x in denoiser_of(sampler).fixed] == [(2, 1, 3, 8)] * 2
 
 
 @pytest.mark.parametrize("variance", ["fixed_small", "learned_range"])

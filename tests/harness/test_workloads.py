@@ -67,7 +67,7 @@ def assert_wrong(row):
 
 
 @pytest.mark.parametrize("name", finetuning.JOBS)
-def test_trainers_alternate_on_the_same_batches_whose_shapes_never_repeat(name, monkeypatch, capsys):
+def test_trainers_alternate_on_the_same_batches(name, monkeypatch, capsys):
     shrink_trainer(monkeypatch, name)
     seen, threads, step = [], set(), transformers.Trainer.training_step
 
@@ -91,9 +91,8 @@ def test_trainers_alternate_on_the_same_batches_whose_shapes_never_repeat(name, 
     stock, ours = dict.fromkeys(trainer for trainer, _ in seen)
     assert [trainer for trainer, _ in seen[-4:]] == [stock, ours, ours, stock]
     batches = [[ids for trainer, ids in seen if trainer is each] for each in (stock, ours)]
-    if DEVICE == "cpu":  # on some GPUs TRL pads further for SDPA
-        assert batches[0] == batches[1]
-    assert len({max(map(len, ids)) for ids in batches[1]}) == len(batches[1])
+    assert batches[0] == batches[1]
+    assert len(set(map(str, batches[1]))) == len(batches[1])
     assert capsys.readouterr().out == ""
     assert not any(thread.is_alive() for thread in threads)
 

@@ -13,7 +13,7 @@ from megawatt.ops.matmul.product import Epilogue, Term, empty_matrix, multiply
 from megawatt.ops.matmul.sm90 import launcher, plan
 from megawatt.ops.matmul.sm90 import quantize as hopper
 from megawatt.runtime.device import is_hopper
-from megawatt.runtime.tapes import shelf
+from megawatt.runtime.replay import cache as plans
 
 pytestmark = pytest.mark.gpu
 BF16 = torch.bfloat16
@@ -47,7 +47,7 @@ def force(monkeypatch, tiles, splits):
         return plan.plan_with(suitable, splits, variant, sizes, processors)
 
     monkeypatch.setattr(launcher, "plan_for", forced)
-    shelf.forget()
+    plans.forget()
 
 
 @pytest.mark.parametrize("name", CALLS)

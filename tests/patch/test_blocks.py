@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 from support import DEVICE, randn, saved_bytes
-from tiny import assert_near, assert_same_gradients, assert_same_step, batch, build, twins
+from tiny import assert_near, assert_same_gradients, assert_same_step, batch, build, node_names, twins
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -116,11 +116,11 @@ def test_berts_mlp_is_fused_across_its_two_modules():
 
 def test_a_decoder_layer_keeps_no_output_of_a_norm_and_adds_in_an_epilogue():
     ours = megawatt.optimize(build(num_hidden_layers=1))
-    normed, kept = [], []
-    ours.model.layers[0].self_attn.q_proj.register_forward_pre_hook(lambda _, args: normed.append(args[0]))
+    norm, kept = ours.model.layers[0].input_layernorm, []
+    normed = norm(ours.model.embed_tokens(batch()["input_ids"]))
     with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x) or x, lambda x: x):
         hidden = ours.model(batch()["input_ids"], output_hidden_states=False).last_hidden_state
-    assert normed[0].data_ptr() not in [x.data_ptr() for x in kept]
+    assert not any(x.shape == normed.shape and torch.allclose(x, normed) for x in kept)
     assert type(hidden.grad_fn.next_functions[0][0]).__name__ == "MegawattMlpBackward"
 
 
@@ -131,8 +131,9 @@ def test_lora_layers_keep_their_adapters(family):
     stock = peft.get_peft_model(build(family, num_hidden_layers=1), config)
     ours = megawatt.optimize(copy.deepcopy(stock))
     assert_same_step(stock, ours, batch())
-    adapted = next(part for part in ours.modules() if isinstance(part, peft.tuners.lora.Linear))
-    assert "Adapted" in type(adapted(randn(3, 32)).grad_fn).__name__
+    assert sum("Adapted" in name for name in node_names(ours(batch()["input_ids"]).logits)) == (
+        7 if family == "llama" else 4
+    )
     with torch.no_grad():
         with stock.disable_adapter(), ours.disable_adapter():
             assert_near(ours(**batch()).loss, stock(**batch()).loss)

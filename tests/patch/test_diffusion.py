@@ -15,11 +15,13 @@ from diffusers.models.attention_processor import AttnProcessor, AttnProcessor2_0
 from support import DEVICE, randn
 
 import megawatt
-from megawatt.engines.fusion import rehearsal
-from megawatt.engines.fusion.lanes import split
-from megawatt.engines.fusion.program import Runner
-from megawatt.runtime.tapes import shelf
-from megawatt.runtime.tapes.region import MegawattRegion
+from megawatt.graph.streams import split
+from megawatt.ops.conv.planes import channels_last
+from megawatt.patch.integrations.diffusers import layout
+from megawatt.runtime.launch import skipping_launches
+from megawatt.runtime.replay import cache as plans
+from megawatt.runtime.replay import precompile
+from megawatt.runtime.replay.region import MegawattRegion
 
 RESNET, ATTENTION = {"group_norm", "attention", "qkv"}, {"attention", "qkv", "add_layer_norm"}
 OPS = {
@@ -33,6 +35,11 @@ OPS = {
 }
 every_family = pytest.mark.parametrize("family", FAMILIES)
 UNET_CALL = FAMILIES["sd15"][1]
+
+
+def only_entry(model):
+    ((entry,),) = model.forward.traces.entries.values()
+    return entry
 
 
 def assert_same_call(stock, ours, call=UNET_CALL):
@@ -71,30 +78,26 @@ def test_gives_the_stock_result_on_our_kernels(family):
 
 @pytest.mark.parametrize("family", ["sd15", "dit"])
 @pytest.mark.usefixtures("triton_forced")
-def test_trains_on_tapes_once_its_shapes_repeat(family, monkeypatch):
-    monkeypatch.setattr(shelf, "_PLAIN_CALLS", 0)
+def test_trains_on_launch_plans_once_its_shapes_repeat(family, monkeypatch):
+    monkeypatch.setattr(plans, "_PLAIN_CALLS", 0)
     (stock, ours), call, replays = twins(FAMILIES[family][0]), FAMILIES[family][1], []
     backward = MegawattRegion.backward
     monkeypatch.setattr(MegawattRegion, "backward", lambda *given: replays.append(1) or backward(*given))
-    for _ in range(2):
+    for _ in range(3):
         assert_same_gradients(stock, ours, call)
         for parameter in (*stock.parameters(), *ours.parameters()):
             parameter.data.mul_(0.9)
-    (made,) = ours.forward.recordings.made.values()
-    assert len(replays) == 2 * len(made.runner._stretches) > 2
+    assert len(replays) == 2 * len(only_entry(ours).made.runner.segments) > 2
 
 
-def test_a_rehearsal_of_training_reaches_no_weight(monkeypatch):
+def test_precompiling_for_training_reaches_no_weight():
     ours, (args, kwargs), seen = twins(FAMILIES["1d"][0])[1].train(), FAMILIES["1d"][1](), []
     ours(*args, **kwargs)
     for parameter in ours.parameters():
         parameter.register_hook(seen.append)
-    (made,) = ours.forward.recordings.made.values()
-    monkeypatch.setattr(rehearsal, "interpreting", lambda: False)
-    monkeypatch.setattr(rehearsal, "compiling_ahead", contextlib.nullcontext)
-    inputs = [torch.ones(x.shape, dtype=x.dtype, device=x.device) for x in made.program.inputs]
-    with torch.profiler.profile() as profiler:
-        rehearsal.rehearse(made.program, inputs)
+    guard, _, (trace, _) = only_entry(ours)
+    with torch.profiler.profile() as profiler, skipping_launches():
+        precompile.dry_run(trace.program.compile(), [*trace.held(guard), *args])
     assert any("Backward" in event.name for event in profiler.events())
     assert not seen
     assert all(parameter.grad is None for parameter in ours.parameters())
@@ -221,7 +224,7 @@ def test_timesteps_masks_and_odd_sizes():
         args = randn(2, 4, 5, 3), timestep, randn(2, 3, 12)
         assert_same_call(stock, ours, lambda args=args: (args, {"encoder_attention_mask": mask, "return_dict": False}))
     assert reasons(ours) == ""
-    assert len(ours.forward.recordings.made) == 2
+    assert len(ours.forward.traces.entries) == 2
 
 
 def test_a_result_is_never_overwritten_and_graphs_are_bounded():
@@ -234,56 +237,55 @@ def test_a_result_is_never_overwritten_and_graphs_are_bounded():
         results = [ours(*call).sample for call in calls]
         assert not torch.equal(*results[:2])
         assert torch.equal(results[0], ours(*calls[0]).sample)
-    stations = [each.station for each in ours.forward.recordings.made.values() if each.station]
-    assert len(stations) == 4
-    assert all((station.why_no_graph is None) == (DEVICE == "cuda") for station in stations)
+    assert [each.graph.is_captured for each in ours.forward.graphs] == [DEVICE == "cuda"] * 4
 
 
 @pytest.mark.parametrize("family", ["sd15", "dit"])
 @torch.no_grad()
-def test_lanes_share_out_what_does_not_depend_on_the_sample(family):
+def test_side_streams_share_out_what_does_not_depend_on_the_sample(family):
     ours, (args, kwargs) = twins(FAMILIES[family][0])[1], FAMILIES[family][1]()
     expected = ours(*args, **kwargs)[0]
-    (made,) = ours.forward.recordings.made.values()
-    (trunk, lanes, main), inputs = split(made.program), made.station.inputs
-    steps = [step for part in (trunk, *lanes, main) for step in part.steps if not step.out.is_view_of_held]
-    assert len(steps) == len(set(steps))
-    assert sum(bool(lane.steps) for lane in lanes) >= 2
-    shared = Runner(trunk)(None, *inputs[1:])
-    handed = [x for lane in lanes for x in Runner(lane)(None, *inputs[1:], *shared)]
-    assert_agree(Runner(main)(*inputs, *handed)[0], expected)
+    guard, _, (trace, _) = only_entry(ours)
+    program, (views, trunk, branches, main) = trace.program, split(trace.program)
+    assert sum(map(bool, branches)) >= 2
+    assert program.downstream(program.inputs[:1]).isdisjoint(node for branch in (trunk, *branches) for node in branch)
+    # A branch reads no other, so any order of them will do.
+    nodes = [*views, *trunk, *(node for branch in reversed(branches) for node in branch), *main]
+    assert sorted(nodes) == sorted(program.nodes)
+    assert_agree(program._replace(nodes=nodes).compile()(*trace.held(guard), *args)[0], expected)
 
 
-def test_weights_are_channels_last_only_while_it_samples(tmp_path):
+@pytest.mark.parametrize("shape", [(5, 16, 3, 3), (2, 150, 3, 3), (3, 20, 1, 2)], ids=str)
+def test_a_weight_is_transposed_exactly(shape):
+    weight = randn(*shape)
+    assert channels_last(weight).is_contiguous(memory_format=torch.channels_last)
+    assert torch.equal(channels_last(weight), weight)
+    with torch.autocast(DEVICE, torch.bfloat16):
+        assert torch.equal(channels_last(weight), weight.bfloat16())
+
+
+def test_weights_are_channels_last_only_within_a_loop(tmp_path):
     stock, ours = twins(unet)
-    weight, parameters = ours.conv_in.weight, list(ours.parameters())
-    for use in (
-        lambda: safetensors.torch.save_file(ours.state_dict(), tmp_path / "weights"),
-        lambda: ours.save_pretrained(tmp_path),
-        lambda: megawatt.optimize(megawatt.restore(ours)),
-        lambda: assert_same_gradients(stock, ours),
-    ):
-        assert_same_call(stock, ours)
-        assert not weight.is_contiguous()
-        use()
-        assert all(parameter.is_contiguous() for parameter in parameters)
-    assert_same_call(stock.eval(), ours.eval().requires_grad_())
-    assert weight.is_contiguous()
-
-
-def test_a_frozen_weight_goes_back_when_it_thaws():
-    (args, _), ours = UNET_CALL(), twins(unet)[1].requires_grad_(False).train()
+    weight, address = ours.conv_in.weight, ours.conv_in.weight.data_ptr()
     for _ in range(2):
-        ours(*args)
-    assert not ours.conv_in.weight.is_contiguous()
-    ours.requires_grad_()(*args)
-    assert ours.conv_in.weight.is_contiguous()
+        assert_same_call(stock, ours)
+        assert weight.is_contiguous()
+        with contextlib.suppress(KeyboardInterrupt), layout.denoising():
+            for _ in range(3):
+                assert_same_call(stock, ours)
+            assert not weight.is_contiguous()
+            raise KeyboardInterrupt
+        assert weight.data_ptr() == address
+        torch.testing.assert_close(ours.state_dict(), stock.state_dict(), rtol=0, atol=0, check_stride=True)
+    safetensors.torch.save_file(ours.state_dict(), tmp_path / "weights")
 
 
 def test_a_state_dict_goes_on_sharing_its_memory():
     stock, ours = twins(unet)
     state = ours.state_dict()
-    assert_same_call(stock, ours)
+    with layout.denoising():
+        assert_same_call(stock, ours)
+        assert torch.equal(state["conv_in.weight"], stock.conv_in.weight)
     for held in (state, stock.state_dict()):
         held["conv_in.weight"].neg_()
     assert_same_call(stock, ours)

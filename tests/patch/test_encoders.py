@@ -105,5 +105,15 @@ def test_explain_says_what_stays_stock():
     report = megawatt.explain(megawatt.optimize(build("mpnet")))
     assert "computes attention itself" in report.skipped["encoder.layer.0.attention.attn"]
     model = megawatt.optimize(build("whisper"))
-    model.config._attn_implementation = "eager"
-    assert "switched to eager" in str(megawatt.explain(model))
+    model.config._attn_implementation = "flex_attention"
+    assert "switched to flex_attention" in str(megawatt.explain(model))
+
+
+def test_a_layer_with_a_float_mask_and_a_position_bias_has_one_trace_for_all_lengths():
+    stock = build("mpnet")
+    ours = megawatt.optimize(copy.deepcopy(stock))
+    for length in (7, 9):
+        inputs = {"input_ids": tokens(2, length), "attention_mask": padding(length, slice(6, None))}
+        assert_near(ours(**inputs)[0], stock(**inputs)[0])
+    assert "mlp" in megawatt.explain(ours).backends
+    assert len(ours.encoder.layer[0].forward.traces.entries) == 1

@@ -10,6 +10,8 @@ from tiny import assert_same_step, batch, build
 from torch import nn
 
 import megawatt
+from megawatt.graph.rules import norms
+from megawatt.ops.norm.op import norm
 
 STORED = json.loads(families.RESULTS.read_text(encoding="utf-8"))
 TYPES = {(each["head"], each["name"]): each for each in STORED["types"]}
@@ -24,8 +26,7 @@ def test_a_type_is_right_and_gains_what_the_table_says(kind):
 
 
 def test_a_wrong_norm_would_be_seen(monkeypatch):
-    monkeypatch.setattr("megawatt.patch.patterns.norm._eps", lambda *_: 1e-4)
-    monkeypatch.setattr("megawatt.patch.patterns.norm._agrees", lambda _, x, double, eps, *form: form == (False, 0.0))
+    monkeypatch.setattr(norms, "norm", lambda *args, **options: norm(*args, **options | {"eps": 1e-4}))
     assert families.judged("causal", "llama").status == "WRONG"
 
 

@@ -16,11 +16,11 @@ pytestmark = pytest.mark.usefixtures("triton_forced")
 UNLISTED = {
     "phi3": {"norm", "rope", "attention", "mlp", "block", "loss"},
     "granite": {"norm", "rope", "attention", "mlp", "block", "loss"},
-    "cohere": {"norm", "rope", "attention", "mlp", "loss"},
-    "olmo2": {"norm", "rope", "attention", "mlp", "loss"},
-    "mixtral": {"norm", "rope", "attention", "block", "loss"},
-    "gpt_neox": {"norm", "rope", "attention", "mlp", "loss"},
-    "doge": {"norm", "rope", "attention", "mlp", "loss"},  # computes with its mask
+    "cohere": {"norm", "rope", "attention", "mlp", "block", "loss"},
+    "olmo2": {"norm", "rope", "attention", "mlp", "block", "loss"},
+    "mixtral": {"norm", "rope", "attention", "loss"},  # its routing reads values
+    "gpt_neox": {"norm", "rope", "attention", "mlp", "block", "loss"},
+    "doge": {"norm", "attention", "mlp", "loss"},  # computes with its mask
     "bloom": {"norm", "loss"},
 }
 QUIRKS = {

@@ -16,9 +16,14 @@ from tiny import LISTED, assert_near, build, tokens, twins
 import megawatt
 from megawatt.engines.decode import cache, int8
 from megawatt.engines.decode.prefill import prefill
-from megawatt.patch.base import Mismatch
-from megawatt.patch.decoding import reading
-from megawatt.patch.decoding.structure import network_of
+from megawatt.graph.guard import Guard
+from megawatt.patch.integrations.transformers.decoding import reading
+from megawatt.patch.integrations.transformers.decoding.structure import network_of as read_network
+from megawatt.runtime.refusal import Refusal
+
+
+def network_of(model):
+    return read_network(model, Guard(model))
 
 
 def padded(length=6):
@@ -296,7 +301,7 @@ def test_its_prefill_gives_stock_s_logits_and_keys(family):
     ],
 )
 def test_lookalikes_are_not(family, changes):
-    with pytest.raises(Mismatch):
+    with pytest.raises(Refusal):
         network_of(build(family, **changes))
 
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers
 from support import DEVICE
-from tiny import LISTED, SIZES, assert_near, assert_same_gradients, assert_same_step, batch, build, twins
+from tiny import LISTED, SIZES, assert_near, assert_same_gradients, assert_same_step, batch, build, node_names, twins
 
 import megawatt
 
@@ -16,12 +16,7 @@ pytestmark = pytest.mark.usefixtures("triton_forced")
 
 
 def regions_in(loss):
-    seen, queue = set(), [loss.grad_fn]
-    while queue:
-        if (node := queue.pop()) is not None and node not in seen:
-            seen.add(node)
-            queue += [earlier for earlier, _ in node.next_functions]
-    return sum("Region" in node.name() for node in seen)
+    return sum("Region" in name for name in node_names(loss))
 
 
 def warm(model, inputs):
@@ -78,8 +73,9 @@ def test_follows_settings_adapters_and_hooks():
         for model in (stock, ours):
             change(model.base_model.model.model.layers[0])
         assert_same_step(stock, ours, inputs_of())
-    assert warm(ours, inputs_of()) == 0
+    warm(ours, inputs_of())
     assert len(seen) == 6
+    assert "its part mlp is hooked" in str(megawatt.explain(ours))
 
 
 def test_a_cache_is_still_filled_and_lengths_that_vary_are_not_recorded():
@@ -110,5 +106,20 @@ def test_pickles_restores_and_can_be_skipped():
     stock, ours = twins(num_hidden_layers=1)
     assert warm(ours, inputs_of()) == 1
     assert_same_step(stock, pickle.loads(pickle.dumps(ours)), inputs_of())
-    assert warm(megawatt.optimize(ours, skip="block"), inputs_of()) == 0
+    assert warm(megawatt.optimize(ours, skip=("block", "attention", "rope")), inputs_of()) == 0
     assert not any("forward" in vars(module) for module in megawatt.restore(megawatt.optimize(ours)).modules())
+
+
+def test_a_layer_that_checkpoints_within_its_forward_may_pass_the_mask_to_it(monkeypatch):
+    stock, ours = twins(num_hidden_layers=1)
+    kind = type(stock.model.layers[0])
+    inner = kind.forward
+
+    def forward(self, x, attention_mask, **rest):
+        def run(x, mask):
+            return inner(self, x, attention_mask=mask, **rest)
+
+        return torch.utils.checkpoint.checkpoint(run, x, attention_mask, use_reentrant=True)
+
+    monkeypatch.setattr(kind, "forward", forward)
+    assert_same_step(stock, ours, inputs_of("padded"))

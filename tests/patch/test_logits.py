@@ -20,7 +20,7 @@ def pair(family="llama", **changes):
 
 
 def built(logits):
-    return logits.recipe.logits is not None
+    return not logits.is_unread
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2", "cohere"])
@@ -59,16 +59,16 @@ def test_a_second_loss_on_the_logits_trains():
 
 
 @pytest.mark.parametrize("how", ["fused optimizer", "data"])
-def test_logits_after_an_update_are_an_error(how):
-    ours = pair()[1]
+def test_logits_after_an_update_are_those_of_the_forward(how):
+    stock, ours = pair()
     output = ours(**batch())
     output.loss.backward()
     if how == "data":
         ours.lm_head.weight.data[5] += 0.01
     else:
         torch.optim.AdamW(ours.parameters(), fused=True).step()
-    with pytest.raises(RuntimeError, match='skip="loss"'):
-        output.logits.argmax(-1)
+    assert not built(output.logits)
+    assert_near(output.logits + 0, stock(**batch()).logits)
     assert type(megawatt.optimize(ours, skip="loss")(**batch()).logits) is torch.Tensor
 
 
@@ -170,14 +170,14 @@ def test_a_norm_is_remade_after_its_block_has_been_sharded_again():
 
 
 @pytest.mark.usefixtures("process_group")
-def test_a_sharded_head_trains_and_its_logits_are_an_error():
+def test_a_sharded_head_trains_and_has_its_logits():
     stock, ours = pair()
     fully_shard(ours.lm_head, reshard_after_forward=True)
     fully_shard(ours)
     output = ours(**batch())
-    with pytest.raises(RuntimeError, match=r'sharded.*skip="loss"'):
-        output.logits.sum()
     output.loss.backward()
+    assert not built(output.logits)
+    assert_near(output.logits + 0, stock(**batch()).logits)
     stock(**batch()).loss.backward()
     for found, theirs in zip(ours.parameters(), stock.parameters(), strict=True):
         assert_near(found.grad.full_tensor(), theirs.grad, 1e-4)

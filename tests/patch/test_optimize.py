@@ -179,6 +179,7 @@ def test_verify_passes_and_leaves_no_trace():
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.usefixtures("triton_forced")  # on a GPU, an MLP this small is left to PyTorch
 def test_verify_catches_a_wrong_gradient(monkeypatch, dtype):
     backward = mlp_op._kernel.backward
     monkeypatch.setattr(

@@ -53,6 +53,9 @@ def mean_square(x):
         nn.LayerNorm(16, bias=False),
         nn.LayerNorm(16, elementwise_affine=False),
         MyNorm(lambda x, w, eps: x * torch.rsqrt(mean_square(x) + eps) * (1 + w)),
+        MyNorm(lambda x, w, eps: w * (x / torch.sqrt((x * x).mean(dim=-1, keepdim=True) + eps))),
+        MyNorm(lambda x, w, eps: (x - x.mean(-1, True)) * (x.var(-1, False, True) + eps).pow(-0.5) * w + w),
+        MyNorm(lambda x, w, eps: F.rms_norm(x.clamp(-1, 1), (16,), w, eps)),
     ],
 )
 def test_a_norm_is_taken(norm):
@@ -65,9 +68,11 @@ def test_a_norm_is_taken(norm):
         nn.LayerNorm((3, 16)),
         MyNorm(lambda x, w, eps: x / (mean_square(x).sqrt() + eps) * w),
         MyNorm(lambda x, w, eps: (x - x.mean(-1, keepdim=True)) * torch.rsqrt(x.var(-1, keepdim=True) + eps) * w),
-        MyNorm(lambda x, w, eps: F.rms_norm(x.clamp(-50, 50), (16,), w, eps)),
+        MyNorm(lambda x, w, eps: x * torch.rsqrt(mean_square(x).detach() + eps) * w),
+        MyNorm(lambda x, w, eps: x * torch.rsqrt(mean_square(x.clamp(-1, 1)) + eps) * w),
+        MyNorm(lambda x, w, eps: (x * torch.rsqrt(mean_square(x) + eps)).half().float() * w),
     ],
-    ids=["two dimensions", "eps outside the root", "unbiased variance", "clamped"],
+    ids=["two dimensions", "eps outside the root", "unbiased variance", "detached", "clamped", "rounded"],
 )
 def test_a_near_miss_is_left_alone_with_a_reason(norm):
     report = optimized_twin(norm, randn(3, 16))
@@ -156,11 +161,12 @@ def test_a_trace_made_without_gradients_is_not_reused_with_them():
         (lambda block, x, twice: x + (block.mix(block.mix(x)) if twice else block.mix(x)), True),
         (lambda block, x, _: x + 0.5 * block.mix(x), True),
         (lambda block, x, _: x + block.mix(x) if x.sum() > 0 else x + x, False),
-        (lambda block, x, _: x + (block.mix(x) if isinstance(x, torch.Tensor) else x), False),
-        (lambda block, x, _: x + block.mix(x).flip(0), False),
+        (lambda block, x, _: x + (block.mix(x) if isinstance(x, torch.Tensor) else x), True),
+        (lambda block, x, _: x + block.mix(x).flip(0), True),
+        (lambda block, x, _: x + block.mix(x) / len(x), False),
         (without_gradient, False),
     ],
-    ids=["a flag", "a scale", "a value", "a type", "another op", "no_grad"],
+    ids=["a flag", "a scale", "a value", "a type", "another op", "a size", "no_grad"],
 )
 def test_a_block_is_fused_only_if_its_forward_can_be_followed(body, fused):
     report = optimized_twin(Block(body), randn(3, 16), True)

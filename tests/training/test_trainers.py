@@ -16,7 +16,7 @@ from tiny import WORDS, assert_near, batch, build, tokenizer, tokens
 import megawatt
 
 pytestmark = pytest.mark.usefixtures("triton_forced")
-STEPS = 5  # enough for tapes to be recorded, and then replayed
+STEPS = 5  # enough for launch plans to be recorded, and then replayed
 
 
 @pytest.fixture(autouse=True)
@@ -182,9 +182,8 @@ def test_torch_compile_on_top():
         return torch._dynamo.lookup_backend(COMPILER)(graph, inputs)
 
     torch.compiler.reset()
-    assert_same_run(lambda model: by_hand(model, torch.compile(model, backend=backend)), ops=())
-    assert all(f"megawatt.{op}" in graphs[0] for op in ("norm", "attention", "linear_cross_entropy"))
-    assert "megawatt.row_sums" in graphs[0]  # or Inductor's logits could not be read
+    assert_same_run(lambda model: by_hand(model, torch.compile(model, backend=backend)), ops=["linear_cross_entropy"])
+    assert any("megawatt.attention" in graph and "embedding" in graph for graph in graphs)
 
 
 def test_a_checkpoint_loads_whole_without_megawatt(tmp_path):

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from megawatt.runtime import private
 from megawatt.runtime.cuda import HEADERS, NUMBER_TYPES, checked, driver, load_function, number_macros, open_context
 from megawatt.runtime.device import card_of
 from megawatt.runtime.nvrtc import compile_cubin
@@ -52,7 +53,7 @@ class CudaFunction:
             if len(arguments) != len(parameters):
                 raise TypeError(f"{self.name} has {len(parameters)} parameters, and got {len(arguments)} arguments")
             pointers = (ctypes.c_char_p * len(parameters))(*map(self._packed, arguments, parameters))
-            where = shared_bytes, torch._C._cuda_getCurrentRawStream(device), ctypes.addressof(pointers)
+            where = shared_bytes, private.raw_stream(device), ctypes.addressof(pointers)
             checked(driver().cuLaunchKernel, function, *grid, *block, *where, 0)
 
     def build(self, arch: str, dtype: torch.dtype = torch.float32, **constants: int) -> bytes:

@@ -1,4 +1,4 @@
-"""A user's launchers as a `KernelOp`. They may do anything, so they get no tapes. The reference gives the shapes."""
+"""A user's launchers as a `KernelOp`. They may do anything, so they get no plans. The reference gives the shapes."""
 
 import functools
 import importlib
@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from megawatt.runtime import private
 from megawatt.runtime.autograd import KernelOp, Tensors
 from megawatt.runtime.device import interpreting
 from megawatt.runtime.launch import launches_skipped
@@ -38,7 +39,7 @@ class UserKernelOp(KernelOp):
             first = next(x for x in arguments if isinstance(x, Tensor))
             if interpreting():
                 importlib.import_module("megawatt.runtime.interpreter")  # whose repairs kernel[grid] needs too
-            with torch.cuda.device(first.device) if first.is_cuda else nullcontext(), torch._C._DisableAutocast():
+            with torch.cuda.device(first.device) if first.is_cuda else nullcontext(), private.no_autocast():
                 return method(*(x.contiguous() if isinstance(x, Tensor) else x for x in arguments))
 
         launcher.__name__ = f"{self.name}_{direction}"

@@ -17,8 +17,8 @@ from megawatt.harness.results import Row, Table
 from megawatt.harness.training import release_memory
 from megawatt.measure.roofline import Roofline
 from megawatt.measure.timing import time_side_by_side, wall_ms
-from megawatt.patch.decoding.decoder import Decoder
 from megawatt.patch.explain import explain
+from megawatt.patch.integrations.transformers.decoding.decoder import Decoder
 from megawatt.patch.optimize import optimize
 from megawatt.runtime.backends import use_backend
 

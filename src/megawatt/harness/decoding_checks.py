@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from megawatt.measure.accuracy import OUTPUT_FACTOR, judge
-from megawatt.patch.decoding.decoder import Decoder
+from megawatt.patch.integrations.transformers.decoding.decoder import Decoder
 
 CHECKED_STEPS = 4
 _INT8_ERROR = 0.15  # of the logits, whose weights are random

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 from megawatt.harness.bench import first_line, why_missing
 from megawatt.harness.contenders import Selection, role_of
@@ -20,8 +19,9 @@ from megawatt.measure.accuracy import OUTPUT_FACTOR, judge
 from megawatt.measure.resources import GIB, SETTLED_SECONDS, joules_per_call
 from megawatt.measure.roofline import Roofline
 from megawatt.measure.timing import wall_ms
-from megawatt.patch.diffusion.sampler import Sampler
+from megawatt.patch.integrations.diffusers.sampler import Sampler
 from megawatt.patch.optimize import optimize
+from megawatt.runtime.private import pytree
 
 Run = Callable[[], Any]
 POLICY_STEPS = 100
@@ -42,13 +42,13 @@ def bench_network(name: str, _: Roofline, selection: Selection) -> Table:
         table.rows.append(Row("megawatt", "ours", note=missing))
         return table
     arguments = network.arguments()
-    plain = tree_leaves(network.model()(**arguments))[0]
-    exact = tree_leaves(network.model().float()(**network.arguments(torch.float32)))[0]
+    plain = pytree.tree_leaves(network.model()(**arguments))[0]
+    exact = pytree.tree_leaves(network.model().float()(**network.arguments(torch.float32)))[0]
 
     def contender(prepare: Callable[[Any], Any]) -> Callable[[], Run]:
         def make() -> Run:
             model = prepare(network.model())
-            return lambda: tree_leaves(model(**arguments))[0]
+            return lambda: pytree.tree_leaves(model(**arguments))[0]
 
         return make
 

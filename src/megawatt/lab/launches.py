@@ -14,11 +14,11 @@ from megawatt.harness import models
 from megawatt.lab.bench import CannotRun, Lab, back_to_back, on_card
 from megawatt.lab.figures import Figure
 from megawatt.measure.roofline import KERNEL_MS, LAUNCH_MS
-from megawatt.patch.decoding.decoder import Decoder
+from megawatt.patch.integrations.transformers.decoding.decoder import Decoder
 from megawatt.patch.optimize import optimize
 from megawatt.profiler.profile import counted
 from megawatt.runtime.backends import use_backend
-from megawatt.runtime.graphs import Graph
+from megawatt.runtime.replay.static_graph import StaticGraph
 
 _STOCK_KERNELS, _FUSED_KERNELS = 45, 10  # in a layer, about
 _STEPS, _WIDTH = 50, 512
@@ -81,12 +81,11 @@ def denoising(lab: Lab) -> Iterator[Figure]:
             x = torch.addcmul(scale * x, weight, F.silu(torch.addmm(embedding, x, weights[2])) @ weights[3])
         return x
 
-    def replay(run: Callable[[], Tensor], graphs: list[Graph]) -> Any:
+    def replay(run: Callable[[], Tensor], graphs: list[StaticGraph]) -> Any:
         lab.need_gpu()
         if not graphs:
-            graphs.append(Graph(noise.device))
-            graphs[0].run_and_capture(run)
-        return graphs[0].replay()
+            graphs.append(StaticGraph(run, (), noise.device))
+        return graphs[0]()
 
     table, expected, points = [constants(step) for step in range(_STEPS)], loop(constants), []
     for name, run in (

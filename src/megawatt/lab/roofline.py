@@ -10,6 +10,7 @@ from megawatt.lab import kernel
 from megawatt.lab.bench import Lab
 from megawatt.lab.figures import Figure
 from megawatt.measure.roofline import fp32_products_in
+from megawatt.runtime import private
 
 
 def experiment(lab: Lab) -> Iterator[Figure]:
@@ -51,4 +52,4 @@ def _multiply(lab: Lab, a: Tensor, b: Tensor, one: Tensor) -> Tensor:
     if a.itemsize > 1:
         return a @ b.T
     lab.need_gpu()
-    return torch._scaled_mm(a, b.T, one, one, out_dtype=torch.bfloat16)
+    return private.scaled_mm(a, b.T, one, one, out_dtype=torch.bfloat16)

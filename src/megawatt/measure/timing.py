@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 import torch
 
+from megawatt.runtime import private
+
 Run = Callable[[], object]
 
 _L2_FLUSH_BYTES = 256 << 20
@@ -53,7 +55,7 @@ def _round(run: Run, flush: torch.Tensor, lead_ms: float, repeats: int) -> tuple
     events = [(torch.cuda.Event(True), torch.cuda.Event(True)) for _ in range(repeats)]
     begun = []
     for start, end in events:
-        torch.cuda._sleep(int(lead_ms * _CYCLES_PER_MS))
+        private.sleep_on_gpu(int(lead_ms * _CYCLES_PER_MS))
         flush.zero_()
         start.record()
         run()

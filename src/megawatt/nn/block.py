@@ -14,7 +14,7 @@ from megawatt.ops.mlp.op import feed_forward
 from megawatt.ops.norm.invertible import vetted
 from megawatt.ops.norm.op import norm
 from megawatt.ops.precision import product_dtype, result_dtype
-from megawatt.runtime.tapes.region import replayed
+from megawatt.runtime.replay.region import replayed
 
 _ACTIVATIONS: dict[Any, str] = {F.relu: "relu", F.gelu: "gelu", F.silu: "silu", F.mish: "mish"}
 _ACTIVATION_MODULES: dict[type, str] = {nn.ReLU: "relu", nn.GELU: "gelu", nn.SiLU: "silu", nn.Mish: "mish"}
@@ -72,7 +72,7 @@ def has_stock_parts(layer: nn.TransformerEncoderLayer) -> bool:
 def run_block(layer: Any, call: Call, precision: str | None, *, calls_attention: bool) -> Tensor:
     """For a layer that `has_stock_parts`. `call` is its attention's, on the layer's input.
 
-    Unless the attention module must be called, all the code is ours, and the block becomes one pair of tapes.
+    Unless the attention module must be called, all the code is ours, and the block becomes one pair of launch plans.
     """
     x, attention = call.query, layer.self_attn
     dtype = result_dtype("layer_norm", torch.promote_types(product_dtype(x), x.dtype), x)

@@ -5,9 +5,10 @@ from torch import Tensor, nn
 
 from megawatt.ops.matmul.op import linear
 from megawatt.runtime.backends import forced_backend, why_no_kernel
-from megawatt.runtime.graphs import launches_are_free
+from megawatt.runtime.modes import launches_are_free
 
-_FEWEST_TOKENS = 256
+MIN_TOKENS = 256
+_MIN_FLOPS = 1 << 34  # below which an aligned layer goes to cuBLAS in any case
 
 
 class Linear(nn.Linear):
@@ -15,14 +16,17 @@ class Linear(nn.Linear):
         return project(input, self.weight, self.bias)
 
 
-def is_worth_calling(op: str, x: Tensor, precision: str | None) -> bool:
-    """With few tokens a product waits for its weights and for the host, and PyTorch's call is the cheapest."""
+def is_worth_calling(op: str, x: Tensor, precision: str | None, min_tokens: int = 0) -> bool:
+    """With few tokens a GEMM waits for its weights and for the host, and PyTorch's call is the cheapest."""
     if precision is not None or forced_backend(op) is not None:
         return True
-    return x.is_cuda and (x.shape[:-1].numel() >= _FEWEST_TOKENS or launches_are_free()) and why_no_kernel(x) is None
+    is_large = x.is_cuda and (x.shape[:-1].numel() >= max(min_tokens, MIN_TOKENS) or launches_are_free())
+    return is_large and why_no_kernel(x) is None
 
 
 def project(x: Tensor, weight: Tensor, bias: Tensor | None, precision: str | None = None) -> Tensor:
-    if is_worth_calling("linear", x, precision) and not x.is_nested:
+    out, width = weight.shape
+    min_tokens = 0 if out % 8 or width % 8 or not out * width else _MIN_FLOPS // (2 * out * width)
+    if not x.is_nested and is_worth_calling("linear", x, precision, min_tokens):
         return linear(x, weight, bias, precision=precision)
     return F.linear(x, weight, bias)

@@ -12,6 +12,7 @@ from megawatt.nn.sdpa import causal_from_top_left, why_sdpa_is_better
 from megawatt.ops.attention.op import attention_varlen, attention_with_spans
 from megawatt.ops.matmul.op import projections
 from megawatt.ops.precision import product_dtype
+from megawatt.runtime import private
 from megawatt.runtime.autograd import needs_gradient
 
 
@@ -99,7 +100,7 @@ def _attend_packed(module: nn.MultiheadAttention, nested: Tensor, precision: str
     offsets = F.pad(sizes[:, 0].cumsum(0), (1, 0)).to(tokens.device, non_blocking=True)
     out = attention_varlen(*_project(module, tokens, tokens, tokens, precision), offsets)
     out = project(out.flatten(1), module.out_proj.weight, module.out_proj.bias, precision)
-    return torch._nested_view_from_buffer(out.flatten(), sizes, nested._nested_tensor_strides(), starts)
+    return private.nested_from_buffer(out.flatten(), sizes, nested._nested_tensor_strides(), starts)
 
 
 def _project(

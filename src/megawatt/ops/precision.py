@@ -5,12 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from megawatt.runtime import private
+
 # PyTorch's own lists differ between devices and releases, so ask it.
 _WIDENED_BY_AUTOCAST = {
     (op, device)
     for op in ("group_norm", "layer_norm", "rms_norm", "softmax.int")
     for device in ("cpu", "cuda")
-    if torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{op}", f"Autocast{device.upper()}")
+    if private.has_kernel_for(f"aten::{op}", f"Autocast{device.upper()}")
 }
 
 

@@ -1,1 +1,1 @@
-"""optimize, restore, explain and verify. No layer below this one knows transformers."""
+"""optimize, restore, explain and verify."""

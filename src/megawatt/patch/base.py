@@ -1,31 +1,44 @@
 """A change to one module instance, and the record from which it is explained and undone."""
 
-import copy
+import functools
 import inspect
+import sys
+import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules import module as torch_module
 
-from megawatt.engines.fusion.recorder import this_thread
+from megawatt.graph import monitor
+from megawatt.graph.guard import HOOKS
+from megawatt.patch.deferred import computed
+from megawatt.patch.integrations import hooks
 from megawatt.runtime.backends import Ledger
+from megawatt.runtime.modes import checkpointing, is_transformed
+from megawatt.runtime.private import has_global_hooks, is_exporting
+from megawatt.runtime.refusal import Refusal
 
 _RECORD = "_megawatt"
 _NO_REPLICAS = "_replicate_for_data_parallel"
+_CALLERS = ("_call_impl", "inner")  # the functions of nn.Module that call a forward
 
 
-class Mismatch(Exception):
-    """A module looks like a pattern, and is not it. The message is the reason given to the user."""
+class _Thread(threading.local):
+    runs_stock = False  # a patch further out has stepped aside
+
+
+this_thread = _Thread()
 
 
 class Patch:
     """Lives in its module's __dict__, so that a deep copy or a pickle of the model gets its own."""
 
-    pattern: ClassVar[str]
+    pattern: str
     precision: str | None = None
+    has_run = False  # fused, in some call
+    why_never: str | None = None  # the reason that it has not, once a call has shown one
 
     def __init__(self, module: nn.Module, site: nn.Module | None = None) -> None:
         self.module = module
@@ -44,10 +57,10 @@ class Patch:
     def switch(self, on: bool) -> None:
         self.enabled = on
 
-    def owners(self) -> Iterator[nn.Module]:
-        """The modules whose linear layers come with this pattern."""
-        if self.pattern in ("attention", "mlp", "block"):
-            yield self.module
+    def judge(self, why_not: str | None) -> None:
+        """Notes that a call was fused, or why it could not be."""
+        self.has_run |= why_not is None
+        self.why_never = None if self.has_run else why_not
 
     def note_fallback(self, reason: str) -> None:
         if not torch.compiler.is_compiling():
@@ -58,35 +71,43 @@ class Patch:
 
 
 class ForwardPatch(Patch):
-    """Stands in for its module's forward."""
+    """Stands in for its module's forward, much as a bound method would."""
 
     def install(self) -> None:
         super().install()
-        slot = _forward_slot(self.module)
+        slot = hooks.forward_slot(self.module)
         self.previous: Callable[..., Any] | None = vars(self.module).get(slot)
         vars(self.module)[slot] = self
         vars(self.module)[_NO_REPLICAS] = _refuse_replica
 
     def remove(self) -> None:
-        super().remove()
-        self.uninstall()
-
-    def uninstall(self) -> None:
         """If someone has wrapped it since, it stays in their chain, switched off."""
-        vars(self.module).pop(_NO_REPLICAS, None)
-        if vars(self.module).get("_old_forward") is self:
-            vars(self.module)["_old_forward"] = self.previous or type(self.module).forward.__get__(self.module)
-        elif vars(self.module).get("forward") is self:
-            del vars(self.module)["forward"]
+        super().remove()
+        own = vars(self.module)
+        if not any(isinstance(patch, ForwardPatch) for patch in record_of(self.module).patches.values()):
+            own.pop(_NO_REPLICAS, None)
+        if own.get("_old_forward") is self:
+            own["_old_forward"] = self.previous or type(self.module).forward.__get__(self.module)
+        elif own.get("forward") is self:
+            del own["forward"]
             if self.previous is not None:
-                vars(self.module)["forward"] = self.previous
+                own["forward"] = self.previous
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if not self.enabled:
-            return self.stock(*args, **kwargs)
         if torch.compiler.is_compiling():
-            return self.compiled(*args, **kwargs)
-        if this_thread.records:  # for a patch further out, which will fuse this too
+            return (self.compiled if self.enabled and not is_exporting() else self.stock)(*args, **kwargs)
+        # A shallow copy of the module has this same object for its forward.
+        caller = sys._getframe(1)
+        owner = caller.f_locals.get("self") if caller.f_code.co_name in _CALLERS else None
+        if owner is not self.module and isinstance(owner, nn.Module) and vars(owner).get("forward") is self:
+            return self._call_on(owner, *args, **kwargs)
+        if this_thread.runs_stock and self.previous is None:  # as `stock` would, with no call between
+            return type(self.module).forward(self.module, *args, **kwargs)
+        if this_thread.runs_stock or not self.enabled:
+            return self.stock(*args, **kwargs)
+        if monitor.this_thread.guard is not None:
+            return self.monitored(*args, **kwargs)
+        if is_transformed():
             return self.stock(*args, **kwargs)
         with self.ledger:
             return self.forward(*args, **kwargs)
@@ -94,8 +115,21 @@ class ForwardPatch(Patch):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError
 
+    def step_aside(self, reason: str, /, *args: Any, **kwargs: Any) -> Any:
+        """Runs the stock code, in the patches within too."""
+        self.fallbacks.add(reason)
+        this_thread.runs_stock = True
+        try:
+            return self.stock(*map(computed, args), **{name: computed(x) for name, x in kwargs.items()})
+        finally:
+            this_thread.runs_stock = False
+
     def compiled(self, *args: Any, **kwargs: Any) -> Any:
-        """Under torch.compile, which fuses pointwise work as well as we do."""
+        """Runs under torch.compile, which fuses pointwise work as well as we do."""
+        return self.stock(*args, **kwargs)
+
+    def monitored(self, *args: Any, **kwargs: Any) -> Any:
+        """Runs within the trace of a module further out, which will fuse this one too."""
         return self.stock(*args, **kwargs)
 
     def stock(self, *args: Any, **kwargs: Any) -> Any:
@@ -103,19 +137,41 @@ class ForwardPatch(Patch):
             return self.previous(*args, **kwargs)
         return type(self.module).forward(self.module, *args, **kwargs)
 
+    def _call_on(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if module is self.module:
+            return self(*args, **kwargs)
+        self.note_fallback("it was called as a shallow copy of the module that was optimized")
+        if isinstance(self.previous, ForwardPatch):
+            return self.previous._call_on(module, *args, **kwargs)
+        return (self.previous or type(module).forward.__get__(module))(*args, **kwargs)
+
     @property
     def __signature__(self) -> inspect.Signature:
         """Trainer and generate decide from it which arguments to pass."""
         return inspect.signature(type(self.module).forward.__get__(self.module))
 
+    @property
+    def __func__(self) -> Callable[..., Any]:
+        """accelerate wraps this for mixed precision, and binds it again when it unwraps the model."""
+        function = functools.partial(ForwardPatch._call_on, self)
+        vars(function).update(__signature__=inspect.signature(type(self.module).forward), __name__="forward")
+        return function
 
-class Refusal(NamedTuple):
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        """Lets accelerate take off a wrapper that was there before us, and us with it."""
+        if self.previous is None or not hasattr(self.previous, "__wrapped__"):
+            raise AttributeError("__wrapped__")
+        return self.previous
+
+
+class Skipped(NamedTuple):
     module: nn.Module
     pattern: str
     reason: str
 
 
-Findings = Iterator[Patch | Refusal]
+Findings = Iterator[Patch | Skipped]
 
 
 @dataclass
@@ -144,58 +200,56 @@ def patch_of(module: nn.Module, pattern: str) -> Patch | None:
 
 
 def each_module(root: nn.Module, pattern: str, match: Callable[[nn.Module], Patch | None]) -> Findings:
-    """Tries `match` on every module. It returns None for a stranger, and raises Mismatch for a near miss."""
+    """Tries `match` on every module. It returns None for a stranger, and raises Refusal for a near miss."""
     for module in root.modules():
         if patch_of(module, pattern) is None:
             try:
                 patch = match(module)
-            except Mismatch as mismatch:
-                yield Refusal(module, pattern, str(mismatch))
+            except Refusal as refusal:
+                yield Skipped(module, pattern, str(refusal))
             else:
                 if patch is not None:
                     yield patch
 
 
 def has_own_forward(module: nn.Module) -> bool:
-    """Whether someone other than megawatt or accelerate has replaced the instance's forward."""
-    forward = vars(module).get(_forward_slot(module))
+    """Returns whether someone other than megawatt or accelerate's hook has replaced the instance's forward."""
+    forward = vars(module).get(hooks.forward_slot(module))
     while isinstance(forward, ForwardPatch):
         forward = forward.previous
-    return forward is not None and getattr(forward, "__func__", None) is not type(module).forward
+    is_the_class_s = getattr(forward, "__func__", None) is type(module).forward
+    return forward is not None and not (is_the_class_s and getattr(forward, "__self__", None) is module)
 
 
 def require_class_forward(module: nn.Module) -> None:
     if has_own_forward(module):
-        raise Mismatch("its forward has been replaced")
+        raise Refusal("its forward has been replaced")
 
 
-def can_bypass(child: nn.Module) -> bool:
-    """Whether calling `child` runs its forward and nothing else. That can change, so ask at each call."""
-    if child._forward_hooks or child._forward_pre_hooks or child._backward_hooks or child._backward_pre_hooks:
-        return False
-    if torch_module._has_any_global_hook():
-        return False
-    forward = child.__dict__.get("forward")
-    return forward is None or (isinstance(forward, ForwardPatch) and not has_own_forward(child))
+def why_not_bypassed(module: nn.Module) -> str | None:
+    """Returns what calling the module does besides running its class's forward. That can change with each call."""
+    own = vars(module)
+    if has_global_hooks() or hooks.has_diffusers_hooks(module):
+        return "hooked"
+    for name in HOOKS:
+        # A checkpoint's recomputation would find idle what its forward found collecting.
+        if own[name] and (checkpointing() or not all(map(hooks.is_idle, own[name].values()))):
+            return "hooked"
+    if own.get("_compiled_call_impl") or hasattr(type(module), "_opt_mod_attributes"):
+        return "compiled"
+    return "offloaded" if hooks.is_offloaded(module) else "wrapped" if has_own_forward(module) else None
+
+
+def why_a_part_must_be_called(root: nn.Module, with_root: bool = False) -> str | None:
+    for path, module in root.named_modules():
+        if (path or with_root) and (state := why_not_bypassed(module)) is not None:
+            return f"{f'its part {path}' if path else 'it'} is {state}"
+    return None
 
 
 def is_plain(value: Any) -> bool:
-    """Not sharded, quantised or otherwise wrapped."""
+    """Returns whether it is a floating-point tensor that is not sharded, quantised or otherwise wrapped."""
     return (type(value) is Tensor or type(value) is nn.Parameter) and value.is_floating_point() and not value.is_nested
-
-
-def stand_in(module: nn.Module) -> nn.Module:
-    """A shallow copy to probe, whose containers are its own."""
-    double = object.__new__(type(module))
-    for name, value in vars(module).items():
-        if name not in ("forward", _RECORD):
-            vars(double)[name] = copy.copy(value) if isinstance(value, dict | list | set) else value
-    return double
-
-
-def _forward_slot(module: nn.Module) -> str:
-    # accelerate's hook lives in `forward`, and calls this.
-    return "_old_forward" if "_hf_hook" in vars(module) and "_old_forward" in vars(module) else "forward"
 
 
 def _refuse_replica() -> None:

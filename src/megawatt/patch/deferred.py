@@ -5,7 +5,8 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
+
+from megawatt.runtime import private
 
 aten = torch.ops.aten
 
@@ -17,13 +18,13 @@ class Deferred(Tensor):
 
     @classmethod
     def shell(cls, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Self:
-        return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+        return private.wrapper_subclass(cls, shape, dtype=dtype, device=device)
 
     def compute(self) -> Tensor:
         raise NotImplementedError
 
     def converted(self, dtype: torch.dtype, device: torch.device, alias: bool) -> "Deferred | None":
-        """The same values, still not computed, if the subclass can do that."""
+        """Returns the same values, still not computed, if the subclass can do that."""
         return None
 
     def value(self) -> Tensor:
@@ -31,7 +32,7 @@ class Deferred(Tensor):
             self._value = self.compute()
         return self._value
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = private.disabled_torch_function
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -44,16 +45,21 @@ class Deferred(Tensor):
             if (
                 alias
                 or op is aten._to_copy.default
-                or (op is aten.clone.default and not torch._C._is_fwd_grad_enabled())
+                or (op is aten.clone.default and not private.forward_grad_is_enabled())
             ):
                 lazy = first.converted(kwargs.get("dtype") or first.dtype, kwargs.get("device") or first.device, alias)
                 if lazy is not None:
                     return lazy
-        args, kwargs = tree_map_only(Deferred, Deferred.value, (args, kwargs))
+        args, kwargs = private.pytree.tree_map_only(Deferred, Deferred.value, (args, kwargs))
         return op(*args, **kwargs)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.value().__reduce_ex__(protocol)
+        return self.value().detach().requires_grad_(self.requires_grad).__reduce_ex__(protocol)
+
+
+def computed(x: Any) -> Any:
+    """Returns a deferred mask as a plain tensor, on which an operator is cheaper to call."""
+    return x.value() if isinstance(x, Deferred) and not x.requires_grad else x
 
 
 def _on_value(name: str) -> Callable[..., Any]:

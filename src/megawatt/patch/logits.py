@@ -1,123 +1,226 @@
-"""The logits that a fused loss did not build, for code that turns out to want them."""
+"""The logits that a fused loss does not build, and their gradient, for code that turns out to want them.
 
-import copy
-from dataclasses import dataclass
+Both take part in autograd as stock's do. If nothing reads either, the loss's own kernels give the head's gradients.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
 
+from megawatt import ops
+from megawatt.ops.loss.op import without_ignored
+from megawatt.ops.precision import product_dtype
 from megawatt.patch.deferred import Deferred
+from megawatt.runtime import private
 
-_REMEDY = 'Read them earlier, or call megawatt.optimize(model, skip="loss") to have them built as before.'
-
-
-class Shaping(NamedTuple):
-    """What a model does to its head's output: times `scale`, then softcap * tanh(. / softcap)."""
-
-    scale: float = 1.0
-    softcap: float | None = None
-
-    def __call__(self, logits: Tensor) -> Tensor:
-        logits = logits if self.scale == 1 else logits * self.scale
-        return logits if self.softcap is None else torch.tanh(logits / self.softcap) * self.softcap
+Operands = Sequence[Any]  # the head's input, its weight, and its bias or None
 
 
-@dataclass
-class Recipe:
-    hidden: Tensor
-    weight: Tensor
-    bias: Tensor | None
-    shaping: Shaping
-    dtype: torch.dtype  # of the product
-    fingerprint: Tensor
-    logits: Tensor | None = None
+class Formula(NamedTuple):
+    """What makes the logits from the operands: a GEMM in `dtype`, and then the model's own scaling and capping."""
 
-    def apply(self, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        with torch.autocast(hidden.device.type, enabled=False):
-            bias = None if bias is None else bias.to(self.dtype)
-            return self.shaping(F.linear(hidden.to(self.dtype), weight.to(self.dtype), bias))
+    dtype: torch.dtype
+    steps: tuple[tuple[str, Any], ...] = ()  # each a method of a tensor, and its argument
 
-    def result(self) -> Tensor:
-        if self.logits is None:
-            if self.weight.untyped_storage().size() == 0:
-                raise RuntimeError(f"The logits were not built, and the head's weight is now sharded. {_REMEDY}")
-            now = fingerprint_of(self.weight, self.bias)
-            if not torch.equal(now.view(torch.int32), self.fingerprint.to(now.device).view(torch.int32)):
-                raise RuntimeError(f"The logits were not built, and the head's weight has since changed. {_REMEDY}")
-            with torch.no_grad():
-                self.logits = self.apply(self.hidden, self.weight, self.bias)
-        return self.logits
+    def __call__(self, operands: Operands) -> Tensor:
+        with torch.autocast(operands[0].device.type, enabled=False):
+            return _after(F.linear(*(None if x is None else x.to(self.dtype) for x in operands)), self.steps)  # type: ignore[arg-type]
+
+    def scale_and_cap(self) -> tuple[float, float | None] | None:
+        """Returns (scale, cap) if the steps come to cap * tanh(scale * x / cap), or to scale * x with no cap."""
+        inner, outer = 1.0, None
+        for name, argument in self.steps:
+            factor = argument if name == "mul" else 1 / argument if name == "div" else 1.0
+            if name == "tanh" and outer is not None:
+                return None
+            inner, outer = (
+                (inner * factor, 1.0 if name == "tanh" else None) if outer is None else (inner, outer * factor)
+            )
+        scale = inner * (outer or 1.0)
+        return None if outer is not None and outer < 0 else (1.0 if abs(scale - 1) < 1e-12 else scale, outer)
 
 
-def _row_sums(weight: Tensor) -> Tensor:
-    return weight.sum(1, dtype=torch.float32)
+class Head:
+    """One call of a head. `kept` is what its logits are computed from."""
 
+    def __init__(self, operands: Operands, dtype: torch.dtype) -> None:
+        self.operands = self.kept = operands
+        self.dtype = dtype
 
-# A compiler would add in another order, and a fingerprint must repeat bit for bit.
-_opaque_row_sums = torch.library.custom_op("megawatt::row_sums", _row_sums, mutates_args=())
-_opaque_row_sums.register_fake(_row_sums)
+    def keep_copies(self) -> None:
+        """Lets the logits outlive an update of the weight, which leaves no trace if a fused optimizer makes it."""
+        hidden, *parameters = self.operands
+        self.kept = hidden, *(None if x is None else x.detach().to(self.dtype, copy=True) for x in parameters)
 
-
-def fingerprint_of(weight: Tensor, bias: Tensor | None) -> Tensor:
-    """Fused optimizers and writes through .data leave a tensor's version alone, so look at the values."""
-    sums: Tensor = (_opaque_row_sums if torch.compiler.is_compiling() else _row_sums)(weight.detach())
-    return sums if bias is None else torch.cat((sums, bias.detach().float()))
+    def logits(self) -> Tensor:
+        logits: Tensor = _Logits.apply(self, Formula(self.dtype), *self.operands)  # type: ignore[no-untyped-call]
+        return logits
 
 
 class DeferredLogits(Deferred):
-    recipe: Recipe
+    head: Head
+    formula: Formula
+    shared: list[Tensor]  # the values, once this or an alias has computed them
+    is_direct = False  # its gradient goes straight to the head, or to logits whose gradient does
 
     @classmethod
-    def of(cls, recipe: Recipe, dtype: torch.dtype) -> "DeferredLogits":
-        logits = cls.shell((*recipe.hidden.shape[:-1], recipe.weight.shape[0]), dtype, recipe.hidden.device)
-        logits.recipe = recipe
+    def of(cls, head: Head, formula: Formula, shared: list[Tensor]) -> "DeferredLogits":
+        hidden, weight, _ = head.operands
+        dtype = next((dtype for name, dtype in reversed(formula.steps) if name == "to"), formula.dtype)
+        logits = cls.shell((*hidden.shape[:-1], len(weight)), dtype, hidden.device)
+        logits.head, logits.formula, logits.shared = head, formula, shared
         return logits
 
+    @property
+    def is_unread(self) -> bool:
+        return not self.shared
+
     def compute(self) -> Tensor:
-        return self.recipe.result().to(self.dtype)
+        if self.is_unread:
+            with torch.no_grad():
+                self.shared.append(self.formula(self.head.kept))
+        return self.shared[0]
 
     def converted(self, dtype: torch.dtype, device: torch.device, alias: bool) -> Deferred | None:
-        if self.recipe.logits is not None or device != self.device:
+        if not self.is_unread or device != self.device or not dtype.is_floating_point:
             return None
-        if alias:
-            return self.of(self.recipe, dtype)
-        # Only a widening: casts in a row would otherwise skip a rounding.
-        exact = dtype == self.dtype or (dtype == torch.float32 and self.dtype.itemsize == 2)
-        return self.of(copy.copy(self.recipe), dtype) if exact else None
+        return (
+            self.of(self.head, self.formula, self.shared) if alias else self.of(self.head, self._then("to", dtype), [])
+        )
 
     def detach(self) -> Tensor:
-        """People detach logits to keep them past the optimizer's step."""
+        """People detach logits to keep them, and would keep a copy of the weight with them."""
         return self.value().detach()
 
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, (first, *rest) = getattr(function, "__name__", None), args or [None]
+        with private.no_subclass_functions():
+            if type(first) is cls and first.is_direct and first.is_unread and not kwargs:
+                if name in ("mul", "div") and len(rest) == 1 and type(rest[0]) in (int, float) and rest[0]:
+                    return first._followed_by(name, rest[0])
+                if name == "tanh" or (name == "float" and first.dtype != torch.float32):
+                    return first._followed_by(*(("tanh", None) if name == "tanh" else ("to", torch.float32)))
+            return function(*args, **kwargs or {})
 
-class _Differentiable(torch.autograd.Function):
+    def _then(self, name: str, argument: Any) -> Formula:
+        return self.formula._replace(steps=(*self.formula.steps, (name, argument)))
+
+    def _followed_by(self, name: str, argument: Any) -> Tensor:
+        logits: Tensor = _Logits.apply(self.head, self._then(name, argument), self)  # type: ignore[no-untyped-call]
+        return logits
+
+
+class _Gradient(Deferred):
+    """The loss's gradient by the logits after the first `depth` steps. `of_operands` gives the head's without it."""
+
+    depth: int
+    at_depth: Callable[[int], Tensor]
+    of_operands: Callable[[], Operands]
+
+    @classmethod
+    def of(cls, like: Any, depth: int, at_depth: Any, of_operands: Any) -> "_Gradient":
+        gradient = cls.shell(*like)
+        gradient.depth, gradient.at_depth, gradient.of_operands = depth, at_depth, of_operands
+        return gradient
+
+    def compute(self) -> Tensor:
+        return self.at_depth(self.depth)
+
+
+class _Logits(torch.autograd.Function):
+    """Is the head's GEMM, given the operands, or the formula's last step, given the logits before it."""
+
     @staticmethod
-    def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, recipe: Recipe, dtype: torch.dtype
-    ) -> Tensor:
+    def forward(ctx: Any, head: Head, formula: Formula, *inputs: Any) -> Tensor:
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(hidden, weight, bias)
-        ctx.recipe = recipe
-        return DeferredLogits.of(recipe, dtype)
+        ctx.save_for_backward(*head.operands)
+        ctx.formula, ctx.like = formula, _like(inputs[0])
+        logits = DeferredLogits.of(head, formula, [])
+        logits.is_direct = True
+        return logits
 
     @staticmethod
-    def backward(ctx: Any, dlogits: Tensor | None) -> tuple[Tensor | None, ...]:
-        if dlogits is None:
-            return (None,) * 5
-        create_graph = torch.is_grad_enabled()
-        with torch.enable_grad():
-            # Views, so that the gradient stops here: a tied weight also lies behind `hidden`.
-            inputs = [None if x is None else x.view_as(x) for x in ctx.saved_tensors]
-            logits = ctx.recipe.apply(*inputs).to(dlogits.dtype)
-        wanted = [x for x, needed in zip(inputs, ctx.needs_input_grad, strict=False) if needed and x is not None]
-        grads = iter(torch.autograd.grad(logits, wanted, dlogits, create_graph=create_graph))
-        return tuple(next(grads) if needed else None for needed in ctx.needs_input_grad)
+    def backward(ctx: Any, grad: Any) -> Any:
+        (dtype, steps), needs = ctx.formula, ctx.needs_input_grad[2:]
+        if grad is None:
+            return (None,) * len(ctx.needs_input_grad)
+        if type(grad) is _Gradient and grad._value is None:
+            earlier = [_Gradient.of(ctx.like, len(steps) - 1, grad.at_depth, grad.of_operands)] if steps else []
+            return None, None, *(earlier or grad.of_operands())
+        if steps:
+            name, argument = steps[-1]
+            if name == "tanh":
+                return None, None, grad * (1 - ctx.formula(ctx.saved_tensors).square())
+            return None, None, grad.to(ctx.like[1]) if name == "to" else getattr(grad, name)(argument)
+        hidden, weight, _ = ctx.saved_tensors
+        rows = grad.reshape(-1, len(weight))
+        dhidden = grad @ weight.to(dtype) if needs[0] else None
+        dweight = rows.t() @ hidden.reshape(len(rows), -1).to(dtype) if needs[1] else None
+        return None, None, dhidden, dweight, rows.sum(0) if needs[2] else None
 
 
-def deferred_logits(recipe: Recipe, dtype: torch.dtype) -> Tensor:
-    inputs = recipe.hidden, recipe.weight, recipe.bias
-    recipe.hidden = recipe.hidden.detach()
-    logits: Tensor = _Differentiable.apply(*inputs, recipe, dtype)  # type: ignore[no-untyped-call]
+class _Loss(torch.autograd.Function):
+    """Hangs a loss that was computed from the operands on the logits, so that their hooks take part in its backward."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: DeferredLogits, fused: Any, targets: Tensor, ignore_index: int) -> Tensor:
+        ctx.save_for_backward(targets, *logits.head.operands)
+        ctx.fused, ctx.formula, ctx.ignore_index, ctx.like = fused, logits.formula, ignore_index, _like(logits)
+        total: Tensor = fused[0].detach().clone()
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> Any:
+        (targets, *operands), (dtype, steps), (total, edges) = ctx.saved_tensors, ctx.formula, ctx.fused
+        differentiate = functools.partial(
+            torch.autograd.grad, grad_outputs=upstream, create_graph=torch.is_grad_enabled()
+        )
+
+        def at_depth(depth: int) -> Tensor:
+            with torch.enable_grad(), private.above_autograd():
+                logits = Formula(dtype, steps[:depth])(operands)
+                rows = _after(logits, steps[depth:]).float().flatten(0, -2)
+                loss = F.cross_entropy(rows, targets.flatten(), ignore_index=ctx.ignore_index, reduction="sum")
+                return differentiate(loss, logits)[0]
+
+        def of_operands() -> Operands:
+            found = iter(differentiate(total, list(filter(None, edges)), retain_graph=private.keeps_graph()))
+            return [edge and next(found) for edge in edges]
+
+        return _Gradient.of(ctx.like, len(steps), at_depth, of_operands), None, None, None
+
+
+def summed_loss(logits: DeferredLogits, targets: Tensor, ignore_index: int, live: int | None) -> Tensor | None:
+    """Returns the cross entropy of logits that are still unread, or None. `live` targets are not ignored."""
+    is_fusable = logits.is_direct and logits.is_unread and product_dtype(logits.head.operands[0]) == logits.head.dtype
+    if not is_fusable or (shaping := logits.formula.scale_and_cap()) is None:
+        return None
+    # Views, at which the gradients stop: a tied weight also lies behind the head's input.
+    operands: Operands = [None if each is None else each.view_as(each) for each in logits.head.operands]
+    x, weight, bias = operands
+    kept = (x, targets) if live is None else without_ignored(x, targets, ignore_index, live)
+    total = ops.linear_cross_entropy(
+        kept[0], weight, kept[1], bias=bias, logit_scale=shaping[0], softcap=shaping[1], ignore_index=ignore_index,
+        reduction="sum",
+    )  # fmt: skip
+    if not total.requires_grad:
+        return total
+    edges = [get_gradient_edge(each) if each is not None and each.requires_grad else None for each in operands]
+    loss: Tensor = _Loss.apply(logits, (total, edges), targets, ignore_index)  # type: ignore[no-untyped-call]
+    return loss
+
+
+def _after(logits: Tensor, steps: Sequence[tuple[str, Any]]) -> Tensor:
+    for name, argument in steps:
+        logits = getattr(logits, name)(*(() if argument is None else (argument,)))
     return logits
+
+
+def _like(x: Tensor) -> tuple[torch.Size, torch.dtype, torch.device]:
+    return x.shape, x.dtype, x.device

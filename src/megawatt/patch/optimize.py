@@ -1,6 +1,7 @@
 """optimize and restore."""
 
 import contextlib
+import itertools
 import warnings
 from collections.abc import Container, Iterable, Iterator
 from typing import Any, TypeVar
@@ -9,26 +10,26 @@ from torch import nn
 
 from megawatt.ops.matmul.engines import check_precision
 from megawatt.ops.validate import check_choice
-from megawatt.patch.base import Patch, Refusal, drop_record, patch_of, peek_record, record_of
-from megawatt.patch.diffusion.layout import LayoutPatch
-from megawatt.patch.diffusion.recorded import RecordedPatch
-from megawatt.patch.patterns import attention, block, diffusion, generate, layers, loss, mlp, norm, projections, rope
-from megawatt.patch.patterns.loss import HeadPatch
+from megawatt.patch.base import Patch, Skipped, drop_record, patch_of, peek_record, record_of
+from megawatt.patch.fused import FusedPatch
+from megawatt.patch.integrations.diffusers import layout
+from megawatt.patch.integrations.diffusers import patterns as diffusion
+from megawatt.patch.integrations.transformers import attention, generate, loss, rope
+from megawatt.patch.patterns import block, fp8, mlp, multihead, norm
 
 Model = TypeVar("Model")
 
 FINDERS = {
-    "norm": norm.find,
-    "rope": rope.find,
-    "attention": attention.find,
-    "mlp": mlp.find,
-    "block": block.find,
-    "loss": loss.find,
-    "generate": generate.find,
+    "norm": [norm.find],
+    "rope": [rope.find],
+    "attention": [attention.find, multihead.find],
+    "mlp": [mlp.find],
+    "block": [block.find],
+    "loss": [loss.find],
+    "generate": [generate.find],
 }
 PATTERNS = (*FINDERS, "resnet", "graph")
-_RENEWED = (*projections.HELPERS, layers.LayerPatch.pattern)  # by each call
-HELPERS = (*_RENEWED, LayoutPatch.pattern)
+HELPERS = (*attention.HELPERS, fp8.Fp8Patch.pattern)  # which serve the patterns, and are made anew by each call
 
 
 def optimize(
@@ -43,7 +44,7 @@ def optimize(
 
     `only` and `skip` take one or several pattern names; `skip` also undoes a pattern from an earlier call. With
     `strict`, a recognised part that has to be left alone is an error, and nothing is changed.
-    `precision="fp8"` runs the products of attention's layers and of MLPs in FP8, and `precision="int8"` has generate
+    `precision="fp8"` runs the GEMMs of attention's layers and of MLPs in FP8, and `precision="int8"` has generate
     read its weights in int8; each call sets it anew.
     """
     skipped = _names("skip", skip or ())
@@ -56,58 +57,57 @@ def optimize(
     generators = [patch for patch in (*findings, *patches_of(root)) if patch.pattern == "generate"]
     if precision == "int8" and ("generate" in skipped or not generators):
         raise ValueError("precision='int8' is for generate, and this model has none that megawatt takes")
-    refusals = [finding for finding in findings if isinstance(finding, Refusal)]
+    refusals = [finding for finding in findings if isinstance(finding, Skipped)]
     if strict and refusals:
         paths = {module: path for path, module in root.named_modules()}
         lines = [f"  {paths[module] or type(module).__name__} ({pattern}): {why}" for module, pattern, why in refusals]
         raise RuntimeError("\n".join([f"strict=True, and {len(lines)} part(s) would be left alone:", *lines[:10]]))
 
+    earlier = {name for patch in patches_of(root, helpers=True) for name in getattr(patch, "patterns", ())}
     for module in root.modules():
-        _undo(module, (*_RENEWED, *skipped, *[LayoutPatch.pattern] * ("resnet" in skipped)))
+        _undo(module, (*HELPERS, *skipped))
     for finding in findings:
-        if isinstance(finding, Refusal):
+        if isinstance(finding, Skipped):
             record_of(finding.module).refusals[finding.pattern] = finding.reason
         else:
             finding.install()
             record_of(finding.module).refusals.pop(finding.pattern, None)
     patches = patches_of(root)
-    for owner in dict.fromkeys(owner for patch in patches for owner in patch.owners()):
-        for module, kind in projections.helpers_for(owner):
-            if patch_of(module, kind.pattern) is None:
-                kind(module).install()
-        for module, pattern, reason in projections.strangers_in(owner):
-            record_of(module).refusals[pattern] = reason
-    for layer in layers.find(root):
-        layers.LayerPatch(layer, with_graphs="graph" in chosen).install()
+    for helper in list(itertools.chain(attention.helpers_in(root), fp8.find(patches if precision == "fp8" else ()))):
+        helper.install()
     for patch in patches_of(root, helpers=True):
         patch.precision = precision if (precision == "int8") == (patch.pattern == "generate") else None
-        if isinstance(patch, RecordedPatch):
-            patch.set_patterns(patch.patterns.union(chosen).difference(skipped))
+        if isinstance(patch, FusedPatch):
+            patch.set_patterns(frozenset(earlier.union(chosen).difference(skipped)))
+    if root is not model:
+        layout.mark_loops(model, True)
     if not patches:
         warnings.warn("megawatt.optimize changed nothing; megawatt.explain(model) says why", stacklevel=2)
     return model
 
 
-def findings_in(root: nn.Module, patterns: Container[str]) -> list[Patch | Refusal]:
-    """Changes nothing."""
-    found = (finding for name, find in FINDERS.items() if name in patterns for finding in find(root))
+def findings_in(root: nn.Module, patterns: Container[str]) -> list[Patch | Skipped]:
+    """Returns what `optimize` would patch and leave, and changes nothing."""
+    found = (each for name, finders in FINDERS.items() if name in patterns for find in finders for each in find(root))
     return list(diffusion.find(root, patterns, found))
 
 
 def restore(model: Model) -> Model:
     """Undoes `optimize`, and returns the model."""
-    modules = list(as_module(model).modules())
+    modules = list((root := as_module(model)).modules())
     for module in modules:
         _undo(module, (*HELPERS, *PATTERNS))
     for module in modules:
-        # A copy of a layer, as PEFT makes, has the layer's helper patch and no pattern that owns it.
-        _undo(module, (HeadPatch.pattern,))
+        # A copy of a head, as PEFT makes, has the head's patch and no pattern that owns it.
+        _undo(module, (loss.HeadPatch.pattern,))
         drop_record(module)
+    if root is not model:
+        layout.mark_loops(model, False)
     return model
 
 
 def as_module(model: Any) -> nn.Module:
-    """The model itself, or the networks of a pipeline."""
+    """Returns the model itself, or the networks of a pipeline."""
     if isinstance(model, nn.Module):
         return model
     parts = getattr(model, "components", None)

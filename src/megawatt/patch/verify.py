@@ -8,12 +8,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import keystr, tree_flatten_with_path, tree_map, tree_map_only
 
 from megawatt.measure.accuracy import GRADIENT_FACTOR, OUTPUT_FACTOR, Error, judge, rounding_floor
 from megawatt.ops.precision import product_dtype
+from megawatt.patch import floor
 from megawatt.patch.base import patch_of
+from megawatt.patch.integrations.transformers.experts import experts_one_by_one
 from megawatt.patch.optimize import optimize, patches_of, restore, suspended
+from megawatt.runtime.private import pytree
 
 Named = dict[str, Tensor | None]
 
@@ -58,14 +60,14 @@ def verify(model: nn.Module, /, *args: Any, **kwargs: Any) -> Verification:
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
     floats = [parameter for parameter in model.parameters() if parameter.is_floating_point()]
     working = min(map(product_dtype, floats), key=lambda dtype: dtype.itemsize, default=torch.float32)
-    with _optimized(model), without_dropout(model), torch.enable_grad():
+    with _optimized(model), floor.ignored(), without_dropout(model), torch.enable_grad():
         ours = _run(model, args, kwargs)
         with suspended(model):
             stock = _run(model, args, kwargs)
-            with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
+            with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False), experts_one_by_one(model):
                 exact = _run(model, args, kwargs, torch.float32 if working.itemsize == 2 else torch.float64)
 
-    def floor(results: list[Tensor | None]) -> float:
+    def noise(results: list[Tensor | None]) -> float:
         """Rounding in the working dtype, at the typical size of `results`: some gradients are nothing but noise."""
         sizes = torch.tensor(
             [float(x.nan_to_num(0, 0, 0).square().mean().sqrt()) for x in results if x is not None and x.numel()]
@@ -74,10 +76,10 @@ def verify(model: nn.Module, /, *args: Any, **kwargs: Any) -> Verification:
             1 if working.itemsize == 2 else _FP32_SLACK
         )
 
-    gradient_floor = floor(list(exact[1].values()))
+    gradient_floor = noise(list(exact[1].values()))
     return Verification(
         {
-            name: judge(name, ours[0].get(name), stock[0][name], x, OUTPUT_FACTOR, floor([x]))
+            name: judge(name, ours[0].get(name), stock[0][name], x, OUTPUT_FACTOR, noise([x]))
             for name, x in exact[0].items()
         },
         {
@@ -95,27 +97,27 @@ def _run(model: nn.Module, args: Any, kwargs: Any, dtype: torch.dtype | None = N
         cast = dtype if dtype is not None and value.is_floating_point() else value.dtype
         return value.detach().to(cast, copy=True).requires_grad_(value.requires_grad)
 
-    args, kwargs = tree_map(own, (args, kwargs))
+    args, kwargs = pytree.tree_map(own, (args, kwargs))
     state: dict[str, Tensor] = dict(model.named_parameters())
     with torch.random.fork_rng({x.device.index for x in state.values() if x.is_cuda}):
         if dtype is None:
             output = model(*args, **kwargs)
         else:
-            state = tree_map(own, state | dict(model.named_buffers()))
+            state = pytree.tree_map(own, state | dict(model.named_buffers()))
             output = torch.func.functional_call(model, state, args, kwargs)
     # The outputs of diffusers are dicts that cannot name their own leaves.
-    output = tree_map_only(dict, dict, output, is_leaf=lambda node: isinstance(node, dict))
+    output = pytree.tree_map_only(dict, dict, output, is_leaf=lambda node: isinstance(node, dict))
     outputs = {
-        keystr(path).strip("[]'.") or "output": leaf
-        for path, leaf in tree_flatten_with_path(output)[0]
+        pytree.keystr(path).strip("[]'.") or "output": leaf
+        for path, leaf in pytree.tree_flatten_with_path(output)[0]
         if isinstance(leaf, Tensor) and leaf.is_floating_point()
     }
     if not outputs:
         raise ValueError(f"the model must return floating-point tensors to compare, got {type(output).__name__}")
     leaves = {name: x for name, x in state.items() if x.requires_grad}
     leaves |= {
-        f"input {keystr(path[1:])}": x
-        for path, x in tree_flatten_with_path((args, kwargs))[0]
+        f"input {pytree.keystr(path[1:])}": x
+        for path, x in pytree.tree_flatten_with_path((args, kwargs))[0]
         if isinstance(x, Tensor) and x.requires_grad
     }
     objective = _objective(outputs)

@@ -9,16 +9,16 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from megawatt.profiler import counts, meta
 from megawatt.profiler.sites import Site, Sites
 from megawatt.profiler.timeline import MARK, Kernel
+from megawatt.runtime import private
 from megawatt.runtime.observer import Count, observing
-from megawatt.runtime.tapes.harmless import ALLOCATIONS
-from megawatt.runtime.tapes.shelf import paused
+from megawatt.runtime.replay.aten import ALLOCATIONS
+from megawatt.runtime.replay.cache import paused
 
-_Key = torch._C.DispatchKey
+_Key = private.DispatchKey
 _OWN_KERNELS = _Key.CPU, _Key.CUDA, _Key.CompositeExplicitAutograd, _Key.CompositeExplicitAutogradNonFunctional
 _WAITING = ("_local_scalar_dense", "is_nonzero")
 
@@ -58,13 +58,13 @@ class _Thread(threading.local):
     op: Op | None = None  # all that runs within one belongs to it
 
 
-class Counter(TorchDispatchMode):
+class Counter(private.DispatchMode):
     """Each op runs under a mark with its index, by which a trace's kernels find it."""
 
     supports_higher_order_operators = True
 
     def __init__(self, most: int, when_full: Callable[[], None] = lambda: None) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self.ops: list[Op] = []
         self.sites, self.is_full = Sites(), False
         self.guesses: dict[str, bool | float] = {}  # by line
@@ -90,13 +90,13 @@ class Counter(TorchDispatchMode):
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if self._thread.op is not None or self._has_stopped() or not isinstance(function, torch._ops.OpOverload):
+        if self._thread.op is not None or self._has_stopped() or not isinstance(function, private.OpOverload):
             return function(*args, **kwargs)
         if _is_composite(function) and not types:  # in inference mode, autograd has not taken it apart
             with self:
                 if function is meta.ATTENTION and args[0].is_meta:
                     return meta.attend(*args, **kwargs)
-                return function._op_dk(_Key.CompositeImplicitAutograd, *args, **kwargs)
+                return private.decompose(function, *args, **kwargs)
         if (rule := counts.rule_of(function)).kind is None:
             if torch.is_grad_enabled():
                 self.sites.here()  # a view's backward may copy
@@ -121,7 +121,7 @@ class Counter(TorchDispatchMode):
         return result
 
     def run_launcher(self, launcher: Callable[..., Any], arguments: Sequence[Any]) -> Any:
-        if self._thread.op is not None or self._has_stopped() or not torch._C._len_torch_dispatch_stack():
+        if self._thread.op is not None or self._has_stopped() or not private.dispatch_mode_count():
             return launcher(*arguments)
         name = launcher.__name__.removesuffix("_forward")
         op = Op(f"megawatt.{name}", counts.launcher_kind(name), self.sites.here())
@@ -152,11 +152,11 @@ class Counter(TorchDispatchMode):
         return self.is_full
 
     def _run(self, op: Op, function: Callable[..., Any], args: Any, kwargs: Any) -> tuple[int, Any]:
-        index, op.is_backward, op.bytes = len(self.ops), torch._C._current_autograd_node() is not None, 0
+        index, op.is_backward, op.bytes = len(self.ops), private.current_autograd_node() is not None, 0
         self.ops.append(op)
         self._thread.op = op
         try:
-            with torch._C._profiler._RecordFunctionFast(f"{MARK}{index}"):
+            with private.record_function(f"{MARK}{index}"):
                 return index, function(*args, **kwargs)
         finally:
             self._thread.op = None
@@ -174,13 +174,13 @@ class Counter(TorchDispatchMode):
 
 
 def _storage_of(x: Tensor) -> int:
-    return int(x.untyped_storage()._cdata) if torch._C._has_storage(x) else id(x)
+    return private.storage_id(x) if private.has_storage(x) else id(x)
 
 
 @functools.cache
 def _is_composite(op: Any) -> bool:
-    has, name = torch._C._dispatch_has_kernel_for_dispatch_key, op.name()
-    known = torch._C._dispatch_has_kernel(name) and has(name, _Key.CompositeImplicitAutograd)
+    has, name = private.has_kernel_for, op.name()
+    known = private.has_kernel(name) and has(name, _Key.CompositeImplicitAutograd)
     return known and not any(has(name, key) for key in _OWN_KERNELS)
 
 

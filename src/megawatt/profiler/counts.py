@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from megawatt.runtime.tapes.harmless import ALLOCATIONS
+from megawatt.runtime import private
+from megawatt.runtime.replay.aten import ALLOCATIONS
 
 _PRODUCTS = {
     "mm", "addmm", "bmm", "baddbmm", "addbmm", "mv", "addmv", "dot", "_scaled_mm", "_int_mm", "_addmm_activation",
@@ -45,7 +46,7 @@ class Work(NamedTuple):
 
 @functools.cache
 def rule_of(op: Any) -> Rule:
-    name, arguments = op.overloadpacket.__name__.removesuffix("_"), op._schema.arguments
+    name, arguments = op.overloadpacket.__name__.removesuffix("_"), private.schema_of(op).arguments
     written = tuple(each.name for each in arguments if each.is_write)
     return Rule(_kind_of(op, name), name, written, tuple(each.name for each in arguments))
 
@@ -81,7 +82,7 @@ def operands_of(name: str, args: Sequence[Any]) -> Sequence[Tensor]:
 
 
 def unit_of(dtype: torch.dtype, flag: str) -> str:
-    if dtype == torch.float32 and torch._C._get_fp32_precision_getter("cuda", flag) == "tf32":
+    if dtype == torch.float32 and private.fp32_precision("cuda", flag) == "tf32":
         return "tf32"
     return {1: "fp8", 2: "bf16"}.get(dtype.itemsize, "fp32")
 

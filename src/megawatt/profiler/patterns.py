@@ -3,7 +3,7 @@
 import functools
 
 from megawatt.patch.base import Patch
-from megawatt.patch.diffusion.recorded import RecordedPatch
+from megawatt.patch.fused import FusedPatch
 from megawatt.patch.optimize import PATTERNS, findings_in
 from megawatt.profiler.sites import Sites
 
@@ -31,7 +31,10 @@ class Patterns:
         near = lineage[: 1 if modules[path]._modules else 2]
         for module in lineage:
             for patch in self._patches.get(id(module), ()):
-                if isinstance(patch, RecordedPatch) or (module in near and finding in _REMEDIED.get(patch.pattern, ())):
+                is_denoising = (
+                    isinstance(patch, FusedPatch) and patch.opened is None
+                )  # its rules reach all of its parts
+                if is_denoising or (module in near and finding in _REMEDIED.get(patch.pattern, ())):
                     return patch.pattern
         return None
 

@@ -9,6 +9,8 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
+from megawatt.runtime import private
+
 _CALL = nn.Module._call_impl.__code__
 _LIBRARIES = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep, "<")
 
@@ -28,9 +30,9 @@ class Sites:
         self._sites: list[Site] = []
 
     def here(self) -> Site:
-        node, site = torch._C._current_autograd_node(), self._on_stack()
+        node, site = private.current_autograd_node(), self._on_stack()
         if node is None:
-            count = torch.autograd._get_sequence_nr()
+            count = private.next_autograd_node()
             if not self._counts or count > self._counts[-1]:
                 self._counts.append(count)
                 self._sites.append(site)

@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.profiler import ProfilerActivity
 
-from megawatt.runtime.graphs import no_collection
+from megawatt.runtime import private
+from megawatt.runtime.replay.static_graph import no_collection
 
 MARK = "megawatt op "
 _ON_CARD = ("kernel", "gpu_memcpy", "gpu_memset")
@@ -66,7 +67,7 @@ class Tracer:
     """Without `marks` it follows the card alone, and hardly slows the host."""
 
     def __init__(self, marks: bool, shapes: bool = False) -> None:
-        if torch._C._autograd._profiler_enabled():
+        if private.profiler_is_on():
             raise RuntimeError("torch.profiler is already running in this process")
         activities = [ProfilerActivity.CUDA, *[ProfilerActivity.CPU] * marks]
         self._profiler, self._is_on = torch.profiler.profile(activities=activities, record_shapes=shapes), False

@@ -8,11 +8,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
-from megawatt.runtime import remake
+from megawatt.runtime import private, remake
 from megawatt.runtime.launch import skipping_launches
-from megawatt.runtime.tapes.shelf import taped
+from megawatt.runtime.replay.cache import planned
 
 Tensors = tuple[Tensor | None, ...]
 
@@ -63,13 +62,13 @@ class KernelOp:
         self.options, self.inputs, self.outputs, self.extras = options, inputs, outputs, extras
         self.keep, self.route, self.remakes, self.returned = keep, route, remakes, outputs + shown
         self.padding = padding
-        self._apply = self._build_function().apply
+        self._apply = private.bare_apply(self._build_function())
         self.custom_op = self._build_custom_ops()
 
     def __call__(self, *args: Any) -> tuple[Any, ...]:
         if torch.compiler.is_compiling():
             return tuple(self.custom_op(*args[:-1], *args[-1]))[: self.returned]
-        if needs_gradient(*args[:-1]) or forward_ad._current_level >= 0:
+        if needs_gradient(*args[:-1]) or private.in_forward_ad():
             return tuple(self._apply(*args))
         return self.forward(*args)[: self.returned]
 
@@ -82,7 +81,7 @@ class KernelOp:
         return self._launcher("backward")
 
     def _launcher(self, direction: str) -> Callable[..., Tensors]:
-        return taped(getattr(importlib.import_module(self.module), f"{self.name}_{direction}"))
+        return planned(getattr(importlib.import_module(self.module), f"{self.name}_{direction}"))
 
     def _padded(self, grads: Tensors) -> Tensors:
         return *grads, *[None] * (self.inputs - len(grads))

@@ -8,10 +8,13 @@ from typing import Any, NamedTuple
 
 import torch
 
+from megawatt.runtime import private
 from megawatt.runtime.device import why_no_triton
 
 BACKENDS = ("reference", "triton", "sm90", "cuda", "vendor")
 KERNEL_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+_VARIABLE = "MEGAWATT_BACKEND"
+_RAW_VARIABLE = private.raw_name(_VARIABLE)
 
 
 class Unsupported(RuntimeError):
@@ -79,7 +82,13 @@ class Ledger:
         _thread.ledgers.pop()
 
     @staticmethod
+    def count() -> int:
+        """Returns a number that grows whenever an op runs in this thread."""
+        return _thread.notes
+
+    @staticmethod
     def note(pairs: set[tuple[str, str]]) -> None:
+        _thread.notes += 1
         if _thread.ledgers:
             _thread.ledgers[-1].entries |= pairs
 
@@ -93,6 +102,7 @@ class _Thread(threading.local):
     def __init__(self) -> None:
         self.is_within_an_op = False
         self.ledgers: list[Ledger] = []
+        self.notes = 0
 
 
 _thread = _Thread()
@@ -111,18 +121,17 @@ def within_an_op() -> Iterator[None]:
 def forced_backend(op: str) -> str | None:
     if op in _forced:
         return _forced[op]
-    name = os.environ.get("MEGAWATT_BACKEND", "")
-    return _known(name, "MEGAWATT_BACKEND") if name else None
+    return _known(os.environ[_VARIABLE], _VARIABLE) if private.raw_environment.get(_RAW_VARIABLE) else None
 
 
 def forcing() -> tuple[Any, ...]:
     """Changes whenever `forced_backend` does."""
-    return *_forced.items(), os.environ.get("MEGAWATT_BACKEND")
+    return *_forced.items(), private.raw_environment.get(_RAW_VARIABLE)
 
 
 def forces_reference() -> bool:
     """For any op."""
-    return "reference" in _forced.values() or os.environ.get("MEGAWATT_BACKEND") == "reference"
+    return "reference" in _forced.values() or forced_backend("") == "reference"
 
 
 @contextlib.contextmanager
@@ -146,6 +155,8 @@ def use_backend(name: str, *, ops: str | Iterable[str] | None = None) -> Iterato
 
 def why_no_kernel(first: torch.Tensor, *others: Any) -> str | None:
     """What every Triton kernel asks of its tensors."""
+    if not torch.compiler.is_compiling() and (private.in_functorch() or private.in_jit_trace()):
+        return "torch.func and torch.jit cannot see into a kernel"
     for tensor in (first, *others):
         if isinstance(tensor, torch.Tensor):
             if type(tensor) is not torch.Tensor and type(tensor) is not torch.nn.Parameter:

@@ -15,10 +15,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from megawatt.runtime import private
 from megawatt.runtime.device import is_hopper
 from megawatt.runtime.launch import builders
 from megawatt.runtime.nvrtc import compile_cubin
-from megawatt.runtime.tapes.recorder import this_thread
+from megawatt.runtime.replay.recorder import this_thread
 
 _HAS_BINDINGS = bool(importlib.util.find_spec("cuda") and importlib.util.find_spec("cuda.bindings"))
 NUMBER_TYPES = {torch.float32: "f32", torch.bfloat16: "bf16", torch.float16: "f16"}
@@ -123,7 +124,7 @@ class CudaKernel:
             return functools.partial(self._launch, device, blocks, argument)
 
         with torch.cuda.device(device):
-            bind([x.data_ptr() for x in tensors])(torch._C._cuda_getCurrentRawStream(device))
+            bind([x.data_ptr() for x in tensors])(private.raw_stream(device))
         if this_thread.recorder is not None:
             this_thread.recorder.launched(bind, tensors)
 

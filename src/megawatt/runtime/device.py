@@ -3,13 +3,18 @@
 import contextlib
 import functools
 import importlib.util
-import os
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 
+from megawatt.runtime import private
+
 HAS_TRITON = importlib.util.find_spec("triton") is not None
+_INTERPRET = private.raw_name("TRITON_INTERPRET")
+_YES = tuple(
+    {private.raw_name(case(word)) for word in ("1", "true", "on", "yes", "y") for case in (str, str.upper, str.title)}
+)
 
 
 class Card(NamedTuple):
@@ -34,7 +39,7 @@ _stand_in: Card | None = None
 
 def interpreting() -> bool:
     """Whether Triton runs kernels on the CPU. It reads the variable when first imported."""
-    return os.environ.get("TRITON_INTERPRET", "0").lower() in ("1", "true", "on", "yes", "y")
+    return private.raw_environment.get(_INTERPRET) in _YES
 
 
 def card_of(tensor: torch.Tensor) -> Card:
@@ -97,9 +102,6 @@ def _cuda_card(index: int) -> Card:
     return Card(arch, facts.multi_processor_count, shared_bytes, facts.name)
 
 
+@private.constant_under_compile
 def _arch(index: int) -> str:
     return _cuda_card(index).arch
-
-
-# What torch.compiler.assume_constant_result sets; calling that would import the compiler, and Triton with it.
-_arch._dynamo_marked_constant = True  # type: ignore[attr-defined]

@@ -11,8 +11,8 @@ import torch
 from megawatt.runtime.cache import move_triton_s_cache
 from megawatt.runtime.device import interpreting
 from megawatt.runtime.ptxas import install_workaround
-from megawatt.runtime.tapes.recorder import this_thread
-from megawatt.runtime.tapes.triton_launch import opened
+from megawatt.runtime.replay.recorder import this_thread
+from megawatt.runtime.replay.triton_launch import opened
 
 
 class _Mode(threading.local):
@@ -58,7 +58,7 @@ def _run(kernel: Any, grid: tuple[int, ...], args: tuple[Any, ...], constants: d
     except OSError as error:
         if not move_triton_s_cache(error):
             raise
-    # It may hold a build whose launcher could not be stored. Tapes may point into the others, so they stay loaded.
+    # It may hold a build whose launcher could not be stored. Plans may point into the others, so they stay loaded.
     _retired.append(dict(kernel.device_caches))
     kernel.device_caches.clear()
     return _run(kernel, grid, args, constants)

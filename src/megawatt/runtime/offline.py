@@ -16,7 +16,7 @@ from triton.runtime.jit import JITFunction
 
 from megawatt.runtime.cuda import CudaKernel
 from megawatt.runtime.device import Card, interpreting, standing_in
-from megawatt.runtime.tapes.shelf import paused
+from megawatt.runtime.replay.cache import paused
 
 TARGETS = {
     card.arch: card

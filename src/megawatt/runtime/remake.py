@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from megawatt.runtime.modes import checkpointing
 from megawatt.runtime.notes import Notes
 
 
@@ -39,9 +40,3 @@ def unpack(saved: Sequence[Tensor | None], note: Any) -> Sequence[Tensor | None]
 
 def is_distributed() -> bool:
     return torch.distributed.is_available() and torch.distributed.is_initialized()
-
-
-def checkpointing() -> bool:
-    """Then nothing is kept anyway, and a recomputation must save exactly what its forward did."""
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
-    return hooks is not None and "checkpoint" in f"{getattr(hooks[0], '__module__', '')}{hooks[0]}".lower()

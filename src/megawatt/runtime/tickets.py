@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from megawatt.runtime import private
+
 TICKETS = 4096
 
 # Kernels of one stream never overlap, so they can share. That saves a launch which would only clear them.
@@ -12,7 +14,7 @@ _by_stream: dict[tuple[int, int], Tensor] = {}
 def tickets_for(beside: Tensor) -> Tensor:
     if torch.compiler.is_compiling() or not beside.is_cuda:
         return _zeros(beside)
-    key = beside.get_device(), torch._C._cuda_getCurrentRawStream(beside.get_device())
+    key = beside.get_device(), private.raw_stream(beside.get_device())
     if key not in _by_stream:
         if torch.cuda.is_current_stream_capturing():
             return _zeros(beside)

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 from megawatt.runtime.cache import cache_folder, locked, write_whole
 from megawatt.runtime.device import Card
-from megawatt.runtime.tapes import shelf
+from megawatt.runtime.replay import cache as plans
 
 FORMAT_VERSION = 1
 _SHIPPED = Path(__file__).with_name("tables")
@@ -37,7 +37,7 @@ class Trial:
     def __enter__(self) -> "Trial":
         global _trial
         _trial = self
-        self._pauses.enter_context(shelf.paused())
+        self._pauses.enter_context(plans.paused())
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -83,7 +83,7 @@ def forget() -> None:
     """Makes the next choice read the tables again."""
     _chosen.clear()
     _tables.cache_clear()
-    shelf.forget()
+    plans.forget()
 
 
 def _look_up(card: Card, key: str, candidates: Sequence[Any]) -> Any:

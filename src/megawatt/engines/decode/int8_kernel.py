@@ -7,7 +7,7 @@ from torch import Tensor
 from megawatt.runtime.autograd import Tensors
 from megawatt.runtime.device import INTERPRETER, card_of, product_precision
 from megawatt.runtime.launch import ceil_div, launch
-from megawatt.runtime.tapes.shelf import taped
+from megawatt.runtime.replay.cache import planned
 from megawatt.tiles.rows import as_rows, load_tile, row_tile, store_tile, tile_rows
 
 
@@ -27,7 +27,7 @@ def _round_rows(values_ptr, scales_ptr, weight_ptr, strides, count, width, ROWS:
         store_tile(values_ptr, width, rows, start + lanes, mask, steps + 12582912.0 - 12582912.0)  # to the even integer
 
 
-@taped
+@planned
 def fill_copies(*triples: Tensor) -> Tensors:
     """Takes (weight, values, scales), again and again."""
     for weight, values, scales in zip(triples[::3], triples[1::3], triples[2::3], strict=True):

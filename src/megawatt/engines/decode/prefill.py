@@ -1,4 +1,4 @@
-"""A `Network` over a whole prompt, on our ops. A short prompt waits for the host, so a layer is one tape."""
+"""A `Network` over a whole prompt, on our ops. A short prompt waits for the host, so a layer is one launch plan."""
 
 from typing import Any
 
@@ -10,8 +10,8 @@ from megawatt.engines.decode.network import Network
 from megawatt.ops import add_rms_norm, linear, qkv, rms_norm, rope
 from megawatt.ops.attention.op import attention_with_spans
 from megawatt.ops.mlp.op import feed_forward
-from megawatt.runtime.backends import forcing, within_an_op
-from megawatt.runtime.tapes.shelf import taped
+from megawatt.runtime.backends import within_an_op
+from megawatt.runtime.replay.cache import planned
 
 
 def prefill(network: Network, cache: Cache, prompt: Tensor, rotations: list[Tensor]) -> Tensor:
@@ -22,7 +22,7 @@ def prefill(network: Network, cache: Cache, prompt: Tensor, rotations: list[Tens
         window: torch.stack((torch.maximum(places + 1 - window, starts), torch.maximum(places + 1, starts)), 1).int()
         for window in {layer.window for layer in network.layers}
     }
-    settings = network.head_size, network.eps, network.scale, network.activation, forcing()
+    settings = network.head_size, network.eps, network.scale, network.activation
     change = network.embedding[prompt]
     stream = torch.zeros_like(change)
     with within_an_op(), torch.autocast(prompt.device.type, enabled=False):
@@ -34,11 +34,11 @@ def prefill(network: Network, cache: Cache, prompt: Tensor, rotations: list[Tens
         return linear(last, *network.head).float()
 
 
-@taped
+@planned
 def _layer(
     change: Tensor, stream: Tensor, cos: Tensor, sin: Tensor, spans: Tensor, settings: Any, *weights: Any
 ) -> Any:
-    (head_size, eps, scale, activation, _), (attention_norm, mlp_norm, q_norm, k_norm) = settings, weights[:4]
+    (head_size, eps, scale, activation), (attention_norm, mlp_norm, q_norm, k_norm) = settings, weights[:4]
     wq, wk, wv, out, gate, up, down = zip(weights[4::2], weights[5::2], strict=True)
     x, stream = add_rms_norm(change, stream, attention_norm, eps=eps)
     q, k, v = (each.unflatten(2, (-1, head_size)) for each in qkv(x, wq[0], wk[0], wv[0], wq[1], wk[1], wv[1]))

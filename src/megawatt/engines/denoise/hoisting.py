@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from megawatt.engines.fusion.program import Program, Runner, Value
+from megawatt.runtime.ir import Program, Value
 from megawatt.runtime.launch import ceil_div
 
 _LARGEST_TABLE = 256 << 20  # bytes
@@ -14,7 +14,7 @@ _ALIGNMENT = 128
 
 
 class Hoisted:
-    """Of a program whose inputs are the sample, the timestep and the conditioning. It takes over the program's values.
+    """Splits a program whose inputs are the sample, the timestep and the conditioning.
 
     `main` reads the sample, then the values `by_step`, and then the `fixed` ones.
     """
@@ -28,27 +28,27 @@ class Hoisted:
             if steps * sum(map(_padded_bytes, self.by_step)) <= _LARGEST_TABLE:
                 break
         main = program.between([*program.inputs, *handed], program.outputs)
-        read = {*main.outputs, *(value for step in main.steps for value in step.reads)}
+        read = {*main.outputs, *(value for node in main.nodes for value in node.reads)}
         self.by_step += [timestep] * (timestep in read)
         self.fixed = [value for value in (*conditioning, *handed) if value in read and value not in timed]
-        self._once = Runner(program.between(conditioning, self.fixed))
-        self._each = Runner(program.between(program.inputs[1:], self.by_step))
-        for value in handed:
-            value.step = None
+        self._once = program.between(conditioning, self.fixed).compile()
+        self._each = program.between(program.inputs[1:], self.by_step).compile()
         self.main = main._replace(inputs=[sample, *self.by_step, *self.fixed])
 
-    def fixed_for(self, conditioning: Sequence[Tensor]) -> list[Tensor]:
-        return self._once(*conditioning)
+    def fixed_for(self, held: Sequence[Tensor], conditioning: Sequence[Tensor]) -> Sequence[Tensor]:
+        return self._once(*held, *conditioning)
 
-    def columns_for(self, timesteps: Tensor, conditioning: Sequence[Tensor]) -> Sequence[Tensor]:
-        """Each of `by_step`, [steps, ...]."""
+    def columns_for(
+        self, held: Sequence[Tensor], timesteps: Tensor, conditioning: Sequence[Tensor]
+    ) -> Sequence[Tensor]:
+        """Returns each of `by_step`, [steps, ...]."""
         if not self.by_step:
             return []
         try:
             with warnings.catch_warnings(action="ignore"):  # about ops that vmap takes one by one
-                return torch.vmap(lambda timestep: self._each(timestep, *conditioning))(timesteps)
+                return torch.vmap(lambda timestep: self._each(*held, timestep, *conditioning))(timesteps)
         except RuntimeError:  # vmap does not take every function
-            rows = [self._each(timestep, *conditioning) for timestep in timesteps]
+            rows = [self._each(*held, timestep, *conditioning) for timestep in timesteps]
             return [torch.stack(column) for column in zip(*rows, strict=True)]
 
 

@@ -1,6 +1,6 @@
 """The loop: a denoiser that predicts, and a solver's table."""
 
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -9,11 +9,13 @@ from torch import Tensor
 
 from megawatt.engines.denoise.hoisting import Hoisted, Table
 from megawatt.engines.denoise.update import Row, update
-from megawatt.engines.fusion.program import Program, Step, Value
-from megawatt.engines.fusion.rules import fused
-from megawatt.engines.fusion.station import Station
+from megawatt.graph.rewriter import Options
+from megawatt.graph.rules import fused
+from megawatt.graph.runner import Runner
+from megawatt.graph.trace import Trace
 from megawatt.ops.precision import wide
-from megawatt.runtime.graphs import Graph
+from megawatt.runtime.ir import Program
+from megawatt.runtime.replay.static_graph import StaticGraph
 
 Generators = torch.Generator | Sequence[torch.Generator] | None
 
@@ -51,62 +53,46 @@ class Denoiser:
 class CapturedDenoiser(Denoiser):
     """A step is one replay of a graph, after a copy of its row."""
 
-    def __init__(
-        self,
-        program: Program,
-        like: Tensor,
-        timesteps: Tensor,
-        solves: bool,
-        patterns: Container[str],
-        precision: str | None,
-    ) -> None:
+    def __init__(self, trace: Trace, like: Tensor, timesteps: Tensor, solves: bool, options: Options) -> None:
         super().__init__(tuple, like, timesteps)
-        self._stays_on_card = like.is_cuda and program.stays_on(like.device)
-        self.hoisted, self.dtype = Hoisted(program, len(timesteps)), program.outputs[0].dtype
-        main, row = fused(self.hoisted.main, patterns, precision), []
+        self.trace, self.dtype, self._place = trace, trace.program.outputs[0].dtype, None
+        self.hoisted = Hoisted(trace.program, len(timesteps))
+        (main, _), row = fused(self.hoisted.main, options), []
         # Noise is drawn before the replay, which only a model that draws too could tell.
-        self.solves = solves and not any(step.is_random for step in main.steps)
+        self.solves = solves and not any(node.is_random for node in main.nodes)
         if self.solves:
-            row = [Value(torch.Size([len(Row._fields)]), self.state.dtype, like.device, False)]
-            outputs = [Value.like(main.inputs[0])]
-            last = Step(partial(_update, self.state), (main.inputs[0], *row, *main.outputs), outputs=outputs)
-            main = Program([*main.inputs, *row], [*main.steps, last], outputs)
+            graph: Any = main.inputs[0].graph
+            row = [graph.input(self.state.new_empty(len(Row._fields)))]
+            last = graph.call(partial(update, self.state), (main.inputs[0], *row, *main.outputs))
+            main = Program(main.held, [*main.inputs, *row], [*main.nodes, last.note(is_effect=True, is_eager=True)], [])
         self.table = Table([*self.hoisted.by_step, *row], len(timesteps), like.device)
         self.fixed = [torch.zeros(x.shape, dtype=x.dtype, device=x.device) for x in self.hoisted.fixed]
-        count = len(self.hoisted.by_step)
-        self.program, self._given = main, list[Tensor]()
+        self.program, self._runner, count = main, Runner(main, forks=True), len(self.hoisted.by_step)
         self.inputs = [self.given, *self.table.current[:count], *self.fixed, *self.table.current[count:]]
 
-    def capture(self) -> None:
-        """Before its first use, and again whenever the weights have moved."""
-        self.station = Station(self.program, self.inputs)
-        self._opening: Graph | None = None
+    def use(self, held: Sequence[Tensor], place: Any) -> None:
+        """Captures anew if the weights are not where the graphs expect them."""
+        if place != self._place:
+            self._held, self._place, self._why_never = held, place, self.trace.why_no_graph(self.given.device)
+            self.step = StaticGraph(partial(self._runner, held), self.inputs, self.given.device, self._why_never)
+            self._opening: StaticGraph | None = None
 
     def start(self, conditioning: Sequence[Tensor], rows: Tensor | None) -> None:
         """What is lifted out of the loop is a graph too, since issuing it can take as long as thirty steps."""
-        self.station.take_turn()
+        self.step.follow_last_call()
         self.rows = rows
         given: list[Any] = [*conditioning, *[rows] * self.solves]
-        if self._opening is None and self._stays_on_card:
-            self._given, opening = [x.clone() for x in given], Graph(self.given.device)
-            opening.run_and_capture(partial(self._open, self._given))
-            self._opening = opening
-        elif self._opening is None or self._opening.why_not is not None:
-            self._open(given)
-        else:
-            for static, x in zip(self._given, given, strict=True):
-                static.copy_(x)
-            self._opening.replay()
-
-    def _open(self, given: Sequence[Tensor]) -> None:
-        count = len(given) - self.solves
-        for static, x in zip(self.fixed, self.hoisted.fixed_for(given[:count]), strict=True):
-            static.copy_(x)
-        self.table.fill([*self.hoisted.columns_for(self.timesteps, given[:count]), *given[count:]])
+        if self._opening is None:
+            opening = partial(
+                _open, self.hoisted, self._held, self.timesteps, self.fixed, self.table, len(conditioning)
+            )
+            self._opening = StaticGraph(opening, [x.clone() for x in given], self.given.device, self._why_never)
+        self._opening(*given)
 
     def predict(self, step: int) -> Sequence[Tensor]:
         self.table.turn_to(step)
-        return self.station.run()
+        predictions: Sequence[Tensor] = self.step()
+        return predictions
 
     def advance(self, step: int, draw: Callable[[torch.dtype], None]) -> None:
         if not self.solves:
@@ -139,9 +125,11 @@ def denoise(
     return state[0].to(noise.dtype, copy=True)
 
 
-def _update(state: Tensor, given: Tensor, *rest: Tensor) -> Tensor:
-    update(state, given, *rest)
-    return given
+def _open(hoisted: Hoisted, held: Any, timesteps: Tensor, fixed: Any, table: Table, count: int, *given: Tensor) -> None:
+    """`given` has `count` tensors of conditioning, and then any rows of the solver."""
+    for static, x in zip(fixed, hoisted.fixed_for(held, given[:count]), strict=True):
+        static.copy_(x)
+    table.fill([*hoisted.columns_for(held, timesteps, given[:count]), *given[count:]])
 
 
 def _draw(out: Tensor, dtype: torch.dtype, generator: Generators) -> None:

@@ -9,6 +9,7 @@ from megawatt.ops.attention import reference
 from megawatt.ops.attention.configs import part_widths
 from megawatt.ops.attention.problem import UNBOUNDED, AttentionOptions, Operands, Problem, SpanOptions
 from megawatt.ops.seed import draw_seed
+from megawatt.runtime import private
 from megawatt.runtime.autograd import KernelOp, Tensors, needs_gradient
 from megawatt.runtime.backends import Backend, Dispatcher, why_no_kernel
 from megawatt.runtime.device import is_hopper
@@ -80,7 +81,7 @@ def _why_no_hopper(problem: Problem) -> str | None:
 
 def _run_cudnn(problem: Problem) -> Tensors:
     q, k, v, options = problem[:4]
-    out = torch.ops.aten._scaled_dot_product_cudnn_attention(
+    out = private.cudnn_attention(
         q, k, v, None, needs_gradient(q, k, v), 0.0, _is_causal(problem), False, scale=options.scale
     )[0]
     return out, None

@@ -9,6 +9,7 @@ from megawatt.ops.attention.backends import solve
 from megawatt.ops.attention.op import check_options
 from megawatt.ops.attention.problem import UNBOUNDED, AttentionOptions, Problem
 from megawatt.ops.precision import widened
+from megawatt.runtime import private
 from megawatt.runtime.autograd import needs_gradient
 from megawatt.runtime.backends import forced_backend, why_no_kernel
 
@@ -103,7 +104,7 @@ def _in_range(q: Tensor, cache: Cache, fresh: Fresh | None, options: AttentionOp
 
 def _prepare(q: Tensor, cache: Cache, fresh: Fresh | None, options: AttentionOptions) -> tuple[Tensor, Tensor, Tensor]:
     """The reference of the appending kernel: the rotated queries, their spans, and the keys that they align with."""
-    torch._assert_async(_in_range(q, cache, fresh, options), OUT_OF_RANGE)
+    private.assert_async(_in_range(q, cache, fresh, options), OUT_OF_RANGE)
     starts, lengths, ends = _bounds(q, cache, fresh)
     rows = torch.arange(q.shape[1], device=q.device)
     if fresh is not None:

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from megawatt.ops.spec import Inputs, Peer
+from megawatt.runtime import private
 
 Call = Callable[..., Any]
 
@@ -44,7 +45,7 @@ def _flash_window(inputs: Inputs) -> Call | None:
 
     def run(q: Tensor, k: Tensor, v: Tensor, causal: bool, window: int) -> Tensor:
         length = q.shape[2]
-        out: Tensor = torch.ops.aten._flash_attention_forward(
+        out: Tensor = private.flash_attention(
             *(x.transpose(1, 2) for x in (q, k, v)), None, None, length, length, 0.0, causal, False,
             window_size_left=window - 1, window_size_right=0,
         )[0]  # fmt: skip
@@ -71,7 +72,7 @@ def _flash_packed(inputs: Inputs) -> Call:
     longest = int(inputs["cu_seqlens_q"].diff().max())
 
     def run(q: Tensor, k: Tensor, v: Tensor, cu_seqlens_q: Tensor, causal: bool) -> Any:
-        forward = torch.ops.aten._flash_attention_forward
+        forward = private.flash_attention
         return forward(q, k, v, cu_seqlens_q, cu_seqlens_q, longest, longest, 0.0, causal, False)[0]
 
     return run

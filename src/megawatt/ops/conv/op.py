@@ -16,7 +16,7 @@ from megawatt.ops.validate import check_count, check_tensor
 from megawatt.runtime.autograd import KernelOp, needs_gradient
 from megawatt.runtime.backends import Backend, Dispatcher, why_no_kernel
 from megawatt.runtime.cuda import why_no_hopper
-from megawatt.runtime.graphs import launches_are_free
+from megawatt.runtime.modes import launches_are_free
 from megawatt.runtime.tickets import tickets_for
 
 # Up to here the product only streams its weights, and cuDNN's takes several kernels. Past it, ours reads them again

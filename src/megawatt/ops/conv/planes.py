@@ -1,11 +1,14 @@
-"""What surrounds a 2-D convolution that has no norm: its bias, a residual, and doubling the image."""
+"""What surrounds a 2-D convolution that has no norm: its weight's layout, its bias, a residual, and doubling."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
+from megawatt.ops.precision import product_dtype
 from megawatt.runtime.autograd import KernelOp, Tensors
+from megawatt.runtime.backends import why_no_kernel
 
 
 class SumOptions(NamedTuple):
@@ -23,6 +26,16 @@ def double_planes(x: Tensor) -> Tensor:
     """Nearest-neighbour upsampling by two, channels-last. It has no backward."""
     y: Tensor = _kernel(x.detach(), None, None, SumOptions(doubled=True))[0]
     return y
+
+
+def channels_last(weight: Tensor) -> Tensor:
+    """Returns a weight [out, in, H, W] in that layout and in autocast's dtype. It has no backward."""
+    dtype = product_dtype(weight)
+    if why_no_kernel(weight) is not None or not weight.is_contiguous() or weight.shape[1] < 16:
+        return weight.to(dtype).contiguous(memory_format=torch.channels_last)
+    from megawatt.ops.conv.kernel.planes import transpose_weight
+
+    return transpose_weight(weight, dtype)
 
 
 def _route(grads: Tensors, needs: Sequence[bool], _: SumOptions, upstream: Tensors) -> Tensors:

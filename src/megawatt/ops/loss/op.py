@@ -10,9 +10,9 @@ from megawatt.ops.loss import reference
 from megawatt.ops.matmul.engines import Work, backends
 from megawatt.ops.precision import product_dtype
 from megawatt.ops.validate import INDEX_DTYPES, check_choice, check_number, check_softcap, check_tensor
-from megawatt.runtime.ahead import is_first, rehearse
 from megawatt.runtime.autograd import KernelOp, Tensors, needs_gradient
 from megawatt.runtime.backends import Backend, Dispatcher, why_no_kernel
+from megawatt.runtime.replay.precompile import precompile
 
 # Gathering the live tokens costs about this share of the products.
 _WORTH_GATHERING = 0.02
@@ -168,8 +168,9 @@ def _run_linear_kernel(
     options = options._replace(
         early_dx=needs_gradient(x), early_dweight=needs_gradient(weight), early_dbias=needs_gradient(bias)
     )
-    if bias is None and is_first(("linear_cross_entropy", engine, x.dtype, options.early_dx), x):
-        rehearse(lambda x, weight: _linear_kernel(x, weight, None, target, options), (x, weight))
+    if not torch.compiler.is_compiling():
+        kind = "linear_cross_entropy", engine, x.dtype, options.early_dx
+        precompile(kind, _linear_kernel, (x, weight, bias, target, options))
     total: Tensor = _linear_kernel(x, weight, bias, target, options)[0]
     return reference.mean_of(total, target, options.ignore_index) if reduction == "mean" else total
 

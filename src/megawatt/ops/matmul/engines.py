@@ -11,7 +11,7 @@ from megawatt.runtime.autograd import needs_gradient
 from megawatt.runtime.backends import Backend, Unsupported, why_no_kernel
 from megawatt.runtime.cuda import why_no_hopper
 from megawatt.runtime.device import INTERPRETER, card_of
-from megawatt.runtime.graphs import launches_are_free
+from megawatt.runtime.modes import launches_are_free
 
 # Below these FLOPs a launch of ours costs the host more than it saves the card: where it is level with cuBLAS,
 # where it saves a pass, and where it is a multiple as fast.

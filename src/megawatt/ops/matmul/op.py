@@ -15,7 +15,7 @@ from megawatt.ops.precision import for_product
 from megawatt.ops.validate import check_choice, check_layer, check_tensor
 from megawatt.runtime.autograd import KernelOp, Tensors, needs_gradient
 from megawatt.runtime.backends import Dispatcher
-from megawatt.runtime.remake import checkpointing
+from megawatt.runtime.modes import checkpointing
 
 
 class MatmulOptions(NamedTuple):

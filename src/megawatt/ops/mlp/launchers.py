@@ -11,7 +11,7 @@ from megawatt.ops.matmul.product import Epilogue, empty_matrix, multiply
 from megawatt.ops.mlp.kernel import narrow_backward, narrow_forward
 from megawatt.ops.mlp.op import is_narrow
 from megawatt.runtime.autograd import Tensors
-from megawatt.runtime.tapes.shelf import taped
+from megawatt.runtime.replay.cache import planned
 
 
 def _stays_on_chip(w1: Tensor, w_up: Tensor | None, w2: Tensor, options: LayerOptions) -> bool:
@@ -42,7 +42,7 @@ def _close(y: Tensor, hidden: Tensor, scales: Tensor | None, residual: Tensor | 
     return ()
 
 
-close = taped(_close)
+close = planned(_close)
 
 
 def mlp_backward(dy: Tensor, *rest: Any) -> Tensors:

@@ -15,7 +15,7 @@ from megawatt.ops.seed import draw_seed
 from megawatt.ops.validate import check_choice, check_layer, check_tensor
 from megawatt.runtime.autograd import KernelOp, Tensors, needs_gradient
 from megawatt.runtime.backends import Dispatcher
-from megawatt.runtime.remake import checkpointing
+from megawatt.runtime.modes import checkpointing
 
 # Up to this width one kernel beats two: on an H200 by half at 128, and not at all at 256. The backward's kernel
 # repeats the first product, which then costs less than to store and load its result.

@@ -1,1 +1,1 @@
-"""Each pattern recognises modules by their parts, proves the match on a probe, and yields a patch or a refusal."""
+"""Each pattern recognises modules by their parts, and yields a patch or the reason for none."""

@@ -2,21 +2,26 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
+from megawatt.graph.origin import Stock
 from megawatt.nn.masks import as_additive
 from megawatt.nn.multihead import Call, MultiheadAttention, attend, why_stock
+from megawatt.patch import floor
 from megawatt.patch.base import (
     Findings,
     ForwardPatch,
-    Mismatch,
     Patch,
     each_module,
     has_own_forward,
+    is_plain,
     patch_of,
     require_class_forward,
 )
+from megawatt.runtime.refusal import Refusal
 
+_STOCK = Stock.of(nn.MultiheadAttention, "forward")
 _FORWARDS = (nn.MultiheadAttention.forward, MultiheadAttention.forward)
 
 
@@ -24,15 +29,23 @@ class MultiheadPatch(ForwardPatch):
     pattern = "attention"
     module: nn.MultiheadAttention
 
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__(module)
+        self.floor = floor.Floor(module, replays=False)
+
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        key = Call(*args, **kwargs).key
+        if is_plain(key) and not self.precision and self.floor.applies(key, self.module.training):
+            return self.step_aside(floor.REASON, *args, **kwargs)
+        return self.compiled(*args, **kwargs)
+
+    def compiled(self, *args: Any, **kwargs: Any) -> Any:
         call = Call(*args, **kwargs)
-        reason = why_stock(self.module, call, self.precision)
+        reason = why_rebound(self.module) or why_stock(self.module, call, self.precision)
         if reason is None:
             return attend(self.module, call, self.precision), None
         self.note_fallback(reason)
         return self.stock(*args, **kwargs)
-
-    compiled = forward
 
 
 class EncoderLayerPatch(ForwardPatch):
@@ -93,14 +106,20 @@ class EncoderPatch(ForwardPatch):
     compiled = forward
 
 
+def why_rebound(attention: nn.Module) -> str | None:
+    if type(attention).forward not in _FORWARDS:
+        return "its class has a forward of its own"
+    return None if torch.compiler.is_compiling() else _STOCK.why_rebound()
+
+
 def find(root: nn.Module) -> Findings:
     return each_module(root, "attention", _match)
 
 
 def _match(module: Any) -> Patch | None:
     if isinstance(module, nn.MultiheadAttention):
-        if type(module).forward not in _FORWARDS:
-            raise Mismatch("its class has a forward of its own")
+        if (reason := why_rebound(module)) is not None:
+            raise Refusal(reason)
         require_class_forward(module)
         return MultiheadPatch(module)
     if _takes_layer(module):

@@ -4,13 +4,12 @@ import functools
 from typing import Any
 
 import torch
-from triton._C.libtriton import ir
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language._core import builtin
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
+from megawatt.runtime import private
 from megawatt.tiles.hopper.rings import barrier
 
 tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
@@ -75,11 +74,12 @@ def load_clipped(desc, matrix, start, end, ready, buffer, COL: gl.constexpr = 0)
     tma_load(desc, [_FAR, matrix, end, _FAR - end + start, COL], ready, buffer)
 
 
-@builtin
+@private.gluon_builtin
 def _tma_add(desc, coordinates, source, _semantic=None):
     """Triton 3.6 has the instruction, and no function for it."""
     coordinates = _semantic._convert_to_ir_values(coordinates, require_i64=False)
-    _semantic.builder.create_async_tma_reduce(ir.DESCRIPTOR_REDUCE_KIND.ADD, desc.handle, coordinates, source.handle)
+    add = private.triton_ir().DESCRIPTOR_REDUCE_KIND.ADD
+    _semantic.builder.create_async_tma_reduce(add, desc.handle, coordinates, source.handle)
 
 
 @gluon.jit

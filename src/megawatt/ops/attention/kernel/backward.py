@@ -25,6 +25,7 @@ from megawatt.ops.attention.kernel.spans import hide_edges, transposed, visible,
 from megawatt.ops.attention.kernel.statistics import load_per_query, load_statistics, per_query
 from megawatt.ops.attention.kernel.tiles import head_of, load_rows, locate, padded, row_products, rows_of, scatter
 from megawatt.ops.attention.problem import AttentionOptions, Operands
+from megawatt.runtime import private
 from megawatt.runtime.autograd import Tensors
 from megawatt.runtime.launch import ceil_div, launch, launches_skipped
 from megawatt.tiles.activations import LOG2_E
@@ -221,7 +222,7 @@ def backward_keys(call: Backward, delta: Tensor, dk: Tensor | None, dv: Tensor |
     operands, options = call.operands, call.options
     (batch, heads, queries, _), keys = operands.q.shape, operands.keys
     if 0 in (batch, heads, queries, keys):
-        torch._foreach_zero_([grad for grad in (dk, dv) if grad is not None])
+        private.foreach_zero_([grad for grad in (dk, dv) if grad is not None])
         return
     config = configs.tiles("keys", operands, options)
     members = configs.team_size(operands, ceil_div(keys, config.keys))

@@ -11,7 +11,7 @@ from megawatt.ops.conv.planes import SumOptions
 from megawatt.ops.matmul.kernel.sums import column_sums
 from megawatt.runtime.autograd import Tensors
 from megawatt.runtime.device import INTERPRETER, card_of
-from megawatt.runtime.launch import ceil_div, launch
+from megawatt.runtime.launch import ceil_div, launch, power_of_two
 from megawatt.tiles.overlap import await_previous_kernel, overlapping
 from megawatt.tiles.rows import load_tile, store_tile, tile_rows
 
@@ -59,6 +59,27 @@ def finish_planes_backward(dy: Tensor, bias: Tensor | None, needs: Sequence[bool
     scaled = None if options.factor == 1 else dy * options.factor
     rows = _dense(dy if scaled is None else scaled).permute(0, 2, 3, 1).flatten(0, 2)
     return scaled, column_sums(rows, bias.dtype) if bias is not None and needs[1] else None
+
+
+@triton.jit
+def _transpose_weight(out_ptr, weight_ptr, channels, TAPS: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr):
+    """A program owns ROWS input channels of one filter. It reads their taps in a run, and writes a run for each tap."""
+    start, first, at = tl.program_id(0).to(tl.int64) * channels * TAPS, tl.program_id(1) * ROWS, tl.arange(0, BLOCK)
+    run = tl.load(weight_ptr + start + first * TAPS + at, (at < ROWS * TAPS) & (first * TAPS + at < channels * TAPS))
+    rows, taps = at % ROWS, at // ROWS
+    tile = tl.gather(run.to(out_ptr.dtype.element_ty), tl.minimum(rows * TAPS + taps, BLOCK - 1), 0)
+    tl.store(out_ptr + start + taps * channels + first + rows, tile, (taps < TAPS) & (first + rows < channels))
+
+
+def transpose_weight(weight: Tensor, dtype: torch.dtype) -> Tensor:
+    out = torch.empty_like(weight, dtype=dtype, memory_format=torch.channels_last)
+    filters, channels, taps = *weight.shape[:2], weight.shape[2:].numel()
+    rows = max(2048 // power_of_two(taps), 16)
+    launch(
+        _transpose_weight, (filters, ceil_div(channels, rows)), out, weight, channels, TAPS=taps, ROWS=rows,
+        BLOCK=rows * power_of_two(taps),
+    )  # fmt: skip
+    return out
 
 
 def _dense(x: Tensor) -> Tensor:

@@ -1,0 +1,108 @@
+"""A call's arguments, taken apart into the inputs of a trace and a key for all else that the trace depends on."""
+
+import enum
+import functools
+import itertools
+import numbers
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from megawatt.runtime.modes import modes
+from megawatt.runtime.refusal import Refusal
+
+# The types whose instances a trace may pass on unseen. Each has the methods that are replayed, as a cache's update is,
+# with a function that returns tensors like the method's own and does nothing else.
+OPAQUE: dict[type, Mapping[str, Callable[..., Sequence[Tensor]]]] = {}
+_CONSTANTS = (str, numbers.Number, enum.Enum, torch.Size, torch.dtype, torch.device)
+
+
+class Open(NamedTuple):
+    """Says which sizes a trace leaves open: all of 2 or more, but for the widths of floating-point tensors."""
+
+    width_axis: int = -1  # of the first tensor
+    parameters: Sequence[str] = ()  # the forward's own; an integer under another keyword is a size that it passes on
+
+
+class Call:
+    def __init__(self, args: Sequence[Any], kwargs: Mapping[str, Any], opened: Open | None = None) -> None:
+        self.args, self.kwargs, self.opened = args, kwargs, opened
+        self.inputs: list[Any] = []  # the distinct tensors, and the opaque objects
+        self.axes: list[Sequence[int]] = []  # of each input; an open size is -1 less its index
+        self._places, self._sizes = dict[int, int](), dict[int, int]()
+        names = itertools.chain(opened.parameters if opened else (), itertools.repeat(""))
+        positional = list(map(self._frozen, args, names))
+        named = [self._open(x) if self._is_size(name, x) else self._frozen(x, name) for name, x in kwargs.items()]
+        self.key, self.sizes = (modes(), *positional, *kwargs, *named), tuple(self._sizes)
+
+    def rebuilt(self, inputs: Sequence[Any], sizes: Sequence[Any]) -> tuple[Any, Any]:
+        """Returns (args, kwargs) in new containers, with other inputs and sizes."""
+
+        def rebuild(tree: Any) -> Any:
+            if type(tree) in (tuple, list):
+                return type(tree)(map(rebuild, tree))
+            if type(tree) is dict:
+                return {name: rebuild(item) for name, item in tree.items()}
+            return inputs[self._places[id(tree)]] if id(tree) in self._places else tree
+
+        opened = {name: sizes[-1 - self._sizes[n]] for name, n in self.kwargs.items() if self._is_size(name, n)}
+        return rebuild(tuple(self.args)), rebuild(dict(self.kwargs)) | opened
+
+    def _is_size(self, name: str, value: Any) -> bool:
+        return type(value) is int and value > 1 and self.opened is not None and name not in self.opened.parameters
+
+    def _open(self, size: int) -> int:
+        return self._sizes.setdefault(size, -1 - len(self._sizes))
+
+    def _frozen(self, tree: Any, name: str = "") -> Any:
+        kind = type(tree)
+        if tree is None or kind is bool:
+            return tree
+        if kind is tuple or kind is list or kind is dict:
+            return kind, *map(self._frozen, tree.items() if kind is dict else tree)
+        if (place := self._places.get(id(tree))) is not None:
+            return "input", place
+        if kind is Tensor or kind is nn.Parameter:
+            return self._add_tensor(tree, name)
+        if isinstance(tree, _CONSTANTS):
+            return kind, tree
+        if methods_of(kind) is None:
+            raise Refusal(f"an argument is a {kind.__name__}")
+        self._add(tree, ())
+        return kind
+
+    def _add_tensor(self, x: Tensor, name: str) -> Any:
+        if x.layout != torch.strided or x.is_nested or vars(x):
+            raise Refusal("an argument is not a dense tensor, or has attributes of its own")
+        shape, dtype = x.shape, x.dtype
+        if self.opened is None:
+            self._add(x, shape)
+            return shape, x.stride(), dtype, x.device, x.requires_grad
+        is_like_scores = len(shape) == 4 and name.endswith(("mask", "bias"))  # [B, heads, Sq, Sk]
+        width = 1 if is_like_scores else -1 if self.inputs else self.opened.width_axis
+        width = width % len(shape) if shape and dtype.is_floating_point else -1
+        axes = tuple([n if n < 2 or axis == width else self._open(n) for axis, n in enumerate(shape)])
+        self._add(x, axes)
+        return axes, x.is_contiguous() or order_of(x), dtype, x.device, x.requires_grad
+
+    def _add(self, value: Any, axes: Sequence[int]) -> None:
+        self._places[id(value)] = len(self.inputs)
+        self.inputs.append(value)
+        self.axes.append(axes)
+
+
+def methods_of(kind: type) -> Mapping[str, Callable[..., Sequence[Tensor]]] | None:
+    """Returns the replayed methods of an opaque type, and None for any other."""
+    return _methods_of(kind, len(OPAQUE))
+
+
+@functools.lru_cache(256)
+def _methods_of(kind: type, _: int) -> Mapping[str, Callable[..., Sequence[Tensor]]] | None:
+    return next((OPAQUE[base] for base in kind.__mro__ if base in OPAQUE), None)
+
+
+def order_of(x: Tensor) -> tuple[int, ...]:
+    """Returns the tensor's axes, from the outermost in memory."""
+    return tuple(range(x.ndim) if x.is_contiguous() else sorted(range(x.ndim), key=x.stride, reverse=True))

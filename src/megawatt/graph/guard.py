@@ -1,0 +1,358 @@
+"""The one guard: all that traced code may have read besides its arguments, and whether any of it has changed."""
+
+import contextlib
+import contextvars
+import functools
+import itertools
+import math
+import numbers
+import operator
+import sys
+import types
+import weakref
+from collections import ChainMap, OrderedDict, UserDict, UserList, defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from megawatt.graph.origin import bindings_of, is_installed
+from megawatt.runtime.refusal import Refusal
+
+HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_IMPLICIT = ("forward", "__call__", "__getattr__", "__getattribute__", "_modules")  # read without being named
+# What every module has for its state_dict and for its hooks' options, and no forward reads.
+_BOOKKEEPING = frozenset(vars(nn.Module())) - {"training", "_parameters", "_buffers", "_modules", *HOOKS}
+_IMMUTABLE = (
+    type(None), type(...), numbers.Number, str, bytes, range, slice, torch.dtype, torch.device, torch.Size,
+    torch.layout, torch.memory_format, types.MethodDescriptorType, types.WrapperDescriptorType,
+    types.GetSetDescriptorType, types.ClassMethodDescriptorType, np.ufunc,
+)  # fmt: skip
+_TRANSPARENT = (object, dict, OrderedDict, defaultdict, list, tuple, set, frozenset, deque, types.SimpleNamespace)
+_PURE_MODULES = ("_functools", "_operator", "cmath", "collections", "functools", "itertools", "math", "operator")
+_IMPURE_BUILTINS = frozenset({
+    "__import__", "breakpoint", "compile", "delattr", "dir", "eval", "exec", "getattr", "globals", "hash", "id",
+    "input", "locals", "print", "setattr", "vars",
+})  # fmt: skip
+_FACTS = operator.attrgetter("__class__", "dtype", "shape", "requires_grad", "device")
+_MISSING = object()
+# The guards of a model's layers share their readers, which then stay in the CPU's cache.
+_readers = weakref.WeakValueDictionary[Any, Callable[[], Any]]()
+
+
+class Proxy:
+    """Stands in for `target`, and is the same to a guard."""
+
+    target: Any
+
+
+class Guard:
+    """Compares by identity, in a few loops that Python runs in C, since a U-Net has 20,000 things to compare.
+
+    It holds every attribute of each object that it has reached. It goes on into an attribute once some code has named
+    it, so a reference to a trainer that the forward never reads is not followed. Parameters and buffers may be
+    exchanged for others of the same shape and dtype, since a replay takes them from their modules.
+    """
+
+    def __init__(self, root: nn.Module) -> None:
+        self.root, self.modules = root, list(root.modules())
+        self.opaque: dict[str, Any] = {}  # by name, the values whose state cannot be seen
+        self.codes: set[int] = set()  # the ids of the code of the functions that it has reached
+        self._containers: dict[int, Any] = {}
+        self._sized, self._lengths = list[Any](), list[int]()
+        self._objects, self._types = list[Any](), list[type]()
+        self._views, self._items = list[Callable[[], Iterable[Any]]](), list[Any]()
+        self._originals: dict[int, Any] = {}  # by place among the items
+        self._readers, self._reads = list[Callable[[], Any]](), list[Any]()
+        self._tensor_views, self._facts, self._extras = list[Iterable[Any]](), list[Any](), list[int]()
+        self._firsts, self._ties = dict[int, int](), list[int]()  # the first place of each tensor, by id and by place
+        self._names, self._seen = set(_IMPLICIT), dict[Any, Any]()
+        self._unnamed: dict[str, list[Callable[[], None]]] = defaultdict(list)
+        self._undo: list[tuple[Any, list[Any]]] | None = None
+        self._class_attributes: list[tuple[type, str, Any]] = []
+        self.add_root(root)
+
+    def add_root(self, root: nn.Module) -> None:
+        self._follow(root, "")
+
+    def tensors(self) -> list[Tensor]:
+        return [x for x in itertools.chain.from_iterable(self._tensor_views) if x is not None]
+
+    def holds(self) -> bool:
+        if list(map(len, self._sized)) != self._lengths or list(map(type, self._objects)) != self._types:
+            return False
+        if not self._items_hold():
+            return False
+        tensors, first_place = self.tensors(), dict[int, int]().setdefault
+        if list(map(_FACTS, tensors)) != self._facts or list(map(len, map(vars, tensors))) != self._extras:
+            return False
+        return list(map(first_place, map(id, tensors), itertools.count())) == self._ties and self._reads_hold()
+
+    def is_obsolete(self) -> bool:
+        """Returns whether it holds on to a module that the model has dropped."""
+        return not set(self.modules) <= set(self.root.modules())
+
+    def add_code(self, code: types.CodeType, scope: dict[str, Any]) -> set[str]:
+        """Takes in what the code may read, before it runs. Returns the names that it uses."""
+        names = {code.co_name, *code.co_names, *(constant for constant in code.co_consts if type(constant) is str)}
+        for space, name in bindings_of(code, scope):
+            if self._is_new((id(space), name), space):
+                self._add_binding(space, name)
+        new, self._names = names - self._names, self._names | names
+        for name in new:
+            for take in self._unnamed.pop(name, ()):
+                take()
+        return names
+
+    def _add_binding(self, space: dict[str, Any], name: str) -> None:
+        self.add_reader(_reader(dict.get, space, name, _MISSING))
+        # `bindings_of` finds what code names of an installed module. One of the user's may be passed around.
+        if not (isinstance(value := space.get(name), types.ModuleType) and is_installed(value)):
+            self._follow(value, name)
+
+    def add_reader(self, read: Callable[[], Any]) -> None:
+        self._readers.append(read)
+        self._reads.append(read())
+
+    @contextlib.contextmanager
+    def unchanging(self) -> Iterator[None]:
+        """Undoes what a call changes among the guarded values, and then refuses it."""
+        self._undo = [(container, _contents(container)) for container in self._containers.values()]
+        try:
+            yield
+        finally:
+            changed = [(each, before) for each, before in self._undo if not _are_same(_contents(each), before)]
+            self._undo, is_changed = None, bool(changed) or not self._reads_hold()
+            for container, before in changed:
+                _refill(container, before)
+            for kind, name, value in self._class_attributes:
+                if vars(kind).get(name) is not value:
+                    setattr(kind, name, value)
+        if is_changed:
+            raise Refusal(CHANGES_STATE)
+
+    def _items_hold(self) -> bool:
+        """An item that was replaced by its like is known by identity from then on, and compared with the original."""
+        try:
+            if not all(map(operator.is_, _read_all(self._views), self._items)):
+                now = list(_read_all(self._views))
+                for at in itertools.compress(itertools.count(), map(operator.is_not, now, self._items)):
+                    if not _is_same(now[at], self._originals.get(at, self._items[at])):
+                        return False
+                    self._originals.setdefault(at, self._items[at])
+                    self._items[at] = now[at]
+        except KeyError:  # an attribute has gone, and another has come
+            return False
+        return all(_is_same(self._items[at], original) for at, original in list(self._originals.items()))
+
+    def _reads_hold(self) -> bool:
+        return _are_same(list(map(operator.call, self._readers)), self._reads)
+
+    def _is_new(self, key: Any, kept: Any) -> bool:
+        is_new = key not in self._seen
+        self._seen[key] = kept  # so that its id is not reused
+        return is_new
+
+    def _when_named(self, name: str, take: Callable[[], None]) -> None:
+        take() if name in self._names else self._unnamed[name].append(take)
+
+    def _follow(self, value: Any, name: str) -> None:
+        value = value.target if isinstance(value, Proxy) else value
+        if isinstance(value, _IMMUTABLE) or not self._is_new((id(value), name), value):
+            return
+        if isinstance(value, Tensor):
+            self._add_tensors((value,))
+        elif isinstance(value, type):
+            self._add_class(value) if _is_transparent(value) else self._add_builtin(value, name)
+        elif isinstance(value, types.BuiltinFunctionType):
+            self._add_builtin(value, name)
+        elif isinstance(value, types.ModuleType):
+            for key in list(vars(value)):
+                self._when_named(key, functools.partial(self._add_binding, vars(value), key))
+        elif isinstance(value, contextvars.ContextVar):
+            self.opaque[name] = value
+            self.add_reader(lambda: _summary(value.get(None)))
+        elif (parts := self._parts_of_callable(value)) is not None:
+            for part in parts:
+                self._follow(part, name)
+        elif not _is_transparent(type(value)):
+            self.opaque[name] = value
+        elif isinstance(value, nn.Module) or not type(value).__module__.startswith("megawatt."):
+            self._add_object(value, name)
+
+    def _add_builtin(self, value: Any, name: str) -> None:
+        home, owner = str(value.__module__), getattr(value, "__self__", None)
+        if not isinstance(owner, types.ModuleType | type | None) and not home.startswith("torch"):
+            self._follow(owner, name)  # a method, as pure as its object is
+        elif home.partition(".")[0] == "torch":
+            if value.__name__.startswith(("set_", "_set", "_cuda", "Generator")):
+                self.opaque[name] = value
+        elif value.__name__ in _IMPURE_BUILTINS if home == "builtins" else home not in _PURE_MODULES:
+            self.opaque[name] = value
+
+    def _parts_of_callable(self, value: Any) -> Iterable[Any] | None:
+        if isinstance(value, types.FunctionType):
+            readers: list[Any] = [_reader(getattr, value, name) for name in ("__code__", "__defaults__")]
+            readers += [_reader(_cell_contents, cell) for cell in value.__closure__ or ()]
+            for read in readers if self._is_new(value, value) else ():
+                self.add_reader(read)
+            self.codes.update(map(id, _nested(value.__code__)))
+            for variable, read in zip(value.__code__.co_freevars, readers[2:], strict=True):
+                self._follow(read(), variable)
+            self._add_attributes(vars(value))
+            return value.__defaults__, value.__kwdefaults__
+        if isinstance(value, functools.partial):
+            return value.func, value.args, value.keywords
+        if isinstance(value, types.MethodType):
+            return value.__func__, value.__self__
+        if isinstance(value, staticmethod | classmethod | property):
+            return [value.fget if isinstance(value, property) else value.__func__]
+        return None
+
+    def _add_object(self, value: Any, name: str) -> None:
+        if isinstance(value, dict | list | set | deque):
+            self._add_container(value)
+        if isinstance(value, dict | list | set | deque | tuple | frozenset):
+            for item in value.values() if isinstance(value, dict) else value:
+                self._follow(item, name)
+        if type(value) not in _TRANSPARENT or type(value) is types.SimpleNamespace:
+            self._add_class(type(value))
+            if hasattr(value, "__dict__") and id(vars(value)) not in self._containers:
+                self._objects.append(value)
+                self._types.append(type(value))
+                self._add_module(value) if isinstance(value, nn.Module) else self._add_attributes(vars(value))
+            if isinstance(value, UserDict | UserList | ChainMap):  # whose code the monitor does not look into
+                self._follow(value.maps if isinstance(value, ChainMap) else value.data, name)
+
+    def _add_module(self, module: nn.Module) -> None:
+        own = vars(module)
+        self._add_attributes(own, ("_parameters", "_buffers", *HOOKS))
+        for tensors in (own["_parameters"], own["_buffers"]):
+            self._add_container(tensors, [tensors.keys])
+            self._add_tensors(tensors.values()) if tensors else None
+        for name in HOOKS:  # what a hook holds is no matter, since a hooked part is not traced
+            self._add_container(own[name])
+
+    def _add_attributes(self, attributes: dict[str, Any], unfollowed: Iterable[str] = ()) -> None:
+        names = [name for name in attributes if name not in _BOOKKEEPING]
+        read = functools.partial(operator.itemgetter(*names), attributes) if len(names) > 1 else attributes.values
+        self._add_container(attributes, [read])
+        for name, value in attributes.items():
+            if name not in unfollowed and not isinstance(value, _IMMUTABLE):
+                self._when_named(name, functools.partial(self._follow, value, name))
+
+    def _add_class(self, kind: type) -> None:
+        for base in kind.__mro__:
+            if base not in _TRANSPARENT and self._is_new(base, base):
+                self._sized.append(_vars_of(base))
+                self._lengths.append(len(vars(base)))
+                for name in list(vars(base)):
+                    self._when_named(name, functools.partial(self._add_class_attribute, base, name))
+
+    def _add_class_attribute(self, kind: type, name: str) -> None:
+        self.add_reader(_reader(types.MappingProxyType.get, _vars_of(kind), name, _MISSING))
+        self._class_attributes.append((kind, name, vars(kind).get(name)))
+        self._follow(vars(kind).get(name), name)
+
+    def _add_container(self, container: Any, views: Sequence[Callable[[], Iterable[Any]]] = ()) -> None:
+        if id(container) in self._containers:
+            return
+        self._containers[id(container)] = container
+        self._sized.append(container)
+        self._lengths.append(len(container))
+        if self._undo is not None:
+            self._undo.append((container, _contents(container)))
+        if container:
+            views = views or (
+                [container.keys, container.values] if isinstance(container, dict) else [container.__iter__]
+            )
+            self._views += views
+            self._items += _read_all(views)
+
+    def _add_tensors(self, view: Iterable[Any]) -> None:
+        self._tensor_views.append(view)
+        first = len(self._facts)
+        for x in view:
+            if x is not None:
+                self._ties.append(self._firsts.setdefault(id(x), len(self._facts)))
+                self._facts.append(_FACTS(x))
+                self._extras.append(len(vars(x)))
+        for place, x in enumerate((x for x in view if x is not None), first):
+            for name in vars(x):
+                self._when_named(name, functools.partial(self._add_attributes_of_tensor, place))
+
+    def _add_attributes_of_tensor(self, place: int) -> None:
+        self.add_reader(lambda: self.tensors()[place])
+        self._add_attributes(vars(self.tensors()[place]))
+
+
+CHANGES_STATE = "its forward changes the module, or something else that outlives the call"
+
+
+def _reader(read: Callable[..., Any], owner: Any, *rest: Any) -> Callable[[], Any]:
+    return _readers.setdefault((read, id(owner), *rest), functools.partial(read, owner, *rest))
+
+
+@functools.lru_cache(1024)
+def _vars_of(kind: type) -> Mapping[str, Any]:
+    return vars(kind)
+
+
+def _is_transparent(kind: type) -> bool:
+    """Returns whether all of an instance's state lies in its items and its `__dict__`."""
+    bases = [vars(base) for base in kind.__mro__ if base not in _TRANSPARENT]
+    hides = any(isinstance(base.get("__new__"), types.BuiltinFunctionType) or base.get("__slots__") for base in bases)
+    return not hides and (kind.__dictoffset__ != 0 or issubclass(kind, _TRANSPARENT[1:]) or kind is object)
+
+
+def _read_all(views: Iterable[Callable[[], Iterable[Any]]]) -> Iterator[Any]:
+    return itertools.chain.from_iterable(map(operator.call, views))
+
+
+def _are_same(now: list[Any], known: list[Any]) -> bool:
+    return len(now) == len(known) and (all(map(operator.is_, now, known)) or all(map(_is_same, now, known)))
+
+
+def _is_same(now: Any, known: Any) -> bool:
+    """A LoRA's scale is multiplied for a call and divided again, and a trainer makes some settings anew each step."""
+    now, known = (each.target if isinstance(each, Proxy) else each for each in (now, known))
+    if now is known or type(now) is not type(known):
+        return now is known
+    if type(now) is functools.partial:
+        return _is_same(*((each.func, each.args, each.keywords) for each in (now, known)))
+    if type(now) in (tuple, list, dict):
+        return _are_same(_contents(now), _contents(known))
+    return math.isclose(now, known, rel_tol=1e-12) if type(now) is float else type(now) in (int, str) and now == known
+
+
+def _summary(value: Any) -> Any:
+    """A context variable may hold a new container in each call, as the collector of hidden states does."""
+    return sys.intern(repr(sorted(map(str, value)))) if isinstance(value, Mapping) else value
+
+
+def _cell_contents(cell: types.CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:  # a variable that is not assigned
+        return None
+
+
+def _nested(code: types.CodeType) -> Iterator[types.CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _nested(constant)
+
+
+def _contents(container: Any) -> list[Any]:
+    return [*container, *container.values()] if isinstance(container, dict) else list(container)
+
+
+def _refill(container: Any, contents: list[Any]) -> None:
+    container.clear()
+    if isinstance(container, dict):
+        container.update(zip(contents[: len(contents) // 2], contents[len(contents) // 2 :], strict=True))
+    else:
+        (container.update if isinstance(container, set) else container.extend)(contents)

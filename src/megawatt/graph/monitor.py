@@ -1,0 +1,182 @@
+"""Sees each Python function that a traced call enters, before it runs.
+
+It adds what the function may read to the guard, and stops the call if a replay could not skip the function.
+"""
+
+import contextlib
+import random
+import sys
+import threading
+import types
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, Literal, NoReturn
+
+import numpy as np
+import torch.nn.functional as F
+
+from megawatt.graph.guard import Guard
+from megawatt.graph.origin import Origin, bindings_of, is_users, origin_of, why_impure
+from megawatt.runtime import private
+from megawatt.runtime.refusal import Refusal
+from megawatt.runtime.replay.static_graph import no_collection
+
+if TYPE_CHECKING:
+    from megawatt.graph.tracer import Tracer
+
+# What may be skipped of the user's code: nothing, what is proved pure, or all in which nothing wrong is seen.
+Trust = Literal["none", "proved", "asked"]
+
+# Python's own modules that only compute, and those in which a library may do its bookkeeping unseen.
+_PURE = frozenset({
+    "_collections_abc", "abc", "collections", "contextlib", "copy", "copyreg", "dataclasses", "enum", "functools",
+    "inspect", "numbers", "operator", "types", "typing", "namedtuple",
+})  # fmt: skip
+_BOOKKEEPING = frozenset({
+    "_frozen_importlib", "_frozen_importlib_external", "_weakrefset", "importlib", "logging", "os", "packaging", "re",
+    "threading", "typing_extensions", "warnings", "weakref",
+})  # fmt: skip
+_MODEL_CODE = ("torch.nn.", "torch.functional", "torch.ao.", "torch.distributed.")
+# The parts of PyTorch that proved code may call. The others seed, save, time or communicate.
+_PURE_TORCH = (
+    "torch.nn.", "torch.functional", "torch._tensor", "torch._VF", "torch._jit_internal", "torch.amp.",
+    "torch.autograd.grad_mode", "torch.autograd.function", "torch.fx.", "torch.jit", "torch.overrides",
+    "torch.compiler", "torch.utils._contextlib", "torch._library.simple_registry",
+)  # fmt: skip
+# Even code that the user asked to have replayed changes these, or is changed through them, unseen.
+_STATEFUL = (Iterator, random.Random, np.random.Generator, np.random.RandomState, np.ndarray)
+
+
+class _Thread(threading.local):
+    guard: Guard | None = None  # while a call is monitored; patches then run the stock code, which is to be seen
+    tracer: "Tracer | None" = None
+
+
+this_thread = _Thread()
+
+
+@contextlib.contextmanager
+def monitoring(guard: Guard, trust: Trust) -> Iterator[set[int]]:
+    """Raises Refusal unless the calls within can be skipped. Whatever they change among the guarded values is undone.
+
+    It yields a set that gathers the ids of the user's code that runs.
+    """
+    monitor, previous, states = _Monitor(guard, trust), sys.gettrace(), (random.getstate(), np.random.get_state())
+    this_thread.guard = guard
+    with no_collection(), guard.unchanging():  # the collector would run finalizers, which are no part of the call
+        sys.settrace(monitor.enter)
+        try:
+            yield monitor.users_codes
+        finally:
+            sys.settrace(previous)
+            this_thread.guard = None
+            now = np.random.get_state()
+            drew = random.getstate() != states[0] or not all(map(np.array_equal, now, states[1]))
+            random.setstate(states[0])
+            np.random.set_state(states[1])
+    if drew or monitor.refusal is not None:
+        raise Refusal(monitor.refusal or "it draws random numbers in Python")
+
+
+def depends_on(read: Callable[[], Any]) -> None:
+    """Guards a value that our own code decides by, which the monitor does not look into."""
+    if this_thread.guard is not None:
+        this_thread.guard.add_reader(read)
+
+
+class Unmonitored(contextlib.ExitStack):
+    """Enters and leaves a context where the monitor does not look, for a setting that a replay need not make."""
+
+    def __init__(self, context: contextlib.AbstractContextManager[Any]) -> None:
+        super().__init__()
+        self.enter_context(context)
+
+    def __exit__(self, *error: Any) -> Any:
+        return super().__exit__(*error)
+
+
+class _Monitor:
+    def __init__(self, guard: Guard, trust: Trust) -> None:
+        self.guard, self.trust = guard, trust
+        self.refusal: str | None = None
+        self._origins: dict[tuple[int, int], tuple[Origin, Any]] = {}  # by the ids of code and globals
+        self.users_codes: set[int] = set()
+        self._users_names: dict[str, str] = {}  # each with a function that uses it
+        self._is_skipping = False
+
+    def enter(self, frame: types.FrameType, event: str, _: Any) -> Any:
+        if self._is_skipping:
+            return None
+        code, scope, module = frame.f_code, frame.f_globals, str(frame.f_globals.get("__name__"))
+        known = self._origins.get(key := (id(code), id(scope)))
+        origin = origin_of(code, scope) if known is None else known[0]
+        package = "namedtuple" if module.startswith("namedtuple_") else module.partition(".")[0]
+        if origin == "megawatt":
+            return None if module.startswith(("megawatt.patch.", "megawatt.nn.")) else self._skip(frame)
+        if origin == "python" and package in _PURE:
+            return None
+        is_proved = bool(self.users_codes) and self.trust == "proved" and self._is_called_by_the_user(frame)
+        is_import = "importlib" in package
+        if (package in _BOOKKEEPING and (is_import or not is_proved)) or (known is None and _interrupts(frame)):
+            return self._skip(frame)
+        is_impure_torch = package == "torch" and module != "torch" and not module.startswith(_PURE_TORCH)
+        if origin == "python" or package == "triton" or (is_proved and is_impure_torch):
+            self._refuse(f"it calls {module}.{code.co_qualname}")
+        # The rest of PyTorch reads no model's settings, and keeps registries that any op may add to.
+        if known is None and (package != "torch" or origin == "user" or module.startswith(_MODEL_CODE)):
+            self._origins[key] = origin, code
+            with private.no_torch_functions():
+                self._admit(code, scope, origin)
+        return None
+
+    def _is_called_by_the_user(self, frame: types.FrameType) -> bool:
+        """Looks through Python's own functions, such as the `get` of os.environ."""
+        caller = frame.f_back
+        while caller is not None and origin_of(caller.f_code, caller.f_globals) == "python":
+            caller = caller.f_back
+        return caller is not None and id(caller.f_code) in self.users_codes
+
+    def _admit(self, code: types.CodeType, scope: dict[str, Any], origin: Origin) -> None:
+        names = self.guard.add_code(code, scope)
+        # Rules and kernels call PyTorch's functions by name, and would apply someone's wrapper a second time.
+        for space, name in bindings_of(code, scope):
+            if space is vars(F) and callable(space.get(name)) and is_users(space[name]):
+                self._refuse(f"torch.nn.functional.{name} has been rebound")
+        if origin == "user":
+            who = f"{code.co_qualname} is not a library's code"
+            if self.trust == "none":
+                self._refuse(who)
+            if (reason := why_impure(code, self.trust == "asked")) is not None:
+                self._refuse(f"{who}, and {reason}")
+            if id(code) not in self.guard.codes and self.trust == "proved":
+                self._refuse(f"{who}, and is called by a way that cannot be guarded")
+            self.users_codes.add(id(code))
+            self._users_names |= dict.fromkeys((*names, *code.co_freevars), who)
+        for name in self._users_names.keys() & self.guard.opaque.keys():
+            value = self.guard.opaque[name]
+            if self.trust == "proved" or isinstance(value, _STATEFUL) or _is_extension(value):
+                self._refuse(f"{self._users_names[name]}, and uses {name}, which cannot be guarded")
+
+    def _skip(self, frame: types.FrameType) -> Any:
+        self._is_skipping, frame.f_trace_lines = True, False
+        return self._leave
+
+    def _leave(self, frame: types.FrameType, event: str, _: Any) -> Any:
+        self._is_skipping = event != "return"
+        return self._leave
+
+    def _refuse(self, reason: str) -> NoReturn:
+        self.refusal = reason
+        raise Refusal(reason)
+
+
+def _interrupts(frame: types.FrameType) -> bool:
+    """Returns whether this is a finalizer, or a signal's handler, which is given the frame that it interrupts."""
+    return frame.f_code.co_name == "__del__" or any(local is frame.f_back for local in frame.f_locals.values())
+
+
+def _is_extension(value: Any) -> bool:
+    """A compiled function of someone else's may write into a tensor without PyTorch knowing."""
+    if not isinstance(value, types.BuiltinFunctionType) or value.__module__ is None:
+        return False
+    home = str(getattr(value.__module__, "__name__", value.__module__))  # psutil puts the module itself there
+    return home.partition(".")[0] not in sys.stdlib_module_names | {"numpy", "torch"}

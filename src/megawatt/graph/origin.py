@@ -1,0 +1,121 @@
+"""Whose code a function is. A replay may skip a library's, and the user's only if it is proved pure."""
+
+import dis
+import functools
+import operator
+import sys
+import types
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Literal
+
+Origin = Literal["megawatt", "library", "python", "user"]
+
+LIBRARIES = frozenset({
+    "accelerate", "bitsandbytes", "compressed_tensors", "diffusers", "peft", "torch", "torchao", "transformers", "trl",
+    "kernels",  # whose decorators transformers puts on its layers
+})  # fmt: skip
+_STORES = {"STORE_ATTR": "sets an attribute", "DELETE_ATTR": "deletes an attribute", "IMPORT_NAME": "imports a module"}
+_REFLECTION = frozenset({"__dict__", "__getattr__", "__getattribute__", "__setattr__", "attrgetter", "methodcaller"})
+
+
+def origin_of(code: types.CodeType, scope: Mapping[str, Any]) -> Origin:
+    """A library's code must also come from its own file, which code that was compiled into its globals does not."""
+    module = str(scope.get("__name__"))
+    package, file = module.partition(".")[0], code.co_filename
+    if package == "megawatt" and not module.startswith("megawatt.harness"):  # whose models stand for a user's
+        return "megawatt"
+    if package in LIBRARIES:
+        is_generated = file.startswith("<") and code.co_name.startswith("__")  # as a dataclass's methods are
+        return "library" if is_generated or file.startswith(tuple(sys.modules[package].__path__)) else "user"
+    return "python" if package in sys.stdlib_module_names or module.startswith("namedtuple_") else "user"
+
+
+def is_installed(module: types.ModuleType) -> bool:
+    return module.__name__.partition(".")[0] in LIBRARIES | sys.stdlib_module_names | {"megawatt", "numpy"}
+
+
+def is_library(function: Any) -> bool:
+    """Returns whether a function, and all that it wraps, is a library's."""
+    function = getattr(function, "__func__", function)
+    if isinstance(function, types.BuiltinFunctionType):
+        return True
+    if not isinstance(function, types.FunctionType) or origin_of(function.__code__, function.__globals__) == "user":
+        return False
+    return not hasattr(function, "__wrapped__") or is_library(function.__wrapped__)
+
+
+def is_users(function: Any) -> bool:
+    """Returns whether calling it runs the user's code first, as a wrapper, a partial or a mock does."""
+    if isinstance(function, types.FunctionType):
+        return origin_of(function.__code__, function.__globals__) == "user"
+    return isinstance(function, functools.partial) or not is_installed(sys.modules[type(function).__module__])
+
+
+def why_impure(code: types.CodeType, is_trusted: bool) -> str | None:
+    """Returns what the bytecode does that a guard cannot see or undo. Trusted code may set attributes."""
+    for instruction in dis.get_instructions(code):
+        name, target = instruction.opname, instruction.argval
+        if name in ("STORE_GLOBAL", "DELETE_GLOBAL") or (name == "STORE_DEREF" and target in code.co_freevars):
+            return f"assigns to {target}"
+        if (name, target) == ("LOAD_GLOBAL", "type") and not is_trusted:  # which would tell an open size from an int
+            return "uses type"
+        if name in _STORES and not is_trusted:
+            return f"{_STORES[name]} ({target})"
+    reflection = None if is_trusted else next(iter(_REFLECTION.intersection(code.co_names)), None)
+    return reflection and f"uses {reflection}"
+
+
+def bindings_of(code: types.CodeType, scope: dict[str, Any]) -> Iterator[tuple[dict[str, Any], str]]:
+    """Yields the globals and builtins that the code may name, and the attributes of Python modules among them."""
+    builtins = scope.get("__builtins__", {})
+    builtins = builtins if isinstance(builtins, dict) else vars(builtins)
+    pending, seen = [scope], {id(scope)}
+    for names in pending:
+        for name in code.co_names:
+            if name in names:
+                yield names, name
+                if isinstance(value := names[name], types.ModuleType) and id(vars(value)) not in seen:
+                    seen.add(id(vars(value)))
+                    pending.append(vars(value))
+            elif names is scope and name in builtins:
+                yield from ((scope, name), (builtins, name))
+
+
+class Stock:
+    """A library's function that a kernel path of ours stands in for without tracing it."""
+
+    def __init__(self, name: str, read: Callable[[], Any]) -> None:
+        self._name, self._read = name, read
+        self._checked: tuple[list[Callable[[], Any]], list[Any], str | None] = [read], [self], None
+
+    @classmethod
+    def of(cls, owner: Any, name: str) -> "Stock":
+        return cls(name, functools.partial(getattr, owner, name, None))
+
+    def why_rebound(self) -> str | None:
+        """Returns None if it, and each function that it names, is still the library's own of that name."""
+        readers, known, reason = self._checked
+        if not all(map(operator.is_, map(operator.call, readers), known)):
+            readers = [self._read]
+            rebound = self._first_rebound(self._name, self._read(), readers, set())
+            reason = rebound and f"{rebound} has been rebound"
+            self._checked = readers, [read() for read in readers], reason
+        return reason
+
+    def _first_rebound(self, name: str, value: Any, readers: list[Any], seen: set[Any]) -> str | None:
+        if not is_library(value) or name.strip("_") not in value.__name__:
+            return name
+        while hasattr(value, "__wrapped__"):
+            value = value.__wrapped__
+        if not isinstance(value, types.FunctionType) or value in seen:
+            return None
+        seen.add(value)
+        for names, key in bindings_of(value.__code__, value.__globals__):
+            named = names.get(key)
+            if callable(named) and not isinstance(named, type) and names.get("__name__") != "builtins":
+                readers.append(functools.partial(names.get, key))
+                # What other files' functions name in turn is their own business.
+                depth = seen if getattr(named, "__globals__", None) is value.__globals__ else seen | {named}
+                if (rebound := self._first_rebound(key, named, readers, depth)) is not None:
+                    return rebound
+        return None

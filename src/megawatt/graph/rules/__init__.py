@@ -1,0 +1,49 @@
+"""The one rule set. A rule looks at one node, and fuses it with its neighbours if they are what it knows."""
+
+import contextlib
+from typing import Any
+
+from megawatt.graph.rewriter import Options, Rewriter, is_float
+from megawatt.graph.rules import activations, attention, convolutions, layers, norms, rope
+from megawatt.runtime.ir import Program
+
+_NORMS = ("layer_norm", "rms_norm", "rsqrt", "sqrt", "pow")
+_LINEAR = ("attention", "mlp", "block")
+# (the patterns that turn it on, the nodes at which it starts, rule). An earlier one has the first claim on a sum.
+_RULES = (
+    (_LINEAR, ("addmm",), layers.transposed),
+    (("mlp",), ("tanh", "erf", "sigmoid"), activations.written_out),
+    (("resnet",), ("group_norm",), convolutions.group_norm),
+    (("resnet",), ("conv1d", "conv_transpose1d"), convolutions.line),
+    (("resnet",), ("conv2d",), convolutions.planes),
+    (("resnet",), ("interpolate",), convolutions.doubling),
+    (_LINEAR, ("add",), layers.adapter),
+    (("rope",), ("add",), rope.rotation),
+    (("block",), _NORMS, norms.with_sum_and_modulation),
+    (("block",), _NORMS, norms.before_residual),
+    (("norm",), _NORMS, norms.alone),
+    (("norm",), ("group_norm",), norms.groups_alone),
+    (("mlp",), ("linear",), layers.mlp),
+    (("mlp",), ("gelu", "silu"), layers.gate),
+    (("mlp",), ("linear",), layers.activated),
+    (("attention",), ("scaled_dot_product_attention",), attention.core),
+    (("attention",), ("linear",), attention.shared_input),
+    (_LINEAR, ("linear",), layers.alone),
+    (("block",), ("mul",), norms.product_and_sum),
+)
+PATTERNS = frozenset(pattern for patterns, *_ in _RULES for pattern in patterns)
+
+
+def fused(program: Program, options: Options) -> tuple[Program, set[tuple[str, Any]]]:
+    """Returns the fused program, and each pattern that fused something with None and each patch around that."""
+    rewriter = Rewriter(program, options)
+    for patterns, kinds, rule in _RULES:
+        # The rules of convolutions take sizes as fixed.
+        if options.patterns.isdisjoint(patterns) or (patterns == ("resnet",) and options.has_open_sizes):
+            continue
+        rewriter.pattern = patterns[0] if len(patterns) == 1 else "linear"
+        for node in [node for node in rewriter.graph.nodes if node.kind in kinds]:
+            if node not in rewriter.gone and node.shape.numel() and is_float(node, node.reads[0]):
+                with contextlib.suppress(KeyError):  # from `bound`, for an option that the rule does not know
+                    rule(rewriter, node)
+    return rewriter.finished(), rewriter.fused

@@ -1,0 +1,155 @@
+"""Convolutions and GroupNorm. Images go channels-last at their first convolution, and stay so."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from megawatt.graph.rewriter import Chain, Rewriter, before_reshapes, is_float, maker, operands, user
+from megawatt.ops.conv.op import Convolution, convolve
+from megawatt.ops.conv.planes import add_to_planes, channels_last, double_planes
+from megawatt.ops.group_norm.op import GroupOptions, Terms, normalized
+from megawatt.ops.matmul.op import linear
+from megawatt.ops.precision import for_product
+from megawatt.runtime.backends import forced_backend
+from megawatt.runtime.ir import Program, Value
+from megawatt.runtime.private import fp32_precision
+
+_CONVOLUTIONS = ("conv1d", "conv2d", "conv3d")
+
+
+def group_norm(rewriter: Rewriter, node: Value) -> None:
+    """With a convolution's bias and an embedding before it, and a scale, a shift and an activation after."""
+    x, groups, weight, bias, eps = node.bound(input=None, num_groups=None, weight=None, bias=None, eps=1e-5)
+    chain, embedding = Chain(node), None
+    x = before_reshapes(x)
+    for main, other in operands(maker(x, "add"), "add"):
+        if embedding is None and is_float(main, x) and main.shape == x.shape and _is_per_channel(other, x):
+            x, embedding = main, other
+    chain.reshapes()
+    scale, shift = (chain.operand(name, lambda other: _is_per_channel(other, chain.end)) for name in ("mul", "add"))
+    kind, conv = chain.activation() or "identity", maker(x, *_CONVOLUTIONS)
+    chain.reshapes()
+    terms = Terms(None, embedding, weight, bias, scale, shift)
+    options = GroupOptions(groups, eps, kind, _dtype_for_users(chain.end))
+    if conv is not None and conv.kind == "conv1d" and (parts := _line_parts(conv)) is not None:
+        _fuse_line(rewriter, chain, conv, parts, terms, options)
+        return
+    if conv is not None and conv.ndim == conv.reads[1].ndim:  # it has a batch axis
+        arguments = _arguments(conv)
+        conv.args, conv.kwargs = (*arguments[:2], None, *arguments[3:]), {}
+        terms = terms._replace(conv_bias=arguments[2])
+    rewriter.fuse([chain.end], _run_norm, x, terms, options, chain.end.shape)
+
+
+def line(rewriter: Rewriter, node: Value) -> None:
+    """A 1-D convolution that has no norm."""
+    if (parts := _line_parts(node)) is not None:
+        _fuse_line(rewriter, Chain(node), node, parts, Terms(), None)
+
+
+def planes(rewriter: Rewriter, node: Value) -> None:
+    """A 2-D convolution, with its bias, a residual and a constant divisor in one pass after it."""
+    x, weight, bias, *geometry = _arguments(node)
+    if x.ndim != 4 or not _gains_from_channels_last(node):
+        return
+    chain = Chain(node)
+    residual = chain.operand("add", chain.is_twin)
+    stride, padding, _, groups = geometry
+    if weight.shape[2:] == (1, 1) and (stride, padding, groups) == ((1, 1), (0, 0), 1) and not x.shape[1] % 8:
+        rewriter.fuse([chain.end], _run_pointwise, x, weight, bias, residual)
+    else:
+        divisor = chain.operand("div", lambda other: isinstance(other, int | float) and other != 0) or 1
+        if weight.is_input and not node.requires_grad:  # a node of its own, which a side stream can take
+            with rewriter.graph.inserting_before(node):
+                weight = rewriter.graph.call(channels_last, (weight,), like=weight)
+        rewriter.fuse([chain.end], _run_planes, x, weight, geometry, bias, residual, 1 / divisor)
+
+
+def doubling(rewriter: Rewriter, node: Value) -> None:
+    x, options = node.args[0], node.kwargs
+    twice = x.ndim == 4 and node.shape[2:] == (2 * x.shape[2], 2 * x.shape[3])
+    exact = twice and options.get("mode") == "nearest" and options.get("scale_factor") in (None, 2, (2, 2))
+    if exact and x.dtype == node.dtype and not node.requires_grad and _gains_from_channels_last(x):
+        rewriter.fuse([node], double_planes, x)
+
+
+def image_weights(program: Program) -> list[int]:
+    """Returns the places among the held tensors of the weights that a call transposes unless they are channels-last."""
+    weights = {node.args[0] for node in program.nodes if node.target is channels_last}
+    return [at for at, value in enumerate(program.held) if value in weights]
+
+
+def _arguments(conv: Value) -> tuple[Any, ...]:
+    return conv.bound(input=None, weight=None, bias=None, stride=1, padding=0, dilation=1, groups=1)
+
+
+def _line_parts(conv: Value) -> tuple[Any, ...] | None:
+    """x, the weight, the bias, the stride and the padding, if it needs no more."""
+    defaults = {"output_padding": 0} if conv.kind == "conv_transpose1d" else {}
+    defaults |= {"groups": 1, "dilation": 1} if defaults else {"dilation": 1, "groups": 1}
+    x, weight, bias, *numbers = conv.bound(input=None, weight=None, bias=None, stride=1, padding=0, **defaults)
+    stride, padding, *rest = (n[0] if isinstance(n, tuple | list) else n for n in numbers)
+    plain = x.ndim == 3 and isinstance(padding, int) and rest == list(defaults.values())
+    return (x, weight, bias, stride, padding) if plain else None
+
+
+def _fuse_line(
+    rewriter: Rewriter, chain: Chain, conv: Value, parts: Sequence[Any], terms: Terms, norm: GroupOptions | None
+) -> None:
+    """FiLM or a residual may follow."""
+    x, weight, bias, stride, padding = parts
+
+    def fits(other: Any) -> bool:
+        return is_float(other, x) and other.dtype == chain.end.dtype and chain.end.shape == conv.shape
+
+    after = chain.operand("mul", fits), chain.operand("add", fits)
+    transposed = conv.kind == "conv_transpose1d"
+    whole = Convolution(x, weight, (stride,), (padding,), terms._replace(conv_bias=bias), norm, after, transposed)
+    rewriter.fuse([chain.end], _run_line, whole, conv.shape, chain.end.shape)
+
+
+def _is_per_channel(other: Any, x: Value) -> bool:
+    return is_float(other, x) and other.ndim == x.ndim > 2 and other.shape[2:].numel() == 1
+
+
+def _dtype_for_users(value: Value) -> torch.dtype:
+    """Autocast widens a norm's result, and then narrows it again for the convolution."""
+    return (user(value, *_CONVOLUTIONS) or value).dtype
+
+
+def _gains_from_channels_last(x: Value) -> bool:
+    """Tensor cores want it. It also takes a kernel of ours, which a forced reference rules out."""
+    tf32 = fp32_precision("cuda", "conv") == "tf32"
+    gains = x.dtype.itemsize == 2 or tf32 or x.device.type == "cpu"
+    return gains and forced_backend("conv_group_norm") != "reference"
+
+
+def _as_rows(terms: Terms, shape: Sequence[int]) -> Terms:
+    """Those that came shaped to broadcast over the positions, as [N, C]."""
+    spread = {name: term for name in ("embedding", "scale", "shift") if (term := getattr(terms, name)) is not None}
+    return terms._replace(**{name: term.flatten(1).expand(shape[:2]) for name, term in spread.items()})
+
+
+def _run_norm(x: Tensor, terms: Terms, options: GroupOptions, shape: torch.Size) -> Tensor:
+    y = normalized(x, _as_rows(terms, x.shape), options)
+    return y if y.shape == shape else y.reshape(shape)
+
+
+def _run_line(conv: Convolution, own_shape: torch.Size, shape: torch.Size) -> Tensor:
+    x, weight, bias = map(for_product, (conv.x, conv.weight, conv.terms.conv_bias))
+    after: Any = tuple(None if each is None else each.expand(own_shape) for each in conv.after)
+    terms = _as_rows(conv.terms._replace(conv_bias=bias), own_shape)
+    return convolve(conv._replace(x=x, weight=weight, terms=terms, after=after)).reshape(shape)
+
+
+def _run_pointwise(x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None) -> Tensor:
+    added = None if residual is None else residual.permute(0, 2, 3, 1)
+    return linear(x.permute(0, 2, 3, 1).contiguous(), weight.flatten(1), bias, residual=added).permute(0, 3, 1, 2)
+
+
+def _run_planes(x: Tensor, weight: Tensor, geometry: Any, bias: Any, residual: Any, factor: float) -> Tensor:
+    y = F.conv2d(for_product(x).contiguous(memory_format=torch.channels_last), weight, None, *geometry)
+    return y if bias is None and residual is None and factor == 1 else add_to_planes(y, bias, residual, factor)

@@ -1,0 +1,219 @@
+"""LayerNorm and RMSNorm, called or written out, and the dropout, gate, sum, scale and shift around them."""
+
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from megawatt.graph.rewriter import CASTS, Chain, Rewriter, before_widening, dropout_of, is_float, maker, operands
+from megawatt.nn.linear import is_worth_calling
+from megawatt.ops.group_norm.op import group_norm
+from megawatt.ops.norm.op import NormOptions, modulated_norm, norm
+from megawatt.runtime.backends import forced_backend
+from megawatt.runtime.ir import Value
+from megawatt.runtime.private import any_autocast
+
+_NORM = dict.fromkeys(("input", "normalized_shape", "weight"))
+
+
+class Form(NamedTuple):
+    center: bool
+    eps: float
+    offset: float
+    dtype: torch.dtype
+    is_native: bool  # it was one op of PyTorch's, which is cheaper to call than ours
+    precision: str | None = None  # of the GEMMs that read it, for which it then quantises its output too
+
+
+class Norm(NamedTuple):
+    x: Value
+    weight: Value | None
+    bias: Value | None
+    form: Form
+    out: Value
+
+
+def alone(rewriter: Rewriter, node: Value) -> None:
+    if (found := _norm_at(rewriter, node)) is not None:
+        rewriter.fuse([found.out], _run_alone, *found[:3], found.form._replace(precision=None))
+
+
+def groups_alone(rewriter: Rewriter, node: Value) -> None:
+    x, groups, weight, bias, eps = node.bound(input=None, num_groups=None, weight=None, bias=None, eps=1e-5)
+    if is_float(x, node) and x.ndim > 2 and x.shape[2:].numel() > 1:
+        rewriter.fuse([node], _run_groups, x, groups, weight, bias, eps)
+
+
+def before_residual(rewriter: Rewriter, node: Value) -> None:
+    """Has a norm's backward add, in passing, the gradient that its input gets from a residual sum."""
+    if (found := _norm_at(rewriter, node)) is None or not (found.x.requires_grad and rewriter.options.has_open_sizes):
+        return
+    later = [each for each in found.x.readers if each > found.out and each.kind in ("add", "") and each.op != "output"]
+    if later:
+        with rewriter.graph.inserting_after(found.out):
+            fork = rewriter.graph.call(Tensor.view_as, (found.x, found.x), like=found.x)
+        for reader in later:
+            reader.replace_input_with(found.x, fork)
+        rewriter.fuse([found.out, fork], _run_norm, found.x, None, *found[1:4], 0.0, True)
+
+
+def with_sum_and_modulation(rewriter: Rewriter, node: Value) -> None:
+    if (found := _norm_at(rewriter, node)) is None:
+        return
+    total, weight, bias, form, out = found
+    x, residual, chain = total, None, Chain(out)
+    if operands(total, "add") and all(_is_like(term, total) for term in total.args):
+        x, residual = sorted(total.args, key=lambda term: maker(term, "mul", "dropout") is None)
+    (dropped, rate), gate = dropout_of(x, rewriter.options), None
+
+    def by_sample(other: Any) -> bool:
+        return is_float(other, total) and other.ndim == total.ndim == 3 and other.shape[1:] == (1, total.shape[-1])
+
+    for main, other in operands(maker(x, "mul"), "mul") if residual is not None else ():
+        if gate is None and _is_like(main, total) and by_sample(other):
+            x, gate = main, other
+    scale = chain.operand("mul", by_sample)
+    shift = None if scale is None else chain.operand("add", by_sample)
+    forced = {forced_backend("layer_norm"), forced_backend("add_layer_norm")} - {None, "triton"}
+    is_barred = form.offset or chain.end.requires_grad or forced or rewriter.options.has_open_sizes
+    if form.center and not is_barred and (shift or (gate and not scale)):
+        options, (scale, offset) = NormOptions(True, form.eps, chain.end.dtype, total.dtype), _less_one(scale)
+        arguments = x, residual, weight, bias, options, gate, scale, shift, offset
+        rewriter.fuse([chain.end, *[total] * (residual is not None)], _run_modulated, *arguments)
+    elif residual is not None and dropped is not residual:
+        rewriter.fuse([out, total], _run_norm, dropped, residual, weight, bias, form, rate, False)
+
+
+def product_and_sum(rewriter: Rewriter, node: Value) -> None:
+    """Fuses a gate and its residual, or a scale and its shift, that no norm has taken."""
+    chain = Chain(node)
+
+    def fits(other: Any) -> bool:
+        return is_float(other, node) and other.dtype == node.dtype
+
+    # Autocast would widen it.
+    is_plain = operands(node, "mul") and all(map(fits, node.args)) and not any_autocast()
+    if is_plain and not rewriter.options.has_open_sizes and (term := chain.operand("add", fits)) is not None:
+        rewriter.fuse([chain.end], torch.addcmul, term, *node.args)
+
+
+def _norm_at(rewriter: Rewriter, node: Value) -> Norm | None:
+    """Starts at a call of a norm, or at the root in one that is written out."""
+    weight = bias = None
+    if is_native := node.kind in ("layer_norm", "rms_norm"):
+        center, chain = node.kind == "layer_norm", Chain(node)
+        if center:
+            x, shape, weight, bias, eps = node.bound(**_NORM, bias=None, eps=1e-5)
+        else:
+            x, shape, weight, eps = node.bound(**_NORM, eps=None)
+        eps = torch.finfo(torch.float32).eps if eps is None else eps
+        if not isinstance(shape, int) and len(shape) != 1:
+            return None
+    elif (written := _written_out(node)) is not None:
+        x, center, eps, chain = written
+    else:
+        return None
+    x, offset, start = before_widening(x), 0.0, chain.end
+
+    def by_feature(other: Any) -> bool:
+        return is_float(other, x) and other.shape == x.shape[-1:]
+
+    chain.casts()
+    if weight is None and bias is None and (weight := chain.operand("mul", by_feature)):
+        weight, offset = _less_one(weight)
+        chain.casts()
+    if bias is None and (bias := chain.operand("add", by_feature)):
+        chain.casts()
+    value, out = chain.end, chain.end
+    while value is not start:  # a cast to fewer bits than either end has is meant
+        if value.dtype.itemsize < min(x.dtype.itemsize, out.dtype.itemsize):
+            return None
+        value = next(each for each in value.reads if each.shape == x.shape)
+    is_native &= out is node and x is node.args[0] and rewriter.options.has_open_sizes
+    precision = rewriter.precision if rewriter.options.has_open_sizes else None
+    form, fits = Form(center, eps, offset, out.dtype, is_native, precision), is_float(x, node) and x.ndim > 1
+    return Norm(x, before_widening(weight), before_widening(bias), form, out) if fits else None
+
+
+def _written_out(root: Value) -> tuple[Value, bool, float, Chain] | None:
+    """Matches c * rsqrt(mean(c²) + eps), where c is x or x less its mean. Returns x, center, eps and the result."""
+    if root.kind == "pow" and root.args[1:] != (-0.5,):
+        return None
+    for statistic, eps in operands(root.args[0], "add"):
+        if not isinstance(eps, float) or not isinstance(statistic, Value):
+            continue
+        chain = Chain(root)
+        chain.casts()
+        scaled = chain.end.readers[0] if len(chain.end.users) == 1 else None
+        pairs = operands(scaled, "div")[:1] if root.kind == "sqrt" else operands(scaled, "mul")
+        centered = next((before_widening(value) for value, factor in pairs if factor is chain.end), None)
+        if scaled is None or centered is None or not is_float(centered, root):
+            return None
+        x = _before_centering(centered)
+        is_variance = x is not None and _reduced(statistic, "var") is x
+        if is_variance or _before_squaring(_reduced(statistic, "mean")) is centered:
+            return x or centered, x is not None, eps, Chain(scaled)
+    return None
+
+
+def _reduced(value: Any, kind: str) -> Any:
+    """Returns what `value` is the mean or the biased variance of, over the last axis, which it keeps."""
+    if not isinstance(value, Value) or value.kind != kind:
+        return None
+    extra = {"unbiased": True} if kind == "var" else {}
+    x, axis, *unbiased, keeps, correction = value.bound(input=None, dim=None, **extra, keepdim=False, correction=None)
+    is_last = (axis[0] if isinstance(axis, tuple | list) and len(axis) == 1 else axis) in (-1, x.ndim - 1)
+    return before_widening(x) if is_last and keeps and (unbiased != [True] or correction == 0) else None
+
+
+def _before_centering(value: Value) -> Any:
+    if value.kind != "sub" or value.kwargs:
+        return None
+    x = before_widening(value.args[0])
+    return x if _reduced(value.args[1], "mean") is x else None
+
+
+def _before_squaring(value: Any) -> Any:
+    if not isinstance(value, Value) or value.kwargs:
+        return None
+    is_square = {"square": (), "pow": (2,), "mul": value.args[:1]}.get(value.kind) == value.args[1:]
+    return before_widening(value.args[0]) if is_square else None
+
+
+def _less_one(scale: Any) -> tuple[Any, float]:
+    """Returns w and 1 for 1 + w."""
+    sums = operands(scale.args[0] if scale and scale.kind in CASTS else scale, "add")
+    found = (w for w, one in sums if isinstance(one, int | float) and one == 1 and is_float(w, scale))
+    return next(((w, 1.0) for w in found), (scale, 0.0))
+
+
+def _is_like(other: Any, total: Value) -> bool:
+    return is_float(other, total) and other.shape == total.shape
+
+
+def _run_norm(x: Tensor, residual: Any, weight: Any, bias: Any, form: Form, rate: float, fork: bool) -> Any:
+    center, eps, offset, dtype, is_native, precision = form
+    op = "add_" * (residual is not None) + ("layer_norm" if center else "rms_norm")
+    if is_native and x.is_cuda and not is_worth_calling(op, x, precision):
+        x = x if residual is None else (F.dropout(x, rate) if rate else x) + residual
+        width = x.shape[-1:]
+        return F.layer_norm(x, width, weight, bias, eps) if center else F.rms_norm(x, width, weight, eps), x
+    return norm(
+        x, residual, weight, bias, center=center, eps=eps, offset=offset, dtype=dtype, dropout=rate, fork=fork,
+        remade=True, precision=precision,
+    )  # fmt: skip
+
+
+def _run_alone(x: Tensor, weight: Any, bias: Any, form: Form) -> Any:
+    return _run_norm(x, None, weight, bias, form, 0.0, False)[0]
+
+
+def _run_groups(x: Tensor, groups: int, weight: Any, bias: Any, eps: float) -> Tensor:
+    return group_norm(x, groups, weight, bias, eps=eps)
+
+
+def _run_modulated(x: Tensor, residual: Any, *rest: Any) -> Any:
+    vectors = (None if each is None else each[:, 0].expand(len(x), -1) for each in rest[3:6])
+    results = modulated_norm(x, residual, *rest[:3], *vectors, rest[6])
+    return results[0] if residual is None else results

@@ -1,0 +1,115 @@
+"""Rotary position embedding: x * cos + turned(x) * sin, where each pair (a, b) is turned into (-b, a)."""
+
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from megawatt.graph.rewriter import Chain, Rewriter, before_widening, is_float, maker, operands
+from megawatt.ops.rope.op import rope
+from megawatt.runtime.ir import Value
+
+_ATTENTION = ("attention", "scaled_dot_product_attention")
+
+
+class Rotation(NamedTuple):
+    cos: Value
+    sin: Value
+    interleaved: bool
+    head_axis: int
+    x: Value
+    out: Value
+
+
+def rotation(rewriter: Rewriter, node: Value) -> None:
+    """Takes q and k together if they share their tables."""
+    if (first := _rotation_at(node)) is None:
+        return
+    sums = (reader for product in first.cos.readers for reader in product.readers if reader is not node)
+    twins = (other for other in map(_rotation_at, sums) if other is not None and _can_join(first, other))
+    both = [first, *filter(None, [next(twins, None)])]
+    outputs, head_axis = [each.out for each in both], first.head_axis
+    # Attention would only narrow again what fp32 tables have widened.
+    dtypes = [None if all(x.kind in _ATTENTION for x in out.readers) else out.dtype for out in outputs]
+    tables = (_without_heads(table, head_axis) for table in first[:2])
+    rewriter.fuse(outputs, _run, [each.x for each in both], *tables, first.interleaved, head_axis, dtypes)
+
+
+def _rotation_at(node: Value) -> Rotation | None:
+    for straight, turned in operands(node, "add"):
+        for x, cos in operands(maker(straight, "mul"), "mul"):
+            for rotated, sin in operands(maker(turned, "mul"), "mul"):
+                source, interleaved = _turned(before_widening(rotated))
+                fits = is_float(cos, node) and is_float(sin, node) and cos.shape == sin.shape and node.ndim == 4
+                if fits and source is not None and before_widening(source) is before_widening(x):
+                    return _described(node, x, cos, sin, interleaved)
+    return None
+
+
+def _described(node: Value, x: Value, cos: Value, sin: Value, interleaved: bool) -> Rotation | None:
+    chain, table = Chain(node), (*(1,) * (4 - cos.ndim), *cos.shape)
+    chain.casts()
+    if chain.end.dtype == before_widening(x).dtype:
+        x = before_widening(x)
+    else:
+        chain.end = node
+    head_axis = next((axis for axis in (1, 2) if table[axis] == 1 and table[3 - axis] == x.shape[3 - axis]), None)
+    if head_axis is None or cos.ndim < 2 or x.shape != node.shape or table[3] != x.shape[3] or not is_float(x, node):
+        return None
+    return Rotation(cos, sin, interleaved, head_axis, x, chain.end)
+
+
+def _turned(value: Any) -> tuple[Value | None, bool]:
+    """Returns what `value` is the quarter turn of, if anything, and whether its pairs are neighbours."""
+    if not isinstance(value, Value):
+        return None, False
+    interleaved = value.kind in ("flatten", "reshape")
+    joined = value.args[0] if interleaved else value
+    if joined.kind not in (("stack",) if interleaved else ("cat", "concat")):
+        return None, False
+    parts, axis = joined.bound(tensors=None, dim=0)
+    if len(parts) != 2 or axis not in (-1, joined.ndim - 1) or parts[0].kind != "neg":
+        return None, False
+    (x, second), (same, first) = _part_of(parts[0].args[0]), _part_of(parts[1])
+    expected = ("odd", "even") if interleaved else ("second", "first")
+    return x if x is same and (second, first) == expected and x.shape == value.shape else None, interleaved
+
+
+def _part_of(value: Value) -> tuple[Any, str]:
+    """Returns the tensor of whose last axis `value` is a half, and which half."""
+    if value.kind == "__getitem__":
+        x, index = value.args
+        if isinstance(index, tuple) and len(index) == 2 and index[0] is ... and isinstance(index[1], slice):
+            width = x.shape[-1]
+            halves = {"first": range(width // 2), "second": range(width // 2, width)}
+            halves |= {"even": range(0, width, 2), "odd": range(1, width, 2)}
+            taken = range(width)[index[1]] if len(value.reads) == 1 and width > 2 else None
+            return x, next((name for name, half in halves.items() if half == taken), "")
+    elif value.kind == "item":
+        split, index = value.args
+        whole = split.args[0]
+        if split.kind == "chunk" and value.shape == (*whole.shape[:-1], whole.shape[-1] / 2):
+            return whole, ("first", "second")[index]
+        is_paired = whole.kind in ("reshape", "unflatten") and whole.shape[:-2] == whole.args[0].shape[:-1]
+        if split.kind == "unbind" and is_paired and whole.shape[-1] == 2 and split.bound(input=None, dim=0)[1] == -1:
+            return whole.args[0], ("even", "odd")[index]
+    return None, ""
+
+
+def _can_join(first: Rotation, other: Rotation) -> bool:
+    return first[:4] == other[:4] and first.out.scope == other.out.scope and first.x.shape[0] == other.x.shape[0]
+
+
+def _without_heads(table: Value, head_axis: int) -> Value:
+    """Spares a view where the table was only given its axis of heads."""
+    is_spread = table.kind == "unsqueeze" and table.ndim == 4 and table.bound(input=None, dim=None)[1] == head_axis
+    return table.args[0] if is_spread else table
+
+
+def _run(xs: list[Tensor], cos: Tensor, sin: Tensor, interleaved: bool, head_axis: int, dtypes: Any) -> Any:
+    if cos.ndim == 4 or (cos.ndim == 3 and cos.shape[1] == 1 and head_axis == 2):
+        cos, sin = cos.squeeze(head_axis - 4), sin.squeeze(head_axis - 4)
+    q, *k = xs if head_axis == 1 else [x.transpose(1, 2) for x in xs]
+    outputs = rope(q, k[0] if k else q[:, :0].detach(), cos, sin, interleaved=interleaved)
+    results = [x if head_axis == 1 else x.transpose(1, 2) for x in outputs[: len(xs)]]
+    results = [x if dtype in (None, x.dtype) else x.to(dtype) for x, dtype in zip(results, dtypes, strict=True)]
+    return results if k else results[0]

@@ -1,0 +1,113 @@
+"""Runs a fused program: as Python, or once its shapes repeat, as launch plans."""
+
+import functools
+import itertools
+import types
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megawatt.graph.call import methods_of
+from megawatt.graph.streams import on_side_streams
+from megawatt.ops.matmul.configs import FEW_ROWS
+from megawatt.runtime.ir import Graph, Program, Value
+from megawatt.runtime.modes import free_launches, is_watched, launches_are_free
+from megawatt.runtime.replay.address_graphs import AddressGraphs
+from megawatt.runtime.replay.precompile import precompile
+from megawatt.runtime.replay.region import replayed
+
+# A region frees what it saved, and hands over its weights' gradients, only when its whole backward ends.
+_MAX_NODES = 48
+_MIN_NODES = 3  # of a region; fewer are as cheap to call
+_MIN_PRECOMPILED = 8
+
+
+class Runner:
+    """With `with_graphs`, training replays CUDA graphs. With `forks`, a static graph of it has side streams."""
+
+    def __init__(self, program: Program, with_graphs: bool = False, forks: bool = False) -> None:
+        self.program, self._with_graphs, self._forks = program, with_graphs, forks
+        self.segments: list[_Segment] = []
+        self._plain, self._recent = program.compile(), deque[torch.Size](maxlen=3)
+        self._first = next(at for at, value in enumerate(program.inputs) if value.is_tensor)
+        self._is_step = not forks and program.inputs[self._first].shape[1:-1] == (1,) and not torch.is_grad_enabled()
+        self._precompiled = {False, True} if len(program.nodes) < _MIN_PRECOMPILED else set()
+
+    def __call__(self, held: Sequence[Tensor], *inputs: Any) -> Sequence[Any]:
+        if (is_free := launches_are_free()) not in self._precompiled:
+            self._precompiled.add(is_free)
+            kind = self._plain.__code__, is_free, *((x.shape, x.dtype, x.requires_grad) for x in held)
+            precompile(kind, self._plain, [*held, *map(_without_effects, inputs)])
+        if is_free:
+            return (self._forked if self._forks else self._plain)(*held, *inputs)
+        # A recording costs many calls, which shapes that come back only now and then would never repay. Graphs also
+        # cost memory, which must not be taken in the middle of a run because a length came twice by chance.
+        repeats = self._recent.count(shape := inputs[self._first].shape)
+        self._recent.append(shape)
+        is_thin = self._is_step and shape[0] <= FEW_ROWS
+        if not (repeats or is_thin) or is_watched():
+            return self._plain(*held, *inputs)
+        return self._in_segments(*held, *inputs, self._with_graphs and repeats == self._recent.maxlen, is_thin)
+
+    def why_no_graphs(self) -> set[str]:
+        return {segment.graphs.why_not for segment in self.segments if segment.graphs.why_not is not None}
+
+    @functools.cached_property
+    def _forked(self) -> Callable[..., Sequence[Any]]:
+        return on_side_streams(self.program, self).compile()
+
+    @functools.cached_property
+    def _in_segments(self) -> Callable[..., Sequence[Any]]:
+        held, inputs, nodes, outputs = self.program
+        graph = Graph()
+        copies = {value: graph.copy_of(value, None) for value in (*held, *inputs)}
+        parameters = [*copies.values(), *(flags := (graph.input(), graph.input()))]
+        for run in _runs_of(nodes):
+            inside = set(run)
+            reads = list(dict.fromkeys(value for node in run for value in node.reads if value not in inside))
+            results = [node for node in run if not inside.issuperset(node.readers)]
+            if _stays_outside(run[0]) or len(run) < _MIN_NODES or not (results and any(x.is_tensor for x in reads)):
+                for node in run:
+                    copies[node] = graph.copy_of(node, copies)
+            else:
+                self.segments.append(_Segment(Program((), reads, run, results)))
+                several = graph.call(self.segments[-1], (*flags, *map(copies.__getitem__, reads)))
+                copies |= {result: graph.item(several, at, result) for at, result in enumerate(results)}
+        calls = [node for node in graph.nodes if not node.is_input]
+        return Program((), parameters, calls, [copies[value] for value in outputs]).compile()
+
+
+class _Segment:
+    def __init__(self, program: Program) -> None:
+        self.graphs, self._plain, self._identity = AddressGraphs(), program.compile(), object()
+        self._thin = free_launches()(self._plain)
+
+    def __call__(self, with_graphs: bool, is_thin: bool, *arguments: Any) -> Sequence[Any]:
+        """A decoding step of few rows takes our GEMMs, which are fewer than cuBLAS's and cost a launch plan less."""
+        run, graphs = self._thin if is_thin else self._plain, self.graphs if with_graphs else None
+        return replayed(run, self._identity, arguments, graphs) or run(*arguments)
+
+
+def _runs_of(nodes: Sequence[Value]) -> Iterator[list[Value]]:
+    """Cuts between the nodes that stay outside regions and the others, and into pieces of about the same length."""
+    for _, group in itertools.groupby(nodes, _stays_outside):
+        whole, run = list(group), list[Value]()
+        length = len(whole) / -(-len(whole) // _MAX_NODES)
+        for node in whole:
+            if len(run) >= length and node.kind != "item":
+                yield run
+                run = []
+            run.append(node)
+        yield run
+
+
+def _stays_outside(node: Value) -> bool:
+    """An embedding's backward would keep a whole region from being a graph."""
+    return node.is_eager or (node.kind == "embedding" and node.requires_grad)
+
+
+def _without_effects(x: Any) -> Any:
+    return types.SimpleNamespace(**methods) if (methods := methods_of(type(x))) else x

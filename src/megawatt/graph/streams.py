@@ -1,0 +1,64 @@
+"""Moves what does not depend on the sample to side streams. Those are hundreds of kernels that fill no GPU."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from megawatt.runtime.ir import Program, Value, upstream
+from megawatt.runtime.replay.static_graph import stream_for
+
+# A small kernel beside a persistent one delays it, so they should all end early. Each stream costs a cuBLAS workspace.
+_STREAMS = 4
+
+
+class Split(NamedTuple):
+    views: Sequence[Value]  # of held tensors
+    trunk: Sequence[Value]  # what several branches need
+    branches: Sequence[Sequence[Value]]  # in the order in which the main part needs them
+    main: Sequence[Value]
+
+
+def split(program: Program) -> Split:
+    """The first input is the sample."""
+    handed = program.handed_to(program.downstream(program.inputs[:1]))
+    bases = {base: at for at, base in enumerate(dict.fromkeys(value.base for value in handed))}
+    pieces = [upstream(x for x in handed if bases[x.base] * _STREAMS // len(bases) == at) for at in range(_STREAMS)]
+    users, varying = Counter(node for piece in pieces for node in piece), program.downstream(program.inputs)
+    views = dict.fromkeys(node for node in program.nodes if node.base.is_input and node not in varying)
+    nodes = [node for node in program.nodes if node not in views]
+    branches = [[node for node in nodes if node in piece and users[node] == 1] for piece in pieces if piece]
+    return Split(list(views), [x for x in nodes if users[x] > 1], branches, [x for x in nodes if not users[x]])
+
+
+def on_side_streams(program: Program, owner: object) -> Program:
+    """The streams are the owner's for as long as it lives."""
+    program = program.copy()
+    (views, trunk, branches, main), graph, device = split(program), program.inputs[0].graph, program.inputs[0].device
+    call: Any = graph.call  # type: ignore[attr-defined]
+    if not branches:
+        return program
+    streams = [stream_for(owner, device) for _ in branches]
+    nodes = [*views, own := call(torch.cuda.current_stream, (device,)), call(streams[0].wait_stream, (own,))]
+    nodes += [call(torch.cuda.set_stream, (streams[0],)), *trunk]
+    nodes += [call(stream.wait_stream, (streams[0],)) for stream in streams[1:]]
+    for stream, branch in zip(streams, branches, strict=True):
+        nodes += [call(torch.cuda.set_stream, (stream,)), *branch]
+    nodes.append(call(torch.cuda.set_stream, (own,)))
+    makers = dict.fromkeys(trunk, streams[0])
+    makers |= {node: stream for stream, branch in zip(streams, branches, strict=True) for node in branch}
+    pending = set(streams)
+    for node in main:
+        for stream in pending.intersection(map(makers.get, node.reads)):
+            pending.remove(stream)
+            nodes.append(call(torch.cuda.Stream.wait_stream, (own, stream)))
+        nodes.append(node)
+    # What crosses between streams is held to the end, so that no stream reuses memory that another still reads.
+    crossing = dict.fromkeys([*trunk, *(value for node in main for value in node.reads if value in makers)])
+    return program._replace(nodes=[*nodes, call(_join, (own, streams, *crossing))])
+
+
+def _join(own: Any, streams: Sequence[Any], *_: Any) -> None:
+    for stream in streams:
+        own.wait_stream(stream)

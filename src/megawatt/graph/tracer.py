@@ -1,0 +1,351 @@
+"""Writes down the functions of PyTorch that one call makes, as nodes of which none writes into a tensor.
+
+Whatever Python decided on the way is taken as fixed, so a call that reads a tensor's values is refused. So is one that
+writes into a tensor which outlives it, and it is stopped before it does.
+"""
+
+import functools
+import math
+import numbers
+import sys
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from torch.fx.node import map_aggregate
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.overrides import TorchFunctionMode
+
+from megawatt.graph.call import methods_of, order_of
+from megawatt.graph.guard import Guard
+from megawatt.graph.sizes import NEEDS_SIZES, Size, Sizes
+from megawatt.runtime import private
+from megawatt.runtime.ir import Graph, Value, values_in
+from megawatt.runtime.modes import modes
+from megawatt.runtime.refusal import Refusal
+from megawatt.runtime.replay import aten
+
+_PLAIN = (type(None), type(...), numbers.Number, str, torch.dtype, torch.device, torch.memory_format, torch.layout)
+# They reach past PyTorch's functions, as a kernel of someone else's must.
+_UNSEEN = frozenset({
+    "__array__", "__cuda_array_interface__", "__dlpack__", "__format__", "__repr__", "__set__", "as_strided",
+    "backward", "data_ptr", "detach_", "grad", "numpy", "register_hook", "requires_grad_", "retain_grad", "tolist",
+    "untyped_storage",
+})  # fmt: skip
+_SIZES = frozenset({"shape", "size", "numel", "nelement", "__len__", "stride", "nbytes"})
+_UNFILLED = aten.ALLOCATIONS | {"new"}
+FILLED_UNSEEN = "it reads an empty tensor, which a kernel of its own may have filled"
+_OUT_OF_PLACE: dict[str, Any] = {"add_": torch.add, "sub_": torch.sub, "mul_": torch.mul, "div_": torch.div}
+
+
+class Opaque:
+    """Stands for an argument or a result that the traced code may only pass on, or call the replayed methods of."""
+
+    __slots__ = ("_kind", "_tracer", "_value")
+
+    def __init__(self, tracer: "Tracer", value: Value, kind: type) -> None:
+        self._tracer, self._value, self._kind = tracer, value, kind
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        # An autograd.Function's `apply` asks this from C++, and would then read the object as a tensor.
+        if issubclass(self._kind, Tensor) and "apply" in sys._getframe(1).f_code.co_names:
+            self._tracer.refuse("it checkpoints, or runs an autograd.Function")
+        return self._kind
+
+    def __getattr__(self, name: str) -> Any:
+        fake = (methods_of(self._kind) or {}).get(name) or self._refuse(name)
+        return functools.partial(self._tracer.effect, self, name, fake)
+
+    def _refuse(self, name: Any = "values") -> NoReturn:
+        what = "cached tensor" if self._kind is Tensor else self._kind.__name__
+        self._tracer.refuse(f"it reads the {name if isinstance(name, str) else 'values'} of a {what}")
+
+    __bool__ = __len__ = __iter__ = __getitem__ = __eq__ = __hash__ = _refuse
+
+    @classmethod
+    def __torch_function__(cls, *_: Any) -> Any:
+        return NotImplemented  # never called, and lets the tracer see the call
+
+
+class Tracer(TorchFunctionMode):
+    def __init__(self, guard: Guard, sizes: Sizes, takes_any_op: bool) -> None:
+        super().__init__()
+        self.graph, self.guard, self.sizes = Graph(), guard, sizes
+        self.ops = _Ops(self.refuse, sizes, takes_any_op)
+        self.held: dict[int, Value] = {}  # by index among the guard's tensors
+        self.size_inputs = [self.graph.input() for _ in sizes.primes]
+        self.prologue, self.nodes = list[Value](), list[Value]()  # the first work on what is no tensor
+        self.scope: tuple[Any, ...] = ()
+        self.visited: dict[Any, None] = {}  # all that has been in the scope
+        self.refusal: str | None = None
+        self._modes, self._indices = modes(), dict[int, int]()
+        self._values: dict[int, tuple[Any, Value, int]] = {}  # by id: a weak reference, the value, the writes so far
+        self._writes: dict[StorageWeakRef, int] = {}
+        self._earlier: dict[Any, Value] = {}
+
+    def refuse(self, reason: str) -> NoReturn:
+        self.refusal = self.refusal or reason
+        raise Refusal(reason)
+
+    def take(self, x: Tensor) -> Value:
+        """Makes an input of a tensor."""
+        self._require_plain(x)
+        self.ops.foreign.add(aten.storage_of(x))
+        return self._bind(x, self.graph.input(x))
+
+    def value_of(self, x: Any) -> Any:
+        """Returns the node for a tensor, an open size or an opaque object, and anything else as it is."""
+        if type(x) is Opaque:
+            return x._value
+        if type(x) is Size:
+            factor, indices = self.sizes.term_of(x.value)
+            if x.value not in self._earlier:
+                factors = (factor, *(self.size_inputs[index] for index in indices))
+                self.prologue.append(self.graph.call(math.prod, (factors,), is_eager=True))
+                self._earlier[x.value] = self.prologue[-1]
+            return self._earlier[x.value]
+        if not isinstance(x, Tensor):
+            return x
+        if id(x) not in self._values or self._values[id(x)][0]() is not x:
+            return self._hold(x)
+        _, value, writes = self._values[id(x)]
+        if writes != self._writes.get(aten.storage_of(x), 0):
+            self.refuse("it writes into a tensor, and reads that through another view")
+        return value
+
+    def leaf(self, function: Callable[..., Tensor], fake: Callable[..., Tensor], *args: Any, **facts: Any) -> Tensor:
+        """Adds a call of our own, which is not run. `fake` gets the arguments' nodes, and makes a like result."""
+        with private.no_torch_functions(), private.no_dispatch_modes():
+            node = self.graph.call(function, map_aggregate(args, self.value_of), scope=self.scope, **facts)
+            trains = torch.is_grad_enabled() and any(x.is_tensor and x.requires_grad for x in node.reads)
+            result = fake(*node.args).requires_grad_(trains).clone()
+            follows_effect = any(x.is_eager and x not in self.prologue for x in node.reads)
+            self._add(node.note(is_eager=follows_effect), result)
+        return result
+
+    def unpack(self, opaque: Opaque, function: Callable[[Any], Sequence[Any]], count: int) -> list[Opaque]:
+        """Returns the parts that `function` takes an opaque argument into, which a launch plan can then take."""
+        parts = self.graph.call(function, (opaque._value,), is_eager=True)
+        items = [self.graph.item(parts, index, None, is_eager=True) for index in range(count)]
+        self.prologue += [parts, *items]
+        return [Opaque(self, item, object) for item in items]
+
+    def effect(self, opaque: Opaque, name: str, fake: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with private.no_torch_functions():
+            given = self._symbolic(((opaque, name, *args), kwargs), takes_opaque=True)
+            node = self.graph.call(_call_method, *given, is_effect=True, is_eager=True)
+            items = [self.graph.item(node, at, x, is_eager=True) for at, x in enumerate(fake(*args, **kwargs))]
+        self.nodes += [node, *items]
+        return tuple(Opaque(self, item, Tensor) for item in items)
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = _name_of(function), kwargs or {}
+        if name in _UNSEEN or kwargs.get("out") is not None or (name == "batch_norm" and kwargs.get("training")):
+            self.refuse(f"it uses {name}")
+        if name == "_set_grad_enabled":
+            return function(*args)
+        if name and not args and "input" in kwargs:  # rules find it at the front
+            args, kwargs = (kwargs["input"],), {key: value for key, value in kwargs.items() if key != "input"}
+        given, named = self._symbolic((args, kwargs))
+        if self.sizes.primes:
+            if name in ("__getitem__", "__setitem__"):
+                self.sizes.check_index(*args[:2])
+            args, kwargs = private.pytree.tree_map(_concrete, (args, kwargs))
+        result = self.ops.run(function, args, kwargs)
+        written = self.ops.written and self.ops.written & set(map(aten.storage_of, aten.tensors_in((args, kwargs))))
+        if not written and not aten.tensors_in(list(result) if isinstance(result, tuple) else result):
+            if any(not value.is_tensor for value in values_in((given, named))):  # as torch.sym_float is given one
+                self.refuse(NEEDS_SIZES)
+            return self._answer(name, result)
+        if modes() != self._modes or private.pack_hook() is not drop:
+            self.refuse("it checkpoints, or switches autocast or gradients")
+        is_random = self.ops.is_random
+        if name == "scaled_dot_product_attention":
+            is_random = bool(kwargs.get("dropout_p", args[4] if len(args) > 4 else 0))
+        if written:
+            function, name, named = self._out_of_place(function, name, given, named, args[0], written)
+            result = args[0] if result is None else result
+        elif args and result is args[0]:
+            return result
+        elif name == "contiguous" or _scales_by_one(name, given, named, result):
+            self._bind(result, given[0])
+            return result
+        else:
+            function, name, given, named = _for_any_layout(function, name, given, named, args, is_random)
+        key = function, repr((given, named))
+        if is_random or (node := self._earlier.get(key)) is None:
+            node = self._earlier[key] = self.graph.call(function, given, named, kind=name, scope=self.scope)
+            # An operand of one element on the host goes to the kernel as a number.
+            by_value = any(x.is_tensor and x.device.type == "cpu" and not x.ndim for x in node.reads)
+            node.note(is_random=is_random, is_eager=self.ops.needs_host and not by_value)
+            if any(map(is_unfilled, node.reads[bool(written) :])):
+                self.refuse(FILLED_UNSEEN)
+        self._add(node, result)
+        return result
+
+    def _answer(self, name: str, result: Any) -> Any:
+        """Gives Python an open size as a `Size`."""
+        if name not in _SIZES or not self.sizes.primes:
+            return result
+        return type(result)([*map(self.sizes.wrap, result)]) if isinstance(result, tuple) else self.sizes.wrap(result)
+
+    def _add(self, node: Value, result: Any) -> None:
+        if is_new := not (node.is_tensor or "items" in vars(node)):
+            self.nodes.append(node)
+        if isinstance(result, Tensor):
+            self._require_plain(result)
+            self._bind(result, node.describe(result))
+            return
+        items: dict[int, Value] = vars(node).setdefault("items", {})
+        for at, x in enumerate(result):
+            if isinstance(x, Tensor):
+                self._require_plain(x)
+                if is_new:
+                    items[at] = self.graph.item(node, at, x, scope=self.scope, is_eager=node.is_eager)
+                    self.nodes.append(items[at])
+                self._bind(x, items[at])
+
+    def _out_of_place(self, function: Any, name: str, given: Any, named: Any, target: Any, written: Any) -> Any:
+        """From here on the target stands for a new value, and its other views for none."""
+        if not isinstance(target, Tensor) or written != {storage := aten.storage_of(target)}:
+            self.refuse(f"it writes into several tensors with {name}")
+        self._writes[storage] = self._writes.get(storage, 0) + 1
+        if name in _OUT_OF_PLACE and all(x.dtype == target.dtype for x in given if getattr(x, "is_tensor", False)):
+            return _OUT_OF_PLACE[name], name[:-1], named
+        if named.get("inplace"):
+            return function, name, named | {"inplace": False}
+        return functools.partial(_on_a_copy, function), "", named
+
+    def _hold(self, x: Tensor) -> Value:
+        if id(x) not in self._indices:
+            self._indices = {id(each): at for at, each in enumerate(self.guard.tensors())}
+        if id(x) not in self._indices:
+            self.refuse("it reads a tensor that is neither an argument nor a part of the module")
+        self.sizes.check_fixed(x.numel())
+        return self.held.setdefault(self._indices[id(x)], self.take(x))
+
+    def _bind(self, x: Tensor, value: Value) -> Value:
+        self._values[id(x)] = weakref.ref(x), value, self._writes.get(aten.storage_of(x), 0)
+        return value
+
+    def _require_plain(self, x: Tensor) -> None:
+        if type(x) not in (Tensor, torch.nn.Parameter) or x.layout != torch.strided or x.is_nested or x.is_meta:
+            self.refuse("a tensor is sharded, quantised, offloaded or not dense")
+
+    def _symbolic(self, tree: Any, takes_opaque: bool = False) -> Any:
+        kind = type(tree)
+        if kind in (tuple, list, torch.Size):
+            return (list if kind is list else tuple)(self._symbolic(item, takes_opaque) for item in tree)
+        if kind is dict:
+            return {key: self._symbolic(item, takes_opaque) for key, item in tree.items()}
+        if kind is slice:
+            if any(isinstance(end, Tensor) for end in (tree.start, tree.stop, tree.step)):
+                self.refuse("it slices by the value of a tensor")
+            return slice(*self._symbolic((tree.start, tree.stop, tree.step)))
+        if kind is Opaque and not takes_opaque:
+            tree._refuse()
+        if kind is int and not takes_opaque:
+            self.sizes.check_fixed(tree)
+        if not (kind in (Opaque, Size) or isinstance(tree, (Tensor, *_PLAIN))):
+            self.refuse(f"it passes a {kind.__name__} to PyTorch")
+        return self.value_of(tree)
+
+
+class _Ops(private.DispatchMode):
+    """Sees what a function does, one level down."""
+
+    def __init__(self, refuse: Callable[[str], NoReturn], sizes: Sizes, takes_any_op: bool) -> None:
+        super().__init__()
+        self.refuse, self.sizes, self.takes_any_op = refuse, sizes, takes_any_op
+        self.foreign, self._is_running = set[StorageWeakRef](), False
+
+    def run(self, function: Any, args: Any, kwargs: Any) -> Any:
+        self.written, self.is_random, self.needs_host, self._is_running = set[StorageWeakRef](), False, False, True
+        try:
+            return function(*args, **kwargs)
+        finally:
+            self._is_running = False
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, composite = kwargs or {}, private.DispatchKey.CompositeImplicitAutograd
+        if not self._is_running or not (op.namespace in ("aten", "prim", "prims") or self.takes_any_op):
+            self.refuse(f"it runs code of its own outside PyTorch's functions ({op.name()})")
+        # In inference mode, ops that are made of others arrive whole.
+        if torch.is_inference_mode_enabled() and private.has_kernel_for(op.name(), composite):
+            with self:
+                return private.decompose(op, *args, **kwargs)
+        if aten.reads_values(op, args):
+            self.refuse(f"it depends on the values in a tensor, through {aten.name_of(op)}")
+        if not (written := aten.written_by(op, args, kwargs)).isdisjoint(self.foreign):
+            self.refuse("it writes into an argument or a part of the module")
+        result = op(*args, **kwargs)
+        if self.sizes.primes:
+            self.sizes.check_op(op, args, result)
+        self.written |= written
+        self.is_random |= torch.Tag.nondeterministic_seeded in op.tags
+        self.needs_host |= aten.needs_host(op, args, result)
+        return result
+
+
+def is_unfilled(value: Value) -> bool:
+    return value.kind in _UNFILLED and value.shape.numel() > 0
+
+
+def drop(_: Any) -> Any:
+    """Saves nothing, for a backward that never comes."""
+    return None
+
+
+def in_order(x: Tensor, order: Sequence[int]) -> Tensor:
+    """Returns x with its axes in memory in that order."""
+    return x.permute(*order).contiguous().movedim(tuple(range(x.ndim)), tuple(order))
+
+
+def _concrete(leaf: Any) -> Any:
+    if type(leaf) is slice:
+        return slice(*map(_concrete, (leaf.start, leaf.stop, leaf.step)))
+    return tuple(map(_concrete, leaf)) if type(leaf) is torch.Size else leaf.value if type(leaf) is Size else leaf
+
+
+def _scales_by_one(name: str, given: Any, named: Any, result: Any) -> bool:
+    if name not in ("mul", "div") or len(given) != 2 or named:
+        return False
+    return isinstance(given[0], Value) and given[0].dtype == result.dtype and given[1] == 1
+
+
+def _for_any_layout(function: Any, name: str, given: Any, named: Any, args: Any, is_random: bool) -> Any:
+    """Rules change layouts, so a view becomes a reshape, and what depends on the layout first restores it."""
+    rest = (*given[1:], *named.values())
+    reinterprets = name in ("view", "view_as_complex") and all(isinstance(each, torch.dtype) for each in rest)
+    if reinterprets or (is_random and name.endswith("_like")):  # a draw fills memory in its order
+        return functools.partial(_in_its_order, function, order_of(args[0])), "", given, named
+    if name in ("view", "view_as"):
+        name = name.replace("view", "reshape")
+        return getattr(Tensor, name), name, (given[0], *rest), {}
+    return function, name, given, named
+
+
+def _in_its_order(function: Callable[..., Any], order: Sequence[int], x: Tensor, *args: Any, **kwargs: Any) -> Any:
+    return function(in_order(x, order), *args, **kwargs)
+
+
+def _on_a_copy(function: Callable[..., Any], target: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    function(copy := target.clone(), *args, **kwargs)
+    return copy
+
+
+def _call_method(owner: Any, name: str, *args: Any, **kwargs: Any) -> Any:
+    return getattr(owner, name)(*args, **kwargs)
+
+
+def _name_of(function: Any) -> str:
+    """Returns "" for a function that is not PyTorch's own, whatever it is called."""
+    if isinstance(function, private.Operator | private.OpOverloadPacket):
+        return ""
+    if not (getattr(function, "__module__", None) or "torch").startswith("torch"):
+        return ""
+    name: str = getattr(function, "__name__", "")
+    return getattr(function.__self__, "__name__", "") if name == "__get__" else name

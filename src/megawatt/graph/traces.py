@@ -1,0 +1,75 @@
+"""What has been made of a module's calls, each under its guard, and the limit on making more."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from megawatt.graph.call import Call
+from megawatt.graph.guard import CHANGES_STATE, Guard
+from megawatt.graph.sizes import Condition, Sizes
+from megawatt.runtime.modes import checkpointing, in_backward
+from megawatt.runtime.private import no_dispatch_modes
+from megawatt.runtime.refusal import Refusal
+
+# A trace costs about 16 calls, so a caller who never repeats one must not pay that each time.
+_MAX_CREDIT, _EARNED_BY_HIT, _EARNED_BY_MISS = 16, 1 / 16, 1 / 512
+_COST_OF_A_CHANGE = 4  # to a layer of a language model, whose calls are short
+
+
+class Entry(NamedTuple):
+    guard: Guard
+    conditions: Sequence[Condition]
+    made: Any  # a string is the reason that there is nothing
+
+
+class Traces:
+    """One key may have several guards, as for training and evaluation with an adapter on and off."""
+
+    def __init__(self, module: nn.Module, max_keys: int, max_guards: int = 4) -> None:
+        self.module, self._max_keys, self._max_guards = module, max_keys, max_guards
+        self.entries: dict[Hashable, list[Entry]] = {}  # the latest key last, and its latest entry first
+        self._credit, self._has_declined, self._has_changed_state = float(_MAX_CREDIT), False, False
+
+    def get(self, key: Hashable, call: Call, make: Callable[[Guard, Sizes], Any]) -> Entry:
+        """Returns the entry for a call, which `make` makes if none holds. Raises Refusal if there is nothing to run."""
+        entries = self.entries.get(key, [])
+        for entry in entries:
+            if all(condition.holds(call.sizes) for condition in entry.conditions) and entry.guard.holds():
+                self._credit = min(self._credit + _EARNED_BY_HIT, _MAX_CREDIT)
+                if entry is not entries[0]:
+                    self.entries[key] = [entry, *(other for other in entries if other is not entry)]
+                break
+        else:
+            self.spend(_COST_OF_A_CHANGE if entries and call.opened else 1)
+            entry = self._add(key, call, make)
+        if type(entry.made) is str:
+            raise Refusal(entry.made)
+        return entry
+
+    def spend(self, cost: int = 1) -> None:
+        # A checkpoint's recomputation must take the path that its forward took.
+        if not in_backward():
+            self._credit += _EARNED_BY_MISS
+            self._has_declined = self._credit < 1
+        if self._has_declined:
+            raise Refusal("its shapes or its settings change too often")
+        self._credit = max(self._credit - cost, 0)
+
+    def _add(self, key: Hashable, call: Call, make: Callable[[Guard, Sizes], Any]) -> Entry:
+        guard, sizes = Guard(self.module), Sizes(call.sizes)
+        try:
+            with no_dispatch_modes():  # the trace is no part of the call
+                made = make(guard, sizes)
+        except Refusal as refusal:
+            made = str(refusal)
+        if made == CHANGES_STATE:
+            # The first time, it may only have filled a cache. Later, what it changes must not void the refusal.
+            is_first, self._has_changed_state, guard = not self._has_changed_state, True, Guard(self.module)
+            if is_first and not checkpointing():
+                return Entry(guard, (), made)
+        entry = Entry(guard, list(sizes.conditions), made)
+        kept = {each: [old for old in found if not old.guard.is_obsolete()] for each, found in self.entries.items()}
+        kept[key] = [entry, *kept.pop(key, ())][: self._max_guards]
+        self.entries = dict([pair for pair in kept.items() if pair[1]][-self._max_keys :])
+        return entry

@@ -1,1 +1,0 @@
-"""Reads a module into a program and a scheduler into a table, and keeps them true to what they came from."""

@@ -1,0 +1,72 @@
+"""Says when a call is so small that the host is the limit, and stock code costs it less than ours."""
+
+import contextlib
+from collections import deque
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor, nn
+
+from megawatt.runtime.backends import forcing
+from megawatt.runtime.modes import is_watched, launches_are_free, may_be_reentrant
+
+REASON = "stock code is cheaper to call for so small an input"
+# With fewer multiply-adds in its forward, a layer ends on an H100 before the host has issued the next.
+_MIN_WORK = 1 << 36
+_MIN_WORK_OF_AN_ELEMENT = 1 << 13  # what a few passes over memory cost, in the same unit
+_REST = 256  # small calls in which a module that could not be traced does not try again
+_ignoring = 0
+
+
+@contextlib.contextmanager
+def ignored() -> Iterator[None]:
+    """Has every patch run its kernels, as a check of them needs."""
+    global _ignoring
+    _ignoring += 1
+    try:
+        yield
+    finally:
+        _ignoring -= 1
+
+
+class Floor:
+    """A small call is ours only where a replay makes it cheaper: in training on a shape that repeats if `replays`, and
+    for one token a row if `decodes`. In inference earlier calls have no say, so that a result repeats bit for bit.
+    """
+
+    def __init__(self, module: nn.Module, replays: bool) -> None:
+        self._weights = sum(x.numel() for x in module.parameters() if x.ndim > 1)
+        self.replays, self.decodes = replays, False
+        self._recent, self._resting = deque[torch.Size](maxlen=3), 0
+
+    def is_small(self, x: Tensor) -> bool:
+        """x is [..., tokens, width]."""
+        if x.is_nested or len(shape := x.shape) < 2:
+            return False
+        for_each = max(self._weights // (shape[-1] or 1) + 2 * shape[-2], _MIN_WORK_OF_AN_ELEMENT)
+        return shape.numel() * for_each < _MIN_WORK and is_on(x)
+
+    def applies(self, x: Tensor, training: bool) -> bool:
+        if not self.is_small(x):
+            return False
+        # Nothing is replayed under a checkpoint, whose recomputation must also take the path that its forward took.
+        if self._resting or not self.replays or is_watched() or may_be_reentrant(training):
+            self._resting = max(self._resting - 1, 0)
+            return True
+        if not (training and torch.is_grad_enabled()):
+            return not (self.decodes and x.shape[-2] == 1)
+        may_repeat = len(self._recent) < 3 or x.shape in self._recent
+        self._recent.append(x.shape)
+        return not may_repeat
+
+    def rest(self) -> None:
+        self._resting = _REST
+
+
+def is_on(x: Tensor) -> bool:
+    """Returns whether the host's time counts in a call on x, and we are free to choose."""
+    return is_launched(x) and not (_ignoring or launches_are_free() or any(forcing()))
+
+
+def is_launched(x: Tensor) -> bool:
+    return x.is_cuda

@@ -1,0 +1,187 @@
+"""The patch that replays a fused trace of its module's forward, with all that its parts do.
+
+The outermost module that can be traced does the work. Where one cannot, its forward runs as it is, and the patches
+within take over.
+"""
+
+import functools
+import inspect
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from megawatt.graph import monitor
+from megawatt.graph.call import Call, Open
+from megawatt.graph.guard import Guard
+from megawatt.graph.rewriter import Options
+from megawatt.graph.rules import PATTERNS, fused
+from megawatt.graph.runner import Runner
+from megawatt.graph.sizes import Sizes
+from megawatt.graph.trace import Trace, trace
+from megawatt.graph.traces import Entry, Traces
+from megawatt.patch import floor
+from megawatt.patch.base import ForwardPatch, is_plain, patch_of, record_of, why_a_part_must_be_called
+from megawatt.patch.integrations.hooks import collected_outputs, has_diffusers_hooks
+from megawatt.runtime.backends import Ledger, forcing
+from megawatt.runtime.device import why_no_triton
+from megawatt.runtime.modes import checkpointing, may_be_reentrant
+from megawatt.runtime.private import has_global_hooks, no_dispatch_modes
+from megawatt.runtime.refusal import Refusal
+
+_MAX_KEYS = 64
+
+
+class Fused(NamedTuple):
+    trace: Trace
+    runner: Runner
+
+
+class FusedPatch(ForwardPatch):
+    """With a `width_axis`, one trace serves all batch sizes and lengths. Without, each shape has its own."""
+
+    patterns: frozenset[str] = frozenset()  # whose rules it applies
+    traces: Traces | None = None
+
+    def __init__(self, module: nn.Module, pattern: str, width_axis: int | None = -1) -> None:
+        super().__init__(module)
+        self.pattern, self.floor = pattern, floor.Floor(module, replays=pattern == "block")
+        parameters = list(inspect.signature(type(module).forward).parameters)[1:]
+        self.opened = None if width_axis is None else Open(width_axis, parameters)
+
+    def set_patterns(self, patterns: frozenset[str]) -> None:
+        self.patterns, self.traces = patterns, None
+        # A layer with a rope is of the kind that writes its norms out too, so fusing it saves most of its launches.
+        self.floor.decodes = any(patch_of(part, "rope") for part in self.module.modules())
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        x = args[0] if args else next(iter(kwargs.values()), None)
+        if not isinstance(x, Tensor):
+            self._note_refusal("its first argument is no tensor")
+            return self.stock(*args, **kwargs)
+        if (reason := why_no_triton(x)) is not None and not any(forcing()):
+            return self.step_aside(reason, *args, **kwargs)
+        has_floor = self.opened is not None and not self.precision
+        if has_floor and self.floor.applies(x, self.module.training):
+            return self.step_aside(floor.REASON, *args, **kwargs)
+        try:
+            call = self.call_of(args, kwargs)
+            key = call.key, may_be_reentrant(self.module.training), checkpointing()
+            replay = self.replay_of(key, call)
+        except Refusal as refusal:
+            reason = str(refusal)
+        else:
+            Ledger.note(set())  # counts as ours even if no kernel runs
+            return replay()
+        self._note_refusal(reason)
+        if has_floor and self.floor.is_small(x):
+            self.floor.rest()
+            return self.step_aside(floor.REASON, *args, **kwargs)
+        return self.stock(*args, **kwargs)
+
+    def monitored(self, *args: Any, **kwargs: Any) -> Any:
+        if (tracer := monitor.this_thread.tracer) is None:
+            return self.stock(*args, **kwargs)
+        outer, tracer.scope, tracer.visited[self] = tracer.scope, (*tracer.scope, self), None
+        try:
+            return self.stock(*args, **kwargs)
+        finally:
+            tracer.scope = outer
+
+    def stock(self, *args: Any, **kwargs: Any) -> Any:
+        # Another pattern's patch of the same module would only try again.
+        run = self.previous.stock if isinstance(self.previous, FusedPatch) else super().stock
+        return run(*args, **kwargs)
+
+    def call_of(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Call:
+        return Call(args, kwargs, self.opened)
+
+    def replay_of(self, key: Hashable, call: Call) -> Any:
+        """Returns a function that gives the call's result. Raises Refusal if there is none."""
+        guard, _, (traced, runner) = self.entry_for(key, call)
+        return lambda: traced.output_of(runner(traced.held(guard), *call.inputs, *call.sizes))
+
+    def entry_for(self, key: Any, call: Call) -> Entry:
+        self.traces = self.traces or Traces(self.module, _MAX_KEYS)
+        return self.traces.get(key, call, functools.partial(self._fuse, call, key[1]))
+
+    def fuses(self, x: Tensor) -> bool:
+        """Returns whether the pattern's own rules find something in a call on x. Raises Refusal if it has no trace."""
+        call = Call((x,), {}, self.opened)
+        with torch.no_grad(), no_dispatch_modes():
+            forward = functools.partial(type(self.module).forward, self.module)
+            traced = trace(forward, call, Guard(self.module), Sizes(call.sizes), "proved")
+            return (self.pattern, None) in fused(traced.program, Options(frozenset([self.pattern]), None, True))[1]
+
+    def why_stock(self) -> set[str]:
+        made = [entry.made for each in self.traces.entries.values() for entry in each] if self.traces else []
+        reasons = {why for each in made if type(each) is Fused for why in each.runner.why_no_graphs()}
+        return self.fallbacks | {f"it ran without a graph, since {why}" for why in reasons}
+
+    def _fuse(self, call: Call, keeps_draws: bool, guard: Guard, sizes: Sizes) -> Fused:
+        require_bare_parts(self.module, guard)
+        traced = trace(self.monitored, call, guard, sizes, "proved")
+        options = Options(self.patterns & PATTERNS, self.precision, self.opened is not None, keeps_draws)
+        program, found = fused(traced.program, options)
+        for site in traced.visited:
+            patterns = {pattern for pattern, patch in found if patch is site}
+            for patch in record_of(site.module).patches.values():
+                if patch.pattern == "rope":
+                    patch.judge(None if "rope" in patterns else "its forward has no rotation that a rule knows")
+                elif isinstance(patch, FusedPatch):
+                    is_idle = not patterns and patch.pattern not in ("graph", "projections")
+                    patch.judge("its forward has nothing that a rule knows" if is_idle else None)
+        return Fused(traced._replace(program=program), Runner(program, "graph" in self.patterns, self.opened is None))
+
+    def _note_refusal(self, reason: str) -> None:
+        if self.has_run or self.opened is None:
+            self.fallbacks.add(f"it was not fused as a whole, since {reason}")
+        elif self.why_never != reason:
+            for patch in record_of(self.module).patches.values():
+                if patch is self or patch.pattern == "rope":
+                    patch.judge(reason)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"traces": None}
+
+
+def require_bare_parts(module: nn.Module, guard: Guard, with_root: bool = False) -> None:
+    """Raises Refusal if a part is hooked or wrapped. A hook may have effects that a stopped trace would not undo."""
+    guard.add_reader(lambda: bool(has_global_hooks()))
+    guard.add_reader(collected_outputs)
+    for registry in (vars(part)["_diffusers_hook"] for part in guard.modules if "_diffusers_hook" in vars(part)):
+        guard.add_reader(registry.hooks.__len__)
+    if has_diffusers_hooks(module):
+        raise Refusal("it is hooked")
+    if (reason := why_a_part_must_be_called(module, with_root)) is not None:
+        raise Refusal(reason)
+
+
+class Prover:
+    """Traces candidates for a pattern before they are patched, one of each kind."""
+
+    def __init__(self) -> None:
+        self._verdicts: dict[Hashable, bool | str] = {}
+
+    def fuses(self, patch: FusedPatch, width: int) -> bool:
+        """Raises Refusal if the module cannot be traced. One with parts that are not plain is left to its calls."""
+        module = patch.module
+        weights = list(module.parameters())
+        if why_a_part_must_be_called(module) or not all(is_plain(x) and not x.is_meta for x in weights):
+            return True
+        kind = tuple(map(_kind_of, module.modules()))
+        if kind not in self._verdicts:
+            x = weights[0].new_zeros(1, 2, width) if weights else torch.zeros(1, 2, width, device="cpu")
+            try:
+                self._verdicts[kind] = patch.fuses(x)
+            except Refusal as refusal:
+                self._verdicts[kind] = str(refusal)
+        if isinstance(verdict := self._verdicts[kind], str):
+            raise Refusal(verdict)
+        return verdict
+
+
+def _kind_of(module: nn.Module) -> Hashable:
+    settings = (value for value in vars(module).values() if callable(value) or isinstance(value, str | float | bool))
+    return type(module), *map(repr, settings), *(x.shape for x in module.parameters(recurse=False))

@@ -1,0 +1,1 @@
+"""The networks, pipelines and schedulers of diffusers."""

@@ -1,0 +1,132 @@
+"""A denoiser's fused program, replayed as a CUDA graph while nothing needs a gradient."""
+
+import contextlib
+import functools
+import inspect
+import numbers
+import threading
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from megawatt.graph.call import Call
+from megawatt.graph.rules.convolutions import image_weights
+from megawatt.graph.traces import Entry
+from megawatt.patch.fused import FusedPatch
+from megawatt.patch.integrations.diffusers import layout
+from megawatt.patch.integrations.hooks import is_offloaded
+from megawatt.runtime.modes import is_capturing
+from megawatt.runtime.refusal import Refusal
+from megawatt.runtime.replay.static_graph import StaticGraph
+
+_MAX_GRAPHS = 4
+_lock = threading.RLock()  # a graph has one set of buffers
+
+
+class _Captured(NamedTuple):
+    key: Hashable
+    entry: Entry
+    weights: Sequence[int]  # the places of the images' weights among the held tensors
+    place: Hashable  # of the held tensors
+    graph: StaticGraph
+    is_random: bool
+
+
+class DenoiserPatch(FusedPatch):
+    graphs: Sequence[_Captured] = ()  # the latest first
+
+    def set_patterns(self, patterns: frozenset[str]) -> None:
+        super().set_patterns(patterns)
+        self.graphs = ()
+
+    def call_of(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Call:
+        """A timestep must be on the device, or each would need a graph of its own."""
+        at, sample = _timestep_place(type(self.module).forward), next(iter((*args, *kwargs.values())))
+        if len(args) > at:
+            args = *args[:at], _beside(args[at], sample), *args[at + 1 :]
+        elif "timestep" in kwargs:
+            kwargs = kwargs | {"timestep": _beside(kwargs["timestep"], sample)}
+        return Call(args, kwargs)
+
+    def replay_of(self, key: Hashable, call: Call) -> Any:
+        if is_capturing(call.inputs[0]):
+            return super().replay_of(key, call)
+        with _lock:
+            early, results = self._replay_unchecked(key, call)
+            try:
+                entry = self.entry_for(key, call)
+            except Refusal:
+                layout.move_back()
+                raise
+            traced, runner = entry.made
+            if early is None or early.entry is not entry:
+                held = traced.held(entry.guard)
+                found = self._graph_for(key, entry, held, call)
+                results = runner(held, *call.inputs) if found is None else self._replay(found, call)
+        return lambda: traced.output_of(results)
+
+    def _replay_unchecked(self, key: Hashable, call: Call) -> tuple[_Captured | None, Sequence[Tensor]]:
+        """Starts the GPU at once, while the host looks for changes to the module. One discards the result."""
+        found = next((each for each in self.graphs if each.key == key), None)
+        if found is not None and found.graph.is_captured and not found.is_random:
+            with contextlib.suppress(IndexError, RuntimeError):  # a weight is gone, or has no address now
+                held = found.entry.made.trace.held(found.entry.guard)
+                is_due = layout.would_move([held[at] for at in found.weights[:1]])
+                if not is_due and layout.place_of(held, found.weights) == found.place:
+                    return found, self._replay(found, call)
+        return None, ()
+
+    def _graph_for(self, key: Hashable, entry: Entry, held: Sequence[Tensor], call: Call) -> _Captured | None:
+        (traced, runner), device = entry.made, call.inputs[0].device
+        if any(value.requires_grad for value in traced.program.outputs):
+            return None
+        if is_offloaded(self.module):
+            self.note_fallback("it ran without a graph, since it is offloaded")
+            return None
+        weights = image_weights(traced.program)
+        layout.move([held[at] for at in weights])
+        place = layout.place_of(held, weights)
+        found = next((each for each in self.graphs if each.entry is entry and each.place == place), None)
+        # One whose weights have gone elsewhere will not be used again.
+        others = [x for x in self.graphs if x is not found and (x.entry is not entry or x.place[0] == place[0])]  # type: ignore[index]
+        if found is None:
+            if len(others) >= _MAX_GRAPHS and self.traces is not None:
+                try:
+                    self.traces.spend()
+                except Refusal:
+                    return None
+            self.graphs = others = others[: _MAX_GRAPHS - 1]
+            with torch.inference_mode(False):
+                inputs = [x.detach().clone() for x in call.inputs]
+            graph = StaticGraph(functools.partial(runner, held), inputs, device, traced.why_no_graph(device))
+            # The side streams that transpose weights should only fill the gaps.
+            graph.priority = -any(held[at].is_contiguous() for at in weights)
+            found = _Captured(key, entry, weights, place, graph, any(x.is_random for x in traced.program.nodes))
+        self.graphs = found, *others
+        return found
+
+    def _replay(self, captured: _Captured, call: Call) -> list[Tensor]:
+        with torch.no_grad():
+            results = [x.clone() for x in captured.graph(*call.inputs)]
+        if captured.graph.why_not is not None:
+            self.note_fallback(f"it ran without a graph, since {captured.graph.why_not}")
+        return results
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"graphs": ()}
+
+
+@functools.cache
+def _timestep_place(forward: Any) -> int:
+    return list(inspect.signature(forward).parameters).index("timestep") - 1
+
+
+def _beside(timestep: Any, sample: Tensor) -> Any:
+    if isinstance(timestep, numbers.Integral):
+        return torch.full((), int(timestep), device=sample.device)
+    is_scalar = type(timestep) is Tensor and timestep.ndim == 0 and not timestep.requires_grad
+    if is_scalar and timestep.is_cpu and sample.is_cuda:
+        return torch.full((), timestep.item(), dtype=timestep.dtype, device=sample.device)  # a copy would wait
+    return timestep

@@ -1,0 +1,111 @@
+"""Makes convolutions' weights channels-last for the length of a denoising loop, in the memory that they have.
+
+Outside such a loop a weight keeps its strides, and each call transposes it.
+"""
+
+import contextlib
+import threading
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megawatt.ops.conv.planes import channels_last
+from megawatt.runtime.private import no_autocast, storage_is_shared
+from megawatt.runtime.threads import why_not_alone
+
+
+class _Thread(threading.local):
+    loops = 0
+    moved: Sequence[Tensor] = ()
+    judged: frozenset[int] = frozenset()  # the ids of the weights that this loop has moved or left
+
+
+_thread = _Thread()
+
+
+@contextlib.contextmanager
+def denoising() -> Iterator[None]:
+    _thread.loops += 1
+    try:
+        yield
+    finally:
+        _thread.loops -= 1
+        if not _thread.loops:
+            move_back()
+
+
+def would_move(weights: Sequence[Tensor]) -> bool:
+    return _thread.loops > 0 and not _thread.judged.issuperset(map(id, weights))
+
+
+def move(weights: Sequence[Tensor]) -> None:
+    """Leaves a weight that another thread, or a view such as a state_dict's, could read meanwhile."""
+    if would_move(weights):
+        is_alone, _thread.judged = why_not_alone() is None, _thread.judged.union(map(id, weights))
+        for weight in weights:
+            is_whole = weight.is_contiguous() and weight.untyped_storage().nbytes() == weight.nbytes
+            is_private = not (weight.is_cpu and weight.is_shared()) and not storage_is_shared(weight)
+            if is_alone and is_whole and is_private and not weight.is_inference():
+                _thread.moved = *_thread.moved, weight
+                _rewrite(weight, channels_last)
+
+
+def move_back() -> None:
+    moved, _thread.moved, _thread.judged = _thread.moved, (), frozenset()
+    for weight in moved:
+        _rewrite(weight, Tensor.contiguous)
+
+
+def place_of(held: Sequence[Tensor], weights: Sequence[int]) -> Hashable:
+    """Returns all that a CUDA graph takes for granted of the held tensors."""
+    return tuple(map(Tensor.data_ptr, held)), tuple([held[at].stride() for at in weights])
+
+
+def _rewrite(weight: Tensor, lay_out: Any) -> None:
+    """Keeps the address, so that graphs stay valid. An interrupt at any point leaves the weight whole."""
+    with torch.inference_mode(False), torch.no_grad(), no_autocast():
+        own = weight.data
+        weight.data = copy = lay_out(own)
+        if copy.data_ptr() != own.data_ptr():
+            weight.data = own.as_strided(own.shape, copy.stride()).copy_(copy)
+
+
+class ProgressBars:
+    """Stands in for a pipeline's `progress_bar`, whose bar lasts exactly as long as its denoising loop."""
+
+    def __init__(self, pipeline: Any) -> None:
+        self.pipeline = pipeline
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return _Bar(type(self.pipeline).progress_bar(self.pipeline, *args, **kwargs))
+
+
+class _Bar:
+    def __init__(self, bar: Any) -> None:
+        self._bar, self._stack = bar, contextlib.ExitStack()
+
+    def __enter__(self) -> Any:
+        self._stack.enter_context(denoising())
+        return self._stack.enter_context(self._bar)
+
+    def __exit__(self, *error: Any) -> Any:
+        return self._stack.__exit__(*error)
+
+    def __iter__(self) -> Iterator[Any]:
+        with denoising():
+            yield from self._bar
+
+    def __len__(self) -> int:
+        return len(self._bar)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._bar, name)
+
+
+def mark_loops(pipeline: Any, on: bool) -> None:
+    if on and hasattr(type(pipeline), "progress_bar"):
+        vars(pipeline).setdefault("progress_bar", ProgressBars(pipeline))
+    elif isinstance(vars(pipeline).get("progress_bar"), ProgressBars):
+        del vars(pipeline)["progress_bar"]

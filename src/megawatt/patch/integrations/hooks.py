@@ -1,0 +1,43 @@
+"""The hooks and wrappers that other libraries leave on modules."""
+
+import inspect
+import sys
+from typing import Any
+
+from torch import nn
+
+
+def forward_slot(module: nn.Module) -> str:
+    """Returns the attribute to patch. accelerate's hook lives in `forward`, and calls `_old_forward`."""
+    return "_old_forward" if is_offloaded(module) and "_old_forward" in vars(module) else "forward"
+
+
+def is_offloaded(module: nn.Module) -> bool:
+    return "_hf_hook" in vars(module)
+
+
+def has_mixed_precision_wrapper(module: nn.Module) -> bool:
+    """accelerate's only turns autocast on, and casts what the forward returns."""
+    return "_original_forward" in vars(module)
+
+
+def has_diffusers_hooks(module: nn.Module) -> bool:
+    """A pipeline's cache_context leaves an empty registry behind."""
+    return bool(getattr(vars(module).get("_diffusers_hook"), "hooks", None))
+
+
+def collected_outputs() -> str:
+    """Returns the names of the outputs, such as attentions, that transformers is collecting through hooks right now."""
+    capturing = sys.modules.get("transformers.utils.output_capturing")
+    return sys.intern(" ".join((capturing and capturing._active_collector.get()) or ()))
+
+
+def is_idle(hook: Any) -> bool:
+    """transformers leaves its collecting hooks behind, and each does nothing unless its output is wanted again."""
+    if getattr(hook, "__module__", None) != "transformers.utils.output_capturing":
+        return False
+    return inspect.getclosurevars(hook).nonlocals["key"] not in collected_outputs().split()
+
+
+def is_sharding(hook: Any) -> bool:
+    return str(getattr(hook, "__module__", "")).startswith("torch.distributed")

@@ -1,0 +1,134 @@
+"""The attention function that transformers calls for us."""
+
+import sys
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.cache_utils import Cache
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.utils import output_capturing
+
+from megawatt.graph import monitor
+from megawatt.graph.call import OPAQUE
+from megawatt.graph.tracer import Opaque
+from megawatt.nn.sdpa import causal_from_top_left, why_sdpa_is_better
+from megawatt.ops.attention.op import attention_with_spans
+from megawatt.ops.precision import product_dtype
+from megawatt.patch.base import is_plain, patch_of
+from megawatt.patch.integrations.transformers.mask import SpanMask
+from megawatt.runtime.backends import forced_backend
+from megawatt.runtime.launch import builders
+from megawatt.runtime.modes import launches_are_free
+
+OPAQUE[Cache] = {"update": lambda keys, values, *_, **__: (keys, values)}
+OPAQUE[SpanMask] = {}
+_OPTIONS = ("dropout", "scaling", "is_causal", "position_bias", "softcap", "s_aux")  # all that we and SDPA read
+
+
+def attend(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **options: Any
+) -> Any:
+    """Returns the output as [B, S, H, D], and the weights if they were asked for."""
+    if not torch.compiler.is_compiling() and monitor.this_thread.guard is not None:
+        return _monitored(module, query, key, value, attention_mask, options), None
+    if not _wants_weights(options):
+        return _attend(module, query, key, value, attention_mask, options), None
+    _note_fallback(module, "it was asked for its weights")
+    return _eager(module, query, key, value, attention_mask, options)
+
+
+def _monitored(module: nn.Module, q: Any, k: Any, v: Any, mask: Any, options: dict[str, Any]) -> Tensor:
+    """Adds the whole of attention to a trace as one node."""
+    if (tracer := monitor.this_thread.tracer) is None:
+        return _like_output(module, q, k, v)
+    if _wants_weights(options):
+        tracer.refuse("it was asked for the weights of its attention")
+    given = tracer.unpack(mask, SpanMask.parts, 5) if type(mask) is Opaque else mask
+    options = {name: options[name] for name in _OPTIONS if name in options}
+    facts = {"kind": "attention", "is_random": bool(options.get("dropout"))}
+    return tracer.leaf(_attend, _like_output, module, q, k, v, given, options, **facts)
+
+
+def _like_output(_: nn.Module, q: Any, k: Any, v: Any, *rest: Any) -> Tensor:
+    zeros = torch.zeros((q.shape[0], q.shape[2], q.shape[1], v.shape[3]), dtype=q.dtype, device=q.device)
+    return zeros.to(product_dtype(zeros))
+
+
+def _attend(module: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: Any, options: dict[str, Any]) -> Tensor:
+    mask = SpanMask(*mask) if isinstance(mask, list) else mask
+    # SDPA would drop these two.
+    beyond_sdpa = options.get("softcap") is not None or options.get("s_aux") is not None
+    if (reason := None if beyond_sdpa else _why_sdpa(q, k, v, mask)) is not None:
+        _note_fallback(module, reason)
+        out: Tensor = sdpa_attention_forward(module, q, k, v, mask, **options)[0]
+        return out
+    return _ours(module, q, k, v, mask, options)
+
+
+def _ours(module: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: dict[str, Any]) -> Tensor:
+    spans, bias, causal = None, options.get("position_bias"), False
+    if bias is not None:
+        bias = bias.contiguous()  # T5's has its heads innermost, and the kernel reads along the keys
+    if mask is None:
+        if _is_causal(module, q, options):
+            spans, causal = causal_from_top_left(q, k)
+    elif isinstance(mask, SpanMask) and not (bias is not None and mask.may_be_blind):
+        spans, mask = mask.spans, mask.unpadded
+    elif mask.dtype != torch.bool:
+        bias, mask = mask if bias is None else bias + mask, None
+    elif bias is not None:
+        # Beside a position bias the stock mask is finite, so a query that sees no key averages all values.
+        bias, mask = torch.where(mask, bias, torch.finfo(bias.dtype).min), None
+    arguments = {"scale": options.get("scaling"), "softcap": options.get("softcap"), "sinks": options.get("s_aux")}
+    arguments |= {"causal": causal, "bias": bias, "mask": mask, "dropout": options.get("dropout", 0.0)}
+    if torch.compiler.is_compiling() or (patch := patch_of(module, "attention")) is None:
+        out: Tensor = attention_with_spans(q, k, v, spans, **arguments)
+    else:
+        with patch.ledger:
+            out = attention_with_spans(q, k, v, spans, **arguments)
+    return out.transpose(1, 2).contiguous()
+
+
+def _note_fallback(module: nn.Module, reason: str) -> None:
+    is_real = not torch.compiler.is_compiling() and builders() is None  # a run that only compiles has no KV cache
+    if is_real and (patch := patch_of(module, "attention")) is not None:
+        patch.note_fallback(reason)
+
+
+def _is_causal(module: nn.Module, q: Tensor, options: dict[str, Any]) -> bool:
+    causal = options.get("is_causal")
+    return bool(getattr(module, "is_causal", True) if causal is None else causal) and q.shape[2] > 1
+
+
+def _why_sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> str | None:
+    # One query of each row takes less time on the GPU than our call does on the host.
+    if q.shape[2] == 1 and mask is None and q.is_cuda and not (launches_are_free() or forced_backend("attention")):
+        return "SDPA is cheaper to call for one query"
+    if not all(is_plain(x) and x.ndim == 4 and x.shape[0] == q.shape[0] for x in (q, k, v)) or k.shape[1] != v.shape[1]:
+        return "its inputs were sharded, or broadcast against each other"
+    if isinstance(mask, SpanMask) and (
+        mask.shape[0] not in (1, q.shape[0]) or mask.shape[2:] != (q.shape[2], k.shape[2])
+    ):
+        return "its mask had another shape than its scores"
+    if mask is not None and mask.dtype != torch.bool and forced_backend("attention") is None:
+        return "it was given a ready-made float mask"
+    return why_sdpa_is_better(v, max(q.shape[3], v.shape[3]), has_spans=isinstance(mask, SpanMask))
+
+
+def _wants_weights(options: dict[str, Any]) -> bool:
+    # Some models keep output_attentions from their attention function, and collect the weights by hooks.
+    collected = output_capturing._active_collector.get() or ()
+    return bool(options.get("output_attentions")) or any("attentions" in name for name in collected)
+
+
+def _eager(module: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: dict[str, Any]) -> Any:
+    files = (sys.modules[base.__module__] for base in type(module).__mro__)
+    eager = next((file.eager_attention_forward for file in files if hasattr(file, "eager_attention_forward")), None)
+    if eager is None:
+        return sdpa_attention_forward(module, q, k, v, mask, **options)
+    if mask is None and _is_causal(module, q, options):
+        mask = torch.ones((q.shape[2], k.shape[2]), dtype=torch.bool, device=q.device).tril()[None, None]
+    if mask is not None and mask.dtype == torch.bool:
+        mask = torch.where(mask, q.new_zeros(()), torch.finfo(q.dtype).min)
+    return eager(module, q, k, v, mask, **options)

@@ -1,0 +1,171 @@
+"""Attention modules of transformers that take their attention function from its registry."""
+
+import inspect
+import types
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from torch import nn
+
+from megawatt.patch.base import Findings, ForwardPatch, Patch, each_module, has_own_forward, patch_of
+from megawatt.patch.bypass import Bypass
+from megawatt.patch.fused import FusedPatch
+from megawatt.patch.integrations.transformers.config import IMPLEMENTATION, ConfigView, register, unviewed
+from megawatt.runtime.refusal import Refusal
+
+HELPERS = ("projections", "mask")
+
+
+class AttentionPatch(Patch):
+    """Gives the module the view of its config, which the layers of a model share."""
+
+    pattern = "attention"
+
+    def __init__(self, module: nn.Module, view: ConfigView) -> None:
+        super().__init__(module)
+        self.view = view
+
+    def install(self) -> None:
+        super().install()
+        register()
+        vars(self.module)["config"] = self.view
+
+    def remove(self) -> None:
+        super().remove()
+        vars(self.module)["config"] = unviewed(self.module.config)
+
+    def switch(self, on: bool) -> None:
+        super().switch(on)
+        self.view.switch(on)
+
+    def why_stock(self) -> set[str]:
+        return self.fallbacks | set(filter(None, [self.view.why_stock()]))
+
+
+class MaskPatch(ForwardPatch):
+    """Lends the view to a model that makes masks, for the length of its forward."""
+
+    pattern = "mask"
+
+    def __init__(self, module: nn.Module, view: ConfigView) -> None:
+        super().__init__(module)
+        self.view, self.bypass = view, Bypass(module)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.bypass.run(self.monitored, args, kwargs)
+
+    def monitored(self, *args: Any, **kwargs: Any) -> Any:
+        own, view = vars(self.module), self.view
+        if own["config"] is view.target:
+            own["config"] = view
+        try:
+            return self.stock(*args, **kwargs)
+        finally:
+            own["config"] = unviewed(own["config"])
+
+    def switch(self, on: bool) -> None:
+        """The view is switched with the attention modules, whose masks must go on matching them."""
+
+    def remove(self) -> None:
+        super().remove()
+        self.enabled, vars(self.module)["config"] = False, unviewed(self.module.config)
+
+
+def find(root: nn.Module) -> Findings:
+    holders = _holders_in(root)
+    views: dict[int, ConfigView | str] = {
+        id(x.config.target): x.config for x in holders if type(x.config) is ConfigView
+    }
+
+    def match(module: Any) -> Patch | None:
+        names = _names_in(type(module))
+        if "config" not in vars(module) or "ALL_ATTENTION_FUNCTIONS" not in names:
+            if _attends_by_itself(type(module), names):
+                raise Refusal("it computes attention itself, and not through the registry of transformers")
+            return None
+        config = unviewed(module.config)
+        if id(config) not in views:
+            sharing = [holder for holder in holders if unviewed(holder.config) is config]
+            files = {file for holder in sharing if (file := _file_of_eager(type(holder)))}
+            views[id(config)] = _why_not(config, sharing) or ConfigView(config, files)
+        if isinstance(view := views[id(config)], str):
+            raise Refusal(view)
+        return AttentionPatch(module, view)
+
+    return each_module(root, "attention", match)
+
+
+def helpers_in(root: nn.Module) -> Iterator[Patch]:
+    """Yields what the attention and rope patches need: a trace of each of their modules, and our masks."""
+    views = {}
+    for module in root.modules():
+        if isinstance(patch := patch_of(module, "attention"), AttentionPatch):
+            views[id(patch.view.target)] = patch.view
+        if (isinstance(patch, AttentionPatch) or patch_of(module, "rope")) and not has_own_forward(module):
+            yield FusedPatch(module, "projections")
+    for holder in _holders_in(root):
+        makes_masks = any(name.startswith("create_") and name.endswith("_mask") for name in _names_in(type(holder)))
+        if makes_masks and id(holder.config) in views:
+            yield MaskPatch(holder, views[id(holder.config)])
+
+
+def runs_our_attention(model: nn.Module) -> bool:
+    users = [x for x in _holders_in(model) if "ALL_ATTENTION_FUNCTIONS" in _names_in(type(x))]
+    return bool(users) and all(user.config._attn_implementation == IMPLEMENTATION for user in users)
+
+
+def _holders_in(root: nn.Module) -> list[Any]:
+    return [module for module in root.modules() if hasattr(vars(module).get("config"), "_attn_implementation")]
+
+
+def _names_in(kind: type) -> set[str]:
+    return {name for code in _code_of(kind) for name in code.co_names}
+
+
+def _file_of_eager(kind: type) -> str | None:
+    bases = (base for base in kind.__mro__ if "eager_attention_forward" in vars(inspect.getmodule(base) or base))
+    return next((base.__module__ for base in bases if "ALL_ATTENTION_FUNCTIONS" in _names_in(base)), None)
+
+
+def _attends_by_itself(kind: type, names: set[str]) -> bool:
+    """This decides only what `explain` lists."""
+    if not kind.__module__.startswith("transformers") or issubclass(kind, nn.MultiheadAttention):
+        return False
+    return "Attention" in kind.__name__ and bool(names & {"softmax", "Softmax", "scaled_dot_product_attention"})
+
+
+def _why_not(config: Any, holders: list[nn.Module]) -> str | None:
+    """Our function and our mask stand in for SDPA's, so the model must take those and treat them no differently."""
+    if config._attn_implementation not in ("eager", "sdpa"):
+        return f"it already uses {config._attn_implementation}"
+    models = [holder for holder in holders if hasattr(holder, "_supports_sdpa")]
+    words = {word for kind in set(map(type, holders)) for code in _code_of(kind) for word in _words_in(code.co_consts)}
+    # A softcap or sinks are enough for a model to turn SDPA down, and are no obstacle to us.
+    beyond_sdpa = hasattr(config, "attn_logit_softcapping") or "s_aux" in words
+    flag = "_supports_flash_attn" if beyond_sdpa else "_supports_sdpa"
+    if not models or not all(model._supports_sdpa or getattr(model, flag) for model in models):
+        return "its model does not support SDPA, so its attention may be more than softmax(q kᵀ) v"
+    if "sdpa" in words:
+        return "its model has code of its own for SDPA"
+    if words & {"indices", "block_indices"} and any(hasattr(holder, "indexer") for holder in holders):
+        return "its model picks the keys for each query by an index"
+    return None
+
+
+def _words_in(constants: Iterable[Any]) -> Iterator[str]:
+    """Yields the strings, also those in a tuple or a set and those of an inner function."""
+    for constant in constants:
+        if isinstance(constant, str):
+            yield constant
+        elif isinstance(constant, tuple | frozenset | types.CodeType):
+            yield from _words_in(constant.co_consts if isinstance(constant, types.CodeType) else constant)
+
+
+def _code_of(kind: type) -> Iterator[types.CodeType]:
+    """Yields the code of the methods that a model's own file defines."""
+    for base in kind.__mro__:
+        if base.__module__.startswith("torch.") or base.__module__ in ("builtins", "transformers.modeling_utils"):
+            return
+        for member in vars(base).values():
+            if inspect.isfunction(member) and hasattr(inner := inspect.unwrap(member), "__code__"):
+                yield inner.__code__

@@ -1,0 +1,109 @@
+"""The config that attention modules and mask functions see: the model's own, with our name for its attention.
+
+The model's config is left as it is. So whatever reads, saves or switches the attention's name sees stock's, and a
+change to the config reaches the model as ever.
+"""
+
+import functools
+import sys
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from megawatt.graph import monitor
+from megawatt.graph.guard import Proxy
+from megawatt.graph.origin import Stock
+from megawatt.patch.base import this_thread
+from megawatt.runtime import private
+from megawatt.runtime.modes import is_transformed
+
+IMPLEMENTATION = "megawatt"
+
+
+class ConfigView(Proxy):
+    """`files` names the Python modules whose attention classes use the config."""
+
+    def __init__(self, config: Any, files: set[str]) -> None:
+        vars(self).update(target=config, _files=files, _is_on=True)
+
+    @property
+    def _attn_implementation(self) -> str:
+        if not torch.compiler.is_compiling():
+            monitor.depends_on(self.implementation)
+        return self.implementation()
+
+    def implementation(self) -> str:
+        stock: str = self.target._attn_implementation
+        if not self._is_on:
+            # transformers' SDPA function drops a softcap, so only its eager one is such a model's true self.
+            return "eager" if stock == "sdpa" and getattr(self.target, "attn_logit_softcapping", None) else stock
+        if torch.compiler.is_compiling():
+            is_ours = not private.is_exporting() and F.scaled_dot_product_attention is private.SDPA
+            return IMPLEMENTATION if is_ours and stock in ("sdpa", "eager") else stock
+        if this_thread.runs_stock and not vars(self.target).get("attn_logit_softcapping"):
+            return stock
+        needs_stock = self._why_stock(stock) or (monitor.this_thread.guard is None and is_transformed())
+        return stock if needs_stock else IMPLEMENTATION
+
+    def why_stock(self) -> str | None:
+        return self._why_stock(self.target._attn_implementation)
+
+    def _why_stock(self, stock: str) -> str | None:
+        """Context parallelism, for one, rebinds PyTorch's SDPA."""
+        if stock == "sdpa":
+            return why_sdpa_is_rebound()
+        if stock != "eager":
+            return f"its model has since been switched to {stock}"
+        return next(filter(None, (_stock_eager(file).why_rebound() for file in self._files)), None)
+
+    def switch(self, on: bool) -> None:
+        vars(self)["_is_on"] = on
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or name == "target":
+            raise AttributeError(name)
+        return getattr(self.target, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self.target, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        delattr(self.target, name)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        register()
+        vars(self).update(state)
+
+    def __repr__(self) -> str:
+        return repr(self.target)
+
+
+def unviewed(config: Any) -> Any:
+    return config.target if isinstance(config, ConfigView) else config
+
+
+def why_sdpa_is_rebound() -> str | None:
+    return _stock_sdpa().why_rebound()
+
+
+def register() -> None:
+    from transformers import AttentionInterface, AttentionMaskInterface
+
+    from megawatt.patch.integrations.transformers.attend import attend
+    from megawatt.patch.integrations.transformers.mask import describe_mask
+
+    AttentionInterface.register(IMPLEMENTATION, attend)
+    AttentionMaskInterface.register(IMPLEMENTATION, describe_mask)
+
+
+@functools.cache
+def _stock_sdpa() -> Stock:
+    from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+    return Stock("sdpa_attention_forward", functools.partial(ALL_ATTENTION_FUNCTIONS.__getitem__, "sdpa"))
+
+
+@functools.cache
+def _stock_eager(file: str) -> Stock:
+    return Stock.of(sys.modules[file], "eager_attention_forward")

@@ -1,0 +1,31 @@
+"""Switches the implementation of a mixture of experts for a while."""
+
+import contextlib
+from collections.abc import Iterator
+from contextlib import nullcontext
+from typing import Any
+
+from torch import nn
+
+
+def for_decoding(model: Any) -> contextlib.AbstractContextManager[Any]:
+    """Returns the switch that the stock loop makes after the prompt, to experts that need nothing of the host.
+
+    Later releases of transformers have none, and choose in each call.
+    """
+    switch: contextlib.AbstractContextManager[Any] = getattr(model, "_optimize_model_for_decode", nullcontext)()
+    return switch
+
+
+@contextlib.contextmanager
+def experts_one_by_one(root: nn.Module) -> Iterator[None]:
+    """The grouped GEMM takes no float64."""
+    configs = (vars(module).get("config") for module in root.modules())
+    grouped = {id(x): x for x in configs if getattr(x, "_experts_implementation", None) == "grouped_mm"}
+    for config in grouped.values():
+        config._experts_implementation_internal = "eager"  # type: ignore[union-attr]
+    try:
+        yield
+    finally:
+        for config in grouped.values():
+            config._experts_implementation_internal = "grouped_mm"  # type: ignore[union-attr]

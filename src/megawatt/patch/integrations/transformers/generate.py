@@ -1,0 +1,122 @@
+"""The generate method of a causal language model of transformers."""
+
+import functools
+import inspect
+from typing import Any
+
+from torch import nn
+
+from megawatt.engines.decode.portable import Portable
+from megawatt.graph.origin import Stock, is_library
+from megawatt.patch.base import Findings, Patch, each_module
+from megawatt.patch.integrations.transformers.decoding.reading import Reader
+from megawatt.patch.integrations.transformers.decoding.request import request_of
+from megawatt.patch.integrations.transformers.decoding.run import Run
+from megawatt.runtime.backends import Unsupported, forced_backend
+from megawatt.runtime.device import why_no_triton
+from megawatt.runtime.modes import is_transformed
+from megawatt.runtime.refusal import Refusal
+
+# A model that has its own version of one of these wants more of a loop than ours does.
+_LOOP_METHODS = (
+    "generate",
+    "prepare_inputs_for_generation",
+    "_update_model_kwargs_for_generation",
+    "_prefill",
+    "_sample",
+)
+
+
+class GeneratePatch(Patch):
+    """What it cannot honour shows only in a call, which then goes to the stock loop."""
+
+    pattern = "generate"
+    reader: Reader | None = None
+
+    def install(self) -> None:
+        super().install()
+        self.why_no_megakernel: set[str] = set()
+        vars(self.module)["generate"] = self
+
+    def remove(self) -> None:
+        super().remove()
+        self.reader = None
+        if vars(self.module).get("generate") is self:
+            del vars(self.module)["generate"]
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self.enabled and not is_transformed():
+            try:
+                options = self._by_name(args, kwargs)
+                streamer = options.pop("streamer", None)
+                with self.ledger:
+                    run = self._start(options)
+            except Refusal as refusal:
+                if (forced := forced_backend("decode")) == "cuda":
+                    raise Unsupported(f"decode cannot run on the {forced} backend: {refusal}") from None
+                self.note_fallback(f"the stock loop generated, since {refusal}")
+            else:
+                with self.ledger:
+                    result = run.finish(streamer)
+                self._note_engine(run)
+                return result
+        return self._stock(*args, **kwargs)
+
+    def _start(self, options: dict[str, Any]) -> Run:
+        model: Any = self.module
+        if forced_backend("decode") is None and (reason := why_no_triton(next(model.parameters()))) is not None:
+            raise Refusal(reason)
+        for name in _LOOP_METHODS:
+            if not _is_stock(getattr(type(model) if name == "generate" else model, name, None), name):
+                raise Refusal(f"the model has a {name} of its own")
+            if (reason := _stock_method(name).why_rebound()) is not None:
+                raise Refusal(reason)
+        request = request_of(model, options)
+        if self.reader is None or self.reader.int8 != (self.precision == "int8"):
+            self.reader = Reader(model, self.precision == "int8")
+        if (reading := self.reader.current()).why_hooked is not None:
+            raise Refusal(reading.why_hooked)
+        return Run(reading, request)
+
+    def _note_engine(self, run: Run) -> None:
+        if isinstance(run.engine, Portable):
+            self.why_no_megakernel.add(str(run.reading.why_no_megakernel(len(run.prompt))))
+            if run.prompt.is_cuda and run.engine.graph is not None and run.engine.graph.why_not is not None:
+                self.note_fallback(f"its steps ran without a graph, since {run.engine.graph.why_not}")
+
+    def _by_name(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        named = dict(zip(self.__signature__.parameters, args, strict=False)) if args else {}
+        if named.keys() & kwargs.keys() or "kwargs" in named:
+            raise Refusal("its arguments did not fit")
+        return named | kwargs
+
+    @property
+    def _stock(self) -> Any:
+        return type(self.module).generate.__get__(self.module)  # type: ignore[attr-defined]
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        return inspect.signature(self._stock)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"reader": None}
+
+
+def find(root: nn.Module) -> Findings:
+    return each_module(root, "generate", _match)
+
+
+def _match(module: Any) -> Patch | None:
+    generates = _is_stock(getattr(type(module), "generate", None), "generate") and "generate" not in vars(module)
+    return GeneratePatch(module) if generates and not module.config.is_encoder_decoder else None
+
+
+@functools.cache
+def _stock_method(name: str) -> Stock:
+    from transformers import GenerationMixin
+
+    return Stock.of(GenerationMixin, name)
+
+
+def _is_stock(method: Any, name: str) -> bool:
+    return getattr(method, "__qualname__", None) == f"GenerationMixin.{name}" and is_library(method)

@@ -1,0 +1,277 @@
+"""The head and the loss of a causal language model, fused so that the model need not build its logits.
+
+The model's own forward stays in charge. While it trains on labels, its head returns deferred logits, and its
+`loss_function` takes the fused path if nothing has read them on the way.
+"""
+
+import functools
+import inspect
+import sys
+import threading
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.utils.parametrize import is_parametrized
+
+from megawatt.graph.origin import Stock
+from megawatt.ops.precision import product_dtype
+from megawatt.patch import floor
+from megawatt.patch.base import Findings, ForwardPatch, Patch, each_module, has_own_forward, patch_of
+from megawatt.patch.integrations import hooks
+from megawatt.patch.logits import DeferredLogits, Head, summed_loss
+from megawatt.patch.patterns.fp8 import takes
+from megawatt.runtime.backends import Ledger, forced_backend
+from megawatt.runtime.device import why_no_triton
+from megawatt.runtime.modes import is_capturing
+from megawatt.runtime.private import compiles_one_graph
+from megawatt.runtime.refusal import Refusal
+
+_IGNORED = -100
+_LINEAR = Stock.of(nn.Linear, "forward")
+
+
+class LiveCount:
+    """The number of labels that count, sent to the host while the layers before the head are being queued.
+
+    Reading it waits only until the GPU has begun this forward, so the GPU never idles for it.
+    """
+
+    def __init__(self, labels: Tensor, is_shifted: bool) -> None:
+        self._source, self._version, self._is_shifted = labels, labels._version, is_shifted
+        self._count = ((labels if is_shifted else labels[..., 1:]) != _IGNORED).sum().to("cpu", non_blocking=True)
+        self._arrived = torch.cuda.current_stream(labels.device).record_event()
+
+    def of(self, labels: Tensor, is_shifted: bool, ignore_index: int) -> int | None:
+        """Returns None if the loss was given other labels than the forward."""
+        is_same = labels is self._source and labels._version == self._version
+        if not is_same or (is_shifted, ignore_index) != (self._is_shifted, _IGNORED):
+            return None
+        self._arrived.synchronize()
+        return int(self._count)
+
+
+@dataclass
+class _Step:
+    patch: "HeadPatch"
+    live: LiveCount | None
+    ops_before: int | None  # Ledger.count() at the start, if the loss is so small that it follows the layers
+    head: Head | None = None
+    is_fused: bool = False
+
+
+class _Thread(threading.local):
+    step: _Step | None = None
+
+
+_thread = _Thread()
+
+
+class HeadPatch(ForwardPatch):
+    pattern = "head"
+    steps = 0  # that are running in any thread. torch.compile can guard on this, and not on a thread's own state.
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        step, layer = _thread.step, self.module
+        if step is None or step.patch is not self or step.head or len(args) != 1 or not takes(layer, args[0]):
+            return self.stock(*args, **kwargs)
+        if step.ops_before == Ledger.count():  # they all stepped aside
+            return self.stock(*args, **kwargs)
+        parameters: Any = layer.weight, layer.bias
+        if layer._forward_hooks:  # FSDP's, which frees the weight before the loss needs it
+            parameters = (None if x is None else x.clone() for x in parameters)
+        # The caller gets the input too, as the last hidden state, and may write into it.
+        step.head = Head((args[0].clone(), *parameters), product_dtype(args[0]))
+        return step.head.logits()
+
+    def compiled(self, *args: Any, **kwargs: Any) -> Any:
+        run = torch.compiler.disable(self.forward) if self.steps else self.stock
+        return run(*args, **kwargs)
+
+
+class LossPatch(ForwardPatch):
+    pattern = "loss"
+
+    def __init__(self, model: Any) -> None:
+        self.head_name = _head_name(model)
+        super().__init__(model, site=getattr(model, self.head_name))
+        if "_loss_function" in vars(model) or _stock_loss(model).__name__ != "ForCausalLMLoss":
+            raise Refusal("it has a loss function of its own")
+        if has_own_forward(model) and not hooks.has_mixed_precision_wrapper(model):
+            raise Refusal("its forward has been replaced")
+        forwards = (inspect.unwrap(vars(kind)["forward"]) for kind in type(model).__mro__ if "forward" in vars(kind))
+        if not any("loss_function" in forward.__code__.co_names for forward in forwards):
+            raise Refusal("its forward does not call loss_function")
+        if (reason := _why_not_plain(self.site)) is not None:
+            raise Refusal(reason)
+        names = list(self.__signature__.parameters)
+        self.labels_position = names.index("labels") if "labels" in names else None
+        self.heads: list[HeadPatch] = []
+        self.floor = floor.Floor(self.site, replays=False)
+
+    def install(self) -> None:
+        super().install()
+        vars(self.module)["_loss_function"] = _OurLoss(self)
+        self._adopt(self.site)
+
+    def remove(self) -> None:
+        super().remove()
+        if self._has_our_loss():
+            del vars(self.module)["_loss_function"]
+        for head in self.heads:
+            head.remove()
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        at = self.labels_position
+        labels = args[at] if at is not None and len(args) > at else kwargs.get("labels")
+        if not (self.module.training and isinstance(labels, Tensor)):
+            return self.stock(*args, **kwargs)
+        begin, end = self._begin, self._end
+        if torch.compiler.is_compiling():
+            begin, end = torch.compiler.disable(begin), torch.compiler.disable(end)
+        outer = begin(labels, kwargs.get("shift_labels"))
+        try:
+            return self.stock(*args, **kwargs)
+        finally:
+            end(outer)
+
+    def compiled(self, *args: Any, **kwargs: Any) -> Any:
+        """The deferred logits would end the graph, so under fullgraph=True the loss is left to the compiler."""
+        return (self.stock if compiles_one_graph() else self.forward)(*args, **kwargs)
+
+    def fused_loss(
+        self,
+        logits: DeferredLogits,
+        labels: Any,
+        vocab_size: int,
+        num_items_in_batch: Any = None,
+        ignore_index: int = _IGNORED,
+        shift_labels: Any = None,
+        **_: Any,
+    ) -> Tensor | None:
+        """Takes the arguments of ForCausalLMLoss."""
+        step, is_shifted = _thread.step, shift_labels is not None
+        given = shift_labels if is_shifted else labels
+        if step is None or logits.head is not step.head or (*given.shape, vocab_size) != logits.shape:
+            return None
+        targets = given if is_shifted else F.pad(labels[..., 1:], (0, 1), value=ignore_index)
+        targets = targets.to(logits.device)
+        live = None if step.live is None else step.live.of(given, is_shifted, ignore_index)
+        with self.ledger:
+            total = summed_loss(logits, targets, ignore_index, live)
+        if total is None:
+            return None
+        step.is_fused = True
+        count = (targets != ignore_index).sum() if num_items_in_batch is None else num_items_in_batch
+        return total.float() / (count.to(total.device) if isinstance(count, Tensor) else count)
+
+    def _begin(self, labels: Tensor, shift_labels: Any) -> _Step | None:
+        """Returns the step that was running."""
+        layer, outer, step = getattr(self.module, self.head_name), _thread.step, None
+        reason = _why_not_plain(layer) if self._has_our_loss() else "the loss function has been replaced"
+        reason = reason or _stock_of(getattr(self.module, "loss_type", None)).why_rebound() or _LINEAR.why_rebound()
+        if reason is None and forced_backend("linear_cross_entropy") is None:
+            reason = why_no_triton(layer.weight) if not layer.weight.is_meta else None
+        if reason is not None:
+            self.note_fallback(reason)
+        elif self.why_never is None:
+            self._adopt(layer)
+            given = shift_labels if isinstance(shift_labels, Tensor) else labels
+            is_small = self.floor.is_small(given[..., None])
+            can_count = given.is_cuda and not (is_small or is_capturing(given) or given.is_inference())
+            self.heads[0].steps += 1
+            live = LiveCount(given, given is not labels) if can_count else None
+            step = _Step(self.heads[0], live, Ledger.count() if is_small else None)
+        _thread.step = step
+        return outer
+
+    def _end(self, outer: _Step | None) -> None:
+        step, _thread.step = _thread.step, outer
+        if step is None:
+            return
+        step.patch.steps -= 1
+        if step.head is not None:
+            step.head.keep_copies()
+        if step.is_fused:
+            self.judge(None)
+        elif step.ops_before == Ledger.count():
+            self.note_fallback(floor.REASON)
+        elif step.head is None or self.has_run or sys.exception() is not None:
+            self.note_fallback("the logits were read before the loss, or the head's weight was sharded or quantised")
+        else:
+            for patch in (self, step.patch):
+                patch.judge("its forward does more with the logits than scale and cap them")
+
+    def _has_our_loss(self) -> bool:
+        found = getattr(self.module, "_loss_function", None)
+        return isinstance(found, _OurLoss) and found.patch is self
+
+    def _adopt(self, head: nn.Module) -> None:
+        """The head may have been replaced, as by resize_token_embeddings."""
+        if not any(patch.module is head for patch in self.heads):
+            for patch in (*self.heads, patch_of(head, HeadPatch.pattern)):  # a copied head brings its own
+                if patch is not None:
+                    patch.remove()
+            self.site, self.heads = head, [HeadPatch(head)]
+            self.heads[0].install()
+
+
+class _OurLoss:
+    """It is no bound method, whose owner torch.compile cannot tell."""
+
+    def __init__(self, patch: LossPatch) -> None:
+        self.patch = patch
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not self.patch.heads[0].steps:
+            return _stock_loss(self.patch.module)(*args, **kwargs)
+        run = torch.compiler.disable(self._run) if torch.compiler.is_compiling() else self._run
+        return run(*args, **kwargs)
+
+    def _run(self, *args: Any, **kwargs: Any) -> Any:
+        is_deferred = type(args[0] if args else kwargs.get("logits")) is DeferredLogits
+        loss = self.patch.fused_loss(*args, **kwargs) if is_deferred else None
+        return _stock_loss(self.patch.module)(*args, **kwargs) if loss is None else loss
+
+
+def find(root: nn.Module) -> Findings:
+    return each_module(root, "loss", _match)
+
+
+def _match(module: nn.Module) -> Patch | None:
+    from_transformers = hasattr(type(module), "loss_function") and hasattr(type(module), "generate")
+    if not from_transformers or module.config.is_encoder_decoder:  # type: ignore[union-attr]
+        return None
+    return LossPatch(module)
+
+
+def _stock_loss(model: Any) -> Any:
+    return _loss_of_type(getattr(model, "loss_type", None))
+
+
+def _loss_of_type(loss_type: str | None) -> Any:
+    from transformers.loss.loss_utils import LOSS_MAPPING
+
+    return LOSS_MAPPING[loss_type if loss_type in LOSS_MAPPING else "ForCausalLM"]
+
+
+@functools.cache
+def _stock_of(loss_type: str | None) -> Stock:
+    return Stock("ForCausalLMLoss", functools.partial(_loss_of_type, loss_type))
+
+
+def _head_name(model: Any) -> str:
+    head = model.get_output_embeddings()
+    for name, child in model.named_children():
+        if child is head:
+            return str(name)
+    raise Refusal("its head is not a direct child")
+
+
+def _why_not_plain(head: nn.Module) -> str | None:
+    if type(head).forward is not nn.Linear.forward or has_own_forward(head) or is_parametrized(head):
+        return f"the head is not a plain Linear ({type(head).__module__}.{type(head).__name__})"
+    found = (*head._forward_hooks.values(), *head._backward_hooks.values(), *head._backward_pre_hooks.values())
+    return None if all(map(hooks.is_sharding, found)) else "a hook on the head wants its logits"

@@ -1,0 +1,78 @@
+"""The global state of PyTorch that decides what a call does, and who may be looking at the call."""
+
+import contextlib
+import threading
+from collections.abc import Hashable, Iterator
+
+import torch
+
+from megawatt.runtime import private
+from megawatt.runtime.backends import forcing
+
+
+class _Thread(threading.local):
+    launches_are_free = False
+
+
+_thread = _Thread()
+
+
+def modes() -> Hashable:
+    """Returns the key of all global modes. Nothing is replayed under another key than it was made under."""
+    autocast = private.any_autocast() and tuple(
+        torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) for device in ("cpu", "cuda")
+    )
+    return (
+        torch.is_grad_enabled(), torch.is_inference_mode_enabled(), autocast, private.is_deterministic(),
+        private.fp32_precision("cuda", "matmul"), private.fp32_precision("cuda", "conv"),
+        private.allows_cudnn_attention(), torch.get_default_dtype(), forcing(),
+        private.function_mode_count() and getattr(private.function_mode_at(0), "device", None),
+    )  # fmt: skip
+
+
+def launches_are_free() -> bool:
+    """Returns whether this call is replayed without its Python, so that a kernel of ours is cheap to call."""
+    return not torch.compiler.is_compiling() and _thread.launches_are_free
+
+
+@contextlib.contextmanager
+def free_launches() -> Iterator[None]:
+    previous, _thread.launches_are_free = _thread.launches_are_free, True
+    try:
+        yield
+    finally:
+        _thread.launches_are_free = previous
+
+
+def is_transformed() -> bool:
+    """Returns whether a compiler, torch.jit, torch.func or someone's function mode needs to see PyTorch's own calls."""
+    if torch.compiler.is_compiling() or private.in_functorch() or private.in_forward_ad() or private.in_jit_trace():
+        return True
+    count = private.function_mode_count()
+    return count > 1 or (count == 1 and type(private.function_mode_at(0)).__name__ != "DeviceContext")
+
+
+def is_watched() -> bool:
+    """Returns whether something looks at each node of autograd, as checkpointing and anomaly mode do."""
+    return is_transformed() or private.pack_hook() is not None or torch.is_anomaly_enabled()
+
+
+def checkpointing() -> bool:
+    """Returns whether a non-reentrant checkpoint is on, whose recomputation must save exactly what its forward did."""
+    hook = private.pack_hook()
+    return hook is not None and "checkpoint" in f"{getattr(hook, '__module__', '')}{hook}".lower()
+
+
+def in_backward() -> bool:
+    return private.graph_task_id() != -1
+
+
+def may_be_reentrant(training: bool) -> bool:
+    """Returns whether this may be either pass of a reentrant checkpoint. Both must draw the same random numbers."""
+    if not training or torch.is_grad_enabled():
+        return training and in_backward() and not checkpointing()
+    return not (private.forward_grad_is_enabled() or torch.is_inference_mode_enabled())
+
+
+def is_capturing(x: torch.Tensor) -> bool:
+    return x.is_cuda and torch.cuda.is_current_stream_capturing()

@@ -1,0 +1,151 @@
+"""Every private name of torch and Triton that megawatt uses, so that a new release is checked in one place."""
+
+import functools
+import importlib
+import os
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+from torch.nn.modules import module as _module
+from torch.utils import _python_dispatch, _pytree
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+_C: Any = torch._C
+
+pytree = _pytree
+OpOverload, OpOverloadPacket, Operator = torch._ops.OpOverload, torch._ops.OpOverloadPacket, torch._ops.OperatorBase
+DispatchKey = torch._C.DispatchKey
+SDPA = _C._nn.scaled_dot_product_attention  # whatever torch.nn.functional's name for it has been rebound to
+
+# Each op reads the environment, and os.environ.get takes 30 times as long as the dict behind it.
+_environ: Any = os.environ
+raw_environment, raw_name = _environ._data, _environ.encodekey
+
+# Global modes
+any_autocast: Callable[[], bool] = _C._is_any_autocast_enabled
+fp32_precision: Callable[[str, str], str] = _C._get_fp32_precision_getter
+is_deterministic: Callable[[], bool] = _C._get_deterministic_algorithms
+allows_cudnn_attention: Callable[[], bool] = _C._get_cudnn_sdp_enabled
+dispatch_mode_count: Callable[[], int] = _C._len_torch_dispatch_stack
+function_mode_count: Callable[[], int] = _C._len_torch_function_stack
+function_mode_at: Callable[[int], Any] = _C._get_function_stack_at
+in_functorch: Callable[[], bool] = _C._are_functorch_transforms_active
+in_jit_trace: Callable[[], bool] = _C._is_tracing
+has_global_hooks: Callable[[], Any] = _module._has_any_global_hook
+profiler_is_on: Callable[[], bool] = _C._autograd._profiler_enabled
+no_autocast, below_autograd = _C._DisableAutocast, _C._AutoDispatchBelowADInplaceOrView
+no_dispatch_modes = _python_dispatch._disable_current_modes
+no_torch_functions = _C.DisableTorchFunction
+no_subclass_functions, disabled_torch_function = _C.DisableTorchFunctionSubclass, _C._disabled_torch_function_impl
+
+# Autograd
+graph_task_id: Callable[[], int] = _C._current_graph_task_id
+keeps_graph: Callable[[], bool] = _C._autograd._get_current_graph_task_keep_graph
+next_autograd_node: Callable[[], int] = _C._autograd._get_sequence_nr  # its number
+current_autograd_node: Callable[[], Any] = _C._current_autograd_node
+forward_grad_is_enabled: Callable[[], bool] = _C._is_fwd_grad_enabled  # off within an autograd.Function
+
+# The dispatcher
+has_kernel: Callable[[str], bool] = _C._dispatch_has_kernel
+has_kernel_for: Callable[[str, Any], bool] = _C._dispatch_has_kernel_for_dispatch_key
+has_storage: Callable[[Tensor], bool] = _C._has_storage
+record_function, scoped_library = _C._profiler._RecordFunctionFast, torch.library._scoped_library
+
+# Ops. Inductor's allocators cost a third of torch.empty.
+empty_on_gpu, empty_on_cpu = _C._dynamo.guards._empty_strided_cuda, _C._dynamo.guards._empty_strided_cpu
+foreach_copy_, foreach_zero_ = torch._foreach_copy_, torch._foreach_zero_
+assert_async, scaled_mm, nested_from_buffer = torch._assert_async, torch._scaled_mm, torch._nested_view_from_buffer
+_aten = torch.ops.aten
+flash_attention, cudnn_attention = _aten._flash_attention_forward, _aten._scaled_dot_product_cudnn_attention
+flash_attention_on_cpu = _aten._scaled_dot_product_flash_attention_for_cpu
+wrapper_subclass = Tensor._make_wrapper_subclass
+
+# CUDA, which a CPU build of PyTorch lacks
+raw_stream: Any = getattr(_C, "_cuda_getCurrentRawStream", None)
+current_device: Any = getattr(_C, "_cuda_getDevice", None)
+sleep_on_gpu: Any = torch.cuda._sleep
+memory_stats: Any = getattr(_C, "_cuda_memoryStats", None)
+
+
+class DispatchMode(_python_dispatch.TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # skipping it would import the compiler
+
+
+def above_autograd() -> Any:
+    """Returns a context in which autograd works again, within a tensor subclass's __torch_dispatch__."""
+    keys = DispatchKey.AutogradFunctionality, DispatchKey.AutogradOther, DispatchKey.ADInplaceOrView
+    excluded = functools.reduce(_C.DispatchKeySet.remove, keys, _C._dispatch_tls_local_exclude_set())
+    return _C._ForceDispatchKeyGuard(_C._dispatch_tls_local_include_set(), excluded)
+
+
+def bare_apply(function: type[torch.autograd.Function]) -> Any:
+    """Returns the function's `apply` without the Python in front of it, which serves torch.func."""
+    return vars(_C._FunctionBase)["apply"].__get__(None, function)
+
+
+def in_forward_ad() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def pack_hook() -> Any:
+    """Returns the innermost hook that packs saved tensors, or None."""
+    hooks = _C._autograd._top_saved_tensors_default_hooks(False)
+    return hooks and hooks[0]
+
+
+def schema_of(op: Any) -> Any:
+    return op._schema
+
+
+def unwrapped(op: Any) -> Any:
+    """Returns the C++ callable behind an op, which is cheaper to call."""
+    return getattr(op, "_op", op)
+
+
+def decompose(op: Any, *args: Any, **kwargs: Any) -> Any:
+    return op._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
+def storage_id(x: Tensor) -> int:
+    return int(x.untyped_storage()._cdata)
+
+
+def storage_is_shared(x: Tensor) -> bool:
+    """Returns whether another tensor holds the same memory."""
+    storage = x.untyped_storage()
+    return bool(_C._storage_Use_Count(storage._cdata) > 2)
+
+
+def constant_under_compile(function: Function) -> Function:
+    """Does what torch.compiler.assume_constant_result does, which would import the compiler and Triton."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+@constant_under_compile
+def compiles_one_graph() -> bool:
+    """Returns whether the running torch.compile was given fullgraph=True."""
+    tracer = importlib.import_module("torch._dynamo.symbolic_convert")
+    return bool(getattr(getattr(tracer.tls, "current_tx", None), "one_graph", True))
+
+
+@constant_under_compile
+def is_exporting() -> bool:
+    """torch.compiler.is_exporting is true under any torch.compile in torch 2.11."""
+    return bool(torch.compiler._is_exporting_flag)
+
+
+def gluon_builtin(function: Any) -> Any:
+    return importlib.import_module("triton.experimental.gluon.language._core").builtin(function)
+
+
+def triton_ir() -> Any:
+    return importlib.import_module("triton._C.libtriton").ir

@@ -1,0 +1,8 @@
+"""The exception by which any part of megawatt declines a module or a call."""
+
+
+class Refusal(BaseException):
+    """Its message is the reason that `explain` shows. Whoever catches it runs the stock code.
+
+    It also ends a trace from within the traced code, where an `except Exception` must not stop it.
+    """

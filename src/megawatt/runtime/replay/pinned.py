@@ -1,0 +1,94 @@
+"""A launch plan that writes its results where it is told to, as a CUDA graph of it must."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from megawatt.runtime import private
+from megawatt.runtime.ir import Graph, Program, Value, substituted
+from megawatt.runtime.replay import aten
+from megawatt.runtime.replay.plan import LaunchPlan
+
+# The allocator keeps blocks up to this size apart, and there every loss that a caller keeps moves all later ones.
+_SMALL_BYTES = 1 << 20
+STAGING_BYTES = 32 << 20
+# A graph's scratch is held for good. A plan that needs more keeps the GPU busy without one.
+_MAX_SCRATCH_BYTES = 256 << 20
+
+
+def suits_a_graph(program: Program) -> bool:
+    results, live, peak = _results_of(program), dict[Value, int](), 0
+    for node, spent in program.last_reads().items():
+        if not (node.kind or aten.is_capture_safe(vars(node)["aten"])) or (node in results and not _is_dense(node)):
+            return False
+        if "strides" in vars(node) and node not in results:
+            live[node] = _bytes_of(node)
+        peak = max(peak, sum(live.values()))
+        for value in spent:
+            live.pop(value, None)
+    return peak <= _MAX_SCRATCH_BYTES
+
+
+class Pinned:
+    """`body` takes the plan's inputs and then its results. A small one is copied through its twin in `staging`."""
+
+    def __init__(self, program: Program, tensors: Sequence[Tensor], staging: Tensor) -> None:
+        (_, *inputs), results = program.inputs, _results_of(program)
+        allocate = private.empty_on_gpu if staging.is_cuda else private.empty_on_cpu
+        self._allocations = [(allocate, tuple(value.shape), value.strides, value.dtype) for value in results]
+        self.body = LaunchPlan(_writing_into(program, results))
+        views = [value for value in program.nodes if value.kind == "view" and value in program.outputs]
+        self._outputs = Program((), [*inputs, *results], views, program.outputs).compile()
+        # One copy of many tensors takes one dtype.
+        self._twins, groups, used = dict[int, Tensor](), defaultdict(list), 0
+        for at, value in enumerate((*inputs, *results)):
+            size, is_given = _bytes_of(value), at < len(inputs)
+            stays = is_given and isinstance(tensors[at], nn.Parameter)
+            if 0 < size <= min(_SMALL_BYTES, len(staging) - used) and _is_dense(value) and not stays:
+                self._twins[at] = staging[used : used + size].view(value.dtype).as_strided(value.shape, value.strides)
+                groups[is_given, value.dtype].append(at)
+                used += size + -size % 512
+        self._copied_in = [group for (is_given, _), group in groups.items() if is_given]
+        self._copied_out = [group for (is_given, _), group in groups.items() if not is_given]
+
+    def replay(self, tensors: Sequence[Tensor], run_body: Callable[[Sequence[Tensor]], None]) -> tuple[Any, ...]:
+        own, twins = [*tensors, *[allocate(*layout) for allocate, *layout in self._allocations]], self._twins
+        for group in self._copied_in:
+            private.foreach_copy_([twins[at] for at in group], [own[at] for at in group])
+        run_body([twins.get(at, x) for at, x in enumerate(own)])
+        for group in self._copied_out:
+            private.foreach_copy_([own[at] for at in group], [twins[at] for at in group])
+        return self._outputs(*own)
+
+
+def _writing_into(program: Program, results: Sequence[Value]) -> Program:
+    graph = Graph()
+    copies = {value: graph.copy_of(value, None) for value in (*program.inputs, *results)}
+    inputs = list(copies.values())
+    for node in program.nodes:
+        if node not in copies:
+            copies[node] = graph.copy_of(node, copies)
+        elif not node.kind and aten.name_of(op := vars(node)["aten"]) in aten.GEMMS and op is op.overloadpacket.default:
+            args, kwargs = substituted((node.args, node.kwargs), copies)
+            graph.call(op.overloadpacket.out, args, {**kwargs, "out": copies[node]})
+        elif node.kind != "allocation":
+            graph.call(Tensor.copy_, (copies[node], graph.copy_of(node, copies)))
+    return Program((), inputs, [node for node in graph.nodes if not node.is_input], ())
+
+
+def _results_of(program: Program) -> list[Value]:
+    """Returns the tensors that the plan makes and that outlive a replay."""
+    wanted = {value.base for value in program.outputs if value is not None}
+    return [node for node in program.nodes if node in wanted]
+
+
+def _bytes_of(value: Value) -> int:
+    return value.shape.numel() * value.dtype.itemsize
+
+
+def _is_dense(value: Value) -> bool:
+    like = torch.empty_strided(value.shape, value.strides, device="meta")
+    return bool(torch.ops.aten.is_non_overlapping_and_dense(like))

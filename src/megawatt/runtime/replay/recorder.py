@@ -1,0 +1,113 @@
+"""Records a real call as a launch plan, from the dispatcher and from our own launches."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx.node import map_aggregate
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from megawatt.runtime import private
+from megawatt.runtime.ir import Graph, Program, Value
+from megawatt.runtime.replay import aten
+from megawatt.runtime.replay.plan import Bind, Launch, LaunchPlan, layout_of, view_of
+
+
+class _Thread(threading.local):
+    recorder: "Recorder | None" = None
+
+
+this_thread = _Thread()
+
+
+class Recorder(private.DispatchMode):
+    """Knows a tensor by its storage. One that came from elsewhere, or an op that reads values, makes it invalid."""
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self.device, self.is_valid, self.graph = device, True, Graph()
+        self.stream, self.nodes = self.graph.input(), list[Value]()
+        self._bases: dict[StorageWeakRef, tuple[Value, int]] = {}  # each with its first byte
+
+    @contextlib.contextmanager
+    def recording(self) -> Iterator[None]:
+        this_thread.recorder = self
+        try:
+            with self:
+                yield
+        finally:
+            this_thread.recorder = None
+
+    def take(self, x: Tensor) -> Tensor:
+        """Returns an alias to run on, whose storage has a new identity: inputs may share one now and not later."""
+        alias = x.new_empty(0).set_(x.untyped_storage()[:], x.storage_offset(), x.shape, x.stride())
+        self._own(alias, self.graph.input(alias))
+        return alias
+
+    def value_of(self, x: Any) -> Any:
+        """Returns the node for a tensor, and anything else as it is."""
+        if not isinstance(x, Tensor):
+            return x
+        base, offset = self._locate(x)
+        if not self.is_valid or (offset == 0 and layout_of(x) == (base.shape, base.strides, base.dtype)):
+            return base
+        if offset == 0 and x.dtype == base.dtype:
+            return self._add(Tensor.as_strided, (base, tuple(x.shape), x.stride()), kind="view")
+        return self._add(view_of, (base, offset, *layout_of(x)), kind="view")
+
+    def plan(self, inputs: Sequence[Value], outputs: Sequence[Any]) -> LaunchPlan:
+        """Returns the nodes since the last plan."""
+        nodes, self.nodes = self.nodes, []
+        return LaunchPlan(Program((), [self.stream, *inputs], nodes, outputs))
+
+    def launched(self, bind: Bind, tensors: Sequence[Tensor]) -> None:
+        bases, offsets = zip(*map(self._locate, tensors), strict=True)
+        self._add(Launch(bind, offsets), (self.stream, *bases), kind="launch")
+
+    def call(self, function: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        """Runs `function` as one node."""
+        self._add(function, *map_aggregate((args, kwargs), self.value_of), kind="launch")
+        with private.no_dispatch_modes():
+            function(*args, **kwargs)
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        results = op(*args, **(kwargs or {}))
+        listed = results if isinstance(results, tuple | list) else [results]
+        if op.is_view and all(aten.storage_of(x) == aten.storage_of(args[0]) for x in listed):
+            return results  # a view needs no node, and does not make a foreign tensor ours
+        new = {at: x for at, x in enumerate(listed) if isinstance(x, Tensor) and aten.storage_of(x) not in self._bases}
+        if aten.reads_values(op, args) or torch.Tag.inplace_view in op.tags:
+            self.is_valid = False
+        elif aten.name_of(op) in aten.ALLOCATIONS and new:
+            allocate = private.empty_on_gpu if results.is_cuda else private.empty_on_cpu
+            self._own(results, self._add(allocate, layout_of(results), like=results, kind="allocation"))
+        elif new or private.schema_of(op).is_mutable:
+            given: Any = map_aggregate((args, kwargs or {}), self.value_of)
+            like = results if isinstance(results, Tensor) else None
+            node = self._add(private.unwrapped(op), *given, like=like).note(aten=op)
+            for at, x in new.items():
+                if like is None:
+                    self.nodes.append(self.graph.item(node, at, x))
+                self._own(x, self.nodes[-1])
+        return results
+
+    def _add(self, *args: Any, **facts: Any) -> Value:
+        self.nodes.append(self.graph.call(*args, **facts))
+        return self.nodes[-1]
+
+    def _own(self, x: Tensor, value: Value) -> None:
+        self.is_valid &= x.device == self.device and aten.storage_of(x) not in self._bases
+        self._bases[aten.storage_of(x)] = value.note(strides=x.stride()), _first_byte(x)
+
+    def _locate(self, x: Tensor) -> tuple[Value, int]:
+        if (known := self._bases.get(aten.storage_of(x))) is None or x.is_neg() or x.is_conj():
+            self.is_valid = False
+            return self.stream, 0
+        return known[0], _first_byte(x) - known[1]
+
+
+def _first_byte(x: Tensor) -> int:
+    return int(x.storage_offset()) * x.itemsize

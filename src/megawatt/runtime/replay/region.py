@@ -1,0 +1,114 @@
+"""Several ops as one node of autograd, with a launch plan for each direction."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from megawatt.runtime import private
+from megawatt.runtime.autograd import refuse_second_derivative
+from megawatt.runtime.backends import Ledger, forces_reference
+from megawatt.runtime.ir import Program
+from megawatt.runtime.modes import is_capturing, is_watched
+from megawatt.runtime.replay import cache
+from megawatt.runtime.replay.address_graphs import AddressGraphs
+from megawatt.runtime.replay.plan import LaunchPlan, Layout, layout_of
+from megawatt.runtime.replay.recorder import Recorder
+
+
+class Region(NamedTuple):
+    forward: LaunchPlan  # gives the outputs, and then what the backward reads
+    backward: LaunchPlan | None  # takes the gradients of the outputs that have any, and then what it reads
+    layouts: Sequence[Layout | None]  # of each output's gradient
+    ran: set[tuple[str, str]]
+
+
+def replayed(
+    function: Callable[..., Sequence[Tensor]],
+    identity: Hashable,
+    arguments: Sequence[Any],
+    graphs: AddressGraphs | None = None,
+) -> Sequence[Tensor] | None:
+    """Returns function(*arguments), or None if there is no plan for it yet.
+
+    The function must be known by `identity`, depend only on its arguments, and write into none of them. Those that are
+    no tensors are part of the key.
+    """
+    tensors = [x for x in arguments if isinstance(x, Tensor)]
+    # The reference is what a second derivative is run on, and a region has none.
+    if is_watched() or forces_reference() or (layouts := cache.key_of(tensors[0], arguments)) is None:
+        return None
+    key = identity, layouts, torch.is_grad_enabled() and tuple([x.requires_grad for x in tensors])
+    region: Region | None
+    region, due = cache.look_up(key)
+    if due and not is_capturing(tensors[0]):
+        cache.store(key, region := _record(function, arguments, tensors))
+    if region is None:
+        return None
+    Ledger.note(region.ran)
+    if region.backward is None:
+        return region.forward.replay(tensors)
+    replay = LaunchPlan.replay if graphs is None else graphs.replay
+    outputs: Sequence[Tensor] = _apply(region, replay, *tensors)
+    return outputs
+
+
+class MegawattRegion(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, region: Region, replay: Callable[..., Any], *tensors: Tensor) -> Any:
+        results, count = replay(region.forward, tensors), len(region.layouts)
+        ctx.region, ctx.replay = region, replay
+        ctx.save_for_backward(*results[count:])
+        ctx.mark_non_differentiable(*(x for x, layout in zip(results, region.layouts, strict=False) if layout is None))
+        return results[:count]
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> Any:
+        refuse_second_derivative("block")
+        given = [_laid_out(grad, layout) for grad, layout in zip(grads, ctx.region.layouts, strict=True) if layout]
+        return None, None, *ctx.replay(ctx.region.backward, (*given, *ctx.saved_tensors))
+
+
+_apply = private.bare_apply(MegawattRegion)
+
+
+def _laid_out(grad: Tensor, layout: Layout) -> Tensor:
+    if grad.stride() == layout[1] and not grad.data_ptr() % 16:
+        return grad
+    return grad.new_empty_strided(*layout[:2]).copy_(grad)
+
+
+def _as_kept(grad: Tensor | None, x: Tensor) -> Tensor | None:
+    """Autograd would otherwise copy a weight's gradient into its layout, outside the plan."""
+    if grad is None or not isinstance(x, nn.Parameter) or not x.is_contiguous() or grad.is_contiguous():
+        return grad
+    return grad.new_empty(x.shape).copy_(grad)
+
+
+def _record(function: Callable[..., Any], arguments: Sequence[Any], tensors: Sequence[Tensor]) -> Region | None:
+    """Records a call in both directions, and drops its results."""
+    device = tensors[0].device
+    recorder, trains = Recorder(device), torch.is_grad_enabled()
+    aliases = [recorder.take(x).requires_grad_(trains and x.requires_grad) for x in tensors]
+    inputs, given = list(map(recorder.value_of, aliases)), iter(aliases)
+    with torch.random.fork_rng([device] * (device.type == "cuda")), Ledger() as ledger, recorder.recording():
+        outputs = function(*(next(given) if isinstance(x, Tensor) else x for x in arguments))
+    results = list(map(recorder.value_of, outputs))
+    forward, recorder.nodes, backward, saved = recorder.nodes, [], None, []
+    upstream = {at: recorder.take(torch.zeros_like(x)) for at, x in enumerate(outputs) if x.requires_grad}
+    if upstream:
+        roots, leaves = [outputs[at] for at in upstream], [x for x in aliases if x.requires_grad]
+        with torch.autograd.set_multithreading_enabled(False), private.no_autocast(), recorder.recording():
+            found = iter(torch.autograd.grad(roots, leaves, list(upstream.values()), allow_unused=True))
+            grads = [_as_kept(next(found), x) if x.requires_grad else None for x in tensors]
+        places = list(map(recorder.value_of, grads))
+        read = {value for node in recorder.nodes for value in node.reads}
+        saved = [value for value in (*inputs, *forward) if value in read]
+        backward = recorder.plan([*map(recorder.value_of, upstream.values()), *saved], places)
+    # Autograd knows an output by its identity, so two cannot be one tensor.
+    if not recorder.is_valid or len(set(results)) < len(results):
+        return None
+    plan = LaunchPlan(Program((), [recorder.stream, *inputs], forward, [*results, *saved]))
+    layouts = [layout_of(upstream[at]) if at in upstream else None for at in range(len(outputs))]
+    return Region(plan, backward, layouts, ledger.entries)

@@ -1,0 +1,122 @@
+"""A call whose inputs have fixed addresses, replayed as a CUDA graph."""
+
+import contextlib
+import gc
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megawatt.runtime.modes import free_launches
+from megawatt.runtime.replay.aten import tensors_in
+from megawatt.runtime.threads import why_not_alone
+
+# cuBLAS keeps a workspace for each stream for good, and a graph goes on using that of its capture.
+_spare_streams: dict[tuple[torch.device, int], list[Any]] = defaultdict(list)
+
+
+class StaticGraph:
+    """Runs `function(*inputs)`: plainly until it can be captured, and from then on as a graph.
+
+    A call copies its arguments into the inputs, and returns results that the next call may overwrite. The function
+    must need nothing of the host, unless `why_never` says that it does.
+    """
+
+    priority = 0  # of the stream that it is captured on, which its kernels keep
+
+    def __init__(
+        self, function: Callable[..., Any], inputs: Sequence[Tensor], device: torch.device, why_never: str | None = None
+    ) -> None:
+        self.function, self.inputs, self.device = function, inputs, device
+        self._why_never = why_never if device.type == "cuda" else "its tensors are not on a GPU"
+        self.why_not = self._why_never  # of the last call
+        self._graph: torch.cuda.CUDAGraph | None = None
+        self._last_stream: Any = None
+        self._results: Any = None
+
+    @property
+    def is_captured(self) -> bool:
+        return self._graph is not None
+
+    def follow_last_call(self) -> None:
+        """Orders the current stream after that of the last call, before any input is written."""
+        if self.device.type == "cuda":
+            stream = torch.cuda.current_stream(self.device)
+            if self._last_stream is not None and stream != self._last_stream:
+                stream.wait_stream(self._last_stream)
+            self._last_stream = stream
+
+    def __call__(self, *tensors: Tensor) -> Any:
+        if tensors:
+            self.follow_last_call()
+            for static, x in zip(self.inputs, tensors, strict=True):
+                static.copy_(x)
+        if self._graph is not None:
+            self._graph.replay()
+            return self._results
+        self.why_not = self._why_never or why_not_alone()
+        if self.why_not is not None:
+            return self.function(*self.inputs)
+        with diverted_to(stream_for(self, self.device, self.priority)) as caller, _filling_a_graph():
+            results = self.function(*self.inputs)
+            # The plain call may have compiled for seconds, in which a thread may have started.
+            self.why_not = why_not_alone()
+            if self.why_not is None:
+                self._graph, self._results = captured(lambda: self.function(*self.inputs))
+        for x in tensors_in(results):
+            x.record_stream(caller)
+        return results
+
+
+def stream_for(owner: object, device: torch.device, priority: int = 0) -> Any:
+    """Returns a stream to capture on, which is the owner's for as long as that lives."""
+    spare = _spare_streams[device, priority]
+    stream = spare.pop() if spare else torch.cuda.Stream(device, priority)
+    weakref.finalize(owner, spare.append, stream)
+    return stream
+
+
+@contextlib.contextmanager
+def diverted_to(stream: Any) -> Iterator[Any]:
+    """Sends work to `stream`, in order with that of the caller's stream, which is yielded."""
+    caller = torch.cuda.current_stream(stream.device)
+    stream.wait_stream(caller)
+    try:
+        with torch.cuda.stream(stream):
+            yield caller
+    finally:
+        caller.wait_stream(stream)
+
+
+def captured(function: Callable[[], Any], pool: Any = None) -> tuple[torch.cuda.CUDAGraph, Any]:
+    """Captures on the current stream, which may not be the default one."""
+    graph = torch.cuda.CUDAGraph()
+    # The collector might free the graph of a dropped model, and CUDA ends a capture in which that happens.
+    with no_collection():
+        graph.capture_begin(pool, capture_error_mode="thread_local")
+        try:
+            return graph, function()
+        finally:
+            graph.capture_end()
+
+
+@contextlib.contextmanager
+def no_collection() -> Iterator[None]:
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
+@contextlib.contextmanager
+def _filling_a_graph() -> Iterator[None]:
+    """Autocast's cached copies of the weights would not outlive the call, nor follow an update."""
+    dtype, enabled = torch.get_autocast_dtype("cuda"), torch.is_autocast_enabled("cuda")
+    with free_launches(), torch.autocast("cuda", dtype, enabled, cache_enabled=False):
+        yield

@@ -1,1 +1,0 @@
-"""What a call allocates and launches, recorded once and then replayed without the Python that worked it out."""

@@ -1,0 +1,95 @@
+"""Where the host is the limit and nothing is replayed, patches step aside, and the results are stock's own."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+from support import DEVICE, randn
+from tiny import assert_same_step, batch, tokens, twins
+from torch import nn
+
+import megawatt
+from megawatt.patch import floor
+from megawatt.patch.base import ForwardPatch
+from megawatt.runtime.backends import Ledger
+
+SMALL = {"num_hidden_layers": 1, "hidden_size": 16, "num_attention_heads": 1}
+
+
+@pytest.fixture(autouse=True)
+def _on_any_device(monkeypatch, _no_stepping_aside):
+    monkeypatch.setattr(floor, "is_launched", lambda _: True)
+
+
+def runs_ours(function, *args, **kwargs):
+    before = Ledger.count()
+    function(*args, **kwargs)
+    return Ledger.count() > before
+
+
+def padded(length):
+    inputs = batch(2, length)
+    return inputs | {"attention_mask": (torch.arange(length, device=DEVICE) < length - 1).expand(2, -1).long()}
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "mixtral"])
+@torch.no_grad()
+def test_small_inference_is_stock_s_bit_for_bit_and_soon_calls_no_patch_of_a_layer(family, monkeypatch):
+    (stock, ours), called, call = (x.eval() for x in twins(family, **SMALL)), [], ForwardPatch.__call__
+    monkeypatch.setattr(ForwardPatch, "__call__", lambda *a, **k: called.append(a[0].pattern) or call(*a, **k))
+    for length in (6, 6, 6, 4):
+        called.clear()
+        assert torch.equal(ours(**padded(length)).logits, stock(**padded(length)).logits)
+    assert set(called) == {"loss", "head", "mask"}
+    assert floor.REASON in str(megawatt.explain(ours))
+    assert not megawatt.explain(ours).backends
+    for model in (ours, copy.deepcopy(ours), pickle.loads(pickle.dumps(ours))):
+        with floor.ignored():
+            assert runs_ours(model, **padded(4))
+
+
+@torch.no_grad()
+def test_a_larger_input_after_small_ones_is_ours(monkeypatch):
+    ours = twins(**SMALL)[1].eval()
+    monkeypatch.setattr(floor, "_MIN_WORK", 10 * 16 * floor._MIN_WORK_OF_AN_ELEMENT)
+    assert [runs_ours(ours, tokens(1, length)) for length in (9, 9, 9, 10, 9)] == [False, False, False, True, False]
+
+
+def test_training_steps_aside_while_its_shapes_do_not_repeat():
+    stock, ours = twins(**SMALL)
+    ran = [runs_ours(assert_same_step, stock, ours, padded(n)) for n in (3, 4, 5, 8, 7, 6, 2, 2, 2, 2)]
+    assert ran == [True] * 3 + [False] * 5 + [True] * 2
+
+
+@pytest.mark.parametrize("use_reentrant", [False, True])
+def test_a_checkpoint_recomputes_on_the_path_that_its_forward_took(use_reentrant):
+    stock, ours = twins("gpt2", **SMALL, attn_pdrop=0.3, resid_pdrop=0.3)
+    for model in (stock, ours):
+        model.gradient_checkpointing_enable({"use_reentrant": use_reentrant})
+        torch.manual_seed(0)
+        for _ in range(4):
+            model(**padded(5), use_cache=False).loss.backward()
+    torch.testing.assert_close(*([x.grad for x in model.parameters()] for model in (ours, stock)))
+
+
+@pytest.mark.parametrize(("family", "is_ours"), [("llama", True), ("gpt2", False), ("mixtral", False)])
+def test_the_stock_loop_runs_our_layers_only_if_their_replay_saves_launches(family, is_ours):
+    (stock, ours), options = (x.eval() for x in twins(family, **SMALL)), {"num_beams": 2, "max_new_tokens": 5}
+    assert torch.equal(ours.generate(tokens(1, 3), **options), stock.generate(tokens(1, 3), **options))
+    assert bool(megawatt.explain(ours).backends) == is_ours
+
+
+def test_pytorch_s_encoder_keeps_its_native_op_for_a_small_input():
+    layer, x = nn.TransformerEncoderLayer(16, 2, 32, 0.0, batch_first=True).to(DEVICE), randn(2, 3, 16)
+    ours = megawatt.optimize(copy.deepcopy(layer))
+    assert runs_ours(ours, x)
+    assert not runs_ours(ours.self_attn, x, x, x, need_weights=False)
+    with torch.no_grad():
+        assert torch.equal(ours.eval()(x), layer.eval()(x))
+
+
+def test_verify_checks_our_kernels_on_a_small_batch():
+    ours = twins(**SMALL)[1].eval()
+    assert megawatt.verify(ours, **batch()).ok
+    assert "rms_norm" in megawatt.explain(ours).backends

@@ -1,0 +1,133 @@
+"""Training on graphs gives what plain launch plans do, bit for bit."""
+
+import copy
+import gc
+
+import pytest
+import torch
+import transformers
+from denoisers import FAMILIES, ready
+from support import DEVICE
+from tiny import SIZES, batch, build
+
+import megawatt
+from megawatt.runtime.replay import address_graphs, pinned
+from megawatt.runtime.replay.address_graphs import AddressGraphs
+
+pytestmark = pytest.mark.usefixtures("repeatable")
+WIDE = {"hidden_size": 256, "head_dim": 128, "intermediate_size": 512}
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """Of graphs. On a CPU their bodies run instead."""
+    seen = []
+    if DEVICE == "cuda":
+        replay = torch.cuda.CUDAGraph.replay
+        monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: seen.append(1) or replay(graph))
+        return seen
+    monkeypatch.setattr(pinned, "_SMALL_BYTES", 3000)  # so that some tensors are staged and some are not
+    monkeypatch.setattr(address_graphs, "_place_of", lambda _: "cpu")
+    monkeypatch.setattr(AddressGraphs, "_run", lambda _, body, *rest: seen.append(1) or body.replay(rest[-1]))
+    return seen
+
+
+def llama(rows=2, length=11, **changes):
+    def loss_of(model, step):
+        return model(**batch(rows, length, step), use_cache=False).loss
+
+    return build(**{"dtype": torch.bfloat16, "num_hidden_layers": 1} | changes), loss_of
+
+
+def bert_with_dropout():
+    model = transformers.BertForMaskedLM(transformers.BertConfig(**SIZES | {"num_hidden_layers": 1})).to(DEVICE)
+    return model.train(), lambda model, step: model(**batch(seed=step)).loss
+
+
+def denoiser(family):
+    def loss_of(model, _):
+        args, kwargs = FAMILIES[family][1]()
+        return model(*args, **kwargs)[0].square().mean()
+
+    return ready(FAMILIES[family][0]).train(), loss_of
+
+
+def trained(model, loss_of, steps, between):
+    """Two forwards come before each backward, gradients add up over two steps, and every loss is kept."""
+    optimizer, losses = torch.optim.SGD(model.parameters(), 0.01), []
+    torch.manual_seed(0)
+    for step in range(steps):
+        loss = loss_of(model, step) + loss_of(model, -step)
+        loss.backward()
+        losses.append(loss.detach())
+        if step % 2:
+            optimizer.step()
+            optimizer.zero_grad()
+        between(step)
+    return losses, model.state_dict()
+
+
+def assert_trains_the_same(stock, loss_of, steps, launches, between=lambda _: None):
+    plain = trained(megawatt.optimize(copy.deepcopy(stock), skip="graph"), loss_of, steps, between)
+    assert not launches
+    torch.testing.assert_close(trained(megawatt.optimize(stock), loss_of, steps, between), plain, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("make", [llama, bert_with_dropout])
+@pytest.mark.usefixtures("triton_forced")
+def test_a_layer(make, launches):
+    assert_trains_the_same(*make(), 16 if DEVICE == "cuda" else 3, launches)
+    assert len(launches) >= (32 if DEVICE == "cuda" else 4)
+
+
+@pytest.mark.usefixtures("triton_forced")
+def test_lengths_that_only_recur_get_none(monkeypatch):
+    ours, asked, replay = megawatt.optimize(llama()[0]), [], AddressGraphs.replay
+    monkeypatch.setattr(AddressGraphs, "replay", lambda *given: asked.append(1) or replay(*given))
+    for lengths, expected in (([3, 3, 4] * 3, 0), ([3] * 4, 1)):
+        for length in lengths:
+            ours(**batch(1, length), use_cache=False)
+        assert len(asked) == expected
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_large_tensors_and_a_cache_that_is_emptied(dtype, launches):
+    stock, loss_of = llama(16, 256, dtype=dtype, num_hidden_layers=3, **WIDE)
+    with torch.autocast("cuda", torch.bfloat16, cache_enabled=False):
+        assert_trains_the_same(stock, loss_of, 40, launches, lambda step: step == 20 and torch.cuda.empty_cache())
+    assert len(launches) >= 40 * 12 // 2
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", ["sd15", "dit"])
+def test_a_denoiser(family, launches):
+    stock, loss_of = denoiser(family)
+    ours = megawatt.optimize(copy.deepcopy(stock))
+    found, expected = (trained(model, loss_of, 20, lambda _: None) for model in (ours, stock))
+    torch.testing.assert_close(found, expected, rtol=2e-3, atol=2e-4)
+    assert len(launches) >= 24
+
+
+@pytest.mark.gpu
+def test_addresses_that_keep_moving_end_the_attempt(launches):
+    (stock, loss_of), kept = llama(16, 256, **WIDE), []
+    ours = megawatt.optimize(stock)
+    for step in range(50):
+        kept.append(loss_of(ours, step))
+        kept[-1].backward(retain_graph=True)
+    assert not launches
+    ((entry,),) = ours.model.layers[0].forward.traces.entries.values()
+    assert [segment.graphs._plans for segment in entry.made.runner.segments] == [{}]
+
+
+@pytest.mark.gpu
+def test_their_memory_goes_with_the_patch(launches):
+    ours, loss_of = llama()
+    trained(megawatt.optimize(ours), loss_of, 6, lambda _: None)
+    gc.collect()
+    held = torch.cuda.memory_allocated()
+    megawatt.restore(ours)
+    gc.collect()
+    assert launches
+    assert torch.cuda.memory_allocated() <= held - pinned.STAGING_BYTES

@@ -1,0 +1,57 @@
+"""Precompiling compiles, and leaves nothing else behind."""
+
+import pytest
+import torch
+import triton
+from support import DEVICE, randn
+from tiny import assert_same_step, batch, twins
+from torch.utils.checkpoint import checkpoint
+
+from megawatt.runtime.replay import precompile
+
+
+def test_it_reaches_no_weight_generator_or_checkpoint():
+    weight, seen = randn(4, 4, grad=True), []
+    weight.register_hook(seen.append)
+
+    def aside(weight):
+        out = torch.native_dropout(weight @ weight, 0.5, True)[0]
+        out.register_hook(lambda _: seen.append("aside"))
+        return [out]
+
+    def layer(x):
+        if not seen:
+            precompile.dry_run(aside, [weight])
+        return (x * torch.rand(4, device=DEVICE)).sin()
+
+    x = randn(4, grad=True)
+    torch.manual_seed(1)
+    out = checkpoint(layer, x, use_reentrant=False)
+    out.sum().backward()
+    torch.manual_seed(1)
+    assert torch.equal(out, layer(x))
+    assert (seen, weight.grad) == (["aside"], None)
+
+
+@pytest.mark.parametrize(
+    "harm", [lambda x: x[(torch.empty_like(x) * 1e9).long()], lambda x: x.sum().item(), lambda x: x.detach().zero_()]
+)
+def test_it_ends_before_an_op_that_garbage_could_upset(harm):
+    x, reached = randn(3), []
+    precompile.dry_run(lambda x: [reached.append(x + 1), harm(x), reached.append(x)], [x])
+    assert len(reached) == 1
+    assert x.all()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("cached", [False, True])
+@pytest.mark.usefixtures("triton_forced")
+def test_a_first_step_compiles_its_layer_and_its_loss_ahead(cached, monkeypatch):
+    early = []
+    monkeypatch.setattr(precompile, "_done", set())
+    hook = lambda fn, is_manual_warmup, **_: early.append(fn.name) if is_manual_warmup else None  # noqa: E731
+    monkeypatch.setattr(triton.knobs.runtime, "jit_post_compile_hook", hook)
+    stock, ours = twins(hidden_size=304 + 16 * cached, head_dim=24 + 32 * cached, vocab_size=61)
+    assert_same_step(stock, ours, batch() | {"use_cache": cached})
+    assert len(precompile._done) == 2
+    assert any("_backward_keys" in name for name in early)
