@@ -21,11 +21,12 @@ def for_decoding(model: Any) -> contextlib.AbstractContextManager[Any]:
 def experts_one_by_one(root: nn.Module) -> Iterator[None]:
     """The grouped GEMM takes no float64."""
     configs = (vars(module).get("config") for module in root.modules())
-    grouped = {id(x): x for x in configs if getattr(x, "_experts_implementation", None) == "grouped_mm"}
-    for config in grouped.values():
-        config._experts_implementation_internal = "eager"  # type: ignore[union-attr]
+    named: Any = [(config, getattr(config, "_experts_implementation", None)) for config in configs]
+    grouped = [(config, name) for config, name in named if name in ("grouped_mm", "auto")]
+    for config, _ in grouped:
+        config._experts_implementation_internal = "eager"
     try:
         yield
     finally:
-        for config in grouped.values():
-            config._experts_implementation_internal = "grouped_mm"  # type: ignore[union-attr]
+        for config, name in grouped:
+            config._experts_implementation_internal = name
