@@ -80,6 +80,12 @@ def test_the_stock_loop_runs_our_layers_only_if_their_replay_saves_launches(fami
     assert bool(megawatt.explain(ours).backends) == is_ours
 
 
+@torch.no_grad()
+def test_a_step_of_many_rows_is_stock_s_and_has_no_say_in_one_of_few():
+    ours = twins(**SMALL)[1].eval()
+    assert [runs_ours(ours, tokens(rows, 1)) for rows in (17, 17, 17, 16)] == [False, False, False, True]
+
+
 def test_pytorch_s_encoder_keeps_its_native_op_for_a_small_input():
     layer, x = nn.TransformerEncoderLayer(16, 2, 32, 0.0, batch_first=True).to(DEVICE), randn(2, 3, 16)
     ours = megawatt.optimize(copy.deepcopy(layer))

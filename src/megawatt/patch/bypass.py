@@ -34,7 +34,7 @@ class Bypass:
         # A mask grows with the KV cache, and has no say in the size of a layer's input.
         tensors = [tensors[0], *(x for x in tensors[1:] if x.is_floating_point())]
         trains, shape = self._model.training and torch.is_grad_enabled(), tensors[0].shape
-        key = trains, trains and shape in self._recent, shape[1] == 1, *(x.ndim for x in tensors)
+        key = trains, trains and shape in self._recent, floor.is_thin_step(shape), *(x.ndim for x in tensors)
         sizes = [n for x in tensors for n in (x.numel(), x.shape[1:].numel())]
         self._recent.append(shape)
         known = self._evidence.get(key)

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, nn
 
+from megawatt.ops.matmul.configs import FEW_ROWS
 from megawatt.runtime.backends import forcing
 from megawatt.runtime.modes import is_watched, launches_are_free, may_be_reentrant
 
@@ -31,7 +32,7 @@ def ignored() -> Iterator[None]:
 
 class Floor:
     """A small call is ours only where a replay makes it cheaper: in training on a shape that repeats if `replays`, and
-    for one token a row if `decodes`. In inference earlier calls have no say, so that a result repeats bit for bit.
+    for a thin step if `decodes`. In inference earlier calls have no say, so that a result repeats bit for bit.
     """
 
     def __init__(self, module: nn.Module, replays: bool) -> None:
@@ -54,13 +55,18 @@ class Floor:
             self._resting = max(self._resting - 1, 0)
             return True
         if not (training and torch.is_grad_enabled()):
-            return not (self.decodes and x.shape[-2] == 1)
+            return not (self.decodes and is_thin_step(x.shape))
         may_repeat = len(self._recent) < 3 or x.shape in self._recent
         self._recent.append(x.shape)
         return not may_repeat
 
     def rest(self) -> None:
         self._resting = _REST
+
+
+def is_thin_step(shape: torch.Size) -> bool:
+    """With more rows a decoding step takes cuBLAS's GEMMs, and its replay saves less than its guard costs."""
+    return shape[1] == 1 and shape[0] <= FEW_ROWS
 
 
 def is_on(x: Tensor) -> bool:
