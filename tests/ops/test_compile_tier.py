@@ -10,7 +10,7 @@ from support import SPECS, every_op
 import megawatt
 from megawatt.engines.denoise.update import update
 from megawatt.harness.check import learned, outputs_of
-from megawatt.ops.conv.planes import add_to_planes, channels_last, double_planes
+from megawatt.ops.conv.planes import add_to_planes, channels_last, conv_by_im2col, double_planes
 from megawatt.ops.norm.op import NormOptions, modulated_norm
 from megawatt.ops.spec import Case, fixed, normal
 from megawatt.runtime.offline import TARGETS, compiling_for, rehearsing_on
@@ -226,5 +226,6 @@ def test_the_kernels_that_only_a_fused_program_calls_build(arch):
         modulated_norm(x, x, None, None, NormOptions(True, 1e-6, x.dtype, x.dtype), vector, vector, vector, 1.0)
         double_planes(add_to_planes(image, torch.empty(320), image, 0.5))
         channels_last(torch.empty(320, 320, 3, 3).half())
+        conv_by_im2col(image.half(), torch.empty(320, 320, 3, 3).half(), 1, 1)
         update(torch.empty(4, 9), torch.empty(9).half(), torch.empty(11), torch.empty(9).half(), torch.empty(9).half())
-    assert [b.name for b in builds] == ["_forward", "_finish", "_finish", "_transpose_weight", "_update"]
+    assert [b.name for b in builds] == ["_forward", "_finish", "_finish", "_transpose_weight", "_im2col", "_update"]

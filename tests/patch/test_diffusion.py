@@ -4,18 +4,21 @@ import contextlib
 import copy
 import io
 import pickle
+from unittest import mock
 
 import diffusers
 import peft
 import pytest
 import safetensors.torch
 import torch
+import torch.nn.functional as F
 from denoisers import FAMILIES, assert_agree, ready, reasons, twins, unet
 from diffusers.models.attention_processor import AttnProcessor, AttnProcessor2_0
 from support import DEVICE, randn
 
 import megawatt
 from megawatt.graph.streams import split
+from megawatt.ops.conv.kernel.planes import im2col
 from megawatt.ops.conv.planes import channels_last
 from megawatt.patch.integrations.diffusers import layout
 from megawatt.runtime.launch import skipping_launches
@@ -262,6 +265,27 @@ def test_a_weight_is_transposed_exactly(shape):
     assert torch.equal(channels_last(weight), weight)
     with torch.autocast(DEVICE, torch.bfloat16):
         assert torch.equal(channels_last(weight), weight.bfloat16())
+
+
+@pytest.mark.parametrize(
+    ("shape", "kernel", "stride", "padding"),
+    [((2, 136, 4, 5), 3, 1, 1), ((1, 8, 7, 6), 3, 2, 0), ((3, 24, 1, 4), 5, 1, 2), ((1, 16, 4, 4), 2, 2, 0)],
+    ids=str,
+)
+def test_im2col_is_unfold(shape, kernel, stride, padding):
+    x = randn(*shape).half()
+    expected = F.unfold(x, kernel, padding=padding, stride=stride).mT
+    assert torch.equal(im2col(x, kernel, stride, padding).flatten(1, 2), expected)
+
+
+@torch.no_grad()
+def test_a_small_image_is_unfolded_and_its_weight_is_not_transposed():
+    stock, ours = (model.half() for model in twins(unet))
+    args, kwargs = FAMILIES["sd15"][1]()
+    args = args[0][:1, :, :4, :4].half(), args[1], args[2][:1].half()
+    with mock.patch("megawatt.ops.conv.kernel.planes.im2col", wraps=im2col) as unfolded:
+        torch.testing.assert_close(ours(*args, **kwargs)[0], stock(*args, **kwargs)[0], rtol=0, atol=1e-2)
+    assert unfolded.called
 
 
 def test_weights_are_channels_last_only_within_a_loop(tmp_path):

@@ -9,15 +9,16 @@ from torch import Tensor
 
 from megawatt.graph.rewriter import Chain, Rewriter, before_reshapes, is_float, maker, operands, user
 from megawatt.ops.conv.op import Convolution, convolve
-from megawatt.ops.conv.planes import add_to_planes, channels_last, double_planes
+from megawatt.ops.conv.planes import add_to_planes, channels_last, conv_by_im2col, double_planes
 from megawatt.ops.group_norm.op import GroupOptions, Terms, normalized
 from megawatt.ops.matmul.op import linear
 from megawatt.ops.precision import for_product
-from megawatt.runtime.backends import forced_backend
+from megawatt.runtime.backends import forced_backend, why_no_kernel
 from megawatt.runtime.ir import Program, Value
 from megawatt.runtime.private import fp32_precision
 
 _CONVOLUTIONS = ("conv1d", "conv2d", "conv3d")
+_FILTERS_PER_PIXEL = 2
 
 
 def group_norm(rewriter: Rewriter, node: Value) -> None:
@@ -62,10 +63,12 @@ def planes(rewriter: Rewriter, node: Value) -> None:
         rewriter.fuse([chain.end], _run_pointwise, x, weight, bias, residual)
     else:
         divisor = chain.operand("div", lambda other: isinstance(other, int | float) and other != 0) or 1
+        unfolds = False
         if weight.is_input and not node.requires_grad:  # a node of its own, which a side stream can take
+            unfolds = _gains_from_im2col(node)
             with rewriter.graph.inserting_before(node):
-                weight = rewriter.graph.call(channels_last, (weight,), like=weight)
-        rewriter.fuse([chain.end], _run_planes, x, weight, geometry, bias, residual, 1 / divisor)
+                weight = rewriter.graph.call(channels_last, (weight, unfolds), like=weight)
+        rewriter.fuse([chain.end], _run_planes, x, weight, geometry, unfolds, bias, residual, 1 / divisor)
 
 
 def doubling(rewriter: Rewriter, node: Value) -> None:
@@ -127,6 +130,15 @@ def _gains_from_channels_last(x: Value) -> bool:
     return gains and forced_backend("conv_group_norm") != "reference"
 
 
+def _gains_from_im2col(conv: Value) -> bool:
+    """With few pixels, unfolding the image moves fewer bytes than transposing the weight."""
+    _, weight, _, stride, padding, dilation, groups = _arguments(conv)
+    pairs = stride, padding, dilation, tuple(weight.shape[2:])
+    is_square = all(isinstance(pair, tuple) and len(pair) == 2 and pair[0] == pair[1] for pair in pairs)
+    is_plain = is_square and dilation[0] == groups == 1 and conv.dtype.itemsize == 2 and not weight.shape[1] % 8
+    return is_plain and _FILTERS_PER_PIXEL * conv.shape.numel() <= weight.shape[0] ** 2
+
+
 def _as_rows(terms: Terms, shape: Sequence[int]) -> Terms:
     """Those that came shaped to broadcast over the positions, as [N, C]."""
     spread = {name: term for name in ("embedding", "scale", "shift") if (term := getattr(terms, name)) is not None}
@@ -150,6 +162,10 @@ def _run_pointwise(x: Tensor, weight: Tensor, bias: Tensor | None, residual: Ten
     return linear(x.permute(0, 2, 3, 1).contiguous(), weight.flatten(1), bias, residual=added).permute(0, 3, 1, 2)
 
 
-def _run_planes(x: Tensor, weight: Tensor, geometry: Any, bias: Any, residual: Any, factor: float) -> Tensor:
-    y = F.conv2d(for_product(x).contiguous(memory_format=torch.channels_last), weight, None, *geometry)
+def _run_planes(x: Tensor, weight: Tensor, geometry: Any, unfolds: bool, *after: Any) -> Tensor:
+    x, (bias, residual, factor) = for_product(x).contiguous(memory_format=torch.channels_last), after
+    if unfolds and weight.is_contiguous() and why_no_kernel(x) is None:
+        y = conv_by_im2col(x, weight, geometry[0][0], geometry[1][0])
+    else:
+        y = F.conv2d(x, weight, None, *geometry)
     return y if bias is None and residual is None and factor == 1 else add_to_planes(y, bias, residual, factor)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from megawatt.ops.precision import product_dtype
@@ -28,14 +29,23 @@ def double_planes(x: Tensor) -> Tensor:
     return y
 
 
-def channels_last(weight: Tensor) -> Tensor:
-    """Returns a weight [out, in, H, W] in that layout and in autocast's dtype. It has no backward."""
+def channels_last(weight: Tensor, may_stay: bool = False) -> Tensor:
+    """Returns a weight [out, in, H, W] in autocast's dtype, and in that layout unless it may stay. No backward."""
     dtype = product_dtype(weight)
+    if may_stay and weight.is_contiguous() and why_no_kernel(weight) is None:
+        return weight.to(dtype)
     if why_no_kernel(weight) is not None or not weight.is_contiguous() or weight.shape[1] < 16:
         return weight.to(dtype).contiguous(memory_format=torch.channels_last)
     from megawatt.ops.conv.kernel.planes import transpose_weight
 
     return transpose_weight(weight, dtype)
+
+
+def conv_by_im2col(x: Tensor, weight: Tensor, stride: int, padding: int) -> Tensor:
+    """Convolves with a contiguous, square weight as one GEMM. The result is channels-last. It has no backward."""
+    from megawatt.ops.conv.kernel.planes import im2col
+
+    return F.linear(im2col(x, weight.shape[2], stride, padding), weight.flatten(1)).permute(0, 3, 1, 2)
 
 
 def _route(grads: Tensors, needs: Sequence[bool], _: SumOptions, upstream: Tensors) -> Tensors:

@@ -82,5 +82,39 @@ def transpose_weight(weight: Tensor, dtype: torch.dtype) -> Tensor:
     return out
 
 
+@triton.jit(do_not_specialize=["height", "width", "out_height", "out_width"])
+def _im2col(
+    out_ptr, x_ptr, channels, height, width, out_height, out_width,
+    KERNEL: tl.constexpr, STRIDE: tl.constexpr, PADDING: tl.constexpr, TAPS: tl.constexpr, BLOCK_C: tl.constexpr,
+    OVERLAPS: tl.constexpr,
+):  # fmt: skip
+    """A program owns BLOCK_C channels of one output pixel. It reads a run for each tap, and writes them interleaved."""
+    await_previous_kernel(OVERLAPS)
+    pixel, first, count = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK_C, KERNEL * KERNEL
+    taps, cols = tl.arange(0, TAPS)[:, None], first + tl.arange(0, BLOCK_C)[None, :]
+    h = pixel // out_width % out_height * STRIDE - PADDING + taps // KERNEL
+    w = pixel % out_width * STRIDE - PADDING + taps % KERNEL
+    mask = (taps < count) & (h >= 0) & (h < height) & (w >= 0) & (w < width) & (cols < channels)
+    rows = (pixel // (out_width * out_height) * height + h) * width + w
+    tile = tl.load(x_ptr + rows * channels + cols, mask, other=0)  # [TAPS, BLOCK_C]
+    at = tl.arange(0, TAPS * BLOCK_C)
+    run = tl.gather(tl.ravel(tile), at % count * BLOCK_C + at // count % BLOCK_C, 0)
+    run_mask = (at < BLOCK_C * count) & (first * count + at < channels * count)
+    tl.store(out_ptr + (pixel * channels + first) * count + at, run, run_mask)
+
+
+def im2col(x: Tensor, kernel: int, stride: int, padding: int) -> Tensor:
+    """Returns [N, H', W', C * kernel²], with the columns in the order of a contiguous weight's."""
+    samples, channels, height, width = x.shape
+    size = [(n + 2 * padding - kernel) // stride + 1 for n in (height, width)]
+    out, taps = x.new_empty(samples, *size, channels * kernel**2), power_of_two(kernel**2)
+    block = max(2048 // taps, 16)
+    launch(
+        _im2col, (out.shape[:3].numel(), ceil_div(channels, block)), out, _dense(x), channels, height, width, *size,
+        KERNEL=kernel, STRIDE=stride, PADDING=padding, TAPS=taps, BLOCK_C=block, **overlapping(x),
+    )  # fmt: skip
+    return out
+
+
 def _dense(x: Tensor) -> Tensor:
     return x.contiguous(memory_format=torch.channels_last)
