@@ -5,16 +5,17 @@ import itertools
 import types
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from megawatt.graph.call import methods_of
+from megawatt.graph.sharing import sharers_of
 from megawatt.graph.streams import on_side_streams
 from megawatt.ops.matmul.configs import FEW_ROWS
 from megawatt.runtime.ir import Graph, Program, Value
-from megawatt.runtime.modes import free_launches, is_watched, launches_are_free
+from megawatt.runtime.modes import checkpointing, free_launches, is_watched, launches_are_free
 from megawatt.runtime.replay.address_graphs import AddressGraphs
 from megawatt.runtime.replay.precompile import precompile
 from megawatt.runtime.replay.region import replayed
@@ -23,6 +24,15 @@ from megawatt.runtime.replay.region import replayed
 _MAX_NODES = 48
 _MIN_NODES = 3  # of a region; fewer are as cheap to call
 _MIN_PRECOMPILED = 8
+_MIN_SHARERS = 8  # of a region, which then repay its recording within one call of their model
+_MAX_SHORT_WORK = 1 << 40  # multiply-adds; with more, an H100 takes longer over a layer than the host does
+
+
+class _Occasion(NamedTuple):
+    repeats: bool
+    with_graphs: bool
+    is_thin: bool  # a decoding step of few rows
+    is_short: bool  # on the GPU, beside its Python
 
 
 class Runner:
@@ -34,6 +44,7 @@ class Runner:
         self._plain, self._recent = program.compile(), deque[torch.Size](maxlen=3)
         self._first = next(at for at, value in enumerate(program.inputs) if value.is_tensor)
         self._is_step = not forks and program.inputs[self._first].shape[1:-1] == (1,) and not torch.is_grad_enabled()
+        self._weights = sum(x.shape.numel() for x in program.held if x.ndim > 1)
         self._precompiled = {False, True} if len(program.nodes) < _MIN_PRECOMPILED else set()
 
     def __call__(self, held: Sequence[Tensor], *inputs: Any) -> Sequence[Any]:
@@ -48,9 +59,13 @@ class Runner:
         repeats = self._recent.count(shape := inputs[self._first].shape)
         self._recent.append(shape)
         is_thin = self._is_step and shape[0] <= FEW_ROWS
-        if not (repeats or is_thin) or is_watched():
+        is_short = not self._forks and shape[:-1].numel() * self._weights < _MAX_SHORT_WORK
+        # A checkpoint may recompute from dense copies, which must find the region that its forward took.
+        is_short = is_short and all(x.is_contiguous() and not x.data_ptr() % 16 for x in inputs if type(x) is Tensor)
+        if not (repeats or is_thin or is_short):
             return self._plain(*held, *inputs)
-        return self._in_segments(*held, *inputs, self._with_graphs and repeats == self._recent.maxlen, is_thin)
+        with_graphs = self._with_graphs and repeats == self._recent.maxlen and not is_watched()
+        return self._in_segments(*held, *inputs, _Occasion(bool(repeats), with_graphs, is_thin, is_short))
 
     def why_no_graphs(self) -> set[str]:
         return {segment.graphs.why_not for segment in self.segments if segment.graphs.why_not is not None}
@@ -64,7 +79,7 @@ class Runner:
         held, inputs, nodes, outputs = self.program
         graph = Graph()
         copies = {value: graph.copy_of(value, None) for value in (*held, *inputs)}
-        parameters = [*copies.values(), *(flags := (graph.input(), graph.input()))]
+        parameters = [*copies.values(), occasion := graph.input()]
         for run in _runs_of(nodes):
             inside = set(run)
             reads = list(dict.fromkeys(value for node in run for value in node.reads if value not in inside))
@@ -74,7 +89,7 @@ class Runner:
                     copies[node] = graph.copy_of(node, copies)
             else:
                 self.segments.append(_Segment(Program((), reads, run, results)))
-                several = graph.call(self.segments[-1], (*flags, *map(copies.__getitem__, reads)))
+                several = graph.call(self.segments[-1], (occasion, *map(copies.__getitem__, reads)))
                 copies |= {result: graph.item(several, at, result) for at, result in enumerate(results)}
         calls = [node for node in graph.nodes if not node.is_input]
         return Program((), parameters, calls, [copies[value] for value in outputs]).compile()
@@ -82,13 +97,17 @@ class Runner:
 
 class _Segment:
     def __init__(self, program: Program) -> None:
-        self.graphs, self._plain, self._identity = AddressGraphs(), program.compile(), object()
-        self._thin = free_launches()(self._plain)
+        self.graphs, self._plain = AddressGraphs(), program.compile()
+        self._thin, self._sharers = free_launches()(self._plain), sharers_of(self._plain)
 
-    def __call__(self, with_graphs: bool, is_thin: bool, *arguments: Any) -> Sequence[Any]:
+    def __call__(self, occasion: _Occasion, *arguments: Any) -> Sequence[Any]:
         """A decoding step of few rows takes our GEMMs, which are fewer than cuBLAS's and cost a launch plan less."""
+        repeats, with_graphs, is_thin, is_short = occasion
         run, graphs = self._thin if is_thin else self._plain, self.graphs if with_graphs else None
-        return replayed(run, self._identity, arguments, graphs) or run(*arguments)
+        at_once = is_short and len(self._sharers) >= _MIN_SHARERS
+        if not (at_once or repeats or is_thin or checkpointing()):
+            return run(*arguments)
+        return replayed(run, (self._sharers.identity, is_thin), arguments, graphs, at_once) or run(*arguments)
 
 
 def _runs_of(nodes: Sequence[Value]) -> Iterator[list[Value]]:

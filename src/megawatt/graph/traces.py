@@ -8,7 +8,7 @@ from torch import nn
 from megawatt.graph.call import Call
 from megawatt.graph.guard import CHANGES_STATE, Guard
 from megawatt.graph.sizes import Condition, Sizes
-from megawatt.runtime.modes import checkpointing, in_backward
+from megawatt.runtime.modes import checkpoint_choices, checkpointing, in_backward
 from megawatt.runtime.private import no_dispatch_modes
 from megawatt.runtime.refusal import Refusal
 
@@ -29,32 +29,38 @@ class Traces:
     def __init__(self, module: nn.Module, max_keys: int, max_guards: int = 4) -> None:
         self.module, self._max_keys, self._max_guards = module, max_keys, max_guards
         self.entries: dict[Hashable, list[Entry]] = {}  # the latest key last, and its latest entry first
-        self._credit, self._has_declined, self._has_changed_state = float(_MAX_CREDIT), False, False
+        self._credit, self._has_credit, self._has_changed_state = float(_MAX_CREDIT), True, False
 
     def get(self, key: Hashable, call: Call, make: Callable[[Guard, Sizes], Any]) -> Entry:
         """Returns the entry for a call, which `make` makes if none holds. Raises Refusal if there is nothing to run."""
+        taken, recomputes = checkpoint_choices()
+        entry = self._entry_for(key, call, make)
+        if taken is not None:  # a hook may have come or gone since the forward
+            before = taken.setdefault((self, key), entry)
+            entry = before if recomputes and str in (type(before.made), type(entry.made)) else entry
+        if type(entry.made) is str:
+            raise Refusal(entry.made)
+        return entry
+
+    def _entry_for(self, key: Hashable, call: Call, make: Callable[[Guard, Sizes], Any]) -> Entry:
         entries = self.entries.get(key, [])
         for entry in entries:
             if all(condition.holds(call.sizes) for condition in entry.conditions) and entry.guard.holds():
                 self._credit = min(self._credit + _EARNED_BY_HIT, _MAX_CREDIT)
                 if entry is not entries[0]:
                     self.entries[key] = [entry, *(other for other in entries if other is not entry)]
-                break
-        else:
-            self.spend(_COST_OF_A_CHANGE if entries and call.opened else 1)
-            entry = self._add(key, call, make)
-        if type(entry.made) is str:
-            raise Refusal(entry.made)
-        return entry
+                return entry
+        if not self.spend(_COST_OF_A_CHANGE if entries and call.opened else 1):
+            return Entry(None, (), "its shapes or its settings change too often")  # type: ignore[arg-type]
+        return self._add(key, call, make)
 
-    def spend(self, cost: int = 1) -> None:
-        # A checkpoint's recomputation must take the path that its forward took.
-        if not in_backward():
+    def spend(self, cost: int = 1) -> bool:
+        """Returns whether there was credit for one more trace or graph."""
+        if not in_backward():  # another library's checkpoint must also recompute on its forward's path
             self._credit += _EARNED_BY_MISS
-            self._has_declined = self._credit < 1
-        if self._has_declined:
-            raise Refusal("its shapes or its settings change too often")
-        self._credit = max(self._credit - cost, 0)
+            self._has_credit = self._credit >= 1
+        self._credit = max(self._credit - cost * self._has_credit, 0)
+        return self._has_credit
 
     def _add(self, key: Hashable, call: Call, make: Callable[[Guard, Sizes], Any]) -> Entry:
         guard, sizes = Guard(self.module), Sizes(call.sizes)

@@ -13,6 +13,7 @@ from megawatt.runtime.device import why_no_triton
 
 BACKENDS = ("reference", "triton", "sm90", "cuda", "vendor")
 KERNEL_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+FALLBACK = ""  # in a ledger, in the place of an op, beside the reason that stock code ran
 _VARIABLE = "MEGAWATT_BACKEND"
 _RAW_VARIABLE = private.raw_name(_VARIABLE)
 

@@ -2,7 +2,9 @@
 
 import contextlib
 import threading
+import weakref
 from collections.abc import Hashable, Iterator
+from typing import Any
 
 import torch
 
@@ -15,6 +17,7 @@ class _Thread(threading.local):
 
 
 _thread = _Thread()
+_choices = weakref.WeakKeyDictionary[Any, dict[Hashable, Any]]()  # by a checkpoint's frame
 
 
 def modes() -> Hashable:
@@ -61,6 +64,15 @@ def checkpointing() -> bool:
     """Returns whether a non-reentrant checkpoint is on, whose recomputation must save exactly what its forward did."""
     hook = private.pack_hook()
     return hook is not None and "checkpoint" in f"{getattr(hook, '__module__', '')}{hook}".lower()
+
+
+def checkpoint_choices() -> tuple[dict[Hashable, Any] | None, bool]:
+    """Returns a dict that a non-reentrant checkpoint's forward and recomputation share, and whether this is the latter.
+
+    The recomputation must save what the forward did, so it repeats the forward's choices whatever has changed since.
+    """
+    frame, recomputes = (None, False) if torch.compiler.is_compiling() else private.checkpoint_frame()
+    return None if frame is None else _choices.setdefault(frame, {}), recomputes
 
 
 def in_backward() -> bool:

@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import inspect
 import os
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -99,6 +100,17 @@ def pack_hook() -> Any:
     """Returns the innermost hook that packs saved tensors, or None."""
     hooks = _C._autograd._top_saved_tensors_default_hooks(False)
     return hooks and hooks[0]
+
+
+def checkpoint_frame() -> tuple[Any, bool]:
+    """Returns the innermost non-reentrant checkpoint's frame, or None, and whether this is its recomputation."""
+    hook = (found := pack_hook()) and inspect.unwrap(found)
+    if getattr(hook, "__module__", None) != "torch.utils.checkpoint":
+        return None, False
+    cells = dict(zip(hook.__code__.co_freevars, hook.__closure__ or (), strict=True))
+    if "target_frame_ref" in cells:
+        return cells["target_frame_ref"].cell_contents(), True
+    return cells["frame"].cell_contents if "frame" in cells else None, False
 
 
 def schema_of(op: Any) -> Any:

@@ -13,6 +13,7 @@ from megawatt.patch.base import ForwardPatch, Patch, has_own_forward, is_plain, 
 from megawatt.patch.patterns.fp8 import takes
 from megawatt.patch.patterns.multihead import is_stock_layer, why_rebound
 from megawatt.runtime.backends import forced_backend, why_no_kernel
+from megawatt.runtime.modes import checkpoint_choices
 
 _STOCK = [Stock.of(nn.TransformerEncoderLayer, name) for name in ("forward", "_sa_block", "_ff_block")]
 _STOCK += [
@@ -42,7 +43,7 @@ class EncoderBlockPatch(ForwardPatch):
             return self.stock(src, src_mask, src_key_padding_mask, is_causal)
         mask, padding = as_additive(src_mask, src.dtype), as_additive(src_key_padding_mask, src.dtype)
         call, attention = Call(src, src, src, padding, False, mask, is_causal=is_causal), self.module.self_attn
-        ours = patch_of(attention, "attention") and not (why_not_bypassed(attention) or why_rebound(attention))
+        ours = patch_of(attention, "attention") and not (_why_called(attention) or why_rebound(attention))
         bypasses = ours and why_stock(attention, call, self.precision) is None
         return run_block(self.module, call, self.precision, calls_attention=not bypasses)
 
@@ -58,7 +59,7 @@ class EncoderBlockPatch(ForwardPatch):
         if not (has_stock_parts(layer) and is_stock_layer(layer)):
             return "a part or its class has been replaced"
         for name in (*PARTS, "activation"):
-            if isinstance(part := getattr(layer, name), nn.Module) and (state := why_not_bypassed(part)):
+            if isinstance(part := getattr(layer, name), nn.Module) and (state := _why_called(part)):
                 return f"its part {name} is {state}"
         if (reason := next(filter(None, map(Stock.why_rebound, _STOCK)), None)) is not None:
             return reason
@@ -67,6 +68,11 @@ class EncoderBlockPatch(ForwardPatch):
         if not (norms_plain and takes(layer.linear1, x) and is_plain(layer.linear2.weight)):
             return "its weights are not plain tensors beside its input"
         return None
+
+
+def _why_called(part: nn.Module) -> str | None:
+    reason, (taken, _) = why_not_bypassed(part), checkpoint_choices()
+    return reason if taken is None else taken.setdefault(part, reason)  # a hook may have come or gone since the forward
 
 
 def match(module: Any) -> Patch | None:

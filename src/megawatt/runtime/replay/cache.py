@@ -52,7 +52,7 @@ def key_of(first: Tensor, arguments: Sequence[Any]) -> Hashable | None:
     return modes(), *layouts
 
 
-def look_up(key: Hashable) -> tuple[Any, bool]:
+def look_up(key: Hashable, at_once: bool = False) -> tuple[Any, bool]:
     """Returns the plan if there is one, and whether to record it now."""
     found = _plans.get(key, 0)
     if type(found) is not int:
@@ -64,11 +64,12 @@ def look_up(key: Hashable) -> tuple[Any, bool]:
     if type(found := _older.pop(key, found)) is not int:
         return _plans.setdefault(key, found), False
     _plans[key] = found + 1
-    return None, found >= _PLAIN_CALLS
+    return None, at_once or found >= _PLAIN_CALLS
 
 
-def store(key: Hashable, plan: Any) -> None:
-    _plans[key] = plan
+def store(key: Hashable, plan: Any, weight: int = 1) -> None:
+    """A plan takes the room of `weight` keys."""
+    _plans.update({(key, at): None for at in range(1, weight)} | {key: plan})
 
 
 def planned(launcher: Callable[..., Sequence[Tensor | None]]) -> Callable[..., Any]:

@@ -5,12 +5,13 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
 
 from megawatt.runtime import private
 from megawatt.runtime.autograd import refuse_second_derivative
 from megawatt.runtime.backends import Ledger, forces_reference
 from megawatt.runtime.ir import Program
-from megawatt.runtime.modes import is_capturing, is_watched
+from megawatt.runtime.modes import checkpoint_choices, is_capturing, is_transformed, is_watched
 from megawatt.runtime.replay import cache
 from megawatt.runtime.replay.address_graphs import AddressGraphs
 from megawatt.runtime.replay.plan import LaunchPlan, Layout, layout_of
@@ -24,26 +25,34 @@ class Region(NamedTuple):
     ran: set[tuple[str, str]]
 
 
+_WEIGHT = 8  # in the cache, beside the plan of one op
+
+
 def replayed(
     function: Callable[..., Sequence[Tensor]],
     identity: Hashable,
     arguments: Sequence[Any],
     graphs: AddressGraphs | None = None,
+    at_once: bool = False,
 ) -> Sequence[Tensor] | None:
     """Returns function(*arguments), or None if there is no plan for it yet.
 
     The function must be known by `identity`, depend only on its arguments, and write into none of them. Those that are
-    no tensors are part of the key.
+    no tensors are part of the key. With `at_once` it is recorded in its first call, and under a checkpoint too.
     """
-    tensors = [x for x in arguments if isinstance(x, Tensor)]
-    # The reference is what a second derivative is run on, and a region has none.
-    if is_watched() or forces_reference() or (layouts := cache.key_of(tensors[0], arguments)) is None:
+    if is_transformed():
         return None
-    key = identity, layouts, torch.is_grad_enabled() and tuple([x.requires_grad for x in tensors])
-    region: Region | None
-    region, due = cache.look_up(key)
-    if due and not is_capturing(tensors[0]):
-        cache.store(key, region := _record(function, arguments, tensors))
+    tensors = [x for x in arguments if isinstance(x, Tensor)]
+    identity = identity, torch.is_grad_enabled() and tuple([x.requires_grad for x in tensors])
+    taken, recomputes = checkpoint_choices()
+    if taken is None:
+        region = None if is_watched() else _region_for(function, identity, arguments, at_once)
+    else:
+        key = identity, *map(_kept_by_offloading, arguments)
+        if key not in taken:
+            may_replay = at_once and not (recomputes or torch.is_anomaly_enabled())
+            taken[key] = _region_for(function, identity, arguments, at_once) if may_replay else None
+        region = taken[key]
     if region is None:
         return None
     Ledger.note(region.ran)
@@ -52,6 +61,25 @@ def replayed(
     replay = LaunchPlan.replay if graphs is None else graphs.replay
     outputs: Sequence[Tensor] = _apply(region, replay, *tensors)
     return outputs
+
+
+def _kept_by_offloading(x: Any) -> Any:
+    """A copy from the host may have other strides on its axes of size 1."""
+    return (x.shape, x.dtype, x.is_contiguous() or x.stride(), x.data_ptr() % 16) if isinstance(x, Tensor) else x
+
+
+def _region_for(function: Any, identity: Hashable, arguments: Sequence[Any], at_once: bool) -> Region | None:
+    tensors = [x for x in arguments if isinstance(x, Tensor)]
+    # The reference is what a second derivative is run on, and a region has none.
+    if forces_reference() or (layouts := cache.key_of(tensors[0], arguments)) is None:
+        return None
+    region: Region | None
+    region, due = cache.look_up((identity, layouts), at_once)
+    if due and not is_capturing(tensors[0]):
+        with saved_tensors_hooks(Tensor.detach, lambda x: x):  # a checkpoint counts what is saved
+            region = _record(function, arguments, tensors)
+        cache.store((identity, layouts), region, _WEIGHT)
+    return region
 
 
 class MegawattRegion(torch.autograd.Function):

@@ -92,11 +92,8 @@ class DenoiserPatch(FusedPatch):
         # One whose weights have gone elsewhere will not be used again.
         others = [x for x in self.graphs if x is not found and (x.entry is not entry or x.place[0] == place[0])]  # type: ignore[index]
         if found is None:
-            if len(others) >= _MAX_GRAPHS and self.traces is not None:
-                try:
-                    self.traces.spend()
-                except Refusal:
-                    return None
+            if len(others) >= _MAX_GRAPHS and self.traces is not None and not self.traces.spend():
+                return None
             self.graphs = others = others[: _MAX_GRAPHS - 1]
             with torch.inference_mode(False):
                 inputs = [x.detach().clone() for x in call.inputs]

@@ -1,5 +1,6 @@
 """The attention function that transformers calls for us."""
 
+import contextlib
 import sys
 from typing import Any
 
@@ -11,13 +12,14 @@ from transformers.utils import output_capturing
 
 from megawatt.graph import monitor
 from megawatt.graph.call import OPAQUE
+from megawatt.graph.sharing import Labelled
 from megawatt.graph.tracer import Opaque
 from megawatt.nn.sdpa import causal_from_top_left, why_sdpa_is_better
 from megawatt.ops.attention.op import attention_with_spans
 from megawatt.ops.precision import product_dtype
-from megawatt.patch.base import is_plain, patch_of
+from megawatt.patch.base import Patch, is_plain, patch_of
 from megawatt.patch.integrations.transformers.mask import SpanMask
-from megawatt.runtime.backends import forced_backend
+from megawatt.runtime.backends import FALLBACK, Ledger, forced_backend
 from megawatt.runtime.launch import builders
 from megawatt.runtime.modes import launches_are_free
 
@@ -32,9 +34,11 @@ def attend(
     """Returns the output as [B, S, H, D], and the weights if they were asked for."""
     if not torch.compiler.is_compiling() and monitor.this_thread.guard is not None:
         return _monitored(module, query, key, value, attention_mask, options), None
+    patch = None if torch.compiler.is_compiling() else patch_of(module, "attention")
     if not _wants_weights(options):
-        return _attend(module, query, key, value, attention_mask, options), None
-    _note_fallback(module, "it was asked for its weights")
+        return _attend(module, query, key, value, attention_mask, options, patch), None
+    if patch is not None:
+        patch.note_fallback("it was asked for its weights")
     return _eager(module, query, key, value, attention_mask, options)
 
 
@@ -47,23 +51,32 @@ def _monitored(module: nn.Module, q: Any, k: Any, v: Any, mask: Any, options: di
     given = tracer.unpack(mask, SpanMask.parts, 5) if type(mask) is Opaque else mask
     options = {name: options[name] for name in _OPTIONS if name in options}
     facts = {"kind": "attention", "is_random": bool(options.get("dropout"))}
-    return tracer.leaf(_attend, _like_output, module, q, k, v, given, options, **facts)
+    read = getattr(module, "is_causal", True), getattr(module, "num_key_value_groups", None)  # by us or by SDPA
+    return tracer.leaf(_traced, _like_output, Labelled(module, read), q, k, v, given, options, **facts)
 
 
-def _like_output(_: nn.Module, q: Any, k: Any, v: Any, *rest: Any) -> Tensor:
+def _traced(site: Labelled, q: Tensor, k: Tensor, v: Tensor, mask: Any, options: dict[str, Any]) -> Tensor:
+    """Reports to the ledger of the traced module, since other layers may replay this call."""
+    return _attend(site.value, q, k, v, SpanMask(*mask) if isinstance(mask, list) else mask, options, None)
+
+
+def _like_output(_: Any, q: Any, k: Any, v: Any, *rest: Any) -> Tensor:
     zeros = torch.zeros((q.shape[0], q.shape[2], q.shape[1], v.shape[3]), dtype=q.dtype, device=q.device)
     return zeros.to(product_dtype(zeros))
 
 
-def _attend(module: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: Any, options: dict[str, Any]) -> Tensor:
-    mask = SpanMask(*mask) if isinstance(mask, list) else mask
+def _attend(module: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: Any, options: Any, patch: Patch | None) -> Tensor:
     # SDPA would drop these two.
     beyond_sdpa = options.get("softcap") is not None or options.get("s_aux") is not None
     if (reason := None if beyond_sdpa else _why_sdpa(q, k, v, mask)) is not None:
-        _note_fallback(module, reason)
+        if patch is not None:
+            patch.note_fallback(reason)
+        elif not torch.compiler.is_compiling() and builders() is None:  # a run that only compiles has no KV cache
+            Ledger.note({(FALLBACK, f"its attention ran in SDPA: {reason}")})
         out: Tensor = sdpa_attention_forward(module, q, k, v, mask, **options)[0]
         return out
-    return _ours(module, q, k, v, mask, options)
+    with contextlib.nullcontext() if patch is None else patch.ledger:
+        return _ours(module, q, k, v, mask, options)
 
 
 def _ours(module: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: dict[str, Any]) -> Tensor:
@@ -82,18 +95,8 @@ def _ours(module: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | Non
         bias, mask = torch.where(mask, bias, torch.finfo(bias.dtype).min), None
     arguments = {"scale": options.get("scaling"), "softcap": options.get("softcap"), "sinks": options.get("s_aux")}
     arguments |= {"causal": causal, "bias": bias, "mask": mask, "dropout": options.get("dropout", 0.0)}
-    if torch.compiler.is_compiling() or (patch := patch_of(module, "attention")) is None:
-        out: Tensor = attention_with_spans(q, k, v, spans, **arguments)
-    else:
-        with patch.ledger:
-            out = attention_with_spans(q, k, v, spans, **arguments)
+    out: Tensor = attention_with_spans(q, k, v, spans, **arguments)
     return out.transpose(1, 2).contiguous()
-
-
-def _note_fallback(module: nn.Module, reason: str) -> None:
-    is_real = not torch.compiler.is_compiling() and builders() is None  # a run that only compiles has no KV cache
-    if is_real and (patch := patch_of(module, "attention")) is not None:
-        patch.note_fallback(reason)
 
 
 def _is_causal(module: nn.Module, q: Tensor, options: dict[str, Any]) -> bool:

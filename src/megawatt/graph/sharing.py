@@ -1,0 +1,51 @@
+"""Finds compiled programs that differ only in their inputs, as a model's layers do, so that they share launch plans."""
+
+import numbers
+import types
+import weakref
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+
+_STATELESS = (
+    type(None), type(...), str, type, torch.dtype, torch.device, torch.layout, torch.memory_format,
+    types.BuiltinFunctionType, types.MethodDescriptorType, types.WrapperDescriptorType,
+)  # fmt: skip
+
+
+class Sharers(weakref.WeakSet[Any]):
+    def __init__(self) -> None:
+        super().__init__()
+        self.identity = object()  # for the cache of plans, which must not keep a model alive
+
+
+class Labelled:
+    """A constant that stands for all others of the same `label`."""
+
+    def __init__(self, value: Any, label: Hashable) -> None:
+        self.value, self.label = value, label
+
+
+_by_signature = weakref.WeakValueDictionary[Hashable, Sharers]()
+
+
+def sharers_of(run: Any) -> Sharers:
+    """Adds a result of `Program.compile` to the set of those that do the same, and returns that."""
+    constants = [cell.cell_contents for cell in run.__closure__ or ()]
+    sharers = _by_signature.setdefault((run.__code__, _signature(constants)), Sharers())
+    sharers.add(run)
+    return sharers
+
+
+def _signature(x: Any) -> Hashable:
+    if isinstance(x, tuple | list | dict):
+        return type(x), *map(_signature, x.items() if isinstance(x, dict) else x)
+    if isinstance(x, slice):
+        return slice, _signature((x.start, x.stop, x.step))
+    if isinstance(x, numbers.Number):
+        return type(x), repr(x)  # 0.0 equals -0.0
+    if isinstance(x, Labelled):
+        return Labelled, x.label
+    is_global = isinstance(x, types.FunctionType) and x.__globals__.get(x.__name__) is x
+    return x if is_global or isinstance(x, _STATELESS) else object()
