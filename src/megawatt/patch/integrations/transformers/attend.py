@@ -56,8 +56,13 @@ def _monitored(module: nn.Module, q: Any, k: Any, v: Any, mask: Any, options: di
 
 
 def _traced(site: Labelled, q: Tensor, k: Tensor, v: Tensor, mask: Any, options: dict[str, Any]) -> Tensor:
-    """Reports to the ledger of the traced module, since other layers may replay this call."""
-    return _attend(site.value, q, k, v, SpanMask(*mask) if isinstance(mask, list) else mask, options, None)
+    """Reports to the ledger of the traced module too, since other layers may replay this call."""
+    with Ledger() as ran:
+        out = _attend(site.value, q, k, v, SpanMask(*mask) if isinstance(mask, list) else mask, options, None)
+    Ledger.note(ran.entries)
+    if (patch := patch_of(site.value, "attention")) is not None:
+        patch.ledger.entries.update(entry for entry in ran.entries if entry[0] != FALLBACK)
+    return out
 
 
 def _like_output(_: Any, q: Any, k: Any, v: Any, *rest: Any) -> Tensor:
