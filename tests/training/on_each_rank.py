@@ -89,3 +89,4 @@ if __name__ == "__main__":
         assert bool(report.skipped or report.fallbacks) == (engine is tensor_parallel), report
         print(f"{engine.__name__}, optimized {optimized}: the same on rank {dist.get_rank()}\n", end="", flush=True)
     dist.destroy_process_group()
+    os._exit(0)  # a thread of gloo's that drops a tensor while Python shuts down would abort the process
