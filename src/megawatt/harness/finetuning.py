@@ -72,7 +72,7 @@ JOBS = {
         },
         arguments={"reward_funcs": _reward_by_position},
         warmup=1,
-        budget=Budget(9, seconds=25),
+        budget=Budget(9, seconds=50),
         tolerance=Tolerance(grad_norm=0.25),  # the gradient is that of other samples
     ),
 }

@@ -22,8 +22,8 @@ class SteppedTrainer:
     """
 
     def __init__(self, trainer: Any, model_class: type) -> None:
-        self._resume: queue.SimpleQueue[bool] = queue.SimpleQueue()
-        self._paused: queue.SimpleQueue[BaseException | None] = queue.SimpleQueue()
+        # A thread that waits on a Queue counts as idle, so each trainer runs as it would alone in a process.
+        self._resume, self._paused = queue.Queue[bool](), queue.Queue[BaseException | None]()
         self._globals, self._rebound = vars(sys.modules[model_class.__module__]), dict[str, Any]()
         self.trainer = trainer
         callback = models.transformers().TrainerCallback()

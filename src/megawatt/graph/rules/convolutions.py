@@ -18,7 +18,7 @@ from megawatt.runtime.ir import Program, Value
 from megawatt.runtime.private import fp32_precision
 
 _CONVOLUTIONS = ("conv1d", "conv2d", "conv3d")
-_FILTERS_PER_PIXEL = 2
+_FILTERS_PER_PIXEL = 2  # from which im2col pays; the best of 0.5, 2 and 8 for the SD 1.5 U-Net on an H200
 
 
 def group_norm(rewriter: Rewriter, node: Value) -> None:
@@ -63,11 +63,11 @@ def planes(rewriter: Rewriter, node: Value) -> None:
         rewriter.fuse([chain.end], _run_pointwise, x, weight, bias, residual)
     else:
         divisor = chain.operand("div", lambda other: isinstance(other, int | float) and other != 0) or 1
-        unfolds = False
-        if weight.is_input and not node.requires_grad:  # a node of its own, which a side stream can take
-            unfolds = _gains_from_im2col(node)
+        is_fixed = weight.is_input and not node.requires_grad
+        unfolds = is_fixed and _gains_from_im2col(node)
+        if is_fixed and not unfolds:  # a node of its own, which a side stream can take
             with rewriter.graph.inserting_before(node):
-                weight = rewriter.graph.call(channels_last, (weight, unfolds), like=weight)
+                weight = rewriter.graph.call(channels_last, (weight,), like=weight)
         rewriter.fuse([chain.end], _run_planes, x, weight, geometry, unfolds, bias, residual, 1 / divisor)
 
 

@@ -29,11 +29,9 @@ def double_planes(x: Tensor) -> Tensor:
     return y
 
 
-def channels_last(weight: Tensor, may_stay: bool = False) -> Tensor:
-    """Returns a weight [out, in, H, W] in autocast's dtype, and in that layout unless it may stay. No backward."""
+def channels_last(weight: Tensor) -> Tensor:
+    """Returns a weight [out, in, H, W] in that layout and in autocast's dtype. It has no backward."""
     dtype = product_dtype(weight)
-    if may_stay and weight.is_contiguous() and why_no_kernel(weight) is None:
-        return weight.to(dtype)
     if why_no_kernel(weight) is not None or not weight.is_contiguous() or weight.shape[1] < 16:
         return weight.to(dtype).contiguous(memory_format=torch.channels_last)
     from megawatt.ops.conv.kernel.planes import transpose_weight

@@ -28,6 +28,7 @@ _lock = threading.RLock()  # a graph has one set of buffers
 class _Captured(NamedTuple):
     key: Hashable
     entry: Entry
+    held: Sequence[Tensor]
     weights: Sequence[int]  # the places of the images' weights among the held tensors
     place: Hashable  # of the held tensors
     graph: StaticGraph
@@ -61,8 +62,8 @@ class DenoiserPatch(FusedPatch):
                 layout.move_back()
                 raise
             traced, runner = entry.made
-            if early is None or early.entry is not entry:
-                held = traced.held(entry.guard)
+            held = traced.held(entry.guard)
+            if early is None or early.entry is not entry or layout.place_of(held, early.weights) != early.place:
                 found = self._graph_for(key, entry, held, call)
                 results = runner(held, *call.inputs) if found is None else self._replay(found, call)
         return lambda: traced.output_of(results)
@@ -71,10 +72,9 @@ class DenoiserPatch(FusedPatch):
         """Starts the GPU at once, while the host looks for changes to the module. One discards the result."""
         found = next((each for each in self.graphs if each.key == key), None)
         if found is not None and found.graph.is_captured and not found.is_random:
-            with contextlib.suppress(IndexError, RuntimeError):  # a weight is gone, or has no address now
-                held = found.entry.made.trace.held(found.entry.guard)
-                is_due = layout.would_move([held[at] for at in found.weights[:1]])
-                if not is_due and layout.place_of(held, found.weights) == found.place:
+            with contextlib.suppress(RuntimeError):  # a weight has no address now
+                is_due = layout.would_move([found.held[at] for at in found.weights[:1]])
+                if not is_due and layout.place_of(found.held, found.weights) == found.place:
                     return found, self._replay(found, call)
         return None, ()
 
@@ -100,7 +100,7 @@ class DenoiserPatch(FusedPatch):
             graph = StaticGraph(functools.partial(runner, held), inputs, device, traced.why_no_graph(device))
             # The side streams that transpose weights should only fill the gaps.
             graph.priority = -any(held[at].is_contiguous() for at in weights)
-            found = _Captured(key, entry, weights, place, graph, any(x.is_random for x in traced.program.nodes))
+            found = _Captured(key, entry, held, weights, place, graph, any(x.is_random for x in traced.program.nodes))
         self.graphs = found, *others
         return found
 

@@ -74,9 +74,7 @@ class GeneratePatch(Patch):
         request = request_of(model, options)
         if self.reader is None or self.reader.int8 != (self.precision == "int8"):
             self.reader = Reader(model, self.precision == "int8")
-        if (reading := self.reader.current()).why_hooked is not None:
-            raise Refusal(reading.why_hooked)
-        return Run(reading, request)
+        return Run(self.reader.current(), request)
 
     def _note_engine(self, run: Run) -> None:
         if isinstance(run.engine, Portable):

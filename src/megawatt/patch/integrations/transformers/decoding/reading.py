@@ -16,7 +16,7 @@ from megawatt.engines.decode.megakernel import engine as megakernel
 from megawatt.engines.decode.network import Network
 from megawatt.engines.decode.portable import Forward, Portable
 from megawatt.graph.guard import Guard
-from megawatt.patch.base import is_plain
+from megawatt.patch.base import is_plain, why_a_part_must_be_called
 from megawatt.patch.fused import require_bare_parts
 from megawatt.patch.integrations.transformers.attention import runs_our_attention
 from megawatt.patch.integrations.transformers.config import why_sdpa_is_rebound
@@ -149,6 +149,9 @@ class Reader:
         with self._lock:
             if self._reading is None or not self._reading.is_current():
                 self._reading = None  # its memory first
+                # A trainer's wrapper would void each new guard, and making one takes as long as several steps.
+                if not self._runs_any_code and (reason := why_a_part_must_be_called(self.model, with_root=True)):
+                    raise Refusal(reason)
                 self._reading = Reading(self.model, self.int8, self._runs_any_code)
             return self._reading
 
