@@ -3,13 +3,13 @@
 import contextlib
 import contextvars
 import functools
+import gc
 import itertools
 import math
 import numbers
 import operator
 import sys
 import types
-import weakref
 from collections import ChainMap, OrderedDict, UserDict, UserList, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -37,9 +37,8 @@ _IMPURE_BUILTINS = frozenset({
     "input", "locals", "print", "setattr", "vars",
 })  # fmt: skip
 _FACTS = operator.attrgetter("__class__", "dtype", "shape", "requires_grad", "device")
+_CODE, _DEFAULTS = operator.attrgetter("__code__"), operator.attrgetter("__defaults__")
 _MISSING = object()
-# The guards of a model's layers share their readers, which then stay in the CPU's cache.
-_readers = weakref.WeakValueDictionary[Any, Callable[[], Any]]()
 
 
 class Proxy:
@@ -61,11 +60,12 @@ class Guard:
         self.opaque: dict[str, Any] = {}  # by name, the values whose state cannot be seen
         self.codes: set[int] = set()  # the ids of the code of the functions that it has reached
         self._containers: dict[int, Any] = {}
-        self._sized, self._lengths = list[Any](), list[int]()
+        self._empty, self._sized, self._lengths = list[Any](), list[Any](), list[int]()
         self._objects, self._types = list[Any](), list[type]()
         self._views, self._items = list[Callable[[], Iterable[Any]]](), list[Any]()
         self._originals: dict[int, Any] = {}  # by place among the items
-        self._readers, self._reads = list[Callable[[], Any]](), list[Any]()
+        # For each function that reads values: the columns of its arguments, and what it read.
+        self._reads: dict[Callable[..., Any], tuple[list[list[Any]], list[Any]]] = {}
         self._tensor_views, self._facts, self._extras = list[Iterable[Any]](), list[Any](), list[int]()
         self._firsts, self._ties = dict[int, int](), list[int]()  # the first place of each tensor, by id and by place
         self._names, self._seen = set(_IMPLICIT), dict[Any, Any]()
@@ -83,7 +83,7 @@ class Guard:
     def holds(self) -> bool:
         if list(map(len, self._sized)) != self._lengths or list(map(type, self._objects)) != self._types:
             return False
-        if not self._items_hold():
+        if any(self._empty) or not self._items_hold():
             return False
         tensors, first_place = self.tensors(), dict[int, int]().setdefault
         if list(map(_FACTS, tensors)) != self._facts or list(map(len, map(vars, tensors))) != self._extras:
@@ -107,14 +107,19 @@ class Guard:
         return names
 
     def _add_binding(self, space: dict[str, Any], name: str) -> None:
-        self.add_reader(_reader(dict.get, space, name, _MISSING))
+        self._add_read(dict.get, space, name, _MISSING)
         # `bindings_of` finds what code names of an installed module. One of the user's may be passed around.
         if not (isinstance(value := space.get(name), types.ModuleType) and is_installed(value)):
             self._follow(value, name)
 
     def add_reader(self, read: Callable[[], Any]) -> None:
-        self._readers.append(read)
-        self._reads.append(read())
+        self._add_read(operator.call, read)
+
+    def _add_read(self, read: Callable[..., Any], *arguments: Any) -> None:
+        columns, values = self._reads.setdefault(read, ([[] for _ in arguments], []))
+        for column, argument in zip(columns, arguments, strict=True):
+            column.append(argument)
+        values.append(read(*arguments))
 
     @contextlib.contextmanager
     def unchanging(self) -> Iterator[None]:
@@ -148,7 +153,10 @@ class Guard:
         return all(_is_same(self._items[at], original) for at, original in list(self._originals.items()))
 
     def _reads_hold(self) -> bool:
-        return _are_same(list(map(operator.call, self._readers)), self._reads)
+        for read, (columns, values) in self._reads.items():
+            if not (all(map(operator.is_, map(read, *columns), values)) or _are_same([*map(read, *columns)], values)):
+                return False
+        return True
 
     def _is_new(self, key: Any, kept: Any) -> bool:
         is_new = key not in self._seen
@@ -194,13 +202,15 @@ class Guard:
 
     def _parts_of_callable(self, value: Any) -> Iterable[Any] | None:
         if isinstance(value, types.FunctionType):
-            readers: list[Any] = [_reader(getattr, value, name) for name in ("__code__", "__defaults__")]
-            readers += [_reader(_cell_contents, cell) for cell in value.__closure__ or ()]
-            for read in readers if self._is_new(value, value) else ():
-                self.add_reader(read)
+            cells = value.__closure__ or ()
+            if self._is_new(value, value):
+                self._add_read(_CODE, value)
+                self._add_read(_DEFAULTS, value)
+                for cell in cells:
+                    self._add_read(_cell_contents, cell)
             self.codes.update(map(id, _nested(value.__code__)))
-            for variable, read in zip(value.__code__.co_freevars, readers[2:], strict=True):
-                self._follow(read(), variable)
+            for variable, cell in zip(value.__code__.co_freevars, cells, strict=True):
+                self._follow(_cell_contents(cell), variable)
             self._add_attributes(vars(value))
             return value.__defaults__, value.__kwdefaults__
         if isinstance(value, functools.partial):
@@ -252,7 +262,7 @@ class Guard:
                     self._when_named(name, functools.partial(self._add_class_attribute, base, name))
 
     def _add_class_attribute(self, kind: type, name: str) -> None:
-        self.add_reader(_reader(types.MappingProxyType.get, _vars_of(kind), name, _MISSING))
+        self._add_read(dict.get, _vars_of(kind), name, _MISSING)
         self._class_attributes.append((kind, name, vars(kind).get(name)))
         self._follow(vars(kind).get(name), name)
 
@@ -260,11 +270,13 @@ class Guard:
         if id(container) in self._containers:
             return
         self._containers[id(container)] = container
-        self._sized.append(container)
-        self._lengths.append(len(container))
         if self._undo is not None:
             self._undo.append((container, _contents(container)))
-        if container:
+        if not container:
+            self._empty.append(container)
+        else:
+            self._sized.append(container)
+            self._lengths.append(len(container))
             views = views or (
                 [container.keys, container.values] if isinstance(container, dict) else [container.__iter__]
             )
@@ -291,13 +303,9 @@ class Guard:
 CHANGES_STATE = "its forward changes the module, or something else that outlives the call"
 
 
-def _reader(read: Callable[..., Any], owner: Any, *rest: Any) -> Callable[[], Any]:
-    return _readers.setdefault((read, id(owner), *rest), functools.partial(read, owner, *rest))
-
-
-@functools.lru_cache(1024)
-def _vars_of(kind: type) -> Mapping[str, Any]:
-    return vars(kind)
+def _vars_of(kind: type) -> Any:
+    """Returns the dict behind the class's mapping proxy, which is several times as cheap to read."""
+    return gc.get_referents(vars(kind))[0]
 
 
 def _is_transparent(kind: type) -> bool:

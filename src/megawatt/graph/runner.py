@@ -15,7 +15,8 @@ from megawatt.graph.sharing import sharers_of
 from megawatt.graph.streams import on_side_streams
 from megawatt.ops.matmul.configs import FEW_ROWS
 from megawatt.runtime.ir import Graph, Program, Value
-from megawatt.runtime.modes import checkpointing, free_launches, is_watched, launches_are_free
+from megawatt.runtime.modes import checkpointing, free_launches, launches_are_free
+from megawatt.runtime.private import pack_hook
 from megawatt.runtime.replay.address_graphs import AddressGraphs
 from megawatt.runtime.replay.precompile import precompile
 from megawatt.runtime.replay.region import replayed
@@ -61,10 +62,11 @@ class Runner:
         is_thin = self._is_step and shape[0] <= FEW_ROWS
         is_short = not self._forks and shape[:-1].numel() * self._weights < _MAX_SHORT_WORK
         # A checkpoint may recompute from dense copies, which must find the region that its forward took.
-        is_short = is_short and all(x.is_contiguous() and not x.data_ptr() % 16 for x in inputs if type(x) is Tensor)
+        if has_hooks := pack_hook() is not None:
+            is_short &= all(x.is_contiguous() and not x.data_ptr() % 16 for x in inputs if type(x) is Tensor)
         if not (repeats or is_thin or is_short):
             return self._plain(*held, *inputs)
-        with_graphs = self._with_graphs and repeats == self._recent.maxlen and not is_watched()
+        with_graphs = self._with_graphs and repeats == self._recent.maxlen and not has_hooks
         return self._in_segments(*held, *inputs, _Occasion(bool(repeats), with_graphs, is_thin, is_short))
 
     def why_no_graphs(self) -> set[str]:

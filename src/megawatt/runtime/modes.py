@@ -71,7 +71,9 @@ def checkpoint_choices() -> tuple[dict[Hashable, Any] | None, bool]:
 
     The recomputation must save what the forward did, so it repeats the forward's choices whatever has changed since.
     """
-    frame, recomputes = (None, False) if torch.compiler.is_compiling() else private.checkpoint_frame()
+    if torch.compiler.is_compiling() or (hook := private.pack_hook()) is None:
+        return None, False
+    frame, recomputes = private.checkpoint_frame(hook)
     return None if frame is None else _choices.setdefault(frame, {}), recomputes
 
 

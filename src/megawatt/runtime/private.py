@@ -102,9 +102,9 @@ def pack_hook() -> Any:
     return hooks and hooks[0]
 
 
-def checkpoint_frame() -> tuple[Any, bool]:
-    """Returns the innermost non-reentrant checkpoint's frame, or None, and whether this is its recomputation."""
-    hook = (found := pack_hook()) and inspect.unwrap(found)
+def checkpoint_frame(hook: Any) -> tuple[Any, bool]:
+    """Returns the frame of the non-reentrant checkpoint that owns a pack hook, or None, and whether it recomputes."""
+    hook = inspect.unwrap(hook)
     if getattr(hook, "__module__", None) != "torch.utils.checkpoint":
         return None, False
     cells = dict(zip(hook.__code__.co_freevars, hook.__closure__ or (), strict=True))

@@ -1,5 +1,6 @@
 """A launch plan that writes its results where it is told to, as a CUDA graph of it must."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -37,8 +38,8 @@ class Pinned:
 
     def __init__(self, program: Program, tensors: Sequence[Tensor], staging: Tensor) -> None:
         (_, *inputs), results = program.inputs, _results_of(program)
-        allocate = private.empty_on_gpu if staging.is_cuda else private.empty_on_cpu
-        self._allocations = [(allocate, tuple(value.shape), value.strides, value.dtype) for value in results]
+        self._allocate = private.empty_on_gpu if staging.is_cuda else private.empty_on_cpu
+        self._layouts = [(tuple(value.shape), value.strides, value.dtype) for value in results]
         self.body = LaunchPlan(_writing_into(program, results))
         views = [value for value in program.nodes if value.kind == "view" and value in program.outputs]
         self._outputs = Program((), [*inputs, *results], views, program.outputs).compile()
@@ -51,16 +52,18 @@ class Pinned:
                 self._twins[at] = staging[used : used + size].view(value.dtype).as_strided(value.shape, value.strides)
                 groups[is_given, value.dtype].append(at)
                 used += size + -size % 512
-        self._copied_in = [group for (is_given, _), group in groups.items() if is_given]
-        self._copied_out = [group for (is_given, _), group in groups.items() if not is_given]
+        self._copied_in, self._copied_out = (
+            [(group, [self._twins[at] for at in group]) for (is_given, _), group in groups.items() if is_given == side]
+            for side in (True, False)
+        )
 
     def replay(self, tensors: Sequence[Tensor], run_body: Callable[[Sequence[Tensor]], None]) -> tuple[Any, ...]:
-        own, twins = [*tensors, *[allocate(*layout) for allocate, *layout in self._allocations]], self._twins
-        for group in self._copied_in:
-            private.foreach_copy_([twins[at] for at in group], [own[at] for at in group])
-        run_body([twins.get(at, x) for at, x in enumerate(own)])
-        for group in self._copied_out:
-            private.foreach_copy_([own[at] for at in group], [twins[at] for at in group])
+        own = [*tensors, *itertools.starmap(self._allocate, self._layouts)]
+        for group, twins in self._copied_in:
+            private.foreach_copy_(twins, [*map(own.__getitem__, group)])
+        run_body([*map(self._twins.get, itertools.count(), own)])
+        for group, twins in self._copied_out:
+            private.foreach_copy_([*map(own.__getitem__, group)], twins)
         return self._outputs(*own)
 
 

@@ -11,7 +11,7 @@ from megawatt.runtime import private
 from megawatt.runtime.autograd import refuse_second_derivative
 from megawatt.runtime.backends import Ledger, forces_reference
 from megawatt.runtime.ir import Program
-from megawatt.runtime.modes import checkpoint_choices, is_capturing, is_transformed, is_watched
+from megawatt.runtime.modes import checkpoint_choices, is_capturing, is_transformed
 from megawatt.runtime.replay import cache
 from megawatt.runtime.replay.address_graphs import AddressGraphs
 from megawatt.runtime.replay.plan import LaunchPlan, Layout, layout_of
@@ -46,12 +46,12 @@ def replayed(
     identity = identity, torch.is_grad_enabled() and tuple([x.requires_grad for x in tensors])
     taken, recomputes = checkpoint_choices()
     if taken is None:
-        region = None if is_watched() else _region_for(function, identity, arguments, at_once)
+        region = None if private.pack_hook() else _region_for(function, identity, arguments, tensors, at_once)
     else:
         key = identity, *map(_kept_by_offloading, arguments)
         if key not in taken:
-            may_replay = at_once and not (recomputes or torch.is_anomaly_enabled())
-            taken[key] = _region_for(function, identity, arguments, at_once) if may_replay else None
+            may_replay = at_once and not recomputes
+            taken[key] = _region_for(function, identity, arguments, tensors, at_once) if may_replay else None
         region = taken[key]
     if region is None:
         return None
@@ -68,10 +68,11 @@ def _kept_by_offloading(x: Any) -> Any:
     return (x.shape, x.dtype, x.is_contiguous() or x.stride(), x.data_ptr() % 16) if isinstance(x, Tensor) else x
 
 
-def _region_for(function: Any, identity: Hashable, arguments: Sequence[Any], at_once: bool) -> Region | None:
-    tensors = [x for x in arguments if isinstance(x, Tensor)]
+def _region_for(
+    function: Any, identity: Hashable, arguments: Sequence[Any], tensors: Sequence[Tensor], at_once: bool
+) -> Region | None:
     # The reference is what a second derivative is run on, and a region has none.
-    if forces_reference() or (layouts := cache.key_of(tensors[0], arguments)) is None:
+    if forces_reference() or torch.is_anomaly_enabled() or (layouts := cache.key_of(tensors[0], arguments)) is None:
         return None
     region: Region | None
     region, due = cache.look_up((identity, layouts), at_once)
@@ -88,7 +89,8 @@ class MegawattRegion(torch.autograd.Function):
         results, count = replay(region.forward, tensors), len(region.layouts)
         ctx.region, ctx.replay = region, replay
         ctx.save_for_backward(*results[count:])
-        ctx.mark_non_differentiable(*(x for x, layout in zip(results, region.layouts, strict=False) if layout is None))
+        if None in region.layouts:
+            ctx.mark_non_differentiable(*(results[at] for at in range(count) if region.layouts[at] is None))
         return results[:count]
 
     @staticmethod
