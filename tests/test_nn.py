@@ -6,7 +6,7 @@ from support import DEVICE, randn
 from tiny import assert_near, assert_same_gradients
 
 import megawatt
-from megawatt.runtime.backends import Ledger
+from megawatt.runtime.backend_log import BackendLog
 
 
 @pytest.mark.usefixtures("triton_forced")
@@ -84,7 +84,7 @@ def test_multihead_attention_gives_pytorchs_outputs_and_gradients(case):
     modules, given, masks = attention_twins(**options), [randn(*shape, grad=True) for shape in shapes], make_masks()
     leaves = given + [mask for mask in masks.values() if getattr(mask, "requires_grad", False)]
     upstream, results = randn(*shapes[0]), []
-    with Ledger() as ledger:
+    with BackendLog() as backend_log:
         for module in modules:
             out, weights = module(*(given + given[-1:] * 2)[:3], need_weights=False, **masks)
             assert weights is None
@@ -92,7 +92,7 @@ def test_multihead_attention_gives_pytorchs_outputs_and_gradients(case):
             results.append([out] + [leaf.grad for leaf in leaves])
             for leaf in leaves:
                 leaf.grad = None
-    assert ledger.entries
+    assert backend_log.entries
     for ours, theirs in zip(*results, strict=True):
         assert_near(ours, theirs)
     assert_same_gradients(*modules)

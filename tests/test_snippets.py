@@ -16,7 +16,7 @@ from tiny import batch, build, tokenizer, tokens
 
 import megawatt
 from megawatt import cli
-from megawatt.engines.decode.megakernel.build import Sizes
+from megawatt.engines.decode.megakernel.build import ModelShape
 from megawatt.graph.guard import Guard
 from megawatt.patch.integrations.transformers.decoding.structure import network_of
 from megawatt.runtime.device import is_hopper
@@ -72,7 +72,7 @@ def test_python(page, tmp_path, monkeypatch):
 
 def test_the_megakernel_takes_the_model_that_the_snippets_force_it_on():
     model = generating()["model"]
-    assert Sizes.of(network_of(model, Guard(model)), batch=1, blocks=132, int8=False).why_not() is None
+    assert ModelShape.of(network_of(model, Guard(model)), batch=1, blocks=132, int8=False).why_not() is None
 
 
 @pytest.mark.parametrize("words", [words for page in PAGES for words in commands(page)], ids=" ".join)

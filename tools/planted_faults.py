@@ -19,7 +19,7 @@ from megawatt.harness.jobs import JOBS
 from megawatt.harness.training import Trainer
 from megawatt.harness.workloads import step_flops
 from megawatt.lab.kernel import tiled_product
-from megawatt.measure.roofline import fp32_products_in
+from megawatt.measure.roofline import fp32_matmul_precision
 from megawatt.measure.timing import wall_ms
 
 Program = Callable[[], Any]
@@ -50,7 +50,7 @@ def faults() -> Iterator[tuple[str, Program, Program]]:
     wide = a.float()
 
     def in_tf32() -> Any:
-        with fp32_products_in("tf32"):
+        with fp32_matmul_precision("tf32"):
             return a @ b, wide @ wide
 
     yield "precision", lambda: (a @ b, wide @ wide), in_tf32

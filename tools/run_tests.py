@@ -25,10 +25,10 @@ class Tier(NamedTuple):
 
 TIERS = {
     "compile": Tier("compile"),
-    "gpu": Tier("not (compile or hub or slow or sanitizer or whole_card)", needs_gpu=True),
+    "gpu": Tier("not (compile or hub or slow or sanitizer or whole_gpu)", needs_gpu=True),
     "slow": Tier("slow", needs_gpu=True),
     "sanitizer": Tier("sanitizer", needs_gpu=True, max_workers=8),  # each worker starts a second CUDA process
-    "whole_card": Tier("whole_card", needs_gpu=True, max_workers=1),
+    "whole_gpu": Tier("whole_gpu", needs_gpu=True, max_workers=1),
     "interpret": Tier("not compile and not gpu", interprets=True, max_workers=12),
 }
 

@@ -8,16 +8,16 @@ import torch
 from megawatt.engines.decode.int8_kernel import fill_copies, int8_linear
 from megawatt.engines.decode.megakernel import build, sampler
 from megawatt.ops.matmul.configs import _STREAMING, FEW_ROWS, portable_tiles
-from megawatt.ops.matmul.operands import Want
-from megawatt.ops.matmul.product import FP8_BLOCK, Epilogue, Term, empty_matrix, multiply
+from megawatt.ops.matmul.gemm import FP8_BLOCK, Epilogue, GemmTerm, empty_matrix, run_gemm
+from megawatt.ops.matmul.operands import Fp8Layouts
 from megawatt.ops.matmul.sm90.quantize import quantize
 from megawatt.runtime.offline import TARGETS, Build, compiling_for
 
 pytestmark = pytest.mark.compile
 BF16, FP16 = torch.bfloat16, torch.float16
 HOPPER = TARGETS["sm_90"]
-LLAMA_1B = build.Sizes(
-    batch=1, blocks=HOPPER.processors, layers=16, hidden=2048, inner=8192, heads=32, kv_heads=8, head=64,
+LLAMA_1B = build.ModelShape(
+    batch=1, blocks=HOPPER.sm_count, layers=16, hidden=2048, inner=8192, heads=32, kv_heads=8, head=64,
     vocabulary=128_256, embeddings=128_256, head_norms=False, biased=False, int8=False,
 )  # fmt: skip
 LLAMA_8B = LLAMA_1B._replace(layers=32, hidden=4096, inner=14336, head=128)
@@ -63,7 +63,7 @@ def test_a_step_streams_pages_into_tensor_cores_and_has_no_fence(sizes, dtype, m
     assert re.findall(r"\s(?:MEMBAR|ATOMG?|REDG?|I2F\S*\.S(?:8|16))\b", b.assembly) == []
 
 
-@pytest.mark.parametrize("vocabulary", [1001, sampler.LARGEST_VOCABULARY])
+@pytest.mark.parametrize("vocabulary", [1001, sampler.MAX_VOCABULARY])
 def test_the_sampler_keeps_its_histograms_within_a_cluster(vocabulary):
     b = built(sampler.kernel_for(vocabulary))
     assert_fits_hopper(b)
@@ -75,9 +75,9 @@ def test_the_sampler_keeps_its_histograms_within_a_cluster(vocabulary):
 @pytest.mark.parametrize(
     ("dtype", "kind", "inputs", "dropout", "wants"),
     [
-        (BF16, "plain", 0, 0.0, [Want(1, 1, sums=True)]),
-        (FP16, "activate", 0, 0.1, [Want(straight=1)]),
-        (BF16, "gate_slope", 2, 0.0, [Want(1, 1), Want(1, 1), Want(turned=FP8_BLOCK)]),
+        (BF16, "plain", 0, 0.0, [Fp8Layouts(1, 1, sums=True)]),
+        (FP16, "activate", 0, 0.1, [Fp8Layouts(straight=1)]),
+        (BF16, "gate_slope", 2, 0.0, [Fp8Layouts(1, 1), Fp8Layouts(1, 1), Fp8Layouts(turned=FP8_BLOCK)]),
     ],
     ids=["plain", "dropout", "gate_slope"],
 )
@@ -111,10 +111,10 @@ def test_the_int8_kernels_build_for_each_card(arch, dtype):
 @pytest.mark.parametrize("cols", [2048, 8192])
 @pytest.mark.parametrize(("kind", "terms"), [("plain", 1), ("plain", 2), ("gate", 2)])
 def test_the_tiles_for_few_rows_fit_the_smallest_shared_memory(kind, terms, cols):
-    term = Term(empty(FEW_ROWS, 2048), empty(cols, 2048).t())
+    term = GemmTerm(empty(FEW_ROWS, 2048), empty(cols, 2048).t())
     with compiling_for("sm_89") as builds:
         assert portable_tiles(term, kind) in _STREAMING
-        multiply("triton", [term] * terms, Epilogue(kind, [empty_matrix(term.a, FEW_ROWS, cols)]))
+        run_gemm("triton", [term] * terms, Epilogue(kind, [empty_matrix(term.a, FEW_ROWS, cols)]))
     (b,) = builds
     assert b.shared_bytes <= TARGETS["sm_89"].shared_bytes
     assert missing(b, "LDGSTS.E.BYPASS.128", "HMMA") == []

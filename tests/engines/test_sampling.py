@@ -6,10 +6,10 @@ from support import DEVICE, randn
 from transformers import generation
 
 from megawatt.engines.decode.megakernel.sampler import HopperSampler
-from megawatt.engines.decode.sampling import Rules, Sampler
+from megawatt.engines.decode.sampling import SamplingOptions, TokenSampler
 from megawatt.runtime.device import is_hopper
 
-SAMPLERS = [Sampler, *[HopperSampler] * is_hopper(randn(1))]
+SAMPLERS = [TokenSampler, *[HopperSampler] * is_hopper(randn(1))]
 OPTIONS = [
     {},
     {"temperature": 0.6, "top_k": 7},
@@ -37,7 +37,7 @@ def stock_probabilities(rules, prompt, logits):
 def test_frequencies_pass_a_chi_square_test(kind, options):
     draws, logits = 20_000, randn(1, 50) * 1.5
     prompt = logits.topk(3).indices[:, 1:]
-    rules = Rules(1, end_tokens=(int(logits.argmax()),), samples=True, **options)
+    rules = SamplingOptions(1, end_tokens=(int(logits.argmax()),), samples=True, **options)
     expected = draws * stock_probabilities(rules, prompt, logits)[0]
     counts = kind(rules, prompt.expand(draws, -1), 50)(logits.repeat(draws, 1), 0).bincount(minlength=50)
     assert counts[expected == 0].sum() == 0
@@ -54,7 +54,7 @@ def test_a_draw_falls_where_its_uniform_number_does(kind, options, vocabulary):
     """Among many ties, since logits come rounded to 16 bits."""
     logits = (randn(64, vocabulary) * torch.linspace(0.2, 5, 64, device=DEVICE)[:, None]).bfloat16().float()
     prompt, uniforms = logits.topk(3).indices[:, 1:], torch.rand(64, device=DEVICE)
-    rules = Rules(1, end_tokens=(5, int(logits[0].argmax())), samples=True, **options)
+    rules = SamplingOptions(1, end_tokens=(5, int(logits[0].argmax())), samples=True, **options)
     tokens = kind(rules, prompt, vocabulary).pick(logits, uniforms, not rules.fewest_tokens)
     probabilities = stock_probabilities(rules, prompt, logits)
     own = probabilities.gather(1, tokens[:, None])
@@ -68,7 +68,9 @@ def test_a_draw_falls_where_its_uniform_number_does(kind, options, vocabulary):
 def test_greedy_takes_the_first_best_and_pads_a_row_that_has_ended(kind):
     logits = torch.zeros(2, 9000, device=DEVICE)
     logits[0, [8500, 17]], logits[1, 4], logits[1, 3] = 2, 3, 1
-    sampler = kind(Rules(3, 1, (4, 6), pad_token=8), torch.zeros((2, 1), dtype=torch.int64, device=DEVICE), 9000)
+    sampler = kind(
+        SamplingOptions(3, 1, (4, 6), pad_token=8), torch.zeros((2, 1), dtype=torch.int64, device=DEVICE), 9000
+    )
     assert [sampler(logits, step).tolist() for step in range(3)] == [[17, 3], [17, 4], [17, 8]]
     assert sampler.running.tolist() == [1, 0]
 
@@ -78,6 +80,6 @@ def test_greedy_takes_the_first_best_and_pads_a_row_that_has_ended(kind):
 def test_broken_logits_still_give_a_token_of_the_vocabulary(kind, value):
     logits = randn(2, 61)
     logits[0], logits[1, 7] = value, value
-    rules = Rules(1, samples=True, top_k=5, top_p=0.5)
+    rules = SamplingOptions(1, samples=True, top_k=5, top_p=0.5)
     tokens = kind(rules, torch.zeros((2, 1), dtype=torch.int64, device=DEVICE), 61)(logits, 0)
     assert ((tokens >= 0) & (tokens < 61)).all()

@@ -30,7 +30,7 @@ def _softmax_that_counts_its_padding(
 
 def test_a_wrong_kernel_is_caught(monkeypatch, capsys):
     assert not check_case(SOFTMAX, ODD_WIDTH, "triton", torch.float32, DEVICE).failures
-    monkeypatch.setattr(kernel, "_forward", _softmax_that_counts_its_padding)
+    monkeypatch.setattr(kernel, "softmax_forward_kernel", _softmax_that_counts_its_padding)
     assert "output 0" in [e.name for e in check_case(SOFTMAX, ODD_WIDTH, "triton", torch.float32, DEVICE).failures]
     assert main(["check", "softmax"]) == 1
     assert "FAILED" in capsys.readouterr().out

@@ -8,7 +8,7 @@ from megawatt.cli import main
 from megawatt.harness.tune import Search
 from megawatt.ops.spec import all_specs
 from megawatt.runtime import tuning
-from megawatt.runtime.device import card_of
+from megawatt.runtime.device import device_info
 from megawatt.runtime.offline import TARGETS
 
 
@@ -30,7 +30,7 @@ def test_the_shipped_table_answers_each_choice_with_a_candidate():
 
 @pytest.mark.gpu
 def test_a_search_finds_a_candidate_that_is_then_used():
-    card, key = card_of(torch.empty(0, device="cuda")), "attention/forward/64/mask"
+    card, key = device_info(torch.empty(0, device="cuda")), "attention/forward/64/mask"
     search = Search(card, ["attention"])
     candidates, uses = search.choices[key]
     search.choices[key] = search.choices[key]._replace(candidates=candidates[1:3], uses=uses[:1])

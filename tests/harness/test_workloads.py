@@ -212,7 +212,10 @@ def test_each_chat_turn_starts_from_the_same_cache():
 @pytest.mark.usefixtures("triton_forced")
 def test_decode_checks_our_own_loop(monkeypatch):
     one_layer = models.Architecture("llama", SMALL | {"num_hidden_layers": 1})
-    more = (decoding.Contender("megawatt, portable engine", backend="triton"), decoding.Contender("torch.compile"))
+    more = (
+        decoding.DecodeContender("megawatt, portable engine", backend="triton"),
+        decoding.DecodeContender("torch.compile"),
+    )
     shrink(
         monkeypatch,
         decoding.JOBS,

@@ -16,7 +16,7 @@ EXCUSES = ("out of memory", "needs JAX") if DEVICE == "cuda" else ("needs", "bui
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=[pytest.mark.whole_card] * (DEVICE == "cuda")) for n in EXPERIMENTS]
+    "name", [pytest.param(n, marks=[pytest.mark.whole_gpu] * (DEVICE == "cuda")) for n in EXPERIMENTS]
 )
 def test_predicts_checks_and_plots(name, tmp_path, capsys):
     assert main(["lab", name, "--output", str(tmp_path)]) == 0

@@ -102,7 +102,7 @@ def assert_rows_match_float64(q, k, v, dout, found, rows):
         assert ((ours - exact).norm(dim=1) <= 2 * torch.finfo(BF16).eps * exact.norm(dim=1)).all()
 
 
-@pytest.mark.whole_card
+@pytest.mark.whole_gpu
 @pytest.mark.parametrize("shape", [(1, 2, 131_072, 128), (257, 64, 1024, 128)], ids=["long", "over 2^31 elements"])
 def test_great_sizes_against_float64(backend, shape):
     inputs = list(heads(shape[0], shape[1], *shape[1:]).values())

@@ -5,7 +5,7 @@ import torch
 from support import assert_accurate, randn
 
 from megawatt import ops
-from megawatt.runtime.backends import Ledger
+from megawatt.runtime.backend_log import BackendLog
 from megawatt.runtime.device import is_hopper
 
 pytestmark = pytest.mark.gpu
@@ -18,9 +18,9 @@ def _hopper():
 
 
 def backend_of(op, *args, **kwargs):
-    with Ledger() as ledger:
+    with BackendLog() as backend_log:
         op(*args, **kwargs)
-    return dict(ledger.entries)[op.__name__]
+    return dict(backend_log.entries)[op.__name__]
 
 
 @pytest.mark.parametrize(("batch", "causal", "expected"), [(16, 0, "vendor"), (16, 1, "triton"), (1, 0, "triton")])

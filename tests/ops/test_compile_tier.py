@@ -10,10 +10,10 @@ from support import SPECS, every_op
 import megawatt
 from megawatt.engines.denoise.update import update
 from megawatt.harness.check import learned, outputs_of
-from megawatt.ops.conv.planes import add_to_planes, channels_last, conv_by_im2col, double_planes
+from megawatt.ops.conv.conv2d import add_bias_residual, channels_last, conv_by_im2col, upsample_2x
 from megawatt.ops.norm.op import NormOptions, modulated_norm
 from megawatt.ops.spec import Case, fixed, normal
-from megawatt.runtime.offline import TARGETS, compiling_for, rehearsing_on
+from megawatt.runtime.offline import TARGETS, compiling_for, dry_running_on
 
 pytestmark = pytest.mark.compile
 MATRIX_INSTRUCTION = {"sm_90": "HGMMA", "sm_100": "UTCHMMA", "gfx942": "v_mfma"}
@@ -40,13 +40,13 @@ def test_builds_for_each_card(name, arch):
     spec = SPECS[name]
     builds = build(spec, spec.benchmarks[0], arch)
     if "attention" in spec.name:
-        products = [b for b in builds if re.match("_(forward|backward)", b.name)]
+        products = [b for b in builds if re.match("attention_(forward|backward)", b.name)]
         assert len(products) == 3
         assert all(MATRIX_INSTRUCTION.get(arch, "HMMA") in b.assembly for b in products)
     elif name == "conv_group_norm":  # whose tile is too low for the wide instructions of sm_90 and sm_100
         assert ("v_mfma" if arch == "gfx942" else "HMMA") in builds[0].assembly
     elif spec.notes:  # those that are built on products
-        products = [b for b in builds if b.name in ("_product", "_narrow_mlp")]
+        products = [b for b in builds if b.name in ("gemm_kernel", "narrow_mlp_forward_kernel")]
         assert products
         assert all(MATRIX_INSTRUCTION.get(arch, "HMMA") in b.assembly for b in products)
     elif arch == "sm_90" and name != "group_norm":
@@ -60,7 +60,7 @@ def test_group_norm_moves_whole_vectors_in_both_layouts(case):
     passes = [
         b
         for b in build(SPECS["group_norm"], case, "sm_90")
-        if b.name in ("_measure", "_apply", "_normalize_group", "_normalize_held", "_sweep")
+        if re.fullmatch("group_norm_(moments|apply|two_pass|one_pass|backward)_kernel", b.name)
     ]
     assert len(passes) >= 3
     assert all(b.spilled_bytes == 0 and re.search(r"LDG\S*\.(64|128)", b.assembly) for b in passes)
@@ -112,8 +112,8 @@ def test_the_hopper_kernels_use_tma_and_keep_their_products_in_flight(name, widt
     shape = (1, 32, 4096) if name == "attention" else (4096, 32)
     case = Case("", **dict.fromkeys("qkv", normal(*shape, width)), causal=True, **options)
     builds = {b.name: b.assembly for b in build(SPECS[name], case, "sm_90", dtype, "sm90")}
-    assert ("UTMAREDG" in builds["_backward"]) == (width < 256)
-    for assembly in (builds["_forward"], builds["_backward"]):
+    assert ("UTMAREDG" in builds["attention_backward_sm90_kernel"]) == (width < 256)
+    for assembly in (builds["attention_forward_sm90_kernel"], builds["attention_backward_sm90_kernel"]):
         assert all(instruction in assembly for instruction in ("UTMALDG", "UTMASTG", "USETMAXREG"))
         # Where ptxas gives up on overlapping them, it waits after each one.
         assert assembly.count("WARPGROUP.DEPBAR") < assembly.count("HGMMA") / 3
@@ -123,7 +123,7 @@ def test_the_hopper_kernels_use_tma_and_keep_their_products_in_flight(name, widt
 @pytest.mark.parametrize("offsets", [{}, {"cu_seqlens_q": fixed([0, 4096])}], ids=["dense", "packed"])
 def test_the_hopper_backward_does_not_overwrite_the_keys_in_its_registers(dtype, offsets):
     inputs = Case("", **dict.fromkeys("qkv", normal(4096, 32, 64)), **offsets).inputs(dtype, "meta")
-    with rehearsing_on(TARGETS["sm_90"]), megawatt.use_backend("sm90"):
+    with dry_running_on(TARGETS["sm_90"]), megawatt.use_backend("sm90"):
         out = SPECS["attention_varlen" if offsets else "attention"].op(**inputs)
     with compiling_for("sm_90") as builds:
         out.backward(torch.empty_like(out))
@@ -134,7 +134,11 @@ def test_the_hopper_backward_does_not_overwrite_the_keys_in_its_registers(dtype,
 
 @pytest.mark.parametrize("name", ["matmul", "qkv", "gated_mlp", "linear", "linear_cross_entropy"])
 def test_the_hopper_products_multicast_and_keep_their_products_in_flight(name):
-    builds = [b for b in build(SPECS[name], SPECS[name].benchmarks[0], "sm_90", backend="sm90") if b.name == "product"]
+    builds = [
+        b
+        for b in build(SPECS[name], SPECS[name].benchmarks[0], "sm_90", backend="sm90")
+        if b.name == "gemm_sm90_kernel"
+    ]
     assert builds
     for b in {b.code: b for b in builds}.values():
         assert all(instruction in b.assembly for instruction in ("UTMALDG.3D.MULTICAST", "USETMAXREG", "HGMMA"))
@@ -147,7 +151,9 @@ def test_the_hopper_products_multicast_and_keep_their_products_in_flight(name):
 )
 def test_fp8_runs_on_fp8_tensor_cores(arch, backend, instruction):
     case = Case("", x=normal(4096, 1024), weight=normal(1024, 1024), precision="fp8")
-    products = [b for b in build(SPECS["linear"], case, arch, backend=backend) if "product" in b.name]
+    products = [
+        b for b in build(SPECS["linear"], case, arch, backend=backend) if re.fullmatch("gemm(_sm90)?_kernel", b.name)
+    ]
     assert [instruction in b.assembly for b in products] == [True] * 3
 
 
@@ -160,9 +166,9 @@ def test_a_paged_decoding_step_builds(arch):
             q, pool, pool, q, q, rotary, rotary, table[:, 0], block_table=table, alibi_slopes=torch.empty(2)
         )
     assert [b.name for b in builds if b.shared_bytes <= TARGETS[arch].shared_bytes] == [
-        "_prepare",
-        "_forward_split",
-        "_merge",
+        "kv_cache_append_kernel",
+        "attention_split_kv_kernel",
+        "attention_combine_kernel",
     ]
 
 
@@ -171,7 +177,10 @@ def test_the_gradient_of_alibi_slopes_builds(arch):
     with torch.device("meta"), compiling_for(arch) as builds:
         q, slopes = torch.empty(1, 512, 2, 64).half(), torch.empty(2, requires_grad=True)
         megawatt.compat.flash_attn_func(q, q, q, alibi_slopes=slopes).backward(torch.empty_like(q))
-    assert [b.name for b in builds if b.shared_bytes <= TARGETS[arch].shared_bytes] == ["_forward", "_backward_queries"]
+    assert [b.name for b in builds if b.shared_bytes <= TARGETS[arch].shared_bytes] == [
+        "attention_forward_kernel",
+        "attention_backward_dq_kernel",
+    ]
 
 
 @every_op
@@ -188,7 +197,7 @@ def test_any_subset_of_inputs_may_be_frozen_in_a_real_launch(spec):
     for wanted in itertools.product((False, True), repeat=len(leaves)):
         for leaf, needed in zip(leaves, wanted, strict=True):
             leaf.requires_grad_(needed).grad = None
-        with rehearsing_on(TARGETS["sm_90"]), megawatt.use_backend("triton"):
+        with dry_running_on(TARGETS["sm_90"]), megawatt.use_backend("triton"):
             roots = [output for output in outputs_of(spec.op(**inputs)) if output.requires_grad]
             torch.autograd.backward(roots, list(map(torch.empty_like, roots)))
         assert tuple(leaf.grad is not None for leaf in leaves) == wanted
@@ -224,8 +233,14 @@ def test_the_kernels_that_only_a_fused_program_calls_build(arch):
     with torch.device("meta"), compiling_for(arch) as builds:
         x, vector, image = torch.empty(2, 1024, 1152).half(), torch.empty(2, 1152).half(), torch.empty(2, 320, 8, 8)
         modulated_norm(x, x, None, None, NormOptions(True, 1e-6, x.dtype, x.dtype), vector, vector, vector, 1.0)
-        double_planes(add_to_planes(image, torch.empty(320), image, 0.5))
+        upsample_2x(add_bias_residual(image, torch.empty(320), image, 0.5))
         channels_last(torch.empty(320, 320, 3, 3).half())
         conv_by_im2col(image.half(), torch.empty(320, 320, 3, 3).half(), 1, 1)
         update(torch.empty(4, 9), torch.empty(9).half(), torch.empty(11), torch.empty(9).half(), torch.empty(9).half())
-    assert [b.name for b in builds] == ["_forward", "_finish", "_finish", "_transpose_weight", "_im2col", "_update"]
+    assert [b.name for b in builds] == [
+        "norm_forward_kernel",
+        *["conv2d_epilogue_kernel"] * 2,
+        "transpose_weight_kernel",
+        "im2col_kernel",
+        "scheduler_step_kernel",
+    ]

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from megawatt.ops.matmul.engines import Work, backends
+from megawatt.ops.matmul.engines import GemmWork, backends
 
 
 @pytest.mark.parametrize(
@@ -19,5 +19,5 @@ from megawatt.ops.matmul.engines import Work, backends
     ],
 )
 def test_a_cube(side, options, expected):
-    work = Work((), torch.bfloat16, side, side, side, **options)
+    work = GemmWork((), torch.bfloat16, side, side, side, **options)
     assert next(each.name for each in backends(None, None) if each.why_slower(work) is None) == expected

@@ -94,10 +94,12 @@ def test_a_nan_stays_in_its_group(layout):
 @pytest.mark.parametrize(("groups", "side"), [(2, 5), (2, 77), (6, 5)])
 def test_a_bias_and_an_embedding_fold_in(layout, groups, side):
     inputs = {"x": randn(2, 6, side, side).contiguous(memory_format=layout).requires_grad_()}
-    inputs |= {name: randn(*(2, 6)[name in ("conv_bias", "weight", "bias") :], grad=True) for name in op.Terms._fields}
+    inputs |= {
+        name: randn(*(2, 6)[name in ("conv_bias", "weight", "bias") :], grad=True) for name in op.GroupNormTerms._fields
+    }
 
     def run(x, **terms):
-        return op.normalized(x, op.Terms(**terms), op.GroupOptions(groups, 1e-5, "silu", x.dtype))
+        return op.normalized(x, op.GroupNormTerms(**terms), op.GroupOptions(groups, 1e-5, "silu", x.dtype))
 
     ours = run_both_ways(run, inputs)
     with megawatt.use_backend("reference"):
@@ -131,7 +133,7 @@ def test_a_thousand_lines_give_one_result():
 
 
 @pytest.mark.gpu
-@pytest.mark.whole_card
+@pytest.mark.whole_gpu
 @LAYOUTS
 def test_offsets_past_32_bits(layout):
     x = torch.empty(17, 128, 1024, 1024, dtype=torch.bfloat16, device=DEVICE, memory_format=layout).normal_()

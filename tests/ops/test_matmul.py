@@ -13,7 +13,7 @@ from megawatt.ops.matmul.kernel import tiled
 from megawatt.ops.matmul.op import adapted_linear
 from megawatt.ops.mlp.op import feed_forward
 from megawatt.runtime.device import is_hopper
-from megawatt.runtime.offline import TARGETS, rehearsing_on
+from megawatt.runtime.offline import TARGETS, dry_running_on
 
 BF16 = torch.bfloat16
 
@@ -158,7 +158,7 @@ def test_fp8_takes_zeros_and_rows_of_any_size(backend):
 
 @pytest.mark.parametrize("arch", ["sm_80", "gfx942"])
 def test_a_card_without_fp8_says_so(arch):
-    with rehearsing_on(TARGETS[arch]):
+    with dry_running_on(TARGETS[arch]):
         with pytest.raises(megawatt.Unsupported, match=f"sm_89 or later, and this is {arch}"):
             ops.linear(zeros(2, 16), zeros(2, 16), precision="fp8")
         with pytest.raises(megawatt.Unsupported, match="FP8"):

@@ -7,9 +7,9 @@ from support import assert_accurate, fenced, randn
 
 import megawatt
 from megawatt import ops
+from megawatt.ops.matmul.gemm import Epilogue, GemmTerm, empty_matrix, run_gemm
 from megawatt.ops.matmul.kernel.quantize import quantize
-from megawatt.ops.matmul.operands import Want
-from megawatt.ops.matmul.product import Epilogue, Term, empty_matrix, multiply
+from megawatt.ops.matmul.operands import Fp8Layouts
 from megawatt.ops.matmul.sm90 import launcher, plan
 from megawatt.ops.matmul.sm90 import quantize as hopper
 from megawatt.runtime.device import is_hopper
@@ -68,8 +68,8 @@ def test_row_sums_are_exact_on_whole_numbers(monkeypatch, tiles, transposed):
     lefts = [a.t().contiguous().t() if transposed else a for a in lefts]
     for splits in (1, 3):
         force(monkeypatch, tiles, splits)
-        terms = [Term(a, b, row_sums=None if len(a) == 8 else a.new_empty(len(a))) for a in lefts]
-        multiply("sm90", terms, Epilogue("plain", [empty_matrix(b, len(a), 300) for a in lefts]))
+        terms = [GemmTerm(a, b, row_sums=None if len(a) == 8 else a.new_empty(len(a))) for a in lefts]
+        run_gemm("sm90", terms, Epilogue("plain", [empty_matrix(b, len(a), 300) for a in lefts]))
         assert all(torch.equal(term.row_sums, term.a.sum(1)) for term in terms[::2])
 
 
@@ -86,7 +86,7 @@ def test_touches_no_page_beside_its_inputs(at_end):
     assert_accurate("linear", {name: fenced(x, at_end) for name, x in inputs.items()}, "sm90")
 
 
-@pytest.mark.whole_card
+@pytest.mark.whole_gpu
 @pytest.mark.parametrize("backend", ["sm90", "triton"])
 @pytest.mark.parametrize("width", [4096, 4097])
 def test_offsets_past_32_bits(backend, width):
@@ -124,7 +124,7 @@ def test_the_quantiser_agrees_with_the_portable_one(kind, dtype):
     inputs = [randn(300, 264, dtype=dtype) for _ in range(("slope" in kind) + (kind == "gate_slope"))]
     rate = 0.25 * (kind in ("activate", "slope"))
     epilogue = Epilogue(kind, (), inputs, "gelu", rate, torch.tensor([5 << 40], device="cuda"))
-    wants = [Want(1, 1, True), Want(128, 128), Want(0, 128)][: 1 + len(inputs)]
+    wants = [Fp8Layouts(1, 1, True), Fp8Layouts(128, 128), Fp8Layouts(0, 128)][: 1 + len(inputs)]
     assert hopper.takes(sums, epilogue)
     for want, *both in zip(wants, hopper.quantize(sums, epilogue, wants), quantize(sums, epilogue, wants), strict=True):
         for layout, sharing in enumerate(want[:2]):

@@ -12,7 +12,7 @@ from support import SPECS, assert_values, every_op, randn, tensor, zeros
 import megawatt
 from megawatt import ops
 from megawatt.harness.check import run_both_ways
-from megawatt.measure.roofline import fp32_products_in
+from megawatt.measure.roofline import fp32_matmul_precision
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("triton_forced")]
 BF16 = torch.bfloat16
@@ -69,7 +69,7 @@ HUGE = {
 }
 
 
-@pytest.mark.whole_card
+@pytest.mark.whole_gpu
 @pytest.mark.parametrize("name", HUGE)
 def test_offsets_past_32_bits(name):
     call, shape = HUGE[name]
@@ -97,7 +97,7 @@ def test_fp32_is_not_tf32_unless_allowed():
     value = 1 + 2**-12
     q, v = zeros(1, 1, 16, 16), zeros(1, 1, 16, 16) + value
     assert_values(ops.attention(q, q, v), value, atol=1e-7)
-    with fp32_products_in("tf32"):
+    with fp32_matmul_precision("tf32"):
         assert_values(ops.attention(q, q, v), 1, atol=0)
 
 

@@ -13,8 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import megawatt
 from megawatt.harness.check import Standard, backends_of, run_both_ways
 from megawatt.measure.accuracy import GRADIENT_FACTOR, judge
-from megawatt.runtime.backends import KERNEL_DTYPES
-from megawatt.runtime.device import is_hopper
+from megawatt.runtime.device import KERNEL_DTYPES, is_hopper
 
 EXAMPLES = int(os.environ.get("EXAMPLES", 60 if DEVICE == "cuda" else 8))
 

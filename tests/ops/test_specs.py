@@ -8,7 +8,7 @@ from support import COMPILER, DEVICE, LAYOUTS, SPECS, every_op
 
 import megawatt
 from megawatt.harness.check import backends_of, check_case, learned, outputs_of, run_both_ways, upstream_for
-from megawatt.runtime.backends import KERNEL_DTYPES
+from megawatt.runtime.device import KERNEL_DTYPES
 
 pytestmark = pytest.mark.usefixtures("triton_forced")
 

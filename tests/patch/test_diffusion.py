@@ -18,10 +18,10 @@ from support import DEVICE, randn
 
 import megawatt
 from megawatt.graph.streams import split
-from megawatt.ops.conv.kernel.planes import im2col
-from megawatt.ops.conv.planes import channels_last
+from megawatt.ops.conv.conv2d import channels_last
+from megawatt.ops.conv.kernel.conv2d import im2col
 from megawatt.patch.integrations.diffusers import layout
-from megawatt.runtime.launch import skipping_launches
+from megawatt.runtime.launch_modes import skipping_launches
 from megawatt.runtime.replay import cache as plans
 from megawatt.runtime.replay import precompile
 from megawatt.runtime.replay.region import MegawattRegion
@@ -283,7 +283,7 @@ def test_a_small_image_is_unfolded_and_its_weight_is_not_transposed():
     stock, ours = (model.half() for model in twins(unet))
     args, kwargs = FAMILIES["sd15"][1]()
     args = args[0][:1, :, :4, :4].half(), args[1], args[2][:1].half()
-    with mock.patch("megawatt.ops.conv.kernel.planes.im2col", wraps=im2col) as unfolded:
+    with mock.patch("megawatt.ops.conv.kernel.conv2d.im2col", wraps=im2col) as unfolded:
         torch.testing.assert_close(ours(*args, **kwargs)[0], stock(*args, **kwargs)[0], rtol=0, atol=1e-2)
     assert unfolded.called
 

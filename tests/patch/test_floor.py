@@ -12,7 +12,7 @@ from torch import nn
 import megawatt
 from megawatt.patch import floor
 from megawatt.patch.base import ForwardPatch
-from megawatt.runtime.backends import Ledger
+from megawatt.runtime.backend_log import BackendLog
 
 SMALL = {"num_hidden_layers": 1, "hidden_size": 16, "num_attention_heads": 1}
 
@@ -23,9 +23,9 @@ def _on_any_device(monkeypatch, _no_stepping_aside):
 
 
 def runs_ours(function, *args, **kwargs):
-    before = Ledger.count()
+    before = BackendLog.count()
     function(*args, **kwargs)
-    return Ledger.count() > before
+    return BackendLog.count() > before
 
 
 def padded(length):

@@ -105,7 +105,7 @@ def test_seeds_repeat_and_a_stream_is_the_same_text(monkeypatch):
         {"do_sample": True, "top_p": 0.9, "max_new_tokens": 4},
     )
     texts = [(torch.manual_seed(seed), decoder.generate(tokens(2, 3), **options))[1] for seed in (1, 2)]
-    monkeypatch.setattr(reading, "Reading", None)  # the model has not changed, so it is not read again
+    monkeypatch.setattr(reading, "ModelAnalysis", None)  # the model has not changed, so it is not read again
     torch.manual_seed(1)
     assert torch.equal(torch.stack(list(decoder.stream(tokens(2, 3), **options)), 1), texts[0][:, 3:])
     assert not torch.equal(*texts)
@@ -280,7 +280,7 @@ def test_the_megakernel_s_families_are_found_by_structure(family, changes):
 def test_its_prefill_gives_stock_s_logits_and_keys(family):
     model, inputs = build(family, num_hidden_layers=4).eval(), padded(9)
     expected = model(**inputs, position_ids=(inputs["attention_mask"].cumsum(1) - 1).clamp(min=0))
-    network, ours = network_of(model), cache.Cache(2, DEVICE)
+    network, ours = network_of(model), cache.KVCache(2, DEVICE)
     ours.clear([0, 3])
     ours.reserve(9)
     found = prefill(network, ours, inputs["input_ids"], network.rotary(torch.arange(9, device=DEVICE)))

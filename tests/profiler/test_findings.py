@@ -7,7 +7,7 @@ from torch import nn
 
 import megawatt
 from megawatt.harness import models
-from megawatt.measure.roofline import fp32_products_in, published
+from megawatt.measure.roofline import fp32_matmul_precision, published
 from megawatt.profiler.counter import Op
 from megawatt.profiler.findings import findings_of
 from megawatt.profiler.run import traced
@@ -48,7 +48,7 @@ def test_a_chain_saves_all_but_its_ends_and_never_spans_a_product():
 
 def test_a_classifier_is_no_attention_and_tf32_no_fault():
     assert megawatt.profile(lambda: F.linear(A, A, A[0]).softmax(-1) @ A).findings == []
-    with fp32_products_in("tf32"):
+    with fp32_matmul_precision("tf32"):
         assert megawatt.profile(FAULTS["precision"][0]).findings == []
 
 

@@ -11,7 +11,7 @@ from support import DEVICE
 from tiny import SIZES, batch, build
 
 import megawatt
-from megawatt.runtime.replay import address_graphs, pinned
+from megawatt.runtime.replay import address_graphs, static_plan
 from megawatt.runtime.replay.address_graphs import AddressGraphs
 
 pytestmark = pytest.mark.usefixtures("repeatable")
@@ -26,7 +26,7 @@ def launches(monkeypatch):
         replay = torch.cuda.CUDAGraph.replay
         monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: seen.append(1) or replay(graph))
         return seen
-    monkeypatch.setattr(pinned, "_SMALL_BYTES", 3000)  # so that some tensors are staged and some are not
+    monkeypatch.setattr(static_plan, "_SMALL_BYTES", 3000)  # so that some tensors are staged and some are not
     monkeypatch.setattr(address_graphs, "_place_of", lambda _: "cpu")
     monkeypatch.setattr(AddressGraphs, "_run", lambda _, body, *rest: seen.append(1) or body.replay(rest[-1]))
     return seen
@@ -130,4 +130,4 @@ def test_their_memory_goes_with_the_patch(launches):
     megawatt.restore(ours)
     gc.collect()
     assert launches
-    assert torch.cuda.memory_allocated() <= held - pinned.STAGING_BYTES
+    assert torch.cuda.memory_allocated() <= held - static_plan.STAGING_BYTES

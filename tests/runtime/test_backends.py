@@ -5,13 +5,13 @@ from support import randn
 import megawatt
 from megawatt import ops
 from megawatt.ops.softmax import op as softmax_op
-from megawatt.runtime.backends import Ledger
+from megawatt.runtime.backend_log import BackendLog
 
 
 def backends_used(call):
-    with Ledger() as ledger:
+    with BackendLog() as backend_log:
         call()
-    return dict(ledger.entries)
+    return dict(backend_log.entries)
 
 
 def two_ops():

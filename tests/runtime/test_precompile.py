@@ -54,4 +54,4 @@ def test_a_first_step_compiles_its_layer_and_its_loss_ahead(cached, monkeypatch)
     stock, ours = twins(hidden_size=304 + 16 * cached, head_dim=24 + 32 * cached, vocab_size=61)
     assert_same_step(stock, ours, batch() | {"use_cache": cached})
     assert len(precompile._done) == 2
-    assert any("_backward_keys" in name for name in early)
+    assert any("attention_backward_dkdv_kernel" in name for name in early)

@@ -59,14 +59,14 @@ def test_no_descriptor_comes_from_an_uninitialised_register(name, case):
 @pytest.mark.compile
 @pytest.mark.skipif(not triton.__version__.startswith("3.6."), reason="needs ptxas 12.8")
 def test_the_miscompilation_shows_without_the_workaround(monkeypatch):
-    from megawatt.ops.mlp.kernel import _narrow_mlp_backward
+    from megawatt.ops.mlp.kernel import narrow_mlp_backward_kernel
 
     monkeypatch.setattr(ptxas, "split_descriptor_adds", lambda ptx: ptx)
-    _narrow_mlp_backward.device_caches.clear()
+    narrow_mlp_backward_kernel.device_caches.clear()
     try:
         assert any(miscompiled_adds(b.assembly) for b in build(*mlp(128, 520, 128)))
     finally:
-        _narrow_mlp_backward.device_caches.clear()
+        narrow_mlp_backward_kernel.device_caches.clear()
 
 
 def test_only_a_second_mode_at_one_address_is_rewritten():

@@ -34,7 +34,7 @@ def files_end_after(size):
 
 @pytest.mark.parametrize("name", WRITERS)
 def test_a_failed_save_leaves_the_earlier_file_whole(name, tmp_path, monkeypatch):
-    monkeypatch.setattr("megawatt.harness.painting.paint", lambda *_, **__: Image.new("RGB", (4, 4)))
+    monkeypatch.setattr("megawatt.harness.sample.sample_image", lambda *_, **__: Image.new("RGB", (4, 4)))
     WRITERS[name](path := tmp_path / name)
     earlier = path.read_bytes()
     with contextlib.suppress(OSError), files_end_after(16):

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import pytest
 
 from megawatt.runtime import tuning
-from megawatt.runtime.device import Card
+from megawatt.runtime.device import DeviceInfo
 
 
 class Config(NamedTuple):
@@ -15,9 +15,11 @@ class Config(NamedTuple):
     stages: int = 2
 
 
-CARD, CANDIDATES = Card("sm_86", 84, 101_376, "Some Card / 24GB"), (Config(16), Config(32), Config(64, 3))
+CARD, CANDIDATES = DeviceInfo("sm_86", 84, 101_376, "Some DeviceInfo / 24GB"), (Config(16), Config(32), Config(64, 3))
 # As the first release wrote it.
-VERSION_1 = '{"version": 1, "arch": "sm_86", "card": "Some Card / 24GB", "entries": {"key": {"rows": 64, "stages": 3}}}'
+VERSION_1 = (
+    '{"version": 1, "arch": "sm_86", "card": "Some DeviceInfo / 24GB", "entries": {"key": {"rows": 64, "stages": 3}}}'
+)
 
 
 @pytest.fixture
@@ -32,13 +34,13 @@ def test_a_stored_choice_is_taken_and_others_are_kept():
     tuning.store(CARD, {"key": Config(32), "other": Config(32)})
     tuning.store(CARD, {"other": Config(64, 3)})
     assert [tuning.tuned(CARD, key, CANDIDATES) for key in ("key", "other", "new")] == [*CANDIDATES[1:], Config(16)]
-    assert tuning.tuned(CARD._replace(name="Another Card"), "key", CANDIDATES) == Config(16)
+    assert tuning.tuned(CARD._replace(name="Another DeviceInfo"), "key", CANDIDATES) == Config(16)
 
 
 WRITER = f"""
 import collections, sys, time
 from megawatt.runtime import tuning
-from megawatt.runtime.device import Card
+from megawatt.runtime.device import DeviceInfo
 write = tuning.write_whole
 tuning.write_whole = lambda *arguments: (time.sleep(0.5), write(*arguments))  # so that the two overlap
 print("ready", flush=True)

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from megawatt import __version__
-from megawatt.cli import insight, kernels, models
+from megawatt.cli import diagnostics, kernels, models
 from megawatt.cli.terminal import UsageError
 from megawatt.runtime.device import HAS_TRITON
 
@@ -21,11 +21,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     if own < len(given):  # argparse takes no second run of positional arguments
         arguments.rest += given[own + 1 :]
     # Real weights would take the interpreter hours.
-    interprets = arguments.run not in (models.generate, models.sample, insight.profile, insight.doctor)
+    interprets = arguments.run not in (models.generate, models.sample, diagnostics.profile, diagnostics.doctor)
     if not torch.cuda.is_available() and interprets:
         os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported, which is why commands import late
     try:
-        if not HAS_TRITON and arguments.run not in (insight.profile, insight.doctor):
+        if not HAS_TRITON and arguments.run not in (diagnostics.profile, diagnostics.doctor):
             raise UsageError("this needs Triton, which comes with PyTorch on Linux: pip install triton")
         return int(arguments.run(arguments))
     except (UsageError, ModuleNotFoundError, OSError, MemoryError) as error:
@@ -74,14 +74,14 @@ def _parser() -> argparse.ArgumentParser:
     sample.add_argument("--steps", type=int, metavar="N", help="default: as the pipeline says")
     sample.add_argument("--guidance-scale", type=float, metavar="G")
     sample.add_argument("--seed", type=int)
-    profile = command(insight.profile)
+    profile = command(diagnostics.profile)
     profile.add_argument("script", type=Path, metavar="SCRIPT", help="a Python script, or a profile saved as .json")
     profile.add_argument("rest", nargs="*", metavar="-- ARGUMENT", help="for the script")
     profile.add_argument("--output", type=Path, action="append", default=[], metavar="FILE", help=".html or .json")
     profile.add_argument("--before", type=Path, metavar="FILE", help="a saved profile to compare with")
     profile.add_argument("--card", metavar="NAME", help="for an estimate, where nothing runs on a GPU; default: H100")
-    lab = command(insight.lab)
+    lab = command(diagnostics.lab)
     lab.add_argument("names", nargs="*", metavar="NAME", help="default: all")
     lab.add_argument("--output", type=Path, metavar="FOLDER", help="for the plots; default: a new lab-N here")
-    command(insight.doctor)
+    command(diagnostics.doctor)
     return parser

@@ -104,7 +104,7 @@ def tune(arguments: argparse.Namespace) -> int:
     from megawatt.harness.tune import Search
     from megawatt.ops.spec import all_specs
     from megawatt.runtime import tuning
-    from megawatt.runtime.device import card_of, why_no_triton
+    from megawatt.runtime.device import device_info, why_no_triton
 
     names = chosen(_with_users_ops(arguments.names), [name for name, spec in all_specs().items() if spec.exercises])
     if not torch.cuda.is_available():
@@ -112,7 +112,7 @@ def tune(arguments: argparse.Namespace) -> int:
     probe = torch.empty(0, device="cuda")
     if (reason := "TRITON_INTERPRET is set" if interpreting() else why_no_triton(probe)) is not None:
         raise UsageError(f"tune cannot run kernels here: {reason}")
-    card, rows = card_of(probe), []
+    card, rows = device_info(probe), []
     path = tuning.store(card, {})  # a folder that cannot be written should not cost the whole search
     search = Search(card, names, [Path(name) for name in arguments.names if name.endswith(".py")])
     if not search.choices:

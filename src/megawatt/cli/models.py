@@ -53,12 +53,12 @@ def demo(arguments: argparse.Namespace) -> int:
 
 def generate(arguments: argparse.Namespace) -> int:
     """Stream a model's text for a prompt, and say what it cost."""
-    from megawatt.harness.writing import Writer
+    from megawatt.harness.generate import TextGenerator
 
     given = {name: value for name in ("temperature", "top_p") if (value := getattr(arguments, name)) is not None}
     options = {"do_sample": False} if arguments.temperature == 0 else given | {"do_sample": True} if given else {}
     try:
-        writer = Writer(arguments.model, arguments.precision)
+        writer = TextGenerator(arguments.model, arguments.precision)
         cost = writer.write(
             arguments.prompt, arguments.chat, arguments.seed, max_new_tokens=arguments.max_new_tokens, **options
         )
@@ -73,7 +73,7 @@ def generate(arguments: argparse.Namespace) -> int:
 
 def sample(arguments: argparse.Namespace) -> int:
     """Write one picture from a diffusion pipeline, as a PNG."""
-    from megawatt.harness.painting import paint
+    from megawatt.harness.sample import sample_image
 
     output = arguments.output or unused("sample-{}.png")
     if not can_write(output):
@@ -82,7 +82,7 @@ def sample(arguments: argparse.Namespace) -> int:
         raise UsageError(f"--steps must be at least 1, and got {arguments.steps}")
     options = {"num_inference_steps": arguments.steps, "guidance_scale": arguments.guidance_scale}
     try:
-        picture = paint(arguments.model, arguments.prompt, arguments.seed, **options)
+        picture = sample_image(arguments.model, arguments.prompt, arguments.seed, **options)
     except ValueError as error:
         raise UsageError(f"cannot sample from {arguments.model}: {error}") from error
     picture.save(png := io.BytesIO(), format="PNG")

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from megawatt.compat.arguments import WindowSize, check_axes, check_slopes, check_table, shared_options
-from megawatt.ops.attention.cache import OUT_OF_RANGE, Cache, Fresh, attend
+from megawatt.ops.attention.cache import OUT_OF_RANGE, KVCacheView, NewTokens, attend
 from megawatt.ops.validate import INDEX_DTYPES, check_number, check_tensor
 
 
@@ -52,7 +52,7 @@ def flash_attn_with_kvcache(
     return (out, lse) if return_softmax_lse else out
 
 
-def _check_cache(q: Tensor, k: Tensor, v: Tensor, lengths: Any, rows: Any, starts: Any, table: Any) -> Cache:
+def _check_cache(q: Tensor, k: Tensor, v: Tensor, lengths: Any, rows: Any, starts: Any, table: Any) -> KVCacheView:
     check_axes("q", q, ("batch", "queries", "heads", "D"))
     check_axes("k_cache", k, ("batch or pages", "length", "heads", q.shape[3]))
     check_axes("v_cache", v, (*k.shape[:3], "D"))
@@ -76,11 +76,11 @@ def _check_cache(q: Tensor, k: Tensor, v: Tensor, lengths: Any, rows: Any, start
         raise ValueError(f"k_cache must have a row for each of the {batch} sequences of q, got {len(k)}")
     elif len(k) > batch:
         k, v = k[:batch], v[:batch]
-    cache = Cache(k, v, lengths, starts, table)
+    cache = KVCacheView(k, v, lengths, starts, table)
     return cache._replace(lengths=cache.capacity) if lengths is None else cache
 
 
-def _check_fresh(q: Tensor, cache: Cache, k: Any, v: Any, cos: Any, sin: Any) -> Fresh:
+def _check_fresh(q: Tensor, cache: KVCacheView, k: Any, v: Any, cos: Any, sin: Any) -> NewTokens:
     check_axes("k", k, (len(q), "new tokens", *cache.k.shape[2:]))
     check_axes("v", v, (*k.shape[:3], cache.v.shape[3]))
     check_tensor("k", k, beside=q, dtypes=(q.dtype,))
@@ -90,4 +90,4 @@ def _check_fresh(q: Tensor, cache: Cache, k: Any, v: Any, cos: Any, sin: Any) ->
         if cos.ndim != 2 or not 0 < 2 * cos.shape[1] <= q.shape[3]:
             raise ValueError(f"rotary_cos must have shape [positions, 1 to {q.shape[3] // 2}], got {list(cos.shape)}")
         check_tensor("rotary_sin", sin, beside=q, shape=cos.shape)
-    return Fresh(k, v, cos, sin)
+    return NewTokens(k, v, cos, sin)

@@ -9,8 +9,9 @@ from torch import Tensor
 
 from megawatt.nn.sdpa import causal_from_top_left, why_sdpa_is_better
 from megawatt.ops.attention.op import attention_with_spans
-from megawatt.ops.precision import product_dtype
-from megawatt.runtime.backends import Unsupported, forced_backend
+from megawatt.ops.precision import matmul_dtype
+from megawatt.runtime.backends import Unsupported
+from megawatt.runtime.forcing import forced_backend
 
 
 def scaled_dot_product_attention(
@@ -65,7 +66,7 @@ def _leading_shape(query: Any, key: Any, value: Any, mask: Any, enable_gqa: bool
             return None
     if any(x.ndim < 2 + enable_gqa or not x.is_floating_point() or _heads(x) == 0 or x.shape[-1] == 0 for x in inputs):
         return None
-    if any(product_dtype(x) != product_dtype(query) for x in inputs):
+    if any(matmul_dtype(x) != matmul_dtype(query) for x in inputs):
         return None
     if key.shape[-1] != query.shape[-1] or key.shape[-2] != value.shape[-2]:
         return None
@@ -78,7 +79,7 @@ def _leading_shape(query: Any, key: Any, value: Any, mask: Any, enable_gqa: bool
     if leading is None or mask is None:
         return leading
     known = (
-        product_dtype(mask) in (torch.float32, product_dtype(query))
+        matmul_dtype(mask) in (torch.float32, matmul_dtype(query))
         if mask.is_floating_point()
         else mask.dtype == torch.bool
     )

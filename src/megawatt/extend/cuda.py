@@ -13,7 +13,7 @@ from torch import Tensor
 
 from megawatt.runtime import private
 from megawatt.runtime.cuda import HEADERS, NUMBER_TYPES, checked, driver, load_function, number_macros, open_context
-from megawatt.runtime.device import card_of
+from megawatt.runtime.device import device_info
 from megawatt.runtime.nvrtc import compile_cubin
 
 _INTEGERS, _FLOATS = {1: "b", 2: "h", 4: "i", 8: "q"}, {4: "f", 8: "d"}
@@ -69,7 +69,7 @@ class CudaFunction:
 
     def _load(self, beside: Tensor, dtype: torch.dtype, constants: dict[str, int]) -> tuple[Any, list[tuple[int, str]]]:
         """With each parameter's bytes, which the driver tells, and its declaration, if the source shows it plainly."""
-        card = card_of(beside)
+        card = device_info(beside)
         cubin = self.build(card.arch + "a" * (card.capability == 90), dtype, **constants)
         if b"\0" + self.name.encode() + b"\0" not in cubin:
             raise ValueError(f'the source has no extern "C" __global__ function {self.name}')

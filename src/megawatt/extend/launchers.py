@@ -12,7 +12,7 @@ from torch import Tensor
 from megawatt.runtime import private
 from megawatt.runtime.autograd import KernelOp, Tensors
 from megawatt.runtime.device import interpreting
-from megawatt.runtime.launch import launches_skipped
+from megawatt.runtime.launch_modes import launches_skipped
 from megawatt.runtime.observer import observed
 
 

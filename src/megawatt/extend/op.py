@@ -13,9 +13,9 @@ from megawatt.extend.launchers import Launchers, UserKernelOp, as_tuple
 from megawatt.ops.spec import Case, Cost, Exercise, Inputs, Spec, compiled, eager, size_of, users_specs
 from megawatt.runtime import tuning
 from megawatt.runtime.autograd import SCHEMA_TYPES
-from megawatt.runtime.backends import Backend, Dispatcher, registry, why_no_kernel
+from megawatt.runtime.backends import Backend, Dispatcher, registry
 from megawatt.runtime.cuda import why_no_nvrtc
-from megawatt.runtime.device import card_of
+from megawatt.runtime.device import device_info, why_no_kernel
 
 Config = TypeVar("Config")
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -70,7 +70,7 @@ def tuned(key: str, candidates: Sequence[Config], beside: Tensor) -> Config:
     fields = [each._asdict().values() if hasattr(each, "_asdict") else [None] for each in candidates]
     if not fields or not all(isinstance(number, int) for numbers in fields for number in numbers):
         raise TypeError("candidates must be NamedTuples of integers, and at least one")
-    return tuning.tuned(card_of(beside), f"user/{key}", candidates)
+    return tuning.tuned(device_info(beside), f"user/{key}", candidates)
 
 
 def _launchers(kind: str, given: Any) -> Launchers:

@@ -46,12 +46,12 @@ _PURE_TORCH = (
 _STATEFUL = (Iterator, random.Random, np.random.Generator, np.random.RandomState, np.ndarray)
 
 
-class _Thread(threading.local):
+class _MonitorState(threading.local):
     guard: Guard | None = None  # while a call is monitored; patches then run the stock code, which is to be seen
     tracer: "Tracer | None" = None
 
 
-this_thread = _Thread()
+this_thread = _MonitorState()
 
 
 @contextlib.contextmanager

@@ -24,7 +24,7 @@ class Coincidence(BaseException):
     """A fixed number is a multiple of one of the primes, so the trace must start again with others."""
 
 
-class Term(NamedTuple):
+class SizeTerm(NamedTuple):
     factor: float
     sizes: tuple[int, ...] = ()  # by index
 
@@ -34,8 +34,8 @@ class Term(NamedTuple):
 
 class Condition(NamedTuple):
     compare: Callable[[Any, Any], bool]
-    left: Term
-    right: Term
+    left: SizeTerm
+    right: SizeTerm
     result: bool
 
     def holds(self, sizes: Sequence[int]) -> bool:
@@ -59,13 +59,13 @@ class Sizes:
             self._fixed.add(number)
             raise Coincidence
 
-    def term_of(self, size: int) -> Term:
+    def term_of(self, size: int) -> SizeTerm:
         indices = []
         for index, prime in enumerate(self.primes):
             while size and size % prime == 0:
                 size //= prime
                 indices.append(index)
-        return Term(size, tuple(indices))
+        return SizeTerm(size, tuple(indices))
 
     def is_open(self, size: int) -> bool:
         return any(size % prime == 0 for prime in self.primes) and size != 0
@@ -106,7 +106,10 @@ def _comparison(compare: Callable[[Any, Any], bool]) -> Callable[["Size", Any], 
         if not isinstance(other, Size | int | float):
             return NotImplemented
         sizes = self.sizes
-        left, right = sizes.term_of(self.value), sizes.term_of(other.value) if isinstance(other, Size) else Term(other)
+        left, right = (
+            sizes.term_of(self.value),
+            sizes.term_of(other.value) if isinstance(other, Size) else SizeTerm(other),
+        )
         result = compare(left.at(sizes.real), right.at(sizes.real))
         sizes.conditions[Condition(compare, left, right, result)] = None
         return result

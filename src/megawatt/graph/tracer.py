@@ -74,7 +74,7 @@ class Tracer(TorchFunctionMode):
     def __init__(self, guard: Guard, sizes: Sizes, takes_any_op: bool) -> None:
         super().__init__()
         self.graph, self.guard, self.sizes = Graph(), guard, sizes
-        self.ops = _Ops(self.refuse, sizes, takes_any_op)
+        self.ops = _TracedOps(self.refuse, sizes, takes_any_op)
         self.held: dict[int, Value] = {}  # by index among the guard's tensors
         self.size_inputs = [self.graph.input() for _ in sizes.primes]
         self.prologue, self.nodes = list[Value](), list[Value]()  # the first work on what is no tensor
@@ -254,7 +254,7 @@ class Tracer(TorchFunctionMode):
         return self.value_of(tree)
 
 
-class _Ops(private.DispatchMode):
+class _TracedOps(private.DispatchMode):
     """Sees what a function does, one level down."""
 
     def __init__(self, refuse: Callable[[str], NoReturn], sizes: Sizes, takes_any_op: bool) -> None:

@@ -17,7 +17,7 @@ _MAX_CREDIT, _EARNED_BY_HIT, _EARNED_BY_MISS = 16, 1 / 16, 1 / 512
 _COST_OF_A_CHANGE = 4  # to a layer of a language model, whose calls are short
 
 
-class Entry(NamedTuple):
+class TraceEntry(NamedTuple):
     guard: Guard
     conditions: Sequence[Condition]
     made: Any  # a string is the reason that there is nothing
@@ -28,10 +28,10 @@ class Traces:
 
     def __init__(self, module: nn.Module, max_keys: int, max_guards: int = 4) -> None:
         self.module, self._max_keys, self._max_guards = module, max_keys, max_guards
-        self.entries: dict[Hashable, list[Entry]] = {}  # the latest key last, and its latest entry first
+        self.entries: dict[Hashable, list[TraceEntry]] = {}  # the latest key last, and its latest entry first
         self._credit, self._has_credit, self._has_changed_state = float(_MAX_CREDIT), True, False
 
-    def get(self, key: Hashable, call: Call, make: Callable[[Guard, Sizes], Any]) -> Entry:
+    def get(self, key: Hashable, call: Call, make: Callable[[Guard, Sizes], Any]) -> TraceEntry:
         """Returns the entry for a call, which `make` makes if none holds. Raises Refusal if there is nothing to run."""
         taken, recomputes = checkpoint_choices()
         entry = self._entry_for(key, call, make)
@@ -42,7 +42,7 @@ class Traces:
             raise Refusal(entry.made)
         return entry
 
-    def _entry_for(self, key: Hashable, call: Call, make: Callable[[Guard, Sizes], Any]) -> Entry:
+    def _entry_for(self, key: Hashable, call: Call, make: Callable[[Guard, Sizes], Any]) -> TraceEntry:
         entries = self.entries.get(key, [])
         for entry in entries:
             if all(condition.holds(call.sizes) for condition in entry.conditions) and entry.guard.holds():
@@ -51,7 +51,7 @@ class Traces:
                     self.entries[key] = [entry, *(other for other in entries if other is not entry)]
                 return entry
         if not self.spend(_COST_OF_A_CHANGE if entries and call.opened else 1):
-            return Entry(None, (), "its shapes or its settings change too often")  # type: ignore[arg-type]
+            return TraceEntry(None, (), "its shapes or its settings change too often")  # type: ignore[arg-type]
         return self._add(key, call, make)
 
     def spend(self, cost: int = 1) -> bool:
@@ -62,7 +62,7 @@ class Traces:
         self._credit = max(self._credit - cost * self._has_credit, 0)
         return self._has_credit
 
-    def _add(self, key: Hashable, call: Call, make: Callable[[Guard, Sizes], Any]) -> Entry:
+    def _add(self, key: Hashable, call: Call, make: Callable[[Guard, Sizes], Any]) -> TraceEntry:
         guard, sizes = Guard(self.module), Sizes(call.sizes)
         try:
             with no_dispatch_modes():  # the trace is no part of the call
@@ -73,8 +73,8 @@ class Traces:
             # The first time, it may only have filled a cache. Later, what it changes must not void the refusal.
             is_first, self._has_changed_state, guard = not self._has_changed_state, True, Guard(self.module)
             if is_first and not checkpointing():
-                return Entry(guard, (), made)
-        entry = Entry(guard, list(sizes.conditions), made)
+                return TraceEntry(guard, (), made)
+        entry = TraceEntry(guard, list(sizes.conditions), made)
         kept = {each: [old for old in found if not old.guard.is_obsolete()] for each, found in self.entries.items()}
         kept[key] = [entry, *kept.pop(key, ())][: self._max_guards]
         self.entries = dict([pair for pair in kept.items() if pair[1]][-self._max_keys :])

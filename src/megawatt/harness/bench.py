@@ -15,7 +15,8 @@ from megawatt.measure.resources import joules_per_call, peak_gib
 from megawatt.measure.roofline import Roofline
 from megawatt.measure.timing import Run, time_side_by_side
 from megawatt.ops.spec import Case, Inputs, Peer, Spec
-from megawatt.runtime.backends import Ledger, Unsupported, use_backend
+from megawatt.runtime.backend_log import BackendLog
+from megawatt.runtime.backends import Unsupported, use_backend
 
 Call = Callable[..., Any]
 
@@ -50,7 +51,7 @@ def bench_case(spec: Spec, case: Case, limits: Roofline, selection: Selection = 
 def checked_contenders(spec: Spec, case: Case, selection: Selection) -> list[tuple[Row, Call | None]]:
     """A row for each, and its call if it may be timed."""
     standard = Standard(spec, _inputs(case))
-    with Ledger() as by_default:
+    with BackendLog() as by_default:
         spec.op(**_inputs(case))
     contenders = []
     for backend in backends_of(spec):

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from megawatt.measure.accuracy import GRADIENT_FACTOR, OUTPUT_FACTOR, Error, judge
 from megawatt.ops.spec import Case, Inputs, Spec
-from megawatt.runtime.backends import KERNEL_DTYPES, Unsupported, registry, use_backend
+from megawatt.runtime.backends import Unsupported, registry, use_backend
+from megawatt.runtime.device import KERNEL_DTYPES
 
 Results = dict[str, Tensor | None]
 

@@ -25,7 +25,7 @@ from megawatt.runtime.backends import use_backend
 NEW_TOKENS = 256
 
 
-class Contender(NamedTuple):
+class DecodeContender(NamedTuple):
     name: str
     options: Mapping[str, Any] = {}  # of generate
     precision: str | None = None
@@ -35,7 +35,7 @@ class Contender(NamedTuple):
         return use_backend(self.backend, ops="decode") if self.backend else contextlib.nullcontext()
 
 
-class Job(NamedTuple):
+class DecodeJob(NamedTuple):
     label: str
     architecture: models.Architecture
     batch: int = 1
@@ -43,7 +43,7 @@ class Job(NamedTuple):
     cached: int = 0  # tokens before the prompt, in a KV cache that the caller passes
     new_tokens: int = NEW_TOKENS
     options: Mapping[str, Any] = {}  # of generate
-    more: tuple[Contender, ...] = ()
+    more: tuple[DecodeContender, ...] = ()
     may_fall_back: bool = False  # to the stock loop; generate's output is then checked, and not Decoder's
     budget: Budget = Budget(5, seconds=3)
     device: str = "cuda"
@@ -55,21 +55,21 @@ def _never_stop(input_ids: Tensor, scores: Any, **_: Any) -> Tensor:
 
 
 _1B, _LLAMA_1B = "Llama-3.2-1B shape", models.Architecture("llama", models.LLAMA_1B)
-_short = partial(Job, new_tokens=32, may_fall_back=True, budget=Budget(15, seconds=4.5))
+_short = partial(DecodeJob, new_tokens=32, may_fall_back=True, budget=Budget(15, seconds=4.5))
 JOBS = {
-    "decode": Job(
+    "decode": DecodeJob(
         _1B,
         _LLAMA_1B,
         more=(
-            Contender("megawatt, top-p", {"do_sample": True, "top_p": 0.9, "top_k": 0}),
-            Contender("megawatt, int8", precision="int8"),
-            Contender("megawatt, portable engine", backend="triton"),
-            Contender("torch.compile", {"cache_implementation": "static"}),  # which makes generate compile
+            DecodeContender("megawatt, top-p", {"do_sample": True, "top_p": 0.9, "top_k": 0}),
+            DecodeContender("megawatt, int8", precision="int8"),
+            DecodeContender("megawatt, portable engine", backend="triton"),
+            DecodeContender("torch.compile", {"cache_implementation": "static"}),  # which makes generate compile
         ),
     ),
-    "decode-long": Job(_1B, _LLAMA_1B, prompt=8192),
-    "decode-batch": Job(_1B, _LLAMA_1B, batch=8),
-    "decode-8b": Job("Llama-3-8B shape", models.Architecture("llama", models.LLAMA_8B)),
+    "decode-long": DecodeJob(_1B, _LLAMA_1B, prompt=8192),
+    "decode-batch": DecodeJob(_1B, _LLAMA_1B, batch=8),
+    "decode-8b": DecodeJob("Llama-3-8B shape", models.Architecture("llama", models.LLAMA_8B)),
     "chat-turn": _short(
         f"{_1B}, a kept KV cache of 519 tokens, a Python stopping criterion, output_scores",
         _LLAMA_1B,
@@ -87,7 +87,9 @@ def bench_decode(name: str, limits: Roofline, selection: Selection) -> Table:
     shape = f"{job.label}, {job.batch} x {job.prompt} tokens in, {job.new_tokens} out, bf16"
     table = Table(name, shape, "generate, for each step")
     contenders = [
-        each for each in (Contender("stock"), Contender("megawatt"), *job.more) if selection.selects(each.name)
+        each
+        for each in (DecodeContender("stock"), DecodeContender("megawatt"), *job.more)
+        if selection.selects(each.name)
     ]
     if not contenders:
         return table
@@ -111,7 +113,7 @@ def bench_decode(name: str, limits: Roofline, selection: Selection) -> Table:
 
 
 def _prepare(
-    job: Job, contender: Contender, stock: Any, ids: Tensor, expected: list[Tensor] | None, meter: Meter
+    job: DecodeJob, contender: DecodeContender, stock: Any, ids: Tensor, expected: list[Tensor] | None, meter: Meter
 ) -> list[Row]:
     """Checks and warms up a contender on its own copy of the model. Returns the row of the kernel alone, if any."""
     model, row, alone = copy.deepcopy(stock), meter.row, []
@@ -143,7 +145,7 @@ def _prepare(
     return alone
 
 
-def _loop_that_ran(model: Any, job: Job) -> str:
+def _loop_that_ran(model: Any, job: DecodeJob) -> str:
     report = explain(model)
     fallback, engines = report.fallbacks.get("", ""), report.backends.get("decode", [])
     if fallback and not job.may_fall_back:

@@ -15,7 +15,7 @@ def diffusers() -> Any:
         raise ModuleNotFoundError("this needs diffusers: pip install 'diffusers>=0.43'") from error
 
 
-class Network(NamedTuple):
+class BenchNetwork(NamedTuple):
     label: str
     dtype: torch.dtype
     make: Callable[[], Any]
@@ -71,21 +71,21 @@ def _decoder() -> Any:
 
 
 NETWORKS = {
-    "unet": Network(
+    "unet": BenchNetwork(
         "Stable Diffusion 1.5 U-Net shape, 2 x 64 x 64 latents, fp16",
         torch.float16,
         lambda: diffusers().UNet2DConditionModel(cross_attention_dim=768),
         sd15_inputs,
         in_sampler_too=True,
     ),
-    "sdxl": Network("SDXL U-Net shape, 2 x 128 x 128 latents, fp16", torch.float16, _sdxl, _sdxl_inputs),
-    "vae": Network(
+    "sdxl": BenchNetwork("SDXL U-Net shape, 2 x 128 x 128 latents, fp16", torch.float16, _sdxl, _sdxl_inputs),
+    "vae": BenchNetwork(
         "Stable Diffusion VAE decoder shape, one 1024 px image, bf16",
         torch.bfloat16,
         _decoder,
         lambda draw: {"sample": draw(1, 4, 128, 128)},
     ),
-    "dit": Network(
+    "dit": BenchNetwork(
         "DiT-XL/2 shape, 2 x 512 px, bf16",
         torch.bfloat16,
         lambda: diffusers().DiTTransformer2DModel(out_channels=8, sample_size=64),

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from megawatt.harness.bench import first_line, why_missing
 from megawatt.harness.contenders import Selection, role_of
-from megawatt.harness.denoisers import NETWORKS, Network, diffusers
+from megawatt.harness.denoisers import NETWORKS, BenchNetwork, diffusers
 from megawatt.harness.policy import Policy
 from megawatt.harness.results import Row, Table
 from megawatt.harness.training import release_memory
@@ -63,7 +63,7 @@ def bench_network(name: str, _: Roofline, selection: Selection) -> Table:
     return table
 
 
-def _step_in_sampler(network: Network) -> Row:
+def _step_in_sampler(network: BenchNetwork) -> Row:
     """Times a whole Sampler call on the batch of the other rows, and returns the row for one step of it."""
     release_memory()
     model, conditioning = network.model(), network.arguments()

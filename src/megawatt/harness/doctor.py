@@ -15,10 +15,11 @@ from megawatt.harness.check import backends_of
 from megawatt.harness.results import installed_versions
 from megawatt.ops.spec import Spec, all_specs
 from megawatt.runtime import tuning
-from megawatt.runtime.backends import Ledger, Unsupported, use_backend
+from megawatt.runtime.backend_log import BackendLog
+from megawatt.runtime.backends import Unsupported, use_backend
 from megawatt.runtime.cache import cache_folder
-from megawatt.runtime.device import card_of, why_no_triton
-from megawatt.runtime.launch import skipping_launches
+from megawatt.runtime.device import device_info, why_no_triton
+from megawatt.runtime.launch_modes import skipping_launches
 
 _PACKAGES = ("torch", "triton", "cuda-bindings", "transformers", "diffusers", "accelerate", "peft", "trl")
 _VARIABLES = ("MEGAWATT_", "TRITON_", "CUDA_VISIBLE_DEVICES", "PYTORCH_")
@@ -35,7 +36,7 @@ def facts() -> Iterator[tuple[str, str]]:
         sizes = f"{card.multi_processor_count} multiprocessors, {card.total_memory / 2**30:.0f} GiB"
         yield f"card {index}", f"{card.name}, {card.major}.{card.minor}, {sizes}"
     if probe.is_cuda:
-        table = tuning.table_path(card_of(probe))
+        table = tuning.table_path(device_info(probe))
         yield "tuning", str(table) if os.path.exists(table) else "no table of your own"
     else:
         yield "card", "none that PyTorch can use"
@@ -56,13 +57,13 @@ def _taken_by(spec: Spec, backend: str | None) -> str:
     case = (spec.large_samples if probe.is_cuda and spec.large_samples else spec.samples)[0]
     try:
         forcing = contextlib.nullcontext() if backend is None else use_backend(backend, ops=spec.name)
-        with forcing, Ledger() as ledger, skipping_launches(), torch.no_grad():
+        with forcing, BackendLog() as backend_log, skipping_launches(), torch.no_grad():
             spec.op(**case.inputs(torch.bfloat16, probe.device))
     except Unsupported:
         return "none"
     except Exception as error:  # which is just what a report should show
         return first_line(error)
-    return ", ".join(sorted({ran for op, ran in ledger.entries if op == spec.name}))
+    return ", ".join(sorted({ran for op, ran in backend_log.entries if op == spec.name}))
 
 
 def _probe() -> torch.Tensor:

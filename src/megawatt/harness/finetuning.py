@@ -30,7 +30,7 @@ class Tolerance(NamedTuple):
     grad_norm: float = 0.05  # relative
 
 
-class Job(NamedTuple):
+class TrainerJob(NamedTuple):
     label: str
     trainer: str  # TRL's prefix to Trainer and Config
     columns: Mapping[str, tuple[int, int]]  # the min and max number of tokens in each
@@ -52,14 +52,14 @@ def _reward_by_position(completions: list[str], **_: Any) -> list[float]:
 
 _QWEN = "Qwen3-0.6B shape, bf16, adapters of rank 16 with dropout 0.05"
 JOBS = {
-    "sft": Job(f"{_QWEN}, 8 rows of 40 to 700 tokens", "SFT", {"text": (40, 700)}),
-    "dpo": Job(
+    "sft": TrainerJob(f"{_QWEN}, 8 rows of 40 to 700 tokens", "SFT", {"text": (40, 700)}),
+    "dpo": TrainerJob(
         f"{_QWEN}, 8 pairs, prompts of 20 to 200 tokens, answers of 20 to 500",
         "DPO",
         {"prompt": (20, 200), "chosen": (20, 500), "rejected": (20, 500)},
         budget=Budget(12),
     ),
-    "grpo": Job(
+    "grpo": TrainerJob(
         f"{_QWEN}, 4 prompts of 20 to 100 tokens x 8 completions of 128",
         "GRPO",
         {"prompt": (20, 100)},
@@ -91,7 +91,7 @@ def bench_trainer(name: str, _: Roofline, selection: Selection) -> Table:
     return table
 
 
-def _measure(job: Job, meters: list[Meter]) -> None:
+def _measure(job: TrainerJob, meters: list[Meter]) -> None:
     vocabulary, stock = job.architecture.shape["vocab_size"], None
     rows = random_rows(job.columns, job.rows, job.warmup + job.budget.runs + _SPARE_BATCHES, vocabulary)
     tokenizer = word_tokenizer(vocabulary)
@@ -111,7 +111,7 @@ def _measure(job: Job, meters: list[Meter]) -> None:
         time_interleaved(meters, job.budget)
 
 
-def _start(job: Job, contender: str, rows: list[dict[str, str]], tokenizer: Any, folder: str) -> SteppedTrainer:
+def _start(job: TrainerJob, contender: str, rows: list[dict[str, str]], tokenizer: Any, folder: str) -> SteppedTrainer:
     trl, peft, datasets = map(importlib.import_module, ("trl", "peft", "datasets"))
     model = job.architecture.build(job.device).train()
     config = getattr(trl, f"{job.trainer}Config")(

@@ -14,7 +14,7 @@ from megawatt.harness.training import Trainer
 from megawatt.ops.attention.spec import document_lengths
 
 
-class Job(NamedTuple):
+class TrainingJob(NamedTuple):
     shape: str
     model: Callable[[], Any]
     batch: Callable[[], dict[str, Any]]
@@ -86,28 +86,32 @@ _UNET = NETWORKS["unet"]._replace(dtype=torch.bfloat16, inputs=lambda draw: sd15
 _VOCABULARY = models.LLAMA_1B["vocab_size"]
 _1B = "Llama-3.2-1B shape, 4 x 4096 tokens, bf16"
 JOBS = {
-    "train": Job(_1B, _llama_1b, lambda: _tokens(4, 4096, _VOCABULARY), in_fp8_too=True),
-    "packed": Job(f"{_1B}, documents of 64 to 1,151", _llama_1b, lambda: _tokens(4, 4096, _VOCABULARY, packed=True)),
-    "lora": Job(
+    "train": TrainingJob(_1B, _llama_1b, lambda: _tokens(4, 4096, _VOCABULARY), in_fp8_too=True),
+    "packed": TrainingJob(
+        f"{_1B}, documents of 64 to 1,151", _llama_1b, lambda: _tokens(4, 4096, _VOCABULARY, packed=True)
+    ),
+    "lora": TrainingJob(
         f"{_1B}, fp32 adapters of rank 16 on every layer",
         _with_lora,
         lambda: _tokens(4, 4096, _VOCABULARY),
         package="peft",
     ),
-    "checkpointed": Job("Llama-3-8B shape, 2 x 4096 tokens, bf16", _llama_8b, lambda: _tokens(2, 4096, _VOCABULARY)),
-    "small": Job(
+    "checkpointed": TrainingJob(
+        "Llama-3-8B shape, 2 x 4096 tokens, bf16", _llama_8b, lambda: _tokens(2, 4096, _VOCABULARY)
+    ),
+    "small": TrainingJob(
         "SmolLM2-135M shape, 1 x 512 tokens, bf16",
         lambda: models.llama(models.SMOLLM2_135M, "cuda", torch.bfloat16),
         lambda: _tokens(1, 512, models.SMOLLM2_135M["vocab_size"]),
     ),
-    "gpt2": Job(
+    "gpt2": TrainingJob(
         "GPT-2 small, dropout 0.1, 32 x 1024 tokens, bf16",
         _gpt2,
         lambda: _tokens(32, 1024, 50257),
         is_llama=False,
         has_dropout=True,
     ),
-    "encoder": Job(
+    "encoder": TrainingJob(
         "nn.TransformerEncoder, 24 x (1024, 16 heads, 4096, GELU, dropout 0.1), 32 x 512 tokens, bf16",
         _encoder,
         _encoder_batch,
@@ -116,7 +120,7 @@ JOBS = {
         is_llama=False,
         has_dropout=True,
     ),
-    "unet-train": Job(
+    "unet-train": TrainingJob(
         "Stable Diffusion 1.5 U-Net shape, 8 x 64 x 64 latents, bf16",
         lambda: _UNET.model().train(),
         _UNET.arguments,

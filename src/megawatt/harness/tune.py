@@ -17,8 +17,8 @@ from megawatt.harness.check import learned, outputs_of, upstream_for
 from megawatt.measure.timing import time_side_by_side
 from megawatt.ops.spec import all_specs
 from megawatt.runtime.backends import Unsupported, use_backend
-from megawatt.runtime.device import Card
-from megawatt.runtime.offline import compiling_for, rehearsing_on
+from megawatt.runtime.device import DeviceInfo
+from megawatt.runtime.offline import compiling_for, dry_running_on
 from megawatt.runtime.tuning import Trial
 
 _MOST_WORKERS = 16
@@ -41,7 +41,7 @@ class Choice(NamedTuple):
     uses: list[Use]
 
 
-class Verdict(NamedTuple):
+class TuningResult(NamedTuple):
     best: Any
     gain: float  # over the first candidate that ran
     timed: int
@@ -49,7 +49,7 @@ class Verdict(NamedTuple):
 
 
 class Search:
-    def __init__(self, card: Card, ops: Sequence[str], files: Sequence[Path] = ()) -> None:
+    def __init__(self, card: DeviceInfo, ops: Sequence[str], files: Sequence[Path] = ()) -> None:
         """`files` define those ops that are a user's own."""
         self.card, self.files = card, files
         self.choices: dict[str, Choice] = {}
@@ -76,12 +76,12 @@ class Search:
         finally:
             pool.shutdown(cancel_futures=True)
 
-    def decide(self, key: str) -> Verdict:
+    def decide(self, key: str) -> TuningResult:
         """The candidate with the least geometric mean of its times. Later choices are timed with this one made."""
         candidates, uses = self.choices[key]
         times: dict[Any, list[float]] = {config: [] for config in candidates if (key, config) not in self.unfit}
         if not times:
-            return Verdict(candidates[0], 1.0, 0, len(candidates))
+            return TuningResult(candidates[0], 1.0, 0, len(candidates))
         for use in uses:
             with Trial(self.decided):
                 run = _prepare(use, "cuda")
@@ -92,10 +92,10 @@ class Search:
                 found.append(timings[repr(config)].ms)
         means = {config: statistics.geometric_mean(found) for config, found in times.items()}
         self.decided[key] = best = min(means, key=means.__getitem__)
-        return Verdict(best, next(iter(means.values())) / means[best], len(means), len(candidates))
+        return TuningResult(best, next(iter(means.values())) / means[best], len(means), len(candidates))
 
     def _rehearse(self, use: Use) -> None:
-        with rehearsing_on(self.card):
+        with dry_running_on(self.card):
             try:
                 run = _prepare(use, "meta")
                 with Trial({}) as trial:
@@ -134,9 +134,9 @@ def _under(choices: dict[str, Any], run: Pass) -> Sequence[torch.Tensor]:
         return run()
 
 
-def _builds_and_fits(card: Card, build: tuple[Use, str, Any]) -> bool:
+def _builds_and_fits(card: DeviceInfo, build: tuple[Use, str, Any]) -> bool:
     use, key, config = build
-    with rehearsing_on(card):
+    with dry_running_on(card):
         run = _prepare(use, "meta")
     try:
         with compiling_for(card) as kernels:

@@ -17,7 +17,7 @@ from megawatt.harness import decoding, denoising, finetuning, models
 from megawatt.harness.bench import first_line, why_missing
 from megawatt.harness.contenders import Selection, role_of
 from megawatt.harness.denoisers import NETWORKS
-from megawatt.harness.jobs import JOBS, Job
+from megawatt.harness.jobs import JOBS, TrainingJob
 from megawatt.harness.results import Row, Table
 from megawatt.harness.training import Trainer, release_memory, step_cost
 from megawatt.measure.roofline import Roofline
@@ -45,7 +45,7 @@ def _with_liger(model: Any) -> Iterator[Any]:
         yield model
 
 
-def contenders_for(job: Job) -> list[Contender]:
+def contenders_for(job: TrainingJob) -> list[Contender]:
     fp8 = Contender(
         "megawatt, FP8", lambda model: contextlib.nullcontext(optimize(model, precision="fp8")), tolerances=(1e-2, 5e-2)
     )
@@ -86,7 +86,12 @@ def _train(name: str, limits: Roofline, selection: Selection) -> Table:
 
 
 def _measure(
-    job: Job, contender: Contender, batch: dict[str, Any], stock_signs: list[torch.Tensor], row: Row, limits: Roofline
+    job: TrainingJob,
+    contender: Contender,
+    batch: dict[str, Any],
+    stock_signs: list[torch.Tensor],
+    row: Row,
+    limits: Roofline,
 ) -> None:
     torch.compiler.reset()
     model = job.model()
@@ -110,7 +115,7 @@ def _measure(
                 return
         if job.has_dropout:
             for patch in patches_of(model, helpers=True):  # other backends ran without it
-                patch.ledger.entries.clear()
+                patch.backend_log.entries.clear()
             trainer.step(batch)
         row.ms, row.gib, row.joules = step_cost(trainer, batch)
     if "sample" not in batch:

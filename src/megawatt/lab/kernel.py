@@ -5,7 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from megawatt.runtime.launch import ceil_div, launch
+from megawatt.runtime.arithmetic import ceil_div
+from megawatt.runtime.launch import launch
 
 BLOCK = 1024
 
@@ -68,7 +69,7 @@ def sigmoids_backward(dx_ptr, dy_ptr, x_ptr, first_ptr, second_ptr, count, BLOCK
 
 
 @triton.jit
-def _product(c_ptr, a_ptr, b_ptr, side, depth, ROWS: tl.constexpr, COLS: tl.constexpr, DEPTH: tl.constexpr):
+def lab_gemm_kernel(c_ptr, a_ptr, b_ptr, side, depth, ROWS: tl.constexpr, COLS: tl.constexpr, DEPTH: tl.constexpr):
     rows, cols = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.program_id(1) * COLS + tl.arange(0, COLS)
     lanes, sums = tl.arange(0, DEPTH)[None, :], tl.zeros([ROWS, COLS], tl.float32)
     for start in range(0, depth, DEPTH):
@@ -84,5 +85,5 @@ def tiled_product(a: Tensor, b: Tensor, rows: int, cols: int) -> Tensor:
     side, depth = a.shape
     c = torch.empty((side, side), dtype=a.dtype, device=a.device)
     grid = ceil_div(side, rows), ceil_div(side, cols)
-    launch(_product, grid, c, a, b, side, depth, ROWS=rows, COLS=cols, DEPTH=64, num_warps=8, num_stages=3)
+    launch(lab_gemm_kernel, grid, c, a, b, side, depth, ROWS=rows, COLS=cols, DEPTH=64, num_warps=8, num_stages=3)
     return c

@@ -9,7 +9,7 @@ from torch import Tensor
 from megawatt.lab import kernel
 from megawatt.lab.bench import Lab
 from megawatt.lab.figures import Figure
-from megawatt.measure.roofline import fp32_products_in
+from megawatt.measure.roofline import fp32_matmul_precision
 from megawatt.runtime import private
 
 
@@ -35,7 +35,7 @@ def experiment(lab: Lab) -> Iterator[Figure]:
     for unit, dtype, tolerance in units:
         if unit in lab.sheet.flops_per_second:
             run = partial(_multiply, lab, a.to(dtype), b.to(dtype), a.new_ones(()))
-            with fp32_products_in("tf32" if unit == "tf32" else "ieee"):
+            with fp32_matmul_precision("tf32" if unit == "tf32" else "ieee"):
                 point = lab.point(
                     unit, None, lab.ms(flops=flops, unit=unit), run, expected,
                     tolerance=tolerance, view=lambda c: c[:64], shown=partial(_teraflops, flops),

@@ -12,7 +12,7 @@ from megawatt import ops
 from megawatt.lab import kernel
 from megawatt.lab.bench import Lab, own_kernel
 from megawatt.lab.figures import Figure
-from megawatt.runtime.launch import ceil_div
+from megawatt.runtime.arithmetic import ceil_div
 
 _ROWS, _COLS = 256, 128  # of a tile
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from megawatt.extend.cuda import CudaFunction
 from megawatt.lab.bench import Lab
 from megawatt.lab.figures import Figure
-from megawatt.runtime.launch import ceil_div
+from megawatt.runtime.arithmetic import ceil_div
 
 THREADS = 256
 _SOURCE = Path(__file__).with_name("kernels.cu").read_text(encoding="utf-8")

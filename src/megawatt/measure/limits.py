@@ -16,6 +16,6 @@ def copy_rate(moved_bytes: int) -> float:
     return 1e3 * moved_bytes / time_side_by_side({"": copy_of(moved_bytes)})[""].ms
 
 
-def product_rate(side: int, dtype: torch.dtype) -> float:
+def gemm_rate(side: int, dtype: torch.dtype) -> float:
     a, b = torch.randn(2, side, side, device="cuda", dtype=dtype)
     return 1e3 * 2 * side**3 / time_side_by_side({"": lambda: a @ b})[""].ms

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import torch
 
-from megawatt.measure.limits import copy_rate, product_rate
+from megawatt.measure.limits import copy_rate, gemm_rate
 
 KERNEL_MS = 0.002  # the least that a kernel takes on the card
 LAUNCH_MS = 0.005  # the least that one takes the host
@@ -67,10 +67,10 @@ def measured(device: int) -> Roofline:
     """Takes about half a second, and 1 GiB. FP8 is taken to be twice bf16."""
     facts = torch.cuda.get_device_properties(device)
     with torch.cuda.device(device), torch.random.fork_rng([device]), torch.autocast("cuda", enabled=False):
-        rates = {"bf16": product_rate(8192, torch.bfloat16 if facts.major >= 8 else torch.float16)}
+        rates = {"bf16": gemm_rate(8192, torch.bfloat16 if facts.major >= 8 else torch.float16)}
         for unit, precision in (("fp32", "ieee"), ("tf32", "tf32")):
-            with fp32_products_in(precision):
-                rates[unit] = product_rate(4096, torch.float32)
+            with fp32_matmul_precision(precision):
+                rates[unit] = gemm_rate(4096, torch.float32)
         if (facts.major, facts.minor) >= (8, 9):
             rates["fp8"] = 2 * rates["bf16"]
         moved = copy_rate(768 << 20)
@@ -78,7 +78,7 @@ def measured(device: int) -> Roofline:
 
 
 @contextlib.contextmanager
-def fp32_products_in(precision: str) -> Iterator[None]:
+def fp32_matmul_precision(precision: str) -> Iterator[None]:
     flags = torch.backends.cuda.matmul
     previous, flags.fp32_precision = flags.fp32_precision, precision
     try:

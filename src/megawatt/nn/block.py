@@ -8,12 +8,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from megawatt.nn.masks import as_given
-from megawatt.nn.multihead import Call, attend, why_stock
+from megawatt.nn.multihead import AttentionCall, attend, why_stock
 from megawatt.ops.matmul.engines import check_precision
 from megawatt.ops.mlp.op import feed_forward
 from megawatt.ops.norm.invertible import vetted
 from megawatt.ops.norm.op import norm
-from megawatt.ops.precision import product_dtype, result_dtype
+from megawatt.ops.precision import matmul_dtype, result_dtype
 from megawatt.runtime.replay.region import replayed
 
 _ACTIVATIONS: dict[Any, str] = {F.relu: "relu", F.gelu: "gelu", F.silu: "silu", F.mish: "mish"}
@@ -45,7 +45,7 @@ class TransformerBlock(nn.TransformerEncoderLayer):
         if src.is_nested or not has_stock_parts(self):
             return super().forward(src, src_mask, src_key_padding_mask, is_causal)
 
-        call = hinted = Call(src, src, src, src_key_padding_mask, False, src_mask, is_causal=is_causal)
+        call = hinted = AttentionCall(src, src, src, src_key_padding_mask, False, src_mask, is_causal=is_causal)
         if maskless := is_causal and src_mask is None:
             length = src.shape[1 if src.ndim == 3 and self.self_attn.batch_first else 0]
             # With the hint, only the mask's shape is read.
@@ -69,13 +69,13 @@ def has_stock_parts(layer: nn.TransformerEncoderLayer) -> bool:
     return known and activation_name(layer.activation) is not None
 
 
-def run_block(layer: Any, call: Call, precision: str | None, *, calls_attention: bool) -> Tensor:
+def run_block(layer: Any, call: AttentionCall, precision: str | None, *, calls_attention: bool) -> Tensor:
     """For a layer that `has_stock_parts`. `call` is its attention's, on the layer's input.
 
     Unless the attention module must be called, all the code is ours, and the block becomes one pair of launch plans.
     """
     x, attention = call.query, layer.self_attn
-    dtype = result_dtype("layer_norm", torch.promote_types(product_dtype(x), x.dtype), x)
+    dtype = result_dtype("layer_norm", torch.promote_types(matmul_dtype(x), x.dtype), x)
     invertible = not layer.norm_first and vetted(layer.norm1, dtype)
     if calls_attention or torch.compiler.is_compiling():
         return _block(layer, call, precision, invertible, calls_attention)
@@ -108,7 +108,9 @@ def _with_parameters(module: Any, parameters: Mapping[tuple[nn.Module, str], Ten
     return double
 
 
-def _block(layer: Any, call: Call, precision: str | None, invertible: bool, calls_attention: bool = False) -> Tensor:
+def _block(
+    layer: Any, call: AttentionCall, precision: str | None, invertible: bool, calls_attention: bool = False
+) -> Tensor:
     def attention(x: Tensor) -> Any:
         own = call._replace(query=x, key=x, value=x)
         if not calls_attention:

@@ -4,7 +4,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from megawatt.ops.matmul.op import linear
-from megawatt.runtime.backends import forced_backend, why_no_kernel
+from megawatt.runtime.device import why_no_kernel
+from megawatt.runtime.forcing import forced_backend
 from megawatt.runtime.modes import launches_are_free
 
 MIN_TOKENS = 256

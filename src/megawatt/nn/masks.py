@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from megawatt.ops.precision import for_product
+from megawatt.ops.precision import cast_for_matmul
 
 _SOURCE = "_megawatt_blocked"
 
@@ -43,7 +43,7 @@ def mask_and_bias(
         if term.dtype == torch.bool and mask is None:
             mask = ~term
         else:
-            term = _additive(term, q.dtype) if term.dtype == torch.bool else for_product(term)
+            term = _additive(term, q.dtype) if term.dtype == torch.bool else cast_for_matmul(term)
             bias = term if bias is None else bias + term
     return mask, bias
 

@@ -11,7 +11,7 @@ from megawatt.nn.masks import mask_and_bias
 from megawatt.nn.sdpa import causal_from_top_left, why_sdpa_is_better
 from megawatt.ops.attention.op import attention_varlen, attention_with_spans
 from megawatt.ops.matmul.op import projections
-from megawatt.ops.precision import product_dtype
+from megawatt.ops.precision import matmul_dtype
 from megawatt.runtime import private
 from megawatt.runtime.autograd import needs_gradient
 
@@ -30,11 +30,13 @@ class MultiheadAttention(nn.MultiheadAttention):
         average_attn_weights: bool = True,
         is_causal: bool = False,
     ) -> tuple[Tensor, Tensor | None]:
-        call = Call(query, key, value, key_padding_mask, need_weights, attn_mask, average_attn_weights, is_causal)
+        call = AttentionCall(
+            query, key, value, key_padding_mask, need_weights, attn_mask, average_attn_weights, is_causal
+        )
         return (attend(self, call), None) if why_stock(self, call) is None else super().forward(*call)
 
 
-class Call(NamedTuple):
+class AttentionCall(NamedTuple):
     """The arguments of the forward."""
 
     query: Tensor
@@ -47,7 +49,7 @@ class Call(NamedTuple):
     is_causal: bool = False
 
 
-def why_stock(module: nn.MultiheadAttention, call: Call, precision: str | None = None) -> str | None:
+def why_stock(module: nn.MultiheadAttention, call: AttentionCall, precision: str | None = None) -> str | None:
     """The reason to leave a call to PyTorch. A bad input is one, so that the error is PyTorch's own."""
     if call.need_weights:
         return "it was asked for its weights; pass need_weights=False if they are not used"
@@ -63,15 +65,15 @@ def why_stock(module: nn.MultiheadAttention, call: Call, precision: str | None =
             return "it was given nested tensors, outside self-attention in inference"
     elif not _shapes_fit(module, call):
         return "its inputs were empty, or their shapes did not fit"
-    dtypes = (torch.float32, product_dtype(call.query))
+    dtypes = (torch.float32, matmul_dtype(call.query))
     for mask in masks:
-        known = product_dtype(mask) in dtypes if mask.is_floating_point() else mask.dtype == torch.bool
+        known = matmul_dtype(mask) in dtypes if mask.is_floating_point() else mask.dtype == torch.bool
         if not known or mask.device != call.query.device:
             return "a mask had another dtype or device than its inputs"
     return None if precision else why_sdpa_is_better(call.query, module.head_dim)
 
 
-def attend(module: nn.MultiheadAttention, call: Call, precision: str | None = None) -> Tensor:
+def attend(module: nn.MultiheadAttention, call: AttentionCall, precision: str | None = None) -> Tensor:
     """The output, for a call that `why_stock` has passed."""
     if call.query.is_nested:
         return _attend_packed(module, call.query, precision)
@@ -128,7 +130,7 @@ def _with_extra_keys(module: nn.MultiheadAttention, x: Tensor, learned: Tensor |
     return F.pad(x, (0, 0, 0, 1)) if module.add_zero_attn else x
 
 
-def _hint_replaces_mask(call: Call, extra_keys: int) -> bool:
+def _hint_replaces_mask(call: AttentionCall, extra_keys: int) -> bool:
     """Beside padding PyTorch reads the mask after all, so there the hint stands only for a plain square one."""
     mask = call.attn_mask
     if not call.is_causal or mask is None:
@@ -137,7 +139,7 @@ def _hint_replaces_mask(call: Call, extra_keys: int) -> bool:
     return call.key_padding_mask is None or (square and not mask.requires_grad and not extra_keys)
 
 
-def _shapes_fit(module: nn.MultiheadAttention, call: Call) -> bool:
+def _shapes_fit(module: nn.MultiheadAttention, call: AttentionCall) -> bool:
     query, key, value = call.query, call.key, call.value
     if query.ndim not in (2, 3) or key.ndim != query.ndim or query.numel() == 0 or key.numel() == 0:
         return False
@@ -156,7 +158,7 @@ def _shapes_fit(module: nn.MultiheadAttention, call: Call) -> bool:
     )
 
 
-def _is_packed_inference(module: nn.MultiheadAttention, call: Call) -> bool:
+def _is_packed_inference(module: nn.MultiheadAttention, call: AttentionCall) -> bool:
     x = call.query
     if torch.compiler.is_compiling() or x is not call.key or x is not call.value:
         return False

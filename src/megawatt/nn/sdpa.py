@@ -3,19 +3,19 @@
 import torch
 from torch import Tensor
 
-from megawatt.ops.attention.backends import WIDEST_HEAD
-from megawatt.ops.precision import product_dtype
-from megawatt.runtime.backends import forced_backend, why_no_kernel
-from megawatt.runtime.device import is_hopper
+from megawatt.ops.attention.backends import MAX_HEAD_DIM
+from megawatt.ops.precision import matmul_dtype
+from megawatt.runtime.device import is_hopper, why_no_kernel
+from megawatt.runtime.forcing import forced_backend
 
 
 def why_sdpa_is_better(x: Tensor, head_size: int, *, has_spans: bool = False) -> str | None:
     """`x` has the device and dtype of the heads. `has_spans` says that SDPA would need a square mask and we do not."""
     if forced_backend("attention_varlen" if has_spans else "attention") is not None:
         return None
-    if head_size > WIDEST_HEAD:
-        return f"its heads are wider than {WIDEST_HEAD}"
-    if not has_spans and x.is_cuda and product_dtype(x) == torch.float32 and not (is_hopper(x) and head_size <= 64):
+    if head_size > MAX_HEAD_DIM:
+        return f"its heads are wider than {MAX_HEAD_DIM}"
+    if not has_spans and x.is_cuda and matmul_dtype(x) == torch.float32 and not (is_hopper(x) and head_size <= 64):
         return "PyTorch's own kernel is faster in fp32"
     return why_no_kernel(x)
 

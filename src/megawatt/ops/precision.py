@@ -16,7 +16,7 @@ _WIDENED_BY_AUTOCAST = {
 }
 
 
-def product_dtype(tensor: Tensor) -> torch.dtype:
+def matmul_dtype(tensor: Tensor) -> torch.dtype:
     """The dtype in which a matrix product would take `tensor`."""
     device = "cuda" if tensor.is_cuda else tensor.device.type
     if device != "meta" and torch.is_autocast_enabled(device) and tensor.dtype != torch.float64:
@@ -24,11 +24,11 @@ def product_dtype(tensor: Tensor) -> torch.dtype:
     return tensor.dtype
 
 
-def for_product(value: Any) -> Any:
+def cast_for_matmul(value: Any) -> Any:
     """Casts a floating-point tensor as autocast would for a matrix product. Anything else is left to validation."""
     if not (isinstance(value, Tensor) and value.is_floating_point()):
         return value
-    dtype = product_dtype(value)
+    dtype = matmul_dtype(value)
     return value if dtype == value.dtype else value.to(dtype)
 
 

@@ -15,7 +15,7 @@ from megawatt.graph import monitor
 from megawatt.graph.guard import HOOKS
 from megawatt.patch.deferred import computed
 from megawatt.patch.integrations import hooks
-from megawatt.runtime.backends import Ledger
+from megawatt.runtime.backend_log import BackendLog
 from megawatt.runtime.modes import checkpointing, is_transformed
 from megawatt.runtime.private import has_global_hooks, is_exporting
 from megawatt.runtime.refusal import Refusal
@@ -25,11 +25,11 @@ _NO_REPLICAS = "_replicate_for_data_parallel"
 _CALLERS = ("_call_impl", "inner")  # the functions of nn.Module that call a forward
 
 
-class _Thread(threading.local):
+class _PatchState(threading.local):
     runs_stock = False  # a patch further out has stepped aside
 
 
-this_thread = _Thread()
+this_thread = _PatchState()
 
 
 class Patch:
@@ -44,7 +44,7 @@ class Patch:
         self.module = module
         self.site = module if site is None else site  # where `explain` lists it
         self.enabled = True
-        self.ledger = Ledger()
+        self.backend_log = BackendLog()
         self.fallbacks: set[str] = set()
 
     def install(self) -> None:
@@ -109,7 +109,7 @@ class ForwardPatch(Patch):
             return self.monitored(*args, **kwargs)
         if is_transformed():
             return self.stock(*args, **kwargs)
-        with self.ledger:
+        with self.backend_log:
             return self.forward(*args, **kwargs)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:

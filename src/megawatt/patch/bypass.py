@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from megawatt.patch import floor
 from megawatt.patch.base import ForwardPatch, has_own_forward, this_thread
-from megawatt.runtime.backends import Ledger
+from megawatt.runtime.backend_log import BackendLog
 from megawatt.runtime.threads import why_not_alone
 
 _CALLS = 256  # after which the patches have their say again
@@ -41,9 +41,9 @@ class Bypass:
         if known is not None and known.calls_left and all(map(operator.le, sizes, known.sizes)):
             self._evidence[key] = known._replace(calls_left=known.calls_left - 1)
             return self._without_patches(forward, args, kwargs)
-        before = Ledger.count()
+        before = BackendLog.count()
         result = forward(*args, **kwargs)
-        if Ledger.count() == before:  # the first such call may be one whose shape the layers had yet to see
+        if BackendLog.count() == before:  # the first such call may be one whose shape the layers had yet to see
             self._evidence[key] = _Evidence(sizes, 0 if known is None else _CALLS)
         elif known is not None and not known.calls_left:
             del self._evidence[key]

@@ -8,7 +8,7 @@ from typing import Any
 from megawatt.patch.accounting import account_for
 from megawatt.patch.base import peek_record
 from megawatt.patch.optimize import PATTERNS, as_module, patches_of
-from megawatt.runtime.backends import FALLBACK
+from megawatt.runtime.backend_log import FALLBACK
 
 
 @dataclass(frozen=True, repr=False)
@@ -56,7 +56,7 @@ def explain(model: Any) -> Explanation:
             patched[path].add(patch.pattern)
         for reason in patch.why_stock():
             fallbacks[path].add(reason)
-        for op, backend in patch.ledger.entries:
+        for op, backend in patch.backend_log.entries:
             (fallbacks[path] if op == FALLBACK else backends[op]).add(backend)
         for reason in getattr(patch, "why_no_megakernel", ()):
             engines[path].add(reason)

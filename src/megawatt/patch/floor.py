@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from megawatt.ops.matmul.configs import FEW_ROWS
-from megawatt.runtime.backends import forcing
+from megawatt.runtime.forcing import forcing
 from megawatt.runtime.modes import is_watched, launches_are_free, may_be_reentrant
 
 REASON = "stock code is cheaper to call for so small an input"

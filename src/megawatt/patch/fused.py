@@ -20,12 +20,13 @@ from megawatt.graph.rules import PATTERNS, fused
 from megawatt.graph.runner import Runner
 from megawatt.graph.sizes import Sizes
 from megawatt.graph.trace import Trace, trace
-from megawatt.graph.traces import Entry, Traces
+from megawatt.graph.traces import TraceEntry, Traces
 from megawatt.patch import floor
 from megawatt.patch.base import ForwardPatch, is_plain, patch_of, record_of, why_a_part_must_be_called
 from megawatt.patch.integrations.hooks import collected_outputs, has_diffusers_hooks
-from megawatt.runtime.backends import Ledger, forcing
+from megawatt.runtime.backend_log import BackendLog
 from megawatt.runtime.device import why_no_triton
+from megawatt.runtime.forcing import forcing
 from megawatt.runtime.modes import checkpointing, may_be_reentrant
 from megawatt.runtime.private import has_global_hooks, no_dispatch_modes
 from megawatt.runtime.refusal import Refusal
@@ -72,7 +73,7 @@ class FusedPatch(ForwardPatch):
         except Refusal as refusal:
             reason = str(refusal)
         else:
-            Ledger.note(set())  # counts as ours even if no kernel runs
+            BackendLog.note(set())  # counts as ours even if no kernel runs
             return replay()
         self._note_refusal(reason)
         if has_floor and self.floor.is_small(x):
@@ -102,7 +103,7 @@ class FusedPatch(ForwardPatch):
         guard, _, (traced, runner) = self.entry_for(key, call)
         return lambda: traced.output_of(runner(traced.held(guard), *call.inputs, *call.sizes))
 
-    def entry_for(self, key: Any, call: Call) -> Entry:
+    def entry_for(self, key: Any, call: Call) -> TraceEntry:
         self.traces = self.traces or Traces(self.module, _MAX_KEYS)
         return self.traces.get(key, call, functools.partial(self._fuse, call, key[1]))
 

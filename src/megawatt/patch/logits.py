@@ -14,7 +14,7 @@ from torch.autograd.graph import get_gradient_edge
 
 from megawatt import ops
 from megawatt.ops.loss.op import without_ignored
-from megawatt.ops.precision import product_dtype
+from megawatt.ops.precision import matmul_dtype
 from megawatt.patch.deferred import Deferred
 from megawatt.runtime import private
 
@@ -198,7 +198,7 @@ class _Loss(torch.autograd.Function):
 
 def summed_loss(logits: DeferredLogits, targets: Tensor, ignore_index: int, live: int | None) -> Tensor | None:
     """Returns the cross entropy of logits that are still unread, or None. `live` targets are not ignored."""
-    is_fusable = logits.is_direct and logits.is_unread and product_dtype(logits.head.operands[0]) == logits.head.dtype
+    is_fusable = logits.is_direct and logits.is_unread and matmul_dtype(logits.head.operands[0]) == logits.head.dtype
     if not is_fusable or (shaping := logits.formula.scale_and_cap()) is None:
         return None
     # Views, at which the gradients stop: a tied weight also lies behind the head's input.

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from megawatt.measure.accuracy import GRADIENT_FACTOR, OUTPUT_FACTOR, Error, judge, rounding_floor
-from megawatt.ops.precision import product_dtype
+from megawatt.ops.precision import matmul_dtype
 from megawatt.patch import floor
 from megawatt.patch.base import patch_of
 from megawatt.patch.integrations.transformers.experts import experts_one_by_one
@@ -59,7 +59,7 @@ def verify(model: nn.Module, /, *args: Any, **kwargs: Any) -> Verification:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
     floats = [parameter for parameter in model.parameters() if parameter.is_floating_point()]
-    working = min(map(product_dtype, floats), key=lambda dtype: dtype.itemsize, default=torch.float32)
+    working = min(map(matmul_dtype, floats), key=lambda dtype: dtype.itemsize, default=torch.float32)
     with _optimized(model), floor.ignored(), without_dropout(model), torch.enable_grad():
         ours = _run(model, args, kwargs)
         with suspended(model):

@@ -54,7 +54,7 @@ class Op:
         return len(self.kernels) or 1
 
 
-class _Thread(threading.local):
+class _CounterState(threading.local):
     op: Op | None = None  # all that runs within one belongs to it
 
 
@@ -69,7 +69,7 @@ class Counter(private.DispatchMode):
         self.sites, self.is_full = Sites(), False
         self.guesses: dict[str, bool | float] = {}  # by line
         self._most, self._when_full, self._owner = most, when_full, threading.get_ident()
-        self._thread, self._makers = _Thread(), dict[int, int]()
+        self._thread, self._makers = _CounterState(), dict[int, int]()
         self._promised: list[tuple[Op, Count]] = []
 
     @classmethod

@@ -30,14 +30,14 @@ _PLACING = {"index_put", "index_copy", "index_add", "scatter", "scatter_add", "_
 _BLIND = {"copy", "fill", "zero", "normal", "uniform", "bernoulli", "random", "exponential"}  # to what they overwrite
 
 
-class Rule(NamedTuple):
+class CountRule(NamedTuple):
     kind: str | None  # None for a view or an allocation
     name: str  # without the mark of an op in place
     written: tuple[str, ...]
     parameters: tuple[str, ...]
 
 
-class Work(NamedTuple):
+class OpWork(NamedTuple):
     flops: float
     unit: str  # of a roofline
     reads: list[tuple[Tensor, int]]  # each with the bytes that are touched
@@ -45,13 +45,13 @@ class Work(NamedTuple):
 
 
 @functools.cache
-def rule_of(op: Any) -> Rule:
+def rule_of(op: Any) -> CountRule:
     name, arguments = op.overloadpacket.__name__.removesuffix("_"), private.schema_of(op).arguments
     written = tuple(each.name for each in arguments if each.is_write)
-    return Rule(_kind_of(op, name), name, written, tuple(each.name for each in arguments))
+    return CountRule(_kind_of(op, name), name, written, tuple(each.name for each in arguments))
 
 
-def work_of(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any) -> Work:
+def work_of(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any) -> OpWork:
     kind, name, written, parameters = rule_of(op)
     given = dict(zip(parameters, args, strict=False)) | dict(kwargs)
     unread = {key for key in written if name in _BLIND or key not in parameters[: len(args)]}
@@ -67,14 +67,16 @@ def work_of(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any
     if kind == "product":
         a, b = operands_of(name, args)
         columns = b.shape[-1] if b.ndim > 1 else 1
-        return Work(2.0 * a.numel() * columns, unit_of(a.dtype, "matmul"), reads, writes)
+        return OpWork(2.0 * a.numel() * columns, unit_of(a.dtype, "matmul"), reads, writes)
     if kind == "attention":
-        return Work(_attention_flops(given, "backward" in name), unit_of(given["query"].dtype, "matmul"), reads, writes)
+        return OpWork(
+            _attention_flops(given, "backward" in name), unit_of(given["query"].dtype, "matmul"), reads, writes
+        )
     if (formula := _formula_of(op)) is not None:
         flops = formula(*args, **kwargs, out_val=result)
-        return Work(float(flops), unit_of(inputs[0].dtype, "conv"), reads, writes)
+        return OpWork(float(flops), unit_of(inputs[0].dtype, "conv"), reads, writes)
     counted = kind in ("pointwise", "reduction")
-    return Work(float(max((x.numel() for x in (*inputs, *outputs)), default=0) * counted), "fp32", reads, writes)
+    return OpWork(float(max((x.numel() for x in (*inputs, *outputs)), default=0) * counted), "fp32", reads, writes)
 
 
 def operands_of(name: str, args: Sequence[Any]) -> Sequence[Tensor]:

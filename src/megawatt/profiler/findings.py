@@ -11,7 +11,7 @@ from megawatt.profiler.counter import Op
 from megawatt.profiler.groups import Flow
 from megawatt.profiler.patterns import Patterns
 from megawatt.profiler.report import Finding, folded
-from megawatt.profiler.run import Run
+from megawatt.profiler.run import ProfileRun
 from megawatt.profiler.timeline import Kernel
 
 _LEAST_SHARE = 0.02  # of the whole time
@@ -43,7 +43,7 @@ class Lead(NamedTuple):
     remedy: str = ""  # if it has a better one than its kind
 
 
-def findings_of(run: Run) -> list[Finding]:
+def findings_of(run: ProfileRun) -> list[Finding]:
     flow, patterns, taken = Flow(run.ops), Patterns(run.sites), set[int]()
     waits = list(_waits(run))
     host_ms = max(run.steady_idle_ms - sum(lead.ms for lead in waits), 0)
@@ -62,7 +62,7 @@ def findings_of(run: Run) -> list[Finding]:
     return sorted((finding for finding in findings if finding.ms >= least), key=lambda finding: -finding.ms)
 
 
-def _gathered(run: Run, leads: Sequence[Lead]) -> list[Finding]:
+def _gathered(run: ProfileRun, leads: Sequence[Lead]) -> list[Finding]:
     groups = defaultdict(list)
     for lead in leads:
         groups[lead.kind, lead.text, lead.remedy or _REMEDIES[lead.kind]].append(lead)
@@ -76,7 +76,7 @@ def _gathered(run: Run, leads: Sequence[Lead]) -> list[Finding]:
     return findings
 
 
-def _with_patterns(run: Run, leads: Sequence[Lead], patterns: Patterns) -> list[Lead]:
+def _with_patterns(run: ProfileRun, leads: Sequence[Lead], patterns: Patterns) -> list[Lead]:
     """The chains and copies that `optimize` would remedy become one finding."""
     stakes, others, ours = Counter[str](), [], []
     for lead in leads:
@@ -92,7 +92,7 @@ def _with_patterns(run: Run, leads: Sequence[Lead], patterns: Patterns) -> list[
     return [*others, *(lead._replace(kind="pattern", text=text) for lead in ours)]
 
 
-def _attention(run: Run, flow: Flow) -> Iterator[Lead]:
+def _attention(run: ProfileRun, flow: Flow) -> Iterator[Lead]:
     for shape, members in flow.score_matrices().items():
         ops = [run.ops[index] for index in members]
         fused = sum(run.roofline.compute_ms(op.flops, op.unit) for op in ops if op.kind == "product") / _ATTENTION_SHARE
@@ -102,7 +102,7 @@ def _attention(run: Run, flow: Flow) -> Iterator[Lead]:
         yield Lead("attention", text, members, saved, sum(op.launches for op in ops) - calls)
 
 
-def _absorbed(run: Run, patterns: Patterns) -> Iterator[Lead]:
+def _absorbed(run: ProfileRun, patterns: Patterns) -> Iterator[Lead]:
     """Passes that the patterns do inside a product, so that all of their time goes."""
     losses = {op.site.path for op in run.ops if op.name == "nll_loss_backward"}
     for index, op in enumerate(run.ops):
@@ -112,7 +112,7 @@ def _absorbed(run: Run, patterns: Patterns) -> Iterator[Lead]:
                 yield Lead("fusion", "", [index], op.ms, op.launches)
 
 
-def _chains(run: Run, flow: Flow, taken: set[int]) -> Iterator[Lead]:
+def _chains(run: ProfileRun, flow: Flow, taken: set[int]) -> Iterator[Lead]:
     for chain in list(flow.chains(taken)):
         ops = [run.ops[index] for index in chain]
         names = [op.name for op in ops]
@@ -122,37 +122,37 @@ def _chains(run: Run, flow: Flow, taken: set[int]) -> Iterator[Lead]:
         yield Lead("fusion", text, chain, saved, sum(op.launches for op in ops) - 1)
 
 
-Rule = Callable[[Run, Op], tuple[str, str, float] | None]  # the kind, the text and the time saved
+Rule = Callable[[ProfileRun, Op], tuple[str, str, float] | None]  # the kind, the text and the time saved
 
 
-def _each_op(run: Run, rule: Rule) -> Iterator[Lead]:
+def _each_op(run: ProfileRun, rule: Rule) -> Iterator[Lead]:
     for index, op in enumerate(run.ops):
         if op.ms and (found := rule(run, op)) is not None:
             yield Lead(found[0], found[1], [index], found[2], op.only_moves)
 
 
-def _padding(run: Run, op: Op) -> tuple[str, str, float] | None:
+def _padding(run: ProfileRun, op: Op) -> tuple[str, str, float] | None:
     if not op.unaligned:
         return None
     text = f"A product has a dimension of {op.unaligned}, which is no multiple of 8"
     return "padding", text, op.ms - max(run.floor_ms(op) / _PRODUCT_SHARE, LAUNCH_MS)
 
 
-def _precision(run: Run, op: Op) -> tuple[str, str, float] | None:
+def _precision(run: ProfileRun, op: Op) -> tuple[str, str, float] | None:
     if op.kind not in ("product", "convolution") or not op.shapes.endswith("float32") or op.unit != "fp32":
         return None
     before, after = (max(run.floor_ms(op, unit), KERNEL_MS) for unit in ("fp32", "tf32"))
     return "precision", f"{op.kind.title()}s in fp32 run without tensor cores", op.ms * (1 - after / before)
 
 
-def _layout(_: Run, op: Op) -> tuple[str, str, float] | None:
+def _layout(_: ProfileRun, op: Op) -> tuple[str, str, float] | None:
     if op.only_moves:
         return "layout", f"A copy of {op.shapes} changes only its layout", op.ms
     turns = sum(kernel.ms for kernel in op.kernels if re.search("nchwToNhwc|nhwcToNchw", kernel.name))
     return ("layout", "cuDNN copies convolutions' tensors to channels-last and back", turns) if turns else None
 
 
-def _wave(run: Run, op: Op) -> tuple[str, str, float] | None:
+def _wave(run: ProfileRun, op: Op) -> tuple[str, str, float] | None:
     kernel, processors = max(op.kernels, key=lambda kernel: kernel.ms, default=None), run.roofline.processors
     if kernel is None or kernel.ms < 10 * KERNEL_MS or not (tiles := _tiles_of(op, kernel)):
         return None
@@ -178,7 +178,7 @@ def _tiles_of(op: Op, kernel: Kernel) -> int:
 _RULES: tuple[Rule, ...] = (_padding, _precision, _layout, _wave)
 
 
-def _waits(run: Run) -> Iterator[Lead]:
+def _waits(run: ProfileRun) -> Iterator[Lead]:
     """Had the host not waited, it would have been that much further ahead of the card."""
     stakes = [min(wait.ms, wait.idle_after) for wait in run.waits]
     scale = min((run.idle_ms or 0) / sum(stakes), 1) if sum(stakes) else 0

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from megawatt.measure.charts import GREY, Axis, Bar, Dot, Piece, Series, bars, escaped, plot, short
 from megawatt.profiler.report import Finding, Profile
-from megawatt.profiler.tables import Table, changes, entry_tables, figures_of, source_of
+from megawatt.profiler.tables import ReportTable, changes, entry_tables, figures_of, source_of
 
 _MOST_ROWS = 40
 _LEAST_DOT = 0.001  # of the time
@@ -49,7 +49,7 @@ def _finding(finding: Finding) -> str:
     )
 
 
-def _table(table: Table) -> str:
+def _table(table: ReportTable) -> str:
     def row(tag: str, cells: list[str]) -> str:
         numbers = (' class="number"' * (at in table.numbers) for at in range(len(cells)))
         return (

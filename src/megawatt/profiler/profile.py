@@ -17,7 +17,7 @@ from megawatt.profiler.counter import Counter
 from megawatt.profiler.report import Profile
 from megawatt.profiler.run import estimated, traced
 from megawatt.profiler.summary import summarised
-from megawatt.profiler.timeline import Tracer
+from megawatt.profiler.timeline import KernelTracer
 
 _MOST_OPS = 300_000
 _TIMED_MS, _TIMED_CALLS = 1000, 7
@@ -86,7 +86,7 @@ def _measured(subject: str, call: Call) -> Profile | None:
         torch.cuda.reset_peak_memory_stats()
         times.append(wall_ms(call))
     wall, gib = statistics.median_low(times), torch.cuda.max_memory_allocated() / GIB
-    with Tracer(marks=False) as light_tracer:
+    with KernelTracer(marks=False) as light_tracer:
         wall_ms(call)
     if not (light := light_tracer.timeline()).kernels:
         return None
@@ -98,8 +98,8 @@ def _measured(subject: str, call: Call) -> Profile | None:
     return summarised(subject, run, [_CUT] * counter.is_full)
 
 
-def _traced(call: Call, shapes: bool) -> tuple[Counter, Tracer]:
-    with Tracer(marks=True, shapes=shapes) as tracer:
+def _traced(call: Call, shapes: bool) -> tuple[Counter, KernelTracer]:
+    with KernelTracer(marks=True, shapes=shapes) as tracer:
         counter = Counter(_MOST_OPS, tracer.stop)
         with counter.counting():
             call()

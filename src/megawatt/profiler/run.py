@@ -14,7 +14,7 @@ _UNALIGNED_SLOWDOWN = 6
 
 
 @dataclass
-class Run:
+class ProfileRun:
     ops: list[Op]
     sites: Sites
     roofline: Roofline
@@ -38,9 +38,9 @@ class Run:
         return self.roofline.floor_ms(op.flops, op.bytes or 0, unit or op.unit)
 
 
-def estimated(ops: list[Op], sites: Sites, roofline: Roofline) -> Run:
+def estimated(ops: list[Op], sites: Sites, roofline: Roofline) -> ProfileRun:
     """Each op at the roofline."""
-    run = Run(ops, sites, roofline)
+    run = ProfileRun(ops, sites, roofline)
     for op in ops:
         slowed = roofline.compute_ms(op.flops, op.unit) * _UNALIGNED_SLOWDOWN * bool(op.unaligned)
         op.ms = max(run.floor_ms(op), slowed, KERNEL_MS) if op.bytes else 0.0
@@ -48,7 +48,7 @@ def estimated(ops: list[Op], sites: Sites, roofline: Roofline) -> Run:
     return run
 
 
-def traced(ops: list[Op], sites: Sites, roofline: Roofline, timeline: Timeline) -> Run:
+def traced(ops: list[Op], sites: Sites, roofline: Roofline, timeline: Timeline) -> ProfileRun:
     """A kernel that no op launched, as those of a CUDA graph, becomes an op by itself."""
     strays = []
     for kernel in timeline.kernels:
@@ -60,7 +60,7 @@ def traced(ops: list[Op], sites: Sites, roofline: Roofline, timeline: Timeline) 
     for op in ops:
         if op.kernels and all("HtoD" in each.name or "DtoH" in each.name for each in op.kernels):
             op.kind, op.bytes = "transfer", None  # whose limit is not the card's memory
-    return Run([*ops, *strays], sites, roofline, timeline.waits, timeline.busy_ms)
+    return ProfileRun([*ops, *strays], sites, roofline, timeline.waits, timeline.busy_ms)
 
 
 def _short_name(kernel: Kernel) -> str:

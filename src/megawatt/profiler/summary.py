@@ -7,13 +7,13 @@ from megawatt.measure.roofline import LAUNCH_MS
 from megawatt.profiler.counter import Op
 from megawatt.profiler.findings import findings_of
 from megawatt.profiler.report import Entry, Profile
-from megawatt.profiler.run import Run
+from megawatt.profiler.run import ProfileRun
 
 _MOST_SHAPES = 16  # of one op, since a loop over lengths has thousands
 _KINDS = {"fused product": "product", "fused attention": "attention"}
 
 
-def summarised(subject: str, run: Run, notes: Sequence[str] = ()) -> Profile:
+def summarised(subject: str, run: ProfileRun, notes: Sequence[str] = ()) -> Profile:
     ran, by_kind, by_module = [op for op in run.ops if op.ms or op.kernels], defaultdict(list), defaultdict(list)
     for op in ran:
         op.floor_ms, op.bound = run.floor_ms(op), _bound_of(run, op)
@@ -55,7 +55,7 @@ def _entry(name: str, detail: str, ops: Sequence[Op], idle_ms: float = 0.0) -> E
     return Entry(name, detail, len(ops), ms, flops, sum(counted) if counted else None, floor_ms, bound)
 
 
-def _bound_of(run: Run, op: Op) -> str:
+def _bound_of(run: ProfileRun, op: Op) -> str:
     least_ms = op.ms if op.bytes is None else run.floor_ms(op)
     if least_ms < LAUNCH_MS * min(op.launches, 2) and op.ms < 3 * LAUNCH_MS * op.launches:
         return "launch-bound"

@@ -8,7 +8,7 @@ from megawatt.measure.charts import short
 from megawatt.profiler.report import Entry, Profile, folded
 
 
-class Table(NamedTuple):
+class ReportTable(NamedTuple):
     title: str
     columns: Sequence[str]
     rows: Sequence[Sequence[str]]
@@ -39,7 +39,7 @@ def figures_of(profile: Profile) -> dict[str, float | None]:
     }
 
 
-def changes(before: Profile, after: Profile) -> Table:
+def changes(before: Profile, after: Profile) -> ReportTable:
     old, new = (figures_of(each) | {f"{kind.name}, ms": kind.ms for kind in each.kinds} for each in (before, after))
     pairs = {name: (old.get(name, 0.0), new.get(name, 0.0)) for name in old | new}
     rows = [
@@ -47,10 +47,10 @@ def changes(before: Profile, after: Profile) -> Table:
         for name, (a, b) in pairs.items()
         if a is not None or b is not None
     ]
-    return Table("Before and after", ["", "before", "after", "of before"], rows, range(1, 4))
+    return ReportTable("Before and after", ["", "before", "after", "of before"], rows, range(1, 4))
 
 
-def entry_tables(profile: Profile, most: int) -> list[Table]:
+def entry_tables(profile: Profile, most: int) -> list[ReportTable]:
     whole, tables = sum(op.ms for op in profile.ops) or 1, []
     for title, detail, entries in (("Ops", "shapes", profile.ops), ("Modules", "class", _stacked(profile.modules))):
         rows = [_row(entry, whole) for entry in entries[:most]]
@@ -59,7 +59,7 @@ def entry_tables(profile: Profile, most: int) -> list[Table]:
             del row[7]  # which an estimate assumes
         if rows:
             more = f", the slowest {most} of {len(entries)}" * (len(entries) > most)
-            tables.append(Table(title + more, columns, rows, range(2, len(columns) - 1)))
+            tables.append(ReportTable(title + more, columns, rows, range(2, len(columns) - 1)))
     return tables
 
 

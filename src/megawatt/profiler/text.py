@@ -2,7 +2,7 @@
 
 from megawatt.measure.charts import as_text, short
 from megawatt.profiler.report import Profile
-from megawatt.profiler.tables import Table, changes, entry_tables, figures_of, source_of
+from megawatt.profiler.tables import ReportTable, changes, entry_tables, figures_of, source_of
 
 _MOST_ROWS, _MOST_FINDINGS, _WIDEST = 12, 8, 52
 
@@ -23,7 +23,7 @@ def text_of(profile: Profile) -> str:
     return "\n".join(map(as_text, lines))
 
 
-def _aligned(table: Table) -> list[str]:
+def _aligned(table: ReportTable) -> list[str]:
     rows = [[_clipped(as_text(cell)) for cell in row] for row in (table.columns, *table.rows)]
     rows[0][0] = table.title
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]

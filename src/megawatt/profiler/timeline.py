@@ -63,7 +63,7 @@ class Timeline(NamedTuple):
         return Timeline(kernels, waits)
 
 
-class Tracer:
+class KernelTracer:
     """Without `marks` it follows the card alone, and hardly slows the host."""
 
     def __init__(self, marks: bool, shapes: bool = False) -> None:
@@ -72,7 +72,7 @@ class Tracer:
         activities = [ProfilerActivity.CUDA, *[ProfilerActivity.CPU] * marks]
         self._profiler, self._is_on = torch.profiler.profile(activities=activities, record_shapes=shapes), False
 
-    def __enter__(self) -> "Tracer":
+    def __enter__(self) -> "KernelTracer":
         with warnings.catch_warnings(action="ignore"):  # about cycles, of which there is one
             self._profiler.start()
         self._is_on = True

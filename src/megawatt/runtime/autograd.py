@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megawatt.runtime import private, remake
-from megawatt.runtime.launch import skipping_launches
+from megawatt.runtime import private, recompute
+from megawatt.runtime.launch_modes import skipping_launches
 from megawatt.runtime.replay.cache import planned
 
 Tensors = tuple[Tensor | None, ...]
@@ -90,7 +90,7 @@ class KernelOp:
         ctx.options = options
         ctx.set_materialize_grads(False)
         kept = self.keep(inputs, results, options)
-        saved, ctx.remade = remake.pack(kept) if self.remakes else (kept, None)
+        saved, ctx.remade = recompute.pack(kept) if self.remakes else (kept, None)
         ctx.save_for_backward(*saved)
 
     def _differentiate(self, ctx: Any, grads: Tensors, backward: Callable[..., Tensors]) -> Tensors:
@@ -98,7 +98,7 @@ class KernelOp:
         if all(grad is None for grad in grads):
             return (None,) * self.inputs
         needs = ctx.needs_input_grad[: self.inputs]
-        found = self._padded(backward(*grads, *remake.unpack(ctx.saved_tensors, ctx.remade), needs, ctx.options))
+        found = self._padded(backward(*grads, *recompute.unpack(ctx.saved_tensors, ctx.remade), needs, ctx.options))
         return found if self.route is None else self.route(found, needs, ctx.options, grads)
 
     def _build_function(self) -> Any:

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from megawatt.runtime import private
 from megawatt.runtime.device import is_hopper
-from megawatt.runtime.launch import builders
+from megawatt.runtime.launch_modes import compile_pool
 from megawatt.runtime.nvrtc import compile_cubin
 from megawatt.runtime.replay.recorder import this_thread
 
@@ -71,11 +71,11 @@ class Boxes(NamedTuple):
 TensorMap = tuple[Tensor, Boxes] | None
 
 
-class _Thread(threading.local):
+class _ContextState(threading.local):
     has_context = False
 
 
-_thread = _Thread()
+_thread = _ContextState()
 
 
 @dataclass
@@ -106,7 +106,7 @@ class CudaKernel:
         """On the current stream of its tensors' device. The kernel's one argument is a struct of the maps and then
         the fields, where a tensor stands for its address and None for a null.
         """
-        if (pool := builders()) is not None:
+        if (pool := compile_pool()) is not None:
             self._building = self._building or pool.submit(self._build)
             return
         pointers = [at for at, value in enumerate(fields) if isinstance(value, Tensor)]

@@ -10,6 +10,7 @@ import torch
 
 from megawatt.runtime import private
 
+KERNEL_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 HAS_TRITON = importlib.util.find_spec("triton") is not None
 _INTERPRET = private.raw_name("TRITON_INTERPRET")
 _YES = tuple(
@@ -17,9 +18,9 @@ _YES = tuple(
 )
 
 
-class Card(NamedTuple):
+class DeviceInfo(NamedTuple):
     arch: str  # "sm_90", "gfx942" or "interpreter"
-    processors: int
+    sm_count: int
     shared_bytes: int  # per block
     name: str = ""  # of a card that is really there
 
@@ -30,11 +31,11 @@ class Card(NamedTuple):
 
 
 # Few processors, so that a small test still makes a persistent kernel loop.
-INTERPRETER = Card("interpreter", 2, 232_448)
+INTERPRETER = DeviceInfo("interpreter", 2, 232_448)
 
 _TOO_OLD = ("sm_50", "sm_52", "sm_60", "sm_61", "sm_70", "sm_72", "sm_75")
 
-_stand_in: Card | None = None
+_stand_in: DeviceInfo | None = None
 
 
 def interpreting() -> bool:
@@ -42,14 +43,14 @@ def interpreting() -> bool:
     return private.raw_environment.get(_INTERPRET) in _YES
 
 
-def card_of(tensor: torch.Tensor) -> Card:
+def device_info(tensor: torch.Tensor) -> DeviceInfo:
     if _stand_in is not None:
         return _stand_in
     return _cuda_card(tensor.get_device()) if tensor.is_cuda else INTERPRETER
 
 
 @contextlib.contextmanager
-def standing_in(card: Card) -> Iterator[None]:
+def assuming_device(card: DeviceInfo) -> Iterator[None]:
     """Treats every tensor as if it lived on `card`."""
     global _stand_in
     previous, _stand_in = _stand_in, card
@@ -70,18 +71,31 @@ def why_no_triton(tensor: torch.Tensor) -> str | None:
     return f"the tensors are on {tensor.device}; it needs a GPU, or the CPU with TRITON_INTERPRET=1"
 
 
+def why_no_kernel(first: torch.Tensor, *others: Any) -> str | None:
+    """What every Triton kernel asks of its tensors."""
+    if not torch.compiler.is_compiling() and (private.in_functorch() or private.in_jit_trace()):
+        return "torch.func and torch.jit cannot see into a kernel"
+    for tensor in (first, *others):
+        if isinstance(tensor, torch.Tensor):
+            if type(tensor) is not torch.Tensor and type(tensor) is not torch.nn.Parameter:
+                return f"it takes plain tensors, and got a {type(tensor).__name__}"
+            if tensor.dtype == torch.float64:
+                return "it takes float32, bfloat16 and float16, and got float64"
+    return why_no_triton(first)
+
+
 def is_hopper(tensor: torch.Tensor) -> bool:
     if _stand_in is not None:
         return _stand_in.arch == "sm_90"
     return tensor.is_cuda and not interpreting() and _arch(tensor.get_device()) == "sm_90"
 
 
-def product_precision(dtype: torch.dtype) -> str | None:
+def dot_precision(dtype: torch.dtype) -> str | None:
     """For `tl.dot`: TF32 where PyTorch's flag allows it."""
-    return exact_precision(dtype) if dtype == torch.float32 and not _allows_tf32() else None
+    return exact_dot_precision(dtype) if dtype == torch.float32 and not _allows_tf32() else None
 
 
-def exact_precision(dtype: torch.dtype) -> str | None:
+def exact_dot_precision(dtype: torch.dtype) -> str | None:
     """Three bfloat16 parts hold all of an fp32 number, and six products of them beat one without tensor cores in both
     time and accuracy.
     """
@@ -93,13 +107,13 @@ def _allows_tf32() -> bool:
 
 
 @functools.cache
-def _cuda_card(index: int) -> Card:
+def _cuda_card(index: int) -> DeviceInfo:
     facts: Any = torch.cuda.get_device_properties(index)
     if torch.version.hip:
         arch, shared_bytes = facts.gcnArchName.split(":")[0], facts.shared_memory_per_block
     else:
         arch, shared_bytes = f"sm_{facts.major}{facts.minor}", facts.shared_memory_per_block_optin
-    return Card(arch, facts.multi_processor_count, shared_bytes, facts.name)
+    return DeviceInfo(arch, facts.multi_processor_count, shared_bytes, facts.name)
 
 
 @private.constant_under_compile

@@ -9,14 +9,14 @@ from typing import Any
 import torch
 
 from megawatt.runtime import private
-from megawatt.runtime.backends import forcing
+from megawatt.runtime.forcing import forcing
 
 
-class _Thread(threading.local):
+class _ModeState(threading.local):
     launches_are_free = False
 
 
-_thread = _Thread()
+_thread = _ModeState()
 _choices = weakref.WeakKeyDictionary[Any, dict[Hashable, Any]]()  # by a checkpoint's frame
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 Note = TypeVar("Note")
 
 
-class Notes(Generic[Note]):
+class TensorNotes(Generic[Note]):
     """A note lasts as long as its tensor, and holds until that or one of its sources is written into."""
 
     def __init__(self) -> None:

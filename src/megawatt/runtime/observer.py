@@ -35,7 +35,7 @@ def observed(launcher: Callable[..., Any], arguments: Sequence[Any]) -> Any:
     return launcher(*arguments) if _current is None else _current.run_launcher(launcher, arguments)
 
 
-def note_products(count: Count, operands: torch.dtype) -> None:
+def count_gemm_flops(count: Count, operands: torch.dtype) -> None:
     """The FLOPs that the running launcher gives to tensor cores."""
     if _current is not None:
         _current.add_flops(count, operands)

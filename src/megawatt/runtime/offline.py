@@ -15,18 +15,18 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from megawatt.runtime.cuda import CudaKernel
-from megawatt.runtime.device import Card, interpreting, standing_in
+from megawatt.runtime.device import DeviceInfo, assuming_device, interpreting
 from megawatt.runtime.replay.cache import paused
 
 TARGETS = {
     card.arch: card
     for card in (
-        Card("sm_80", 108, 166_912),
-        Card("sm_89", 128, 101_376),
-        Card("sm_90", 132, 232_448),
-        Card("sm_100", 148, 232_448),
-        Card("sm_120", 170, 101_376),
-        Card("gfx942", 304, 65_536),
+        DeviceInfo("sm_80", 108, 166_912),
+        DeviceInfo("sm_89", 128, 101_376),
+        DeviceInfo("sm_90", 132, 232_448),
+        DeviceInfo("sm_100", 148, 232_448),
+        DeviceInfo("sm_120", 170, 101_376),
+        DeviceInfo("gfx942", 304, 65_536),
     )
 }
 
@@ -85,14 +85,14 @@ class _AbsentDriver:
 
 
 @contextlib.contextmanager
-def rehearsing_on(card: Card) -> Iterator[None]:
+def dry_running_on(card: DeviceInfo) -> Iterator[None]:
     """Launchers make their choices for `card`, and nothing is compiled. Meta tensors will do."""
-    with standing_in(card), paused(), mock.patch.object(JITFunction, "run"), mock.patch.object(CudaKernel, "run"):
+    with assuming_device(card), paused(), mock.patch.object(JITFunction, "run"), mock.patch.object(CudaKernel, "run"):
         yield
 
 
 @contextlib.contextmanager
-def compiling_for(target: str | Card) -> Iterator[list[Build]]:
+def compiling_for(target: str | DeviceInfo) -> Iterator[list[Build]]:
     """Launches only compile, and are collected in the list. Meta tensors will do as their arguments."""
     if interpreting():
         raise RuntimeError("kernels cannot be compiled in a process that has TRITON_INTERPRET=1")
@@ -108,7 +108,7 @@ def compiling_for(target: str | Card) -> Iterator[list[Build]]:
         builds.append(Build(kernel, kernel.shared_bytes, kernel.cubin))
 
     with (
-        standing_in(card),
+        assuming_device(card),
         paused(),
         mock.patch.object(triton.runtime.driver, "_active", _AbsentDriver(card.arch)),
         mock.patch.object(JITFunction, "run", compile_only),

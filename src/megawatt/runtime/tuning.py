@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from megawatt.runtime.cache import cache_folder, locked, write_whole
-from megawatt.runtime.device import Card
+from megawatt.runtime.device import DeviceInfo
 from megawatt.runtime.replay import cache as plans
 
 FORMAT_VERSION = 1
@@ -23,7 +23,7 @@ Entries = dict[str, dict[str, int]]
 
 # Not per thread: a backward runs on autograd's own.
 _trial: "Trial | None" = None
-_chosen: dict[tuple[Card, str], Any] = {}
+_chosen: dict[tuple[DeviceInfo, str], Any] = {}
 
 
 class Trial:
@@ -46,7 +46,7 @@ class Trial:
         self._pauses.close()
 
 
-def tuned(card: Card, key: str, candidates: Sequence[Config]) -> Config:
+def tuned(card: DeviceInfo, key: str, candidates: Sequence[Config]) -> Config:
     """The candidate that a table names for `key`, or else the first."""
     if _trial is not None:
         _trial.asked[key] = candidates
@@ -56,11 +56,11 @@ def tuned(card: Card, key: str, candidates: Sequence[Config]) -> Config:
     return _chosen[card, key]  # type: ignore[no-any-return]
 
 
-def table_path(card: Card) -> Path:
+def table_path(card: DeviceInfo) -> Path:
     return cache_folder() / "tuning" / f"{re.sub('[^a-z0-9]+', '-', card.name.lower()).strip('-')}.json"
 
 
-def store(card: Card, choices: Mapping[str, Any]) -> Path:
+def store(card: DeviceInfo, choices: Mapping[str, Any]) -> Path:
     """Adds to the user's table. A file that cannot be read is set aside, since a later release may have written it."""
     path = table_path(card)
     with locked(path):  # or another process could write between this read and this write
@@ -86,7 +86,7 @@ def forget() -> None:
     plans.forget()
 
 
-def _look_up(card: Card, key: str, candidates: Sequence[Any]) -> Any:
+def _look_up(card: DeviceInfo, key: str, candidates: Sequence[Any]) -> Any:
     for path, entries in _tables(card):
         if key in entries:
             # Only a candidate is known to build, and to be right.
@@ -97,7 +97,7 @@ def _look_up(card: Card, key: str, candidates: Sequence[Any]) -> Any:
 
 
 @functools.cache
-def _tables(card: Card) -> list[tuple[Path, Entries]]:
+def _tables(card: DeviceInfo) -> list[tuple[Path, Entries]]:
     shipped = _SHIPPED / f"{card.arch}.json"
     tables = [(shipped, _read(shipped, card.arch))]
     if card.name:

@@ -6,7 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
-from megawatt.runtime.launch import ceil_div, clamp, power_of_two
+from megawatt.runtime.arithmetic import ceil_div, clamp, power_of_two
 
 
 class RowTile(NamedTuple):

@@ -10,7 +10,7 @@ LOWEST = tl.constexpr(-3.4028234663852886e38)
 
 
 @triton.jit
-def absorb(top, total, tile):
+def online_softmax_step(top, total, tile):
     """Takes each row of `tile` into its running maximum and sum, both [ROWS, 1]."""
     new_top = tl.maximum(top, tl.max(tile, 1, keep_dims=True))
     return new_top, total * exp(top - new_top) + tl.sum(exp(tile - new_top), 1, keep_dims=True)

@@ -3,12 +3,12 @@
 import torch
 from torch import Tensor
 
-from megawatt.runtime.launch import ceil_div
+from megawatt.runtime.arithmetic import ceil_div
 
 _STEP = 256
 
 
-class Cache:
+class KVCache:
     def __init__(self, batch: int, device: torch.device) -> None:
         # Where each row's padding ends, on the host and on the device.
         self.padding, self.starts = [0] * batch, torch.zeros(batch, dtype=torch.int64, device=device)

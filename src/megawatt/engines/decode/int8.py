@@ -10,7 +10,7 @@ def rounded(weight: Tensor) -> Tensor:
     return (weight.float() / scales).round() * scales
 
 
-class Copies:
+class Int8Weights:
     def __init__(self) -> None:
         self._made: dict[tuple[int, torch.Size], tuple[Tensor, Tensor, Tensor]] = {}
 

@@ -4,15 +4,18 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from megawatt.runtime.arithmetic import ceil_div
 from megawatt.runtime.autograd import Tensors
-from megawatt.runtime.device import INTERPRETER, card_of, product_precision
-from megawatt.runtime.launch import ceil_div, launch
+from megawatt.runtime.device import INTERPRETER, device_info, dot_precision
+from megawatt.runtime.launch import launch
 from megawatt.runtime.replay.cache import planned
 from megawatt.tiles.rows import as_rows, load_tile, row_tile, store_tile, tile_rows
 
 
 @triton.jit
-def _round_rows(values_ptr, scales_ptr, weight_ptr, strides, count, width, ROWS: tl.constexpr, COLS: tl.constexpr):
+def int8_quantize_kernel(
+    values_ptr, scales_ptr, weight_ptr, strides, count, width, ROWS: tl.constexpr, COLS: tl.constexpr
+):
     """A program reads its rows twice, the second time from L2."""
     rows, lanes = tile_rows(tl.program_id(0), ROWS), tl.arange(0, COLS)[None, :]
     sizes = tl.zeros([ROWS, COLS], tl.float32)
@@ -31,15 +34,15 @@ def _round_rows(values_ptr, scales_ptr, weight_ptr, strides, count, width, ROWS:
 def fill_copies(*triples: Tensor) -> Tensors:
     """Takes (weight, values, scales), again and again."""
     for weight, values, scales in zip(triples[::3], triples[1::3], triples[2::3], strict=True):
-        elements = 1 << 16 if card_of(weight) == INTERPRETER else 4096
+        elements = 1 << 16 if device_info(weight) == INTERPRETER else 4096
         tile = row_tile(weight.shape[1], widest=2048, elements=elements, per_thread=16)
         grid = (ceil_div(len(weight), tile.rows),)
-        launch(_round_rows, grid, values, scales, weight, weight.stride(), *weight.shape, **tile.constants())
+        launch(int8_quantize_kernel, grid, values, scales, weight, weight.stride(), *weight.shape, **tile.constants())
     return ()
 
 
 @triton.jit(do_not_specialize=["count"])
-def _int8_linear(
+def int8_linear_kernel(
     y_ptr, x_ptr, stride_x, values_ptr, scales_ptr, bias_ptr, count, outputs, width,
     ROWS: tl.constexpr, DEPTH: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
@@ -59,10 +62,10 @@ def _int8_linear(
 
 def int8_linear(x: Tensor, values: Tensor, scales: Tensor, bias: Tensor | None) -> Tensor:
     vectors, y = as_rows(x), x.new_empty((*x.shape[:-1], len(values)))
-    rows = 512 if card_of(x) == INTERPRETER else 16
+    rows = 512 if device_info(x) == INTERPRETER else 16
     launch(
-        _int8_linear, (ceil_div(len(values), rows), ceil_div(len(vectors), 16)),
+        int8_linear_kernel, (ceil_div(len(values), rows), ceil_div(len(vectors), 16)),
         y, vectors, vectors.stride(0), values, scales, bias, len(vectors), *values.shape,
-        ROWS=rows, DEPTH=512 // x.itemsize, PRECISION=product_precision(x.dtype), num_warps=2, num_stages=4,
+        ROWS=rows, DEPTH=512 // x.itemsize, PRECISION=dot_precision(x.dtype), num_warps=2, num_stages=4,
     )  # fmt: skip
     return y

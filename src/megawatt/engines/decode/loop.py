@@ -7,8 +7,8 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from megawatt.engines.decode.cache import Cache
-from megawatt.engines.decode.sampling import Rules, Sampler
+from megawatt.engines.decode.cache import KVCache
+from megawatt.engines.decode.sampling import SamplingOptions, TokenSampler
 
 _AHEAD = 8  # steps: enough to ride out a slow host, and few to waste after the end
 _FIRST_ROOM = 256  # tokens
@@ -16,14 +16,14 @@ _PARCEL = 4  # steps to a copy, where nobody watches
 
 
 class Engine(Protocol):
-    cache: Cache
+    cache: KVCache
 
     @property
     def is_sound(self) -> bool:
         """Whether the device has reported nothing."""
 
     @property
-    def sampler(self) -> type[Sampler]: ...
+    def sampler(self) -> type[TokenSampler]: ...
 
     def prefill(self, prompt: Tensor) -> Tensor:
         """Fp32 logits, for tokens that go into an empty cache."""
@@ -72,7 +72,7 @@ class _Parcel:
 
 
 def new_tokens(
-    engine: Engine, prompt: Tensor, logits: Tensor, rules: Rules, watched: bool
+    engine: Engine, prompt: Tensor, logits: Tensor, rules: SamplingOptions, watched: bool
 ) -> Generator[tuple[Tensor, list[int]], None, bool]:
     """Each step's tokens, on the device and on the host, from a prefill's logits on. Returns whether all rows ended."""
     if not rules.penalises_padding:

@@ -17,7 +17,7 @@ class Matrix(NamedTuple):
     bias: Tensor | None = None
 
 
-class Layer(NamedTuple):
+class DecoderLayer(NamedTuple):
     q: Matrix
     k: Matrix
     v: Matrix
@@ -42,7 +42,7 @@ class Layer(NamedTuple):
 
 class Network(NamedTuple):
     embedding: Tensor
-    layers: tuple[Layer, ...]
+    layers: tuple[DecoderLayer, ...]
     norm: Tensor
     head: Matrix
     head_size: int

@@ -6,18 +6,18 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from megawatt.engines.decode.cache import Cache
-from megawatt.engines.decode.sampling import Sampler
+from megawatt.engines.decode.cache import KVCache
+from megawatt.engines.decode.sampling import TokenSampler
 from megawatt.runtime.replay.static_graph import StaticGraph
 
 # Takes the cache, tokens [B, T], and for a step the slot [1] that they go into. Returns the last one's fp32 logits.
-Forward = Callable[[Cache, Tensor, Tensor | None], Tensor]
+Forward = Callable[[KVCache, Tensor, Tensor | None], Tensor]
 
 
 class Portable:
-    sampler, is_sound = Sampler, True
+    sampler, is_sound = TokenSampler, True
 
-    def __init__(self, forward: Forward, cache: Cache, why_no_graph: str | None) -> None:
+    def __init__(self, forward: Forward, cache: KVCache, why_no_graph: str | None) -> None:
         self.forward, self.cache, self._why_no_graph = forward, cache, why_no_graph
         self.tokens, self.slot = torch.empty_like(cache.starts), cache.starts.new_empty(1)
         self.graph: StaticGraph | None = None

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megawatt.engines.decode.cache import Cache
+from megawatt.engines.decode.cache import KVCache
 from megawatt.engines.decode.network import Network
 from megawatt.ops import add_rms_norm, linear, qkv, rms_norm, rope
 from megawatt.ops.attention.op import attention_with_spans
@@ -14,7 +14,7 @@ from megawatt.runtime.backends import within_an_op
 from megawatt.runtime.replay.cache import planned
 
 
-def prefill(network: Network, cache: Cache, prompt: Tensor, rotations: list[Tensor]) -> Tensor:
+def prefill(network: Network, cache: KVCache, prompt: Tensor, rotations: list[Tensor]) -> Tensor:
     """Fills the cache, and returns the last token's fp32 logits. `rotations` are cos and sin, by position."""
     places, starts = torch.arange(prompt.shape[1], device=prompt.device), cache.starts[:, None]
     cos, sin = (table[(places - starts).clamp(min=0)] for table in rotations)

@@ -8,7 +8,7 @@ from torch import Tensor
 _DRAWN_AT_ONCE = 1024  # steps
 
 
-class Rules(NamedTuple):
+class SamplingOptions(NamedTuple):
     most_tokens: int
     fewest_tokens: int = 0  # before an end token
     end_tokens: tuple[int, ...] = ()
@@ -22,10 +22,10 @@ class Rules(NamedTuple):
     penalises_padding: bool = True  # as a repetition
 
 
-class Sampler:
+class TokenSampler:
     """For one call. A token is where a uniform number falls among the kept probabilities, greatest first."""
 
-    def __init__(self, rules: Rules, prompt: Tensor, vocabulary: int) -> None:
+    def __init__(self, rules: SamplingOptions, prompt: Tensor, vocabulary: int) -> None:
         self.rules, self.running = rules, prompt.new_ones(len(prompt), dtype=torch.int32)
         self.ends = torch.tensor(rules.end_tokens, dtype=torch.int64).to(prompt.device, non_blocking=True)
         self.seen = None

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from megawatt.runtime.arithmetic import ceil_div
 from megawatt.runtime.ir import Program, Value
-from megawatt.runtime.launch import ceil_div
 
 _LARGEST_TABLE = 256 << 20  # bytes
 _ALIGNMENT = 128
@@ -52,7 +52,7 @@ class Hoisted:
             return [torch.stack(column) for column in zip(*rows, strict=True)]
 
 
-class Table:
+class TimestepTable:
     """Columns of any shape and dtype in one buffer, so that one copy brings a step's row to where a graph reads it."""
 
     def __init__(self, columns: Sequence[Value], steps: int, device: torch.device) -> None:

@@ -4,11 +4,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from megawatt.runtime.launch import ceil_div, launch
+from megawatt.runtime.arithmetic import ceil_div
+from megawatt.runtime.launch import launch
 
 
 @triton.jit
-def _update(state_ptr, given_ptr, row_ptr, conditional_ptr, unconditional_ptr, count: tl.int64, BLOCK: tl.constexpr):
+def scheduler_step_kernel(
+    state_ptr, given_ptr, row_ptr, conditional_ptr, unconditional_ptr, count: tl.int64, BLOCK: tl.constexpr
+):
     places = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     mask, ptrs = places < count, state_ptr + places
     x, last = tl.load(ptrs, mask), tl.load(ptrs + count, mask)
@@ -31,4 +34,14 @@ def _update(state_ptr, given_ptr, row_ptr, conditional_ptr, unconditional_ptr, c
 
 def launch_update(state: Tensor, given: Tensor, row: Tensor, conditional: Tensor, unconditional: Tensor | None) -> None:
     count = given.numel()
-    launch(_update, (ceil_div(count, 1024),), state, given, row, conditional, unconditional, count, BLOCK=1024)
+    launch(
+        scheduler_step_kernel,
+        (ceil_div(count, 1024),),
+        state,
+        given,
+        row,
+        conditional,
+        unconditional,
+        count,
+        BLOCK=1024,
+    )

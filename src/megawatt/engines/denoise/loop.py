@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from megawatt.engines.denoise.hoisting import Hoisted, Table
-from megawatt.engines.denoise.update import Row, update
+from megawatt.engines.denoise.hoisting import Hoisted, TimestepTable
+from megawatt.engines.denoise.update import StepCoefficients, update
 from megawatt.graph.rewriter import Options
 from megawatt.graph.rules import fused
 from megawatt.graph.runner import Runner
@@ -21,7 +21,7 @@ Generators = torch.Generator | Sequence[torch.Generator] | None
 
 
 class Schedule(NamedTuple):
-    rows: Tensor  # a `Row` for each step
+    rows: Tensor  # a `StepCoefficients` for each step
     start_scale: float  # of the first noise
     input_scale: float  # for the first step
     draws: Sequence[bool]  # whether each step takes noise from the generator
@@ -62,10 +62,10 @@ class CapturedDenoiser(Denoiser):
         self.solves = solves and not any(node.is_random for node in main.nodes)
         if self.solves:
             graph: Any = main.inputs[0].graph
-            row = [graph.input(self.state.new_empty(len(Row._fields)))]
+            row = [graph.input(self.state.new_empty(len(StepCoefficients._fields)))]
             last = graph.call(partial(update, self.state), (main.inputs[0], *row, *main.outputs))
             main = Program(main.held, [*main.inputs, *row], [*main.nodes, last.note(is_effect=True, is_eager=True)], [])
-        self.table = Table([*self.hoisted.by_step, *row], len(timesteps), like.device)
+        self.table = TimestepTable([*self.hoisted.by_step, *row], len(timesteps), like.device)
         self.fixed = [torch.zeros(x.shape, dtype=x.dtype, device=x.device) for x in self.hoisted.fixed]
         self.program, self._runner, count = main, Runner(main, forks=True), len(self.hoisted.by_step)
         self.inputs = [self.given, *self.table.current[:count], *self.fixed, *self.table.current[count:]]
@@ -125,7 +125,9 @@ def denoise(
     return state[0].to(noise.dtype, copy=True)
 
 
-def _open(hoisted: Hoisted, held: Any, timesteps: Tensor, fixed: Any, table: Table, count: int, *given: Tensor) -> None:
+def _open(
+    hoisted: Hoisted, held: Any, timesteps: Tensor, fixed: Any, table: TimestepTable, count: int, *given: Tensor
+) -> None:
     """`given` has `count` tensors of conditioning, and then any rows of the solver."""
     for static, x in zip(fixed, hoisted.fixed_for(held, given[:count]), strict=True):
         static.copy_(x)

@@ -11,10 +11,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from megawatt.runtime.backends import Backend, Dispatcher, why_no_kernel
+from megawatt.runtime.backends import Backend, Dispatcher
+from megawatt.runtime.device import why_no_kernel
 
 
-class Row(NamedTuple):
+class StepCoefficients(NamedTuple):
     guidance: float
     x_to_estimate: float
     to_estimate: float
@@ -36,7 +37,7 @@ def update(state: Tensor, given: Tensor, row: Tensor, conditional: Tensor, uncon
 
 
 def reference(state: Tensor, given: Tensor, row: Tensor, conditional: Tensor, unconditional: Tensor | None) -> None:
-    at, prediction, (x, last, last_but_one, noise) = Row(*row), conditional.to(state.dtype), state
+    at, prediction, (x, last, last_but_one, noise) = StepCoefficients(*row), conditional.to(state.dtype), state
     if unconditional is not None:
         prediction = unconditional + at.guidance * (prediction - unconditional)
     estimate = (at.x_to_estimate * x + at.to_estimate * prediction).clamp(-at.limit, at.limit)

@@ -8,12 +8,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from megawatt.graph.rewriter import Chain, Rewriter, before_reshapes, is_float, maker, operands, user
+from megawatt.ops.conv.conv2d import add_bias_residual, channels_last, conv_by_im2col, upsample_2x
 from megawatt.ops.conv.op import Convolution, convolve
-from megawatt.ops.conv.planes import add_to_planes, channels_last, conv_by_im2col, double_planes
-from megawatt.ops.group_norm.op import GroupOptions, Terms, normalized
+from megawatt.ops.group_norm.op import GroupNormTerms, GroupOptions, normalized
 from megawatt.ops.matmul.op import linear
-from megawatt.ops.precision import for_product
-from megawatt.runtime.backends import forced_backend, why_no_kernel
+from megawatt.ops.precision import cast_for_matmul
+from megawatt.runtime.device import why_no_kernel
+from megawatt.runtime.forcing import forced_backend
 from megawatt.runtime.ir import Program, Value
 from megawatt.runtime.private import fp32_precision
 
@@ -33,7 +34,7 @@ def group_norm(rewriter: Rewriter, node: Value) -> None:
     scale, shift = (chain.operand(name, lambda other: _is_per_channel(other, chain.end)) for name in ("mul", "add"))
     kind, conv = chain.activation() or "identity", maker(x, *_CONVOLUTIONS)
     chain.reshapes()
-    terms = Terms(None, embedding, weight, bias, scale, shift)
+    terms = GroupNormTerms(None, embedding, weight, bias, scale, shift)
     options = GroupOptions(groups, eps, kind, _dtype_for_users(chain.end))
     if conv is not None and conv.kind == "conv1d" and (parts := _line_parts(conv)) is not None:
         _fuse_line(rewriter, chain, conv, parts, terms, options)
@@ -48,7 +49,7 @@ def group_norm(rewriter: Rewriter, node: Value) -> None:
 def line(rewriter: Rewriter, node: Value) -> None:
     """A 1-D convolution that has no norm."""
     if (parts := _line_parts(node)) is not None:
-        _fuse_line(rewriter, Chain(node), node, parts, Terms(), None)
+        _fuse_line(rewriter, Chain(node), node, parts, GroupNormTerms(), None)
 
 
 def planes(rewriter: Rewriter, node: Value) -> None:
@@ -76,7 +77,7 @@ def doubling(rewriter: Rewriter, node: Value) -> None:
     twice = x.ndim == 4 and node.shape[2:] == (2 * x.shape[2], 2 * x.shape[3])
     exact = twice and options.get("mode") == "nearest" and options.get("scale_factor") in (None, 2, (2, 2))
     if exact and x.dtype == node.dtype and not node.requires_grad and _gains_from_channels_last(x):
-        rewriter.fuse([node], double_planes, x)
+        rewriter.fuse([node], upsample_2x, x)
 
 
 def image_weights(program: Program) -> list[int]:
@@ -100,7 +101,12 @@ def _line_parts(conv: Value) -> tuple[Any, ...] | None:
 
 
 def _fuse_line(
-    rewriter: Rewriter, chain: Chain, conv: Value, parts: Sequence[Any], terms: Terms, norm: GroupOptions | None
+    rewriter: Rewriter,
+    chain: Chain,
+    conv: Value,
+    parts: Sequence[Any],
+    terms: GroupNormTerms,
+    norm: GroupOptions | None,
 ) -> None:
     """FiLM or a residual may follow."""
     x, weight, bias, stride, padding = parts
@@ -139,19 +145,19 @@ def _gains_from_im2col(conv: Value) -> bool:
     return is_plain and _FILTERS_PER_PIXEL * conv.shape.numel() <= weight.shape[0] ** 2
 
 
-def _as_rows(terms: Terms, shape: Sequence[int]) -> Terms:
+def _as_rows(terms: GroupNormTerms, shape: Sequence[int]) -> GroupNormTerms:
     """Those that came shaped to broadcast over the positions, as [N, C]."""
     spread = {name: term for name in ("embedding", "scale", "shift") if (term := getattr(terms, name)) is not None}
     return terms._replace(**{name: term.flatten(1).expand(shape[:2]) for name, term in spread.items()})
 
 
-def _run_norm(x: Tensor, terms: Terms, options: GroupOptions, shape: torch.Size) -> Tensor:
+def _run_norm(x: Tensor, terms: GroupNormTerms, options: GroupOptions, shape: torch.Size) -> Tensor:
     y = normalized(x, _as_rows(terms, x.shape), options)
     return y if y.shape == shape else y.reshape(shape)
 
 
 def _run_line(conv: Convolution, own_shape: torch.Size, shape: torch.Size) -> Tensor:
-    x, weight, bias = map(for_product, (conv.x, conv.weight, conv.terms.conv_bias))
+    x, weight, bias = map(cast_for_matmul, (conv.x, conv.weight, conv.terms.conv_bias))
     after: Any = tuple(None if each is None else each.expand(own_shape) for each in conv.after)
     terms = _as_rows(conv.terms._replace(conv_bias=bias), own_shape)
     return convolve(conv._replace(x=x, weight=weight, terms=terms, after=after)).reshape(shape)
@@ -163,9 +169,9 @@ def _run_pointwise(x: Tensor, weight: Tensor, bias: Tensor | None, residual: Ten
 
 
 def _run_planes(x: Tensor, weight: Tensor, geometry: Any, unfolds: bool, *after: Any) -> Tensor:
-    x, (bias, residual, factor) = for_product(x).contiguous(memory_format=torch.channels_last), after
+    x, (bias, residual, factor) = cast_for_matmul(x).contiguous(memory_format=torch.channels_last), after
     if unfolds and weight.is_contiguous() and why_no_kernel(x) is None:
         y = conv_by_im2col(x, weight, geometry[0][0], geometry[1][0])
     else:
         y = F.conv2d(x, weight, None, *geometry)
-    return y if bias is None and residual is None and factor == 1 else add_to_planes(y, bias, residual, factor)
+    return y if bias is None and residual is None and factor == 1 else add_bias_residual(y, bias, residual, factor)

@@ -10,7 +10,7 @@ from megawatt.graph.rewriter import CASTS, Chain, Rewriter, before_widening, dro
 from megawatt.nn.linear import is_worth_calling
 from megawatt.ops.group_norm.op import group_norm
 from megawatt.ops.norm.op import NormOptions, modulated_norm, norm
-from megawatt.runtime.backends import forced_backend
+from megawatt.runtime.forcing import forced_backend
 from megawatt.runtime.ir import Value
 from megawatt.runtime.private import any_autocast
 

@@ -11,10 +11,10 @@ from megawatt.ops.attention.problem import UNBOUNDED, AttentionOptions, Operands
 from megawatt.ops.seed import draw_seed
 from megawatt.runtime import private
 from megawatt.runtime.autograd import KernelOp, Tensors, needs_gradient
-from megawatt.runtime.backends import Backend, Dispatcher, why_no_kernel
-from megawatt.runtime.device import is_hopper
+from megawatt.runtime.backends import Backend, Dispatcher
+from megawatt.runtime.device import is_hopper, why_no_kernel
 
-WIDEST_HEAD = 512
+MAX_HEAD_DIM = 512
 _ROUND_LENGTH, _MANY_IMAGES = 512, 16
 _WORTH_HOPPER = 1 << 31  # queries times keys times width
 
@@ -61,8 +61,8 @@ def _arguments(problem: Problem) -> tuple[Any, ...]:
 
 def _why_no_kernel(problem: Problem) -> str | None:
     widest = max(problem.q.shape[3], problem.v.shape[3])
-    if widest > WIDEST_HEAD:
-        return f"it takes head sizes up to {WIDEST_HEAD}, and got {widest}"
+    if widest > MAX_HEAD_DIM:
+        return f"it takes head sizes up to {MAX_HEAD_DIM}, and got {widest}"
     return why_no_kernel(*problem)
 
 

@@ -11,12 +11,13 @@ from megawatt.ops.attention.problem import UNBOUNDED, AttentionOptions, Problem
 from megawatt.ops.precision import widened
 from megawatt.runtime import private
 from megawatt.runtime.autograd import needs_gradient
-from megawatt.runtime.backends import forced_backend, why_no_kernel
+from megawatt.runtime.device import why_no_kernel
+from megawatt.runtime.forcing import forced_backend
 
 OUT_OF_RANGE = "cache_seqlens, cache_leftpad and the indices of pages must stay within the cache and the rotary tables"
 
 
-class Cache(NamedTuple):
+class KVCacheView(NamedTuple):
     k: Tensor  # [B, capacity, Hkv, D], or with a table [pages, page size, Hkv, D]
     v: Tensor
     lengths: Tensor | int  # [B], before anything is appended
@@ -28,7 +29,7 @@ class Cache(NamedTuple):
         return self.k.shape[1] * (1 if self.table is None else self.table.shape[1])
 
 
-class Fresh(NamedTuple):
+class NewTokens(NamedTuple):
     """What a call appends. With the tables, the queries and these keys are first rotated."""
 
     k: Tensor  # [B, S, Hkv, D]
@@ -39,7 +40,12 @@ class Fresh(NamedTuple):
 
 
 def attend(
-    q: Tensor, cache: Cache, fresh: Fresh | None = None, slopes: Tensor | None = None, splits: int = 0, **options: Any
+    q: Tensor,
+    cache: KVCacheView,
+    fresh: NewTokens | None = None,
+    slopes: Tensor | None = None,
+    splits: int = 0,
+    **options: Any,
 ) -> tuple[Tensor, Any]:
     """Appends in place, and returns the output and the lse. q and the output are [B, Sq, H, D]."""
     checked = check_options(q, **options)._replace(splits=splits)
@@ -83,14 +89,14 @@ def queries_advance(options: AttentionOptions) -> bool:
     return options.left < UNBOUNDED or options.right < UNBOUNDED
 
 
-def _bounds(q: Tensor, cache: Cache, fresh: Fresh | None) -> tuple[Tensor, Tensor, Tensor]:
+def _bounds(q: Tensor, cache: KVCacheView, fresh: NewTokens | None) -> tuple[Tensor, Tensor, Tensor]:
     """Where each sequence starts, where it ended, and where it ends now; each [B, 1]."""
     zeros = q.new_zeros(len(q), dtype=torch.int64)
     starts, lengths = zeros + (0 if cache.starts is None else cache.starts), zeros + cache.lengths
     return starts[:, None], lengths[:, None], lengths[:, None] + (0 if fresh is None else fresh.k.shape[1])
 
 
-def _in_range(q: Tensor, cache: Cache, fresh: Fresh | None, options: AttentionOptions) -> Tensor:
+def _in_range(q: Tensor, cache: KVCacheView, fresh: NewTokens | None, options: AttentionOptions) -> Tensor:
     starts, lengths, ends = _bounds(q, cache, fresh)
     valid = (starts >= 0) & (starts <= lengths) & (ends <= cache.capacity)
     if fresh is not None and fresh.cos is not None:
@@ -102,7 +108,9 @@ def _in_range(q: Tensor, cache: Cache, fresh: Fresh | None, options: AttentionOp
     return valid.all()
 
 
-def _prepare(q: Tensor, cache: Cache, fresh: Fresh | None, options: AttentionOptions) -> tuple[Tensor, Tensor, Tensor]:
+def _prepare(
+    q: Tensor, cache: KVCacheView, fresh: NewTokens | None, options: AttentionOptions
+) -> tuple[Tensor, Tensor, Tensor]:
     """The reference of the appending kernel: the rotated queries, their spans, and the keys that they align with."""
     private.assert_async(_in_range(q, cache, fresh, options), OUT_OF_RANGE)
     starts, lengths, ends = _bounds(q, cache, fresh)
@@ -119,7 +127,7 @@ def _prepare(q: Tensor, cache: Cache, fresh: Fresh | None, options: AttentionOpt
     return q, spans.int(), anchors
 
 
-def _rotated(x: Tensor, positions: Tensor, fresh: Fresh) -> Tensor:
+def _rotated(x: Tensor, positions: Tensor, fresh: NewTokens) -> Tensor:
     if fresh.cos is None or fresh.sin is None:
         return x
     pairs = fresh.cos.shape[1]

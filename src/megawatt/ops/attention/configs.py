@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from megawatt.ops.attention.problem import AttentionOptions, Operands
-from megawatt.runtime.device import INTERPRETER, Card, card_of
-from megawatt.runtime.launch import ceil_div, clamp, power_of_two
+from megawatt.runtime.arithmetic import ceil_div, clamp, power_of_two
+from megawatt.runtime.device import INTERPRETER, DeviceInfo, device_info
 from megawatt.runtime.tuning import tuned
 
 _L2_SHARE_BYTES = 24 << 20
@@ -19,7 +19,7 @@ _SHORTEST_SPLIT = 256  # keys
 _LONG_WALK = 1536  # keys, on average: from here on, the start and the end of a tile hardly count
 
 
-class Tiles(NamedTuple):
+class AttentionTiles(NamedTuple):
     queries: int
     keys: int
     warps: int
@@ -43,13 +43,17 @@ class HopperBackward(NamedTuple):
     fused: bool  # dq comes from the keys' kernel, which saves two products and costs three passes over it in fp32
 
 
-DELTA_ALONE = Tiles(32, 32, 4, 1)
+DELTA_ALONE = AttentionTiles(32, 32, 4, 1)
 
 # By kernel, then by width, for 16-bit inputs.
 _DEFAULTS = {
-    "forward": {64: Tiles(128, 64, 4, 2), 128: Tiles(128, 32, 8, 2), 256: Tiles(64, 32, 8, 1)},
-    "queries": {64: Tiles(64, 64, 4, 2), 128: Tiles(64, 32, 4, 2), 256: Tiles(32, 32, 8, 1)},
-    "keys": {64: Tiles(32, 64, 4, 2), 128: Tiles(32, 64, 8, 2), 256: Tiles(32, 32, 8, 1)},
+    "forward": {
+        64: AttentionTiles(128, 64, 4, 2),
+        128: AttentionTiles(128, 32, 8, 2),
+        256: AttentionTiles(64, 32, 8, 1),
+    },
+    "queries": {64: AttentionTiles(64, 64, 4, 2), 128: AttentionTiles(64, 32, 4, 2), 256: AttentionTiles(32, 32, 8, 1)},
+    "keys": {64: AttentionTiles(32, 64, 4, 2), 128: AttentionTiles(32, 64, 8, 2), 256: AttentionTiles(32, 32, 8, 1)},
 }
 _HOPPER_FORWARD = {
     64: (HopperForward(2, 128, 4), HopperForward(3, 128, 4), HopperForward(3, 64, 4), HopperForward(2, 64, 4)),
@@ -73,11 +77,11 @@ def _width(operands: Operands) -> int:
     return max(tile_width(operands.q), tile_width(operands.v))
 
 
-def tiles(kernel: str, operands: Operands, options: AttentionOptions) -> Tiles:
+def tiles(kernel: str, operands: Operands, options: AttentionOptions) -> AttentionTiles:
     """Of the portable "forward", and of the backward's "queries" and "keys"."""
-    card, width, kind = card_of(operands.q), _width(operands), _kind(operands, options)
+    card, width, kind = device_info(operands.q), _width(operands), _kind(operands, options)
     if card == INTERPRETER:
-        return Tiles(64, 64, 4, 1)
+        return AttentionTiles(64, 64, 4, 1)
     return tuned(card, f"attention/{kernel}/{width}/{kind}", _candidates(card, kernel, width, kind))
 
 
@@ -93,20 +97,20 @@ def _kind(operands: Operands, options: AttentionOptions) -> str:
 
 
 @functools.cache
-def _candidates(card: Card, kernel: str, width: int, kind: str) -> tuple[Tiles, ...]:
+def _candidates(card: DeviceInfo, kernel: str, width: int, kind: str) -> tuple[AttentionTiles, ...]:
     """The default first."""
     if width > 256 or "fp32" in kind:
         side = 32 if width <= 128 else 16
-        default = Tiles(side, side, 4 if width <= 64 else 8, 1)
+        default = AttentionTiles(side, side, 4 if width <= 64 else 8, 1)
     elif kind == "bias":
         warps = 4 if width <= 128 else 8
-        default = Tiles(32, 64, warps, 2) if kernel == "keys" else Tiles(64, 32, warps, 2)
+        default = AttentionTiles(32, 64, warps, 2) if kernel == "keys" else AttentionTiles(64, 32, warps, 2)
     else:
         default = _DEFAULTS[kernel][width]
     return tuple(dict.fromkeys((default, *_plausible(card, kernel, width, kind))))
 
 
-def _plausible(card: Card, kernel: str, width: int, kind: str) -> Iterator[Tiles]:
+def _plausible(card: DeviceInfo, kernel: str, width: int, kind: str) -> Iterator[AttentionTiles]:
     """Tiles whose accumulators fit the registers, and whose stages fit shared memory beside an fp32 bias."""
     itemsize, wide = 4 if "fp32" in kind else 2, width > 128 or "fp32" in kind
     shapes = ((32, 4), (64, 4), (64, 8), (128, 8)) if wide else ((64, 4), (128, 8))
@@ -118,9 +122,9 @@ def _plausible(card: Card, kernel: str, width: int, kind: str) -> Iterator[Tiles
         resident = (1 if kernel == "forward" else 2) * owned * width * itemsize
         if registers <= 208 and stages * step * staged + resident + 8192 <= card.shared_bytes:
             sizes = (step, owned) if kernel == "keys" else (owned, step)
-            yield Tiles(*sizes, warps, stages)
+            yield AttentionTiles(*sizes, warps, stages)
             if registers == 64 and stages == 3 and card.arch.startswith("sm_"):
-                yield Tiles(*sizes, warps, stages, registers=128)
+                yield AttentionTiles(*sizes, warps, stages, registers=128)
 
 
 def has_few_queries(operands: Operands, options: AttentionOptions) -> bool:
@@ -128,32 +132,32 @@ def has_few_queries(operands: Operands, options: AttentionOptions) -> bool:
     batch, heads, queries, _ = operands.q.shape
     if operands.pages is not None or options.splits > 1 or queries <= 16:
         return True
-    starved = batch * heads * ceil_div(queries, 128) < card_of(operands.q).processors // 2
+    starved = batch * heads * ceil_div(queries, 128) < device_info(operands.q).sm_count // 2
     short = queries <= 64 and heads > operands.k.shape[1]
     return (starved or short) and _most_seen(operands, options) >= max(8 * queries, 4 * _SHORTEST_SPLIT)
 
 
-def split_tiles(operands: Operands, options: AttentionOptions) -> tuple[Tiles, int]:
+def split_tiles(operands: Operands, options: AttentionOptions) -> tuple[AttentionTiles, int]:
     """For few queries: the tiles, and the number of splits."""
     q, k = operands[:2]
-    card, width, pairs = card_of(q), _width(operands), q.shape[2] * q.shape[1] // k.shape[1]
+    card, width, pairs = device_info(q), _width(operands), q.shape[2] * q.shape[1] // k.shape[1]
     rows = 16 if pairs <= 32 or width * q.itemsize > 512 else 64
     kind = "masked" if operands.bias is not None or operands.mask is not None else "plain"
     kind = "paged" if operands.pages is not None and kind == "plain" else kind
     key = f"attention/split/{width}/{rows} rows, {8 * q.itemsize} bits, {kind}"
     config = tuned(card, key, _split_candidates(card, width * q.itemsize, rows, kind))
     programs = q.shape[0] * k.shape[1] * ceil_div(pairs, rows)
-    useful = min(config.sharers * card.processors // programs, _most_seen(operands, options) // _SHORTEST_SPLIT)
+    useful = min(config.sharers * card.sm_count // programs, _most_seen(operands, options) // _SHORTEST_SPLIT)
     return config, clamp(options.splits or useful, 1, _MOST_SPLITS)
 
 
 @functools.cache
-def _split_candidates(card: Card, row_bytes: int, rows: int, kind: str) -> tuple[Tiles, ...]:
-    default = Tiles(
+def _split_candidates(card: DeviceInfo, row_bytes: int, rows: int, kind: str) -> tuple[AttentionTiles, ...]:
+    default = AttentionTiles(
         rows, clamp(8192 // row_bytes, 16, 64), 4, 3 if row_bytes <= 256 else 2 if row_bytes <= 512 else 1, sharers=4
     )
     others = [
-        Tiles(rows, keys, 4, stages, sharers=sharers)
+        AttentionTiles(rows, keys, 4, stages, sharers=sharers)
         for keys, stages, sharers in itertools.product((32, 64, 128), (3, 5), (1, 2, 3, 4, 8))
         if (keys <= 64 or kind != "masked") and (stages - 1) * keys * 2 * row_bytes <= card.shared_bytes * 2 // 3
     ]
@@ -163,16 +167,16 @@ def _split_candidates(card: Card, row_bytes: int, rows: int, kind: str) -> tuple
 def hopper_forward(operands: Operands, options: AttentionOptions) -> HopperForward:
     width, kind = _width(operands), _walk_kind(operands, options)
     # Three warpgroups have neither the registers for a softcap or dropout, nor a use where tiles are few.
-    if options.softcap or options.dropout or operands.q.shape[:3].numel() < 2 * 192 * card_of(operands.q).processors:
+    if options.softcap or options.dropout or operands.q.shape[:3].numel() < 2 * 192 * device_info(operands.q).sm_count:
         return _HOPPER_FORWARD[width][0]
-    return tuned(card_of(operands.q), f"attention/sm90 forward/{width}/{kind}", _HOPPER_FORWARD[width])
+    return tuned(device_info(operands.q), f"attention/sm90 forward/{width}/{kind}", _HOPPER_FORWARD[width])
 
 
 def hopper_backward(operands: Operands, options: AttentionOptions) -> HopperBackward:
     if (width := _width(operands)) == 256:  # dq has no room on the chip
         return HopperBackward(False)
     key = f"attention/sm90 backward/{width}/{_walk_kind(operands, options)}"
-    return tuned(card_of(operands.q), key, (HopperBackward(True), HopperBackward(False)))
+    return tuned(device_info(operands.q), key, (HopperBackward(True), HopperBackward(False)))
 
 
 def _walk_kind(operands: Operands, options: AttentionOptions) -> str:
@@ -191,7 +195,7 @@ def _most_seen(operands: Operands, options: AttentionOptions) -> int:
 def team_size(operands: Operands, key_blocks: int) -> int:
     """How many heads of a group one program walks for dk and dv: all, unless that leaves too few programs."""
     batch, heads = operands.q.shape[:2]
-    group, enough = heads // operands.k.shape[1], 3 * card_of(operands.q).processors // 2
+    group, enough = heads // operands.k.shape[1], 3 * device_info(operands.q).sm_count // 2
     fitting = (
         size for size in range(group, 1, -1) if group % size == 0 and batch * heads // size * key_blocks >= enough
     )

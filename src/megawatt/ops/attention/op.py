@@ -7,7 +7,7 @@ from torch import Tensor
 
 from megawatt.ops.attention.backends import solve
 from megawatt.ops.attention.problem import AttentionOptions, Problem, Window, reach
-from megawatt.ops.precision import for_product
+from megawatt.ops.precision import cast_for_matmul
 from megawatt.ops.validate import INDEX_DTYPES, check_number, check_softcap, check_tensor
 
 
@@ -123,7 +123,7 @@ def packed_problem(
 
 def check_heads(q: Any, k: Any, v: Any, *, head_axis: int) -> tuple[Tensor, Tensor, Tensor]:
     """Also casts the three as autocast would."""
-    q, k, v = for_product(q), for_product(k), for_product(v)
+    q, k, v = cast_for_matmul(q), cast_for_matmul(k), cast_for_matmul(v)
     check_tensor("q", q, min_dims=3)
     check_tensor("k", k, beside=q, dtypes=(q.dtype,), min_dims=3)
     check_tensor("k", k, shape=(*q.shape[:-3], *k.shape[-3:-1], q.shape[-1]))

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from megawatt.runtime.observer import note_products
+from megawatt.runtime.observer import count_gemm_flops
 
 Window = int | tuple[int | None, int | None] | None
 
@@ -83,7 +83,7 @@ class Operands(NamedTuple):
             bounds = (band[None] if spans is None else spans).clamp(0, keys).expand(batch, 2, -1)
             return each * int((bounds[:, 1] - bounds[:, 0]).clamp(min=0).sum())
 
-        note_products(count, self.q.dtype)
+        count_gemm_flops(count, self.q.dtype)
 
 
 class SpanOptions(NamedTuple):

@@ -99,7 +99,7 @@ def _paged(batch: int, width: int, queries: int) -> Exercise:
     pool = normal(batch * 32, 256, 8, width, learned=False)
     table = uniform(batch * 32).then(lambda x: x.argsort().view(batch, 32).int())
     case = Case("", q=normal(batch, queries, 32, width, learned=False), k=pool, v=pool, table=table)
-    return Exercise(case, call=lambda q, k, v, table: cache.attend(q, cache.Cache(k, v, 8192, table=table))[0])
+    return Exercise(case, call=lambda q, k, v, table: cache.attend(q, cache.KVCacheView(k, v, 8192, table=table))[0])
 
 
 def _exercises() -> Iterator[Exercise]:

@@ -8,16 +8,17 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from megawatt.ops.conv.reference import CONVOLUTIONS
-from megawatt.ops.conv.sm90 import Sizes
+from megawatt.ops.conv.sm90 import Conv1dShape
 from megawatt.ops.group_norm import op as group_norm
-from megawatt.ops.group_norm.op import GroupOptions, Terms
-from megawatt.ops.precision import for_product
+from megawatt.ops.group_norm.op import GroupNormTerms, GroupOptions
+from megawatt.ops.precision import cast_for_matmul
 from megawatt.ops.validate import check_count, check_tensor
 from megawatt.runtime.autograd import KernelOp, needs_gradient
-from megawatt.runtime.backends import Backend, Dispatcher, why_no_kernel
+from megawatt.runtime.backends import Backend, Dispatcher
 from megawatt.runtime.cuda import why_no_hopper
+from megawatt.runtime.device import why_no_kernel
 from megawatt.runtime.modes import launches_are_free
-from megawatt.runtime.tickets import tickets_for
+from megawatt.runtime.semaphores import semaphores_for
 
 # Up to here the product only streams its weights, and cuDNN's takes several kernels. Past it, ours reads them again
 # for each 16 columns.
@@ -29,7 +30,7 @@ class Convolution(NamedTuple):
     weight: Tensor
     stride: Sequence[int]
     padding: Sequence[int]
-    terms: Terms
+    terms: GroupNormTerms
     norm: GroupOptions | None
     # The result is multiplied by the first, and gets the second added. Each is [N, C, L].
     after: tuple[Tensor | None, Tensor | None] = None, None
@@ -44,7 +45,7 @@ class Convolution(NamedTuple):
         return (length + 2 * padding - taps) // stride + 1
 
 
-class LineOptions(NamedTuple):
+class Conv1dOptions(NamedTuple):
     """Of the 1-D kernel. No `groups` means no norm."""
 
     groups: int
@@ -76,7 +77,7 @@ def conv_group_norm(
 
     In 1-D it is one kernel. Otherwise the convolution is cuDNN's, and its bias folds into the norm's pass.
     """
-    x, conv_weight, conv_bias = map(for_product, (x, conv_weight, conv_bias))
+    x, conv_weight, conv_bias = map(cast_for_matmul, (x, conv_weight, conv_bias))
     check_tensor("x", x)
     if x.ndim not in CONVOLUTIONS:
         raise ValueError(f"x must have shape [N, C] and then one to three more sizes, got {list(x.shape)}")
@@ -90,7 +91,7 @@ def conv_group_norm(
     if any(x.shape[2 + at] + 2 * padding[at] < conv_weight.shape[2 + at] for at in range(x.ndim - 2)):
         raise ValueError(f"x, padded, must be no smaller than {list(conv_weight.shape[2:])}, got {list(x.shape[2:])}")
     norm = group_norm.check_options(x, conv_weight.shape[0], groups, weight, bias, eps, activation)
-    return convolve(Convolution(x, conv_weight, stride, padding, Terms(conv_bias, None, weight, bias), norm))
+    return convolve(Convolution(x, conv_weight, stride, padding, GroupNormTerms(conv_bias, None, weight, bias), norm))
 
 
 def convolve(conv: Convolution) -> Tensor:
@@ -118,9 +119,9 @@ def _finished(y: Tensor, factor: Tensor | None, term: Tensor | None) -> Tensor:
 
 
 _kernel = KernelOp(
-    "megawatt.ops.conv.kernel.line:conv_line",
-    LineOptions,
-    inputs=5 + len(Terms._fields),
+    "megawatt.ops.conv.kernel.conv1d:conv1d",
+    Conv1dOptions,
+    inputs=5 + len(GroupNormTerms._fields),
     outputs=1,
     extras=2,
     keep=lambda inputs, results, _: (*inputs[:2], results[2], results[1], *inputs[2:8]),
@@ -136,9 +137,9 @@ def _run_kernel(conv: Convolution, on_hopper: bool = False) -> Tensor:
     if conv.x.ndim > 3 or (trains and conv.norm is None):
         return _run_vendor(conv)
     norm = conv.norm or GroupOptions(0, 0.0, "identity", conv.x.dtype)
-    options = LineOptions(*norm, conv.stride[0], conv.padding[0], conv.length, conv.transposed, trains, on_hopper)
+    options = Conv1dOptions(*norm, conv.stride[0], conv.padding[0], conv.length, conv.transposed, trains, on_hopper)
     after = (None, None) if trains else conv.after
-    y: Tensor = _kernel(conv.x, conv.weight, *conv.terms, *after, tickets_for(conv.x), options)[0]
+    y: Tensor = _kernel(conv.x, conv.weight, *conv.terms, *after, semaphores_for(conv.x), options)[0]
     return _finished(y, *conv.after) if trains else y
 
 
@@ -153,7 +154,7 @@ def _why_no_hopper(conv: Convolution) -> str | None:
     if conv.x.ndim != 3 or any(each.dtype != conv.x.dtype for each in others):
         return "it takes 1-D inputs, all in one dtype"
     groups = 0 if conv.norm is None else conv.norm.groups
-    return Sizes.of(conv.weight, conv.length, conv.stride[0], groups, conv.transposed).why_not()
+    return Conv1dShape.of(conv.weight, conv.length, conv.stride[0], groups, conv.transposed).why_not()
 
 
 def _why_hopper_is_slower(_: Convolution) -> str | None:

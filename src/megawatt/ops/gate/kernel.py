@@ -8,14 +8,15 @@ import triton.language as tl
 from torch import Tensor
 
 from megawatt.ops.gate.op import GateOptions
+from megawatt.runtime.arithmetic import ceil_div
 from megawatt.runtime.autograd import Tensors
-from megawatt.runtime.launch import ceil_div, launch
+from megawatt.runtime.launch import launch
 from megawatt.tiles.activations import activate
 from megawatt.tiles.rows import RowTile, load_tile, row_tile, rows_and_stride, store_tile, tile_rows
 
 
 @triton.jit(do_not_specialize=["count"])
-def _gate(
+def glu_kernel(
     gate_ptr, stride_gate, up_ptr, stride_up, dy_ptr, stride_dy, y_ptr, dgate_ptr, dup_ptr, count: tl.int64, width,
     ACTIVATION: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
 ):  # fmt: skip
@@ -58,7 +59,7 @@ def _launch_gate(
         count, width, tile = gate.shape[:-1].numel(), gate.shape[-1], gate_tile(gate.shape[-1])
         inputs = (*rows_and_stride(gate), *rows_and_stride(up), *rows_and_stride(dy))  # type: ignore[assignment]
     grid = (ceil_div(count, tile.rows) * ceil_div(width, tile.cols),)
-    launch(_gate, grid, *inputs, y, dgate, dup, count, width, ACTIVATION=options.activation, **tile.constants())
+    launch(glu_kernel, grid, *inputs, y, dgate, dup, count, width, ACTIVATION=options.activation, **tile.constants())
 
 
 def gate_forward(gate: Tensor, up: Tensor, options: GateOptions) -> tuple[Tensor]:

@@ -7,7 +7,8 @@ from torch import Tensor
 from megawatt.ops.gate import reference
 from megawatt.ops.validate import check_choice, check_tensor
 from megawatt.runtime.autograd import KernelOp
-from megawatt.runtime.backends import Backend, Dispatcher, why_no_kernel
+from megawatt.runtime.backends import Backend, Dispatcher
+from megawatt.runtime.device import why_no_kernel
 
 
 class GateOptions(NamedTuple):

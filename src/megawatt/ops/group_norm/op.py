@@ -10,10 +10,11 @@ from megawatt.ops.group_norm.reference import normalize_groups
 from megawatt.ops.precision import result_dtype
 from megawatt.ops.validate import check_choice, check_count, check_number, check_tensor
 from megawatt.runtime.autograd import KernelOp
-from megawatt.runtime.backends import Backend, Dispatcher, why_no_kernel
+from megawatt.runtime.backends import Backend, Dispatcher
+from megawatt.runtime.device import why_no_kernel
 
 
-class Terms(NamedTuple):
+class GroupNormTerms(NamedTuple):
     """Of (norm(x + conv_bias + embedding) * weight + bias) * scale + shift."""
 
     conv_bias: Tensor | None = None  # [C]
@@ -48,11 +49,11 @@ def group_norm(
     """
     check_tensor("x", x, min_dims=2)
     options = check_options(x, x.shape[1], groups, weight, bias, eps, activation)
-    terms = Terms(None, None, weight, bias, _per_sample("scale", scale, x), _per_sample("shift", shift, x))
+    terms = GroupNormTerms(None, None, weight, bias, _per_sample("scale", scale, x), _per_sample("shift", shift, x))
     return normalized(x, terms, options)
 
 
-def normalized(x: Tensor, terms: Terms, options: GroupOptions) -> Tensor:
+def normalized(x: Tensor, terms: GroupNormTerms, options: GroupOptions) -> Tensor:
     y: Tensor = _dispatch(x, *terms, options)
     return y
 
@@ -81,7 +82,7 @@ def _per_sample(name: str, term: Any, x: Tensor) -> Tensor | None:
 kernel = KernelOp(
     "megawatt.ops.group_norm.kernel.launchers:group_norm",
     GroupOptions,
-    inputs=1 + len(Terms._fields),
+    inputs=1 + len(GroupNormTerms._fields),
     outputs=1,
     extras=1,
     keep=lambda inputs, results, _: (results[1], *inputs),

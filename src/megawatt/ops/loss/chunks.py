@@ -12,13 +12,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from megawatt.ops.loss import powers
+from megawatt.ops.loss import fused_exp
 from megawatt.ops.loss.kernel import fill_scaled, launch_cross_entropy
 from megawatt.ops.loss.op import LossOptions, check_labels
+from megawatt.ops.matmul.gemm import Epilogue, GemmTerm, empty_matrix, run_gemm
 from megawatt.ops.matmul.kernel.align import aligned_either_way
-from megawatt.ops.matmul.product import Epilogue, Term, empty_matrix, multiply
+from megawatt.runtime.arithmetic import ceil_div
 from megawatt.runtime.autograd import Tensors
-from megawatt.runtime.launch import ceil_div, launches_skipped
+from megawatt.runtime.launch_modes import launches_skipped
 from megawatt.tiles.rows import as_rows
 
 # cuBLAS runs at a sixth of its speed on rows that are not 16-byte aligned.
@@ -86,7 +87,7 @@ def linear_cross_entropy_backward(
 
 
 def _lift(options: LossOptions) -> float:
-    return _FP16_LIFT if options.product_dtype == torch.float16 else 1.0
+    return _FP16_LIFT if options.matmul_dtype == torch.float16 else 1.0
 
 
 def _sweep(
@@ -103,7 +104,7 @@ def _sweep(
     padded = ceil_div(classes, _CLASS_ALIGNMENT) * _CLASS_ALIGNMENT
     losses = x.new_empty(target.shape, dtype=torch.float32)
     dx = empty_matrix(x, tokens, width, _sum_dtype(x, options)) if wanted[0] else None
-    factors = losses.new_empty(tokens) if powers.takes(bias, options) else None
+    factors = losses.new_empty(tokens) if fused_exp.takes(bias, options) else None
     dbias = losses.new_zeros(padded) if wanted[2] else None
     halves = [empty_matrix(losses, padded // 2, width) for _ in range(2 * wanted[1])]
     sums = _Sums._make((dx, factors, *(halves or (None, None)), dbias))
@@ -115,7 +116,7 @@ def _sweep(
         check_labels(target, classes, options.ignore_index)  # the interpreter skips a kernel's assertions
 
     rows, labels = as_rows(x), target.flatten()
-    weight, bias = weight.to(options.product_dtype), None if bias is None else bias.to(options.product_dtype)
+    weight, bias = weight.to(options.matmul_dtype), None if bias is None else bias.to(options.matmul_dtype)
     if engine == "vendor":
         weight, bias = _padded(weight, padded), None if bias is None else _padded(bias, padded)
     weight = aligned_either_way(weight)
@@ -127,19 +128,19 @@ def _sweep(
             half[max(classes - at * len(half), 0) :].zero_()
     for start in range(0, tokens, step):
         chunk = slice(start, start + step)
-        hidden, weights = rows[chunk].to(options.product_dtype), None if token_weights is None else token_weights[chunk]
+        hidden, weights = rows[chunk].to(options.matmul_dtype), None if token_weights is None else token_weights[chunk]
         own_losses, grad = losses.view(-1)[chunk], scratch[: len(hidden), : len(weight)]
         if factors is not None:
             results = grad, own_losses, factors[chunk]
-            hidden = powers.chunk_gradient(*results, hidden, weight, labels[chunk], weights, options)
+            hidden = fused_exp.chunk_gradient(*results, hidden, weight, labels[chunk], weights, options)
         else:
-            multiply(engine, [Term(hidden, weight.t(), bias)], Epilogue("plain", [grad]))
+            run_gemm(engine, [GemmTerm(hidden, weight.t(), bias)], Epilogue("plain", [grad]))
             launch_cross_entropy(
                 scratch[: len(hidden)], labels[chunk], options, classes=classes, losses=own_losses,
                 grad=grad if any(wanted) else None, weights=weights, grad_scale=_lift(options),
             )  # fmt: skip
         if dx is not None:
-            multiply(engine, [Term(grad, weight)], Epilogue("plain", [dx[chunk]]))
+            run_gemm(engine, [GemmTerm(grad, weight)], Epilogue("plain", [dx[chunk]]))
         if halves:
             _add_to_halves(halves, engine, grad, hidden, started=start > 0)
         if dbias is not None:
@@ -149,13 +150,13 @@ def _sweep(
 
 def _sum_dtype(like: Tensor, options: LossOptions) -> torch.dtype:
     """In which a finished sum waits for the backward. bfloat16 has the range to wait unscaled."""
-    return like.dtype if like.dtype == options.product_dtype == torch.bfloat16 else torch.float32
+    return like.dtype if like.dtype == options.matmul_dtype == torch.bfloat16 else torch.float32
 
 
 def _add_to_halves(halves: Sequence[Tensor], engine: str, grad: Tensor, x: Tensor, started: bool) -> None:
-    terms = [Term(columns.t(), x) for columns in grad.split(len(halves[0]), 1)]
+    terms = [GemmTerm(columns.t(), x) for columns in grad.split(len(halves[0]), 1)]
     outputs = [half[: len(term.a)] for half, term in zip(halves, terms, strict=False)]
-    multiply(engine, terms, Epilogue("plain", outputs, accumulate=started))
+    run_gemm(engine, terms, Epilogue("plain", outputs, accumulate=started))
 
 
 def _padded(tensor: Tensor, rows: int) -> Tensor:

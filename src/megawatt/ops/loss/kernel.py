@@ -8,12 +8,14 @@ import triton.language as tl
 from torch import Tensor
 
 from megawatt.ops.loss.op import LossOptions, check_labels
+from megawatt.runtime.arithmetic import ceil_div, clamp, power_of_two
 from megawatt.runtime.autograd import Tensors
-from megawatt.runtime.device import INTERPRETER, Card, card_of
-from megawatt.runtime.launch import ceil_div, clamp, launch, launches_skipped, power_of_two
+from megawatt.runtime.device import INTERPRETER, DeviceInfo, device_info
+from megawatt.runtime.launch import launch
+from megawatt.runtime.launch_modes import launches_skipped
 from megawatt.tiles.activations import LOG2_E, exp, tanh
 from megawatt.tiles.rows import load_tile, row_sum, row_tile, rows_and_stride, store_tile, tile_rows
-from megawatt.tiles.softmax import LOWEST, absorb
+from megawatt.tiles.softmax import LOWEST, online_softmax_step
 
 _RUN = 8  # one 128-bit load of 16-bit logits
 
@@ -57,7 +59,7 @@ def _absorb_logits(running, raw, is_real, logit_scale, softcap, BARE: tl.constex
         logits = _shape(logits, logit_scale, softcap, raw.dtype == tl.float32)[0]
         sums += row_sum(logits)  # the padding is zero
         logits = tl.where(is_real, logits, -float("inf"))
-    tops, totals = absorb(tops, totals, logits)
+    tops, totals = online_softmax_step(tops, totals, logits)
     return tops, totals, sums
 
 
@@ -79,7 +81,7 @@ def _gradient(raw, is_real, top, of_softmax, of_every, logit_scale, softcap, BAR
 
 
 @triton.jit(do_not_specialize=["ignore_index", "stride_weight"])
-def _cross_entropy(
+def cross_entropy_kernel(
     logits_ptr, stride_logits, target_ptr, loss_ptr, statistics_ptr, grad_ptr, weight_ptr, stride_weight,
     classes, width, ignore_index, grad_scale, logit_scale, softcap, smoothing, z_loss,
     BARE: tl.constexpr, RAGGED: tl.constexpr, IN_STEP: tl.constexpr,
@@ -169,7 +171,7 @@ def _cross_entropy(
             tl.store(grad_body_ptr + block * BLOCK + lanes, 0.0, block * BLOCK + lanes < body)
 
 
-def _tile(width: int, both_passes: bool, card: Card) -> dict[str, int]:
+def _tile(width: int, both_passes: bool, card: DeviceInfo) -> dict[str, int]:
     """Measured on an H100 and an H200 with 128,256 classes."""
     lanes = clamp(power_of_two(width) // _RUN, 32, 4096 if both_passes else 1024)
     warps = clamp(lanes // (128 if both_passes else 256), 1, 32 if card.arch.startswith("sm") else 16)
@@ -199,21 +201,21 @@ def launch_cross_entropy(
     assert rows is not None
     is_ragged = bool(width % 16 or stride % 16)  # all that Triton learns of an integer
     launch(
-        _cross_entropy, (target.numel(),),
+        cross_entropy_kernel, (target.numel(),),
         rows, stride, target.contiguous(), losses, statistics, grad,
         weights, 0 if weights is None else weights.stride(0),
         classes, width, options.ignore_index, grad_scale, None if options.logit_scale == 1 else options.logit_scale,
         options.softcap, options.label_smoothing or None, options.z_loss or None,
         BARE=classes == width and options.logit_scale == 1 and not (options.softcap or options.label_smoothing),
         RAGGED=is_ragged, IN_STEP=is_ragged and (stride - width) % _RUN == 0,
-        **_tile(width, losses is not None and grad is not None, card_of(logits)),
+        **_tile(width, losses is not None and grad is not None, device_info(logits)),
         # Fused with a subtraction, a scaled logit would round one way in one pass and another way in the next.
         enable_fp_fusion=logits.dtype != torch.float32, debug=True, sanitize_overflow=False,
     )  # fmt: skip
 
 
 @triton.jit(do_not_specialize=["count"])
-def _scale(
+def loss_scale_gradient_kernel(
     out_ptr, source_ptr, stride_source, scale_ptr, factors_ptr, count: tl.int64, width,
     ROWS: tl.constexpr, COLS: tl.constexpr,
 ):  # fmt: skip
@@ -229,9 +231,20 @@ def _scale(
 def fill_scaled(out: Tensor, source: Tensor, scale: Tensor, factors: Tensor | None = None) -> None:
     """A contiguous matrix, from the corner of `source` times a scalar on the device and a factor for each row."""
     count, width = out.shape
-    tile = row_tile(width, widest=2048, elements=1 << 16 if card_of(out) is INTERPRETER else 4096, per_thread=16)
+    tile = row_tile(width, widest=2048, elements=1 << 16 if device_info(out) is INTERPRETER else 4096, per_thread=16)
     grid = (ceil_div(count, tile.rows) * ceil_div(width, tile.cols),)
-    launch(_scale, grid, out, source, source.stride(0), scale, factors, count, width, **tile.constants())
+    launch(
+        loss_scale_gradient_kernel,
+        grid,
+        out,
+        source,
+        source.stride(0),
+        scale,
+        factors,
+        count,
+        width,
+        **tile.constants(),
+    )
 
 
 def cross_entropy_forward(logits: Tensor, target: Tensor, options: LossOptions) -> Tensors:

@@ -7,11 +7,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from megawatt.ops.loss import reference
-from megawatt.ops.matmul.engines import Work, backends
-from megawatt.ops.precision import product_dtype
+from megawatt.ops.matmul.engines import GemmWork, backends
+from megawatt.ops.precision import matmul_dtype
 from megawatt.ops.validate import INDEX_DTYPES, check_choice, check_number, check_softcap, check_tensor
 from megawatt.runtime.autograd import KernelOp, Tensors, needs_gradient
-from megawatt.runtime.backends import Backend, Dispatcher, why_no_kernel
+from megawatt.runtime.backends import Backend, Dispatcher
+from megawatt.runtime.device import why_no_kernel
 from megawatt.runtime.replay.precompile import precompile
 
 # Gathering the live tokens costs about this share of the products.
@@ -27,7 +28,7 @@ class LossOptions(NamedTuple):
     z_loss: float
     logit_scale: float = 1.0
     # The rest is for linear_cross_entropy alone.
-    product_dtype: torch.dtype = torch.float32
+    matmul_dtype: torch.dtype = torch.float32
     engine: str = "triton"
     per_token: bool = False
     # The gradients that the forward computes while it has the logits.
@@ -82,16 +83,16 @@ def linear_cross_entropy(
     if bias is not None:
         check_tensor("bias", bias, beside=x, shape=weight.shape[:1])
     for name, tensor in (("weight", weight), ("bias", bias)):
-        if tensor is not None and product_dtype(tensor) != product_dtype(x):
+        if tensor is not None and matmul_dtype(tensor) != matmul_dtype(x):
             raise TypeError(f"{name} must have dtype {x.dtype} as x does, got {tensor.dtype}")
     options = _check_options(ignore_index, reduction, label_smoothing, softcap, z_loss)._replace(
-        logit_scale=check_number("logit_scale", logit_scale), product_dtype=product_dtype(x)
+        logit_scale=check_number("logit_scale", logit_scale), matmul_dtype=matmul_dtype(x)
     )
     _check_target(target, x, weight.shape[0], ignore_index)
     if reduction != "none" and _on_host(target):
         x, target = without_ignored(x, target, ignore_index, int((target != ignore_index).sum()))
     tensors, (classes, width) = (x, weight, bias, target), weight.shape
-    work = Work(tensors, options.product_dtype, _USUAL_TOKENS, classes, width, fused=True, pads=True)
+    work = GemmWork(tensors, options.matmul_dtype, _USUAL_TOKENS, classes, width, fused=True, pads=True)
     work = work._replace(keeps_logits=_logits_are_smaller(weight, target.numel(), options))
     return cast(Tensor, _linear_cross_entropy(work, x, weight, bias, target, reduction, options))
 
@@ -108,7 +109,7 @@ def without_ignored(x: Tensor, target: Tensor, ignore_index: int, live: int) -> 
 def _logits_are_smaller(weight: Tensor, tokens: int, options: LossOptions) -> bool:
     """Than the weight's fp32 gradient, whose passes cost fp16 a tenth of its time when the tokens are so few."""
     classes, width = weight.shape
-    is_plain = options.product_dtype == torch.float16 and options.logit_scale == 1 and classes % 8 == width % 8 == 0
+    is_plain = options.matmul_dtype == torch.float16 and options.logit_scale == 1 and classes % 8 == width % 8 == 0
     return is_plain and needs_gradient(weight) and _USUAL_TOKENS <= tokens <= 2 * width
 
 
@@ -158,7 +159,14 @@ def _run_kernel(logits: Tensor, target: Tensor, reduction: str, options: LossOpt
 
 
 def _run_linear_kernel(
-    engine: str, work: Work, x: Tensor, weight: Tensor, bias: Any, target: Tensor, reduction: str, options: LossOptions
+    engine: str,
+    work: GemmWork,
+    x: Tensor,
+    weight: Tensor,
+    bias: Any,
+    target: Tensor,
+    reduction: str,
+    options: LossOptions,
 ) -> Tensor:
     if engine == "vendor" and work.keeps_logits:
         return _run_kernel(F.linear(x, weight, bias), target, reduction, options)

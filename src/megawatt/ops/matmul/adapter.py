@@ -6,35 +6,35 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megawatt.ops.matmul.layers import Layer, Products
+from megawatt.ops.matmul.gemm import Epilogue, GemmTerm, gemm_of, run_gemm
+from megawatt.ops.matmul.layers import LayerGemms, LinearLayer
 from megawatt.ops.matmul.op import AdapterOptions
-from megawatt.ops.matmul.operands import Want
-from megawatt.ops.matmul.product import Epilogue, Term, multiply, product_of
+from megawatt.ops.matmul.operands import Fp8Layouts
 from megawatt.runtime.autograd import Tensors
 from megawatt.tiles.rows import as_rows
 
 
 def _thin(a: Tensor, b: Tensor) -> Tensor:
     """In the dtype of b, which may be wider than a's. Only the portable kernel takes that without a copy of a."""
-    return product_of("triton", a, b)
+    return gemm_of("triton", a, b)
 
 
-def _add_up(options: AdapterOptions, terms: list[Term], thin: Tensor, wide: Tensor, out: Tensor) -> None:
-    extra = Term(thin.to(out.dtype), wide.to(out.dtype))
+def _add_up(options: AdapterOptions, terms: list[GemmTerm], thin: Tensor, wide: Tensor, out: Tensor) -> None:
+    extra = GemmTerm(thin.to(out.dtype), wide.to(out.dtype))
     if options.fp8:  # the terms of one launch have one dtype
-        multiply(options.engine, [extra], Epilogue("plain", [residual := torch.empty_like(out)]))
-        multiply(options.engine, terms, Epilogue("activate", [out], [residual]))
+        run_gemm(options.engine, [extra], Epilogue("plain", [residual := torch.empty_like(out)]))
+        run_gemm(options.engine, terms, Epilogue("activate", [out], [residual]))
     else:
-        multiply(options.engine, [*terms, extra], Epilogue("plain", [out]))
+        run_gemm(options.engine, [*terms, extra], Epilogue("plain", [out]))
 
 
 def adapted_linear_forward(
     x: Tensor, weight: Tensor, bias: Tensor | None, dropped: Tensor | None, down: Tensor, up: Tensor, *rest: Any
 ) -> Tensors:
     ready, options = rest[:2], rest[2]
-    products, y = Products(options.engine, options.fp8), x.new_empty((*x.shape[:-1], weight.shape[0]))
+    products, y = LayerGemms(options.engine, options.fp8), x.new_empty((*x.shape[:-1], weight.shape[0]))
     inner = _thin(as_rows(x if dropped is None else dropped), down.t()).mul_(options.scale)
-    terms = products.forward_terms(products.input_forms(x, False, ready), [Layer(weight, bias)])
+    terms = products.forward_terms(products.input_forms(x, False, ready), [LinearLayer(weight, bias)])
     _add_up(options, terms, inner, up.t(), as_rows(y))
     return y, inner
 
@@ -51,9 +51,9 @@ def adapted_linear_backward(
     options: AdapterOptions,
 ) -> Tensors:
     needs_x, needs_weight, needs_bias, needs_dropped, needs_down, needs_up = needs[:6]
-    products, layers = Products(options.engine, options.fp8), [Layer(weight, None, needs_weight, needs_bias)]
+    products, layers = LayerGemms(options.engine, options.fp8), [LinearLayer(weight, None, needs_weight, needs_bias)]
     shape, dy = (*dy.shape[:-1], weight.shape[1]), as_rows(dy)
-    grads = [products.forms(dy, Want.of_gradient(needs_x, needs_weight, needs_bias))]
+    grads = [products.forms(dy, Fp8Layouts.of_gradient(needs_x, needs_weight, needs_bias))]
     dinner = _thin(dy, up).mul_(options.scale)
     dx = ddropped = None
     if needs_x and dropped is None:
@@ -63,7 +63,9 @@ def adapted_linear_backward(
         dx = products.input_gradient(grads, layers, shape[:-1])
     if needs_dropped:
         ddropped = dy.new_empty(shape)
-        multiply(options.engine, [Term(dinner.to(dy.dtype), down.to(dy.dtype))], Epilogue("plain", [as_rows(ddropped)]))
+        run_gemm(
+            options.engine, [GemmTerm(dinner.to(dy.dtype), down.to(dy.dtype))], Epilogue("plain", [as_rows(ddropped)])
+        )
     return (
         dx,
         *products.parameter_gradients(grads, layers, products.saved_input(x if needs_weight else None, None, None)),

@@ -4,16 +4,16 @@ import functools
 import itertools
 from typing import NamedTuple
 
-from megawatt.ops.matmul.product import FP8_BLOCK, Term
-from megawatt.runtime.device import INTERPRETER, Card, card_of
-from megawatt.runtime.launch import clamp
+from megawatt.ops.matmul.gemm import FP8_BLOCK, GemmTerm
+from megawatt.runtime.arithmetic import clamp
+from megawatt.runtime.device import INTERPRETER, DeviceInfo, device_info
 from megawatt.runtime.tuning import tuned
 
 FEW_ROWS = 16
 _SHORTEST_SPLIT = 256
 
 
-class Tiles(NamedTuple):
+class GemmTiles(NamedTuple):
     rows: int
     cols: int
     depth: int
@@ -26,22 +26,24 @@ class Tiles(NamedTuple):
 
 
 # For few rows, which only stream the weights: narrow tiles fill the card without a split.
-_STREAMING = Tiles(16, 16, 256, 2, 5), Tiles(16, 32, 256, 4, 4)
+_STREAMING = GemmTiles(16, 16, 256, 2, 5), GemmTiles(16, 32, 256, 4, 4)
 
 
-def portable_tiles(term: Term, epilogue: str) -> Tiles:
-    card, (rows, depth), cols = card_of(term.a), term.a.shape[-2:], term.b.shape[-1]
+def portable_tiles(term: GemmTerm, epilogue: str) -> GemmTiles:
+    card, (rows, depth), cols = device_info(term.a), term.a.shape[-2:], term.b.shape[-1]
     if card == INTERPRETER:
         if term.a_scales is not None:
-            return Tiles(_interpreted(rows), FP8_BLOCK, FP8_BLOCK, 4, 1)
-        return Tiles(_interpreted(rows), _interpreted(cols), _interpreted(depth), 4, 1)
+            return GemmTiles(_interpreted(rows), FP8_BLOCK, FP8_BLOCK, 4, 1)
+        return GemmTiles(_interpreted(rows), _interpreted(cols), _interpreted(depth), 4, 1)
     itemsize = term.b.itemsize
     if cols <= 32:
-        return Tiles(64, 16 if cols <= 16 else 32, FP8_BLOCK if itemsize == 1 else 64, 4, 3 if card.capability else 2)
+        return GemmTiles(
+            64, 16 if cols <= 16 else 32, FP8_BLOCK if itemsize == 1 else 64, 4, 3 if card.capability else 2
+        )
     if rows <= FEW_ROWS and itemsize == 2 and term.b.stride(-2) == 1 and card.capability:
         return _STREAMING[0] if cols < 4096 or epilogue == "gate" else _STREAMING[1]
     if rows <= 32 or rows * cols < 1 << 19:
-        return Tiles(16 if rows <= 32 else 64, 64, 128 // itemsize, 4, 3 if card.capability else 2)
+        return GemmTiles(16 if rows <= 32 else 64, 64, 128 // itemsize, 4, 3 if card.capability else 2)
     # An epilogue that computes wants a second program on the multiprocessor, to multiply meanwhile.
     kind = "plain" if epilogue == "plain" or itemsize != 2 else "fused"
     tiles = tuned(card, f"matmul/{8 * itemsize} bits/{kind}", _candidates(card, itemsize, kind))
@@ -54,22 +56,22 @@ def _interpreted(size: int) -> int:
 
 
 @functools.cache
-def _candidates(card: Card, itemsize: int, kind: str) -> tuple[Tiles, ...]:
+def _candidates(card: DeviceInfo, itemsize: int, kind: str) -> tuple[GemmTiles, ...]:
     """The default first."""
     depth = 128 // itemsize
-    default = Tiles(128 if itemsize == 2 else 64, 128, depth, 8, 3 if card.shared_bytes > 110_000 else 2)
+    default = GemmTiles(128 if itemsize == 2 else 64, 128, depth, 8, 3 if card.shared_bytes > 110_000 else 2)
     shapes = [(64, 128, 4), (128, 128, 8)]
     if itemsize == 2:
         shapes += [(128, 128, 4), (128, 256, 8)] if kind == "plain" else [(128, 128, 4)]
     others = (
-        Tiles(rows, cols, depth, warps, stages)
+        GemmTiles(rows, cols, depth, warps, stages)
         for (rows, cols, warps), stages in itertools.product(shapes, (2, 3, 4))
         if stages * (rows + cols) * 128 <= card.shared_bytes * (1 if itemsize == 2 else 0.6)
     )
     return tuple(dict.fromkeys((default, *others)))
 
 
-def portable_splits(term: Term, programs: int) -> int:
+def portable_splits(term: GemmTerm, programs: int) -> int:
     """Of the depth, where the tiles alone would leave the card half empty."""
-    processors = card_of(term.a).processors
+    processors = device_info(term.a).sm_count
     return 1 if 2 * programs > processors else clamp(term.a.shape[-1] // _SHORTEST_SPLIT, 1, 2 * processors // programs)

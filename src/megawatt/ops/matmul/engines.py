@@ -8,9 +8,9 @@ from torch import Tensor
 
 from megawatt.ops.matmul.configs import FEW_ROWS
 from megawatt.runtime.autograd import needs_gradient
-from megawatt.runtime.backends import Backend, Unsupported, why_no_kernel
+from megawatt.runtime.backends import Backend, Unsupported
 from megawatt.runtime.cuda import why_no_hopper
-from megawatt.runtime.device import INTERPRETER, card_of
+from megawatt.runtime.device import INTERPRETER, device_info, why_no_kernel
 from megawatt.runtime.modes import launches_are_free
 
 # Below these FLOPs a launch of ours costs the host more than it saves the card: where it is level with cuBLAS,
@@ -23,7 +23,7 @@ _WORTH_A_REPLAY = 1 << 30  # where a graph pays for the launch, and the kernel's
 _TILE_ROWS, _WORTH_OF_A_PASS = 256, 400
 
 
-class Work(NamedTuple):
+class GemmWork(NamedTuple):
     """What the choice depends on. The sizes are those of the op's first product."""
 
     tensors: tuple[Any, ...]
@@ -58,7 +58,7 @@ class Work(NamedTuple):
 
 
 def backends(run: Callable[..., Any], reference: Callable[..., Any]) -> tuple[Backend, ...]:
-    """They take the `Work`, then the op's arguments. `run` also gets the engine's name before them."""
+    """They take the `GemmWork`, then the op's arguments. `run` also gets the engine's name before them."""
     return (
         Backend("sm90", lambda *args: run("sm90", *args), _why_no_hopper, _why_hopper_is_slower),
         Backend("vendor", lambda *args: run("vendor", *args), _why_no_cublas, _why_cublas_is_slower),
@@ -72,7 +72,7 @@ def check_precision(precision: Any, x: Tensor | None = None) -> bool:
     if precision not in (None, "fp8"):
         raise ValueError(f"precision must be None or 'fp8', got {precision!r}")
     if precision and x is not None and not torch.compiler.is_compiling():
-        card = card_of(x)
+        card = device_info(x)
         if card != INTERPRETER and card.capability < 89:
             raise Unsupported(
                 f"precision='fp8' needs an NVIDIA card with FP8 tensor cores, sm_89 or later, and this is {card.arch}"
@@ -80,11 +80,11 @@ def check_precision(precision: Any, x: Tensor | None = None) -> bool:
     return precision is not None
 
 
-def _why_no_hopper(work: Work, *_: Any) -> str | None:
+def _why_no_hopper(work: GemmWork, *_: Any) -> str | None:
     return why_no_hopper(work.first, work.dtype) or why_no_kernel(*work.tensors)
 
 
-def _why_hopper_is_slower(work: Work, *_: Any) -> str | None:
+def _why_hopper_is_slower(work: GemmWork, *_: Any) -> str | None:
     if work.is_ragged and not work.fused and not work.fp8 and work.flops < _WORTH_AN_EPILOGUE:
         return "the portable kernel is faster on a small ragged product"  # by a fifth, at 1793³
     if work.fp8 or ((work.is_ragged or work.narrow) and work.flops >= _WORTH_A_MULTIPLE):
@@ -100,13 +100,13 @@ def _why_hopper_is_slower(work: Work, *_: Any) -> str | None:
     return None
 
 
-def _why_no_cublas(work: Work, *_: Any) -> str | None:
+def _why_no_cublas(work: GemmWork, *_: Any) -> str | None:
     if work.fp8:
         return "it takes no block scales"
     return why_no_kernel(*work.tensors) if work.first.is_cuda else "cuBLAS needs a GPU"
 
 
-def _why_cublas_is_slower(work: Work, *_: Any) -> str | None:
+def _why_cublas_is_slower(work: GemmWork, *_: Any) -> str | None:
     if work.rows <= FEW_ROWS and work.dtype.itemsize == 2 and launches_are_free():
         return "ours streams the weights as fast, in fewer kernels"
     if work.flops < _WORTH_A_MULTIPLE:

@@ -5,38 +5,38 @@ from typing import Any
 
 from torch import Tensor
 
-from megawatt.ops.matmul.layers import Layer, Products, closing_epilogue
+from megawatt.ops.matmul.gemm import Epilogue, empty_matrix, gemm_of, run_gemm
+from megawatt.ops.matmul.layers import LayerGemms, LinearLayer, closing_epilogue
 from megawatt.ops.matmul.op import MatmulOptions
-from megawatt.ops.matmul.operands import Want
-from megawatt.ops.matmul.product import Epilogue, empty_matrix, multiply, product_of
+from megawatt.ops.matmul.operands import Fp8Layouts
 from megawatt.runtime.autograd import Tensors
 from megawatt.tiles.rows import as_rows
 
 
 def matmul_forward(a: Tensor, b: Tensor, options: MatmulOptions) -> Tensors:
-    return (product_of(options.engine, a, b),)
+    return (gemm_of(options.engine, a, b),)
 
 
 def matmul_backward(dy: Tensor, a: Tensor, b: Tensor, needs: Sequence[bool], options: MatmulOptions) -> Tensors:
-    da = product_of(options.engine, dy, b.mT) if needs[0] else None
-    return da, product_of(options.engine, a.mT, dy) if needs[1] else None
+    da = gemm_of(options.engine, dy, b.mT) if needs[0] else None
+    return da, gemm_of(options.engine, a.mT, dy) if needs[1] else None
 
 
 def linear_forward(x: Tensor, residual: Tensor | None, weight: Tensor, bias: Tensor | None, *rest: Any) -> Tensors:
     ready, options = rest[:2], rest[2]
-    products = Products(options.engine, options.fp8)
+    products = LayerGemms(options.engine, options.fp8)
     forms = products.input_forms(x, options.keeps_input, ready)
     y = x.new_empty((*x.shape[:-1], weight.shape[0]))
     z = empty_matrix(x, x.shape[:-1].numel(), weight.shape[0]) if options.keeps_sums else None
     epilogue = closing_epilogue(y, residual, options.activation, z)
-    multiply(options.engine, products.forward_terms(forms, [Layer(weight, bias)]), epilogue)
+    run_gemm(options.engine, products.forward_terms(forms, [LinearLayer(weight, bias)]), epilogue)
     return y, z, *products.input_extras(forms)
 
 
 def linear_backward(dy: Tensor, weight: Tensor, z: Tensor | None, *rest: Any) -> Tensors:
     *kept, (needs_x, _, needs_weight, needs_bias, *_), options = rest
-    products, layers = Products(options.engine, options.fp8), [Layer(weight, None, needs_weight, needs_bias)]
-    want = Want.of_gradient(needs_x, needs_weight, needs_bias)
+    products, layers = LayerGemms(options.engine, options.fp8), [LinearLayer(weight, None, needs_weight, needs_bias)]
+    want = Fp8Layouts.of_gradient(needs_x, needs_weight, needs_bias)
     if z is None:
         grads = [products.forms(dy, want)]
     else:
@@ -47,20 +47,20 @@ def linear_backward(dy: Tensor, weight: Tensor, z: Tensor | None, *rest: Any) ->
 
 def qkv_forward(x: Tensor, *rest: Any) -> Tensors:
     parameters, ready, options = rest[:6], rest[6:8], rest[8]
-    products = Products(options.engine, options.fp8)
-    layers = [Layer(*pair) for pair in zip(parameters[::2], parameters[1::2], strict=True) if pair[0] is not None]
+    products = LayerGemms(options.engine, options.fp8)
+    layers = [LinearLayer(*pair) for pair in zip(parameters[::2], parameters[1::2], strict=True) if pair[0] is not None]
     forms = products.input_forms(x, options.keeps_input, ready)
     outputs = [x.new_empty((*x.shape[:-1], layer.weight.shape[0])) for layer in layers]
-    multiply(options.engine, products.forward_terms(forms, layers), Epilogue("plain", list(map(as_rows, outputs))))
+    run_gemm(options.engine, products.forward_terms(forms, layers), Epilogue("plain", list(map(as_rows, outputs))))
     return *outputs, *[None] * (3 - len(outputs)), *products.input_extras(forms)
 
 
 def qkv_backward(*arguments: Any) -> Tensors:
     upstream, weights, (*kept, needs, options) = arguments[:3], arguments[3:6], arguments[6:]
-    products, used = Products(options.engine, options.fp8), [at for at in range(3) if upstream[at] is not None]
-    layers = [Layer(weights[at], None, needs[1 + 2 * at], needs[2 + 2 * at]) for at in used]
+    products, used = LayerGemms(options.engine, options.fp8), [at for at in range(3) if upstream[at] is not None]
+    layers = [LinearLayer(weights[at], None, needs[1 + 2 * at], needs[2 + 2 * at]) for at in used]
     grads = [
-        products.forms(upstream[at], Want.of_gradient(needs[0], layer.needs_weight, layer.needs_bias))
+        products.forms(upstream[at], Fp8Layouts.of_gradient(needs[0], layer.needs_weight, layer.needs_bias))
         for at, layer in zip(used, layers, strict=True)
     ]
     dx = products.input_gradient(grads, layers, upstream[used[0]].shape[:-1]) if needs[0] else None

@@ -5,32 +5,32 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from megawatt.ops.matmul.gemm import Epilogue, GemmTerm, empty_matrix, run_gemm
 from megawatt.ops.matmul.kernel.align import aligned_either_way
 from megawatt.ops.matmul.kernel.epilogues import finish_apart
 from megawatt.ops.matmul.kernel.quantize import quantize
 from megawatt.ops.matmul.kernel.sums import column_sums
-from megawatt.ops.matmul.operands import WEIGHT_BACKWARD, WEIGHT_FORWARD, Forms, Operand, Want, term_of
-from megawatt.ops.matmul.product import Epilogue, Term, empty_matrix, multiply
+from megawatt.ops.matmul.operands import WEIGHT_BACKWARD, WEIGHT_FORWARD, Forms, Fp8Layouts, Operand, term_of
 from megawatt.ops.matmul.sm90 import quantize as hopper_quantize
 from megawatt.runtime.autograd import Tensors
-from megawatt.runtime.launch import launches_skipped
+from megawatt.runtime.launch_modes import launches_skipped
 from megawatt.tiles.rows import as_rows
 
 _PLAIN = Epilogue("plain", ())
 
 
-class Layer(NamedTuple):
+class LinearLayer(NamedTuple):
     weight: Tensor
     bias: Tensor | None = None
     needs_weight: bool = False
     needs_bias: bool = False
 
 
-class Products(NamedTuple):
+class LayerGemms(NamedTuple):
     engine: str
     fp8: bool
 
-    def forms(self, x: Tensor, want: Want) -> Forms:
+    def forms(self, x: Tensor, want: Fp8Layouts) -> Forms:
         """Of [..., N], as rows."""
         if not any(want):
             return Forms()
@@ -42,7 +42,7 @@ class Products(NamedTuple):
             x = aligned_either_way(x)
         return Forms(Operand(x), Operand(x.mT), x)
 
-    def _quantize(self, sums: Sequence[Tensor], epilogue: Epilogue, wants: Sequence[Want]) -> list[Forms]:
+    def _quantize(self, sums: Sequence[Tensor], epilogue: Epilogue, wants: Sequence[Fp8Layouts]) -> list[Forms]:
         on_hopper = self.engine == "sm90" and not launches_skipped() and hopper_quantize.takes(sums, epilogue)
         return (hopper_quantize.quantize if on_hopper else quantize)(sums, epilogue, wants)
 
@@ -50,9 +50,9 @@ class Products(NamedTuple):
         """`ready` is from `ready_form`."""
         if ready[0] is not None:
             return Forms(Operand(ready[0], ready[1]))
-        return self.forms(x, Want.of_input(forward=True, backward=trains_weights and self.fp8))
+        return self.forms(x, Fp8Layouts.of_input(forward=True, backward=trains_weights and self.fp8))
 
-    def forms_after(self, sums: Sequence[Tensor], epilogue: Epilogue, wants: Sequence[Want]) -> list[Forms]:
+    def forms_after(self, sums: Sequence[Tensor], epilogue: Epilogue, wants: Sequence[Fp8Layouts]) -> list[Forms]:
         """Of the first results of an epilogue, whose sums are in memory."""
         if self.fp8:
             return self._quantize(sums, epilogue, wants)
@@ -61,7 +61,12 @@ class Products(NamedTuple):
         return [self.forms(output, want) for output, want in zip(outputs, wants, strict=True)]
 
     def forms_from(
-        self, terms: Sequence[Term], epilogue: Epilogue, wants: Sequence[Want], like: Tensor, keep: bool = False
+        self,
+        terms: Sequence[GemmTerm],
+        epilogue: Epilogue,
+        wants: Sequence[Fp8Layouts],
+        like: Tensor,
+        keep: bool = False,
     ) -> tuple[list[Forms], list[Tensor]]:
         """Of the first results of a product's epilogue, in the dtype of `like`; and with `keep`, its sums.
 
@@ -70,26 +75,26 @@ class Products(NamedTuple):
         shape = len(terms[0].a), terms[0].b.shape[1]
         sums = [empty_matrix(like, *shape) for _ in terms if keep or self.fp8]
         if self.fp8:
-            multiply(self.engine, terms, Epilogue("plain", sums))
+            run_gemm(self.engine, terms, Epilogue("plain", sums))
             return self._quantize(sums, epilogue, wants), sums if keep else []
         outputs = [empty_matrix(like, *shape) for _ in wants]
-        multiply(self.engine, terms, epilogue._replace(outputs=outputs + sums))
+        run_gemm(self.engine, terms, epilogue._replace(outputs=outputs + sums))
         return [self.forms(output, want) for output, want in zip(outputs, wants, strict=True)], sums
 
-    def forward_terms(self, x: Forms, layers: Sequence[Layer]) -> list[Term]:
+    def forward_terms(self, x: Forms, layers: Sequence[LinearLayer]) -> list[GemmTerm]:
         return [term_of(x.straight, self.forms(layer.weight, WEIGHT_FORWARD).straight, layer.bias) for layer in layers]
 
-    def backward_terms(self, grads: Sequence[Forms], layers: Sequence[Layer]) -> list[Term]:
+    def backward_terms(self, grads: Sequence[Forms], layers: Sequence[LinearLayer]) -> list[GemmTerm]:
         """Their sum is the input's gradient."""
         pairs = zip(grads, layers, strict=True)
         return [term_of(dy.straight, self.forms(layer.weight, WEIGHT_BACKWARD).turned) for dy, layer in pairs]
 
-    def input_gradient(self, grads: Sequence[Forms], layers: Sequence[Layer], leading: Sequence[int]) -> Tensor:
+    def input_gradient(self, grads: Sequence[Forms], layers: Sequence[LinearLayer], leading: Sequence[int]) -> Tensor:
         dx = layers[0].weight.new_empty((*leading, layers[0].weight.shape[1]))
-        multiply(self.engine, self.backward_terms(grads, layers), Epilogue("plain", [as_rows(dx)]))
+        run_gemm(self.engine, self.backward_terms(grads, layers), Epilogue("plain", [as_rows(dx)]))
         return dx
 
-    def parameter_gradients(self, grads: Sequence[Forms], layers: Sequence[Layer], x: Operand | None) -> Tensors:
+    def parameter_gradients(self, grads: Sequence[Forms], layers: Sequence[LinearLayer], x: Operand | None) -> Tensors:
         """(dweight, dbias) of each layer in turn, with one launch for all the weights. `x` is the input, turned."""
         found: list[Tensor | None] = []
         terms, outputs = [], []
@@ -108,19 +113,19 @@ class Products(NamedTuple):
                 dbias = column_sums(dy.sums, weight.dtype)
             found += [dweight, dbias]
         if terms:
-            multiply(self.engine, terms, Epilogue("plain", outputs))
+            run_gemm(self.engine, terms, Epilogue("plain", outputs))
         return tuple(found)
 
-    def gradients_of(self, layer: Layer, dy: Tensor, x: Tensor | None) -> Tensors:
+    def gradients_of(self, layer: LinearLayer, dy: Tensor, x: Tensor | None) -> Tensors:
         """`parameter_gradients` of one layer, from plain tensors."""
-        grads = [self.forms(dy, Want.of_gradient(False, layer.needs_weight, layer.needs_bias))]
+        grads = [self.forms(dy, Fp8Layouts.of_gradient(False, layer.needs_weight, layer.needs_bias))]
         return self.parameter_gradients(grads, [layer], self.saved_input(x if layer.needs_weight else None, None, None))
 
     def saved_input(self, x: Tensor | None, values: Tensor | None, scales: Tensor | None) -> Operand | None:
         """Turned, from what `kept_input` picked."""
         if values is not None:
             return Operand(values, scales)
-        return None if x is None else self.forms(x, Want.of_input(backward=True)).turned
+        return None if x is None else self.forms(x, Fp8Layouts.of_input(backward=True)).turned
 
     def input_extras(self, x: Forms) -> tuple[Any, Any]:
         """What a forward returns of its input for the backward."""

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from megawatt.ops.gate.reference import ACTIVATIONS
 from megawatt.ops.matmul import reference
-from megawatt.ops.matmul.engines import Work, backends, check_precision
+from megawatt.ops.matmul.engines import GemmWork, backends, check_precision
 from megawatt.ops.matmul.operands import quantized
-from megawatt.ops.precision import for_product
+from megawatt.ops.precision import cast_for_matmul
 from megawatt.ops.validate import check_choice, check_layer, check_tensor
 from megawatt.runtime.autograd import KernelOp, Tensors, needs_gradient
 from megawatt.runtime.backends import Dispatcher
@@ -41,7 +41,7 @@ class AdapterOptions(NamedTuple):
 
 def matmul(a: Tensor, b: Tensor) -> Tensor:
     """a @ b, with the shapes and the broadcasting of `torch.matmul`."""
-    a, b = for_product(a), for_product(b)
+    a, b = cast_for_matmul(a), cast_for_matmul(b)
     check_tensor("a", a, min_dims=1)
     check_tensor("b", b, beside=a, dtypes=(a.dtype,), min_dims=1)
     left, right = a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b
@@ -49,7 +49,7 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
     if right.shape[-2] != a.shape[-1] or any(m != n and m != 1 and n != 1 for m, n in pairs):
         raise ValueError(f"b must have shape [..., {a.shape[-1]}, N] to follow {list(a.shape)}, got {list(b.shape)}")
     rows = max(left.shape[:-2].numel(), right.shape[:-2].numel()) * left.shape[-2]
-    out: Tensor = _matmul(Work((a, b), a.dtype, rows, right.shape[-1], a.shape[-1]), left, right)
+    out: Tensor = _matmul(GemmWork((a, b), a.dtype, rows, right.shape[-1], a.shape[-1]), left, right)
     out = out.squeeze(-2) if a.ndim == 1 else out
     return out.squeeze(-1) if b.ndim == 1 else out
 
@@ -67,7 +67,7 @@ def linear(
 
     With `precision="fp8"`, the forward and both backward products run in FP8.
     """
-    x, weight, bias = map(for_product, (x, weight, bias))
+    x, weight, bias = map(cast_for_matmul, (x, weight, bias))
     check_tensor("x", x, min_dims=1)
     check_layer("weight", weight, "bias", bias, x)
     check_choice("activation", activation, tuple(ACTIVATIONS))
@@ -99,10 +99,10 @@ def projections(
     x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None], precision: str | None = None
 ) -> Sequence[Tensor]:
     """`qkv`, for two layers or three."""
-    x = for_product(x)
+    x = cast_for_matmul(x)
     check_tensor("x", x, min_dims=1)
     layers: list[Any] = []
-    for name, weight, bias in zip("qkv", map(for_product, weights), map(for_product, biases), strict=False):
+    for name, weight, bias in zip("qkv", map(cast_for_matmul, weights), map(cast_for_matmul, biases), strict=False):
         check_layer(f"w{name}", weight, f"b{name}", bias, x)
         layers += [weight, bias]
     work = work_of(x, *layers, fused=True, precision=precision)
@@ -121,16 +121,16 @@ def adapted_linear(
 
     An fp32 adapter beside a 16-bit layer keeps fp32 for its inner product and its gradients.
     """
-    x, weight, bias, down, up = map(for_product, (x, weight, bias, *adapter[:2]))
+    x, weight, bias, down, up = map(cast_for_matmul, (x, weight, bias, *adapter[:2]))
     check_layer("weight", weight, "bias", bias, x)
     work = work_of(x, weight, bias, down, up, fused=True, precision=precision)
     dropped = F.dropout(x, dropout) if dropout else None
     return cast(Tensor, _adapted(work, x, weight, bias, dropped, down, up, adapter[2], precision))
 
 
-def work_of(x: Tensor, weight: Tensor, *others: Tensor | None, fused: bool, precision: str | None) -> Work:
+def work_of(x: Tensor, weight: Tensor, *others: Tensor | None, fused: bool, precision: str | None) -> GemmWork:
     fp8 = check_precision(precision, x)
-    return Work((x, weight, *others), x.dtype, x.shape[:-1].numel(), weight.shape[0], x.shape[-1], fused, fp8)
+    return GemmWork((x, weight, *others), x.dtype, x.shape[:-1].numel(), weight.shape[0], x.shape[-1], fused, fp8)
 
 
 def split_residual(residual: Any, x: Tensor, width: int) -> tuple[Tensor | None, Tensor | None]:
@@ -141,7 +141,7 @@ def split_residual(residual: Any, x: Tensor, width: int) -> tuple[Tensor | None,
     return (residual, None) if residual.dtype == x.dtype else (None, residual)
 
 
-def ready_form(x: Tensor, work: Work) -> Tensors:
+def ready_form(x: Tensor, work: GemmWork) -> Tensors:
     """The values and scales of x in FP8, if its maker has left them."""
     usable = work.fp8 and not torch.compiler.is_compiling() and not checkpointing()
     return (quantized.get(x) if usable else None) or (None, None)
@@ -213,7 +213,7 @@ _adapted_kernel = KernelOp(
 )
 
 
-def _run_matmul(engine: str, _: Work, a: Tensor, b: Tensor) -> Tensor:
+def _run_matmul(engine: str, _: GemmWork, a: Tensor, b: Tensor) -> Tensor:
     if engine == "vendor":
         return a @ b
     if b.ndim == 2:
@@ -226,7 +226,9 @@ def _run_matmul(engine: str, _: Work, a: Tensor, b: Tensor) -> Tensor:
     return out if out.shape[:-1] == batch else out.view(*batch, b.shape[-1])
 
 
-def _run_linear(engine: str, work: Work, x: Tensor, weight: Tensor, bias: Any, residual: Any, kind: Any, _: Any) -> Any:
+def _run_linear(
+    engine: str, work: GemmWork, x: Tensor, weight: Tensor, bias: Any, residual: Any, kind: Any, _: Any
+) -> Any:
     if engine == "vendor":  # PyTorch's own path is the cheapest to call
         return reference.linear(x, weight, bias, activation=kind, residual=residual)
     keeps_sums = kind is not None and not _shows_its_slope(kind, residual) and needs_gradient(x, weight, bias)
@@ -234,7 +236,7 @@ def _run_linear(engine: str, work: Work, x: Tensor, weight: Tensor, bias: Any, r
     return _linear_kernel(x, residual, weight, bias, *ready_form(x, work), options)[0]
 
 
-def _run_qkv(engine: str, work: Work, x: Tensor, layers: list[Any], precision: Any) -> Any:
+def _run_qkv(engine: str, work: GemmWork, x: Tensor, layers: list[Any], precision: Any) -> Any:
     if engine == "vendor" and not needs_gradient(x):
         return _reference_qkv(x, layers, precision)
     options = LayerOptions(engine, work.fp8, keeps_input=needs_gradient(*layers[::2]))
@@ -246,7 +248,7 @@ def _reference_qkv(x: Tensor, layers: list[Any], precision: Any) -> Any:
     return [reference.linear(x, weight, bias, precision=precision) for weight, bias in pairs if weight is not None]
 
 
-def _run_adapted(engine: str, work: Work, *arguments: Any) -> Any:
+def _run_adapted(engine: str, work: GemmWork, *arguments: Any) -> Any:
     options = AdapterOptions(engine, work.fp8, arguments[6])
     return _adapted_kernel(*arguments[:6], *ready_form(arguments[0], work), options)[0]
 

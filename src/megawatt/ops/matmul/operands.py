@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from megawatt.ops.matmul.product import FP8_BLOCK, Term, empty_matrix, empty_scales
-from megawatt.runtime.launch import ceil_div
-from megawatt.runtime.notes import Notes
+from megawatt.ops.matmul.gemm import FP8_BLOCK, GemmTerm, empty_matrix, empty_scales
+from megawatt.runtime.arithmetic import ceil_div
+from megawatt.runtime.notes import TensorNotes
 
 
 class Operand(NamedTuple):
@@ -32,7 +32,7 @@ class Forms(NamedTuple):
     sums: Tensor | None = None  # a matrix with the same sum in each column
 
 
-class Want(NamedTuple):
+class Fp8Layouts(NamedTuple):
     """For each form, the rows that share an FP8 scale: 1 on the left of a product, a block on its right, or 0 if the
     form is not wanted.
     """
@@ -42,11 +42,11 @@ class Want(NamedTuple):
     sums: bool = False
 
     @classmethod
-    def of_input(cls, *, forward: bool = False, backward: bool = False) -> "Want":
+    def of_input(cls, *, forward: bool = False, backward: bool = False) -> "Fp8Layouts":
         return cls(int(forward), FP8_BLOCK * backward)
 
     @classmethod
-    def of_gradient(cls, dx: bool, dweight: bool, dbias: bool) -> "Want":
+    def of_gradient(cls, dx: bool, dweight: bool, dbias: bool) -> "Fp8Layouts":
         return cls(int(dx), int(dweight), dbias)
 
     def empty_in_fp8(self, like: Tensor) -> Forms:
@@ -59,11 +59,11 @@ class Want(NamedTuple):
 
 
 # The straight FP8 form of a tensor, where the kernel that made the tensor has made that too.
-quantized = Notes[Operand]()
+quantized = TensorNotes[Operand]()
 
-WEIGHT_FORWARD, WEIGHT_BACKWARD = Want(straight=FP8_BLOCK), Want(turned=FP8_BLOCK)
+WEIGHT_FORWARD, WEIGHT_BACKWARD = Fp8Layouts(straight=FP8_BLOCK), Fp8Layouts(turned=FP8_BLOCK)
 
 
-def term_of(left: Any, right: Any, bias: Tensor | None = None) -> Term:
+def term_of(left: Any, right: Any, bias: Tensor | None = None) -> GemmTerm:
     """Of two operands, which must have been wanted."""
-    return Term(left.values, right.values.mT, bias, left.scales, right.scales)
+    return GemmTerm(left.values, right.values.mT, bias, left.scales, right.scales)

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from megawatt.ops.gate.reference import ACTIVATIONS
-from megawatt.ops.precision import for_product, widened
+from megawatt.ops.precision import cast_for_matmul, widened
 
 
 def matmul(a: Tensor, b: Tensor) -> Tensor:
@@ -26,8 +26,8 @@ def linear(
     if precision is None:
         z = F.linear(x, weight, bias)
     else:
-        x, rows = for_product(x), x.shape[:-1].numel()
-        z = _Fp8Linear.apply(x.reshape(rows, x.shape[-1]), for_product(weight))  # type: ignore[no-untyped-call]
+        x, rows = cast_for_matmul(x), x.shape[:-1].numel()
+        z = _Fp8Linear.apply(x.reshape(rows, x.shape[-1]), cast_for_matmul(weight))  # type: ignore[no-untyped-call]
         z = (z if bias is None else z + bias).to(x.dtype).view(*x.shape[:-1], len(weight))
     y = ACTIVATIONS[activation](z)
     return y if residual is None else y + residual

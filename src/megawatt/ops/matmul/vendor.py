@@ -5,11 +5,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from megawatt.ops.matmul.gemm import Epilogue, GemmTerm
 from megawatt.ops.matmul.kernel.epilogues import finish_apart
-from megawatt.ops.matmul.product import Epilogue, Term
 
 
-def run(terms: Sequence[Term], epilogue: Epilogue) -> None:
+def run(terms: Sequence[GemmTerm], epilogue: Epilogue) -> None:
     kind, outputs = epilogue.kind, epilogue.outputs
     # The sums go where the epilogue would have put them, or else where it can overwrite them.
     if kind == "gate" or epilogue.is_apart:
@@ -24,7 +24,7 @@ def run(terms: Sequence[Term], epilogue: Epilogue) -> None:
         finish_apart(sums, epilogue._replace(outputs=outputs[:1]) if kind in ("activate", "gate") else epilogue)
 
 
-def _multiply(term: Term, out: Tensor, add: bool) -> None:
+def _multiply(term: GemmTerm, out: Tensor, add: bool) -> None:
     """Autocast leaves a product with `out` alone, and may be on during a backward whose forward had it off."""
     a, b, bias = term[:3]
     start, beta = (out, int(add)) if bias is None else (bias, 1)

@@ -9,17 +9,18 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from megawatt.ops.matmul.product import empty_matrix
+from megawatt.ops.matmul.gemm import empty_matrix
+from megawatt.runtime.arithmetic import ceil_div, power_of_two
 from megawatt.runtime.autograd import Tensors
-from megawatt.runtime.device import INTERPRETER, Card, card_of, product_precision
-from megawatt.runtime.launch import ceil_div, launch, power_of_two
-from megawatt.runtime.observer import note_products
+from megawatt.runtime.device import INTERPRETER, DeviceInfo, device_info, dot_precision
+from megawatt.runtime.launch import launch
+from megawatt.runtime.observer import count_gemm_flops
 from megawatt.runtime.tuning import tuned
 from megawatt.tiles.activations import activate
 from megawatt.tiles.rows import load_tile, rows_and_stride, store_tile, tile_rows
 
 
-class Tiles(NamedTuple):
+class MlpTiles(NamedTuple):
     rows: int
     hidden: int
     warps: int
@@ -41,7 +42,7 @@ def _activated(x, w1, b1_ptr, units, hidden, ACTIVATION: tl.constexpr, PRECISION
 
 
 @triton.jit(do_not_specialize=["count"])
-def _narrow_mlp(
+def narrow_mlp_forward_kernel(
     y_ptr, x_ptr, stride_x, residual_ptr, stride_residual, w1_ptr, w1_strides, b1_ptr, w2_ptr, w2_strides, b2_ptr,
     count: tl.int64, width, hidden, out_width, ACTIVATION: tl.constexpr, PRECISION: tl.constexpr,
     ROWS: tl.constexpr, HIDDEN: tl.constexpr, WIDTH: tl.constexpr, OUT_WIDTH: tl.constexpr,
@@ -68,7 +69,7 @@ def _narrow_mlp(
 
 
 @triton.jit(do_not_specialize=["count"])
-def _narrow_mlp_backward(
+def narrow_mlp_backward_kernel(
     dx_ptr, dz_ptr, hidden_ptr, stride_hidden, dy_ptr, stride_dy, x_ptr, stride_x,
     w1_ptr, w1_strides, b1_ptr, w2_ptr, w2_strides,
     count: tl.int64, width, hidden, out_width, ACTIVATION: tl.constexpr, PRECISION: tl.constexpr,
@@ -98,28 +99,28 @@ def _narrow_mlp_backward(
 
 
 @functools.cache
-def _candidates(card: Card, width: int, resident: int) -> tuple[Tiles, ...]:
+def _candidates(card: DeviceInfo, width: int, resident: int) -> tuple[MlpTiles, ...]:
     """For 16 bits, with `resident` tiles of tokens on the chip. The default first."""
     others = (
-        Tiles(rows, hidden, warps, stages)
+        MlpTiles(rows, hidden, warps, stages)
         for (rows, warps), hidden, stages in itertools.product(((64, 4), (128, 4), (128, 8)), (32, 64, 128), (2, 3))
         if rows * (width + resident**2 * hidden) <= 6144 * warps
         and 2 * width * (resident * rows + 2 * hidden * stages) <= card.shared_bytes
     )
-    return tuple(dict.fromkeys((Tiles(64, 32, 4, 2), *others)))
+    return tuple(dict.fromkeys((MlpTiles(64, 32, 4, 2), *others)))
 
 
 def _launch(kernel: Any, tensors: tuple[Any, ...], x: Tensor, w2: Tensor, activation: str) -> None:
-    card, count, (out_width, hidden) = card_of(x), x.shape[:-1].numel(), w2.shape
+    card, count, (out_width, hidden) = device_info(x), x.shape[:-1].numel(), w2.shape
     widths = [max(power_of_two(size), 16) for size in (x.shape[-1], out_width)]
     if card == INTERPRETER or x.itemsize == 4:
-        tiles = Tiles(64, 64 if card == INTERPRETER else 16, 4, 1)
+        tiles = MlpTiles(64, 64 if card == INTERPRETER else 16, 4, 1)
     else:
-        widest, backward = max(*widths, 64), kernel is _narrow_mlp_backward
+        widest, backward = max(*widths, 64), kernel is narrow_mlp_backward_kernel
         tiles = tuned(card, f"mlp/narrow{' backward' * backward}/{widest}", _candidates(card, widest, 1 + backward))
     launch(
         kernel, (ceil_div(count, tiles.rows),), *tensors, count, x.shape[-1], hidden, out_width,
-        ACTIVATION=activation, PRECISION=product_precision(x.dtype), ROWS=tiles.rows, HIDDEN=tiles.hidden,
+        ACTIVATION=activation, PRECISION=dot_precision(x.dtype), ROWS=tiles.rows, HIDDEN=tiles.hidden,
         WIDTH=widths[0], OUT_WIDTH=widths[1], num_warps=tiles.warps, num_stages=tiles.stages,
     )  # fmt: skip
 
@@ -132,9 +133,13 @@ def narrow_forward(
     x: Tensor, residual: Tensor | None, w1: Tensor, b1: Tensor | None, w2: Tensor, b2: Tensor | None, activation: str
 ) -> Tensor:
     y, b2 = x.new_empty((*x.shape[:-1], len(w2))), None if b2 is None else b2.contiguous()
-    note_products(2.0 * x.shape[:-1].numel() * (w1.numel() + w2.numel()), x.dtype)
+    count_gemm_flops(2.0 * x.shape[:-1].numel() * (w1.numel() + w2.numel()), x.dtype)
     _launch(
-        _narrow_mlp, (y, *rows_and_stride(x), *rows_and_stride(residual), *_layers(w1, b1, w2), b2), x, w2, activation
+        narrow_mlp_forward_kernel,
+        (y, *rows_and_stride(x), *rows_and_stride(residual), *_layers(w1, b1, w2), b2),
+        x,
+        w2,
+        activation,
     )
     return y
 
@@ -147,7 +152,7 @@ def narrow_backward(
     dx = x.new_empty(x.shape) if wanted[0] else None
     dz, hidden = (empty_matrix(x, count, len(w1)) if each else None for each in wanted[1:])
     stride = next((each.stride(0) for each in (dz, hidden) if each is not None), 0)
-    note_products(2.0 * count * ((1 + wanted[0]) * w1.numel() + w2.numel()), x.dtype)
+    count_gemm_flops(2.0 * count * ((1 + wanted[0]) * w1.numel() + w2.numel()), x.dtype)
     tensors = dx, dz, hidden, stride, *rows_and_stride(dy), *rows_and_stride(x), *_layers(w1, b1, w2)
-    _launch(_narrow_mlp_backward, tensors, x, w2, activation)
+    _launch(narrow_mlp_backward_kernel, tensors, x, w2, activation)
     return dx, dz, hidden

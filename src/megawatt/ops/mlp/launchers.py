@@ -4,10 +4,10 @@ from typing import Any
 
 from torch import Tensor
 
-from megawatt.ops.matmul.layers import Layer, Products, closing_epilogue
+from megawatt.ops.matmul.gemm import Epilogue, empty_matrix, run_gemm
+from megawatt.ops.matmul.layers import LayerGemms, LinearLayer, closing_epilogue
 from megawatt.ops.matmul.op import LayerOptions
-from megawatt.ops.matmul.operands import Forms, Operand, Want
-from megawatt.ops.matmul.product import Epilogue, empty_matrix, multiply
+from megawatt.ops.matmul.operands import Forms, Fp8Layouts, Operand
 from megawatt.ops.mlp.kernel import narrow_backward, narrow_forward
 from megawatt.ops.mlp.op import is_narrow
 from megawatt.runtime.autograd import Tensors
@@ -22,11 +22,11 @@ def mlp_forward(x: Tensor, residual: Tensor | None, *rest: Any) -> Tensors:
     w1, b1, w_up, b_up, w2, b2, seed, *ready, options = rest
     if _stays_on_chip(w1, w_up, w2, options):
         return narrow_forward(x, residual, w1, b1, w2, b2, options.activation), *[None] * 6
-    products, y = Products(options.engine, options.fp8), x.new_empty((*x.shape[:-1], w2.shape[0]))
+    products, y = LayerGemms(options.engine, options.fp8), x.new_empty((*x.shape[:-1], w2.shape[0]))
     forms = products.input_forms(x, options.keeps_input, tuple(ready))
-    terms = products.forward_terms(forms, [Layer(w1, b1), *([] if w_up is None else [Layer(w_up, b_up)])])
+    terms = products.forward_terms(forms, [LinearLayer(w1, b1), *([] if w_up is None else [LinearLayer(w_up, b_up)])])
     epilogue = _epilogue("activate" if w_up is None else "gate", (), seed, options)
-    (hidden,), sums = products.forms_from(terms, epilogue, [Want.of_input(forward=True)], x, options.keeps_sums)
+    (hidden,), sums = products.forms_from(terms, epilogue, [Fp8Layouts.of_input(forward=True)], x, options.keeps_sums)
     left: Any = hidden.straight
     if not options.closes_later:
         _close(y, left[0], left[1], residual, w2, b2, options)
@@ -37,8 +37,8 @@ def mlp_forward(x: Tensor, residual: Tensor | None, *rest: Any) -> Tensors:
 def _close(y: Tensor, hidden: Tensor, scales: Tensor | None, residual: Tensor | None, *rest: Any) -> Tensors:
     """Fills y."""
     w2, b2, options = rest
-    terms = Products(options.engine, options.fp8).forward_terms(Forms(Operand(hidden, scales)), [Layer(w2, b2)])
-    multiply(options.engine, terms, closing_epilogue(y, residual))
+    terms = LayerGemms(options.engine, options.fp8).forward_terms(Forms(Operand(hidden, scales)), [LinearLayer(w2, b2)])
+    run_gemm(options.engine, terms, closing_epilogue(y, residual))
     return ()
 
 
@@ -47,10 +47,10 @@ close = planned(_close)
 
 def mlp_backward(dy: Tensor, *rest: Any) -> Tensors:
     w1, b1, w_up, w2, seed, z, up, *kept, needs, options = rest
-    products, needs_x, last = Products(options.engine, options.fp8), needs[0], [Layer(w2, None, *needs[6:8])]
-    layers = [Layer(w1, b1, *needs[2:4]), *([] if w_up is None else [Layer(w_up, None, *needs[4:6])])]
-    wants = [Want.of_gradient(needs_x, layer.needs_weight, layer.needs_bias) for layer in layers]
-    hidden_wants, goes_on = [Want.of_input(backward=True)] * needs[6], any(map(any, wants))
+    products, needs_x, last = LayerGemms(options.engine, options.fp8), needs[0], [LinearLayer(w2, None, *needs[6:8])]
+    layers = [LinearLayer(w1, b1, *needs[2:4]), *([] if w_up is None else [LinearLayer(w_up, None, *needs[4:6])])]
+    wants = [Fp8Layouts.of_gradient(needs_x, layer.needs_weight, layer.needs_bias) for layer in layers]
+    hidden_wants, goes_on = [Fp8Layouts.of_input(backward=True)] * needs[6], any(map(any, wants))
     if _stays_on_chip(w1, w_up, w2, options) and (goes_on or hidden_wants):
         dx, dz, hidden = narrow_backward(
             dy, kept[0], w1, b1, w2, options.activation, (needs_x, any(needs[2:4]), needs[6])
@@ -60,10 +60,10 @@ def mlp_backward(dy: Tensor, *rest: Any) -> Tensors:
     if z is None and (goes_on or hidden_wants):
         z = empty_matrix(dy, dy.shape[:-1].numel(), w1.shape[0])
         terms = products.forward_terms(products.input_forms(kept[0], False), layers)
-        multiply(options.engine, terms, Epilogue("plain", [z]))
+        run_gemm(options.engine, terms, Epilogue("plain", [z]))
     sums = [z] if up is None else [z, up]
 
-    upstream = [products.forms(dy, Want.of_gradient(goes_on, *needs[6:8]))]
+    upstream = [products.forms(dy, Fp8Layouts.of_gradient(goes_on, *needs[6:8]))]
     if goes_on:
         epilogue = _epilogue("slope" if up is None else "gate_slope", sums, seed, options)
         grads, _ = products.forms_from(products.backward_terms(upstream, last), epilogue, wants + hidden_wants, dy)

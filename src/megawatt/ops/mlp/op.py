@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from megawatt.ops.gate.reference import ACTIVATIONS
-from megawatt.ops.matmul.engines import Work, backends
+from megawatt.ops.matmul.engines import GemmWork, backends
 from megawatt.ops.matmul.op import LayerOptions, kept_input, ready_form, route_residual, split_residual, work_of
 from megawatt.ops.mlp import reference
 from megawatt.ops.mlp.reference import Pair
-from megawatt.ops.precision import for_product
+from megawatt.ops.precision import cast_for_matmul
 from megawatt.ops.seed import draw_seed
 from megawatt.ops.validate import check_choice, check_layer, check_tensor
 from megawatt.runtime.autograd import KernelOp, Tensors, needs_gradient
@@ -52,7 +52,7 @@ def feed_forward(
     precision: str | None = None,
 ) -> Tensor:
     """Either MLP, from (weight, bias) pairs. `dropout` follows the activation of a plain one."""
-    x, w1, b1, w_up, b_up, w2, b2 = map(for_product, (x, *first, *(up or (None, None)), *last))
+    x, w1, b1, w_up, b_up, w2, b2 = map(cast_for_matmul, (x, *first, *(up or (None, None)), *last))
     check_tensor("x", x, min_dims=1)
     check_layer("w1" if up is None else "w_gate", w1, "b1", b1, x)
     if up is not None:
@@ -93,7 +93,7 @@ _kernel = KernelOp(
 
 def _run(
     engine: str,
-    work: Work,
+    work: GemmWork,
     x: Tensor,
     first: Pair,
     up: Any,

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from megawatt.runtime.modes import checkpointing
-from megawatt.runtime.remake import is_distributed
+from megawatt.runtime.recompute import is_distributed
 
 
 def gives_input_back(weight: Tensor | None, bias: Tensor | None, dtype: torch.dtype) -> bool:

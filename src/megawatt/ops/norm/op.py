@@ -15,9 +15,11 @@ from megawatt.ops.norm.reference import normalize
 from megawatt.ops.precision import result_dtype
 from megawatt.ops.seed import draw_seed
 from megawatt.ops.validate import check_number, check_tensor
-from megawatt.runtime import remake
+from megawatt.runtime import recompute
 from megawatt.runtime.autograd import KernelOp, Tensors, needs_gradient
-from megawatt.runtime.backends import Backend, Dispatcher, Ledger, why_no_kernel
+from megawatt.runtime.backend_log import BackendLog
+from megawatt.runtime.backends import Backend, Dispatcher
+from megawatt.runtime.device import why_no_kernel
 
 
 class NormOptions(NamedTuple):
@@ -131,7 +133,7 @@ def modulated_norm(x: Tensor, residual: Any, weight: Any, bias: Any, options: No
     the next two.
     """
     name = "layer_norm" if residual is None else "add_layer_norm"
-    Ledger.note({(name, "triton")})
+    BackendLog.note({(name, "triton")})
     return _kernel.forward(x, residual, weight, bias, None, options, *rest)[:2]
 
 
@@ -158,10 +160,10 @@ def _run_kernel(
     if fp8[0] is not None:
         quantized.put(normed, Operand(*fp8))
     if options.remade:
-        if remake.is_distributed():  # by then FSDP may have freed them, if the reader is in the next block
+        if recompute.is_distributed():  # by then FSDP may have freed them, if the reader is in the next block
             weight, bias = (None if p is None else p.detach().clone() for p in (weight, bias))
         sources = x if residual is None else total, weight, bias
-        remake.offer(normed, remake.Recipe(functools.partial(_remake, options), sources))
+        recompute.offer(normed, recompute.Recipe(functools.partial(_remake, options), sources))
     return normed, total
 
 

@@ -9,8 +9,9 @@ from torch import Tensor
 
 from megawatt.ops.rope.op import RopeOptions
 from megawatt.ops.rope.reference import quarter_turn
+from megawatt.runtime.arithmetic import ceil_div, power_of_two
 from megawatt.runtime.autograd import Tensors
-from megawatt.runtime.launch import ceil_div, launch, power_of_two
+from megawatt.runtime.launch import launch
 
 
 @triton.jit
@@ -64,7 +65,7 @@ def _rotate(
 
 
 @triton.jit(do_not_specialize=["length", "q_heads", "k_heads", "transposed"])
-def _rope(
+def rope_kernel(
     cos_ptr, sin_ptr, table_strides, q_ptr, q_strides, q_out_ptr, q_out_strides, k_ptr, k_strides,
     k_out_ptr, k_out_strides, length, q_heads, k_heads, transposed,
     D: tl.constexpr, HALF: tl.constexpr, PAIRS: tl.constexpr, REST: tl.constexpr, INTERLEAVED: tl.constexpr,
@@ -107,7 +108,7 @@ def _launch_rope(
     half = int(cos.shape[-1]) // 2
     tokens, heads, warps = rope_tile(width, k.shape[1])
     launch(
-        _rope, (batch * ceil_div(length, tokens) * (ceil_div(q_heads, heads) + ceil_div(k.shape[1], heads)),),
+        rope_kernel, (batch * ceil_div(length, tokens) * (ceil_div(q_heads, heads) + ceil_div(k.shape[1], heads)),),
         cos, sin, (cos.stride(0) if cos.ndim == 3 and cos.shape[0] > 1 else 0, cos.stride(-2)),
         q, q.stride()[:3], q_out, q_out.stride()[:3], k, k.stride()[:3], k_out, k_out.stride()[:3],
         length, q_heads, k.shape[1], int(transposed),

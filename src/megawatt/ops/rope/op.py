@@ -7,7 +7,8 @@ from torch import Tensor
 from megawatt.ops.rope import reference
 from megawatt.ops.validate import check_tensor
 from megawatt.runtime.autograd import KernelOp, Tensors, needs_gradient
-from megawatt.runtime.backends import Backend, Dispatcher, why_no_kernel
+from megawatt.runtime.backends import Backend, Dispatcher
+from megawatt.runtime.device import why_no_kernel
 
 
 class RopeOptions(NamedTuple):

@@ -7,15 +7,16 @@ import triton.language as tl
 from torch import Tensor
 
 from megawatt.ops.softmax.op import SoftmaxOptions
+from megawatt.runtime.arithmetic import ceil_div
 from megawatt.runtime.autograd import Tensors
-from megawatt.runtime.launch import ceil_div, launch
+from megawatt.runtime.launch import launch
 from megawatt.tiles.activations import exp
 from megawatt.tiles.rows import RowTile, load_tile, row_sum, rows_and_stride, store_tile, streaming_tile, tile_rows
-from megawatt.tiles.softmax import LOWEST, absorb
+from megawatt.tiles.softmax import LOWEST, online_softmax_step
 
 
 @triton.jit(do_not_specialize=["count"])
-def _forward(
+def softmax_forward_kernel(
     y_ptr, x_ptr, stride_x, count: tl.int64, width, WIDE: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr
 ):
     """A program owns ROWS rows and holds them in registers. WIDE rows do not fit, and are read twice."""
@@ -25,7 +26,9 @@ def _forward(
         top, total = tl.full([ROWS, 1], LOWEST, tl.float32), tl.zeros([ROWS, 1], tl.float32)
         for start in range(0, width, COLS):
             mask = (rows < count) & (start + lanes < width)
-            top, total = absorb(top, total, load_tile(x_ptr, stride_x, rows, start + lanes, mask, -float("inf")))
+            top, total = online_softmax_step(
+                top, total, load_tile(x_ptr, stride_x, rows, start + lanes, mask, -float("inf"))
+            )
         for start in range(0, width, COLS):
             mask = (rows < count) & (start + lanes < width)
             x = load_tile(x_ptr, stride_x, rows, start + lanes, mask)
@@ -39,12 +42,12 @@ def _forward(
 
 def softmax_forward(x: Tensor, options: SoftmaxOptions) -> Tensors:
     y = x.new_empty(x.shape, dtype=options.dtype)
-    _launch_over_rows(_forward, streaming_tile(x.shape[-1], widest=32768), y, x)
+    _launch_over_rows(softmax_forward_kernel, streaming_tile(x.shape[-1], widest=32768), y, x)
     return (y,)
 
 
 @triton.jit(do_not_specialize=["count"])
-def _backward(
+def softmax_backward_kernel(
     dx_ptr, dy_ptr, stride_dy, y_ptr, stride_y, count: tl.int64, width,
     WIDE: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
 ):  # fmt: skip
@@ -68,7 +71,7 @@ def _backward(
 
 def softmax_backward(dy: Tensor, y: Tensor, needs: Sequence[bool], options: SoftmaxOptions) -> Tensors:
     dx = y.new_empty(y.shape, dtype=options.input_dtype)
-    _launch_over_rows(_backward, streaming_tile(y.shape[-1], widest=16384), dx, dy, y)
+    _launch_over_rows(softmax_backward_kernel, streaming_tile(y.shape[-1], widest=16384), dx, dy, y)
     return (dx,)
 
 

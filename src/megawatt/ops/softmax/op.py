@@ -9,7 +9,8 @@ from megawatt.ops.precision import result_dtype
 from megawatt.ops.softmax import reference
 from megawatt.ops.validate import check_tensor
 from megawatt.runtime.autograd import KernelOp
-from megawatt.runtime.backends import Backend, Dispatcher, why_no_kernel
+from megawatt.runtime.backends import Backend, Dispatcher
+from megawatt.runtime.device import why_no_kernel
 
 
 class SoftmaxOptions(NamedTuple):

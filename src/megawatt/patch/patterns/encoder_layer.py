@@ -7,12 +7,13 @@ from torch import Tensor, nn
 from megawatt.graph.origin import Stock
 from megawatt.nn.block import PARTS, has_stock_parts, run_block
 from megawatt.nn.masks import as_additive
-from megawatt.nn.multihead import Call, why_stock
+from megawatt.nn.multihead import AttentionCall, why_stock
 from megawatt.patch import floor
 from megawatt.patch.base import ForwardPatch, Patch, has_own_forward, is_plain, patch_of, why_not_bypassed
 from megawatt.patch.patterns.fp8 import takes
 from megawatt.patch.patterns.multihead import is_stock_layer, why_rebound
-from megawatt.runtime.backends import forced_backend, why_no_kernel
+from megawatt.runtime.device import why_no_kernel
+from megawatt.runtime.forcing import forced_backend
 from megawatt.runtime.modes import checkpoint_choices
 
 _STOCK = [Stock.of(nn.TransformerEncoderLayer, name) for name in ("forward", "_sa_block", "_ff_block")]
@@ -42,7 +43,7 @@ class EncoderBlockPatch(ForwardPatch):
             self.note_fallback(reason)
             return self.stock(src, src_mask, src_key_padding_mask, is_causal)
         mask, padding = as_additive(src_mask, src.dtype), as_additive(src_key_padding_mask, src.dtype)
-        call, attention = Call(src, src, src, padding, False, mask, is_causal=is_causal), self.module.self_attn
+        call, attention = AttentionCall(src, src, src, padding, False, mask, is_causal=is_causal), self.module.self_attn
         ours = patch_of(attention, "attention") and not (_why_called(attention) or why_rebound(attention))
         bypasses = ours and why_stock(attention, call, self.precision) is None
         return run_block(self.module, call, self.precision, calls_attention=not bypasses)

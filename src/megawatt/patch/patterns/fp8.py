@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 
 from megawatt.nn.linear import project
-from megawatt.ops.precision import product_dtype
+from megawatt.ops.precision import matmul_dtype
 from megawatt.patch.base import ForwardPatch, Patch, has_own_forward, is_plain
 from megawatt.patch.integrations.layers import is_adapted, is_linear
 
@@ -30,7 +30,7 @@ def takes(layer: Any, x: Any) -> bool:
     if not all(is_plain(each) and each.device == x.device for each in tensors) or not x.ndim:
         return False
     width = layer.weight.shape[isinstance(layer, nn.Linear)]
-    return width == x.shape[-1] and all(product_dtype(each) == product_dtype(x) for each in tensors)
+    return width == x.shape[-1] and all(matmul_dtype(each) == matmul_dtype(x) for each in tensors)
 
 
 def find(patches: Iterable[Patch]) -> Iterator[Fp8Patch]:

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from megawatt.graph.origin import Stock
 from megawatt.nn.masks import as_additive
-from megawatt.nn.multihead import Call, MultiheadAttention, attend, why_stock
+from megawatt.nn.multihead import AttentionCall, MultiheadAttention, attend, why_stock
 from megawatt.patch import floor
 from megawatt.patch.base import (
     Findings,
@@ -34,13 +34,13 @@ class MultiheadPatch(ForwardPatch):
         self.floor = floor.Floor(module, replays=False)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        key = Call(*args, **kwargs).key
+        key = AttentionCall(*args, **kwargs).key
         if is_plain(key) and not self.precision and self.floor.applies(key, self.module.training):
             return self.step_aside(floor.REASON, *args, **kwargs)
         return self.compiled(*args, **kwargs)
 
     def compiled(self, *args: Any, **kwargs: Any) -> Any:
-        call = Call(*args, **kwargs)
+        call = AttentionCall(*args, **kwargs)
         reason = why_rebound(self.module) or why_stock(self.module, call, self.precision)
         if reason is None:
             return attend(self.module, call, self.precision), None
@@ -78,7 +78,7 @@ class EncoderLayerPatch(ForwardPatch):
         attention = self.module.self_attn
         if patch_of(attention, self.pattern) is None:
             return False
-        call = Call(x, x, x, padding, need_weights=False, attn_mask=mask, is_causal=is_causal)
+        call = AttentionCall(x, x, x, padding, need_weights=False, attn_mask=mask, is_causal=is_causal)
         reason = why_stock(attention, call, self.precision)
         if reason is not None:
             self.note_fallback(reason)

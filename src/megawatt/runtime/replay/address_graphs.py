@@ -14,9 +14,9 @@ import torch
 from torch import Tensor
 
 from megawatt.runtime import private
-from megawatt.runtime.replay.pinned import STAGING_BYTES, Pinned, suits_a_graph
 from megawatt.runtime.replay.plan import LaunchPlan
 from megawatt.runtime.replay.static_graph import captured, diverted_to, stream_for
+from megawatt.runtime.replay.static_plan import STAGING_BYTES, StaticPlan, suits_a_graph
 from megawatt.runtime.threads import why_not_alone
 
 _MAX_PLANS, _MAX_GRAPHS = 16, 16  # of an owner, and of a plan
@@ -53,7 +53,7 @@ class AddressGraphs:
     """Holds the graphs of one owner's plans. Their memory goes when it does."""
 
     def __init__(self) -> None:
-        self._plans: dict[Hashable, tuple[Pinned, _Shared, dict[Hashable, Any]] | None] = {}
+        self._plans: dict[Hashable, tuple[StaticPlan, _Shared, dict[Hashable, Any]] | None] = {}
         self._misses_left = float(_MAX_MISSES)
         self.why_not: str | None = None
 
@@ -72,7 +72,7 @@ class AddressGraphs:
         found: Any = None
         if suits_a_graph(plan.program):
             shared = _shared.get(place) or _shared.setdefault(place, _Shared(tensors[0].device))
-            found = Pinned(plan.program, tensors, shared.staging), shared, {}
+            found = StaticPlan(plan.program, tensors, shared.staging), shared, {}
         return _put(self._plans, (plan, place), found, _MAX_PLANS)
 
     def _run(self, body: LaunchPlan, shared: _Shared, graphs: dict[Hashable, Any], tensors: Sequence[Tensor]) -> None:

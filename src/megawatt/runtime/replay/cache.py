@@ -8,7 +8,7 @@ from torch import Tensor
 
 from megawatt.runtime import private
 from megawatt.runtime.device import interpreting
-from megawatt.runtime.launch import launches_skipped
+from megawatt.runtime.launch_modes import launches_skipped
 from megawatt.runtime.modes import modes
 from megawatt.runtime.observer import observed
 from megawatt.runtime.replay.recorder import Recorder

@@ -13,7 +13,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from megawatt.runtime import private
 from megawatt.runtime.device import why_no_triton
-from megawatt.runtime.launch import builders, only_compiling
+from megawatt.runtime.launch_modes import compile_pool, only_compiling
 from megawatt.runtime.modes import is_capturing, is_transformed
 from megawatt.runtime.refusal import Refusal
 from megawatt.runtime.replay import aten
@@ -27,7 +27,7 @@ def precompile(kind: Hashable, function: Callable[..., Sequence[Any]], arguments
     x = next(x for x in arguments if isinstance(x, Tensor))
     if is_transformed() or kind in _done or not x.is_cuda or why_no_triton(x) is not None:
         return
-    if builders() is not None or private.dispatch_mode_count() or is_capturing(x) or torch.is_anomaly_enabled():
+    if compile_pool() is not None or private.dispatch_mode_count() or is_capturing(x) or torch.is_anomaly_enabled():
         return
     _done.add(kind)
     triton = importlib.import_module("triton")

@@ -16,11 +16,11 @@ from megawatt.runtime.replay import aten
 from megawatt.runtime.replay.plan import Bind, Launch, LaunchPlan, layout_of, view_of
 
 
-class _Thread(threading.local):
+class _RecorderState(threading.local):
     recorder: "Recorder | None" = None
 
 
-this_thread = _Thread()
+this_thread = _RecorderState()
 
 
 class Recorder(private.DispatchMode):

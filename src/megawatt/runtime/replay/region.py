@@ -9,7 +9,8 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from megawatt.runtime import private
 from megawatt.runtime.autograd import refuse_second_derivative
-from megawatt.runtime.backends import Ledger, forces_reference
+from megawatt.runtime.backend_log import BackendLog
+from megawatt.runtime.forcing import forces_reference
 from megawatt.runtime.ir import Program
 from megawatt.runtime.modes import checkpoint_choices, is_capturing, is_transformed
 from megawatt.runtime.replay import cache
@@ -55,7 +56,7 @@ def replayed(
         region = taken[key]
     if region is None:
         return None
-    Ledger.note(region.ran)
+    BackendLog.note(region.ran)
     if region.backward is None:
         return region.forward.replay(tensors)
     replay = LaunchPlan.replay if graphs is None else graphs.replay
@@ -122,7 +123,7 @@ def _record(function: Callable[..., Any], arguments: Sequence[Any], tensors: Seq
     recorder, trains = Recorder(device), torch.is_grad_enabled()
     aliases = [recorder.take(x).requires_grad_(trains and x.requires_grad) for x in tensors]
     inputs, given = list(map(recorder.value_of, aliases)), iter(aliases)
-    with torch.random.fork_rng([device] * (device.type == "cuda")), Ledger() as ledger, recorder.recording():
+    with torch.random.fork_rng([device] * (device.type == "cuda")), BackendLog() as backend_log, recorder.recording():
         outputs = function(*(next(given) if isinstance(x, Tensor) else x for x in arguments))
     results = list(map(recorder.value_of, outputs))
     forward, recorder.nodes, backward, saved = recorder.nodes, [], None, []
@@ -141,4 +142,4 @@ def _record(function: Callable[..., Any], arguments: Sequence[Any], tensors: Seq
         return None
     plan = LaunchPlan(Program((), [recorder.stream, *inputs], forward, [*results, *saved]))
     layouts = [layout_of(upstream[at]) if at in upstream else None for at in range(len(outputs))]
-    return Region(plan, backward, layouts, ledger.entries)
+    return Region(plan, backward, layouts, backend_log.entries)

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import torch
 
-from megawatt.engines.decode.megakernel.sampler import LARGEST_VOCABULARY
+from megawatt.engines.decode.megakernel.sampler import MAX_VOCABULARY
 from megawatt.engines.decode.network import Network
+from megawatt.runtime.arithmetic import ceil_div, clamp
 from megawatt.runtime.cuda import CudaKernel, settings_of
-from megawatt.runtime.launch import ceil_div, clamp
 
 _SHARED_BYTES = 232_448
 _WARPS = 8
@@ -30,7 +30,7 @@ class Tuning(NamedTuple):
 TUNING = Tuning()
 
 
-class Sizes(NamedTuple):
+class ModelShape(NamedTuple):
     batch: int
     blocks: int
     layers: int
@@ -46,7 +46,7 @@ class Sizes(NamedTuple):
     int8: bool
 
     @classmethod
-    def of(cls, network: Network, batch: int, blocks: int, int8: bool) -> "Sizes":
+    def of(cls, network: Network, batch: int, blocks: int, int8: bool) -> "ModelShape":
         layer, (embeddings, hidden), head = network.layers[0], network.embedding.shape, network.head_size
         return cls(
             batch, blocks, len(network.layers), hidden, len(layer.gate.weight),
@@ -83,13 +83,13 @@ class Sizes(NamedTuple):
             return f"it takes heads that are multiples of 16 up to 128, in groups of up to {_WARPS}"
         if self.hidden % 32 or self.inner % 32 or self.heads * self.head % 32:
             return "it takes widths that are multiples of 32"
-        if self.vocabulary > LARGEST_VOCABULARY or self.slots(TUNING) <= TUNING.in_flight:
+        if self.vocabulary > MAX_VOCABULARY or self.slots(TUNING) <= TUNING.in_flight:
             return "the model is too wide for it, at this batch"
         return None
 
 
 @functools.cache
-def kernel_for(sizes: Sizes, activation: str, dtype: torch.dtype, tuning: Tuning) -> CudaKernel:
+def kernel_for(sizes: ModelShape, activation: str, dtype: torch.dtype, tuning: Tuning) -> CudaKernel:
     numbers = sizes._asdict() | tuning._asdict() | {"slots": sizes.slots(tuning), "shared_bytes": _SHARED_BYTES}
     numbers |= {"chunk": sizes.chunk, "mail_bytes": sizes.mail_bytes, "in_flight": tuning.in_flight - sizes.int8}
     written, threads = (
@@ -97,4 +97,4 @@ def kernel_for(sizes: Sizes, activation: str, dtype: torch.dtype, tuning: Tuning
         32 * (_WARPS + tuning.loaders),
     )
     source = Path(__file__).with_name("step.cu")
-    return CudaKernel(source, "decode", written, "sm_90a", threads, _SHARED_BYTES, cooperative=True)
+    return CudaKernel(source, "decode_megakernel", written, "sm_90a", threads, _SHARED_BYTES, cooperative=True)

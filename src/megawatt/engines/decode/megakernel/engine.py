@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megawatt.engines.decode.cache import Cache
-from megawatt.engines.decode.int8 import Copies
+from megawatt.engines.decode.cache import KVCache
+from megawatt.engines.decode.int8 import Int8Weights
 from megawatt.engines.decode.megakernel import build
 from megawatt.engines.decode.megakernel.sampler import HopperSampler
 from megawatt.engines.decode.network import Matrix, Network
 from megawatt.engines.decode.prefill import prefill
-from megawatt.runtime.device import card_of
+from megawatt.runtime.device import device_info
 
 _STEP = struct.Struct("14P2i2f")
 _FAULTS = {
@@ -24,15 +24,15 @@ _FAULTS = {
 
 
 def why_not(network: Network, batch: int) -> str | None:
-    return build.Sizes.of(network, batch, card_of(network.embedding).processors, int8=False).why_not()
+    return build.ModelShape.of(network, batch, device_info(network.embedding).sm_count, int8=False).why_not()
 
 
 class Megakernel:
     sampler = HopperSampler
 
-    def __init__(self, network: Network, cache: Cache, copies: Copies | None) -> None:
+    def __init__(self, network: Network, cache: KVCache, copies: Int8Weights | None) -> None:
         first, self.network, self.cache, self.copies = network.embedding, network, cache, copies
-        self.sizes = build.Sizes.of(network, len(cache.starts), card_of(first).processors, copies is not None)
+        self.sizes = build.ModelShape.of(network, len(cache.starts), device_info(first).sm_count, copies is not None)
         self.kernel = build.kernel_for(self.sizes, network.activation, first.dtype, build.TUNING)
         self.mail = first.new_empty(2 * (self.sizes.layers + 1) * self.sizes.mail_bytes, dtype=torch.int8)
         self.fault = torch.zeros(1, dtype=torch.int32, device="cpu", pin_memory=first.is_cuda)

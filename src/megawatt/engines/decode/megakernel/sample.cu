@@ -151,7 +151,7 @@ DEVICE int draw_token(const Draw& draw, Cluster& cluster, const float (&scores)[
 }
 
 extern "C" __global__ void __cluster_dims__(CLUSTER, 1, 1) __launch_bounds__(THREADS, 1)
-sample(const __grid_constant__ Draw draw) {
+sample_tokens_kernel(const __grid_constant__ Draw draw) {
   __shared__ Shared shared;
   Cluster cluster = {shared};
   const long long row = blockIdx.x / CLUSTER;

@@ -7,15 +7,15 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from megawatt.engines.decode.sampling import Sampler
+from megawatt.engines.decode.sampling import TokenSampler
 from megawatt.runtime.cuda import CudaKernel
 
-LARGEST_VOCABULARY = 1 << 18
+MAX_VOCABULARY = 1 << 18
 _CLUSTER = 8
 _DRAW = struct.Struct("6Pq3i4f")
 
 
-class HopperSampler(Sampler):
+class HopperSampler(TokenSampler):
     def pick(self, scores: Tensor, uniforms: Tensor | None, may_end: bool) -> Tensor:
         rules, (rows, vocabulary) = self.rules, scores.shape
         tokens = scores.new_empty(rows, dtype=torch.int64)
@@ -31,4 +31,4 @@ class HopperSampler(Sampler):
 @functools.cache
 def kernel_for(vocabulary: int) -> CudaKernel:
     written = {"settings.cuh": f"constexpr int VOCABULARY = {vocabulary};"}
-    return CudaKernel(Path(__file__).with_name("sample.cu"), "sample", written, "sm_90a", 1024, 0)
+    return CudaKernel(Path(__file__).with_name("sample.cu"), "sample_tokens_kernel", written, "sm_90a", 1024, 0)

@@ -72,7 +72,8 @@ DEVICE void load(const Step& step, const Desk& desk, Loader loader) {
   loader.load_weights(Head{step.head});
 }
 
-extern "C" __global__ void __launch_bounds__(WORKERS + 32 * LOADERS, 1) decode(const __grid_constant__ Step step) {
+extern "C" __global__ void __launch_bounds__(WORKERS + 32 * LOADERS, 1)
+decode_megakernel(const __grid_constant__ Step step) {
   extern __shared__ __align__(128) char memory[];
   Desk& desk = *reinterpret_cast<Desk*>(memory + SLOTS * PAGE_BYTES);
   const Barrier barriers = {shared_address(desk.barriers)};

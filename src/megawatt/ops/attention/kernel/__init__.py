@@ -3,20 +3,20 @@
 from typing import Any
 
 from megawatt.ops.attention import configs
-from megawatt.ops.attention.kernel.arguments import Results, addressable
+from megawatt.ops.attention.kernel.arguments import AttentionResults, addressable
 from megawatt.ops.attention.kernel.backward import attention_backward
 from megawatt.ops.attention.kernel.forward import tiled_forward
 from megawatt.ops.attention.kernel.split import split_forward
 from megawatt.ops.attention.problem import Operands
-from megawatt.runtime.launch import launches_skipped
+from megawatt.runtime.launch_modes import launches_skipped
 
 __all__ = ["attention_backward", "attention_forward"]
 
 
-def attention_forward(*arguments: Any) -> Results:
+def attention_forward(*arguments: Any) -> AttentionResults:
     *tensors, options = arguments
     operands = Operands(*map(addressable, tensors[:3]), *tensors[3:])
-    results = Results.empty(operands, options)
+    results = AttentionResults.empty(operands, options)
     if not launches_skipped() and results.out.numel():
         operands.note_flops(options, backward=False)
         (split_forward if configs.has_few_queries(operands, options) else tiled_forward)(operands, options, results)

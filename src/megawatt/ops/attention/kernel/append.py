@@ -5,11 +5,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from megawatt.ops.attention.cache import OUT_OF_RANGE, Cache, Fresh, queries_advance
+from megawatt.ops.attention.cache import OUT_OF_RANGE, KVCacheView, NewTokens, queries_advance
 from megawatt.ops.attention.kernel.arguments import by_head
 from megawatt.ops.attention.kernel.tiles import gather, padded, rows_of, scatter
 from megawatt.ops.attention.problem import AttentionOptions
-from megawatt.runtime.launch import ceil_div, launch
+from megawatt.runtime.arithmetic import ceil_div
+from megawatt.runtime.launch import launch
 
 _MESSAGE = tl.constexpr(OUT_OF_RANGE)
 _HEADS, _PAGES = tl.constexpr(8), tl.constexpr(256)
@@ -50,7 +51,7 @@ def _pages_exist(table_ptr, first, end, pool):
         "left", "right",
     ]
 )  # fmt: skip
-def _prepare(
+def kv_cache_append_kernel(
     spans_ptr, anchors_ptr, rotated, q, k_cache, v_cache, k, v, rotary, lengths, starts_ptr, table_ptr,
     stride_table, pool, page_size, capacity, positions, heads, kv_heads, queries, new, left, right,
     D: tl.constexpr, DV: tl.constexpr, INTERLEAVED: tl.constexpr, ADVANCE: tl.constexpr,
@@ -90,7 +91,9 @@ def _prepare(
         _move(source, target, head_mask, None, position, DV, INTERLEAVED)
 
 
-def prepare(q: Tensor, cache: Cache, fresh: Fresh | None, options: AttentionOptions) -> tuple[Tensor, Tensor, Tensor]:
+def prepare(
+    q: Tensor, cache: KVCacheView, fresh: NewTokens | None, options: AttentionOptions
+) -> tuple[Tensor, Tensor, Tensor]:
     """The rotated queries, their spans, and the keys that they align with."""
     batch, queries, heads, width = q.shape
     spans, anchors = (
@@ -103,7 +106,7 @@ def prepare(q: Tensor, cache: Cache, fresh: Fresh | None, options: AttentionOpti
     lengths, starts, table = (x.contiguous() if isinstance(x, Tensor) else x for x in cache[2:])
     moved = heads if rotary is not None else 1 if k is None else k.shape[2]
     launch(
-        _prepare, (batch * max(queries, new), ceil_div(moved, _HEADS.value)),
+        kv_cache_append_kernel, (batch * max(queries, new), ceil_div(moved, _HEADS.value)),
         spans, anchors, *map(_by_token, (rotated, q, cache.k, cache.v, k, v)), rotary, lengths, starts, table,
         0 if cache.table is None else cache.table.shape[1], *cache.k.shape[:2], cache.capacity,
         0 if cos is None else len(cos), heads, cache.k.shape[2], queries, new, options.left, options.right,

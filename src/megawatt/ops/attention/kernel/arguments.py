@@ -6,20 +6,20 @@ import torch
 from torch import Tensor
 
 from megawatt.ops.attention.problem import AttentionOptions, Operands
-from megawatt.runtime.device import product_precision
-from megawatt.runtime.launch import ceil_div
+from megawatt.runtime.arithmetic import ceil_div
+from megawatt.runtime.device import dot_precision
 
 # Every kernel's last run-time arguments. None is specialised on, so that a new length compiles nothing.
 SIZES = ["heads", "group", "stride_spans", "queries", "keys", "behind", "ahead"]
 
 
-class Results(NamedTuple):
+class AttentionResults(NamedTuple):
     out: Tensor
     lse: Tensor | None
     statistics: Tensor  # the base-2 lse for the backward, [B, H, 1 or 2, Sq padded to 16]
 
     @classmethod
-    def empty(cls, operands: Operands, options: AttentionOptions) -> "Results":
+    def empty(cls, operands: Operands, options: AttentionOptions) -> "AttentionResults":
         q = operands.q
         planes, length = 1 if operands.bias is None else 2, ceil_div(q.shape[2], 16) * 16
         return cls(
@@ -76,5 +76,5 @@ def constants(operands: Operands, *others: Tensor) -> dict[str, Any]:
         "D": int(q.shape[3]),
         "DV": int(v.shape[3]),
         "ALIGN": 1 if any(stride % 8 for stride in strides) else 8,
-        "PRECISION": product_precision(q.dtype),
+        "PRECISION": dot_precision(q.dtype),
     }

@@ -20,14 +20,16 @@ from megawatt.ops.attention.kernel.arguments import (
     sizes,
 )
 from megawatt.ops.attention.kernel.masks import hide_masked, plan_walk, start_of, survey
-from megawatt.ops.attention.kernel.scores import Terms, alibi_distances, make_scores, score_factor, score_ptrs
+from megawatt.ops.attention.kernel.scores import ScoreTerms, alibi_distances, make_scores, score_factor, score_ptrs
 from megawatt.ops.attention.kernel.spans import hide_edges, transposed, visible, visible_to_block
 from megawatt.ops.attention.kernel.statistics import load_per_query, load_statistics, per_query
 from megawatt.ops.attention.kernel.tiles import head_of, load_rows, locate, padded, row_products, rows_of, scatter
 from megawatt.ops.attention.problem import AttentionOptions, Operands
 from megawatt.runtime import private
+from megawatt.runtime.arithmetic import ceil_div
 from megawatt.runtime.autograd import Tensors
-from megawatt.runtime.launch import ceil_div, launch, launches_skipped
+from megawatt.runtime.launch import launch
+from megawatt.runtime.launch_modes import launches_skipped
 from megawatt.tiles.activations import LOG2_E
 from megawatt.tiles.dropout import dropout_factor
 
@@ -73,7 +75,7 @@ def _add_to_bias(dbias, dscores, place, block, row_mask, col_mask, SUM_ROWS: tl.
 
 
 @triton.jit(do_not_specialize=["matrices", "section", *SIZES])
-def _backward_queries(
+def attention_backward_dq_kernel(
     statistics_ptr, delta_ptr, dlse_ptr, dslopes_ptr, out, dout, dq, dbias, q, k, v, bits, lists,
     scale, softcap, bias, slopes, anchors, seed_ptr, dropout,
     matrices, section, spans_ptr, heads, group, stride_spans, queries, keys, behind, ahead,
@@ -99,7 +101,7 @@ def _backward_queries(
     tl.store(per_query(delta_ptr, matrix, queries) + rows, delta, rows < tl.cdiv(queries, 16) * 16)
 
     if dq is not None:
-        terms = Terms(scale, softcap, bias, slopes, anchors, seed_ptr, dropout)
+        terms = ScoreTerms(scale, softcap, bias, slopes, anchors, seed_ptr, dropout)
         any_first, any_end, all_first, all_end = visible_to_block(sight, batch, block * BLOCK_M, BLOCK_M)
         k_head, v_head = head_of(k, batch, head // group, ALIGN), head_of(v, batch, head // group, ALIGN)
         q_tile = load_rows(head_of(q, batch, head, ALIGN), block * BLOCK_M, row_mask, D)
@@ -146,7 +148,7 @@ def backward_queries(
         totals = statistics.new_zeros(apart if call.deterministic else dbias.shape)
     slope_shares = None if dslopes is None else statistics.new_empty((batch, heads, queries, 1))
     launch(
-        _backward_queries, (batch * heads * blocks,),
+        attention_backward_dq_kernel, (batch * heads * blocks,),
         statistics, delta, call.dlse, slope_shares, *map(by_head, (call.out, call.dout, dq)), broadcast(totals),
         *map(by_head, operands[:3]),
         *survey(None if dq is None else operands.mask, operands.keys, share=config.queries, step=config.keys),
@@ -161,7 +163,7 @@ def backward_queries(
 
 
 @triton.jit(do_not_specialize=["matrices", "section", "members", *SIZES])
-def _backward_keys(
+def attention_backward_dkdv_kernel(
     statistics_ptr, delta_ptr, dout, dk, dv, q, k, v, bits, lists,
     scale, softcap, bias, slopes, anchors, seed_ptr, dropout,
     matrices, section, members, spans_ptr, heads, group, stride_spans, queries, keys, behind, ahead,
@@ -171,7 +173,7 @@ def _backward_keys(
     """A program owns BLOCK_N keys, whose dk and dv stay in registers while it walks the queries that see them, in a
     team of `members` heads. Scores are made transposed, so that they feed both products as they are.
     """
-    terms = Terms(scale, softcap, bias, slopes, anchors, seed_ptr, dropout)
+    terms = ScoreTerms(scale, softcap, bias, slopes, anchors, seed_ptr, dropout)
     matrix, block = locate(tl.program_id(0), matrices, tl.cdiv(keys, BLOCK_N), section, LAST_FIRST=False)
     batch, team = matrix // (heads // members), matrix % (heads // members)
     sight = (spans_ptr, stride_spans, keys, queries, 1 - ahead, 1 - behind)
@@ -229,7 +231,7 @@ def backward_keys(call: Backward, delta: Tensor, dk: Tensor | None, dv: Tensor |
     mask = None if operands.mask is None else operands.mask.mT
     shares = [share_out(grad, heads // members) for grad in (dk, dv)]
     launch(
-        _backward_keys, (batch * heads // members * ceil_div(keys, config.keys),),
+        attention_backward_dkdv_kernel, (batch * heads // members * ceil_div(keys, config.keys),),
         call.statistics, delta, *map(by_head, (call.dout, *shares, *operands[:3])),
         *survey(mask, queries, share=config.keys, step=config.queries, merged=members), *score_terms(operands, options),
         batch * heads // members, configs.section(operands, heads // members), members,

@@ -4,9 +4,9 @@ import triton
 import triton.language as tl
 
 from megawatt.ops.attention import configs
-from megawatt.ops.attention.kernel.arguments import SIZES, Results, by_head, constants, score_terms, sizes
+from megawatt.ops.attention.kernel.arguments import SIZES, AttentionResults, by_head, constants, score_terms, sizes
 from megawatt.ops.attention.kernel.masks import hide_masked, plan_walk, start_of, survey
-from megawatt.ops.attention.kernel.scores import Terms, make_scores, score_factor
+from megawatt.ops.attention.kernel.scores import ScoreTerms, make_scores, score_factor
 from megawatt.ops.attention.kernel.spans import hide_edges, visible, visible_to_block
 from megawatt.ops.attention.kernel.statistics import close_softmax
 from megawatt.ops.attention.kernel.tiles import (
@@ -20,7 +20,8 @@ from megawatt.ops.attention.kernel.tiles import (
     scatter,
 )
 from megawatt.ops.attention.problem import AttentionOptions, Operands
-from megawatt.runtime.launch import ceil_div, launch
+from megawatt.runtime.arithmetic import ceil_div
+from megawatt.runtime.launch import launch
 from megawatt.tiles.dropout import dropout_factor
 
 
@@ -82,7 +83,7 @@ def walk_keys(
 
 
 @triton.jit(do_not_specialize=["matrices", "section", *SIZES])
-def _forward(
+def attention_forward_kernel(
     statistics_ptr, lse_ptr, sinks_ptr, out, q, k, v, bits, lists,
     scale, softcap, bias, slopes, anchors, seed_ptr, dropout,
     matrices, section, spans_ptr, heads, group, stride_spans, queries, keys, behind, ahead,
@@ -101,18 +102,18 @@ def _forward(
     opening, steps = plan_walk(lists, batch, head, block, bounds[0], bounds[1], BLOCK_N)
     acc, top, total = walk_keys(
         load_rows(head_of(q, batch, head, ALIGN), block * BLOCK_M, rows < queries, D), k, v,
-        (batch, head // group, None, None), Terms(scale, softcap, bias, slopes, anchors, seed_ptr, dropout), bits,
+        (batch, head // group, None, None), ScoreTerms(scale, softcap, bias, slopes, anchors, seed_ptr, dropout), bits,
         place, sight, bounds, (opening, 0, steps), D, DV, ALIGN, PRECISION, BLOCK_N,
     )  # fmt: skip
     acc *= close_softmax(top, total, (statistics_ptr, lse_ptr, sinks_ptr), place, queries, bias is not None)[:, None]
     scatter(rows_of(out, batch, head, rows, ALIGN), rows < queries, acc, DV)
 
 
-def tiled_forward(operands: Operands, options: AttentionOptions, results: Results) -> None:
+def tiled_forward(operands: Operands, options: AttentionOptions, results: AttentionResults) -> None:
     batch, heads, queries, _ = operands.q.shape
     config = configs.tiles("forward", operands, options)
     launch(
-        _forward, (batch * heads * ceil_div(queries, config.queries),),
+        attention_forward_kernel, (batch * heads * ceil_div(queries, config.queries),),
         results.statistics, results.lse, operands.sinks, *map(by_head, (results.out, *operands[:3])),
         *survey(operands.mask, operands.keys, share=config.queries, step=config.keys), *score_terms(operands, options),
         batch * heads, configs.section(operands, heads), *sizes(operands, options, operands.spans),

@@ -13,7 +13,8 @@ from torch import Tensor
 
 from megawatt.ops.attention.kernel.arguments import broadcast
 from megawatt.ops.attention.kernel.scores import score_ptrs
-from megawatt.runtime.launch import ceil_div, launch
+from megawatt.runtime.arithmetic import ceil_div
+from megawatt.runtime.launch import launch
 
 _PACKED_AT_ONCE = 4096  # elements of the mask
 
@@ -51,7 +52,9 @@ def hide_masked(tile, bits, batch, head, owned, owned_mask, start, fill):
 
 
 @triton.jit(do_not_specialize=["heads", "owned", "blocks"])
-def _pack(bits_ptr, mask, heads, owned, blocks, walked, ROWS: tl.constexpr, BLOCKS: tl.constexpr, STEP: tl.constexpr):
+def mask_pack_bits_kernel(
+    bits_ptr, mask, heads, owned, blocks, walked, ROWS: tl.constexpr, BLOCKS: tl.constexpr, STEP: tl.constexpr
+):
     """A program makes the words of ROWS positions in BLOCKS blocks."""
     down, across = tl.cdiv(owned, ROWS), tl.cdiv(blocks, BLOCKS)
     plane, tile = tl.program_id(0) // (down * across), tl.program_id(0) % (down * across)
@@ -67,7 +70,9 @@ def _pack(bits_ptr, mask, heads, owned, blocks, walked, ROWS: tl.constexpr, BLOC
 
 
 @triton.jit(do_not_specialize=["heads", "merged", "owned", "share", "blocks"])
-def _list_blocks(lists_ptr, bits, heads, merged, owned, share, blocks, ROWS: tl.constexpr, BLOCKS: tl.constexpr):
+def mask_list_blocks_kernel(
+    lists_ptr, bits, heads, merged, owned, share, blocks, ROWS: tl.constexpr, BLOCKS: tl.constexpr
+):
     """A program lists the blocks that `share` positions of `merged` heads meet.
 
     Entry 2i counts the listed blocks before block i, and entry 2i + 1 is the i-th listed block.
@@ -107,14 +112,14 @@ def survey(mask: Tensor | None, walked: int, *, share: int, step: int, merged: i
     rows = 1 if owned == 1 else 64 if mask.stride(3) > 1 else 16
     at_once = _PACKED_AT_ONCE // (rows * step)
     launch(
-        _pack, (batch * heads * ceil_div(owned, rows) * ceil_div(packed_blocks, at_once),),
+        mask_pack_bits_kernel, (batch * heads * ceil_div(owned, rows) * ceil_div(packed_blocks, at_once),),
         bits, broadcast(mask), heads, owned, packed_blocks, walked, ROWS=rows, BLOCKS=at_once, STEP=step,
     )  # fmt: skip
     merged = max(min(merged, heads), 1)
     shape = batch, heads // merged, ceil_div(owned, share), ceil_div(2 * blocks + 1, 16) * 16
     lists = mask.new_empty(shape, dtype=torch.int32)
     launch(
-        _list_blocks, (lists.shape[:3].numel(),), lists, broadcast(bits), heads // merged, merged, owned, share, blocks,
+        mask_list_blocks_kernel, (lists.shape[:3].numel(),), lists, broadcast(bits), heads // merged, merged, owned, share, blocks,
         ROWS=min(rows, 32), BLOCKS=_PACKED_AT_ONCE // max(min(rows, 32), 4),
     )  # fmt: skip
     return broadcast(bits), broadcast(lists)

@@ -9,7 +9,7 @@ from megawatt.tiles.activations import LOG2_E, tanh
 from megawatt.tiles.softmax import LOWEST
 
 
-class Terms(NamedTuple):
+class ScoreTerms(NamedTuple):
     """Any but `scale` may be None. The tensors are (ptr, stride_batch, stride_head, stride_row, stride_col).
 
     The bias also has its number of columns. Triton specialises on that, and so can load it in wide words.

@@ -6,7 +6,8 @@ import triton.language as tl
 from torch import Tensor
 
 from megawatt.ops.attention.problem import SpanOptions
-from megawatt.runtime.launch import ceil_div, launch
+from megawatt.runtime.arithmetic import ceil_div
+from megawatt.runtime.launch import launch
 
 _BLOCK = 256
 
@@ -60,7 +61,7 @@ def _count_at_most(sorted_ptr, count, values, steps):
 
 
 @triton.jit(do_not_specialize=["offsets", "steps", "queries", "keys", "left", "right"])
-def _from_sequences(
+def spans_from_seqlens_kernel(
     spans_ptr, query_offsets_ptr, key_offsets_ptr, offsets, steps, queries, keys, left, right, BLOCK: tl.constexpr
 ):
     """A program finds the sequences of BLOCK queries, and checks BLOCK offsets."""
@@ -85,7 +86,7 @@ def sequence_spans_forward(query_offsets: Tensor, key_offsets: Tensor, options: 
     spans = query_offsets.new_empty((1, 2, options.queries), dtype=torch.int32)
     offsets = query_offsets.numel()
     launch(
-        _from_sequences, (ceil_div(torch.sym_max(options.queries, offsets), _BLOCK),),
+        spans_from_seqlens_kernel, (ceil_div(torch.sym_max(options.queries, offsets), _BLOCK),),
         spans, query_offsets.contiguous(), key_offsets.contiguous(), offsets, _bits(offsets), *options,
         BLOCK=_BLOCK, debug=True, sanitize_overflow=False,
     )  # fmt: skip
@@ -93,7 +94,7 @@ def sequence_spans_forward(query_offsets: Tensor, key_offsets: Tensor, options: 
 
 
 @triton.jit(do_not_specialize=["steps", "queries", "keys"])
-def _transpose(key_spans_ptr, query_spans_ptr, steps, queries, keys, BLOCK: tl.constexpr):
+def spans_transpose_kernel(key_spans_ptr, query_spans_ptr, steps, queries, keys, BLOCK: tl.constexpr):
     """A key is seen from the first query whose interval ends after it, until one begins after it."""
     blocks = tl.cdiv(keys, BLOCK)
     plane = (tl.program_id(0) // blocks).to(tl.int64)  # 2 * batch + (0 for first, 1 for end)
@@ -112,7 +113,7 @@ def transposed(spans: Tensor | None, keys: int) -> Tensor | None:
     batch, _, queries = spans.shape
     key_spans = spans.new_empty((batch, 2, keys))
     grid = (batch * 2 * ceil_div(keys, _BLOCK),)
-    launch(_transpose, grid, key_spans, spans, _bits(queries), queries, keys, BLOCK=_BLOCK)
+    launch(spans_transpose_kernel, grid, key_spans, spans, _bits(queries), queries, keys, BLOCK=_BLOCK)
     return key_spans
 
 

@@ -5,15 +5,16 @@ import triton
 import triton.language as tl
 
 from megawatt.ops.attention import configs
-from megawatt.ops.attention.kernel.arguments import SIZES, Results, by_head, constants, score_terms, sizes
+from megawatt.ops.attention.kernel.arguments import SIZES, AttentionResults, by_head, constants, score_terms, sizes
 from megawatt.ops.attention.kernel.forward import walk_keys
 from megawatt.ops.attention.kernel.masks import plan_walk, survey
-from megawatt.ops.attention.kernel.scores import Terms
+from megawatt.ops.attention.kernel.scores import ScoreTerms
 from megawatt.ops.attention.kernel.spans import visible
 from megawatt.ops.attention.kernel.statistics import close_softmax
 from megawatt.ops.attention.kernel.tiles import gather, padded, rows_of, scatter
 from megawatt.ops.attention.problem import AttentionOptions, Operands
-from megawatt.runtime.launch import ceil_div, launch
+from megawatt.runtime.arithmetic import ceil_div
+from megawatt.runtime.launch import launch
 from megawatt.tiles.softmax import LOWEST
 
 _TAIL = tl.constexpr(16)  # of a partial result, after its values: the maximum, the sum, and room to stay aligned
@@ -25,7 +26,7 @@ def _partial(partials_ptr, matrix, row, split, queries, splits, DV: tl.constexpr
 
 
 @triton.jit(do_not_specialize=["stride_pages", "page_size", "splits", *SIZES])
-def _forward_split(
+def attention_split_kv_kernel(
     statistics_ptr, lse_ptr, sinks_ptr, partials_ptr, out, q, k, v, bits, lists,
     scale, softcap, bias, slopes, anchors, seed_ptr, dropout,
     pages_ptr, stride_pages, page_size, splits, spans_ptr, heads, group, stride_spans, queries, keys, behind, ahead,
@@ -50,7 +51,7 @@ def _forward_split(
         pages_ptr += batch.to(tl.int64) * stride_pages
     acc, top, total = walk_keys(
         gather(rows_of(q, batch, head, rows, ALIGN), rows < queries, D), k, v, (batch, kv_head, pages_ptr, page_size),
-        Terms(scale, softcap, bias, slopes, anchors, seed_ptr, dropout), bits, place, sight,
+        ScoreTerms(scale, softcap, bias, slopes, anchors, seed_ptr, dropout), bits, place, sight,
         (any_first, any_end, all_first, all_end), (opening, split * share, tl.minimum((split + 1) * share, steps)),
         D, DV, ALIGN, PRECISION, BLOCK_N,
     )  # fmt: skip
@@ -66,7 +67,7 @@ def _forward_split(
 
 
 @triton.jit(do_not_specialize=["heads", "queries", "splits"])
-def _merge(
+def attention_combine_kernel(
     statistics_ptr, lse_ptr, sinks_ptr, partials_ptr, out, heads, queries, splits,
     DV: tl.constexpr, BIASED: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
@@ -90,7 +91,7 @@ def _merge(
     scatter(rows_of(out, matrix // heads, matrix % heads, rows, 1), rows < queries, acc, DV)
 
 
-def split_forward(operands: Operands, options: AttentionOptions, results: Results) -> None:
+def split_forward(operands: Operands, options: AttentionOptions, results: AttentionResults) -> None:
     q, k, v, pages = *operands[:3], operands.pages
     (batch, heads, queries, _), group, width = q.shape, q.shape[1] // k.shape[1], padded(v.shape[3])
     config, splits = configs.split_tiles(operands, options)
@@ -99,7 +100,7 @@ def split_forward(operands: Operands, options: AttentionOptions, results: Result
         partials = q.new_empty((batch, heads, queries, splits, width + _TAIL.value), dtype=torch.float32)
     outputs = results.statistics, results.lse, operands.sinks, partials, by_head(results.out)
     launch(
-        _forward_split, (batch * k.shape[1] * ceil_div(queries * group, config.queries) * splits,),
+        attention_split_kv_kernel, (batch * k.shape[1] * ceil_div(queries * group, config.queries) * splits,),
         *outputs, *map(by_head, (q, k, v)),
         *survey(operands.mask, operands.keys, share=queries, step=config.keys, merged=group),
         *score_terms(operands, options), pages, 0 if pages is None else pages.stride(0), k.shape[2], splits,
@@ -107,6 +108,6 @@ def split_forward(operands: Operands, options: AttentionOptions, results: Result
     )  # fmt: skip
     if partials is not None:
         launch(
-            _merge, (batch * heads * queries,), *outputs, heads, queries, splits,
+            attention_combine_kernel, (batch * heads * queries,), *outputs, heads, queries, splits,
             DV=v.shape[3], BIASED=operands.bias is not None, BLOCK=min(64, 8192 // width),
         )  # fmt: skip

@@ -5,20 +5,20 @@ from typing import Any
 import torch
 
 from megawatt.ops.attention import configs, kernel
-from megawatt.ops.attention.kernel.arguments import Results
+from megawatt.ops.attention.kernel.arguments import AttentionResults
 from megawatt.ops.attention.kernel.backward import Backward, backward_queries, fill_sink_gradient
 from megawatt.ops.attention.problem import Operands
 from megawatt.ops.attention.sm90.backward import backward
 from megawatt.ops.attention.sm90.forward import forward
 from megawatt.runtime.autograd import Tensors
-from megawatt.runtime.launch import launches_skipped
+from megawatt.runtime.launch_modes import launches_skipped
 
 
-def hopper_attention_forward(*arguments: Any) -> Results:
+def hopper_attention_forward(*arguments: Any) -> AttentionResults:
     operands, options = Operands(*arguments[:-1]), arguments[-1]
     if launches_skipped() or configs.has_few_queries(operands, options):
         return kernel.attention_forward(*arguments)
-    results = Results.empty(operands, options)
+    results = AttentionResults.empty(operands, options)
     operands.note_flops(options, backward=False)
     forward(operands, options, results)
     return results

@@ -22,8 +22,9 @@ from megawatt.ops.attention.kernel.statistics import per_query
 from megawatt.ops.attention.sm90.dropout import drop, dropout_of
 from megawatt.ops.attention.sm90.schedule import Order, draw, mailbox, receive
 from megawatt.ops.attention.sm90.softcap import capped
-from megawatt.runtime.device import card_of
-from megawatt.runtime.launch import ceil_div, launch
+from megawatt.runtime.arithmetic import ceil_div
+from megawatt.runtime.device import device_info
+from megawatt.runtime.launch import launch
 from megawatt.tiles.dropout import col_keys, kept_factor, row_keys
 from megawatt.tiles.hopper.rings import FLAT, barrier, mark_empty, mark_ready, ring_of, slot, wait_empty, wait_ready
 from megawatt.tiles.hopper.tma import (
@@ -248,7 +249,7 @@ def _differentiate(
 
 
 @gluon.jit(do_not_specialize=["dout_per_batch", "q_per_batch", "matrices", "section", "members", *SIZES])
-def _backward(
+def attention_backward_sm90_kernel(
     counter_ptr, statistics_ptr, delta_ptr, dq_desc, dk_desc, dv_desc, dout_desc, dout_per_batch, q_desc, q_per_batch,
     k_desc, v_desc, scale, softcap, seed_ptr, rate,
     matrices, section, members, spans_ptr, heads, group, stride_spans, queries, keys, behind, ahead,
@@ -313,7 +314,7 @@ def backward(call: Backward, delta: Tensor, dq_total: Tensor | None, dk: Tensor,
     members = configs.team_size(operands, ceil_div(k.shape[2], block))
     matrices, shares = q.shape[0] * q.shape[1] // members, [share_out(x, q.shape[1] // members) for x in (dk, dv)]
     launch(
-        _backward, (min(matrices * ceil_div(k.shape[2], block), card_of(q).processors),),
+        attention_backward_sm90_kernel, (min(matrices * ceil_div(k.shape[2], block), device_info(q).sm_count),),
         q.new_zeros(1, dtype=torch.int32), call.statistics, delta,
         None if dq_total is None else describe(dq_total, 64, 64),
         *(describe(share, 64, min(width, 128)) for share in shares),

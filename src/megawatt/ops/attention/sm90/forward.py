@@ -9,7 +9,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma, warpgroup_mma, warpgroup_mma_wait
 
 from megawatt.ops.attention import configs
-from megawatt.ops.attention.kernel.arguments import SIZES, Results, sizes
+from megawatt.ops.attention.kernel.arguments import SIZES, AttentionResults, sizes
 from megawatt.ops.attention.kernel.scores import to_base_2
 from megawatt.ops.attention.kernel.spans import hide_edges, visible, visible_to_block
 from megawatt.ops.attention.kernel.statistics import close_softmax
@@ -18,8 +18,9 @@ from megawatt.ops.attention.sm90.dropout import drop, dropout_of
 from megawatt.ops.attention.sm90.loader import blocks_of, feed
 from megawatt.ops.attention.sm90.schedule import Order, mailbox, receive
 from megawatt.ops.attention.sm90.softcap import capped
-from megawatt.runtime.device import card_of
-from megawatt.runtime.launch import ceil_div, launch
+from megawatt.runtime.arithmetic import ceil_div
+from megawatt.runtime.device import device_info
+from megawatt.runtime.launch import launch
 from megawatt.tiles.dropout import kept_factor, row_keys
 from megawatt.tiles.hopper.rings import (
     barrier,
@@ -217,7 +218,7 @@ def _attend(
 
 
 @gluon.jit(do_not_specialize=["k_per_batch", "v_per_batch", "matrices", "section", *SIZES])
-def _forward(
+def attention_forward_sm90_kernel(
     statistics_ptr, counter_ptr, lse_ptr, sinks_ptr, out_desc, out_rest, q_desc, q_rest, k_desc, k_rest, k_per_batch,
     v_desc, v_rest, v_per_batch, scale, softcap, seed_ptr, rate,
     matrices, section, spans_ptr, heads, group, stride_spans, queries, keys, behind, ahead,
@@ -270,17 +271,17 @@ def _streamed(x: Tensor, rows: int, widths: tuple[int, int]) -> tuple[Any, Any, 
     return first, describe_clipped(x, rows, widths[1])[0] if widths[1] else None, per_batch
 
 
-def forward(operands: Operands, options: AttentionOptions, results: Results) -> None:
+def forward(operands: Operands, options: AttentionOptions, results: AttentionResults) -> None:
     q, k, v = map(for_tma, operands[:3])
     batch, heads, queries, _ = q.shape
     config = configs.hopper_forward(operands, options)
     widths, value_widths = configs.part_widths(q), configs.part_widths(v)
     tiles = batch * heads * ceil_div(queries, 64 * config.warpgroups)
     # So few tiles that are all alike do not repay the launch that clears a counter.
-    processors = card_of(q).processors
+    processors = device_info(q).sm_count
     in_turn = tiles <= 2 * processors and operands.spans is None and min(options.left, options.right) == UNBOUNDED
     launch(
-        _forward, (min(tiles, processors),),
+        attention_forward_sm90_kernel, (min(tiles, processors),),
         results.statistics, None if in_turn else q.new_zeros(1, dtype=torch.int32), results.lse, operands.sinks,
         *(describe(results.out, 64, min(width, 128)) if width else None for width in value_widths),
         *(describe(q, 64, width) if width else None for width in widths),

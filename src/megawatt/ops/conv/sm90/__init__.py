@@ -1,4 +1,4 @@
-"""The 1-D convolution on Hopper, for up to 32 positions: a launch of line.cu."""
+"""The 1-D convolution on Hopper, for up to 32 positions: a launch of conv1d.cu."""
 
 import functools
 import struct
@@ -9,15 +9,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from megawatt.runtime.arithmetic import ceil_div, power_of_two
 from megawatt.runtime.cuda import CudaKernel, number_macros, settings_of
-from megawatt.runtime.launch import ceil_div, power_of_two
 
 _JOB = struct.Struct("P3q" * 9 + "4P6if")
 _LARGEST_CLUSTER, _MOST_TEAMS = 8, 4
 _FIXED_BYTES, _SHARED_BYTES = 2592, 110_000  # of `Shared` without its lines, and in all
 
 
-class Sizes(NamedTuple):
+class Conv1dShape(NamedTuple):
     inputs: int
     taps: int
     stride: int
@@ -29,7 +29,7 @@ class Sizes(NamedTuple):
     norm: bool
 
     @classmethod
-    def of(cls, weight: Tensor, length: int, stride: int, groups: int, transposed: bool) -> "Sizes":
+    def of(cls, weight: Tensor, length: int, stride: int, groups: int, transposed: bool) -> "Conv1dShape":
         inputs, outputs, taps = weight.shape[not transposed], weight.shape[transposed], weight.shape[2]
         columns = max(power_of_two(length), 4)
         needed = ceil_div(outputs // groups * columns, 32) if groups else 2  # teams, for a group
@@ -57,12 +57,12 @@ class Sizes(NamedTuple):
         return None
 
 
-def launch_line(
+def launch_conv1d(
     y: Tensor, sums: Any, statistics: Any, x: Tensor, weight: Tensor, views: Sequence[Any], options: Any
 ) -> None:
     """`views` are the terms, and then the factor and the term after them."""
     (samples, outputs, length), taps = y.shape, weight.shape[2]
-    sizes = Sizes.of(weight, length, options.stride, options.groups, options.transposed)
+    sizes = Conv1dShape.of(weight, length, options.stride, options.groups, options.transposed)
     height = outputs // options.groups if options.groups else sizes.teams * 32 // sizes.columns
     weight = (
         weight
@@ -84,7 +84,7 @@ def _view(x: Tensor | None) -> tuple[Any, ...]:
 
 
 @functools.cache
-def kernel_for(sizes: Sizes, activation: str, dtype: torch.dtype) -> CudaKernel:
+def kernel_for(sizes: Conv1dShape, activation: str, dtype: torch.dtype) -> CudaKernel:
     written = {"settings.cuh": "\n".join([*settings_of(sizes._asdict(), activation, dtype), *number_macros(dtype)])}
-    source = Path(__file__).with_name("line.cu")
-    return CudaKernel(source, "convolve_line", written, "sm_90a", 512, sizes.shared_bytes, overlaps=True)
+    source = Path(__file__).with_name("conv1d.cu")
+    return CudaKernel(source, "conv1d_sm90_kernel", written, "sm_90a", 512, sizes.shared_bytes, overlaps=True)

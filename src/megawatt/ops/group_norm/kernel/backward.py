@@ -19,14 +19,15 @@ from megawatt.ops.group_norm.kernel.tiles import (
     tile_at,
 )
 from megawatt.ops.group_norm.op import GroupOptions
+from megawatt.runtime.arithmetic import ceil_div
 from megawatt.runtime.autograd import Tensors
-from megawatt.runtime.launch import ceil_div, launch
+from megawatt.runtime.launch import launch
 from megawatt.tiles.activations import activate
 from megawatt.tiles.rows import row_sum
 
 
 @triton.jit(do_not_specialize=UNSPECIALISED)
-def _sweep(
+def group_norm_backward_kernel(
     out_ptr, dy_ptr, x_ptr, statistics_ptr, means_ptr, terms, stride, size, groups, units, splits, steps,
     LAST: tl.constexpr, LOCAL: tl.constexpr, UNIT: tl.constexpr, CHANNELS: tl.constexpr, POSITIONS: tl.constexpr,
     ACTIVATION: tl.constexpr,
@@ -79,7 +80,7 @@ def _store_if(ptr, places, mask, values):
 
 
 @triton.jit(do_not_specialize=["size", "groups", "width", "splits"])
-def _settle_groups(
+def group_norm_backward_groups_kernel(
     means_ptr, shares_ptr, dembedding_ptr, dscale_ptr, dshift_ptr, partials_ptr, statistics_ptr, terms,
     size, groups, width, splits, CHANNELS: tl.constexpr,
 ):  # fmt: skip
@@ -118,7 +119,9 @@ def _settle_groups(
 
 
 @triton.jit(do_not_specialize=["samples", "count"])
-def _sum_samples(shares_ptr, dconv_bias_ptr, dweight_ptr, dbias_ptr, samples, count, CHANNELS: tl.constexpr):
+def group_norm_backward_params_kernel(
+    shares_ptr, dconv_bias_ptr, dweight_ptr, dbias_ptr, samples, count, CHANNELS: tl.constexpr
+):
     """In fp64, since a lane adds its samples one after another, and a batch may have tens of thousands."""
     channels = tl.program_id(0) * CHANNELS + tl.arange(0, CHANNELS)[:, None]
     for index in tl.static_range(3):
@@ -150,13 +153,22 @@ def differentiate(
     sizes, constants = cut.arguments(x, groups)
     partials, means = statistics.new_empty((samples, channels, 3, cut.splits)), statistics.new_empty(statistics.shape)
     shares, constants["ACTIVATION"] = statistics.new_empty((samples, channels, 3)), options.activation
-    launch(_sweep, cut.grid(x), partials, dy, x, statistics, None, given, *sizes, **constants)
+    launch(group_norm_backward_kernel, cut.grid(x), partials, dy, x, statistics, None, given, *sizes, **constants)
     launch(
-        _settle_groups, (samples * groups,), means, shares, grads[1], *grads[4:], partials, statistics, given,
+        group_norm_backward_groups_kernel, (samples * groups,), means, shares, grads[1], *grads[4:], partials, statistics, given,
         x.shape[2:].numel(), groups, channels // groups, cut.splits, CHANNELS=32,
     )  # fmt: skip
     if dx is not None:
-        launch(_sweep, cut.grid(x), dx, dy, x, statistics, means, given, *sizes, **constants)
+        launch(group_norm_backward_kernel, cut.grid(x), dx, dy, x, statistics, means, given, *sizes, **constants)
     if any(grads[at] is not None for at in (0, 2, 3)):
-        launch(_sum_samples, (ceil_div(channels, 64),), shares, grads[0], *grads[2:4], samples, channels, CHANNELS=64)
+        launch(
+            group_norm_backward_params_kernel,
+            (ceil_div(channels, 64),),
+            shares,
+            grads[0],
+            *grads[2:4],
+            samples,
+            channels,
+            CHANNELS=64,
+        )
     return tuple(grads)

@@ -21,10 +21,11 @@ from megawatt.ops.group_norm.kernel.tiles import (
     tile_at,
 )
 from megawatt.ops.group_norm.op import GroupOptions
-from megawatt.runtime.device import card_of
-from megawatt.runtime.launch import ceil_div, clamp, launch, power_of_two
+from megawatt.runtime.arithmetic import ceil_div, clamp, power_of_two
+from megawatt.runtime.device import device_info
+from megawatt.runtime.launch import launch
 from megawatt.tiles.activations import activate
-from megawatt.tiles.overlap import await_previous_kernel, overlapping
+from megawatt.tiles.pdl import pdl_options, pdl_wait
 from megawatt.tiles.rows import row_sum
 
 _MOST_HELD = 40_960  # values, which is 80 registers for each thread of 16 warps
@@ -78,13 +79,13 @@ def _finish_tile(y_ptr, x_ptr, offsets, mask, center, factor, term, ACTIVATION: 
 
 
 @triton.jit(do_not_specialize=UNSPECIALISED)
-def _normalize_group(
+def group_norm_two_pass_kernel(
     y_ptr, statistics_ptr, x_ptr, terms, eps, stride, size, groups, units, splits, steps,
     LAST: tl.constexpr, LOCAL: tl.constexpr, UNIT: tl.constexpr, CHANNELS: tl.constexpr, POSITIONS: tl.constexpr,
-    ACTIVATION: tl.constexpr, OVERLAPS: tl.constexpr,
+    ACTIVATION: tl.constexpr, USE_PDL: tl.constexpr,
 ):  # fmt: skip
     """A program owns one group, and reads it twice."""
-    await_previous_kernel(OVERLAPS)
+    pdl_wait(USE_PDL)
     place, channels, channel_mask, walk = locate(
         tl.program_id(0), stride, size, groups, units, splits, steps, LAST, LOCAL, UNIT, CHANNELS, POSITIONS
     )
@@ -108,13 +109,13 @@ def _held_tile(at: tl.constexpr, size, STEPS: tl.constexpr, CHANNELS: tl.constex
 
 
 @triton.jit(do_not_specialize=["groups"])
-def _normalize_held(
+def group_norm_one_pass_kernel(
     y_ptr, statistics_ptr, x_ptr, terms, eps, size, groups, WIDTH: tl.constexpr,
     STEPS: tl.constexpr, CHANNELS: tl.constexpr, POSITIONS: tl.constexpr, ACTIVATION: tl.constexpr,
-    OVERLAPS: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ):  # fmt: skip
     """A program owns one contiguous group, and holds it in registers. A channel is STEPS tiles long."""
-    await_previous_kernel(OVERLAPS)
+    pdl_wait(USE_PDL)
     TILES: tl.constexpr = WIDTH // CHANNELS * STEPS
     group = tl.program_id(0).to(tl.int64)
     sample, first, start = group // groups, group % groups * WIDTH, group * WIDTH * size
@@ -137,13 +138,13 @@ def _normalize_held(
 
 
 @triton.jit(do_not_specialize=UNSPECIALISED)
-def _measure(
+def group_norm_moments_kernel(
     partials_ptr, x_ptr, stride, size, groups, units, splits, steps,
     LAST: tl.constexpr, LOCAL: tl.constexpr, UNIT: tl.constexpr, CHANNELS: tl.constexpr, POSITIONS: tl.constexpr,
-    OVERLAPS: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ):  # fmt: skip
     """For each of its channels, a program leaves the mean of its share and the sum of squares around that."""
-    await_previous_kernel(OVERLAPS)
+    pdl_wait(USE_PDL)
     place, channels, channel_mask, walk = locate(
         tl.program_id(0), stride, size, groups, units, splits, steps, LAST, LOCAL, UNIT, CHANNELS, POSITIONS
     )
@@ -156,12 +157,12 @@ def _measure(
 
 
 @triton.jit(do_not_specialize=["size", "groups", "width", "splits", "share"])
-def _merge(
+def group_norm_merge_kernel(
     maps_ptr, statistics_ptr, partials_ptr, terms, eps, size, groups, width, splits, share,
-    CHANNELS: tl.constexpr, SPLITS: tl.constexpr, OVERLAPS: tl.constexpr,
+    CHANNELS: tl.constexpr, SPLITS: tl.constexpr, USE_PDL: tl.constexpr,
 ):  # fmt: skip
     """A program owns one group. It leaves each channel's center, factor and term, in `maps` [N, 3, C]."""
-    await_previous_kernel(OVERLAPS)
+    pdl_wait(USE_PDL)
     group = tl.program_id(0).to(tl.int64)
     sample, first, count = group // groups, group % groups * width, groups * width
     opening = tl.arange(0, CHANNELS)
@@ -194,13 +195,13 @@ def _merge(
 
 
 @triton.jit(do_not_specialize=UNSPECIALISED)
-def _apply(
+def group_norm_apply_kernel(
     y_ptr, x_ptr, maps_ptr, stride, size, groups, units, splits, steps,
     LAST: tl.constexpr, LOCAL: tl.constexpr, UNIT: tl.constexpr, CHANNELS: tl.constexpr, POSITIONS: tl.constexpr,
-    ACTIVATION: tl.constexpr, OVERLAPS: tl.constexpr,
+    ACTIVATION: tl.constexpr, USE_PDL: tl.constexpr,
 ):  # fmt: skip
     """A program owns one tile. They go backward through x, since what was read last is still in L2."""
-    await_previous_kernel(OVERLAPS)
+    pdl_wait(USE_PDL)
     program, count = tl.num_programs(0) - 1 - tl.program_id(0), stride if LAST else groups * units
     place, channels, channel_mask, walk = locate(
         program, stride, size, groups, units, splits, steps, LAST, LOCAL, UNIT, CHANNELS, POSITIONS
@@ -216,28 +217,28 @@ def normalize(y: Tensor, x: Tensor, last: bool, terms: Sequence[Tensor | None], 
     (samples, channels), (groups, eps, activation, _) = x.shape[:2], options
     cut, size, width = cut_of(x, groups, last, forward=True), x.shape[2:].numel(), channels // groups
     (sizes, constants), statistics = cut.arguments(x, groups), x.new_empty((samples, groups, 2), dtype=torch.float32)
-    given, early = term_arguments(terms), overlapping(x)
+    given, early = term_arguments(terms), pdl_options(x)
     finishing = early | {"ACTIVATION": activation}
     if cut.local or x.numel() == 0:
-        launch(_normalize_group, cut.grid(x), y, statistics, x, given, eps, *sizes, **constants, **finishing)
+        launch(group_norm_two_pass_kernel, cut.grid(x), y, statistics, x, given, eps, *sizes, **constants, **finishing)
         return statistics
     long = clamp(power_of_two(size), 1024, 4096)
-    steps, fills_card = ceil_div(size, long), samples * groups >= card_of(x).processors
+    steps, fills_card = ceil_div(size, long), samples * groups >= device_info(x).sm_count
     if not last and fills_card and size % 16 == 0 and width * steps * long <= _MOST_HELD:
         launch(
-            _normalize_held, (samples * groups,), y, statistics, x, given, eps, size, groups, WIDTH=width, STEPS=steps,
+            group_norm_one_pass_kernel, (samples * groups,), y, statistics, x, given, eps, size, groups, WIDTH=width, STEPS=steps,
             CHANNELS=math.gcd(width, 4096 // long), POSITIONS=long, num_warps=16, **finishing,
         )  # fmt: skip
         return statistics
     partials, maps = (
         statistics.new_empty(shape) for shape in ((samples, channels, 2, cut.splits), (samples, 3, channels))
     )
-    launch(_measure, cut.grid(x), partials, x, *sizes, **constants, **early)
+    launch(group_norm_moments_kernel, cut.grid(x), partials, x, *sizes, **constants, **early)
     tall, tiles = 4 if cut.splits > 64 else 32, cut.by_tile(x)
     launch(
-        _merge, (samples * groups,), maps, statistics, partials, given, eps, size, groups, width, cut.splits, cut.share,
+        group_norm_merge_kernel, (samples * groups,), maps, statistics, partials, given, eps, size, groups, width, cut.splits, cut.share,
         CHANNELS=tall, SPLITS=2048 // tall, **early,
     )  # fmt: skip
     sizes, constants = tiles.arguments(x, groups)
-    launch(_apply, tiles.grid(x), y, x, maps, *sizes, **constants, **finishing)
+    launch(group_norm_apply_kernel, tiles.grid(x), y, x, maps, *sizes, **constants, **finishing)
     return statistics

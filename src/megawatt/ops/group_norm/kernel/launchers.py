@@ -8,7 +8,7 @@ from torch import Tensor
 from megawatt.ops.group_norm.kernel.backward import differentiate
 from megawatt.ops.group_norm.kernel.forward import normalize
 from megawatt.runtime.autograd import Tensors
-from megawatt.runtime.launch import launches_skipped
+from megawatt.runtime.launch_modes import launches_skipped
 
 
 def group_norm_forward(x: Tensor, *rest: Any) -> Tensors:

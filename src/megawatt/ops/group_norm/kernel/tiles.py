@@ -6,8 +6,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from megawatt.runtime.device import INTERPRETER, card_of
-from megawatt.runtime.launch import ceil_div, clamp, power_of_two
+from megawatt.runtime.arithmetic import ceil_div, clamp, power_of_two
+from megawatt.runtime.device import INTERPRETER, device_info
 
 _ELEMENTS_IN_FLIGHT = 16_384  # for each processor
 _LONGEST_SHARE = 16  # tiles, so that programs go through x roughly in the order of its memory
@@ -42,7 +42,7 @@ class Cut(NamedTuple):
         By the norms' times, an H200 starts at most a program in 1.3 ns, in which it can copy 1,400 16-bit values.
         """
         tall, long, warps = self.channels, self.positions, self.warps
-        if self.last and card_of(x) != INTERPRETER:
+        if self.last and device_info(x) != INTERPRETER:
             tall, long, warps = (64, 32, 2) if x.shape[1] % 128 else (128, 16, 2)
         elif not self.last and x.shape[2:].numel() >= 4 * long:
             long, warps = 2 * long, 2 * warps
@@ -55,7 +55,7 @@ UNSPECIALISED = ["size", "groups", "units", "splits", "steps"]
 
 def cut_of(x: Tensor, groups: int, last: bool, *, forward: bool) -> Cut:
     """Measured on an H200. Each warp adds to the cost of a sum over positions."""
-    card, channels, size = card_of(x), x.shape[1], max(x.shape[2:].numel(), 1)
+    card, channels, size = device_info(x), x.shape[1], max(x.shape[2:].numel(), 1)
     width = max(channels // groups, 1)
     elements, warps = ((4096, 4) if last else (1024, 1)) if forward else (2048, 4 if last else 8)
     if card == INTERPRETER and x.numel() > 1 << 16:  # whose cost is mostly by the step
@@ -66,7 +66,7 @@ def cut_of(x: Tensor, groups: int, last: bool, *, forward: bool) -> Cut:
     # A row of 64 channels fills a line of the cache.
     tall = 64 if last else clamp(elements // power_of_two(size), 1, 64)
     long, across = elements // tall, ceil_div(channels, tall)
-    programs = max(_ELEMENTS_IN_FLIGHT // elements if forward else 4, 4) * card.processors
+    programs = max(_ELEMENTS_IN_FLIGHT // elements if forward else 4, 4) * card.sm_count
     wanted, longest = max(programs // max(len(x) * across, 1), 1), _LONGEST_SHARE * (4 if forward and last else 1)
     share = min(ceil_div(ceil_div(size, long), wanted), longest) * long
     return Cut(last, False, tall, long, across, ceil_div(size, share), share, warps)

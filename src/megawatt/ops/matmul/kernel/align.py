@@ -4,13 +4,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from megawatt.runtime.device import INTERPRETER, card_of
-from megawatt.runtime.launch import ceil_div, launch
+from megawatt.runtime.arithmetic import ceil_div
+from megawatt.runtime.device import INTERPRETER, device_info
+from megawatt.runtime.launch import launch
 from megawatt.tiles.rows import row_tile, tile_rows
 
 
 @triton.jit(do_not_specialize=["stride_batch", "stride_row", "rows", "count", "width"])
-def _align(
+def align_rows_kernel(
     out_ptr, x_ptr, stride_batch: tl.int64, stride_row: tl.int64, stride_col, rows, count: tl.int64, width,
     ROWS: tl.constexpr, COLS: tl.constexpr,
 ):  # fmt: skip
@@ -38,10 +39,10 @@ def aligned(x: Tensor) -> Tensor:
         return aligned(x[0]).expand(x.shape)
     *_, rows, width = x.shape
     out = x.new_empty((*x.shape[:-1], ceil_div(width, 16) * 16))
-    elements = 1 << 17 if card_of(x) == INTERPRETER and x.numel() > 1 << 17 else 4096
+    elements = 1 << 17 if device_info(x) == INTERPRETER and x.numel() > 1 << 17 else 4096
     count, tile = x.shape[:-1].numel(), row_tile(out.shape[-1], widest=512, elements=elements, per_thread=16)
     grid = (ceil_div(count, tile.rows) * ceil_div(width, tile.cols),)
-    launch(_align, grid, out, x, x.stride(0), *x.stride()[-2:], rows, count, width, **tile.constants())
+    launch(align_rows_kernel, grid, out, x, x.stride(0), *x.stride()[-2:], rows, count, width, **tile.constants())
     return out[..., :width]
 
 

@@ -7,9 +7,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from megawatt.ops.matmul.product import Epilogue
-from megawatt.runtime.device import INTERPRETER, card_of
-from megawatt.runtime.launch import ceil_div, launch
+from megawatt.ops.matmul.gemm import Epilogue
+from megawatt.runtime.arithmetic import ceil_div
+from megawatt.runtime.device import INTERPRETER, device_info
+from megawatt.runtime.launch import launch
 from megawatt.tiles.activations import activate, tanh
 from megawatt.tiles.dropout import dropout_factor
 
@@ -89,7 +90,7 @@ def exponentiate(z, softmax, place, tile, size, PRECISE: tl.constexpr):
 
 
 @triton.jit(do_not_specialize=["stride_split", "splits", "height"])
-def _finish_apart(
+def gemm_epilogue_kernel(
     first_ptr, sources, outputs, inputs, dropout, stride_split: tl.int64, splits, height, width,
     KIND: tl.constexpr, ACTIVATION: tl.constexpr, ACCUMULATE: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
 ):  # fmt: skip
@@ -109,9 +110,9 @@ def finish_apart(sources: Sequence[Tensor], epilogue: Epilogue, splits: Tensor |
     """The epilogue as a kernel of its own. `splits` is the stack of which the source is the first."""
     first, (tensors, constants) = sources[0], arguments(epilogue)
     *batch, height, width = first.shape
-    rows, cols = (128, 256) if card_of(first) == INTERPRETER else (64, 32) if width <= 32 else (8, 256)
+    rows, cols = (128, 256) if device_info(first) == INTERPRETER else (64, 32) if width <= 32 else (8, 256)
     launch(
-        _finish_apart, ((batch[0] if batch else 1) * ceil_div(height, rows) * ceil_div(width, cols),),
+        gemm_epilogue_kernel, ((batch[0] if batch else 1) * ceil_div(height, rows) * ceil_div(width, cols),),
         first, matrices(sources), matrices(epilogue.outputs), *tensors,
         *((0, 1) if splits is None else (splits.stride(0), len(splits))), height, width,
         **constants, ACCUMULATE=epilogue.accumulate, ROWS=rows, COLS=cols, num_warps=8,

@@ -7,10 +7,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from megawatt.ops.matmul.gemm import FP8_BLOCK, Epilogue
 from megawatt.ops.matmul.kernel.epilogues import arguments, matrices, read, results_of
-from megawatt.ops.matmul.operands import Forms, Operand, Want
-from megawatt.ops.matmul.product import FP8_BLOCK, Epilogue
-from megawatt.runtime.launch import ceil_div, launch
+from megawatt.ops.matmul.operands import Forms, Fp8Layouts, Operand
+from megawatt.runtime.arithmetic import ceil_div
+from megawatt.runtime.launch import launch
 from megawatt.tiles.fp8 import scale_for, to_fp8
 
 _BLOCK = tl.constexpr(FP8_BLOCK)
@@ -37,7 +38,7 @@ def _store(tile, target, rows, cols, size, ALONG: tl.constexpr):
 
 
 @triton.jit(do_not_specialize=["height"])
-def _quantize(
+def fp8_quantize_kernel(
     first_ptr, sources, targets, inputs, dropout, height, width, KIND: tl.constexpr, ACTIVATION: tl.constexpr
 ):
     """A program owns one block. Each of `targets` is (straight, turned, sums) for one result of the epilogue."""
@@ -55,7 +56,7 @@ def _quantize(
             tl.store(ptrs, tl.sum(results[index], 0, keep_dims=True), cols < width)
 
 
-def quantize(sources: Sequence[Tensor], epilogue: Epilogue, wants: Sequence[Want]) -> list[Forms]:
+def quantize(sources: Sequence[Tensor], epilogue: Epilogue, wants: Sequence[Fp8Layouts]) -> list[Forms]:
     """The forms of an epilogue's first results. Its sums are `sources`, whose rows run along memory."""
     first, (tensors, constants) = sources[0], arguments(epilogue)
     height, width = first.shape
@@ -69,7 +70,7 @@ def quantize(sources: Sequence[Tensor], epilogue: Epilogue, wants: Sequence[Want
         for form, want in zip(forms, wants, strict=True)
     )
     launch(
-        _quantize, (ceil_div(height, FP8_BLOCK) * ceil_div(width, FP8_BLOCK),),
+        fp8_quantize_kernel, (ceil_div(height, FP8_BLOCK) * ceil_div(width, FP8_BLOCK),),
         first, matrices(sources), targets, *tensors, height, width,
         **constants, num_warps=4 if epilogue.kind == "plain" else 8,  # measured on an H200
     )  # fmt: skip

@@ -5,13 +5,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from megawatt.runtime.device import INTERPRETER, card_of
-from megawatt.runtime.launch import ceil_div, launch
+from megawatt.runtime.arithmetic import ceil_div
+from megawatt.runtime.device import INTERPRETER, device_info
+from megawatt.runtime.launch import launch
 from megawatt.tiles.rows import as_rows, load_tile, store_tile, tile_rows
 
 
 @triton.jit(do_not_specialize=["count"])
-def _column_sums(out_ptr, x_ptr, stride_x, count: tl.int64, width, ROWS: tl.constexpr, COLS: tl.constexpr):
+def column_sums_kernel(out_ptr, x_ptr, stride_x, count: tl.int64, width, ROWS: tl.constexpr, COLS: tl.constexpr):
     """A program strides over the rows of some columns, and writes its sums as one row."""
     cols = tl.program_id(0) * COLS + tl.arange(0, COLS)[None, :]
     sums = tl.zeros([ROWS, COLS], tl.float32)
@@ -23,10 +24,12 @@ def _column_sums(out_ptr, x_ptr, stride_x, count: tl.int64, width, ROWS: tl.cons
 
 def column_sums(x: Tensor, dtype: torch.dtype) -> Tensor:
     """In fp32, and in a fixed order."""
-    x, card, (count, width) = as_rows(x), card_of(x), x.shape
+    x, card, (count, width) = as_rows(x), device_info(x), x.shape
     wide, narrow = (1024, 1024) if card == INTERPRETER else (128, 32)
-    shares = min(ceil_div(8 * card.processors, max(ceil_div(width, wide), 1)), 128)
+    shares = min(ceil_div(8 * card.sm_count, max(ceil_div(width, wide), 1)), 128)
     partials, out = x.new_empty((shares, width), dtype=torch.float32), x.new_empty(width, dtype=dtype)
-    launch(_column_sums, (ceil_div(width, wide), shares), partials, x, x.stride(0), count, width, ROWS=32, COLS=wide)
-    launch(_column_sums, (ceil_div(width, narrow), 1), out, partials, width, shares, width, ROWS=64, COLS=narrow)
+    launch(
+        column_sums_kernel, (ceil_div(width, wide), shares), partials, x, x.stride(0), count, width, ROWS=32, COLS=wide
+    )
+    launch(column_sums_kernel, (ceil_div(width, narrow), 1), out, partials, width, shares, width, ROWS=64, COLS=narrow)
     return out

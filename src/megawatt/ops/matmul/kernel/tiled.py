@@ -9,11 +9,12 @@ import triton.language as tl
 from torch import Tensor
 
 from megawatt.ops.matmul.configs import portable_splits, portable_tiles
+from megawatt.ops.matmul.gemm import FP8_BLOCK, Epilogue, GemmTerm, empty_matrix
 from megawatt.ops.matmul.kernel.align import aligned, is_transposed
 from megawatt.ops.matmul.kernel.epilogues import arguments, exponentiate, finish, finish_apart, matrices
-from megawatt.ops.matmul.product import FP8_BLOCK, Epilogue, Term, empty_matrix
-from megawatt.runtime.device import product_precision
-from megawatt.runtime.launch import ceil_div, launch
+from megawatt.runtime.arithmetic import ceil_div
+from megawatt.runtime.device import dot_precision
+from megawatt.runtime.launch import launch
 
 _BAND = tl.constexpr(8)  # rows of tiles, which share their columns in L2
 _FP8_BLOCK = tl.constexpr(FP8_BLOCK)
@@ -98,7 +99,7 @@ def _start(biases, INDEX: tl.constexpr, cols, width, wanted, BLOCK_M: tl.constex
 
 
 @triton.jit(do_not_specialize=["batches"])
-def _product(
+def gemm_kernel(
     first_ptr, only_if_ptr, lefts, rights, depths, biases, outputs, sizes, inputs, dropout, softmax, batches,
     KIND: tl.constexpr, ACTIVATION: tl.constexpr, ACCUMULATE: tl.constexpr,
     A_TRANSPOSED: tl.constexpr, B_TRANSPOSED: tl.constexpr, PRECISION: tl.constexpr,
@@ -155,7 +156,7 @@ def _product(
     finish(sums, (out,) if len(sizes) > 1 else outputs, inputs, dropout, place, KIND, ACTIVATION, ACCUMULATE)
 
 
-def run(terms: Sequence[Term], epilogue: Epilogue) -> Tensor | None:
+def run(terms: Sequence[GemmTerm], epilogue: Epilogue) -> Tensor | None:
     first, outputs, softmax = terms[0], epilogue.outputs, epilogue.softmax
     shapes = [out.shape[-2:] for out in (outputs if epilogue.is_apart else outputs[:1])]
     tiles, batches = portable_tiles(first, epilogue.kind), len(first.a) if first.a.ndim == 3 else 1
@@ -178,12 +179,12 @@ def run(terms: Sequence[Term], epilogue: Epilogue) -> Tensor | None:
     rights = tuple(_operand(term.b if b_transposed else term.b.mT, term.b_scales) for term in terms)
     tensors, constants = arguments(own)
     launch(
-        _product, (programs, splits),
+        gemm_kernel, (programs, splits),
         outputs[0], None if softmax is None else softmax.only_if, lefts, rights,
         tuple(term.a.shape[-1] for term in terms), _biases(terms), matrices(own.outputs),
         tuple(map(tuple, shapes)), *tensors, extras, batches,
         **constants, ACCUMULATE=own.accumulate, A_TRANSPOSED=a_transposed, B_TRANSPOSED=b_transposed,
-        PRECISION=product_precision(torch.float32 if first.b.dtype == torch.float32 else first.a.dtype),
+        PRECISION=dot_precision(torch.float32 if first.b.dtype == torch.float32 else first.a.dtype),
         **tiles.constants(),
     )  # fmt: skip
     if splits > 1:
@@ -196,7 +197,7 @@ def _operand(x: Tensor, scales: Tensor | None) -> tuple[Any, ...]:
     return *matrices([aligned(x)])[0], *(() if scales is None else (scales, scales.stride(0)))
 
 
-def _biases(terms: Sequence[Term]) -> tuple[Tensor, ...]:
+def _biases(terms: Sequence[GemmTerm]) -> tuple[Tensor, ...]:
     """One for each term, or none."""
     given = next((term.bias for term in terms if term.bias is not None), None)
     if given is None:

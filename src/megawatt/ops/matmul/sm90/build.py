@@ -1,4 +1,4 @@
-"""One build of product.cu: its settings, and the wgmma instruction for them."""
+"""One build of gemm.cu: its settings, and the wgmma instruction for them."""
 
 import functools
 from pathlib import Path
@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import torch
 
+from megawatt.runtime.arithmetic import ceil_div
 from megawatt.runtime.cuda import CudaKernel, settings_of
-from megawatt.runtime.launch import ceil_div
 
 _SHARED_BYTES = 232_448
 _ROOM = _SHARED_BYTES - 3072  # the rest is for barriers and FP8's scales
@@ -15,7 +15,7 @@ _SLABS_BYTES = 8 * 1024  # one slab for each warp
 _PTX_TYPES = {torch.bfloat16: "bf16", torch.float16: "f16", torch.float8_e4m3fn: "e4m3"}
 
 
-class Tiles(NamedTuple):
+class HopperGemmTiles(NamedTuple):
     rows: int  # of one warpgroup
     cols: int
     pingpong: bool
@@ -47,7 +47,7 @@ class Variant(NamedTuple):
 
 
 @functools.cache
-def kernel_for(variant: Variant, tiles: Tiles) -> CudaKernel:
+def kernel_for(variant: Variant, tiles: HopperGemmTiles) -> CudaKernel:
     fp8 = variant.operands == torch.float8_e4m3fn
     stage_bytes = 128 * (tiles.tile_rows + (ceil_div(tiles.cols, 64) * 64 if variant.b_transposed else tiles.cols))
     # Slabs that are read must be asked for well ahead, which is worth a stage wherever four are left.
@@ -64,7 +64,7 @@ def kernel_for(variant: Variant, tiles: Tiles) -> CudaKernel:
         _wgmma(variant, 128 if fp8 else tiles.cols),
     ]
     written = {"settings.cuh": "\n".join(settings)}
-    return CudaKernel(Path(__file__).with_name("product.cu"), "product", written, "sm_90a", 384, _SHARED_BYTES)
+    return CudaKernel(Path(__file__).with_name("gemm.cu"), "gemm_sm90_kernel", written, "sm_90a", 384, _SHARED_BYTES)
 
 
 def _wgmma(variant: Variant, cols: int) -> str:

@@ -1,4 +1,4 @@
-"""A launch of product.cu."""
+"""A launch of gemm.cu."""
 
 import struct
 from collections.abc import Sequence
@@ -7,20 +7,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from megawatt.ops.matmul.gemm import MAX_TERMS, Epilogue, GemmTerm
 from megawatt.ops.matmul.kernel.align import aligned, is_aligned, is_transposed
-from megawatt.ops.matmul.product import MOST_TERMS, Epilogue, Term
 from megawatt.ops.matmul.sm90.build import Variant, kernel_for
-from megawatt.ops.matmul.sm90.plan import Plan, Size, plan_for
+from megawatt.ops.matmul.sm90.plan import GemmShape, Plan, plan_for
+from megawatt.runtime.arithmetic import ceil_div
 from megawatt.runtime.cuda import Boxes, TensorMap
-from megawatt.runtime.device import card_of
-from megawatt.runtime.launch import ceil_div
+from megawatt.runtime.device import device_info
 
 # `Problem`, in problem.cuh, after its maps.
 _TERM_FIELDS = 15
-_PROBLEM = struct.Struct("5P2q8i" * MOST_TERMS + "6P2f6i")
+_PROBLEM = struct.Struct("5P2q8i" * MAX_TERMS + "6P2f6i")
 
 
-def run(terms: Sequence[Term], epilogue: Epilogue) -> Tensor | None:
+def run(terms: Sequence[GemmTerm], epilogue: Epilogue) -> Tensor | None:
     first, outputs, softmax, apart = terms[0], epilogue.outputs, epilogue.softmax, epilogue.is_apart
     paired = epilogue.kind == "gate"
     a_transposed, b_transposed = is_transposed(first.a), not (paired or is_transposed(first.b))
@@ -50,12 +50,14 @@ def run(terms: Sequence[Term], epilogue: Epilogue) -> Tensor | None:
 
     steps = [ceil_div(term.a.shape[-1], depth) for term in terms]
     totals, batch = steps if apart else [steps[0] if paired else sum(steps)], len(first.a) if first.a.ndim == 3 else 1
-    sizes = tuple(Size(batch, out.shape[-2], out.shape[-1], total) for out, total in zip(outputs, totals, strict=False))
-    plan = plan_for(variant, sizes, card_of(first.a).processors)
+    sizes = tuple(
+        GemmShape(batch, out.shape[-2], out.shape[-1], total) for out, total in zip(outputs, totals, strict=False)
+    )
+    plan = plan_for(variant, sizes, device_info(first.a).sm_count)
     tiles = plan.tiles
     maps = (
-        *_maps(lefts, (64, 64) if a_transposed else (depth, tiles.tile_rows), MOST_TERMS),
-        *_maps(rights, (64, 32) if b_transposed else (depth, tiles.cols // 2), MOST_TERMS),
+        *_maps(lefts, (64, 64) if a_transposed else (depth, tiles.tile_rows), MAX_TERMS),
+        *_maps(rights, (64, 32) if b_transposed else (depth, tiles.cols // 2), MAX_TERMS),
         *_maps(outputs, (16 if wide else 32, 16), 3),
         *_maps(inputs, (32, 16), 2),
     )
@@ -67,7 +69,7 @@ def run(terms: Sequence[Term], epilogue: Epilogue) -> Tensor | None:
             *out.shape[-2:], steps[index], plan.counts[index if apart else 0], *map(_is_batched, (term.a, term.b)),
             *(0 if scales is None else scales.stride(0) for scales in (term.a_scales, term.b_scales)),
         )  # fmt: skip
-    fields += [0] * (MOST_TERMS * _TERM_FIELDS - len(fields))
+    fields += [0] * (MAX_TERMS * _TERM_FIELDS - len(fields))
     fields += _split_buffers(outputs[0], plan)
     sums = None
     if softmax is None:

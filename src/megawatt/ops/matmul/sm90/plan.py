@@ -3,17 +3,17 @@
 import functools
 from typing import NamedTuple
 
-from megawatt.ops.matmul.sm90.build import Tiles, Variant
-from megawatt.runtime.launch import ceil_div, clamp
+from megawatt.ops.matmul.sm90.build import HopperGemmTiles, Variant
+from megawatt.runtime.arithmetic import ceil_div, clamp
 
 # Microseconds for one step with the whole card at work: for operands that fit L2, and for those of _STREAMED_BYTES.
 STEP_TIMES = {
-    Tiles(64, 256, False, 2): (0.655, 0.655),
-    Tiles(128, 192, True, 2): (0.495, 0.495),
-    Tiles(128, 160, True, 2): (0.42, 0.445),
-    Tiles(128, 128, True, 2): (0.345, 0.405),
-    Tiles(64, 128, True, 1): (0.235, 0.4),
-    Tiles(64, 64, False, 1): (0.245, 0.41),
+    HopperGemmTiles(64, 256, False, 2): (0.655, 0.655),
+    HopperGemmTiles(128, 192, True, 2): (0.495, 0.495),
+    HopperGemmTiles(128, 160, True, 2): (0.42, 0.445),
+    HopperGemmTiles(128, 128, True, 2): (0.345, 0.405),
+    HopperGemmTiles(64, 128, True, 1): (0.235, 0.4),
+    HopperGemmTiles(64, 64, False, 1): (0.245, 0.41),
 }
 _STREAMED_BYTES = 56 << 20
 _EDGE_TIME = 0.24  # TMA is slow to make the zeros below the last row, which only the largest tile hides
@@ -23,7 +23,7 @@ _BAND_BYTES = 8 << 20
 _MOST_SPLITS = 16
 
 
-class Size(NamedTuple):
+class GemmShape(NamedTuple):
     """Of one output."""
 
     batch: int
@@ -33,7 +33,7 @@ class Size(NamedTuple):
 
 
 class Plan(NamedTuple):
-    tiles: Tiles
+    tiles: HopperGemmTiles
     counts: tuple[int, ...]  # of each output's tiles; those of a cluster count as one
     whole_tiles: int
     splits: int
@@ -43,7 +43,7 @@ class Plan(NamedTuple):
 
 
 @functools.lru_cache(4096)
-def plan_for(variant: Variant, sizes: tuple[Size, ...], processors: int) -> Plan:
+def plan_for(variant: Variant, sizes: tuple[GemmShape, ...], processors: int) -> Plan:
     plans = []
     for tiles in filter(functools.partial(_suits, variant), STEP_TIMES):
         plans.append(whole := plan_with(tiles, 1, variant, sizes, processors))
@@ -56,7 +56,9 @@ def plan_for(variant: Variant, sizes: tuple[Size, ...], processors: int) -> Plan
     return min(plans, key=lambda plan: _microseconds(plan, variant, sizes, processors))
 
 
-def plan_with(tiles: Tiles, splits: int, variant: Variant, sizes: tuple[Size, ...], processors: int) -> Plan:
+def plan_with(
+    tiles: HopperGemmTiles, splits: int, variant: Variant, sizes: tuple[GemmShape, ...], processors: int
+) -> Plan:
     height, width = tiles.cluster * tiles.tile_rows, tiles.cols // (2 if variant.epilogue == "gate" else 1)
     counts = tuple(size.batch * ceil_div(size.rows, height) * ceil_div(size.cols, width) for size in sizes)
     workers = processors // tiles.cluster
@@ -67,14 +69,14 @@ def plan_with(tiles: Tiles, splits: int, variant: Variant, sizes: tuple[Size, ..
     return Plan(tiles, counts, sum(counts) - tail, splits, units, band, min(units, workers) * tiles.cluster)
 
 
-def _step_time(tiles: Tiles, sizes: tuple[Size, ...]) -> float:
+def _step_time(tiles: HopperGemmTiles, sizes: tuple[GemmShape, ...]) -> float:
     (held, streamed), height, rows = STEP_TIMES[tiles], tiles.cluster * tiles.tile_rows, sizes[0].rows
     operand_bytes = max(size.batch * (size.rows + size.cols) * size.steps * 128 for size in sizes)
     at_edge = (tiles.pingpong and -rows % height > 32) / ceil_div(rows, height)
     return held + (streamed - held) * min(operand_bytes / _STREAMED_BYTES, 1) + at_edge * _EDGE_TIME
 
 
-def _microseconds(plan: Plan, variant: Variant, sizes: tuple[Size, ...], processors: int) -> float:
+def _microseconds(plan: Plan, variant: Variant, sizes: tuple[GemmShape, ...], processors: int) -> float:
     tiles, workers = plan.tiles, processors // plan.tiles.cluster
     sums, rounds = tiles.tile_rows * tiles.cols, ceil_div(plan.whole_tiles, workers)
     weight = (
@@ -97,7 +99,7 @@ def _microseconds(plan: Plan, variant: Variant, sizes: tuple[Size, ...], process
     return total
 
 
-def _suits(variant: Variant, tiles: Tiles) -> bool:
+def _suits(variant: Variant, tiles: HopperGemmTiles) -> bool:
     if variant.operands.itemsize == 1:
         return tiles.cols == 256
     if variant.accumulate:  # measured: ping-pong is 5 to 8% slower there

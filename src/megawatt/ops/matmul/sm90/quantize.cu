@@ -172,7 +172,8 @@ DEVICE void store_turned(const Job& job, int result, Want want, Square& from, fl
   }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, 2) quantize(const __grid_constant__ Job job) {
+extern "C" __global__ void __launch_bounds__(THREADS, 2)
+fp8_quantize_sm90_kernel(const __grid_constant__ Job job) {
   extern __shared__ Square squares[];
   __shared__ float peaks[RESULTS][THREADS / 32];
   const u32 across = (job.width + SIDE - 1) / SIDE;

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from megawatt.ops.matmul.gemm import FP8_BLOCK, Epilogue
 from megawatt.ops.matmul.kernel.align import is_aligned
-from megawatt.ops.matmul.operands import Forms, Want
-from megawatt.ops.matmul.product import FP8_BLOCK, Epilogue
+from megawatt.ops.matmul.operands import Forms, Fp8Layouts
+from megawatt.runtime.arithmetic import ceil_div
 from megawatt.runtime.cuda import CudaKernel, settings_of
-from megawatt.runtime.launch import ceil_div
 
 _MOST = 3  # sources, and results
 _JOB = struct.Struct("Pq" * _MOST + "PqPqPqPqP" * _MOST + "Pf2i")
@@ -24,7 +24,7 @@ def takes(sums: Sequence[Tensor], epilogue: Epilogue) -> bool:
     return whole_loads and all(is_aligned(x) and x.itemsize == 2 for x in (*sums, *epilogue.inputs))
 
 
-def quantize(sums: Sequence[Tensor], epilogue: Epilogue, wants: Sequence[Want]) -> list[Forms]:
+def quantize(sums: Sequence[Tensor], epilogue: Epilogue, wants: Sequence[Fp8Layouts]) -> list[Forms]:
     sources, (height, width) = (*sums, *epilogue.inputs), sums[0].shape
     forms = [want.empty_in_fp8(sums[0]) for want in wants]
     fields: list[Any] = [field for x in sources for field in (x, x.stride(0))] + [0] * 2 * (_MOST - len(sources))
@@ -39,10 +39,14 @@ def quantize(sums: Sequence[Tensor], epilogue: Epilogue, wants: Sequence[Want]) 
 
 
 @functools.cache
-def _kernel(kind: str, activation: str, dropout: bool, half: torch.dtype, sources: int, *wants: Want) -> CudaKernel:
+def _kernel(
+    kind: str, activation: str, dropout: bool, half: torch.dtype, sources: int, *wants: Fp8Layouts
+) -> CudaKernel:
     numbers = {"sources": sources, "results": len(wants), "dropout": dropout}
     numbers |= {"plain": kind == "plain", "gated": "gate" in kind, "backward": "slope" in kind}
     rows = ", ".join(f"{{{want.straight}, {want.turned}, {want.sums:d}}}" for want in wants)
     written = {"settings.cuh": "\n".join([*settings_of(numbers, activation, half), f"#define WANTS {rows}"])}
     shared_bytes = max(sources, len(wants)) * 2 * FP8_BLOCK**2
-    return CudaKernel(Path(__file__).with_name("quantize.cu"), "quantize", written, "sm_90a", 256, shared_bytes)
+    return CudaKernel(
+        Path(__file__).with_name("quantize.cu"), "fp8_quantize_sm90_kernel", written, "sm_90a", 256, shared_bytes
+    )

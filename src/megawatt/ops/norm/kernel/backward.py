@@ -9,9 +9,10 @@ from torch import Tensor
 
 from megawatt.ops.norm.kernel.affine import dense, load_affine
 from megawatt.ops.norm.op import NormOptions
+from megawatt.runtime.arithmetic import ceil_div, power_of_two
 from megawatt.runtime.autograd import Tensors
-from megawatt.runtime.device import card_of
-from megawatt.runtime.launch import ceil_div, launch, power_of_two
+from megawatt.runtime.device import device_info
+from megawatt.runtime.launch import launch
 from megawatt.tiles.dropout import dropout_factor
 from megawatt.tiles.rows import (
     RowTile,
@@ -39,7 +40,7 @@ def _load_unit(kept_ptr, stride_kept, statistics_ptr, rows, cols, row_mask, mask
 
 
 @triton.jit
-def _project_wide_rows(
+def norm_backward_row_sums_kernel(
     projections_ptr, dy_ptr, stride_dy, kept_ptr, stride_kept, statistics_ptr, weight_ptr, bias_ptr, width, offset,
     CENTER: tl.constexpr, INVERTIBLE: tl.constexpr, COLS: tl.constexpr,
 ):  # fmt: skip
@@ -61,7 +62,7 @@ def _project_wide_rows(
 
 
 @triton.jit(do_not_specialize=["count"])
-def _backward(
+def norm_backward_kernel(
     dy_ptr, stride_dy, kept_ptr, stride_kept, statistics_ptr, weight_ptr, bias_ptr, dsum_ptr, stride_dsum, seed_ptr,
     projections_ptr, dx_ptr, ddropped_ptr, partials_ptr, count: tl.int64, width, offset, dropout,
     CENTER: tl.constexpr, INVERTIBLE: tl.constexpr, DWEIGHT: tl.constexpr, DBIAS: tl.constexpr,
@@ -122,7 +123,9 @@ def _sum_columns(out_ptr, partials_ptr, count, width, ROWS: tl.constexpr, COLS: 
 
 
 @triton.jit(do_not_specialize=["count"])
-def _sum_partials(partials_ptr, dweight_ptr, dbias_ptr, count, width, ROWS: tl.constexpr, COLS: tl.constexpr):
+def norm_backward_params_kernel(
+    partials_ptr, dweight_ptr, dbias_ptr, count, width, ROWS: tl.constexpr, COLS: tl.constexpr
+):
     """A program owns COLS columns of one parameter's gradient."""
     if tl.program_id(1) == 0:
         if dweight_ptr is not None:
@@ -160,11 +163,11 @@ def norm_backward(
     dweight = weight.new_empty(width) if weight is not None and needs[2] else None
     dbias = bias.new_empty(width) if bias is not None and needs[3] else None
 
-    card = card_of(kept)
+    card = device_info(kept)
     element_bytes = dy.itemsize + kept.itemsize + (0 if dsum is None else dsum.itemsize)
     tile, stages, resident = backward_plan(width, element_bytes, card.shared_bytes)
     col_blocks = ceil_div(width, tile.cols)
-    programs = torch.sym_min(ceil_div(count, tile.rows), ceil_div(card.processors * resident, max(col_blocks, 1)))
+    programs = torch.sym_min(ceil_div(count, tile.rows), ceil_div(card.sm_count * resident, max(col_blocks, 1)))
     partials = None if dweight is None and dbias is None else statistics.new_empty((programs, 2, width))
     inputs = (*rows_and_stride(dy), *rows_and_stride(kept), statistics, dense(weight), dense(bias))
     variant = {"CENTER": options.center, "INVERTIBLE": options.invertible}
@@ -173,17 +176,19 @@ def norm_backward(
     if col_blocks > 1 and dx is not None:
         projections = torch.empty_like(statistics)
         launch(
-            _project_wide_rows, (count,), projections, *inputs, width, options.offset or None,
+            norm_backward_row_sums_kernel, (count,), projections, *inputs, width, options.offset or None,
             **variant, COLS=tile.cols, num_warps=tile.warps,
         )  # fmt: skip
     launch(
-        _backward, (programs, col_blocks),
+        norm_backward_kernel, (programs, col_blocks),
         *inputs, *rows_and_stride(dsum), seed, projections, dx, ddropped, partials,
         count, width, options.offset or None, options.dropout,
         **variant, DWEIGHT=dweight is not None, DBIAS=dbias is not None, STAGES=stages, **tile.constants(),
     )  # fmt: skip
     if partials is not None:
-        cols = 16 if card.processors > 16 else 4096  # narrow, to spread a short row over the card
+        cols = 16 if card.sm_count > 16 else 4096  # narrow, to spread a short row over the card
         grid = (ceil_div(width, cols), 1 if dbias is None else 2)
-        launch(_sum_partials, grid, partials, dweight, dbias, programs, width, ROWS=4096 // cols, COLS=cols)
+        launch(
+            norm_backward_params_kernel, grid, partials, dweight, dbias, programs, width, ROWS=4096 // cols, COLS=cols
+        )
     return ddropped, dx, dweight, dbias

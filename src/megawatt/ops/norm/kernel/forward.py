@@ -7,15 +7,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from megawatt.ops.matmul.gemm import FP8_BLOCK
 from megawatt.ops.matmul.operands import Operand
-from megawatt.ops.matmul.product import FP8_BLOCK
 from megawatt.ops.norm.kernel.affine import dense, load_affine
 from megawatt.ops.norm.op import NormOptions
+from megawatt.runtime.arithmetic import ceil_div
 from megawatt.runtime.autograd import Tensors
-from megawatt.runtime.launch import ceil_div, launch
+from megawatt.runtime.launch import launch
 from megawatt.tiles.dropout import dropout_factor
 from megawatt.tiles.fp8 import store_fp8_rows
-from megawatt.tiles.overlap import await_previous_kernel, overlapping
+from megawatt.tiles.pdl import pdl_options, pdl_wait
 from megawatt.tiles.rows import (
     RowTile,
     load_tile,
@@ -78,18 +79,18 @@ def _settle(statistics_ptr, squares, mean, rows, row_mask, width, eps):
 
 
 @triton.jit(do_not_specialize=["count"])
-def _forward(
+def norm_forward_kernel(
     y_ptr, sum_ptr, statistics_ptr, x_ptr, stride_x, residual_ptr, stride_residual, weight_ptr, bias_ptr, seed_ptr,
     fp8, modulation, count: tl.int64, width, eps, offset, dropout,
     CENTER: tl.constexpr, PARTS: tl.constexpr, EARLY: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
-    OVERLAPS: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ):  # fmt: skip
     """A program owns ROWS rows and holds them in registers, as PARTS tiles. Rows that do not fit have no PARTS, and are
     read once per pass. The compiler moves no load above a store, so if EARLY the parameters are read beside the rows.
 
     The variance is taken around the mean, never as a difference of squares.
     """
-    await_previous_kernel(OVERLAPS)
+    pdl_wait(USE_PDL)
     SUM_DTYPE: tl.constexpr = x_ptr.dtype.element_ty if sum_ptr is None else sum_ptr.dtype.element_ty
     source = (x_ptr, stride_x, residual_ptr, stride_residual, seed_ptr, dropout, modulation[0])
     sink = (y_ptr, sum_ptr, weight_ptr, bias_ptr, offset, fp8, modulation, count, width)
@@ -164,10 +165,10 @@ def norm_forward(
     early = residual is None and not modulation and width <= (4096 if bias is None else 1024)
     fp8 = Operand.empty_in_fp8(y, count, width, 1) if options.fp8 and tile.cols >= FP8_BLOCK else None
     launch(
-        _forward, (ceil_div(count, tile.rows) if width else 0,),
+        norm_forward_kernel, (ceil_div(count, tile.rows) if width else 0,),
         y, total, statistics, *rows_and_stride(x), *rows_and_stride(residual), dense(weight), dense(bias), seed,
         () if fp8 is None else fp8.as_arguments(), vectors,
         count, width, options.eps, options.offset or None, options.dropout,
-        CENTER=options.center, PARTS=parts, EARLY=early, **tile.constants(), **overlapping(x),
+        CENTER=options.center, PARTS=parts, EARLY=early, **tile.constants(), **pdl_options(x),
     )  # fmt: skip
     return y, x if total is None and options.fork else total, *(fp8 or (None, None)), statistics

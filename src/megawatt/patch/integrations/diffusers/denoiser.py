@@ -13,7 +13,7 @@ from torch import Tensor
 
 from megawatt.graph.call import Call
 from megawatt.graph.rules.convolutions import image_weights
-from megawatt.graph.traces import Entry
+from megawatt.graph.traces import TraceEntry
 from megawatt.patch.fused import FusedPatch
 from megawatt.patch.integrations.diffusers import layout
 from megawatt.patch.integrations.hooks import is_offloaded
@@ -27,7 +27,7 @@ _lock = threading.RLock()  # a graph has one set of buffers
 
 class _Captured(NamedTuple):
     key: Hashable
-    entry: Entry
+    entry: TraceEntry
     held: Sequence[Tensor]
     weights: Sequence[int]  # the places of the images' weights among the held tensors
     place: Hashable  # of the held tensors
@@ -78,7 +78,7 @@ class DenoiserPatch(FusedPatch):
                     return found, self._replay(found, call)
         return None, ()
 
-    def _graph_for(self, key: Hashable, entry: Entry, held: Sequence[Tensor], call: Call) -> _Captured | None:
+    def _graph_for(self, key: Hashable, entry: TraceEntry, held: Sequence[Tensor], call: Call) -> _Captured | None:
         (traced, runner), device = entry.made, call.inputs[0].device
         if any(value.requires_grad for value in traced.program.outputs):
             return None

@@ -11,18 +11,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megawatt.ops.conv.planes import channels_last
+from megawatt.ops.conv.conv2d import channels_last
 from megawatt.runtime.private import no_autocast, storage_is_shared
 from megawatt.runtime.threads import why_not_alone
 
 
-class _Thread(threading.local):
+class _LayoutState(threading.local):
     loops = 0
     moved: Sequence[Tensor] = ()
     judged: frozenset[int] = frozenset()  # the ids of the weights that this loop has moved or left
 
 
-_thread = _Thread()
+_thread = _LayoutState()
 
 
 @contextlib.contextmanager

@@ -23,8 +23,8 @@ from megawatt.patch.integrations.diffusers import layout
 from megawatt.patch.integrations.diffusers.guidance import Predicting
 from megawatt.patch.integrations.diffusers.schedule import Stepper, has_learned_variance, read_schedule
 from megawatt.patch.optimize import patches_of
-from megawatt.runtime.backends import forcing
 from megawatt.runtime.device import why_no_triton
+from megawatt.runtime.forcing import forcing
 from megawatt.runtime.refusal import Refusal
 
 _MAX_GRAPHS = 4

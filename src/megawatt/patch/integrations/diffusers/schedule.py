@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from megawatt.engines.denoise.loop import Schedule
-from megawatt.engines.denoise.update import Row, reference
+from megawatt.engines.denoise.update import StepCoefficients, reference
 
 _LANES = 5  # x, the prediction, the last two estimates, noise
 _TOLERANCE = 2e-4  # schedulers compute in fp32
@@ -96,7 +96,7 @@ def _read(scheduler: Any, steps: int) -> Schedule:
             through / (sum(e * e for e in estimate) or 1),
             probes[min(at + 1, len(probes) - 1)].input_scale,
         )
-        rows.append(Row(1.0, *estimate, limit, *rest.weights[:2], of_estimate, *rest.weights[2:], scale))  # type: ignore[call-arg]
+        rows.append(StepCoefficients(1.0, *estimate, limit, *rest.weights[:2], of_estimate, *rest.weights[2:], scale))  # type: ignore[call-arg]
     dtype = next((probe.drawn for probe in probes if probe.drawn is not None), torch.float64)
     draws = [probe.drawn is not None for probe in probes]
     rule = None if dtype == torch.float64 else dtype

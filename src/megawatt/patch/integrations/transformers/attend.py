@@ -16,11 +16,12 @@ from megawatt.graph.sharing import Labelled
 from megawatt.graph.tracer import Opaque
 from megawatt.nn.sdpa import causal_from_top_left, why_sdpa_is_better
 from megawatt.ops.attention.op import attention_with_spans
-from megawatt.ops.precision import product_dtype
+from megawatt.ops.precision import matmul_dtype
 from megawatt.patch.base import Patch, is_plain, patch_of
 from megawatt.patch.integrations.transformers.mask import SpanMask
-from megawatt.runtime.backends import FALLBACK, Ledger, forced_backend
-from megawatt.runtime.launch import builders
+from megawatt.runtime.backend_log import FALLBACK, BackendLog
+from megawatt.runtime.forcing import forced_backend
+from megawatt.runtime.launch_modes import compile_pool
 from megawatt.runtime.modes import launches_are_free
 
 OPAQUE[Cache] = {"update": lambda keys, values, *_, **__: (keys, values)}
@@ -56,18 +57,18 @@ def _monitored(module: nn.Module, q: Any, k: Any, v: Any, mask: Any, options: di
 
 
 def _traced(site: Labelled, q: Tensor, k: Tensor, v: Tensor, mask: Any, options: dict[str, Any]) -> Tensor:
-    """Reports to the ledger of the traced module too, since other layers may replay this call."""
-    with Ledger() as ran:
+    """Reports to the backend_log of the traced module too, since other layers may replay this call."""
+    with BackendLog() as ran:
         out = _attend(site.value, q, k, v, SpanMask(*mask) if isinstance(mask, list) else mask, options, None)
-    Ledger.note(ran.entries)
+    BackendLog.note(ran.entries)
     if (patch := patch_of(site.value, "attention")) is not None:
-        patch.ledger.entries.update(entry for entry in ran.entries if entry[0] != FALLBACK)
+        patch.backend_log.entries.update(entry for entry in ran.entries if entry[0] != FALLBACK)
     return out
 
 
 def _like_output(_: Any, q: Any, k: Any, v: Any, *rest: Any) -> Tensor:
     zeros = torch.zeros((q.shape[0], q.shape[2], q.shape[1], v.shape[3]), dtype=q.dtype, device=q.device)
-    return zeros.to(product_dtype(zeros))
+    return zeros.to(matmul_dtype(zeros))
 
 
 def _attend(module: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: Any, options: Any, patch: Patch | None) -> Tensor:
@@ -76,11 +77,11 @@ def _attend(module: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: Any, optio
     if (reason := None if beyond_sdpa else _why_sdpa(q, k, v, mask)) is not None:
         if patch is not None:
             patch.note_fallback(reason)
-        elif not torch.compiler.is_compiling() and builders() is None:  # a run that only compiles has no KV cache
-            Ledger.note({(FALLBACK, f"its attention ran in SDPA: {reason}")})
+        elif not torch.compiler.is_compiling() and compile_pool() is None:  # a run that only compiles has no KV cache
+            BackendLog.note({(FALLBACK, f"its attention ran in SDPA: {reason}")})
         out: Tensor = sdpa_attention_forward(module, q, k, v, mask, **options)[0]
         return out
-    with contextlib.nullcontext() if patch is None else patch.ledger:
+    with contextlib.nullcontext() if patch is None else patch.backend_log:
         return _ours(module, q, k, v, mask, options)
 
 

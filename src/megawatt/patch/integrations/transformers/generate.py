@@ -9,11 +9,12 @@ from torch import nn
 from megawatt.engines.decode.portable import Portable
 from megawatt.graph.origin import Stock, is_library
 from megawatt.patch.base import Findings, Patch, each_module
-from megawatt.patch.integrations.transformers.decoding.reading import Reader
+from megawatt.patch.integrations.transformers.decoding.reading import AnalysisCache
 from megawatt.patch.integrations.transformers.decoding.request import request_of
-from megawatt.patch.integrations.transformers.decoding.run import Run
-from megawatt.runtime.backends import Unsupported, forced_backend
+from megawatt.patch.integrations.transformers.decoding.run import Generation
+from megawatt.runtime.backends import Unsupported
 from megawatt.runtime.device import why_no_triton
+from megawatt.runtime.forcing import forced_backend
 from megawatt.runtime.modes import is_transformed
 from megawatt.runtime.refusal import Refusal
 
@@ -31,7 +32,7 @@ class GeneratePatch(Patch):
     """What it cannot honour shows only in a call, which then goes to the stock loop."""
 
     pattern = "generate"
-    reader: Reader | None = None
+    reader: AnalysisCache | None = None
 
     def install(self) -> None:
         super().install()
@@ -49,20 +50,20 @@ class GeneratePatch(Patch):
             try:
                 options = self._by_name(args, kwargs)
                 streamer = options.pop("streamer", None)
-                with self.ledger:
+                with self.backend_log:
                     run = self._start(options)
             except Refusal as refusal:
                 if (forced := forced_backend("decode")) == "cuda":
                     raise Unsupported(f"decode cannot run on the {forced} backend: {refusal}") from None
                 self.note_fallback(f"the stock loop generated, since {refusal}")
             else:
-                with self.ledger:
+                with self.backend_log:
                     result = run.finish(streamer)
                 self._note_engine(run)
                 return result
         return self._stock(*args, **kwargs)
 
-    def _start(self, options: dict[str, Any]) -> Run:
+    def _start(self, options: dict[str, Any]) -> Generation:
         model: Any = self.module
         if forced_backend("decode") is None and (reason := why_no_triton(next(model.parameters()))) is not None:
             raise Refusal(reason)
@@ -73,10 +74,10 @@ class GeneratePatch(Patch):
                 raise Refusal(reason)
         request = request_of(model, options)
         if self.reader is None or self.reader.int8 != (self.precision == "int8"):
-            self.reader = Reader(model, self.precision == "int8")
-        return Run(self.reader.current(), request)
+            self.reader = AnalysisCache(model, self.precision == "int8")
+        return Generation(self.reader.current(), request)
 
-    def _note_engine(self, run: Run) -> None:
+    def _note_engine(self, run: Generation) -> None:
         if isinstance(run.engine, Portable):
             self.why_no_megakernel.add(str(run.reading.why_no_megakernel(len(run.prompt))))
             if run.prompt.is_cuda and run.engine.graph is not None and run.engine.graph.why_not is not None:

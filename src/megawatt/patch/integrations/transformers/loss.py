@@ -17,14 +17,15 @@ from torch import Tensor, nn
 from torch.nn.utils.parametrize import is_parametrized
 
 from megawatt.graph.origin import Stock
-from megawatt.ops.precision import product_dtype
+from megawatt.ops.precision import matmul_dtype
 from megawatt.patch import floor
 from megawatt.patch.base import Findings, ForwardPatch, Patch, each_module, has_own_forward, patch_of
 from megawatt.patch.integrations import hooks
 from megawatt.patch.logits import DeferredLogits, Head, summed_loss
 from megawatt.patch.patterns.fp8 import takes
-from megawatt.runtime.backends import Ledger, forced_backend
+from megawatt.runtime.backend_log import BackendLog
 from megawatt.runtime.device import why_no_triton
+from megawatt.runtime.forcing import forced_backend
 from megawatt.runtime.modes import is_capturing
 from megawatt.runtime.private import compiles_one_graph
 from megawatt.runtime.refusal import Refusal
@@ -57,16 +58,16 @@ class LiveCount:
 class _Step:
     patch: "HeadPatch"
     live: LiveCount | None
-    ops_before: int | None  # Ledger.count() at the start, if the loss is so small that it follows the layers
+    ops_before: int | None  # BackendLog.count() at the start, if the loss is so small that it follows the layers
     head: Head | None = None
     is_fused: bool = False
 
 
-class _Thread(threading.local):
+class _LossState(threading.local):
     step: _Step | None = None
 
 
-_thread = _Thread()
+_thread = _LossState()
 
 
 class HeadPatch(ForwardPatch):
@@ -77,13 +78,13 @@ class HeadPatch(ForwardPatch):
         step, layer = _thread.step, self.module
         if step is None or step.patch is not self or step.head or len(args) != 1 or not takes(layer, args[0]):
             return self.stock(*args, **kwargs)
-        if step.ops_before == Ledger.count():  # they all stepped aside
+        if step.ops_before == BackendLog.count():  # they all stepped aside
             return self.stock(*args, **kwargs)
         parameters: Any = layer.weight, layer.bias
         if layer._forward_hooks:  # FSDP's, which frees the weight before the loss needs it
             parameters = (None if x is None else x.clone() for x in parameters)
         # The caller gets the input too, as the last hidden state, and may write into it.
-        step.head = Head((args[0].clone(), *parameters), product_dtype(args[0]))
+        step.head = Head((args[0].clone(), *parameters), matmul_dtype(args[0]))
         return step.head.logits()
 
     def compiled(self, *args: Any, **kwargs: Any) -> Any:
@@ -159,7 +160,7 @@ class LossPatch(ForwardPatch):
         targets = given if is_shifted else F.pad(labels[..., 1:], (0, 1), value=ignore_index)
         targets = targets.to(logits.device)
         live = None if step.live is None else step.live.of(given, is_shifted, ignore_index)
-        with self.ledger:
+        with self.backend_log:
             total = summed_loss(logits, targets, ignore_index, live)
         if total is None:
             return None
@@ -183,7 +184,7 @@ class LossPatch(ForwardPatch):
             can_count = given.is_cuda and not (is_small or is_capturing(given) or given.is_inference())
             self.heads[0].steps += 1
             live = LiveCount(given, given is not labels) if can_count else None
-            step = _Step(self.heads[0], live, Ledger.count() if is_small else None)
+            step = _Step(self.heads[0], live, BackendLog.count() if is_small else None)
         _thread.step = step
         return outer
 
@@ -196,7 +197,7 @@ class LossPatch(ForwardPatch):
             step.head.keep_copies()
         if step.is_fused:
             self.judge(None)
-        elif step.ops_before == Ledger.count():
+        elif step.ops_before == BackendLog.count():
             self.note_fallback(floor.REASON)
         elif step.head is None or self.has_run or sys.exception() is not None:
             self.note_fallback("the logits were read before the loss, or the head's weight was sharded or quantised")

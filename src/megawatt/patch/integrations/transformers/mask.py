@@ -12,8 +12,8 @@ from megawatt.ops.attention.problem import UNBOUNDED
 from megawatt.ops.attention.reference import spans_to_mask
 from megawatt.patch.deferred import Deferred
 from megawatt.patch.integrations.transformers.config import unviewed
-from megawatt.runtime.backends import forcing
 from megawatt.runtime.device import why_no_triton
+from megawatt.runtime.forcing import forcing
 
 
 class SpanMask(Deferred):
@@ -60,7 +60,7 @@ class SpanMask(Deferred):
 
 
 @dataclass
-class Rule:
+class MaskRule:
     left: int = UNBOUNDED
     right: int = UNBOUNDED
     documents: Tensor | None = None  # [B, S], never falling along a row
@@ -120,7 +120,7 @@ def describe_mask(
     **options: Any,
 ) -> Tensor | None:
     """Returns what `sdpa_mask` would, or `eager_mask` for a model of eager attention, so any attention can take it."""
-    rule, is_eager = Rule(), unviewed(options["config"])._attn_implementation == "eager"
+    rule, is_eager = MaskRule(), unviewed(options["config"])._attn_implementation == "eager"
     known = rule.narrow_by(mask_function) and (rule.documents is not None or not rule.by_position)
     beside = torch.empty(0, device=options.get("device", "cpu")) if attention_mask is None else attention_mask
     no_kernel = why_no_triton(beside) and not any(forcing())
@@ -164,7 +164,7 @@ def describe_mask(
     return SpanMask(spans, unpadded, blind, kv_length, options["dtype"] if is_eager else torch.bool)
 
 
-def _needs_no_mask(rule: Rule, queries: int, keys: int, offset: Any, options: dict[str, Any]) -> bool:
+def _needs_no_mask(rule: MaskRule, queries: int, keys: int, offset: Any, options: dict[str, Any]) -> bool:
     if rule.documents is not None or isinstance(offset, Tensor) or rule.left < max(keys, offset + queries) - 1:
         return False
     if rule.right == 0:

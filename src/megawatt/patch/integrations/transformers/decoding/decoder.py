@@ -11,15 +11,15 @@ from torch import Tensor
 from megawatt.engines.decode.loop import Engine, advance
 from megawatt.ops.validate import INDEX_DTYPES, check_choice, check_tensor
 from megawatt.patch.integrations.transformers.decoding.prompt import check_length, starts_of
-from megawatt.patch.integrations.transformers.decoding.reading import Reader, Reading, check_kind
+from megawatt.patch.integrations.transformers.decoding.reading import AnalysisCache, ModelAnalysis, check_kind
 from megawatt.patch.integrations.transformers.decoding.request import request_of
-from megawatt.patch.integrations.transformers.decoding.run import Run
+from megawatt.patch.integrations.transformers.decoding.run import Generation
 from megawatt.runtime.refusal import Refusal
 
 
 class _Stepping(threading.local):
     engine: Engine | None = None
-    reading: Reading
+    reading: ModelAnalysis
 
 
 class Decoder:
@@ -36,7 +36,7 @@ class Decoder:
         if not (hasattr(type(model), "can_generate") and model.can_generate()):
             raise TypeError(f"model must be a causal language model of transformers, got {type(model).__name__}")
         self._model, self._stepping = model, _Stepping()
-        self._reader = Reader(model, precision == "int8", runs_any_code=True)
+        self._reader = AnalysisCache(model, precision == "int8", runs_any_code=True)
         with _refusing():
             check_kind(model)
 
@@ -75,7 +75,7 @@ class Decoder:
         check_length(engine.cache.longest_row + 1, reading.hard_limit)
         return advance(engine, tokens.to(reading.weight.device, torch.int64).reshape(batch).contiguous())
 
-    def _start(self, prompt: Any, mask: Any, options: dict[str, Any]) -> Run:
+    def _start(self, prompt: Any, mask: Any, options: dict[str, Any]) -> Generation:
         with _refusing():
             reading = self._reader.current()
             starts_of(prompt, mask, len(reading.weight), reading.limit)
@@ -84,7 +84,7 @@ class Decoder:
                 "inputs": prompt,
                 "attention_mask": torch.ones_like(prompt) if mask is None else mask.to(prompt),
             }
-            return Run(reading, request_of(self._model, options))
+            return Generation(reading, request_of(self._model, options))
 
 
 @contextlib.contextmanager

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from transformers import cache_utils
 
-from megawatt.engines.decode.cache import Cache
+from megawatt.engines.decode.cache import KVCache
 from megawatt.graph.monitor import Unmonitored
 from megawatt.patch.integrations.transformers.experts import for_decoding
 from megawatt.patch.integrations.transformers.mask import left_padding
@@ -21,7 +21,7 @@ class _Layer(cache_utils.CacheLayerMixin):  # type: ignore[misc]
 
     is_sliding = False  # a window is left to the mask
 
-    def __init__(self, cache: Cache, index: int, slot: Tensor | None) -> None:
+    def __init__(self, cache: KVCache, index: int, slot: Tensor | None) -> None:
         super().__init__()
         self.cache, self.index, self.slot, self.updates = cache, index, slot, 0
         self.is_compileable = slot is not None
@@ -52,7 +52,7 @@ class Forward:
         self.cache_name = cache_name
         self.lock = threading.Lock()  # a step switches the model's experts
 
-    def __call__(self, cache: Cache, tokens: Tensor, slot: Tensor | None) -> Tensor:
+    def __call__(self, cache: KVCache, tokens: Tensor, slot: Tensor | None) -> Tensor:
         places = torch.arange(tokens.shape[1], device=tokens.device) if slot is None else slot
         layers = [_Layer(cache, index, slot) for index in range(self.model.config.num_hidden_layers)]
         keys = layers[0].get_mask_sizes(tokens.shape[1])[0]
@@ -71,7 +71,7 @@ class Forward:
         return logits[:, -1].float().contiguous()
 
 
-def stock_cache(config: Any, cache: Cache, length: int) -> Any:
+def stock_cache(config: Any, cache: KVCache, length: int) -> Any:
     """A copy of the first `length` tokens, as the stock loop would return it."""
     stock = cache_utils.DynamicCache(config=config)
     for index, (keys, values) in sorted(cache.layers.items()):

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from megawatt.engines.decode.cache import Cache
-from megawatt.engines.decode.int8 import Copies
+from megawatt.engines.decode.cache import KVCache
+from megawatt.engines.decode.int8 import Int8Weights
 from megawatt.engines.decode.loop import Engine, begin
 from megawatt.engines.decode.megakernel import engine as megakernel
 from megawatt.engines.decode.network import Network
@@ -23,9 +23,10 @@ from megawatt.patch.integrations.transformers.config import why_sdpa_is_rebound
 from megawatt.patch.integrations.transformers.decoding.request import CACHE_NAMES
 from megawatt.patch.integrations.transformers.decoding.structure import has_fixed_rotations, network_of
 from megawatt.patch.integrations.transformers.decoding.trial import Verdict, judged
-from megawatt.runtime.backends import Backend, Dispatcher, forced_backend, within_an_op
+from megawatt.runtime.backends import Backend, Dispatcher, within_an_op
 from megawatt.runtime.cuda import why_no_hopper
 from megawatt.runtime.device import why_no_triton
+from megawatt.runtime.forcing import forced_backend
 from megawatt.runtime.modes import modes
 from megawatt.runtime.refusal import Refusal
 
@@ -33,7 +34,7 @@ _LAYER_TYPES = {"full_attention", "sliding_attention"}
 _SPARE_CACHE_BYTES = 1 << 30  # a larger one is not kept between calls
 
 
-class Reading:
+class ModelAnalysis:
     """Making one raises Refusal for a model that no engine takes.
 
     With `runs_any_code`, a model with code that no replay may skip still gets an engine, whose steps call it.
@@ -44,7 +45,7 @@ class Reading:
         self.model, self.weight, self._runs_any_code = model, model.get_input_embeddings().weight, runs_any_code
         if int8 and (reason := why_no_triton(self.weight)) is not None:
             raise Refusal(f"int8 runs only on our kernels, and {reason}")
-        self.copies = Copies() if int8 else None
+        self.copies = Int8Weights() if int8 else None
         self.guard, self.why_hooked = Guard(model), None
         self.guard.add_reader(why_sdpa_is_rebound)
         self._state = self._current_state()
@@ -115,7 +116,7 @@ class Reading:
     def engine(self, backend: str, batch: int) -> Engine:
         if self.spare and len((spare := self.spare.pop()).cache.starts) == batch:
             return spare
-        cache = Cache(batch, self.weight.device)
+        cache = KVCache(batch, self.weight.device)
         if backend == "cuda" and isinstance(self.network, Network):
             return megakernel.Megakernel(self.network, cache, self.copies)
         why_stock, why_no_graph, _ = self.verdict
@@ -139,20 +140,20 @@ class Reading:
             return modes(), [(id(x), is_plain(x) and x.data_ptr()) for x in tensors]
 
 
-class Reader:
+class AnalysisCache:
     def __init__(self, model: Any, int8: bool, runs_any_code: bool = False) -> None:
         self.model, self.int8, self._runs_any_code = model, int8, runs_any_code
-        self._reading: Reading | None = None
+        self._reading: ModelAnalysis | None = None
         self._lock = threading.Lock()
 
-    def current(self) -> Reading:
+    def current(self) -> ModelAnalysis:
         with self._lock:
             if self._reading is None or not self._reading.is_current():
                 self._reading = None  # its memory first
                 # A trainer's wrapper would void each new guard, and making one takes as long as several steps.
                 if not self._runs_any_code and (reason := why_a_part_must_be_called(self.model, with_root=True)):
                     raise Refusal(reason)
-                self._reading = Reading(self.model, self.int8, self._runs_any_code)
+                self._reading = ModelAnalysis(self.model, self.int8, self._runs_any_code)
             return self._reading
 
 
@@ -194,7 +195,7 @@ def _cache_name(model: Any) -> str:
     return name
 
 
-def _why_no_megakernel(reading: Reading, batch: int) -> str | None:
+def _why_no_megakernel(reading: ModelAnalysis, batch: int) -> str | None:
     weight = reading.weight
     if (reason := why_no_hopper(weight, weight.dtype)) is not None:
         return reason

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from megawatt.engines.decode.sampling import Rules
+from megawatt.engines.decode.sampling import SamplingOptions
 from megawatt.graph.origin import is_library
 from megawatt.runtime.refusal import Refusal
 
@@ -36,7 +36,7 @@ _PREPARED = {"attention_mask", "position_ids", *CACHE_NAMES, "use_cache", "logit
 class Request(NamedTuple):
     prompt: Tensor
     mask: Tensor | None
-    rules: Rules
+    rules: SamplingOptions
     returns_dict: bool
     uses_cache: bool
 
@@ -78,7 +78,7 @@ def _read(
             raise Refusal(f"it was asked for {type(criterion).__name__}")
     special = config._eos_token_tensor, config._pad_token_tensor
     ends, pad = (() if x is None else tuple(x.flatten().tolist()) for x in special)
-    rules = Rules(config.max_length - length, 0, ends, pad[0] if pad else 0, samples=bool(config.do_sample))
+    rules = SamplingOptions(config.max_length - length, 0, ends, pad[0] if pad else 0, samples=bool(config.do_sample))
     for processor in logits_processor:
         rules = _with_processor(rules, processor, length)
     mask = model_kwargs.get("attention_mask")
@@ -89,7 +89,7 @@ def _is_stock(rule: Any) -> bool:
     return is_library(type(rule).__call__)
 
 
-def _with_processor(rules: Rules, processor: Any, length: int) -> Rules:
+def _with_processor(rules: SamplingOptions, processor: Any, length: int) -> SamplingOptions:
     name = type(processor).__name__
     usual = getattr(processor, "min_tokens_to_keep", 1) == 1 and getattr(processor, "filter_value", -math.inf) < -1e38
     if name not in _PROCESSORS or not usual or not _is_stock(processor):

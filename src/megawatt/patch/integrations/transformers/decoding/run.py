@@ -8,14 +8,14 @@ from torch import Tensor
 
 from megawatt.engines.decode.loop import new_tokens
 from megawatt.patch.integrations.transformers.decoding.prompt import check_length, starts_of
-from megawatt.patch.integrations.transformers.decoding.reading import Reading
+from megawatt.patch.integrations.transformers.decoding.reading import ModelAnalysis
 from megawatt.patch.integrations.transformers.decoding.request import Request
 
 
-class Run:
+class Generation:
     """Only making one can raise Refusal. One that is interrupted keeps its engine, so no later call meets it."""
 
-    def __init__(self, reading: Reading, request: Request) -> None:
+    def __init__(self, reading: ModelAnalysis, request: Request) -> None:
         self.reading, self.request = reading, request
         if not request.uses_cache:
             reading.require_that_a_cache_changes_nothing()

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from megawatt.engines.decode.network import NO_WINDOW, Layer, Matrix, Network, logits_of
+from megawatt.engines.decode.network import NO_WINDOW, DecoderLayer, Matrix, Network, logits_of
 from megawatt.graph.guard import Guard
 from megawatt.graph.monitor import monitoring
 from megawatt.patch.base import is_plain
@@ -56,7 +56,7 @@ def _read(model: Any) -> Network:
     )  # fmt: skip
 
 
-def _layer(layer: Any, window: int) -> Layer:
+def _layer(layer: Any, window: int) -> DecoderLayer:
     attention, mlp = layer.self_attn, layer.mlp
     linears = attention.q_proj, attention.k_proj, attention.v_proj, attention.o_proj
     linears += mlp.gate_proj, mlp.up_proj, mlp.down_proj  # type: ignore[assignment]
@@ -64,7 +64,7 @@ def _layer(layer: Any, window: int) -> Layer:
         getattr(attention, name).weight if hasattr(attention, name) else None for name in ("q_norm", "k_norm")
     ]
     norms = layer.input_layernorm.weight, layer.post_attention_layernorm.weight, *head_norms
-    return Layer._make((*map(_matrix, linears), *norms, window))
+    return DecoderLayer._make((*map(_matrix, linears), *norms, window))
 
 
 def _matrix(linear: Any) -> Matrix:

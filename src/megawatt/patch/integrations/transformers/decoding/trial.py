@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from megawatt.engines.decode.cache import Cache
+from megawatt.engines.decode.cache import KVCache
 from megawatt.engines.decode.portable import Forward
 from megawatt.graph.guard import Guard
 from megawatt.graph.monitor import monitoring
@@ -21,9 +21,9 @@ class Verdict(NamedTuple):
 
 def judged(forward: Forward, guard: Guard, device: torch.device) -> Verdict:
     """The guard takes in the code that runs. Nothing is left changed."""
-    cache, tokens = Cache(1, device), torch.zeros((1, 2), dtype=torch.int64, device=device)
+    cache, tokens = KVCache(1, device), torch.zeros((1, 2), dtype=torch.int64, device=device)
     cache.reserve(3)
-    slot, ops = tokens.new_full((1,), 2), _Ops(guard)
+    slot, ops = tokens.new_full((1,), 2), _TrialOps(guard)
     try:
         with torch.random.fork_rng([device] * (device.type == "cuda")), monitoring(guard, "proved") as users, ops:
             forward(cache, tokens, None)
@@ -34,7 +34,7 @@ def judged(forward: Forward, guard: Guard, device: torch.device) -> Verdict:
     return Verdict(None, ops.why_no_graph, bool(users))
 
 
-class _Ops(private.DispatchMode):
+class _TrialOps(private.DispatchMode):
     """Finds an op that needs the host, as the routing of experts may, and stops one that writes into the model."""
 
     def __init__(self, guard: Guard) -> None:

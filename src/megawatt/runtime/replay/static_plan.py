@@ -33,7 +33,7 @@ def suits_a_graph(program: Program) -> bool:
     return peak <= _MAX_SCRATCH_BYTES
 
 
-class Pinned:
+class StaticPlan:
     """`body` takes the plan's inputs and then its results. A small one is copied through its twin in `staging`."""
 
     def __init__(self, program: Program, tensors: Sequence[Tensor], staging: Tensor) -> None:

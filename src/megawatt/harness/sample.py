@@ -9,7 +9,7 @@ from megawatt.harness.denoisers import diffusers
 from megawatt.patch.optimize import optimize
 
 
-def paint(name: str, prompt: str | None, seed: int | None, **options: Any) -> Any:
+def sample_image(name: str, prompt: str | None, seed: int | None, **options: Any) -> Any:
     """The pipeline shows its own progress. Its options have its names, and None leaves one at its default."""
     on_gpu = torch.cuda.is_available()
     pipelines = diffusers().DiffusionPipeline

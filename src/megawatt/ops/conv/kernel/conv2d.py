@@ -7,22 +7,23 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from megawatt.ops.conv.planes import SumOptions
+from megawatt.ops.conv.conv2d import SumOptions
 from megawatt.ops.matmul.kernel.sums import column_sums
+from megawatt.runtime.arithmetic import ceil_div, power_of_two
 from megawatt.runtime.autograd import Tensors
-from megawatt.runtime.device import INTERPRETER, card_of
-from megawatt.runtime.launch import ceil_div, launch, power_of_two
-from megawatt.tiles.overlap import await_previous_kernel, overlapping
+from megawatt.runtime.device import INTERPRETER, device_info
+from megawatt.runtime.launch import launch
+from megawatt.tiles.pdl import pdl_options, pdl_wait
 from megawatt.tiles.rows import load_tile, store_tile, tile_rows
 
 
 @triton.jit(do_not_specialize=["count", "line"])
-def _finish(
+def conv2d_epilogue_kernel(
     y_ptr, x_ptr, bias_ptr, other_ptr, factor, count: tl.int64, width, line,
-    DOUBLED: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr, OVERLAPS: tl.constexpr,
+    DOUBLED: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr, USE_PDL: tl.constexpr,
 ):  # fmt: skip
     """(x + bias + other) * factor. DOUBLED writes each pixel to a square of four, in lines of twice `line`."""
-    await_previous_kernel(OVERLAPS)
+    pdl_wait(USE_PDL)
     across = tl.cdiv(width, COLS)
     rows = tile_rows(tl.program_id(0) // across, ROWS)
     cols = tl.program_id(0) % across * COLS + tl.arange(0, COLS)[None, :]
@@ -41,20 +42,20 @@ def _finish(
         store_tile(y_ptr, width, rows, cols, mask, y)
 
 
-def finish_planes_forward(x: Tensor, bias: Tensor | None, other: Tensor | None, options: SumOptions) -> Tensors:
+def conv2d_epilogue_forward(x: Tensor, bias: Tensor | None, other: Tensor | None, options: SumOptions) -> Tensors:
     (samples, width, height, line), growth = x.shape, 1 + options.doubled
     shape = samples, width, growth * height, growth * line
     y = torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=torch.channels_last)
-    count, rows = samples * height * line, 1024 if card_of(x) == INTERPRETER else 32
+    count, rows = samples * height * line, 1024 if device_info(x) == INTERPRETER else 32
     launch(
-        _finish, (ceil_div(count, rows) * ceil_div(width, 64),),
+        conv2d_epilogue_kernel, (ceil_div(count, rows) * ceil_div(width, 64),),
         y, _dense(x), None if bias is None else bias.contiguous(), None if other is None else _dense(other),
-        options.factor, count, width, line, DOUBLED=options.doubled, ROWS=rows, COLS=64, **overlapping(x),
+        options.factor, count, width, line, DOUBLED=options.doubled, ROWS=rows, COLS=64, **pdl_options(x),
     )  # fmt: skip
     return (y,)
 
 
-def finish_planes_backward(dy: Tensor, bias: Tensor | None, needs: Sequence[bool], options: SumOptions) -> Tensors:
+def conv2d_epilogue_backward(dy: Tensor, bias: Tensor | None, needs: Sequence[bool], options: SumOptions) -> Tensors:
     """Returns the gradient of the sum, unless that is dy, and of the bias."""
     scaled = None if options.factor == 1 else dy * options.factor
     rows = _dense(dy if scaled is None else scaled).permute(0, 2, 3, 1).flatten(0, 2)
@@ -62,7 +63,7 @@ def finish_planes_backward(dy: Tensor, bias: Tensor | None, needs: Sequence[bool
 
 
 @triton.jit
-def _transpose_weight(out_ptr, weight_ptr, channels, TAPS: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr):
+def transpose_weight_kernel(out_ptr, weight_ptr, channels, TAPS: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr):
     """A program owns ROWS input channels of one filter. It reads their taps in a run, and writes a run for each tap."""
     start, first, at = tl.program_id(0).to(tl.int64) * channels * TAPS, tl.program_id(1) * ROWS, tl.arange(0, BLOCK)
     run = tl.load(weight_ptr + start + first * TAPS + at, (at < ROWS * TAPS) & (first * TAPS + at < channels * TAPS))
@@ -76,20 +77,20 @@ def transpose_weight(weight: Tensor, dtype: torch.dtype) -> Tensor:
     filters, channels, taps = *weight.shape[:2], weight.shape[2:].numel()
     rows = max(2048 // power_of_two(taps), 16)
     launch(
-        _transpose_weight, (filters, ceil_div(channels, rows)), out, weight, channels, TAPS=taps, ROWS=rows,
+        transpose_weight_kernel, (filters, ceil_div(channels, rows)), out, weight, channels, TAPS=taps, ROWS=rows,
         BLOCK=rows * power_of_two(taps),
     )  # fmt: skip
     return out
 
 
 @triton.jit(do_not_specialize=["height", "width", "out_height", "out_width"])
-def _im2col(
+def im2col_kernel(
     out_ptr, x_ptr, channels, height, width, out_height, out_width,
     KERNEL: tl.constexpr, STRIDE: tl.constexpr, PADDING: tl.constexpr, TAPS: tl.constexpr, BLOCK_C: tl.constexpr,
-    OVERLAPS: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ):  # fmt: skip
     """A program owns BLOCK_C channels of one output pixel. It reads a run for each tap, and writes them interleaved."""
-    await_previous_kernel(OVERLAPS)
+    pdl_wait(USE_PDL)
     pixel, first, count = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK_C, KERNEL * KERNEL
     taps, cols = tl.arange(0, TAPS)[:, None], first + tl.arange(0, BLOCK_C)[None, :]
     h = pixel // out_width % out_height * STRIDE - PADDING + taps // KERNEL
@@ -110,8 +111,8 @@ def im2col(x: Tensor, kernel: int, stride: int, padding: int) -> Tensor:
     out, taps = x.new_empty(samples, *size, channels * kernel**2), power_of_two(kernel**2)
     block = max(2048 // taps, 16)
     launch(
-        _im2col, (out.shape[:3].numel(), ceil_div(channels, block)), out, _dense(x), channels, height, width, *size,
-        KERNEL=kernel, STRIDE=stride, PADDING=padding, TAPS=taps, BLOCK_C=block, **overlapping(x),
+        im2col_kernel, (out.shape[:3].numel(), ceil_div(channels, block)), out, _dense(x), channels, height, width, *size,
+        KERNEL=kernel, STRIDE=stride, PADDING=padding, TAPS=taps, BLOCK_C=block, **pdl_options(x),
     )  # fmt: skip
     return out
 

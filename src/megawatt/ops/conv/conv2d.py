@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from megawatt.ops.precision import product_dtype
+from megawatt.ops.precision import matmul_dtype
 from megawatt.runtime.autograd import KernelOp, Tensors
-from megawatt.runtime.backends import why_no_kernel
+from megawatt.runtime.device import why_no_kernel
 
 
 class SumOptions(NamedTuple):
@@ -17,13 +17,13 @@ class SumOptions(NamedTuple):
     doubled: bool = False
 
 
-def add_to_planes(x: Tensor, bias: Tensor | None, other: Tensor | None, factor: float) -> Tensor:
+def add_bias_residual(x: Tensor, bias: Tensor | None, other: Tensor | None, factor: float) -> Tensor:
     """(x + bias + other) * factor, channels-last. x and other are [N, C, H, W], and bias [C]."""
     y: Tensor = _kernel(x, bias, other, SumOptions(factor))[0]
     return y
 
 
-def double_planes(x: Tensor) -> Tensor:
+def upsample_2x(x: Tensor) -> Tensor:
     """Nearest-neighbour upsampling by two, channels-last. It has no backward."""
     y: Tensor = _kernel(x.detach(), None, None, SumOptions(doubled=True))[0]
     return y
@@ -31,17 +31,17 @@ def double_planes(x: Tensor) -> Tensor:
 
 def channels_last(weight: Tensor) -> Tensor:
     """Returns a weight [out, in, H, W] in that layout and in autocast's dtype. It has no backward."""
-    dtype = product_dtype(weight)
+    dtype = matmul_dtype(weight)
     if why_no_kernel(weight) is not None or not weight.is_contiguous() or weight.shape[1] < 16:
         return weight.to(dtype).contiguous(memory_format=torch.channels_last)
-    from megawatt.ops.conv.kernel.planes import transpose_weight
+    from megawatt.ops.conv.kernel.conv2d import transpose_weight
 
     return transpose_weight(weight, dtype)
 
 
 def conv_by_im2col(x: Tensor, weight: Tensor, stride: int, padding: int) -> Tensor:
     """Convolves with a contiguous, square weight as one GEMM. The result is channels-last. It has no backward."""
-    from megawatt.ops.conv.kernel.planes import im2col
+    from megawatt.ops.conv.kernel.conv2d import im2col
 
     return F.linear(im2col(x, weight.shape[2], stride, padding), weight.flatten(1)).permute(0, 3, 1, 2)
 
@@ -52,7 +52,7 @@ def _route(grads: Tensors, needs: Sequence[bool], _: SumOptions, upstream: Tenso
 
 
 _kernel = KernelOp(
-    "megawatt.ops.conv.kernel.planes:finish_planes",
+    "megawatt.ops.conv.kernel.conv2d:conv2d_epilogue",
     SumOptions,
     inputs=3,
     outputs=1,

@@ -4,7 +4,7 @@
 // its threads share their depth. The weights go straight to registers, from an L2 that was filled while the kernel
 // before this one ran. The first warp of each team finishes its outputs, one to a lane.
 #include "numbers.cuh"
-#include "overlap.cuh"
+#include "pdl.cuh"
 #include "settings.cuh"
 #include "number.cuh"
 
@@ -158,7 +158,7 @@ DEVICE float activated(float x) {
 }
 
 extern "C" __global__ void __cluster_dims__(CLUSTER, 1, 1) __launch_bounds__(THREADS, 1)
-convolve_line(const __grid_constant__ Job job) {
+conv1d_sm90_kernel(const __grid_constant__ Job job) {
   extern __shared__ float4 memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory);
   int groups = (job.outputs + job.height - 1) / job.height, patch = blockIdx.x / CLUSTER, sample = patch / groups;
@@ -173,7 +173,7 @@ convolve_line(const __grid_constant__ Job job) {
     if (threadIdx.x == 0) shared.ready().init(1);
     announce_barriers();
   }
-  await_previous_kernel();
+  pdl_wait();
 
   // Asked for now, so that they have arrived by the end.
   auto read = [&](const View& view, float absent) { return live ? view.at(sample, channel, position, absent) : 0; };

@@ -7,18 +7,18 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from megawatt.runtime.device import card_of, interpreting
+from megawatt.runtime.device import device_info, interpreting
 
 
 @triton.jit
-def await_previous_kernel(OVERLAPS: tl.constexpr):
+def pdl_wait(USE_PDL: tl.constexpr):
     """Until this returns, no memory may be read or written. It then lets the next kernel start."""
-    if OVERLAPS:
+    if USE_PDL:
         gdc_wait()
         gdc_launch_dependents()
 
 
-def overlapping(beside: Tensor) -> dict[str, Any]:
-    """Arguments of the launch of a kernel that opens with `await_previous_kernel`."""
-    can = card_of(beside).capability >= 90 and not interpreting()
-    return {"OVERLAPS": True, "launch_pdl": True} if can else {"OVERLAPS": False}
+def pdl_options(beside: Tensor) -> dict[str, Any]:
+    """Arguments of the launch of a kernel that opens with `pdl_wait`."""
+    can = device_info(beside).capability >= 90 and not interpreting()
+    return {"USE_PDL": True, "launch_pdl": True} if can else {"USE_PDL": False}

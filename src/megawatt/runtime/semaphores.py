@@ -5,13 +5,13 @@ from torch import Tensor
 
 from megawatt.runtime import private
 
-TICKETS = 4096
+SEMAPHORE_COUNT = 4096
 
 # Kernels of one stream never overlap, so they can share. That saves a launch which would only clear them.
 _by_stream: dict[tuple[int, int], Tensor] = {}
 
 
-def tickets_for(beside: Tensor) -> Tensor:
+def semaphores_for(beside: Tensor) -> Tensor:
     if torch.compiler.is_compiling() or not beside.is_cuda:
         return _zeros(beside)
     key = beside.get_device(), private.raw_stream(beside.get_device())
@@ -24,4 +24,4 @@ def tickets_for(beside: Tensor) -> Tensor:
 
 
 def _zeros(beside: Tensor) -> Tensor:
-    return torch.zeros(TICKETS, dtype=torch.int32, device=beside.device)
+    return torch.zeros(SEMAPHORE_COUNT, dtype=torch.int32, device=beside.device)

@@ -13,8 +13,9 @@ import triton.language as tl
 from torch import Tensor
 
 from megawatt.ops.loss.op import LossOptions
-from megawatt.ops.matmul.product import Epilogue, Softmax, Term, empty_matrix, multiply
-from megawatt.runtime.launch import ceil_div, launch
+from megawatt.ops.matmul.gemm import Epilogue, GemmTerm, SoftmaxEpilogue, empty_matrix, run_gemm
+from megawatt.runtime.arithmetic import ceil_div
+from megawatt.runtime.launch import launch
 from megawatt.tiles.activations import LOG2_E, tanh
 from megawatt.tiles.rows import load_tile, row_sum, store_tile, tile_rows
 
@@ -24,7 +25,7 @@ _ROWS, _COLS = tl.constexpr(16), tl.constexpr(256)
 
 
 @triton.jit(do_not_specialize=["count", "ignore_index"])
-def _pick_labels(
+def loss_label_logits_kernel(
     picked_ptr, levels_ptr, labels_ptr, target_ptr, x_ptr, stride_x, weight_ptr, weight_strides,
     count, width, classes, ignore_index, scale, cap,
 ):  # fmt: skip
@@ -63,7 +64,7 @@ def _fold(partials_ptr, rows, count, tiles):
 
 
 @triton.jit(do_not_specialize=["count", "tiles"])
-def _raise_levels(again_ptr, levels_ptr, partials_ptr, count, tiles):
+def loss_raise_offsets_kernel(again_ptr, levels_ptr, partials_ptr, count, tiles):
     rows = tile_rows(tl.program_id(0), _ROWS)
     top = _fold(partials_ptr, rows, count, tiles)[0]
     far = (top > _HEADROOM) & (rows < count)
@@ -72,7 +73,7 @@ def _raise_levels(again_ptr, levels_ptr, partials_ptr, count, tiles):
 
 
 @triton.jit(do_not_specialize=["count", "tiles"])
-def _close_rows(
+def loss_finish_rows_kernel(
     losses_ptr, factors_ptr, scaled_ptr, stride_scaled, powers_ptr, stride_powers, x_ptr, stride_x,
     picked_ptr, levels_ptr, labels_ptr, partials_ptr, weights_ptr, count, tiles, width, cap, z_loss,
 ):  # fmt: skip
@@ -109,7 +110,7 @@ def _close_rows(
 
 def takes(bias: Tensor | None, options: LossOptions) -> bool:
     plain = bias is None and not options.label_smoothing
-    return plain and options.engine != "vendor" and options.product_dtype != torch.float16
+    return plain and options.engine != "vendor" and options.matmul_dtype != torch.float16
 
 
 def chunk_gradient(
@@ -129,18 +130,18 @@ def chunk_gradient(
     picked, levels = losses.new_empty(count), losses.new_empty(count)
     labels, again = losses.new_empty(count, dtype=torch.int32), losses.new_zeros(1, dtype=torch.int32)
     launch(
-        _pick_labels, grid, picked, levels, labels, target.contiguous(), x, x.stride(0), weight, weight.stride(),
+        loss_label_logits_kernel, grid, picked, levels, labels, target.contiguous(), x, x.stride(0), weight, weight.stride(),
         count, width, len(weight), options.ignore_index, scale, cap, debug=True, sanitize_overflow=False,
     )  # fmt: skip
-    terms, softmax = [Term(x, weight.t())], Softmax(labels, levels, scale, cap)
-    partials = multiply(options.engine, terms, Epilogue("exponentiate", [powers], softmax=softmax))
+    terms, softmax = [GemmTerm(x, weight.t())], SoftmaxEpilogue(labels, levels, scale, cap)
+    partials = run_gemm(options.engine, terms, Epilogue("exponentiate", [powers], softmax=softmax))
     assert partials is not None
-    launch(_raise_levels, grid, again, levels, partials, count, len(partials), num_warps=8)
+    launch(loss_raise_offsets_kernel, grid, again, levels, partials, count, len(partials), num_warps=8)
     softmax = softmax._replace(only_if=again, partials=partials)
-    multiply(options.engine, terms, Epilogue("exponentiate", [powers], softmax=softmax))
+    run_gemm(options.engine, terms, Epilogue("exponentiate", [powers], softmax=softmax))
     scaled = empty_matrix(x, count, width)
     launch(
-        _close_rows, grid, losses, factors, scaled, scaled.stride(0), powers, powers.stride(0), x, x.stride(0),
+        loss_finish_rows_kernel, grid, losses, factors, scaled, scaled.stride(0), powers, powers.stride(0), x, x.stride(0),
         picked, levels, labels, partials, weights, count, len(partials), width, cap, options.z_loss or None,
         num_warps=8,
     )  # fmt: skip

@@ -9,15 +9,16 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from megawatt.runtime.launch import ceil_div, launches_skipped
-from megawatt.runtime.observer import note_products
+from megawatt.runtime.arithmetic import ceil_div
+from megawatt.runtime.launch_modes import launches_skipped
+from megawatt.runtime.observer import count_gemm_flops
 
 _ENGINES = {"triton": "kernel.tiled", "sm90": "sm90.launcher", "vendor": "vendor"}
-MOST_TERMS = 3
+MAX_TERMS = 3
 FP8_BLOCK = 128
 
 
-class Term(NamedTuple):
+class GemmTerm(NamedTuple):
     """a @ b + bias. Either both have a batch dimension or neither has."""
 
     a: Tensor  # [M, K]
@@ -39,7 +40,7 @@ class Epilogue(NamedTuple):
     | slope        | x          | z d f'(x), (d f(x))                                                         |
     | gate         |            | f(g) u, (g, u), for the two terms g and u of one `a`                        |
     | gate_slope   | g, u       | z u f'(g), z f(g), (f(g) u)                                                 |
-    | exponentiate |            | see `Softmax`                                                               |
+    | exponentiate |            | see `SoftmaxEpilogue`                                                               |
 
     The first output of `plain` and `activate` may have any row stride. All others come from `empty_matrix`.
     """
@@ -51,14 +52,14 @@ class Epilogue(NamedTuple):
     dropout: float = 0.0
     seed: Tensor | None = None
     accumulate: bool = False  # plain adds to its output, which is fp32
-    softmax: "Softmax | None" = None
+    softmax: "SoftmaxEpilogue | None" = None
 
     @property
     def is_apart(self) -> bool:
         return self.kind == "plain" and len(self.outputs) > 1
 
 
-class Softmax(NamedTuple):
+class SoftmaxEpilogue(NamedTuple):
     """The output is 2^(logit - level) times the cap's slope, where logit is scale z, or cap tanh(scale z).
 
     The label's column is left out, as zero. Each tile of columns leaves the maximum of its exponents and the sum of its
@@ -76,29 +77,29 @@ class Softmax(NamedTuple):
         return self.levels.new_empty((tiles, len(self.levels), 2)) if self.partials is None else self.partials
 
 
-def multiply(engine: str, terms: Sequence[Term], epilogue: Epilogue) -> Tensor | None:
+def run_gemm(engine: str, terms: Sequence[GemmTerm], epilogue: Epilogue) -> Tensor | None:
     """Fills the outputs. Returns a softmax's partials."""
     if launches_skipped():
         return None
     if epilogue.is_apart:
         if not all(_has_work(term) for term in terms):
             for term, output in zip(terms, epilogue.outputs, strict=True):
-                multiply(engine, [term], epilogue._replace(outputs=[output]))
+                run_gemm(engine, [term], epilogue._replace(outputs=[output]))
             return None
     elif epilogue.outputs[0].numel() == 0:
         return None
     elif not all(_has_work(term) for term in terms):
         terms = [term if _has_work(term) else _zero(term) for term in terms]
     if epilogue.softmax is None or epilogue.softmax.only_if is None:
-        note_products(sum(2.0 * term.a.numel() * term.b.shape[-1] for term in terms), terms[0].a.dtype)
+        count_gemm_flops(sum(2.0 * term.a.numel() * term.b.shape[-1] for term in terms), terms[0].a.dtype)
     partials: Tensor | None = _module_of(engine).run(terms, epilogue)
     return partials
 
 
-def product_of(engine: str, a: Tensor, b: Tensor) -> Tensor:
+def gemm_of(engine: str, a: Tensor, b: Tensor) -> Tensor:
     """a @ b, in the dtype of b."""
     out = b.new_empty((*a.shape[:-1], b.shape[-1]))
-    multiply(engine, [Term(a, b)], Epilogue("plain", [out]))
+    run_gemm(engine, [GemmTerm(a, b)], Epilogue("plain", [out]))
     return out
 
 
@@ -118,14 +119,14 @@ def _module_of(engine: str) -> ModuleType:
     return importlib.import_module(f"megawatt.ops.matmul.{_ENGINES[engine]}")
 
 
-def _has_work(term: Term) -> bool:
+def _has_work(term: GemmTerm) -> bool:
     return term.a.numel() > 0 and term.b.numel() > 0
 
 
-def _zero(term: Term) -> Term:
+def _zero(term: GemmTerm) -> GemmTerm:
     """A sum over nothing, as a sum over zeros."""
     (*batch, rows, _), cols = term.a.shape, term.b.shape[-1]
     a, b = term.a.new_zeros((*batch, rows, 16)), term.b.new_zeros((*batch, cols, 16)).mT
     if term.a_scales is None:
-        return Term(a, b, term.bias)
-    return Term(a, b, term.bias, empty_scales(a, rows, 1, 1).zero_(), empty_scales(b, cols, 1, FP8_BLOCK).zero_())
+        return GemmTerm(a, b, term.bias)
+    return GemmTerm(a, b, term.bias, empty_scales(a, rows, 1, 1).zero_(), empty_scales(b, cols, 1, FP8_BLOCK).zero_())

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from megawatt.runtime.modes import checkpointing
-from megawatt.runtime.notes import Notes
+from megawatt.runtime.notes import TensorNotes
 
 
 class Recipe(NamedTuple):
@@ -15,7 +15,7 @@ class Recipe(NamedTuple):
     sources: tuple[Tensor | None, ...]
 
 
-_recipes = Notes[Recipe]()
+_recipes = TensorNotes[Recipe]()
 
 
 def offer(tensor: Tensor, recipe: Recipe) -> None:

@@ -7,7 +7,7 @@
 DEVICE void release_next_kernel() { asm volatile("griddepcontrol.launch_dependents;" ::: "memory"); }
 
 // Until this returns, no memory may be read or written, though it may be prefetched. It then lets the next one start.
-DEVICE void await_previous_kernel() {
+DEVICE void pdl_wait() {
   asm volatile("griddepcontrol.wait;" ::: "memory");
   release_next_kernel();
 }

@@ -10,20 +10,20 @@ from megawatt.measure.resources import PowerWatch, joules_per_call
 from megawatt.patch.optimize import optimize
 
 
-class Cost(NamedTuple):
+class GenerationCost(NamedTuple):
     tokens: int
     seconds: float
     joules: float | None
 
 
-class Writer:
+class TextGenerator:
     def __init__(self, name: str, precision: str | None) -> None:
         transformers, self.on_gpu = models.transformers(), torch.cuda.is_available()
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(name)
         self.model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype="auto" if self.on_gpu else "float32")
         optimize(self.model.to("cuda" if self.on_gpu else "cpu"), precision=precision)
 
-    def write(self, prompt: str, chat: bool, seed: int | None, **options: Any) -> Cost:
+    def write(self, prompt: str, chat: bool, seed: int | None, **options: Any) -> GenerationCost:
         """Prints the text as it comes."""
         inputs = self._encoded(prompt, chat)
         if self.on_gpu:
@@ -39,8 +39,8 @@ class Writer:
             start, tokens = time.perf_counter(), run(streamer)
             seconds = time.perf_counter() - start
         if power.watts is None and self.on_gpu:  # too short for the card's meter, so it is repeated unseen
-            return Cost(tokens, seconds, joules_per_call(run))
-        return Cost(tokens, seconds, power.watts and power.watts * seconds)
+            return GenerationCost(tokens, seconds, joules_per_call(run))
+        return GenerationCost(tokens, seconds, power.watts and power.watts * seconds)
 
     def _encoded(self, prompt: str, chat: bool) -> Any:
         if chat:

@@ -7,15 +7,17 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from megawatt.ops.conv.sm90 import launch_line
+from megawatt.ops.conv.sm90 import launch_conv1d
 from megawatt.ops.group_norm.kernel.launchers import group_norm_backward, group_norm_forward
 from megawatt.ops.group_norm.kernel.tiles import load_affine, load_offset, term_arguments
 from megawatt.ops.group_norm.op import GroupOptions
+from megawatt.runtime.arithmetic import ceil_div, clamp, power_of_two
 from megawatt.runtime.autograd import Tensors
-from megawatt.runtime.device import card_of, exact_precision
-from megawatt.runtime.launch import ceil_div, clamp, launch, launches_skipped, power_of_two
-from megawatt.runtime.observer import note_products
-from megawatt.runtime.tickets import TICKETS
+from megawatt.runtime.device import device_info, exact_dot_precision
+from megawatt.runtime.launch import launch
+from megawatt.runtime.launch_modes import launches_skipped
+from megawatt.runtime.observer import count_gemm_flops
+from megawatt.runtime.semaphores import SEMAPHORE_COUNT
 from megawatt.tiles.activations import activate
 
 _LARGEST_GROUP = 4096  # elements, which one program finishes in its registers
@@ -43,7 +45,7 @@ def _load_after(after, sample, channels, positions, mask):
 
 
 @triton.jit(do_not_specialize=["outputs", "length", "in_length", "stride", "padding", "height", "span"])
-def _convolve(
+def conv1d_kernel(
     y_ptr, sums_ptr, statistics_ptr, partials_ptr, tickets_ptr, x, weight_ptr, terms, factor, term, eps,
     depth, outputs, length, in_length, stride, padding, height, span,
     TAPS: tl.constexpr, TRANSPOSED: tl.constexpr, NORM: tl.constexpr, ACTIVATION: tl.constexpr, PRECISION: tl.constexpr,
@@ -102,17 +104,17 @@ def _convolve(
         tl.store(y_ptr + places, y.to(y_ptr.dtype.element_ty), mask)
 
 
-def conv_line_forward(x: Tensor, weight: Tensor, *rest: Any) -> Tensors:
+def conv1d_forward(x: Tensor, weight: Tensor, *rest: Any) -> Tensors:
     """Returns the result, the convolution's own without its bias, and the statistics."""
     terms, after, (tickets, options) = rest[:-4], rest[-4:-2], rest[-2:]
     shape = x.shape[0], weight.shape[options.transposed], options.length
-    note_products(2 * shape[0] * weight.numel() * (x.shape[2] if options.transposed else shape[2]), x.dtype)
+    count_gemm_flops(2 * shape[0] * weight.numel() * (x.shape[2] if options.transposed else shape[2]), x.dtype)
     if not options.groups or launches_skipped() or shape[1] // options.groups * shape[2] <= _LARGEST_GROUP:
         y = x.new_empty(shape, dtype=options.dtype)
         sums = x.new_empty(shape, dtype=torch.float32) if options.trains else None
         statistics = x.new_empty((shape[0], options.groups, 2), dtype=torch.float32)
         if options.on_hopper and not launches_skipped():
-            launch_line(y, sums, statistics, x, weight, (*terms, *after), options)
+            launch_conv1d(y, sums, statistics, x, weight, (*terms, *after), options)
         elif not launches_skipped():
             _launch(y, sums, statistics, tickets, x, weight, terms, after, options)
         return y, sums, statistics
@@ -132,21 +134,21 @@ def _launch(y: Tensor, sums: Any, statistics: Any, tickets: Tensor, x: Tensor, w
     tall, patch = clamp(power_of_two(height), 16, 32), power_of_two(height * span)
     patches = samples * ceil_div(outputs, height) * ceil_div(length, span)
     tiles = ceil_div(height, tall) * ceil_div(span, _COLUMNS)
-    wanted = power_of_two(ceil_div(2 * card_of(x).processors, max(patches * tiles, 1)))
+    wanted = power_of_two(ceil_div(2 * device_info(x).sm_count, max(patches * tiles, 1)))
     splits = max(min(wanted, _MOST_PARTIALS // patch, power_of_two(depth // _DEPTH + 1) // 2, 16), 1)
     launch(
-        _convolve, (patches, tiles, splits),
+        conv1d_kernel, (patches, tiles, splits),
         y, sums, statistics, y.new_empty((patches, splits, patch), dtype=torch.float32),
-        tickets if patches <= TICKETS else tickets.new_zeros(patches), (x, *x.stride()), weight.contiguous(),
+        tickets if patches <= SEMAPHORE_COUNT else tickets.new_zeros(patches), (x, *x.stride()), weight.contiguous(),
         term_arguments(terms), *(() if each is None else (each, *each.stride()) for each in after), options.eps,
         depth, outputs, length, x.shape[2], options.stride, options.padding, height, span,
         TAPS=taps, TRANSPOSED=options.transposed, NORM=options.groups > 0, ACTIVATION=options.activation,
-        PRECISION=exact_precision(x.dtype), BLOCK_C=tall, BLOCK_L=_COLUMNS, BLOCK_K=_DEPTH, SPLITS=splits, PATCH=patch,
-        num_warps=4, num_stages=4 if card_of(x).capability else 2,
+        PRECISION=exact_dot_precision(x.dtype), BLOCK_C=tall, BLOCK_L=_COLUMNS, BLOCK_K=_DEPTH, SPLITS=splits, PATCH=patch,
+        num_warps=4, num_stages=4 if device_info(x).capability else 2,
     )  # fmt: skip
 
 
-def conv_line_backward(dy: Tensor, x: Tensor, weight: Tensor, statistics: Tensor, sums: Tensor, *rest: Any) -> Tensors:
+def conv1d_backward(dy: Tensor, x: Tensor, weight: Tensor, statistics: Tensor, sums: Tensor, *rest: Any) -> Tensors:
     """The convolution's own is cuDNN's."""
     terms, (needs, options) = rest[:-2], rest[-2:]
     wanted = any(needs[:2]), *needs[2 : 2 + len(terms)]

@@ -4,7 +4,7 @@
 // fetches half of b for both. Two warpgroups keep the sums in registers. They either share a tile, or play ping-pong:
 // each has a tile of its own, and runs its epilogue while the other has the tensor cores.
 #include "epilogues.cuh"
-#include "overlap.cuh"
+#include "pdl.cuh"
 #include "row_sums.cuh"
 #include "wgmma.cuh"
 
@@ -228,7 +228,7 @@ DEVICE void compute(const Problem& problem, const Ring& ring, Slabs slabs) {
 }
 
 extern "C" __global__ void __cluster_dims__(CLUSTER, 1, 1) __launch_bounds__(384, 1)
-product(const __grid_constant__ Problem problem) {
+gemm_sm90_kernel(const __grid_constant__ Problem problem) {
   extern __shared__ __align__(1024) char memory[];
   if (problem.only_if && !*problem.only_if) return;
   const u32 stages = shared_address(memory), slabs = stages + STAGES * STAGE_BYTES;
