@@ -45,16 +45,16 @@ def named(table: Table, contender: str) -> Row | None:
 def machine() -> str:
     versions = ", ".join(f"{name} {version}" for name, version in RUN.versions.items())
     cells = [RUN.card, f"{RUN.bytes_per_second / 1e12:.2f}", f"{RUN.flops_per_second / 1e12:.0f}", versions]
-    return grid(["card", "copies, TB/s", "multiplies in bf16, TFLOP/s", "with"], [cells])
+    return grid(["GPU", "copy, TB/s", "GEMM in bf16, TFLOP/s", "with"], [cells])
 
 
 def tables_of(names: Iterable[str]) -> list[Table]:
-    """Those that were measured, in the order of the names."""
+    """Returns the tables that were measured, in the order of the names."""
     return [table for name in names for table in TABLES if table.name == name]
 
 
 def standings(names: Iterable[str]) -> Iterator[tuple[Table, list[tuple[float, str]]]]:
-    """Each table that has a peer. For each measure, the best peer's figure over ours, and which peer that is."""
+    """Yields each table that has a peer, with the best peer and its figure over ours for each measure."""
     for table in tables_of(names):
         ours, peers = named(table, "megawatt"), [row for row in table.rows if row.role == "peer" and row.ms]
         if ours.ms and peers:
@@ -110,7 +110,7 @@ def families() -> str:
 
 
 def in_full(table: Table) -> str:
-    """Without the columns that are empty, as the ratio is where there is no peer."""
+    """Returns the table without its empty columns, such as the ratio where there is no peer."""
     columns = [column for column in zip(COLUMNS, *map(table.cells, table.rows), strict=True) if any(column[1:])]
     titles, *rows = zip(*columns, strict=True)
     return f"**{table.name}**: {table.shape}; {table.mode}.\n\n{grid(titles, rows)}"
