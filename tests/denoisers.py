@@ -1,4 +1,4 @@
-"""Tiny diffusion models whose norms are not fresh, each with a call."""
+"""Tiny diffusion models with randomised norms and biases, each with a call."""
 
 import copy
 
@@ -103,13 +103,13 @@ def ready(make):
 
 
 def twins(make, **options):
-    """(stock, optimized)"""
+    """Returns (stock, optimized)."""
     stock = ready(make)
     return stock, megawatt.optimize(copy.deepcopy(stock), **options)
 
 
 def assert_agree(ours, stock, slack=1):
-    """cuDNN multiplies in TF32."""
+    """Asserts that two trees of tensors are close, with a wider tolerance on a GPU, where cuDNN uses TF32."""
     pairs = list(zip(tree_leaves(ours), tree_leaves(stock), strict=True))
     assert pairs
     for pair in pairs:
@@ -117,7 +117,7 @@ def assert_agree(ours, stock, slack=1):
 
 
 def reasons(model):
-    """Why some call was not fused as a whole."""
+    """Returns the reasons why some call was not fused as a whole."""
     return " ".join(text for text in megawatt.explain(model).fallbacks.values() if "as a whole" in text)
 
 

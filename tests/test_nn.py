@@ -32,7 +32,7 @@ def attention_twins(**options):
 
 
 def blocked(*shape):
-    """The first row blocks every key."""
+    """Returns a random mask, whose first row blocks every key if it has several."""
     mask = torch.rand(shape, device=DEVICE) < 0.3
     mask.view(-1, shape[-1])[0] = len(shape) > 1
     return mask

@@ -1,4 +1,4 @@
-"""Tiny language models whose norms are not fresh, and comparisons between two of them."""
+"""Tiny language models with randomised norms and biases, and comparisons between two of them."""
 
 import copy
 
@@ -51,7 +51,7 @@ def build(family="llama", dtype=torch.float32, **changes):
 
 
 def twins(family="llama", dtype=torch.float32, **changes):
-    """(stock, optimized)"""
+    """Returns (stock, optimized)."""
     stock = build(family, dtype, **changes)
     return stock, megawatt.optimize(copy.deepcopy(stock))
 
@@ -107,7 +107,7 @@ def assert_same_step(stock, ours, inputs, tolerance=2e-5):
 
 
 def assert_ran(model, *ops):
-    """With no op named, any will do."""
+    """Asserts that the named ops ran on our kernels. With no op named, any will do."""
     ran = {op for op, names in megawatt.explain(model).backends.items() if set(names) & {"triton", "cuda"}}
     assert ran
     assert ran >= set(ops)

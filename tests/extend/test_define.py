@@ -1,4 +1,4 @@
-"""What `define` promises around any launcher. These are plain PyTorch."""
+"""What `define` promises around any launcher. The launchers here are plain PyTorch."""
 
 import pytest
 import torch

@@ -1,4 +1,4 @@
-"""The page's own code, as a user's file."""
+"""Runs the code of docs/own-kernel.md as a user's file."""
 
 import json
 import re

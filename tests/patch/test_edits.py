@@ -1,4 +1,4 @@
-"""A model that is edited between calls, in drawn ways, stays stock's twin.
+"""A model that is edited between calls, in random ways, keeps matching a stock model with the same edits.
 
 EXAMPLES=N sets how many runs of edits there are, and FIRST_EXAMPLE the seed of the first.
 """
@@ -45,7 +45,7 @@ read_closure, write_closure = _closure()
 
 
 class Activation(nn.Module):
-    """Pure, and so it is replayed for as long as nothing that it reads has changed."""
+    """A pure module, which is replayed for as long as nothing that it reads has changed."""
 
     shared = 1.0
 
@@ -93,7 +93,7 @@ def pre_hook(log, gain, module, args):
 
 
 class Twins:
-    """All that an edit leaves in a model can be pickled, and its log is copied with it."""
+    """A stock and an optimized model. All that an edit leaves in one can be pickled, and its log is copied with it."""
 
     def __init__(self, stock, monkeypatch, seed):
         stock.set_submodule(self.activation, Activation())
@@ -248,7 +248,7 @@ def train_or_eval(twins, value):
 
 
 def parameter_replaced(twins, value):
-    """One that is registered anew comes last among its module's, as after `prune.remove`."""
+    """Replaces a weight. One that is registered anew comes last among its module's, as after `prune.remove`."""
     path, anew = twins.choose([*twins.alike, twins.norm]), twins.choose([True, False])
     for part in twins.each(path):
         weight = nn.Parameter(part.weight.detach() * value)
@@ -264,7 +264,7 @@ def parameter_tied(twins, value):
 
 
 def new_sizes(twins, value):
-    """With two tokens, the gradients of q and k would be nothing but rounding."""
+    """Changes the input's shape. With two tokens, the gradients of q and k would be nothing but rounding."""
     twins.rows, twins.length = twins.choose([(1, 3), (1, 4), (2, 3), (2, 6), (3, 3)])
 
 
@@ -283,7 +283,7 @@ UNDOINGS = {
 
 
 def run(twins, seed):
-    """An even seed and the next share a shuffle, so that the two make every edit."""
+    """Makes half of the edits and checks after each. An even seed and the next share a shuffle, so the two make all."""
     edits = random.Random(seed // 2).sample(EDITS, len(EDITS))[seed % 2 :: 2]
     for _ in range(4):  # launch plans are recorded on later calls
         twins.check()

@@ -1,6 +1,7 @@
-"""A sample of what `make families` does for all types, and its committed result."""
+"""Runs the check of `make families` on a sample of model types, and compares with its committed result."""
 
 import json
+import random
 
 import families
 import pytest
@@ -16,6 +17,7 @@ from megawatt.ops.norm.op import norm
 STORED = json.loads(families.RESULTS.read_text(encoding="utf-8"))
 TYPES = {(each["head"], each["name"]): each for each in STORED["types"]}
 SAMPLE = ["qwen3_moe", "gpt_oss", "deepseek_v3", "deepseek_v32", "gemma3_text", "opt", "mamba2", "modernbert"]
+FULLY_FUSED = sorted(kind for kind, each in TYPES.items() if {"norm", "attention", "loss"} <= set(each["gains"]))
 
 
 @pytest.mark.parametrize("kind", [kind for kind in TYPES if kind[1] in SAMPLE], ids=lambda kind: kind[1])
@@ -30,15 +32,20 @@ def test_a_wrong_norm_would_be_seen(monkeypatch):
     assert families.judged("causal", "llama").status == "WRONG"
 
 
-def test_the_table_has_no_fault_and_fifty_types_with_all_three():
+def test_a_seeded_sample_reproduces_the_record_of_fifty_fully_fused_types():
     assert {each["status"] for each in TYPES.values()} == {"ok", "not built"}
-    gaining = [each for each in TYPES.values() if {"norm", "attention", "loss"} <= set(each["gains"])]
-    assert len(gaining) >= 50
-    assert any(each["has_experts"] for each in gaining)
+    assert len(FULLY_FUSED) >= 50
+    rng, others = random.Random(0), [kind for kind in FULLY_FUSED if kind[1] not in SAMPLE]
+    for has_experts, count in ((False, 2), (True, 1)):
+        for kind in rng.sample([kind for kind in others if TYPES[kind]["has_experts"] == has_experts], count):
+            verdict = families.judged(*kind)
+            assert (verdict.status, verdict.note) == ("ok", ""), kind
+            if transformers.__version__ == STORED["transformers"]:
+                assert verdict._asdict() | {"gains": list(verdict.gains)} == TYPES[kind]
 
 
 class Rounded(nn.Linear):
-    """As quantisation libraries write theirs: a Linear whose weight is integers."""
+    """A Linear whose weight is integers, as quantisation libraries write theirs."""
 
     def __init__(self, layer):
         super().__init__(layer.in_features, layer.out_features, False, "meta")

@@ -29,14 +29,14 @@ def share_without(model, *words):
 
 
 def reports(model):
-    """Before any call, and after one."""
+    """Yields the model's report before any call, and after one."""
     yield megawatt.explain(model)
     model(**batch(1, 4), use_cache=False).loss.backward()
     yield megawatt.explain(model)
 
 
 def assert_named(report, path, *words):
-    """In the report's fields, and on the part's own line of its text."""
+    """Asserts that the words are in the report's fields, and on the part's own line of its text."""
     assert all(word in report.stock[path] for word in words)
     names = path, ".".join("*" if name.isdigit() else name for name in path.split("."))
     lines = [line for line in str(report).splitlines() if line.split()[0] in names]
@@ -119,7 +119,7 @@ def test_plain_lora_is_ours():
 
 
 class Int8Linear(nn.Linear):
-    """As the layers of bitsandbytes are, it is a Linear with a forward of its own."""
+    """A Linear with a forward of its own, as the layers of bitsandbytes are."""
 
     def __init__(self, layer):
         super().__init__(layer.in_features, layer.out_features, bias=False)

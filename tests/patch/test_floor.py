@@ -1,4 +1,4 @@
-"""Where the host is the limit and nothing is replayed, patches step aside, and the results are stock's own."""
+"""Host-bound calls that are not replayed fall back to stock code, and give its exact results."""
 
 import copy
 import pickle
@@ -56,7 +56,7 @@ def test_a_larger_input_after_small_ones_is_ours(monkeypatch):
     assert [runs_ours(ours, tokens(1, length)) for length in (9, 9, 9, 10, 9)] == [False, False, False, True, False]
 
 
-def test_training_steps_aside_while_its_shapes_do_not_repeat():
+def test_training_falls_back_while_its_shapes_do_not_repeat():
     stock, ours = twins(**SMALL)
     ran = [runs_ours(assert_same_step, stock, ours, padded(n)) for n in (3, 4, 5, 8, 7, 6, 2, 2, 2, 2)]
     assert ran == [True] * 3 + [False] * 5 + [True] * 2
@@ -81,7 +81,7 @@ def test_the_stock_loop_runs_our_layers_only_if_their_replay_saves_launches(fami
 
 
 @torch.no_grad()
-def test_a_step_of_many_rows_is_stock_s_and_has_no_say_in_one_of_few():
+def test_a_step_of_many_rows_is_stock_s_and_does_not_affect_one_of_few():
     ours = twins(**SMALL)[1].eval()
     assert [runs_ours(ours, tokens(rows, 1)) for rows in (17, 17, 17, 16)] == [False, False, False, True]
 

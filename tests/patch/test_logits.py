@@ -156,7 +156,7 @@ def test_ddp_builds_nothing():
 
 
 @pytest.mark.usefixtures("process_group")
-def test_a_norm_is_remade_after_its_block_has_been_sharded_again():
+def test_a_norm_is_recomputed_after_its_block_has_been_sharded_again():
     layer = torch.nn.TransformerEncoderLayer(16, 2, 32, dropout=0.0, device=DEVICE)
     stock = torch.nn.Sequential(layer, copy.deepcopy(layer))
     ours, x = megawatt.optimize(copy.deepcopy(stock)), torch.randn(5, 2, 16, device=DEVICE)

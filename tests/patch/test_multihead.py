@@ -16,7 +16,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*nested.tensor")
 
 
 def twins(**options):
-    """(stock, optimized)"""
+    """Returns (stock, optimized)."""
     stock = nn.Transformer(16, 2, 1, 1, 16, dropout=0.0, device=DEVICE, **{"batch_first": True} | options)
     with torch.no_grad():
         for parameter in stock.parameters():
@@ -40,7 +40,7 @@ def masks():
 
 @pytest.fixture
 def calls(monkeypatch):
-    """For each dense call: whether it was causal, its mask's shape and its bias."""
+    """Records for each dense call whether it was causal, its mask's shape and its bias."""
     seen, attention = [], multihead.attention_with_spans
 
     def spy(*args, causal, mask, bias, **options):

@@ -306,14 +306,14 @@ def test_a_unet_that_has_sampled_has_its_parameters_laid_out_as_before(loop):
     assert_agree(*(model(x, timestep(), condition) for model in (ours, stock)))
 
 
-every_neighbour = pytest.mark.parametrize(
+every_concurrent_op = pytest.mark.parametrize(
     "work", [lambda: torch.randn(8, device="cuda"), torch.cuda.synchronize], ids=["randn", "synchronize"]
 )
 
 
 @contextlib.contextmanager
-def beside(work):
-    """Another thread does the work over and over, and must not fail."""
+def in_another_thread(work):
+    """Runs `work` over and over in another thread, and asserts that it never fails."""
     has_started, is_over, errors = threading.Event(), threading.Event(), []
 
     def loop():
@@ -336,11 +336,11 @@ def beside(work):
 
 
 @pytest.mark.gpu
-@every_neighbour
+@every_concurrent_op
 def test_a_llama_trains_beside_another_thread(work):
     stock, ours = twins()
     optimizers = [torch.optim.SGD(model.parameters(), 0.01) for model in (stock, ours)]
-    with beside(work):
+    with in_another_thread(work):
         for seed in range(10):
             assert_same_step(stock, ours, batch(seed=seed))
             for optimizer in optimizers:
@@ -350,21 +350,21 @@ def test_a_llama_trains_beside_another_thread(work):
 
 
 @pytest.mark.gpu
-@every_neighbour
+@every_concurrent_op
 def test_a_llama_generates_beside_another_thread(work):
     stock, ours = (model.eval() for model in twins())
     options = {"inputs": tokens(), "max_new_tokens": 10, "min_new_tokens": 10}
-    with beside(work):
+    with in_another_thread(work):
         assert torch.equal(ours.generate(**options), stock.generate(**options))
         assert "another thread" in str(megawatt.explain(ours))
 
 
 @pytest.mark.gpu
-@every_neighbour
+@every_concurrent_op
 @torch.no_grad()
 def test_a_unet_samples_beside_another_thread(work):
     (stock, ours), x, condition = unets(), randn(1, 4, 4, 4), randn(1, 3, 12)
-    with beside(work):
+    with in_another_thread(work):
         scheduler, expected = diffusers.DDIMScheduler(), x
         scheduler.set_timesteps(10, device=DEVICE)
         for t in scheduler.timesteps:

@@ -9,7 +9,7 @@ from support import DEVICE, randn
 import megawatt
 
 
-def picture(pipe, seed=0, **options):
+def sample_image(pipe, seed=0, **options):
     torch.manual_seed(seed)
     prompts = {"prompt_embeds": randn(1, 3, 12), "negative_prompt_embeds": randn(1, 3, 12)}
     generator = torch.Generator().manual_seed(seed)
@@ -23,14 +23,14 @@ def both(*args, **kwargs):
 @pytest.mark.parametrize(
     ("scheduler", "guidance"), [(None, 1.0), (diffusers.EulerAncestralDiscreteScheduler(steps_offset=1), 5.0)]
 )
-def test_gives_the_stock_picture_with_a_callback(scheduler, guidance):
+def test_gives_the_stock_image_with_a_callback(scheduler, guidance):
     def halve(_, step, timestep, tensors):
         return {"latents": tensors["latents"] / 2}
 
     stock, ours = both(scheduler)
     options = {"guidance_scale": guidance, "callback_on_step_end": halve}
-    found = [picture(ours, seed, **options) for seed in (0, 1)]
-    assert_agree(found, [picture(stock, seed, **options) for seed in (0, 1)], 5)
+    found = [sample_image(ours, seed, **options) for seed in (0, 1)]
+    assert_agree(found, [sample_image(stock, seed, **options) for seed in (0, 1)], 5)
     assert megawatt.explain(ours).patched["unet"] == "graph; resnet"
     assert reasons(ours) == ""
     assert DEVICE == "cpu" or not megawatt.explain(ours).fallbacks
@@ -47,7 +47,7 @@ def test_with_a_controlnet():
 
     stock, ours = both(None, diffusers.StableDiffusionControlNetPipeline, controlnet=ready(controlnet))
     options = {"image": torch.rand(1, 3, 8, 8), "control_guidance_end": 0.5}
-    assert_agree(picture(ours, **options), picture(stock, **options), 5)
+    assert_agree(sample_image(ours, **options), sample_image(stock, **options), 5)
     assert "graph" in megawatt.explain(ours).patched["controlnet"]
     assert reasons(ours) == ""
 
@@ -61,9 +61,9 @@ def test_with_a_controlnet():
     ],
     ids=["model", "sequential", "group"],
 )
-def test_offloading_after_a_picture(offload):
+def test_offloading_after_sampling(offload):
     stock, ours = both(diffusers.DDIMScheduler(steps_offset=1, clip_sample=False))
-    picture(ours)
+    sample_image(ours)
     offload(ours)
     for seed in (1, 2):
-        assert_agree(picture(ours, seed), picture(stock, seed), 5)
+        assert_agree(sample_image(ours, seed), sample_image(stock, seed), 5)

@@ -1,4 +1,4 @@
-"""Like layers share their regions, so a new shape is recorded once, under a checkpoint too."""
+"""Identical layers share their regions, so a new shape is recorded once, under a checkpoint too."""
 
 import contextlib
 import copy

@@ -186,7 +186,7 @@ def test_a_profiler_of_python_outlives_a_trace():
 @pytest.mark.parametrize(
     "options", [{"padding_mode": "circular"}, {"groups": 4}, {"dilation": 1, "stride": 2}, {"bias": False}], ids=str
 )
-def test_any_convolution(options):
+def test_any_conv2d(options):
     assert_same_calls(*twins(lambda: Block(lambda _, x, y: F.silu(y), **options)))
 
 
@@ -202,14 +202,14 @@ def test_any_convolution(options):
     ],
 )
 @pytest.mark.parametrize("trains", [False, True])
-def test_any_line(make, trains):
+def test_any_conv1d(make, trains):
     stock, ours = twins(lambda: nn.Sequential(make(), nn.GroupNorm(4, 8), nn.Mish(), nn.Conv1d(8, 35, 2)))
     with torch.set_grad_enabled(trains):
         assert_same_calls(stock, ours, shape=(2, 3, 19))
     assert reasons(ours) == ""
 
 
-def test_a_global_is_watched(monkeypatch):
+def test_a_global_is_guarded(monkeypatch):
     stock, ours = twins(lambda: Block(RECORDED["twice"]))
     assert_same_calls(stock, ours, 1)
     monkeypatch.setitem(SETTINGS, "gain", 3.0)

@@ -25,7 +25,7 @@ def loss_curve(dtype, optimized):
 
 
 def settled_loss(optimized, precision=None):
-    """With clipping and a falling rate. Without them, two runs in bf16 end several percent apart."""
+    """Returns the final loss with clipping and a decaying rate, without which bf16 runs end several percent apart."""
     model = models.llama(models.SMOLLM2_135M, "cuda", torch.bfloat16)
     trainer = Trainer(megawatt.optimize(model, precision=precision) if optimized else model, 1e-4)
     schedule, losses = transformers.get_cosine_schedule_with_warmup(trainer.optimizer, 50, 300), []

@@ -1,4 +1,4 @@
-"""Run by torchrun. Each engine trains a model stock and optimized, on other data for each rank."""
+"""A script for torchrun. Each engine trains a model stock and optimized, on different data for each rank."""
 
 import contextlib
 import os
@@ -44,7 +44,7 @@ def whole(x):
 
 
 def train(engine, mesh, optimized, steps):
-    """`optimized` says whether that comes before or after the engine."""
+    """Trains a model. `optimized` says whether `optimize` comes before or after the engine."""
     model = build(num_hidden_layers=1, num_key_value_heads=2, tie_word_embeddings=True)
     wrapped = engine(megawatt.optimize(model) if optimized == "before" else model, mesh)
     wrapped = megawatt.optimize(wrapped) if optimized == "after" else wrapped

@@ -9,7 +9,7 @@ import torch
 
 @pytest.mark.slow
 def test_ddp_fsdp_and_tensor_parallelism_under_torchrun(tmp_path):
-    """Two processes on gloo, or up to two GPUs on NCCL. They share a cache that is empty at first."""
+    """Runs two processes on gloo, or up to two GPUs on NCCL. They share a cache that is empty at first."""
     ranks = min(torch.cuda.device_count(), 2) or 2
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "MEGAWATT_CACHE_DIR": str(tmp_path)}

@@ -30,7 +30,7 @@ def text(seed, length):
 
 
 def settings(folder, **changes):
-    """Adam's large epsilon keeps a gradient that is only noise from becoming a whole step."""
+    """Returns a trainer's arguments. Adam's large epsilon keeps a gradient of noise from becoming a whole step."""
     common = {"max_steps": STEPS, "per_device_train_batch_size": 2, "learning_rate": 1e-2, "adam_epsilon": 1e-3}
     quiet = {"report_to": "none", "disable_tqdm": True, "save_strategy": "no", "logging_steps": 1}
     return common | quiet | {"output_dir": str(folder), "use_cpu": DEVICE == "cpu", "bf16": False} | changes
@@ -42,7 +42,7 @@ def logged(trainer, *names):
 
 
 def assert_same_run(run, make=lambda: build(num_hidden_layers=1), tolerance=1e-4, ops=("attention",)):
-    """`run(model)` trains it, and returns its figures."""
+    """Asserts that stock and optimized train alike. `run(model)` trains a model, and returns its figures."""
     stock, start = make(), make()
     ours = megawatt.optimize(make())
     found, expected = run(ours), run(stock)
