@@ -1,4 +1,4 @@
-"""An op of your own: a reference in PyTorch, and kernels in Triton or CUDA C++."""
+"""The API for a custom op: a reference in PyTorch, and kernels in Triton or CUDA C++."""
 
 from megawatt.extend.cuda import CudaFunction
 from megawatt.extend.op import define, tuned

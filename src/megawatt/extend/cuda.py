@@ -5,8 +5,8 @@ import ctypes
 import itertools
 import re
 import struct
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,12 +19,17 @@ from megawatt.runtime.nvrtc import compile_cubin
 _INTEGERS, _FLOATS = {1: "b", 2: "h", 4: "i", 8: "q"}, {4: "f", 8: "d"}
 
 
+class _KernelParameter(NamedTuple):
+    size: int  # in bytes, from the driver
+    declaration: str  # empty if the source's parameter list could not be parsed
+
+
 class CudaFunction:
     """The `extern "C" __global__` function `name` of `source`, which may use `Number`."""
 
     def __init__(self, source: str, name: str) -> None:
         self.source, self.name = source, name
-        self._loaded: dict[Any, tuple[Any, list[tuple[int, str]]]] = {}
+        self._loaded: dict[Hashable, tuple[Any, list[_KernelParameter]]] = {}
 
     def __call__(
         self,
@@ -35,7 +40,7 @@ class CudaFunction:
         shared_bytes: int = 0,
         **constants: int,
     ) -> None:
-        """On the current stream of its tensors' device. Each of `constants` is a macro in the source."""
+        """Launches on the current stream of the tensors' device. Each of `constants` is a macro in the source."""
         tensors = [x for x in arguments if isinstance(x, Tensor)]
         if not tensors or any(x.device != tensors[0].device for x in tensors) or tensors[0].is_cpu:
             raise ValueError(f"{self.name} needs tensors on one GPU, got {[str(x.device) for x in tensors]}")
@@ -43,7 +48,7 @@ class CudaFunction:
         grid, block = (
             (*sizes, 1, 1)[:3] if isinstance(sizes, Sequence) else (sizes, 1, 1) for sizes in (blocks, threads)
         )
-        if tensors[0].is_meta or 0 in grid:  # tuning rehearses on meta tensors
+        if tensors[0].is_meta or 0 in grid:  # tuning precompiles on meta tensors
             return
         with torch.cuda.device(device := tensors[0].get_device()):
             open_context(device)
@@ -53,37 +58,39 @@ class CudaFunction:
             if len(arguments) != len(parameters):
                 raise TypeError(f"{self.name} has {len(parameters)} parameters, and got {len(arguments)} arguments")
             pointers = (ctypes.c_char_p * len(parameters))(*map(self._packed, arguments, parameters))
-            where = shared_bytes, private.raw_stream(device), ctypes.addressof(pointers)
-            checked(driver().cuLaunchKernel, function, *grid, *block, *where, 0)
+            stream, address = private.raw_stream(device), ctypes.addressof(pointers)
+            checked(driver().cuLaunchKernel, function, *grid, *block, shared_bytes, stream, address, 0)
 
     def build(self, arch: str, dtype: torch.dtype = torch.float32, **constants: int) -> bytes:
-        """Its machine code, as for "sm_90". This needs no card."""
+        """Compiles the source for an architecture such as "sm_90", and returns the cubin. It needs no GPU."""
         macros = [f"#define {name} {int(value)}" for name, value in constants.items()]
-        opening = [*number_macros(dtype), *macros, '#include "number.cuh"']
+        prelude = [*number_macros(dtype), *macros, '#include "number.cuh"']
         files = {
-            "main.cu": "\n".join([*opening, f'#include "{self.name}.source.cu"']),
+            "main.cu": "\n".join([*prelude, f'#include "{self.name}.source.cu"']),
             "number.cuh": (HEADERS / "number.cuh").read_text(encoding="utf-8"),
             f"{self.name}.source.cu": self.source,
         }
         return compile_cubin(files, "main.cu", arch)
 
-    def _load(self, beside: Tensor, dtype: torch.dtype, constants: dict[str, int]) -> tuple[Any, list[tuple[int, str]]]:
-        """With each parameter's bytes, which the driver tells, and its declaration, if the source shows it plainly."""
-        card = device_info(beside)
-        cubin = self.build(card.arch + "a" * (card.capability == 90), dtype, **constants)
+    def _load(
+        self, tensor: Tensor, dtype: torch.dtype, constants: dict[str, int]
+    ) -> tuple[Any, list[_KernelParameter]]:
+        """Builds and loads the kernel for the device of `tensor`. Returns its CUfunction and its parameters."""
+        gpu = device_info(tensor)
+        cubin = self.build(gpu.arch + "a" * (gpu.capability == 90), dtype, **constants)
         if b"\0" + self.name.encode() + b"\0" not in cubin:
             raise ValueError(f'the source has no extern "C" __global__ function {self.name}')
-        function = load_function(cubin, self.name, card.shared_bytes, less_static=True)
-        asked = (driver().cuFuncGetParamInfo(function, at) for at in itertools.count())
-        widths = [found[2] for found in itertools.takewhile(lambda found: not found[0], asked)]
+        function = load_function(cubin, self.name, gpu.shared_bytes, less_static=True)
+        infos = (driver().cuFuncGetParamInfo(function, at) for at in itertools.count())
+        # Each result is (error, offset, size), and the first error marks the end of the parameters.
+        widths = [size for *_, size in itertools.takewhile(lambda result: not result[0], infos)]
         code = re.sub(r"//.*|/\*[\s\S]*?\*/", "", self.source)
         found = re.search(rf"__global__[^{{;]*?\b{self.name}\s*\(([^()]*)\)", code)
         declared = [each.strip() for each in found[1].split(",")] if found else []
-        return function, list(
-            zip(widths, declared if len(declared) == len(widths) else [""] * len(widths), strict=True)
-        )
+        declared = declared if len(declared) == len(widths) else [""] * len(widths)
+        return function, list(map(_KernelParameter, widths, declared))
 
-    def _packed(self, value: Any, parameter: tuple[int, str]) -> bytes:
+    def _packed(self, value: Any, parameter: _KernelParameter) -> bytes:
         width, declared = parameter
         is_pointer = value is None or isinstance(value, Tensor)
         is_float = re.search(r"\b(float|double|Number)\b", declared) if declared else isinstance(value, float)

@@ -1,4 +1,4 @@
-"""`define`: from a reference and launchers to an op with autograd, backends and a spec."""
+"""`define`, which turns a reference and launchers into an op with autograd, backends and a spec."""
 
 import functools
 import inspect
@@ -31,7 +31,7 @@ def define(
     benchmarks: Sequence[Case] = (),
     cost: Callable[[Inputs, bool], Cost] | None = None,
 ) -> Function:
-    """An op with the name and the signature of `reference`, whose tensors are positional and options keyword-only.
+    """Returns an op with the name and signature of `reference`: positional tensors, and keyword-only options.
 
     `triton` and `cuda` are each a forward, or a forward and a backward. Without a backward, the reference's is used.
     """
@@ -40,7 +40,11 @@ def define(
         raise ValueError(f"reference must be a function with a plain name, got {name!r}")
     if name in registry and name not in users_specs:
         raise ValueError(f"megawatt has an op named {name}; give the reference another name")
-    given = {kind: _launchers(kind, own) for kind, own in (("triton", triton), ("cuda", cuda)) if own is not None}
+    given = {
+        kind: _launchers(kind, launchers)
+        for kind, launchers in (("triton", triton), ("cuda", cuda))
+        if launchers is not None
+    }
     if not given:
         raise ValueError(f"{name} needs a kernel: pass triton=, cuda= or both")
     if not samples or not all(isinstance(case, Case) for case in (*samples, *benchmarks)):
@@ -48,8 +52,8 @@ def define(
     tensors, options, defaults = _parameters_of(reference)
     first = reference(**samples[0].inputs(torch.float32, "cpu"))
     backends = []
-    for kind, own in given.items():
-        kernel = UserKernelOp(f"{name}_{kind}", reference, own, options, len(tensors), len(as_tuple(first)))
+    for kind, launchers in given.items():
+        kernel = UserKernelOp(f"{name}_{kind}", reference, launchers, options, len(tensors), len(as_tuple(first)))
         backends.append(Backend(kind, _runner(kernel, isinstance(first, Tensor)), _WHY_NOT[kind]))
     dispatch = Dispatcher(name, *backends, Backend("reference", lambda *xs: reference(*xs[:-1], **xs[-1]._asdict())))
 
@@ -66,14 +70,14 @@ def define(
 
 
 def tuned(key: str, candidates: Sequence[Config], beside: Tensor) -> Config:
-    """The candidate that `megawatt tune` found fastest under `key` on the card of `beside`, or else the first."""
+    """Returns the candidate that `megawatt tune` found fastest under `key` on the GPU of `beside`, else the first."""
     fields = [each._asdict().values() if hasattr(each, "_asdict") else [None] for each in candidates]
     if not fields or not all(isinstance(number, int) for numbers in fields for number in numbers):
         raise TypeError("candidates must be NamedTuples of integers, and at least one")
     return tuning.tuned(device_info(beside), f"user/{key}", candidates)
 
 
-def _launchers(kind: str, given: Any) -> Launchers:
+def _launchers(kind: str, given: Kernels) -> Launchers:
     parts = as_tuple(given)
     if not 1 <= len(parts) <= 2 or not all(map(callable, parts)):
         raise TypeError(f"{kind} must be a forward, or (forward, backward), got {given!r}")
@@ -81,7 +85,7 @@ def _launchers(kind: str, given: Any) -> Launchers:
 
 
 def _parameters_of(reference: Callable[..., Any]) -> tuple[tuple[str, ...], Any, dict[str, Any]]:
-    """The names of the tensors, a NamedTuple for the options, and the defaults."""
+    """Returns the names of the tensors, a NamedTuple class for the options, and the defaults."""
     parameters, hints = inspect.signature(reference).parameters.values(), typing.get_type_hints(reference)
     tensors, fields = [], []
     for each in parameters:
@@ -100,9 +104,14 @@ def _parameters_of(reference: Callable[..., Any]) -> tuple[tuple[str, ...], Any,
 
 
 def _bound(
-    op: str, tensors: Sequence[str], options: Sequence[str], defaults: Mapping[str, Any], args: Any, kwargs: Any
+    op: str,
+    tensors: Sequence[str],
+    options: Sequence[str],
+    defaults: Mapping[str, Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
 ) -> list[Any]:
-    """By hand, since torch.compile must follow it."""
+    """Binds a call's arguments in order. It does without `inspect`, since torch.compile must trace it."""
     names = (*tensors, *options)
     values = {**defaults, **dict(zip(tensors, args, strict=False)), **kwargs}
     if len(args) > len(tensors) or len(values) != len(names) or any(name not in names[len(args) :] for name in kwargs):
@@ -127,7 +136,10 @@ _WHY_NOT = {"triton": why_no_kernel, "cuda": _why_no_cuda}
 
 
 def _one_pass(reference: Callable[..., Any], inputs: Inputs, backward: bool) -> Cost:
-    """Each tensor is read or written once. The backward reads the inputs again, and moves a gradient for each."""
+    """Returns the default cost, in which each tensor is read or written once.
+
+    The backward reads the inputs again, and moves a gradient for each tensor.
+    """
     with torch.no_grad():
         read, written = (
             size_of(*(x for x in inputs.values() if isinstance(x, Tensor))),

@@ -1,4 +1,4 @@
-"""A call's arguments, taken apart into the inputs of a trace and a key for all else that the trace depends on."""
+"""Splits a call's arguments into the inputs of a trace, and a key for all else that the trace depends on."""
 
 import enum
 import functools
@@ -13,28 +13,30 @@ from torch import Tensor, nn
 from megawatt.runtime.modes import modes
 from megawatt.runtime.refusal import Refusal
 
-# The types whose instances a trace may pass on unseen. Each has the methods that are replayed, as a cache's update is,
-# with a function that returns tensors like the method's own and does nothing else.
+# The types whose instances a trace may pass on without looking into them. Each lists its replayed methods, such as a KV
+# cache's update, with a fake implementation that returns tensors like the method's own and does nothing else.
 OPAQUE: dict[type, Mapping[str, Callable[..., Sequence[Tensor]]]] = {}
 _CONSTANTS = (str, numbers.Number, enum.Enum, torch.Size, torch.dtype, torch.device)
 
 
-class Open(NamedTuple):
-    """Says which sizes a trace leaves open: all of 2 or more, but for the widths of floating-point tensors."""
+class DynamicSizes(NamedTuple):
+    """The rule for which sizes are dynamic: all of 2 or more, except the widths of floating-point tensors."""
 
     width_axis: int = -1  # of the first tensor
     parameters: Sequence[str] = ()  # the forward's own; an integer under another keyword is a size that it passes on
 
 
 class Call:
-    def __init__(self, args: Sequence[Any], kwargs: Mapping[str, Any], opened: Open | None = None) -> None:
-        self.args, self.kwargs, self.opened = args, kwargs, opened
+    def __init__(self, args: Sequence[Any], kwargs: Mapping[str, Any], dynamic: DynamicSizes | None = None) -> None:
+        self.args, self.kwargs, self.dynamic = args, kwargs, dynamic
         self.inputs: list[Any] = []  # the distinct tensors, and the opaque objects
-        self.axes: list[Sequence[int]] = []  # of each input; an open size is -1 less its index
-        self._places, self._sizes = dict[int, int](), dict[int, int]()
-        names = itertools.chain(opened.parameters if opened else (), itertools.repeat(""))
-        positional = list(map(self._frozen, args, names))
-        named = [self._open(x) if self._is_size(name, x) else self._frozen(x, name) for name, x in kwargs.items()]
+        self.axes: list[Sequence[int]] = []  # of each input; dynamic size i is written as -1 - i
+        self._input_indices, self._sizes = dict[int, int](), dict[int, int]()
+        names = itertools.chain(dynamic.parameters if dynamic else (), itertools.repeat(""))
+        positional = list(map(self._key_of, args, names))
+        named = [
+            self._dynamic_axis(x) if self._is_size(name, x) else self._key_of(x, name) for name, x in kwargs.items()
+        ]
         self.key, self.sizes = (modes(), *positional, *kwargs, *named), tuple(self._sizes)
 
     def rebuilt(self, inputs: Sequence[Any], sizes: Sequence[Any]) -> tuple[Any, Any]:
@@ -45,25 +47,25 @@ class Call:
                 return type(tree)(map(rebuild, tree))
             if type(tree) is dict:
                 return {name: rebuild(item) for name, item in tree.items()}
-            return inputs[self._places[id(tree)]] if id(tree) in self._places else tree
+            return inputs[self._input_indices[id(tree)]] if id(tree) in self._input_indices else tree
 
-        opened = {name: sizes[-1 - self._sizes[n]] for name, n in self.kwargs.items() if self._is_size(name, n)}
-        return rebuild(tuple(self.args)), rebuild(dict(self.kwargs)) | opened
+        size_kwargs = {name: sizes[-1 - self._sizes[n]] for name, n in self.kwargs.items() if self._is_size(name, n)}
+        return rebuild(tuple(self.args)), rebuild(dict(self.kwargs)) | size_kwargs
 
     def _is_size(self, name: str, value: Any) -> bool:
-        return type(value) is int and value > 1 and self.opened is not None and name not in self.opened.parameters
+        return type(value) is int and value > 1 and self.dynamic is not None and name not in self.dynamic.parameters
 
-    def _open(self, size: int) -> int:
+    def _dynamic_axis(self, size: int) -> int:
         return self._sizes.setdefault(size, -1 - len(self._sizes))
 
-    def _frozen(self, tree: Any, name: str = "") -> Any:
+    def _key_of(self, tree: Any, name: str = "") -> Any:
         kind = type(tree)
         if tree is None or kind is bool:
             return tree
         if kind is tuple or kind is list or kind is dict:
-            return kind, *map(self._frozen, tree.items() if kind is dict else tree)
-        if (place := self._places.get(id(tree))) is not None:
-            return "input", place
+            return kind, *map(self._key_of, tree.items() if kind is dict else tree)
+        if (index := self._input_indices.get(id(tree))) is not None:
+            return "input", index
         if kind is Tensor or kind is nn.Parameter:
             return self._add_tensor(tree, name)
         if isinstance(tree, _CONSTANTS):
@@ -77,18 +79,18 @@ class Call:
         if x.layout != torch.strided or x.is_nested or vars(x):
             raise Refusal("an argument is not a dense tensor, or has attributes of its own")
         shape, dtype = x.shape, x.dtype
-        if self.opened is None:
+        if self.dynamic is None:
             self._add(x, shape)
             return shape, x.stride(), dtype, x.device, x.requires_grad
         is_like_scores = len(shape) == 4 and name.endswith(("mask", "bias"))  # [B, heads, Sq, Sk]
-        width = 1 if is_like_scores else -1 if self.inputs else self.opened.width_axis
+        width = 1 if is_like_scores else -1 if self.inputs else self.dynamic.width_axis
         width = width % len(shape) if shape and dtype.is_floating_point else -1
-        axes = tuple([n if n < 2 or axis == width else self._open(n) for axis, n in enumerate(shape)])
+        axes = tuple([n if n < 2 or axis == width else self._dynamic_axis(n) for axis, n in enumerate(shape)])
         self._add(x, axes)
         return axes, x.is_contiguous() or order_of(x), dtype, x.device, x.requires_grad
 
     def _add(self, value: Any, axes: Sequence[int]) -> None:
-        self._places[id(value)] = len(self.inputs)
+        self._input_indices[id(value)] = len(self.inputs)
         self.inputs.append(value)
         self.axes.append(axes)
 

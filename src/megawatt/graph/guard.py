@@ -1,4 +1,4 @@
-"""The one guard: all that traced code may have read besides its arguments, and whether any of it has changed."""
+"""The guard, which records all that traced code may have read besides its arguments, and detects changes to it."""
 
 import contextlib
 import contextvars
@@ -36,19 +36,26 @@ _IMPURE_BUILTINS = frozenset({
     "__import__", "breakpoint", "compile", "delattr", "dir", "eval", "exec", "getattr", "globals", "hash", "id",
     "input", "locals", "print", "setattr", "vars",
 })  # fmt: skip
-_FACTS = operator.attrgetter("__class__", "dtype", "shape", "requires_grad", "device")
+_METADATA = operator.attrgetter("__class__", "dtype", "shape", "requires_grad", "device")
 _CODE, _DEFAULTS = operator.attrgetter("__code__"), operator.attrgetter("__defaults__")
 _MISSING = object()
 
 
 class Proxy:
-    """Stands in for `target`, and is the same to a guard."""
+    """A wrapper of `target`, which a guard treats as the target itself."""
 
     target: Any
 
 
+def target_of(value: Any) -> Any:
+    """Returns what a proxy wraps, and any other value as it is."""
+    return value.target if isinstance(value, Proxy) else value
+
+
 class Guard:
-    """Compares by identity, in a few loops that Python runs in C, since a U-Net has 20,000 things to compare.
+    """A snapshot of the state that a trace depends on.
+
+    It compares by identity, in a few loops that Python runs in C, since a U-Net has 20,000 things to compare.
 
     It holds every attribute of each object that it has reached. It goes on into an attribute once some code has named
     it, so a reference to a trainer that the forward never reads is not followed. Parameters and buffers may be
@@ -63,11 +70,12 @@ class Guard:
         self._empty, self._sized, self._lengths = list[Any](), list[Any](), list[int]()
         self._objects, self._types = list[Any](), list[type]()
         self._views, self._items = list[Callable[[], Iterable[Any]]](), list[Any]()
-        self._originals: dict[int, Any] = {}  # by place among the items
+        self._originals: dict[int, Any] = {}  # by index among the items
         # For each function that reads values: the columns of its arguments, and what it read.
         self._reads: dict[Callable[..., Any], tuple[list[list[Any]], list[Any]]] = {}
-        self._tensor_views, self._facts, self._extras = list[Iterable[Any]](), list[Any](), list[int]()
-        self._firsts, self._ties = dict[int, int](), list[int]()  # the first place of each tensor, by id and by place
+        self._tensor_views, self._metadata, self._attribute_counts = list[Iterable[Any]](), list[Any](), list[int]()
+        # Tied weights are found by the index at which each tensor first occurs.
+        self._first_indices, self._ties = dict[int, int](), list[int]()
         self._names, self._seen = set(_IMPLICIT), dict[Any, Any]()
         self._unnamed: dict[str, list[Callable[[], None]]] = defaultdict(list)
         self._undo: list[tuple[Any, list[Any]]] | None = None
@@ -85,25 +93,28 @@ class Guard:
             return False
         if any(self._empty) or not self._items_hold():
             return False
-        tensors, first_place = self.tensors(), dict[int, int]().setdefault
-        if list(map(_FACTS, tensors)) != self._facts or list(map(len, map(vars, tensors))) != self._extras:
+        tensors, first_index = self.tensors(), dict[int, int]().setdefault
+        if (
+            list(map(_METADATA, tensors)) != self._metadata
+            or list(map(len, map(vars, tensors))) != self._attribute_counts
+        ):
             return False
-        return list(map(first_place, map(id, tensors), itertools.count())) == self._ties and self._reads_hold()
+        return list(map(first_index, map(id, tensors), itertools.count())) == self._ties and self._reads_hold()
 
     def is_obsolete(self) -> bool:
-        """Returns whether it holds on to a module that the model has dropped."""
+        """Returns whether the guard keeps alive a module that the model has dropped."""
         return not set(self.modules) <= set(self.root.modules())
 
     def add_code(self, code: types.CodeType, scope: dict[str, Any]) -> set[str]:
-        """Takes in what the code may read, before it runs. Returns the names that it uses."""
+        """Guards what the code may read, before it runs. Returns the names that it uses."""
         names = {code.co_name, *code.co_names, *(constant for constant in code.co_consts if type(constant) is str)}
         for space, name in bindings_of(code, scope):
             if self._is_new((id(space), name), space):
                 self._add_binding(space, name)
         new, self._names = names - self._names, self._names | names
         for name in new:
-            for take in self._unnamed.pop(name, ()):
-                take()
+            for add in self._unnamed.pop(name, ()):
+                add()
         return names
 
     def _add_binding(self, space: dict[str, Any], name: str) -> None:
@@ -139,7 +150,10 @@ class Guard:
             raise Refusal(CHANGES_STATE)
 
     def _items_hold(self) -> bool:
-        """An item that was replaced by its like is known by identity from then on, and compared with the original."""
+        """Returns whether the containers' items are unchanged.
+
+        An item that was replaced by an equal one is known by identity from then on, and compared with the original.
+        """
         try:
             if not all(map(operator.is_, _read_all(self._views), self._items)):
                 now = list(_read_all(self._views))
@@ -163,8 +177,8 @@ class Guard:
         self._seen[key] = kept  # so that its id is not reused
         return is_new
 
-    def _when_named(self, name: str, take: Callable[[], None]) -> None:
-        take() if name in self._names else self._unnamed[name].append(take)
+    def _when_named(self, name: str, add: Callable[[], None]) -> None:
+        add() if name in self._names else self._unnamed[name].append(add)
 
     def _follow(self, value: Any, name: str) -> None:
         value = value.target if isinstance(value, Proxy) else value
@@ -191,13 +205,13 @@ class Guard:
             self._add_object(value, name)
 
     def _add_builtin(self, value: Any, name: str) -> None:
-        home, owner = str(value.__module__), getattr(value, "__self__", None)
-        if not isinstance(owner, types.ModuleType | type | None) and not home.startswith("torch"):
+        module_name, owner = str(value.__module__), getattr(value, "__self__", None)
+        if not isinstance(owner, types.ModuleType | type | None) and not module_name.startswith("torch"):
             self._follow(owner, name)  # a method, as pure as its object is
-        elif home.partition(".")[0] == "torch":
+        elif module_name.partition(".")[0] == "torch":
             if value.__name__.startswith(("set_", "_set", "_cuda", "Generator")):
                 self.opaque[name] = value
-        elif value.__name__ in _IMPURE_BUILTINS if home == "builtins" else home not in _PURE_MODULES:
+        elif value.__name__ in _IMPURE_BUILTINS if module_name == "builtins" else module_name not in _PURE_MODULES:
             self.opaque[name] = value
 
     def _parts_of_callable(self, value: Any) -> Iterable[Any] | None:
@@ -242,7 +256,7 @@ class Guard:
         for tensors in (own["_parameters"], own["_buffers"]):
             self._add_container(tensors, [tensors.keys])
             self._add_tensors(tensors.values()) if tensors else None
-        for name in HOOKS:  # what a hook holds is no matter, since a hooked part is not traced
+        for name in HOOKS:  # what a hook holds is irrelevant, since a hooked part is not traced
             self._add_container(own[name])
 
     def _add_attributes(self, attributes: dict[str, Any], unfollowed: Iterable[str] = ()) -> None:
@@ -285,19 +299,19 @@ class Guard:
 
     def _add_tensors(self, view: Iterable[Any]) -> None:
         self._tensor_views.append(view)
-        first = len(self._facts)
+        first = len(self._metadata)
         for x in view:
             if x is not None:
-                self._ties.append(self._firsts.setdefault(id(x), len(self._facts)))
-                self._facts.append(_FACTS(x))
-                self._extras.append(len(vars(x)))
-        for place, x in enumerate((x for x in view if x is not None), first):
+                self._ties.append(self._first_indices.setdefault(id(x), len(self._metadata)))
+                self._metadata.append(_METADATA(x))
+                self._attribute_counts.append(len(vars(x)))
+        for index, x in enumerate((x for x in view if x is not None), first):
             for name in vars(x):
-                self._when_named(name, functools.partial(self._add_attributes_of_tensor, place))
+                self._when_named(name, functools.partial(self._add_attributes_of_tensor, index))
 
-    def _add_attributes_of_tensor(self, place: int) -> None:
-        self.add_reader(lambda: self.tensors()[place])
-        self._add_attributes(vars(self.tensors()[place]))
+    def _add_attributes_of_tensor(self, index: int) -> None:
+        self.add_reader(lambda: self.tensors()[index])
+        self._add_attributes(vars(self.tensors()[index]))
 
 
 CHANGES_STATE = "its forward changes the module, or something else that outlives the call"
@@ -324,7 +338,10 @@ def _are_same(now: list[Any], known: list[Any]) -> bool:
 
 
 def _is_same(now: Any, known: Any) -> bool:
-    """A LoRA's scale is multiplied for a call and divided again, and a trainer makes some settings anew each step."""
+    """Returns whether two values are identical, or equal up to rounding.
+
+    A LoRA's scale is multiplied for a call and divided again, and a trainer rebuilds some settings in each step.
+    """
     now, known = (each.target if isinstance(each, Proxy) else each for each in (now, known))
     if now is known or type(now) is not type(known):
         return now is known
@@ -336,7 +353,7 @@ def _is_same(now: Any, known: Any) -> bool:
 
 
 def _summary(value: Any) -> Any:
-    """A context variable may hold a new container in each call, as the collector of hidden states does."""
+    """Reduces a context variable's mapping to its keys, since each call may set a new one to collect outputs in."""
     return sys.intern(repr(sorted(map(str, value)))) if isinstance(value, Mapping) else value
 
 

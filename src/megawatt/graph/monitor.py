@@ -9,7 +9,7 @@ import sys
 import threading
 import types
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, Literal, NoReturn
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, NoReturn
 
 import numpy as np
 import torch.nn.functional as F
@@ -60,7 +60,8 @@ def monitoring(guard: Guard, trust: Trust) -> Iterator[set[int]]:
 
     It yields a set that gathers the ids of the user's code that runs.
     """
-    monitor, previous, states = _Monitor(guard, trust), sys.gettrace(), (random.getstate(), np.random.get_state())
+    monitor, previous = _Monitor(guard, trust), sys.gettrace()
+    python_rng, numpy_rng = random.getstate(), np.random.get_state()
     this_thread.guard = guard
     with no_collection(), guard.unchanging():  # the collector would run finalizers, which are no part of the call
         sys.settrace(monitor.enter)
@@ -70,10 +71,10 @@ def monitoring(guard: Guard, trust: Trust) -> Iterator[set[int]]:
             sys.settrace(previous)
             this_thread.guard = None
             now = np.random.get_state()
-            drew = random.getstate() != states[0] or not all(map(np.array_equal, now, states[1]))
-            random.setstate(states[0])
-            np.random.set_state(states[1])
-    if drew or monitor.refusal is not None:
+            used_rng = random.getstate() != python_rng or not all(map(np.array_equal, now, numpy_rng))
+            random.setstate(python_rng)
+            np.random.set_state(numpy_rng)
+    if used_rng or monitor.refusal is not None:
         raise Refusal(monitor.refusal or "it draws random numbers in Python")
 
 
@@ -94,11 +95,16 @@ class Unmonitored(contextlib.ExitStack):
         return super().__exit__(*error)
 
 
+class _Admitted(NamedTuple):
+    origin: Origin
+    code: types.CodeType  # kept so that its id is not reused
+
+
 class _Monitor:
     def __init__(self, guard: Guard, trust: Trust) -> None:
         self.guard, self.trust = guard, trust
         self.refusal: str | None = None
-        self._origins: dict[tuple[int, int], tuple[Origin, Any]] = {}  # by the ids of code and globals
+        self._origins: dict[tuple[int, int], _Admitted] = {}  # by the ids of code and globals
         self.users_codes: set[int] = set()
         self._users_names: dict[str, str] = {}  # each with a function that uses it
         self._is_skipping = False
@@ -108,7 +114,7 @@ class _Monitor:
             return None
         code, scope, module = frame.f_code, frame.f_globals, str(frame.f_globals.get("__name__"))
         known = self._origins.get(key := (id(code), id(scope)))
-        origin = origin_of(code, scope) if known is None else known[0]
+        origin = origin_of(code, scope) if known is None else known.origin
         package = "namedtuple" if module.startswith("namedtuple_") else module.partition(".")[0]
         if origin == "megawatt":
             return None if module.startswith(("megawatt.patch.", "megawatt.nn.")) else self._skip(frame)
@@ -123,13 +129,13 @@ class _Monitor:
             self._refuse(f"it calls {module}.{code.co_qualname}")
         # The rest of PyTorch reads no model's settings, and keeps registries that any op may add to.
         if known is None and (package != "torch" or origin == "user" or module.startswith(_MODEL_CODE)):
-            self._origins[key] = origin, code
+            self._origins[key] = _Admitted(origin, code)
             with private.no_torch_functions():
                 self._admit(code, scope, origin)
         return None
 
     def _is_called_by_the_user(self, frame: types.FrameType) -> bool:
-        """Looks through Python's own functions, such as the `get` of os.environ."""
+        """Returns whether the caller is the user's code, looking through stdlib frames such as os.environ's `get`."""
         caller = frame.f_back
         while caller is not None and origin_of(caller.f_code, caller.f_globals) == "python":
             caller = caller.f_back
@@ -175,8 +181,8 @@ def _interrupts(frame: types.FrameType) -> bool:
 
 
 def _is_extension(value: Any) -> bool:
-    """A compiled function of someone else's may write into a tensor without PyTorch knowing."""
+    """Returns whether this is a function of a C extension, which may write into a tensor without PyTorch knowing."""
     if not isinstance(value, types.BuiltinFunctionType) or value.__module__ is None:
         return False
-    home = str(getattr(value.__module__, "__name__", value.__module__))  # psutil puts the module itself there
-    return home.partition(".")[0] not in sys.stdlib_module_names | {"numpy", "torch"}
+    module_name = str(getattr(value.__module__, "__name__", value.__module__))  # psutil puts the module itself there
+    return module_name.partition(".")[0] not in sys.stdlib_module_names | {"numpy", "torch"}

@@ -1,4 +1,4 @@
-"""Whose code a function is. A replay may skip a library's, and the user's only if it is proved pure."""
+"""Tells whose code a function is. A replay may skip a library's, and the user's only if it is proved pure."""
 
 import dis
 import functools
@@ -19,7 +19,7 @@ _REFLECTION = frozenset({"__dict__", "__getattr__", "__getattribute__", "__setat
 
 
 def origin_of(code: types.CodeType, scope: Mapping[str, Any]) -> Origin:
-    """A library's code must also come from its own file, which code that was compiled into its globals does not."""
+    """Returns whose code this is. To count as a library's, it must have both the library's globals and its file."""
     module = str(scope.get("__name__"))
     package, file = module.partition(".")[0], code.co_filename
     if package == "megawatt" and not module.startswith("megawatt.harness"):  # whose models stand for a user's
@@ -45,7 +45,7 @@ def is_library(function: Any) -> bool:
 
 
 def is_users(function: Any) -> bool:
-    """Returns whether calling it runs the user's code first, as a wrapper, a partial or a mock does."""
+    """Returns whether calling `function` runs the user's code first, as a wrapper, a partial or a mock does."""
     if isinstance(function, types.FunctionType):
         return origin_of(function.__code__, function.__globals__) == "user"
     return isinstance(function, functools.partial) or not is_installed(sys.modules[type(function).__module__])
@@ -57,7 +57,7 @@ def why_impure(code: types.CodeType, is_trusted: bool) -> str | None:
         name, target = instruction.opname, instruction.argval
         if name in ("STORE_GLOBAL", "DELETE_GLOBAL") or (name == "STORE_DEREF" and target in code.co_freevars):
             return f"assigns to {target}"
-        if (name, target) == ("LOAD_GLOBAL", "type") and not is_trusted:  # which would tell an open size from an int
+        if (name, target) == ("LOAD_GLOBAL", "type") and not is_trusted:  # which would tell a dynamic size from an int
             return "uses type"
         if name in _STORES and not is_trusted:
             return f"{_STORES[name]} ({target})"
@@ -82,7 +82,7 @@ def bindings_of(code: types.CodeType, scope: dict[str, Any]) -> Iterator[tuple[d
 
 
 class Stock:
-    """A library's function that a kernel path of ours stands in for without tracing it."""
+    """A library's function that our kernels replace without tracing it, and that must therefore not be rebound."""
 
     def __init__(self, name: str, read: Callable[[], Any]) -> None:
         self._name, self._read = name, read
@@ -93,7 +93,7 @@ class Stock:
         return cls(name, functools.partial(getattr, owner, name, None))
 
     def why_rebound(self) -> str | None:
-        """Returns None if it, and each function that it names, is still the library's own of that name."""
+        """Returns the reason if the function, or one that it names, is no longer the library's own; else None."""
         readers, known, reason = self._checked
         if not all(map(operator.is_, map(operator.call, readers), known)):
             readers = [self._read]
@@ -102,7 +102,7 @@ class Stock:
             self._checked = readers, [read() for read in readers], reason
         return reason
 
-    def _first_rebound(self, name: str, value: Any, readers: list[Any], seen: set[Any]) -> str | None:
+    def _first_rebound(self, name: str, value: Any, readers: list[Callable[[], Any]], seen: set[Any]) -> str | None:
         if not is_library(value) or name.strip("_") not in value.__name__:
             return name
         while hasattr(value, "__wrapped__"):
@@ -114,8 +114,8 @@ class Stock:
             named = names.get(key)
             if callable(named) and not isinstance(named, type) and names.get("__name__") != "builtins":
                 readers.append(functools.partial(names.get, key))
-                # What other files' functions name in turn is their own business.
-                depth = seen if getattr(named, "__globals__", None) is value.__globals__ else seen | {named}
-                if (rebound := self._first_rebound(key, named, readers, depth)) is not None:
+                # Functions of other files are checked, but not what they name in turn.
+                visited = seen if getattr(named, "__globals__", None) is value.__globals__ else seen | {named}
+                if (rebound := self._first_rebound(key, named, readers, visited)) is not None:
                     return rebound
         return None

@@ -13,15 +13,15 @@ _RESHAPES = ("__getitem__", "unsqueeze", "squeeze", "reshape")
 class Options(NamedTuple):
     patterns: frozenset[str]
     precision: str | None = None
-    has_open_sizes: bool = False
-    keeps_draws: bool = False  # dropout stays PyTorch's, so that the random stream is the same with and without us
+    has_dynamic_sizes: bool = False
+    keeps_rng_stream: bool = False  # dropout stays PyTorch's, so that the random stream is the same with and without us
 
 
 class Rewriter:
     def __init__(self, program: Program, options: Options) -> None:
         self._program, self.options, self.precision = program.copy(), options, options.precision
         self.graph: Graph = self._program.inputs[0].graph  # type: ignore[assignment]
-        self.gone: set[Value] = set()
+        self.erased: set[Value] = set()
         self.pattern = ""  # of the rule that is running
         self.fused = set[tuple[str, Any]]()  # each pattern that fused something, with None and each patch around it
 
@@ -31,88 +31,92 @@ class Rewriter:
         return program.between(program.inputs, program.outputs).copy()
 
     def fuse(self, outputs: Sequence[Value], function: Callable[..., Any], *args: Any, **facts: Any) -> None:
-        """Has `function` make the outputs, and drops what only they needed. It returns a tuple if they are several."""
+        """Replaces the outputs by one call of `function`, which returns a tuple if they are several."""
         with self.graph.inserting_before(max(outputs)):
             node = self.graph.call(function, args, like=outputs[0] if len(outputs) == 1 else None, **facts)
             if len(outputs) > 1 and not upstream(node.reads).isdisjoint(outputs):
                 self.graph.erase_node(node)
                 return
-            made = [node] if len(outputs) == 1 else [self.graph.item(node, at, x) for at, x in enumerate(outputs)]
-        for old, new in zip(outputs, made, strict=True):
+            replacements = (
+                [node] if len(outputs) == 1 else [self.graph.item(node, at, x) for at, x in enumerate(outputs)]
+            )
+        for old, new in zip(outputs, replacements, strict=True):
             old.replace_all_uses_with(new)
         dropped = self.drop(outputs)
-        for new in (node, *made):
+        for new in (node, *replacements):
             new.note(scope=outputs[0].scope)
         node.note(is_random=any(old.is_random for old in dropped))
         self.fused.update((self.pattern, patch) for old in dropped for patch in (None, *old.scope))
 
     def drop(self, values: Sequence[Value]) -> list[Value]:
-        """Erases those that nothing reads, and what only they read."""
+        """Erases the values that nothing reads, and what only they read. Returns the erased nodes."""
         dropped, pending = [], list(values)
         while pending:
-            if not ((value := pending.pop()).users or value.is_input or value.is_effect or value in self.gone):
+            if not ((value := pending.pop()).users or value.is_input or value.is_effect or value in self.erased):
                 pending += value.reads
                 self.graph.erase_node(value)
-                self.gone.add(value)
+                self.erased.add(value)
                 dropped.append(value)
         return dropped
 
 
-def maker(value: Any, *kinds: str) -> Any:
+def single_use(value: Any, *kinds: str) -> Any:
     """Returns the value if it has one reader and one of the kinds, and else None."""
     return value if isinstance(value, Value) and value.kind in kinds and len(value.users) == 1 else None
 
 
-def user(value: Value, *kinds: str) -> Value | None:
+def only_user(value: Value, *kinds: str) -> Value | None:
     """Returns the value's only reader, if that has one of the kinds."""
     return value.readers[0] if len(value.users) == 1 and value.readers[0].kind in kinds else None
 
 
 def operands(value: Any, kind: str) -> Sequence[tuple[Any, Any]]:
-    """Returns the operands of a plain sum or product in both orders, and nothing for any other value."""
+    """Returns the operands of a plain binary op of this kind in both orders, and nothing for any other value."""
     is_plain = isinstance(value, Value) and value.kind == kind and len(value.args) == 2 and not value.kwargs
     return (value.args, value.args[::-1]) if is_plain else ()
 
 
 class Chain:
-    """Follows a value through the nodes that alone read it. Each method that finds its node moves `end` there."""
+    """A cursor that follows a value through its only users. Each method that matches a node moves `end` there."""
 
     def __init__(self, first: Value) -> None:
         self.end = first
 
     def take(self, *kinds: str) -> Value | None:
-        if (node := user(self.end, *kinds)) is None or node.args[0] is not self.end:
+        if (node := only_user(self.end, *kinds)) is None or node.args[0] is not self.end:
             return None
         self.end = node
         return node
 
     def operand(self, kind: str, fits: Callable[[Any], bool]) -> Any:
-        """Returns the other operand of a sum or a product that leaves the value's shape as it is."""
-        node = user(self.end, kind)
+        """Matches an add, mul or div that keeps the value's shape, and returns its other operand."""
+        node = only_user(self.end, kind)
         for own, other in operands(node, kind)[: 1 if kind == "div" else 2]:
             if node and own is self.end and other is not own and node.shape == own.shape and fits(other):
                 self.end = node
                 return other
         return None
 
-    def is_twin(self, other: Any) -> bool:
+    def matches_end(self, other: Any) -> bool:
         return is_float(other, self.end) and (other.shape, other.dtype) == (self.end.shape, self.end.dtype)
 
     def activation(self) -> str | None:
         return None if (node := self.take(*ACTIVATIONS)) is None else activation_of(node)
 
     def casts(self) -> None:
-        while (node := user(self.end, *CASTS)) is not None and is_float(node, self.end) and node.args[0] is self.end:
+        while (
+            (node := only_user(self.end, *CASTS)) is not None and is_float(node, self.end) and node.args[0] is self.end
+        ):
             self.end = node
 
     def reshapes(self) -> None:
-        """Takes those that only add or drop an axis of one, after the channels."""
-        while (node := user(self.end, *_RESHAPES)) is not None and _only_reshapes(node):
+        """Skips the reshapes that only add or drop an axis of size one, after the channels."""
+        while (node := only_user(self.end, *_RESHAPES)) is not None and _only_reshapes(node):
             self.end = node
 
 
 def before_reshapes(value: Value) -> Value:
-    while maker(value, *_RESHAPES) and _only_reshapes(value):
+    while single_use(value, *_RESHAPES) and _only_reshapes(value):
         value = value.args[0]
     return value
 
@@ -127,7 +131,7 @@ def before_widening(value: Any) -> Any:
 
 def dropout_of(value: Any, options: Options) -> tuple[Any, float]:
     """Returns what a dropout that we may fuse reads, and its rate; or the value itself, and 0."""
-    if maker(value, "dropout") and not options.keeps_draws:
+    if single_use(value, "dropout") and not options.keeps_rng_stream:
         x, rate, training, _ = value.bound(input=None, p=0.5, training=True, inplace=False)
         if training is True and isinstance(rate, float):
             return x, rate
@@ -138,11 +142,11 @@ def activation_of(node: Value) -> str:
     return "gelu_tanh" if node.kwargs.get("approximate") == "tanh" else node.kind
 
 
-def is_float(value: Any, beside: Any) -> bool:
-    """Returns whether it is a tensor that our kernels take, on the device of `beside`."""
+def is_float(value: Any, like: Value) -> bool:
+    """Returns whether `value` is a tensor that our kernels take, on the device of `like`."""
     if not (isinstance(value, Value) and value.is_tensor):
         return False
-    return value.dtype.is_floating_point and value.dtype.itemsize in (2, 4) and value.device == beside.device
+    return value.dtype.is_floating_point and value.dtype.itemsize in (2, 4) and value.device == like.device
 
 
 def _only_reshapes(node: Value) -> bool:

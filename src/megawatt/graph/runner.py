@@ -26,25 +26,30 @@ _MAX_NODES = 48
 _MIN_NODES = 3  # of a region; fewer are as cheap to call
 _MIN_PRECOMPILED = 8
 _MIN_SHARERS = 8  # of a region, which then repay its recording within one call of their model
-_MAX_SHORT_WORK = 1 << 40  # multiply-adds; with more, an H100 takes longer over a layer than the host does
+_MAX_HOST_BOUND_WORK = 1 << 40  # multiply-adds; with more, an H100 takes longer over a layer than the host does
 
 
-class _Occasion(NamedTuple):
+class _ReplayHints(NamedTuple):
     repeats: bool
     with_graphs: bool
-    is_thin: bool  # a decoding step of few rows
-    is_short: bool  # on the GPU, beside its Python
+    is_small_decode: bool  # a decoding step of few rows
+    is_host_bound: bool  # the GPU would finish sooner than its Python
 
 
 class Runner:
-    """With `with_graphs`, training replays CUDA graphs. With `forks`, a static graph of it has side streams."""
+    """The executor of one fused program.
+
+    With `with_graphs`, training replays CUDA graphs. With `forks`, a static graph of it has side streams.
+    """
 
     def __init__(self, program: Program, with_graphs: bool = False, forks: bool = False) -> None:
         self.program, self._with_graphs, self._forks = program, with_graphs, forks
         self.segments: list[_Segment] = []
         self._plain, self._recent = program.compile(), deque[torch.Size](maxlen=3)
         self._first = next(at for at, value in enumerate(program.inputs) if value.is_tensor)
-        self._is_step = not forks and program.inputs[self._first].shape[1:-1] == (1,) and not torch.is_grad_enabled()
+        self._is_decode_step = (
+            not forks and program.inputs[self._first].shape[1:-1] == (1,) and not torch.is_grad_enabled()
+        )
         self._weights = sum(x.shape.numel() for x in program.held if x.ndim > 1)
         self._precompiled = {False, True} if len(program.nodes) < _MIN_PRECOMPILED else set()
 
@@ -59,15 +64,17 @@ class Runner:
         # cost memory, which must not be taken in the middle of a run because a length came twice by chance.
         repeats = self._recent.count(shape := inputs[self._first].shape)
         self._recent.append(shape)
-        is_thin = self._is_step and shape[0] <= FEW_ROWS
-        is_short = not self._forks and shape[:-1].numel() * self._weights < _MAX_SHORT_WORK
+        is_small_decode = self._is_decode_step and shape[0] <= FEW_ROWS
+        is_host_bound = not self._forks and shape[:-1].numel() * self._weights < _MAX_HOST_BOUND_WORK
         # A checkpoint may recompute from dense copies, which must find the region that its forward took.
         if has_hooks := pack_hook() is not None:
-            is_short &= all(x.is_contiguous() and not x.data_ptr() % 16 for x in inputs if type(x) is Tensor)
-        if not (repeats or is_thin or is_short):
+            is_host_bound &= all(x.is_contiguous() and not x.data_ptr() % 16 for x in inputs if type(x) is Tensor)
+        if not (repeats or is_small_decode or is_host_bound):
             return self._plain(*held, *inputs)
         with_graphs = self._with_graphs and repeats == self._recent.maxlen and not has_hooks
-        return self._in_segments(*held, *inputs, _Occasion(bool(repeats), with_graphs, is_thin, is_short))
+        return self._in_segments(
+            *held, *inputs, _ReplayHints(bool(repeats), with_graphs, is_small_decode, is_host_bound)
+        )
 
     def why_no_graphs(self) -> set[str]:
         return {segment.graphs.why_not for segment in self.segments if segment.graphs.why_not is not None}
@@ -81,7 +88,7 @@ class Runner:
         held, inputs, nodes, outputs = self.program
         graph = Graph()
         copies = {value: graph.copy_of(value, None) for value in (*held, *inputs)}
-        parameters = [*copies.values(), occasion := graph.input()]
+        parameters = [*copies.values(), hints := graph.input()]
         for run in _runs_of(nodes):
             inside = set(run)
             reads = list(dict.fromkeys(value for node in run for value in node.reads if value not in inside))
@@ -91,7 +98,7 @@ class Runner:
                     copies[node] = graph.copy_of(node, copies)
             else:
                 self.segments.append(_Segment(Program((), reads, run, results)))
-                several = graph.call(self.segments[-1], (occasion, *map(copies.__getitem__, reads)))
+                several = graph.call(self.segments[-1], (hints, *map(copies.__getitem__, reads)))
                 copies |= {result: graph.item(several, at, result) for at, result in enumerate(results)}
         calls = [node for node in graph.nodes if not node.is_input]
         return Program((), parameters, calls, [copies[value] for value in outputs]).compile()
@@ -100,16 +107,19 @@ class Runner:
 class _Segment:
     def __init__(self, program: Program) -> None:
         self.graphs, self._plain = AddressGraphs(), program.compile()
-        self._thin, self._sharers = free_launches()(self._plain), sharers_of(self._plain)
+        self._small_decode, self._sharers = free_launches()(self._plain), sharers_of(self._plain)
 
-    def __call__(self, occasion: _Occasion, *arguments: Any) -> Sequence[Any]:
-        """A decoding step of few rows takes our GEMMs, which are fewer than cuBLAS's and cost a launch plan less."""
-        repeats, with_graphs, is_thin, is_short = occasion
-        run, graphs = self._thin if is_thin else self._plain, self.graphs if with_graphs else None
-        at_once = is_short and len(self._sharers) >= _MIN_SHARERS
-        if not (at_once or repeats or is_thin or checkpointing()):
+    def __call__(self, hints: _ReplayHints, *arguments: Any) -> Sequence[Any]:
+        """Runs the segment, as a replayed region if that pays.
+
+        A decoding step of few rows takes our GEMMs, which are fewer than cuBLAS's and cheaper in a launch plan.
+        """
+        repeats, with_graphs, is_small_decode, is_host_bound = hints
+        run, graphs = self._small_decode if is_small_decode else self._plain, self.graphs if with_graphs else None
+        at_once = is_host_bound and len(self._sharers) >= _MIN_SHARERS
+        if not (at_once or repeats or is_small_decode or checkpointing()):
             return run(*arguments)
-        return replayed(run, (self._sharers.identity, is_thin), arguments, graphs, at_once) or run(*arguments)
+        return replayed(run, (self._sharers.identity, is_small_decode), arguments, graphs, at_once) or run(*arguments)
 
 
 def _runs_of(nodes: Sequence[Value]) -> Iterator[list[Value]]:
@@ -126,7 +136,7 @@ def _runs_of(nodes: Sequence[Value]) -> Iterator[list[Value]]:
 
 
 def _stays_outside(node: Value) -> bool:
-    """An embedding's backward would keep a whole region from being a graph."""
+    """Returns whether the node runs outside regions. An embedding's backward would keep one from being a graph."""
     return node.is_eager or (node.kind == "embedding" and node.requires_grad)
 
 

@@ -3,7 +3,7 @@
 import numbers
 import types
 import weakref
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
@@ -21,7 +21,7 @@ class Sharers(weakref.WeakSet[Any]):
 
 
 class Labelled:
-    """A constant that stands for all others of the same `label`."""
+    """A constant that counts as equal to all others of the same `label` when programs are compared."""
 
     def __init__(self, value: Any, label: Hashable) -> None:
         self.value, self.label = value, label
@@ -30,8 +30,8 @@ class Labelled:
 _by_signature = weakref.WeakValueDictionary[Hashable, Sharers]()
 
 
-def sharers_of(run: Any) -> Sharers:
-    """Adds a result of `Program.compile` to the set of those that do the same, and returns that."""
+def sharers_of(run: Callable[..., Any]) -> Sharers:
+    """Adds a result of `Program.compile` to the set of equivalent programs, and returns that set."""
     constants = [cell.cell_contents for cell in run.__closure__ or ()]
     sharers = _by_signature.setdefault((run.__code__, _signature(constants)), Sharers())
     sharers.add(run)

@@ -1,6 +1,6 @@
-"""Sizes that a trace leaves open, so that it serves every batch size and length.
+"""Dynamic sizes, which let one trace serve every batch size and length.
 
-The traced call runs on small tensors in which each open size is a prime of its own. The size of any axis then shows
+The traced call runs on small tensors in which each dynamic size is a prime of its own. The size of any axis then shows
 which of them it is a product of. Python gets such a size as a `Size`, which notes each comparison as a condition.
 """
 
@@ -20,8 +20,8 @@ _PRIMES = (11, 13, 17, 19, 23, 29, 31, 37, 41, 43, 47, 53, 59, 61, 67, 71, 73, 7
 NEEDS_SIZES = "its forward depends on the batch size or the length in more than its shapes"
 
 
-class Coincidence(BaseException):
-    """A fixed number is a multiple of one of the primes, so the trace must start again with others."""
+class PrimeCollision(BaseException):
+    """Raised when a fixed number is a multiple of one of the primes, so the trace must restart with others."""
 
 
 class SizeTerm(NamedTuple):
@@ -55,9 +55,9 @@ class Sizes:
             raise Refusal("its arguments have too many different sizes")
 
     def check_fixed(self, number: int) -> None:
-        if self.is_open(number):
+        if self.is_dynamic(number):
             self._fixed.add(number)
-            raise Coincidence
+            raise PrimeCollision
 
     def term_of(self, size: int) -> SizeTerm:
         indices = []
@@ -67,35 +67,37 @@ class Sizes:
                 indices.append(index)
         return SizeTerm(size, tuple(indices))
 
-    def is_open(self, size: int) -> bool:
+    def is_dynamic(self, size: int) -> bool:
         return any(size % prime == 0 for prime in self.primes) and size != 0
 
     def wrap(self, size: int) -> Any:
-        return Size(self, size) if self.is_open(size) else size
+        return Size(self, size) if self.is_dynamic(size) else size
 
-    def check_op(self, op: Any, args: Any, result: Any) -> None:
-        """Refuses an op that makes a size which is no product of open ones, and would pass for one."""
+    def check_op(self, op: Any, args: Sequence[Any], result: Any) -> None:
+        """Refuses an op that makes a size which is no product of dynamic ones, and would pass for one."""
         results = aten.tensors_in(result)
         if aten.keeps_sizes(op) or not results:
             return
         if (first := next(iter(aten.tensors_in(args)), None)) is None:
             # A factory must make the very sizes that it is given, as arange(n) does and arange(1, n) does not.
-            given = {n for n in pytree.tree_leaves(args) if type(n) is int and self.is_open(n)}
-            if given != set(filter(self.is_open, results[0].shape)) or (given and aten.name_of(op).endswith("indices")):
+            given = {n for n in pytree.tree_leaves(args) if type(n) is int and self.is_dynamic(n)}
+            if given != set(filter(self.is_dynamic, results[0].shape)) or (
+                given and aten.name_of(op).endswith("indices")
+            ):
                 raise Refusal(f"{NEEDS_SIZES} ({aten.name_of(op)})")
             return
         before, after = (self.term_of(math.prod(filter(None, x.shape))).sizes for x in (first, results[0]))
-        splits = aten.name_of(op) == "split" and self.is_open(first.shape[args[2] if len(args) > 2 else 0])
+        splits = aten.name_of(op) == "split" and self.is_dynamic(first.shape[args[2] if len(args) > 2 else 0])
         if splits or before != after:
             raise Refusal(f"{NEEDS_SIZES} ({aten.name_of(op)})")
 
     def check_index(self, x: Tensor, index: Any) -> None:
-        """Refuses a slice of an open axis, which may take all of it now and a part later."""
+        """Refuses a slice of a dynamic axis, which may take all of it now and a part later."""
         parts = [part for part in (index if type(index) is tuple else (index,)) if part is not None]
         split = next((at for at, part in enumerate(parts) if part is ...), len(parts))
         axes = [*enumerate(parts[:split]), *enumerate(parts[split + 1 :], split + 1 - len(parts))]
         for axis, part in axes:
-            if type(part) is slice and self.is_open(x.shape[axis]):
+            if type(part) is slice and self.is_dynamic(x.shape[axis]):
                 is_whole = part.stop is None or (type(part.stop) is Size and part.stop.value == x.shape[axis])
                 if not (is_whole and part.start in (None, 0) and part.step is None):
                     raise Refusal(f"{NEEDS_SIZES} (a slice)")
@@ -118,7 +120,10 @@ def _comparison(compare: Callable[[Any, Any], bool]) -> Callable[["Size", Any], 
 
 
 class Size(torch.SymInt):
-    """PyTorch takes a SymInt without asking for its value. Any use but a product or a comparison is refused."""
+    """A dynamic size, as a SymInt, which PyTorch takes without asking for its value.
+
+    Any use but a multiplication, an exact division or a comparison is refused.
+    """
 
     def __init__(self, sizes: Sizes, value: int) -> None:
         self.sizes, self.value = sizes, value

@@ -13,15 +13,15 @@ from megawatt.runtime.replay.static_graph import stream_for
 _STREAMS = 4
 
 
-class Split(NamedTuple):
+class StreamPartition(NamedTuple):
     views: Sequence[Value]  # of held tensors
     trunk: Sequence[Value]  # what several branches need
     branches: Sequence[Sequence[Value]]  # in the order in which the main part needs them
     main: Sequence[Value]
 
 
-def split(program: Program) -> Split:
-    """The first input is the sample."""
+def split(program: Program) -> StreamPartition:
+    """Partitions the nodes by whether they depend on the sample, which is the program's first input."""
     handed = program.handed_to(program.downstream(program.inputs[:1]))
     bases = {base: at for at, base in enumerate(dict.fromkeys(value.base for value in handed))}
     pieces = [upstream(x for x in handed if bases[x.base] * _STREAMS // len(bases) == at) for at in range(_STREAMS)]
@@ -29,36 +29,42 @@ def split(program: Program) -> Split:
     views = dict.fromkeys(node for node in program.nodes if node.base.is_input and node not in varying)
     nodes = [node for node in program.nodes if node not in views]
     branches = [[node for node in nodes if node in piece and users[node] == 1] for piece in pieces if piece]
-    return Split(list(views), [x for x in nodes if users[x] > 1], branches, [x for x in nodes if not users[x]])
+    return StreamPartition(
+        list(views), [x for x in nodes if users[x] > 1], branches, [x for x in nodes if not users[x]]
+    )
 
 
 def on_side_streams(program: Program, owner: object) -> Program:
-    """The streams are the owner's for as long as it lives."""
+    """Returns the program with its branches forked onto side streams, which are `owner`'s for as long as it lives."""
     program = program.copy()
     (views, trunk, branches, main), graph, device = split(program), program.inputs[0].graph, program.inputs[0].device
     call: Any = graph.call  # type: ignore[attr-defined]
     if not branches:
         return program
     streams = [stream_for(owner, device) for _ in branches]
-    nodes = [*views, own := call(torch.cuda.current_stream, (device,)), call(streams[0].wait_stream, (own,))]
+    nodes = [
+        *views,
+        main_stream := call(torch.cuda.current_stream, (device,)),
+        call(streams[0].wait_stream, (main_stream,)),
+    ]
     nodes += [call(torch.cuda.set_stream, (streams[0],)), *trunk]
     nodes += [call(stream.wait_stream, (streams[0],)) for stream in streams[1:]]
     for stream, branch in zip(streams, branches, strict=True):
         nodes += [call(torch.cuda.set_stream, (stream,)), *branch]
-    nodes.append(call(torch.cuda.set_stream, (own,)))
-    makers = dict.fromkeys(trunk, streams[0])
-    makers |= {node: stream for stream, branch in zip(streams, branches, strict=True) for node in branch}
+    nodes.append(call(torch.cuda.set_stream, (main_stream,)))
+    stream_of = dict.fromkeys(trunk, streams[0])
+    stream_of |= {node: stream for stream, branch in zip(streams, branches, strict=True) for node in branch}
     pending = set(streams)
     for node in main:
-        for stream in pending.intersection(map(makers.get, node.reads)):
+        for stream in pending.intersection(map(stream_of.get, node.reads)):
             pending.remove(stream)
-            nodes.append(call(torch.cuda.Stream.wait_stream, (own, stream)))
+            nodes.append(call(torch.cuda.Stream.wait_stream, (main_stream, stream)))
         nodes.append(node)
     # What crosses between streams is held to the end, so that no stream reuses memory that another still reads.
-    crossing = dict.fromkeys([*trunk, *(value for node in main for value in node.reads if value in makers)])
-    return program._replace(nodes=[*nodes, call(_join, (own, streams, *crossing))])
+    crossing = dict.fromkeys([*trunk, *(value for node in main for value in node.reads if value in stream_of)])
+    return program._replace(nodes=[*nodes, call(_join, (main_stream, streams, *crossing))])
 
 
-def _join(own: Any, streams: Sequence[Any], *_: Any) -> None:
+def _join(main_stream: torch.cuda.Stream, streams: Sequence[torch.cuda.Stream], *_: Any) -> None:
     for stream in streams:
-        own.wait_stream(stream)
+        main_stream.wait_stream(stream)

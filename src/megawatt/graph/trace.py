@@ -1,4 +1,4 @@
-"""Traces a call: runs it once on stand-ins for its arguments, under the tracer and the monitor."""
+"""Traces a call: runs it once on placeholder tensors, under the tracer and the monitor."""
 
 import numbers
 import operator
@@ -12,7 +12,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from megawatt.graph.call import Call, order_of
 from megawatt.graph.guard import Guard
 from megawatt.graph.monitor import Trust, monitoring, this_thread
-from megawatt.graph.sizes import Coincidence, Size, Sizes
+from megawatt.graph.sizes import PrimeCollision, Size, Sizes
 from megawatt.graph.tracer import FILLED_UNSEEN, Opaque, Tracer, drop, in_order, is_unfilled
 from megawatt.runtime.ir import Program, Value
 from megawatt.runtime.modes import is_capturing
@@ -22,7 +22,7 @@ from megawatt.runtime.replay.aten import storage_of
 
 
 class Trace(NamedTuple):
-    program: Program  # its inputs are those of the call, and then its open sizes
+    program: Program  # its inputs are those of the call, and then its dynamic sizes
     indices: Sequence[int]  # of the held tensors among the guard's
     constants: Sequence[Tensor]  # the held tensors after those
     leaves: Sequence[Any]  # of the output, with the class Value in the place of each of the program's
@@ -48,7 +48,7 @@ class Trace(NamedTuple):
 def trace(
     function: Callable[..., Any], call: Call, guard: Guard, sizes: Sizes, trust: Trust, keeps_layout: bool = True
 ) -> Trace:
-    """Raises Refusal if the call cannot be replayed. Either way, it leaves nothing changed.
+    """Returns the trace of a call, or raises Refusal if it cannot be replayed. Either way, it changes nothing.
 
     With `keeps_layout`, the outputs will have their axes in memory in the order that they had here.
     """
@@ -58,18 +58,18 @@ def trace(
         sizes.choose_primes(n for axes in (*call.axes, *(x.shape for x in guard.tensors())) for n in axes if n > 0)
         try:
             return _trace(function, call, Tracer(guard, sizes, trust == "asked"), trust, keeps_layout)
-        except Coincidence:
+        except PrimeCollision:
             continue
 
 
 def _trace(function: Callable[..., Any], call: Call, tracer: Tracer, trust: Trust, keeps_layout: bool) -> Trace:
     sizes = tracer.sizes
-    stand_ins = [
-        _stand_in(x, axes, tracer, call.opened is not None) for x, axes in zip(call.inputs, call.axes, strict=True)
+    placeholders = [
+        _placeholder(x, axes, tracer, call.dynamic is not None) for x, axes in zip(call.inputs, call.axes, strict=True)
     ]
-    inputs = [*map(tracer.value_of, stand_ins), *tracer.size_inputs]
-    args, kwargs = call.rebuilt(stand_ins, [Size(sizes, prime) for prime in sizes.primes])
-    before = pytree.tree_flatten((args, kwargs))
+    inputs = [*map(tracer.value_of, placeholders), *tracer.size_inputs]
+    args, kwargs = call.rebuilt(placeholders, [Size(sizes, prime) for prime in sizes.primes])
+    leaves_before, tree_before = pytree.tree_flatten((args, kwargs))
     devices = {x.device for x in call.inputs if isinstance(x, Tensor) and x.is_cuda}
     this_thread.tracer = tracer
     try:
@@ -87,7 +87,8 @@ def _trace(function: Callable[..., Any], call: Call, tracer: Tracer, trust: Trus
         this_thread.tracer = None
     if tracer.refusal is not None:  # the call caught it
         raise Refusal(tracer.refusal)
-    if (after := pytree.tree_flatten((args, kwargs)))[1] != before[1] or any(map(operator.is_not, after[0], before[0])):
+    leaves_after, tree_after = pytree.tree_flatten((args, kwargs))
+    if tree_after != tree_before or any(map(operator.is_not, leaves_after, leaves_before)):
         raise Refusal("it changes a container that it is given")
     leaves, tree = pytree.tree_flatten(output)
     known = (type(leaf) is Opaque or isinstance(leaf, Tensor | numbers.Number | str | None) for leaf in leaves)
@@ -103,10 +104,10 @@ def _trace(function: Callable[..., Any], call: Call, tracer: Tracer, trust: Trus
     return Trace(program, list(tracer.held), constants, leaves, tree, list(tracer.visited))
 
 
-def _stand_in(x: Any, axes: Sequence[int], tracer: Tracer, is_open: bool) -> Any:
+def _placeholder(x: Any, axes: Sequence[int], tracer: Tracer, is_dynamic: bool) -> Any:
     if type(x) not in (Tensor, torch.nn.Parameter):
         return Opaque(tracer, tracer.graph.input(), type(x))
-    if is_open:
+    if is_dynamic:
         shape = [n if n >= 0 else tracer.sizes.primes[-1 - n] for n in axes]
         made = torch.empty_permuted(shape, order_of(x), dtype=x.dtype, device=x.device).zero_()
         made.requires_grad_(x.requires_grad)
@@ -132,7 +133,7 @@ def _with_own_outputs(program: Program, tracer: Tracer, results: Sequence[Any], 
 
 
 def _folded(program: Program) -> tuple[Program, Sequence[Tensor]]:
-    """Computes once what is the same in every call, and holds it."""
+    """Folds constants: computes once what is the same in every call. Returns the new program and the constants."""
     values = program.handed_to(program.downstream((*program.held, *program.inputs)))
     with torch.no_grad():
         constants = Program((), (), program.between((), values).nodes, values).compile()()

@@ -1,4 +1,4 @@
-"""Writes down the functions of PyTorch that one call makes, as nodes of which none writes into a tensor.
+"""Records the PyTorch functions that one call makes, as a functional graph: no node writes into a tensor.
 
 Whatever Python decided on the way is taken as fixed, so a call that reads a tensor's values is refused. So is one that
 writes into a tensor which outlives it, and it is stopped before it does.
@@ -9,7 +9,7 @@ import math
 import numbers
 import sys
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -28,8 +28,8 @@ from megawatt.runtime.refusal import Refusal
 from megawatt.runtime.replay import aten
 
 _PLAIN = (type(None), type(...), numbers.Number, str, torch.dtype, torch.device, torch.memory_format, torch.layout)
-# They reach past PyTorch's functions, as a kernel of someone else's must.
-_UNSEEN = frozenset({
+# They reach past PyTorch's functions, as a third-party kernel must.
+_UNTRACEABLE = frozenset({
     "__array__", "__cuda_array_interface__", "__dlpack__", "__format__", "__repr__", "__set__", "as_strided",
     "backward", "data_ptr", "detach_", "grad", "numpy", "register_hook", "requires_grad_", "retain_grad", "tolist",
     "untyped_storage",
@@ -41,7 +41,7 @@ _OUT_OF_PLACE: dict[str, Any] = {"add_": torch.add, "sub_": torch.sub, "mul_": t
 
 
 class Opaque:
-    """Stands for an argument or a result that the traced code may only pass on, or call the replayed methods of."""
+    """A placeholder for an argument or result that traced code may only pass on, or call the replayed methods of."""
 
     __slots__ = ("_kind", "_tracer", "_value")
 
@@ -77,47 +77,49 @@ class Tracer(TorchFunctionMode):
         self.ops = _TracedOps(self.refuse, sizes, takes_any_op)
         self.held: dict[int, Value] = {}  # by index among the guard's tensors
         self.size_inputs = [self.graph.input() for _ in sizes.primes]
-        self.prologue, self.nodes = list[Value](), list[Value]()  # the first work on what is no tensor
+        self.prologue, self.nodes = list[Value](), list[Value]()  # the prologue works on sizes and opaque inputs
         self.scope: tuple[Any, ...] = ()
         self.visited: dict[Any, None] = {}  # all that has been in the scope
         self.refusal: str | None = None
         self._modes, self._indices = modes(), dict[int, int]()
-        self._values: dict[int, tuple[Any, Value, int]] = {}  # by id: a weak reference, the value, the writes so far
+        self._values: dict[int, tuple[weakref.ref[Tensor], Value, int]] = {}  # by id; the int counts writes so far
         self._writes: dict[StorageWeakRef, int] = {}
-        self._earlier: dict[Any, Value] = {}
+        self._cse: dict[Hashable, Value] = {}  # for common subexpression elimination
 
     def refuse(self, reason: str) -> NoReturn:
         self.refusal = self.refusal or reason
         raise Refusal(reason)
 
     def take(self, x: Tensor) -> Value:
-        """Makes an input of a tensor."""
+        """Adds a tensor to the graph as an input."""
         self._require_plain(x)
         self.ops.foreign.add(aten.storage_of(x))
         return self._bind(x, self.graph.input(x))
 
     def value_of(self, x: Any) -> Any:
-        """Returns the node for a tensor, an open size or an opaque object, and anything else as it is."""
+        """Returns the node for a tensor, a dynamic size or an opaque object, and anything else as it is."""
         if type(x) is Opaque:
             return x._value
         if type(x) is Size:
             factor, indices = self.sizes.term_of(x.value)
-            if x.value not in self._earlier:
+            if x.value not in self._cse:
                 factors = (factor, *(self.size_inputs[index] for index in indices))
                 self.prologue.append(self.graph.call(math.prod, (factors,), is_eager=True))
-                self._earlier[x.value] = self.prologue[-1]
-            return self._earlier[x.value]
+                self._cse[x.value] = self.prologue[-1]
+            return self._cse[x.value]
         if not isinstance(x, Tensor):
             return x
-        if id(x) not in self._values or self._values[id(x)][0]() is not x:
+        if id(x) not in self._values:
             return self._hold(x)
-        _, value, writes = self._values[id(x)]
+        reference, value, writes = self._values[id(x)]
+        if reference() is not x:  # the id has been reused
+            return self._hold(x)
         if writes != self._writes.get(aten.storage_of(x), 0):
             self.refuse("it writes into a tensor, and reads that through another view")
         return value
 
     def leaf(self, function: Callable[..., Tensor], fake: Callable[..., Tensor], *args: Any, **facts: Any) -> Tensor:
-        """Adds a call of our own, which is not run. `fake` gets the arguments' nodes, and makes a like result."""
+        """Adds a call of our own without running it. `fake` gets the arguments' nodes, and returns a fake result."""
         with private.no_torch_functions(), private.no_dispatch_modes():
             node = self.graph.call(function, map_aggregate(args, self.value_of), scope=self.scope, **facts)
             trains = torch.is_grad_enabled() and any(x.is_tensor and x.requires_grad for x in node.reads)
@@ -127,7 +129,7 @@ class Tracer(TorchFunctionMode):
         return result
 
     def unpack(self, opaque: Opaque, function: Callable[[Any], Sequence[Any]], count: int) -> list[Opaque]:
-        """Returns the parts that `function` takes an opaque argument into, which a launch plan can then take."""
+        """Returns the parts into which `function` splits an opaque argument, which a launch plan can then take."""
         parts = self.graph.call(function, (opaque._value,), is_eager=True)
         items = [self.graph.item(parts, index, None, is_eager=True) for index in range(count)]
         self.prologue += [parts, *items]
@@ -143,7 +145,7 @@ class Tracer(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = _name_of(function), kwargs or {}
-        if name in _UNSEEN or kwargs.get("out") is not None or (name == "batch_norm" and kwargs.get("training")):
+        if name in _UNTRACEABLE or kwargs.get("out") is not None or (name == "batch_norm" and kwargs.get("training")):
             self.refuse(f"it uses {name}")
         if name == "_set_grad_enabled":
             return function(*args)
@@ -159,7 +161,7 @@ class Tracer(TorchFunctionMode):
         if not written and not aten.tensors_in(list(result) if isinstance(result, tuple) else result):
             if any(not value.is_tensor for value in values_in((given, named))):  # as torch.sym_float is given one
                 self.refuse(NEEDS_SIZES)
-            return self._answer(name, result)
+            return self._wrap_sizes(name, result)
         if modes() != self._modes or private.pack_hook() is not drop:
             self.refuse("it checkpoints, or switches autocast or gradients")
         is_random = self.ops.is_random
@@ -176,8 +178,8 @@ class Tracer(TorchFunctionMode):
         else:
             function, name, given, named = _for_any_layout(function, name, given, named, args, is_random)
         key = function, repr((given, named))
-        if is_random or (node := self._earlier.get(key)) is None:
-            node = self._earlier[key] = self.graph.call(function, given, named, kind=name, scope=self.scope)
+        if is_random or (node := self._cse.get(key)) is None:
+            node = self._cse[key] = self.graph.call(function, given, named, kind=name, scope=self.scope)
             # An operand of one element on the host goes to the kernel as a number.
             by_value = any(x.is_tensor and x.device.type == "cpu" and not x.ndim for x in node.reads)
             node.note(is_random=is_random, is_eager=self.ops.needs_host and not by_value)
@@ -186,8 +188,8 @@ class Tracer(TorchFunctionMode):
         self._add(node, result)
         return result
 
-    def _answer(self, name: str, result: Any) -> Any:
-        """Gives Python an open size as a `Size`."""
+    def _wrap_sizes(self, name: str, result: Any) -> Any:
+        """Returns a result that is no tensor, with each dynamic size in it wrapped as a `Size`."""
         if name not in _SIZES or not self.sizes.primes:
             return result
         return type(result)([*map(self.sizes.wrap, result)]) if isinstance(result, tuple) else self.sizes.wrap(result)
@@ -209,7 +211,7 @@ class Tracer(TorchFunctionMode):
                 self._bind(x, items[at])
 
     def _out_of_place(self, function: Any, name: str, given: Any, named: Any, target: Any, written: Any) -> Any:
-        """From here on the target stands for a new value, and its other views for none."""
+        """Functionalises an in-place op. From here on the target stands for a new value, and its views are stale."""
         if not isinstance(target, Tensor) or written != {storage := aten.storage_of(target)}:
             self.refuse(f"it writes into several tensors with {name}")
         self._writes[storage] = self._writes.get(storage, 0) + 1
@@ -255,7 +257,7 @@ class Tracer(TorchFunctionMode):
 
 
 class _TracedOps(private.DispatchMode):
-    """Sees what a function does, one level down."""
+    """A dispatch mode that checks the ATen ops behind each traced function."""
 
     def __init__(self, refuse: Callable[[str], NoReturn], sizes: Sizes, takes_any_op: bool) -> None:
         super().__init__()
@@ -295,7 +297,7 @@ def is_unfilled(value: Value) -> bool:
 
 
 def drop(_: Any) -> Any:
-    """Saves nothing, for a backward that never comes."""
+    """Discards a tensor that autograd would save, since no backward follows a trace."""
     return None
 
 
@@ -317,10 +319,13 @@ def _scales_by_one(name: str, given: Any, named: Any, result: Any) -> bool:
 
 
 def _for_any_layout(function: Any, name: str, given: Any, named: Any, args: Any, is_random: bool) -> Any:
-    """Rules change layouts, so a view becomes a reshape, and what depends on the layout first restores it."""
+    """Makes a call independent of its input's layout, which rules may change.
+
+    A view becomes a reshape, and an op that depends on the layout first restores it.
+    """
     rest = (*given[1:], *named.values())
     reinterprets = name in ("view", "view_as_complex") and all(isinstance(each, torch.dtype) for each in rest)
-    if reinterprets or (is_random and name.endswith("_like")):  # a draw fills memory in its order
+    if reinterprets or (is_random and name.endswith("_like")):  # a random op fills memory in its order
         return functools.partial(_in_its_order, function, order_of(args[0])), "", given, named
     if name in ("view", "view_as"):
         name = name.replace("view", "reshape")

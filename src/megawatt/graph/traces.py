@@ -1,4 +1,4 @@
-"""What has been made of a module's calls, each under its guard, and the limit on making more."""
+"""The cache of a module's traces, each under its guard, and the budget that limits retracing."""
 
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
@@ -20,11 +20,11 @@ _COST_OF_A_CHANGE = 4  # to a layer of a language model, whose calls are short
 class TraceEntry(NamedTuple):
     guard: Guard
     conditions: Sequence[Condition]
-    made: Any  # a string is the reason that there is nothing
+    made: Any  # what `make` returned, or as a string the reason that it was refused
 
 
 class Traces:
-    """One key may have several guards, as for training and evaluation with an adapter on and off."""
+    """A cache of traces by call key. A key may have several guards, as with an adapter on and off."""
 
     def __init__(self, module: nn.Module, max_keys: int, max_guards: int = 4) -> None:
         self.module, self._max_keys, self._max_guards = module, max_keys, max_guards
@@ -50,12 +50,12 @@ class Traces:
                 if entry is not entries[0]:
                     self.entries[key] = [entry, *(other for other in entries if other is not entry)]
                 return entry
-        if not self.spend(_COST_OF_A_CHANGE if entries and call.opened else 1):
+        if not self.spend(_COST_OF_A_CHANGE if entries and call.dynamic else 1):
             return TraceEntry(None, (), "its shapes or its settings change too often")  # type: ignore[arg-type]
         return self._add(key, call, make)
 
     def spend(self, cost: int = 1) -> bool:
-        """Returns whether there was credit for one more trace or graph."""
+        """Spends credit on one more trace or graph, and returns whether there was any."""
         if not in_backward():  # another library's checkpoint must also recompute on its forward's path
             self._credit += _EARNED_BY_MISS
             self._has_credit = self._credit >= 1
@@ -77,5 +77,5 @@ class Traces:
         entry = TraceEntry(guard, list(sizes.conditions), made)
         kept = {each: [old for old in found if not old.guard.is_obsolete()] for each, found in self.entries.items()}
         kept[key] = [entry, *kept.pop(key, ())][: self._max_guards]
-        self.entries = dict([pair for pair in kept.items() if pair[1]][-self._max_keys :])
+        self.entries = dict([(each, found) for each, found in kept.items() if found][-self._max_keys :])
         return entry

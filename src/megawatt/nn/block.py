@@ -23,7 +23,9 @@ PARTS |= dict.fromkeys(("dropout", "dropout1", "dropout2"), nn.Dropout)
 
 
 class TransformerBlock(nn.TransformerEncoderLayer):
-    """`is_causal=True` needs no mask, so with `norm_first=True` this is a decoder's block too.
+    """PyTorch's TransformerEncoderLayer on our kernels.
+
+    `is_causal=True` needs no mask, so with `norm_first=True` this is a decoder's block too.
 
     It reads its parts' weights and does not call them, as MultiheadAttention does with its own.
     """
@@ -70,7 +72,7 @@ def has_stock_parts(layer: nn.TransformerEncoderLayer) -> bool:
 
 
 def run_block(layer: Any, call: AttentionCall, precision: str | None, *, calls_attention: bool) -> Tensor:
-    """For a layer that `has_stock_parts`. `call` is its attention's, on the layer's input.
+    """Runs a layer that `has_stock_parts`. `call` is its attention's call, on the layer's input.
 
     Unless the attention module must be called, all the code is ours, and the block becomes one pair of launch plans.
     """
@@ -80,7 +82,7 @@ def run_block(layer: Any, call: AttentionCall, precision: str | None, *, calls_a
     if calls_attention or torch.compiler.is_compiling():
         return _block(layer, call, precision, invertible, calls_attention)
 
-    def on_tensors(x: Tensor, mask: Tensor | None, padding: Tensor | None, *parameters: Tensor | None) -> Any:
+    def on_tensors(x: Tensor, mask: Tensor | None, padding: Tensor | None, *parameters: Tensor | None) -> list[Tensor]:
         own = call._replace(query=x, key=x, value=x, attn_mask=mask, key_padding_mask=padding)
         return [_block(_with_parameters(layer, dict(zip(names, parameters, strict=True))), own, precision, invertible)]
 
@@ -98,14 +100,14 @@ def run_block(layer: Any, call: AttentionCall, precision: str | None, *, calls_a
 
 
 def _with_parameters(module: Any, parameters: Mapping[tuple[nn.Module, str], Tensor | None]) -> Any:
-    """A shallow copy of the module and its children."""
-    double = object.__new__(type(module))
-    vars(double).update(
+    """Returns a shallow copy of the module and its children, with the given parameters in place of their own."""
+    clone = object.__new__(type(module))
+    vars(clone).update(
         vars(module),
         _parameters={name: parameters.get((module, name), own) for name, own in module._parameters.items()},
         _modules={name: child and _with_parameters(child, parameters) for name, child in module._modules.items()},
     )
-    return double
+    return clone
 
 
 def _block(

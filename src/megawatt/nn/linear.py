@@ -1,4 +1,4 @@
-"""torch.nn.Linear on our product, and when that is worth its call."""
+"""torch.nn.Linear on our GEMM, and the rule for when that is worth calling."""
 
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -18,7 +18,10 @@ class Linear(nn.Linear):
 
 
 def is_worth_calling(op: str, x: Tensor, precision: str | None, min_tokens: int = 0) -> bool:
-    """With few tokens a GEMM waits for its weights and for the host, and PyTorch's call is the cheapest."""
+    """Returns whether our op should run in place of PyTorch's.
+
+    With few tokens a GEMM waits for its weights and for the host, and PyTorch's call is the cheapest.
+    """
     if precision is not None or forced_backend(op) is not None:
         return True
     is_large = x.is_cuda and (x.shape[:-1].numel() >= max(min_tokens, MIN_TOKENS) or launches_are_free())

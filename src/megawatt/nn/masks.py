@@ -12,9 +12,9 @@ _SOURCE = "_megawatt_blocked"
 
 
 def as_additive(mask: Tensor | None, dtype: torch.dtype) -> Tensor | None:
-    """The 0 and -inf that PyTorch's encoder would make of a boolean mask, with a note of where they came from.
+    """Converts a boolean mask to 0 and -inf, as PyTorch's encoder would, and tags the result with its source.
 
-    The encoder hands on a float mask as it is. Without the note, only waiting for the GPU could tell it from a bias.
+    The encoder hands on a float mask as it is. Without the tag, only waiting for the GPU could tell it from a bias.
     """
     if type(mask) is not Tensor or mask.dtype != torch.bool:
         return mask
@@ -31,7 +31,10 @@ def as_given(mask: Tensor | None) -> Any:
 def mask_and_bias(
     attn_mask: Tensor | None, padding: Tensor | None, q: Tensor, extra_keys: int
 ) -> tuple[Tensor | None, Tensor | None]:
-    """Both broadcast to [B, H, Sq, Sk + extra_keys]. The padding stays [B, 1, 1, Sk] unless both inputs are floats."""
+    """Returns our op's (mask, bias), which broadcast to [B, H, Sq, Sk + extra_keys].
+
+    The padding stays [B, 1, 1, Sk] unless both inputs are floats.
+    """
     terms = []
     if attn_mask is not None:
         terms.append(as_given(attn_mask) if attn_mask.ndim == 2 else as_given(attn_mask).unflatten(0, q.shape[:2]))

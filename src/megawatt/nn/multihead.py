@@ -17,7 +17,10 @@ from megawatt.runtime.autograd import needs_gradient
 
 
 class MultiheadAttention(nn.MultiheadAttention):
-    """Pass `need_weights=False`: the weights are the matrix that our kernel never builds, so they run PyTorch's."""
+    """PyTorch's MultiheadAttention on our kernel.
+
+    Pass `need_weights=False`. Our kernel never builds the attention weights, so a call for them runs PyTorch's.
+    """
 
     def forward(
         self,
@@ -37,7 +40,7 @@ class MultiheadAttention(nn.MultiheadAttention):
 
 
 class AttentionCall(NamedTuple):
-    """The arguments of the forward."""
+    """The arguments of MultiheadAttention's forward."""
 
     query: Tensor
     key: Tensor
@@ -50,7 +53,7 @@ class AttentionCall(NamedTuple):
 
 
 def why_stock(module: nn.MultiheadAttention, call: AttentionCall, precision: str | None = None) -> str | None:
-    """The reason to leave a call to PyTorch. A bad input is one, so that the error is PyTorch's own."""
+    """Returns the reason to leave a call to PyTorch, if any. A bad input is one, so that the error is PyTorch's."""
     if call.need_weights:
         return "it was asked for its weights; pass need_weights=False if they are not used"
     masks = [mask for mask in (call.attn_mask, call.key_padding_mask) if mask is not None]
@@ -74,7 +77,7 @@ def why_stock(module: nn.MultiheadAttention, call: AttentionCall, precision: str
 
 
 def attend(module: nn.MultiheadAttention, call: AttentionCall, precision: str | None = None) -> Tensor:
-    """The output, for a call that `why_stock` has passed."""
+    """Returns the attention's output, for a call that `why_stock` has passed."""
     if call.query.is_nested:
         return _attend_packed(module, call.query, precision)
     q, k, v = _project(module, call.query, call.key, call.value, precision)
@@ -96,7 +99,7 @@ def attend(module: nn.MultiheadAttention, call: AttentionCall, precision: str | 
 
 
 def _attend_packed(module: nn.MultiheadAttention, nested: Tensor, precision: str | None) -> Tensor:
-    """TransformerEncoder drops its padding in inference, and hands its layers the tokens that are left."""
+    """Runs varlen self-attention on a nested tensor, which TransformerEncoder makes of padded input in inference."""
     sizes, starts = nested._nested_tensor_size(), nested._nested_tensor_storage_offsets()
     tokens = nested.values()[: nested.numel()].view(-1, module.embed_dim)
     offsets = F.pad(sizes[:, 0].cumsum(0), (1, 0)).to(tokens.device, non_blocking=True)
@@ -108,7 +111,7 @@ def _attend_packed(module: nn.MultiheadAttention, nested: Tensor, precision: str
 def _project(
     module: nn.MultiheadAttention, query: Tensor, key: Tensor, value: Tensor, precision: str | None
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """q, k and v as [..., H, D] views, with one product for neighbours that read the same tensor."""
+    """Returns q, k and v as [..., H, D] views. Projections that read the same tensor share one GEMM."""
     separate = module.q_proj_weight, module.k_proj_weight, module.v_proj_weight
     weights = separate if module.in_proj_weight is None else module.in_proj_weight.chunk(3)
     biases = [None] * 3 if module.in_proj_bias is None else module.in_proj_bias.chunk(3)
@@ -131,7 +134,10 @@ def _with_extra_keys(module: nn.MultiheadAttention, x: Tensor, learned: Tensor |
 
 
 def _hint_replaces_mask(call: AttentionCall, extra_keys: int) -> bool:
-    """Beside padding PyTorch reads the mask after all, so there the hint stands only for a plain square one."""
+    """Returns whether `is_causal` may be used in place of `attn_mask`.
+
+    With a padding mask PyTorch reads `attn_mask` after all, so there the hint stands only for a plain square one.
+    """
     mask = call.attn_mask
     if not call.is_causal or mask is None:
         return False

@@ -1,4 +1,4 @@
-"""RMSNorm and LayerNorm."""
+"""torch.nn.RMSNorm and torch.nn.LayerNorm on our kernels."""
 
 import torch
 from torch import Tensor, nn

@@ -1,1 +1,1 @@
-"""optimize, restore, explain and verify."""
+"""The patching of a user's model: `optimize`, `restore`, `explain` and `verify`."""

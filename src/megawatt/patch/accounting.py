@@ -1,5 +1,6 @@
-"""Which of a model's matmul weights run on our kernels, and why each of the others does not."""
+"""Counts the matmul weights of a model that run on our kernels, and says why each of the others does not."""
 
+import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -12,14 +13,14 @@ from megawatt.patch.integrations.layers import is_adapted, is_linear, why_adapte
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 
 
-class Account(NamedTuple):
+class WeightAccount(NamedTuple):
     ours: int  # elements
     total: int
     stock: dict[str, str]  # module path to reason
     notable: dict[str, str]  # those of them that are more than a plain layer which no pattern covers
 
 
-def account_for(root: nn.Module) -> Account:
+def account_for(root: nn.Module) -> WeightAccount:
     sizes: dict[int, tuple[int, bool]] = {}  # by id, since weights may be tied
     outside, notable = dict[str, str](), dict[str, str]()
 
@@ -40,7 +41,7 @@ def account_for(root: nn.Module) -> Account:
 
     visit(root, "", False, False, False)
     ours, total = sum(size for size, is_ours in sizes.values() if is_ours), sum(size for size, _ in sizes.values())
-    return Account(ours, total, outside | notable, notable)
+    return WeightAccount(ours, total, outside | notable, notable)
 
 
 def _owners_of(module: nn.Module) -> list[Patch]:
@@ -74,7 +75,7 @@ def _why_stock(module: nn.Module) -> str | None:
 
 
 def _weights_of(module: nn.Module) -> list[Tensor]:
-    """A table of embeddings or of positions is looked up or added, not multiplied."""
+    """Returns the module's own matmul weights. Tables of embeddings or positions are not among them."""
     if isinstance(module, nn.Embedding | nn.EmbeddingBag):
         return []
     own = (*module.named_parameters(recurse=False), *(module.named_buffers(recurse=False) if widths_of(module) else ()))
@@ -86,6 +87,6 @@ def _weights_of(module: nn.Module) -> list[Tensor]:
 
 
 def _size_of(module: nn.Module, weight: Tensor) -> int:
-    """A quantised weight may be packed."""
+    """Returns the number of logical elements in a weight, which may be packed if it is quantised."""
     widths = widths_of(module)
-    return widths[0] * widths[1] if widths and not is_plain(weight) else weight.numel()
+    return math.prod(widths) if widths and not is_plain(weight) else weight.numel()

@@ -26,19 +26,19 @@ _CALLERS = ("_call_impl", "inner")  # the functions of nn.Module that call a for
 
 
 class _PatchState(threading.local):
-    runs_stock = False  # a patch further out has stepped aside
+    runs_stock = False  # a patch further out has fallen back to stock code
 
 
 this_thread = _PatchState()
 
 
 class Patch:
-    """Lives in its module's __dict__, so that a deep copy or a pickle of the model gets its own."""
+    """A change to one module. It lives in the module's __dict__, so a deep copy or a pickle gets its own."""
 
     pattern: str
     precision: str | None = None
-    has_run = False  # fused, in some call
-    why_never: str | None = None  # the reason that it has not, once a call has shown one
+    has_run = False  # whether some call was fused
+    why_never: str | None = None  # the reason that none was, once a call has shown one
 
     def __init__(self, module: nn.Module, site: nn.Module | None = None) -> None:
         self.module = module
@@ -57,7 +57,7 @@ class Patch:
     def switch(self, on: bool) -> None:
         self.enabled = on
 
-    def judge(self, why_not: str | None) -> None:
+    def note_outcome(self, why_not: str | None) -> None:
         """Notes that a call was fused, or why it could not be."""
         self.has_run |= why_not is None
         self.why_never = None if self.has_run else why_not
@@ -71,7 +71,7 @@ class Patch:
 
 
 class ForwardPatch(Patch):
-    """Stands in for its module's forward, much as a bound method would."""
+    """A patch that replaces its module's forward, and behaves much as a bound method would."""
 
     def install(self) -> None:
         super().install()
@@ -81,7 +81,7 @@ class ForwardPatch(Patch):
         vars(self.module)[_NO_REPLICAS] = _refuse_replica
 
     def remove(self) -> None:
-        """If someone has wrapped it since, it stays in their chain, switched off."""
+        """Restores the forward. A patch that someone has wrapped since stays in their chain, switched off."""
         super().remove()
         own = vars(self.module)
         if not any(isinstance(patch, ForwardPatch) for patch in record_of(self.module).patches.values()):
@@ -115,8 +115,8 @@ class ForwardPatch(Patch):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError
 
-    def step_aside(self, reason: str, /, *args: Any, **kwargs: Any) -> Any:
-        """Runs the stock code, in the patches within too."""
+    def fall_back(self, reason: str, /, *args: Any, **kwargs: Any) -> Any:
+        """Runs the stock code, in the nested patches too."""
         self.fallbacks.add(reason)
         this_thread.runs_stock = True
         try:
@@ -147,12 +147,12 @@ class ForwardPatch(Patch):
 
     @property
     def __signature__(self) -> inspect.Signature:
-        """Trainer and generate decide from it which arguments to pass."""
+        """Returns the stock forward's signature, from which Trainer and generate decide which arguments to pass."""
         return inspect.signature(type(self.module).forward.__get__(self.module))
 
     @property
     def __func__(self) -> Callable[..., Any]:
-        """accelerate wraps this for mixed precision, and binds it again when it unwraps the model."""
+        """Returns an unbound forward, which accelerate wraps for mixed precision and binds again on unwrapping."""
         function = functools.partial(ForwardPatch._call_on, self)
         vars(function).update(__signature__=inspect.signature(type(self.module).forward), __name__="forward")
         return function
@@ -175,18 +175,18 @@ Findings = Iterator[Patch | Skipped]
 
 
 @dataclass
-class Record:
+class PatchRecord:
     patches: dict[str, Patch] = field(default_factory=dict)  # by pattern
     refusals: dict[str, str] = field(default_factory=dict)
 
 
-def record_of(module: nn.Module) -> Record:
-    record: Record = vars(module).setdefault(_RECORD, Record())
+def record_of(module: nn.Module) -> PatchRecord:
+    record: PatchRecord = vars(module).setdefault(_RECORD, PatchRecord())
     return record
 
 
-def peek_record(module: nn.Module) -> Record | None:
-    record: Record | None = module.__dict__.get(_RECORD)
+def peek_record(module: nn.Module) -> PatchRecord | None:
+    record: PatchRecord | None = module.__dict__.get(_RECORD)
     return record
 
 
@@ -200,7 +200,7 @@ def patch_of(module: nn.Module, pattern: str) -> Patch | None:
 
 
 def each_module(root: nn.Module, pattern: str, match: Callable[[nn.Module], Patch | None]) -> Findings:
-    """Tries `match` on every module. It returns None for a stranger, and raises Refusal for a near miss."""
+    """Tries `match` on every module. It returns None for an unrelated one, and raises Refusal for a near miss."""
     for module in root.modules():
         if patch_of(module, pattern) is None:
             try:
@@ -217,8 +217,8 @@ def has_own_forward(module: nn.Module) -> bool:
     forward = vars(module).get(hooks.forward_slot(module))
     while isinstance(forward, ForwardPatch):
         forward = forward.previous
-    is_the_class_s = getattr(forward, "__func__", None) is type(module).forward
-    return forward is not None and not (is_the_class_s and getattr(forward, "__self__", None) is module)
+    is_class_forward = getattr(forward, "__func__", None) is type(module).forward
+    return forward is not None and not (is_class_forward and getattr(forward, "__self__", None) is module)
 
 
 def require_class_forward(module: nn.Module) -> None:
@@ -248,7 +248,7 @@ def why_a_part_must_be_called(root: nn.Module, with_root: bool = False) -> str |
 
 
 def is_plain(value: Any) -> bool:
-    """Returns whether it is a floating-point tensor that is not sharded, quantised or otherwise wrapped."""
+    """Returns whether `value` is a floating-point tensor that is not sharded, quantised or otherwise wrapped."""
     return (type(value) is Tensor or type(value) is nn.Parameter) and value.is_floating_point() and not value.is_nested
 
 

@@ -1,9 +1,9 @@
-"""Takes a model's patches out of a call in which each would only step aside, at a cost of its own."""
+"""Takes a model's patches out of a call in which each would only cost host time and fall back to stock code."""
 
 import functools
 import operator
 from collections import deque
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +14,7 @@ from megawatt.patch.base import ForwardPatch, has_own_forward, this_thread
 from megawatt.runtime.backend_log import BackendLog
 from megawatt.runtime.threads import why_not_alone
 
-_CALLS = 256  # after which the patches have their say again
+_BYPASSED_CALLS = 256  # after which the patches are tried again
 
 
 class _Evidence(NamedTuple):
@@ -27,14 +27,14 @@ class Bypass:
         self._model, self._recent = model, deque[torch.Size](maxlen=3)
         self._evidence: dict[Hashable, _Evidence] = {}
 
-    def run(self, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    def run(self, forward: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         tensors = [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor) and x.ndim > 1 and not x.is_nested]
         if not tensors or not floor.is_on(tensors[0]):
             return forward(*args, **kwargs)
-        # A mask grows with the KV cache, and has no say in the size of a layer's input.
+        # A mask grows with the KV cache, and says nothing of the size of a layer's input.
         tensors = [tensors[0], *(x for x in tensors[1:] if x.is_floating_point())]
         trains, shape = self._model.training and torch.is_grad_enabled(), tensors[0].shape
-        key = trains, trains and shape in self._recent, floor.is_thin_step(shape), *(x.ndim for x in tensors)
+        key = trains, trains and shape in self._recent, floor.is_small_decode(shape), *(x.ndim for x in tensors)
         sizes = [n for x in tensors for n in (x.numel(), x.shape[1:].numel())]
         self._recent.append(shape)
         known = self._evidence.get(key)
@@ -44,13 +44,13 @@ class Bypass:
         before = BackendLog.count()
         result = forward(*args, **kwargs)
         if BackendLog.count() == before:  # the first such call may be one whose shape the layers had yet to see
-            self._evidence[key] = _Evidence(sizes, 0 if known is None else _CALLS)
+            self._evidence[key] = _Evidence(sizes, 0 if known is None else _BYPASSED_CALLS)
         elif known is not None and not known.calls_left:
             del self._evidence[key]
         return result
 
-    def _without_patches(self, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        """Another thread, which may be in a checkpoint, must go on finding them."""
+    def _without_patches(self, forward: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """Runs the stock forward. The patches stay in place if another thread, as in a checkpoint, could need them."""
         found = self._patches if why_not_alone() is None else ()
         slots = [(own, type(x).forward.__get__(x), patch) for x, own, patch in found if own.get("forward") is patch]
         for own, stock, _ in slots:

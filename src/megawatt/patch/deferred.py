@@ -12,7 +12,7 @@ aten = torch.ops.aten
 
 
 class Deferred(Tensor):
-    """Has a true shape, dtype and device, and takes part in autograd. Any operator on it gets `compute()`."""
+    """A lazy tensor with a true shape, dtype and device, and a place in autograd. Any op on it calls `compute()`."""
 
     _value: Tensor | None = None
 

@@ -1,4 +1,4 @@
-"""What optimize changed, what it left alone, and what has run since."""
+"""Reports what optimize changed, what it left alone, and what has run since."""
 
 import re
 from collections import defaultdict

@@ -1,4 +1,4 @@
-"""Says when a call is so small that the host is the limit, and stock code costs it less than ours."""
+"""Decides when a call is so small that it is host-bound, and stock code costs the host less than ours."""
 
 import contextlib
 from collections import deque
@@ -15,13 +15,13 @@ REASON = "stock code is cheaper to call for so small an input"
 # With fewer multiply-adds in its forward, a layer ends on an H100 before the host has issued the next.
 _MIN_WORK = 1 << 36
 _MIN_WORK_OF_AN_ELEMENT = 1 << 13  # what a few passes over memory cost, in the same unit
-_REST = 256  # small calls in which a module that could not be traced does not try again
+_BACKOFF_CALLS = 256  # small calls in which a module that could not be traced does not try again
 _ignoring = 0
 
 
 @contextlib.contextmanager
 def ignored() -> Iterator[None]:
-    """Has every patch run its kernels, as a check of them needs."""
+    """Makes every patch run its kernels however small the input, as checking them needs."""
     global _ignoring
     _ignoring += 1
     try:
@@ -31,41 +31,46 @@ def ignored() -> Iterator[None]:
 
 
 class Floor:
-    """A small call is ours only where a replay makes it cheaper: in training on a shape that repeats if `replays`, and
-    for a thin step if `decodes`. In inference earlier calls have no say, so that a result repeats bit for bit.
+    """The size below which a module's calls fall back to stock code.
+
+    A small call is ours only where a replay makes it cheaper: in training on a shape that repeats if `replays`, and for
+    a decoding step of few rows if `decodes`. Inference ignores earlier calls, so a result repeats bit for bit.
     """
 
     def __init__(self, module: nn.Module, replays: bool) -> None:
         self._weights = sum(x.numel() for x in module.parameters() if x.ndim > 1)
         self.replays, self.decodes = replays, False
-        self._recent, self._resting = deque[torch.Size](maxlen=3), 0
+        self._recent, self._backoff = deque[torch.Size](maxlen=3), 0
 
     def is_small(self, x: Tensor) -> bool:
-        """x is [..., tokens, width]."""
+        """Returns whether a call on x, of shape [..., tokens, width], would be host-bound."""
         if x.is_nested or len(shape := x.shape) < 2:
             return False
-        for_each = max(self._weights // (shape[-1] or 1) + 2 * shape[-2], _MIN_WORK_OF_AN_ELEMENT)
-        return shape.numel() * for_each < _MIN_WORK and is_on(x)
+        work_per_element = max(self._weights // (shape[-1] or 1) + 2 * shape[-2], _MIN_WORK_OF_AN_ELEMENT)
+        return shape.numel() * work_per_element < _MIN_WORK and is_on(x)
 
     def applies(self, x: Tensor, training: bool) -> bool:
         if not self.is_small(x):
             return False
         # Nothing is replayed under a checkpoint, whose recomputation must also take the path that its forward took.
-        if self._resting or not self.replays or is_watched() or may_be_reentrant(training):
-            self._resting = max(self._resting - 1, 0)
+        if self._backoff or not self.replays or is_watched() or may_be_reentrant(training):
+            self._backoff = max(self._backoff - 1, 0)
             return True
         if not (training and torch.is_grad_enabled()):
-            return not (self.decodes and is_thin_step(x.shape))
+            return not (self.decodes and is_small_decode(x.shape))
         may_repeat = len(self._recent) < 3 or x.shape in self._recent
         self._recent.append(x.shape)
         return not may_repeat
 
-    def rest(self) -> None:
-        self._resting = _REST
+    def back_off(self) -> None:
+        self._backoff = _BACKOFF_CALLS
 
 
-def is_thin_step(shape: torch.Size) -> bool:
-    """With more rows a decoding step takes cuBLAS's GEMMs, and its replay saves less than its guard costs."""
+def is_small_decode(shape: torch.Size) -> bool:
+    """Returns whether the shape is that of a decoding step of few rows.
+
+    With more rows a step takes cuBLAS's GEMMs, and its replay saves less than its guard costs.
+    """
     return shape[1] == 1 and shape[0] <= FEW_ROWS
 
 

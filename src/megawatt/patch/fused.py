@@ -6,14 +6,14 @@ within take over.
 
 import functools
 import inspect
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from megawatt.graph import monitor
-from megawatt.graph.call import Call, Open
+from megawatt.graph.call import Call, DynamicSizes
 from megawatt.graph.guard import Guard
 from megawatt.graph.rewriter import Options
 from megawatt.graph.rules import PATTERNS, fused
@@ -32,15 +32,20 @@ from megawatt.runtime.private import has_global_hooks, no_dispatch_modes
 from megawatt.runtime.refusal import Refusal
 
 _MAX_KEYS = 64
+# (the call's key, may be under a reentrant checkpoint, is under a checkpoint). A plain tuple is the cheapest to build.
+TraceKey = tuple[Hashable, bool, bool]
 
 
-class Fused(NamedTuple):
+class FusedTrace(NamedTuple):
     trace: Trace
     runner: Runner
 
 
 class FusedPatch(ForwardPatch):
-    """With a `width_axis`, one trace serves all batch sizes and lengths. Without, each shape has its own."""
+    """A patch that traces its module's forward, fuses the trace and replays it.
+
+    With a `width_axis`, one trace serves all batch sizes and lengths. Without, each shape has its own.
+    """
 
     patterns: frozenset[str] = frozenset()  # whose rules it applies
     traces: Traces | None = None
@@ -49,11 +54,11 @@ class FusedPatch(ForwardPatch):
         super().__init__(module)
         self.pattern, self.floor = pattern, floor.Floor(module, replays=pattern == "block")
         parameters = list(inspect.signature(type(module).forward).parameters)[1:]
-        self.opened = None if width_axis is None else Open(width_axis, parameters)
+        self.opened = None if width_axis is None else DynamicSizes(width_axis, parameters)
 
     def set_patterns(self, patterns: frozenset[str]) -> None:
         self.patterns, self.traces = patterns, None
-        # A layer with a rope is of the kind that writes its norms out too, so fusing it saves most of its launches.
+        # A layer with a rope is of the kind that decomposes its norms too, so fusing it saves most of its launches.
         self.floor.decodes = any(patch_of(part, "rope") for part in self.module.modules())
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -62,10 +67,10 @@ class FusedPatch(ForwardPatch):
             self._note_refusal("its first argument is no tensor")
             return self.stock(*args, **kwargs)
         if (reason := why_no_triton(x)) is not None and not any(forcing()):
-            return self.step_aside(reason, *args, **kwargs)
+            return self.fall_back(reason, *args, **kwargs)
         has_floor = self.opened is not None and not self.precision
         if has_floor and self.floor.applies(x, self.module.training):
-            return self.step_aside(floor.REASON, *args, **kwargs)
+            return self.fall_back(floor.REASON, *args, **kwargs)
         try:
             call = self.call_of(args, kwargs)
             key = call.key, may_be_reentrant(self.module.training), checkpointing()
@@ -77,8 +82,8 @@ class FusedPatch(ForwardPatch):
             return replay()
         self._note_refusal(reason)
         if has_floor and self.floor.is_small(x):
-            self.floor.rest()
-            return self.step_aside(floor.REASON, *args, **kwargs)
+            self.floor.back_off()
+            return self.fall_back(floor.REASON, *args, **kwargs)
         return self.stock(*args, **kwargs)
 
     def monitored(self, *args: Any, **kwargs: Any) -> Any:
@@ -98,14 +103,15 @@ class FusedPatch(ForwardPatch):
     def call_of(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Call:
         return Call(args, kwargs, self.opened)
 
-    def replay_of(self, key: Hashable, call: Call) -> Any:
+    def replay_of(self, key: TraceKey, call: Call) -> Callable[[], Any]:
         """Returns a function that gives the call's result. Raises Refusal if there is none."""
         guard, _, (traced, runner) = self.entry_for(key, call)
         return lambda: traced.output_of(runner(traced.held(guard), *call.inputs, *call.sizes))
 
-    def entry_for(self, key: Any, call: Call) -> TraceEntry:
+    def entry_for(self, key: TraceKey, call: Call) -> TraceEntry:
+        _, keeps_rng_stream, _ = key
         self.traces = self.traces or Traces(self.module, _MAX_KEYS)
-        return self.traces.get(key, call, functools.partial(self._fuse, call, key[1]))
+        return self.traces.get(key, call, functools.partial(self._fuse, call, keeps_rng_stream))
 
     def fuses(self, x: Tensor) -> bool:
         """Returns whether the pattern's own rules find something in a call on x. Raises Refusal if it has no trace."""
@@ -113,27 +119,30 @@ class FusedPatch(ForwardPatch):
         with torch.no_grad(), no_dispatch_modes():
             forward = functools.partial(type(self.module).forward, self.module)
             traced = trace(forward, call, Guard(self.module), Sizes(call.sizes), "proved")
-            return (self.pattern, None) in fused(traced.program, Options(frozenset([self.pattern]), None, True))[1]
+            _, found = fused(traced.program, Options(frozenset([self.pattern]), None, True))
+            return (self.pattern, None) in found
 
     def why_stock(self) -> set[str]:
         made = [entry.made for each in self.traces.entries.values() for entry in each] if self.traces else []
-        reasons = {why for each in made if type(each) is Fused for why in each.runner.why_no_graphs()}
+        reasons = {why for each in made if type(each) is FusedTrace for why in each.runner.why_no_graphs()}
         return self.fallbacks | {f"it ran without a graph, since {why}" for why in reasons}
 
-    def _fuse(self, call: Call, keeps_draws: bool, guard: Guard, sizes: Sizes) -> Fused:
+    def _fuse(self, call: Call, keeps_rng_stream: bool, guard: Guard, sizes: Sizes) -> FusedTrace:
         require_bare_parts(self.module, guard)
         traced = trace(self.monitored, call, guard, sizes, "proved")
-        options = Options(self.patterns & PATTERNS, self.precision, self.opened is not None, keeps_draws)
+        options = Options(self.patterns & PATTERNS, self.precision, self.opened is not None, keeps_rng_stream)
         program, found = fused(traced.program, options)
         for site in traced.visited:
             patterns = {pattern for pattern, patch in found if patch is site}
             for patch in record_of(site.module).patches.values():
                 if patch.pattern == "rope":
-                    patch.judge(None if "rope" in patterns else "its forward has no rotation that a rule knows")
+                    patch.note_outcome(None if "rope" in patterns else "its forward has no rotation that a rule knows")
                 elif isinstance(patch, FusedPatch):
                     is_idle = not patterns and patch.pattern not in ("graph", "projections")
-                    patch.judge("its forward has nothing that a rule knows" if is_idle else None)
-        return Fused(traced._replace(program=program), Runner(program, "graph" in self.patterns, self.opened is None))
+                    patch.note_outcome("its forward has nothing that a rule knows" if is_idle else None)
+        return FusedTrace(
+            traced._replace(program=program), Runner(program, "graph" in self.patterns, self.opened is None)
+        )
 
     def _note_refusal(self, reason: str) -> None:
         if self.has_run or self.opened is None:
@@ -141,7 +150,7 @@ class FusedPatch(ForwardPatch):
         elif self.why_never != reason:
             for patch in record_of(self.module).patches.values():
                 if patch is self or patch.pattern == "rope":
-                    patch.judge(reason)
+                    patch.note_outcome(reason)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"traces": None}
@@ -160,13 +169,16 @@ def require_bare_parts(module: nn.Module, guard: Guard, with_root: bool = False)
 
 
 class Prover:
-    """Traces candidates for a pattern before they are patched, one of each kind."""
+    """A checker that traces a pattern's candidates before they are patched, one of each kind."""
 
     def __init__(self) -> None:
         self._verdicts: dict[Hashable, bool | str] = {}
 
     def fuses(self, patch: FusedPatch, width: int) -> bool:
-        """Raises Refusal if the module cannot be traced. One with parts that are not plain is left to its calls."""
+        """Returns whether the pattern's rules fuse something in the module. Raises Refusal if it cannot be traced.
+
+        A module with parts that are not plain is accepted here, and judged when it is called.
+        """
         module = patch.module
         weights = list(module.parameters())
         if why_a_part_must_be_called(module) or not all(is_plain(x) and not x.is_meta for x in weights):

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd.graph import get_gradient_edge
+from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from megawatt import ops
 from megawatt.ops.loss.op import without_ignored
@@ -19,10 +19,11 @@ from megawatt.patch.deferred import Deferred
 from megawatt.runtime import private
 
 Operands = Sequence[Any]  # the head's input, its weight, and its bias or None
+_TensorMetadata = tuple[torch.Size, torch.dtype, torch.device]
 
 
 class Formula(NamedTuple):
-    """What makes the logits from the operands: a GEMM in `dtype`, and then the model's own scaling and capping."""
+    """The recipe for the logits: a GEMM of the operands in `dtype`, and then the model's own scaling and capping."""
 
     dtype: torch.dtype
     steps: tuple[tuple[str, Any], ...] = ()  # each a method of a tensor, and its argument
@@ -94,7 +95,7 @@ class DeferredLogits(Deferred):
         )
 
     def detach(self) -> Tensor:
-        """People detach logits to keep them, and would keep a copy of the weight with them."""
+        """Returns real values: detached logits are meant to be kept, and lazy ones would keep a copy of the weight."""
         return self.value().detach()
 
     @classmethod
@@ -117,24 +118,30 @@ class DeferredLogits(Deferred):
 
 
 class _Gradient(Deferred):
-    """The loss's gradient by the logits after the first `depth` steps. `of_operands` gives the head's without it."""
+    """The loss's gradient by the logits after `num_steps` of the formula. `of_operands` skips it for the head's."""
 
-    depth: int
-    at_depth: Callable[[int], Tensor]
+    num_steps: int
+    after_steps: Callable[[int], Tensor]
     of_operands: Callable[[], Operands]
 
     @classmethod
-    def of(cls, like: Any, depth: int, at_depth: Any, of_operands: Any) -> "_Gradient":
+    def of(
+        cls,
+        like: _TensorMetadata,
+        num_steps: int,
+        after_steps: Callable[[int], Tensor],
+        of_operands: Callable[[], Operands],
+    ) -> "_Gradient":
         gradient = cls.shell(*like)
-        gradient.depth, gradient.at_depth, gradient.of_operands = depth, at_depth, of_operands
+        gradient.num_steps, gradient.after_steps, gradient.of_operands = num_steps, after_steps, of_operands
         return gradient
 
     def compute(self) -> Tensor:
-        return self.at_depth(self.depth)
+        return self.after_steps(self.num_steps)
 
 
 class _Logits(torch.autograd.Function):
-    """Is the head's GEMM, given the operands, or the formula's last step, given the logits before it."""
+    """The autograd node of the head's GEMM, given the operands, or of the formula's last step, given logits."""
 
     @staticmethod
     def forward(ctx: Any, head: Head, formula: Formula, *inputs: Any) -> Tensor:
@@ -151,13 +158,14 @@ class _Logits(torch.autograd.Function):
         if grad is None:
             return (None,) * len(ctx.needs_input_grad)
         if type(grad) is _Gradient and grad._value is None:
-            earlier = [_Gradient.of(ctx.like, len(steps) - 1, grad.at_depth, grad.of_operands)] if steps else []
+            earlier = [_Gradient.of(ctx.like, len(steps) - 1, grad.after_steps, grad.of_operands)] if steps else []
             return None, None, *(earlier or grad.of_operands())
         if steps:
             name, argument = steps[-1]
             if name == "tanh":
                 return None, None, grad * (1 - ctx.formula(ctx.saved_tensors).square())
-            return None, None, grad.to(ctx.like[1]) if name == "to" else getattr(grad, name)(argument)
+            _, input_dtype, _ = ctx.like
+            return None, None, grad.to(input_dtype) if name == "to" else getattr(grad, name)(argument)
         hidden, weight, _ = ctx.saved_tensors
         rows = grad.reshape(-1, len(weight))
         dhidden = grad @ weight.to(dtype) if needs[0] else None
@@ -166,14 +174,20 @@ class _Logits(torch.autograd.Function):
 
 
 class _Loss(torch.autograd.Function):
-    """Hangs a loss that was computed from the operands on the logits, so that their hooks take part in its backward."""
+    """The autograd node that attaches a fused loss to the logits, so that their hooks take part in its backward."""
 
     @staticmethod
-    def forward(ctx: Any, logits: DeferredLogits, fused: Any, targets: Tensor, ignore_index: int) -> Tensor:
+    def forward(
+        ctx: Any,
+        logits: DeferredLogits,
+        fused: tuple[Tensor, Sequence[GradientEdge | None]],
+        targets: Tensor,
+        ignore_index: int,
+    ) -> Tensor:
         ctx.save_for_backward(targets, *logits.head.operands)
         ctx.fused, ctx.formula, ctx.ignore_index, ctx.like = fused, logits.formula, ignore_index, _like(logits)
-        total: Tensor = fused[0].detach().clone()
-        return total
+        total, _ = fused
+        return total.detach().clone()
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> Any:
@@ -182,10 +196,10 @@ class _Loss(torch.autograd.Function):
             torch.autograd.grad, grad_outputs=upstream, create_graph=torch.is_grad_enabled()
         )
 
-        def at_depth(depth: int) -> Tensor:
+        def after_steps(num_steps: int) -> Tensor:
             with torch.enable_grad(), private.above_autograd():
-                logits = Formula(dtype, steps[:depth])(operands)
-                rows = _after(logits, steps[depth:]).float().flatten(0, -2)
+                logits = Formula(dtype, steps[:num_steps])(operands)
+                rows = _after(logits, steps[num_steps:]).float().flatten(0, -2)
                 loss = F.cross_entropy(rows, targets.flatten(), ignore_index=ctx.ignore_index, reduction="sum")
                 return differentiate(loss, logits)[0]
 
@@ -193,7 +207,7 @@ class _Loss(torch.autograd.Function):
             found = iter(differentiate(total, list(filter(None, edges)), retain_graph=private.keeps_graph()))
             return [edge and next(found) for edge in edges]
 
-        return _Gradient.of(ctx.like, len(steps), at_depth, of_operands), None, None, None
+        return _Gradient.of(ctx.like, len(steps), after_steps, of_operands), None, None, None
 
 
 def summed_loss(logits: DeferredLogits, targets: Tensor, ignore_index: int, live: int | None) -> Tensor | None:
@@ -204,11 +218,11 @@ def summed_loss(logits: DeferredLogits, targets: Tensor, ignore_index: int, live
     # Views, at which the gradients stop: a tied weight also lies behind the head's input.
     operands: Operands = [None if each is None else each.view_as(each) for each in logits.head.operands]
     x, weight, bias = operands
-    kept = (x, targets) if live is None else without_ignored(x, targets, ignore_index, live)
+    scale, softcap = shaping
+    rows, labels = (x, targets) if live is None else without_ignored(x, targets, ignore_index, live)
     total = ops.linear_cross_entropy(
-        kept[0], weight, kept[1], bias=bias, logit_scale=shaping[0], softcap=shaping[1], ignore_index=ignore_index,
-        reduction="sum",
-    )  # fmt: skip
+        rows, weight, labels, bias=bias, logit_scale=scale, softcap=softcap, ignore_index=ignore_index, reduction="sum"
+    )
     if not total.requires_grad:
         return total
     edges = [get_gradient_edge(each) if each is not None and each.requires_grad else None for each in operands]
@@ -222,5 +236,5 @@ def _after(logits: Tensor, steps: Sequence[tuple[str, Any]]) -> Tensor:
     return logits
 
 
-def _like(x: Tensor) -> tuple[torch.Size, torch.dtype, torch.device]:
+def _like(x: Tensor) -> _TensorMetadata:
     return x.shape, x.dtype, x.device

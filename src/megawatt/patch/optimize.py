@@ -1,4 +1,4 @@
-"""optimize and restore."""
+"""`optimize`, which installs the patches, and `restore`, which removes them."""
 
 import contextlib
 import itertools
@@ -123,7 +123,7 @@ def patches_of(root: nn.Module, *, helpers: bool = False) -> list[Patch]:
 
 @contextlib.contextmanager
 def suspended(root: nn.Module) -> Iterator[None]:
-    """Runs the stock code for a while."""
+    """Switches all patches off for a while, so that the stock code runs."""
     patches = patches_of(root, helpers=True)
     for patch in patches:
         patch.switch(False)

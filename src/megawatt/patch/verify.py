@@ -1,10 +1,10 @@
-"""The optimized model against the stock one, on the user's own batch."""
+"""Compares the optimized model with the stock one, on the user's own batch."""
 
 import contextlib
 import copy
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -21,6 +21,11 @@ Named = dict[str, Tensor | None]
 
 # transformers casts norms and losses to fp32 whatever it is given, so a run in float64 is only so exact.
 _FP32_SLACK = 16
+
+
+class _RunResults(NamedTuple):
+    outputs: Named
+    gradients: Named
 
 
 @dataclass(frozen=True, repr=False)
@@ -68,7 +73,7 @@ def verify(model: nn.Module, /, *args: Any, **kwargs: Any) -> Verification:
                 exact = _run(model, args, kwargs, torch.float32 if working.itemsize == 2 else torch.float64)
 
     def noise(results: list[Tensor | None]) -> float:
-        """Rounding in the working dtype, at the typical size of `results`: some gradients are nothing but noise."""
+        """Returns the working dtype's rounding error at the results' typical size. Some gradients are only noise."""
         sizes = torch.tensor(
             [float(x.nan_to_num(0, 0, 0).square().mean().sqrt()) for x in results if x is not None and x.numel()]
         )
@@ -76,34 +81,36 @@ def verify(model: nn.Module, /, *args: Any, **kwargs: Any) -> Verification:
             1 if working.itemsize == 2 else _FP32_SLACK
         )
 
-    gradient_floor = noise(list(exact[1].values()))
+    gradient_floor = noise(list(exact.gradients.values()))
     return Verification(
         {
-            name: judge(name, ours[0].get(name), stock[0][name], x, OUTPUT_FACTOR, noise([x]))
-            for name, x in exact[0].items()
+            name: judge(name, ours.outputs.get(name), stock.outputs[name], x, OUTPUT_FACTOR, noise([x]))
+            for name, x in exact.outputs.items()
         },
         {
-            name: judge(name, ours[1][name], stock[1][name], x, GRADIENT_FACTOR, gradient_floor)
-            for name, x in exact[1].items()
+            name: judge(name, ours.gradients[name], stock.gradients[name], x, GRADIENT_FACTOR, gradient_floor)
+            for name, x in exact.gradients.items()
         },
     )
 
 
-def _run(model: nn.Module, args: Any, kwargs: Any, dtype: torch.dtype | None = None) -> tuple[Named, Named]:
-    def own(value: Any) -> Any:
-        """A copy for this run: a forward may fill a cache that it is given."""
+def _run(
+    model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], dtype: torch.dtype | None = None
+) -> _RunResults:
+    def copied(value: Any) -> Any:
+        """Returns a copy for this run, since a forward may fill a cache that it is given."""
         if not isinstance(value, Tensor):
             return copy.deepcopy(value)
         cast = dtype if dtype is not None and value.is_floating_point() else value.dtype
         return value.detach().to(cast, copy=True).requires_grad_(value.requires_grad)
 
-    args, kwargs = pytree.tree_map(own, (args, kwargs))
+    args, kwargs = pytree.tree_map(copied, (args, kwargs))
     state: dict[str, Tensor] = dict(model.named_parameters())
     with torch.random.fork_rng({x.device.index for x in state.values() if x.is_cuda}):
         if dtype is None:
             output = model(*args, **kwargs)
         else:
-            state = pytree.tree_map(own, state | dict(model.named_buffers()))
+            state = pytree.tree_map(copied, state | dict(model.named_buffers()))
             output = torch.func.functional_call(model, state, args, kwargs)
     # The outputs of diffusers are dicts that cannot name their own leaves.
     output = pytree.tree_map_only(dict, dict, output, is_leaf=lambda node: isinstance(node, dict))
@@ -124,11 +131,11 @@ def _run(model: nn.Module, args: Any, kwargs: Any, dtype: torch.dtype | None = N
     grads: Any = [None] * len(leaves)
     if leaves and objective.requires_grad:
         grads = torch.autograd.grad(objective, list(leaves.values()), allow_unused=True)
-    return {name: x.detach().clone() for name, x in outputs.items()}, dict(zip(leaves, grads, strict=True))
+    return _RunResults({name: x.detach().clone() for name, x in outputs.items()}, dict(zip(leaves, grads, strict=True)))
 
 
 def _objective(outputs: dict[str, Tensor]) -> Tensor:
-    """The loss if there is one, else a fixed random projection of everything."""
+    """Returns the scalar to differentiate: the loss if there is one, else a fixed projection of the outputs."""
     name, first = next(iter(outputs.items()))
     if "loss" in outputs or (first.ndim == 0 and name in ("0", "output")):
         return outputs.get("loss", first).sum()
@@ -142,19 +149,22 @@ def _objective(outputs: dict[str, Tensor]) -> Tensor:
 
 @contextlib.contextmanager
 def _optimized(model: nn.Module) -> Iterator[None]:
-    borrowed = not patches_of(model)
-    if borrowed:
+    is_temporary = not patches_of(model)
+    if is_temporary:
         optimize(model)
     try:
         yield
     finally:
-        if borrowed:
+        if is_temporary:
             restore(model)
 
 
 @contextlib.contextmanager
 def without_dropout(model: nn.Module) -> Iterator[None]:
-    """Our kernels draw other masks than PyTorch's. The fused loss, and cuDNN's RNN backward, need training mode."""
+    """Turns dropout off, since our kernels draw other masks than PyTorch's.
+
+    The fused loss and cuDNN's RNN backward need training mode, so their modules stay in it.
+    """
     modes = {module: module.training for module in model.modules()}
     for module in modes:
         module.training = isinstance(module, nn.RNNBase) or (module.training and patch_of(module, "loss") is not None)

@@ -1,4 +1,4 @@
-"""The one rule set. A rule looks at one node, and fuses it with its neighbours if they are what it knows."""
+"""The fusion rules. A rule looks at one node, and fuses it with its neighbours if they match its pattern."""
 
 import contextlib
 from typing import Any
@@ -11,25 +11,25 @@ _NORMS = ("layer_norm", "rms_norm", "rsqrt", "sqrt", "pow")
 _LINEAR = ("attention", "mlp", "block")
 # (the patterns that turn it on, the nodes at which it starts, rule). An earlier one has the first claim on a sum.
 _RULES = (
-    (_LINEAR, ("addmm",), layers.transposed),
-    (("mlp",), ("tanh", "erf", "sigmoid"), activations.written_out),
+    (_LINEAR, ("addmm",), layers.addmm_as_linear),
+    (("mlp",), ("tanh", "erf", "sigmoid"), activations.decomposed),
     (("resnet",), ("group_norm",), convolutions.group_norm),
-    (("resnet",), ("conv1d", "conv_transpose1d"), convolutions.line),
-    (("resnet",), ("conv2d",), convolutions.planes),
-    (("resnet",), ("interpolate",), convolutions.doubling),
+    (("resnet",), ("conv1d", "conv_transpose1d"), convolutions.conv1d),
+    (("resnet",), ("conv2d",), convolutions.conv2d),
+    (("resnet",), ("interpolate",), convolutions.upsample),
     (_LINEAR, ("add",), layers.adapter),
     (("rope",), ("add",), rope.rotation),
     (("block",), _NORMS, norms.with_sum_and_modulation),
     (("block",), _NORMS, norms.before_residual),
-    (("norm",), _NORMS, norms.alone),
-    (("norm",), ("group_norm",), norms.groups_alone),
+    (("norm",), _NORMS, norms.standalone),
+    (("norm",), ("group_norm",), norms.standalone_group_norm),
     (("mlp",), ("linear",), layers.mlp),
     (("mlp",), ("gelu", "silu"), layers.gate),
-    (("mlp",), ("linear",), layers.activated),
-    (("attention",), ("scaled_dot_product_attention",), attention.core),
-    (("attention",), ("linear",), attention.shared_input),
-    (_LINEAR, ("linear",), layers.alone),
-    (("block",), ("mul",), norms.product_and_sum),
+    (("mlp",), ("linear",), layers.with_epilogue),
+    (("attention",), ("scaled_dot_product_attention",), attention.sdpa),
+    (("attention",), ("linear",), attention.qkv),
+    (_LINEAR, ("linear",), layers.standalone),
+    (("block",), ("mul",), norms.addcmul),
 )
 PATTERNS = frozenset(pattern for patterns, *_ in _RULES for pattern in patterns)
 
@@ -39,11 +39,11 @@ def fused(program: Program, options: Options) -> tuple[Program, set[tuple[str, A
     rewriter = Rewriter(program, options)
     for patterns, kinds, rule in _RULES:
         # The rules of convolutions take sizes as fixed.
-        if options.patterns.isdisjoint(patterns) or (patterns == ("resnet",) and options.has_open_sizes):
+        if options.patterns.isdisjoint(patterns) or (patterns == ("resnet",) and options.has_dynamic_sizes):
             continue
         rewriter.pattern = patterns[0] if len(patterns) == 1 else "linear"
         for node in [node for node in rewriter.graph.nodes if node.kind in kinds]:
-            if node not in rewriter.gone and node.shape.numel() and is_float(node, node.reads[0]):
+            if node not in rewriter.erased and node.shape.numel() and is_float(node, node.reads[0]):
                 with contextlib.suppress(KeyError):  # from `bound`, for an option that the rule does not know
                     rule(rewriter, node)
     return rewriter.finished(), rewriter.fused

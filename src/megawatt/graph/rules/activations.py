@@ -1,33 +1,37 @@
-"""A GELU or a SiLU that is written out, as GPT-2's is."""
+"""The rule for a GELU or a SiLU that is decomposed into elementwise ops, as GPT-2's is."""
 
-from typing import Any
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
 
-from megawatt.graph.rewriter import Rewriter, user
+from megawatt.graph.rewriter import Rewriter, only_user
 from megawatt.runtime.ir import Program, Value
 
 # Functions made of these alone are analytic, so two that agree at many points are the same, in their gradients too.
 _ANALYTIC = ("add", "sub", "mul", "div", "pow", "square", "neg", "tanh", "erf", "sigmoid")
-_KNOWN: tuple[tuple[Any, dict[str, str]], ...] = ((F.gelu, {}), (F.gelu, {"approximate": "tanh"}), (F.silu, {}))
+_KNOWN: tuple[tuple[Callable[..., torch.Tensor], dict[str, str]], ...] = (
+    (F.gelu, {}),
+    (F.gelu, {"approximate": "tanh"}),
+    (F.silu, {}),
+)
 
 
-def written_out(rewriter: Rewriter, node: Value) -> None:
+def decomposed(rewriter: Rewriter, node: Value) -> None:
     end: Value | None = node
     while end is not None and len(sources := _sources(end, nodes := dict[Value, None]())) == 1:
         if (sources[0].dtype, sources[0].shape) != (end.dtype, end.shape):
             return
         probe = torch.cat([torch.linspace(-span, span, 32, dtype=torch.float64, device="cpu") for span in (4, 300)])
-        (theirs,) = Program((), list(sources), list(nodes), [end]).compile()(probe)
+        (values,) = Program((), list(sources), list(nodes), [end]).compile()(probe)
         for function, options in _KNOWN:
-            if torch.allclose(theirs, function(probe, **options), 1e-7, 1e-7):
+            if torch.allclose(values, function(probe, **options), 1e-7, 1e-7):
                 with rewriter.graph.inserting_before(end):
                     named = rewriter.graph.call(function, sources, options, end, kind=function.__name__)
                 end.replace_all_uses_with(named.note(scope=end.scope))
                 rewriter.drop([end])
                 return
-        end = user(end, *_ANALYTIC)
+        end = only_user(end, *_ANALYTIC)
 
 
 def _sources(value: Value, nodes: dict[Value, None]) -> tuple[Value, ...]:

@@ -1,13 +1,13 @@
-"""Convolutions and GroupNorm. Images go channels-last at their first convolution, and stay so."""
+"""The rules for convolutions and GroupNorm. Images go channels-last at their first convolution, and stay so."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from megawatt.graph.rewriter import Chain, Rewriter, before_reshapes, is_float, maker, operands, user
+from megawatt.graph.rewriter import Chain, Rewriter, before_reshapes, is_float, only_user, operands, single_use
 from megawatt.ops.conv.conv2d import add_bias_residual, channels_last, conv_by_im2col, upsample_2x
 from megawatt.ops.conv.op import Convolution, convolve
 from megawatt.ops.group_norm.op import GroupNormTerms, GroupOptions, normalized
@@ -22,57 +22,66 @@ _CONVOLUTIONS = ("conv1d", "conv2d", "conv3d")
 _FILTERS_PER_PIXEL = 2  # from which im2col pays; the best of 0.5, 2 and 8 for the SD 1.5 U-Net on an H200
 
 
+class _Conv1dArguments(NamedTuple):
+    x: Any  # x, weight and bias are Values, which go where a Convolution expects tensors
+    weight: Any
+    bias: Any
+    stride: int
+    padding: int
+
+
 def group_norm(rewriter: Rewriter, node: Value) -> None:
-    """With a convolution's bias and an embedding before it, and a scale, a shift and an activation after."""
+    """Fuses a GroupNorm with a conv's bias and an embedding before it, and a scale, shift and activation after."""
     x, groups, weight, bias, eps = node.bound(input=None, num_groups=None, weight=None, bias=None, eps=1e-5)
     chain, embedding = Chain(node), None
     x = before_reshapes(x)
-    for main, other in operands(maker(x, "add"), "add"):
+    for main, other in operands(single_use(x, "add"), "add"):
         if embedding is None and is_float(main, x) and main.shape == x.shape and _is_per_channel(other, x):
             x, embedding = main, other
     chain.reshapes()
     scale, shift = (chain.operand(name, lambda other: _is_per_channel(other, chain.end)) for name in ("mul", "add"))
-    kind, conv = chain.activation() or "identity", maker(x, *_CONVOLUTIONS)
+    kind, conv = chain.activation() or "identity", single_use(x, *_CONVOLUTIONS)
     chain.reshapes()
     terms = GroupNormTerms(None, embedding, weight, bias, scale, shift)
     options = GroupOptions(groups, eps, kind, _dtype_for_users(chain.end))
-    if conv is not None and conv.kind == "conv1d" and (parts := _line_parts(conv)) is not None:
-        _fuse_line(rewriter, chain, conv, parts, terms, options)
+    if conv is not None and conv.kind == "conv1d" and (arguments := _conv1d_arguments(conv)) is not None:
+        _fuse_conv1d(rewriter, chain, conv, arguments, terms, options)
         return
     if conv is not None and conv.ndim == conv.reads[1].ndim:  # it has a batch axis
-        arguments = _arguments(conv)
-        conv.args, conv.kwargs = (*arguments[:2], None, *arguments[3:]), {}
-        terms = terms._replace(conv_bias=arguments[2])
+        conv_input, conv_weight, conv_bias, *geometry = _arguments(conv)
+        conv.args, conv.kwargs = (conv_input, conv_weight, None, *geometry), {}
+        terms = terms._replace(conv_bias=conv_bias)
     rewriter.fuse([chain.end], _run_norm, x, terms, options, chain.end.shape)
 
 
-def line(rewriter: Rewriter, node: Value) -> None:
-    """A 1-D convolution that has no norm."""
-    if (parts := _line_parts(node)) is not None:
-        _fuse_line(rewriter, Chain(node), node, parts, GroupNormTerms(), None)
+def conv1d(rewriter: Rewriter, node: Value) -> None:
+    """Fuses a 1-D convolution that no norm follows."""
+    if (arguments := _conv1d_arguments(node)) is not None:
+        _fuse_conv1d(rewriter, Chain(node), node, arguments, GroupNormTerms(), None)
 
 
-def planes(rewriter: Rewriter, node: Value) -> None:
-    """A 2-D convolution, with its bias, a residual and a constant divisor in one pass after it."""
+def conv2d(rewriter: Rewriter, node: Value) -> None:
+    """Runs a 2-D convolution channels-last, with its bias, a residual and a constant divisor in one pass after it."""
     x, weight, bias, *geometry = _arguments(node)
     if x.ndim != 4 or not _gains_from_channels_last(node):
         return
     chain = Chain(node)
-    residual = chain.operand("add", chain.is_twin)
+    residual = chain.operand("add", chain.matches_end)
     stride, padding, _, groups = geometry
     if weight.shape[2:] == (1, 1) and (stride, padding, groups) == ((1, 1), (0, 0), 1) and not x.shape[1] % 8:
         rewriter.fuse([chain.end], _run_pointwise, x, weight, bias, residual)
     else:
         divisor = chain.operand("div", lambda other: isinstance(other, int | float) and other != 0) or 1
         is_fixed = weight.is_input and not node.requires_grad
-        unfolds = is_fixed and _gains_from_im2col(node)
-        if is_fixed and not unfolds:  # a node of its own, which a side stream can take
+        uses_im2col = is_fixed and _gains_from_im2col(node)
+        if is_fixed and not uses_im2col:  # a node of its own, which a side stream can take
             with rewriter.graph.inserting_before(node):
                 weight = rewriter.graph.call(channels_last, (weight,), like=weight)
-        rewriter.fuse([chain.end], _run_planes, x, weight, geometry, unfolds, bias, residual, 1 / divisor)
+        rewriter.fuse([chain.end], _run_conv2d, x, weight, geometry, uses_im2col, bias, residual, 1 / divisor)
 
 
-def doubling(rewriter: Rewriter, node: Value) -> None:
+def upsample(rewriter: Rewriter, node: Value) -> None:
+    """Replaces a nearest-neighbour 2x upsampling by our channels-last kernel."""
     x, options = node.args[0], node.kwargs
     twice = x.ndim == 4 and node.shape[2:] == (2 * x.shape[2], 2 * x.shape[3])
     exact = twice and options.get("mode") == "nearest" and options.get("scale_factor") in (None, 2, (2, 2))
@@ -81,7 +90,7 @@ def doubling(rewriter: Rewriter, node: Value) -> None:
 
 
 def image_weights(program: Program) -> list[int]:
-    """Returns the places among the held tensors of the weights that a call transposes unless they are channels-last."""
+    """Returns the indices of the held weights that a call transposes unless they are already channels-last."""
     weights = {node.args[0] for node in program.nodes if node.target is channels_last}
     return [at for at, value in enumerate(program.held) if value in weights]
 
@@ -90,26 +99,26 @@ def _arguments(conv: Value) -> tuple[Any, ...]:
     return conv.bound(input=None, weight=None, bias=None, stride=1, padding=0, dilation=1, groups=1)
 
 
-def _line_parts(conv: Value) -> tuple[Any, ...] | None:
-    """x, the weight, the bias, the stride and the padding, if it needs no more."""
+def _conv1d_arguments(conv: Value) -> _Conv1dArguments | None:
+    """Returns the arguments of a 1-D convolution, or None if it has dilation, groups or output padding."""
     defaults = {"output_padding": 0} if conv.kind == "conv_transpose1d" else {}
     defaults |= {"groups": 1, "dilation": 1} if defaults else {"dilation": 1, "groups": 1}
     x, weight, bias, *numbers = conv.bound(input=None, weight=None, bias=None, stride=1, padding=0, **defaults)
     stride, padding, *rest = (n[0] if isinstance(n, tuple | list) else n for n in numbers)
     plain = x.ndim == 3 and isinstance(padding, int) and rest == list(defaults.values())
-    return (x, weight, bias, stride, padding) if plain else None
+    return _Conv1dArguments(x, weight, bias, stride, padding) if plain else None
 
 
-def _fuse_line(
+def _fuse_conv1d(
     rewriter: Rewriter,
     chain: Chain,
     conv: Value,
-    parts: Sequence[Any],
+    arguments: _Conv1dArguments,
     terms: GroupNormTerms,
     norm: GroupOptions | None,
 ) -> None:
-    """FiLM or a residual may follow."""
-    x, weight, bias, stride, padding = parts
+    """Fuses a 1-D convolution with its norm, if any, and with the FiLM or residual that may follow."""
+    x, weight, bias, stride, padding = arguments
 
     def fits(other: Any) -> bool:
         return is_float(other, x) and other.dtype == chain.end.dtype and chain.end.shape == conv.shape
@@ -117,7 +126,7 @@ def _fuse_line(
     after = chain.operand("mul", fits), chain.operand("add", fits)
     transposed = conv.kind == "conv_transpose1d"
     whole = Convolution(x, weight, (stride,), (padding,), terms._replace(conv_bias=bias), norm, after, transposed)
-    rewriter.fuse([chain.end], _run_line, whole, conv.shape, chain.end.shape)
+    rewriter.fuse([chain.end], _run_conv1d, whole, conv.shape, chain.end.shape)
 
 
 def _is_per_channel(other: Any, x: Value) -> bool:
@@ -125,19 +134,19 @@ def _is_per_channel(other: Any, x: Value) -> bool:
 
 
 def _dtype_for_users(value: Value) -> torch.dtype:
-    """Autocast widens a norm's result, and then narrows it again for the convolution."""
-    return (user(value, *_CONVOLUTIONS) or value).dtype
+    """Returns the next convolution's dtype, if any, since autocast widens a norm's result only to narrow it again."""
+    return (only_user(value, *_CONVOLUTIONS) or value).dtype
 
 
 def _gains_from_channels_last(x: Value) -> bool:
-    """Tensor cores want it. It also takes a kernel of ours, which a forced reference rules out."""
+    """Returns whether tensor cores will run the convolution, and no forced reference rules out our layout kernel."""
     tf32 = fp32_precision("cuda", "conv") == "tf32"
     gains = x.dtype.itemsize == 2 or tf32 or x.device.type == "cpu"
     return gains and forced_backend("conv_group_norm") != "reference"
 
 
 def _gains_from_im2col(conv: Value) -> bool:
-    """With few pixels, unfolding the image moves fewer bytes than transposing the weight."""
+    """Returns whether there are so few pixels that im2col moves fewer bytes than transposing the weight."""
     _, weight, _, stride, padding, dilation, groups = _arguments(conv)
     pairs = stride, padding, dilation, tuple(weight.shape[2:])
     is_square = all(isinstance(pair, tuple) and len(pair) == 2 and pair[0] == pair[1] for pair in pairs)
@@ -146,7 +155,7 @@ def _gains_from_im2col(conv: Value) -> bool:
 
 
 def _as_rows(terms: GroupNormTerms, shape: Sequence[int]) -> GroupNormTerms:
-    """Those that came shaped to broadcast over the positions, as [N, C]."""
+    """Reshapes to [N, C] the terms that came shaped to broadcast over the positions."""
     spread = {name: term for name in ("embedding", "scale", "shift") if (term := getattr(terms, name)) is not None}
     return terms._replace(**{name: term.flatten(1).expand(shape[:2]) for name, term in spread.items()})
 
@@ -156,10 +165,10 @@ def _run_norm(x: Tensor, terms: GroupNormTerms, options: GroupOptions, shape: to
     return y if y.shape == shape else y.reshape(shape)
 
 
-def _run_line(conv: Convolution, own_shape: torch.Size, shape: torch.Size) -> Tensor:
+def _run_conv1d(conv: Convolution, conv_shape: torch.Size, shape: torch.Size) -> Tensor:
     x, weight, bias = map(cast_for_matmul, (conv.x, conv.weight, conv.terms.conv_bias))
-    after: Any = tuple(None if each is None else each.expand(own_shape) for each in conv.after)
-    terms = _as_rows(conv.terms._replace(conv_bias=bias), own_shape)
+    after: Any = tuple(None if each is None else each.expand(conv_shape) for each in conv.after)
+    terms = _as_rows(conv.terms._replace(conv_bias=bias), conv_shape)
     return convolve(conv._replace(x=x, weight=weight, terms=terms, after=after)).reshape(shape)
 
 
@@ -168,10 +177,19 @@ def _run_pointwise(x: Tensor, weight: Tensor, bias: Tensor | None, residual: Ten
     return linear(x.permute(0, 2, 3, 1).contiguous(), weight.flatten(1), bias, residual=added).permute(0, 3, 1, 2)
 
 
-def _run_planes(x: Tensor, weight: Tensor, geometry: Any, unfolds: bool, *after: Any) -> Tensor:
-    x, (bias, residual, factor) = cast_for_matmul(x).contiguous(memory_format=torch.channels_last), after
-    if unfolds and weight.is_contiguous() and why_no_kernel(x) is None:
-        y = conv_by_im2col(x, weight, geometry[0][0], geometry[1][0])
+def _run_conv2d(
+    x: Tensor,
+    weight: Tensor,
+    geometry: Any,
+    uses_im2col: bool,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    factor: float,
+) -> Tensor:
+    x = cast_for_matmul(x).contiguous(memory_format=torch.channels_last)
+    if uses_im2col and weight.is_contiguous() and why_no_kernel(x) is None:
+        (stride, _), (padding, _), _, _ = geometry  # each is the same along both axes
+        y = conv_by_im2col(x, weight, stride, padding)
     else:
         y = F.conv2d(x, weight, None, *geometry)
     return y if bias is None and residual is None and factor == 1 else add_bias_residual(y, bias, residual, factor)

@@ -1,4 +1,4 @@
-"""LayerNorm and RMSNorm, called or written out, and the dropout, gate, sum, scale and shift around them."""
+"""The rules for LayerNorm and RMSNorm, native or decomposed, and the dropout, residual and modulation around them."""
 
 from typing import Any, NamedTuple
 
@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from megawatt.graph.rewriter import CASTS, Chain, Rewriter, before_widening, dropout_of, is_float, maker, operands
+from megawatt.graph.rewriter import CASTS, Chain, Rewriter, before_widening, dropout_of, is_float, operands, single_use
 from megawatt.nn.linear import is_worth_calling
 from megawatt.ops.group_norm.op import group_norm
 from megawatt.ops.norm.op import NormOptions, modulated_norm, norm
@@ -17,7 +17,7 @@ from megawatt.runtime.private import any_autocast
 _NORM = dict.fromkeys(("input", "normalized_shape", "weight"))
 
 
-class Form(NamedTuple):
+class NormForm(NamedTuple):
     center: bool
     eps: float
     offset: float
@@ -26,28 +26,32 @@ class Form(NamedTuple):
     precision: str | None = None  # of the GEMMs that read it, for which it then quantises its output too
 
 
-class Norm(NamedTuple):
+class NormMatch(NamedTuple):
     x: Value
     weight: Value | None
     bias: Value | None
-    form: Form
+    form: NormForm
     out: Value
 
 
-def alone(rewriter: Rewriter, node: Value) -> None:
+def standalone(rewriter: Rewriter, node: Value) -> None:
     if (found := _norm_at(rewriter, node)) is not None:
-        rewriter.fuse([found.out], _run_alone, *found[:3], found.form._replace(precision=None))
+        rewriter.fuse(
+            [found.out], _run_standalone, found.x, found.weight, found.bias, found.form._replace(precision=None)
+        )
 
 
-def groups_alone(rewriter: Rewriter, node: Value) -> None:
+def standalone_group_norm(rewriter: Rewriter, node: Value) -> None:
     x, groups, weight, bias, eps = node.bound(input=None, num_groups=None, weight=None, bias=None, eps=1e-5)
     if is_float(x, node) and x.ndim > 2 and x.shape[2:].numel() > 1:
-        rewriter.fuse([node], _run_groups, x, groups, weight, bias, eps)
+        rewriter.fuse([node], _run_group_norm, x, groups, weight, bias, eps)
 
 
 def before_residual(rewriter: Rewriter, node: Value) -> None:
     """Has a norm's backward add, in passing, the gradient that its input gets from a residual sum."""
-    if (found := _norm_at(rewriter, node)) is None or not (found.x.requires_grad and rewriter.options.has_open_sizes):
+    if (found := _norm_at(rewriter, node)) is None or not (
+        found.x.requires_grad and rewriter.options.has_dynamic_sizes
+    ):
         return
     later = [each for each in found.x.readers if each > found.out and each.kind in ("add", "") and each.op != "output"]
     if later:
@@ -55,37 +59,38 @@ def before_residual(rewriter: Rewriter, node: Value) -> None:
             fork = rewriter.graph.call(Tensor.view_as, (found.x, found.x), like=found.x)
         for reader in later:
             reader.replace_input_with(found.x, fork)
-        rewriter.fuse([found.out, fork], _run_norm, found.x, None, *found[1:4], 0.0, True)
+        rewriter.fuse([found.out, fork], _run_norm, found.x, None, found.weight, found.bias, found.form, 0.0, True)
 
 
 def with_sum_and_modulation(rewriter: Rewriter, node: Value) -> None:
+    """Fuses a norm with the dropout or gate and the residual before it, and with adaLN's scale and shift after."""
     if (found := _norm_at(rewriter, node)) is None:
         return
     total, weight, bias, form, out = found
     x, residual, chain = total, None, Chain(out)
     if operands(total, "add") and all(_is_like(term, total) for term in total.args):
-        x, residual = sorted(total.args, key=lambda term: maker(term, "mul", "dropout") is None)
+        x, residual = sorted(total.args, key=lambda term: single_use(term, "mul", "dropout") is None)
     (dropped, rate), gate = dropout_of(x, rewriter.options), None
 
-    def by_sample(other: Any) -> bool:
+    def is_per_sample(other: Any) -> bool:
         return is_float(other, total) and other.ndim == total.ndim == 3 and other.shape[1:] == (1, total.shape[-1])
 
-    for main, other in operands(maker(x, "mul"), "mul") if residual is not None else ():
-        if gate is None and _is_like(main, total) and by_sample(other):
+    for main, other in operands(single_use(x, "mul"), "mul") if residual is not None else ():
+        if gate is None and _is_like(main, total) and is_per_sample(other):
             x, gate = main, other
-    scale = chain.operand("mul", by_sample)
-    shift = None if scale is None else chain.operand("add", by_sample)
+    scale = chain.operand("mul", is_per_sample)
+    shift = None if scale is None else chain.operand("add", is_per_sample)
     forced = {forced_backend("layer_norm"), forced_backend("add_layer_norm")} - {None, "triton"}
-    is_barred = form.offset or chain.end.requires_grad or forced or rewriter.options.has_open_sizes
+    is_barred = form.offset or chain.end.requires_grad or forced or rewriter.options.has_dynamic_sizes
     if form.center and not is_barred and (shift or (gate and not scale)):
-        options, (scale, offset) = NormOptions(True, form.eps, chain.end.dtype, total.dtype), _less_one(scale)
+        options, (scale, offset) = NormOptions(True, form.eps, chain.end.dtype, total.dtype), _split_offset(scale)
         arguments = x, residual, weight, bias, options, gate, scale, shift, offset
         rewriter.fuse([chain.end, *[total] * (residual is not None)], _run_modulated, *arguments)
     elif residual is not None and dropped is not residual:
         rewriter.fuse([out, total], _run_norm, dropped, residual, weight, bias, form, rate, False)
 
 
-def product_and_sum(rewriter: Rewriter, node: Value) -> None:
+def addcmul(rewriter: Rewriter, node: Value) -> None:
     """Fuses a gate and its residual, or a scale and its shift, that no norm has taken."""
     chain = Chain(node)
 
@@ -94,12 +99,12 @@ def product_and_sum(rewriter: Rewriter, node: Value) -> None:
 
     # Autocast would widen it.
     is_plain = operands(node, "mul") and all(map(fits, node.args)) and not any_autocast()
-    if is_plain and not rewriter.options.has_open_sizes and (term := chain.operand("add", fits)) is not None:
+    if is_plain and not rewriter.options.has_dynamic_sizes and (term := chain.operand("add", fits)) is not None:
         rewriter.fuse([chain.end], torch.addcmul, term, *node.args)
 
 
-def _norm_at(rewriter: Rewriter, node: Value) -> Norm | None:
-    """Starts at a call of a norm, or at the root in one that is written out."""
+def _norm_at(rewriter: Rewriter, node: Value) -> NormMatch | None:
+    """Matches a norm. `node` is a native call of one, or the square root in a decomposed one."""
     weight = bias = None
     if is_native := node.kind in ("layer_norm", "rms_norm"):
         center, chain = node.kind == "layer_norm", Chain(node)
@@ -110,33 +115,33 @@ def _norm_at(rewriter: Rewriter, node: Value) -> Norm | None:
         eps = torch.finfo(torch.float32).eps if eps is None else eps
         if not isinstance(shape, int) and len(shape) != 1:
             return None
-    elif (written := _written_out(node)) is not None:
-        x, center, eps, chain = written
+    elif (decomposed := _decomposed_norm(node)) is not None:
+        x, center, eps, chain = decomposed
     else:
         return None
     x, offset, start = before_widening(x), 0.0, chain.end
 
-    def by_feature(other: Any) -> bool:
+    def is_per_feature(other: Any) -> bool:
         return is_float(other, x) and other.shape == x.shape[-1:]
 
     chain.casts()
-    if weight is None and bias is None and (weight := chain.operand("mul", by_feature)):
-        weight, offset = _less_one(weight)
+    if weight is None and bias is None and (weight := chain.operand("mul", is_per_feature)):
+        weight, offset = _split_offset(weight)
         chain.casts()
-    if bias is None and (bias := chain.operand("add", by_feature)):
+    if bias is None and (bias := chain.operand("add", is_per_feature)):
         chain.casts()
     value, out = chain.end, chain.end
-    while value is not start:  # a cast to fewer bits than either end has is meant
+    while value is not start:  # a cast to fewer bits than either end has is deliberate
         if value.dtype.itemsize < min(x.dtype.itemsize, out.dtype.itemsize):
             return None
         value = next(each for each in value.reads if each.shape == x.shape)
-    is_native &= out is node and x is node.args[0] and rewriter.options.has_open_sizes
-    precision = rewriter.precision if rewriter.options.has_open_sizes else None
-    form, fits = Form(center, eps, offset, out.dtype, is_native, precision), is_float(x, node) and x.ndim > 1
-    return Norm(x, before_widening(weight), before_widening(bias), form, out) if fits else None
+    is_native &= out is node and x is node.args[0] and rewriter.options.has_dynamic_sizes
+    precision = rewriter.precision if rewriter.options.has_dynamic_sizes else None
+    form, fits = NormForm(center, eps, offset, out.dtype, is_native, precision), is_float(x, node) and x.ndim > 1
+    return NormMatch(x, before_widening(weight), before_widening(bias), form, out) if fits else None
 
 
-def _written_out(root: Value) -> tuple[Value, bool, float, Chain] | None:
+def _decomposed_norm(root: Value) -> tuple[Value, bool, float, Chain] | None:
     """Matches c * rsqrt(mean(c²) + eps), where c is x or x less its mean. Returns x, center, eps and the result."""
     if root.kind == "pow" and root.args[1:] != (-0.5,):
         return None
@@ -181,8 +186,8 @@ def _before_squaring(value: Any) -> Any:
     return before_widening(value.args[0]) if is_square else None
 
 
-def _less_one(scale: Any) -> tuple[Any, float]:
-    """Returns w and 1 for 1 + w."""
+def _split_offset(scale: Any) -> tuple[Any, float]:
+    """Returns (w, 1.0) if `scale` is 1 + w, and else (scale, 0.0)."""
     sums = operands(scale.args[0] if scale and scale.kind in CASTS else scale, "add")
     found = (w for w, one in sums if isinstance(one, int | float) and one == 1 and is_float(w, scale))
     return next(((w, 1.0) for w in found), (scale, 0.0))
@@ -192,7 +197,15 @@ def _is_like(other: Any, total: Value) -> bool:
     return is_float(other, total) and other.shape == total.shape
 
 
-def _run_norm(x: Tensor, residual: Any, weight: Any, bias: Any, form: Form, rate: float, fork: bool) -> Any:
+def _run_norm(
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    form: NormForm,
+    rate: float,
+    fork: bool,
+) -> tuple[Tensor, Tensor]:
     center, eps, offset, dtype, is_native, precision = form
     op = "add_" * (residual is not None) + ("layer_norm" if center else "rms_norm")
     if is_native and x.is_cuda and not is_worth_calling(op, x, precision):
@@ -205,15 +218,25 @@ def _run_norm(x: Tensor, residual: Any, weight: Any, bias: Any, form: Form, rate
     )  # fmt: skip
 
 
-def _run_alone(x: Tensor, weight: Any, bias: Any, form: Form) -> Any:
+def _run_standalone(x: Tensor, weight: Tensor | None, bias: Tensor | None, form: NormForm) -> Tensor:
     return _run_norm(x, None, weight, bias, form, 0.0, False)[0]
 
 
-def _run_groups(x: Tensor, groups: int, weight: Any, bias: Any, eps: float) -> Tensor:
+def _run_group_norm(x: Tensor, groups: int, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
     return group_norm(x, groups, weight, bias, eps=eps)
 
 
-def _run_modulated(x: Tensor, residual: Any, *rest: Any) -> Any:
-    vectors = (None if each is None else each[:, 0].expand(len(x), -1) for each in rest[3:6])
-    results = modulated_norm(x, residual, *rest[:3], *vectors, rest[6])
+def _run_modulated(
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    options: NormOptions,
+    gate: Tensor | None,
+    scale: Tensor | None,
+    shift: Tensor | None,
+    offset: float,
+) -> Any:
+    vectors = (None if each is None else each[:, 0].expand(len(x), -1) for each in (gate, scale, shift))
+    results = modulated_norm(x, residual, weight, bias, options, *vectors, offset)
     return results[0] if residual is None else results

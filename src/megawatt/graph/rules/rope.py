@@ -1,10 +1,11 @@
-"""Rotary position embedding: x * cos + turned(x) * sin, where each pair (a, b) is turned into (-b, a)."""
+"""The rule for RoPE: x * cos + rotate_half(x) * sin, where rotate_half maps each pair (a, b) to (-b, a)."""
 
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
-from megawatt.graph.rewriter import Chain, Rewriter, before_widening, is_float, maker, operands
+from megawatt.graph.rewriter import Chain, Rewriter, before_widening, is_float, operands, single_use
 from megawatt.ops.rope.op import rope
 from megawatt.runtime.ir import Value
 
@@ -21,24 +22,24 @@ class Rotation(NamedTuple):
 
 
 def rotation(rewriter: Rewriter, node: Value) -> None:
-    """Takes q and k together if they share their tables."""
+    """Fuses a rotary embedding. It takes q and k together if they share their cos and sin tables."""
     if (first := _rotation_at(node)) is None:
         return
-    sums = (reader for product in first.cos.readers for reader in product.readers if reader is not node)
-    twins = (other for other in map(_rotation_at, sums) if other is not None and _can_join(first, other))
-    both = [first, *filter(None, [next(twins, None)])]
+    sums = (reader for mul in first.cos.readers for reader in mul.readers if reader is not node)
+    partners = (other for other in map(_rotation_at, sums) if other is not None and _can_join(first, other))
+    both = [first, *filter(None, [next(partners, None)])]
     outputs, head_axis = [each.out for each in both], first.head_axis
     # Attention would only narrow again what fp32 tables have widened.
     dtypes = [None if all(x.kind in _ATTENTION for x in out.readers) else out.dtype for out in outputs]
-    tables = (_without_heads(table, head_axis) for table in first[:2])
+    tables = (_without_heads(table, head_axis) for table in (first.cos, first.sin))
     rewriter.fuse(outputs, _run, [each.x for each in both], *tables, first.interleaved, head_axis, dtypes)
 
 
 def _rotation_at(node: Value) -> Rotation | None:
-    for straight, turned in operands(node, "add"):
-        for x, cos in operands(maker(straight, "mul"), "mul"):
-            for rotated, sin in operands(maker(turned, "mul"), "mul"):
-                source, interleaved = _turned(before_widening(rotated))
+    for cos_term, sin_term in operands(node, "add"):
+        for x, cos in operands(single_use(cos_term, "mul"), "mul"):
+            for rotated, sin in operands(single_use(sin_term, "mul"), "mul"):
+                source, interleaved = _before_rotate_half(before_widening(rotated))
                 fits = is_float(cos, node) and is_float(sin, node) and cos.shape == sin.shape and node.ndim == 4
                 if fits and source is not None and before_widening(source) is before_widening(x):
                     return _described(node, x, cos, sin, interleaved)
@@ -58,8 +59,8 @@ def _described(node: Value, x: Value, cos: Value, sin: Value, interleaved: bool)
     return Rotation(cos, sin, interleaved, head_axis, x, chain.end)
 
 
-def _turned(value: Any) -> tuple[Value | None, bool]:
-    """Returns what `value` is the quarter turn of, if anything, and whether its pairs are neighbours."""
+def _before_rotate_half(value: Any) -> tuple[Value | None, bool]:
+    """Returns x if `value` is rotate_half(x), else None; and whether the pairs are interleaved."""
     if not isinstance(value, Value):
         return None, False
     interleaved = value.kind in ("flatten", "reshape")
@@ -96,16 +97,20 @@ def _part_of(value: Value) -> tuple[Any, str]:
 
 
 def _can_join(first: Rotation, other: Rotation) -> bool:
-    return first[:4] == other[:4] and first.out.scope == other.out.scope and first.x.shape[0] == other.x.shape[0]
+    same_tables = first.cos is other.cos and first.sin is other.sin
+    same_layout = first.interleaved == other.interleaved and first.head_axis == other.head_axis
+    return same_tables and same_layout and first.out.scope == other.out.scope and first.x.shape[0] == other.x.shape[0]
 
 
 def _without_heads(table: Value, head_axis: int) -> Value:
-    """Spares a view where the table was only given its axis of heads."""
-    is_spread = table.kind == "unsqueeze" and table.ndim == 4 and table.bound(input=None, dim=None)[1] == head_axis
-    return table.args[0] if is_spread else table
+    """Returns the table from before it was unsqueezed to broadcast over the heads, which saves a view."""
+    is_broadcast = table.kind == "unsqueeze" and table.ndim == 4 and table.bound(input=None, dim=None)[1] == head_axis
+    return table.args[0] if is_broadcast else table
 
 
-def _run(xs: list[Tensor], cos: Tensor, sin: Tensor, interleaved: bool, head_axis: int, dtypes: Any) -> Any:
+def _run(
+    xs: list[Tensor], cos: Tensor, sin: Tensor, interleaved: bool, head_axis: int, dtypes: list[torch.dtype | None]
+) -> Any:
     if cos.ndim == 4 or (cos.ndim == 3 and cos.shape[1] == 1 and head_axis == 2):
         cos, sin = cos.squeeze(head_axis - 4), sin.squeeze(head_axis - 4)
     q, *k = xs if head_axis == 1 else [x.transpose(1, 2) for x in xs]

@@ -1,1 +1,1 @@
-"""All that knows transformers, diffusers, peft or accelerate. None of them is imported before it is needed."""
+"""The code that knows transformers, diffusers, peft or accelerate. None of them is imported before it is needed."""

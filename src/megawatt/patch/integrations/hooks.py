@@ -17,12 +17,12 @@ def is_offloaded(module: nn.Module) -> bool:
 
 
 def has_mixed_precision_wrapper(module: nn.Module) -> bool:
-    """accelerate's only turns autocast on, and casts what the forward returns."""
+    """Returns whether accelerate has wrapped the forward, which only turns on autocast and casts the results."""
     return "_original_forward" in vars(module)
 
 
 def has_diffusers_hooks(module: nn.Module) -> bool:
-    """A pipeline's cache_context leaves an empty registry behind."""
+    """Returns whether the module has hooks of diffusers. A pipeline's cache_context leaves an empty registry."""
     return bool(getattr(vars(module).get("_diffusers_hook"), "hooks", None))
 
 
@@ -33,7 +33,7 @@ def collected_outputs() -> str:
 
 
 def is_idle(hook: Any) -> bool:
-    """transformers leaves its collecting hooks behind, and each does nothing unless its output is wanted again."""
+    """Returns whether a hook is one that transformers left behind, for an output that it is not collecting now."""
     if getattr(hook, "__module__", None) != "transformers.utils.output_capturing":
         return False
     return inspect.getclosurevars(hook).nonlocals["key"] not in collected_outputs().split()

@@ -8,7 +8,7 @@ from megawatt.nn.linear import Linear
 
 
 def is_linear(layer: Any) -> bool:
-    """Returns whether it is a plain linear layer, or GPT-2's, whose weight is transposed."""
+    """Returns whether `layer` is a plain linear layer, or GPT-2's, whose weight is transposed."""
     kind = type(layer)
     return kind in (nn.Linear, Linear) or (kind.__name__, kind.__module__) == ("Conv1D", "transformers.pytorch_utils")
 
@@ -21,7 +21,7 @@ def widths_of(layer: Any) -> tuple[int, int] | None:
 
 
 def is_adapted(layer: Any) -> bool:
-    """Returns whether it is a layer of PEFT around a base layer."""
+    """Returns whether `layer` is a layer of PEFT around a base layer."""
     return type(layer).__module__.startswith("peft.") and "base_layer" in layer._modules
 
 

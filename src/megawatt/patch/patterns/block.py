@@ -1,4 +1,4 @@
-"""A Transformer's layer, or a part of one that has a residual sum and a norm. It is traced as a whole."""
+"""The pattern for a Transformer's layer, or a part of one with a residual sum and a norm. It is traced as a whole."""
 
 import dis
 import inspect
@@ -39,6 +39,6 @@ def _sums_and_norms(module: nn.Module) -> bool:
 
 
 def _holds_blocks(layer: nn.Module) -> bool:
-    """Returns whether it is a layer made of such parts, as BERT's and T5's are, and not a stage of several layers."""
+    """Returns whether `layer` is one layer made of residual sublayers, as BERT's and T5's are, and not a stack."""
     blocks = [part for part in layer.modules() if _sums_and_norms(part)]
     return bool(blocks) and len(set(map(type, blocks))) == len(blocks) - any("cross" in x for x in layer._modules)

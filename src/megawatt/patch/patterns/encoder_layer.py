@@ -38,7 +38,7 @@ class EncoderBlockPatch(ForwardPatch):
         is_causal: bool = False,
     ) -> Any:
         if is_plain(src) and not self.precision and self.floor.applies(src, self.module.training):
-            return self.step_aside(floor.REASON, src, src_mask, src_key_padding_mask, is_causal)
+            return self.fall_back(floor.REASON, src, src_mask, src_key_padding_mask, is_causal)
         if (reason := self._why_stock(src)) is not None:
             self.note_fallback(reason)
             return self.stock(src, src_mask, src_key_padding_mask, is_causal)

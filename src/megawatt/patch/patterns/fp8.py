@@ -1,4 +1,4 @@
-"""The linear layers of attention and of MLPs in FP8, for calls in which no trace takes them."""
+"""Runs the linear layers of attention and of MLPs in FP8, for calls in which no trace takes them."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any

@@ -1,4 +1,4 @@
-"""A module that is an MLP, plain or gated."""
+"""The pattern for a module that is an MLP, plain or gated."""
 
 import inspect
 

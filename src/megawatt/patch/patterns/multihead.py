@@ -36,7 +36,7 @@ class MultiheadPatch(ForwardPatch):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         key = AttentionCall(*args, **kwargs).key
         if is_plain(key) and not self.precision and self.floor.applies(key, self.module.training):
-            return self.step_aside(floor.REASON, *args, **kwargs)
+            return self.fall_back(floor.REASON, *args, **kwargs)
         return self.compiled(*args, **kwargs)
 
     def compiled(self, *args: Any, **kwargs: Any) -> Any:
@@ -49,7 +49,7 @@ class MultiheadPatch(ForwardPatch):
 
 
 class EncoderLayerPatch(ForwardPatch):
-    """In inference the layer runs one native op and never calls its attention. That stays where ours would not run."""
+    """A patch that turns off the layer's native inference op, which skips its attention, wherever ours would run."""
 
     pattern = "attention"
     module: nn.TransformerEncoderLayer
@@ -86,7 +86,7 @@ class EncoderLayerPatch(ForwardPatch):
 
 
 class EncoderPatch(ForwardPatch):
-    """Lets boolean masks reach our kernel as such."""
+    """A patch that lets an encoder's boolean masks reach our kernel as booleans."""
 
     pattern = "attention"
     module: nn.TransformerEncoder

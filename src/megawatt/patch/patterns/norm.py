@@ -1,4 +1,4 @@
-"""RMSNorm, LayerNorm and GroupNorm modules, whatever their class."""
+"""The pattern for RMSNorm, LayerNorm and GroupNorm modules, whatever their class."""
 
 from torch import nn
 

@@ -5,7 +5,7 @@ import functools
 import inspect
 import numbers
 import threading
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +14,7 @@ from torch import Tensor
 from megawatt.graph.call import Call
 from megawatt.graph.rules.convolutions import image_weights
 from megawatt.graph.traces import TraceEntry
-from megawatt.patch.fused import FusedPatch
+from megawatt.patch.fused import FusedPatch, TraceKey
 from megawatt.patch.integrations.diffusers import layout
 from megawatt.patch.integrations.hooks import is_offloaded
 from megawatt.runtime.modes import is_capturing
@@ -25,37 +25,37 @@ _MAX_GRAPHS = 4
 _lock = threading.RLock()  # a graph has one set of buffers
 
 
-class _Captured(NamedTuple):
-    key: Hashable
+class _DenoiserGraph(NamedTuple):
+    key: TraceKey
     entry: TraceEntry
     held: Sequence[Tensor]
-    weights: Sequence[int]  # the places of the images' weights among the held tensors
-    place: Hashable  # of the held tensors
+    weights: Sequence[int]  # the indices of the 2-D convolutions' weights among the held tensors
+    placement: layout.Placement  # of the held tensors
     graph: StaticGraph
     is_random: bool
 
 
 class DenoiserPatch(FusedPatch):
-    graphs: Sequence[_Captured] = ()  # the latest first
+    graphs: Sequence[_DenoiserGraph] = ()  # the latest first
 
     def set_patterns(self, patterns: frozenset[str]) -> None:
         super().set_patterns(patterns)
         self.graphs = ()
 
     def call_of(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Call:
-        """A timestep must be on the device, or each would need a graph of its own."""
-        at, sample = _timestep_place(type(self.module).forward), next(iter((*args, *kwargs.values())))
+        """Returns the call with its timestep on the device, since each value would otherwise need its own graph."""
+        at, sample = _timestep_index(type(self.module).forward), next(iter((*args, *kwargs.values())))
         if len(args) > at:
-            args = *args[:at], _beside(args[at], sample), *args[at + 1 :]
+            args = *args[:at], _on_device_of(args[at], sample), *args[at + 1 :]
         elif "timestep" in kwargs:
-            kwargs = kwargs | {"timestep": _beside(kwargs["timestep"], sample)}
+            kwargs = kwargs | {"timestep": _on_device_of(kwargs["timestep"], sample)}
         return Call(args, kwargs)
 
-    def replay_of(self, key: Hashable, call: Call) -> Any:
+    def replay_of(self, key: TraceKey, call: Call) -> Callable[[], Any]:
         if is_capturing(call.inputs[0]):
             return super().replay_of(key, call)
         with _lock:
-            early, results = self._replay_unchecked(key, call)
+            speculated, results = self._replay_unchecked(key, call)
             try:
                 entry = self.entry_for(key, call)
             except Refusal:
@@ -63,22 +63,26 @@ class DenoiserPatch(FusedPatch):
                 raise
             traced, runner = entry.made
             held = traced.held(entry.guard)
-            if early is None or early.entry is not entry or layout.place_of(held, early.weights) != early.place:
+            if (
+                speculated is None
+                or speculated.entry is not entry
+                or layout.place_of(held, speculated.weights) != speculated.placement
+            ):
                 found = self._graph_for(key, entry, held, call)
                 results = runner(held, *call.inputs) if found is None else self._replay(found, call)
         return lambda: traced.output_of(results)
 
-    def _replay_unchecked(self, key: Hashable, call: Call) -> tuple[_Captured | None, Sequence[Tensor]]:
-        """Starts the GPU at once, while the host looks for changes to the module. One discards the result."""
+    def _replay_unchecked(self, key: TraceKey, call: Call) -> tuple[_DenoiserGraph | None, Sequence[Tensor]]:
+        """Replays the graph speculatively, so the GPU works while the guard is checked. A miss drops the result."""
         found = next((each for each in self.graphs if each.key == key), None)
         if found is not None and found.graph.is_captured and not found.is_random:
             with contextlib.suppress(RuntimeError):  # a weight has no address now
                 is_due = layout.would_move([found.held[at] for at in found.weights[:1]])
-                if not is_due and layout.place_of(found.held, found.weights) == found.place:
+                if not is_due and layout.place_of(found.held, found.weights) == found.placement:
                     return found, self._replay(found, call)
         return None, ()
 
-    def _graph_for(self, key: Hashable, entry: TraceEntry, held: Sequence[Tensor], call: Call) -> _Captured | None:
+    def _graph_for(self, key: TraceKey, entry: TraceEntry, held: Sequence[Tensor], call: Call) -> _DenoiserGraph | None:
         (traced, runner), device = entry.made, call.inputs[0].device
         if any(value.requires_grad for value in traced.program.outputs):
             return None
@@ -87,10 +91,14 @@ class DenoiserPatch(FusedPatch):
             return None
         weights = image_weights(traced.program)
         layout.move([held[at] for at in weights])
-        place = layout.place_of(held, weights)
-        found = next((each for each in self.graphs if each.entry is entry and each.place == place), None)
+        placement = layout.place_of(held, weights)
+        found = next((each for each in self.graphs if each.entry is entry and each.placement == placement), None)
         # One whose weights have gone elsewhere will not be used again.
-        others = [x for x in self.graphs if x is not found and (x.entry is not entry or x.place[0] == place[0])]  # type: ignore[index]
+        others = [
+            x
+            for x in self.graphs
+            if x is not found and (x.entry is not entry or layout.same_addresses(x.placement, placement))
+        ]
         if found is None:
             if len(others) >= _MAX_GRAPHS and self.traces is not None and not self.traces.spend():
                 return None
@@ -100,11 +108,13 @@ class DenoiserPatch(FusedPatch):
             graph = StaticGraph(functools.partial(runner, held), inputs, device, traced.why_no_graph(device))
             # The side streams that transpose weights should only fill the gaps.
             graph.priority = -any(held[at].is_contiguous() for at in weights)
-            found = _Captured(key, entry, held, weights, place, graph, any(x.is_random for x in traced.program.nodes))
+            found = _DenoiserGraph(
+                key, entry, held, weights, placement, graph, any(x.is_random for x in traced.program.nodes)
+            )
         self.graphs = found, *others
         return found
 
-    def _replay(self, captured: _Captured, call: Call) -> list[Tensor]:
+    def _replay(self, captured: _DenoiserGraph, call: Call) -> list[Tensor]:
         with torch.no_grad():
             results = [x.clone() for x in captured.graph(*call.inputs)]
         if captured.graph.why_not is not None:
@@ -116,11 +126,11 @@ class DenoiserPatch(FusedPatch):
 
 
 @functools.cache
-def _timestep_place(forward: Any) -> int:
+def _timestep_index(forward: Callable[..., Any]) -> int:
     return list(inspect.signature(forward).parameters).index("timestep") - 1
 
 
-def _beside(timestep: Any, sample: Tensor) -> Any:
+def _on_device_of(timestep: Any, sample: Tensor) -> Any:
     if isinstance(timestep, numbers.Integral):
         return torch.full((), int(timestep), device=sample.device)
     is_scalar = type(timestep) is Tensor and timestep.ndim == 0 and not timestep.requires_grad

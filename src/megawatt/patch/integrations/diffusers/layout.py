@@ -5,7 +5,7 @@ Outside such a loop a weight keeps its strides, and each call transposes it.
 
 import contextlib
 import threading
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -15,11 +15,13 @@ from megawatt.ops.conv.conv2d import channels_last
 from megawatt.runtime.private import no_autocast, storage_is_shared
 from megawatt.runtime.threads import why_not_alone
 
+Placement = tuple[tuple[int, ...], tuple[tuple[int, ...], ...]]  # (addresses, strides)
+
 
 class _LayoutState(threading.local):
     loops = 0
     moved: Sequence[Tensor] = ()
-    judged: frozenset[int] = frozenset()  # the ids of the weights that this loop has moved or left
+    visited: frozenset[int] = frozenset()  # the ids of the weights that this loop has moved or left
 
 
 _thread = _LayoutState()
@@ -37,13 +39,13 @@ def denoising() -> Iterator[None]:
 
 
 def would_move(weights: Sequence[Tensor]) -> bool:
-    return _thread.loops > 0 and not _thread.judged.issuperset(map(id, weights))
+    return _thread.loops > 0 and not _thread.visited.issuperset(map(id, weights))
 
 
 def move(weights: Sequence[Tensor]) -> None:
-    """Leaves a weight that another thread, or a view such as a state_dict's, could read meanwhile."""
+    """Makes weights channels-last in place, except those that another thread or a view (a state_dict's) could read."""
     if would_move(weights):
-        is_alone, _thread.judged = why_not_alone() is None, _thread.judged.union(map(id, weights))
+        is_alone, _thread.visited = why_not_alone() is None, _thread.visited.union(map(id, weights))
         for weight in weights:
             is_whole = weight.is_contiguous() and weight.untyped_storage().nbytes() == weight.nbytes
             is_private = not (weight.is_cpu and weight.is_shared()) and not storage_is_shared(weight)
@@ -53,18 +55,23 @@ def move(weights: Sequence[Tensor]) -> None:
 
 
 def move_back() -> None:
-    moved, _thread.moved, _thread.judged = _thread.moved, (), frozenset()
+    moved, _thread.moved, _thread.visited = _thread.moved, (), frozenset()
     for weight in moved:
         _rewrite(weight, Tensor.contiguous)
 
 
-def place_of(held: Sequence[Tensor], weights: Sequence[int]) -> Hashable:
-    """Returns all that a CUDA graph takes for granted of the held tensors."""
+def place_of(held: Sequence[Tensor], weights: Sequence[int]) -> Placement:
+    """Returns all that a CUDA graph assumes of the held tensors. `weights` indexes those whose layout may change."""
     return tuple(map(Tensor.data_ptr, held)), tuple([held[at].stride() for at in weights])
 
 
-def _rewrite(weight: Tensor, lay_out: Any) -> None:
-    """Keeps the address, so that graphs stay valid. An interrupt at any point leaves the weight whole."""
+def same_addresses(first: Placement, second: Placement) -> bool:
+    (addresses, _), (others, _) = first, second
+    return addresses == others
+
+
+def _rewrite(weight: Tensor, lay_out: Callable[[Tensor], Tensor]) -> None:
+    """Changes a weight's layout at the same address, so that graphs stay valid. An interrupt leaves it intact."""
     with torch.inference_mode(False), torch.no_grad(), no_autocast():
         own = weight.data
         weight.data = copy = lay_out(own)
@@ -73,16 +80,16 @@ def _rewrite(weight: Tensor, lay_out: Any) -> None:
 
 
 class ProgressBars:
-    """Stands in for a pipeline's `progress_bar`, whose bar lasts exactly as long as its denoising loop."""
+    """A replacement for a pipeline's `progress_bar`, whose bar lasts exactly as long as its denoising loop."""
 
     def __init__(self, pipeline: Any) -> None:
         self.pipeline = pipeline
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return _Bar(type(self.pipeline).progress_bar(self.pipeline, *args, **kwargs))
+        return _DenoisingBar(type(self.pipeline).progress_bar(self.pipeline, *args, **kwargs))
 
 
-class _Bar:
+class _DenoisingBar:
     def __init__(self, bar: Any) -> None:
         self._bar, self._stack = bar, contextlib.ExitStack()
 

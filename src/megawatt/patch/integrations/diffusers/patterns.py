@@ -13,7 +13,7 @@ _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTra
 
 
 def find(root: nn.Module, chosen: Container[str], others: Iterable[Patch | Skipped]) -> Findings:
-    """Also passes on the `others` that are not about the same thing."""
+    """Yields the findings for diffusion modules, and those of `others` that do not overlap with them."""
     patterns = {module: [pattern] for module in root.modules() if (pattern := _pattern_of(module))}
     for module in _denoisers(root):
         patterns.setdefault(module, []).append("graph")
@@ -38,7 +38,7 @@ def is_diffusers(module: nn.Module, name: str | None = None) -> bool:
 
 
 def _denoisers(module: nn.Module) -> Iterator[nn.Module]:
-    """Yields the outermost ones."""
+    """Yields the outermost models of diffusers whose forward takes a timestep."""
     if is_diffusers(module, "ModelMixin") and "timestep" in inspect.signature(type(module).forward).parameters:
         yield module
     else:

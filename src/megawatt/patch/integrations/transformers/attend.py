@@ -57,12 +57,12 @@ def _monitored(module: nn.Module, q: Any, k: Any, v: Any, mask: Any, options: di
 
 
 def _traced(site: Labelled, q: Tensor, k: Tensor, v: Tensor, mask: Any, options: dict[str, Any]) -> Tensor:
-    """Reports to the backend_log of the traced module too, since other layers may replay this call."""
+    """Runs attention in a replay. It also reports to the traced module's log, since other layers may replay it."""
     with BackendLog() as ran:
         out = _attend(site.value, q, k, v, SpanMask(*mask) if isinstance(mask, list) else mask, options, None)
     BackendLog.note(ran.entries)
     if (patch := patch_of(site.value, "attention")) is not None:
-        patch.backend_log.entries.update(entry for entry in ran.entries if entry[0] != FALLBACK)
+        patch.backend_log.entries.update((op, backend) for op, backend in ran.entries if op != FALLBACK)
     return out
 
 
@@ -71,7 +71,15 @@ def _like_output(_: Any, q: Any, k: Any, v: Any, *rest: Any) -> Tensor:
     return zeros.to(matmul_dtype(zeros))
 
 
-def _attend(module: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: Any, options: Any, patch: Patch | None) -> Tensor:
+def _attend(
+    module: nn.Module,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    options: dict[str, Any],
+    patch: Patch | None,
+) -> Tensor:
     # SDPA would drop these two.
     beyond_sdpa = options.get("softcap") is not None or options.get("s_aux") is not None
     if (reason := None if beyond_sdpa else _why_sdpa(q, k, v, mask)) is not None:
@@ -92,7 +100,7 @@ def _ours(module: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | Non
     if mask is None:
         if _is_causal(module, q, options):
             spans, causal = causal_from_top_left(q, k)
-    elif isinstance(mask, SpanMask) and not (bias is not None and mask.may_be_blind):
+    elif isinstance(mask, SpanMask) and not (bias is not None and mask.may_have_empty_rows):
         spans, mask = mask.spans, mask.unpadded
     elif mask.dtype != torch.bool:
         bias, mask = mask if bias is None else bias + mask, None

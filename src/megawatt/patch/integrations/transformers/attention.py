@@ -7,17 +7,18 @@ from typing import Any
 
 from torch import nn
 
+from megawatt.graph.guard import target_of
 from megawatt.patch.base import Findings, ForwardPatch, Patch, each_module, has_own_forward, patch_of
 from megawatt.patch.bypass import Bypass
 from megawatt.patch.fused import FusedPatch
-from megawatt.patch.integrations.transformers.config import IMPLEMENTATION, ConfigView, register, unviewed
+from megawatt.patch.integrations.transformers.config import IMPLEMENTATION, ConfigView, register
 from megawatt.runtime.refusal import Refusal
 
 HELPERS = ("projections", "mask")
 
 
 class AttentionPatch(Patch):
-    """Gives the module the view of its config, which the layers of a model share."""
+    """A patch that gives an attention module the view of its config, which the layers of a model share."""
 
     pattern = "attention"
 
@@ -32,7 +33,7 @@ class AttentionPatch(Patch):
 
     def remove(self) -> None:
         super().remove()
-        vars(self.module)["config"] = unviewed(self.module.config)
+        vars(self.module)["config"] = target_of(self.module.config)
 
     def switch(self, on: bool) -> None:
         super().switch(on)
@@ -43,7 +44,7 @@ class AttentionPatch(Patch):
 
 
 class MaskPatch(ForwardPatch):
-    """Lends the view to a model that makes masks, for the length of its forward."""
+    """A patch that gives the view of the config to a model that makes masks, for the length of its forward."""
 
     pattern = "mask"
 
@@ -61,14 +62,14 @@ class MaskPatch(ForwardPatch):
         try:
             return self.stock(*args, **kwargs)
         finally:
-            own["config"] = unviewed(own["config"])
+            own["config"] = target_of(own["config"])
 
     def switch(self, on: bool) -> None:
-        """The view is switched with the attention modules, whose masks must go on matching them."""
+        """Does nothing: the view is switched with the attention modules, whose masks must go on matching them."""
 
     def remove(self) -> None:
         super().remove()
-        self.enabled, vars(self.module)["config"] = False, unviewed(self.module.config)
+        self.enabled, vars(self.module)["config"] = False, target_of(self.module.config)
 
 
 def find(root: nn.Module) -> Findings:
@@ -83,9 +84,9 @@ def find(root: nn.Module) -> Findings:
             if _attends_by_itself(type(module), names):
                 raise Refusal("it computes attention itself, and not through the registry of transformers")
             return None
-        config = unviewed(module.config)
+        config = target_of(module.config)
         if id(config) not in views:
-            sharing = [holder for holder in holders if unviewed(holder.config) is config]
+            sharing = [holder for holder in holders if target_of(holder.config) is config]
             files = {file for holder in sharing if (file := _file_of_eager(type(holder)))}
             views[id(config)] = _why_not(config, sharing) or ConfigView(config, files)
         if isinstance(view := views[id(config)], str):
@@ -128,37 +129,39 @@ def _file_of_eager(kind: type) -> str | None:
 
 
 def _attends_by_itself(kind: type, names: set[str]) -> bool:
-    """This decides only what `explain` lists."""
+    """Returns whether a class seems to compute attention without the registry. Only `explain` depends on it."""
     if not kind.__module__.startswith("transformers") or issubclass(kind, nn.MultiheadAttention):
         return False
     return "Attention" in kind.__name__ and bool(names & {"softmax", "Softmax", "scaled_dot_product_attention"})
 
 
 def _why_not(config: Any, holders: list[nn.Module]) -> str | None:
-    """Our function and our mask stand in for SDPA's, so the model must take those and treat them no differently."""
+    """Returns why our attention and mask cannot replace SDPA's: the model lacks SDPA, or treats it specially."""
     if config._attn_implementation not in ("eager", "sdpa"):
         return f"it already uses {config._attn_implementation}"
     models = [holder for holder in holders if hasattr(holder, "_supports_sdpa")]
-    words = {word for kind in set(map(type, holders)) for code in _code_of(kind) for word in _words_in(code.co_consts)}
+    strings = {
+        string for kind in set(map(type, holders)) for code in _code_of(kind) for string in _strings_in(code.co_consts)
+    }
     # A softcap or sinks are enough for a model to turn SDPA down, and are no obstacle to us.
-    beyond_sdpa = hasattr(config, "attn_logit_softcapping") or "s_aux" in words
+    beyond_sdpa = hasattr(config, "attn_logit_softcapping") or "s_aux" in strings
     flag = "_supports_flash_attn" if beyond_sdpa else "_supports_sdpa"
     if not models or not all(model._supports_sdpa or getattr(model, flag) for model in models):
         return "its model does not support SDPA, so its attention may be more than softmax(q kᵀ) v"
-    if "sdpa" in words:
+    if "sdpa" in strings:
         return "its model has code of its own for SDPA"
-    if words & {"indices", "block_indices"} and any(hasattr(holder, "indexer") for holder in holders):
+    if strings & {"indices", "block_indices"} and any(hasattr(holder, "indexer") for holder in holders):
         return "its model picks the keys for each query by an index"
     return None
 
 
-def _words_in(constants: Iterable[Any]) -> Iterator[str]:
+def _strings_in(constants: Iterable[Any]) -> Iterator[str]:
     """Yields the strings, also those in a tuple or a set and those of an inner function."""
     for constant in constants:
         if isinstance(constant, str):
             yield constant
         elif isinstance(constant, tuple | frozenset | types.CodeType):
-            yield from _words_in(constant.co_consts if isinstance(constant, types.CodeType) else constant)
+            yield from _strings_in(constant.co_consts if isinstance(constant, types.CodeType) else constant)
 
 
 def _code_of(kind: type) -> Iterator[types.CodeType]:

@@ -22,7 +22,7 @@ IMPLEMENTATION = "megawatt"
 
 
 class ConfigView(Proxy):
-    """`files` names the Python modules whose attention classes use the config."""
+    """A proxy of a config. `files` names the Python modules whose attention classes use it."""
 
     def __init__(self, config: Any, files: set[str]) -> None:
         vars(self).update(target=config, _files=files, _is_on=True)
@@ -36,7 +36,7 @@ class ConfigView(Proxy):
     def implementation(self) -> str:
         stock: str = self.target._attn_implementation
         if not self._is_on:
-            # transformers' SDPA function drops a softcap, so only its eager one is such a model's true self.
+            # transformers' SDPA function drops a softcap, so only its eager one is right for such a model.
             return "eager" if stock == "sdpa" and getattr(self.target, "attn_logit_softcapping", None) else stock
         if torch.compiler.is_compiling():
             is_ours = not private.is_exporting() and F.scaled_dot_product_attention is private.SDPA
@@ -50,7 +50,7 @@ class ConfigView(Proxy):
         return self._why_stock(self.target._attn_implementation)
 
     def _why_stock(self, stock: str) -> str | None:
-        """Context parallelism, for one, rebinds PyTorch's SDPA."""
+        """Returns why the stock attention must run, if it must. Context parallelism, for one, rebinds SDPA."""
         if stock == "sdpa":
             return why_sdpa_is_rebound()
         if stock != "eager":
@@ -77,10 +77,6 @@ class ConfigView(Proxy):
 
     def __repr__(self) -> str:
         return repr(self.target)
-
-
-def unviewed(config: Any) -> Any:
-    return config.target if isinstance(config, ConfigView) else config
 
 
 def why_sdpa_is_rebound() -> str | None:

@@ -19,7 +19,7 @@ def for_decoding(model: Any) -> contextlib.AbstractContextManager[Any]:
 
 @contextlib.contextmanager
 def experts_one_by_one(root: nn.Module) -> Iterator[None]:
-    """The grouped GEMM takes no float64."""
+    """Switches a mixture of experts to its eager loop for a while, since the grouped GEMM takes no float64."""
     configs = (vars(module).get("config") for module in root.modules())
     named: Any = [(config, getattr(config, "_experts_implementation", None)) for config in configs]
     grouped = [(config, name) for config, name in named if name in ("grouped_mm", "auto")]

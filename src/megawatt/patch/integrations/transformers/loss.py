@@ -34,7 +34,7 @@ _IGNORED = -100
 _LINEAR = Stock.of(nn.Linear, "forward")
 
 
-class LiveCount:
+class LabelCount:
     """The number of labels that count, sent to the host while the layers before the head are being queued.
 
     Reading it waits only until the GPU has begun this forward, so the GPU never idles for it.
@@ -46,7 +46,7 @@ class LiveCount:
         self._arrived = torch.cuda.current_stream(labels.device).record_event()
 
     def of(self, labels: Tensor, is_shifted: bool, ignore_index: int) -> int | None:
-        """Returns None if the loss was given other labels than the forward."""
+        """Returns the count, or None if the loss was given other labels than the forward."""
         is_same = labels is self._source and labels._version == self._version
         if not is_same or (is_shifted, ignore_index) != (self._is_shifted, _IGNORED):
             return None
@@ -55,16 +55,16 @@ class LiveCount:
 
 
 @dataclass
-class _Step:
+class _LossStep:
     patch: "HeadPatch"
-    live: LiveCount | None
+    live: LabelCount | None
     ops_before: int | None  # BackendLog.count() at the start, if the loss is so small that it follows the layers
     head: Head | None = None
     is_fused: bool = False
 
 
 class _LossState(threading.local):
-    step: _Step | None = None
+    step: _LossStep | None = None
 
 
 _thread = _LossState()
@@ -78,7 +78,7 @@ class HeadPatch(ForwardPatch):
         step, layer = _thread.step, self.module
         if step is None or step.patch is not self or step.head or len(args) != 1 or not takes(layer, args[0]):
             return self.stock(*args, **kwargs)
-        if step.ops_before == BackendLog.count():  # they all stepped aside
+        if step.ops_before == BackendLog.count():  # every layer fell back to stock code
             return self.stock(*args, **kwargs)
         parameters: Any = layer.weight, layer.bias
         if layer._forward_hooks:  # FSDP's, which frees the weight before the loss needs it
@@ -139,7 +139,7 @@ class LossPatch(ForwardPatch):
             end(outer)
 
     def compiled(self, *args: Any, **kwargs: Any) -> Any:
-        """The deferred logits would end the graph, so under fullgraph=True the loss is left to the compiler."""
+        """Runs under torch.compile. Deferred logits would break the graph, so fullgraph=True gets the stock loss."""
         return (self.stock if compiles_one_graph() else self.forward)(*args, **kwargs)
 
     def fused_loss(
@@ -152,7 +152,7 @@ class LossPatch(ForwardPatch):
         shift_labels: Any = None,
         **_: Any,
     ) -> Tensor | None:
-        """Takes the arguments of ForCausalLMLoss."""
+        """Returns the fused loss for the arguments of ForCausalLMLoss, or None if the stock one must run."""
         step, is_shifted = _thread.step, shift_labels is not None
         given = shift_labels if is_shifted else labels
         if step is None or logits.head is not step.head or (*given.shape, vocab_size) != logits.shape:
@@ -168,8 +168,8 @@ class LossPatch(ForwardPatch):
         count = (targets != ignore_index).sum() if num_items_in_batch is None else num_items_in_batch
         return total.float() / (count.to(total.device) if isinstance(count, Tensor) else count)
 
-    def _begin(self, labels: Tensor, shift_labels: Any) -> _Step | None:
-        """Returns the step that was running."""
+    def _begin(self, labels: Tensor, shift_labels: Any) -> _LossStep | None:
+        """Starts a step in this thread, and returns the step that was running."""
         layer, outer, step = getattr(self.module, self.head_name), _thread.step, None
         reason = _why_not_plain(layer) if self._has_our_loss() else "the loss function has been replaced"
         reason = reason or _stock_of(getattr(self.module, "loss_type", None)).why_rebound() or _LINEAR.why_rebound()
@@ -183,12 +183,12 @@ class LossPatch(ForwardPatch):
             is_small = self.floor.is_small(given[..., None])
             can_count = given.is_cuda and not (is_small or is_capturing(given) or given.is_inference())
             self.heads[0].steps += 1
-            live = LiveCount(given, given is not labels) if can_count else None
-            step = _Step(self.heads[0], live, BackendLog.count() if is_small else None)
+            live = LabelCount(given, given is not labels) if can_count else None
+            step = _LossStep(self.heads[0], live, BackendLog.count() if is_small else None)
         _thread.step = step
         return outer
 
-    def _end(self, outer: _Step | None) -> None:
+    def _end(self, outer: _LossStep | None) -> None:
         step, _thread.step = _thread.step, outer
         if step is None:
             return
@@ -196,21 +196,21 @@ class LossPatch(ForwardPatch):
         if step.head is not None:
             step.head.keep_copies()
         if step.is_fused:
-            self.judge(None)
+            self.note_outcome(None)
         elif step.ops_before == BackendLog.count():
             self.note_fallback(floor.REASON)
         elif step.head is None or self.has_run or sys.exception() is not None:
             self.note_fallback("the logits were read before the loss, or the head's weight was sharded or quantised")
         else:
             for patch in (self, step.patch):
-                patch.judge("its forward does more with the logits than scale and cap them")
+                patch.note_outcome("its forward does more with the logits than scale and cap them")
 
     def _has_our_loss(self) -> bool:
         found = getattr(self.module, "_loss_function", None)
         return isinstance(found, _OurLoss) and found.patch is self
 
     def _adopt(self, head: nn.Module) -> None:
-        """The head may have been replaced, as by resize_token_embeddings."""
+        """Patches the model's current head, which may have been replaced, as by resize_token_embeddings."""
         if not any(patch.module is head for patch in self.heads):
             for patch in (*self.heads, patch_of(head, HeadPatch.pattern)):  # a copied head brings its own
                 if patch is not None:
@@ -220,7 +220,7 @@ class LossPatch(ForwardPatch):
 
 
 class _OurLoss:
-    """It is no bound method, whose owner torch.compile cannot tell."""
+    """The model's `loss_function`. It is not a bound method, since torch.compile cannot tell the owner of one."""
 
     def __init__(self, patch: LossPatch) -> None:
         self.patch = patch

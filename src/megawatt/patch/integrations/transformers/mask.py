@@ -1,6 +1,6 @@
 """The mask function that transformers calls for us: padding, packing and windows become intervals of keys."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from transformers import masking_utils
 
+from megawatt.graph.guard import target_of
 from megawatt.ops.attention.problem import UNBOUNDED
 from megawatt.ops.attention.reference import spans_to_mask
 from megawatt.patch.deferred import Deferred
-from megawatt.patch.integrations.transformers.config import unviewed
 from megawatt.runtime.device import why_no_triton
 from megawatt.runtime.forcing import forcing
 
@@ -21,18 +21,25 @@ class SpanMask(Deferred):
 
     spans: Tensor  # [B, 2, Sq]
     unpadded: Tensor | None  # [B, 1, 1, Sk], if the padding may have holes
-    may_be_blind: bool  # False if every query is known to see a key
+    may_have_empty_rows: bool  # False if every query is known to see a key
 
     @staticmethod
-    def __new__(cls, spans: Tensor, unpadded: Tensor | None, may_be_blind: bool, keys: int, dtype: Any) -> "SpanMask":  # noqa: ANN001
+    def __new__(
+        cls: type["SpanMask"],
+        spans: Tensor,
+        unpadded: Tensor | None,
+        may_have_empty_rows: bool,
+        keys: int,
+        dtype: torch.dtype,
+    ) -> "SpanMask":
         return cls.shell((spans.shape[0], 1, spans.shape[2], keys), dtype, spans.device)
 
-    def __init__(self, spans: Tensor, unpadded: Tensor | None, may_be_blind: bool, *_: Any) -> None:
-        self.spans, self.unpadded, self.may_be_blind = spans, unpadded, may_be_blind
+    def __init__(self, spans: Tensor, unpadded: Tensor | None, may_have_empty_rows: bool, *_: Any) -> None:
+        self.spans, self.unpadded, self.may_have_empty_rows = spans, unpadded, may_have_empty_rows
 
     def parts(self) -> tuple[Any, ...]:
-        """Returns the arguments that make it again."""
-        return self.spans, self.unpadded, self.may_be_blind, self.shape[3], self.dtype
+        """Returns the arguments that rebuild this mask."""
+        return self.spans, self.unpadded, self.may_have_empty_rows, self.shape[3], self.dtype
 
     def compute(self) -> Tensor:
         mask = spans_to_mask(self.spans, self.shape[3])
@@ -45,55 +52,58 @@ class SpanMask(Deferred):
         if dtype != self.dtype:
             return None
         unpadded = None if self.unpadded is None else self.unpadded.to(device)
-        return SpanMask(self.spans.to(device), unpadded, *self.parts()[2:])
+        return SpanMask(self.spans.to(device), unpadded, self.may_have_empty_rows, self.shape[3], self.dtype)
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"SpanMask(shape={list(self.shape)})"
 
     # These two let a layer that is compiled by itself take one.
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
-        return ["spans"] if self.unpadded is None else ["spans", "unpadded"], (self.may_be_blind, self.dtype)
+        return ["spans"] if self.unpadded is None else ["spans", "unpadded"], (self.may_have_empty_rows, self.dtype)
 
     @staticmethod
-    def __tensor_unflatten__(inner: dict[str, Tensor], facts: Any, shape: Any, _: Any) -> "SpanMask":
-        return SpanMask(inner["spans"], inner.get("unpadded"), facts[0], shape[3], facts[1])
+    def __tensor_unflatten__(
+        inner: dict[str, Tensor], metadata: tuple[bool, torch.dtype], shape: Sequence[int], _: Any
+    ) -> "SpanMask":
+        may_have_empty_rows, dtype = metadata
+        return SpanMask(inner["spans"], inner.get("unpadded"), may_have_empty_rows, shape[3], dtype)
 
 
 @dataclass
 class MaskRule:
     left: int = UNBOUNDED
     right: int = UNBOUNDED
-    documents: Tensor | None = None  # [B, S], never falling along a row
+    documents: Tensor | None = None  # [B, S], non-decreasing along a row
     by_position: bool = False  # distances are between position ids, which within a document is the same
 
     def narrow_by(self, function: Callable[..., Any]) -> bool:
-        """Takes in one of transformers' mask functions, which are closures. False for one that is not known."""
+        """Intersects the rule with a mask function of transformers, a closure. Returns False if it is unknown."""
         if function is masking_utils.causal_mask_function:
             self.right = 0
             return True
         if function is masking_utils.bidirectional_mask_function:
             return True
         code = getattr(function, "__code__", None)
-        maker = None if code is None or code.co_filename != _FILE else _MAKERS.get(code.co_qualname.split(".")[0])
-        if maker is None:
+        factory = None if code is None or code.co_filename != _FILE else _FACTORIES.get(code.co_qualname.split(".")[0])
+        if factory is None:
             return False
-        held = function.__closure__[0].cell_contents  # type: ignore[index]
-        if maker == "and":
-            return all(self.narrow_by(part) for part in held)
-        if maker == "by position":
+        captured = function.__closure__[0].cell_contents  # type: ignore[index]
+        if factory == "and":
+            return all(self.narrow_by(part) for part in captured)
+        if factory == "by position":
             self.by_position = True
-            return self.narrow_by(held)
-        if maker == "packed":
-            known, self.documents = self.documents is None, held
+            return self.narrow_by(captured)
+        if factory == "packed":
+            known, self.documents = self.documents is None, captured
             return known
-        self.left = min(self.left, held - 1 if maker == "window" else held)
-        self.right = self.right if maker == "window" else min(self.right, held)
+        self.left = min(self.left, captured - 1 if factory == "window" else captured)
+        self.right = self.right if factory == "window" else min(self.right, captured)
         return True
 
 
 _STARTS = "_megawatt_starts"
 _FILE = masking_utils.and_masks.__code__.co_filename
-_MAKERS = {
+_FACTORIES = {
     "and_masks": "and",
     "remap_positions_for_packed_sequence": "by position",
     "packed_sequence_mask_function": "packed",
@@ -103,7 +113,7 @@ _MAKERS = {
 
 
 def left_padding(starts: Tensor, length: int) -> Tensor:
-    """Returns a model's attention_mask, with a note that spares `describe_mask` from looking into it."""
+    """Returns a model's attention_mask, tagged so that `describe_mask` need not read its values."""
     mask = torch.arange(length, device=starts.device) >= starts[:, None]
     vars(mask)[_STARTS] = starts
     return mask
@@ -120,10 +130,10 @@ def describe_mask(
     **options: Any,
 ) -> Tensor | None:
     """Returns what `sdpa_mask` would, or `eager_mask` for a model of eager attention, so any attention can take it."""
-    rule, is_eager = MaskRule(), unviewed(options["config"])._attn_implementation == "eager"
+    rule, is_eager = MaskRule(), target_of(options["config"])._attn_implementation == "eager"
     known = rule.narrow_by(mask_function) and (rule.documents is not None or not rule.by_position)
-    beside = torch.empty(0, device=options.get("device", "cpu")) if attention_mask is None else attention_mask
-    no_kernel = why_no_triton(beside) and not any(forcing())
+    on_device = torch.empty(0, device=options.get("device", "cpu")) if attention_mask is None else attention_mask
+    no_kernel = why_no_triton(on_device) and not any(forcing())
     if options.get("use_vmap") or not known or 0 in (q_length, kv_length) or no_kernel:
         mask: Tensor | None = masking_utils.ALL_MASK_ATTENTION_FUNCTIONS["eager" if is_eager else "sdpa"](
             batch_size, q_length, kv_length, q_offset, kv_offset, mask_function, attention_mask, **options
@@ -138,7 +148,7 @@ def describe_mask(
         padding = padding[:, kv_offset : kv_offset + kv_length].bool()
         # The stock mask waits for the GPU here too.
         padding = None if starts is None and not masking_utils.is_tracing(padding) and padding.all() else padding
-    padded = holes = blind = padding is not None
+    padded = holes = empty_rows = padding is not None
     if starts is not None:
         low, high, holes = starts[:, None], torch.full_like(starts[:, None], kv_length), False
     elif padding is not None:
@@ -146,8 +156,8 @@ def describe_mask(
         low = (padding.cumsum(1) == 0).sum(1, keepdim=True)
         high = torch.maximum(kv_length - (padding.flip(1).cumsum(1) == 0).sum(1, keepdim=True), low)
         if not masking_utils.is_tracing(padding):
-            sighted = padding.any(1) if rule.right == UNBOUNDED else padding[:, 0]
-            holes, blind = torch.stack((padding.sum() != (high - low).sum(), ~sighted.all())).tolist()
+            sees_a_key = padding.any(1) if rule.right == UNBOUNDED else padding[:, 0]
+            holes, empty_rows = torch.stack((padding.sum() != (high - low).sum(), ~sees_a_key.all())).tolist()
     options |= {"allow_is_causal_skip": False} if is_eager else {}
     if not padded and _needs_no_mask(rule, q_length, kv_length, q_offset - kv_offset, options):
         return None
@@ -159,9 +169,9 @@ def describe_mask(
         first = torch.maximum(first, torch.searchsorted(documents, documents))
         end = torch.minimum(end, torch.searchsorted(documents, documents, right=True))
     spans = torch.stack((first.clamp(low, high), end.clamp(low, high)), 1).int()
-    blind = blind or (padded and (rule.left < UNBOUNDED or rule.documents is not None))
+    empty_rows = empty_rows or (padded and (rule.left < UNBOUNDED or rule.documents is not None))
     unpadded = padding[:, None, None] if holes and padding is not None else None
-    return SpanMask(spans, unpadded, blind, kv_length, options["dtype"] if is_eager else torch.bool)
+    return SpanMask(spans, unpadded, empty_rows, kv_length, options["dtype"] if is_eager else torch.bool)
 
 
 def _needs_no_mask(rule: MaskRule, queries: int, keys: int, offset: Any, options: dict[str, Any]) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from megawatt.graph.call import Call, Open
+from megawatt.graph.call import Call, DynamicSizes
 from megawatt.graph.guard import Guard
 from megawatt.graph.rewriter import Options
 from megawatt.graph.rules import fused
@@ -41,23 +41,29 @@ def find(root: nn.Module) -> Findings:
         if not any(map(verdicts.get, functions)):
             raise Refusal("its rotary function pairs or rotates the elements in a way that no rule knows")
         if not all(map(verdicts.get, functions)):
-            patch.judge("it has several rotary functions, and only a call shows whether a rule knows the one in use")
+            patch.note_outcome(
+                "it has several rotary functions, and only a call shows whether a rule knows the one in use"
+            )
         return patch
 
     return each_module(root, "rope", match)
 
 
 def _is_known(function: Any) -> bool:
-    """Tries it on q and k and on one tensor, with tables for the whole head and for half of it."""
+    """Returns whether the rope rule matches a rotary function.
+
+    It is traced on q and k and on one tensor, with tables for the whole head and for half of it.
+    """
     for tensors in ([(2, 4, 3, 16), (2, 2, 3, 16)], [(2, 4, 3, 16)]):
         for width in (16, 8):
             given = [torch.zeros(shape, device="cpu") for shape in (*tensors, (2, 3, width), (2, 3, width))]
-            holder, call = nn.Module(), Call(given, {}, Open())
+            holder, call = nn.Module(), Call(given, {}, DynamicSizes())
             vars(holder)["forward"] = function  # so that the guard reaches it
             try:
                 program = trace(function, call, Guard(holder), Sizes(call.sizes), "proved").program
             except Refusal:
                 continue
-            if fused(program, Options(frozenset(["rope"]), None, True))[1]:
+            _, found = fused(program, Options(frozenset(["rope"]), None, True))
+            if found:
                 return True
     return False
