@@ -33,23 +33,23 @@ class Policy(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.time, self.goal = nn.Embedding(NOISE_LEVELS, WIDTH), nn.Linear(1, WIDTH)
-        self.places = nn.Parameter(torch.randn(WIDTH, HORIZON))
+        self.position_embedding = nn.Parameter(torch.randn(WIDTH, HORIZON))
         self.first, self.last = nn.Conv1d(2, WIDTH, 5, padding=2), nn.Conv1d(WIDTH, 2, 1)
         self.blocks = nn.ModuleList(Block() for _ in range(4))
 
     def forward(self, path: Tensor, timestep: Tensor, goal: Tensor) -> Tensor:
-        x, condition = self.first(path) + self.places, torch.tanh(self.time(timestep) + self.goal(goal))
+        x, condition = self.first(path) + self.position_embedding, torch.tanh(self.time(timestep) + self.goal(goal))
         for block in self.blocks:
             x = block(x, condition)
         return self.last(x)
 
 
 def demonstrations(count: int, device: str) -> tuple[Tensor, Tensor]:
-    """Paths from (-1, 0) to (1, goal) that swing out to the left or to the right, and their goals."""
-    along, goal = torch.linspace(0, 1, HORIZON, device=device), 0.6 * torch.rand(count, 1, device=device) - 0.3
+    """Returns paths from (-1, 0) to (1, goal) that swing out to the left or to the right, and their goals."""
+    progress, goal = torch.linspace(0, 1, HORIZON, device=device), 0.6 * torch.rand(count, 1, device=device) - 0.3
     side = torch.randint(2, (count, 1), device=device) * 2 - 1
-    across = goal * along + 0.6 * side * torch.sin(torch.pi * along)
-    return torch.stack(((2 * along - 1).expand(count, -1), across), 1), goal
+    y = goal * progress + 0.6 * side * torch.sin(torch.pi * progress)
+    return torch.stack(((2 * progress - 1).expand(count, -1), y), 1), goal
 
 
 def main(steps: int = 600) -> None:

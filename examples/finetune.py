@@ -40,8 +40,8 @@ def main(argv: list[str] | None = None) -> float:
     parser.add_argument("--output", type=Path, required=True)
     parser.add_argument("--resume", action="store_true", help="from the last checkpoint in the output folder")
     parser.add_argument("--steps", type=int, default=-1, help="default: one pass over the text")
-    parser.add_argument("--length", type=int, default=2048, help="tokens in a row")
-    parser.add_argument("--batch", type=int, default=4, help="rows for each GPU")
+    parser.add_argument("--length", type=int, default=2048, help="the sequence length")
+    parser.add_argument("--batch", type=int, default=4, help="sequences per GPU")
     parser.add_argument("--accumulate", type=int, default=1)
     parser.add_argument("--learning-rate", type=float, help="default: 2e-5, or 2e-4 with LoRA")
     parser.add_argument("--lora", type=int, metavar="RANK")
@@ -50,7 +50,7 @@ def main(argv: list[str] | None = None) -> float:
     if not options.resume and any(options.output.glob("checkpoint-*")):
         parser.error(f"{options.output} has checkpoints: pass --resume, or another --output")
 
-    # Rows of one length waste nothing on padding, and let megawatt replay each layer.
+    # Sequences of one length waste nothing on padding, and let megawatt replay each layer.
     tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
     texts = (text for path in options.files for text in documents(path))
     stream = [token for text in texts for token in (*tokenizer(text, verbose=False).input_ids, tokenizer.eos_token_id)]

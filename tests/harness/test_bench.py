@@ -17,9 +17,9 @@ def test_the_ratio_is_to_the_fastest_peer():
     assert table.ratio(ours) == 1.5
 
 
-def test_results_open_again_and_a_foreign_version_is_refused(tmp_path):
+def test_results_round_trip_and_an_unknown_version_is_refused(tmp_path):
     results, path = (
-        Results("card", 1.0, 2.0, {}, [Table("op", "shape", "mode", [Row("a", "peer", 3.0)])]),
+        Results("a GPU", 1.0, 2.0, {}, [Table("op", "shape", "mode", [Row("a", "peer", 3.0)])]),
         tmp_path / "r",
     )
     path.write_text(results.to_json())

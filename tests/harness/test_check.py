@@ -1,4 +1,4 @@
-"""The harness can fail."""
+"""The accuracy check catches wrong kernels."""
 
 import dataclasses
 
@@ -18,19 +18,19 @@ ODD_WIDTH = next(case for case in SOFTMAX.samples if case.name == "37 x 1001")
 
 
 @triton.jit
-def _softmax_that_counts_its_padding(
+def _unmasked_softmax_kernel(
     y_ptr, x_ptr, stride_x, count, width, WIDE: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr
 ):
     rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
     cols = tl.arange(0, COLS)[None, :]
     mask = (rows < count) & (cols < width)
-    grown = tl.exp(tl.load(x_ptr + rows * stride_x + cols, mask, 0.0).to(tl.float32))
-    tl.store(y_ptr + rows * width + cols, grown / tl.sum(grown, 1, keep_dims=True), mask)
+    exp = tl.exp(tl.load(x_ptr + rows * stride_x + cols, mask, 0.0).to(tl.float32))
+    tl.store(y_ptr + rows * width + cols, exp / tl.sum(exp, 1, keep_dims=True), mask)
 
 
 def test_a_wrong_kernel_is_caught(monkeypatch, capsys):
     assert not check_case(SOFTMAX, ODD_WIDTH, "triton", torch.float32, DEVICE).failures
-    monkeypatch.setattr(kernel, "softmax_forward_kernel", _softmax_that_counts_its_padding)
+    monkeypatch.setattr(kernel, "softmax_forward_kernel", _unmasked_softmax_kernel)
     assert "output 0" in [e.name for e in check_case(SOFTMAX, ODD_WIDTH, "triton", torch.float32, DEVICE).failures]
     assert main(["check", "softmax"]) == 1
     assert "FAILED" in capsys.readouterr().out
@@ -47,7 +47,7 @@ def test_a_wrong_gradient_is_caught():
 
 
 @pytest.mark.parametrize(
-    "spoil",
+    "corrupt",
     [
         lambda x: x.index_fill(0, torch.tensor([7]), 0.5),
         lambda x: x.index_fill(0, torch.tensor([7]), torch.nan),
@@ -57,7 +57,7 @@ def test_a_wrong_gradient_is_caught():
     ],
     ids=["one element", "nan", "dtype", "shape", "missing"],
 )
-def test_the_rule_notices(spoil):
+def test_the_accuracy_rule_catches_a_corrupt_result(corrupt):
     exact = torch.linspace(1, 2, 100_000, dtype=torch.float64)
     assert judge("y", exact.bfloat16(), exact.bfloat16(), exact, 2).ok
-    assert not judge("y", spoil(exact.bfloat16()), exact.bfloat16(), exact, 2).ok
+    assert not judge("y", corrupt(exact.bfloat16()), exact.bfloat16(), exact, 2).ok

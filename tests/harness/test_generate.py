@@ -24,7 +24,7 @@ def test_streams_the_stock_text_and_says_what_it_cost(saved, capsys):
     expected = stock.generate(stock.dummy_inputs["input_ids"].new_tensor([[5, 6, 7]]).to(DEVICE), max_new_tokens=4)
     assert printed.split()[:7] == [f"w{n}" for n in expected[0].tolist()]
     joules = "not measured" if DEVICE == "cpu" else r"\d"
-    assert re.search(rf"4 tokens; tokens a second: [\d.]+; joules a token: {joules}", printed)
+    assert re.search(rf"4 tokens; tokens per second: [\d.]+; joules per token: {joules}", printed)
 
 
 def test_a_seed_repeats(saved, capsys):

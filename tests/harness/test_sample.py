@@ -41,7 +41,7 @@ def test_bad_arguments_are_named(saved, capsys, arguments, cause):
     assert not list(Path().glob("*.png"))
 
 
-def test_the_example_learns_both_ways_round(monkeypatch, capsys):
+def test_the_example_learns_to_pass_on_both_sides(monkeypatch, capsys):
     monkeypatch.setenv("TRITON_INTERPRET", "0")  # on a CPU, that leaves it to PyTorch's ops
     runpy.run_path(Path(__file__).parents[2] / "examples" / "diffusion_policy.py")["main"](400)
     lefts, clearance, miss = map(float, re.findall(r" (\d[\d.]*)", capsys.readouterr().out.splitlines()[-1]))

@@ -1,4 +1,4 @@
-"""The timer's promise: a slow host is not counted as time on the card."""
+"""The timer does not count a slow host as GPU time."""
 
 import time
 
@@ -11,17 +11,17 @@ pytestmark = pytest.mark.gpu
 PAUSE_MS = 6
 
 
-@pytest.mark.parametrize("waits_for_the_card", [False, True])
-def test_a_pause_between_launches_counts_only_after_a_wait_for_the_card(waits_for_the_card):
+@pytest.mark.parametrize("synchronizes", [False, True])
+def test_a_pause_between_launches_counts_only_after_a_sync(synchronizes):
     x = torch.zeros(8, device="cuda")
 
     def run():
         x.add_(1)
-        if waits_for_the_card:
+        if synchronizes:
             x.tolist()
         time.sleep(PAUSE_MS / 1e3)
         x.add_(1)
 
     timing = time_side_by_side({"": run})[""]
     assert timing.host_ms >= PAUSE_MS
-    assert (timing.ms > PAUSE_MS / 4) == waits_for_the_card
+    assert (timing.ms > PAUSE_MS / 4) == synchronizes

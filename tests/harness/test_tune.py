@@ -19,22 +19,22 @@ def test_says_that_it_needs_a_gpu(capsys):
 
 
 @pytest.mark.compile
-def test_the_shipped_table_answers_each_choice_with_a_candidate():
-    card = TARGETS["sm_90"]
-    choices = Search(card, list(all_specs())).choices
+def test_the_shipped_table_has_a_valid_config_for_each_tuning_key():
+    gpu = TARGETS["sm_90"]
+    choices = Search(gpu, list(all_specs())).choices
     assert set(json.loads((tuning._SHIPPED / "sm_90.json").read_text())["entries"]) == set(choices)
     with warnings.catch_warnings(action="error"):
         for key, choice in choices.items():
-            tuning.tuned(card, key, choice.candidates)
+            tuning.tuned(gpu, key, choice.candidates)
 
 
 @pytest.mark.gpu
 def test_a_search_finds_a_candidate_that_is_then_used():
-    card, key = device_info(torch.empty(0, device="cuda")), "attention/forward/64/mask"
-    search = Search(card, ["attention"])
-    candidates, uses = search.choices[key]
-    search.choices[key] = search.choices[key]._replace(candidates=candidates[1:3], uses=uses[:1])
-    verdict = search.decide(key)
-    tuning.store(card, {key: verdict.best})
-    assert (verdict.timed, verdict.gain >= 1) == (2, True)
-    assert tuning.tuned(card, key, candidates) == verdict.best
+    gpu, key = device_info(torch.empty(0, device="cuda")), "attention/forward/64/mask"
+    search = Search(gpu, ["attention"])
+    candidates, cases = search.choices[key]
+    search.choices[key] = search.choices[key]._replace(candidates=candidates[1:3], cases=cases[:1])
+    result = search.decide(key)
+    tuning.store(gpu, {key: result.best})
+    assert (result.timed, result.speedup >= 1) == (2, True)
+    assert tuning.tuned(gpu, key, candidates) == result.best

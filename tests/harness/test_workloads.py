@@ -167,7 +167,7 @@ def test_meters_leave_out_the_memory_of_others_keep_the_budget_and_survive_a_pee
     monkeypatch.setattr(torch.cuda, "reset_peak_memory_stats", lambda: setattr(gpu, "peak", gpu.held))
     monkeypatch.setattr(interleaving, "wall_ms", lambda run: run())
     monkeypatch.setattr(interleaving, "joules_per_call", lambda *_: 30)
-    monkeypatch.setattr(interleaving, "PowerWatch", lambda: types.SimpleNamespace(read=lambda: gpu.joules))
+    monkeypatch.setattr(interleaving, "PowerMonitor", lambda: types.SimpleNamespace(read=lambda: gpu.joules))
     stock, ours, broken = (
         meter("stock", "peer", 4, 2000),
         meter("megawatt", "ours", 2, 500),
@@ -210,9 +210,9 @@ def test_each_chat_turn_starts_from_the_same_cache():
 
 
 @pytest.mark.usefixtures("triton_forced")
-def test_decode_checks_our_own_loop(monkeypatch):
+def test_decode_checks_our_decode_loop(monkeypatch):
     one_layer = models.Architecture("llama", SMALL | {"num_hidden_layers": 1})
-    more = (
+    extra = (
         decoding.DecodeContender("megawatt, portable engine", backend="triton"),
         decoding.DecodeContender("torch.compile"),
     )
@@ -223,7 +223,7 @@ def test_decode_checks_our_own_loop(monkeypatch):
         architecture=one_layer,
         prompt=3,
         new_tokens=2,
-        more=more,
+        extra_contenders=extra,
         budget=Budget(1),
     )
     monkeypatch.setattr(decoding, "time_side_by_side", lambda runs, **_: dict.fromkeys(runs, (1.0, 1.0)))
@@ -241,9 +241,9 @@ def tiny_unet(monkeypatch):
             block_out_channels=(32,), layers_per_block=1, cross_attention_dim=8, **blocks
         )
 
-    def inputs(draw):
+    def inputs(randn):
         timestep = torch.full((2,), 500, device=DEVICE)
-        return {"sample": draw(2, 4, 4, 4), "timestep": timestep, "encoder_hidden_states": draw(2, 3, 8)}
+        return {"sample": randn(2, 4, 4, 4), "timestep": timestep, "encoder_hidden_states": randn(2, 3, 8)}
 
     monkeypatch.setitem(NETWORKS, "unet", NETWORKS["unet"]._replace(make=make, inputs=inputs, device=DEVICE))
     monkeypatch.setattr(denoising, "SAMPLER_STEPS", 4)
@@ -282,7 +282,7 @@ def test_training_runs_only_the_selected_contenders(monkeypatch):
 
 
 def test_a_failed_checkpoint_is_unwound_on_the_thread_of_its_trainer():
-    """Elsewhere, it would pop another trainer's saved-tensor hooks."""
+    """On another thread, it would pop another trainer's saved-tensor hooks."""
     closed_on = []
 
     def hooks():

@@ -1,4 +1,4 @@
-"""FLOPs and bytes, and whose they are. Meta tensors show them on any machine."""
+"""FLOP and byte counts, and their attribution to modules. Meta tensors give them on any machine."""
 
 import pytest
 import torch
@@ -34,7 +34,7 @@ def meta(*shape, dtype=torch.bfloat16, grad=False):
         (lambda: F.scaled_dot_product_attention(*meta(3, 1, 2, 10, 8), is_causal=True), 4 * 2 * 55 * 8, 2 * 640 + 80),
     ],
 )
-def test_counts_the_least_work(call, flops, moved, mode):
+def test_counts_the_minimum_flops_and_bytes(call, flops, moved, mode):
     with mode():
         total = megawatt.profile(call).total
     assert (total.flops, total.bytes) == (flops, moved)
@@ -61,7 +61,7 @@ def test_a_checkpoint_counts_its_second_forward():
 
 @pytest.mark.usefixtures("triton_forced")
 @pytest.mark.parametrize("compiles", [False, True])
-def test_our_own_kernels_are_counted(compiles):
+def test_megawatt_kernels_are_counted(compiles):
     q, weight = randn(1, 2, 16, 16, grad=True), randn(24, 16, grad=True)
 
     def forward():
@@ -69,17 +69,17 @@ def test_our_own_kernels_are_counted(compiles):
 
     run = torch.compile(forward, backend="aot_eager") if compiles else forward
     found = {op.name: op.flops for op in megawatt.profile(lambda: run().sum().backward()).ops}
-    pairs, product = 2 * (1 + 2 + 3 + 13 * 4), 2 * 32 * 16 * 24
+    pairs, gemm = 2 * (1 + 2 + 3 + 13 * 4), 2 * 32 * 16 * 24
     expected = {
         "attention": 64 * pairs,
         "attention_backward": 160 * pairs,
-        "linear": product,
-        "linear_backward": 2 * product,
+        "linear": gemm,
+        "linear_backward": 2 * gemm,
     }
     assert {name: found[f"megawatt.{name}"] for name in expected} == expected
 
 
-def test_an_estimate_says_so_and_follows_the_card(monkeypatch):
+def test_an_estimate_says_so_and_uses_the_chosen_gpu(monkeypatch):
     a = meta(8192, 8192)
     report = megawatt.profile(torch.mm, a, mat2=a)
     assert "An estimate" in str(report)

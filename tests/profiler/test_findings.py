@@ -1,4 +1,4 @@
-"""Each fault is found, and its remedy is not."""
+"""Each planted inefficiency is found, and its remedied version has no finding."""
 
 import pytest
 import torch
@@ -10,36 +10,36 @@ from megawatt.harness import models
 from megawatt.measure.roofline import fp32_matmul_precision, published
 from megawatt.profiler.counter import Op
 from megawatt.profiler.findings import findings_of
-from megawatt.profiler.run import traced
+from megawatt.profiler.run import traced_run
 from megawatt.profiler.sites import Sites
-from megawatt.profiler.timeline import MARK, timeline_of
+from megawatt.profiler.timeline import OP_RANGE_PREFIX, timeline_of
 
 
 def meta(*shape, dtype=torch.bfloat16):
     return torch.empty(shape, dtype=dtype, device="meta")
 
 
-A, WIDE, Q = meta(4096, 4096), meta(4096, 4096, dtype=torch.float32), meta(4, 16, 2048, 64)
+A, FP32, Q = meta(4096, 4096), meta(4096, 4096, dtype=torch.float32), meta(4, 16, 2048, 64)
 FAULTS = {
     "fusion": (lambda: F.silu(A @ A) * (A @ A) + 1, lambda: F.silu(A @ A) @ A),
     "attention": (lambda: (Q @ Q.mT / 8).softmax(-1) @ Q, lambda: F.scaled_dot_product_attention(Q, Q, Q)),
     "padding": (lambda: F.linear(A, meta(50257, 4096)), lambda: F.linear(A, meta(50304, 4096))),
-    "precision": (lambda: WIDE @ WIDE, lambda: WIDE @ meta(4096, 1, dtype=torch.float32)),
+    "precision": (lambda: FP32 @ FP32, lambda: FP32 @ meta(4096, 1, dtype=torch.float32)),
     "layout": (lambda: A.T.contiguous() @ A, lambda: (A.T @ A).clone()),
 }
 
 
 @pytest.mark.parametrize("kind", FAULTS)
 def test_a_fault_is_ranked_first(kind):
-    faulty, sound = map(megawatt.profile, FAULTS[kind])
+    faulty, remedied = map(megawatt.profile, FAULTS[kind])
     assert [finding.kind for finding in faulty.findings] == [kind]
     assert 0 < faulty.findings[0].ms < faulty.total.ms
     assert "test_findings.py" in faulty.findings[0].where
     assert faulty.findings[0].remedy in str(faulty)
-    assert sound.findings == []
+    assert remedied.findings == []
 
 
-def test_a_chain_saves_all_but_its_ends_and_never_spans_a_product():
+def test_a_chain_saves_all_but_its_inputs_and_outputs_and_never_spans_a_gemm():
     x = meta(1 << 26)
     (finding,) = megawatt.profile(lambda: x.sin() ** 2 + x.cos() ** 2).findings[:1]
     assert finding.ms == pytest.approx(published().memory_ms(9 * x.nbytes))
@@ -52,7 +52,7 @@ def test_a_classifier_is_no_attention_and_tf32_no_fault():
         assert megawatt.profile(FAULTS["precision"][0]).findings == []
 
 
-def test_what_optimize_would_take_is_one_finding():
+def test_what_optimize_would_patch_is_one_finding():
     model = models.llama(models.LLAMA_1B | {"num_hidden_layers": 2}, "meta", torch.bfloat16)
     ids = meta(4, 4096, dtype=torch.long)
     model.set_attn_implementation("eager")
@@ -73,17 +73,17 @@ class Trace:
     def add(self, category, name, start, length, **arguments):
         self.events.append({"ph": "X", "cat": category, "name": name, "ts": start, "dur": length, "args": arguments})
 
-    def launch(self, op, issued, start, length, name="kernel", category="kernel", waits=0, **arguments):
+    def launch(self, op, issued, start, length, name="kernel", category="kernel", blocks_for=0, **arguments):
         key = len(self.events)
         arguments |= {"correlation": key, "External id": key}
         if op is not None:
-            self.add("cpu_op", f"{MARK}{len(self.ops)}", issued - 1, 4 + waits, **{"External id": key})
+            self.add("cpu_op", f"{OP_RANGE_PREFIX}{len(self.ops)}", issued - 1, 4 + blocks_for, **{"External id": key})
             self.ops.append(op)
-        self.add("cuda_runtime", "cudaLaunch", issued, 2 + waits, correlation=key)
+        self.add("cuda_runtime", "cudaLaunch", issued, 2 + blocks_for, correlation=key)
         self.add(category, name, start, length, **arguments)
 
     def run(self, wall_ms):
-        run = traced(self.ops, Sites(), published(), timeline_of(self.events))
+        run = traced_run(self.ops, Sites(), published(), timeline_of(self.events))
         run.wall_ms, run.idle_ms = wall_ms, wall_ms - run.busy_ms
         return run
 
@@ -103,30 +103,30 @@ def test_an_op_takes_its_time_from_a_lighter_trace_of_the_same_kernels(name, ms)
     full, light = Trace(), Trace()
     full.launch(Op("only", "other", bytes=1), 0, 10, 100)
     light.launch(None, 0, 10, 60, name)
-    (kernel,) = timeline_of(full.events).timed_as(timeline_of(light.events)).kernels
+    (kernel,) = timeline_of(full.events).with_times_of(timeline_of(light.events)).kernels
     assert (kernel.op, kernel.ms) == (0, pytest.approx(ms))
 
 
-@pytest.mark.parametrize(("blocks", "stake"), [(133, 0.496), (264, None), (250, None)])
-def test_a_last_wave_that_is_nearly_empty(blocks, stake):
+@pytest.mark.parametrize(("blocks", "saving"), [(133, 0.496), (264, None), (250, None)])
+def test_a_last_wave_that_is_nearly_empty(blocks, saving):
     trace = Trace()
     trace.launch(None, 0, 10, 1000, grid=[blocks, 1, 1], block=[256, 1, 1], **{"shared memory": 150_000})
     found = [(finding.kind, round(finding.ms, 3)) for finding in findings_of(trace.run(1.02))]
-    assert found == [("wave", stake)] * (stake is not None)
+    assert found == [("wave", saving)] * (saving is not None)
 
 
-def test_a_wait_costs_the_idle_time_after_it_and_the_last_one_nothing():
+def test_a_sync_costs_the_idle_time_after_it_and_the_last_one_nothing():
     trace = Trace()
     for start in range(0, 3000, 1000):
         trace.launch(Op("mm", "other", bytes=1), start, start + 10, 700)
         item = Op("_local_scalar_dense", "other", bytes=1)
-        trace.launch(item, start + 20, start + 710, 2, "Memcpy DtoH", "gpu_memcpy", waits=700)
+        trace.launch(item, start + 20, start + 710, 2, "Memcpy DtoH", "gpu_memcpy", blocks_for=700)
     (finding,) = findings_of(trace.run(2.75))
     assert (finding.kind, finding.count, finding.ms) == ("synchronisation", 2, pytest.approx(2 * 0.298))
     assert "item()" in finding.text
 
 
-def test_a_card_that_waits_for_launches():
+def test_a_gpu_that_waits_for_launches():
     trace = Trace()
     for start in range(0, 1000, 10):
         trace.launch(Op("add", "other", bytes=1), start, start + 5, 2)

@@ -1,4 +1,4 @@
-"""A real trace finds its ops. How good the predictions are is for tools/planted_faults.py."""
+"""Kernels in a real trace are attributed to their ops. tools/planted_faults.py checks the estimated savings."""
 
 import pytest
 import torch

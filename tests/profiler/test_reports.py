@@ -47,6 +47,13 @@ def test_json_comes_back_whole(compared, tmp_path):
         compared.compare(path)
 
 
+def test_gemms_keep_their_stored_kind_and_are_shown_as_gemm(compared):
+    assert "product" in [kind.name for kind in compared.kinds]
+    for report in (compared, megawatt.Profile.load(STORED)):
+        assert "GEMM, ms" in str(report)
+        assert "product" not in str(report)
+
+
 def test_the_first_format_still_opens(tmp_path):
     stored = megawatt.Profile.load(STORED)
     stored.save(tmp_path / "again.json")
@@ -85,10 +92,14 @@ def test_the_page_in_a_browser(compared, scheme, tmp_path):
         assert "<img src=x onerror=alert(1)></svg></title>[bold]&amp;" in page.inner_text("body")
         assert page.locator("svg circle").count() >= 4
         assert {"before", "after"} <= set(page.locator("svg text").all_text_contents())
-        for ink, paper in (("body", "body"), ("svg text", "svg")):
-            colour = page.eval_on_selector(ink, "e => getComputedStyle(e).color")
-            style = "getComputedStyle(e).backgroundColor" if paper == "body" else "getComputedStyle(e.children[1]).fill"
-            contrast = brightness(page.eval_on_selector(paper, f"e => {style}")) - brightness(colour)
+        for selector, background in (("body", "body"), ("svg text", "svg")):
+            colour = page.eval_on_selector(selector, "e => getComputedStyle(e).color")
+            style = (
+                "getComputedStyle(e).backgroundColor"
+                if background == "body"
+                else "getComputedStyle(e.children[1]).fill"
+            )
+            contrast = brightness(page.eval_on_selector(background, f"e => {style}")) - brightness(colour)
             assert contrast > 150 if scheme == "light" else contrast < -150
         page.set_viewport_size({"width": 380, "height": 700})
         assert page.evaluate("document.documentElement.scrollWidth") <= 380

@@ -15,14 +15,14 @@ from megawatt.runtime.device import HAS_TRITON
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    given = list(sys.argv[1:] if argv is None else argv)
-    own = given.index("--") if given[:1] == ["profile"] and "--" in given else len(given)
-    arguments = _parser().parse_args(given[:own])
-    if own < len(given):  # argparse takes no second run of positional arguments
-        arguments.rest += given[own + 1 :]
+    words = list(sys.argv[1:] if argv is None else argv)
+    split = words.index("--") if words[:1] == ["profile"] and "--" in words else len(words)
+    arguments = _parser().parse_args(words[:split])
+    if split < len(words):  # argparse takes no second run of positional arguments
+        arguments.rest += words[split + 1 :]
     # Real weights would take the interpreter hours.
-    interprets = arguments.run not in (models.generate, models.sample, diagnostics.profile, diagnostics.doctor)
-    if not torch.cuda.is_available() and interprets:
+    uses_interpreter = arguments.run not in (models.generate, models.sample, diagnostics.profile, diagnostics.doctor)
+    if not torch.cuda.is_available() and uses_interpreter:
         os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported, which is why commands import late
     try:
         if not HAS_TRITON and arguments.run not in (diagnostics.profile, diagnostics.doctor):
@@ -47,23 +47,23 @@ def _parser() -> argparse.ArgumentParser:
 
     command(models.demo).add_argument("--model", metavar="NAME_OR_PATH", help="a causal language model of transformers")
     command(kernels.check).add_argument(
-        "names", nargs="*", metavar="OP", help="or a .py file of your own ops; default: all"
+        "names", nargs="*", metavar="OP", help="or a .py file of custom ops; default: all"
     )
     bench = command(kernels.bench)
     bench.add_argument("names", nargs="*", metavar="NAME", help="ops, workloads and .py files of ops; default: all")
     bench.add_argument(
-        "--contenders", nargs="+", default=[], metavar="WHO", help="such as stock and megawatt; default: all"
+        "--contenders", nargs="+", default=[], metavar="NAME", help="such as stock and megawatt; default: all"
     )
     bench.add_argument("--json", nargs="?", const="-", metavar="FILE", help="write JSON to FILE, or print it")
     command(kernels.tune).add_argument(
-        "names", nargs="*", metavar="OP", help="or a .py file of ops; default: all that have choices"
+        "names", nargs="*", metavar="OP", help="or a .py file of ops; default: all that are tunable"
     )
     generate = command(models.generate)
     generate.add_argument("model", metavar="MODEL", help="the name or path of a causal language model of transformers")
     generate.add_argument("prompt", metavar="PROMPT")
     generate.add_argument("--chat", action="store_true", help="put the prompt into the model's chat template")
     generate.add_argument("--max-new-tokens", type=int, default=256, metavar="N", help="default: 256")
-    generate.add_argument("--temperature", type=float, metavar="T", help="0 for greedy; default: as the model says")
+    generate.add_argument("--temperature", type=float, metavar="T", help="0 for greedy; default: the model's")
     generate.add_argument("--top-p", type=float, metavar="P")
     generate.add_argument("--seed", type=int)
     generate.add_argument("--precision", choices=["int8"])
@@ -71,7 +71,7 @@ def _parser() -> argparse.ArgumentParser:
     sample.add_argument("model", metavar="MODEL", help="the name or path of a pipeline of diffusers")
     sample.add_argument("prompt", metavar="PROMPT", nargs="?", help="text or a class, if the pipeline takes one")
     sample.add_argument("--output", type=Path, metavar="FILE", help="default: a new sample-N.png in this folder")
-    sample.add_argument("--steps", type=int, metavar="N", help="default: as the pipeline says")
+    sample.add_argument("--steps", type=int, metavar="N", help="default: the pipeline's")
     sample.add_argument("--guidance-scale", type=float, metavar="G")
     sample.add_argument("--seed", type=int)
     profile = command(diagnostics.profile)
@@ -79,7 +79,9 @@ def _parser() -> argparse.ArgumentParser:
     profile.add_argument("rest", nargs="*", metavar="-- ARGUMENT", help="for the script")
     profile.add_argument("--output", type=Path, action="append", default=[], metavar="FILE", help=".html or .json")
     profile.add_argument("--before", type=Path, metavar="FILE", help="a saved profile to compare with")
-    profile.add_argument("--card", metavar="NAME", help="for an estimate, where nothing runs on a GPU; default: H100")
+    profile.add_argument(
+        "--card", metavar="NAME", help="the GPU to estimate for, if nothing runs on one; default: H100"
+    )
     lab = command(diagnostics.lab)
     lab.add_argument("names", nargs="*", metavar="NAME", help="default: all")
     lab.add_argument("--output", type=Path, metavar="FOLDER", help="for the plots; default: a new lab-N here")

@@ -1,4 +1,4 @@
-"""The commands that ops' specs drive. They import late, since Triton reads its settings when it is imported."""
+"""The `check`, `bench` and `tune` commands. They import late, since Triton reads its settings at import."""
 
 import argparse
 from collections import defaultdict
@@ -8,19 +8,19 @@ from pathlib import Path
 
 import torch
 
-from megawatt.cli.terminal import UsageError, announce, can_write, chosen, grid, new_console, new_progress
+from megawatt.cli.terminal import UsageError, announce, can_write, grid, new_console, new_progress, select_names
 from megawatt.runtime.cache import save_file
 from megawatt.runtime.device import interpreting
 
 
 def check(arguments: argparse.Namespace) -> int:
-    """Hold every op, on every backend of this machine, to the accuracy rule against float64."""
+    """Check every op, on every backend of this machine, against a float64 reference."""
     from megawatt.harness.check import Outcome, check_case, planned_checks
     from megawatt.ops.spec import all_specs
 
-    given = _with_users_ops(arguments.names)
+    requested = _expand_op_files(arguments.names)
     specs, device = all_specs(), "cuda" if torch.cuda.is_available() else "cpu"
-    plan = list(planned_checks([specs[name] for name in chosen(given, specs)], device))
+    plan = list(planned_checks([specs[name] for name in select_names(requested, specs)], device))
     outcomes: dict[tuple[str, str], list[Outcome]] = defaultdict(list)
     with new_progress() as progress:
         task = progress.add_task("", total=len(plan))
@@ -34,13 +34,13 @@ def check(arguments: argparse.Namespace) -> int:
         wrong = [outcome for outcome in ran if outcome.failures]
         failed += wrong
         worst = max((error.used for outcome in ran for error in outcome.errors), default=None)
-        verdict = f"{len(wrong)} FAILED" if wrong else "ok" if ran else "not available here"
-        rows.append([op, backend, f"{len(ran)} of {len(group)}", "" if worst is None else f"{worst:.0%}", verdict])
+        status = f"{len(wrong)} FAILED" if wrong else "ok" if ran else "not available here"
+        rows.append([op, backend, f"{len(ran)} of {len(group)}", "" if worst is None else f"{worst:.0%}", status])
     console = new_console()
     console.print(
         f"On {torch.cuda.get_device_name() if device == 'cuda' else 'the CPU, with Triton in its interpreter'}"
     )
-    console.print(grid(("op", "backend", "cases taken", "worst error, of allowed", ""), rows))
+    console.print(grid(("op", "backend", "cases run", "worst error / tolerance", ""), rows))
     for outcome in failed:
         errors = ", ".join(f"{e.name} is off by {e.ours:.1e} (PyTorch: {e.baseline:.1e})" for e in outcome.failures)
         console.print(f"{outcome.op} on {outcome.backend}, {outcome.case}, {outcome.dtype}: {errors}", soft_wrap=True)
@@ -48,7 +48,7 @@ def check(arguments: argparse.Namespace) -> int:
 
 
 def bench(arguments: argparse.Namespace) -> int:
-    """Time ops and whole-model workloads beside each installed peer."""
+    """Benchmark ops and whole-model workloads against each installed peer library."""
     from megawatt.harness.bench import bench_case
     from megawatt.harness.contenders import Selection, known_names
     from megawatt.harness.results import COLUMNS, Results, Table, installed_versions
@@ -56,10 +56,10 @@ def bench(arguments: argparse.Namespace) -> int:
     from megawatt.measure.roofline import measured
     from megawatt.ops.spec import all_specs
 
-    given, specs = _with_users_ops(arguments.names), all_specs()
-    names = chosen(given, [*specs, *WORKLOADS])
+    requested, specs = _expand_op_files(arguments.names), all_specs()
+    names = select_names(requested, [*specs, *WORKLOADS])
     known = known_names(peer.name for spec in specs.values() for peer in spec.peers)
-    selection = Selection(tuple(chosen(arguments.contenders, known)))
+    selection = Selection(tuple(select_names(arguments.contenders, known)))
     path = None if arguments.json in (None, "-") else Path(arguments.json)
     if path is not None and (not can_write(path) or arguments.json in (*specs, *WORKLOADS)):
         raise UsageError(f"--json needs a file that can be written, after any names, and got {arguments.json!r}")
@@ -67,20 +67,20 @@ def bench(arguments: argparse.Namespace) -> int:
         raise UsageError(
             "bench needs a CUDA GPU, and none was found; `megawatt check` and `megawatt demo` run without one"
         )
-    limits = measured(torch.cuda.current_device())
-    results = Results(limits.card, limits.bytes_per_second, limits.rate("bf16"), installed_versions())
+    roofline = measured(torch.cuda.current_device())
+    results = Results(roofline.card, roofline.bytes_per_second, roofline.rate("bf16"), installed_versions())
     jobs: list[tuple[str, Callable[[], Iterable[Table]]]] = []
     for name in names:
         if name in specs:
             jobs += [
-                (f"{name}, {case.name}", partial(bench_case, specs[name], case, limits, selection))
+                (f"{name}, {case.name}", partial(bench_case, specs[name], case, roofline, selection))
                 for case in specs[name].benchmarks
             ]
         else:
-            jobs.append((name, partial(lambda name: [WORKLOADS[name](name, limits, selection)], name)))
+            jobs.append((name, partial(lambda name: [WORKLOADS[name](name, roofline, selection)], name)))
     console = new_console(stderr=arguments.json == "-")
-    terabytes, teraflops = results.bytes_per_second / 1e12, results.flops_per_second / 1e12
-    console.print(f"{results.card}: copies {terabytes:.2f} TB/s, multiplies {teraflops:.0f} TFLOP/s in bf16")
+    tb_per_second, tflops = results.bytes_per_second / 1e12, results.flops_per_second / 1e12
+    console.print(f"{results.card}: {tb_per_second:.2f} TB/s in a copy, {tflops:.0f} TFLOP/s in a bf16 GEMM")
     with new_progress() as progress:
         task = progress.add_task("", total=len(jobs))
         for label, job in jobs:
@@ -100,23 +100,25 @@ def bench(arguments: argparse.Namespace) -> int:
 
 
 def tune(arguments: argparse.Namespace) -> int:
-    """Time the kernels' configurations on this card, and keep the fastest in your cache folder."""
+    """Time the kernels' configs on this GPU, and store the fastest in your cache folder."""
     from megawatt.harness.tune import Search
     from megawatt.ops.spec import all_specs
     from megawatt.runtime import tuning
     from megawatt.runtime.device import device_info, why_no_triton
 
-    names = chosen(_with_users_ops(arguments.names), [name for name, spec in all_specs().items() if spec.exercises])
+    names = select_names(
+        _expand_op_files(arguments.names), [name for name, spec in all_specs().items() if spec.exercises]
+    )
     if not torch.cuda.is_available():
         raise UsageError("tune needs a CUDA GPU, and none was found")
     probe = torch.empty(0, device="cuda")
     if (reason := "TRITON_INTERPRET is set" if interpreting() else why_no_triton(probe)) is not None:
         raise UsageError(f"tune cannot run kernels here: {reason}")
-    card, rows = device_info(probe), []
-    path = tuning.store(card, {})  # a folder that cannot be written should not cost the whole search
-    search = Search(card, names, [Path(name) for name in arguments.names if name.endswith(".py")])
+    gpu, rows = device_info(probe), []
+    path = tuning.store(gpu, {})  # a folder that cannot be written should not cost the whole search
+    search = Search(gpu, names, [Path(name) for name in arguments.names if name.endswith(".py")])
     if not search.choices:
-        raise UsageError(f"no launcher of {', '.join(names)} asks for a choice, as megawatt.extend.tuned does")
+        raise UsageError(f"no launcher of {', '.join(names)} picks a config with megawatt.extend.tuned")
     with new_progress() as progress:
         task = progress.add_task("", total=len(search.builds))
         announce(progress, task, "compiling")
@@ -125,29 +127,29 @@ def tune(arguments: argparse.Namespace) -> int:
         progress.reset(task, total=len(search.choices))
         for key in search.choices:
             announce(progress, task, key)
-            verdict = search.decide(key)
-            tuning.store(card, {key: verdict.best})  # so that an interrupted run keeps what it found
-            settings = ", ".join(f"{name} {value}" for name, value in verdict.best._asdict().items() if value)
-            rows.append([key, f"{verdict.timed} of {verdict.candidates}", f"{verdict.gain:.2f}×", settings])
+            result = search.decide(key)
+            tuning.store(gpu, {key: result.best})  # so that an interrupted run keeps what it found
+            settings = ", ".join(f"{name} {value}" for name, value in result.best._asdict().items() if value)
+            rows.append([key, f"{result.timed} of {result.candidates}", f"{result.speedup:.2f}×", settings])
             progress.advance(task)
     console = new_console()
-    console.print(grid(("choice", "candidates timed", "over the default", ""), rows))
-    console.print(f"Stored for the {card.name} in {path}", soft_wrap=True)
+    console.print(grid(("tuning key", "configs timed", "speedup over the default", ""), rows))
+    console.print(f"Stored for the {gpu.name} in {path}", soft_wrap=True)
     return 0
 
 
-def _with_users_ops(names: Sequence[str]) -> list[str]:
-    """A file is run, and stands for the ops that it defines."""
+def _expand_op_files(names: Sequence[str]) -> list[str]:
+    """Replaces each .py file among the names with the ops that it defines, which runs the file."""
     from megawatt.extend.files import ops_of
 
-    found = []
+    expanded = []
     for name in names:
         if not name.endswith(".py"):
-            found.append(name)
+            expanded.append(name)
         elif not Path(name).is_file():
             raise UsageError(f"there is no file {name!r}")
-        elif own := ops_of(Path(name)):
-            found += own
+        elif defined := ops_of(Path(name)):
+            expanded += defined
         else:
             raise UsageError(f"{name} defines no op with megawatt.extend.define")
-    return found
+    return expanded

@@ -1,14 +1,13 @@
-"""What the commands share: their error, their tables and their progress."""
+"""Argument checks, tables and progress bars that the commands share."""
 
 import itertools
 import os
 from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
-from typing import Any
 
 from rich import box
 from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+from rich.progress import MofNCompleteColumn, Progress, SpinnerColumn, TaskID, TextColumn, TimeElapsedColumn
 from rich.table import Table as Grid
 
 
@@ -20,12 +19,13 @@ def can_write(path: Path) -> bool:
     return not path.is_dir() and path.parent.is_dir() and os.access(path if path.exists() else path.parent, os.W_OK)
 
 
-def unused(pattern: str) -> Path:
-    """With the first number for which nothing is there."""
+def unused_path(pattern: str) -> Path:
+    """Returns the path that `pattern` gives for the first number at which no file exists."""
     return next(path for count in itertools.count(1) if not os.path.lexists(path := Path(pattern.format(count))))
 
 
-def chosen(names: Sequence[str], known: Collection[str]) -> list[str]:
+def select_names(names: Sequence[str], known: Collection[str]) -> list[str]:
+    """Returns `names` without repeats, or all of `known` if there are none. An unknown name is a UsageError."""
     for name in names:
         if name not in known:
             raise UsageError(f"there is no {name!r}; choose from {', '.join(known)}")
@@ -46,7 +46,7 @@ def new_progress() -> Progress:
     return Progress(*columns, console=console, transient=True, redirect_stdout=False, disable=not console.is_terminal)
 
 
-def announce(progress: Progress, task: Any, text: str) -> None:
+def announce(progress: Progress, task: TaskID, text: str) -> None:
     if progress.disable and progress.tasks[0].description != text:
         progress.console.print(text, soft_wrap=True)
     progress.update(task, description=text)

@@ -1,1 +1,1 @@
-"""check, bench and demo, driven by the specs of the ops and by whole-model workloads."""
+"""Accuracy checks, benchmarks, tuning and demos, driven by the ops' specs and by whole-model workloads."""

@@ -1,4 +1,4 @@
-"""Times an op on each of its backends beside its peers, after checking what each one returns."""
+"""Benchmarks an op on each of its backends against its peers, after checking what each one returns."""
 
 import importlib.util
 from collections.abc import Callable, Iterator
@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from megawatt.harness.check import Standard, backends_of, learned, outputs_of, run_both_ways, upstream_for
-from megawatt.harness.contenders import EVERYONE, Selection
+from megawatt.harness.contenders import ALL_CONTENDERS, Selection
 from megawatt.harness.results import Row, Table
-from megawatt.measure.limits import copy_of
+from megawatt.measure.peak_rates import device_copy
 from megawatt.measure.resources import joules_per_call, peak_gib
 from megawatt.measure.roofline import Roofline
 from megawatt.measure.timing import Run, time_side_by_side
@@ -20,11 +20,11 @@ from megawatt.runtime.backends import Unsupported, use_backend
 
 Call = Callable[..., Any]
 
-# Peers make their own roundings, so this only shows that one computes the same thing.
+# Peers round differently, so this only checks that one computes the same thing.
 _PEER_TOLERANCE = 0.05
 
 
-def bench_case(spec: Spec, case: Case, limits: Roofline, selection: Selection = EVERYONE) -> Iterator[Table]:
+def bench_case(spec: Spec, case: Case, roofline: Roofline, selection: Selection = ALL_CONTENDERS) -> Iterator[Table]:
     torch.compiler.reset()
     if not (contenders := checked_contenders(spec, case, selection)):
         return
@@ -32,13 +32,13 @@ def bench_case(spec: Spec, case: Case, limits: Roofline, selection: Selection = 
     for backward in directions if learned(case.inputs(case.timed_in, "meta")) else (False,):
         table = Table(spec.name, case.name, "forward + backward" if backward else "forward")
         cost = spec.cost(_inputs(case), backward)
-        floor_ms = limits.floor_ms(*cost)
-        # Each gets inputs of its own: some peers write into theirs.
+        floor_ms = roofline.floor_ms(*cost)
+        # Each contender gets separate inputs, since some peers modify theirs in place.
         runs = {row.contender: as_run(call, _inputs(case), backward) for row, call in contenders if call is not None}
         table.rows = [Row(**vars(row)) for row, _ in contenders]
-        if limits.compute_ms(cost.flops) < limits.memory_ms(cost.bytes) / 4:
+        if roofline.compute_ms(cost.flops) < roofline.memory_ms(cost.bytes) / 4:
             table.rows.append(Row("a copy of as many bytes", "yardstick"))
-            runs[table.rows[-1].contender] = copy_of(cost.bytes)
+            runs[table.rows[-1].contender] = device_copy(cost.bytes)
         timings = time_side_by_side(runs)
         for row in table.rows:
             if (run := runs.get(row.contender)) is not None:
@@ -49,27 +49,27 @@ def bench_case(spec: Spec, case: Case, limits: Roofline, selection: Selection = 
 
 
 def checked_contenders(spec: Spec, case: Case, selection: Selection) -> list[tuple[Row, Call | None]]:
-    """A row for each, and its call if it may be timed."""
-    standard = Standard(spec, _inputs(case))
-    with BackendLog() as by_default:
+    """Returns a row for each contender, paired with its call, or with None if it must not be timed."""
+    reference = Standard(spec, _inputs(case))
+    with BackendLog() as default_log:
         spec.op(**_inputs(case))
     contenders = []
     for backend in backends_of(spec):
         if backend != "reference" and selection.selects("megawatt"):
             notes = [
-                "default" if (spec.name, backend) in by_default.entries else "",
+                "default" if (spec.name, backend) in default_log.entries else "",
                 spec.notes.get(backend, ""),
             ]
             row = Row(
                 f"megawatt, {backend}", "vendor" if backend == "vendor" else "ours", note="; ".join(filter(None, notes))
             )
             try:
-                contenders.append((row, _checked_backend(spec, backend, case, standard, row)))
+                contenders.append((row, _checked_backend(spec, backend, case, reference, row)))
             except Unsupported:
                 continue
     for peer in (peer for peer in spec.peers if selection.selects(peer.name)):
         row = Row(peer.name, "peer" if peer.competes else "yardstick")
-        call = _checked_peer(peer, case, standard, row)
+        call = _checked_peer(peer, case, reference, row)
         if call is not None or row.note:
             contenders.append((row, call))
     return contenders
@@ -77,14 +77,14 @@ def checked_contenders(spec: Spec, case: Case, selection: Selection) -> list[tup
 
 def as_run(call: Call, inputs: Inputs, backward: bool) -> Run:
     if not backward:
-        frozen = {name: value.detach() if isinstance(value, Tensor) else value for name, value in inputs.items()}
-        return lambda: call(**frozen)
-    if (first := call(**inputs)) is None:  # a yardstick that does its own backward's work
+        detached = {name: value.detach() if isinstance(value, Tensor) else value for name, value in inputs.items()}
+        return lambda: call(**detached)
+    if (first := call(**inputs)) is None:  # a yardstick whose one call includes the backward's work
         return lambda: call(**inputs)
-    leaves, upstream = list(learned(inputs).values()), upstream_for([x.detach() for x in outputs_of(first)])
-    if upstream[0].ndim == 0:
-        upstream[0].fill_(1)  # as loss.backward() sends; a peer skips a pass for it
-    return lambda: torch.autograd.grad(outputs_of(call(**inputs)), leaves, upstream)
+    leaves, grad_outputs = list(learned(inputs).values()), upstream_for([x.detach() for x in outputs_of(first)])
+    if grad_outputs[0].ndim == 0:
+        grad_outputs[0].fill_(1)  # as in loss.backward(); a peer skips its scaling pass for a gradient of 1
+    return lambda: torch.autograd.grad(outputs_of(call(**inputs)), leaves, grad_outputs)
 
 
 def why_missing(package: str) -> str | None:
@@ -99,18 +99,18 @@ def _inputs(case: Case) -> Inputs:
     return case.inputs(case.timed_in, "cuda")
 
 
-def _checked_backend(spec: Spec, backend: str, case: Case, standard: Standard, row: Row) -> Call | None:
+def _checked_backend(spec: Spec, backend: str, case: Case, reference: Standard, row: Row) -> Call | None:
     def call(**inputs: Any) -> Any:
         with use_backend(backend, ops=spec.name):
             return spec.op(**inputs)
 
-    failures = [error.name for error in standard.judge(run_both_ways(call, _inputs(case))) if not error.ok]
+    failures = [error.name for error in reference.judge(run_both_ways(call, _inputs(case))) if not error.ok]
     if failures:
         row.wrong, row.note = True, f"WRONG, so not timed: {', '.join(failures)}"
     return None if failures else call
 
 
-def _checked_peer(peer: Peer, case: Case, standard: Standard, row: Row) -> Call | None:
+def _checked_peer(peer: Peer, case: Case, reference: Standard, row: Row) -> Call | None:
     if (missing := why_missing(peer.package)) is not None:
         row.note = missing
         return None
@@ -119,14 +119,14 @@ def _checked_peer(peer: Peer, case: Case, standard: Standard, row: Row) -> Call 
         call = peer.build(inputs)
         if call is not None and peer.competes:
             found = run_both_ways(call, inputs)
-            far = [name for name, exact in standard.exact.items() if not _roughly(found.get(name), exact)]
-            if far:
-                row.note = f"its result differs in {', '.join(far)}"
+            mismatched = [name for name, exact in reference.exact.items() if not _is_close(found.get(name), exact)]
+            if mismatched:
+                row.note = f"its result differs in {', '.join(mismatched)}"
     except Exception as error:
         row.note = first_line(error)
         return None
     return call
 
 
-def _roughly(found: Tensor | None, exact: Tensor | None) -> bool:
+def _is_close(found: Tensor | None, exact: Tensor | None) -> bool:
     return found is not None and exact is not None and bool((found - exact).norm() <= _PEER_TOLERANCE * exact.norm())

@@ -1,4 +1,4 @@
-"""Holds an op, on one backend, to the accuracy rule against its reference in float64."""
+"""Checks an op on one backend against its float64 reference, by the accuracy rule."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -11,7 +11,7 @@ from megawatt.ops.spec import Case, Inputs, Spec
 from megawatt.runtime.backends import Unsupported, registry, use_backend
 from megawatt.runtime.device import KERNEL_DTYPES
 
-Results = dict[str, Tensor | None]
+NamedResults = dict[str, Tensor | None]
 
 
 class Outcome(NamedTuple):
@@ -20,7 +20,7 @@ class Outcome(NamedTuple):
     case: str
     dtype: torch.dtype
     errors: Sequence[Error] = ()
-    refusal: str | None = None
+    refusal: str | None = None  # why the backend does not support the case
 
     @property
     def failures(self) -> list[Error]:
@@ -40,7 +40,7 @@ def learned(inputs: Inputs) -> dict[str, Tensor]:
 
 
 def upstream_for(outputs: Sequence[Tensor]) -> list[Tensor]:
-    """Random gradients in each output's layout. Every dtype holds them exactly, so all runs get the same."""
+    """Returns a random gradient in each output's layout. The values are exact in every dtype, so all runs agree."""
     generator = torch.Generator(outputs[0].device).manual_seed(1)
     draws = (
         torch.randint(-64, 64, output.shape, generator=generator, device=output.device, dtype=torch.int8)
@@ -51,28 +51,28 @@ def upstream_for(outputs: Sequence[Tensor]) -> list[Tensor]:
     ]
 
 
-def run_both_ways(function: Callable[..., Any], inputs: Inputs) -> Results:
-    """The outputs, and the gradient of each input that needs one."""
+def run_both_ways(function: Callable[..., Any], inputs: Inputs) -> NamedResults:
+    """Runs forward and backward, and returns the outputs and the gradient of each input that requires one."""
     outputs = outputs_of(function(**inputs))
-    results: Results = {f"output {index}": output.detach() for index, output in enumerate(outputs)}
+    results: NamedResults = {f"output {index}": output.detach() for index, output in enumerate(outputs)}
     leaves = learned(inputs)
     pairs = [pair for pair in zip(outputs, upstream_for(outputs), strict=True) if pair[0].requires_grad]
     grads: Sequence[Tensor | None] = [None] * len(leaves)
     if pairs:
-        roots, upstream = zip(*pairs, strict=True)
-        grads = torch.autograd.grad(roots, list(leaves.values()), upstream, allow_unused=True)
+        roots, grad_outputs = zip(*pairs, strict=True)
+        grads = torch.autograd.grad(roots, list(leaves.values()), grad_outputs, allow_unused=True)
     return results | {f"d{name}": grad for name, grad in zip(leaves, grads, strict=True)}
 
 
 class Standard:
-    """The reference's results on some inputs, in their own dtype and in float64."""
+    """The reference's outputs and gradients for given inputs, both in the inputs' dtype and in float64."""
 
     def __init__(self, spec: Spec, inputs: Inputs) -> None:
         reference = spec.lean_reference or spec.reference
         self.baseline = run_both_ways(reference, inputs)
         self.exact = run_both_ways(reference, {name: _in_float64(value) for name, value in inputs.items()})
 
-    def judge(self, results: Results) -> list[Error]:
+    def judge(self, results: NamedResults) -> list[Error]:
         return [
             judge(
                 name, results.get(name), self.baseline[name], exact, OUTPUT_FACTOR if " " in name else GRADIENT_FACTOR
@@ -91,8 +91,8 @@ def check_case(spec: Spec, case: Case, backend: str, dtype: torch.dtype, device:
     outcome = Outcome(spec.name, backend, case.name, dtype)
     try:
         return outcome._replace(errors=check_inputs(spec, case.inputs(dtype, device), backend))
-    except Unsupported as refusal:
-        return outcome._replace(refusal=str(refusal))
+    except Unsupported as error:
+        return outcome._replace(refusal=str(error))
 
 
 def planned_checks(specs: Sequence[Spec], device: str) -> Iterator[tuple[Spec, Case, str, torch.dtype]]:

@@ -1,13 +1,13 @@
-"""Which contenders a benchmark runs."""
+"""Selection of the implementations (contenders) that a benchmark runs."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
 
-OF_WORKLOADS = ("stock", "megawatt", "Liger", "torch.compile")
+WORKLOAD_CONTENDERS = ("stock", "megawatt", "Liger", "torch.compile")
 
 
 class Selection(NamedTuple):
-    """Selects each name and its variants, as `megawatt` does `megawatt, int8`. Without names it selects everyone."""
+    """Selects each name and its variants: `megawatt` also selects `megawatt, int8`. No names selects all."""
 
     names: tuple[str, ...] = ()
 
@@ -15,15 +15,15 @@ class Selection(NamedTuple):
         return not self.names or family(contender) in self.names
 
 
-EVERYONE = Selection()
+ALL_CONTENDERS = Selection()
 
 
 def family(contender: str) -> str:
     return contender.partition(",")[0]
 
 
-def known_names(peers_of_ops: Iterable[str]) -> list[str]:
-    return list(dict.fromkeys((*OF_WORKLOADS, *map(family, peers_of_ops))))
+def known_names(op_peers: Iterable[str]) -> list[str]:
+    return list(dict.fromkeys((*WORKLOAD_CONTENDERS, *map(family, op_peers))))
 
 
 def role_of(contender: str) -> str:

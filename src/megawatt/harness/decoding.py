@@ -1,4 +1,4 @@
-"""Benchmarks of generate: published shapes with random weights, and always the same number of new tokens."""
+"""Benchmarks of `generate` on published model shapes with random weights, for a fixed number of new tokens."""
 
 import contextlib
 import copy
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from megawatt.harness import models
 from megawatt.harness.contenders import Selection, role_of
-from megawatt.harness.decoding_checks import CHECKED_STEPS, forced_steps_agree, output_agrees, reference_logits
+from megawatt.harness.decoding_checks import CHECKED_STEPS, output_agrees, reference_logits, teacher_forced_logits_agree
 from megawatt.harness.interleaving import Budget, Meter, time_interleaved
 from megawatt.harness.results import Row, Table
 from megawatt.harness.training import release_memory
@@ -27,11 +27,11 @@ NEW_TOKENS = 256
 
 class DecodeContender(NamedTuple):
     name: str
-    options: Mapping[str, Any] = {}  # of generate
+    options: Mapping[str, Any] = {}  # passed to generate
     precision: str | None = None
     backend: str | None = None
 
-    def on_its_backend(self) -> contextlib.AbstractContextManager[Any]:
+    def backend_context(self) -> contextlib.AbstractContextManager[None]:
         return use_backend(self.backend, ops="decode") if self.backend else contextlib.nullcontext()
 
 
@@ -42,15 +42,15 @@ class DecodeJob(NamedTuple):
     prompt: int = 32
     cached: int = 0  # tokens before the prompt, in a KV cache that the caller passes
     new_tokens: int = NEW_TOKENS
-    options: Mapping[str, Any] = {}  # of generate
-    more: tuple[DecodeContender, ...] = ()
+    options: Mapping[str, Any] = {}  # passed to generate
+    extra_contenders: tuple[DecodeContender, ...] = ()
     may_fall_back: bool = False  # to the stock loop; generate's output is then checked, and not Decoder's
     budget: Budget = Budget(5, seconds=3)
     device: str = "cuda"
 
 
-def _never_stop(input_ids: Tensor, scores: Any, **_: Any) -> Tensor:
-    """A stopping criterion that reads the last tokens on the host, as a user's does."""
+def _never_stop(input_ids: Tensor, scores: object, **_: object) -> Tensor:
+    """Acts as a stopping criterion that reads the last tokens on the host, as a user's does."""
     return torch.tensor([token < 0 for token in input_ids[:, -1].tolist()], device=input_ids.device)
 
 
@@ -60,7 +60,7 @@ JOBS = {
     "decode": DecodeJob(
         _1B,
         _LLAMA_1B,
-        more=(
+        extra_contenders=(
             DecodeContender("megawatt, top-p", {"do_sample": True, "top_p": 0.9, "top_k": 0}),
             DecodeContender("megawatt, int8", precision="int8"),
             DecodeContender("megawatt, portable engine", backend="triton"),
@@ -82,13 +82,13 @@ JOBS = {
 }
 
 
-def bench_decode(name: str, limits: Roofline, selection: Selection) -> Table:
+def bench_decode(name: str, roofline: Roofline, selection: Selection) -> Table:
     job = JOBS[name]
     shape = f"{job.label}, {job.batch} x {job.prompt} tokens in, {job.new_tokens} out, bf16"
     table = Table(name, shape, "generate, for each step")
     contenders = [
         each
-        for each in (DecodeContender("stock"), DecodeContender("megawatt"), *job.more)
+        for each in (DecodeContender("stock"), DecodeContender("megawatt"), *job.extra_contenders)
         if selection.selects(each.name)
     ]
     if not contenders:
@@ -101,63 +101,63 @@ def bench_decode(name: str, limits: Roofline, selection: Selection) -> Table:
     for contender in contenders:
         table.rows.append(row := Row(contender.name, role_of(contender.name)))
         meters.append(meter := Meter(row))
-        with meter.active(), contender.on_its_backend():
+        with meter.active(), contender.backend_context():
             table.rows += _prepare(job, contender, stock, ids, expected, meter)
             release_memory()
     time_interleaved(meters, job.budget, job.new_tokens)
     for row in table.rows:
         if row.ms is not None:
-            row.share = limits.memory_ms(_bytes_of_a_step(stock) / (2 if "int8" in row.contender else 1)) / row.ms
-            row.note = "; ".join(filter(None, (f"{1e3 * job.batch / row.ms:,.0f} tokens a second", row.note)))
+            row.share = roofline.memory_ms(_bytes_per_step(stock) / (2 if "int8" in row.contender else 1)) / row.ms
+            row.note = "; ".join(filter(None, (f"{1e3 * job.batch / row.ms:,.0f} tokens per second", row.note)))
     return table
 
 
 def _prepare(
     job: DecodeJob, contender: DecodeContender, stock: Any, ids: Tensor, expected: list[Tensor] | None, meter: Meter
 ) -> list[Row]:
-    """Checks and warms up a contender on its own copy of the model. Returns the row of the kernel alone, if any."""
-    model, row, alone = copy.deepcopy(stock), meter.row, []
+    """Checks and warms up a contender on a copy of the model. Returns the row for one decode step alone, if any."""
+    model, row, step_rows = copy.deepcopy(stock), meter.row, []
     generate = generation(model, ids[:, :-CHECKED_STEPS], {**job.options, **contender.options}, job.cached)
 
     def run() -> Any:
-        with contender.on_its_backend():
+        with contender.backend_context():
             return generate(job.new_tokens)
 
     if row.role == "ours":
         optimize(model, precision=contender.precision)
     if row.role == "ours" and expected is not None:
         decoder = Decoder(model, precision=contender.precision)
-        if not forced_steps_agree(decoder, ids, expected, is_exact=contender.precision is None):
+        if not teacher_forced_logits_agree(decoder, ids, expected, is_exact=contender.precision is None):
             row.wrong, row.note = True, "WRONG, so not timed: its logits miss the accuracy rule"
             return []
         if not contender.options and contender.backend is None:
             step = time_side_by_side({"": partial(decoder.step, ids[:, -1].contiguous())}, round_ms=60)[""]
-            alone = [Row(f"{contender.name}, one step alone", "yardstick", *step)]
+            step_rows = [Row(f"{contender.name}, one step alone", "yardstick", *step)]
         del decoder
-    output = run()  # in full, since cuDNN makes a plan for each length that stock attention meets
+    output = run()  # in full, since cuDNN builds a plan for each sequence length in stock attention
     if row.role == "ours":
         beams = job.options.get("num_beams", 1)
         if job.may_fall_back and not output_agrees(stock, ids[:, :-CHECKED_STEPS], output, job.new_tokens, beams):
             row.wrong, row.note = True, "WRONG, so not timed: its tokens or scores are not the stock model's"
             return []
-        row.note = _loop_that_ran(model, job)
+        row.note = _describe_decode_loop(model, job)
     meter.run = run
-    return alone
+    return step_rows
 
 
-def _loop_that_ran(model: Any, job: DecodeJob) -> str:
+def _describe_decode_loop(model: Any, job: DecodeJob) -> str:
     report = explain(model)
     fallback, engines = report.fallbacks.get("", ""), report.backends.get("decode", [])
     if fallback and not job.may_fall_back:
-        raise RuntimeError(f"generate did not take our loop: {fallback}")
+        raise RuntimeError(f"generate fell back to the stock loop: {fallback}")
     return "; ".join(filter(None, (*(f"by the {name} engine" for name in engines), fallback))) or "by no decode engine"
 
 
-def _bytes_of_a_step(model: Any) -> float:
+def _bytes_per_step(model: Any) -> float:
     """Counts the linear layers' weights, and those of the experts that one token is routed to."""
     dense = sum(layer.weight.nbytes for layer in model.modules() if isinstance(layer, torch.nn.Linear))
-    active = getattr(model.config, "num_experts_per_tok", 0)
-    return float(dense + sum(active * weight[0].nbytes for weight in model.parameters() if weight.ndim == 3))
+    active_experts = getattr(model.config, "num_experts_per_tok", 0)
+    return float(dense + sum(active_experts * weight[0].nbytes for weight in model.parameters() if weight.ndim == 3))
 
 
 def random_prompt(model: Any, batch: int, length: int) -> Tensor:

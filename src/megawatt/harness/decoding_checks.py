@@ -1,4 +1,4 @@
-"""Checks what a decoding benchmark computes, with the stock model in fp32 as the exact one."""
+"""Correctness checks for the decoding benchmarks, against the stock model in fp32."""
 
 import copy
 from typing import Any
@@ -10,7 +10,7 @@ from megawatt.measure.accuracy import OUTPUT_FACTOR, judge
 from megawatt.patch.integrations.transformers.decoding.decoder import Decoder
 
 CHECKED_STEPS = 4
-_INT8_ERROR = 0.15  # of the logits, whose weights are random
+_INT8_ERROR = 0.15  # the relative error allowed in the logits, with random weights
 
 
 @torch.no_grad()
@@ -21,14 +21,14 @@ def reference_logits(stock: Any, ids: Tensor, count: int) -> list[Tensor]:
     return [model(ids, logits_to_keep=count, use_cache=False).logits for model in (stock, exact)]
 
 
-def forced_steps_agree(decoder: Decoder, ids: Tensor, expected: list[Tensor], *, is_exact: bool) -> bool:
+def teacher_forced_logits_agree(decoder: Decoder, ids: Tensor, expected: list[Tensor], *, is_exact: bool) -> bool:
     """Feeds the last tokens of `ids` one at a time, and compares the logits with `reference_logits`."""
     decoder.prefill(ids[:, :-CHECKED_STEPS])
-    found = torch.stack([decoder.step(tokens) for tokens in ids[:, -CHECKED_STEPS:].t()], 1)
-    plain, exact = expected
+    logits = torch.stack([decoder.step(tokens) for tokens in ids[:, -CHECKED_STEPS:].t()], 1)
+    baseline, exact = expected
     if is_exact:
-        return judge("logits", found.to(plain.dtype), plain, exact, OUTPUT_FACTOR).ok
-    return bool((found - exact).norm() < _INT8_ERROR * exact.norm())
+        return judge("logits", logits.to(baseline.dtype), baseline, exact, OUTPUT_FACTOR).ok
+    return bool((logits - exact).norm() < _INT8_ERROR * exact.norm())
 
 
 def output_agrees(stock: Any, prompt: Tensor, output: Any, new_tokens: int, beams: int) -> bool:
@@ -40,14 +40,16 @@ def output_agrees(stock: Any, prompt: Tensor, output: Any, new_tokens: int, beam
     sequences, length = getattr(output, "sequences", output), prompt.shape[1]
     if sequences.shape[1] != length + new_tokens or not torch.equal(sequences[:, :length], prompt):
         return False
-    plain, exact = reference_logits(stock, sequences[:, :-1], new_tokens)
-    allowed = OUTPUT_FACTOR * _rms(plain - exact)
+    baseline, exact = reference_logits(stock, sequences[:, :-1], new_tokens)
+    tolerance = OUTPUT_FACTOR * _rms(baseline - exact)
     if (eos := stock.generation_config.eos_token_id) is not None:
         exact[..., eos] = -torch.inf  # as min_new_tokens does
     chosen = exact.gather(-1, sequences[:, length:, None])
     shortfall = float((exact.topk(beams).values[..., -1:] - chosen).clamp(min=0).mean())
     scores = getattr(output, "scores", None)
-    return shortfall <= allowed and (not scores or _rms((torch.stack(scores, 1) - exact)[exact.isfinite()]) <= allowed)
+    return shortfall <= tolerance and (
+        not scores or _rms((torch.stack(scores, 1) - exact)[exact.isfinite()]) <= tolerance
+    )
 
 
 def _rms(x: Tensor) -> float:

@@ -1,4 +1,4 @@
-"""Diffusion models with published shapes and random weights, and one call of each."""
+"""Diffusion models with published shapes and random weights, and the inputs for one call of each."""
 
 import importlib
 from collections.abc import Callable
@@ -19,8 +19,8 @@ class BenchNetwork(NamedTuple):
     label: str
     dtype: torch.dtype
     make: Callable[[], Any]
-    inputs: Callable[[Callable[..., Tensor]], dict[str, Any]]  # from a function that draws a tensor of some shape
-    in_sampler_too: bool = False
+    inputs: Callable[[Callable[..., Tensor]], dict[str, Any]]  # takes a function like torch.randn
+    has_sampler_row: bool = False
     device: str = "cuda"
 
     def model(self) -> Any:
@@ -33,11 +33,16 @@ class BenchNetwork(NamedTuple):
         return self.inputs(lambda *shape: torch.randn(shape, generator=generator).to(self.dtype).to(self.device, dtype))
 
 
-def sd15_inputs(draw: Callable[..., Tensor], batch: int = 2) -> dict[str, Any]:
-    return {"sample": draw(batch, 4, 64, 64), "timestep": _whole(batch), "encoder_hidden_states": draw(batch, 77, 768)}
+def sd15_inputs(randn: Callable[..., Tensor], batch: int = 2) -> dict[str, Any]:
+    return {
+        "sample": randn(batch, 4, 64, 64),
+        "timestep": _indices(batch),
+        "encoder_hidden_states": randn(batch, 77, 768),
+    }
 
 
-def _whole(count: int) -> Tensor:
+def _indices(count: int) -> Tensor:
+    """Returns integers that are valid both as timesteps and as class labels."""
     return torch.full((count,), 500, device="cuda")
 
 
@@ -56,16 +61,16 @@ def _sdxl() -> Any:
     )
 
 
-def _sdxl_inputs(draw: Callable[..., Tensor]) -> dict[str, Any]:
+def _sdxl_inputs(randn: Callable[..., Tensor]) -> dict[str, Any]:
     return {
-        "sample": draw(2, 4, 128, 128),
-        "timestep": _whole(2),
-        "encoder_hidden_states": draw(2, 77, 2048),
-        "added_cond_kwargs": {"text_embeds": draw(2, 1280), "time_ids": draw(2, 6)},
+        "sample": randn(2, 4, 128, 128),
+        "timestep": _indices(2),
+        "encoder_hidden_states": randn(2, 77, 2048),
+        "added_cond_kwargs": {"text_embeds": randn(2, 1280), "time_ids": randn(2, 6)},
     }
 
 
-def _decoder() -> Any:
+def _vae_decoder() -> Any:
     blocks = {"down_block_types": ("DownEncoderBlock2D",) * 4, "up_block_types": ("UpDecoderBlock2D",) * 4}
     return diffusers().AutoencoderKL(block_out_channels=(128, 256, 512, 512), layers_per_block=2, **blocks).decoder
 
@@ -76,19 +81,19 @@ NETWORKS = {
         torch.float16,
         lambda: diffusers().UNet2DConditionModel(cross_attention_dim=768),
         sd15_inputs,
-        in_sampler_too=True,
+        has_sampler_row=True,
     ),
     "sdxl": BenchNetwork("SDXL U-Net shape, 2 x 128 x 128 latents, fp16", torch.float16, _sdxl, _sdxl_inputs),
     "vae": BenchNetwork(
         "Stable Diffusion VAE decoder shape, one 1024 px image, bf16",
         torch.bfloat16,
-        _decoder,
-        lambda draw: {"sample": draw(1, 4, 128, 128)},
+        _vae_decoder,
+        lambda randn: {"sample": randn(1, 4, 128, 128)},
     ),
     "dit": BenchNetwork(
         "DiT-XL/2 shape, 2 x 512 px, bf16",
         torch.bfloat16,
         lambda: diffusers().DiTTransformer2DModel(out_channels=8, sample_size=64),
-        lambda draw: {"hidden_states": draw(2, 4, 64, 64), "timestep": _whole(2), "class_labels": _whole(2)},
+        lambda randn: {"hidden_states": randn(2, 4, 64, 64), "timestep": _indices(2), "class_labels": _indices(2)},
     ),
 }

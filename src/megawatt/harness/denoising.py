@@ -1,4 +1,4 @@
-"""Benchmarks of diffusion: one call of a network, and a policy's whole loop."""
+"""Diffusion benchmarks: one call of a network, and a policy's whole sampling loop."""
 
 import copy
 import statistics
@@ -16,7 +16,7 @@ from megawatt.harness.policy import Policy
 from megawatt.harness.results import Row, Table
 from megawatt.harness.training import release_memory
 from megawatt.measure.accuracy import OUTPUT_FACTOR, judge
-from megawatt.measure.resources import GIB, SETTLED_SECONDS, joules_per_call
+from megawatt.measure.resources import GIB, STEADY_STATE_SECONDS, joules_per_call
 from megawatt.measure.roofline import Roofline
 from megawatt.measure.timing import wall_ms
 from megawatt.patch.integrations.diffusers.sampler import Sampler
@@ -42,7 +42,7 @@ def bench_network(name: str, _: Roofline, selection: Selection) -> Table:
         table.rows.append(Row("megawatt", "ours", note=missing))
         return table
     arguments = network.arguments()
-    plain = pytree.tree_leaves(network.model()(**arguments))[0]
+    baseline = pytree.tree_leaves(network.model()(**arguments))[0]
     exact = pytree.tree_leaves(network.model().float()(**network.arguments(torch.float32)))[0]
 
     def contender(prepare: Callable[[Any], Any]) -> Callable[[], Run]:
@@ -52,13 +52,13 @@ def bench_network(name: str, _: Roofline, selection: Selection) -> Table:
 
         return make
 
-    makers = {
+    factories = {
         "stock": contender(lambda model: model),
         "megawatt": contender(optimize),
         "torch.compile": contender(compiled),
     }
-    table.rows = _rows(makers, lambda found: judge("output", found, plain, exact, OUTPUT_FACTOR).ok, selection)
-    if network.in_sampler_too and selection.selects("megawatt"):
+    table.rows = _rows(factories, lambda output: judge("output", output, baseline, exact, OUTPUT_FACTOR).ok, selection)
+    if network.has_sampler_row and selection.selects("megawatt"):
         table.rows.append(_step_in_sampler(network))
     return table
 
@@ -78,12 +78,12 @@ def _step_in_sampler(network: BenchNetwork) -> Row:
         expected = scheduler.step(model(expected, t, **conditioning).sample, t, expected).prev_sample
     sampler = Sampler(optimize(model), scheduler, steps=SAMPLER_STEPS)
     row = Row("megawatt, in a Sampler", "ours", note=f"a call of {SAMPLER_STEPS} DDIM steps, for each step")
-    _measure(lambda: sampler(noise, **conditioning), row, partial(_is_near, expected), SAMPLER_STEPS)
+    _measure(lambda: sampler(noise, **conditioning), row, partial(_is_close, expected), SAMPLER_STEPS)
     return row
 
 
-def _is_near(expected: Tensor, found: Tensor) -> bool:
-    return bool((found.float() - expected).norm() <= _LOOP_ERROR * expected.float().norm())
+def _is_close(expected: Tensor, output: Tensor) -> bool:
+    return bool((output.float() - expected).norm() <= _LOOP_ERROR * expected.float().norm())
 
 
 @torch.no_grad()
@@ -99,12 +99,12 @@ def bench_policy(name: str, _: Roofline, selection: Selection) -> Table:
     timesteps = list(scheduler.timesteps.cuda())
 
     def stock() -> Run:
-        own = copy.deepcopy(model).cuda()
+        network_copy = copy.deepcopy(model).cuda()
 
         def run() -> Tensor:
             x, generator = noise, torch.Generator("cuda").manual_seed(0)
-            for t, on_card in zip(scheduler.timesteps, timesteps, strict=True):
-                x = scheduler.step(own(x, on_card, observations), t, x, generator).prev_sample
+            for t, t_on_gpu in zip(scheduler.timesteps, timesteps, strict=True):
+                x = scheduler.step(network_copy(x, t_on_gpu, observations), t, x, generator).prev_sample
             return x
 
         return run
@@ -113,26 +113,26 @@ def bench_policy(name: str, _: Roofline, selection: Selection) -> Table:
         sampler = Sampler(copy.deepcopy(model).cuda(), scheduler, steps=POLICY_STEPS)
         return lambda: sampler(noise, observations, generator=torch.Generator("cuda").manual_seed(0))
 
-    def calls_alone() -> Run:
-        own = compiled(copy.deepcopy(model).cuda())
-        return lambda: [own(noise, t, observations).shape for t in timesteps]
+    def compiled_calls_only() -> Run:
+        network_copy = compiled(copy.deepcopy(model).cuda())
+        return lambda: [network_copy(noise, t, observations).shape for t in timesteps]
 
     expected = stock()()
-    makers = {"stock": stock, "megawatt": ours, "torch.compile": calls_alone}
-    table.rows = _rows(makers, partial(_is_near, expected), selection)
+    factories = {"stock": stock, "megawatt": ours, "torch.compile": compiled_calls_only}
+    table.rows = _rows(factories, partial(_is_close, expected), selection)
     if selection.selects("torch.compile"):
         table.rows[-1].note = table.rows[-1].note or "the U-Net's calls alone, without the scheduler"
     return table
 
 
 def _rows(
-    makers: Mapping[str, Callable[[], Run]], is_right: Callable[[Tensor], bool], selection: Selection
+    factories: Mapping[str, Callable[[], Run]], is_correct: Callable[[Tensor], bool], selection: Selection
 ) -> list[Row]:
-    rows = [Row(name, role_of(name)) for name in makers if selection.selects(name)]
+    rows = [Row(name, role_of(name)) for name in factories if selection.selects(name)]
     for row in rows:
         release_memory()
         try:
-            _measure(makers[row.contender](), row, is_right)
+            _measure(factories[row.contender](), row, is_correct)
         except Exception as error:
             if row.role == "ours":
                 raise
@@ -140,16 +140,16 @@ def _rows(
     return rows
 
 
-def _measure(run: Run, row: Row, is_right: Callable[[Tensor], bool], steps: int = 1) -> None:
+def _measure(run: Run, row: Row, is_correct: Callable[[Tensor], bool], steps: int = 1) -> None:
     for _ in range(3):  # torch.compile captures its graph in the second call
-        if not (is_right(run()) if row.role == "ours" else run() is not None):
+        if not (is_correct(run()) if row.role == "ours" else run() is not None):
             row.wrong, row.note = True, "WRONG, so not timed: its result misses the accuracy rule"
             return
-    # What is reserved, since a graph's buffers do not count as allocated.
+    # Reserved memory is reported, since a CUDA graph's buffers do not count as allocated.
     release_memory()
     torch.cuda.reset_peak_memory_stats()
     row.ms = statistics.median(wall_ms(run) for _ in range(5)) / steps
-    row.gib, joules = torch.cuda.max_memory_reserved() / GIB, joules_per_call(run, SETTLED_SECONDS)
+    row.gib, joules = torch.cuda.max_memory_reserved() / GIB, joules_per_call(run, STEADY_STATE_SECONDS)
     row.joules = joules and joules / steps
 
 

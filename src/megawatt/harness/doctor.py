@@ -1,4 +1,4 @@
-"""What a bug report needs to say of this machine."""
+"""`megawatt doctor`: the facts about this machine that a bug report needs."""
 
 import contextlib
 import os
@@ -32,27 +32,27 @@ def facts() -> Iterator[tuple[str, str]]:
     yield "built for", f"ROCm {torch.version.hip}" if torch.version.hip else f"CUDA {torch.version.cuda}"
     probe = _probe()
     for index in range(torch.cuda.device_count() if probe.is_cuda else 0):
-        card = torch.cuda.get_device_properties(index)
-        sizes = f"{card.multi_processor_count} multiprocessors, {card.total_memory / 2**30:.0f} GiB"
-        yield f"card {index}", f"{card.name}, {card.major}.{card.minor}, {sizes}"
+        gpu = torch.cuda.get_device_properties(index)
+        sizes = f"{gpu.multi_processor_count} SMs, {gpu.total_memory / 2**30:.0f} GiB"
+        yield f"GPU {index}", f"{gpu.name}, {gpu.major}.{gpu.minor}, {sizes}"
     if probe.is_cuda:
         table = tuning.table_path(device_info(probe))
-        yield "tuning", str(table) if os.path.exists(table) else "no table of your own"
+        yield "tuning", str(table) if os.path.exists(table) else "no local tuning table"
     else:
-        yield "card", "none that PyTorch can use"
-    yield "kernels", why_no_triton(probe) or ("on the card" if probe.is_cuda else "in Triton's interpreter")
+        yield "GPU", "none that PyTorch can use"
+    yield "kernels", why_no_triton(probe) or ("on the GPU" if probe.is_cuda else "in Triton's interpreter")
     yield "cache", f"{cache_folder()}, which {'can' if _can_write(cache_folder()) else 'CANNOT'} be written"
     yield from ((name, value) for name, value in sorted(os.environ.items()) if name.startswith(_VARIABLES))
 
 
 def backends() -> Iterator[tuple[str, str, str]]:
-    """For each op in bf16: the default, and all that take it. No kernel of ours is compiled or run."""
+    """Yields each op, its default backend in bf16 and all that support it, without running a kernel of ours."""
     for name, spec in all_specs().items():
-        taking = [backend for backend in backends_of(spec) if _taken_by(spec, backend) == backend]
-        yield name, _taken_by(spec, None), ", ".join(taking)
+        supported = [backend for backend in backends_of(spec) if _backend_that_runs(spec, backend) == backend]
+        yield name, _backend_that_runs(spec, None), ", ".join(supported)
 
 
-def _taken_by(spec: Spec, backend: str | None) -> str:
+def _backend_that_runs(spec: Spec, backend: str | None) -> str:
     probe = _probe()
     case = (spec.large_samples if probe.is_cuda and spec.large_samples else spec.samples)[0]
     try:
@@ -61,7 +61,7 @@ def _taken_by(spec: Spec, backend: str | None) -> str:
             spec.op(**case.inputs(torch.bfloat16, probe.device))
     except Unsupported:
         return "none"
-    except Exception as error:  # which is just what a report should show
+    except Exception as error:  # a bug report should show it
         return first_line(error)
     return ", ".join(sorted({ran for op, ran in backend_log.entries if op == spec.name}))
 

@@ -19,12 +19,18 @@ from megawatt.harness.training import release_memory
 from megawatt.measure.roofline import Roofline
 from megawatt.patch.optimize import optimize
 
-_ADAPTERS = {"r": 16, "lora_alpha": 32, "lora_dropout": 0.05, "target_modules": "all-linear", "task_type": "CAUSAL_LM"}
+_LORA_CONFIG = {
+    "r": 16,
+    "lora_alpha": 32,
+    "lora_dropout": 0.05,
+    "target_modules": "all-linear",
+    "task_type": "CAUSAL_LM",
+}
 _SPARE_BATCHES = 20  # for the steps that measure energy
 
 
 class Tolerance(NamedTuple):
-    """How far the first step may be from stock's. LoRA's B starts at zero, so dropout does not move the loss."""
+    """Allowed error of the first step against stock's. LoRA's B starts at zero, so dropout does not move the loss."""
 
     loss: float = 0.02  # absolute, since GRPO's loss is zero
     grad_norm: float = 0.05  # relative
@@ -33,11 +39,11 @@ class Tolerance(NamedTuple):
 class TrainerJob(NamedTuple):
     label: str
     trainer: str  # TRL's prefix to Trainer and Config
-    columns: Mapping[str, tuple[int, int]]  # the min and max number of tokens in each
-    rows: int = 8  # of the dataset, in a step
+    columns: Mapping[str, tuple[int, int]]  # the min and max number of tokens in each column
+    rows: int = 8  # dataset rows per step
     config: Mapping[str, Any] = {}  # where it differs from TRL's defaults
-    arguments: Mapping[str, Any] = {}  # of the trainer
-    adapters: Mapping[str, Any] = _ADAPTERS
+    arguments: Mapping[str, Any] = {}  # passed to the trainer
+    lora_config: Mapping[str, Any] = _LORA_CONFIG
     architecture: models.Architecture = models.QWEN3_06B
     device: str = "cuda"
     warmup: int = 3
@@ -92,9 +98,9 @@ def bench_trainer(name: str, _: Roofline, selection: Selection) -> Table:
 
 
 def _measure(job: TrainerJob, meters: list[Meter]) -> None:
-    vocabulary, stock = job.architecture.shape["vocab_size"], None
-    rows = random_rows(job.columns, job.rows, job.warmup + job.budget.runs + _SPARE_BATCHES, vocabulary)
-    tokenizer = word_tokenizer(vocabulary)
+    vocab_size, stock = job.architecture.shape["vocab_size"], None
+    rows = random_rows(job.columns, job.rows, job.warmup + job.budget.runs + _SPARE_BATCHES, vocab_size)
+    tokenizer = word_tokenizer(vocab_size)
     with _offline_and_quiet(), tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as running:
         for meter in meters:
             with meter.active():
@@ -132,7 +138,7 @@ def _start(job: TrainerJob, contender: str, rows: list[dict[str, str]], tokenize
         args=config,
         train_dataset=datasets.Dataset.from_list(rows),
         processing_class=tokenizer,
-        peft_config=peft.LoraConfig(**job.adapters),
+        peft_config=peft.LoraConfig(**job.lora_config),
         **job.arguments,
     )
     trainer.remove_callback(models.transformers().PrinterCallback)  # stdout may be JSON

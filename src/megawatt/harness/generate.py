@@ -1,4 +1,4 @@
-"""`megawatt generate`: a model's answer to a prompt, and what it cost."""
+"""`megawatt generate`: a model's completion of a prompt, with its time and energy."""
 
 import time
 from typing import Any, NamedTuple
@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from megawatt.harness import models
-from megawatt.measure.resources import PowerWatch, joules_per_call
+from megawatt.measure.resources import PowerMonitor, joules_per_call
 from megawatt.patch.optimize import optimize
 
 
@@ -23,11 +23,11 @@ class TextGenerator:
         self.model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype="auto" if self.on_gpu else "float32")
         optimize(self.model.to("cuda" if self.on_gpu else "cpu"), precision=precision)
 
-    def write(self, prompt: str, chat: bool, seed: int | None, **options: Any) -> GenerationCost:
-        """Prints the text as it comes."""
-        inputs = self._encoded(prompt, chat)
+    def generate(self, prompt: str, chat: bool, seed: int | None, **options: Any) -> GenerationCost:
+        """Streams the completion to stdout, and returns what it cost."""
+        inputs = self._tokenize(prompt, chat)
         if self.on_gpu:
-            self.model.generate(**inputs, **options | {"max_new_tokens": 2})  # compiling is no part of the cost
+            self.model.generate(**inputs, **options | {"max_new_tokens": 2})  # keeps compilation out of the timing
         seed = torch.seed() if seed is None else seed
 
         def run(streamer: Any = None) -> int:
@@ -35,14 +35,14 @@ class TextGenerator:
             return int(self.model.generate(**inputs, **options, streamer=streamer).shape[1] - inputs.input_ids.shape[1])
 
         streamer = models.transformers().TextStreamer(self.tokenizer, skip_prompt=chat, skip_special_tokens=True)
-        with PowerWatch() as power:
+        with PowerMonitor() as power:
             start, tokens = time.perf_counter(), run(streamer)
             seconds = time.perf_counter() - start
-        if power.watts is None and self.on_gpu:  # too short for the card's meter, so it is repeated unseen
+        if power.watts is None and self.on_gpu:  # too short for NVML, so it is repeated without printing
             return GenerationCost(tokens, seconds, joules_per_call(run))
         return GenerationCost(tokens, seconds, power.watts and power.watts * seconds)
 
-    def _encoded(self, prompt: str, chat: bool) -> Any:
+    def _tokenize(self, prompt: str, chat: bool) -> Any:
         if chat:
             turns = [{"role": "user", "content": prompt}]
             inputs = self.tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_tensors="pt")

@@ -10,22 +10,22 @@ import torch
 
 from megawatt.harness.bench import first_line
 from megawatt.harness.results import Row
-from megawatt.measure.resources import GIB, PowerWatch, joules_per_call
+from megawatt.measure.resources import GIB, PowerMonitor, joules_per_call
 from megawatt.measure.timing import Run, wall_ms
 
-_LONG_RUN_MS = 1500  # NVML's counter moves every 100 ms, so a shorter run has to be repeated for its energy
+_LONG_RUN_MS = 1500  # NVML's counter updates every 100 ms, so a shorter run has to be repeated for its energy
 _ENERGY_SECONDS = 0.6
 
 
 class Budget(NamedTuple):
-    """A contender's timed runs end at either limit."""
+    """A contender's timed runs end when either limit is reached."""
 
     runs: int
     seconds: float = math.inf
 
 
 class Meter:
-    """Measures one contender while the others' models are on the GPU too, and leaves their memory out."""
+    """Measures one contender while the others' models are on the GPU too, and excludes their memory."""
 
     def __init__(self, row: Row) -> None:
         self.row = row
@@ -33,12 +33,12 @@ class Meter:
         self.times: list[float] = []
         self._joules: list[float] = []
         self._peaks: list[int] = []
-        self._held = self._peak = 0
+        self._allocated = self._peak = 0
 
     @contextmanager
     def active(self) -> Iterator[None]:
-        """Charges what is allocated inside to this contender. A peer's error ends up in its row, and ours is raised."""
-        others = torch.cuda.memory_allocated() - self._held
+        """Charges allocations inside to this contender. A peer's exception becomes its row's note; ours is raised."""
+        allocated_by_others = torch.cuda.memory_allocated() - self._allocated
         torch.cuda.reset_peak_memory_stats()
         try:
             yield
@@ -46,7 +46,10 @@ class Meter:
             if self.row.role == "ours":
                 raise
             self.run, self.row.note = None, first_line(error)
-        self._held, self._peak = torch.cuda.memory_allocated() - others, torch.cuda.max_memory_allocated() - others
+        self._allocated, self._peak = (
+            torch.cuda.memory_allocated() - allocated_by_others,
+            torch.cuda.max_memory_allocated() - allocated_by_others,
+        )
 
     def time_once(self, read_joules: Callable[[], float] | None) -> None:
         if (run := self.run) is not None:
@@ -65,7 +68,7 @@ class Meter:
 
 def time_interleaved(meters: Sequence[Meter], budget: Budget, steps: int = 1) -> None:
     """Fills in the rows of the meters that have a run. Time and energy are for one of a run's `steps`."""
-    read_joules = PowerWatch().read  # read between runs, since a polling thread would slow a host-bound one
+    read_joules = PowerMonitor().read  # read between runs, since a polling thread would slow a host-bound one
     for index in range(budget.runs):
         for meter in reversed(meters) if index % 2 else meters:
             if sum(meter.times) < 1e3 * budget.seconds:
@@ -74,13 +77,16 @@ def time_interleaved(meters: Sequence[Meter], budget: Budget, steps: int = 1) ->
     for meter in meters:
         if meter.run is not None:
             if meter.times is not stock:
-                meter.row.add_note(_paired(stock, meter.times))
+                meter.row.add_note(_paired_speedup_note(stock, meter.times))
             with meter.active():
                 meter.summarise(meter.run, steps)
 
 
-def _paired(stock: Sequence[float], times: Sequence[float]) -> str:
-    """Runs of one round share their batch and the host's state, so their ratio varies less than that of medians."""
+def _paired_speedup_note(stock: Sequence[float], times: Sequence[float]) -> str:
+    """Describes the speedup over stock from ratios within rounds.
+
+    Runs of one round share their batch and the host's state, so these vary less than a ratio of medians.
+    """
     ratios = [theirs / ours for theirs, ours in zip(stock, times, strict=False)]
     if len(ratios) < 2:
         return ""

@@ -1,4 +1,4 @@
-"""What the whole-model benchmarks train: published shapes, with random weights."""
+"""The models and batches of the training benchmarks: published shapes with random weights."""
 
 import importlib
 from collections.abc import Callable
@@ -22,12 +22,12 @@ class TrainingJob(NamedTuple):
     mode: str = "training step"
     is_llama: bool = True
     has_dropout: bool = False
-    in_fp8_too: bool = False
+    has_fp8_row: bool = False
     package: str = "torch"
 
 
-class _EncoderPass(Trainer):
-    """Forward and backward alone."""
+class _EncoderTrainer(Trainer):
+    """Runs forward and backward without an optimizer step."""
 
     def loss(self, batch: dict[str, Any]) -> Tensor:
         return F.mse_loss(self.model(batch["src"]).float(), batch["target"])
@@ -36,16 +36,16 @@ class _EncoderPass(Trainer):
         self.optimizer.zero_grad()
 
 
-class _Denoising(Trainer):
+class _DenoisingTrainer(Trainer):
     def loss(self, batch: dict[str, Any]) -> Tensor:
         return F.mse_loss(self.model(**batch).sample.float(), batch["sample"].float())
 
 
-def _tokens(rows: int, length: int, vocabulary: int, packed: bool = False) -> dict[str, Any]:
-    tokens = torch.randint(vocabulary, (rows, length), generator=torch.Generator().manual_seed(0)).cuda()
+def _token_batch(batch_size: int, seq_len: int, vocab_size: int, packed: bool = False) -> dict[str, Any]:
+    tokens = torch.randint(vocab_size, (batch_size, seq_len), generator=torch.Generator().manual_seed(0)).cuda()
     batch = {"input_ids": tokens, "labels": tokens}
     if packed:
-        positions = [torch.cat([torch.arange(n) for n in document_lengths(length, row)]) for row in range(rows)]
+        positions = [torch.cat([torch.arange(n) for n in document_lengths(seq_len, row)]) for row in range(batch_size)]
         batch["position_ids"] = torch.stack(positions).cuda()
     return batch
 
@@ -82,32 +82,32 @@ def _encoder_batch() -> dict[str, Any]:
     return {"src": src, "target": src.float()}
 
 
-_UNET = NETWORKS["unet"]._replace(dtype=torch.bfloat16, inputs=lambda draw: sd15_inputs(draw, 8))
-_VOCABULARY = models.LLAMA_1B["vocab_size"]
+_UNET = NETWORKS["unet"]._replace(dtype=torch.bfloat16, inputs=lambda randn: sd15_inputs(randn, 8))
+_VOCAB_SIZE = models.LLAMA_1B["vocab_size"]
 _1B = "Llama-3.2-1B shape, 4 x 4096 tokens, bf16"
 JOBS = {
-    "train": TrainingJob(_1B, _llama_1b, lambda: _tokens(4, 4096, _VOCABULARY), in_fp8_too=True),
+    "train": TrainingJob(_1B, _llama_1b, lambda: _token_batch(4, 4096, _VOCAB_SIZE), has_fp8_row=True),
     "packed": TrainingJob(
-        f"{_1B}, documents of 64 to 1,151", _llama_1b, lambda: _tokens(4, 4096, _VOCABULARY, packed=True)
+        f"{_1B}, documents of 64 to 1,151", _llama_1b, lambda: _token_batch(4, 4096, _VOCAB_SIZE, packed=True)
     ),
     "lora": TrainingJob(
         f"{_1B}, fp32 adapters of rank 16 on every layer",
         _with_lora,
-        lambda: _tokens(4, 4096, _VOCABULARY),
+        lambda: _token_batch(4, 4096, _VOCAB_SIZE),
         package="peft",
     ),
     "checkpointed": TrainingJob(
-        "Llama-3-8B shape, 2 x 4096 tokens, bf16", _llama_8b, lambda: _tokens(2, 4096, _VOCABULARY)
+        "Llama-3-8B shape, 2 x 4096 tokens, bf16", _llama_8b, lambda: _token_batch(2, 4096, _VOCAB_SIZE)
     ),
     "small": TrainingJob(
         "SmolLM2-135M shape, 1 x 512 tokens, bf16",
         lambda: models.llama(models.SMOLLM2_135M, "cuda", torch.bfloat16),
-        lambda: _tokens(1, 512, models.SMOLLM2_135M["vocab_size"]),
+        lambda: _token_batch(1, 512, models.SMOLLM2_135M["vocab_size"]),
     ),
     "gpt2": TrainingJob(
         "GPT-2 small, dropout 0.1, 32 x 1024 tokens, bf16",
         _gpt2,
-        lambda: _tokens(32, 1024, 50257),
+        lambda: _token_batch(32, 1024, 50257),
         is_llama=False,
         has_dropout=True,
     ),
@@ -115,7 +115,7 @@ JOBS = {
         "nn.TransformerEncoder, 24 x (1024, 16 heads, 4096, GELU, dropout 0.1), 32 x 512 tokens, bf16",
         _encoder,
         _encoder_batch,
-        _EncoderPass,
+        _EncoderTrainer,
         "forward + backward",
         is_llama=False,
         has_dropout=True,
@@ -124,7 +124,7 @@ JOBS = {
         "Stable Diffusion 1.5 U-Net shape, 8 x 64 x 64 latents, bf16",
         lambda: _UNET.model().train(),
         _UNET.arguments,
-        _Denoising,
+        _DenoisingTrainer,
         is_llama=False,
         package="diffusers",
     ),

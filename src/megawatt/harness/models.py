@@ -93,7 +93,7 @@ QWEN3_30B_A3B_6_LAYERS = Architecture(
 
 
 def llama(shape: dict[str, int], device: str, dtype: torch.dtype, seed: int = 0) -> Any:
-    """The same weights for the same seed, up to the rounding to `dtype`."""
+    """Returns a Llama whose weights are the same for the same seed, up to the rounding to `dtype`."""
     config = Architecture("llama", shape).config()
     torch.manual_seed(seed)
     with torch.device(device):
@@ -104,7 +104,7 @@ def llama(shape: dict[str, int], device: str, dtype: torch.dtype, seed: int = 0)
 
 
 def library_source(size: int) -> bytes:
-    """The source of Python's standard library, repeated if there is less of it than `size`."""
+    """Returns `size` bytes of the source of Python's standard library, repeated if there is too little."""
     text = b""
     for path in sorted(Path(sysconfig.get_path("stdlib")).glob("*.py")):
         if len(text) < size:
@@ -112,8 +112,9 @@ def library_source(size: int) -> bytes:
     return (text * (size // len(text) + 1))[:size]
 
 
-def byte_batches(steps: int, rows: int, length: int, device: str) -> Tensor:
-    """[steps, rows, length], with each byte as a token and the rows shuffled."""
-    tokens = torch.frombuffer(bytearray(library_source(steps * rows * length)), dtype=torch.uint8).view(-1, length)
+def byte_batches(steps: int, batch_size: int, seq_len: int, device: str) -> Tensor:
+    """Returns tokens of shape [steps, batch_size, seq_len], one per byte of text, with the sequences shuffled."""
+    text = bytearray(library_source(steps * batch_size * seq_len))
+    tokens = torch.frombuffer(text, dtype=torch.uint8).view(-1, seq_len)
     order = torch.randperm(len(tokens), generator=torch.Generator().manual_seed(0))
-    return tokens[order].view(steps, rows, length).long().to(device)
+    return tokens[order].view(steps, batch_size, seq_len).long().to(device)

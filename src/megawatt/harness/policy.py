@@ -7,16 +7,16 @@ import torch
 from torch import Tensor, nn
 
 
-def _block(inputs: int, outputs: int) -> nn.Module:
-    return nn.Sequential(nn.Conv1d(inputs, outputs, 5, padding=2), nn.GroupNorm(8, outputs), nn.Mish())
+def _block(in_channels: int, out_channels: int) -> nn.Module:
+    return nn.Sequential(nn.Conv1d(in_channels, out_channels, 5, padding=2), nn.GroupNorm(8, out_channels), nn.Mish())
 
 
-class _Residual(nn.Module):
-    def __init__(self, inputs: int, outputs: int, conditions: int) -> None:
+class _ResidualBlock(nn.Module):
+    def __init__(self, in_channels: int, out_channels: int, cond_dim: int) -> None:
         super().__init__()
-        self.first, self.second = _block(inputs, outputs), _block(outputs, outputs)
-        self.film = nn.Sequential(nn.Mish(), nn.Linear(conditions, 2 * outputs))
-        self.shortcut = nn.Identity() if inputs == outputs else nn.Conv1d(inputs, outputs, 1)
+        self.first, self.second = _block(in_channels, out_channels), _block(out_channels, out_channels)
+        self.film = nn.Sequential(nn.Mish(), nn.Linear(cond_dim, 2 * out_channels))
+        self.shortcut = nn.Identity() if in_channels == out_channels else nn.Conv1d(in_channels, out_channels, 1)
 
     def forward(self, x: Tensor, condition: Tensor) -> Tensor:
         scale, shift = self.film(condition)[..., None].chunk(2, 1)
@@ -24,10 +24,13 @@ class _Residual(nn.Module):
         return y
 
 
-class _Level(nn.Module):
-    def __init__(self, inputs: int, outputs: int, conditions: int, resample: nn.Module) -> None:
+class _UNetLevel(nn.Module):
+    def __init__(self, in_channels: int, out_channels: int, cond_dim: int, resample: nn.Module) -> None:
         super().__init__()
-        self.first, self.second = _Residual(inputs, outputs, conditions), _Residual(outputs, outputs, conditions)
+        self.first, self.second = (
+            _ResidualBlock(in_channels, out_channels, cond_dim),
+            _ResidualBlock(out_channels, out_channels, cond_dim),
+        )
         self.resample = resample
 
     def forward(self, x: Tensor, condition: Tensor) -> tuple[Tensor, Tensor]:
@@ -36,29 +39,29 @@ class _Level(nn.Module):
 
 
 class Policy(nn.Module):
-    """Predicts the noise in actions [B, horizon, actions], given observations [B, observed]."""
+    """Predicts the noise in actions [B, horizon, action_dim], given observations [B, obs_dim]."""
 
-    def __init__(self, widths: tuple[int, ...] = (256, 512, 1024), actions: int = 2, observed: int = 10) -> None:
+    def __init__(self, widths: tuple[int, ...] = (256, 512, 1024), action_dim: int = 2, obs_dim: int = 10) -> None:
         super().__init__()
-        self.clock, conditions = widths[0], widths[0] + observed
+        self.time_dim, cond_dim = widths[0], widths[0] + obs_dim
         self.time = nn.Sequential(
-            nn.Linear(self.clock, 4 * self.clock), nn.Mish(), nn.Linear(4 * self.clock, self.clock)
+            nn.Linear(self.time_dim, 4 * self.time_dim), nn.Mish(), nn.Linear(4 * self.time_dim, self.time_dim)
         )
         self.down = nn.ModuleList(
-            _Level(narrow, wide, conditions, nn.Identity() if wide == widths[-1] else nn.Conv1d(wide, wide, 3, 2, 1))
-            for narrow, wide in itertools.pairwise((actions, *widths))
+            _UNetLevel(narrow, wide, cond_dim, nn.Identity() if wide == widths[-1] else nn.Conv1d(wide, wide, 3, 2, 1))
+            for narrow, wide in itertools.pairwise((action_dim, *widths))
         )
-        self.middle = _Level(widths[-1], widths[-1], conditions, nn.Identity())
+        self.middle = _UNetLevel(widths[-1], widths[-1], cond_dim, nn.Identity())
         self.up = nn.ModuleList(
-            _Level(2 * wide, narrow, conditions, nn.ConvTranspose1d(narrow, narrow, 4, 2, 1))
+            _UNetLevel(2 * wide, narrow, cond_dim, nn.ConvTranspose1d(narrow, narrow, 4, 2, 1))
             for wide, narrow in itertools.pairwise(widths[::-1])
         )
-        self.head = nn.Sequential(_block(widths[0], widths[0]), nn.Conv1d(widths[0], actions, 1))
+        self.head = nn.Sequential(_block(widths[0], widths[0]), nn.Conv1d(widths[0], action_dim, 1))
 
     def forward(self, actions: Tensor, timestep: Tensor, observations: Tensor) -> Tensor:
-        half = self.clock // 2
-        rates = torch.exp(torch.arange(half, device=actions.device) * (-math.log(10_000) / (half - 1)))
-        angles = timestep.expand(len(actions))[:, None] * rates
+        half = self.time_dim // 2
+        frequencies = torch.exp(torch.arange(half, device=actions.device) * (-math.log(10_000) / (half - 1)))
+        angles = timestep.expand(len(actions))[:, None] * frequencies
         condition = torch.cat(
             (self.time(torch.cat((angles.sin(), angles.cos()), 1).to(actions.dtype)), observations), 1
         )

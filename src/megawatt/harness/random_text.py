@@ -11,9 +11,9 @@ _SPECIAL = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "</s>"}
 _MAX_DRAWS = 10_000
 
 
-def word_tokenizer(vocabulary: int) -> Any:
+def word_tokenizer(vocab_size: int) -> Any:
     tokenizers = importlib.import_module("tokenizers")
-    words = [*_SPECIAL.values(), *(f"w{index}" for index in range(vocabulary - len(_SPECIAL)))]
+    words = [*_SPECIAL.values(), *(f"w{index}" for index in range(vocab_size - len(_SPECIAL)))]
     ids = {word: index for index, word in enumerate(words)}
     tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(ids, _SPECIAL["pad_token"]))
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
@@ -21,7 +21,7 @@ def word_tokenizer(vocabulary: int) -> Any:
 
 
 def random_rows(
-    columns: Mapping[str, tuple[int, int]], batch: int, batches: int, vocabulary: int
+    columns: Mapping[str, tuple[int, int]], batch: int, batches: int, vocab_size: int
 ) -> list[dict[str, str]]:
     """Returns the rows of consecutive batches, no two of which pad to the same length.
 
@@ -30,10 +30,10 @@ def random_rows(
     generator, by_length = random.Random(0), dict[int, list[dict[str, int]]]()
 
     def text(length: int) -> str:
-        return "".join(f" w{index}" for index in generator.choices(range(vocabulary - len(_SPECIAL)), k=length))
+        return "".join(f" w{index}" for index in generator.choices(range(vocab_size - len(_SPECIAL)), k=length))
 
     for _ in range(_MAX_DRAWS):
-        rows = [{name: generator.randint(*limits) for name, limits in columns.items()} for _ in range(batch)]
+        rows = [{name: generator.randint(*bounds) for name, bounds in columns.items()} for _ in range(batch)]
         by_length.setdefault(max(map(_sequence_length, rows)), rows)
         if len(by_length) == batches:
             return [{name: text(length) for name, length in row.items()} for rows in by_length.values() for row in rows]
@@ -41,5 +41,5 @@ def random_rows(
 
 
 def _sequence_length(row: Mapping[str, int]) -> int:
-    """Each other column is appended to the prompt, and makes a sequence of its own."""
+    """Returns the length of a row's longest sequence, which is the prompt followed by one other column."""
     return row.get("prompt", 0) + max((length for name, length in row.items() if name != "prompt"), default=0)

@@ -1,4 +1,4 @@
-"""What a benchmark run found, as it is saved and as it is shown."""
+"""The results of a benchmark run, with their JSON format and their table cells."""
 
 import dataclasses
 import importlib.metadata
@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+
+from megawatt.runtime.private import pytree
 
 FORMAT_VERSION = 1
 _PACKAGES = ("torch", "triton", "transformers", "diffusers", "trl", "peft", "liger-kernel", "cut-cross-entropy")
@@ -20,7 +22,7 @@ class Row:
     host_ms: float | None = None
     gib: float | None = None
     joules: float | None = None
-    share: float | None = None  # of the card's measured limit
+    share: float | None = None  # the fraction of the GPU's measured roofline
     note: str = ""
     wrong: bool = False
 
@@ -36,18 +38,18 @@ class Table:
     rows: list[Row] = field(default_factory=list)
 
     def ratio(self, row: Row) -> float | None:
-        """The row's speed over the fastest peer's."""
+        """Returns the row's speedup over the fastest peer."""
         best = min((peer.ms for peer in self.rows if peer.role == "peer" and peer.ms), default=None)
         return best / row.ms if best and row.ms else None
 
     def cells(self, row: Row) -> list[str]:
         numbers = (
-            _digits(row.ms),
+            _format_significant(row.ms),
             "" if (ratio := self.ratio(row)) is None or row.role == "yardstick" else f"{ratio:.2f}×",
             "" if row.share is None else f"{row.share:.0%}",
-            _digits(row.host_ms, 2),
+            _format_significant(row.host_ms, 2),
             "" if row.gib is None else f"{row.gib:.2f}",
-            _digits(row.joules, 2),
+            _format_significant(row.joules, 2),
         )
         return [row.contender, *numbers, row.note]
 
@@ -57,7 +59,7 @@ COLUMNS = ("", "ms", "to best peer", "of limit", "host ms", "GiB", "J", "")
 
 @dataclass
 class Results:
-    card: str
+    card: str  # the GPU's name; the field names are keys of the saved JSON
     bytes_per_second: float
     flops_per_second: float
     versions: dict[str, str] = field(default_factory=dict)
@@ -87,15 +89,12 @@ def installed_versions(packages: Sequence[str] = _PACKAGES) -> dict[str, str]:
     return versions
 
 
-def _digits(value: float | None, significant: int = 3) -> str:
+def _format_significant(value: float | None, significant: int = 3) -> str:
     if value is None:
         return ""
     return f"{value:.0f}" if value >= 10 ** (significant - 1) else f"{value:#.{significant}g}"
 
 
 def _rounded(tree: Any) -> Any:
-    if isinstance(tree, dict):
-        return {key: _rounded(value) for key, value in tree.items()}
-    if isinstance(tree, list):
-        return [_rounded(value) for value in tree]
-    return float(f"{tree:.4g}") if isinstance(tree, float) else tree
+    """Rounds every float of a JSON tree to four significant digits."""
+    return pytree.tree_map_only(float, lambda value: float(f"{value:.4g}"), tree)

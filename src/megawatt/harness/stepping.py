@@ -10,7 +10,7 @@ from typing import Any
 from megawatt.harness import models
 
 
-class _Closed(BaseException):
+class _StopTraining(BaseException):
     """Unwinds `train`, which has no way to stop before a step."""
 
 
@@ -58,17 +58,17 @@ class SteppedTrainer:
         try:
             self.trainer.train()
             raise RuntimeError("the trainer has no steps left")
-        except _Closed:
+        except _StopTraining:
             pass
         except BaseException as error:
             # A failed checkpoint pops thread-local hooks when its frame is freed, so that must be on this thread.
             traceback.clear_frames(error.__traceback__)
             self._paused.put(error)
 
-    def _pause(self, *_: Any, **__: Any) -> None:
+    def _pause(self, *_: object, **__: object) -> None:
         self._paused.put(None)
         if not self._resume.get():
-            raise _Closed
+            raise _StopTraining
 
     def _wait(self) -> None:
         if (error := self._paused.get()) is not None:

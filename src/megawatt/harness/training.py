@@ -1,20 +1,20 @@
-"""A training step, and what it costs."""
+"""A training step, and its time, memory and energy."""
 
 import gc
 import statistics
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from megawatt.measure.resources import GIB, SETTLED_SECONDS, joules_per_call
+from megawatt.measure.resources import GIB, STEADY_STATE_SECONDS, joules_per_call
 from megawatt.measure.timing import wall_ms
 
 
 class Trainer:
-    """Forward, backward and fused AdamW."""
+    """Runs forward, backward and a fused AdamW update."""
 
-    def __init__(self, model: Any, learning_rate: float = 1e-4) -> None:
+    def __init__(self, model: nn.Module, learning_rate: float = 1e-4) -> None:
         self.model = model
         self.optimizer = torch.optim.AdamW(
             [p for p in model.parameters() if p.requires_grad], learning_rate, fused=True
@@ -41,20 +41,20 @@ class Trainer:
 
 class StepCost(NamedTuple):
     ms: float
-    gib: float  # all that is allocated: weights and optimizer too
+    gib: float  # the peak of all allocations, weights and optimizer state included
     joules: float | None
 
 
 def step_cost(trainer: Trainer, batch: dict[str, Any]) -> StepCost:
-    """The median of synchronised steps, on a trainer that has already taken one. Long steps vary less."""
+    """Returns the median cost of synchronized steps of a warmed-up trainer. Long steps vary less, so fewer run."""
     torch.cuda.reset_peak_memory_stats()
     steps = 11 if wall_ms(lambda: trainer.step(batch)) < 500 else 5
     ms = statistics.median(wall_ms(lambda: trainer.step(batch)) for _ in range(steps))
     gib = torch.cuda.max_memory_allocated() / GIB
-    return StepCost(ms, gib, joules_per_call(lambda: trainer.step(batch), SETTLED_SECONDS))
+    return StepCost(ms, gib, joules_per_call(lambda: trainer.step(batch), STEADY_STATE_SECONDS))
 
 
 def release_memory() -> None:
-    """An optimized model refers to itself, so only the collector frees it."""
+    """Frees dead models and the allocator's cache. An optimized model has reference cycles, so this collects first."""
     gc.collect()
     torch.cuda.empty_cache()

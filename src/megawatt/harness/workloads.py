@@ -1,4 +1,4 @@
-"""Whole-model benchmarks: one model, trained by each contender in turn."""
+"""The registry of whole-model benchmarks, and the training benchmark, which runs each contender in turn."""
 
 import contextlib
 import importlib
@@ -32,13 +32,13 @@ class Contender(NamedTuple):
     name: str
     prepare: Callable[[Any], contextlib.AbstractContextManager[Any]]
     package: str = "torch"
-    # Of the first step's loss and gradient norm, against stock. bf16 alone moves the norm by about a thousandth.
+    # Relative, for the first step's loss and gradient norm against stock. bf16 alone moves the norm by about 1e-3.
     tolerances: tuple[float, float] = (1e-3, 1e-2)
 
 
 @contextlib.contextmanager
 def _with_liger(model: Any) -> Iterator[Any]:
-    llama = next(part for part in model.modules() if isinstance(part, models.transformers().LlamaForCausalLM))
+    llama = next(module for module in model.modules() if isinstance(module, models.transformers().LlamaForCausalLM))
     # Liger rebinds names in transformers for the whole process.
     with mock.patch.dict(vars(sys.modules[type(llama).__module__])):
         importlib.import_module("liger_kernel.transformers").apply_liger_kernel_to_llama(model=llama)
@@ -52,7 +52,7 @@ def contenders_for(job: TrainingJob) -> list[Contender]:
     return [
         Contender("stock", contextlib.nullcontext),
         Contender("megawatt", lambda model: contextlib.nullcontext(optimize(model))),
-        *[fp8] * job.in_fp8_too,
+        *[fp8] * job.has_fp8_row,
         *[Contender("Liger", _with_liger, "liger_kernel")] * job.is_llama,
         Contender("torch.compile", _compiled),
     ]
@@ -62,10 +62,10 @@ def _compiled(model: Any) -> contextlib.AbstractContextManager[Any]:
     return contextlib.nullcontext(torch.compile(model.to(memory_format=torch.channels_last)))
 
 
-def _train(name: str, limits: Roofline, selection: Selection) -> Table:
+def _bench_training(name: str, roofline: Roofline, selection: Selection) -> Table:
     job, missing = JOBS[name], why_missing(JOBS[name].package)
     table, batch = Table(name, job.shape, job.mode), job.batch()
-    stock_signs: list[torch.Tensor] = []
+    stock_metrics: list[torch.Tensor] = []
     for contender in contenders_for(job):
         if not selection.selects(contender.name):
             continue
@@ -74,7 +74,7 @@ def _train(name: str, limits: Roofline, selection: Selection) -> Table:
         release_memory()
         try:
             if not row.note:
-                _measure(job, contender, batch, stock_signs, row, limits)
+                _measure(job, contender, batch, stock_metrics, row, roofline)
         except torch.OutOfMemoryError:
             row.note = "out of memory"
         except Exception as error:
@@ -89,9 +89,9 @@ def _measure(
     job: TrainingJob,
     contender: Contender,
     batch: dict[str, Any],
-    stock_signs: list[torch.Tensor],
+    stock_metrics: list[torch.Tensor],
     row: Row,
-    limits: Roofline,
+    roofline: Roofline,
 ) -> None:
     torch.compiler.reset()
     model = job.model()
@@ -100,31 +100,31 @@ def _measure(
         # Without its dropout, a compiled model would be compiled a second time.
         if not (job.has_dropout and prepared is not model):
             with without_dropout(model) if job.has_dropout else contextlib.nullcontext():
-                signs = _signs(trainer, batch)
+                metrics = _loss_and_grad_norm(trainer, batch)
             if contender.name == "stock":
-                stock_signs.append(signs)
-            elif not stock_signs:
+                stock_metrics.append(metrics)
+            elif not stock_metrics:
                 row.note = "not checked, since stock did not run; "
             elif not (
-                (signs - stock_signs[0]).abs() <= torch.tensor(contender.tolerances) * stock_signs[0].abs()
+                (metrics - stock_metrics[0]).abs() <= torch.tensor(contender.tolerances) * stock_metrics[0].abs()
             ).all():
                 row.wrong = row.role == "ours"
                 row.note = (
-                    f"WRONG, so not timed: loss and gradient norm {signs.tolist()}, stock {stock_signs[0].tolist()}"
+                    f"WRONG, so not timed: loss and gradient norm {metrics.tolist()}, stock {stock_metrics[0].tolist()}"
                 )
                 return
         if job.has_dropout:
-            for patch in patches_of(model, helpers=True):  # other backends ran without it
+            for patch in patches_of(model, helpers=True):  # other backends ran without dropout
                 patch.backend_log.entries.clear()
             trainer.step(batch)
         row.ms, row.gib, row.joules = step_cost(trainer, batch)
     if "sample" not in batch:
-        row.share = limits.compute_ms(step_flops(model, batch)) / row.ms
+        row.share = roofline.compute_ms(step_flops(model, batch)) / row.ms
     row.note += ", ".join(f"{op} by a vendor" for op, names in explain(model).backends.items() if "vendor" in names)
 
 
-def _signs(trainer: Trainer, batch: dict[str, Any]) -> torch.Tensor:
-    """The loss and the gradient's norm of one step."""
+def _loss_and_grad_norm(trainer: Trainer, batch: dict[str, Any]) -> torch.Tensor:
+    """Takes one step, and returns its loss and gradient norm."""
     loss, grads = trainer.backward(batch), [p.grad for p in trainer.model.parameters() if p.grad is not None]
     norms = torch.stack([torch.linalg.vector_norm(grad, dtype=torch.float32) for grad in grads])
     trainer.update()
@@ -132,27 +132,27 @@ def _signs(trainer: Trainer, batch: dict[str, Any]) -> torch.Tensor:
 
 
 def step_flops(model: Any, batch: dict[str, Any]) -> float:
-    """Without what checkpointing repeats."""
+    """Returns the FLOPs of a training step's GEMMs and attention, without what checkpointing recomputes."""
     if "src" in batch:
-        (rows, length, width), layers = batch["src"].shape, len(model.layers)
-        pairs = rows * length * length
+        (batch_size, seq_len, hidden_size), layers = batch["src"].shape, len(model.layers)
+        attended_pairs = batch_size * seq_len * seq_len
     else:
-        (rows, length), width, layers = (
+        (batch_size, seq_len), hidden_size, layers = (
             batch["input_ids"].shape,
             model.config.hidden_size,
             model.config.num_hidden_layers,
         )
-        pairs = int((batch.get("position_ids", torch.arange(length).expand(rows, -1)) + 1).sum())
+        attended_pairs = int((batch.get("position_ids", torch.arange(seq_len).expand(batch_size, -1)) + 1).sum())
     weights = {
-        getattr(part, name, None)
-        for part in model.modules()
-        if not isinstance(part, torch.nn.Embedding)
+        getattr(module, name, None)
+        for module in model.modules()
+        if not isinstance(module, torch.nn.Embedding)
         for name in ("weight", "in_proj_weight")
     }
-    products = sum(
+    gemm_flops_per_token = sum(
         weight.numel() * (4 + 2 * weight.requires_grad) for weight in weights if weight is not None and weight.ndim == 2
     )
-    return float(14 * pairs * width * layers + rows * length * products)
+    return float(14 * attended_pairs * hidden_size * layers + batch_size * seq_len * gemm_flops_per_token)
 
 
 def first_step_ms() -> float:
@@ -180,7 +180,7 @@ def _in_a_new_process(
 
 
 WORKLOADS: dict[str, Callable[[str, Roofline, Selection], Table]] = {
-    **dict.fromkeys(JOBS, _train),
+    **dict.fromkeys(JOBS, _bench_training),
     **dict.fromkeys(finetuning.JOBS, finetuning.bench_trainer),
     "first-step": partial(_in_a_new_process, first_step_ms, JOBS["train"].shape, "one step"),
     **dict.fromkeys(decoding.JOBS, decoding.bench_decode),

@@ -1,9 +1,9 @@
-"""Each principle of GPU speed as an experiment: predict from bytes and FLOPs, check the result, measure, plot."""
+"""One experiment per principle of GPU performance: predict from bytes and FLOPs, check, measure and plot."""
 
 from collections.abc import Callable, Iterator
 
 from megawatt.lab import attention, fusion, launches, recomputation, roofline, shapes, threads, vector_add
-from megawatt.lab.bench import Lab
+from megawatt.lab.context import Lab
 from megawatt.lab.figures import Figure
 
 EXPERIMENTS: dict[str, Callable[[Lab], Iterator[Figure]]] = {
@@ -17,6 +17,6 @@ EXPERIMENTS: dict[str, Callable[[Lab], Iterator[Figure]]] = {
     "alignment": shapes.alignment,
     "waves": shapes.waves,
     "attention": attention.experiment,
-    "megakernel": launches.layer,
+    "megakernel": launches.megakernel,
     "denoising": launches.denoising,
 }

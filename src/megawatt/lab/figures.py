@@ -1,4 +1,4 @@
-"""What an experiment found, as a table, a plot and JSON."""
+"""An experiment's results as a table, a plot and JSON. The dataclasses' field names are the keys of lab.json."""
 
 import dataclasses
 import json
@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from megawatt.measure.charts import Axis, Bar, Dot, Piece, Series, bars, plot, short
+from megawatt.measure.charts import Axis, Bar, Dot, Piece, Series, bars, format_number, plot
 from megawatt.runtime.cache import save_file
 
 FORMAT_VERSION = 1
@@ -15,10 +15,10 @@ FORMAT_VERSION = 1
 @dataclass
 class Point:
     series: str
-    x: float | None  # None in a figure of bars
+    x: float | None  # None in a bar chart
     predicted: float
     measured: float | None = None
-    verdict: str = ""  # of its result
+    verdict: str = ""  # "right", "WRONG", or why it did not run
 
     @property
     def is_wrong(self) -> bool:
@@ -27,17 +27,23 @@ class Point:
 
 @dataclass
 class Figure:
-    name: str  # of its file
+    name: str  # the stem of its SVG file
     title: str
     unit: str
     points: list[Point]
-    across: str = ""  # what x is
+    across: str = ""  # the label of the x axis, or empty for a bar chart
     is_log: bool = False
     remark: str = ""
 
     def table(self) -> tuple[list[str], list[list[str]]]:
         rows = [
-            [p.series, *[f"{p.x:,.10g}" for _ in self.across[:1]], short(p.predicted), _cell(p.measured), p.verdict]
+            [
+                p.series,
+                *[f"{p.x:,.10g}" for _ in self.across[:1]],
+                format_number(p.predicted),
+                _cell(p.measured),
+                p.verdict,
+            ]
             for p in self.points
         ]
         return ["", *filter(None, [self.across]), f"predicted {self.unit}", "measured", ""], rows
@@ -45,28 +51,31 @@ class Figure:
     def svg(self, caption: str) -> str:
         names = list(dict.fromkeys(point.series for point in self.points))
         if not self.across:
-            rows = [bar for at, point in enumerate(self.points) for bar in _bars_of(point, at % 7, self.unit)]
+            rows = [bar for index, point in enumerate(self.points) for bar in _bars_of(point, index % 7, self.unit)]
             return bars(self.title, rows, caption=caption)
-        series = []
+        series: list[Series] = []
         for colour, name in enumerate(names):
-            own: list[Any] = [point for point in self.points if point.series == name]
-            series.append(Series("", colour, [Dot(p.x, p.predicted) for p in own], "dashed", has_dots=False))
-            series.append(Series(name, colour, [Dot(p.x, y, f"{p.x:g}: {short(y)}") for p in own if (y := p.measured)]))
-        places: list[Any] = sorted({point.x for point in self.points})
-        across = Axis(self.across, self.is_log, places if len(places) <= 12 else ())
-        lacking = ", ".join(f"{p.series} at {short(p.x or 0)}" for p in self.points if p.verdict == "out of memory")
-        caption += f" Out of memory: {lacking}." * bool(lacking)
-        return plot(self.title, across, Axis(self.unit, self.is_log), series, caption)
+            points_in_series: list[Any] = [point for point in self.points if point.series == name]
+            predicted = [Dot(p.x, p.predicted) for p in points_in_series]
+            measured = [Dot(p.x, y, f"{p.x:g}: {format_number(y)}") for p in points_in_series if (y := p.measured)]
+            series += Series("", colour, predicted, "dashed", has_dots=False), Series(name, colour, measured)
+        x_values: list[Any] = sorted({point.x for point in self.points})
+        x_axis = Axis(self.across, self.is_log, x_values if len(x_values) <= 12 else ())
+        out_of_memory = ", ".join(
+            f"{p.series} at {format_number(p.x or 0)}" for p in self.points if p.verdict == "out of memory"
+        )
+        caption += f" Out of memory: {out_of_memory}." * bool(out_of_memory)
+        return plot(self.title, x_axis, Axis(self.unit, self.is_log), series, caption)
 
 
 @dataclass
 class Notebook:
-    card: str | None  # None without a GPU
+    card: str | None  # the GPU's name, or None without one
     predicted_for: str
     figures: list[Figure] = field(default_factory=list)
 
     def plots(self) -> dict[str, str]:
-        """By the name of the file."""
+        """Returns the SVG of each figure, by file name."""
         solid = f"Solid: measured on the {self.card}." if self.card else "Nothing was measured."
         return {f"{each.name}.svg": each.svg(f"Dashed: predicted. {solid}") + "\n" for each in self.figures}
 
@@ -85,11 +94,13 @@ class Notebook:
 
 
 def _cell(value: float | None) -> str:
-    return "" if value is None else short(value)
+    return "" if value is None else format_number(value)
 
 
 def _bars_of(point: Point, colour: int, unit: str) -> list[Bar]:
-    predicted = Bar(point.series, [Piece(point.predicted, colour, hollow=True)], f"{short(point.predicted)} {unit}")
+    predicted = Bar(
+        point.series, [Piece(point.predicted, colour, hollow=True)], f"{format_number(point.predicted)} {unit}"
+    )
     if point.measured is None:
         return [predicted]
-    return [predicted, Bar("", [Piece(point.measured, colour)], f"{short(point.measured)} {unit}")]
+    return [predicted, Bar("", [Piece(point.measured, colour)], f"{format_number(point.measured)} {unit}")]

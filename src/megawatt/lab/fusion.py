@@ -1,4 +1,4 @@
-"""Ops that run one by one each pass over memory. Fused, they pass once, whoever does the fusing."""
+"""Kernel fusion: eager ops each make a pass over memory, and a fused kernel makes one, whoever writes it."""
 
 import functools
 import importlib
@@ -14,51 +14,57 @@ from torch.utils.dlpack import from_dlpack
 
 from megawatt import ops
 from megawatt.lab import kernel
-from megawatt.lab.bench import CannotRun, Lab, back_to_back, own_kernel
-from megawatt.lab.figures import Figure
+from megawatt.lab.context import CannotRun, Lab, force_our_kernel, wall_time_ms
+from megawatt.lab.figures import Figure, Point
 
 
 def experiment(lab: Lab) -> Iterator[Figure]:
     count = 1 << 27
     x = lab.randn(lab.size(count, 1000))
-    ways = _by_compilers(lab, _identity, lambda jnp: lambda x: jnp.sin(x) ** 2 + jnp.cos(x) ** 2, x)
-    ways["by hand"] = lambda: kernel.over_elements(kernel.sine_and_cosine, torch.empty_like(x), x)
+    variants = _eager_and_compiled(lab, _sin2_plus_cos2, lambda jnp: lambda x: jnp.sin(x) ** 2 + jnp.cos(x) ** 2, x)
+    variants["by hand"] = lambda: kernel.launch_elementwise(kernel.lab_sin_cos_kernel, torch.empty_like(x), x)
     # Four ops read one tensor and write one, and the sum reads two.
-    eager, fused = lab.ms(moved=11 * 4 * count), lab.ms(moved=2 * 4 * count)
-    yield Figure("fusion-pointwise", "sin² x + cos² x, of 128M floats", "ms", _points(lab, ways, eager, fused, 1e-4))
+    eager_ms, fused_ms = lab.ms(moved=11 * 4 * count), lab.ms(moved=2 * 4 * count)
+    yield Figure(
+        "fusion-pointwise", "sin² x + cos² x, of 128M floats", "ms", _points(lab, variants, eager_ms, fused_ms, 1e-4)
+    )
 
-    rows, inputs, outputs = 1 << 18, 256, 1024
-    shapes = (lab.size(rows, 32), inputs), (lab.size(outputs, 32), inputs), (lab.size(outputs, 32),)
+    m, k, n = 1 << 18, 256, 1024
+    shapes = (lab.size(m, 32), k), (lab.size(n, 32), k), (lab.size(n, 32),)
     x, weight, bias = (lab.randn(*shape, dtype=torch.bfloat16) for shape in shapes)
-    ways = _by_compilers(lab, _layer, lambda jnp: lambda x, w, b: jnp.maximum(x @ w.T + b, 0), x, weight, bias)
-    ways["by hand"] = partial(_own_layer, x, weight, bias)
-    fused = lab.ms(flops=2 * rows * inputs * outputs, moved=2 * rows * (inputs + outputs))
-    points = _points(lab, ways, fused + lab.ms(moved=4 * rows * outputs), fused, 1e-2)
-    yield Figure("fusion-linear", f"Linear + ReLU, {rows:,} × {inputs} × {outputs} in bf16", "ms", points)
+    variants = _eager_and_compiled(
+        lab, _linear_relu, lambda jnp: lambda x, w, b: jnp.maximum(x @ w.T + b, 0), x, weight, bias
+    )
+    variants["by hand"] = partial(_fused_linear_relu, x, weight, bias)
+    fused_ms = lab.ms(flops=2 * m * k * n, moved=2 * m * (k + n))
+    points = _points(lab, variants, fused_ms + lab.ms(moved=4 * m * n), fused_ms, 1e-2)
+    yield Figure("fusion-linear", f"Linear + ReLU, {m:,} × {k} × {n} in bf16", "ms", points)
 
 
-def _identity(x: Tensor) -> Tensor:
+def _sin2_plus_cos2(x: Tensor) -> Tensor:
     return x.sin() ** 2 + x.cos() ** 2
 
 
-def _layer(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+def _linear_relu(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     return F.linear(x, weight, bias).relu()
 
 
-def _own_layer(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    with own_kernel("linear", x):
+def _fused_linear_relu(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    with force_our_kernel("linear", x):
         return ops.linear(x, weight, bias, activation="relu")
 
 
-def _by_compilers(lab: Lab, function: Any, in_jax: Any, *inputs: Tensor) -> dict[str, Callable[[], Any]]:
+def _eager_and_compiled(
+    lab: Lab, function: Callable[..., Tensor], in_jax: Callable[[Any], Callable[..., Any]], *inputs: Tensor
+) -> dict[str, Callable[[], Any]]:
     @functools.cache
-    def compiled() -> Any:
+    def compiled() -> Callable[[], Tensor]:
         lab.need_gpu()
         return partial(torch.compile(function), *inputs)
 
     @functools.cache
-    def by_xla() -> Any:
-        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # or it takes three quarters of the card
+    def by_xla() -> Callable[[], Any]:
+        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # or it takes 75% of the GPU's memory
         try:
             jax = importlib.import_module("jax")
         except ImportError:
@@ -70,9 +76,11 @@ def _by_compilers(lab: Lab, function: Any, in_jax: Any, *inputs: Tensor) -> dict
     return {"eager": partial(function, *inputs), "torch.compile": lambda: compiled()(), "XLA": lambda: by_xla()()}
 
 
-def _points(lab: Lab, ways: dict[str, Callable[[], Any]], eager: float, fused: float, tolerance: float) -> Any:
+def _points(
+    lab: Lab, variants: dict[str, Callable[[], Any]], eager_ms: float, fused_ms: float, tolerance: float
+) -> list[Point]:
     def view(result: Any) -> Tensor:
         return result if isinstance(result, Tensor) else from_dlpack(result.block_until_ready())
 
-    point = partial(lab.point, expected=ways["eager"](), tolerance=tolerance, view=view, timer=back_to_back)
-    return [point(name, None, eager if name == "eager" else fused, run) for name, run in ways.items()]
+    point = partial(lab.point, expected=variants["eager"](), tolerance=tolerance, view=view, timer=wall_time_ms)
+    return [point(name, None, eager_ms if name == "eager" else fused_ms, run) for name, run in variants.items()]

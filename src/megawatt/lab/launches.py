@@ -1,4 +1,4 @@
-"""When kernels are short, their launches set the time: fewer of them, a graph of them, or one for everything."""
+"""Launch overhead dominates short kernels. The remedies are fewer launches, a CUDA graph, or one megakernel."""
 
 import functools
 import importlib.util
@@ -11,27 +11,29 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from megawatt.harness import models
-from megawatt.lab.bench import CannotRun, Lab, back_to_back, on_card
+from megawatt.lab.context import CannotRun, Lab, gpu_time_ms, wall_time_ms
 from megawatt.lab.figures import Figure
 from megawatt.measure.roofline import KERNEL_MS, LAUNCH_MS
 from megawatt.patch.integrations.transformers.decoding.decoder import Decoder
 from megawatt.patch.optimize import optimize
-from megawatt.profiler.profile import counted
+from megawatt.profiler.profile import count_ops
 from megawatt.runtime.backends import use_backend
 from megawatt.runtime.replay.static_graph import StaticGraph
 
-_STOCK_KERNELS, _FUSED_KERNELS = 45, 10  # in a layer, about
+_STOCK_KERNELS, _FUSED_KERNELS = 45, 10  # roughly, per layer
 _STEPS, _WIDTH = 50, 512
 
 
-def layer(lab: Lab) -> Iterator[Figure]:
-    """One token through Llama-3.2-1B's layers. The vocabulary is tiny, so that only they count."""
+def megakernel(lab: Lab) -> Iterator[Figure]:
+    """Decodes one token through Llama-3.2-1B's layers. The vocabulary is tiny, so that only the layers count."""
     shape = models.LLAMA_1B | {"vocab_size": 256}
-    width, layers, sharing = shape["hidden_size"], shape["num_hidden_layers"], 4
-    weights = lab.ms(moved=2 * width * (2 * width + 2 * width // sharing + 3 * shape["intermediate_size"]))
+    hidden_size, layers, gqa_group = shape["hidden_size"], shape["num_hidden_layers"], 4
+    weights_ms = lab.ms(
+        moved=2 * hidden_size * (2 * hidden_size + 2 * hidden_size // gqa_group + 3 * shape["intermediate_size"])
+    )
     prompt, token = torch.randint(256, (1, 9), device=lab.device).split((8, 1), 1)
 
-    def stepping(backend: str | None) -> Callable[[], Tensor]:
+    def make_step(backend: str | None) -> Callable[[], Tensor]:
         if importlib.util.find_spec("transformers") is None:
             raise CannotRun("needs transformers")
         model = models.llama(shape if lab.has_gpu else models.TINY, lab.device, torch.bfloat16).eval()
@@ -45,34 +47,34 @@ def layer(lab: Lab) -> Iterator[Figure]:
             decoder.prefill(prompt)
         return partial(decoder.step, token)
 
-    ways = (
-        ("separate launches", None, max(weights, _STOCK_KERNELS * LAUNCH_MS)),
-        ("fused, as a CUDA graph", "triton", weights + _FUSED_KERNELS * KERNEL_MS),
-        ("the megakernel", "cuda", weights),
+    variants = (
+        ("separate launches", None, max(weights_ms, _STOCK_KERNELS * LAUNCH_MS)),
+        ("fused, as a CUDA graph", "triton", weights_ms + _FUSED_KERNELS * KERNEL_MS),
+        ("the megakernel", "cuda", weights_ms),
     )
-    points, made = [], functools.lru_cache(1)(stepping)
+    points, cached_step = [], functools.lru_cache(1)(make_step)
     with torch.no_grad():
-        expected = made(None)() if importlib.util.find_spec("transformers") else token
-        for name, backend, predicted in ways:
+        expected = cached_step(None)() if importlib.util.find_spec("transformers") else token
+        for name, backend, predicted in variants:
             point = lab.point(
-                name, None, predicted * layers, partial(lambda backend: made(backend)(), backend), expected,
-                tolerance=5e-2, timer=back_to_back, shown=lambda ms: 1e3 * ms / layers,
+                name, None, predicted * layers, partial(lambda backend: cached_step(backend)(), backend), expected,
+                tolerance=5e-2, timer=wall_time_ms, to_unit=lambda ms: 1e3 * ms / layers,
             )  # fmt: skip
             points.append(point)
     yield Figure("megakernel", "A layer of Llama-3.2-1B, for one token", "µs", points)
 
 
 def denoising(lab: Lab) -> Iterator[Figure]:
-    """DDIM with a small MLP. The schedule and the time's embedding do not depend on the sample."""
+    """Runs DDIM with a small MLP. The schedule and the timestep embedding do not depend on the sample."""
     noise, weights = lab.randn(1, _WIDTH), lab.randn(4, _WIDTH, _WIDTH) * _WIDTH**-0.5
 
     def constants(step: int) -> tuple[Tensor, Tensor, Tensor]:
-        kept = (1 - torch.linspace(1e-4, 0.02, _STEPS + 1, device=noise.device)).cumprod(0).flip(0)
-        now, then = kept[step], kept[step + 1]
+        alphas_cumprod = (1 - torch.linspace(1e-4, 0.02, _STEPS + 1, device=noise.device)).cumprod(0).flip(0)
+        alpha, next_alpha = alphas_cumprod[step], alphas_cumprod[step + 1]
         angles = step * torch.logspace(0, -4, _WIDTH // 2, device=noise.device)
         embedding = F.silu(torch.cat((angles.sin(), angles.cos()))[None] @ weights[0]) @ weights[1]
-        scale = (then / now).sqrt()
-        return embedding, scale, (1 - then).sqrt() - scale * (1 - now).sqrt()
+        scale = (next_alpha / alpha).sqrt()
+        return embedding, scale, (1 - next_alpha).sqrt() - scale * (1 - alpha).sqrt()
 
     def loop(constants_of: Callable[[int], tuple[Tensor, ...]]) -> Tensor:
         x = noise
@@ -92,11 +94,11 @@ def denoising(lab: Lab) -> Iterator[Figure]:
         ("computed in each step", partial(loop, constants)),
         ("precomputed", partial(loop, table.__getitem__)),
     ):
-        ops = counted(run).settle()
-        for how, least, call, timer in (
-            ("", LAUNCH_MS, run, partial(back_to_back, calls=3)),
-            (", as a graph", KERNEL_MS, partial(replay, run, []), on_card),
+        ops = count_ops(run).finish()
+        for suffix, min_ms, call, timer in (
+            ("", LAUNCH_MS, run, partial(wall_time_ms, calls=3)),
+            (", as a graph", KERNEL_MS, partial(replay, run, []), gpu_time_ms),
         ):
-            predicted = sum(max(least, lab.ms(moved=op.bytes or 0)) for op in ops)
-            points.append(lab.point(name + how, None, predicted, call, expected, timer=timer))
+            predicted = sum(max(min_ms, lab.ms(moved=op.bytes or 0)) for op in ops)
+            points.append(lab.point(name + suffix, None, predicted, call, expected, timer=timer))
     yield Figure("denoising", f"{_STEPS} steps of denoising, by how their constants are made", "ms", points)

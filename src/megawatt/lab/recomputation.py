@@ -1,4 +1,4 @@
-"""Arithmetic is cheaper than memory, so computing a value again can beat keeping it."""
+"""Arithmetic is cheaper than memory traffic, so recomputing an activation can beat storing it."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -7,28 +7,28 @@ import torch
 from torch import Tensor
 
 from megawatt.lab import kernel
-from megawatt.lab.bench import Lab
+from megawatt.lab.context import Lab
 from megawatt.lab.figures import Figure
 
 
 def experiment(lab: Lab) -> Iterator[Figure]:
     count = 1 << 26
     x, dy = lab.randn(lab.size(count, 1000)), lab.randn(lab.size(count, 1000))
-    y, pull_back = torch.func.vjp(lambda x: x.sigmoid().sigmoid().sigmoid(), x)[:2]
-    expected = torch.stack((y, *pull_back(dy)))
+    y, vjp = torch.func.vjp(lambda x: x.sigmoid().sigmoid().sigmoid(), x)[:2]
+    expected = torch.stack((y, *vjp(dy)))
 
-    def both_ways(store: bool) -> Tensor:
-        results, kept = x.new_empty((2, len(x))), x.new_empty((2, len(x)))
-        kernel.over_elements(kernel.sigmoids, results[0], x, *kept, STORE=store)
-        kernel.over_elements(kernel.sigmoids_backward, results[1], dy, x, *kept, STORE=store)
+    def forward_and_backward(store: bool) -> Tensor:
+        results, saved = x.new_empty((2, len(x))), x.new_empty((2, len(x)))
+        kernel.launch_elementwise(kernel.lab_sigmoids_forward_kernel, results[0], x, *saved, STORE=store)
+        kernel.launch_elementwise(kernel.lab_sigmoids_backward_kernel, results[1], dy, x, *saved, STORE=store)
         return results
 
     # Stored: x in and three out, then two of those and dy in and dx out. Recomputed: x, y, then x, dy and dx.
     points = [
         lab.point(f"{name}: {accesses} accesses", None, lab.ms(moved=4 * count * accesses), run, expected)
         for name, accesses, run in (
-            ("stored", 8, partial(both_ways, True)),
-            ("recomputed", 5, partial(both_ways, False)),
+            ("stored", 8, partial(forward_and_backward, True)),
+            ("recomputed", 5, partial(forward_and_backward, False)),
         )
     ]
     yield Figure("recomputation", "Three sigmoids of 64M floats, forward and backward", "ms", points)

@@ -1,4 +1,4 @@
-"""Speed rises with the FLOPs done for each byte, until it meets the limit of the unit that does them."""
+"""The roofline: throughput rises with arithmetic intensity until it reaches the peak rate of the compute unit."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from megawatt.lab import kernel
-from megawatt.lab.bench import Lab
+from megawatt.lab.context import Lab
 from megawatt.lab.figures import Figure
 from megawatt.measure.roofline import fp32_matmul_precision
 from megawatt.runtime import private
@@ -16,16 +16,23 @@ from megawatt.runtime import private
 def experiment(lab: Lab) -> Iterator[Figure]:
     count, points = 1 << 27, []
     x = lab.randn(lab.size(count, 1000))
-    for times in (2**power for power in range(11)):
-        flops, expected = 2 * times * count, 1 + (x - 1) * 0.999**times
-        run = partial(kernel.over_elements, kernel.multiply_and_add, torch.empty_like(x), x, TIMES=times)
+    for fmas in (2**power for power in range(11)):
+        flops, expected = 2 * fmas * count, 1 + (x - 1) * 0.999**fmas
+        run = partial(kernel.launch_elementwise, kernel.lab_fma_kernel, torch.empty_like(x), x, FMAS=fmas)
         predicted = lab.ms(flops=flops, moved=8 * count, unit="fp32")
-        points.append(lab.point("fp32", times / 4, predicted, run, expected, shown=partial(_teraflops, flops)))
-    yield Figure("roofline", "One pass, with more and more arithmetic", "TFLOP/s", points, "FLOPs a byte", is_log=True)
+        points.append(lab.point("fp32", fmas / 4, predicted, run, expected, to_unit=partial(_teraflops, flops)))
+    yield Figure(
+        "roofline",
+        "An elementwise kernel at rising arithmetic intensity",
+        "TFLOP/s",
+        points,
+        "FLOPs per byte",
+        is_log=True,
+    )
 
-    side, points = 8192, []
-    a, b = lab.randn(2, lab.size(side, 64), lab.size(side, 64))
-    expected, flops = a[:64].double() @ b.double().T, 2 * side**3
+    n, points = 8192, []
+    a, b = lab.randn(2, lab.size(n, 64), lab.size(n, 64))
+    expected, flops = a[:64].double() @ b.double().T, 2 * n**3
     units = (
         ("fp32", torch.float32, 1e-4),
         ("tf32", torch.float32, 2e-3),
@@ -33,22 +40,22 @@ def experiment(lab: Lab) -> Iterator[Figure]:
         ("fp8", torch.float8_e4m3fn, 6e-2),
     )
     for unit, dtype, tolerance in units:
-        if unit in lab.sheet.flops_per_second:
-            run = partial(_multiply, lab, a.to(dtype), b.to(dtype), a.new_ones(()))
+        if unit in lab.roofline.flops_per_second:
+            run = partial(_gemm, lab, a.to(dtype), b.to(dtype), a.new_ones(()))
             with fp32_matmul_precision("tf32" if unit == "tf32" else "ieee"):
                 point = lab.point(
                     unit, None, lab.ms(flops=flops, unit=unit), run, expected,
-                    tolerance=tolerance, view=lambda c: c[:64], shown=partial(_teraflops, flops),
+                    tolerance=tolerance, view=lambda c: c[:64], to_unit=partial(_teraflops, flops),
                 )  # fmt: skip
             points.append(point)
-    yield Figure("precision", f"A product of {side}³ through cuBLAS", "TFLOP/s", points)
+    yield Figure("precision", f"A GEMM of {n}³ in cuBLAS", "TFLOP/s", points)
 
 
 def _teraflops(flops: float, ms: float) -> float:
     return flops / ms / 1e9
 
 
-def _multiply(lab: Lab, a: Tensor, b: Tensor, one: Tensor) -> Tensor:
+def _gemm(lab: Lab, a: Tensor, b: Tensor, one: Tensor) -> Tensor:
     if a.itemsize > 1:
         return a @ b.T
     lab.need_gpu()

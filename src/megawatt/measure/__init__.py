@@ -1,1 +1,1 @@
-"""Error, time, memory and energy, and the limits of the card."""
+"""Measurement of error, time, memory and energy, and of the GPU's peak rates."""

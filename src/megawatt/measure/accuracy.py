@@ -1,4 +1,4 @@
-"""The accuracy rule: how far a result may be from the exact one, given how far plain PyTorch is."""
+"""The accuracy rule: a result's error against float64 may be a small multiple of plain PyTorch's error."""
 
 import math
 from typing import NamedTuple
@@ -11,7 +11,7 @@ GRADIENT_FACTOR = 3.0
 
 
 class Error(NamedTuple):
-    """Root-mean-square errors relative to the exact result, and the share of its allowance that ours uses."""
+    """RMS errors relative to the exact result. `used` is the fraction of its tolerance that our result takes up."""
 
     name: str
     ours: float
@@ -26,7 +26,7 @@ class Error(NamedTuple):
 def judge(
     name: str, ours: Tensor | None, baseline: Tensor | None, exact: Tensor | None, factor: float, slack: float = 0.0
 ) -> Error:
-    """Holds both the root-mean-square error and the largest error to `factor` times the baseline's, plus a floor.
+    """Checks that the RMS and the max error are each within `factor` times the baseline's, plus a floor.
 
     `slack` raises the floor. The shape and the dtype must be the baseline's, and values that are not finite must
     be the exact result's.
@@ -38,36 +38,36 @@ def judge(
         return _mismatch(name)
     exact = exact.detach().double()
     finite = exact.isfinite()
-    special = torch.where(finite, 0, exact)
-    if not torch.allclose(torch.where(finite, 0, ours.detach().double()), special, equal_nan=True):
+    non_finite = torch.where(finite, 0, exact)
+    if not torch.allclose(torch.where(finite, 0, ours.detach().double()), non_finite, equal_nan=True):
         return _mismatch(name)
     exact = torch.where(finite, exact, 0)
-    ours_sizes = _sizes(torch.where(finite, ours.detach() - exact, 0))
-    # Where plain PyTorch overflows, it sets no standard.
-    baseline_sizes = _sizes(torch.where(finite & baseline.isfinite(), baseline.detach() - exact, 0))
-    exact_sizes = _sizes(exact)
+    our_errors = _rms_and_max(torch.where(finite, ours.detach() - exact, 0))
+    # Where plain PyTorch overflows, it gives no baseline.
+    baseline_errors = _rms_and_max(torch.where(finite & baseline.isfinite(), baseline.detach() - exact, 0))
+    magnitudes = _rms_and_max(exact)
     used = max(
-        _share(found, factor * plain + rounding_floor(ours.dtype, size) + slack)
-        for found, plain, size in zip(ours_sizes, baseline_sizes, exact_sizes, strict=True)
+        _fraction_of_tolerance(error, factor * baseline_error + rounding_floor(ours.dtype, size) + slack)
+        for error, baseline_error, size in zip(our_errors, baseline_errors, magnitudes, strict=True)
     )
-    scale = exact_sizes[0] or 1.0
-    return Error(name, ours_sizes[0] / scale, baseline_sizes[0] / scale, used)
+    scale = magnitudes[0] or 1.0
+    return Error(name, our_errors[0] / scale, baseline_errors[0] / scale, used)
 
 
 def rounding_floor(dtype: torch.dtype, size: float) -> float:
-    """One ulp in 16 bits, where the last rounding is all the error, and four in wider types."""
-    limits = torch.finfo(dtype)
-    return (1 if dtype.itemsize == 2 else 4) * limits.eps * max(size, limits.tiny)
+    """Returns one ulp of `size` for 16-bit dtypes, where the last rounding dominates, and four for wider ones."""
+    finfo = torch.finfo(dtype)
+    return (1 if dtype.itemsize == 2 else 4) * finfo.eps * max(size, finfo.tiny)
 
 
-def _sizes(x: Tensor) -> tuple[float, float]:
+def _rms_and_max(x: Tensor) -> tuple[float, float]:
     if x.numel() == 0:
         return 0.0, 0.0
     return float(torch.linalg.vector_norm(x)) / math.sqrt(x.numel()), float(torch.linalg.vector_norm(x, math.inf))
 
 
-def _share(found: float, allowed: float) -> float:
-    return math.inf if math.isnan(found) else found / allowed
+def _fraction_of_tolerance(error: float, tolerance: float) -> float:
+    return math.inf if math.isnan(error) else error / tolerance
 
 
 def _mismatch(name: str) -> Error:

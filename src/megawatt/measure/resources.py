@@ -1,66 +1,66 @@
-"""Memory and energy on a CUDA card."""
+"""Peak memory and energy on a CUDA GPU."""
 
 import functools
 import threading
 import time
 from collections.abc import Callable
-from typing import Any
 
 import torch
 
 from megawatt.measure.timing import Run
 
 GIB = 1 << 30
-SETTLED_SECONDS = 1.2  # a rested card draws more than its limit at first
+STEADY_STATE_SECONDS = 1.2  # a GPU that was idle draws more than its power limit at first
 
 
 def peak_gib(run: Run) -> float:
-    """The most memory that a call holds beyond what was allocated before it."""
+    """Returns the peak memory of a call, beyond what was allocated before it."""
     before = torch.cuda.memory_allocated()
     torch.cuda.reset_peak_memory_stats()
     run()
     return (torch.cuda.max_memory_allocated() - before) / GIB
 
 
-class PowerWatch:
-    """The whole card's mean power while it is entered.
+class PowerMonitor:
+    """A context manager that measures the whole GPU's mean power.
 
-    NVML's counter moves about ten times a second, so power is taken between the first and last moves seen.
+    NVML's counter updates about ten times a second, so power is taken between the first and last updates seen.
     """
 
     def __init__(self) -> None:
         self.read = _energy_counter(torch.cuda.current_device()) if torch.cuda.is_available() else None
-        self._moves: list[tuple[float, float]] = []
+        self._updates: list[tuple[float, float]] = []
         # On a thread, since one reading takes longer than many calls.
-        self._watcher, self._finished = threading.Thread(target=self._watch, daemon=True), threading.Event()
+        self._poller, self._finished = threading.Thread(target=self._poll, daemon=True), threading.Event()
 
-    def __enter__(self) -> "PowerWatch":
-        self._watcher.start()
+    def __enter__(self) -> "PowerMonitor":
+        self._poller.start()
         return self
 
     def __exit__(self, *_: object) -> None:
         self._finished.set()
-        self._watcher.join()
+        self._poller.join()
 
     @property
     def watts(self) -> float | None:
-        """None if NVML does not tell, or has not had the time to."""
-        if len(moves := self._moves) < 2:
+        """The mean power is None if NVML has no energy counter, or has not yet updated it twice."""
+        if len(updates := self._updates) < 2:
             return None
-        return (moves[-1][1] - moves[0][1]) / (moves[-1][0] - moves[0][0])
+        (first_time, first_joules), (last_time, last_joules) = updates[0], updates[-1]
+        return (last_joules - first_joules) / (last_time - first_time)
 
-    def _watch(self) -> None:
+    def _poll(self) -> None:
         if self.read is not None:
             last = self.read()
             while not self._finished.wait(0.002):
                 if (now := self.read()) != last:
-                    self._moves.append((time.perf_counter(), now))
+                    self._updates.append((time.perf_counter(), now))
                     last = now
 
 
 def joules_per_call(run: Run, seconds: float = 0.3) -> float | None:
-    """The whole card's energy while it repeats the call, or None if NVML does not tell."""
-    if (power := PowerWatch()).read is None:
+    """Returns the whole GPU's energy per call while the call repeats, or None if NVML has no energy counter."""
+    if (power := PowerMonitor()).read is None:
         return None
     with power:
         calls, start, previous = 0, time.perf_counter(), torch.cuda.Event()
@@ -68,7 +68,7 @@ def joules_per_call(run: Run, seconds: float = 0.3) -> float | None:
             for _ in range(max(int(0.005 * calls / elapsed), 1)):
                 run()
                 calls += 1
-            previous.synchronize()  # one batch ahead: the card never idles, and the queue stays short
+            previous.synchronize()  # one batch ahead: the GPU never idles, and the queue stays short
             previous = torch.cuda.current_stream().record_event()
         torch.cuda.synchronize()
         elapsed = time.perf_counter() - start
@@ -81,7 +81,7 @@ def _energy_counter(index: int) -> Callable[[], float] | None:
 
     try:
         pynvml.nvmlInit()
-        handle: Any = pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{torch.cuda.get_device_properties(index).uuid}")
+        handle = pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{torch.cuda.get_device_properties(index).uuid}")
         pynvml.nvmlDeviceGetTotalEnergyConsumption(handle)
     except pynvml.NVMLError:
         return None

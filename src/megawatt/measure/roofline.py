@@ -1,4 +1,4 @@
-"""The least time that some FLOPs and bytes can take on a card, by its published limits or by measured ones."""
+"""The roofline model: the minimum time for given FLOPs and bytes, from a GPU's published or measured peak rates."""
 
 import contextlib
 import functools
@@ -8,16 +8,16 @@ from dataclasses import dataclass
 
 import torch
 
-from megawatt.measure.limits import copy_rate, gemm_rate
+from megawatt.measure.peak_rates import copy_bandwidth, gemm_throughput
 
-KERNEL_MS = 0.002  # the least that a kernel takes on the card
-LAUNCH_MS = 0.005  # the least that one takes the host
+KERNEL_MS = 0.002  # the minimum GPU time of a kernel
+LAUNCH_MS = 0.005  # the minimum host time of a launch
 
 
 @dataclass(frozen=True)
 class Roofline:
-    card: str
-    processors: int
+    card: str  # the GPU's name; the field names are keys of saved profiles
+    processors: int  # SMs
     gib: float
     bytes_per_second: float
     flops_per_second: dict[str, float]  # by unit: "bf16" (and fp16), "tf32", "fp8", and "fp32" without tensor cores
@@ -36,45 +36,48 @@ class Roofline:
         return max(self.compute_ms(flops, unit), self.memory_ms(moved))
 
 
-def _sheet(card: str, processors: int, gib: float, terabytes: float, **teraflops: float) -> Roofline:
-    return Roofline(card, processors, gib, terabytes * 1e12, {unit: rate * 1e12 for unit, rate in teraflops.items()})
+def _from_data_sheet(gpu: str, sm_count: int, gib: float, tb_per_second: float, **tflops: float) -> Roofline:
+    return Roofline(gpu, sm_count, gib, tb_per_second * 1e12, {unit: rate * 1e12 for unit, rate in tflops.items()})
 
 
 # From NVIDIA's data sheets, without sparsity. The first three are the SXM boards.
 PUBLISHED = {
-    sheet.card: sheet
-    for sheet in (
-        _sheet("H100", 132, 80, 3.35, fp32=67, tf32=495, bf16=989, fp8=1979),
-        _sheet("H200", 132, 140, 4.8, fp32=67, tf32=495, bf16=989, fp8=1979),
-        _sheet("A100", 108, 80, 2.039, fp32=19.5, tf32=156, bf16=312),
-        _sheet("L40S", 142, 45, 0.864, fp32=91.6, tf32=183, bf16=362, fp8=733),
-        _sheet("RTX 4090", 128, 24, 1.008, fp32=82.6, tf32=82.6, bf16=165, fp8=330),
+    roofline.card: roofline
+    for roofline in (
+        _from_data_sheet("H100", 132, 80, 3.35, fp32=67, tf32=495, bf16=989, fp8=1979),
+        _from_data_sheet("H200", 132, 140, 4.8, fp32=67, tf32=495, bf16=989, fp8=1979),
+        _from_data_sheet("A100", 108, 80, 2.039, fp32=19.5, tf32=156, bf16=312),
+        _from_data_sheet("L40S", 142, 45, 0.864, fp32=91.6, tf32=183, bf16=362, fp8=733),
+        _from_data_sheet("RTX 4090", 128, 24, 1.008, fp32=82.6, tf32=82.6, bf16=165, fp8=330),
     )
 }
 
 
-def published(card: str | None = None) -> Roofline:
-    card = card or os.environ.get("MEGAWATT_CARD") or "H100"
-    wanted = str(card).upper().replace(" ", "")
-    for name, sheet in PUBLISHED.items():
+def published(gpu: str | None = None) -> Roofline:
+    """Returns the data-sheet roofline of `gpu`, which defaults to MEGAWATT_CARD and then to the H100."""
+    gpu = gpu or os.environ.get("MEGAWATT_CARD") or "H100"
+    wanted = str(gpu).upper().replace(" ", "")
+    for name, roofline in PUBLISHED.items():
         if name.replace(" ", "") == wanted:
-            return sheet
-    raise ValueError(f"the card must be one of {', '.join(PUBLISHED)}, got {card!r}")
+            return roofline
+    raise ValueError(f"the GPU must be one of {', '.join(PUBLISHED)}, got {gpu!r}")
 
 
 @functools.cache
 def measured(device: int) -> Roofline:
-    """Takes about half a second, and 1 GiB. FP8 is taken to be twice bf16."""
-    facts = torch.cuda.get_device_properties(device)
+    """Measures a GPU's roofline, in about half a second and 1 GiB. The FP8 rate is taken to be twice bf16's."""
+    properties = torch.cuda.get_device_properties(device)
     with torch.cuda.device(device), torch.random.fork_rng([device]), torch.autocast("cuda", enabled=False):
-        rates = {"bf16": gemm_rate(8192, torch.bfloat16 if facts.major >= 8 else torch.float16)}
+        rates = {"bf16": gemm_throughput(8192, torch.bfloat16 if properties.major >= 8 else torch.float16)}
         for unit, precision in (("fp32", "ieee"), ("tf32", "tf32")):
             with fp32_matmul_precision(precision):
-                rates[unit] = gemm_rate(4096, torch.float32)
-        if (facts.major, facts.minor) >= (8, 9):
+                rates[unit] = gemm_throughput(4096, torch.float32)
+        if (properties.major, properties.minor) >= (8, 9):
             rates["fp8"] = 2 * rates["bf16"]
-        moved = copy_rate(768 << 20)
-    return Roofline(facts.name, facts.multi_processor_count, facts.total_memory / 2**30, moved, rates, True)
+        bandwidth = copy_bandwidth(768 << 20)
+    return Roofline(
+        properties.name, properties.multi_processor_count, properties.total_memory / 2**30, bandwidth, rates, True
+    )
 
 
 @contextlib.contextmanager

@@ -1,1 +1,1 @@
-"""Where a program's time, bytes and joules go, and what would save the most."""
+"""The profiler: where a program's time, bytes and energy go, and which changes would save the most."""

@@ -1,4 +1,4 @@
-"""Attention on meta tensors. PyTorch would write out its scores there, which it does not on a card."""
+"""Fused attention for meta tensors. PyTorch would materialize the scores there, which it does not on a GPU."""
 
 import contextlib
 from collections.abc import Iterator
@@ -12,10 +12,11 @@ from megawatt.runtime import private
 ATTENTION = torch.ops.aten.scaled_dot_product_attention.default
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, *rest: Any, **named: Any) -> Any:
+def attend(q: Tensor, k: Tensor, v: Tensor, *args: Any, **kwargs: Any) -> Any:
     if q.ndim == k.ndim == v.ndim == 4 and len(q) == len(k) and q.shape[3] == v.shape[3]:
-        return private.flash_attention_on_cpu(q, k, v, 0.0, len(rest) > 2 and rest[2])[0]
-    return private.decompose(ATTENTION, q, k, v, *rest, **named)
+        is_causal = len(args) > 2 and args[2]  # after attn_mask and dropout_p
+        return private.flash_attention_on_cpu(q, k, v, 0.0, is_causal)[0]
+    return private.decompose(ATTENTION, q, k, v, *args, **kwargs)
 
 
 @contextlib.contextmanager

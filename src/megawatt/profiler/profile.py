@@ -1,4 +1,4 @@
-"""`profile`, and the single pass that a script gets."""
+"""The entry points: `profile` for a function, and `profile_once` for a script."""
 
 import functools
 import statistics
@@ -9,105 +9,109 @@ from typing import Any
 
 import torch
 
-from megawatt.measure.resources import GIB, PowerWatch, joules_per_call
+from megawatt.measure.resources import GIB, PowerMonitor, joules_per_call
 from megawatt.measure.roofline import Roofline, measured, published
 from megawatt.measure.timing import Run as Call
 from megawatt.measure.timing import wall_ms
-from megawatt.profiler.counter import Counter
+from megawatt.profiler.counter import OpCounter
 from megawatt.profiler.report import Profile
-from megawatt.profiler.run import estimated, traced
-from megawatt.profiler.summary import summarised
+from megawatt.profiler.run import estimated_run, traced_run
+from megawatt.profiler.summary import summarise
 from megawatt.profiler.timeline import KernelTracer
 
-_MOST_OPS = 300_000
+_MAX_OPS = 300_000
 _TIMED_MS, _TIMED_CALLS = 1000, 7
-_CUT = f"Only the first {_MOST_OPS:,} ops were counted."
-_ONCE = (
+_TRUNCATED_NOTE = f"Only the first {_MAX_OPS:,} ops were counted."
+_SINGLE_RUN_NOTE = (
     "It ran once, warm-up included, and counting slows the host, so the idle time is too long."
     " For a steady step, call megawatt.profile(step)."
 )
 
 
 def profile(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Profile:
-    """Where the time, the bytes and the joules of `fn(*args, **kwargs)` go, and what would save the most.
+    """Reports where the time, bytes and energy of `fn(*args, **kwargs)` go, and which changes would save the most.
 
     With a GPU, `fn` is called several times. If nothing runs on a GPU, as with meta tensors, the result is an estimate
-    for the card that MEGAWATT_CARD names, or an H100.
+    for the GPU that MEGAWATT_CARD names, or an H100.
     """
     if not callable(fn):
         raise TypeError(f"fn must be callable, got {type(fn).__name__}")
     call = functools.partial(fn, *args, **kwargs)
     subject = getattr(call.func, "__name__", type(call.func).__name__)
-    sheet = published()
+    roofline = published()
     if torch.cuda.is_available():
         try:
-            call()  # which compiles, and fills the allocator
+            call()  # the warm-up compiles kernels and fills the allocator's cache
         except RuntimeError as error:
-            if "meta tensor" not in str(error):  # whose values counting can sometimes do without
+            if "meta tensor" not in str(error):  # the op counter can stand in for some values of meta tensors
                 raise
-            return _estimate(subject, counted(call), sheet)
-        if torch.cuda.is_initialized() and (found := _measured(subject, call)) is not None:
+            return _estimate(subject, count_ops(call), roofline)
+        if torch.cuda.is_initialized() and (found := _measure(subject, call)) is not None:
             return found
-    return _estimate(subject, counted(call), sheet)
+    return _estimate(subject, count_ops(call), roofline)
 
 
-def counted(call: Call) -> Counter:
-    counter = Counter(_MOST_OPS)
+def count_ops(call: Call) -> OpCounter:
+    counter = OpCounter(_MAX_OPS)
     with counter.counting():
         call()
     return counter
 
 
-def profile_once(subject: str, call: Call, sheet: Roofline) -> Profile:
-    """For what must not run twice. `sheet` serves if nothing runs on a GPU."""
+def profile_once(subject: str, call: Call, roofline: Roofline) -> Profile:
+    """Profiles a call that must not run twice. `roofline` is used for an estimate if nothing runs on a GPU."""
     if not torch.cuda.is_available():
-        return _estimate(subject, counted(call), sheet)
-    with PowerWatch() as power:
+        return _estimate(subject, count_ops(call), roofline)
+    with PowerMonitor() as power:
         start = time.perf_counter()
-        counter, tracer = _traced(call, shapes=True)
+        counter, tracer = _trace(call, shapes=True)
         seconds = time.perf_counter() - start
     if not (timeline := tracer.timeline()).kernels:
-        return _estimate(subject, counter, sheet)
+        return _estimate(subject, counter, roofline)
     gib = torch.cuda.max_memory_allocated() / GIB
-    run = traced(counter.settle(), counter.sites, _own_limits(), timeline)
+    run = traced_run(counter.finish(), counter.sites, _measured_roofline(), timeline)
     run.idle_ms, run.gib, run.joules = timeline.span_ms - timeline.busy_ms, gib, power.watts and power.watts * seconds
-    return summarised(subject, run, [_ONCE, *[_CUT] * counter.is_full])
+    return summarise(subject, run, [_SINGLE_RUN_NOTE, *[_TRUNCATED_NOTE] * counter.is_full])
 
 
-def _estimate(subject: str, counter: Counter, sheet: Roofline) -> Profile:
-    notes = [f"{line} reads a meta tensor, and was given {value}." for line, value in counter.guesses.items()]
-    return summarised(subject, estimated(counter.settle(), counter.sites, sheet), [*notes, *[_CUT] * counter.is_full])
+def _estimate(subject: str, counter: OpCounter, roofline: Roofline) -> Profile:
+    notes = [f"{line} reads a meta tensor, and was given {value}." for line, value in counter.assumed_values.items()]
+    return summarise(
+        subject,
+        estimated_run(counter.finish(), counter.sites, roofline),
+        [*notes, *[_TRUNCATED_NOTE] * counter.is_full],
+    )
 
 
-def _measured(subject: str, call: Call) -> Profile | None:
-    """The whole is timed with nothing watching, the busy time under a light trace, and each op under a full one."""
+def _measure(subject: str, call: Call) -> Profile | None:
+    """Measures the wall time with no tracing, the busy time in a GPU-only trace, and each op in a full trace."""
     times = list[float]()
     while len(times) < _TIMED_CALLS and sum(times) < _TIMED_MS:
         torch.cuda.reset_peak_memory_stats()
         times.append(wall_ms(call))
     wall, gib = statistics.median_low(times), torch.cuda.max_memory_allocated() / GIB
-    with KernelTracer(marks=False) as light_tracer:
+    with KernelTracer(with_cpu=False) as gpu_tracer:
         wall_ms(call)
-    if not (light := light_tracer.timeline()).kernels:
+    if not (gpu_only := gpu_tracer.timeline()).kernels:
         return None
     joules = joules_per_call(call)
-    counter, tracer = _traced(call, shapes="torch._inductor.runtime.triton_heuristics" in sys.modules)
-    run = traced(counter.settle(), counter.sites, _own_limits(), tracer.timeline().timed_as(light))
-    run.busy_ms, run.wall_ms, run.idle_ms = light.busy_ms, wall, max(wall - light.busy_ms, 0)
+    counter, tracer = _trace(call, shapes="torch._inductor.runtime.triton_heuristics" in sys.modules)
+    run = traced_run(counter.finish(), counter.sites, _measured_roofline(), tracer.timeline().with_times_of(gpu_only))
+    run.busy_ms, run.wall_ms, run.idle_ms = gpu_only.busy_ms, wall, max(wall - gpu_only.busy_ms, 0)
     run.gib, run.joules = gib, joules
-    return summarised(subject, run, [_CUT] * counter.is_full)
+    return summarise(subject, run, [_TRUNCATED_NOTE] * counter.is_full)
 
 
-def _traced(call: Call, shapes: bool) -> tuple[Counter, KernelTracer]:
-    with KernelTracer(marks=True, shapes=shapes) as tracer:
-        counter = Counter(_MOST_OPS, tracer.stop)
+def _trace(call: Call, shapes: bool) -> tuple[OpCounter, KernelTracer]:
+    with KernelTracer(with_cpu=True, shapes=shapes) as tracer:
+        counter = OpCounter(_MAX_OPS, tracer.stop)
         with counter.counting():
             call()
         torch.cuda.synchronize()
     return counter, tracer
 
 
-def _own_limits() -> Roofline:
+def _measured_roofline() -> Roofline:
     torch.cuda.empty_cache()
     with torch.inference_mode():
         return measured(torch.cuda.current_device())

@@ -1,56 +1,29 @@
-"""A profile, as it is shown and stored."""
+"""The `Profile` that `megawatt.profile` returns, and its JSON format."""
 
 import dataclasses
 import json
 import math
 import os
-import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from megawatt.measure.roofline import Roofline
+from megawatt.profiler.entries import Entry, Finding
+from megawatt.profiler.page import render_html
+from megawatt.profiler.text import render_text
 from megawatt.runtime.cache import save_file
 
 FORMAT_VERSION = 1
 
 
-@dataclass
-class Entry:
-    """An op with its shapes, a module with all within it, a kind of work, or the whole."""
-
-    name: str
-    detail: str  # the shapes, or the class
-    calls: int
-    ms: float
-    flops: float
-    bytes: float | None  # None where they could not be counted
-    floor_ms: float  # at the roofline
-    bound: str  # "compute-bound", "memory-bound", "launch-bound", or empty without counts
-
-    @property
-    def share(self) -> float | None:
-        """Of the roofline. What stays in L2 can pass it."""
-        return self.floor_ms / self.ms if self.ms and self.bytes else None
-
-
-@dataclass
-class Finding:
-    kind: str
-    ms: float  # at stake
-    text: str
-    where: str
-    remedy: str
-    count: int
-
-
 @dataclass(repr=False)
 class Profile:
-    """What `profile` found. Print it, `save` it, or `compare` it with a later one."""
+    """The result of `profile`. Print it, `save` it, or `compare` it with a later one."""
 
     subject: str
     roofline: Roofline
-    total: Entry  # whose time is the card's busy time
+    total: Entry  # its time is the GPU's busy time
     wall_ms: float | None = None
     idle_ms: float | None = None
     peak_gib: float | None = None
@@ -67,29 +40,27 @@ class Profile:
         return not self.roofline.is_measured
 
     def compare(self, after: "Profile") -> "Profile":
-        """`after`, shown beside this one."""
+        """Returns a copy of `after` that shows this profile beside it."""
         if not isinstance(after, Profile):
             raise TypeError(f"after must be a Profile, got {type(after).__name__}")
         return dataclasses.replace(after, before=dataclasses.replace(self, before=None))
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """As one HTML page or as JSON, by the name's ending."""
-        from megawatt.profiler.page import page_of
-
-        check_ending(path := Path(path))
+        """Writes one HTML page or JSON, according to the path's suffix."""
+        check_suffix(path := Path(path))
         stored = {"version": FORMAT_VERSION, "estimate": self.is_estimate} | dataclasses.asdict(self)
-        text = json.dumps(stored, indent=1) if path.suffix.lower() == ".json" else page_of(self)
+        text = json.dumps(stored, indent=1) if path.suffix.lower() == ".json" else render_html(self)
         save_file(path, f"{text}\n".encode())
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Profile":
-        """From the JSON that `save` wrote."""
+        """Reads the JSON that `save` wrote."""
         try:
             stored = json.loads(Path(path).read_bytes())
             if (version := stored.pop("version")) != FORMAT_VERSION:
                 raise ValueError(f"it has format version {version!r}, and this release reads {FORMAT_VERSION}")
-            profile = _restored(stored)
-            str(profile)  # which meets every field
+            profile = _from_json(stored)
+            str(profile)  # rendering reads every field, so it validates them
         except KeyError as error:
             raise ValueError(f"{path} is not a saved profile: it has no {error}") from error
         except (ValueError, TypeError, AttributeError, ArithmeticError, RecursionError) as error:
@@ -97,28 +68,21 @@ class Profile:
         return profile
 
     def __repr__(self) -> str:
-        from megawatt.profiler.text import text_of
-
-        return text_of(self)
+        return render_text(self)
 
 
-def check_ending(path: Path) -> None:
+def check_suffix(path: Path) -> None:
     if path.suffix.lower() not in (".html", ".htm", ".json"):
         raise ValueError(f"a profile is saved as .html or .json, and the name is {str(path)!r}")
 
 
-def folded(path: str) -> str:
-    """The same for each layer of a stack."""
-    return re.sub(r"(?<=[s_h]\.)\d+(?=\.|$)", "*", path)
-
-
-def _restored(stored: dict[str, Any]) -> Profile:
+def _from_json(stored: dict[str, Any]) -> Profile:
     stored.pop("estimate", None)
-    parts: dict[str, Any] = {name: [Entry(**each) for each in stored[name]] for name in ("ops", "modules", "kinds")}
-    parts |= {"roofline": Roofline(**stored["roofline"]), "total": Entry(**stored["total"])}
-    parts |= {"findings": [Finding(**each) for each in stored["findings"]]}
-    for entry in (*parts["ops"], *parts["modules"], *parts["kinds"]):
+    fields: dict[str, Any] = {name: [Entry(**each) for each in stored[name]] for name in ("ops", "modules", "kinds")}
+    fields |= {"roofline": Roofline(**stored["roofline"]), "total": Entry(**stored["total"])}
+    fields |= {"findings": [Finding(**each) for each in stored["findings"]]}
+    for entry in (*fields["ops"], *fields["modules"], *fields["kinds"]):
         if not all(0 <= number < math.inf for number in (entry.ms, entry.flops, entry.bytes or 0, entry.floor_ms)):
             raise ValueError(f"the figures of {entry.name!r} are damaged")
-    parts["before"] = stored["before"] and _restored(stored["before"])
-    return Profile(**stored | parts)
+    fields["before"] = stored["before"] and _from_json(stored["before"])
+    return Profile(**stored | fields)

@@ -1,4 +1,4 @@
-"""What was seen of one call, on a card or by estimate. Findings and reports are made from it."""
+"""The data of one profiled call, traced on a GPU or estimated. Findings and reports are made from it."""
 
 import functools
 import re
@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from megawatt.measure.roofline import KERNEL_MS, Roofline
 from megawatt.profiler.counter import Op
 from megawatt.profiler.sites import Sites
-from megawatt.profiler.timeline import Kernel, Timeline, Wait
+from megawatt.profiler.timeline import HostSync, KernelEvent, Timeline
 
-# cuBLAS on an H100 is 5.4 to 6.5 times slower at 1793³, 4097³ and a vocabulary of 50257 than just beside them.
+# cuBLAS on an H100 is 5.4 to 6.5 times slower at 1793³, 4097³ and a vocabulary of 50257 than at aligned sizes nearby.
 _UNALIGNED_SLOWDOWN = 6
 
 
@@ -18,9 +18,9 @@ class ProfileRun:
     ops: list[Op]
     sites: Sites
     roofline: Roofline
-    waits: list[Wait] = field(default_factory=list)
+    syncs: list[HostSync] = field(default_factory=list)
     busy_ms: float = 0.0
-    wall_ms: float | None = None  # None where no call ran undisturbed
+    wall_ms: float | None = None  # None where no call ran without tracing
     idle_ms: float | None = None
     gib: float | None = None
     joules: float | None = None
@@ -31,39 +31,39 @@ class ProfileRun:
 
     @property
     def steady_idle_ms(self) -> float:
-        """None of it where counting slowed the only call."""
+        """The idle time in steady state, which is taken as zero if the only call was slowed by op counting."""
         return 0.0 if self.wall_ms is None else self.idle_ms or 0.0
 
     def floor_ms(self, op: Op, unit: str | None = None) -> float:
         return self.roofline.floor_ms(op.flops, op.bytes or 0, unit or op.unit)
 
 
-def estimated(ops: list[Op], sites: Sites, roofline: Roofline) -> ProfileRun:
-    """Each op at the roofline."""
+def estimated_run(ops: list[Op], sites: Sites, roofline: Roofline) -> ProfileRun:
+    """Gives each op its time at the roofline."""
     run = ProfileRun(ops, sites, roofline)
     for op in ops:
-        slowed = roofline.compute_ms(op.flops, op.unit) * _UNALIGNED_SLOWDOWN * bool(op.unaligned)
+        slowed = roofline.compute_ms(op.flops, op.unit) * _UNALIGNED_SLOWDOWN * bool(op.unaligned_dim)
         op.ms = max(run.floor_ms(op), slowed, KERNEL_MS) if op.bytes else 0.0
     run.busy_ms = sum(op.ms for op in ops)
     return run
 
 
-def traced(ops: list[Op], sites: Sites, roofline: Roofline, timeline: Timeline) -> ProfileRun:
-    """A kernel that no op launched, as those of a CUDA graph, becomes an op by itself."""
-    strays = []
+def traced_run(ops: list[Op], sites: Sites, roofline: Roofline, timeline: Timeline) -> ProfileRun:
+    """Assigns a timeline's kernels to their ops. One that no op launched, as in a CUDA graph, becomes a new op."""
+    unattributed = []
     for kernel in timeline.kernels:
         if kernel.op is None:
-            strays.append(Op(_short_name(kernel), "kernel", bytes=kernel.bytes))
-        op = strays[-1] if kernel.op is None else ops[kernel.op]
+            unattributed.append(Op(_short_name(kernel), "kernel", bytes=kernel.bytes))
+        op = unattributed[-1] if kernel.op is None else ops[kernel.op]
         op.kernels.append(kernel)
         op.ms += kernel.ms
     for op in ops:
         if op.kernels and all("HtoD" in each.name or "DtoH" in each.name for each in op.kernels):
-            op.kind, op.bytes = "transfer", None  # whose limit is not the card's memory
-    return ProfileRun([*ops, *strays], sites, roofline, timeline.waits, timeline.busy_ms)
+            op.kind, op.bytes = "transfer", None  # bound by the host link, not by the GPU's memory
+    return ProfileRun([*ops, *unattributed], sites, roofline, timeline.syncs, timeline.busy_ms)
 
 
-def _short_name(kernel: Kernel) -> str:
-    """Without the namespaces and the parameters that C++ gives it."""
+def _short_name(kernel: KernelEvent) -> str:
+    """Returns a kernel's name without its C++ namespaces and parameters."""
     name = kernel.name.removeprefix("void ").replace("(anonymous namespace)::", "")
     return name if kernel.name.startswith("Mem") else re.split("[<(]", name)[0].rpartition("::")[2] or name

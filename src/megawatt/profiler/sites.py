@@ -1,4 +1,4 @@
-"""The module and the line that an op comes from. They are read from the stack, since hooks would change what runs."""
+"""Attributes an op to its module and source line. It walks the stack, since module hooks would change what runs."""
 
 import bisect
 import os
@@ -16,7 +16,7 @@ _LIBRARIES = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(os.path.
 
 
 class Site(NamedTuple):
-    path: str = ""  # of the innermost module, beginning with the class of the outermost
+    path: str = ""  # the innermost module's, beginning with the class of the outermost
     line: str = ""
 
 
@@ -25,20 +25,20 @@ class Sites:
         self.modules: dict[str, nn.Module] = {}
         self.roots: list[nn.Module] = []
         self._paths: dict[int, str] = {}
-        # Autograd numbers its nodes as they are made, which leads from a backward to its forward.
-        self._counts: list[int] = []
+        # Autograd numbers its nodes as they are made, which maps a backward op to its forward.
+        self._sequence_numbers: list[int] = []
         self._sites: list[Site] = []
 
     def here(self) -> Site:
         node, site = private.current_autograd_node(), self._on_stack()
         if node is None:
-            count = private.next_autograd_node()
-            if not self._counts or count > self._counts[-1]:
-                self._counts.append(count)
+            sequence_number = private.next_autograd_node()
+            if not self._sequence_numbers or sequence_number > self._sequence_numbers[-1]:
+                self._sequence_numbers.append(sequence_number)
                 self._sites.append(site)
-        elif not site.path:  # with one, a checkpoint is running its forward again
-            at = bisect.bisect_right(self._counts, node._sequence_nr())
-            return self._sites[at] if at < len(self._sites) else Site()
+        elif not site.path:  # with a path, a checkpoint is recomputing its forward
+            index = bisect.bisect_right(self._sequence_numbers, node._sequence_nr())
+            return self._sites[index] if index < len(self._sites) else Site()
         return site
 
     def _on_stack(self) -> Site:
@@ -54,13 +54,13 @@ class Sites:
             frame = frame.f_back
         for module in reversed(callers):
             if id(module) not in self._paths:
-                self._adopt(module)
+                self._add_root(module)
         return Site(self._paths[id(callers[0])] if callers else "", line)
 
-    def _adopt(self, root: nn.Module) -> None:
-        kind = type(root).__name__
-        twins = sum(type(other).__name__ == kind for other in self.roots)
+    def _add_root(self, root: nn.Module) -> None:
+        class_name = type(root).__name__
+        same_class = sum(type(other).__name__ == class_name for other in self.roots)
         self.roots.append(root)
-        for path, module in root.named_modules(prefix=f"{kind} {twins + 1}" if twins else kind):
+        for path, module in root.named_modules(prefix=f"{class_name} {same_class + 1}" if same_class else class_name):
             self.modules[path] = module
             self._paths.setdefault(id(module), path)

@@ -1,23 +1,24 @@
-"""Adds a run's ops up into a report."""
+"""Aggregates a run's ops into a `Profile`."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from megawatt.measure.roofline import LAUNCH_MS
 from megawatt.profiler.counter import Op
+from megawatt.profiler.entries import STORED_GEMM_KIND, Entry
 from megawatt.profiler.findings import findings_of
-from megawatt.profiler.report import Entry, Profile
+from megawatt.profiler.report import Profile
 from megawatt.profiler.run import ProfileRun
 
-_MOST_SHAPES = 16  # of one op, since a loop over lengths has thousands
-_KINDS = {"fused product": "product", "fused attention": "attention"}
+_MAX_SHAPES = 16  # per op, since a loop over lengths has thousands
+_STORED_KINDS = {"gemm": STORED_GEMM_KIND, "fused gemm": STORED_GEMM_KIND, "fused attention": "attention"}
 
 
-def summarised(subject: str, run: ProfileRun, notes: Sequence[str] = ()) -> Profile:
+def summarise(subject: str, run: ProfileRun, notes: Sequence[str] = ()) -> Profile:
     ran, by_kind, by_module = [op for op in run.ops if op.ms or op.kernels], defaultdict(list), defaultdict(list)
     for op in ran:
         op.floor_ms, op.bound = run.floor_ms(op), _bound_of(run, op)
-        by_kind[_KINDS.get(op.kind, op.kind)].append(op)
+        by_kind[_STORED_KINDS.get(op.kind, op.kind)].append(op)
         parts = op.site.path.split(".")
         for path in (".".join(parts[: end + 1]) for end in range(len(parts))):
             if path in run.sites.modules:
@@ -39,13 +40,13 @@ def _by_op(ops: Sequence[Op]) -> Iterable[Entry]:
         groups[op.name][op.shapes].append(op)
     for name, by_shapes in groups.items():
         ranked = sorted(by_shapes.items(), key=lambda item: -sum(op.ms for op in item[1]))
-        yield from (_entry(name, shapes, own) for shapes, own in ranked[:_MOST_SHAPES])
-        if rest := ranked[_MOST_SHAPES:]:
-            yield _entry(name, f"{len(rest)} other shapes", [op for _, own in rest for op in own])
+        yield from (_entry(name, shapes, group) for shapes, group in ranked[:_MAX_SHAPES])
+        if rest := ranked[_MAX_SHAPES:]:
+            yield _entry(name, f"{len(rest)} other shapes", [op for _, group in rest for op in group])
 
 
 def _entry(name: str, detail: str, ops: Sequence[Op], idle_ms: float = 0.0) -> Entry:
-    """It is bound by whatever takes the most of its time."""
+    """Sums `ops` into an entry, whose bound is the one that accounts for most of its time."""
     times = defaultdict(float, {"launch-bound": idle_ms})
     for op in ops:
         times[op.bound] += op.ms
@@ -56,13 +57,13 @@ def _entry(name: str, detail: str, ops: Sequence[Op], idle_ms: float = 0.0) -> E
 
 
 def _bound_of(run: ProfileRun, op: Op) -> str:
-    least_ms = op.ms if op.bytes is None else run.floor_ms(op)
-    if least_ms < LAUNCH_MS * min(op.launches, 2) and op.ms < 3 * LAUNCH_MS * op.launches:
+    min_ms = op.ms if op.bytes is None else run.floor_ms(op)
+    if min_ms < LAUNCH_MS * min(op.launches, 2) and op.ms < 3 * LAUNCH_MS * op.launches:
         return "launch-bound"
     if op.bytes is None:
         return ""
-    computes = run.roofline.compute_ms(op.flops, op.unit) > run.roofline.memory_ms(op.bytes)
-    return "compute-bound" if computes else "memory-bound"
+    is_compute_bound = run.roofline.compute_ms(op.flops, op.unit) > run.roofline.memory_ms(op.bytes)
+    return "compute-bound" if is_compute_bound else "memory-bound"
 
 
 def _slowest_first(entries: Iterable[Entry]) -> list[Entry]:

@@ -1,34 +1,37 @@
-"""The words and cells of a profile, for the terminal and the page alike."""
+"""The text and tables of a profile, shared by the terminal and HTML renderers."""
 
 import dataclasses
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from megawatt.measure.charts import short
-from megawatt.profiler.report import Entry, Profile, folded
+from megawatt.measure.charts import format_number
+from megawatt.profiler.entries import Entry, fold_layer_indices, kind_label
+
+if TYPE_CHECKING:
+    from megawatt.profiler.report import Profile
+
+_ROOFLINE_COLUMN = 7
 
 
 class ReportTable(NamedTuple):
     title: str
     columns: Sequence[str]
     rows: Sequence[Sequence[str]]
-    numbers: range  # the columns that hold them
+    numeric_columns: range  # which are right-aligned
 
 
-def source_of(profile: Profile) -> str:
+def describe_source(profile: "Profile") -> str:
     roofline = profile.roofline
-    limits = f"{roofline.bytes_per_second / 1e12:.2f} TB/s, and {roofline.rate('bf16') / 1e12:.0f} TFLOP/s in bf16"
+    rates = f"{roofline.bytes_per_second / 1e12:.2f} TB/s, and {roofline.rate('bf16') / 1e12:.0f} TFLOP/s in bf16"
     if profile.is_estimate:
-        return (
-            f"An estimate: nothing was timed. Ops are placed at the published limits of the {roofline.card}: {limits}."
-        )
-    return f"Measured on the {roofline.card}, whose own limits are {limits}."
+        return f"An estimate: nothing was timed. It assumes the published peak rates of the {roofline.card}: {rates}."
+    return f"Measured on the {roofline.card}, whose peak rates are {rates}."
 
 
-def figures_of(profile: Profile) -> dict[str, float | None]:
+def headline_figures(profile: "Profile") -> dict[str, float | None]:
     total = profile.total
     return {
-        "ms in all": profile.wall_ms,
+        "ms wall time": profile.wall_ms,
         "ms busy": total.ms,
         "ms idle": profile.idle_ms,
         "FLOPs": total.flops,
@@ -39,8 +42,11 @@ def figures_of(profile: Profile) -> dict[str, float | None]:
     }
 
 
-def changes(before: Profile, after: Profile) -> ReportTable:
-    old, new = (figures_of(each) | {f"{kind.name}, ms": kind.ms for kind in each.kinds} for each in (before, after))
+def comparison_table(before: "Profile", after: "Profile") -> ReportTable:
+    old, new = (
+        headline_figures(each) | {f"{kind_label(kind.name)}, ms": kind.ms for kind in each.kinds}
+        for each in (before, after)
+    )
     pairs = {name: (old.get(name, 0.0), new.get(name, 0.0)) for name in old | new}
     rows = [
         [name, _cell(a), _cell(b), f"{b / a:.0%}" if a and b is not None else ""]
@@ -50,30 +56,43 @@ def changes(before: Profile, after: Profile) -> ReportTable:
     return ReportTable("Before and after", ["", "before", "after", "of before"], rows, range(1, 4))
 
 
-def entry_tables(profile: Profile, most: int) -> list[ReportTable]:
-    whole, tables = sum(op.ms for op in profile.ops) or 1, []
-    for title, detail, entries in (("Ops", "shapes", profile.ops), ("Modules", "class", _stacked(profile.modules))):
-        rows = [_row(entry, whole) for entry in entries[:most]]
+def entry_tables(profile: "Profile", max_rows: int) -> list[ReportTable]:
+    total_ms, tables = sum(op.ms for op in profile.ops) or 1, []
+    for title, detail, entries in (
+        ("Ops", "shapes", profile.ops),
+        ("Modules", "class", _merge_layers(profile.modules)),
+    ):
+        rows = [_row(entry, total_ms) for entry in entries[:max_rows]]
         columns = ["", detail, "ops", "ms", "of time", "FLOPs", "bytes", "of roofline", ""]
         for row in (columns, *rows) if profile.is_estimate else ():
-            del row[7]  # which an estimate assumes
+            del row[_ROOFLINE_COLUMN]  # an estimate assumes the roofline
         if rows:
-            more = f", the slowest {most} of {len(entries)}" * (len(entries) > most)
+            more = f", the slowest {max_rows} of {len(entries)}" * (len(entries) > max_rows)
             tables.append(ReportTable(title + more, columns, rows, range(2, len(columns) - 1)))
     return tables
 
 
-def _row(entry: Entry, whole_ms: float) -> list[str]:
-    shares = f"{entry.ms / whole_ms:.1%}", "" if entry.share is None else f"{entry.share:.0%}"
+def _row(entry: Entry, total_ms: float) -> list[str]:
+    of_time = f"{entry.ms / total_ms:.1%}"
+    of_roofline = "" if entry.share is None else f"{entry.share:.0%}"
     counts = _cell(entry.flops or None), _cell(entry.bytes)
-    return [entry.name, entry.detail, f"{entry.calls:,}", short(entry.ms), shares[0], *counts, shares[1], entry.bound]
+    return [
+        entry.name,
+        entry.detail,
+        f"{entry.calls:,}",
+        format_number(entry.ms),
+        of_time,
+        *counts,
+        of_roofline,
+        entry.bound,
+    ]
 
 
-def _stacked(modules: Iterable[Entry]) -> list[Entry]:
-    """The layers of a stack as one line, without the list that only holds them."""
+def _merge_layers(modules: Iterable[Entry]) -> list[Entry]:
+    """Sums the layers of a stack into one entry, and drops the ModuleList that holds them."""
     lines: dict[tuple[str, str], Entry] = {}
     for entry in (entry for entry in modules if entry.detail != "ModuleList"):
-        if (line := lines.get(key := (folded(entry.name), entry.detail))) is None:
+        if (line := lines.get(key := (fold_layer_indices(entry.name), entry.detail))) is None:
             lines[key] = dataclasses.replace(entry, name=key[0])
         else:
             for name in ("calls", "ms", "flops", "bytes", "floor_ms"):
@@ -82,4 +101,4 @@ def _stacked(modules: Iterable[Entry]) -> list[Entry]:
 
 
 def _cell(value: float | None) -> str:
-    return "" if value is None else short(value)
+    return "" if value is None else format_number(value)

@@ -1,4 +1,4 @@
-"""What every experiment uses: the card's limits, inputs, and a way to check and time one variant."""
+"""What every experiment uses: the GPU's roofline, inputs, and a way to check and time one variant."""
 
 import time
 from collections.abc import Callable
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from megawatt.extend.cuda import CudaFunction
 from megawatt.lab.figures import Point
-from megawatt.measure.roofline import PUBLISHED, measured, published
+from megawatt.measure.roofline import PUBLISHED, Roofline, measured, published
 from megawatt.measure.timing import Run, time_side_by_side
 from megawatt.runtime.backends import Unsupported, use_backend
 from megawatt.runtime.cuda import why_no_nvrtc
@@ -18,20 +18,20 @@ from megawatt.runtime.device import is_hopper
 
 
 class CannotRun(Exception):
-    """The message is the point's verdict."""
+    """Raised for a variant that cannot run here. The message becomes the point's verdict."""
 
 
-def own_kernel(op: str, beside: Tensor) -> AbstractContextManager[None]:
-    """So that a vendor's time is never shown as ours."""
-    return use_backend("sm90" if is_hopper(beside) else "triton", ops=op)
+def force_our_kernel(op: str, tensor: Tensor) -> AbstractContextManager[None]:
+    """Forces megawatt's kernel for `op`, so that a vendor library's time is never shown as ours."""
+    return use_backend("sm90" if is_hopper(tensor) else "triton", ops=op)
 
 
-def on_card(run: Run) -> float:
+def gpu_time_ms(run: Run) -> float:
     return time_side_by_side({"": run}, rounds=2, round_ms=8.0)[""].ms
 
 
-def back_to_back(run: Callable[[], Any], calls: int = 20) -> float:
-    """By the clock, so that the host's time counts. A result of JAX is waited for."""
+def wall_time_ms(run: Callable[[], Any], calls: int = 20) -> float:
+    """Returns the wall-clock time per call of back-to-back calls, host time included. It waits for JAX too."""
 
     def batch() -> float:
         torch.cuda.synchronize()
@@ -45,13 +45,13 @@ def back_to_back(run: Callable[[], Any], calls: int = 20) -> float:
 
 
 class Lab:
-    """Without a GPU, predictions are still for the full sizes, and results are checked at small ones."""
+    """The context of an experiment. Without a GPU, it predicts for the full sizes and checks results at small ones."""
 
     def __init__(self) -> None:
         self.has_gpu = torch.cuda.is_available()
         self.device = "cuda" if self.has_gpu else "cpu"
-        self.card = torch.cuda.get_device_name() if self.has_gpu else None
-        self.sheet = self._own_sheet() if self.has_gpu else published()
+        self.gpu_name = torch.cuda.get_device_name() if self.has_gpu else None
+        self.roofline = self._current_roofline() if self.has_gpu else published()
 
     def size(self, full: int, small: int) -> int:
         return full if self.has_gpu else small
@@ -60,7 +60,7 @@ class Lab:
         return torch.randn(shape, dtype=dtype, device=self.device)
 
     def ms(self, *, flops: float = 0, moved: float = 0, unit: str = "bf16") -> float:
-        return self.sheet.floor_ms(flops, moved, unit)
+        return self.roofline.floor_ms(flops, moved, unit)
 
     def point(
         self,
@@ -72,16 +72,16 @@ class Lab:
         *,
         tolerance: float = 1e-4,
         view: Callable[[Any], Tensor] = lambda result: result,
-        timer: Callable[[Run], float] = on_card,
-        shown: Callable[[float], float] = lambda ms: ms,
+        timer: Callable[[Run], float] = gpu_time_ms,
+        to_unit: Callable[[float], float] = lambda ms: ms,
     ) -> Point:
-        """Only a variant whose result, through `view`, is near `expected` is timed. `shown` changes the unit."""
-        point = Point(series, x, _rounded(shown(predicted_ms)))
+        """Checks `view(run())` against `expected`, and times `run` if they agree. `to_unit` converts from ms."""
+        point = Point(series, x, _rounded(to_unit(predicted_ms)))
         try:
             error = torch.linalg.vector_norm(view(run()).float() - expected.float())
             point.verdict = "right" if error <= tolerance * torch.linalg.vector_norm(expected.float()) else "WRONG"
             if self.has_gpu and not point.is_wrong:
-                point.measured = _rounded(shown(timer(run)))
+                point.measured = _rounded(to_unit(timer(run)))
         except torch.OutOfMemoryError:
             point.verdict = "out of memory"
         except (CannotRun, Unsupported) as reason:
@@ -89,7 +89,7 @@ class Lab:
         return point
 
     def launch(self, function: CudaFunction, *arguments: Any, **constants: int) -> None:
-        """Without a GPU it is only built."""
+        """Launches a CUDA C++ kernel. Without a GPU it only compiles the kernel, and raises CannotRun."""
         if (reason := why_no_nvrtc(torch.empty(0, device="meta"))) is not None:
             raise CannotRun(reason)
         if not self.has_gpu:
@@ -101,13 +101,16 @@ class Lab:
         if not self.has_gpu:
             raise CannotRun("needs a GPU")
 
-    def _own_sheet(self) -> Any:
-        """The textbook predicts from the data sheet. For a card without one here, its measured limits stand in."""
-        facts = torch.cuda.get_device_properties(torch.cuda.current_device())
-        for name, sheet in PUBLISHED.items():
-            alike = sheet.processors == facts.multi_processor_count and abs(facts.total_memory / 2**30 - sheet.gib) < 5
-            if name in facts.name and alike:
-                return sheet
+    def _current_roofline(self) -> Roofline:
+        """Returns this GPU's roofline from its data sheet, or a measured one if PUBLISHED lacks the GPU."""
+        properties = torch.cuda.get_device_properties(torch.cuda.current_device())
+        for name, roofline in PUBLISHED.items():
+            same_board = (
+                roofline.processors == properties.multi_processor_count
+                and abs(properties.total_memory / 2**30 - roofline.gib) < 5
+            )
+            if name in properties.name and same_board:
+                return roofline
         return measured(torch.cuda.current_device())
 
 
