@@ -11,7 +11,9 @@ from megawatt.ops.group_norm.spec import channels_last
 from megawatt.ops.spec import Case, normal
 
 pytestmark = pytest.mark.usefixtures("triton_forced", "poisoned")
-LAYOUTS = pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=["first", "last"])
+LAYOUTS = pytest.mark.parametrize(
+    "layout", [torch.contiguous_format, torch.channels_last], ids=["contiguous", "channels_last"]
+)
 
 
 @LAYOUTS
@@ -26,7 +28,7 @@ def test_a_large_mean_costs_no_precision(layout, side):
 
 @LAYOUTS
 @pytest.mark.parametrize("side", [32, 128], ids=["one kernel", "three"])
-def test_nor_does_an_outlier_anywhere(layout, side):
+def test_an_outlier_costs_no_precision(layout, side):
     x = randn(3, 2, side, side)
     for sample in range(3):
         x[sample, :, (sample + 1) * side // 4, 0] = 1e3
@@ -42,7 +44,7 @@ def test_a_sum_over_the_batch_drops_no_small_sample():
 
 @pytest.fixture
 def _no_tf32():
-    """PyTorch allows it in convolutions by default, and it cannot hold 4097."""
+    """Disables TF32, which PyTorch allows in convolutions by default and which cannot hold 4097."""
     flags = torch.backends.cudnn.conv
     previous, flags.fp32_precision = flags.fp32_precision, "ieee"
     yield
@@ -69,13 +71,13 @@ def test_no_activation_overflows(activation, convolves):
 
 
 @pytest.mark.usefixtures("_no_tf32")
-def test_a_large_mean_costs_the_convolution_no_precision():
+def test_a_large_mean_costs_a_large_channels_last_conv2d_no_precision():
     signs = tensor([1, -1]).repeat(2 * 100 * 102).view(1, 4, 100, 102)
     x = (4096 + signs).contiguous(memory_format=torch.channels_last)
     assert_values(ops.conv_group_norm(x, torch.eye(4, device=DEVICE)[..., None, None], None, 2), signs, 1e-5)
 
 
-def test_no_images_give_none():
+def test_an_empty_batch_gives_an_empty_result():
     assert ops.conv_group_norm(randn(1, 5, 5, 4).movedim(-1, 1)[:0], randn(6, 4, 3, 3), None, 2).shape == (0, 6, 3, 3)
 
 
@@ -126,7 +128,7 @@ def test_bad_options_are_named(call, error, text):
 
 
 @pytest.mark.gpu
-def test_a_thousand_lines_give_one_result():
+def test_split_k_conv1d_is_deterministic():
     x, weight = randn(2, 1024, 4), randn(1024, 1024, 5)
     first, *others = (ops.conv_group_norm(x, weight, None, 8, padding=2, activation="mish") for _ in range(1000))
     assert torch.equal(torch.stack(others), first.expand(999, -1, -1, -1))

@@ -1,4 +1,4 @@
-"""Dtypes under autocast, and the width that statistics are kept in."""
+"""Dtypes under autocast, and the dtype of statistics and accumulators."""
 
 from typing import Any
 
@@ -17,7 +17,7 @@ _WIDENED_BY_AUTOCAST = {
 
 
 def matmul_dtype(tensor: Tensor) -> torch.dtype:
-    """The dtype in which a matrix product would take `tensor`."""
+    """Returns the dtype in which a matmul would take `tensor`, under autocast or not."""
     device = "cuda" if tensor.is_cuda else tensor.device.type
     if device != "meta" and torch.is_autocast_enabled(device) and tensor.dtype != torch.float64:
         return torch.get_autocast_dtype(device)
@@ -25,7 +25,7 @@ def matmul_dtype(tensor: Tensor) -> torch.dtype:
 
 
 def cast_for_matmul(value: Any) -> Any:
-    """Casts a floating-point tensor as autocast would for a matrix product. Anything else is left to validation."""
+    """Casts a floating-point tensor as autocast would for a matmul. Anything else is left to validation."""
     if not (isinstance(value, Tensor) and value.is_floating_point()):
         return value
     dtype = matmul_dtype(value)
@@ -33,12 +33,13 @@ def cast_for_matmul(value: Any) -> Any:
 
 
 def result_dtype(op: str, dtype: torch.dtype, tensor: Tensor) -> torch.dtype:
-    """What PyTorch's `op` returns for an input of `dtype` on the device of `tensor`."""
+    """Returns the output dtype of PyTorch's `op` for an input of `dtype` on the device of `tensor`."""
     device = "cuda" if tensor.is_cuda else "cpu"
     return wide(dtype) if torch.is_autocast_enabled(device) and (op, device) in _WIDENED_BY_AUTOCAST else dtype
 
 
 def wide(dtype: torch.dtype) -> torch.dtype:
+    """Returns the dtype to accumulate `dtype` in."""
     return torch.float64 if dtype == torch.float64 else torch.float32
 
 

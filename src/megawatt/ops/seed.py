@@ -4,6 +4,9 @@ import torch
 from torch import Tensor
 
 
-def draw_seed(beside: Tensor) -> Tensor:
-    """Drawn on the device by PyTorch's generator, so it follows manual_seed, checkpointing and CUDA graphs."""
-    return torch.randint(2**62, (1,), device=beside.device)
+def draw_seed(like: Tensor) -> Tensor:
+    """Draws a seed on the device of `like`.
+
+    It comes from PyTorch's generator, so it follows manual_seed, checkpointing and CUDA graphs.
+    """
+    return torch.randint(2**62, (1,), device=like.device)

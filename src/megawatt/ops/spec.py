@@ -17,7 +17,7 @@ Inputs = dict[str, Any]
 
 @dataclass(frozen=True)
 class Draw:
-    """A random tensor, still without a dtype or a device."""
+    """A recipe for a random tensor, whose dtype and device are chosen later."""
 
     make: Callable[[torch.dtype, torch.Generator], Tensor]
     learned: bool = False
@@ -29,7 +29,7 @@ class Draw:
 def normal(
     *shape: int, mean: float = 0.0, std: float = 1.0, learned: bool = True, dtype: torch.dtype | None = None
 ) -> Draw:
-    """A tensor in the dtype under test, unless it has its own. One that is `learned` needs a gradient."""
+    """Describes a normal tensor, in `dtype` or else the dtype under test. A `learned` one requires a gradient."""
 
     def make(working: torch.dtype, generator: torch.Generator) -> Tensor:
         return torch.empty(shape, dtype=dtype or working).normal_(mean, std, generator=generator)
@@ -38,7 +38,7 @@ def normal(
 
 
 def uniform(*shape: int) -> Draw:
-    """fp32 in [0, 1), to make masks and labels from."""
+    """Describes an fp32 tensor that is uniform in [0, 1), to make masks and labels from."""
     return Draw(lambda _, generator: torch.rand(shape, generator=generator))
 
 
@@ -65,35 +65,35 @@ class Case:
 
 
 def in_fp16(case: Case) -> Case:
-    """For a benchmark."""
+    """Returns a copy of `case` that is benchmarked in fp16."""
     other = Case(f"{case.name}, fp16", **case.arguments)
     other.timed_in = torch.float16
     return other
 
 
 class Cost(NamedTuple):
-    """The least work that a call needs."""
+    """The minimum work that a call needs."""
 
     flops: float
     bytes: float
 
 
 class Peer(NamedTuple):
-    """Someone else's implementation. `build` gets the inputs, and returns None if the peer cannot take them."""
+    """A third-party implementation. `build` gets the inputs, and returns None if the peer cannot take them."""
 
     name: str
     build: Callable[[Inputs], Callable[..., Any] | None]
     package: str = "torch"
-    competes: bool = True  # False for a yardstick that does not compute the op
+    competes: bool = True  # False for a baseline that does not compute the op
 
 
 class Exercise(NamedTuple):
-    """A call on which `megawatt tune` times the candidates of each choice that it meets."""
+    """A call on which `megawatt tune` times the candidates of each tuned choice that the call reaches."""
 
     case: Case
     backend: str = "triton"
     dtype: torch.dtype = torch.bfloat16
-    call: Callable[..., Any] | None = None  # in the op's place
+    call: Callable[..., Any] | None = None  # called instead of the op
     backward: bool = True
 
 
@@ -107,7 +107,7 @@ class Spec:
     benchmarks: Sequence[Case] = ()
     peers: Sequence[Peer] = ()
     exercises: Sequence[Exercise] = ()
-    # The reference again, in pieces, for shapes at which it would not fit in float64.
+    # A chunked reference, for shapes at which the plain one would not fit in float64.
     lean_reference: Callable[..., Any] | None = None
     time_forward_alone: bool = True
     notes: Mapping[str, str] = field(default_factory=dict)  # by backend
@@ -121,19 +121,20 @@ users_specs: dict[str, Spec] = {}
 
 
 def all_specs() -> dict[str, Spec]:
-    """Ours, and then those of `extend.define`."""
-    return _own_specs() | users_specs
+    """Returns the built-in ops' specs, and then those from `extend.define`."""
+    return _builtin_specs() | users_specs
 
 
 @functools.cache
-def _own_specs() -> dict[str, Spec]:
-    """The SPECS of every folder under ops."""
+def _builtin_specs() -> dict[str, Spec]:
+    """Collects the SPECS of every folder under ops."""
     families = (module.name for module in pkgutil.iter_modules(megawatt.ops.__path__) if module.ispkg)
     modules = (importlib.import_module(f"megawatt.ops.{family}.spec") for family in families)
     return {spec.name: spec for module in modules for spec in module.SPECS}
 
 
 def size_of(*tensors: Tensor | None) -> int:
+    """Returns the total size in bytes."""
     return sum(tensor.numel() * tensor.itemsize for tensor in tensors if tensor is not None)
 
 
@@ -146,7 +147,7 @@ def compiled(function: Callable[..., Any]) -> Peer:
 
 
 def liger(call: Callable[..., Any]) -> Peer:
-    """`call` gets Liger's functional module, then the inputs."""
+    """Returns a peer that passes Liger's functional module, and then the inputs, to `call`."""
 
     def build(_: Inputs) -> Callable[..., Any]:
         functional = importlib.import_module("liger_kernel.transformers.functional")

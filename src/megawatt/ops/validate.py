@@ -13,14 +13,14 @@ INDEX_DTYPES = (torch.int64, torch.int32)
 
 def check_tensor(
     name: str,
-    value: Any,
+    value: object,
     *,
     beside: Tensor | None = None,
     shape: Sequence[int] | None = None,
     dtypes: Sequence[torch.dtype] = FLOAT_DTYPES,
     min_dims: int = 0,
 ) -> None:
-    """`value` must be a dense tensor of one of `dtypes`, on the device of `beside`."""
+    """Checks that `value` is a dense tensor of one of `dtypes`, on the device of `beside`."""
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
     if value.dtype not in dtypes:
@@ -36,7 +36,7 @@ def check_tensor(
 
 
 def check_layer(name: str, weight: Any, bias_name: str, bias: Any, x: Tensor, width: int | None = None) -> None:
-    """`weight` must be the [out, width] matrix of a product in the dtype of `x`, whose width is the default."""
+    """Checks a linear layer's weight [out, width] and bias against `x`. `width` defaults to the last size of `x`."""
     width = x.shape[-1] if width is None else width
     check_tensor(name, weight, beside=x, dtypes=(x.dtype,))
     if weight.ndim != 2 or weight.shape[1] != width:
@@ -45,7 +45,7 @@ def check_layer(name: str, weight: Any, bias_name: str, bias: Any, x: Tensor, wi
         check_tensor(bias_name, bias, beside=x, shape=weight.shape[:1], dtypes=(x.dtype,))
 
 
-def check_number(name: str, value: Any, *, low: float = -math.inf, high: float = math.inf) -> float:
+def check_number(name: str, value: object, *, low: float = -math.inf, high: float = math.inf) -> float:
     if isinstance(value, bool) or not isinstance(value, int | float):
         raise TypeError(f"{name} must be a number, got {type(value).__name__}")
     if not (low <= value <= high and -math.inf < value < math.inf):
@@ -53,11 +53,11 @@ def check_number(name: str, value: Any, *, low: float = -math.inf, high: float =
     return float(value)
 
 
-def check_count(name: str, value: Any, least: int = 1) -> int:
+def check_count(name: str, value: object, minimum: int = 1) -> int:
     if isinstance(value, bool) or not isinstance(value, int):
         raise TypeError(f"{name} must be an integer, got {type(value).__name__}")
-    if value < least:
-        raise ValueError(f"{name} must be at least {least}, got {value}")
+    if value < minimum:
+        raise ValueError(f"{name} must be at least {minimum}, got {value}")
     return value
 
 
@@ -67,6 +67,6 @@ def check_softcap(softcap: Any) -> float | None:
     return None if softcap is None else float(softcap)
 
 
-def check_choice(name: str, value: Any, choices: Sequence[Any]) -> None:
+def check_choice(name: str, value: object, choices: Sequence[object]) -> None:
     if value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}")

@@ -1,4 +1,4 @@
-"""A kernel that starts while the one before it still runs, which hides its launch. Hopper and later can do that."""
+"""Programmatic dependent launch (PDL): on Hopper and later, a kernel starts while the previous one still runs."""
 
 from typing import Any
 
@@ -12,13 +12,13 @@ from megawatt.runtime.device import device_info, interpreting
 
 @triton.jit
 def pdl_wait(USE_PDL: tl.constexpr):
-    """Until this returns, no memory may be read or written. It then lets the next kernel start."""
+    """Waits for the previous kernel, then lets the next one start. No memory may be read or written before it."""
     if USE_PDL:
         gdc_wait()
         gdc_launch_dependents()
 
 
-def pdl_options(beside: Tensor) -> dict[str, Any]:
-    """Arguments of the launch of a kernel that opens with `pdl_wait`."""
-    can = device_info(beside).capability >= 90 and not interpreting()
-    return {"USE_PDL": True, "launch_pdl": True} if can else {"USE_PDL": False}
+def pdl_options(tensor: Tensor) -> dict[str, Any]:
+    """Returns the launch arguments of a kernel that opens with `pdl_wait`."""
+    supported = device_info(tensor).capability >= 90 and not interpreting()
+    return {"USE_PDL": True, "launch_pdl": True} if supported else {"USE_PDL": False}

@@ -19,28 +19,28 @@ class RowTile(NamedTuple):
 
 
 def row_tile(width: int, *, widest: int, elements: int, per_thread: int) -> RowTile:
-    """A tile of about `elements`, which holds whole rows if they are at most `widest`."""
+    """Returns a tile of about `elements` elements, which holds whole rows if they are at most `widest` long."""
     cols = min(power_of_two(width), widest)
     rows = max(elements // cols, 1)
     return RowTile(rows, cols, clamp(ceil_div(rows * cols, 32 * per_thread), 1, 16))
 
 
 def streaming_tile(width: int, *, widest: int) -> RowTile:
-    """For a kernel that visits each row once. Measured on an H100 and an H200, from 128 to 8,192 wide."""
-    # A warp to a row needs no barrier.
+    """Returns the tile of a kernel that visits each row once. Measured on an H100 and an H200, at 128 to 8,192 wide."""
+    # One warp per row needs no barrier.
     per_thread = 32 if 512 < width <= 1024 else 16
     return row_tile(width, widest=widest if width <= widest else 8192, elements=2048, per_thread=per_thread)
 
 
 def as_rows(tensor: torch.Tensor) -> torch.Tensor:
-    """[rows, width] with contiguous rows: a view if the strides allow one."""
+    """Returns `tensor` as [rows, width] with contiguous rows, as a view if the strides allow one."""
     if tensor.ndim != 2:
         tensor = tensor.reshape(tensor.shape[:-1].numel(), tensor.shape[-1])
     return tensor if tensor.stride(1) == 1 else tensor.contiguous()
 
 
 def rows_and_stride(tensor: torch.Tensor | None) -> tuple[torch.Tensor | None, int]:
-    """The two arguments by which a kernel reads `tensor`."""
+    """Returns the pointer and row stride arguments by which a kernel reads `tensor`."""
     if tensor is None:
         return None, 0
     if tensor.is_contiguous():

@@ -5,12 +5,12 @@ import triton.language as tl
 
 from megawatt.tiles.activations import exp
 
-# Where a running maximum starts. Unlike -inf, it keeps a block that is all -inf from giving inf - inf.
+# The initial running maximum. Unlike -inf, it keeps a block that is all -inf from giving inf - inf.
 LOWEST = tl.constexpr(-3.4028234663852886e38)
 
 
 @triton.jit
-def online_softmax_step(top, total, tile):
-    """Takes each row of `tile` into its running maximum and sum, both [ROWS, 1]."""
-    new_top = tl.maximum(top, tl.max(tile, 1, keep_dims=True))
-    return new_top, total * exp(top - new_top) + tl.sum(exp(tile - new_top), 1, keep_dims=True)
+def online_softmax_step(row_max, sum_exp, tile):
+    """Returns the running maximum and sum of exponentials, both [ROWS, 1], updated with `tile`."""
+    new_max = tl.maximum(row_max, tl.max(tile, 1, keep_dims=True))
+    return new_max, sum_exp * exp(row_max - new_max) + tl.sum(exp(tile - new_max), 1, keep_dims=True)

@@ -1,1 +1,1 @@
-"""Convolutions, with the norm or the sum that follows them."""
+"""Convolutions, fused with the norm or the residual sum that follows them."""

@@ -1,36 +1,31 @@
-"""What surrounds a 2-D convolution that has no norm: its weight's layout, its bias, a residual, and doubling."""
+"""The ops around a conv2d that has no norm: its weight's layout, im2col, its bias and residual, and upsampling."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from megawatt.ops.conv.options import Conv2dEpilogueOptions
 from megawatt.ops.precision import matmul_dtype
 from megawatt.runtime.autograd import KernelOp, Tensors
 from megawatt.runtime.device import why_no_kernel
 
 
-class SumOptions(NamedTuple):
-    factor: float = 1.0
-    doubled: bool = False
-
-
-def add_bias_residual(x: Tensor, bias: Tensor | None, other: Tensor | None, factor: float) -> Tensor:
-    """(x + bias + other) * factor, channels-last. x and other are [N, C, H, W], and bias [C]."""
-    y: Tensor = _kernel(x, bias, other, SumOptions(factor))[0]
+def add_bias_residual(x: Tensor, bias: Tensor | None, residual: Tensor | None, scale: float) -> Tensor:
+    """Returns (x + bias + residual) * scale, channels-last. x and residual are [N, C, H, W], and bias [C]."""
+    y: Tensor = _kernel(x, bias, residual, Conv2dEpilogueOptions(scale))[0]
     return y
 
 
 def upsample_2x(x: Tensor) -> Tensor:
-    """Nearest-neighbour upsampling by two, channels-last. It has no backward."""
-    y: Tensor = _kernel(x.detach(), None, None, SumOptions(doubled=True))[0]
+    """Returns x upsampled 2x by nearest neighbour, channels-last. It has no backward."""
+    y: Tensor = _kernel(x.detach(), None, None, Conv2dEpilogueOptions(upsample=True))[0]
     return y
 
 
 def channels_last(weight: Tensor) -> Tensor:
-    """Returns a weight [out, in, H, W] in that layout and in autocast's dtype. It has no backward."""
+    """Returns a weight [out, in, H, W] as channels-last and in autocast's dtype. It has no backward."""
     dtype = matmul_dtype(weight)
     if why_no_kernel(weight) is not None or not weight.is_contiguous() or weight.shape[1] < 16:
         return weight.to(dtype).contiguous(memory_format=torch.channels_last)
@@ -46,16 +41,23 @@ def conv_by_im2col(x: Tensor, weight: Tensor, stride: int, padding: int) -> Tens
     return F.linear(im2col(x, weight.shape[2], stride, padding), weight.flatten(1)).permute(0, 3, 1, 2)
 
 
-def _route(grads: Tensors, needs: Sequence[bool], _: SumOptions, upstream: Tensors) -> Tensors:
-    dsum = upstream[0] if grads[0] is None else grads[0]
-    return dsum if needs[0] else None, grads[1], dsum if needs[2] else None
+def _save_for_backward(inputs: Tensors, results: Tensors, options: Conv2dEpilogueOptions) -> Tensors:
+    _x, bias, _residual = inputs
+    return (bias,)
+
+
+def _route_gradients(grads: Tensors, needs: Sequence[bool], _: Conv2dEpilogueOptions, upstream: Tensors) -> Tensors:
+    """Gives the sum's gradient, which is dy unless it was scaled, to both x and the residual."""
+    (scaled_dy, dbias, _dresidual), (needs_dx, _needs_dbias, needs_dresidual), (dy,) = grads, needs, upstream
+    dsum = dy if scaled_dy is None else scaled_dy
+    return dsum if needs_dx else None, dbias, dsum if needs_dresidual else None
 
 
 _kernel = KernelOp(
     "megawatt.ops.conv.kernel.conv2d:conv2d_epilogue",
-    SumOptions,
+    Conv2dEpilogueOptions,
     inputs=3,
     outputs=1,
-    keep=lambda inputs, *_: (inputs[1],),
-    route=_route,
+    keep=_save_for_backward,
+    route=_route_gradients,
 )

@@ -1,6 +1,6 @@
 """A convolution and its GroupNorm, in plain PyTorch."""
 
-from typing import Any
+from collections.abc import Sequence
 
 import torch.nn.functional as F
 from torch import Tensor
@@ -18,8 +18,8 @@ def conv_group_norm(
     weight: Tensor | None = None,
     bias: Tensor | None = None,
     *,
-    stride: Any = 1,
-    padding: Any = 0,
+    stride: int | Sequence[int] = 1,
+    padding: int | Sequence[int] = 0,
     eps: float = 1e-5,
     activation: str | None = None,
 ) -> Tensor:

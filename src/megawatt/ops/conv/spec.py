@@ -12,15 +12,15 @@ from megawatt.ops.group_norm.spec import affine, channels_last
 from megawatt.ops.spec import Case, Cost, Inputs, Spec, compiled, eager, in_fp16, normal, size_of
 
 
-def _case(name: str, shape: tuple[int, ...], outputs: int, taps: int, groups: int, **changes: Any) -> Case:
+def _case(name: str, shape: tuple[int, ...], out_channels: int, taps: int, groups: int, **changes: Any) -> Case:
     window = (shape[1], *(taps,) * (len(shape) - 2))
-    x, conv_weight = normal(*shape), normal(outputs, *window, std=math.prod(window) ** -0.5)
+    x, conv_weight = normal(*shape), normal(out_channels, *window, std=math.prod(window) ** -0.5)
     arguments = {
         "x": channels_last(x) if len(shape) > 3 else x,
         "conv_weight": channels_last(conv_weight) if len(shape) > 3 else conv_weight,
-        "conv_bias": normal(outputs),
+        "conv_bias": normal(out_channels),
         "groups": groups,
-        **affine(outputs),
+        **affine(out_channels),
         "padding": taps // 2,
         "activation": "silu" if len(shape) > 3 else "mish",
     }
@@ -29,9 +29,9 @@ def _case(name: str, shape: tuple[int, ...], outputs: int, taps: int, groups: in
 
 def _cost(inputs: Inputs, backward: bool) -> Cost:
     x, weight = inputs["x"], inputs["conv_weight"]
-    places = x.numel() // x.shape[1]
-    moved = size_of(x, weight) + places * len(weight) * x.itemsize
-    return Cost(2 * places * weight.numel() * (1 + 2 * backward), moved * (1 + 2 * backward))
+    positions = x.numel() // x.shape[1]
+    moved = size_of(x, weight) + positions * len(weight) * x.itemsize
+    return Cost(2 * positions * weight.numel() * (1 + 2 * backward), moved * (1 + 2 * backward))
 
 
 def _pytorch(x: Tensor, conv_weight: Tensor, conv_bias: Tensor, padding: int, activation: str, **norm: Any) -> Tensor:
@@ -42,8 +42,8 @@ def _pytorch(x: Tensor, conv_weight: Tensor, conv_bias: Tensor, padding: int, ac
 _SAMPLES = [
     _case("1-D", (2, 3, 7), 6, 3, 2),
     _case("several tiles", (1, 29, 41), 80, 5, 2, stride=2, activation="silu"),
-    _case("split depth", (1, 70, 4), 12, 5, 1, conv_bias=None, weight=None, bias=None),
-    _case("a long line", (1, 2, 130), 33, 1, 1, activation=None),
+    _case("split-K", (1, 70, 4), 12, 5, 1, conv_bias=None, weight=None, bias=None),
+    _case("many positions", (1, 2, 130), 33, 1, 1, activation=None),
     _case("2-D", (2, 4, 7, 6), 8, 3, 2, stride=(2, 1)),
     _case("3-D", (1, 2, 3, 4, 5), 6, 3, 3, padding=(1, 0, 1)),
 ]
@@ -54,7 +54,7 @@ _BENCHMARKS = [
 _LARGE = [
     *_BENCHMARKS,
     _case("1 x 256 x 16", (1, 256, 16), 256, 5, 8),
-    _case("ragged teams", (2, 7, 13), 120, 3, 2, activation="gelu"),
+    _case("ragged tiles", (2, 7, 13), 120, 3, 2, activation="gelu"),
     _case("many samples", (700, 8, 16), 64, 5, 8),
 ]
 

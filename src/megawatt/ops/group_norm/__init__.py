@@ -1,1 +1,1 @@
-"""GroupNorm, with what comes before and after it in a U-Net."""
+"""GroupNorm, fused with the bias, embedding, modulation and activation around it in a U-Net."""

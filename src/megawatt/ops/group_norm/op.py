@@ -9,13 +9,13 @@ from megawatt.ops.gate.reference import ACTIVATIONS
 from megawatt.ops.group_norm.reference import normalize_groups
 from megawatt.ops.precision import result_dtype
 from megawatt.ops.validate import check_choice, check_count, check_number, check_tensor
-from megawatt.runtime.autograd import KernelOp
+from megawatt.runtime.autograd import KernelOp, Tensors
 from megawatt.runtime.backends import Backend, Dispatcher
 from megawatt.runtime.device import why_no_kernel
 
 
 class GroupNormTerms(NamedTuple):
-    """Of (norm(x + conv_bias + embedding) * weight + bias) * scale + shift."""
+    """The optional tensors in (norm(x + conv_bias + embedding) * weight + bias) * scale + shift."""
 
     conv_bias: Tensor | None = None  # [C]
     embedding: Tensor | None = None  # [N, C]
@@ -43,9 +43,9 @@ def group_norm(
     scale: Tensor | None = None,
     shift: Tensor | None = None,
 ) -> Tensor:
-    """activation(GroupNorm(x) * scale + shift), for x [N, C, ...]. weight and bias are [C]; scale and shift [N, C].
+    """Returns activation(GroupNorm(x) * scale + shift), for x [N, C, ...].
 
-    The result is channels-last if x is, and contiguous otherwise.
+    weight and bias are [C]; scale and shift are [N, C]. The result is channels-last if x is, and contiguous otherwise.
     """
     check_tensor("x", x, min_dims=2)
     options = check_options(x, x.shape[1], groups, weight, bias, eps, activation)
@@ -54,29 +54,43 @@ def group_norm(
 
 
 def normalized(x: Tensor, terms: GroupNormTerms, options: GroupOptions) -> Tensor:
+    """Runs GroupNorm on arguments that are already validated."""
     y: Tensor = _dispatch(x, *terms, options)
     return y
 
 
-def check_options(x: Tensor, channels: int, groups: Any, weight: Any, bias: Any, eps: Any, kind: Any) -> GroupOptions:
+def check_options(
+    x: Tensor,
+    channels: int,
+    groups: int,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    activation: str | None,
+) -> GroupOptions:
     if channels % check_count("groups", groups):
         raise ValueError(f"groups must divide the {channels} channels, got {groups}")
     for name, parameter in (("weight", weight), ("bias", bias)):
         if parameter is not None:
             check_tensor(name, parameter, beside=x, shape=(channels,))
-    check_choice("activation", kind, tuple(ACTIVATIONS))
+    check_choice("activation", activation, tuple(ACTIVATIONS))
     dtype = result_dtype("group_norm", x.dtype, x)
-    return GroupOptions(groups, check_number("eps", eps, low=0), kind or "identity", dtype)
+    return GroupOptions(groups, check_number("eps", eps, low=0), activation or "identity", dtype)
 
 
-def _per_sample(name: str, term: Any, x: Tensor) -> Tensor | None:
+def _per_sample(name: str, term: Tensor | None, x: Tensor) -> Tensor | None:
     if term is None:
         return None
     check_tensor(name, term, beside=x)
     if term.ndim == x.ndim > 2 and term.shape[2:].numel() == 1:
         term = term.flatten(1)
     check_tensor(name, term, shape=x.shape[:2])
-    return term  # type: ignore[no-any-return]
+    return term
+
+
+def _save_for_backward(inputs: Tensors, results: Tensors, options: GroupOptions) -> Tensors:
+    _, statistics = results
+    return statistics, *inputs
 
 
 kernel = KernelOp(
@@ -85,13 +99,13 @@ kernel = KernelOp(
     inputs=1 + len(GroupNormTerms._fields),
     outputs=1,
     extras=1,
-    keep=lambda inputs, results, _: (results[1], *inputs),
+    keep=_save_for_backward,
 )
 
 
 def run_reference(x: Tensor, *rest: Any) -> Tensor:
-    groups, eps, kind, dtype = rest[-1]
-    return normalize_groups(x, groups, rest[:-1], eps, None if kind == "identity" else kind).to(dtype)
+    *terms, (groups, eps, activation, dtype) = rest
+    return normalize_groups(x, groups, terms, eps, None if activation == "identity" else activation).to(dtype)
 
 
 _dispatch = Dispatcher(

@@ -1,5 +1,7 @@
 """GroupNorm in plain PyTorch."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -7,15 +9,17 @@ from megawatt.ops.gate.reference import ACTIVATIONS
 from megawatt.ops.precision import result_dtype, widened
 
 
-def normalize_groups(x: Tensor, groups: int, terms: tuple[Tensor | None, ...], eps: float, kind: str | None) -> Tensor:
-    """In at least fp32. `terms` are the fields of `Terms`."""
+def normalize_groups(
+    x: Tensor, groups: int, terms: Sequence[Tensor | None], eps: float, activation: str | None
+) -> Tensor:
+    """Applies GroupNorm and the activation in at least fp32. `terms` are the fields of `GroupNormTerms`."""
     ones = (1,) * (x.ndim - 2)
     conv_bias, embedding, weight, bias, scale, shift = (None if t is None else t.view(*t.shape, *ones) for t in terms)
     y = _affine(_affine(widened(x), None, conv_bias), None, embedding)
     y = y.reshape(len(x), groups, x.shape[1:].numel() // groups)
     y = y - y.mean(-1, keepdim=True)
     y = (y * torch.rsqrt(y.square().mean(-1, keepdim=True) + eps)).view(x.shape)
-    return ACTIVATIONS[kind](_affine(_affine(y, weight, bias), scale, shift))
+    return ACTIVATIONS[activation](_affine(_affine(y, weight, bias), scale, shift))
 
 
 def group_norm(
@@ -34,6 +38,6 @@ def group_norm(
     return y.to(result_dtype("group_norm", x.dtype, x))
 
 
-def _affine(x: Tensor, factor: Tensor | None, term: Tensor | None) -> Tensor:
-    x = x if factor is None else x * factor
-    return x if term is None else x + term
+def _affine(x: Tensor, scale: Tensor | None, shift: Tensor | None) -> Tensor:
+    x = x if scale is None else x * scale
+    return x if shift is None else x + shift

@@ -32,15 +32,15 @@ def _pytorch(x: Tensor, groups: int, weight: Tensor, bias: Tensor, activation: s
     return F.silu(F.group_norm(x, groups, weight, bias))
 
 
-_BOTH = (False, True)
+_BOTH_LAYOUTS = (False, True)
 _SAMPLES = [
     _case("scale and shift", 2, 2, 6, 5, 3, scale=normal(2, 6, mean=1, std=0.3), shift=normal(2, 6)),
     _case("1-D", 3, 2, 15, 37, activation="mish"),
     _case("3-D", 2, 1, 20, 3, 4, 5, last=True, activation="gelu"),
     _case("no positions", 2, 3, 10, activation=None, weight=None, bias=None),
     _case("a channel to a group", 3, 1, 3, 9, 9, last=True, weight=normal(3, dtype=torch.float32)),
-    *(_case("split groups", 3, 1, 90, 23, 29, last=last, scale=normal(1, 90, 1, 1)) for last in _BOTH),
-    *(_case("large mean", 1, 1, 3, 80, 77, last=last, mean=300.0) for last in _BOTH),
+    *(_case("split groups", 3, 1, 90, 23, 29, last=last, scale=normal(1, 90, 1, 1)) for last in _BOTH_LAYOUTS),
+    *(_case("large mean", 1, 1, 3, 80, 77, last=last, mean=300.0) for last in _BOTH_LAYOUTS),
     _case("held in registers", 2, 2, 20, 44, 44, mean=30.0, scale=normal(2, 20, mean=1, std=0.3)),
     _case("one wide group", 1, 1, 300, 7, last=True),
 ]
@@ -48,12 +48,12 @@ _LARGE = [
     *(
         _sized(*shape, last=last)
         for shape in ((2, 320, 64, 64), (2, 1920, 16, 16), (1, 128, 257, 511))
-        for last in _BOTH
+        for last in _BOTH_LAYOUTS
     ),
     _sized(16, 320, 64, 64, last=False),
     _sized(70_001, 8, 3, last=False, groups=2),
 ]
-_BENCHMARKS = [_sized(*shape, last=last) for shape in ((4, 128, 512, 512), (16, 320, 64, 64)) for last in _BOTH]
+_BENCHMARKS = [_sized(*shape, last=last) for shape in ((4, 128, 512, 512), (16, 320, 64, 64)) for last in _BOTH_LAYOUTS]
 
 SPECS = [
     Spec(

@@ -1,4 +1,4 @@
-// Hopper's barriers. Shared memory is addressed by its 32-bit offsets throughout.
+// Hopper's mbarriers, named barriers and register reallocation. Shared memory addresses are 32-bit.
 #pragma once
 
 #define DEVICE __device__ __forceinline__
@@ -9,16 +9,17 @@ DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_sh
 DEVICE int lane() { return threadIdx.x % 32; }
 DEVICE int own_warp() { return threadIdx.x / 32; }
 
-// For a converged warp. The shuffle tells the compiler that the result may live in a uniform register.
+// The warp must be converged. The shuffle tells the compiler that the index may live in a uniform register.
 DEVICE int warp() { return __shfl_sync(~0u, own_warp(), 0); }
 
-// True in one lane, always the same, of a converged warp.
+// Returns true in one lane, always the same, of a converged warp (CUTLASS's elect_one_sync).
 DEVICE bool elected() {
   u32 chosen;
   asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(chosen));
   return chosen;
 }
 
+// An mbarrier in shared memory.
 struct Barrier {
   u32 address;
 
@@ -35,13 +36,13 @@ struct Barrier {
 
   DEVICE void arrive() const { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory"); }
 
-  // At this barrier's twin in a block of the cluster.
+  // Arrives at the barrier with this address in another block of the cluster.
   DEVICE void arrive_in(int block) const {
-    asm volatile("{ .reg .b32 twin; mapa.shared::cluster.u32 twin, %0, %1;"
-                 "  mbarrier.arrive.shared::cluster.b64 _, [twin]; }" ::"r"(address), "r"(block) : "memory");
+    asm volatile("{ .reg .b32 remote; mapa.shared::cluster.u32 remote, %0, %1;"
+                 "  mbarrier.arrive.shared::cluster.b64 _, [remote]; }" ::"r"(address), "r"(block) : "memory");
   }
 
-  // Waits a little, by the hardware's own measure.
+  // Tries once to wait for the phase, up to a time limit that the hardware sets.
   DEVICE bool has_passed(int phase) const {
     u32 passed;
     asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
@@ -55,7 +56,7 @@ struct Barrier {
   }
 };
 
-// A place in a ring of buffers, and the phase of that slot's barriers.
+// A pipeline's state: the stage in a ring of buffers, and the phase of that stage's barriers.
 template <int SLOTS>
 struct Turn {
   int slot = 0, phase = 0;
@@ -78,9 +79,9 @@ DEVICE void publish_barriers() {
   else asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory");
 }
 
-// Two warpgroups hand something back and forth.
-DEVICE void take_turn(int own) { asm volatile("bar.sync %0, 256;" ::"r"(1 + own) : "memory"); }
-DEVICE void pass_turn(int own) { asm volatile("bar.arrive %0, 256;" ::"r"(2 - own) : "memory"); }
+// Ping-pong between two warpgroups, over named barriers 1 and 2.
+DEVICE void take_turn(int warpgroup) { asm volatile("bar.sync %0, 256;" ::"r"(1 + warpgroup) : "memory"); }
+DEVICE void pass_turn(int warpgroup) { asm volatile("bar.arrive %0, 256;" ::"r"(2 - warpgroup) : "memory"); }
 
 template <int COUNT>
 DEVICE void shrink_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }

@@ -1,32 +1,33 @@
-// Products of one warp, 16 by 8 by 16.
+// Warp-level MMA (mma.sync m16n8k16), and ldmatrix to load its operands.
 #pragma once
 
 #include "numbers.cuh"
 
-// 16 by 16 numbers of 16 bits, in quarters: x and y are the upper and lower left, z and w the right.
+// A 16 x 16 fragment of 16-bit values, in 8 x 8 quarters: x and y are the upper and lower left, z and w the right.
 using Square = uint4;
 
-// Lane i gives the address of row i % 16, and of its half i / 16. TURNED transposes each quarter where it is.
-template <bool TURNED = false>
+// Lane i gives the address of row i % 16, and of its half i / 16. TRANS transposes each quarter in place.
+template <bool TRANS = false>
 DEVICE Square load_square(u32 address) {
-  Square to;
-  if constexpr (TURNED)
+  Square fragment;
+  if constexpr (TRANS)
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(to.x), "=r"(to.y), "=r"(to.z), "=r"(to.w) : "r"(address) : "memory");
+                 : "=r"(fragment.x), "=r"(fragment.y), "=r"(fragment.z), "=r"(fragment.w) : "r"(address) : "memory");
   else
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(to.x), "=r"(to.y), "=r"(to.z), "=r"(to.w) : "r"(address) : "memory");
-  return to;
+                 : "=r"(fragment.x), "=r"(fragment.y), "=r"(fragment.z), "=r"(fragment.w) : "r"(address) : "memory");
+  return fragment;
 }
 
 #define MMA(TYPE)                                                                               \
   asm("mma.sync.aligned.m16n8k16.row.col.f32." TYPE "." TYPE ".f32"                             \
       " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                        \
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                              \
+      : "+f"(acc[0]), "+f"(acc[1]), "+f"(acc[2]), "+f"(acc[3])                                  \
       : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b_low), "r"(b_high))
 
+// [16, 16] @ [16, 8] -> [16, 8], added to acc.
 template <typename Half>
-DEVICE void mma(float (&sums)[4], Square a, u32 b_low, u32 b_high) {
+DEVICE void mma(float (&acc)[4], Square a, u32 b_low, u32 b_high) {
   if constexpr (Half::UNIT_STEPS == BF16::UNIT_STEPS) MMA("bf16");
   else MMA("f16");
 }

@@ -1,9 +1,9 @@
-// The 16-bit types, and the twins of tiles/activations.py and tiles/dropout.py for results of 16 bits.
+// The 16-bit types, and the C++ versions of tiles/activations.py and tiles/dropout.py for 16-bit results.
 #pragma once
 
 #include "barriers.cuh"
 
-// UNIT_STEPS is a pair of the power of two from which the type counts in ones.
+// UNIT_STEPS packs two copies of the power of two at which one ulp is 1, for fast conversion from integers.
 struct BF16 {
   static constexpr u32 UNIT_STEPS = 0x43004300;
 
@@ -17,7 +17,7 @@ struct BF16 {
     return pair;
   }
   static DEVICE float unpack(u32 pair, int half) { return __uint_as_float(half ? pair & 0xffff0000 : pair << 16); }
-  static DEVICE u32 larger(u32 a, u32 b) {  // by size, with any signs
+  static DEVICE u32 larger(u32 a, u32 b) {  // the larger magnitude of each half, with an arbitrary sign
     asm("max.xorsign.abs.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
     return a;
   }
@@ -72,40 +72,40 @@ DEVICE float normal_cdf(float x) {
 enum class Activation { identity, relu, gelu, gelu_tanh, silu, mish };
 
 struct Activated {
-  float value, slope;
+  float value, derivative;
 };
 
-// Each activation is x * gate(x). The compiler drops the slope where it is not used.
+// Each activation is x * gate(x). The compiler drops the derivative where it is not used.
 template <Activation KIND>
 DEVICE Activated activate(float x) {
-  float gate = 1, gate_slope = 0;
+  float gate = 1, dgate = 0;
   if (KIND == Activation::identity) return {x, 1};
   if (KIND == Activation::relu) return {x < 0 ? 0 : x, x > 0 ? 1.f : 0.f};
   if constexpr (KIND == Activation::gelu) {
     gate = normal_cdf(x);
-    gate_slope = 0.3989422804014327f * quick_exp2(x * x * (-0.5f * LOG2_E));
+    dgate = 0.3989422804014327f * quick_exp2(x * x * (-0.5f * LOG2_E));
   } else if constexpr (KIND == Activation::gelu_tanh) {
     constexpr float LINEAR = 1.5957691216057308f, CUBIC = 0.044715f * LINEAR;
     float square = fminf(x * x, 1e4f);
     gate = sigmoid(x * (LINEAR + CUBIC * square));
-    gate_slope = gate * (1 - gate) * (LINEAR + 3 * CUBIC * square);
+    dgate = gate * (1 - gate) * (LINEAR + 3 * CUBIC * square);
   } else if constexpr (KIND == Activation::silu) {
     gate = sigmoid(x);
-    gate_slope = gate * (1 - gate);
+    dgate = gate * (1 - gate);
   } else if constexpr (KIND == Activation::mish) {
-    float grown = quick_exp2(fminf(x, 20) * LOG2_E), n = grown * (grown + 2), inverse = reciprocal(n + 2);
+    float exp_x = quick_exp2(fminf(x, 20) * LOG2_E), n = exp_x * (exp_x + 2), inverse = reciprocal(n + 2);
     gate = n * inverse;
-    gate_slope = x < 20 ? 4 * grown * (grown + 1) * inverse * inverse : 0;
+    dgate = x < 20 ? 4 * exp_x * (exp_x + 1) * inverse * inverse : 0;
   }
-  return {x * gate, gate + x * gate_slope};
+  return {x * gate, gate + x * dgate};
 }
 
-// Of one row of matrix 0.
+// The dropout mask of one row of matrix 0.
 struct Dropout {
   u32 row_key, col_seed, threshold;
-  float kept;
+  float keep_scale;
 
-  static DEVICE u32 scramble(u32 bits) {
+  static DEVICE u32 fmix32(u32 bits) {
     bits = (bits ^ (bits >> 16)) * 0x85EBCA6B;
     bits = (bits ^ (bits >> 13)) * 0xC2B2AE35;
     return bits ^ (bits >> 16);
@@ -113,10 +113,10 @@ struct Dropout {
 
   static DEVICE Dropout of(u64 seed, int row, float rate) {
     u32 threshold = fminf(rate * 4294967296.f, 4294967040.f);
-    u32 row_key = scramble(scramble(seed) + row * 0x9E3779B1u) | 1;
+    u32 row_key = fmix32(fmix32(seed) + row * 0x9E3779B1u) | 1;
     return {row_key, u32(seed >> 32), threshold, rate < 1 ? 1 / (1 - rate) : 0};
   }
 
-  DEVICE u32 col_key(int col) const { return scramble(col_seed + col * 0x27D4EB2Fu) | 1; }
-  DEVICE float factor(u32 col_key) const { return row_key * col_key >= threshold ? kept : 0; }
+  DEVICE u32 col_key(int col) const { return fmix32(col_seed + col * 0x27D4EB2Fu) | 1; }
+  DEVICE float factor(u32 col_key) const { return row_key * col_key >= threshold ? keep_scale : 0; }
 };

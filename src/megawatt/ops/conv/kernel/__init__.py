@@ -1,1 +1,1 @@
-"""The 1-D convolution, and the passes after a 2-D one."""
+"""Triton kernels: the fused conv1d, and the passes around a conv2d."""

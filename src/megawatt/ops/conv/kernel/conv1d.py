@@ -1,5 +1,6 @@
-"""A 1-D convolution with all that follows it, for few positions, where the time goes into reading the weights."""
+"""A conv1d fused with GroupNorm and its activation, for few positions, where reading the weights takes the time."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -7,10 +8,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from megawatt.ops.conv.sm90 import launch_conv1d
+from megawatt.ops.conv.options import Conv1dOptions
+from megawatt.ops.conv.sm90 import launch_conv1d_sm90
 from megawatt.ops.group_norm.kernel.launchers import group_norm_backward, group_norm_forward
-from megawatt.ops.group_norm.kernel.tiles import load_affine, load_offset, term_arguments
-from megawatt.ops.group_norm.op import GroupOptions
+from megawatt.ops.group_norm.kernel.terms import load_affine, load_input_bias, term_arguments
 from megawatt.runtime.arithmetic import ceil_div, clamp, power_of_two
 from megawatt.runtime.autograd import Tensors
 from megawatt.runtime.device import device_info, exact_dot_precision
@@ -20,141 +21,168 @@ from megawatt.runtime.observer import count_gemm_flops
 from megawatt.runtime.semaphores import SEMAPHORE_COUNT
 from megawatt.tiles.activations import activate
 
-_LARGEST_GROUP = 4096  # elements, which one program finishes in its registers
-_MOST_PARTIALS = 8192  # that it adds up at once
-_COLUMNS, _DEPTH = 16, 64
+_MAX_GROUP = 4096  # elements that one program normalises in its registers
+_MAX_PARTIALS = 8192  # partial sums that it adds up at once
+_BLOCK_L, _BLOCK_K = 16, 64
 
 
 @triton.jit
-def _load_window(x, sample, depths, positions, geometry, TAPS: tl.constexpr, TRANSPOSED: tl.constexpr):
-    """The input that each weight meets at each position, [BLOCK_K, BLOCK_L]. A depth counts channels, then taps."""
-    depth, length, stride, padding = geometry
+def _load_im2col(x, sample, ks, positions, geometry, TAPS: tl.constexpr, TRANSPOSED: tl.constexpr):
+    """Gathers a tile [BLOCK_K, BLOCK_L] of x's im2col matrix, whose row k is channel k // TAPS at tap k % TAPS."""
+    x_ptr, stride_sample, stride_channel, stride_position = x
+    K, in_length, stride, padding = geometry
     if TRANSPOSED:
-        spread = positions + padding - depths % TAPS
-        at, hit = spread // stride, (spread >= 0) & (spread % stride == 0)
+        dilated = positions + padding - ks % TAPS
+        source, valid = dilated // stride, (dilated >= 0) & (dilated % stride == 0)
     else:
-        at = positions * stride - padding + depths % TAPS
-        hit = at >= 0
-    ptrs = x[0] + sample * x[1] + (depths // TAPS).to(tl.int64) * x[2] + at.to(tl.int64) * x[3]
-    return tl.load(ptrs, hit & (at < length) & (depths < depth), 0.0)
+        source = positions * stride - padding + ks % TAPS
+        valid = source >= 0
+    ptrs = x_ptr + sample * stride_sample + (ks // TAPS).to(tl.int64) * stride_channel
+    ptrs += source.to(tl.int64) * stride_position
+    return tl.load(ptrs, valid & (source < in_length) & (ks < K), 0.0)
 
 
 @triton.jit
-def _load_after(after, sample, channels, positions, mask):
-    return tl.load(after[0] + sample * after[1] + channels * after[2] + positions * after[3], mask, 0.0).to(tl.float32)
+def _load_strided(tensor, sample, channels, positions, mask):
+    ptr, stride_sample, stride_channel, stride_position = tensor
+    ptrs = ptr + sample * stride_sample + channels * stride_channel + positions * stride_position
+    return tl.load(ptrs, mask, 0.0).to(tl.float32)
 
 
-@triton.jit(do_not_specialize=["outputs", "length", "in_length", "stride", "padding", "height", "span"])
+@triton.jit(
+    do_not_specialize=["out_channels", "length", "in_length", "stride", "padding", "patch_channels", "patch_length"]
+)
 def conv1d_kernel(
-    y_ptr, sums_ptr, statistics_ptr, partials_ptr, tickets_ptr, x, weight_ptr, terms, factor, term, eps,
-    depth, outputs, length, in_length, stride, padding, height, span,
+    y_ptr, conv_out_ptr, statistics_ptr, partials_ptr, semaphores_ptr, x, weight_ptr, terms, post_scale, post_add, eps,
+    K, out_channels, length, in_length, stride, padding, patch_channels, patch_length,
     TAPS: tl.constexpr, TRANSPOSED: tl.constexpr, NORM: tl.constexpr, ACTIVATION: tl.constexpr, PRECISION: tl.constexpr,
     BLOCK_C: tl.constexpr, BLOCK_L: tl.constexpr, BLOCK_K: tl.constexpr, SPLITS: tl.constexpr, PATCH: tl.constexpr,
 ):  # fmt: skip
-    """A patch of the output is `height` channels by `span` positions: under a norm, one group of one sample.
+    """A program owns one split of K for one tile of a patch, in a split-K implicit GEMM with K = in_channels * TAPS.
 
-    Several programs share its tiles and their depth, so that the whole card reads weights. Each leaves a partial sum
-    and takes a ticket. The one with the last ticket adds them up, in a fixed order, and finishes the patch.
+    A patch of the output is [patch_channels, patch_length]: under a norm, one group of one sample. Splitting K makes
+    every SM read weights. Each program stores its partial sums and increments the patch's semaphore. The last to
+    arrive adds them up in a fixed order, and runs the epilogue for the whole patch in registers.
     """
     patch, tile, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
-    down, along = tl.cdiv(outputs, height), tl.cdiv(length, span)
-    sample, top, left = (patch // (down * along)).to(tl.int64), patch // along % down * height, patch % along * span
-    rows = tile // tl.cdiv(span, BLOCK_L) * BLOCK_C + tl.arange(0, BLOCK_C)[:, None]
-    cols = tile % tl.cdiv(span, BLOCK_L) * BLOCK_L + tl.arange(0, BLOCK_L)[None, :]
-    row_mask, own = (rows < height) & (top + rows < outputs), (top + rows).to(tl.int64)
+    c_patches, l_patches = tl.cdiv(out_channels, patch_channels), tl.cdiv(length, patch_length)
+    sample = (patch // (c_patches * l_patches)).to(tl.int64)
+    first_channel, first_position = patch // l_patches % c_patches * patch_channels, patch % l_patches * patch_length
+    rows = tile // tl.cdiv(patch_length, BLOCK_L) * BLOCK_C + tl.arange(0, BLOCK_C)[:, None]
+    cols = tile % tl.cdiv(patch_length, BLOCK_L) * BLOCK_L + tl.arange(0, BLOCK_L)[None, :]
+    row_mask = (rows < patch_channels) & (first_channel + rows < out_channels)
+    filters = (first_channel + rows).to(tl.int64)
 
-    acc, steps = tl.zeros([BLOCK_C, BLOCK_L], tl.float32), tl.cdiv(depth, BLOCK_K)
-    for step in range(split * steps // SPLITS, (split + 1) * steps // SPLITS):
-        depths = step * BLOCK_K + tl.arange(0, BLOCK_K)
+    acc, k_tiles = tl.zeros([BLOCK_C, BLOCK_L], tl.float32), tl.cdiv(K, BLOCK_K)
+    for k_tile in range(split * k_tiles // SPLITS, (split + 1) * k_tiles // SPLITS):
+        ks = k_tile * BLOCK_K + tl.arange(0, BLOCK_K)
         if TRANSPOSED:
-            offsets = ((depths // TAPS).to(tl.int64)[None, :] * outputs + own) * TAPS + (depths % TAPS)[None, :]
+            offsets = ((ks // TAPS).to(tl.int64)[None, :] * out_channels + filters) * TAPS + (ks % TAPS)[None, :]
         else:
-            offsets = own * depth + depths[None, :]
-        weight = tl.load(weight_ptr + offsets, row_mask & (depths < depth)[None, :], 0.0)
-        geometry = depth, in_length, stride, padding
-        window = _load_window(x, sample, depths[:, None], left + cols, geometry, TAPS, TRANSPOSED)
-        acc = tl.dot(weight, window, acc, input_precision=PRECISION)
+            offsets = filters * K + ks[None, :]
+        weight = tl.load(weight_ptr + offsets, row_mask & (ks < K)[None, :], 0.0)
+        geometry = K, in_length, stride, padding
+        x_tile = _load_im2col(x, sample, ks[:, None], first_position + cols, geometry, TAPS, TRANSPOSED)
+        # [BLOCK_C, BLOCK_K] @ [BLOCK_K, BLOCK_L] -> [BLOCK_C, BLOCK_L]
+        acc = tl.dot(weight, x_tile, acc, input_precision=PRECISION)
     partials_ptr += patch.to(tl.int64) * SPLITS * PATCH
-    tl.store(partials_ptr + split * PATCH + rows * span + cols, acc, row_mask & (cols < span))
+    tl.store(partials_ptr + split * PATCH + rows * patch_length + cols, acc, row_mask & (cols < patch_length))
 
-    tl.debug_barrier()  # one thread takes the ticket, and so must release every thread's store
-    if tl.atomic_add(tickets_ptr + patch, 1, sem="acq_rel") == tl.num_programs(1) * SPLITS - 1:
-        tl.store(tickets_ptr + patch, 0)
-        lanes = tl.arange(0, PATCH)
-        channels, positions = (top + lanes // span).to(tl.int64), left + lanes % span
-        mask = (lanes < height * span) & (channels < outputs) & (positions < length)
-        places = (sample * outputs + channels) * length + positions
-        ptrs = partials_ptr + tl.arange(0, SPLITS)[:, None] * PATCH + lanes[None, :]
-        y = tl.sum(tl.load(ptrs, cache_modifier=".cg"), 0)  # past L1, which other multiprocessors do not update
-        if sums_ptr is not None:
-            tl.store(sums_ptr + places, y, mask)
-        y = tl.where(mask, y + load_offset(terms, sample, channels, mask), 0.0)
+    tl.debug_barrier()  # one thread increments the semaphore, and so must release every thread's store
+    if tl.atomic_add(semaphores_ptr + patch, 1, sem="acq_rel") == tl.num_programs(1) * SPLITS - 1:
+        tl.store(semaphores_ptr + patch, 0)
+        elements = tl.arange(0, PATCH)
+        channels = (first_channel + elements // patch_length).to(tl.int64)
+        positions = first_position + elements % patch_length
+        mask = (elements < patch_channels * patch_length) & (channels < out_channels) & (positions < length)
+        y_offsets = (sample * out_channels + channels) * length + positions
+        ptrs = partials_ptr + tl.arange(0, SPLITS)[:, None] * PATCH + elements[None, :]
+        y = tl.sum(tl.load(ptrs, cache_modifier=".cg"), 0)  # bypasses L1, which other SMs' stores do not update
+        if conv_out_ptr is not None:
+            tl.store(conv_out_ptr + y_offsets, y, mask)
+        y = tl.where(mask, y + load_input_bias(terms, sample, channels, mask), 0.0)
         if NORM:
-            scale, shift = load_affine(terms, sample, channels, mask)
-            mean = tl.div_rn(tl.sum(y), (height * span).to(tl.float32))
+            gamma, beta = load_affine(terms, sample, channels, mask)
+            mean = tl.div_rn(tl.sum(y), (patch_channels * patch_length).to(tl.float32))
             centered = tl.where(mask, y - mean, 0.0)
-            rstd = tl.rsqrt(tl.sum(centered * centered) / (height * span) + tl.cast(eps, tl.float32))
-            y = activate(centered * rstd * scale + shift, ACTIVATION, y_ptr.dtype.element_ty == tl.float32)[0]
+            rstd = tl.rsqrt(tl.sum(centered * centered) / (patch_channels * patch_length) + tl.cast(eps, tl.float32))
+            y, _ = activate(centered * rstd * gamma + beta, ACTIVATION, y_ptr.dtype.element_ty == tl.float32)
             tl.store(statistics_ptr + 2 * patch, mean)
             tl.store(statistics_ptr + 2 * patch + 1, rstd)
-        if len(factor) > 0:
-            y *= _load_after(factor, sample, channels, positions, mask)
-        if len(term) > 0:
-            y += _load_after(term, sample, channels, positions, mask)
-        tl.store(y_ptr + places, y.to(y_ptr.dtype.element_ty), mask)
+        if len(post_scale) > 0:
+            y *= _load_strided(post_scale, sample, channels, positions, mask)
+        if len(post_add) > 0:
+            y += _load_strided(post_add, sample, channels, positions, mask)
+        tl.store(y_ptr + y_offsets, y.to(y_ptr.dtype.element_ty), mask)
 
 
-def conv1d_forward(x: Tensor, weight: Tensor, *rest: Any) -> Tensors:
-    """Returns the result, the convolution's own without its bias, and the statistics."""
-    terms, after, (tickets, options) = rest[:-4], rest[-4:-2], rest[-2:]
-    shape = x.shape[0], weight.shape[options.transposed], options.length
-    count_gemm_flops(2 * shape[0] * weight.numel() * (x.shape[2] if options.transposed else shape[2]), x.dtype)
-    if not options.groups or launches_skipped() or shape[1] // options.groups * shape[2] <= _LARGEST_GROUP:
-        y = x.new_empty(shape, dtype=options.dtype)
-        sums = x.new_empty(shape, dtype=torch.float32) if options.trains else None
-        statistics = x.new_empty((shape[0], options.groups, 2), dtype=torch.float32)
-        if options.on_hopper and not launches_skipped():
-            launch_conv1d(y, sums, statistics, x, weight, (*terms, *after), options)
-        elif not launches_skipped():
-            _launch(y, sums, statistics, tickets, x, weight, terms, after, options)
-        return y, sums, statistics
-    sums = x.new_empty(shape, dtype=torch.float32)
-    _launch(sums, None, None, tickets, x, weight, [None] * len(terms), (None, None), options._replace(groups=0))
-    result: Any = group_norm_forward(sums, *terms, GroupOptions(*options[:4]))
-    for change, operand in zip((result[0].mul_, result[0].add_), after, strict=True):
-        if operand is not None:
-            change(operand)
-    return result[0], sums if options.trains else None, result[1]
-
-
-def _launch(y: Tensor, sums: Any, statistics: Any, tickets: Tensor, x: Tensor, weight: Tensor, *rest: Any) -> None:
-    terms, after, options = rest
-    (samples, outputs, length), taps, depth = y.shape, weight.shape[2], x.shape[1] * weight.shape[2]
-    height, span = (outputs // options.groups, length) if options.groups else (32, _COLUMNS)
-    tall, patch = clamp(power_of_two(height), 16, 32), power_of_two(height * span)
-    patches = samples * ceil_div(outputs, height) * ceil_div(length, span)
-    tiles = ceil_div(height, tall) * ceil_div(span, _COLUMNS)
-    wanted = power_of_two(ceil_div(2 * device_info(x).sm_count, max(patches * tiles, 1)))
-    splits = max(min(wanted, _MOST_PARTIALS // patch, power_of_two(depth // _DEPTH + 1) // 2, 16), 1)
+def _launch(
+    y: Tensor,
+    conv_out: Tensor | None,
+    statistics: Tensor | None,
+    semaphores: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    terms: Sequence[Tensor | None],
+    post_ops: Tensors,
+    options: Conv1dOptions,
+) -> None:
+    (samples, out_channels, length), taps, K = y.shape, weight.shape[2], x.shape[1] * weight.shape[2]
+    patch_channels, patch_length = (out_channels // options.groups, length) if options.groups else (32, _BLOCK_L)
+    block_c, patch = clamp(power_of_two(patch_channels), 16, 32), power_of_two(patch_channels * patch_length)
+    patches = samples * ceil_div(out_channels, patch_channels) * ceil_div(length, patch_length)
+    tiles = ceil_div(patch_channels, block_c) * ceil_div(patch_length, _BLOCK_L)
+    target_splits = power_of_two(ceil_div(2 * device_info(x).sm_count, max(patches * tiles, 1)))
+    splits = max(min(target_splits, _MAX_PARTIALS // patch, power_of_two(K // _BLOCK_K + 1) // 2, 16), 1)
     launch(
         conv1d_kernel, (patches, tiles, splits),
-        y, sums, statistics, y.new_empty((patches, splits, patch), dtype=torch.float32),
-        tickets if patches <= SEMAPHORE_COUNT else tickets.new_zeros(patches), (x, *x.stride()), weight.contiguous(),
-        term_arguments(terms), *(() if each is None else (each, *each.stride()) for each in after), options.eps,
-        depth, outputs, length, x.shape[2], options.stride, options.padding, height, span,
+        y, conv_out, statistics, y.new_empty((patches, splits, patch), dtype=torch.float32),
+        semaphores if patches <= SEMAPHORE_COUNT else semaphores.new_zeros(patches),
+        (x, *x.stride()), weight.contiguous(), term_arguments(terms),
+        *(() if each is None else (each, *each.stride()) for each in post_ops), options.eps,
+        K, out_channels, length, x.shape[2], options.stride, options.padding, patch_channels, patch_length,
         TAPS=taps, TRANSPOSED=options.transposed, NORM=options.groups > 0, ACTIVATION=options.activation,
-        PRECISION=exact_dot_precision(x.dtype), BLOCK_C=tall, BLOCK_L=_COLUMNS, BLOCK_K=_DEPTH, SPLITS=splits, PATCH=patch,
-        num_warps=4, num_stages=4 if device_info(x).capability else 2,
+        PRECISION=exact_dot_precision(x.dtype), BLOCK_C=block_c, BLOCK_L=_BLOCK_L, BLOCK_K=_BLOCK_K,
+        SPLITS=splits, PATCH=patch, num_warps=4, num_stages=4 if device_info(x).capability else 2,
     )  # fmt: skip
 
 
-def conv1d_backward(dy: Tensor, x: Tensor, weight: Tensor, statistics: Tensor, sums: Tensor, *rest: Any) -> Tensors:
-    """The convolution's own is cuDNN's."""
-    terms, (needs, options) = rest[:-2], rest[-2:]
-    wanted = any(needs[:2]), *needs[2 : 2 + len(terms)]
-    dsums, *dterms = group_norm_backward(dy, statistics, sums, *terms, wanted, GroupOptions(*options[:4]))
-    if dsums is None:
+def conv1d_forward(x: Tensor, weight: Tensor, *rest: Any) -> Tensors:
+    """Returns y, the convolution's fp32 output before its bias (if training), and the norm's statistics."""
+    *terms, post_scale, post_add, semaphores, options = rest
+    shape = samples, out_channels, length = x.shape[0], weight.shape[options.transposed], options.length
+    count_gemm_flops(2 * samples * weight.numel() * (x.shape[2] if options.transposed else length), x.dtype)
+    if not options.groups or launches_skipped() or out_channels // options.groups * length <= _MAX_GROUP:
+        y = x.new_empty(shape, dtype=options.dtype)
+        conv_out = x.new_empty(shape, dtype=torch.float32) if options.training else None
+        statistics = x.new_empty((samples, options.groups, 2), dtype=torch.float32)
+        if options.on_hopper and not launches_skipped():
+            launch_conv1d_sm90(y, conv_out, statistics, x, weight, (*terms, post_scale, post_add), options)
+        elif not launches_skipped():
+            _launch(y, conv_out, statistics, semaphores, x, weight, terms, (post_scale, post_add), options)
+        return y, conv_out, statistics
+
+    # The group does not fit in one program, so the norm runs as its own kernels.
+    conv_out = x.new_empty(shape, dtype=torch.float32)
+    _launch(conv_out, None, None, semaphores, x, weight, [None] * len(terms), (None, None), options._replace(groups=0))
+    y, statistics = group_norm_forward(conv_out, *terms, options.norm_options())
+    if post_scale is not None:
+        y.mul_(post_scale)
+    if post_add is not None:
+        y.add_(post_add)
+    return y, conv_out if options.training else None, statistics
+
+
+def conv1d_backward(dy: Tensor, x: Tensor, weight: Tensor, statistics: Tensor, conv_out: Tensor, *rest: Any) -> Tensors:
+    """Runs GroupNorm's backward kernels, and then PyTorch's backward of the convolution."""
+    *terms, (needs_dx, needs_dweight, *needs_others), options = rest
+    norm_needs = needs_dx or needs_dweight, *needs_others[: len(terms)]
+    dconv_out, *dterms = group_norm_backward(dy, statistics, conv_out, *terms, norm_needs, options.norm_options())
+    if dconv_out is None:
         return None, None, *dterms
+    # The stride, padding, dilation, transposed, output_padding and groups.
     geometry: tuple[Any, ...] = [options.stride], [options.padding], [1], options.transposed, [0], 1
-    grads = torch.ops.aten.convolution_backward(dsums.to(x.dtype), x, weight, None, *geometry, [*needs[:2], False])
-    return *(grad.contiguous() if need else None for grad, need in zip(grads, needs[:2], strict=False)), *dterms
+    dx, dweight, _ = torch.ops.aten.convolution_backward(
+        dconv_out.to(x.dtype), x, weight, None, *geometry, [needs_dx, needs_dweight, False]
+    )
+    return dx.contiguous() if needs_dx else None, dweight.contiguous() if needs_dweight else None, *dterms

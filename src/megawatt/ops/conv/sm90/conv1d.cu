@@ -1,194 +1,204 @@
-// A 1-D convolution over a few positions, with all that follows it. Its time is a chain of latencies, kept short.
+// A conv1d over a few positions, fused with GroupNorm and its activation. It is bound by latency, and uses CUDA cores.
 //
-// A cluster owns one group of one sample. Each team of a block owns 32 outputs, ROWS channels by COLUMNS positions, and
-// its threads share their depth. The weights go straight to registers, from an L2 that was filled while the kernel
-// before this one ran. The first warp of each team finishes its outputs, one to a lane.
+// A cluster owns one group of one sample. A block owns TILES tiles of 32 outputs, TILE_C channels by TILE_L positions,
+// and the TILE_THREADS threads of a tile split K = IN_CHANNELS * TAPS. x is staged in shared memory. The weights go
+// straight to registers from L2, into which they are prefetched while the previous kernel still runs (PDL). The first
+// warp of each tile runs the epilogue, one output to a lane. Blocks exchange the norm's moments through distributed
+// shared memory.
 #include "numbers.cuh"
 #include "pdl.cuh"
 #include "settings.cuh"
 #include "number.cuh"
 
-constexpr int THREADS = 512, TEAM = THREADS / TEAMS, ROWS = 32 / COLUMNS;
-constexpr int DEPTH = INPUTS * TAPS, LINE = (COLUMNS - 1) * STRIDE + TAPS;
-static_assert(!NORM || CLUSTER > 1 || TEAMS == 1);
+constexpr int THREADS = 512, TILE_THREADS = THREADS / TILES, TILE_C = 32 / TILE_L;
+constexpr int K = IN_CHANNELS * TAPS, PADDED_LENGTH = (TILE_L - 1) * STRIDE + TAPS;
+static_assert(!NORM || CLUSTER > 1 || TILES == 1);
 
-struct alignas(VECTOR * sizeof(Number)) Weights {
+struct alignas(VECTOR * sizeof(Number)) FilterVector {
   Number at[VECTOR];
 };
 
-struct View {
-  const Number* values;
-  long long by_sample, by_channel, by_position;
+// An optional tensor that broadcasts to [N, C, L].
+struct Conv1dOperand {
+  const Number* data;
+  long long stride_n, stride_c, stride_l;
 
-  DEVICE float at(int sample, int channel, int position, float absent = 0) const {
-    return values ? float(values[sample * by_sample + channel * by_channel + position * by_position]) : absent;
+  DEVICE float at(int sample, int channel, int position, float fallback = 0) const {
+    return data ? float(data[sample * stride_n + channel * stride_c + position * stride_l]) : fallback;
   }
 };
 
-struct Job {
-  View x, conv_bias, embedding, weight, bias, scale, shift, factor, term;
+struct Conv1dParams {
+  Conv1dOperand x, conv_bias, embedding, weight, bias, scale, shift, post_scale, post_add;
   const Number* filters;
   Number* y;
-  float *sums, *statistics;
-  int outputs, height, length, in_length, padding, spacing;  // `height` is of a group, and `spacing` of x's values
+  float *conv_out, *statistics;
+  int out_channels, group_size, length, in_length, padding, input_dilation;
   float eps;
 };
 
-struct Shared {
-  float4 moments[CLUSTER * TEAMS];  // count, mean, sum of squares around it
+struct Conv1dSharedStorage {
+  float4 moments[CLUSTER * TILES];  // count, mean, and M2, the sum of squares around the mean
   u64 moments_ready;
   float warp_sums[THREADS / 32][32];
-  float lines[INPUTS * LINE];  // x as the taps meet it, with its zeros
+  float x[IN_CHANNELS * PADDED_LENGTH];  // padded and dilated with zeros
 
   DEVICE Barrier ready() { return {shared_address(&moments_ready)}; }
 };
 
-DEVICE float warp_total(float value) {
-  for (int apart = 16; apart; apart /= 2) value += __shfl_xor_sync(~0u, value, apart);
+DEVICE float warp_reduce_sum(float value) {
+  for (int offset = 16; offset; offset /= 2) value += __shfl_xor_sync(~0u, value, offset);
   return value;
 }
 
-// Lane i gets the warp's total of sums[i]. At each stage a lane hands over half of what it still holds.
+// Lane i gets the warp's sum of acc[i]. At each step a lane hands over half of what it still holds.
 template <int HALF = 16>
-DEVICE float transposed_total(float (&sums)[32]) {
+DEVICE float warp_reduce_scatter(float (&acc)[32]) {
   bool upper = lane() & HALF;
 #pragma unroll
   for (int i = 0; i < HALF; i++) {
-    float kept = upper ? sums[i + HALF] : sums[i], given = upper ? sums[i] : sums[i + HALF];
-    sums[i] = kept + __shfl_xor_sync(~0u, given, HALF);
+    float kept = upper ? acc[i + HALF] : acc[i], sent = upper ? acc[i] : acc[i + HALF];
+    acc[i] = kept + __shfl_xor_sync(~0u, sent, HALF);
   }
-  if constexpr (HALF > 1) return transposed_total<HALF / 2>(sums);
-  else return sums[0];
+  if constexpr (HALF > 1) return warp_reduce_scatter<HALF / 2>(acc);
+  else return acc[0];
 }
 
-// The rows of a team. Those past the last repeat it, and are dropped at the end.
-struct Filters {
-  const Job& job;
-  int first;
+// The TILE_C filters of a tile. Rows past the last channel repeat it, and their results are dropped.
+struct FilterTile {
+  const Conv1dParams& params;
+  int first_channel;
 
-  DEVICE const Weights* at(int row, int depth) const {
-    long long channel = min(first + row, job.outputs - 1);
-    long long pair = TRANSPOSED ? 1ll * (depth / TAPS) * job.outputs + channel : channel * INPUTS;
-    return reinterpret_cast<const Weights*>(job.filters + pair * TAPS + (TRANSPOSED ? depth % TAPS : depth));
+  DEVICE const FilterVector* at(int row, int k) const {
+    long long channel = min(first_channel + row, params.out_channels - 1);
+    long long pair = TRANSPOSED ? 1ll * (k / TAPS) * params.out_channels + channel : channel * IN_CHANNELS;
+    return reinterpret_cast<const FilterVector*>(params.filters + pair * TAPS + (TRANSPOSED ? k % TAPS : k));
   }
 
   DEVICE void prefetch() const {
-    constexpr int APART = TRANSPOSED ? TAPS : 128 / sizeof(Number);
-    for (int depth = threadIdx.x % TEAM * APART; depth < DEPTH; depth += TEAM * APART) {
-      for (int row = 0; row < (TRANSPOSED ? 1 : ROWS); row++) prefetch_to_l2(at(row, depth));
+    constexpr int STEP = TRANSPOSED ? TAPS : 128 / sizeof(Number);
+    for (int k = threadIdx.x % TILE_THREADS * STEP; k < K; k += TILE_THREADS * STEP) {
+      for (int row = 0; row < (TRANSPOSED ? 1 : TILE_C); row++) prefetch_to_l2(at(row, k));
     }
   }
 
-  DEVICE void load(Weights (&weights)[ROWS], int depth) const {
-    if (depth >= DEPTH) return;
+  DEVICE void load(FilterVector (&weights)[TILE_C], int k) const {
+    if (k >= K) return;
 #pragma unroll
-    for (int row = 0; row < ROWS; row++) weights[row] = *at(row, depth);
+    for (int row = 0; row < TILE_C; row++) weights[row] = *at(row, k);
   }
 };
 
 // A transposed convolution is a plain one with its taps reversed, over x with zeros between its values.
-DEVICE void lay_out_input(const Job& job, float* lines, int sample) {
+DEVICE void stage_input(const Conv1dParams& params, float* x_smem, int sample) {
 #pragma unroll 8
-  for (int i = threadIdx.x; i < INPUTS * LINE; i += THREADS) {
-    int place = i % LINE - job.padding, position = TRANSPOSED ? place / job.spacing : place;
-    bool hit = place >= 0 && position < job.in_length && (!TRANSPOSED || position * job.spacing == place);
-    const View& x = job.x;
-    lines[i] = hit ? float(x.values[sample * x.by_sample + i / LINE * x.by_channel + position * x.by_position]) : 0;
+  for (int i = threadIdx.x; i < IN_CHANNELS * PADDED_LENGTH; i += THREADS) {
+    int dilated = i % PADDED_LENGTH - params.padding, position = TRANSPOSED ? dilated / params.input_dilation : dilated;
+    bool valid =
+        dilated >= 0 && position < params.in_length && (!TRANSPOSED || position * params.input_dilation == dilated);
+    const Conv1dOperand& x = params.x;
+    x_smem[i] = valid ? float(x.data[sample * x.stride_n + i / PADDED_LENGTH * x.stride_c + position * x.stride_l]) : 0;
   }
 }
 
-DEVICE void add_products(float (&sums)[32], const Weights (&weights)[ROWS], const float* lines, int depth) {
+// [TILE_C, VECTOR] @ [VECTOR, TILE_L] -> [TILE_C, TILE_L], in one thread.
+DEVICE void accumulate(float (&acc)[32], const FilterVector (&weights)[TILE_C], const float* x_smem, int k) {
 #pragma unroll
-  for (int k = 0; k < VECTOR; k++) {
-    int tap = (depth + k) % TAPS;
-    const float* window = lines + (depth + k) / TAPS * LINE + (TRANSPOSED ? TAPS - 1 - tap : tap);
+  for (int v = 0; v < VECTOR; v++) {
+    int tap = (k + v) % TAPS;
+    const float* window = x_smem + (k + v) / TAPS * PADDED_LENGTH + (TRANSPOSED ? TAPS - 1 - tap : tap);
 #pragma unroll
-    for (int i = 0; i < 32; i++) sums[i] += weights[i / COLUMNS].at[k] * window[i % COLUMNS * STRIDE];
+    for (int i = 0; i < 32; i++) acc[i] += weights[i / TILE_L].at[v] * window[i % TILE_L * STRIDE];
   }
 }
 
-// This thread's output, in the first warp of each team.
-DEVICE float convolve(const Job& job, Shared& shared, const Filters& filters, int sample) {
-  Weights next[ROWS];
-  int depth = threadIdx.x % TEAM * VECTOR;
-  filters.load(next, depth);
-  lay_out_input(job, shared.lines, sample);
+// Returns output `lane()` of this thread's tile. The weights are double-buffered in registers.
+DEVICE float convolve(const Conv1dParams& params, Conv1dSharedStorage& shared, const FilterTile& filters, int sample) {
+  FilterVector next[TILE_C];
+  int k = threadIdx.x % TILE_THREADS * VECTOR;
+  filters.load(next, k);
+  stage_input(params, shared.x, sample);
   __syncthreads();
 
-  float sums[32] = {};
+  float acc[32] = {};
 #pragma unroll 1
-  for (; depth < DEPTH; depth += TEAM * VECTOR) {
-    Weights weights[ROWS];
+  for (; k < K; k += TILE_THREADS * VECTOR) {
+    FilterVector weights[TILE_C];
 #pragma unroll
-    for (int row = 0; row < ROWS; row++) weights[row] = next[row];
-    filters.load(next, depth + TEAM * VECTOR);
-    add_products(sums, weights, shared.lines, depth);
+    for (int row = 0; row < TILE_C; row++) weights[row] = next[row];
+    filters.load(next, k + TILE_THREADS * VECTOR);
+    accumulate(acc, weights, shared.x, k);
   }
-  shared.warp_sums[own_warp()][lane()] = transposed_total(sums);
+  shared.warp_sums[own_warp()][lane()] = warp_reduce_scatter(acc);
   __syncthreads();
+  constexpr int TILE_WARPS = TILE_THREADS / 32;
   float total = 0;
-  for (int at = 0; at < TEAM / 32; at++) total += shared.warp_sums[threadIdx.x / TEAM * (TEAM / 32) + at][lane()];
+  for (int i = 0; i < TILE_WARPS; i++) total += shared.warp_sums[threadIdx.x / TILE_THREADS * TILE_WARPS + i][lane()];
   return total;
 }
 
-// The group's mean and 1 / deviation. Each team tells every block its moments.
-DEVICE float2 statistics_of(float value, bool live, bool finishes, Shared& shared, float eps) {
-  float4 own = {};
-  if (finishes) {
-    own.x = __popc(__ballot_sync(~0u, live));
-    own.y = warp_total(live ? value : 0) / fmaxf(own.x, 1);
-    own.z = warp_total(live ? (value - own.y) * (value - own.y) : 0);
+// Returns the group's mean and rstd. Each tile sends its moments to every block, which merges them by Chan's formula.
+DEVICE float2 group_statistics(float value, bool valid, bool epilogue_warp, Conv1dSharedStorage& shared, float eps) {
+  float4 own = {};  // x, y and z are the count, the mean and M2
+  if (epilogue_warp) {
+    own.x = __popc(__ballot_sync(~0u, valid));
+    own.y = warp_reduce_sum(valid ? value : 0) / fmaxf(own.x, 1);
+    own.z = warp_reduce_sum(valid ? (value - own.y) * (value - own.y) : 0);
   }
-  if (CLUSTER == 1) return {own.y, rsqrtf(own.z / own.x + eps)};  // a lone block may not `send`
+  if (CLUSTER == 1) return {own.y, rsqrtf(own.z / own.x + eps)};  // a lone block may not use st.async
   if (threadIdx.x == 0) shared.ready().expect(sizeof(shared.moments));
-  await_barriers();
-  if (!finishes) return {};
-  float4& slot = shared.moments[blockIdx.x % CLUSTER * TEAMS + threadIdx.x / TEAM];
-  if (lane() < CLUSTER) send(lane(), slot, own, shared.ready());
+  publish_barriers_wait();
+  if (!epilogue_warp) return {};
+  float4& slot = shared.moments[blockIdx.x % CLUSTER * TILES + threadIdx.x / TILE_THREADS];
+  if (lane() < CLUSTER) store_to_cluster_block(lane(), slot, own, shared.ready());
   shared.ready().wait(0);
-  float4 part = lane() < CLUSTER * TEAMS ? shared.moments[lane()] : float4{};
-  float pivot = shared.moments[0].y, count = warp_total(part.x);
-  float mean = pivot + warp_total(part.x * (part.y - pivot)) / count;
-  return {mean, rsqrtf(warp_total(part.z + part.x * (part.y - mean) * (part.y - mean)) / count + eps)};
+  float4 part = lane() < CLUSTER * TILES ? shared.moments[lane()] : float4{};
+  float pivot = shared.moments[0].y, count = warp_reduce_sum(part.x);
+  float mean = pivot + warp_reduce_sum(part.x * (part.y - pivot)) / count;
+  return {mean, rsqrtf(warp_reduce_sum(part.z + part.x * (part.y - mean) * (part.y - mean)) / count + eps)};
 }
 
-// numbers.cuh has a quick GELU, which only 16 bits can afford.
-DEVICE float activated(float x) {
+// The approximate GELU of numbers.cuh is accurate enough only for 16-bit results.
+DEVICE float precise_activation(float x) {
   return ACTIVATION == Activation::gelu ? x * normcdff(x) : activate<ACTIVATION>(x).value;
 }
 
 extern "C" __global__ void __cluster_dims__(CLUSTER, 1, 1) __launch_bounds__(THREADS, 1)
-conv1d_sm90_kernel(const __grid_constant__ Job job) {
+conv1d_sm90_kernel(const __grid_constant__ Conv1dParams params) {
   extern __shared__ float4 memory[];
-  Shared& shared = *reinterpret_cast<Shared*>(memory);
-  int groups = (job.outputs + job.height - 1) / job.height, patch = blockIdx.x / CLUSTER, sample = patch / groups;
-  int top = (blockIdx.x % CLUSTER * TEAMS + threadIdx.x / TEAM) * ROWS, row = top + lane() / COLUMNS;
-  int channel = patch % groups * job.height + row, position = lane() % COLUMNS;
-  bool finishes = threadIdx.x % TEAM < 32;
-  bool live = finishes && row < job.height && channel < job.outputs && position < job.length;
+  Conv1dSharedStorage& shared = *reinterpret_cast<Conv1dSharedStorage*>(memory);
+  int groups = (params.out_channels + params.group_size - 1) / params.group_size;
+  int cluster = blockIdx.x / CLUSTER, sample = cluster / groups;
+  int first_row = (blockIdx.x % CLUSTER * TILES + threadIdx.x / TILE_THREADS) * TILE_C;
+  int row = first_row + lane() / TILE_L;
+  int channel = cluster % groups * params.group_size + row, position = lane() % TILE_L;
+  bool epilogue_warp = threadIdx.x % TILE_THREADS < 32;
+  bool valid = epilogue_warp && row < params.group_size && channel < params.out_channels && position < params.length;
 
-  Filters filters{job, patch % groups * job.height + top};
+  FilterTile filters{params, cluster % groups * params.group_size + first_row};
   filters.prefetch();
   if (NORM && CLUSTER > 1) {
     if (threadIdx.x == 0) shared.ready().init(1);
-    announce_barriers();
+    publish_barriers_arrive();
   }
   pdl_wait();
 
-  // Asked for now, so that they have arrived by the end.
-  auto read = [&](const View& view, float absent) { return live ? view.at(sample, channel, position, absent) : 0; };
-  float conv_bias = read(job.conv_bias, 0), embedding = read(job.embedding, 0), weight = read(job.weight, 1);
-  float bias = read(job.bias, 0), scale = read(job.scale, 1), shift = read(job.shift, 0);
-  float factor = read(job.factor, 1), term = read(job.term, 0);
+  // The epilogue's loads are issued now, so that the main loop hides their latency.
+  auto read = [&](const Conv1dOperand& operand, float fallback) {
+    return valid ? operand.at(sample, channel, position, fallback) : 0;
+  };
+  float conv_bias = read(params.conv_bias, 0), embedding = read(params.embedding, 0), weight = read(params.weight, 1);
+  float bias = read(params.bias, 0), scale = read(params.scale, 1), shift = read(params.shift, 0);
+  float post_scale = read(params.post_scale, 1), post_add = read(params.post_add, 0);
 
-  long long place = (1ll * sample * job.outputs + channel) * job.length + position;
-  float y = convolve(job, shared, filters, sample);
-  if (live && job.sums) job.sums[place] = y;
+  long long offset = (1ll * sample * params.out_channels + channel) * params.length + position;
+  float y = convolve(params, shared, filters, sample);
+  if (valid && params.conv_out) params.conv_out[offset] = y;
   y += conv_bias + embedding;
   if (NORM) {
-    float2 statistics = statistics_of(y, live, finishes, shared, job.eps);
-    if (threadIdx.x == 0 && top == 0) reinterpret_cast<float2*>(job.statistics)[patch] = statistics;
-    y = activated(((y - statistics.x) * statistics.y * weight + bias) * scale + shift);
+    float2 statistics = group_statistics(y, valid, epilogue_warp, shared, params.eps);
+    if (threadIdx.x == 0 && first_row == 0) reinterpret_cast<float2*>(params.statistics)[cluster] = statistics;
+    y = precise_activation(((y - statistics.x) * statistics.y * weight + bias) * scale + shift);
   }
-  if (live) job.y[place] = y * factor + term;
+  if (valid) params.y[offset] = y * post_scale + post_add;
 }

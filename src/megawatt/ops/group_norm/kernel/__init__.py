@@ -1,1 +1,1 @@
-"""Both directions of GroupNorm, over either memory layout."""
+"""GroupNorm's forward and backward kernels, for contiguous and channels-last inputs."""

@@ -1,5 +1,7 @@
-"""The backward. With u the normalised input and g the gradient before the activation, every small gradient follows
-from each channel's sums of g, g u and u. None of them is added up by atomics, so they repeat bit for bit.
+"""GroupNorm's backward.
+
+With x_hat the normalised input and dz the gradient before the activation, every gradient but dx follows from each
+channel's sums of dz, dz * x_hat and x_hat. No sum uses atomics, so the results are deterministic.
 """
 
 from collections.abc import Sequence
@@ -8,16 +10,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from megawatt.ops.group_norm.kernel.tiles import (
-    UNSPECIALISED,
-    cut_of,
-    load_affine,
-    load_offset,
-    load_term,
-    locate,
-    term_arguments,
-    tile_at,
-)
+from megawatt.ops.group_norm.kernel.terms import load_affine, load_input_bias, load_term, term_arguments
+from megawatt.ops.group_norm.kernel.tiling import UNSPECIALISED, choose_tiling, locate, tile_at
 from megawatt.ops.group_norm.op import GroupOptions
 from megawatt.runtime.arithmetic import ceil_div
 from megawatt.runtime.autograd import Tensors
@@ -28,147 +22,162 @@ from megawatt.tiles.rows import row_sum
 
 @triton.jit(do_not_specialize=UNSPECIALISED)
 def group_norm_backward_kernel(
-    out_ptr, dy_ptr, x_ptr, statistics_ptr, means_ptr, terms, stride, size, groups, units, splits, steps,
-    LAST: tl.constexpr, LOCAL: tl.constexpr, UNIT: tl.constexpr, CHANNELS: tl.constexpr, POSITIONS: tl.constexpr,
-    ACTIVATION: tl.constexpr,
+    out_ptr, dy_ptr, x_ptr, statistics_ptr, means_ptr, terms, stride, length, groups, group_units, splits, split_tiles,
+    CHANNELS_LAST: tl.constexpr, WHOLE_GROUP: tl.constexpr, UNIT: tl.constexpr,
+    BLOCK_C: tl.constexpr, BLOCK_L: tl.constexpr, ACTIVATION: tl.constexpr,
 ):  # fmt: skip
-    """Both passes over x. Without `means` a program writes its channels' three sums, and with them dx."""
+    """A program owns one split of BLOCK_C channels, in either of the two passes over x.
+
+    The first pass has no `means`, and stores each channel's three sums in `out` [N, C, 3, splits]. The second stores
+    dx, and goes through x in reverse, since what was read last is still in L2.
+    """
     program = tl.program_id(0) if means_ptr is None else tl.num_programs(0) - 1 - tl.program_id(0)
-    place, channels, channel_mask, walk = locate(
-        program, stride, size, groups, units, splits, steps, LAST, LOCAL, UNIT, CHANNELS, POSITIONS
-    )
-    sample, group = place[0], 2 * (place[0] * groups + channels // units)
-    center = tl.load(statistics_ptr + group, channel_mask, 0.0) - load_offset(terms, sample, channels, channel_mask)
-    rstd = tl.load(statistics_ptr + group + 1, channel_mask, 0.0)
-    factor, term = load_affine(terms, sample, channels, channel_mask)
+    sample, split, channels, part = locate(
+        program, stride, length, groups, group_units, splits, split_tiles,
+        CHANNELS_LAST, WHOLE_GROUP, UNIT, BLOCK_C, BLOCK_L,
+    )  # fmt: skip
+    channel_mask, group_offsets = part.channel_mask, 2 * (sample * groups + channels // group_units)
+    mean = tl.load(statistics_ptr + group_offsets, channel_mask, 0.0)
+    center = mean - load_input_bias(terms, sample, channels, channel_mask)
+    rstd = tl.load(statistics_ptr + group_offsets + 1, channel_mask, 0.0)
+    gamma, beta = load_affine(terms, sample, channels, channel_mask)
     if means_ptr is not None:
-        along_ones, along_unit = tl.load(means_ptr + group, channel_mask), tl.load(means_ptr + group + 1, channel_mask)
-    grads = tl.zeros([CHANNELS, POSITIONS], tl.float32)
-    products, unit_sums = grads, grads
-    for step in tl.range(tl.cdiv(walk[2], POSITIONS), num_stages=3):
-        offsets, mask = tile_at(walk, step, LAST, POSITIONS)
-        unit = tl.where(mask, (tl.load(x_ptr + offsets, mask, 0.0).to(tl.float32) - center) * rstd, 0.0)
-        slope = activate(unit * factor + term, ACTIVATION, dy_ptr.dtype.element_ty == tl.float32)[1]
-        grad = tl.load(dy_ptr + offsets, mask, 0.0).to(tl.float32) * slope
+        grad_mean = tl.load(means_ptr + group_offsets, channel_mask)
+        dot_mean = tl.load(means_ptr + group_offsets + 1, channel_mask)
+    sum_dz = tl.zeros([BLOCK_C, BLOCK_L], tl.float32)
+    sum_dz_x_hat, sum_x_hat = sum_dz, sum_dz
+    for step in tl.range(tl.cdiv(part.length, BLOCK_L), num_stages=3):
+        offsets, mask = tile_at(part, step, CHANNELS_LAST, BLOCK_L)
+        x_hat = tl.where(mask, (tl.load(x_ptr + offsets, mask, 0.0).to(tl.float32) - center) * rstd, 0.0)
+        _, derivative = activate(x_hat * gamma + beta, ACTIVATION, dy_ptr.dtype.element_ty == tl.float32)
+        dz = tl.load(dy_ptr + offsets, mask, 0.0).to(tl.float32) * derivative
         if means_ptr is None:
-            grads += grad
-            products += grad * unit
-            unit_sums += unit
+            sum_dz += dz
+            sum_dz_x_hat += dz * x_hat
+            sum_x_hat += x_hat
         else:
-            dx = (grad * factor - along_ones - unit * along_unit) * rstd
+            dx = (dz * gamma - grad_mean - x_hat * dot_mean) * rstd
             tl.store(out_ptr + offsets, dx.to(out_ptr.dtype.element_ty), mask)
     if means_ptr is None:
-        ptrs = out_ptr + (sample * groups * units + channels) * 3 * splits + place[2]
-        tl.store(ptrs, row_sum(grads), channel_mask)
-        tl.store(ptrs + splits, row_sum(products), channel_mask)
-        tl.store(ptrs + 2 * splits, row_sum(unit_sums), channel_mask)
+        ptrs = out_ptr + (sample * groups * group_units + channels) * 3 * splits + split
+        tl.store(ptrs, row_sum(sum_dz), channel_mask)
+        tl.store(ptrs + splits, row_sum(sum_dz_x_hat), channel_mask)
+        tl.store(ptrs + 2 * splits, row_sum(sum_x_hat), channel_mask)
 
 
 @triton.jit
-def _sum_splits(partials_ptr, places, mask, splits, index):
-    sums = tl.zeros([places.shape[0], 32], tl.float32)
+def _sum_splits(partials_ptr, offsets, mask, splits, index):
+    """Returns the `index`-th of each channel's three sums, added up over the splits."""
+    sums = tl.zeros([offsets.shape[0], 32], tl.float32)
     for start in range(0, splits, 32):
-        lanes = start + tl.arange(0, 32)[None, :]
-        sums += tl.load(partials_ptr + (places * 3 + index) * splits + lanes, mask & (lanes < splits), 0.0)
+        cols = start + tl.arange(0, 32)[None, :]
+        sums += tl.load(partials_ptr + (offsets * 3 + index) * splits + cols, mask & (cols < splits), 0.0)
     return row_sum(sums)
 
 
 @triton.jit
-def _store_if(ptr, places, mask, values):
+def _store_optional(ptr, offsets, mask, values):
     if ptr is not None:
-        tl.store(ptr + places, values.to(ptr.dtype.element_ty), mask)
+        tl.store(ptr + offsets, values.to(ptr.dtype.element_ty), mask)
 
 
-@triton.jit(do_not_specialize=["size", "groups", "width", "splits"])
+@triton.jit(do_not_specialize=["length", "groups", "group_size", "splits"])
 def group_norm_backward_groups_kernel(
-    means_ptr, shares_ptr, dembedding_ptr, dscale_ptr, dshift_ptr, partials_ptr, statistics_ptr, terms,
-    size, groups, width, splits, CHANNELS: tl.constexpr,
+    means_ptr, sample_grads_ptr, dembedding_ptr, dscale_ptr, dshift_ptr, partials_ptr, statistics_ptr, terms,
+    length, groups, group_size, splits, BLOCK_C: tl.constexpr,
 ):  # fmt: skip
-    """A program owns one group of one sample. `shares` are that sample's, of the three gradients that are [C]."""
+    """A program owns one group of one sample, and reduces the first pass's sums.
+
+    It stores the group's means of dx_hat = dz * gamma and of dx_hat * x_hat, the gradients that are [N, C], and in
+    `sample_grads` [N, C, 3] this sample's part of dconv_bias, dweight and dbias. The gradient of the input bias needs
+    the means, and so takes a second phase.
+    """
+    _conv_bias, _embedding, weight_term, bias_term, scale_term, _shift = terms
     group = tl.program_id(0).to(tl.int64)
-    sample, length = group // groups, size.to(tl.float32)
-    along_ones, along_unit = tl.zeros([CHANNELS, 1], tl.float32), tl.zeros([CHANNELS, 1], tl.float32)
+    sample, count = group // groups, length.to(tl.float32)
+    grad_acc, dot_acc = tl.zeros([BLOCK_C, 1], tl.float32), tl.zeros([BLOCK_C, 1], tl.float32)
     for phase in tl.static_range(2):
-        for start in range(0, width, CHANNELS):
-            lanes = start + tl.arange(0, CHANNELS)[:, None]
-            channels, places, mask = group % groups * width + lanes, group * width + lanes, lanes < width
-            weight = load_term(terms[2], sample, channels, mask, 1.0)
-            scale = load_term(terms[4], sample, channels, mask, 1.0)
-            grads = _sum_splits(partials_ptr, places, mask, splits, 0)
+        for start in range(0, group_size, BLOCK_C):
+            rows = start + tl.arange(0, BLOCK_C)[:, None]
+            channels, offsets, mask = group % groups * group_size + rows, group * group_size + rows, rows < group_size
+            weight = load_term(weight_term, sample, channels, mask, 1.0)
+            scale = load_term(scale_term, sample, channels, mask, 1.0)
+            sum_dz = _sum_splits(partials_ptr, offsets, mask, splits, 0)
             if phase == 0:
-                products = _sum_splits(partials_ptr, places, mask, splits, 1)
-                along_ones += grads * weight * scale
-                along_unit += products * weight * scale
-                tl.store(shares_ptr + 3 * places + 1, products * scale, mask)
-                tl.store(shares_ptr + 3 * places + 2, grads * scale, mask)
-                bias = load_term(terms[3], sample, channels, mask, 0.0)
-                _store_if(dscale_ptr, places, mask, products * weight + grads * bias)
-                _store_if(dshift_ptr, places, mask, grads)
-            else:
-                unit_sums = _sum_splits(partials_ptr, places, mask, splits, 2)
-                doffset = grads * weight * scale - along_ones * length - unit_sums * along_unit
-                # A channel that is alone in its group loses its offset with its mean.
-                doffset = tl.where(width > 1, doffset * tl.load(statistics_ptr + 2 * group + 1), 0.0)
-                tl.store(shares_ptr + 3 * places, doffset, mask)
-                _store_if(dembedding_ptr, places, mask, doffset)
+                sum_dz_x_hat = _sum_splits(partials_ptr, offsets, mask, splits, 1)
+                grad_acc += sum_dz * weight * scale
+                dot_acc += sum_dz_x_hat * weight * scale
+                tl.store(sample_grads_ptr + 3 * offsets + 1, sum_dz_x_hat * scale, mask)
+                tl.store(sample_grads_ptr + 3 * offsets + 2, sum_dz * scale, mask)
+                bias = load_term(bias_term, sample, channels, mask, 0.0)
+                _store_optional(dscale_ptr, offsets, mask, sum_dz_x_hat * weight + sum_dz * bias)
+                _store_optional(dshift_ptr, offsets, mask, sum_dz)
+            else:  # the accumulators now hold the means
+                sum_x_hat = _sum_splits(partials_ptr, offsets, mask, splits, 2)
+                dinput_bias = sum_dz * weight * scale - grad_acc * count - sum_x_hat * dot_acc
+                # A channel that is alone in its group loses its input bias with its mean.
+                dinput_bias = tl.where(group_size > 1, dinput_bias * tl.load(statistics_ptr + 2 * group + 1), 0.0)
+                tl.store(sample_grads_ptr + 3 * offsets, dinput_bias, mask)
+                _store_optional(dembedding_ptr, offsets, mask, dinput_bias)
         if phase == 0:
-            ones_mean, unit_mean = tl.sum(along_ones) / (length * width), tl.sum(along_unit) / (length * width)
-            tl.store(means_ptr + 2 * group, ones_mean)
-            tl.store(means_ptr + 2 * group + 1, unit_mean)
-            along_ones, along_unit = tl.zeros_like(along_ones) + ones_mean, tl.zeros_like(along_unit) + unit_mean
+            grad_mean, dot_mean = tl.sum(grad_acc) / (count * group_size), tl.sum(dot_acc) / (count * group_size)
+            tl.store(means_ptr + 2 * group, grad_mean)
+            tl.store(means_ptr + 2 * group + 1, dot_mean)
+            grad_acc, dot_acc = tl.zeros_like(grad_acc) + grad_mean, tl.zeros_like(dot_acc) + dot_mean
 
 
-@triton.jit(do_not_specialize=["samples", "count"])
+@triton.jit(do_not_specialize=["samples", "n_channels"])
 def group_norm_backward_params_kernel(
-    shares_ptr, dconv_bias_ptr, dweight_ptr, dbias_ptr, samples, count, CHANNELS: tl.constexpr
+    sample_grads_ptr, dconv_bias_ptr, dweight_ptr, dbias_ptr, samples, n_channels, BLOCK_C: tl.constexpr
 ):
-    """In fp64, since a lane adds its samples one after another, and a batch may have tens of thousands."""
-    channels = tl.program_id(0) * CHANNELS + tl.arange(0, CHANNELS)[:, None]
+    """A program owns BLOCK_C channels, and sums `sample_grads` over the batch.
+
+    It sums in fp64, since a lane adds its samples one after another, and a batch may have tens of thousands.
+    """
+    channels = tl.program_id(0) * BLOCK_C + tl.arange(0, BLOCK_C)[:, None]
     for index in tl.static_range(3):
-        sums = tl.zeros([CHANNELS, 16], tl.float64)
+        sums = tl.zeros([BLOCK_C, 16], tl.float64)
         for start in range(0, samples, 16):
-            lanes = (start + tl.arange(0, 16)[None, :]).to(tl.int64)
-            mask = (channels < count) & (lanes < samples)
-            sums += tl.load(shares_ptr + 3 * (lanes * count + channels) + index, mask, 0.0).to(tl.float64)
+            cols = (start + tl.arange(0, 16)[None, :]).to(tl.int64)
+            mask = (channels < n_channels) & (cols < samples)
+            sums += tl.load(sample_grads_ptr + 3 * (cols * n_channels + channels) + index, mask, 0.0).to(tl.float64)
         out_ptr = dconv_bias_ptr if index == 0 else dweight_ptr if index == 1 else dbias_ptr
-        _store_if(out_ptr, channels, channels < count, row_sum(sums).to(tl.float32))
+        _store_optional(out_ptr, channels, channels < n_channels, row_sum(sums).to(tl.float32))
 
 
-def differentiate(
+def launch_backward(
     dx: Tensor | None,
     dy: Tensor,
     x: Tensor,
-    last: bool,
+    channels_last: bool,
     statistics: Tensor,
-    terms: Tensors,
+    terms: Sequence[Tensor | None],
     needs: Sequence[bool],
     options: GroupOptions,
 ) -> Tensors:
-    """Fills dx. Returns the gradients of the terms."""
+    """Fills dx, and returns the gradients of the terms."""
     grads = [None if t is None or not need else t.new_empty(t.shape) for t, need in zip(terms, needs, strict=True)]
     if x.numel() == 0:
         return tuple(None if grad is None else grad.zero_() for grad in grads)
+    dconv_bias, dembedding, dweight, dbias, dscale, dshift = grads
     (samples, channels), groups = x.shape[:2], options.groups
-    cut, given = cut_of(x, groups, last, forward=False), term_arguments(terms)
-    sizes, constants = cut.arguments(x, groups)
-    partials, means = statistics.new_empty((samples, channels, 3, cut.splits)), statistics.new_empty(statistics.shape)
-    shares, constants["ACTIVATION"] = statistics.new_empty((samples, channels, 3)), options.activation
-    launch(group_norm_backward_kernel, cut.grid(x), partials, dy, x, statistics, None, given, *sizes, **constants)
+    tiling, term_args = choose_tiling(x, groups, channels_last, forward=False), term_arguments(terms)
+    grid, (sizes, constants) = tiling.grid(x), tiling.arguments(x, groups)
+    constants["ACTIVATION"] = options.activation
+    partials = statistics.new_empty((samples, channels, 3, tiling.splits))
+    means = statistics.new_empty(statistics.shape)
+    sample_grads = statistics.new_empty((samples, channels, 3))
+
+    launch(group_norm_backward_kernel, grid, partials, dy, x, statistics, None, term_args, *sizes, **constants)
     launch(
-        group_norm_backward_groups_kernel, (samples * groups,), means, shares, grads[1], *grads[4:], partials, statistics, given,
-        x.shape[2:].numel(), groups, channels // groups, cut.splits, CHANNELS=32,
+        group_norm_backward_groups_kernel, (samples * groups,), means, sample_grads, dembedding, dscale, dshift,
+        partials, statistics, term_args, x.shape[2:].numel(), groups, channels // groups, tiling.splits, BLOCK_C=32,
     )  # fmt: skip
     if dx is not None:
-        launch(group_norm_backward_kernel, cut.grid(x), dx, dy, x, statistics, means, given, *sizes, **constants)
-    if any(grads[at] is not None for at in (0, 2, 3)):
+        launch(group_norm_backward_kernel, grid, dx, dy, x, statistics, means, term_args, *sizes, **constants)
+    if dconv_bias is not None or dweight is not None or dbias is not None:
         launch(
-            group_norm_backward_params_kernel,
-            (ceil_div(channels, 64),),
-            shares,
-            grads[0],
-            *grads[2:4],
-            samples,
-            channels,
-            CHANNELS=64,
-        )
+            group_norm_backward_params_kernel, (ceil_div(channels, 64),), sample_grads, dconv_bias, dweight, dbias,
+            samples, channels, BLOCK_C=64,
+        )  # fmt: skip
     return tuple(grads)
