@@ -22,7 +22,7 @@ def test_a_gradient_shared_with_the_residual_is_not_overwritten():
     assert_values(x.grad, [1.2434, 1.1217, 1, 0.8783])
 
 
-def test_padding_lanes_stay_out_of_the_variance():
+def test_padding_columns_stay_out_of_the_variance():
     assert_values(ops.layer_norm(tensor([10, 11, 12])), [-1.2247, 0, 1.2247])
 
 
@@ -116,8 +116,8 @@ def test_the_fp8_copy_is_the_output_rounded_with_a_scale_for_each_128(width):
     normed, _ = norm(x, None, None, None, center=True, eps=1e-5, precision="fp8")
     copy = quantized.get(normed)
     scales = copy.scales[:, :19].mT.repeat_interleave(128, 1)[:, :width]
-    largest = F.pad(normed.float().abs(), (0, -width % 128)).unflatten(1, (-1, 128)).amax(2)
-    torch.testing.assert_close(scales[:, ::128], largest / 448)
+    amax = F.pad(normed.float().abs(), (0, -width % 128)).unflatten(1, (-1, 128)).amax(2)
+    torch.testing.assert_close(scales[:, ::128], amax / 448)
     # Half a step of e4m3, among its normal numbers and below them.
     torch.testing.assert_close(copy.values.float(), normed.float() / scales, rtol=2**-4, atol=2**-10)
 

@@ -1,4 +1,4 @@
-"""Gates, rope and softmax."""
+"""Tests of SwiGLU, GeGLU, RoPE and softmax."""
 
 import pytest
 import torch
@@ -37,7 +37,7 @@ def test_one_saved_tensor_as_both_inputs():
     torch.testing.assert_close(ours, plain)
 
 
-def test_gated_mlp_does_not_keep_the_gated_product():
+def test_gated_mlp_does_not_save_its_activation():
     sizes = []
     with torch.autograd.graph.saved_tensors_hooks(lambda x: sizes.append(x.shape) or x, lambda x: x):
         ops.gated_mlp(randn(5, 8, grad=True), *(randn(*shape, grad=True) for shape in ((32, 8), (32, 8), (8, 32))))
@@ -46,10 +46,10 @@ def test_gated_mlp_does_not_keep_the_gated_product():
 
 def test_rope_leaves_the_rest_of_a_head_and_keeps_the_layout():
     q, k = randn(2, 3, 2, 80).transpose(1, 2), randn(2, 1, 3, 80)
-    turned_q, turned_k = ops.rope(q, k, randn(2, 3, 20), randn(2, 3, 20))
-    assert torch.equal(turned_q[..., 20:], q[..., 20:])
-    assert torch.equal(turned_k[..., 20:], k[..., 20:])
-    assert turned_q.stride() == q.stride()
+    rotated_q, rotated_k = ops.rope(q, k, randn(2, 3, 20), randn(2, 3, 20))
+    assert torch.equal(rotated_q[..., 20:], q[..., 20:])
+    assert torch.equal(rotated_k[..., 20:], k[..., 20:])
+    assert rotated_q.stride() == q.stride()
 
 
 @pytest.mark.parametrize("shape", [(3, 3, 16), (4, 16), (3, 15), (3, 18), (2, 1, 3, 16)])
@@ -59,7 +59,7 @@ def test_rope_refuses_tables_that_do_not_fit(shape):
 
 
 @pytest.mark.parametrize("width", [4, 40_000])
-def test_softmax_of_a_hidden_row_is_nan_and_of_large_values_is_not(width):
+def test_softmax_of_a_masked_row_is_nan_and_of_large_values_is_not(width):
     x = zeros(2, width)
     x[0], x[1, -1] = -torch.inf, 1e4
     y = ops.softmax(x)

@@ -1,1 +1,1 @@
-"""Gated activations."""
+"""Gated linear units: SwiGLU and GeGLU."""

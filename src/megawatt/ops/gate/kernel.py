@@ -1,4 +1,4 @@
-"""activation(gate) * up."""
+"""One elementwise kernel for activation(gate) * up and for its gradients."""
 
 from collections.abc import Sequence
 
@@ -15,33 +15,33 @@ from megawatt.tiles.activations import activate
 from megawatt.tiles.rows import RowTile, load_tile, row_tile, rows_and_stride, store_tile, tile_rows
 
 
-@triton.jit(do_not_specialize=["count"])
+@triton.jit(do_not_specialize=["n_rows"])
 def glu_kernel(
-    gate_ptr, stride_gate, up_ptr, stride_up, dy_ptr, stride_dy, y_ptr, dgate_ptr, dup_ptr, count: tl.int64, width,
+    gate_ptr, stride_gate, up_ptr, stride_up, dy_ptr, stride_dy, y_ptr, dgate_ptr, dup_ptr, n_rows: tl.int64, n_cols,
     ACTIVATION: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
 ):  # fmt: skip
-    """A program owns one tile, and writes whichever of y, dgate and dup it is given."""
-    col_blocks = tl.cdiv(width, COLS)
+    """A program owns one tile [ROWS, COLS], and writes those of y, dgate and dup whose pointers are not None."""
+    col_blocks = tl.cdiv(n_cols, COLS)
     rows = tile_rows(tl.program_id(0) // col_blocks, ROWS)
     cols = tl.cast(tl.program_id(0) % col_blocks, tl.int64) * COLS + tl.arange(0, COLS)[None, :]
-    mask = (rows < count) & (cols < width)
-    value, slope = activate(load_tile(gate_ptr, stride_gate, rows, cols, mask), ACTIVATION, True)
+    mask = (rows < n_rows) & (cols < n_cols)
+    value, derivative = activate(load_tile(gate_ptr, stride_gate, rows, cols, mask), ACTIVATION, True)
     up = load_tile(up_ptr, stride_up, rows, cols, mask)
     if dy_ptr is not None:
         dy = load_tile(dy_ptr, stride_dy, rows, cols, mask)
         if dgate_ptr is not None:
-            store_tile(dgate_ptr, width, rows, cols, mask, dy * up * slope)
+            store_tile(dgate_ptr, n_cols, rows, cols, mask, dy * up * derivative)
         if dup_ptr is not None:
-            store_tile(dup_ptr, width, rows, cols, mask, dy * value)
+            store_tile(dup_ptr, n_cols, rows, cols, mask, dy * value)
     if y_ptr is not None:
-        store_tile(y_ptr, width, rows, cols, mask, value * up)
+        store_tile(y_ptr, n_cols, rows, cols, mask, value * up)
 
 
-def gate_tile(width: int) -> RowTile:
-    return row_tile(width, widest=1024, elements=1024, per_thread=8)
+def _glu_tile(n_cols: int) -> RowTile:
+    return row_tile(n_cols, widest=1024, elements=1024, per_thread=8)
 
 
-def _launch_gate(
+def _launch_glu(
     gate: Tensor,
     up: Tensor,
     options: GateOptions,
@@ -52,24 +52,25 @@ def _launch_gate(
     dup: Tensor | None = None,
 ) -> None:
     if gate.is_contiguous() and up.is_contiguous() and (dy is None or dy.is_contiguous()):
-        # One long row keeps its loads wide whatever the width.
-        count, width, tile = 1, gate.numel(), gate_tile(1 << 20)
+        # One long row keeps the loads vectorised whatever the last dimension is.
+        n_rows, n_cols, tile = 1, gate.numel(), _glu_tile(1 << 20)
         inputs = (gate, 0, up, 0, dy, 0)
     else:
-        count, width, tile = gate.shape[:-1].numel(), gate.shape[-1], gate_tile(gate.shape[-1])
+        n_rows, n_cols, tile = gate.shape[:-1].numel(), gate.shape[-1], _glu_tile(gate.shape[-1])
         inputs = (*rows_and_stride(gate), *rows_and_stride(up), *rows_and_stride(dy))  # type: ignore[assignment]
-    grid = (ceil_div(count, tile.rows) * ceil_div(width, tile.cols),)
-    launch(glu_kernel, grid, *inputs, y, dgate, dup, count, width, ACTIVATION=options.activation, **tile.constants())
+    grid = (ceil_div(n_rows, tile.rows) * ceil_div(n_cols, tile.cols),)
+    launch(glu_kernel, grid, *inputs, y, dgate, dup, n_rows, n_cols, ACTIVATION=options.activation, **tile.constants())
 
 
 def gate_forward(gate: Tensor, up: Tensor, options: GateOptions) -> tuple[Tensor]:
     y = gate.new_empty(gate.shape, dtype=torch.promote_types(gate.dtype, up.dtype))
-    _launch_gate(gate, up, options, y=y)
+    _launch_glu(gate, up, options, y=y)
     return (y,)
 
 
 def gate_backward(dy: Tensor, gate: Tensor, up: Tensor, needs: Sequence[bool], options: GateOptions) -> Tensors:
-    dgate = gate.new_empty(gate.shape) if needs[0] else None
-    dup = up.new_empty(up.shape) if needs[1] else None
-    _launch_gate(gate, up, options, dy=dy, dgate=dgate, dup=dup)
+    needs_dgate, needs_dup = needs
+    dgate = gate.new_empty(gate.shape) if needs_dgate else None
+    dup = up.new_empty(up.shape) if needs_dup else None
+    _launch_glu(gate, up, options, dy=dy, dgate=dgate, dup=dup)
     return dgate, dup

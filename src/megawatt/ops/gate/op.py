@@ -1,4 +1,4 @@
-"""The gates: validation, autograd and the choice of backend."""
+"""SwiGLU and GeGLU: validation, autograd and the choice of backend."""
 
 from typing import NamedTuple, cast
 
@@ -16,31 +16,29 @@ class GateOptions(NamedTuple):
 
 
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
-    """silu(gate) * up, for two tensors of one shape."""
-    return _gate(_swiglu, gate, up, "silu")
+    """Returns silu(gate) * up, for two tensors of one shape."""
+    return _glu(_swiglu, gate, up, "silu")
 
 
 def geglu(gate: Tensor, up: Tensor, *, approximate: str = "tanh") -> Tensor:
-    """gelu(gate) * up, for two tensors of one shape. `approximate` is "tanh", or "none" for the exact GELU."""
+    """Returns gelu(gate) * up, for two tensors of one shape. `approximate` is "tanh", or "none" for the exact GELU."""
     check_choice("approximate", approximate, ("tanh", "none"))
-    return _gate(_geglu, gate, up, "gelu_tanh" if approximate == "tanh" else "gelu")
+    return _glu(_geglu, gate, up, "gelu_tanh" if approximate == "tanh" else "gelu")
 
 
-def _gate(dispatch: Dispatcher, gate: Tensor, up: Tensor, activation: str) -> Tensor:
+def _glu(dispatch: Dispatcher, gate: Tensor, up: Tensor, activation: str) -> Tensor:
     check_tensor("gate", gate)
     check_tensor("up", up, beside=gate, shape=gate.shape)
     return cast(Tensor, dispatch(gate, up, activation))
 
 
-_gate_kernel = KernelOp(
-    "megawatt.ops.gate.kernel:gate", GateOptions, inputs=2, outputs=1, keep=lambda inputs, _, __: inputs
-)
+_kernel = KernelOp("megawatt.ops.gate.kernel:gate", GateOptions, inputs=2, outputs=1, keep=lambda inputs, _, __: inputs)
 
 _swiglu, _geglu = (
     Dispatcher(
-        name,
-        Backend("triton", lambda gate, up, kind: _gate_kernel(gate, up, GateOptions(kind))[0], why_no_kernel),
-        Backend("reference", lambda gate, up, kind: reference.ACTIVATIONS[kind](gate) * up),
+        op,
+        Backend("triton", lambda gate, up, activation: _kernel(gate, up, GateOptions(activation))[0], why_no_kernel),
+        Backend("reference", lambda gate, up, activation: reference.ACTIVATIONS[activation](gate) * up),
     )
-    for name in ("swiglu", "geglu")
+    for op in ("swiglu", "geglu")
 )

@@ -1,4 +1,4 @@
-"""The gates in plain PyTorch."""
+"""SwiGLU, GeGLU and the activations in plain PyTorch."""
 
 from collections.abc import Callable
 from functools import partial

@@ -1,4 +1,4 @@
-"""Samples, benchmarks and peers of the gates."""
+"""Samples, benchmarks and peers of SwiGLU and GeGLU."""
 
 from typing import Any
 
@@ -6,31 +6,31 @@ from megawatt.ops.gate import op, reference
 from megawatt.ops.spec import Case, Cost, Spec, compiled, eager, in_fp16, liger, normal, size_of
 
 
-def _gate_case(name: str, *shape: int, **changes: Any) -> Case:
+def _case(name: str, *shape: int, **changes: Any) -> Case:
     return Case(name, **{"gate": normal(*shape, std=2), "up": normal(*shape)} | changes)
 
 
-def _gate_spec(name: str, *extra: Case) -> Spec:
+def _spec(name: str, *extra: Case) -> Spec:
     plain = getattr(reference, name)
     return Spec(
         getattr(op, name),
         plain,
         samples=[
-            _gate_case("batched", 3, 7, 256),
-            _gate_case("odd width", 5, 1001),
-            _gate_case("scalar"),
-            _gate_case("half of a wider tensor", 9, 72, gate=normal(9, 144).then(lambda x: x[:, 72:])),
-            _gate_case("wide", 1, 40_001),
+            _case("batched", 3, 7, 256),
+            _case("odd width", 5, 1001),
+            _case("scalar"),
+            _case("half of a wider tensor", 9, 72, gate=normal(9, 144).then(lambda x: x[:, 72:])),
+            _case("wide", 1, 40_001),
             *extra,
         ],
-        large_samples=[_gate_case("4099 x 5632", 4099, 5632)],
-        benchmarks=[_gate_case("16384 x 8192", 16384, 8192), in_fp16(_gate_case("3001 x 18944", 3001, 18944))],
+        large_samples=[_case("4099 x 5632", 4099, 5632)],
+        benchmarks=[_case("16384 x 8192", 16384, 8192), in_fp16(_case("3001 x 18944", 3001, 18944))],
         peers=[eager(plain), compiled(plain), liger(lambda liger, gate, up: getattr(liger, f"liger_{name}")(gate, up))],
         cost=lambda inputs, backward: Cost(0, size_of(inputs["gate"]) * (8 if backward else 3)),
     )
 
 
 SPECS = [
-    _gate_spec("swiglu"),
-    _gate_spec("geglu", _gate_case("exact", 9, 200, approximate="none")),
+    _spec("swiglu"),
+    _spec("geglu", _case("exact", 9, 200, approximate="none")),
 ]

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from megawatt.ops.matmul.engines import check_precision
 from megawatt.ops.matmul.operands import Operand, quantized
-from megawatt.ops.norm.invertible import gives_input_back
+from megawatt.ops.norm.invertible import is_invertible
 from megawatt.ops.norm.reference import normalize
 from megawatt.ops.precision import result_dtype
 from megawatt.ops.seed import draw_seed
@@ -23,20 +23,20 @@ from megawatt.runtime.device import why_no_kernel
 
 
 class NormOptions(NamedTuple):
-    center: bool
+    center: bool  # LayerNorm, not RMSNorm
     eps: float
     dtype: torch.dtype  # of the normed output
     sum_dtype: torch.dtype  # of x + residual, or of x alone
-    offset: float = 0.0
+    offset: float = 0.0  # added to the weight
     dropout: float = 0.0
-    invertible: bool = False
-    fork: bool = False
-    remade: bool = False
-    fp8: bool = False
+    invertible: bool = False  # the backward reads the output, not the input
+    fork: bool = False  # x is returned too, and the backward adds its gradient
+    recompute_output: bool = False
+    fp8: bool = False  # the kernel also writes an FP8 copy of the output
 
 
 def rms_norm(x: Tensor, weight: Tensor | None = None, *, eps: float = 1e-6, offset: float = 0.0) -> Tensor:
-    """x / sqrt(mean(x²) + eps) * (offset + weight), over the last dimension. x is [..., N] and weight [N]."""
+    """Returns x / sqrt(mean(x²) + eps) * (offset + weight), over the last dimension. x is [..., N] and weight [N]."""
     return norm(x, None, weight, None, center=False, eps=eps, offset=offset)[0]
 
 
@@ -51,10 +51,10 @@ def add_rms_norm(
 def layer_norm(
     x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, *, eps: float = 1e-5, invertible: bool = False
 ) -> Tensor:
-    """LayerNorm over the last dimension. x is [..., N]; weight and bias are [N].
+    """Applies LayerNorm over the last dimension. x is [..., N]; weight and bias are [N].
 
     With `invertible`, the backward works from the output, which the next layer keeps anyway, and the input is
-    freed. That reads the weight on the host, and keeps the input after all if the output would not give it back.
+    freed. That reads the weight on the host, and keeps the input after all if it cannot be recovered accurately.
     """
     return norm(x, None, weight, bias, center=True, eps=eps, invertible=invertible)[0]
 
@@ -91,11 +91,12 @@ def norm(
     remade: bool = False,
     precision: str | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Any of the four. `dtype` overrides the output's; the second result is the norm's input.
+    """Runs any of the four norms, and returns its output and its input. `dtype` overrides the output's.
 
-    With `fork` and no residual, that is a view of x whose gradient the backward kernel adds in passing. A norm
-    that has been `vetted` is invertible without a look at its weight. A `remade` output is not kept by the
-    products that read it: their backward makes it again. With their `precision`, the kernel also quantises it.
+    With `fork` and no residual, the second result is a view of x whose gradient the backward kernel adds to dx.
+    `vetted` says that the norm is known to be invertible, so its weight is not checked. With `remade`, the GEMMs that
+    read the output do not save it, but recompute it in their backward. Given their `precision`, the kernel also
+    quantises it.
     """
     check_tensor("x", x, min_dims=1)
     sum_dtype = x.dtype
@@ -109,7 +110,7 @@ def norm(
     name = "layer_norm" if center else "rms_norm"
     dtype, eager = dtype or result_dtype(name, sum_dtype, x), not torch.compiler.is_compiling()
     if invertible and not vetted and needs_gradient(x, residual, weight, bias):
-        vetted = why_no_kernel(x, weight, bias) is None and gives_input_back(weight, bias, dtype)
+        vetted = why_no_kernel(x, weight, bias) is None and is_invertible(weight, bias, dtype)
     options = NormOptions(
         center,
         check_number("eps", eps, low=0),
@@ -126,48 +127,66 @@ def norm(
     return normed, x if total is None else total
 
 
-def modulated_norm(x: Tensor, residual: Any, weight: Any, bias: Any, options: NormOptions, *rest: Any) -> Tensors:
-    """(LayerNorm(total) * (offset + scale) + shift, total), where total is gate * x + residual. It has no backward.
+def modulated_norm(
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    options: NormOptions,
+    *modulation: Tensor | float | None,
+) -> Tensors:
+    """Returns (LayerNorm(total) * (offset + scale) + shift, total), where total is gate * x + residual.
 
-    x is [B, T, N]. `rest` is the gate, the scale and the shift, each [B, N], and the offset. The gate may be None, or
-    the next two.
+    This is a DiT's adaLN, and has no backward. x is [B, T, N]. `modulation` is the gate, the scale and the shift,
+    each [B, N], and the offset. The gate may be None, or else the scale and the shift.
     """
     name = "layer_norm" if residual is None else "add_layer_norm"
     BackendLog.note({(name, "triton")})
-    return _kernel.forward(x, residual, weight, bias, None, options, *rest)[:2]
+    return _kernel.forward(x, residual, weight, bias, None, options, *modulation)[:2]
 
 
-def _keep(inputs: Tensors, results: Tensors, options: NormOptions) -> Tensors:
+def _save_for_backward(inputs: Tensors, results: Tensors, options: NormOptions) -> Tensors:
     x, residual, weight, bias, seed = inputs
     normed, total, *_, statistics = results
     return normed if options.invertible else x if residual is None else total, weight, bias, seed, statistics
 
 
-def _route(grads: Tensors, needs: Sequence[bool], options: NormOptions, _: Tensors) -> Tensors:
-    dropped, total, *parameters = grads
-    return (dropped if options.dropout else total) if needs[0] else None, total if needs[1] else None, *parameters
+def _route_gradients(grads: Tensors, needs: Sequence[bool], options: NormOptions, _: Tensors) -> Tensors:
+    """Gives the sum's gradient to the residual, and also to x unless there is dropout."""
+    dx_dropout, dtotal, *dparameters = grads
+    needs_dx, needs_dresidual, *_others = needs
+    dx = dx_dropout if options.dropout else dtotal
+    return dx if needs_dx else None, dtotal if needs_dresidual else None, *dparameters
 
 
 _kernel = KernelOp(
-    "megawatt.ops.norm.kernel:norm", NormOptions, inputs=5, outputs=2, extras=3, shown=2, keep=_keep, route=_route
+    "megawatt.ops.norm.kernel:norm",
+    NormOptions,
+    inputs=5,
+    outputs=2,
+    extras=3,
+    shown=2,
+    keep=_save_for_backward,
+    route=_route_gradients,
 )
 
 
 def _run_kernel(
     x: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None, options: NormOptions
 ) -> Tensors:
-    normed, total, *fp8 = _kernel(x, residual, weight, bias, draw_seed(x) if options.dropout else None, options)
-    if fp8[0] is not None:
-        quantized.put(normed, Operand(*fp8))
-    if options.remade:
-        if recompute.is_distributed():  # by then FSDP may have freed them, if the reader is in the next block
+    seed = draw_seed(x) if options.dropout else None
+    normed, total, fp8_values, fp8_scales = _kernel(x, residual, weight, bias, seed, options)
+    if fp8_values is not None:
+        quantized.put(normed, Operand(fp8_values, fp8_scales))
+    if options.recompute_output:
+        if recompute.is_distributed():  # FSDP may have freed them by the time the next block recomputes
             weight, bias = (None if p is None else p.detach().clone() for p in (weight, bias))
         sources = x if residual is None else total, weight, bias
-        recompute.offer(normed, recompute.Recipe(functools.partial(_remake, options), sources))
+        recompute.offer(normed, recompute.Recipe(functools.partial(_recompute, options), sources))
     return normed, total
 
 
-def _remake(options: NormOptions, x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Any:
+def _recompute(options: NormOptions, x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Any:
     return _kernel.forward(x, None, weight, bias, None, options._replace(fp8=False))[0]
 
 

@@ -10,7 +10,7 @@ from megawatt.ops.precision import widened
 def normalize(
     x: Tensor, weight: Tensor | None, bias: Tensor | None, *, center: bool, eps: float, offset: float = 0.0
 ) -> Tensor:
-    """Either norm, in at least fp32."""
+    """Applies LayerNorm if `center`, else RMSNorm, in at least fp32."""
     x = widened(x)
     if center:
         x = x - x.mean(-1, keepdim=True)

@@ -1,5 +1,6 @@
 """Samples, benchmarks and peers of the norms."""
 
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -10,9 +11,9 @@ from megawatt.ops.norm import op, reference
 from megawatt.ops.spec import Case, Cost, Inputs, Peer, Spec, compiled, eager, in_fp16, liger, normal, size_of
 
 
-def _case(name: str, *shape: int, added: bool, center: bool, **changes: Any) -> Case:
+def _case(name: str, *shape: int, has_residual: bool, center: bool, **changes: Any) -> Case:
     arguments = {"x": normal(*shape, mean=0.5), "weight": normal(shape[-1], mean=1, std=0.15)}
-    if added:
+    if has_residual:
         arguments["residual"] = normal(*shape)
     if center:
         arguments["bias"] = normal(shape[-1], std=0.1)
@@ -25,7 +26,9 @@ def _cost(inputs: Inputs, backward: bool) -> Cost:
     return Cost(0, size_of(inputs["x"]) * (forward_passes + backward * backward_passes))
 
 
-def _pytorch(x: Tensor, weight: Tensor, residual: Tensor | None = None, bias: Tensor | None = None) -> Any:
+def _pytorch(
+    x: Tensor, weight: Tensor, residual: Tensor | None = None, bias: Tensor | None = None
+) -> Tensor | tuple[Tensor, Tensor]:
     total = x if residual is None else x + residual
     if bias is None:
         normed = F.rms_norm(total, weight.shape, weight, 1e-6)
@@ -35,7 +38,7 @@ def _pytorch(x: Tensor, weight: Tensor, residual: Tensor | None = None, bias: Te
 
 
 def _liger(
-    functional: Any, x: Tensor, weight: Tensor, residual: Tensor | None = None, bias: Tensor | None = None
+    functional: ModuleType, x: Tensor, weight: Tensor, residual: Tensor | None = None, bias: Tensor | None = None
 ) -> Any:
     if bias is not None:
         total = x if residual is None else x + residual
@@ -47,10 +50,10 @@ def _liger(
 
 
 def _spec(name: str) -> Spec:
-    added, center = name.startswith("add"), "layer" in name
+    has_residual, center = name.startswith("add"), "layer" in name
 
     def case(label: str, *shape: int, **changes: Any) -> Case:
-        return _case(label, *shape, added=added, center=center, **changes)
+        return _case(label, *shape, has_residual=has_residual, center=center, **changes)
 
     samples = [
         case("batched", 3, 7, 256),
@@ -67,11 +70,11 @@ def _spec(name: str) -> Spec:
     ]
     if center:
         samples.append(case("invertible, wide", 3, 9000, invertible=True))
-    if added:
+    if has_residual:
         samples.append(case("fp32 residual", 9, 96, residual=normal(9, 96, dtype=torch.float32)))
     large = [case(f"{rows} x {width}", rows, width) for rows, width in ((4099, 4096), (70_001, 32), (513, 5120))]
     large += [case(f"67 x {width}", 67, width) for width in (768, 3072, 8192, 12288, 16384, 262_144)]
-    shapes = [(32768, 4096), (16384, 2048) if added else (16384, 768), (20_000, 1152)]
+    shapes = [(32768, 4096), (16384, 2048) if has_residual else (16384, 768), (20_000, 1152)]
     peers: list[Peer] = [eager(_pytorch), compiled(getattr(reference, name)), liger(_liger)]
     benchmarks = [case(f"{rows} x {width}", rows, width) for rows, width in shapes]
     benchmarks.append(in_fp16(case("10001 x 3584", 10_001, 3584)))

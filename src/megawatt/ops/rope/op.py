@@ -28,7 +28,7 @@ def rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool = 
     check_tensor("k", k, shape=(*q.shape[:-3], k.shape[-3], *q.shape[-2:]))
     check_tensor("cos", cos, beside=q, min_dims=2)
     check_tensor("sin", sin, beside=q, shape=cos.shape)
-    if not tables_fit(q, cos):
+    if not _tables_fit(q, cos):
         raise ValueError(
             f"cos must have shape [..., {q.shape[-2]}, R] with R even and at most {q.shape[-1]}, and leading "
             f"dimensions that broadcast to {list(q.shape[:-3])}, got {list(cos.shape)}"
@@ -36,17 +36,18 @@ def rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool = 
     return cast(tuple[Tensor, Tensor], _dispatch(q, k, cos, sin, bool(interleaved)))
 
 
-def tables_fit(q: Tensor, cos: Tensor) -> bool:
+def _tables_fit(q: Tensor, cos: Tensor) -> bool:
     if cos.ndim >= q.ndim or cos.shape[-2] != q.shape[-2] or cos.shape[-1] % 2 or not 0 < cos.shape[-1] <= q.shape[-1]:
         return False
     return all(cos.shape[-3 - axis] in (1, q.shape[-4 - axis]) for axis in range(cos.ndim - 2))
 
 
-def _keep(inputs: Tensors, _: Tensors, options: RopeOptions) -> Tensors:
-    return inputs if options.learned_tables else (None, None, *inputs[2:])
+def _save_for_backward(inputs: Tensors, _: Tensors, options: RopeOptions) -> Tensors:
+    _q, _k, cos, sin = inputs
+    return inputs if options.learned_tables else (None, None, cos, sin)
 
 
-_kernel = KernelOp("megawatt.ops.rope.kernel:rope", RopeOptions, inputs=4, outputs=2, keep=_keep)
+_kernel = KernelOp("megawatt.ops.rope.kernel:rope", RopeOptions, inputs=4, outputs=2, keep=_save_for_backward)
 
 
 def _run_kernel(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensors:
@@ -56,14 +57,14 @@ def _run_kernel(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, interleaved: boo
     else:
         batch = q.shape[:-3].numel()
         tables = (t.expand(*q.shape[:-3], *t.shape[-2:]).reshape(batch, *t.shape[-2:]) for t in (cos, sin))
-        flat = _kernel(q.reshape(batch, *q.shape[-3:]), k.reshape(batch, *k.shape[-3:]), *tables, options)
-        results = flat[0].reshape(q.shape), flat[1].reshape(k.shape)
+        q_out, k_out = _kernel(q.reshape(batch, *q.shape[-3:]), k.reshape(batch, *k.shape[-3:]), *tables, options)
+        results = q_out.reshape(q.shape), k_out.reshape(k.shape)
     # A frozen k must not come back needing a gradient, or attention would compute one.
     return tuple(y if needs_gradient(x, cos, sin) else y.detach() for x, y in zip((q, k), results, strict=True))
 
 
-_dispatch = Dispatcher(
-    "rope",
-    Backend("triton", _run_kernel, why_no_kernel),
-    Backend("reference", lambda *args: reference.rope(*args[:4], interleaved=args[4])),
-)
+def _run_reference(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensors:
+    return reference.rope(q, k, cos, sin, interleaved=interleaved)
+
+
+_dispatch = Dispatcher("rope", Backend("triton", _run_kernel, why_no_kernel), Backend("reference", _run_reference))

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 
-def quarter_turn(x: Tensor, interleaved: bool) -> Tensor:
-    """Each pair (a, b) becomes (-b, a). Pairs are neighbours if `interleaved`, else half the width apart."""
+def rotate_half(x: Tensor, interleaved: bool) -> Tensor:
+    """Maps each pair (a, b) to (-b, a). Pairs are neighbours if `interleaved`, else half of the last axis apart."""
     if interleaved:
         return torch.stack((-x[..., 1::2], x[..., ::2]), -1).flatten(-2)
     half = x.shape[-1] // 2
@@ -13,12 +13,12 @@ def quarter_turn(x: Tensor, interleaved: bool) -> Tensor:
 
 
 def rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool = False) -> tuple[Tensor, Tensor]:
-    width = cos.shape[-1]
+    rotary_dim = cos.shape[-1]
 
     def rotate(x: Tensor) -> Tensor:
-        turned = x[..., :width]
-        turned = turned * cos.unsqueeze(-3) + quarter_turn(turned, interleaved) * sin.unsqueeze(-3)
-        turned = turned.to(x.dtype)
-        return turned if width == x.shape[-1] else torch.cat((turned, x[..., width:]), -1)
+        rotated = x[..., :rotary_dim]
+        rotated = rotated * cos.unsqueeze(-3) + rotate_half(rotated, interleaved) * sin.unsqueeze(-3)
+        rotated = rotated.to(x.dtype)
+        return rotated if rotary_dim == x.shape[-1] else torch.cat((rotated, x[..., rotary_dim:]), -1)
 
     return rotate(q), rotate(k)
