@@ -59,10 +59,10 @@ def stock_loop(
     scheduler.set_timesteps(steps, device=DEVICE)
     x, options = x * getattr(scheduler, "init_noise_sigma", 1), {"generator": generator}
     for t in scheduler.timesteps:
-        given = scheduler.scale_model_input(x, t) if hasattr(scheduler, "scale_model_input") else x
-        prediction = model(given, t, *conditioning, **named)
+        model_input = scheduler.scale_model_input(x, t) if hasattr(scheduler, "scale_model_input") else x
+        prediction = model(model_input, t, *conditioning, **named)
         if guidance_scale != 1:
-            other = model(given, t, *unconditional, **named)
+            other = model(model_input, t, *unconditional, **named)
             prediction = other + guidance_scale * (prediction - other)
         takes = "generator" in scheduler.step.__code__.co_varnames
         x = scheduler.step(prediction, t, x, **options if takes else {}).prev_sample
@@ -139,7 +139,7 @@ def test_any_model(after, note):
 @pytest.mark.smoke
 @pytest.mark.parametrize("room", [True, False])
 def test_a_policy_is_fused_and_its_film_leaves_the_loop(room, monkeypatch):
-    monkeypatch.setattr(hoisting, "_LARGEST_TABLE", room * 1e9)
+    monkeypatch.setattr(hoisting, "_MAX_TABLE_BYTES", room * 1e9)
     sampler = megawatt.Sampler(ready(lambda: Policy((16, 32))), DDPM, steps=2)
     assert_same_sample(sampler, DDPM, randn(1, 4, 2), randn(1, 10))
     denoiser = denoiser_of(sampler)
@@ -153,7 +153,7 @@ def test_a_unet_with_guidance_has_its_prompt_projected_once():
     sampler = megawatt.Sampler(megawatt.optimize(copy.deepcopy(stock)), TABLED["dpm++"], steps=2)
     options = {"guidance_scale": 4, "unconditional": (randn(1, 3, 12),), "stock": lambda *args: stock(*args).sample}
     assert_same_sample(sampler, TABLED["dpm++"], randn(1, 4, 4, 4), randn(1, 3, 12), **options)
-    assert [x.shape for x in denoiser_of(sampler).fixed] == [(2, 1, 3, 8)] * 2
+    assert [x.shape for x in denoiser_of(sampler).invariant] == [(2, 1, 3, 8)] * 2
 
 
 @pytest.mark.parametrize("variance", ["fixed_small", "learned_range"])
@@ -189,7 +189,7 @@ def test_it_follows_the_model_and_keeps_its_results():
 @pytest.mark.parametrize("backend", ["sm90", "triton", "vendor"])
 def test_the_whole_policy_on_each_backend(backend):
     if backend == "sm90" and not is_hopper(randn(1)):
-        pytest.skip("needs a Hopper card")
+        pytest.skip("needs a Hopper GPU")
     with megawatt.use_backend(backend, ops="conv_group_norm"):
         assert_same_sample(megawatt.Sampler(ready(Policy), DDPM, steps=20), DDPM, randn(2, 16, 2), randn(2, 10))
 

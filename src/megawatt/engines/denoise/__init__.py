@@ -1,1 +1,1 @@
-"""The denoising loop, with no wait for the card in it."""
+"""The denoising loop, which never synchronises with the GPU."""

@@ -1,4 +1,4 @@
-"""Splits a denoiser into what is done once for a call, once for all the timesteps together, and in each step."""
+"""Loop-invariant code motion: splits a denoiser into work per call, for all timesteps at once, and per step."""
 
 import warnings
 from collections.abc import Sequence
@@ -9,46 +9,46 @@ from torch import Tensor
 from megawatt.runtime.arithmetic import ceil_div
 from megawatt.runtime.ir import Program, Value
 
-_LARGEST_TABLE = 256 << 20  # bytes
+_MAX_TABLE_BYTES = 256 << 20
 _ALIGNMENT = 128
 
 
-class Hoisted:
-    """Splits a program whose inputs are the sample, the timestep and the conditioning.
+class HoistedProgram:
+    """A program whose inputs are the sample, the timestep and the conditioning, split in three.
 
-    `main` reads the sample, then the values `by_step`, and then the `fixed` ones.
+    `main` takes the sample, then the `per_step` values, which do not depend on the sample, then the `invariant` ones.
     """
 
     def __init__(self, program: Program, steps: int) -> None:
         sample, timestep, *conditioning = program.inputs
-        timed = program.downstream([timestep])
+        on_timestep = program.downstream([timestep])
         for sources in ([sample], [sample, timestep]):
-            handed = program.handed_to(program.downstream(sources))
-            self.by_step = [value for value in handed if value in timed]
-            if steps * sum(map(_padded_bytes, self.by_step)) <= _LARGEST_TABLE:
+            boundary = program.handed_to(program.downstream(sources))
+            self.per_step = [value for value in boundary if value in on_timestep]
+            if steps * sum(map(_padded_bytes, self.per_step)) <= _MAX_TABLE_BYTES:
                 break
-        main = program.between([*program.inputs, *handed], program.outputs)
+        main = program.between([*program.inputs, *boundary], program.outputs)
         read = {*main.outputs, *(value for node in main.nodes for value in node.reads)}
-        self.by_step += [timestep] * (timestep in read)
-        self.fixed = [value for value in (*conditioning, *handed) if value in read and value not in timed]
-        self._once = program.between(conditioning, self.fixed).compile()
-        self._each = program.between(program.inputs[1:], self.by_step).compile()
-        self.main = main._replace(inputs=[sample, *self.by_step, *self.fixed])
+        self.per_step += [timestep] * (timestep in read)
+        self.invariant = [value for value in (*conditioning, *boundary) if value in read and value not in on_timestep]
+        self._invariant = program.between(conditioning, self.invariant).compile()
+        self._per_step = program.between(program.inputs[1:], self.per_step).compile()
+        self.main = main._replace(inputs=[sample, *self.per_step, *self.invariant])
 
-    def fixed_for(self, held: Sequence[Tensor], conditioning: Sequence[Tensor]) -> Sequence[Tensor]:
-        return self._once(*held, *conditioning)
+    def compute_invariant(self, held: Sequence[Tensor], conditioning: Sequence[Tensor]) -> Sequence[Tensor]:
+        return self._invariant(*held, *conditioning)
 
-    def columns_for(
+    def compute_per_step(
         self, held: Sequence[Tensor], timesteps: Tensor, conditioning: Sequence[Tensor]
     ) -> Sequence[Tensor]:
-        """Returns each of `by_step`, [steps, ...]."""
-        if not self.by_step:
+        """Returns each of the `per_step` values for all timesteps, [steps, ...]."""
+        if not self.per_step:
             return []
         try:
-            with warnings.catch_warnings(action="ignore"):  # about ops that vmap takes one by one
-                return torch.vmap(lambda timestep: self._each(*held, timestep, *conditioning))(timesteps)
+            with warnings.catch_warnings(action="ignore"):  # about ops with no batching rule
+                return torch.vmap(lambda timestep: self._per_step(*held, timestep, *conditioning))(timesteps)
         except RuntimeError:  # vmap does not take every function
-            rows = [self._each(*held, timestep, *conditioning) for timestep in timesteps]
+            rows = [self._per_step(*held, timestep, *conditioning) for timestep in timesteps]
             return [torch.stack(column) for column in zip(*rows, strict=True)]
 
 
@@ -56,20 +56,20 @@ class TimestepTable:
     """Columns of any shape and dtype in one buffer, so that one copy brings a step's row to where a graph reads it."""
 
     def __init__(self, columns: Sequence[Value], steps: int, device: torch.device) -> None:
-        whole = torch.zeros((steps + 1, sum(map(_padded_bytes, columns))), dtype=torch.uint8, device=device)
-        *self._rows, self._current = whole.unbind()
+        buffer = torch.zeros((steps + 1, sum(map(_padded_bytes, columns))), dtype=torch.uint8, device=device)
+        *self._rows, self._current = buffer.unbind()
         self._columns, start = list[Tensor](), 0
         for value in columns:
-            raw = whole[:, start : start + value.shape.numel() * value.dtype.itemsize]
+            raw = buffer[:, start : start + value.shape.numel() * value.dtype.itemsize]
             self._columns.append(raw.view(value.dtype).view(steps + 1, *value.shape))
             start += _padded_bytes(value)
         self.current = [column[-1] for column in self._columns]
 
     def fill(self, columns: Sequence[Tensor]) -> None:
-        for own, column in zip(self._columns, columns, strict=True):
-            own[:-1].copy_(column)
+        for dst, column in zip(self._columns, columns, strict=True):
+            dst[:-1].copy_(column)
 
-    def turn_to(self, step: int) -> None:
+    def select_step(self, step: int) -> None:
         self._current.copy_(self._rows[step])
 
 

@@ -1,7 +1,7 @@
-"""One step of any solver that is linear but for its clipping, from a row of a table:
+"""One step of any solver that is linear but for its clipping, from that step's `StepCoefficients`:
 
 prediction = unconditional + guidance (conditional - unconditional)
-estimate   = clamp(x_to_estimate x + to_estimate prediction, ±limit)
+estimate   = clamp(estimate_from_x x + estimate_from_prediction prediction, ±limit)
 x          = the sum of x, prediction, estimate, the last two estimates and noise, each with its weight
 input      = input_scale x
 """
@@ -17,34 +17,46 @@ from megawatt.runtime.device import why_no_kernel
 
 class StepCoefficients(NamedTuple):
     guidance: float
-    x_to_estimate: float
-    to_estimate: float
+    estimate_from_x: float
+    estimate_from_prediction: float
     limit: float
-    of_x: float
-    of_prediction: float
-    of_estimate: float
-    of_last: float
-    of_last_but_one: float
-    of_noise: float
+    x_weight: float
+    prediction_weight: float
+    estimate_weight: float
+    last_weight: float
+    second_last_weight: float
+    noise_weight: float
     input_scale: float  # for the next step
 
 
-def update(state: Tensor, given: Tensor, row: Tensor, conditional: Tensor, unconditional: Tensor | None = None) -> None:
-    """`state` is x, the last two estimates and the noise, [4, ...] in fp32 or wider. `given` gets the next input."""
+def update(
+    state: Tensor, model_input: Tensor, coefficients: Tensor, conditional: Tensor, unconditional: Tensor | None = None
+) -> None:
+    """Advances `state` by one step in place, and writes the next input to `model_input`.
+
+    `state` is x, the last two estimates and the noise: [4, ...], in fp32 or wider.
+    """
     _dispatch(
-        state, given, row, conditional.contiguous(), None if unconditional is None else unconditional.contiguous()
+        state,
+        model_input,
+        coefficients,
+        conditional.contiguous(),
+        None if unconditional is None else unconditional.contiguous(),
     )
 
 
-def reference(state: Tensor, given: Tensor, row: Tensor, conditional: Tensor, unconditional: Tensor | None) -> None:
-    at, prediction, (x, last, last_but_one, noise) = StepCoefficients(*row), conditional.to(state.dtype), state
+def reference(
+    state: Tensor, model_input: Tensor, coefficients: Tensor, conditional: Tensor, unconditional: Tensor | None
+) -> None:
+    c, prediction, (x, last, second_last, noise) = StepCoefficients(*coefficients), conditional.to(state.dtype), state
     if unconditional is not None:
-        prediction = unconditional + at.guidance * (prediction - unconditional)
-    estimate = (at.x_to_estimate * x + at.to_estimate * prediction).clamp(-at.limit, at.limit)
-    terms = x, prediction, estimate, last, last_but_one, noise
-    x = torch.stack([weight * term for weight, term in zip(at[4:10], terms, strict=True)]).sum(0)
+        prediction = unconditional + c.guidance * (prediction - unconditional)
+    estimate = (c.estimate_from_x * x + c.estimate_from_prediction * prediction).clamp(-c.limit, c.limit)
+    terms = x, prediction, estimate, last, second_last, noise
+    weights = c.x_weight, c.prediction_weight, c.estimate_weight, c.last_weight, c.second_last_weight, c.noise_weight
+    x = torch.stack([weight * term for weight, term in zip(weights, terms, strict=True)]).sum(0)
     state[:3] = torch.stack((x, estimate, last))
-    given.copy_(x * at.input_scale)
+    model_input.copy_(x * c.input_scale)
 
 
 def _run_kernel(*arguments: Tensor) -> None:

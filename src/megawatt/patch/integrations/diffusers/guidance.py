@@ -1,5 +1,6 @@
-"""Calls a denoiser as a pipeline would, for one prediction or for the two of guidance."""
+"""Calls a denoiser as a pipeline would, for one prediction or for the two of classifier-free guidance."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,23 +12,36 @@ from megawatt.runtime.private import pytree
 
 
 @dataclass
-class Predicting:
+class GuidedModel:
     model: nn.Module
     keeps_variance: bool  # the scheduler wants the channels in which some models predict it
 
-    def __call__(self, x: Tensor, t: Tensor, conditioning: Any, unconditional: Any, named: Any) -> list[Tensor]:
-        """The conditional prediction, then any other. They share a batch if each tensor has a row for each sample."""
+    def __call__(
+        self,
+        x: Tensor,
+        t: Tensor,
+        conditioning: Sequence[Any],
+        unconditional: Sequence[Any] | None,
+        named: dict[str, Any],
+    ) -> list[Tensor]:
+        """Returns the conditional prediction, then the unconditional one if there is guidance.
+
+        The two run as one batch if each tensor has a row for each sample.
+        """
         if unconditional is None:
             return [self._predict(x, t, conditioning, named)]
-        (ours, tree), (others, other_tree) = pytree.tree_flatten(conditioning), pytree.tree_flatten(unconditional)
-        pairs = [*zip(others, ours, strict=False), *((leaf, leaf) for leaf in pytree.tree_leaves(named))]
-        if tree != other_tree or not all(_can_join(*pair, len(x)) for pair in pairs):
+        (leaves, tree), (other_leaves, other_tree) = (
+            pytree.tree_flatten(conditioning),
+            pytree.tree_flatten(unconditional),
+        )
+        pairs = [*zip(other_leaves, leaves, strict=False), *((leaf, leaf) for leaf in pytree.tree_leaves(named))]
+        if tree != other_tree or not all(_can_batch(*pair, len(x)) for pair in pairs):
             return [self._predict(x, t, each, named) for each in (conditioning, unconditional)]
-        joined = [torch.cat(pair) if isinstance(pair[0], Tensor) else pair[0] for pair in pairs[: len(ours)]]
+        batched = [torch.cat(pair) if isinstance(pair[0], Tensor) else pair[0] for pair in pairs[: len(leaves)]]
         doubled = pytree.tree_map_only(Tensor, lambda leaf: torch.cat((leaf, leaf)), named)
-        return list(self._predict(torch.cat((x, x)), t, pytree.tree_unflatten(joined, tree), doubled).chunk(2))[::-1]
+        return list(self._predict(torch.cat((x, x)), t, pytree.tree_unflatten(batched, tree), doubled).chunk(2))[::-1]
 
-    def _predict(self, x: Tensor, t: Tensor, conditioning: Any, named: Any) -> Tensor:
+    def _predict(self, x: Tensor, t: Tensor, conditioning: Sequence[Any], named: dict[str, Any]) -> Tensor:
         # The Transformers of diffusers want a timestep for each sample, and its U-Nets take that too.
         output = self.model(
             x, t.expand(len(x)) if is_diffusers(self.model, "ModelMixin") else t, *conditioning, **named
@@ -46,11 +60,8 @@ class Predicting:
         return prediction
 
 
-def _can_join(first: Any, second: Any, batch: int) -> bool:
+def _can_batch(first: object, second: object, batch: int) -> bool:
     if not (isinstance(first, Tensor) and isinstance(second, Tensor)):
         return first is second
-    return first.shape[:1] == (batch,) and (first.shape, first.dtype, first.device) == (
-        second.shape,
-        second.dtype,
-        second.device,
-    )
+    alike = (first.shape, first.dtype, first.device) == (second.shape, second.dtype, second.device)
+    return alike and first.shape[:1] == (batch,)
