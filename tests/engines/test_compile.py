@@ -1,11 +1,11 @@
-"""The kernels of generation and Hopper's quantiser build without a card, fit, and have the intended instructions."""
+"""The kernels of generation and Hopper's quantiser build without a GPU, fit, and have the intended instructions."""
 
 import re
 
 import pytest
 import torch
 
-from megawatt.engines.decode.int8_kernel import fill_copies, int8_linear
+from megawatt.engines.decode.int8_kernel import int8_linear, quantize_weights
 from megawatt.engines.decode.megakernel import build, sampler
 from megawatt.ops.matmul.configs import _STREAMING, FEW_ROWS, portable_tiles
 from megawatt.ops.matmul.gemm import FP8_BLOCK, Epilogue, GemmTerm, empty_matrix, run_gemm
@@ -17,11 +17,13 @@ pytestmark = pytest.mark.compile
 BF16, FP16 = torch.bfloat16, torch.float16
 HOPPER = TARGETS["sm_90"]
 LLAMA_1B = build.ModelShape(
-    batch=1, blocks=HOPPER.sm_count, layers=16, hidden=2048, inner=8192, heads=32, kv_heads=8, head=64,
-    vocabulary=128_256, embeddings=128_256, head_norms=False, biased=False, int8=False,
+    batch=1, blocks=HOPPER.sm_count, layers=16, hidden=2048, intermediate=8192, heads=32, kv_heads=8, head_dim=64,
+    vocab_size=128_256, num_embeddings=128_256, qk_norm=False, has_bias=False, int8=False,
 )  # fmt: skip
-LLAMA_8B = LLAMA_1B._replace(layers=32, hidden=4096, inner=14336, head=128)
-RAGGED = LLAMA_1B._replace(hidden=896, inner=4864, heads=14, kv_heads=2, vocabulary=1001, head_norms=True, biased=True)
+LLAMA_8B = LLAMA_1B._replace(layers=32, hidden=4096, intermediate=14336, head_dim=128)
+RAGGED = LLAMA_1B._replace(
+    hidden=896, intermediate=4864, heads=14, kv_heads=2, vocab_size=1001, qk_norm=True, has_bias=True
+)
 
 
 def empty(*shape, dtype=BF16):
@@ -37,13 +39,13 @@ def missing(b, *instructions):
 
 
 def assert_fits_hopper(b, blocks=1):
-    """On one multiprocessor, with the shared memory that it declares for itself."""
+    """Asserts that `blocks` blocks fit on one SM, counting the kernel's static shared memory."""
     assert blocks * (b.shared_bytes + b._resource("SHARED", "")) <= HOPPER.shared_bytes + 1024  # the driver's own
     assert blocks * b.kernel.threads * b.registers <= 65_536
 
 
 @pytest.mark.parametrize(
-    ("sizes", "dtype", "most_spilled"),
+    ("shape", "dtype", "max_spilled"),
     [
         pytest.param(LLAMA_1B, BF16, 0, id="1B"),
         pytest.param(LLAMA_1B._replace(batch=8), FP16, 0, id="1B, fp16, batch 8"),
@@ -52,20 +54,20 @@ def assert_fits_hopper(b, blocks=1):
         pytest.param(RAGGED._replace(batch=8, int8=True), BF16, 0, id="ragged, int8, batch 8"),
     ],
 )
-def test_a_step_streams_pages_into_tensor_cores_and_has_no_fence(sizes, dtype, most_spilled):
-    assert sizes.why_not() is None
-    b = built(build.kernel_for(sizes, "silu", dtype, build.TUNING))  # which asserts that the ring and the desk fit
+def test_the_megakernel_uses_bulk_copies_and_tensor_cores_and_has_no_fence(shape, dtype, max_spilled):
+    assert shape.why_not() is None
+    b = built(build.kernel_for(shape, "silu", dtype, build.CONFIG))  # which asserts that shared memory suffices
     assert_fits_hopper(b)
-    assert b.spilled_bytes <= most_spilled
+    assert b.spilled_bytes <= max_spilled
     assert missing(b, "UBLKCP", "LDSM", "LDG.E.128.STRONG.GPU", "STG.E.STRONG.GPU") == []
     assert set(re.findall(r"HMMA\S*", b.assembly)) == {"HMMA.16816.F32" + ".BF16" * (dtype == BF16)}
-    # Nor an atomic, and int8 is widened by its bits.
+    # It has no fence and no atomic, and converts int8 by bit operations.
     assert re.findall(r"\s(?:MEMBAR|ATOMG?|REDG?|I2F\S*\.S(?:8|16))\b", b.assembly) == []
 
 
-@pytest.mark.parametrize("vocabulary", [1001, sampler.MAX_VOCABULARY])
-def test_the_sampler_keeps_its_histograms_within_a_cluster(vocabulary):
-    b = built(sampler.kernel_for(vocabulary))
+@pytest.mark.parametrize("vocab_size", [1001, sampler.MAX_VOCAB_SIZE])
+def test_the_sampler_keeps_its_histograms_within_a_cluster(vocab_size):
+    b = built(sampler.kernel_for(vocab_size))
     assert_fits_hopper(b)
     assert missing(b, "UCGABAR_WAIT", "ATOMS.ADD") == []
     # Atomics on floats would be loops of compare-and-swap, and would not repeat.
@@ -81,7 +83,7 @@ def test_the_sampler_keeps_its_histograms_within_a_cluster(vocabulary):
     ],
     ids=["plain", "dropout", "gate_slope"],
 )
-def test_the_quantiser_moves_whole_lines_with_two_blocks_to_a_multiprocessor(dtype, kind, inputs, dropout, wants):
+def test_the_quantiser_moves_128_bits_at_a_time_with_two_blocks_per_sm(dtype, kind, inputs, dropout, wants):
     x = empty(4096, 1024, dtype=dtype)
     with compiling_for(HOPPER) as builds:
         quantize([x], Epilogue(kind, (), [x] * inputs, "silu", dropout), wants)
@@ -94,18 +96,18 @@ def test_the_quantiser_moves_whole_lines_with_two_blocks_to_a_multiprocessor(dty
 @pytest.mark.parametrize(
     ("arch", "dtype"), [*((arch, BF16) for arch in TARGETS), ("sm_89", FP16), ("sm_89", torch.float32)], ids=str
 )
-def test_the_int8_kernels_build_for_each_card(arch, dtype):
+def test_the_int8_kernels_build_for_each_gpu(arch, dtype):
     weight, values = (empty(8192, 2048, dtype=each) for each in (dtype, torch.int8))
     scales = empty(8192, dtype=torch.float32)
     with compiling_for(arch) as builds:
-        fill_copies(weight, values, scales)
+        quantize_weights(weight, values, scales)
         int8_linear(weight[:8], values, scales, empty(8192, dtype=dtype))
-    rounding, product = builds
+    quantizer, gemm = builds
     assert max(b.shared_bytes for b in builds) <= TARGETS[arch].shared_bytes
     if arch == "gfx942":
-        assert missing(product, "v_mfma") == []
+        assert missing(gemm, "v_mfma") == []
     else:
-        assert missing(rounding, "LDG.E.128") + missing(product, "LDGSTS.E.BYPASS.128", "HMMA") == []
+        assert missing(quantizer, "LDG.E.128") + missing(gemm, "LDGSTS.E.BYPASS.128", "HMMA") == []
 
 
 @pytest.mark.parametrize("cols", [2048, 8192])

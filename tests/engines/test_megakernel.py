@@ -22,9 +22,9 @@ BF16, FP16 = torch.bfloat16, torch.float16
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "rope_theta": 5e5}
 
 
-def sized(hidden, inner, heads, kv_heads, head, **changes):
+def sized(hidden, intermediate, heads, kv_heads, head_dim, **changes):
     names = "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads", "head_dim"
-    sizes = dict(zip(names, (hidden, inner, heads, kv_heads, head), strict=True))
+    sizes = dict(zip(names, (hidden, intermediate, heads, kv_heads, head_dim), strict=True))
     return sizes | {"vocab_size": 1001, "max_position_embeddings": 4096, "initializer_range": hidden**-0.5} | changes
 
 
@@ -42,7 +42,7 @@ CASES = {
 @pytest.fixture(autouse=True)
 def _forced():
     if not is_hopper(randn(1)):
-        pytest.skip("needs a Hopper card")
+        pytest.skip("needs a Hopper GPU")
     with megawatt.use_backend("cuda"), torch.no_grad():
         yield
 
@@ -115,17 +115,17 @@ def test_it_repeats_bit_for_bit_and_sees_new_weights():
 
 
 def test_a_missing_block_ends_in_an_error_and_leaves_it_usable(monkeypatch):
-    monkeypatch.setattr(megakernel_build, "TUNING", megakernel_build.Tuning(most_tries=4096))
+    monkeypatch.setattr(megakernel_build, "CONFIG", megakernel_build.MegakernelConfig(max_polls=4096))
     decoder, (ids, mask) = megawatt.Decoder(build("llama", BF16, **CASES["smollm2"][3]).eval()), left_padded(1, 9)
-    expected, engine = stepped_logits(decoder, ids, mask, 6), decoder._stepping.engine
-    engine.sizes = engine.sizes._replace(blocks=engine.sizes.blocks - 1)
+    expected, engine = stepped_logits(decoder, ids, mask, 6), decoder._step_state.engine
+    engine.model_shape = engine.model_shape._replace(blocks=engine.model_shape.blocks - 1)
     decoder.step(ids[:, 0])
     torch.cuda.synchronize()
     with pytest.raises(RuntimeError, match="gave up waiting"):
         decoder.step(ids[:, 0])
     assert torch.equal(stepped_logits(decoder, ids, mask, 6), expected)
-    engine = decoder._stepping.engine
-    engine.sizes = engine.sizes._replace(blocks=2 * engine.sizes.blocks)
+    engine = decoder._step_state.engine
+    engine.model_shape = engine.model_shape._replace(blocks=2 * engine.model_shape.blocks)
     with pytest.raises(RuntimeError, match="TOO_LARGE"):
         decoder.step(ids[:, 0])
 

@@ -1,4 +1,4 @@
-"""generate and Decoder against the stock loop. In fp32, and so on the portable engine."""
+"""generate and Decoder against the stock loop. The models are in fp32, so they run on the portable engine."""
 
 import copy
 import functools
@@ -17,7 +17,7 @@ import megawatt
 from megawatt.engines.decode import cache, int8
 from megawatt.engines.decode.prefill import prefill
 from megawatt.graph.guard import Guard
-from megawatt.patch.integrations.transformers.decoding import reading
+from megawatt.patch.integrations.transformers.decoding import analysis
 from megawatt.patch.integrations.transformers.decoding.structure import network_of as read_network
 from megawatt.runtime.refusal import Refusal
 
@@ -49,8 +49,8 @@ class Collector:
 
 
 @pytest.fixture(autouse=True)
-def _small_steps_of_the_cache(monkeypatch):
-    monkeypatch.setattr(cache, "_STEP", 4)
+def _small_cache_growth(monkeypatch):
+    monkeypatch.setattr(cache, "_CAPACITY_MULTIPLE", 4)
 
 
 @pytest.mark.parametrize("family", [pytest.param("llama", marks=pytest.mark.smoke), *LISTED[1:], "granite", "gpt_neox"])
@@ -105,7 +105,7 @@ def test_seeds_repeat_and_a_stream_is_the_same_text(monkeypatch):
         {"do_sample": True, "top_p": 0.9, "max_new_tokens": 4},
     )
     texts = [(torch.manual_seed(seed), decoder.generate(tokens(2, 3), **options))[1] for seed in (1, 2)]
-    monkeypatch.setattr(reading, "ModelAnalysis", None)  # the model has not changed, so it is not read again
+    monkeypatch.setattr(analysis, "ModelAnalysis", None)  # the model has not changed, so it is not analysed again
     torch.manual_seed(1)
     assert torch.equal(torch.stack(list(decoder.stream(tokens(2, 3), **options)), 1), texts[0][:, 3:])
     assert not torch.equal(*texts)
@@ -134,14 +134,14 @@ def test_what_we_cannot_honour_goes_to_the_stock_loop(options, reason):
 @pytest.mark.parametrize(
     ("family", "reason"), [("bert", "not causal"), ("moshi", "window"), ("bloom", "of its own|no positions")]
 )
-def test_so_does_a_model_that_needs_more_of_its_loop(family, reason):
+def test_an_unsupported_model_goes_to_the_stock_loop(family, reason):
     window = {"sliding_window": 2} if family == "moshi" else {}
     stock, ours = (model.eval() for model in twins(family, num_hidden_layers=1, **window))
     assert torch.equal(*(model.generate(tokens(1, 3), max_new_tokens=2) for model in (ours, stock)))
     assert re.search(reason, megawatt.explain(ours).fallbacks[""])
 
 
-def test_so_does_one_that_prepares_its_own_inputs():
+def test_a_model_that_prepares_its_own_inputs_goes_to_the_stock_loop():
     model = megawatt.optimize(build(num_hidden_layers=1))
     model.prepare_inputs_for_generation = functools.partial(model.prepare_inputs_for_generation)
     model.generate(tokens(1, 3), max_new_tokens=1)
@@ -149,9 +149,9 @@ def test_so_does_one_that_prepares_its_own_inputs():
 
 
 @pytest.mark.smoke
-def test_so_does_a_cache_of_the_caller_s():
+def test_a_cache_from_the_caller_goes_to_the_stock_loop():
     ours, given = twins(num_hidden_layers=1)[1], transformers.DynamicCache()
-    ours.generate(tokens(1, 3), max_new_tokens=1, **{reading._cache_name(ours): given})
+    ours.generate(tokens(1, 3), max_new_tokens=1, **{analysis._cache_name(ours): given})
     assert given.get_seq_length() == 3
 
 
@@ -221,7 +221,7 @@ def test_two_threads_each_get_their_own_text():
 
 
 def test_an_interrupt_leaves_it_usable():
-    class Impatient(Collector):
+    class Interrupting(Collector):
         def put(self, value):
             super().put(value)
             if len(self.seen) == 3:
@@ -229,7 +229,7 @@ def test_an_interrupt_leaves_it_usable():
 
     stock, ours = twins(num_hidden_layers=1)
     with pytest.raises(KeyboardInterrupt), torch.inference_mode():
-        ours.generate(tokens(1, 3), max_new_tokens=50, min_new_tokens=50, streamer=Impatient())
+        ours.generate(tokens(1, 3), max_new_tokens=50, min_new_tokens=50, streamer=Interrupting())
     assert torch.equal(*(model.generate(tokens(1, 4), max_new_tokens=3) for model in (ours, stock)))
 
 
@@ -277,7 +277,7 @@ def test_the_megakernel_s_families_are_found_by_structure(family, changes):
 
 @pytest.mark.parametrize("family", ["mistral", "qwen2", "qwen3"])
 @torch.no_grad()
-def test_its_prefill_gives_stock_s_logits_and_keys(family):
+def test_the_megakernel_s_prefill_gives_stock_s_logits_and_keys(family):
     model, inputs = build(family, num_hidden_layers=4).eval(), padded(9)
     expected = model(**inputs, position_ids=(inputs["attention_mask"].cumsum(1) - 1).clamp(min=0))
     network, ours = network_of(model), cache.KVCache(2, DEVICE)
@@ -300,7 +300,7 @@ def test_its_prefill_gives_stock_s_logits_and_keys(family):
         ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}),
     ],
 )
-def test_lookalikes_are_not(family, changes):
+def test_the_megakernel_refuses_models_that_only_look_like_a_llama(family, changes):
     with pytest.raises(Refusal):
         network_of(build(family, **changes))
 

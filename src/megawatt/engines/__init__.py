@@ -1,1 +1,1 @@
-"""Whole loops of inference. They take plain tensors, tables and callables."""
+"""Inference loops, for decoding and for denoising. They take plain tensors, tables and callables."""

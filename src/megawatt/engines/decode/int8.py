@@ -1,36 +1,39 @@
-"""Copies of weights in int8, with a scale for each row."""
+"""Weight-only int8 quantisation: symmetric, with one scale for each output channel."""
 
 import torch
 from torch import Tensor
 
 
 def rounded(weight: Tensor) -> Tensor:
-    """What a copy holds, in plain PyTorch."""
+    """Returns the weight quantised to int8 and dequantised again. This is the kernel's reference."""
     scales = (weight.float().abs().amax(1, keepdim=True) / 127).clamp(min=1e-30)
     return (weight.float() / scales).round() * scales
 
 
 class Int8Weights:
     def __init__(self) -> None:
-        self._made: dict[tuple[int, torch.Size], tuple[Tensor, Tensor, Tensor]] = {}
+        self._entries: dict[tuple[int, torch.Size], tuple[Tensor, Tensor, Tensor]] = {}
 
-    def of(self, weight: Tensor) -> tuple[Tensor, Tensor]:
-        """The values and the scales for a weight [out, in]. They keep their addresses."""
+    def get(self, weight: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns the int8 values and the scales of a weight [out, in]. Both keep their addresses."""
         key = weight.data_ptr(), weight.shape
-        if key not in self._made:
+        if key not in self._entries:
             values = weight.new_empty(weight.shape, dtype=torch.int8)
-            made = weight.detach(), values, weight.new_empty(len(weight), dtype=torch.float32)
-            _fill(*made)
-            self._made[key] = made
-        return self._made[key][1:]
+            entry = weight.detach(), values, weight.new_empty(len(weight), dtype=torch.float32)
+            _quantize(*entry)
+            self._entries[key] = entry
+        return self._entries[key][1:]
 
     def refresh(self) -> None:
-        """Merging an adapter changes weights without a trace, and to compare would cost as much as this."""
-        _fill(*(x for made in self._made.values() for x in made))
+        """Quantises all weights again, since merging an adapter changes them undetectably.
+
+        Checking for a change would cost as much as this does.
+        """
+        _quantize(*(x for entry in self._entries.values() for x in entry))
 
 
-def _fill(*triples: Tensor) -> None:
-    from megawatt.engines.decode.int8_kernel import fill_copies
+def _quantize(*triples: Tensor) -> None:
+    from megawatt.engines.decode.int8_kernel import quantize_weights
 
     if triples:
-        fill_copies(*triples)
+        quantize_weights(*triples)

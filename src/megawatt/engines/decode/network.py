@@ -1,4 +1,4 @@
-"""A Llama-like decoder in plain terms, and its mathematics in plain PyTorch."""
+"""A Llama-like decoder as plain tensors, and its reference implementation in PyTorch."""
 
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -12,72 +12,73 @@ from megawatt.ops.gate.reference import ACTIVATIONS
 NO_WINDOW = 1 << 30
 
 
-class Matrix(NamedTuple):
+class LinearWeights(NamedTuple):
     weight: Tensor  # [out, in]
     bias: Tensor | None = None
 
 
 class DecoderLayer(NamedTuple):
-    q: Matrix
-    k: Matrix
-    v: Matrix
-    out: Matrix
-    gate: Matrix
-    up: Matrix
-    down: Matrix
+    q: LinearWeights
+    k: LinearWeights
+    v: LinearWeights
+    out: LinearWeights
+    gate: LinearWeights
+    up: LinearWeights
+    down: LinearWeights
     attention_norm: Tensor
     mlp_norm: Tensor
     q_norm: Tensor | None  # over each head
     k_norm: Tensor | None
-    window: int  # of keys, with the query's own
+    window: int  # the sliding window, which counts the query's own key
 
     @property
-    def matrices(self) -> tuple[Matrix, ...]:
-        return self[:7]
+    def matrices(self) -> tuple[LinearWeights, ...]:
+        return self.q, self.k, self.v, self.out, self.gate, self.up, self.down
 
     @property
     def norms(self) -> tuple[Tensor | None, ...]:
-        return self[7:11]
+        return self.attention_norm, self.mlp_norm, self.q_norm, self.k_norm
 
 
 class Network(NamedTuple):
     embedding: Tensor
     layers: tuple[DecoderLayer, ...]
     norm: Tensor
-    head: Matrix
-    head_size: int
+    lm_head: LinearWeights
+    head_dim: int
     eps: float
     scale: float
     activation: str
-    rotary: Callable[[Tensor], tuple[Tensor, Tensor]]  # positions [T] to cos and sin [T, head_size]
+    rotary: Callable[[Tensor], tuple[Tensor, Tensor]]  # positions [T] to cos and sin [T, head_dim]
 
-    def matrices(self) -> Iterator[Matrix]:
+    def matrices(self) -> Iterator[LinearWeights]:
         for layer in self.layers:
             yield from layer.matrices
-        yield self.head
+        yield self.lm_head
 
 
-def logits_of(network: Network, tokens: Tensor, positions: Tensor) -> Tensor:
-    """[T, V], for one sequence."""
+def reference_logits(network: Network, tokens: Tensor, positions: Tensor) -> Tensor:
+    """Returns the logits [T, V] of one sequence."""
     cos, sin = network.rotary(positions)
     distances = torch.arange(len(tokens))[:, None] - torch.arange(len(tokens))
 
-    def normed(x: Tensor, weight: Tensor | None) -> Tensor:
+    def rms_norm(x: Tensor, weight: Tensor | None) -> Tensor:
         return x if weight is None else F.rms_norm(x, weight.shape, weight, network.eps)
 
-    def rotated(x: Tensor) -> Tensor:
+    def rope(x: Tensor) -> Tensor:
         low, high = x.chunk(2, -1)
         return x * cos + torch.cat((-high, low), -1) * sin
 
-    stream = network.embedding[tokens]
+    residual = network.embedding[tokens]
     for layer in network.layers:
-        x = normed(stream, layer.attention_norm)
-        q, k, v = (F.linear(x, *each).unflatten(1, (-1, network.head_size)).transpose(0, 1) for each in layer[:3])
-        q, k = rotated(normed(q, layer.q_norm)), rotated(normed(k, layer.k_norm))
-        seen = (distances >= 0) & (distances < layer.window)
-        attended = F.scaled_dot_product_attention(q, k, v, seen, scale=network.scale, enable_gqa=True)
-        stream = stream + F.linear(attended.transpose(0, 1).flatten(1), *layer.out)
-        x = normed(stream, layer.mlp_norm)
-        inner = ACTIVATIONS[network.activation](F.linear(x, *layer.gate)) * F.linear(x, *layer.up)
-        stream = stream + F.linear(inner, *layer.down)
-    return F.linear(normed(stream, network.norm), *network.head)
+        x = rms_norm(residual, layer.attention_norm)
+        projections = (F.linear(x, *each) for each in (layer.q, layer.k, layer.v))
+        q, k, v = (each.unflatten(1, (-1, network.head_dim)).transpose(0, 1) for each in projections)
+        q, k = rope(rms_norm(q, layer.q_norm)), rope(rms_norm(k, layer.k_norm))
+        mask = (distances >= 0) & (distances < layer.window)
+        attended = F.scaled_dot_product_attention(q, k, v, mask, scale=network.scale, enable_gqa=True)
+        residual = residual + F.linear(attended.transpose(0, 1).flatten(1), *layer.out)
+        x = rms_norm(residual, layer.mlp_norm)
+        intermediate = ACTIVATIONS[network.activation](F.linear(x, *layer.gate)) * F.linear(x, *layer.up)
+        residual = residual + F.linear(intermediate, *layer.down)
+    return F.linear(rms_norm(residual, network.norm), *network.lm_head)

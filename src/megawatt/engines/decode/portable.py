@@ -1,4 +1,4 @@
-"""A step by the model's own forward, on our Triton kernels. On a GPU it is captured, and replayed as a CUDA graph."""
+"""The decode engine that runs the model's own forward on our Triton kernels, as a CUDA graph on a GPU."""
 
 from collections.abc import Callable
 from functools import partial
@@ -10,18 +10,18 @@ from megawatt.engines.decode.cache import KVCache
 from megawatt.engines.decode.sampling import TokenSampler
 from megawatt.runtime.replay.static_graph import StaticGraph
 
-# Takes the cache, tokens [B, T], and for a step the slot [1] that they go into. Returns the last one's fp32 logits.
-Forward = Callable[[KVCache, Tensor, Tensor | None], Tensor]
+# Takes the KV cache, tokens [B, T] and, for a step, their slot [1] in it. Returns the last position's fp32 logits.
+ForwardFn = Callable[[KVCache, Tensor, Tensor | None], Tensor]
 
 
-class Portable:
-    sampler, is_sound = TokenSampler, True
+class PortableEngine:
+    sampler, is_healthy = TokenSampler, True
 
-    def __init__(self, forward: Forward, cache: KVCache, why_no_graph: str | None) -> None:
+    def __init__(self, forward: ForwardFn, cache: KVCache, why_no_graph: str | None) -> None:
         self.forward, self.cache, self._why_no_graph = forward, cache, why_no_graph
         self.tokens, self.slot = torch.empty_like(cache.starts), cache.starts.new_empty(1)
         self.graph: StaticGraph | None = None
-        self._layout = 0, False
+        self._graph_key = 0, False
 
     def prefill(self, prompt: Tensor) -> Tensor:
         return self.forward(self.cache, prompt, None)
@@ -32,8 +32,8 @@ class Portable:
     def step(self, tokens: Tensor, running: Tensor | None) -> Tensor:
         self.tokens.copy_(tokens)
         self.slot.fill_(self.cache.length)
-        if (layout := (self.cache.capacity, self.cache.is_padded)) != self._layout or self.graph is None:
+        if (key := (self.cache.capacity, self.cache.is_padded)) != self._graph_key or self.graph is None:
             run = partial(self.forward, self.cache, self.tokens[:, None], self.slot)
-            self.graph, self._layout = StaticGraph(run, (), self.slot.device, self._why_no_graph), layout
+            self.graph, self._graph_key = StaticGraph(run, (), self.slot.device, self._why_no_graph), key
         logits: Tensor = self.graph().clone()
         return logits

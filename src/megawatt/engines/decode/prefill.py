@@ -1,4 +1,4 @@
-"""A `Network` over a whole prompt, on our ops. A short prompt waits for the host, so a layer is one launch plan."""
+"""The megakernel's prefill, on our ops. A short prompt is host-bound, so each layer is one launch plan."""
 
 from typing import Any
 
@@ -14,37 +14,47 @@ from megawatt.runtime.backends import within_an_op
 from megawatt.runtime.replay.cache import planned
 
 
-def prefill(network: Network, cache: KVCache, prompt: Tensor, rotations: list[Tensor]) -> Tensor:
-    """Fills the cache, and returns the last token's fp32 logits. `rotations` are cos and sin, by position."""
-    places, starts = torch.arange(prompt.shape[1], device=prompt.device), cache.starts[:, None]
-    cos, sin = (table[(places - starts).clamp(min=0)] for table in rotations)
+def prefill(network: Network, cache: KVCache, prompt: Tensor, rope_tables: list[Tensor]) -> Tensor:
+    """Fills the KV cache, and returns the last token's fp32 logits. `rope_tables` are cos and sin, by position."""
+    slots, starts = torch.arange(prompt.shape[1], device=prompt.device), cache.starts[:, None]
+    cos, sin = (table[(slots - starts).clamp(min=0)] for table in rope_tables)
     spans = {
-        window: torch.stack((torch.maximum(places + 1 - window, starts), torch.maximum(places + 1, starts)), 1).int()
+        window: torch.stack((torch.maximum(slots + 1 - window, starts), torch.maximum(slots + 1, starts)), 1).int()
         for window in {layer.window for layer in network.layers}
     }
-    settings = network.head_size, network.eps, network.scale, network.activation
-    change = network.embedding[prompt]
-    stream = torch.zeros_like(change)
+    settings = network.head_dim, network.eps, network.scale, network.activation
+    hidden = network.embedding[prompt]
+    residual = torch.zeros_like(hidden)
     with within_an_op(), torch.autocast(prompt.device.type, enabled=False):
         for index, layer in enumerate(network.layers):
             weights = *layer.norms, *(x for matrix in layer.matrices for x in matrix)
-            change, stream, keys, values = _layer(change, stream, cos, sin, spans[layer.window], settings, *weights)
+            hidden, residual, keys, values = _layer(hidden, residual, cos, sin, spans[layer.window], settings, *weights)
             cache.fill(index, keys, values)
-        last = add_rms_norm(change[:, -1], stream[:, -1], network.norm, eps=network.eps)[0]
-        return linear(last, *network.head).float()
+        last = add_rms_norm(hidden[:, -1], residual[:, -1], network.norm, eps=network.eps)[0]
+        return linear(last, *network.lm_head).float()
 
 
 @planned
 def _layer(
-    change: Tensor, stream: Tensor, cos: Tensor, sin: Tensor, spans: Tensor, settings: Any, *weights: Any
-) -> Any:
-    (head_size, eps, scale, activation), (attention_norm, mlp_norm, q_norm, k_norm) = settings, weights[:4]
-    wq, wk, wv, out, gate, up, down = zip(weights[4::2], weights[5::2], strict=True)
-    x, stream = add_rms_norm(change, stream, attention_norm, eps=eps)
-    q, k, v = (each.unflatten(2, (-1, head_size)) for each in qkv(x, wq[0], wk[0], wv[0], wq[1], wk[1], wv[1]))
+    hidden: Tensor,
+    residual: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    spans: Tensor,
+    settings: tuple[int, float, float, str],
+    *weights: Any,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Returns the MLP's output, the residual that it is yet to be added to, and the layer's keys and values.
+
+    `weights` is flat, as a launch plan needs: the four norms, then each linear layer's weight and bias.
+    """
+    (head_dim, eps, scale, activation), (attention_norm, mlp_norm, q_norm, k_norm) = settings, weights[:4]
+    (wq, bq), (wk, bk), (wv, bv), out, gate, up, down = zip(weights[4::2], weights[5::2], strict=True)
+    x, residual = add_rms_norm(hidden, residual, attention_norm, eps=eps)
+    q, k, v = (each.unflatten(2, (-1, head_dim)) for each in qkv(x, wq, wk, wv, bq, bk, bv))
     if q_norm is not None:
         q, k = rms_norm(q, q_norm, eps=eps), rms_norm(k, k_norm, eps=eps)
     q, k, v = *rope(q.transpose(1, 2), k.transpose(1, 2), cos, sin), v.transpose(1, 2)
     attended = attention_with_spans(q, k, v, spans, scale=scale).transpose(1, 2).flatten(2)
-    x, stream = add_rms_norm(linear(attended, *out), stream, mlp_norm, eps=eps)
-    return feed_forward(x, gate, up, down, activation), stream, k, v
+    x, residual = add_rms_norm(linear(attended, *out), residual, mlp_norm, eps=eps)
+    return feed_forward(x, gate, up, down, activation), residual, k, v

@@ -1,1 +1,1 @@
-"""A whole decoding step as one persistent kernel, for Hopper. step.cu tells the plan."""
+"""A whole decode step as one persistent kernel, for Hopper. step.cu opens with the plan."""

@@ -1,192 +1,202 @@
-// Picks a token for each row of logits, as sampling.py does, without a sort. A cluster holds a row in its registers.
+// Samples a token from each row of logits, as sampling.py does, by radix select instead of a sort. A cluster of eight
+// blocks owns a row and holds it in registers. The blocks combine their histograms through distributed shared memory.
 //
-// A token's key is its distance below the best score, then its index, so that keys fall in the order of a descending
-// sort. Top-k, top-p and the draw all ask at which key a running sum of weights reaches a target. Histograms answer
-// that a digit at a time. They hold integers, so the order of their atomics changes nothing.
+// A token's key is its quantised distance below the maximum score, then its reversed index, so that keys ascend in the
+// order of a descending sort. Top-k, top-p and the sample all ask at which key a prefix sum of weights reaches a
+// target, and histograms answer that one digit at a time. They hold integers, so the atomics are deterministic.
 #include "numbers.cuh"
 #include "settings.cuh"
 
-constexpr int THREADS = 1024, CLUSTER = 8, OWN = (VOCABULARY - 1) / (THREADS * CLUSTER) + 1;
+constexpr int THREADS = 1024, CLUSTER = 8, ITEMS = (VOCAB_SIZE - 1) / (THREADS * CLUSTER) + 1;
 constexpr int DIGIT_BITS = 10, DIGITS = 4, INDEX_BITS = 18, LEVELS = 1 << (DIGITS * DIGIT_BITS - INDEX_BITS);
-constexpr u32 LAST_INDEX = (1 << INDEX_BITS) - 1;
-constexpr float WHOLE = 2147483648.f;  // the sum of a row's weights
-constexpr float REACH = 23;            // a score this far below the best has a weight of zero
+constexpr u32 MAX_INDEX = (1 << INDEX_BITS) - 1;
+constexpr float TOTAL_WEIGHT = 2147483648.f;  // the sum of a row's weights
+constexpr float MAX_GAP = 23;                 // a score this far below the maximum has a weight of zero
 
-struct Draw {
+// sampler.py packs this as `_SAMPLE_ARGS`.
+struct SampleArgs {
   const float* logits;
   long long* tokens;
   int* running;
-  bool* seen;  // [rows, VOCABULARY], or null
-  const long long* ends;
-  const float* uniforms;  // or null, for the best token
-  long long pad;
-  int end_count, may_end, top_k;
+  bool* seen;  // [rows, VOCAB_SIZE], or null
+  const long long* eos_tokens;
+  const float* uniforms;  // [rows], or null for greedy decoding
+  long long pad_token;
+  int num_eos, allow_eos, top_k;
   float penalty, temperature, top_p, min_p;
 };
 
-DEVICE int token_of(int i) { return (i * CLUSTER + blockIdx.x % CLUSTER) * THREADS + threadIdx.x; }
+DEVICE int token_id(int i) { return (i * CLUSTER + blockIdx.x % CLUSTER) * THREADS + threadIdx.x; }
 DEVICE void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
 
-DEVICE u32 read_twin(const u32& own, int block) {
+// Loads the same variable from another block of the cluster.
+DEVICE u32 load_remote(const u32& local, int block) {
   u32 value;
-  asm volatile("{ .reg .b32 twin; mapa.shared::cluster.u32 twin, %1, %2; ld.shared::cluster.u32 %0, [twin]; }"
-               : "=r"(value) : "r"(shared_address(&own)), "r"(block) : "memory");
+  asm volatile("{ .reg .b32 remote; mapa.shared::cluster.u32 remote, %1, %2; ld.shared::cluster.u32 %0, [remote]; }"
+               : "=r"(value) : "r"(shared_address(&local)), "r"(block) : "memory");
   return value;
 }
 
-// Bits that are ordered as the numbers are.
-DEVICE u32 ordered(float x) { return __float_as_uint(x + 0.f) ^ (x < 0 ? ~0u : 1u << 31); }
-DEVICE float unordered(u32 bits) { return __uint_as_float(bits ^ (bits >> 31 ? 1u << 31 : ~0u)); }
+// Maps floats to unsigned integers that have the same order.
+DEVICE u32 to_ordered_bits(float x) { return __float_as_uint(x + 0.f) ^ (x < 0 ? ~0u : 1u << 31); }
+DEVICE float from_ordered_bits(u32 bits) { return __uint_as_float(bits ^ (bits >> 31 ? 1u << 31 : ~0u)); }
 
-struct Shared {
-  u32 bins[2][THREADS], parts[2][2][32];
-  u32 before_warp[32], choice[2];
+struct SamplerStorage {
+  u32 bins[2][THREADS], partials[2][2][32];
+  u32 warp_sums[32], found[2];
 };
 
-// Rounds take turns at two sets of buffers. A block leaves a round only when all have left the one before.
-struct Cluster {
-  Shared& shared;
+// Reductions and scans across a cluster. Rounds are double-buffered: a block leaves a round only when all have left the
+// one before.
+struct ClusterReducer {
+  SamplerStorage& smem;
   int round = 0;
 
-  template <typename Join>
-  DEVICE uint2 reduce(uint2 own, Join join) {
-    auto& parts = shared.parts[round++ % 2];
-    own = join(own);
-    parts[0][own_warp()] = own.x, parts[1][own_warp()] = own.y;
+  template <typename WarpReduce>
+  DEVICE uint2 reduce(uint2 value, WarpReduce warp_reduce) {
+    auto& partials = smem.partials[round++ % 2];
+    value = warp_reduce(value);
+    partials[0][own_warp()] = value.x, partials[1][own_warp()] = value.y;
     __syncthreads();
-    own = join(uint2{parts[0][lane()], parts[1][lane()]});
+    value = warp_reduce(uint2{partials[0][lane()], partials[1][lane()]});
     __syncthreads();
-    if (threadIdx.x == 0) parts[0][0] = own.x, parts[1][0] = own.y;
+    if (threadIdx.x == 0) partials[0][0] = value.x, partials[1][0] = value.y;
     sync_cluster();
-    return join(lane() < CLUSTER ? uint2{read_twin(parts[0][0], lane()), read_twin(parts[1][0], lane())} : uint2{});
+    return warp_reduce(
+        lane() < CLUSTER ? uint2{load_remote(partials[0][0], lane()), load_remote(partials[1][0], lane())} : uint2{});
   }
 
-  DEVICE uint2 greatest(uint2 own) {
-    return reduce(own, [](uint2 x) { return uint2{__reduce_max_sync(~0u, x.x), __reduce_max_sync(~0u, x.y)}; });
+  DEVICE uint2 reduce_max(uint2 value) {
+    return reduce(value, [](uint2 x) { return uint2{__reduce_max_sync(~0u, x.x), __reduce_max_sync(~0u, x.y)}; });
   }
 
-  DEVICE u32 sum(u32 own) {
-    return reduce({own, 0}, [](uint2 x) { return uint2{__reduce_add_sync(~0u, x.x), 0}; }).x;
+  DEVICE u32 reduce_sum(u32 value) {
+    return reduce({value, 0}, [](uint2 x) { return uint2{__reduce_add_sync(~0u, x.x), 0}; }).x;
   }
 
-  // The first bin at which the running sum reaches `target`, and the sum before it. Past the end, the last bin.
+  // Returns the first bin at which the prefix sum reaches `target`, or else the last bin, and the sum before that bin.
   template <typename Fill>
-  DEVICE uint2 search(u32 target, Fill fill) {
-    u32* bins = shared.bins[round++ % 2];
+  DEVICE uint2 find_bin(u32 target, Fill fill) {
+    u32* bins = smem.bins[round++ % 2];
     bins[threadIdx.x] = 0;
     __syncthreads();
     fill(bins);
     sync_cluster();
-    u32 own = 0;
+    u32 value = 0;
 #pragma unroll
-    for (int block = 0; block < CLUSTER; block++) own += read_twin(bins[threadIdx.x], block);
-    u32 through = own;
+    for (int block = 0; block < CLUSTER; block++) value += load_remote(bins[threadIdx.x], block);
+    u32 inclusive = value;
 #pragma unroll
-    for (int apart = 1; apart < 32; apart *= 2)
-      if (const u32 earlier = __shfl_up_sync(~0u, through, apart); lane() >= apart) through += earlier;
-    if (lane() == 31) shared.before_warp[own_warp()] = through;
+    for (int offset = 1; offset < 32; offset *= 2)
+      if (const u32 lower = __shfl_up_sync(~0u, inclusive, offset); lane() >= offset) inclusive += lower;
+    if (lane() == 31) smem.warp_sums[own_warp()] = inclusive;
     __syncthreads();
-    through += __reduce_add_sync(~0u, lane() < own_warp() ? shared.before_warp[lane()] : 0);
-    if (through - own < target && (target <= through || threadIdx.x == THREADS - 1))
-      shared.choice[0] = threadIdx.x, shared.choice[1] = through - own;
+    inclusive += __reduce_add_sync(~0u, lane() < own_warp() ? smem.warp_sums[lane()] : 0);
+    if (inclusive - value < target && (target <= inclusive || threadIdx.x == THREADS - 1))
+      smem.found[0] = threadIdx.x, smem.found[1] = inclusive - value;
     __syncthreads();
-    return {shared.choice[0], shared.choice[1]};
+    return {smem.found[0], smem.found[1]};
   }
 };
 
-// A thread's tokens agree in the last 8 bits of their keys, which leaves 32 to hold.
-struct Row {
-  u32 highs[OWN], weights[OWN];
+// One thread's tokens. Their 40-bit keys all have the same low 8 bits, which leaves 32 to store.
+struct TokenFragment {
+  u32 key_high[ITEMS], weights[ITEMS];
 
-  static DEVICE u32 low() { return ~threadIdx.x & 255; }
+  static DEVICE u32 key_low() { return ~threadIdx.x & 255; }
 
-  // The key at which the weights, or the count of tokens that have any, reach `target`.
-  DEVICE u64 select(Cluster& cluster, u32 target, bool counts) const {
+  // Returns the key at which the sum of weights, or the count of tokens with nonzero weight, reaches `target`.
+  DEVICE u64 radix_select(ClusterReducer& cluster, u32 target, bool by_count) const {
     u64 prefix = 0;
 #pragma unroll 1
-    for (int shift = (DIGITS - 1) * DIGIT_BITS; shift >= (counts ? DIGIT_BITS : 0); shift -= DIGIT_BITS) {
-      const uint2 found = cluster.search(target, [&](u32* bins) {
+    for (int shift = (DIGITS - 1) * DIGIT_BITS; shift >= (by_count ? DIGIT_BITS : 0); shift -= DIGIT_BITS) {
+      const uint2 bin = cluster.find_bin(target, [&](u32* bins) {
 #pragma unroll
-        for (int i = 0; i < OWN; i++) {
-          const u32 rest = highs[i] ^ u32(prefix >> 8), digit = shift ? rest >> (shift - 8) : min(rest, 4) << 8 | low();
-          if (weights[i] && digit < THREADS) atomicAdd(bins + digit, counts ? 1 : weights[i]);
+        for (int i = 0; i < ITEMS; i++) {
+          const u32 rest = key_high[i] ^ u32(prefix >> 8);
+          const u32 digit = shift ? rest >> (shift - 8) : min(rest, 4) << 8 | key_low();
+          if (weights[i] && digit < THREADS) atomicAdd(bins + digit, by_count ? 1 : weights[i]);
         }
       });
-      prefix |= u64(found.x) << shift, target -= found.y;
+      prefix |= u64(bin.x) << shift, target -= bin.y;
     }
-    return counts ? prefix | LAST_INDEX : prefix;  // top-k keeps all that tie with its last
+    return by_count ? prefix | MAX_INDEX : prefix;  // top-k keeps all ties with its last token
   }
 
-  DEVICE void keep_through(u64 last) {
+  DEVICE void keep_up_to(u64 last) {
 #pragma unroll
-    for (int i = 0; i < OWN; i++) weights[i] = (u64(highs[i]) << 8 | low()) <= last ? weights[i] : 0;
+    for (int i = 0; i < ITEMS; i++) weights[i] = (u64(key_high[i]) << 8 | key_low()) <= last ? weights[i] : 0;
   }
 
-  DEVICE u32 share_of_total(Cluster& cluster, float share) const {
+  DEVICE u32 fraction_of_total(ClusterReducer& cluster, float fraction) const {
     u32 total = 0;
     for (u32 weight : weights) total += weight;
-    total = cluster.sum(total);
-    return min(u32(double(share) * total) + 1, total);
+    total = cluster.reduce_sum(total);
+    return min(u32(double(fraction) * total) + 1, total);
   }
 };
 
-DEVICE int draw_token(const Draw& draw, Cluster& cluster, const float (&scores)[OWN], float best, float worst) {
+DEVICE int sample_token(
+    const SampleArgs& args, ClusterReducer& cluster, const float (&scores)[ITEMS], float max_score, float min_score) {
   float total = 0;
-  for (float score : scores) total += quick_exp2((score - best) * LOG2_E);
-  constexpr float UNIT = WHOLE / VOCABULARY;  // so that even equal scores cannot overflow the sum
-  const float factor = WHOLE * UNIT / cluster.sum(ceilf(total * UNIT));
-  const float per_level = (LEVELS - 1) / fminf(fmaxf(best - worst, 1e-30f), REACH), floor = __logf(draw.min_p);
-  Row row;
+  for (float score : scores) total += quick_exp2((score - max_score) * LOG2_E);
+  constexpr float UNIT = TOTAL_WEIGHT / VOCAB_SIZE;  // so that even equal scores cannot overflow the sum
+  const float factor = TOTAL_WEIGHT * UNIT / cluster.reduce_sum(ceilf(total * UNIT));
+  const float levels_per_unit = (LEVELS - 1) / fminf(fmaxf(max_score - min_score, 1e-30f), MAX_GAP);
+  const float log_min_p = __logf(args.min_p);
+  TokenFragment row;
 #pragma unroll
-  for (int i = 0; i < OWN; i++) {
-    const u32 level = fminf((best - scores[i]) * per_level, LEVELS - 1);
-    row.highs[i] = level << (INDEX_BITS - 8) | (LAST_INDEX - token_of(i)) >> 8;
-    row.weights[i] = rintf(quick_exp2((scores[i] - best) * LOG2_E) * factor);
+  for (int i = 0; i < ITEMS; i++) {
+    const u32 level = fminf((max_score - scores[i]) * levels_per_unit, LEVELS - 1);
+    row.key_high[i] = level << (INDEX_BITS - 8) | (MAX_INDEX - token_id(i)) >> 8;
+    row.weights[i] = rintf(quick_exp2((scores[i] - max_score) * LOG2_E) * factor);
   }
-  if (draw.top_k) row.keep_through(row.select(cluster, draw.top_k, true));
-  if (draw.top_p < 1) row.keep_through(row.select(cluster, row.share_of_total(cluster, draw.top_p), false));
-  if (draw.min_p > 0) row.keep_through(u64(fminf(-floor * per_level, LEVELS - 1)) << INDEX_BITS | LAST_INDEX);
-  const u64 key = row.select(cluster, row.share_of_total(cluster, draw.uniforms[blockIdx.x / CLUSTER]), false);
-  return LAST_INDEX - (key & LAST_INDEX);
+  if (args.top_k) row.keep_up_to(row.radix_select(cluster, args.top_k, true));
+  if (args.top_p < 1) row.keep_up_to(row.radix_select(cluster, row.fraction_of_total(cluster, args.top_p), false));
+  if (args.min_p > 0) row.keep_up_to(u64(fminf(-log_min_p * levels_per_unit, LEVELS - 1)) << INDEX_BITS | MAX_INDEX);
+  const u64 key = row.radix_select(cluster, row.fraction_of_total(cluster, args.uniforms[blockIdx.x / CLUSTER]), false);
+  return MAX_INDEX - (key & MAX_INDEX);
 }
 
 extern "C" __global__ void __cluster_dims__(CLUSTER, 1, 1) __launch_bounds__(THREADS, 1)
-sample_tokens_kernel(const __grid_constant__ Draw draw) {
-  __shared__ Shared shared;
-  Cluster cluster = {shared};
+sample_tokens_kernel(const __grid_constant__ SampleArgs args) {
+  __shared__ SamplerStorage smem;
+  ClusterReducer cluster = {smem};
   const long long row = blockIdx.x / CLUSTER;
-  float scores[OWN];
+  float scores[ITEMS];
 #pragma unroll
-  for (int i = 0; i < OWN; i++) {
-    const bool real = token_of(i) < VOCABULARY;
-    scores[i] = real ? draw.logits[row * VOCABULARY + token_of(i)] : -infinity();
-    if (draw.seen && real && draw.seen[row * VOCABULARY + token_of(i)])
-      scores[i] = scores[i] < 0 ? scores[i] * draw.penalty : scores[i] / draw.penalty;
+  for (int i = 0; i < ITEMS; i++) {
+    const bool valid = token_id(i) < VOCAB_SIZE;
+    scores[i] = valid ? args.logits[row * VOCAB_SIZE + token_id(i)] : -infinity();
+    if (args.seen && valid && args.seen[row * VOCAB_SIZE + token_id(i)])
+      scores[i] = scores[i] < 0 ? scores[i] * args.penalty : scores[i] / args.penalty;
   }
-  for (int end = 0; end < (draw.may_end ? 0 : draw.end_count); end++)
+  for (int eos = 0; eos < (args.allow_eos ? 0 : args.num_eos); eos++)
 #pragma unroll
-    for (int i = 0; i < OWN; i++) scores[i] = token_of(i) == draw.ends[end] ? -infinity() : scores[i];
-  uint2 ends = {};
+    for (int i = 0; i < ITEMS; i++) scores[i] = token_id(i) == args.eos_tokens[eos] ? -infinity() : scores[i];
+  uint2 extremes = {};  // the maximum score and the negated minimum, as ordered bits
   for (float& score : scores) {
-    score *= 1 / draw.temperature;
-    ends = {max(ends.x, ordered(score)), max(ends.y, score > -infinity() ? ordered(-score) : 0)};
+    score *= 1 / args.temperature;
+    extremes = {max(extremes.x, to_ordered_bits(score)),
+                max(extremes.y, score > -infinity() ? to_ordered_bits(-score) : 0)};
   }
-  ends = cluster.greatest(ends);
-  const float best = unordered(ends.x);
+  extremes = cluster.reduce_max(extremes);
+  const float max_score = from_ordered_bits(extremes.x);
   long long token;
-  if (draw.uniforms && fabsf(best) < infinity()) {
-    token = draw_token(draw, cluster, scores, best, -unordered(ends.y));
+  if (args.uniforms && fabsf(max_score) < infinity()) {
+    token = sample_token(args, cluster, scores, max_score, -from_ordered_bits(extremes.y));
   } else {
     u32 first = 0;
 #pragma unroll
-    for (int i = 0; i < OWN; i++) first = max(first, ordered(scores[i]) == ends.x ? LAST_INDEX - token_of(i) : 0);
-    token = LAST_INDEX - cluster.greatest({first, 0}).x;
+    for (int i = 0; i < ITEMS; i++)
+      first = max(first, to_ordered_bits(scores[i]) == extremes.x ? MAX_INDEX - token_id(i) : 0);
+    token = MAX_INDEX - cluster.reduce_max({first, 0}).x;
   }
   if (blockIdx.x % CLUSTER == 0 && threadIdx.x == 0) {
-    token = min(token, VOCABULARY - 1ll);  // only NaN among the scores can lead beyond
-    if (draw.seen) draw.seen[row * VOCABULARY + token] = true;
-    draw.tokens[row] = draw.running[row] ? token : draw.pad;
-    for (int end = 0; end < draw.end_count; end++) draw.running[row] &= token != draw.ends[end];
+    token = min(token, VOCAB_SIZE - 1ll);  // only a NaN score can lead out of range
+    if (args.seen) args.seen[row * VOCAB_SIZE + token] = true;
+    args.tokens[row] = args.running[row] ? token : args.pad_token;
+    for (int eos = 0; eos < args.num_eos; eos++) args.running[row] &= token != args.eos_tokens[eos];
   }
-  sync_cluster();  // a block's memory must outlive the others' reads of it
+  sync_cluster();  // a block's shared memory must outlive the others' reads of it
 }

@@ -1,4 +1,4 @@
-"""A launch of sample.cu."""
+"""The megakernel's token sampler, which launches sample.cu."""
 
 import functools
 import struct
@@ -10,25 +10,25 @@ from torch import Tensor
 from megawatt.engines.decode.sampling import TokenSampler
 from megawatt.runtime.cuda import CudaKernel
 
-MAX_VOCABULARY = 1 << 18
+MAX_VOCAB_SIZE = 1 << 18
 _CLUSTER = 8
-_DRAW = struct.Struct("6Pq3i4f")
+_SAMPLE_ARGS = struct.Struct("6Pq3i4f")  # `SampleArgs`, in sample.cu
 
 
 class HopperSampler(TokenSampler):
-    def pick(self, scores: Tensor, uniforms: Tensor | None, may_end: bool) -> Tensor:
-        rules, (rows, vocabulary) = self.rules, scores.shape
+    def select(self, scores: Tensor, uniforms: Tensor | None, allow_eos: bool) -> Tensor:
+        options, (rows, vocab_size) = self.options, scores.shape
         tokens = scores.new_empty(rows, dtype=torch.int64)
         fields = (
-            scores, tokens, self.running, self.seen, self.ends, uniforms, rules.pad_token, len(rules.end_tokens),
-            may_end, rules.top_k if rules.top_k < vocabulary else 0,
-            rules.repetition_penalty, rules.temperature, rules.top_p, rules.min_p,
+            scores, tokens, self.running, self.seen, self.eos_tokens, uniforms, options.pad_token,
+            len(options.eos_tokens), allow_eos, options.top_k if options.top_k < vocab_size else 0,
+            options.repetition_penalty, options.temperature, options.top_p, options.min_p,
         )  # fmt: skip
-        kernel_for(vocabulary).run(rows * _CLUSTER, _DRAW, fields)
+        kernel_for(vocab_size).run(rows * _CLUSTER, _SAMPLE_ARGS, fields)
         return tokens
 
 
 @functools.cache
-def kernel_for(vocabulary: int) -> CudaKernel:
-    written = {"settings.cuh": f"constexpr int VOCABULARY = {vocabulary};"}
-    return CudaKernel(Path(__file__).with_name("sample.cu"), "sample_tokens_kernel", written, "sm_90a", 1024, 0)
+def kernel_for(vocab_size: int) -> CudaKernel:
+    headers = {"settings.cuh": f"constexpr int VOCAB_SIZE = {vocab_size};"}
+    return CudaKernel(Path(__file__).with_name("sample.cu"), "sample_tokens_kernel", headers, "sm_90a", 1024, 0)

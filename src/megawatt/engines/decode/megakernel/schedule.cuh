@@ -1,73 +1,79 @@
-// Which block does what. The loaders and the workers both follow this, so neither has to tell the other.
+// The static assignment of work to blocks. Producers and consumers both follow it, so neither has to tell the other.
 #pragma once
 
 #include "model.cuh"
 
-// A page is 16 lines of weights or of the cache. The padding spreads them over the banks.
-constexpr int LINES = 16, PITCH = LINE_BYTES + 16, PAGE_BYTES = LINES * PITCH;
+// A pipeline stage holds 16 rows of weights or of the KV cache. The padding avoids bank conflicts.
+constexpr int TILE_ROWS = 16, ROW_PITCH = ROW_BYTES + 16, STAGE_BYTES = TILE_ROWS * ROW_PITCH;
 
-// A product's tile is 16 rows of its weights. Block b takes tiles b, b + BLOCKS and so on.
-struct Row {
-  const Matrix& matrix;
+// A GEMV's tile is 16 rows of its weights. Block b takes tiles b, b + BLOCKS and so on.
+struct WeightRow {
+  const WeightMatrix& matrix;
   int index;
 };
 
-template <int ROWS, int DEPTH_>
-struct Single {
-  static constexpr int TILES = ceil_div(ROWS, LINES), DEPTH = DEPTH_;
-  const Matrix& matrix;
+template <int N, int K_>
+struct LinearGemv {
+  static constexpr int TILES = ceil_div(N, TILE_ROWS), K = K_;
+  const WeightMatrix& matrix;
 
-  DEVICE Row row(int tile, int line) const { return {matrix, min(LINES * tile + line, ROWS - 1)}; }
+  DEVICE WeightRow weight_row(int tile, int row) const { return {matrix, min(TILE_ROWS * tile + row, N - 1)}; }
 };
 
-using Out = Single<HIDDEN, QUERY>;
-using Down = Single<HIDDEN, INNER>;
-using Head = Single<VOCABULARY, HIDDEN>;
+using OutGemv = LinearGemv<HIDDEN, Q_DIM>;
+using DownGemv = LinearGemv<HIDDEN, INTERMEDIATE>;
+using LmHeadGemv = LinearGemv<VOCAB_SIZE, HIDDEN>;
 
-struct Qkv {
-  static constexpr int TILES = (QUERY + 2 * KEY) / LINES, DEPTH = HIDDEN;
-  const Layer& layer;
+// The rows of q, k and v are concatenated.
+struct QkvGemv {
+  static constexpr int TILES = (Q_DIM + 2 * KV_DIM) / TILE_ROWS, K = HIDDEN;
+  const LayerParams& layer;
 
-  DEVICE Row row(int tile, int line) const {
-    const int index = LINES * tile + line, part = (index >= QUERY) + (index >= QUERY + KEY);
-    return {(&layer.q)[part], index - (part ? QUERY + (part - 1) * KEY : 0)};
+  DEVICE WeightRow weight_row(int tile, int row) const {
+    const int index = TILE_ROWS * tile + row, part = (index >= Q_DIM) + (index >= Q_DIM + KV_DIM);
+    return {(&layer.q)[part], index - (part ? Q_DIM + (part - 1) * KV_DIM : 0)};
   }
 };
 
-// The two take turns, so that one thread ends up with both factors.
-struct GateUp {
-  static constexpr int TILES = 2 * INNER / LINES, DEPTH = HIDDEN;
-  const Layer& layer;
+// The rows of gate and up are interleaved, so that one thread ends up with both factors.
+struct GateUpGemv {
+  static constexpr int TILES = 2 * INTERMEDIATE / TILE_ROWS, K = HIDDEN;
+  const LayerParams& layer;
 
-  DEVICE Row row(int tile, int line) const { return {(&layer.gate)[line % 2], LINES / 2 * tile + line / 2}; }
+  DEVICE WeightRow weight_row(int tile, int row) const {
+    return {(&layer.gate)[row % 2], TILE_ROWS / 2 * tile + row / 2};
+  }
 };
 
-// A line of a page holds a run of keys, or of values.
-constexpr int LINE_KEYS = LINE_BYTES / (2 * HEAD), PAGE_KEYS = LINES * LINE_KEYS;
-constexpr int GROUPS = BATCH * KV_HEADS, SPLITS = most(least(BLOCKS / GROUPS, 16), 1), SHARES = GROUPS * SPLITS;
+// A row of a stage holds consecutive keys, or consecutive values.
+constexpr int KEYS_PER_ROW = ROW_BYTES / (2 * HEAD_DIM), KEYS_PER_STAGE = TILE_ROWS * KEYS_PER_ROW;
+constexpr int GROUPS = BATCH * KV_HEADS, MAX_SPLITS = const_max(const_min(BLOCKS / GROUPS, 16), 1);
+constexpr int TOTAL_SPLITS = GROUPS * MAX_SPLITS;
 
-// One block's part of attention: a group of heads in one row of the batch, and some of its keys.
-struct Share {
-  int row, kv_head, group, split, splits;
-  int first, end;
+// One block's part of attention: one KV head of one sequence, its GQA group of query heads, and a range of keys.
+struct DecodeSplit {
+  int seq, kv_head, group, index, num_splits;
+  int first_key, end_key;
 
-  DEVICE Share(const Step& step, const Layer& layer, const int* starts, int index)
-      : group(index % GROUPS), split(index / GROUPS) {
-    row = group / KV_HEADS, kv_head = group % KV_HEADS;
-    const int oldest = max(starts[row], step.length + 1 - int(layer.window)), count = step.length - oldest;
-    splits = count <= UNSPLIT_KEYS ? 1 : min(ceil_div(count, PAGE_KEYS), SPLITS);
-    const int each = ceil_div(count, splits);
-    first = oldest + split * each, end = min(first + each, step.length);
+  DEVICE DecodeSplit(const DecodeArgs& args, const LayerParams& layer, const int* starts, int work_id)
+      : group(work_id % GROUPS), index(work_id / GROUPS) {
+    seq = group / KV_HEADS, kv_head = group % KV_HEADS;
+    const int oldest = max(starts[seq], args.length + 1 - int(layer.window)), num_keys = args.length - oldest;
+    num_splits = num_keys <= MAX_UNSPLIT_KEYS ? 1 : min(ceil_div(num_keys, KEYS_PER_STAGE), MAX_SPLITS);
+    const int keys_per_split = ceil_div(num_keys, num_splits);
+    first_key = oldest + index * keys_per_split, end_key = min(first_key + keys_per_split, args.length);
   }
 
-  // Of a key, in a layer's cache.
-  DEVICE long long offset(const Step& step, int key) const { return ((long long)group * step.capacity + key) * HEAD; }
+  // Returns a key's offset in a layer's KV cache, in elements.
+  DEVICE long long cache_offset(const DecodeArgs& args, int key) const {
+    return ((long long)group * args.capacity + key) * HEAD_DIM;
+  }
 };
 
-// From the last block down, since the first ones have the spare tiles.
+// Splits are assigned from the last block down, since the first blocks have the GEMVs' leftover tiles.
 template <typename Visit>
-DEVICE void for_each_share(const Step& step, const Layer& layer, const int* starts, Visit visit) {
+DEVICE void for_each_split(const DecodeArgs& args, const LayerParams& layer, const int* starts, Visit visit) {
 #pragma unroll 1
-  for (int index = BLOCKS - 1 - blockIdx.x; index < SHARES; index += BLOCKS)
-    if (const Share share(step, layer, starts, index); share.split < share.splits) visit(share);
+  for (int work_id = BLOCKS - 1 - blockIdx.x; work_id < TOTAL_SPLITS; work_id += BLOCKS)
+    if (const DecodeSplit split(args, layer, starts, work_id); split.index < split.num_splits) visit(split);
 }

@@ -6,19 +6,20 @@ from typing import Any
 
 from torch import nn
 
-from megawatt.engines.decode.portable import Portable
+from megawatt.engines.decode.portable import PortableEngine
 from megawatt.graph.origin import Stock, is_library
 from megawatt.patch.base import Findings, Patch, each_module
-from megawatt.patch.integrations.transformers.decoding.reading import AnalysisCache
-from megawatt.patch.integrations.transformers.decoding.request import request_of
-from megawatt.patch.integrations.transformers.decoding.run import Generation
+from megawatt.patch.integrations.transformers.decoding.analysis import AnalysisCache
+from megawatt.patch.integrations.transformers.decoding.generation import Generation
+from megawatt.patch.integrations.transformers.decoding.model_copy import Patcher
+from megawatt.patch.integrations.transformers.decoding.request import parse_request
 from megawatt.runtime.backends import Unsupported
 from megawatt.runtime.device import why_no_triton
 from megawatt.runtime.forcing import forced_backend
 from megawatt.runtime.modes import is_transformed
 from megawatt.runtime.refusal import Refusal
 
-# A model that has its own version of one of these wants more of a loop than ours does.
+# A model that overrides one of these needs more from the loop than ours does.
 _LOOP_METHODS = (
     "generate",
     "prepare_inputs_for_generation",
@@ -29,10 +30,14 @@ _LOOP_METHODS = (
 
 
 class GeneratePatch(Patch):
-    """What it cannot honour shows only in a call, which then goes to the stock loop."""
+    """Replaces generate with our loop. A call with an option that we cannot honour falls back to the stock loop."""
 
     pattern = "generate"
-    reader: AnalysisCache | None = None
+    analyses: AnalysisCache | None = None
+
+    def __init__(self, module: nn.Module, patcher: Patcher) -> None:
+        super().__init__(module)
+        self._patcher = patcher
 
     def install(self) -> None:
         super().install()
@@ -41,25 +46,25 @@ class GeneratePatch(Patch):
 
     def remove(self) -> None:
         super().remove()
-        self.reader = None
+        self.analyses = None
         if vars(self.module).get("generate") is self:
             del vars(self.module)["generate"]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self.enabled and not is_transformed():
             try:
-                options = self._by_name(args, kwargs)
+                options = self._as_keywords(args, kwargs)
                 streamer = options.pop("streamer", None)
                 with self.backend_log:
-                    run = self._start(options)
+                    generation = self._start(options)
             except Refusal as refusal:
                 if (forced := forced_backend("decode")) == "cuda":
                     raise Unsupported(f"decode cannot run on the {forced} backend: {refusal}") from None
                 self.note_fallback(f"the stock loop generated, since {refusal}")
             else:
                 with self.backend_log:
-                    result = run.finish(streamer)
-                self._note_engine(run)
+                    result = generation.finish(streamer)
+                self._note_engine(generation)
                 return result
         return self._stock(*args, **kwargs)
 
@@ -72,18 +77,19 @@ class GeneratePatch(Patch):
                 raise Refusal(f"the model has a {name} of its own")
             if (reason := _stock_method(name).why_rebound()) is not None:
                 raise Refusal(reason)
-        request = request_of(model, options)
-        if self.reader is None or self.reader.int8 != (self.precision == "int8"):
-            self.reader = AnalysisCache(model, self.precision == "int8")
-        return Generation(self.reader.current(), request)
+        request = parse_request(model, options)
+        if self.analyses is None or self.analyses.int8 != (self.precision == "int8"):
+            self.analyses = AnalysisCache(model, self.precision == "int8", self._patcher)
+        return Generation(self.analyses.current(), request)
 
-    def _note_engine(self, run: Generation) -> None:
-        if isinstance(run.engine, Portable):
-            self.why_no_megakernel.add(str(run.reading.why_no_megakernel(len(run.prompt))))
-            if run.prompt.is_cuda and run.engine.graph is not None and run.engine.graph.why_not is not None:
-                self.note_fallback(f"its steps ran without a graph, since {run.engine.graph.why_not}")
+    def _note_engine(self, generation: Generation) -> None:
+        if isinstance(generation.engine, PortableEngine):
+            self.why_no_megakernel.add(str(generation.analysis.why_no_megakernel(len(generation.prompt))))
+            graph = generation.engine.graph
+            if generation.prompt.is_cuda and graph is not None and graph.why_not is not None:
+                self.note_fallback(f"its steps ran without a graph, since {graph.why_not}")
 
-    def _by_name(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    def _as_keywords(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         named = dict(zip(self.__signature__.parameters, args, strict=False)) if args else {}
         if named.keys() & kwargs.keys() or "kwargs" in named:
             raise Refusal("its arguments did not fit")
@@ -98,16 +104,18 @@ class GeneratePatch(Patch):
         return inspect.signature(self._stock)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"reader": None}
+        return vars(self) | {"analyses": None}
 
 
 def find(root: nn.Module) -> Findings:
-    return each_module(root, "generate", _match)
+    from megawatt.patch.optimize import optimize, restore
+
+    return each_module(root, "generate", functools.partial(_match, Patcher(optimize, restore)))
 
 
-def _match(module: Any) -> Patch | None:
+def _match(patcher: Patcher, module: Any) -> Patch | None:
     generates = _is_stock(getattr(type(module), "generate", None), "generate") and "generate" not in vars(module)
-    return GeneratePatch(module) if generates and not module.config.is_encoder_decoder else None
+    return GeneratePatch(module, patcher) if generates and not module.config.is_encoder_decoder else None
 
 
 @functools.cache

@@ -1,1 +1,1 @@
-"""Reads a language model of transformers, and a call of its generate, into the terms of engines/decode."""
+"""Adapts a language model of transformers, and a call of its generate, to engines/decode."""

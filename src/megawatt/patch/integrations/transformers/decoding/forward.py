@@ -1,4 +1,4 @@
-"""The model's own forward, over our cache."""
+"""Runs the model's own forward over our KV cache."""
 
 import contextlib
 import threading
@@ -16,10 +16,10 @@ from megawatt.runtime.backends import within_an_op
 from megawatt.runtime.refusal import Refusal
 
 
-class _Layer(cache_utils.CacheLayerMixin):  # type: ignore[misc]
-    """For one call: a prompt, or a token that goes into `slot`."""
+class _CacheLayer(cache_utils.CacheLayerMixin):  # type: ignore[misc]
+    """One layer of our KV cache as transformers sees it, for one call: a prompt, or a token that goes into `slot`."""
 
-    is_sliding = False  # a window is left to the mask
+    is_sliding = False  # the mask applies any sliding window
 
     def __init__(self, cache: KVCache, index: int, slot: Tensor | None) -> None:
         super().__init__()
@@ -29,7 +29,7 @@ class _Layer(cache_utils.CacheLayerMixin):  # type: ignore[misc]
     def lazy_initialization(self, *_: Any) -> None:
         pass
 
-    def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> Any:
+    def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> tuple[Tensor, ...]:
         self.updates += 1
         if self.slot is not None:
             return tuple(self.cache.append(self.index, key_states, value_states, self.slot))
@@ -39,29 +39,29 @@ class _Layer(cache_utils.CacheLayerMixin):  # type: ignore[misc]
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
         return query_length if self.slot is None else self.cache.capacity, 0
 
-    def get_seq_length(self) -> Any:
+    def get_seq_length(self) -> int | Tensor:
         return 0 if self.slot is None else self.slot[0]
 
     def get_max_length(self) -> int:
         return self.cache.capacity
 
 
-class Forward:
+class ModelForward:
     def __init__(self, model: Any, cache_name: str) -> None:
         self.model, self.options = model, {"logits_to_keep": 1} if model._supports_logits_to_keep() else {}
         self.cache_name = cache_name
         self.lock = threading.Lock()  # a step switches the model's experts
 
     def __call__(self, cache: KVCache, tokens: Tensor, slot: Tensor | None) -> Tensor:
-        places = torch.arange(tokens.shape[1], device=tokens.device) if slot is None else slot
-        layers = [_Layer(cache, index, slot) for index in range(self.model.config.num_hidden_layers)]
-        keys = layers[0].get_mask_sizes(tokens.shape[1])[0]
-        switch = contextlib.nullcontext() if slot is None else for_decoding(self.model)
-        with self.lock, within_an_op(), Unmonitored(switch):
+        slots = torch.arange(tokens.shape[1], device=tokens.device) if slot is None else slot
+        layers = [_CacheLayer(cache, index, slot) for index in range(self.model.config.num_hidden_layers)]
+        kv_length = layers[0].get_mask_sizes(tokens.shape[1])[0]
+        experts = contextlib.nullcontext() if slot is None else for_decoding(self.model)
+        with self.lock, within_an_op(), Unmonitored(experts):
             logits: Tensor = self.model(
                 input_ids=tokens,
-                attention_mask=left_padding(cache.starts, keys) if cache.is_padded else None,
-                position_ids=(places - cache.starts[:, None]).clamp(min=0),
+                attention_mask=left_padding(cache.starts, kv_length) if cache.is_padded else None,
+                position_ids=(slots - cache.starts[:, None]).clamp(min=0),
                 use_cache=True,
                 return_dict=True,
                 **self.options | {self.cache_name: cache_utils.Cache(layers)},
@@ -72,7 +72,7 @@ class Forward:
 
 
 def stock_cache(config: Any, cache: KVCache, length: int) -> Any:
-    """A copy of the first `length` tokens, as the stock loop would return it."""
+    """Returns a copy of the first `length` tokens' keys and values, as the stock loop would return it."""
     stock = cache_utils.DynamicCache(config=config)
     for index, (keys, values) in sorted(cache.layers.items()):
         stock.update(keys[:, :, :length], values[:, :, :length], index)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 
 from megawatt.engines.decode.cache import KVCache
-from megawatt.engines.decode.portable import Forward
+from megawatt.engines.decode.portable import ForwardFn
 from megawatt.graph.guard import Guard
 from megawatt.graph.monitor import monitoring
 from megawatt.runtime import private
@@ -13,29 +13,29 @@ from megawatt.runtime.refusal import Refusal
 from megawatt.runtime.replay import aten
 
 
-class Verdict(NamedTuple):
+class CaptureCheck(NamedTuple):
     why_stock: str | None  # the model has code that must run for each token, and for no other
     why_no_graph: str | None = None
-    has_users_code: bool = False
+    has_user_code: bool = False
 
 
-def judged(forward: Forward, guard: Guard, device: torch.device) -> Verdict:
-    """The guard takes in the code that runs. Nothing is left changed."""
+def check_capture(forward: ForwardFn, guard: Guard, device: torch.device) -> CaptureCheck:
+    """Runs the check, and adds the code that runs to the guard. The model and the RNG state are left unchanged."""
     cache, tokens = KVCache(1, device), torch.zeros((1, 2), dtype=torch.int64, device=device)
     cache.reserve(3)
-    slot, ops = tokens.new_full((1,), 2), _TrialOps(guard)
+    slot, mode = tokens.new_full((1,), 2), _CaptureCheckMode(guard)
     try:
-        with torch.random.fork_rng([device] * (device.type == "cuda")), monitoring(guard, "proved") as users, ops:
+        with torch.random.fork_rng([device] * (device.type == "cuda")), monitoring(guard, "proved") as user_code, mode:
             forward(cache, tokens, None)
-            ops.why_no_graph = None  # a prompt is not captured
+            mode.why_no_graph = None  # a prompt is not captured
             forward(cache, tokens[:, :1], slot)
     except Refusal as refusal:
-        return Verdict(str(refusal))
-    return Verdict(None, ops.why_no_graph, bool(users))
+        return CaptureCheck(str(refusal))
+    return CaptureCheck(None, mode.why_no_graph, bool(user_code))
 
 
-class _TrialOps(private.DispatchMode):
-    """Finds an op that needs the host, as the routing of experts may, and stops one that writes into the model."""
+class _CaptureCheckMode(private.DispatchMode):
+    """Notes an op that needs the host, as expert routing may, and refuses one that writes into the model."""
 
     def __init__(self, guard: Guard) -> None:
         super().__init__()
