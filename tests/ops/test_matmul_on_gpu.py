@@ -7,7 +7,8 @@ from support import assert_accurate, fenced, randn
 
 import megawatt
 from megawatt import ops
-from megawatt.ops.matmul.gemm import Epilogue, GemmTerm, empty_matrix, run_gemm
+from megawatt.ops.matmul.dispatch import run_gemm
+from megawatt.ops.matmul.gemm import Epilogue, GemmTerm, empty_matrix
 from megawatt.ops.matmul.kernel.quantize import quantize
 from megawatt.ops.matmul.operands import Fp8Layouts
 from megawatt.ops.matmul.sm90 import launcher, plan

@@ -14,8 +14,10 @@ from torch import Tensor
 
 from megawatt.ops.loss import fused_exp
 from megawatt.ops.loss.kernel import fill_scaled, launch_cross_entropy
-from megawatt.ops.loss.op import LossOptions, check_labels
-from megawatt.ops.matmul.gemm import Epilogue, GemmTerm, empty_matrix, run_gemm
+from megawatt.ops.loss.labels import check_labels
+from megawatt.ops.loss.options import LossOptions
+from megawatt.ops.matmul.dispatch import run_gemm
+from megawatt.ops.matmul.gemm import Epilogue, GemmTerm, empty_matrix
 from megawatt.ops.matmul.kernel.align import aligned_either_way
 from megawatt.runtime.arithmetic import ceil_div
 from megawatt.runtime.autograd import Tensors

@@ -12,8 +12,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from megawatt.ops.loss.op import LossOptions
-from megawatt.ops.matmul.gemm import Epilogue, GemmTerm, SoftmaxEpilogue, empty_matrix, run_gemm
+from megawatt.ops.loss.options import LossOptions
+from megawatt.ops.matmul.dispatch import run_gemm
+from megawatt.ops.matmul.gemm import Epilogue, GemmTerm, SoftmaxEpilogue, empty_matrix
 from megawatt.runtime.arithmetic import ceil_div
 from megawatt.runtime.launch import launch
 from megawatt.tiles.activations import LOG2_E, tanh

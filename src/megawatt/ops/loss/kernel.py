@@ -7,7 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from megawatt.ops.loss.op import LossOptions, check_labels
+from megawatt.ops.loss.labels import check_labels
+from megawatt.ops.loss.options import LossOptions
 from megawatt.runtime.arithmetic import ceil_div, clamp, power_of_two
 from megawatt.runtime.autograd import Tensors
 from megawatt.runtime.device import INTERPRETER, DeviceInfo, device_info

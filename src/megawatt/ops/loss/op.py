@@ -1,12 +1,14 @@
 """The losses: validation, autograd and the choice of backend."""
 
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from megawatt.ops.loss import reference
+from megawatt.ops.loss.labels import check_labels
+from megawatt.ops.loss.options import LossOptions
 from megawatt.ops.matmul.engines import GemmWork, backends
 from megawatt.ops.precision import matmul_dtype
 from megawatt.ops.validate import INDEX_DTYPES, check_choice, check_number, check_softcap, check_tensor
@@ -19,22 +21,6 @@ from megawatt.runtime.replay.precompile import precompile
 _WORTH_GATHERING = 0.02
 # The engines share few kernels, so a choice by the real count would compile in the middle of a run.
 _USUAL_TOKENS = 2048
-
-
-class LossOptions(NamedTuple):
-    ignore_index: int
-    label_smoothing: float
-    softcap: float | None
-    z_loss: float
-    logit_scale: float = 1.0
-    # The rest is for linear_cross_entropy alone.
-    matmul_dtype: torch.dtype = torch.float32
-    engine: str = "triton"
-    per_token: bool = False
-    # The gradients that the forward computes while it has the logits.
-    early_dx: bool = False
-    early_dweight: bool = False
-    early_dbias: bool = False
 
 
 def cross_entropy(
@@ -131,13 +117,6 @@ def _check_target(target: Any, source: Tensor, classes: int, ignore_index: int) 
         raise ValueError("the logits must have at least 1 class, got 0")
     if _on_host(target):
         check_labels(target, classes, ignore_index)
-
-
-def check_labels(target: Tensor, classes: int, ignore_index: int) -> None:
-    """For labels on the host. On a GPU, the kernel asserts the same."""
-    bad = target[((target < 0) | (target >= classes)) & (target != ignore_index)]
-    if bad.numel():
-        raise IndexError(f"target must be in [0, {classes - 1}] or be ignore_index ({ignore_index}), got {int(bad[0])}")
 
 
 def _on_host(target: Tensor) -> bool:

@@ -1,19 +1,13 @@
 """One launch of a product, in the terms that every engine takes: what is multiplied, and what becomes of the sums."""
 
-import functools
-import importlib
 from collections.abc import Sequence
-from types import ModuleType
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from megawatt.runtime.arithmetic import ceil_div
-from megawatt.runtime.launch_modes import launches_skipped
-from megawatt.runtime.observer import count_gemm_flops
 
-_ENGINES = {"triton": "kernel.tiled", "sm90": "sm90.launcher", "vendor": "vendor"}
 MAX_TERMS = 3
 FP8_BLOCK = 128
 
@@ -77,32 +71,6 @@ class SoftmaxEpilogue(NamedTuple):
         return self.levels.new_empty((tiles, len(self.levels), 2)) if self.partials is None else self.partials
 
 
-def run_gemm(engine: str, terms: Sequence[GemmTerm], epilogue: Epilogue) -> Tensor | None:
-    """Fills the outputs. Returns a softmax's partials."""
-    if launches_skipped():
-        return None
-    if epilogue.is_apart:
-        if not all(_has_work(term) for term in terms):
-            for term, output in zip(terms, epilogue.outputs, strict=True):
-                run_gemm(engine, [term], epilogue._replace(outputs=[output]))
-            return None
-    elif epilogue.outputs[0].numel() == 0:
-        return None
-    elif not all(_has_work(term) for term in terms):
-        terms = [term if _has_work(term) else _zero(term) for term in terms]
-    if epilogue.softmax is None or epilogue.softmax.only_if is None:
-        count_gemm_flops(sum(2.0 * term.a.numel() * term.b.shape[-1] for term in terms), terms[0].a.dtype)
-    partials: Tensor | None = _module_of(engine).run(terms, epilogue)
-    return partials
-
-
-def gemm_of(engine: str, a: Tensor, b: Tensor) -> Tensor:
-    """a @ b, in the dtype of b."""
-    out = b.new_empty((*a.shape[:-1], b.shape[-1]))
-    run_gemm(engine, [GemmTerm(a, b)], Epilogue("plain", [out]))
-    return out
-
-
 def empty_matrix(like: Tensor, rows: int, cols: int, dtype: torch.dtype | None = None) -> Tensor:
     """Its rows begin at multiples of 16 elements, whatever its width."""
     padded = like.new_empty((rows, ceil_div(cols, 16) * 16), dtype=dtype)
@@ -112,21 +80,3 @@ def empty_matrix(like: Tensor, rows: int, cols: int, dtype: torch.dtype | None =
 def empty_scales(like: Tensor, rows: int, depth: int, sharing: int) -> Tensor:
     """For an FP8 operand in which `sharing` rows have one scale. Padded, so that a tile's are read without bounds."""
     return like.new_empty((ceil_div(depth, FP8_BLOCK), ceil_div(rows, 512) * 512 // sharing), dtype=torch.float32)
-
-
-@functools.cache
-def _module_of(engine: str) -> ModuleType:
-    return importlib.import_module(f"megawatt.ops.matmul.{_ENGINES[engine]}")
-
-
-def _has_work(term: GemmTerm) -> bool:
-    return term.a.numel() > 0 and term.b.numel() > 0
-
-
-def _zero(term: GemmTerm) -> GemmTerm:
-    """A sum over nothing, as a sum over zeros."""
-    (*batch, rows, _), cols = term.a.shape, term.b.shape[-1]
-    a, b = term.a.new_zeros((*batch, rows, 16)), term.b.new_zeros((*batch, cols, 16)).mT
-    if term.a_scales is None:
-        return GemmTerm(a, b, term.bias)
-    return GemmTerm(a, b, term.bias, empty_scales(a, rows, 1, 1).zero_(), empty_scales(b, cols, 1, FP8_BLOCK).zero_())

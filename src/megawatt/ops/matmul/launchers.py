@@ -5,10 +5,11 @@ from typing import Any
 
 from torch import Tensor
 
-from megawatt.ops.matmul.gemm import Epilogue, empty_matrix, gemm_of, run_gemm
+from megawatt.ops.matmul.dispatch import gemm_of, run_gemm
+from megawatt.ops.matmul.gemm import Epilogue, empty_matrix
 from megawatt.ops.matmul.layers import LayerGemms, LinearLayer, closing_epilogue
-from megawatt.ops.matmul.op import MatmulOptions
 from megawatt.ops.matmul.operands import Fp8Layouts
+from megawatt.ops.matmul.options import MatmulOptions
 from megawatt.runtime.autograd import Tensors
 from megawatt.tiles.rows import as_rows
 

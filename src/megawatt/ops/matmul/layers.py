@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from megawatt.ops.matmul.gemm import Epilogue, GemmTerm, empty_matrix, run_gemm
+from megawatt.ops.matmul.dispatch import run_gemm
+from megawatt.ops.matmul.gemm import Epilogue, GemmTerm, empty_matrix
 from megawatt.ops.matmul.kernel.align import aligned_either_way
 from megawatt.ops.matmul.kernel.epilogues import finish_apart
 from megawatt.ops.matmul.kernel.quantize import quantize

@@ -1,7 +1,7 @@
 """matmul, linear and qkv: validation, autograd and the choice of backend."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -11,32 +11,12 @@ from megawatt.ops.gate.reference import ACTIVATIONS
 from megawatt.ops.matmul import reference
 from megawatt.ops.matmul.engines import GemmWork, backends, check_precision
 from megawatt.ops.matmul.operands import quantized
+from megawatt.ops.matmul.options import AdapterOptions, LayerOptions, MatmulOptions
 from megawatt.ops.precision import cast_for_matmul
 from megawatt.ops.validate import check_choice, check_layer, check_tensor
 from megawatt.runtime.autograd import KernelOp, Tensors, needs_gradient
 from megawatt.runtime.backends import Dispatcher
 from megawatt.runtime.modes import checkpointing
-
-
-class MatmulOptions(NamedTuple):
-    engine: str
-
-
-class LayerOptions(NamedTuple):
-    engine: str
-    fp8: bool
-    activation: str = "identity"
-    dropout: float = 0.0
-    # What the backward will want.
-    keeps_input: bool = False
-    keeps_sums: bool = False
-    closes_later: bool = False  # an MLP's last product is left to its op
-
-
-class AdapterOptions(NamedTuple):
-    engine: str
-    fp8: bool
-    scale: float
 
 
 def matmul(a: Tensor, b: Tensor) -> Tensor:

@@ -4,12 +4,13 @@ from typing import Any
 
 from torch import Tensor
 
-from megawatt.ops.matmul.gemm import Epilogue, empty_matrix, run_gemm
+from megawatt.ops.matmul.dispatch import run_gemm
+from megawatt.ops.matmul.gemm import Epilogue, empty_matrix
 from megawatt.ops.matmul.layers import LayerGemms, LinearLayer, closing_epilogue
-from megawatt.ops.matmul.op import LayerOptions
 from megawatt.ops.matmul.operands import Forms, Fp8Layouts, Operand
+from megawatt.ops.matmul.options import LayerOptions
 from megawatt.ops.mlp.kernel import narrow_backward, narrow_forward
-from megawatt.ops.mlp.op import is_narrow
+from megawatt.ops.mlp.narrow import is_narrow
 from megawatt.runtime.autograd import Tensors
 from megawatt.runtime.replay.cache import planned
 

@@ -7,8 +7,10 @@ from torch import Tensor
 
 from megawatt.ops.gate.reference import ACTIVATIONS
 from megawatt.ops.matmul.engines import GemmWork, backends
-from megawatt.ops.matmul.op import LayerOptions, kept_input, ready_form, route_residual, split_residual, work_of
+from megawatt.ops.matmul.op import kept_input, ready_form, route_residual, split_residual, work_of
+from megawatt.ops.matmul.options import LayerOptions
 from megawatt.ops.mlp import reference
+from megawatt.ops.mlp.narrow import is_narrow
 from megawatt.ops.mlp.reference import Pair
 from megawatt.ops.precision import cast_for_matmul
 from megawatt.ops.seed import draw_seed
@@ -16,10 +18,6 @@ from megawatt.ops.validate import check_choice, check_layer, check_tensor
 from megawatt.runtime.autograd import KernelOp, Tensors, needs_gradient
 from megawatt.runtime.backends import Dispatcher
 from megawatt.runtime.modes import checkpointing
-
-# Up to this width one kernel beats two: on an H200 by half at 128, and not at all at 256. The backward's kernel
-# repeats the first product, which then costs less than to store and load its result.
-NARROW = 128
 
 
 def mlp(
@@ -66,10 +64,6 @@ def feed_forward(
     pairs = (w1, b1), None if up is None else (w_up, b_up), (w2, b2)
     y: Tensor = (_mlp if up is None else _gated_mlp)(work, x, *pairs, activation, dropout, inner, precision)
     return y if outer is None else y + outer
-
-
-def is_narrow(w1: Tensor, w_up: Tensor | None, w2: Tensor, fp8: bool, dropout: float) -> bool:
-    return max(w1.shape[1], w2.shape[0]) <= NARROW and w_up is None and not (fp8 or dropout)
 
 
 def _keep(inputs: Tensors, results: Tensors, options: LayerOptions) -> Tensors:
