@@ -1,4 +1,4 @@
-"""Which engine a Hopper card would take for a product. The choice depends on sizes alone, so it needs no card."""
+"""The engine that a Hopper GPU would choose for a GEMM. The choice depends on sizes alone, so it needs no GPU."""
 
 import pytest
 import torch
@@ -18,6 +18,6 @@ from megawatt.ops.matmul.engines import GemmWork, backends
         (4097, {}, "sm90"),
     ],
 )
-def test_a_cube(side, options, expected):
+def test_the_engine_for_a_square_gemm(side, options, expected):
     work = GemmWork((), torch.bfloat16, side, side, side, **options)
     assert next(each.name for each in backends(None, None) if each.why_slower(work) is None) == expected

@@ -17,7 +17,7 @@ def labels(*values):
 
 
 def fused(logits, target, **options):
-    """linear_cross_entropy through an identity, so that one test serves both ops."""
+    """Runs linear_cross_entropy through an identity, so that one test serves both ops."""
     return ops.linear_cross_entropy(logits, torch.eye(logits.shape[-1], device=DEVICE), target, **options)
 
 
@@ -31,10 +31,12 @@ def test_the_last_class_of_an_odd_vocabulary():
 @pytest.mark.parametrize(
     ("width", "stride"), [(3, 3), (9, 9), (24, 24), (301, 301), (301, 320), (301, 309), (304, 307)]
 )
-@pytest.mark.parametrize("options", [{}, {"label_smoothing": 0.1, "softcap": 3.0}], ids=["bare", "shaped"])
+@pytest.mark.parametrize(
+    "options", [{}, {"label_smoothing": 0.1, "softcap": 3.0}], ids=["plain", "smoothed and capped"]
+)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 @pytest.mark.usefixtures("poisoned")
-def test_rows_that_start_at_every_distance_from_a_vector(width, stride, options, dtype):
+def test_rows_at_every_misalignment(width, stride, options, dtype):
     logits = randn(17, stride, dtype=dtype)
     logits[:, width:] = torch.nan
     logits[::2, 0] += 5  # the largest logit is in a row's head
@@ -89,7 +91,7 @@ def test_ignore_index_may_be_a_class(loss):
     torch.testing.assert_close(loss(logits, target.int(), ignore_index=0), expected)
 
 
-def test_hidden_classes_and_ignored_nan_rows_do_no_harm():
+def test_masked_classes_and_ignored_nan_rows_do_no_harm():
     logits = tensor([[0, -torch.inf, 0], [torch.nan] * 3], grad=True)
     result = ops.cross_entropy(logits, labels(0, -100))
     result.backward()
@@ -139,7 +141,7 @@ def test_an_infinite_logit_at_the_label_gives_no_plausible_loss():
 
 
 @on_host
-def test_ignored_tokens_cost_no_products():
+def test_ignored_tokens_cost_no_gemm_flops():
     def flops(target):
         with mock.patch.object(tiled, "run", wraps=tiled.run) as run:
             ops.linear_cross_entropy(randn(4, 8, grad=True), randn(16, 8, grad=True), target).backward()

@@ -1,4 +1,4 @@
-"""What the specs do not show of the products and the MLPs: edges, what is saved, dropout, adapters and FP8."""
+"""What the specs of the GEMMs and the MLPs do not cover: edge cases, saved tensors, dropout, adapters and FP8."""
 
 import pytest
 import torch
@@ -21,7 +21,7 @@ BF16 = torch.bfloat16
 @pytest.fixture(params=["triton", pytest.param("sm90", marks=pytest.mark.gpu)])
 def backend(request):
     if request.param == "sm90" and not is_hopper(randn(1)):
-        pytest.skip("needs a Hopper card")
+        pytest.skip("needs a Hopper GPU")
     with megawatt.use_backend(request.param):
         yield request.param
 
@@ -43,7 +43,7 @@ def assert_near(found, expected, tolerance):
 
 
 @pytest.mark.usefixtures("poisoned")
-def test_a_sum_over_nothing_is_the_bias(backend):
+def test_a_gemm_with_no_k_is_the_bias(backend):
     x, weight, bias = zeros(2, 0, dtype=BF16, grad=True), zeros(3, 0, dtype=BF16, grad=True), tensor([1, 2, 3], BF16)
     y = ops.linear(x, weight, bias)
     assert_values(y, [1, 2, 3])
@@ -63,7 +63,7 @@ def test_the_exact_gelu_is_not_its_tanh_form(backend):
     assert_values(ops.linear(*(tensor([[x]], torch.float16) for x in (-3, 1)), activation="gelu"), -0.004050, 4e-6)
 
 
-def test_what_lies_beside_a_view_is_not_read_into_it(backend):
+def test_memory_outside_a_view_does_not_reach_the_result(backend):
     a, b = zeros(48, 48, dtype=BF16) + torch.nan, zeros(48, 48, dtype=BF16) + torch.nan
     a[:21, :13], b[:13, :11] = 1, 2
     assert_values(ops.matmul(a[:21, :13], b[:13, :11]), 26)
@@ -95,7 +95,7 @@ def test_an_unused_projection_has_no_gradient(backend):
     ],
     ids=["gated", "wide", "narrow"],
 )
-def test_an_mlp_keeps_only_its_input_and_its_first_sums(backend, op, shapes, per_token):
+def test_an_mlp_keeps_only_its_input_and_its_preactivations(backend, op, shapes, per_token):
     weights = layers(**shapes)
     x = randn(10, next(iter(shapes.values()))[1], dtype=BF16, grad=True)
     assert saved_bytes(lambda: op(x, **weights), weights.values()) == 10 * 2 * per_token
@@ -140,10 +140,10 @@ FP8_CALLS = {
 
 @pytest.mark.parametrize("name", FP8_CALLS)
 @pytest.mark.usefixtures("poisoned")
-def test_all_three_products_round_to_fp8_as_the_reference_does(backend, name):
+def test_all_three_gemms_round_to_fp8_as_the_reference_does(backend, name):
     function, shapes, options = FP8_CALLS[name]
     inputs = layers(torch.float32 if DEVICE == "cpu" else torch.float16, **shapes) | options
-    # FP8 itself is 3.5% off in each product. In 16 bits, other roundings between layers flip some of FP8's.
+    # FP8 itself is 3.5% off in each GEMM. In 16 bits, other roundings between layers flip some of FP8's.
     assert_near(run_both_ways(function, inputs), on_reference(function, inputs), 2e-3 if DEVICE == "cpu" else 0.015)
 
 
@@ -157,7 +157,7 @@ def test_fp8_takes_zeros_and_rows_of_any_size(backend):
 
 
 @pytest.mark.parametrize("arch", ["sm_80", "gfx942"])
-def test_a_card_without_fp8_says_so(arch):
+def test_a_gpu_without_fp8_says_so(arch):
     with dry_running_on(TARGETS[arch]):
         with pytest.raises(megawatt.Unsupported, match=f"sm_89 or later, and this is {arch}"):
             ops.linear(zeros(2, 16), zeros(2, 16), precision="fp8")
@@ -180,8 +180,8 @@ def test_a_bad_argument_is_named(call, message):
 
 @pytest.mark.usefixtures("triton_forced", "poisoned")
 @pytest.mark.parametrize("name", ["qkv", "mlp", "gated_mlp", "linear_cross_entropy"])
-def test_the_epilogues_after_pytorchs_products(name, monkeypatch):
-    """The vendor's engine, which a CPU cannot otherwise reach."""
+def test_the_epilogues_after_pytorchs_gemms(name, monkeypatch):
+    """Runs the vendor engine, which a CPU cannot otherwise reach."""
     monkeypatch.setattr(tiled, "run", vendor.run)
     inputs = {
         "qkv": layers(x=(9, 16), wq=(8, 16), wk=(5, 16), wv=(8, 16), bk=(5,)),

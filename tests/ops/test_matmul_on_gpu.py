@@ -1,4 +1,4 @@
-"""The Hopper product: each tile with each epilogue, splits, great sizes, races and stray accesses."""
+"""The Hopper GEMM: each tile with each epilogue, split-K, large sizes, races and out-of-bounds accesses."""
 
 import pytest
 import torch
@@ -23,7 +23,7 @@ BF16 = torch.bfloat16
 @pytest.fixture(autouse=True)
 def _hopper():
     if not is_hopper(randn(1)):
-        pytest.skip("needs a Hopper card")
+        pytest.skip("needs a Hopper GPU")
     with megawatt.use_backend("sm90"):
         yield
 
@@ -43,9 +43,9 @@ each_tile = pytest.mark.parametrize("tiles", plan.STEP_TIMES, ids=lambda tiles: 
 
 
 def force(monkeypatch, tiles, splits):
-    def forced(variant, sizes, processors):
-        suitable = tiles if plan._suits(variant, tiles) else next(iter(plan.STEP_TIMES))
-        return plan.plan_with(suitable, splits, variant, sizes, processors)
+    def forced(variant, shapes, sm_count):
+        suitable = tiles if plan._supports(variant, tiles) else next(iter(plan.STEP_TIMES))
+        return plan.plan_with(suitable, splits, variant, shapes, sm_count)
 
     monkeypatch.setattr(launcher, "plan_for", forced)
     plans.forget()
@@ -65,17 +65,17 @@ def test_each_tile_whole_and_split(monkeypatch, name, tiles):
 @pytest.mark.usefixtures("poisoned")
 def test_row_sums_are_exact_on_whole_numbers(monkeypatch, tiles, transposed):
     b = randn(1000, 300, dtype=BF16)
-    lefts = [torch.randint(-2, 3, (rows, 1000), device="cuda").to(BF16) for rows in (333, 8, 64)]
-    lefts = [a.t().contiguous().t() if transposed else a for a in lefts]
+    all_a = [torch.randint(-2, 3, (rows, 1000), device="cuda").to(BF16) for rows in (333, 8, 64)]
+    all_a = [a.t().contiguous().t() if transposed else a for a in all_a]
     for splits in (1, 3):
         force(monkeypatch, tiles, splits)
-        terms = [GemmTerm(a, b, row_sums=None if len(a) == 8 else a.new_empty(len(a))) for a in lefts]
-        run_gemm("sm90", terms, Epilogue("plain", [empty_matrix(b, len(a), 300) for a in lefts]))
+        terms = [GemmTerm(a, b, row_sums=None if len(a) == 8 else a.new_empty(len(a))) for a in all_a]
+        run_gemm("sm90", terms, Epilogue("plain", [empty_matrix(b, len(a), 300) for a in all_a]))
         assert all(torch.equal(term.row_sums, term.a.sum(1)) for term in terms[::2])
 
 
 @pytest.mark.parametrize("shape", [(300, 9000, 500), (3000, 700, 3000)], ids=["split", "whole"])
-def test_a_thousand_products_give_one_result(shape):
+def test_a_thousand_gemms_give_one_result(shape):
     a, b = randn(*shape[:2], dtype=BF16), randn(*shape[1:], dtype=BF16)
     first = ops.matmul(a, b)
     assert not torch.stack([(ops.matmul(a, b) != first).any() for _ in range(1000)]).any()
@@ -99,7 +99,7 @@ def test_offsets_past_32_bits(backend, width):
         assert (found[-3:] - exact).norm() < 0.004 * exact.norm()
 
 
-RAGGED = {
+UNALIGNED = {
     "bf16": """
     both_ways(ops.gated_mlp(randn(301, 77), randn(131, 77), randn(131, 77), randn(77, 131)))
     both_ways(ops.linear(randn(33, 5001), randn(77, 5001), randn(77), activation="relu"))
@@ -113,30 +113,32 @@ RAGGED = {
 
 
 @each_tool
-@pytest.mark.parametrize("precision", RAGGED)
-def test_the_sanitizer_finds_nothing_on_ragged_shapes(tool, precision):
-    assert_clean(tool, f'with megawatt.use_backend("sm90"):{RAGGED[precision]}', FP8_SCALES * (precision == "fp8"))
+@pytest.mark.parametrize("precision", UNALIGNED)
+def test_the_sanitizer_finds_nothing_on_unaligned_shapes(tool, precision):
+    assert_clean(tool, f'with megawatt.use_backend("sm90"):{UNALIGNED[precision]}', FP8_SCALES * (precision == "fp8"))
 
 
 @pytest.mark.parametrize("dtype", [BF16, torch.float16])
-@pytest.mark.parametrize("kind", ["plain", "activate", "gate", "slope", "gate_slope"])
+@pytest.mark.parametrize("kind", ["plain", "activate", "gate", "activate_grad", "gate_grad"])
 def test_the_quantiser_agrees_with_the_portable_one(kind, dtype):
-    sums = [randn(300, 264, dtype=dtype) * randn(300, 1, dtype=dtype) for _ in range(1 + (kind == "gate"))]
-    inputs = [randn(300, 264, dtype=dtype) for _ in range(("slope" in kind) + (kind == "gate_slope"))]
-    rate = 0.25 * (kind in ("activate", "slope"))
+    sources = [randn(300, 264, dtype=dtype) * randn(300, 1, dtype=dtype) for _ in range(1 + (kind == "gate"))]
+    inputs = [randn(300, 264, dtype=dtype) for _ in range(("grad" in kind) + (kind == "gate_grad"))]
+    rate = 0.25 * (kind in ("activate", "activate_grad"))
     epilogue = Epilogue(kind, (), inputs, "gelu", rate, torch.tensor([5 << 40], device="cuda"))
     wants = [Fp8Layouts(1, 1, True), Fp8Layouts(128, 128), Fp8Layouts(0, 128)][: 1 + len(inputs)]
-    assert hopper.takes(sums, epilogue)
-    for want, *both in zip(wants, hopper.quantize(sums, epilogue, wants), quantize(sums, epilogue, wants), strict=True):
-        for layout, sharing in enumerate(want[:2]):
-            if sharing:
-                found, expected = (dequantized(forms[layout], sharing) for forms in both)
+    assert hopper.supports(sources, epilogue)
+    for want, *both in zip(
+        wants, hopper.quantize(sources, epilogue, wants), quantize(sources, epilogue, wants), strict=True
+    ):
+        for layout, rows_per_scale in enumerate(want[:2]):
+            if rows_per_scale:
+                found, expected = (dequantized(layouts[layout], rows_per_scale) for layouts in both)
                 assert (found - expected).norm() < 0.02 * expected.norm()  # half of FP8's own error
-        if want.sums:
-            assert (both[0].sums - both[1].sums).norm() < 0.004 * both[1].sums.norm()
+        if want.col_sums:
+            assert (both[0].col_sums - both[1].col_sums).norm() < 0.004 * both[1].col_sums.norm()
 
 
-def dequantized(operand, sharing):
-    rows, depth = operand.values.shape
-    scales = operand.scales.t().repeat_interleave(sharing, 0).repeat_interleave(128, 1)
-    return operand.values.float() * scales[:rows, :depth]
+def dequantized(operand, rows_per_scale):
+    rows, k = operand.values.shape
+    scales = operand.scales.t().repeat_interleave(rows_per_scale, 0).repeat_interleave(128, 1)
+    return operand.values.float() * scales[:rows, :k]

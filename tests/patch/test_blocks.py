@@ -53,21 +53,21 @@ def test_an_encoder_layer_is_one_block(options):
     report = megawatt.explain(ours)
     assert (report.patched[""], report.fallbacks) == ("block", {})
     assert {"qkv", "attention", "linear", "add_layer_norm", "mlp"} <= set(report.backends)
-    # The input, q, k, v, attention's output, the MLP's first sums, and one tensor for each later norm.
+    # The input, q, k, v, attention's output, the MLP's pre-activation, and one tensor for each later norm.
     widths = 6 if ours.norm_first else 7
     assert saved_per_token(ours) == pytest.approx(widths * WIDTH + HIDDEN, abs=8)
 
 
 def test_a_norm_is_inverted_only_while_its_weights_allow(monkeypatch):
-    stock, looks = nn.Sequential(encoder_layer(), encoder_layer()), []
-    ours, look = megawatt.optimize(copy.deepcopy(stock)), invertible._look_at_all
-    monkeypatch.setattr(invertible, "_look_at_all", lambda: looks.append(look()))
+    stock, checks = nn.Sequential(encoder_layer(), encoder_layer()), []
+    ours, check = megawatt.optimize(copy.deepcopy(stock)), invertible._look_at_all
+    monkeypatch.setattr(invertible, "_look_at_all", lambda: checks.append(check()))
     ours(randn(1, 2, WIDTH))
-    looks.clear()
+    checks.clear()
     for model in (stock, ours):
         model[1].norm1.weight.data[3] = 0
     assert_same_pass(stock, ours)
-    assert len(looks) == 1
+    assert len(checks) == 1
 
 
 def test_the_caller_may_write_into_a_blocks_output():
@@ -141,16 +141,16 @@ def test_lora_layers_keep_their_adapters(family):
 
 
 @pytest.mark.parametrize("norm_first", [False, True])
-def test_a_norm_quantises_its_output_as_the_product_would(norm_first, monkeypatch):
+def test_a_norm_quantises_its_output_as_the_gemm_would(norm_first, monkeypatch):
     ours = encoder_layer(megawatt.nn.TransformerBlock, norm_first=norm_first, precision="fp8")
-    apart, x, found = copy.deepcopy(ours), randn(2, 70, WIDTH, grad=True), []
+    unfused, x, found = copy.deepcopy(ours), randn(2, 70, WIDTH, grad=True), []
     lookup = quantized.get
     monkeypatch.setattr(quantized, "get", lambda x: found.append(lookup(x)) or found[-1])
     ours(x).backward(x)
     assert sum(each is not None for each in found) == 1 + norm_first
     monkeypatch.setattr(quantized, "get", lambda _: None)
-    apart(x).backward(x)
-    assert_same_gradients(ours, apart, 1e-6)
+    unfused(x).backward(x)
+    assert_same_gradients(ours, unfused, 1e-6)
 
 
 @pytest.mark.parametrize("compiled", [False, True])

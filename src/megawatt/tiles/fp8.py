@@ -1,13 +1,13 @@
-"""FP8's e4m3, with a scale."""
+"""Conversion to scaled FP8 (e4m3), whose largest value is 448."""
 
 import triton
 import triton.language as tl
 
 
 @triton.jit
-def scale_for(largest):
-    """The floor keeps a block of zeros from dividing by zero."""
-    return tl.maximum(largest * (1.0 / 448.0), 1e-30)
+def fp8_scale(amax):
+    """Returns the scale that maps `amax` to 448. Its lower bound keeps a block of zeros from dividing by zero."""
+    return tl.maximum(amax * (1.0 / 448.0), 1e-30)
 
 
 @triton.jit
@@ -16,10 +16,13 @@ def to_fp8(x, scale):
 
 
 @triton.jit
-def store_fp8_rows(target, tile, rows, start, count, width):
-    """With a scale for every 128 columns from `start`. `target` is (values, stride, scales, stride)."""
-    runs = tile.reshape([tile.shape[0], tile.shape[1] // 128, 128])
-    scales, blocks = scale_for(tl.max(tl.abs(runs), 2)), start // 128 + tl.arange(0, runs.shape[1])[None, :]
-    tl.store(target[2] + blocks.to(tl.int64) * target[3] + rows, scales, (rows < count) & (blocks * 128 < width))
-    values, cols = to_fp8(runs, scales[:, :, None]).reshape(tile.shape), start + tl.arange(0, tile.shape[1])[None, :]
-    tl.store(target[0] + rows * target[1] + cols, values, (rows < count) & (cols < tl.cdiv(width, 16) * 16))
+def store_fp8_rows(target, tile, rows, first_col, row_count, width):
+    """Stores a tile in row-major FP8, with one scale for every 128 columns of each row."""
+    values_ptr, stride_values, scales_ptr, stride_scales = target
+    groups = tile.reshape([tile.shape[0], tile.shape[1] // 128, 128])
+    scales, blocks = fp8_scale(tl.max(tl.abs(groups), 2)), first_col // 128 + tl.arange(0, groups.shape[1])[None, :]
+    scale_ptrs = scales_ptr + blocks.to(tl.int64) * stride_scales + rows
+    tl.store(scale_ptrs, scales, (rows < row_count) & (blocks * 128 < width))
+    values = to_fp8(groups, scales[:, :, None]).reshape(tile.shape)
+    cols = first_col + tl.arange(0, tile.shape[1])[None, :]
+    tl.store(values_ptr + rows * stride_values + cols, values, (rows < row_count) & (cols < tl.cdiv(width, 16) * 16))

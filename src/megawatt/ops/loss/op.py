@@ -17,10 +17,10 @@ from megawatt.runtime.backends import Backend, Dispatcher
 from megawatt.runtime.device import why_no_kernel
 from megawatt.runtime.replay.precompile import precompile
 
-# Gathering the live tokens costs about this share of the products.
-_WORTH_GATHERING = 0.02
+# Gathering the tokens that are not ignored costs about this fraction of the GEMMs' time.
+_GATHER_COST = 0.02
 # The engines share few kernels, so a choice by the real count would compile in the middle of a run.
-_USUAL_TOKENS = 2048
+_NOMINAL_TOKENS = 2048
 
 
 def cross_entropy(
@@ -33,7 +33,7 @@ def cross_entropy(
     softcap: float | None = None,
     z_loss: float = 0.0,
 ) -> Tensor:
-    """The fp32 loss of logits [..., V] against class indices [...].
+    """Returns the fp32 loss of logits [..., V] against class indices [...].
 
     `softcap` first maps the logits to softcap * tanh(logits / softcap). `z_loss` adds that multiple of each
     token's squared log-sum-exp.
@@ -57,7 +57,7 @@ def linear_cross_entropy(
     softcap: float | None = None,
     z_loss: float = 0.0,
 ) -> Tensor:
-    """cross_entropy(linear(x, weight, bias) * logit_scale, target), a chunk of the logits at a time.
+    """Returns cross_entropy(linear(x, weight, bias) * logit_scale, target), holding one chunk of the logits at a time.
 
     x is [..., N], weight [V, N], bias [V] and target [...]. In fp16, logits that are smaller than the fp32 sum of the
     weight's gradient may be held whole in its place.
@@ -78,14 +78,14 @@ def linear_cross_entropy(
     if reduction != "none" and _on_host(target):
         x, target = without_ignored(x, target, ignore_index, int((target != ignore_index).sum()))
     tensors, (classes, width) = (x, weight, bias, target), weight.shape
-    work = GemmWork(tensors, options.matmul_dtype, _USUAL_TOKENS, classes, width, fused=True, pads=True)
+    work = GemmWork(tensors, options.matmul_dtype, _NOMINAL_TOKENS, classes, width, fused=True, pads=True)
     work = work._replace(keeps_logits=_logits_are_smaller(weight, target.numel(), options))
     return cast(Tensor, _linear_cross_entropy(work, x, weight, bias, target, reduction, options))
 
 
 def without_ignored(x: Tensor, target: Tensor, ignore_index: int, live: int) -> tuple[Tensor, Tensor]:
     """Drops the tokens whose label is ignored, given the number that are not. Does not wait for the device."""
-    if live > (1 - _WORTH_GATHERING) * target.numel():
+    if live > (1 - _GATHER_COST) * target.numel():
         return x, target
     target = target.flatten()
     kept = torch.nonzero_static(target != ignore_index, size=live).flatten()
@@ -93,13 +93,18 @@ def without_ignored(x: Tensor, target: Tensor, ignore_index: int, live: int) -> 
 
 
 def _logits_are_smaller(weight: Tensor, tokens: int, options: LossOptions) -> bool:
-    """Than the weight's fp32 gradient, whose passes cost fp16 a tenth of its time when the tokens are so few."""
+    """Returns whether the fp16 logits are smaller than the weight's fp32 gradient.
+
+    With so few tokens, the passes over that gradient would cost a tenth of the time.
+    """
     classes, width = weight.shape
     is_plain = options.matmul_dtype == torch.float16 and options.logit_scale == 1 and classes % 8 == width % 8 == 0
-    return is_plain and needs_gradient(weight) and _USUAL_TOKENS <= tokens <= 2 * width
+    return is_plain and needs_gradient(weight) and _NOMINAL_TOKENS <= tokens <= 2 * width
 
 
-def _check_options(ignore_index: Any, reduction: Any, label_smoothing: Any, softcap: Any, z_loss: Any) -> LossOptions:
+def _check_options(
+    ignore_index: int, reduction: str, label_smoothing: float, softcap: float | None, z_loss: float
+) -> LossOptions:
     if not isinstance(ignore_index, int):
         raise TypeError(f"ignore_index must be an int, got {type(ignore_index).__name__}")
     check_choice("reduction", reduction, ("mean", "sum", "none"))
@@ -111,7 +116,7 @@ def _check_options(ignore_index: Any, reduction: Any, label_smoothing: Any, soft
     )
 
 
-def _check_target(target: Any, source: Tensor, classes: int, ignore_index: int) -> None:
+def _check_target(target: Tensor, source: Tensor, classes: int, ignore_index: int) -> None:
     check_tensor("target", target, beside=source, shape=source.shape[:-1], dtypes=INDEX_DTYPES)
     if classes == 0:
         raise ValueError("the logits must have at least 1 class, got 0")
@@ -142,7 +147,7 @@ def _run_linear_kernel(
     work: GemmWork,
     x: Tensor,
     weight: Tensor,
-    bias: Any,
+    bias: Tensor | None,
     target: Tensor,
     reduction: str,
     options: LossOptions,
@@ -163,18 +168,24 @@ def _run_linear_kernel(
 
 
 def _run_reference(logits: Tensor, target: Tensor, reduction: str, options: LossOptions) -> Tensor:
-    return reference.cross_entropy(logits, target, reduction=reduction, **_shared(options))
+    return reference.cross_entropy(logits, target, reduction=reduction, **_reference_options(options))
 
 
 def _run_linear_reference(
     x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, reduction: str, options: LossOptions
 ) -> Tensor:
     return reference.linear_cross_entropy(
-        x, weight, target, bias=bias, logit_scale=options.logit_scale, reduction=reduction, **_shared(options)
+        x,
+        weight,
+        target,
+        bias=bias,
+        logit_scale=options.logit_scale,
+        reduction=reduction,
+        **_reference_options(options),
     )
 
 
-def _shared(options: LossOptions) -> dict[str, Any]:
+def _reference_options(options: LossOptions) -> dict[str, Any]:
     return {name: getattr(options, name) for name in ("ignore_index", "label_smoothing", "softcap", "z_loss")}
 
 

@@ -15,7 +15,7 @@ class LossOptions(NamedTuple):
     matmul_dtype: torch.dtype = torch.float32
     engine: str = "triton"
     per_token: bool = False
-    # The gradients that the forward computes while it has the logits.
+    # The gradients that the forward computes while it holds the logits.
     early_dx: bool = False
     early_dweight: bool = False
     early_dbias: bool = False

@@ -45,5 +45,5 @@ def reduce_losses(losses: Tensor, target: Tensor, ignore_index: int, reduction: 
 
 
 def mean_of(total: Tensor, target: Tensor, ignore_index: int) -> Tensor:
-    """NaN if every label is ignored, as in PyTorch."""
+    """Divides by the number of labels that are not ignored. The result is NaN if all are, as in PyTorch."""
     return total / (target != ignore_index).sum()

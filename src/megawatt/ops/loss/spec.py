@@ -84,7 +84,7 @@ def _cut_cross_entropy(_: Inputs) -> Callable[..., Any]:
     return lambda x, weight, target: function(x, weight, target, filter_eps=None)
 
 
-def _bare_products(inputs: Inputs) -> Callable[..., Any]:
+def _bare_gemms(inputs: Inputs) -> Callable[..., Any]:
     def run(x: Tensor, weight: Tensor, target: Tensor) -> None:
         with torch.no_grad():
             logits = x @ weight.t()
@@ -141,7 +141,7 @@ SPECS = [
             _liger_fused(),
             _liger_fused(chunk_mem_const=8)._replace(name="Liger, larger chunks"),
             Peer("Cut Cross Entropy, exact", _cut_cross_entropy, "cut_cross_entropy"),
-            Peer("the three bare products", _bare_products, competes=False),
+            Peer("the three bare products", _bare_gemms, competes=False),
         ],
         cost=_linear_cost,
         lean_reference=_lean,

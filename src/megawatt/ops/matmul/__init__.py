@@ -1,1 +1,1 @@
-"""Matrix products, with the work that follows each in its epilogue."""
+"""GEMMs with fused epilogues: matmul, linear and qkv."""

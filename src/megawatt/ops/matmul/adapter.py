@@ -1,7 +1,6 @@
-"""Both directions of a linear layer with a low-rank adapter, whose outer product is one more term of the layer's."""
+"""The forward and backward of a linear layer with a LoRA adapter, whose second GEMM is a term of the layer's."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,28 +14,38 @@ from megawatt.runtime.autograd import Tensors
 from megawatt.tiles.rows import as_rows
 
 
-def _thin(a: Tensor, b: Tensor) -> Tensor:
-    """In the dtype of b, which may be wider than a's. Only the portable kernel takes that without a copy of a."""
+def _low_rank_gemm(a: Tensor, b: Tensor) -> Tensor:
+    """Returns a @ b in the dtype of b, which may be wider. Only the Triton kernel takes that without a copy of a."""
     return gemm_of("triton", a, b)
 
 
-def _add_up(options: AdapterOptions, terms: list[GemmTerm], thin: Tensor, wide: Tensor, out: Tensor) -> None:
-    extra = GemmTerm(thin.to(out.dtype), wide.to(out.dtype))
+def _gemm_with_adapter(
+    options: AdapterOptions, terms: list[GemmTerm], inner: Tensor, factor: Tensor, out: Tensor
+) -> None:
+    """Writes the sum of `terms` and `inner @ factor` into `out`."""
+    adapter = GemmTerm(inner.to(out.dtype), factor.to(out.dtype))
     if options.fp8:  # the terms of one launch have one dtype
-        run_gemm(options.engine, [extra], Epilogue("plain", [residual := torch.empty_like(out)]))
+        run_gemm(options.engine, [adapter], Epilogue("plain", [residual := torch.empty_like(out)]))
         run_gemm(options.engine, terms, Epilogue("activate", [out], [residual]))
     else:
-        run_gemm(options.engine, [*terms, extra], Epilogue("plain", [out]))
+        run_gemm(options.engine, [*terms, adapter], Epilogue("plain", [out]))
 
 
 def adapted_linear_forward(
-    x: Tensor, weight: Tensor, bias: Tensor | None, dropped: Tensor | None, down: Tensor, up: Tensor, *rest: Any
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    dropped: Tensor | None,
+    down: Tensor,
+    up: Tensor,
+    x_values: Tensor | None,
+    x_scales: Tensor | None,
+    options: AdapterOptions,
 ) -> Tensors:
-    ready, options = rest[:2], rest[2]
-    products, y = LayerGemms(options.engine, options.fp8), x.new_empty((*x.shape[:-1], weight.shape[0]))
-    inner = _thin(as_rows(x if dropped is None else dropped), down.t()).mul_(options.scale)
-    terms = products.forward_terms(products.input_forms(x, False, ready), [LinearLayer(weight, bias)])
-    _add_up(options, terms, inner, up.t(), as_rows(y))
+    gemms, y = LayerGemms(options.engine, options.fp8), x.new_empty((*x.shape[:-1], weight.shape[0]))
+    inner = _low_rank_gemm(as_rows(x if dropped is None else dropped), down.t()).mul_(options.scale)
+    terms = gemms.forward_terms(gemms.input_layouts(x, False, (x_values, x_scales)), [LinearLayer(weight, bias)])
+    _gemm_with_adapter(options, terms, inner, up.t(), as_rows(y))
     return y, inner
 
 
@@ -52,16 +61,16 @@ def adapted_linear_backward(
     options: AdapterOptions,
 ) -> Tensors:
     needs_x, needs_weight, needs_bias, needs_dropped, needs_down, needs_up = needs[:6]
-    products, layers = LayerGemms(options.engine, options.fp8), [LinearLayer(weight, None, needs_weight, needs_bias)]
+    gemms, layers = LayerGemms(options.engine, options.fp8), [LinearLayer(weight, None, needs_weight, needs_bias)]
     shape, dy = (*dy.shape[:-1], weight.shape[1]), as_rows(dy)
-    grads = [products.forms(dy, Fp8Layouts.of_gradient(needs_x, needs_weight, needs_bias))]
-    dinner = _thin(dy, up).mul_(options.scale)
+    grads = [gemms.layouts(dy, Fp8Layouts.of_gradient(needs_x, needs_weight, needs_bias))]
+    dinner = _low_rank_gemm(dy, up).mul_(options.scale)
     dx = ddropped = None
     if needs_x and dropped is None:
         dx = dy.new_empty(shape)
-        _add_up(options, products.backward_terms(grads, layers), dinner, down, as_rows(dx))
+        _gemm_with_adapter(options, gemms.backward_terms(grads, layers), dinner, down, as_rows(dx))
     elif needs_x:
-        dx = products.input_gradient(grads, layers, shape[:-1])
+        dx = gemms.input_gradient(grads, layers, shape[:-1])
     if needs_dropped:
         ddropped = dy.new_empty(shape)
         run_gemm(
@@ -69,8 +78,8 @@ def adapted_linear_backward(
         )
     return (
         dx,
-        *products.parameter_gradients(grads, layers, products.saved_input(x if needs_weight else None, None, None)),
+        *gemms.parameter_gradients(grads, layers, gemms.saved_input(x if needs_weight else None, None, None)),
         ddropped,
-        _thin(as_rows(x if dropped is None else dropped).t(), dinner).t() if needs_down else None,
-        _thin(dy.t(), inner) if needs_up else None,
+        _low_rank_gemm(as_rows(x if dropped is None else dropped).t(), dinner).t() if needs_down else None,
+        _low_rank_gemm(dy.t(), inner) if needs_up else None,
     )

@@ -1,4 +1,4 @@
-"""The portable product's tiles: a cautious default, and the candidates among which a table may choose."""
+"""Tile sizes of the portable GEMM: a conservative default, and the candidates that a tuning table may choose."""
 
 import functools
 import itertools
@@ -10,13 +10,13 @@ from megawatt.runtime.device import INTERPRETER, DeviceInfo, device_info
 from megawatt.runtime.tuning import tuned
 
 FEW_ROWS = 16
-_SHORTEST_SPLIT = 256
+_MIN_SPLIT_K = 256
 
 
 class GemmTiles(NamedTuple):
     rows: int
     cols: int
-    depth: int
+    depth: int  # BLOCK_K; tuning tables store these field names
     warps: int
     stages: int
 
@@ -25,53 +25,53 @@ class GemmTiles(NamedTuple):
         return sizes | {"num_warps": self.warps, "num_stages": self.stages}
 
 
-# For few rows, which only stream the weights: narrow tiles fill the card without a split.
+# A small M only streams the weights, and narrow tiles fill the GPU without split-K.
 _STREAMING = GemmTiles(16, 16, 256, 2, 5), GemmTiles(16, 32, 256, 4, 4)
 
 
 def portable_tiles(term: GemmTerm, epilogue: str) -> GemmTiles:
-    card, (rows, depth), cols = device_info(term.a), term.a.shape[-2:], term.b.shape[-1]
-    if card == INTERPRETER:
+    device, (m, k), n = device_info(term.a), term.a.shape[-2:], term.b.shape[-1]
+    if device == INTERPRETER:
         if term.a_scales is not None:
-            return GemmTiles(_interpreted(rows), FP8_BLOCK, FP8_BLOCK, 4, 1)
-        return GemmTiles(_interpreted(rows), _interpreted(cols), _interpreted(depth), 4, 1)
+            return GemmTiles(_interpreter_block(m), FP8_BLOCK, FP8_BLOCK, 4, 1)
+        return GemmTiles(_interpreter_block(m), _interpreter_block(n), _interpreter_block(k), 4, 1)
     itemsize = term.b.itemsize
-    if cols <= 32:
+    if n <= 32:
         return GemmTiles(
-            64, 16 if cols <= 16 else 32, FP8_BLOCK if itemsize == 1 else 64, 4, 3 if card.capability else 2
+            64, 16 if n <= 16 else 32, FP8_BLOCK if itemsize == 1 else 64, 4, 3 if device.capability else 2
         )
-    if rows <= FEW_ROWS and itemsize == 2 and term.b.stride(-2) == 1 and card.capability:
-        return _STREAMING[0] if cols < 4096 or epilogue == "gate" else _STREAMING[1]
-    if rows <= 32 or rows * cols < 1 << 19:
-        return GemmTiles(16 if rows <= 32 else 64, 64, 128 // itemsize, 4, 3 if card.capability else 2)
-    # An epilogue that computes wants a second program on the multiprocessor, to multiply meanwhile.
+    if m <= FEW_ROWS and itemsize == 2 and term.b.stride(-2) == 1 and device.capability:
+        return _STREAMING[0] if n < 4096 or epilogue == "gate" else _STREAMING[1]
+    if m <= 32 or m * n < 1 << 19:
+        return GemmTiles(16 if m <= 32 else 64, 64, 128 // itemsize, 4, 3 if device.capability else 2)
+    # A compute-heavy epilogue needs a second program on the SM, to keep the tensor cores busy meanwhile.
     kind = "plain" if epilogue == "plain" or itemsize != 2 else "fused"
-    tiles = tuned(card, f"matmul/{8 * itemsize} bits/{kind}", _candidates(card, itemsize, kind))
-    return tiles._replace(cols=tiles.cols // 2) if epilogue in ("gate", "slope", "gate_slope") else tiles
+    tiles = tuned(device, f"matmul/{8 * itemsize} bits/{kind}", _candidates(device, itemsize, kind))
+    return tiles._replace(cols=tiles.cols // 2) if epilogue in ("gate", "activate_grad", "gate_grad") else tiles
 
 
-def _interpreted(size: int) -> int:
-    """The interpreter's cost is mostly by the step. Middling sizes still take several, so that tests meet edges."""
+def _interpreter_block(size: int) -> int:
+    """Returns a large block, since the interpreter pays per step. Mid sizes take several, so tests reach the edges."""
     return 32 if size <= 32 else 128 if size <= 512 else 256 if size <= 1024 else 512
 
 
 @functools.cache
-def _candidates(card: DeviceInfo, itemsize: int, kind: str) -> tuple[GemmTiles, ...]:
-    """The default first."""
-    depth = 128 // itemsize
-    default = GemmTiles(128 if itemsize == 2 else 64, 128, depth, 8, 3 if card.shared_bytes > 110_000 else 2)
+def _candidates(device: DeviceInfo, itemsize: int, kind: str) -> tuple[GemmTiles, ...]:
+    """Returns the tiles that fit the device, with the default first."""
+    block_k = 128 // itemsize
+    default = GemmTiles(128 if itemsize == 2 else 64, 128, block_k, 8, 3 if device.shared_bytes > 110_000 else 2)
     shapes = [(64, 128, 4), (128, 128, 8)]
     if itemsize == 2:
         shapes += [(128, 128, 4), (128, 256, 8)] if kind == "plain" else [(128, 128, 4)]
     others = (
-        GemmTiles(rows, cols, depth, warps, stages)
+        GemmTiles(rows, cols, block_k, warps, stages)
         for (rows, cols, warps), stages in itertools.product(shapes, (2, 3, 4))
-        if stages * (rows + cols) * 128 <= card.shared_bytes * (1 if itemsize == 2 else 0.6)
+        if stages * (rows + cols) * 128 <= device.shared_bytes * (1 if itemsize == 2 else 0.6)
     )
     return tuple(dict.fromkeys((default, *others)))
 
 
 def portable_splits(term: GemmTerm, programs: int) -> int:
-    """Of the depth, where the tiles alone would leave the card half empty."""
-    processors = device_info(term.a).sm_count
-    return 1 if 2 * programs > processors else clamp(term.a.shape[-1] // _SHORTEST_SPLIT, 1, 2 * processors // programs)
+    """Returns the split-K factor, which exceeds 1 only if the tiles alone would leave half of the SMs idle."""
+    sm_count = device_info(term.a).sm_count
+    return 1 if 2 * programs > sm_count else clamp(term.a.shape[-1] // _MIN_SPLIT_K, 1, 2 * sm_count // programs)

@@ -1,4 +1,4 @@
-"""One launch of a product, in the terms that every engine takes: what is multiplied, and what becomes of the sums."""
+"""The description of a GEMM launch that every engine takes: its terms, its epilogue and their buffers."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -13,28 +13,28 @@ FP8_BLOCK = 128
 
 
 class GemmTerm(NamedTuple):
-    """a @ b + bias. Either both have a batch dimension or neither has."""
+    """One `a @ b + bias` of a launch. Either both operands have a batch dimension or neither has."""
 
     a: Tensor  # [M, K]
     b: Tensor  # [K, N]
     bias: Tensor | None = None  # [N]
-    # For operands in FP8, whose K runs along memory. From `empty_scales`.
+    # FP8 operands are contiguous along K, and their scales come from `empty_scales`.
     a_scales: Tensor | None = None  # [K / 128, M]
     b_scales: Tensor | None = None  # [K / 128, N / 128]
-    # [M], to be filled with the sums of a's rows. Only on "sm90", in 16 bits, and with an output to each term.
+    # [M], filled with the sums of a's rows. It needs "sm90", 16-bit operands and an output for each term.
     row_sums: Tensor | None = None
 
 
 class Epilogue(NamedTuple):
-    """What is made of z, the sum of the terms, with f the activation and d the dropout's factor.
+    """What a launch computes from z, the sum of its terms. f is the activation, and d the dropout's factor.
 
-    | kind         | inputs     | outputs; those in brackets may be left out                                  |
-    | plain        |            | z; or, given an output for each term, the terms                             |
-    | activate     | (residual) | d f(z) + residual, (z)                                                      |
-    | slope        | x          | z d f'(x), (d f(x))                                                         |
-    | gate         |            | f(g) u, (g, u), for the two terms g and u of one `a`                        |
-    | gate_slope   | g, u       | z u f'(g), z f(g), (f(g) u)                                                 |
-    | exponentiate |            | see `SoftmaxEpilogue`                                                               |
+    | kind          | inputs     | outputs; those in brackets are optional               |
+    | plain         |            | z; or, given an output for each term, the terms       |
+    | activate      | (residual) | d f(z) + residual, (z)                                |
+    | activate_grad | x          | z d f'(x), (d f(x))                                   |
+    | gate          |            | f(g) u, (g, u), for two terms g and u that share `a`  |
+    | gate_grad     | g, u       | z u f'(g), z f(g), (f(g) u)                           |
+    | exp           |            | see `SoftmaxEpilogue`                                 |
 
     The first output of `plain` and `activate` may have any row stride. All others come from `empty_matrix`.
     """
@@ -49,34 +49,36 @@ class Epilogue(NamedTuple):
     softmax: "SoftmaxEpilogue | None" = None
 
     @property
-    def is_apart(self) -> bool:
+    def is_grouped(self) -> bool:
+        """Returns whether each term has its own output, as in a grouped GEMM."""
         return self.kind == "plain" and len(self.outputs) > 1
 
 
 class SoftmaxEpilogue(NamedTuple):
-    """The output is 2^(logit - level) times the cap's slope, where logit is scale z, or cap tanh(scale z).
+    """The arguments of the `exp` epilogue, which computes the unnormalised softmax of each row.
 
-    The label's column is left out, as zero. Each tile of columns leaves the maximum of its exponents and the sum of its
-    powers, for each row.
+    Its output is 2^(logit - offset) times the softcap's derivative, where logit is scale z, or cap tanh(scale z). The
+    label's column is set to zero. For each row, each tile of columns also stores its maximum exponent and its sum of
+    exponentials in `partials`.
     """
 
     labels: Tensor  # int32 [M]
-    levels: Tensor  # fp32 [M]
+    offsets: Tensor  # fp32 [M]
     scale: float
     cap: float | None
     only_if: Tensor | None = None  # an int32; the launch does nothing if it is zero
     partials: Tensor | None = None  # fp32 [tiles, M, 2], from an earlier launch
 
     def partials_for(self, tiles: int) -> Tensor:
-        return self.levels.new_empty((tiles, len(self.levels), 2)) if self.partials is None else self.partials
+        return self.offsets.new_empty((tiles, len(self.offsets), 2)) if self.partials is None else self.partials
 
 
 def empty_matrix(like: Tensor, rows: int, cols: int, dtype: torch.dtype | None = None) -> Tensor:
-    """Its rows begin at multiples of 16 elements, whatever its width."""
+    """Allocates a matrix whose rows start at multiples of 16 elements, whatever its width."""
     padded = like.new_empty((rows, ceil_div(cols, 16) * 16), dtype=dtype)
     return padded if padded.shape[1] == cols else padded[:, :cols]
 
 
-def empty_scales(like: Tensor, rows: int, depth: int, sharing: int) -> Tensor:
-    """For an FP8 operand in which `sharing` rows have one scale. Padded, so that a tile's are read without bounds."""
-    return like.new_empty((ceil_div(depth, FP8_BLOCK), ceil_div(rows, 512) * 512 // sharing), dtype=torch.float32)
+def empty_scales(like: Tensor, rows: int, k: int, rows_per_scale: int) -> Tensor:
+    """Allocates the scales of a [rows, k] FP8 operand, padded so that a tile reads them without a bounds check."""
+    return like.new_empty((ceil_div(k, FP8_BLOCK), ceil_div(rows, 512) * 512 // rows_per_scale), dtype=torch.float32)

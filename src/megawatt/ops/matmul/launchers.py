@@ -1,4 +1,4 @@
-"""Both directions of matmul, linear and qkv."""
+"""The forward and backward launchers of matmul, linear and qkv."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,9 +7,9 @@ from torch import Tensor
 
 from megawatt.ops.matmul.dispatch import gemm_of, run_gemm
 from megawatt.ops.matmul.gemm import Epilogue, empty_matrix
-from megawatt.ops.matmul.layers import LayerGemms, LinearLayer, closing_epilogue
+from megawatt.ops.matmul.layers import LayerGemms, LinearLayer, output_epilogue
 from megawatt.ops.matmul.operands import Fp8Layouts
-from megawatt.ops.matmul.options import MatmulOptions
+from megawatt.ops.matmul.options import LayerOptions, MatmulOptions
 from megawatt.runtime.autograd import Tensors
 from megawatt.tiles.rows import as_rows
 
@@ -19,51 +19,77 @@ def matmul_forward(a: Tensor, b: Tensor, options: MatmulOptions) -> Tensors:
 
 
 def matmul_backward(dy: Tensor, a: Tensor, b: Tensor, needs: Sequence[bool], options: MatmulOptions) -> Tensors:
-    da = gemm_of(options.engine, dy, b.mT) if needs[0] else None
-    return da, gemm_of(options.engine, a.mT, dy) if needs[1] else None
+    needs_a, needs_b = needs
+    da = gemm_of(options.engine, dy, b.mT) if needs_a else None
+    return da, gemm_of(options.engine, a.mT, dy) if needs_b else None
 
 
-def linear_forward(x: Tensor, residual: Tensor | None, weight: Tensor, bias: Tensor | None, *rest: Any) -> Tensors:
-    ready, options = rest[:2], rest[2]
-    products = LayerGemms(options.engine, options.fp8)
-    forms = products.input_forms(x, options.keeps_input, ready)
+def linear_forward(
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor,
+    bias: Tensor | None,
+    x_values: Tensor | None,
+    x_scales: Tensor | None,
+    options: LayerOptions,
+) -> Tensors:
+    gemms = LayerGemms(options.engine, options.fp8)
+    layouts = gemms.input_layouts(x, options.saves_input, (x_values, x_scales))
     y = x.new_empty((*x.shape[:-1], weight.shape[0]))
-    z = empty_matrix(x, x.shape[:-1].numel(), weight.shape[0]) if options.keeps_sums else None
-    epilogue = closing_epilogue(y, residual, options.activation, z)
-    run_gemm(options.engine, products.forward_terms(forms, [LinearLayer(weight, bias)]), epilogue)
-    return y, z, *products.input_extras(forms)
+    z = empty_matrix(x, x.shape[:-1].numel(), weight.shape[0]) if options.saves_preactivation else None
+    epilogue = output_epilogue(y, residual, options.activation, z)
+    run_gemm(options.engine, gemms.forward_terms(layouts, [LinearLayer(weight, bias)]), epilogue)
+    return y, z, *gemms.input_extras(layouts)
 
 
-def linear_backward(dy: Tensor, weight: Tensor, z: Tensor | None, *rest: Any) -> Tensors:
-    *kept, (needs_x, _, needs_weight, needs_bias, *_), options = rest
-    products, layers = LayerGemms(options.engine, options.fp8), [LinearLayer(weight, None, needs_weight, needs_bias)]
+def linear_backward(
+    dy: Tensor,
+    weight: Tensor,
+    z: Tensor | None,
+    x: Tensor | None,
+    x_values: Tensor | None,
+    x_scales: Tensor | None,
+    needs: Sequence[bool],
+    options: LayerOptions,
+) -> Tensors:
+    needs_x, _, needs_weight, needs_bias = needs[:4]
+    gemms, layers = LayerGemms(options.engine, options.fp8), [LinearLayer(weight, None, needs_weight, needs_bias)]
     want = Fp8Layouts.of_gradient(needs_x, needs_weight, needs_bias)
     if z is None:
-        grads = [products.forms(dy, want)]
+        grads = [gemms.layouts(dy, want)]
     else:
-        grads = products.forms_after([as_rows(dy)], Epilogue("slope", (), [as_rows(z)], options.activation), [want])
-    dx = products.input_gradient(grads, layers, dy.shape[:-1]) if needs_x else None
-    return dx, None, *products.parameter_gradients(grads, layers, products.saved_input(*kept))
+        grads = gemms.epilogue_layouts(
+            [as_rows(dy)], Epilogue("activate_grad", (), [as_rows(z)], options.activation), [want]
+        )
+    dx = gemms.input_gradient(grads, layers, dy.shape[:-1]) if needs_x else None
+    return dx, None, *gemms.parameter_gradients(grads, layers, gemms.saved_input(x, x_values, x_scales))
 
 
 def qkv_forward(x: Tensor, *rest: Any) -> Tensors:
-    parameters, ready, options = rest[:6], rest[6:8], rest[8]
-    products = LayerGemms(options.engine, options.fp8)
+    *parameters, x_values, x_scales, options = rest  # wq, bq, wk, bk, wv, bv
+    gemms = LayerGemms(options.engine, options.fp8)
     layers = [LinearLayer(*pair) for pair in zip(parameters[::2], parameters[1::2], strict=True) if pair[0] is not None]
-    forms = products.input_forms(x, options.keeps_input, ready)
+    layouts = gemms.input_layouts(x, options.saves_input, (x_values, x_scales))
     outputs = [x.new_empty((*x.shape[:-1], layer.weight.shape[0])) for layer in layers]
-    run_gemm(options.engine, products.forward_terms(forms, layers), Epilogue("plain", list(map(as_rows, outputs))))
-    return *outputs, *[None] * (3 - len(outputs)), *products.input_extras(forms)
+    run_gemm(options.engine, gemms.forward_terms(layouts, layers), Epilogue("plain", list(map(as_rows, outputs))))
+    return *outputs, *[None] * (3 - len(outputs)), *gemms.input_extras(layouts)
 
 
 def qkv_backward(*arguments: Any) -> Tensors:
-    upstream, weights, (*kept, needs, options) = arguments[:3], arguments[3:6], arguments[6:]
-    products, used = LayerGemms(options.engine, options.fp8), [at for at in range(3) if upstream[at] is not None]
-    layers = [LinearLayer(weights[at], None, needs[1 + 2 * at], needs[2 + 2 * at]) for at in used]
+    dq, dk, dv, wq, wk, wv, *saved_x, needs, options = arguments
+    upstream, weights, needs_x, needs_weights, needs_biases = (
+        (dq, dk, dv),
+        (wq, wk, wv),
+        needs[0],
+        needs[1::2],
+        needs[2::2],
+    )
+    gemms, used = LayerGemms(options.engine, options.fp8), [index for index in range(3) if upstream[index] is not None]
+    layers = [LinearLayer(weights[index], None, needs_weights[index], needs_biases[index]) for index in used]
     grads = [
-        products.forms(upstream[at], Fp8Layouts.of_gradient(needs[0], layer.needs_weight, layer.needs_bias))
-        for at, layer in zip(used, layers, strict=True)
+        gemms.layouts(upstream[index], Fp8Layouts.of_gradient(needs_x, layer.needs_weight, layer.needs_bias))
+        for index, layer in zip(used, layers, strict=True)
     ]
-    dx = products.input_gradient(grads, layers, upstream[used[0]].shape[:-1]) if needs[0] else None
-    found = iter(products.parameter_gradients(grads, layers, products.saved_input(*kept)))
-    return dx, *(next(found) if at in used else None for at in range(3) for _ in range(2))
+    dx = gemms.input_gradient(grads, layers, upstream[used[0]].shape[:-1]) if needs_x else None
+    gradients = iter(gemms.parameter_gradients(grads, layers, gemms.saved_input(*saved_x)))
+    return dx, *(next(gradients) if index in used else None for index in range(3) for _ in range(2))

@@ -20,7 +20,7 @@ from megawatt.runtime.modes import checkpointing
 
 
 def matmul(a: Tensor, b: Tensor) -> Tensor:
-    """a @ b, with the shapes and the broadcasting of `torch.matmul`."""
+    """Returns a @ b, with the shapes and the broadcasting of `torch.matmul`."""
     a, b = cast_for_matmul(a), cast_for_matmul(b)
     check_tensor("a", a, min_dims=1)
     check_tensor("b", b, beside=a, dtypes=(a.dtype,), min_dims=1)
@@ -43,19 +43,19 @@ def linear(
     residual: Tensor | None = None,
     precision: str | None = None,
 ) -> Tensor:
-    """activation(x weightᵀ + bias) + residual. x is [..., N], weight [out, N] and residual [..., out].
+    """Returns activation(x weightᵀ + bias) + residual. x is [..., N], weight [out, N] and residual [..., out].
 
-    With `precision="fp8"`, the forward and both backward products run in FP8.
+    With `precision="fp8"`, the forward and both backward GEMMs run in FP8.
     """
     x, weight, bias = map(cast_for_matmul, (x, weight, bias))
     check_tensor("x", x, min_dims=1)
     check_layer("weight", weight, "bias", bias, x)
     check_choice("activation", activation, tuple(ACTIVATIONS))
-    inner, outer = split_residual(residual, x, len(weight))
-    fused = activation is not None or inner is not None or needs_gradient(bias)
-    work = work_of(x, weight, bias, inner, fused=fused, precision=precision)
-    y: Tensor = _linear(work, x, weight, bias, inner, activation, precision)
-    return y if outer is None else y + outer
+    fused_residual, late_residual = split_residual(residual, x, len(weight))
+    fused = activation is not None or fused_residual is not None or needs_gradient(bias)
+    work = work_of(x, weight, bias, fused_residual, fused=fused, precision=precision)
+    y: Tensor = _linear(work, x, weight, bias, fused_residual, activation, precision)
+    return y if late_residual is None else y + late_residual
 
 
 def qkv(
@@ -67,9 +67,10 @@ def qkv(
     bk: Tensor | None = None,
     bv: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Three linear layers on one x [..., N], from one product. The weights stay where they are, and may differ in size.
+    """Applies three linear layers to one x [..., N] in one grouped GEMM. The weights are not copied, and may differ in
+    size.
 
-    The backward is one product for x, and one for the three weights.
+    The backward is one GEMM for x, and one for the three weights.
     """
     q, k, v = projections(x, (wq, wk, wv), (bq, bk, bv))
     return q, k, v
@@ -78,7 +79,7 @@ def qkv(
 def projections(
     x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None], precision: str | None = None
 ) -> Sequence[Tensor]:
-    """`qkv`, for two layers or three."""
+    """Computes `qkv` for two or three layers."""
     x = cast_for_matmul(x)
     check_tensor("x", x, min_dims=1)
     layers: list[Any] = []
@@ -97,9 +98,9 @@ def adapted_linear(
     dropout: float = 0.0,
     precision: str | None = None,
 ) -> Tensor:
-    """linear(x, weight, bias) + scale * dropout(x) downᵀ upᵀ, for an `adapter` of (down, up, scale).
+    """Returns linear(x, weight, bias) + scale * dropout(x) downᵀ upᵀ, for an `adapter` of (down, up, scale).
 
-    An fp32 adapter beside a 16-bit layer keeps fp32 for its inner product and its gradients.
+    An fp32 adapter beside a 16-bit layer keeps fp32 for its first GEMM and its gradients.
     """
     x, weight, bias, down, up = map(cast_for_matmul, (x, weight, bias, *adapter[:2]))
     check_layer("weight", weight, "bias", bias, x)
@@ -113,38 +114,47 @@ def work_of(x: Tensor, weight: Tensor, *others: Tensor | None, fused: bool, prec
     return GemmWork((x, weight, *others), x.dtype, x.shape[:-1].numel(), weight.shape[0], x.shape[-1], fused, fp8)
 
 
-def split_residual(residual: Any, x: Tensor, width: int) -> tuple[Tensor | None, Tensor | None]:
-    """(for the epilogue, to add afterwards). One of another dtype, as under autocast, promotes the sum."""
+def split_residual(residual: Tensor | None, x: Tensor, width: int) -> tuple[Tensor | None, Tensor | None]:
+    """Returns `(fused, late)`: the residual goes to the epilogue, or is added after it.
+
+    One of another dtype, as under autocast, is added late, so that it promotes the sum.
+    """
     if residual is None:
         return None, None
     check_tensor("residual", residual, beside=x, shape=(*x.shape[:-1], width))
     return (residual, None) if residual.dtype == x.dtype else (None, residual)
 
 
-def ready_form(x: Tensor, work: GemmWork) -> Tensors:
-    """The values and scales of x in FP8, if its maker has left them."""
+def prequantized(x: Tensor, work: GemmWork) -> Tensors:
+    """Returns the FP8 values and scales of x if its producer wrote them, and otherwise two Nones."""
     usable = work.fp8 and not torch.compiler.is_compiling() and not checkpointing()
     return (quantized.get(x) if usable else None) or (None, None)
 
 
-def kept_input(x: Tensor | None, extras: Tensors, options: LayerOptions) -> Tensors:
-    """For `Products.saved_input`."""
-    return x if options.keeps_input and extras[0] is None else None, *extras
+def input_to_save(x: Tensor | None, extras: Tensors, options: LayerOptions) -> Tensors:
+    """Returns the arguments of `LayerGemms.saved_input`: x, or else its transposed FP8 copy."""
+    return x if options.saves_input and extras[0] is None else None, *extras
 
 
 def route_residual(grads: Tensors, needs: Sequence[bool], _: LayerOptions, upstream: Tensors) -> Tensors:
-    """The residual is the second input, and its gradient is the output's."""
+    """Passes the output's gradient to the residual, which is the second input."""
     return grads[0], upstream[0] if needs[1] else None, *grads[2:]
 
 
-def _shows_its_slope(activation: str | None, residual: Tensor | None) -> bool:
-    """Then the output serves the backward as well as the sums would."""
+def _derivative_from_output(activation: str | None, residual: Tensor | None) -> bool:
+    """Returns whether the backward can use the output in place of the pre-activation."""
     return activation == "relu" and residual is None
 
 
-def _kept_by_linear(inputs: Tensors, results: Tensors, options: LayerOptions) -> Tensors:
-    z = results[0] if _shows_its_slope(options.activation, inputs[1]) else results[1]
-    return inputs[2], z, *kept_input(inputs[0], results[2:], options)
+def _saved_by_linear(inputs: Tensors, results: Tensors, options: LayerOptions) -> Tensors:
+    (x, residual, weight), (y, z) = inputs[:3], results[:2]
+    z = y if _derivative_from_output(options.activation, residual) else z
+    return weight, z, *input_to_save(x, results[2:], options)
+
+
+def _saved_by_adapted(inputs: tuple[Tensor, ...], results: Tensors, _: AdapterOptions) -> Tensors:
+    (x, weight, _bias, dropped, down, up), (_y, inner) = inputs[:6], results
+    return x if dropped is None or weight.requires_grad else None, weight, dropped, down, up, inner
 
 
 _LAUNCHERS = "megawatt.ops.matmul.launchers"
@@ -164,7 +174,7 @@ _linear_kernel = KernelOp(
     inputs=6,
     outputs=1,
     extras=3,
-    keep=_kept_by_linear,
+    keep=_saved_by_linear,
     route=route_residual,
     remakes=True,
 )
@@ -174,7 +184,7 @@ _qkv_kernel = KernelOp(
     inputs=9,
     outputs=3,
     extras=2,
-    keep=lambda inputs, results, options: (*inputs[1:7:2], *kept_input(inputs[0], results[3:], options)),
+    keep=lambda inputs, results, options: (*inputs[1:7:2], *input_to_save(inputs[0], results[3:], options)),
     remakes=True,
 )
 _adapted_kernel = KernelOp(
@@ -183,12 +193,7 @@ _adapted_kernel = KernelOp(
     inputs=8,
     outputs=1,
     extras=1,
-    keep=lambda inputs, results, _: (
-        inputs[0] if inputs[3] is None or inputs[1].requires_grad else None,
-        inputs[1],
-        *inputs[3:6],
-        results[1],
-    ),
+    keep=_saved_by_adapted,
     remakes=True,
 )
 
@@ -207,41 +212,65 @@ def _run_matmul(engine: str, _: GemmWork, a: Tensor, b: Tensor) -> Tensor:
 
 
 def _run_linear(
-    engine: str, work: GemmWork, x: Tensor, weight: Tensor, bias: Any, residual: Any, kind: Any, _: Any
+    engine: str,
+    work: GemmWork,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    activation: str | None,
+    _: str | None,
 ) -> Any:
     if engine == "vendor":  # PyTorch's own path is the cheapest to call
-        return reference.linear(x, weight, bias, activation=kind, residual=residual)
-    keeps_sums = kind is not None and not _shows_its_slope(kind, residual) and needs_gradient(x, weight, bias)
-    options = LayerOptions(engine, work.fp8, kind or "identity", 0.0, needs_gradient(weight), keeps_sums)
-    return _linear_kernel(x, residual, weight, bias, *ready_form(x, work), options)[0]
+        return reference.linear(x, weight, bias, activation=activation, residual=residual)
+    saves_preactivation = (
+        activation is not None and not _derivative_from_output(activation, residual) and needs_gradient(x, weight, bias)
+    )
+    options = LayerOptions(engine, work.fp8, activation or "identity", 0.0, needs_gradient(weight), saves_preactivation)
+    return _linear_kernel(x, residual, weight, bias, *prequantized(x, work), options)[0]
 
 
-def _run_qkv(engine: str, work: GemmWork, x: Tensor, layers: list[Any], precision: Any) -> Any:
+def _run_qkv(engine: str, work: GemmWork, x: Tensor, layers: list[Tensor | None], precision: str | None) -> Any:
     if engine == "vendor" and not needs_gradient(x):
         return _reference_qkv(x, layers, precision)
-    options = LayerOptions(engine, work.fp8, keeps_input=needs_gradient(*layers[::2]))
-    return _qkv_kernel(x, *layers, *ready_form(x, work), options)
+    options = LayerOptions(engine, work.fp8, saves_input=needs_gradient(*layers[::2]))
+    return _qkv_kernel(x, *layers, *prequantized(x, work), options)
 
 
-def _reference_qkv(x: Tensor, layers: list[Any], precision: Any) -> Any:
+def _reference_qkv(x: Tensor, layers: list[Tensor | None], precision: str | None) -> Any:
     pairs = zip(layers[::2], layers[1::2], strict=True)
     return [reference.linear(x, weight, bias, precision=precision) for weight, bias in pairs if weight is not None]
 
 
-def _run_adapted(engine: str, work: GemmWork, *arguments: Any) -> Any:
-    options = AdapterOptions(engine, work.fp8, arguments[6])
-    return _adapted_kernel(*arguments[:6], *ready_form(arguments[0], work), options)[0]
+def _run_adapted(engine: str, work: GemmWork, x: Tensor, *arguments: Any) -> Any:
+    weight, bias, dropped, down, up, scale, _ = arguments
+    options = AdapterOptions(engine, work.fp8, scale)
+    return _adapted_kernel(x, weight, bias, dropped, down, up, *prequantized(x, work), options)[0]
 
 
 def _reference_adapted(
-    x: Tensor, weight: Tensor, bias: Any, dropped: Any, down: Tensor, up: Tensor, scale: float, precision: Any
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    dropped: Tensor | None,
+    down: Tensor,
+    up: Tensor,
+    scale: float,
+    precision: str | None,
 ) -> Tensor:
     change = F.linear(F.linear((x if dropped is None else dropped).to(down.dtype), down), up) * scale
     return (reference.linear(x, weight, bias, precision=precision) + change).to(x.dtype)
 
 
-def _reference_linear(x: Tensor, weight: Tensor, bias: Any, residual: Any, kind: Any, precision: Any) -> Tensor:
-    return reference.linear(x, weight, bias, activation=kind, residual=residual, precision=precision)
+def _reference_linear(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    activation: str | None,
+    precision: str | None,
+) -> Tensor:
+    return reference.linear(x, weight, bias, activation=activation, residual=residual, precision=precision)
 
 
 _matmul = Dispatcher("matmul", *backends(_run_matmul, reference.matmul))

@@ -1,6 +1,7 @@
-"""A matrix in the forms that a layer's three products take, in its own dtype or in FP8.
+"""The layouts in which a linear layer's three GEMMs read a matrix, in its own dtype or in FP8.
 
-x wᵀ takes x and w straight. dy w takes dy straight and w turned. dyᵀ x takes dy and x turned.
+Both operands are given as [rows, K]. So x wᵀ reads x and w row-major, dy w reads dy row-major and w transposed, and
+dyᵀ x reads dy and x transposed.
 """
 
 from typing import Any, NamedTuple
@@ -14,32 +15,33 @@ from megawatt.runtime.notes import TensorNotes
 
 
 class Operand(NamedTuple):
-    values: Tensor  # [rows, depth]
+    values: Tensor  # [rows, k]
     scales: Tensor | None = None
 
     @classmethod
-    def empty_in_fp8(cls, like: Tensor, rows: int, depth: int, sharing: int) -> "Operand":
-        return cls(empty_matrix(like, rows, depth, torch.float8_e4m3fn), empty_scales(like, rows, depth, sharing))
+    def empty_in_fp8(cls, like: Tensor, rows: int, k: int, rows_per_scale: int) -> "Operand":
+        return cls(empty_matrix(like, rows, k, torch.float8_e4m3fn), empty_scales(like, rows, k, rows_per_scale))
 
-    def as_arguments(self) -> tuple[Any, ...]:
+    def as_arguments(self) -> tuple[Tensor, int, Tensor, int]:
         assert self.scales is not None
         return self.values, self.values.stride(0), self.scales, self.scales.stride(0)
 
 
-class Forms(NamedTuple):
-    straight: Operand | None = None
-    turned: Operand | None = None
-    sums: Tensor | None = None  # a matrix with the same sum in each column
+class OperandLayouts(NamedTuple):
+    row_major: Operand | None = None
+    transposed: Operand | None = None
+    col_sums: Tensor | None = None  # a matrix whose columns have the same sums, for the bias's gradient
 
 
 class Fp8Layouts(NamedTuple):
-    """For each form, the rows that share an FP8 scale: 1 on the left of a product, a block on its right, or 0 if the
-    form is not wanted.
+    """The layouts to produce, each given as the number of rows that share an FP8 scale.
+
+    That is 1 for a GEMM's A operand, FP8_BLOCK for its B operand, and 0 for a layout that is not wanted.
     """
 
-    straight: int = 0
-    turned: int = 0
-    sums: bool = False
+    row_major: int = 0
+    transposed: int = 0
+    col_sums: bool = False
 
     @classmethod
     def of_input(cls, *, forward: bool = False, backward: bool = False) -> "Fp8Layouts":
@@ -49,21 +51,21 @@ class Fp8Layouts(NamedTuple):
     def of_gradient(cls, dx: bool, dweight: bool, dbias: bool) -> "Fp8Layouts":
         return cls(int(dx), int(dweight), dbias)
 
-    def empty_in_fp8(self, like: Tensor) -> Forms:
+    def empty_in_fp8(self, like: Tensor) -> OperandLayouts:
         height, width = like.shape
-        return Forms(
-            Operand.empty_in_fp8(like, height, width, self.straight) if self.straight else None,
-            Operand.empty_in_fp8(like, width, height, self.turned) if self.turned else None,
-            like.new_empty((ceil_div(height, FP8_BLOCK), width), dtype=torch.float32) if self.sums else None,
+        return OperandLayouts(
+            Operand.empty_in_fp8(like, height, width, self.row_major) if self.row_major else None,
+            Operand.empty_in_fp8(like, width, height, self.transposed) if self.transposed else None,
+            like.new_empty((ceil_div(height, FP8_BLOCK), width), dtype=torch.float32) if self.col_sums else None,
         )
 
 
-# The straight FP8 form of a tensor, where the kernel that made the tensor has made that too.
+# The row-major FP8 copy of a tensor, if the kernel that produced the tensor wrote one too.
 quantized = TensorNotes[Operand]()
 
-WEIGHT_FORWARD, WEIGHT_BACKWARD = Fp8Layouts(straight=FP8_BLOCK), Fp8Layouts(turned=FP8_BLOCK)
+WEIGHT_FORWARD, WEIGHT_BACKWARD = Fp8Layouts(row_major=FP8_BLOCK), Fp8Layouts(transposed=FP8_BLOCK)
 
 
-def term_of(left: Any, right: Any, bias: Tensor | None = None) -> GemmTerm:
-    """Of two operands, which must have been wanted."""
-    return GemmTerm(left.values, right.values.mT, bias, left.scales, right.scales)
+def term_of(a: Any, b: Any, bias: Tensor | None = None) -> GemmTerm:
+    """Returns the term `a @ bᵀ + bias` of two `Operand`s, whose layouts must have been requested."""
+    return GemmTerm(a.values, b.values.mT, bias, a.scales, b.scales)

@@ -12,10 +12,10 @@ class LayerOptions(NamedTuple):
     fp8: bool
     activation: str = "identity"
     dropout: float = 0.0
-    # What the backward will want.
-    keeps_input: bool = False
-    keeps_sums: bool = False
-    closes_later: bool = False  # an MLP's last product is left to its op
+    # What the forward saves for the backward.
+    saves_input: bool = False
+    saves_preactivation: bool = False
+    defers_last_gemm: bool = False  # the op runs an MLP's last GEMM itself, after its tensors are saved
 
 
 class AdapterOptions(NamedTuple):

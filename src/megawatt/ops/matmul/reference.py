@@ -1,4 +1,4 @@
-"""The products in plain PyTorch."""
+"""The GEMM ops in plain PyTorch."""
 
 from typing import Any
 
@@ -46,7 +46,7 @@ def qkv(
 
 
 def through_fp8(x: Tensor, rows: int) -> Tensor:
-    """A matrix rounded to e4m3, with one scale for each block of `rows` by 128."""
+    """Returns a matrix rounded to e4m3 and back, with one scale for each block of `rows` by 128."""
     blocks = (
         F.pad(widened(x), (0, -x.shape[1] % 128, 0, -len(x) % rows)).unflatten(1, (-1, 128)).unflatten(0, (-1, rows))
     )
@@ -55,18 +55,18 @@ def through_fp8(x: Tensor, rows: int) -> Tensor:
     return rounded.flatten(2).flatten(0, 1)[: len(x), : x.shape[1]]
 
 
-def _fp8_product(left: Tensor, right: Tensor) -> Tensor:
-    with torch.autocast(left.device.type, enabled=False):
-        return through_fp8(left, 1) @ through_fp8(right, 128).t()
+def _fp8_matmul(a: Tensor, b: Tensor) -> Tensor:
+    with torch.autocast(a.device.type, enabled=False):
+        return through_fp8(a, 1) @ through_fp8(b, 128).t()
 
 
 class _Fp8Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
         ctx.save_for_backward(x, weight)
-        return _fp8_product(x, weight)
+        return _fp8_matmul(x, weight)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, Tensor]:
         x, weight = ctx.saved_tensors
-        return _fp8_product(dy, weight.t()), _fp8_product(dy.t(), x.t())
+        return _fp8_matmul(dy, weight.t()), _fp8_matmul(dy.t(), x.t())

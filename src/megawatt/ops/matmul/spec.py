@@ -1,4 +1,4 @@
-"""Samples, benchmarks and peers of the products."""
+"""Samples, benchmarks and peers of the GEMM ops."""
 
 from collections.abc import Callable
 from typing import Any
@@ -16,10 +16,10 @@ def _matrix(rows: int, cols: int, transposed: bool, **options: Any) -> Draw:
     return normal(cols, rows, **options).then(Tensor.t) if transposed else normal(rows, cols, **options)
 
 
-def _product(rows: int, cols: int, depth: int, layout: str = "a b", learned: bool = True) -> Case:
-    a = _matrix(rows, depth, "aᵀ" in layout, learned=learned)
-    b = _matrix(depth, cols, "bᵀ" in layout, std=depth**-0.5, learned=learned)
-    return Case(f"{rows} x {cols} x {depth}, {layout}", a=a, b=b)
+def _matmul(m: int, n: int, k: int, layout: str = "a b", learned: bool = True) -> Case:
+    a = _matrix(m, k, "aᵀ" in layout, learned=learned)
+    b = _matrix(k, n, "bᵀ" in layout, std=k**-0.5, learned=learned)
+    return Case(f"{m} x {n} x {k}, {layout}", a=a, b=b)
 
 
 def _linear(name: str, tokens: tuple[int, ...], width: int, out: int, residual: bool = False, **changes: Any) -> Case:
@@ -39,11 +39,11 @@ def _padded(inputs: Inputs) -> Callable[..., Any] | None:
             return pad(x.t()).t()
         return F.pad(x, (0, -x.shape[1] % 8, 0, -len(x) % 8)) if len(x) % 8 or x.shape[1] % 8 else x
 
-    ragged = any(size % 8 for size in inputs["b"].shape)
-    return (lambda a, b: (pad(a) @ pad(b))[: len(a), : b.shape[1]].contiguous()) if ragged else None
+    unaligned = any(size % 8 for size in inputs["b"].shape)
+    return (lambda a, b: (pad(a) @ pad(b))[: len(a), : b.shape[1]].contiguous()) if unaligned else None
 
 
-def _product_cost(inputs: Inputs, backward: bool) -> Cost:
+def _matmul_cost(inputs: Inputs, backward: bool) -> Cost:
     a, b = inputs["a"], inputs["b"]
     cost = 2 * a.numel() * b.shape[-1], size_of(a, b) + a.shape[:-1].numel() * b.shape[-1] * a.itemsize
     return Cost(*(part * (3 if backward else 1) for part in cost))
@@ -57,7 +57,7 @@ def _layers_cost(inputs: Inputs, backward: bool) -> Cost:
 
 
 _TOKENS = 16384
-# Those of the train workload are its MLP's three directions, its attention's and its head's.
+# The shapes with _TOKENS are the train workload's MLP and attention GEMMs, and the last is its LM head's.
 _ALIGNED = [
     (4096, 4096, 4096, "a b"),
     (1792, 1792, 1792, "a b"),
@@ -70,7 +70,7 @@ _ALIGNED = [
     (2048, 2048, _TOKENS, "aᵀ b"),
     (2048, 128_256, 2048, "a bᵀ"),
 ]
-_RAGGED = [(1793, 1793, 1793, "a b"), (4097, 4097, 4097, "a b"), (8192, 50257, 768, "a bᵀ")]
+_UNALIGNED = [(1793, 1793, 1793, "a b"), (4097, 4097, 4097, "a b"), (8192, 50257, 768, "a bᵀ")]
 
 SPECS = [
     Spec(
@@ -78,29 +78,29 @@ SPECS = [
         reference.matmul,
         samples=[
             Case("batched", a=normal(3, 20, 72), b=normal(72, 40)),
-            _product(131, 133, 135),
-            *(_product(40, 24, 136, layout) for layout in ("aᵀ b", "a bᵀ", "aᵀ bᵀ")),
-            _product(9, 5, 1100),
+            _matmul(131, 133, 135),
+            *(_matmul(40, 24, 136, layout) for layout in ("aᵀ b", "a bᵀ", "aᵀ bᵀ")),
+            _matmul(9, 5, 1100),
             Case("broadcast", a=normal(2, 1, 9, 13), b=normal(3, 13, 16)),
             Case("one matrix, many", a=normal(9, 16), b=normal(3, 16, 7)),
             Case("vectors", a=normal(70), b=normal(70)),
             Case("vector, batch", a=normal(8), b=normal(2, 8, 3)),
         ],
         large_samples=[
-            *(_product(2100, 3000, 1000, layout) for layout in ("a b", "aᵀ bᵀ")),
-            _product(1793, 1793, 1793),
-            _product(1001, 50257, 264, "a bᵀ"),
-            _product(256, 136, 40_001, "aᵀ b"),
+            *(_matmul(2100, 3000, 1000, layout) for layout in ("a b", "aᵀ bᵀ")),
+            _matmul(1793, 1793, 1793),
+            _matmul(1001, 50257, 264, "a bᵀ"),
+            _matmul(256, 136, 40_001, "aᵀ b"),
             Case("batches", a=normal(70, 300, 129), b=normal(70, 129, 200)),
         ],
         benchmarks=[
-            *(_product(*shape, learned=False) for shape in (*_ALIGNED, *_RAGGED)),
-            in_fp16(_product(5000, 3584, 18944, "a bᵀ", learned=False)),
-            _product(904, 11008, 4096, "a bᵀ", learned=False),
+            *(_matmul(*shape, learned=False) for shape in (*_ALIGNED, *_UNALIGNED)),
+            in_fp16(_matmul(5000, 3584, 18944, "a bᵀ", learned=False)),
+            _matmul(904, 11008, 4096, "a bᵀ", learned=False),
         ],
         peers=[Peer("cuBLAS", lambda _: reference.matmul), Peer("pad, cuBLAS, copy back", _padded)],
-        exercises=[Exercise(_product(4096, 4096, 2048), dtype=dtype) for dtype in (torch.bfloat16, torch.float32)],
-        cost=_product_cost,
+        exercises=[Exercise(_matmul(4096, 4096, 2048), dtype=dtype) for dtype in (torch.bfloat16, torch.float32)],
+        cost=_matmul_cost,
         notes={"vendor": "cuBLAS's kernel"},
     ),
     Spec(

@@ -1,1 +1,1 @@
-"""The MLP, plain and gated."""
+"""The plain and the gated MLP."""

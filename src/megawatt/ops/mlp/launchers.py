@@ -1,13 +1,14 @@
-"""Both directions of either MLP. It keeps its first layers' outputs, and the backward makes the rest again."""
+"""The launchers of both MLPs. The forward saves the pre-activations, and the backward recomputes the rest."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
 
 from megawatt.ops.matmul.dispatch import run_gemm
 from megawatt.ops.matmul.gemm import Epilogue, empty_matrix
-from megawatt.ops.matmul.layers import LayerGemms, LinearLayer, closing_epilogue
-from megawatt.ops.matmul.operands import Forms, Fp8Layouts, Operand
+from megawatt.ops.matmul.layers import LayerGemms, LinearLayer, output_epilogue
+from megawatt.ops.matmul.operands import Fp8Layouts, Operand, OperandLayouts
 from megawatt.ops.matmul.options import LayerOptions
 from megawatt.ops.mlp.kernel import narrow_backward, narrow_forward
 from megawatt.ops.mlp.narrow import is_narrow
@@ -20,64 +21,77 @@ def _stays_on_chip(w1: Tensor, w_up: Tensor | None, w2: Tensor, options: LayerOp
 
 
 def mlp_forward(x: Tensor, residual: Tensor | None, *rest: Any) -> Tensors:
-    w1, b1, w_up, b_up, w2, b2, seed, *ready, options = rest
+    """Returns y, then pairs: a deferred GEMM's input and scales, the pre-activations, and the transposed FP8 input."""
+    w1, b1, w_up, b_up, w2, b2, seed, x_values, x_scales, options = rest
     if _stays_on_chip(w1, w_up, w2, options):
         return narrow_forward(x, residual, w1, b1, w2, b2, options.activation), *[None] * 6
-    products, y = LayerGemms(options.engine, options.fp8), x.new_empty((*x.shape[:-1], w2.shape[0]))
-    forms = products.input_forms(x, options.keeps_input, tuple(ready))
-    terms = products.forward_terms(forms, [LinearLayer(w1, b1), *([] if w_up is None else [LinearLayer(w_up, b_up)])])
+    gemms, y = LayerGemms(options.engine, options.fp8), x.new_empty((*x.shape[:-1], w2.shape[0]))
+    layouts = gemms.input_layouts(x, options.saves_input, (x_values, x_scales))
+    terms = gemms.forward_terms(layouts, [LinearLayer(w1, b1), *([] if w_up is None else [LinearLayer(w_up, b_up)])])
     epilogue = _epilogue("activate" if w_up is None else "gate", (), seed, options)
-    (hidden,), sums = products.forms_from(terms, epilogue, [Fp8Layouts.of_input(forward=True)], x, options.keeps_sums)
-    left: Any = hidden.straight
-    if not options.closes_later:
-        _close(y, left[0], left[1], residual, w2, b2, options)
-        left = None, None
-    return y, *left, *sums, *[None] * (2 - len(sums)), *products.input_extras(forms)
+    wants = [Fp8Layouts.of_input(forward=True)]
+    (hidden,), preactivations = gemms.gemm_layouts(terms, epilogue, wants, x, options.saves_preactivation)
+    deferred: Any = hidden.row_major
+    if not options.defers_last_gemm:
+        _last_gemm(y, deferred.values, deferred.scales, residual, w2, b2, options)
+        deferred = None, None
+    return y, *deferred, *preactivations, *[None] * (2 - len(preactivations)), *gemms.input_extras(layouts)
 
 
-def _close(y: Tensor, hidden: Tensor, scales: Tensor | None, residual: Tensor | None, *rest: Any) -> Tensors:
-    """Fills y."""
-    w2, b2, options = rest
-    terms = LayerGemms(options.engine, options.fp8).forward_terms(Forms(Operand(hidden, scales)), [LinearLayer(w2, b2)])
-    run_gemm(options.engine, terms, closing_epilogue(y, residual))
+def _last_gemm(
+    y: Tensor,
+    hidden: Tensor,
+    scales: Tensor | None,
+    residual: Tensor | None,
+    w2: Tensor,
+    b2: Tensor | None,
+    options: LayerOptions,
+) -> Tensors:
+    """Writes hidden w2ᵀ + b2 + residual into y."""
+    gemms = LayerGemms(options.engine, options.fp8)
+    terms = gemms.forward_terms(OperandLayouts(Operand(hidden, scales)), [LinearLayer(w2, b2)])
+    run_gemm(options.engine, terms, output_epilogue(y, residual))
     return ()
 
 
-close = planned(_close)
+last_gemm = planned(_last_gemm)
 
 
 def mlp_backward(dy: Tensor, *rest: Any) -> Tensors:
-    w1, b1, w_up, w2, seed, z, up, *kept, needs, options = rest
-    products, needs_x, last = LayerGemms(options.engine, options.fp8), needs[0], [LinearLayer(w2, None, *needs[6:8])]
-    layers = [LinearLayer(w1, b1, *needs[2:4]), *([] if w_up is None else [LinearLayer(w_up, None, *needs[4:6])])]
+    w1, b1, w_up, w2, seed, z, up, x, x_values, x_scales, needs, options = rest
+    needs_x, _, needs_w1, needs_b1, needs_w_up, needs_b_up, needs_w2, needs_b2 = needs[:8]
+    gemms, last = LayerGemms(options.engine, options.fp8), LinearLayer(w2, None, needs_w2, needs_b2)
+    layers = [LinearLayer(w1, b1, needs_w1, needs_b1)]
+    if w_up is not None:
+        layers.append(LinearLayer(w_up, None, needs_w_up, needs_b_up))
     wants = [Fp8Layouts.of_gradient(needs_x, layer.needs_weight, layer.needs_bias) for layer in layers]
-    hidden_wants, goes_on = [Fp8Layouts.of_input(backward=True)] * needs[6], any(map(any, wants))
-    if _stays_on_chip(w1, w_up, w2, options) and (goes_on or hidden_wants):
-        dx, dz, hidden = narrow_backward(
-            dy, kept[0], w1, b1, w2, options.activation, (needs_x, any(needs[2:4]), needs[6])
-        )
-        of_first = (None, None) if dz is None else products.gradients_of(layers[0], dz, kept[0])
-        return dx, None, *of_first, None, None, *products.gradients_of(last[0], dy, hidden)
-    if z is None and (goes_on or hidden_wants):
+    hidden_wants, needs_dhidden = [Fp8Layouts.of_input(backward=True)] * needs_w2, any(map(any, wants))
+    if _stays_on_chip(w1, w_up, w2, options) and (needs_dhidden or hidden_wants):
+        wanted = needs_x, needs_w1 or needs_b1, needs_w2
+        dx, dz, hidden = narrow_backward(dy, x, w1, b1, w2, options.activation, wanted)
+        first_grads = (None, None) if dz is None else gemms.gradients_of(layers[0], dz, x)
+        return dx, None, *first_grads, None, None, *gemms.gradients_of(last, dy, hidden)
+    if z is None and (needs_dhidden or hidden_wants):
         z = empty_matrix(dy, dy.shape[:-1].numel(), w1.shape[0])
-        terms = products.forward_terms(products.input_forms(kept[0], False), layers)
+        terms = gemms.forward_terms(gemms.input_layouts(x, False), layers)
         run_gemm(options.engine, terms, Epilogue("plain", [z]))
-    sums = [z] if up is None else [z, up]
+    preactivations = [z] if up is None else [z, up]
 
-    upstream = [products.forms(dy, Fp8Layouts.of_gradient(goes_on, *needs[6:8]))]
-    if goes_on:
-        epilogue = _epilogue("slope" if up is None else "gate_slope", sums, seed, options)
-        grads, _ = products.forms_from(products.backward_terms(upstream, last), epilogue, wants + hidden_wants, dy)
+    upstream = [gemms.layouts(dy, Fp8Layouts.of_gradient(needs_dhidden, needs_w2, needs_b2))]
+    if needs_dhidden:
+        epilogue = _epilogue("activate_grad" if up is None else "gate_grad", preactivations, seed, options)
+        grads, _ = gemms.gemm_layouts(gemms.backward_terms(upstream, [last]), epilogue, wants + hidden_wants, dy)
     else:
         epilogue = _epilogue("activate" if up is None else "gate", (), seed, options)
-        grads = products.forms_after(sums, epilogue, hidden_wants) if hidden_wants else []
-    of_last = products.parameter_gradients(upstream, last, grads.pop().turned if hidden_wants else None)
-    if not goes_on:
-        return *[None] * 6, *of_last
-    dx = products.input_gradient(grads, layers, dy.shape[:-1]) if needs_x else None
-    of_first = products.parameter_gradients(grads, layers, products.saved_input(*kept))
-    return dx, None, *of_first, *[None] * (4 - len(of_first)), *of_last
+        grads = gemms.epilogue_layouts(preactivations, epilogue, hidden_wants) if hidden_wants else []
+    # The recomputed hidden values are the epilogue's last result.
+    last_grads = gemms.parameter_gradients(upstream, [last], grads.pop().transposed if hidden_wants else None)
+    if not needs_dhidden:
+        return *[None] * 6, *last_grads
+    dx = gemms.input_gradient(grads, layers, dy.shape[:-1]) if needs_x else None
+    first_grads = gemms.parameter_gradients(grads, layers, gemms.saved_input(x, x_values, x_scales))
+    return dx, None, *first_grads, *[None] * (4 - len(first_grads)), *last_grads
 
 
-def _epilogue(kind: str, inputs: Any, seed: Tensor | None, options: LayerOptions) -> Epilogue:
+def _epilogue(kind: str, inputs: Sequence[Tensor], seed: Tensor | None, options: LayerOptions) -> Epilogue:
     return Epilogue(kind, (), inputs, options.activation, options.dropout, seed)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from megawatt.ops.gate.reference import ACTIVATIONS
 from megawatt.ops.matmul.engines import GemmWork, backends
-from megawatt.ops.matmul.op import kept_input, ready_form, route_residual, split_residual, work_of
+from megawatt.ops.matmul.op import input_to_save, prequantized, route_residual, split_residual, work_of
 from megawatt.ops.matmul.options import LayerOptions
 from megawatt.ops.mlp import reference
 from megawatt.ops.mlp.narrow import is_narrow
@@ -23,18 +23,18 @@ from megawatt.runtime.modes import checkpointing
 def mlp(
     x: Tensor, w1: Tensor, b1: Tensor | None, w2: Tensor, b2: Tensor | None, *, activation: str | None = "gelu"
 ) -> Tensor:
-    """activation(x w1ᵀ + b1) w2ᵀ + b2. x is [..., N], w1 [H, N] and w2 [out, H]; the biases may be None.
+    """Returns activation(x w1ᵀ + b1) w2ᵀ + b2. x is [..., N], w1 [H, N] and w2 [out, H]; the biases may be None.
 
-    The backward recomputes the activation, so half as much is kept as by the layers. Where N and out are narrow, the
-    forward is one kernel whose hidden values never leave the chip, and only x is kept.
+    The backward recomputes the activation, so it saves half as much as separate layers do. Where N and out are narrow,
+    the forward is one kernel whose hidden values never leave the chip, and only x is saved.
     """
     return feed_forward(x, (w1, b1), None, (w2, b2), activation)
 
 
 def gated_mlp(x: Tensor, w_gate: Tensor, w_up: Tensor, w_down: Tensor, *, activation: str | None = "silu") -> Tensor:
-    """(activation(x w_gateᵀ) * x w_upᵀ) w_downᵀ. x is [..., N], w_gate and w_up [H, N], and w_down [out, H].
+    """Returns (activation(x w_gateᵀ) * x w_upᵀ) w_downᵀ. x is [..., N], w_gate and w_up [H, N], and w_down [out, H].
 
-    The backward recomputes the activation and the gated product, so half as much is kept as by the layers.
+    The backward recomputes the activation and the gating, so it saves half as much as separate layers do.
     """
     return feed_forward(x, (w_gate, None), (w_up, None), (w_down, None), activation)
 
@@ -49,7 +49,7 @@ def feed_forward(
     residual: Tensor | None = None,
     precision: str | None = None,
 ) -> Tensor:
-    """Either MLP, from (weight, bias) pairs. `dropout` follows the activation of a plain one."""
+    """Computes either MLP from (weight, bias) pairs. `dropout` follows the activation of a plain MLP."""
     x, w1, b1, w_up, b_up, w2, b2 = map(cast_for_matmul, (x, *first, *(up or (None, None)), *last))
     check_tensor("x", x, min_dims=1)
     check_layer("w1" if up is None else "w_gate", w1, "b1", b1, x)
@@ -58,18 +58,18 @@ def feed_forward(
         check_layer("w_up", w_up, "b_up", b_up, x)
     check_layer("w2" if up is None else "w_down", w2, "b2", b2, x, w1.shape[0])
     check_choice("activation", activation, tuple(ACTIVATIONS))
-    inner, outer = split_residual(residual, x, w2.shape[0])
-    work = work_of(x, w1, b1, w_up, b_up, w2, b2, inner, fused=True, precision=precision)
-    work = work._replace(products=2, narrow=is_narrow(w1, w_up, w2, work.fp8, dropout))
+    fused_residual, late_residual = split_residual(residual, x, w2.shape[0])
+    work = work_of(x, w1, b1, w_up, b_up, w2, b2, fused_residual, fused=True, precision=precision)
+    work = work._replace(gemms=2, narrow=is_narrow(w1, w_up, w2, work.fp8, dropout))
     pairs = (w1, b1), None if up is None else (w_up, b_up), (w2, b2)
-    y: Tensor = (_mlp if up is None else _gated_mlp)(work, x, *pairs, activation, dropout, inner, precision)
-    return y if outer is None else y + outer
+    y: Tensor = (_mlp if up is None else _gated_mlp)(work, x, *pairs, activation, dropout, fused_residual, precision)
+    return y if late_residual is None else y + late_residual
 
 
 def _keep(inputs: Tensors, results: Tensors, options: LayerOptions) -> Tensors:
     x, _, w1, b1, w_up, _, w2, _, seed = inputs[:9]
     z, up, *extras = results[3:]
-    return w1, b1, w_up, w2, seed, z, up, *kept_input(x, tuple(extras), options)
+    return w1, b1, w_up, w2, seed, z, up, *input_to_save(x, tuple(extras), options)
 
 
 _kernel = KernelOp(
@@ -90,27 +90,30 @@ def _run(
     work: GemmWork,
     x: Tensor,
     first: Pair,
-    up: Any,
+    up: Pair | None,
     last: Pair,
-    kind: Any,
+    activation: str | None,
     dropout: float,
-    residual: Any,
-    _: Any,
+    residual: Tensor | None,
+    _: str | None,
 ) -> Any:
     parameters = *first, *(up or (None, None)), *last
-    options, trains = LayerOptions(engine, work.fp8, kind or "identity", dropout), needs_gradient(x, *parameters[:5])
+    options, trains = (
+        LayerOptions(engine, work.fp8, activation or "identity", dropout),
+        needs_gradient(x, *parameters[:5]),
+    )
     if work.narrow:
-        options = options._replace(keeps_input=trains)
+        options = options._replace(saves_input=trains)
     else:
-        options = options._replace(keeps_input=needs_gradient(*parameters[:4:2]), keeps_sums=trains)
-    # A checkpoint stops recomputing once all is saved, and so skips a last product that comes after that.
-    options = options._replace(closes_later=not torch.compiler.is_compiling() and checkpointing())
-    y, *hidden = _kernel(x, residual, *parameters, draw_seed(x) if dropout else None, *ready_form(x, work), options)
+        options = options._replace(saves_input=needs_gradient(*parameters[:4:2]), saves_preactivation=trains)
+    # A checkpoint stops recomputing once all is saved, and so skips a last GEMM that comes after that.
+    options = options._replace(defers_last_gemm=not torch.compiler.is_compiling() and checkpointing())
+    y, *hidden = _kernel(x, residual, *parameters, draw_seed(x) if dropout else None, *prequantized(x, work), options)
     if hidden[0] is not None:
-        from megawatt.ops.mlp.launchers import close
+        from megawatt.ops.mlp.launchers import last_gemm  # here, so that megawatt imports without Triton
 
         with torch.no_grad():
-            close(y.detach(), *hidden, residual, *last, options)
+            last_gemm(y.detach(), *hidden, residual, *last, options)
     return y
 
 

@@ -1,1 +1,1 @@
-"""Products in portable Triton."""
+"""The portable Triton GEMM and its auxiliary kernels."""

@@ -1,4 +1,4 @@
-"""Copies of operands whose rows are not 16-byte aligned. Loading those in place costs more than the copy."""
+"""Copies operands whose rows are not 16-byte aligned, since loading those in place costs more than the copy."""
 
 import triton
 import triton.language as tl
@@ -15,24 +15,24 @@ def align_rows_kernel(
     out_ptr, x_ptr, stride_batch: tl.int64, stride_row: tl.int64, stride_col, rows, count: tl.int64, width,
     ROWS: tl.constexpr, COLS: tl.constexpr,
 ):  # fmt: skip
-    """A program owns one tile of the `count` rows of all matrices."""
+    """A program owns one tile of the batch's `count` rows, and copies it into rows padded with zeros to 16 elements."""
     col_blocks, padded = tl.cdiv(width, COLS), tl.cdiv(width, 16) * 16
-    own = tile_rows(tl.program_id(0) // col_blocks, ROWS)
+    flat_rows = tile_rows(tl.program_id(0) // col_blocks, ROWS)
     cols = tl.cast(tl.program_id(0) % col_blocks, tl.int64) * COLS + tl.arange(0, COLS)[None, :]
-    offsets = own // rows * stride_batch + own % rows * stride_row + cols * stride_col
-    tile = tl.load(x_ptr + offsets, (own < count) & (cols < width), 0.0)
-    tl.store(out_ptr + own * padded + cols, tile, (own < count) & (cols < padded))
+    offsets = flat_rows // rows * stride_batch + flat_rows % rows * stride_row + cols * stride_col
+    tile = tl.load(x_ptr + offsets, (flat_rows < count) & (cols < width), 0.0)
+    tl.store(out_ptr + flat_rows * padded + cols, tile, (flat_rows < count) & (cols < padded))
 
 
 def is_aligned(x: Tensor) -> bool:
-    """Whether its rows run along memory, from multiples of 16 bytes."""
+    """Returns whether the rows are contiguous and start at multiples of 16 bytes."""
     *outer, inner = x.stride()
-    unit = 16 // x.itemsize
-    return inner == 1 and outer[-1] > 0 and outer[0] % unit == outer[-1] % unit == x.data_ptr() % 16 == 0
+    vector = 16 // x.itemsize
+    return inner == 1 and outer[-1] > 0 and outer[0] % vector == outer[-1] % vector == x.data_ptr() % 16 == 0
 
 
 def aligned(x: Tensor) -> Tensor:
-    """`x`, a matrix or a batch of them, or else a copy that `is_aligned`."""
+    """Returns `x`, a matrix or a batch of them, if it `is_aligned`, and otherwise an aligned copy."""
     if is_aligned(x):
         return x
     if x.ndim == 3 and x.stride(0) == 0 and len(x) > 1:
@@ -47,9 +47,10 @@ def aligned(x: Tensor) -> Tensor:
 
 
 def is_transposed(x: Tensor) -> bool:
-    """Whether its columns run along memory, or would after the cheaper copy."""
+    """Returns whether `x` is column-major, or is cheaper to align as such."""
     return x.stride(-2) == 1 and not is_aligned(x) and (x.stride(-1) != 1 or x.shape[-2] > x.shape[-1])
 
 
 def aligned_either_way(x: Tensor) -> Tensor:
+    """Returns `x` aligned, as whichever of row-major and column-major is cheaper."""
     return aligned(x.mT).mT if is_transposed(x) else aligned(x)

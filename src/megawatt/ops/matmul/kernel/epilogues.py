@@ -1,7 +1,7 @@
-"""What becomes of a tile's sums, as `product.Epilogue` describes. Matrices are (ptr, stride_batch, stride_row)."""
+"""The Triton epilogues, which `gemm.Epilogue` specifies. A matrix argument is (ptr, stride_batch, stride_row)."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -14,106 +14,128 @@ from megawatt.runtime.launch import launch
 from megawatt.tiles.activations import activate, tanh
 from megawatt.tiles.dropout import dropout_factor
 
+MatrixArgs = tuple[tuple[Tensor, int, int], ...]
 
-def matrices(tensors: Sequence[Tensor]) -> tuple[Any, ...]:
+
+class OutputTileIndex(NamedTuple):
+    """The position of a tile in the output, and in the epilogue's inputs."""
+
+    batch: tl.tensor
+    rows: tl.tensor  # [BLOCK_M, 1]
+    cols: tl.tensor  # [1, BLOCK_N]
+    mask: tl.tensor
+
+
+def matrix_args(tensors: Sequence[Tensor]) -> MatrixArgs:
     return tuple((x, x.stride(0) if x.ndim == 3 else 0, x.stride(-2)) for x in tensors)
 
 
-def arguments(epilogue: Epilogue) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """(inputs, dropout), and the constants, for `results_of`."""
+def epilogue_args(epilogue: Epilogue) -> tuple[tuple[MatrixArgs, tuple[Tensor | float | None, ...]], dict[str, str]]:
+    """Returns the arguments `(inputs, dropout)` and the constants that `compute_epilogue` takes."""
     dropout = (epilogue.seed, epilogue.dropout) if epilogue.dropout else ()
-    return (matrices(epilogue.inputs), dropout), {"KIND": epilogue.kind, "ACTIVATION": epilogue.activation}
+    return (matrix_args(epilogue.inputs), dropout), {"KIND": epilogue.kind, "ACTIVATION": epilogue.activation}
 
 
 @triton.jit
-def at(matrix, place):
-    """`place` is (batch, rows, cols, mask)."""
+def _tile_ptrs(matrix, tile):
     ptr, stride_batch, stride_row = matrix
-    return ptr + tl.cast(place[0], tl.int64) * stride_batch + place[1].to(tl.int64) * stride_row + place[2]
+    return ptr + tl.cast(tile.batch, tl.int64) * stride_batch + tile.rows.to(tl.int64) * stride_row + tile.cols
 
 
 @triton.jit
-def read(matrix, place):
-    return tl.load(at(matrix, place), place[3], 0.0).to(tl.float32)
+def load_fp32(matrix, tile):
+    return tl.load(_tile_ptrs(matrix, tile), tile.mask, 0.0).to(tl.float32)
 
 
 @triton.jit
-def results_of(sums, inputs, dropout, place, KIND: tl.constexpr, ACTIVATION: tl.constexpr, PRECISE: tl.constexpr):
-    """All the outputs that an epilogue can have. `sums` holds z, or a gate's two terms."""
-    z, kept = sums[0], 1.0
+def compute_epilogue(accs, inputs, dropout, tile, KIND: tl.constexpr, ACTIVATION: tl.constexpr, PRECISE: tl.constexpr):
+    """Returns every output that the epilogue can have. `accs` holds z, and for a gate also the up projection."""
+    z, keep_factor = accs[0], 1.0
     if len(dropout) > 0:
-        kept = dropout_factor(tl.load(dropout[0]), 0, place[1], place[2], dropout[1])
+        seed_ptr, rate = dropout
+        keep_factor = dropout_factor(tl.load(seed_ptr), 0, tile.rows, tile.cols, rate)
     if KIND == "activate":
-        y = activate(z, ACTIVATION, PRECISE)[0] * kept
+        y = activate(z, ACTIVATION, PRECISE)[0] * keep_factor
         if len(inputs) > 0:
-            y += read(inputs[0], place)
+            (residual,) = inputs
+            y += load_fp32(residual, tile)
         return y, z
-    elif KIND == "slope":
-        value, slope = activate(read(inputs[0], place), ACTIVATION, PRECISE)
-        return z * slope * kept, value * kept
+    elif KIND == "activate_grad":
+        (preactivation,) = inputs
+        value, derivative = activate(load_fp32(preactivation, tile), ACTIVATION, PRECISE)
+        return z * derivative * keep_factor, value * keep_factor
     elif KIND == "gate":
-        return activate(z, ACTIVATION, PRECISE)[0] * sums[1], z, sums[1]
-    elif KIND == "gate_slope":
-        value, slope = activate(read(inputs[0], place), ACTIVATION, PRECISE)
-        up = read(inputs[1], place)
-        return z * up * slope, z * value, value * up
+        gate, up = accs
+        return activate(gate, ACTIVATION, PRECISE)[0] * up, gate, up
+    elif KIND == "gate_grad":
+        saved_gate, saved_up = inputs
+        value, derivative = activate(load_fp32(saved_gate, tile), ACTIVATION, PRECISE)
+        up = load_fp32(saved_up, tile)
+        return z * up * derivative, z * value, value * up
     else:
-        return sums
+        return accs
 
 
 @triton.jit
-def finish(
-    sums, outputs, inputs, dropout, place, KIND: tl.constexpr, ACTIVATION: tl.constexpr, ACCUMULATE: tl.constexpr
+def store_epilogue(
+    accs, outputs, inputs, dropout, tile, KIND: tl.constexpr, ACTIVATION: tl.constexpr, ACCUMULATE: tl.constexpr
 ):
-    results = results_of(sums, inputs, dropout, place, KIND, ACTIVATION, outputs[0][0].dtype.element_ty == tl.float32)
+    out_ptr, _, _ = outputs[0]
+    results = compute_epilogue(accs, inputs, dropout, tile, KIND, ACTIVATION, out_ptr.dtype.element_ty == tl.float32)
     if ACCUMULATE:
-        results = (results[0] + read(outputs[0], place),)
+        results = (results[0] + load_fp32(outputs[0], tile),)
     for index in tl.static_range(len(outputs)):
-        tl.store(at(outputs[index], place), results[index], place[3])
+        tl.store(_tile_ptrs(outputs[index], tile), results[index], tile.mask)
 
 
 @triton.jit
-def exponentiate(z, softmax, place, tile, size, PRECISE: tl.constexpr):
-    """`softmax` is (labels, levels, partials, scale), and then any cap."""
-    rows, cols, slope = place[1], place[2], 1.0
-    logits = z * tl.cast(softmax[3], tl.float32)
+def exp_epilogue(z, softmax, tile, tile_n, m, n, PRECISE: tl.constexpr):
+    """Returns the tile that `gemm.SoftmaxEpilogue` specifies, and stores its row maxima and sums."""
+    labels_ptr, offsets_ptr, partials_ptr, scale = softmax[:4]
+    rows, cols, cap_derivative = tile.rows, tile.cols, 1.0
+    logits = z * tl.cast(scale, tl.float32)
     if len(softmax) > 4:
-        squashed = tanh(logits, PRECISE)
-        logits, slope = squashed * tl.cast(softmax[4], tl.float32), 1.0 - squashed * squashed
-    others = (cols < size[1]) & (cols != tl.load(softmax[0] + rows, rows < size[0], 0))
-    above = tl.where(others, logits - tl.load(softmax[1] + rows, rows < size[0], 0.0), -float("inf"))
-    powers = tl.exp2(above)
-    ptrs = softmax[2] + 2 * (tl.cast(tile, tl.int64) * size[0] + rows)
-    tl.store(ptrs, tl.max(above, 1, keep_dims=True), rows < size[0])
-    tl.store(ptrs + 1, tl.sum(powers, 1, keep_dims=True), rows < size[0])
-    return powers * slope
+        (cap,) = softmax[4:]
+        tanh_logits = tanh(logits, PRECISE)
+        logits, cap_derivative = tanh_logits * tl.cast(cap, tl.float32), 1.0 - tanh_logits * tanh_logits
+    not_label = (cols < n) & (cols != tl.load(labels_ptr + rows, rows < m, 0))
+    shifted = tl.where(not_label, logits - tl.load(offsets_ptr + rows, rows < m, 0.0), -float("inf"))
+    exps = tl.exp2(shifted)
+    ptrs = partials_ptr + 2 * (tl.cast(tile_n, tl.int64) * m + rows)
+    tl.store(ptrs, tl.max(shifted, 1, keep_dims=True), rows < m)
+    tl.store(ptrs + 1, tl.sum(exps, 1, keep_dims=True), rows < m)
+    return exps * cap_derivative
 
 
-@triton.jit(do_not_specialize=["stride_split", "splits", "height"])
+@triton.jit(do_not_specialize=["stride_split", "splits", "m"])
 def gemm_epilogue_kernel(
-    first_ptr, sources, outputs, inputs, dropout, stride_split: tl.int64, splits, height, width,
+    first_ptr, sources, outputs, inputs, dropout, stride_split: tl.int64, splits, m, n,
     KIND: tl.constexpr, ACTIVATION: tl.constexpr, ACCUMULATE: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
 ):  # fmt: skip
-    """A program owns one tile of sums that are already in memory. It adds up their splits in a fixed order."""
-    across, down = tl.cdiv(width, COLS), tl.cdiv(height, ROWS)
-    rows = tl.program_id(0) // across % down * ROWS + tl.arange(0, ROWS)[:, None]
-    cols = tl.program_id(0) % across * COLS + tl.arange(0, COLS)[None, :]
-    place = (tl.program_id(0) // across // down, rows, cols, (rows < height) & (cols < width))
-    z = read(sources[0], place)
+    """A program owns one tile of a GEMM's result that is already in memory, and applies the epilogue to it.
+
+    It is also the reduction of split-K: it adds the partial results in a fixed order, so the sum is deterministic.
+    `first_ptr` only tells `launch` the device.
+    """
+    tiles_n, tiles_m = tl.cdiv(n, COLS), tl.cdiv(m, ROWS)
+    rows = tl.program_id(0) // tiles_n % tiles_m * ROWS + tl.arange(0, ROWS)[:, None]
+    cols = tl.program_id(0) % tiles_n * COLS + tl.arange(0, COLS)[None, :]
+    tile = OutputTileIndex(tl.program_id(0) // tiles_n // tiles_m, rows, cols, (rows < m) & (cols < n))
+    z = load_fp32(sources[0], tile)
     for split in range(1, splits):
-        z += tl.load(at(sources[0], place) + split * (stride_split // 16 * 16), place[3], 0.0)
-    sums = (z, read(sources[-1], place)) if KIND == "gate" else (z,)
-    finish(sums, outputs, inputs, dropout, place, KIND, ACTIVATION, ACCUMULATE)
+        z += tl.load(_tile_ptrs(sources[0], tile) + split * (stride_split // 16 * 16), tile.mask, 0.0)
+    accs = (z, load_fp32(sources[-1], tile)) if KIND == "gate" else (z,)
+    store_epilogue(accs, outputs, inputs, dropout, tile, KIND, ACTIVATION, ACCUMULATE)
 
 
-def finish_apart(sources: Sequence[Tensor], epilogue: Epilogue, splits: Tensor | None = None) -> None:
-    """The epilogue as a kernel of its own. `splits` is the stack of which the source is the first."""
-    first, (tensors, constants) = sources[0], arguments(epilogue)
-    *batch, height, width = first.shape
-    rows, cols = (128, 256) if device_info(first) == INTERPRETER else (64, 32) if width <= 32 else (8, 256)
+def run_epilogue(sources: Sequence[Tensor], epilogue: Epilogue, splits: Tensor | None = None) -> None:
+    """Runs an epilogue as its own kernel. `splits` stacks split-K's partial results; the source is the first."""
+    first, (tensors, constants) = sources[0], epilogue_args(epilogue)
+    *batch, m, n = first.shape
+    rows, cols = (128, 256) if device_info(first) == INTERPRETER else (64, 32) if n <= 32 else (8, 256)
     launch(
-        gemm_epilogue_kernel, ((batch[0] if batch else 1) * ceil_div(height, rows) * ceil_div(width, cols),),
-        first, matrices(sources), matrices(epilogue.outputs), *tensors,
-        *((0, 1) if splits is None else (splits.stride(0), len(splits))), height, width,
+        gemm_epilogue_kernel, ((batch[0] if batch else 1) * ceil_div(m, rows) * ceil_div(n, cols),),
+        first, matrix_args(sources), matrix_args(epilogue.outputs), *tensors,
+        *((0, 1) if splits is None else (splits.stride(0), len(splits))), m, n,
         **constants, ACCUMULATE=epilogue.accumulate, ROWS=rows, COLS=cols, num_warps=8,
     )  # fmt: skip

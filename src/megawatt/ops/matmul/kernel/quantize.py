@@ -1,77 +1,88 @@
-"""From a tile in registers to FP8, in both of the layouts that products need, after any epilogue."""
+"""Quantises an epilogue's results to block-scaled FP8, row-major and transposed, in one pass."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from megawatt.ops.matmul.gemm import FP8_BLOCK, Epilogue
-from megawatt.ops.matmul.kernel.epilogues import arguments, matrices, read, results_of
-from megawatt.ops.matmul.operands import Forms, Fp8Layouts, Operand
+from megawatt.ops.matmul.kernel.epilogues import (
+    OutputTileIndex,
+    compute_epilogue,
+    epilogue_args,
+    load_fp32,
+    matrix_args,
+)
+from megawatt.ops.matmul.operands import Fp8Layouts, Operand, OperandLayouts
 from megawatt.runtime.arithmetic import ceil_div
 from megawatt.runtime.launch import launch
-from megawatt.tiles.fp8 import scale_for, to_fp8
+from megawatt.tiles.fp8 import fp8_scale, to_fp8
 
 _BLOCK = tl.constexpr(FP8_BLOCK)
 
 
 @triton.jit
-def _store(tile, target, rows, cols, size, ALONG: tl.constexpr):
-    """`target` is (values, stride, scales, stride), and then a 0 if each row has scales of its own.
+def _store_fp8(x, operand, rows, ks, row_count, k, K_AXIS: tl.constexpr):
+    """Stores `x` into a [row_count, k] operand, if that is wanted. K lies along `K_AXIS` of `x`, and is contiguous.
 
-    The depth of the product lies ALONG this axis of the tile, and is stored along memory.
+    A fifth item in `operand` asks for one scale for each row, instead of one for the block.
     """
-    if len(target) > 0:
-        outer, depth = (rows, cols) if ALONG == 1 else (cols, rows)
-        largest = tl.max(tl.abs(tile), ALONG, keep_dims=True)
-        scales_ptr = target[2] + tl.min(depth).to(tl.int64) // _BLOCK * target[3]
-        if len(target) > 4:
-            scale = scale_for(largest)
-            tl.store(scales_ptr + outer, scale)
+    if len(operand) > 0:
+        values_ptr, stride_values, scales_ptr, stride_scales = operand[:4]
+        amax = tl.max(tl.abs(x), K_AXIS, keep_dims=True)
+        scales_ptr += tl.min(ks).to(tl.int64) // _BLOCK * stride_scales
+        if len(operand) > 4:
+            scale = fp8_scale(amax)
+            tl.store(scales_ptr + rows, scale)
         else:
-            scale = scale_for(tl.max(largest))
-            tl.store(scales_ptr + tl.min(outer) // _BLOCK, scale)
-        mask = (outer < size[1 - ALONG]) & (depth < tl.cdiv(size[ALONG], 16) * 16)
-        tl.store(target[0] + outer.to(tl.int64) * target[1] + depth, to_fp8(tile, scale), mask)
+            scale = fp8_scale(tl.max(amax))
+            tl.store(scales_ptr + tl.min(rows) // _BLOCK, scale)
+        mask = (rows < row_count) & (ks < tl.cdiv(k, 16) * 16)
+        tl.store(values_ptr + rows.to(tl.int64) * stride_values + ks, to_fp8(x, scale), mask)
 
 
 @triton.jit(do_not_specialize=["height"])
 def fp8_quantize_kernel(
     first_ptr, sources, targets, inputs, dropout, height, width, KIND: tl.constexpr, ACTIVATION: tl.constexpr
 ):
-    """A program owns one block. Each of `targets` is (straight, turned, sums) for one result of the epilogue."""
-    block, across = tl.program_id(0), tl.cdiv(width, _BLOCK)
-    rows = block // across * _BLOCK + tl.arange(0, _BLOCK)[:, None]
-    cols = block % across * _BLOCK + tl.arange(0, _BLOCK)[None, :]
-    place = (0, rows, cols, (rows < height) & (cols < width))
-    sums = (read(sources[0], place), read(sources[-1], place))
-    results = results_of(sums, inputs, dropout, place, KIND, ACTIVATION, False)
+    """A program owns one 128 x 128 block. It applies the epilogue in registers, and stores each result in FP8.
+
+    Scales cover 1 x 128 or 128 x 128 elements, as in DeepSeek-V3's block scaling. There is one of `targets` for each
+    result, and a layout that is not wanted is an empty tuple.
+    """
+    block, col_blocks = tl.program_id(0), tl.cdiv(width, _BLOCK)
+    rows = block // col_blocks * _BLOCK + tl.arange(0, _BLOCK)[:, None]
+    cols = block % col_blocks * _BLOCK + tl.arange(0, _BLOCK)[None, :]
+    tile = OutputTileIndex(0, rows, cols, (rows < height) & (cols < width))
+    accs = (load_fp32(sources[0], tile), load_fp32(sources[-1], tile))
+    results = compute_epilogue(accs, inputs, dropout, tile, KIND, ACTIVATION, False)
     for index in tl.static_range(len(targets)):
-        _store(results[index], targets[index][0], rows, cols, (height, width), 1)
-        _store(results[index], targets[index][1], rows, cols, (height, width), 0)
-        if len(targets[index][2]) > 0:
-            ptrs = targets[index][2][0] + tl.cast(block // across, tl.int64) * width + cols
+        row_major, transposed, col_sums = targets[index]
+        _store_fp8(results[index], row_major, rows, cols, height, width, 1)
+        _store_fp8(results[index], transposed, cols, rows, width, height, 0)
+        if len(col_sums) > 0:
+            (col_sums_ptr,) = col_sums
+            ptrs = col_sums_ptr + tl.cast(block // col_blocks, tl.int64) * width + cols
             tl.store(ptrs, tl.sum(results[index], 0, keep_dims=True), cols < width)
 
 
-def quantize(sources: Sequence[Tensor], epilogue: Epilogue, wants: Sequence[Fp8Layouts]) -> list[Forms]:
-    """The forms of an epilogue's first results. Its sums are `sources`, whose rows run along memory."""
-    first, (tensors, constants) = sources[0], arguments(epilogue)
+def quantize(sources: Sequence[Tensor], epilogue: Epilogue, wants: Sequence[Fp8Layouts]) -> list[OperandLayouts]:
+    """Applies the epilogue to the row-major `sources`, and returns its first results in the wanted FP8 layouts."""
+    first, (tensors, constants) = sources[0], epilogue_args(epilogue)
     height, width = first.shape
 
-    def target(x: Operand | None, sharing: int) -> tuple[Any, ...]:
-        return () if x is None else (*x.as_arguments(), *[0] * (sharing == 1))
+    def target(x: Operand | None, rows_per_scale: int) -> tuple[Tensor | int, ...]:
+        return () if x is None else (*x.as_arguments(), *[0] * (rows_per_scale == 1))
 
-    forms = [want.empty_in_fp8(first) for want in wants]
+    results = [want.empty_in_fp8(first) for want in wants]
     targets = tuple(
-        (target(form.straight, want.straight), target(form.turned, want.turned), (form.sums,) * want.sums)
-        for form, want in zip(forms, wants, strict=True)
+        (target(x.row_major, want.row_major), target(x.transposed, want.transposed), (x.col_sums,) * want.col_sums)
+        for x, want in zip(results, wants, strict=True)
     )
     launch(
         fp8_quantize_kernel, (ceil_div(height, FP8_BLOCK) * ceil_div(width, FP8_BLOCK),),
-        first, matrices(sources), targets, *tensors, height, width,
+        first, matrix_args(sources), targets, *tensors, height, width,
         **constants, num_warps=4 if epilogue.kind == "plain" else 8,  # measured on an H200
     )  # fmt: skip
-    return forms
+    return results

@@ -1,7 +1,10 @@
-"""The portable product: one main loop for every layout, dtype and epilogue."""
+"""The portable Triton GEMM: one main loop for every layout, dtype and epilogue.
+
+An operand is (ptr, stride_batch, stride), followed in FP8 by (scales_ptr, stride_scales). B is addressed as [N, K].
+"""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import NamedTuple
 
 import torch
 import triton
@@ -11,45 +14,65 @@ from torch import Tensor
 from megawatt.ops.matmul.configs import portable_splits, portable_tiles
 from megawatt.ops.matmul.gemm import FP8_BLOCK, Epilogue, GemmTerm, empty_matrix
 from megawatt.ops.matmul.kernel.align import aligned, is_transposed
-from megawatt.ops.matmul.kernel.epilogues import arguments, exponentiate, finish, finish_apart, matrices
+from megawatt.ops.matmul.kernel.epilogues import (
+    OutputTileIndex,
+    epilogue_args,
+    exp_epilogue,
+    matrix_args,
+    run_epilogue,
+    store_epilogue,
+)
 from megawatt.runtime.arithmetic import ceil_div
 from megawatt.runtime.device import dot_precision
 from megawatt.runtime.launch import launch
 
-_BAND = tl.constexpr(8)  # rows of tiles, which share their columns in L2
+_GROUP_M = tl.constexpr(8)  # rows of tiles that run together, and so share B's tiles in L2
 _FP8_BLOCK = tl.constexpr(FP8_BLOCK)
 
 
-@triton.jit
-def _load(operand, place, start, depth, TRANSPOSED: tl.constexpr, BLOCK_K: tl.constexpr, RAGGED: tl.constexpr):
-    """[rows, BLOCK_K] of an aligned operand. Triton is told of that alignment by rounding.
+class OperandTileIndex(NamedTuple):
+    """The rows of an [M, K] or [N, K] operand that a program reads."""
 
-    Rows are read up to the next 16 bytes, since what lies past the last reaches no output.
+    batch: tl.tensor
+    rows: tl.tensor  # [BLOCK_M] or [BLOCK_N]
+    row_count: tl.tensor  # M or N
+
+
+@triton.jit
+def _load_operand(operand, index, k_start, k, TRANSPOSED: tl.constexpr, BLOCK_K: tl.constexpr, MASK_K: tl.constexpr):
+    """Loads [rows, BLOCK_K] of a 16-byte aligned operand. Rounding the strides tells Triton of that alignment.
+
+    A transposed operand's rows are read up to the next 16 bytes, since rows past the last reach no output.
     """
     ptr, stride_batch, stride = operand[:3]
-    batch, rows, count = place
-    UNIT: tl.constexpr = 128 // ptr.dtype.element_ty.primitive_bitwidth
-    ptr += tl.cast(batch, tl.int64) * stride_batch // UNIT * UNIT
-    stride, lanes = tl.cast(stride, tl.int64) // UNIT * UNIT, tl.arange(0, BLOCK_K)[None, :]
+    batch, rows, row_count = index
+    VECTOR: tl.constexpr = 128 // ptr.dtype.element_ty.primitive_bitwidth
+    ptr += tl.cast(batch, tl.int64) * stride_batch // VECTOR * VECTOR
+    stride, ks = tl.cast(stride, tl.int64) // VECTOR * VECTOR, tl.arange(0, BLOCK_K)[None, :]
     if TRANSPOSED:
-        ptrs = ptr + start * stride + (lanes * stride + rows[:, None])
-        mask = rows[:, None] < tl.cdiv(count, UNIT) * UNIT
+        ptrs = ptr + k_start * stride + (ks * stride + rows[:, None])
+        mask = rows[:, None] < tl.cdiv(row_count, VECTOR) * VECTOR
     else:
-        ptrs, mask = ptr + start + (rows[:, None] * stride + lanes), rows[:, None] < count
-    return tl.load(ptrs, mask & (lanes < depth - start) if RAGGED else mask, 0.0)
+        ptrs, mask = ptr + k_start + (rows[:, None] * stride + ks), rows[:, None] < row_count
+    return tl.load(ptrs, mask & (ks < k - k_start) if MASK_K else mask, 0.0)
 
 
 @triton.jit
-def _add_step(
-    acc, a_tile, a, b, left, right, start, depth,
-    B_TRANSPOSED: tl.constexpr, PRECISION: tl.constexpr, RAGGED: tl.constexpr,
+def _mma_step(
+    acc, a_tile, a, b, a_index, b_index, k_start, k,
+    B_TRANSPOSED: tl.constexpr, PRECISION: tl.constexpr, MASK_K: tl.constexpr,
 ):  # fmt: skip
-    b_tile = _load(b, right, start, depth, B_TRANSPOSED, a_tile.shape[1], RAGGED).T
+    """Loads one tile of B, and returns `acc + a_tile @ b_tile`."""
+    b_tile = _load_operand(b, b_index, k_start, k, B_TRANSPOSED, a_tile.shape[1], MASK_K).T
+    # Each dot is [BLOCK_M, BLOCK_K] @ [BLOCK_K, BLOCK_N] -> [BLOCK_M, BLOCK_N].
     if len(a) > 3:  # FP8
-        a_scales = tl.load(a[3] + tl.cast(start // _FP8_BLOCK, tl.int64) * a[4] + left[1])
-        b_scale = tl.load(b[3] + tl.cast(start // _FP8_BLOCK, tl.int64) * b[4] + tl.min(right[1]) // _FP8_BLOCK)
+        a_scales_ptr, stride_a_scales = a[3:]
+        b_scales_ptr, stride_b_scales = b[3:]
+        a_scales = tl.load(a_scales_ptr + tl.cast(k_start // _FP8_BLOCK, tl.int64) * stride_a_scales + a_index.rows)
+        b_scales_ptr += tl.cast(k_start // _FP8_BLOCK, tl.int64) * stride_b_scales
+        b_scale = tl.load(b_scales_ptr + tl.min(b_index.rows) // _FP8_BLOCK)
         return acc + tl.dot(a_tile, b_tile) * (a_scales * b_scale)[:, None]
-    elif a_tile.dtype == tl.bfloat16 and b_tile.dtype == tl.float32:  # an adapter that is kept in fp32
+    elif a_tile.dtype == tl.bfloat16 and b_tile.dtype == tl.float32:  # an fp32 adapter, as the sum of two bf16 parts
         high = b_tile.to(tl.bfloat16)
         return tl.dot(a_tile, high, tl.dot(a_tile, (b_tile - high.to(tl.float32)).to(tl.bfloat16), acc))
     else:
@@ -57,148 +80,160 @@ def _add_step(
 
 
 @triton.jit
-def _add_term(
-    sums, a, b, paired, depth, left, right, split, splits,
+def _main_loop(
+    accs, a, b, b_up, k, a_index, b_index, split, splits,
     A_TRANSPOSED: tl.constexpr, B_TRANSPOSED: tl.constexpr, PRECISION: tl.constexpr, BLOCK_K: tl.constexpr,
 ):  # fmt: skip
-    """One split's share of a term. The second of `sums` is that of `paired`, a gate's other b, if there is one."""
-    acc, other = sums
-    steps = depth // BLOCK_K
-    share = tl.cdiv(steps, splits)
-    for step in range(split * share, tl.minimum((split + 1) * share, steps)):
-        a_tile = _load(a, left, step * BLOCK_K, depth, A_TRANSPOSED, BLOCK_K, False)
-        acc = _add_step(acc, a_tile, a, b, left, right, step * BLOCK_K, depth, B_TRANSPOSED, PRECISION, False)
-        if len(paired) > 0:
-            other = _add_step(
-                other, a_tile, a, paired, left, right, step * BLOCK_K, depth, B_TRANSPOSED, PRECISION, False
+    """Accumulates one split's range of K for one term. `b_up` is a gate's second B, or an empty tuple.
+
+    Only the last, partial step masks K, and the first split takes it.
+    """
+    acc, up_acc = accs
+    steps = k // BLOCK_K
+    split_steps = tl.cdiv(steps, splits)
+    for step in range(split * split_steps, tl.minimum((split + 1) * split_steps, steps)):
+        a_tile = _load_operand(a, a_index, step * BLOCK_K, k, A_TRANSPOSED, BLOCK_K, False)
+        acc = _mma_step(acc, a_tile, a, b, a_index, b_index, step * BLOCK_K, k, B_TRANSPOSED, PRECISION, False)
+        if len(b_up) > 0:
+            up_acc = _mma_step(
+                up_acc, a_tile, a, b_up, a_index, b_index, step * BLOCK_K, k, B_TRANSPOSED, PRECISION, False
             )
-    if (steps * BLOCK_K < depth) & (split == 0):
-        a_last = _load(a, left, steps * BLOCK_K, depth, A_TRANSPOSED, BLOCK_K, True)
-        acc = _add_step(acc, a_last, a, b, left, right, steps * BLOCK_K, depth, B_TRANSPOSED, PRECISION, True)
-        if len(paired) > 0:
-            other = _add_step(
-                other, a_last, a, paired, left, right, steps * BLOCK_K, depth, B_TRANSPOSED, PRECISION, True
+    if (steps * BLOCK_K < k) & (split == 0):
+        a_last = _load_operand(a, a_index, steps * BLOCK_K, k, A_TRANSPOSED, BLOCK_K, True)
+        acc = _mma_step(acc, a_last, a, b, a_index, b_index, steps * BLOCK_K, k, B_TRANSPOSED, PRECISION, True)
+        if len(b_up) > 0:
+            up_acc = _mma_step(
+                up_acc, a_last, a, b_up, a_index, b_index, steps * BLOCK_K, k, B_TRANSPOSED, PRECISION, True
             )
-    return acc, other
+    return acc, up_acc
 
 
 @triton.jit
-def _pick(fields, others, take_others):
-    picked = ()
+def _select(fields, others, take_others):
+    """Applies `tl.where` to each item of two tuples."""
+    selected = ()
     for index in tl.static_range(len(fields)):
-        picked += (tl.where(take_others, others[index], fields[index]),)  # type: ignore[assignment]
-    return picked
+        selected += (tl.where(take_others, others[index], fields[index]),)  # type: ignore[assignment]
+    return selected
 
 
 @triton.jit
-def _start(biases, INDEX: tl.constexpr, cols, width, wanted, BLOCK_M: tl.constexpr):
+def _init_acc(biases, INDEX: tl.constexpr, cols, n, adds_bias, BLOCK_M: tl.constexpr):
     acc = tl.zeros([BLOCK_M, cols.shape[0]], tl.float32)
     if len(biases) > INDEX:
-        acc += tl.load(biases[INDEX] + cols, (cols < width) & wanted, 0.0).to(tl.float32)[None, :]
+        acc += tl.load(biases[INDEX] + cols, (cols < n) & adds_bias, 0.0).to(tl.float32)[None, :]
     return acc
 
 
 @triton.jit(do_not_specialize=["batches"])
 def gemm_kernel(
-    first_ptr, only_if_ptr, lefts, rights, depths, biases, outputs, sizes, inputs, dropout, softmax, batches,
+    first_ptr, only_if_ptr, all_a, all_b, all_k, biases, outputs, shapes, inputs, dropout, softmax, batches,
     KIND: tl.constexpr, ACTIVATION: tl.constexpr, ACCUMULATE: tl.constexpr,
     A_TRANSPOSED: tl.constexpr, B_TRANSPOSED: tl.constexpr, PRECISION: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ):  # fmt: skip
-    """A program owns one tile of one output, or on the grid's second axis a split of its depth.
+    """A program owns one [BLOCK_M, BLOCK_N] tile of one output, which stays in fp32 registers through the epilogue.
 
-    With a size for each term, each has an output of its own. The splits of a batch lie one after another.
+    `all_a`, `all_b` and `all_k` have an item for each term. The terms are summed, unless `shapes` has an (M, N) for
+    each: that is a grouped GEMM, in which each term has its own output. A gate keeps a second accumulator, which
+    shares each tile of A.
+
+    The grid's second axis is split-K. Its partial results are stored as [splits * batches, M, N], and
+    `gemm_epilogue_kernel` reduces them. `first_ptr` only tells `launch` the device.
     """
     if only_if_ptr is not None:
         if tl.load(only_if_ptr) == 0:
             return
-    tile, split, splits = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
-    a, b, size, out, depth, bias = lefts[0], rights[0], sizes[0], outputs[0], depths[:1], biases[:1]
-    for index in tl.static_range(1, len(sizes)):
-        count = tl.cdiv(size[0], BLOCK_M) * tl.cdiv(size[1], BLOCK_N)
-        later = tile >= count
-        tile -= tl.where(later, count, 0)
-        a, b, out = _pick(a, lefts[index], later), _pick(b, rights[index], later), _pick(out, outputs[index], later)
-        size, depth, bias = (
-            _pick(size, sizes[index], later),
-            _pick(depth, depths[index:], later),
-            _pick(bias, biases[index:], later),
-        )
+    tile_id, split, splits = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
 
-    down, across = tl.cdiv(size[0], BLOCK_M), tl.cdiv(size[1], BLOCK_N)
-    batch, tile = tile // (down * across), tile % (down * across)
-    opening, within = tile // (_BAND * across) * _BAND, tile % (_BAND * across)
-    height = tl.minimum(down - opening, _BAND)
-    rows = (opening + within % height) * BLOCK_M + tl.arange(0, BLOCK_M)
-    cols = within // height * BLOCK_N + tl.arange(0, BLOCK_N)
-    left, right = (batch, rows, size[0]), (batch, cols, size[1])
+    # Find this program's problem in a grouped GEMM.
+    a, b, shape, out, own_k, bias = all_a[0], all_b[0], shapes[0], outputs[0], all_k[:1], biases[:1]
+    m, n = shape
+    for index in tl.static_range(1, len(shapes)):
+        tile_count = tl.cdiv(m, BLOCK_M) * tl.cdiv(n, BLOCK_N)
+        is_later = tile_id >= tile_count
+        tile_id -= tl.where(is_later, tile_count, 0)
+        a, b = _select(a, all_a[index], is_later), _select(b, all_b[index], is_later)
+        out = _select(out, outputs[index], is_later)
+        m, n = _select((m, n), shapes[index], is_later)
+        own_k, bias = _select(own_k, all_k[index:], is_later), _select(bias, biases[index:], is_later)
+    (k,) = own_k
 
-    PAIRED: tl.constexpr = KIND == "gate"
-    sums = _start(bias, 0, cols, size[1], split == 0, BLOCK_M), _start(biases, 1, cols, size[1], split == 0, BLOCK_M)
-    sums = _add_term(
-        sums, a, b, rights[-1] if PAIRED else (), depth[0], left, right, split, splits,
+    # Tiles are numbered down each column of a group of _GROUP_M rows.
+    tiles_m, tiles_n = tl.cdiv(m, BLOCK_M), tl.cdiv(n, BLOCK_N)
+    batch, tile_id = tile_id // (tiles_m * tiles_n), tile_id % (tiles_m * tiles_n)
+    first_tile_m, id_in_group = tile_id // (_GROUP_M * tiles_n) * _GROUP_M, tile_id % (_GROUP_M * tiles_n)
+    group_m = tl.minimum(tiles_m - first_tile_m, _GROUP_M)
+    rows = (first_tile_m + id_in_group % group_m) * BLOCK_M + tl.arange(0, BLOCK_M)
+    tile_n = id_in_group // group_m
+    cols = tile_n * BLOCK_N + tl.arange(0, BLOCK_N)
+    a_index, b_index = OperandTileIndex(batch, rows, m), OperandTileIndex(batch, cols, n)
+
+    GATED: tl.constexpr = KIND == "gate"
+    accs = _init_acc(bias, 0, cols, n, split == 0, BLOCK_M), _init_acc(biases, 1, cols, n, split == 0, BLOCK_M)
+    accs = _main_loop(
+        accs, a, b, all_b[-1] if GATED else (), k, a_index, b_index, split, splits,
         A_TRANSPOSED, B_TRANSPOSED, PRECISION, BLOCK_K,
     )  # fmt: skip
-    for term in tl.static_range(1, 1 if PAIRED or len(sizes) > 1 else len(lefts)):
-        sums = _add_term(
-            sums, lefts[term], rights[term], (), depths[term], left, right, split, splits,
+    for term in tl.static_range(1, 1 if GATED or len(shapes) > 1 else len(all_a)):
+        accs = _main_loop(
+            accs, all_a[term], all_b[term], (), all_k[term], a_index, b_index, split, splits,
             A_TRANSPOSED, B_TRANSPOSED, PRECISION, BLOCK_K,
         )  # fmt: skip
 
-    place = (
-        split * batches + batch,
-        rows[:, None],
-        cols[None, :],
-        (rows < size[0])[:, None] & (cols < size[1])[None, :],
+    tile = OutputTileIndex(
+        split * batches + batch, rows[:, None], cols[None, :], (rows < m)[:, None] & (cols < n)[None, :]
     )
-    if KIND == "exponentiate":
-        sums = (exponentiate(sums[0], softmax, place, within // height, size, PRECISION is not None), sums[1])
-    finish(sums, (out,) if len(sizes) > 1 else outputs, inputs, dropout, place, KIND, ACTIVATION, ACCUMULATE)
+    if KIND == "exp":
+        acc, up_acc = accs
+        accs = (exp_epilogue(acc, softmax, tile, tile_n, m, n, PRECISION is not None), up_acc)
+    store_epilogue(accs, (out,) if len(shapes) > 1 else outputs, inputs, dropout, tile, KIND, ACTIVATION, ACCUMULATE)
 
 
 def run(terms: Sequence[GemmTerm], epilogue: Epilogue) -> Tensor | None:
     first, outputs, softmax = terms[0], epilogue.outputs, epilogue.softmax
-    shapes = [out.shape[-2:] for out in (outputs if epilogue.is_apart else outputs[:1])]
+    shapes = [out.shape[-2:] for out in (outputs if epilogue.is_grouped else outputs[:1])]
     tiles, batches = portable_tiles(first, epilogue.kind), len(first.a) if first.a.ndim == 3 else 1
-    programs = batches * sum(ceil_div(rows, tiles.rows) * ceil_div(cols, tiles.cols) for rows, cols in shapes)
-    splits = 1 if epilogue.kind in ("gate", "exponentiate") else portable_splits(first, programs)
-    if splits > 1 and epilogue.is_apart:
+    programs = batches * sum(ceil_div(m, tiles.rows) * ceil_div(n, tiles.cols) for m, n in shapes)
+    splits = 1 if epilogue.kind in ("gate", "exp") else portable_splits(first, programs)
+    if splits > 1 and epilogue.is_grouped:
         for term, output in zip(terms, outputs, strict=True):
             run([term], epilogue._replace(outputs=[output]))
         return None
-    own, partials, extras = epilogue, None, tuple[Any, ...]()
+    (m, n), fused, partials, softmax_args = shapes[0], epilogue, None, tuple[Tensor | float, ...]()
     if splits > 1:
-        stack = empty_matrix(first.a, splits * batches * shapes[0][0], shapes[0][1], torch.float32)
-        own = Epilogue("plain", [stack.unflatten(0, (splits * batches, -1))])
+        workspace = empty_matrix(first.a, splits * batches * m, n, torch.float32)
+        fused = Epilogue("plain", [workspace.unflatten(0, (splits * batches, -1))])
     if softmax is not None:
-        partials = softmax.partials_for(ceil_div(shapes[0][1], tiles.cols))
-        extras = (softmax.labels, softmax.levels, partials, softmax.scale, *([softmax.cap] if softmax.cap else []))
+        partials = softmax.partials_for(ceil_div(n, tiles.cols))
+        cap = [softmax.cap] if softmax.cap else []
+        softmax_args = (softmax.labels, softmax.offsets, partials, softmax.scale, *cap)
 
     a_transposed, b_transposed = is_transposed(first.a), not is_transposed(first.b)
-    lefts = tuple(_operand(term.a.mT if a_transposed else term.a, term.a_scales) for term in terms)
-    rights = tuple(_operand(term.b if b_transposed else term.b.mT, term.b_scales) for term in terms)
-    tensors, constants = arguments(own)
+    all_a = tuple(_operand_args(term.a.mT if a_transposed else term.a, term.a_scales) for term in terms)
+    all_b = tuple(_operand_args(term.b if b_transposed else term.b.mT, term.b_scales) for term in terms)
+    tensors, constants = epilogue_args(fused)
     launch(
         gemm_kernel, (programs, splits),
-        outputs[0], None if softmax is None else softmax.only_if, lefts, rights,
-        tuple(term.a.shape[-1] for term in terms), _biases(terms), matrices(own.outputs),
-        tuple(map(tuple, shapes)), *tensors, extras, batches,
-        **constants, ACCUMULATE=own.accumulate, A_TRANSPOSED=a_transposed, B_TRANSPOSED=b_transposed,
+        outputs[0], None if softmax is None else softmax.only_if, all_a, all_b,
+        tuple(term.a.shape[-1] for term in terms), _biases(terms), matrix_args(fused.outputs),
+        tuple(map(tuple, shapes)), *tensors, softmax_args, batches,
+        **constants, ACCUMULATE=fused.accumulate, A_TRANSPOSED=a_transposed, B_TRANSPOSED=b_transposed,
         PRECISION=dot_precision(torch.float32 if first.b.dtype == torch.float32 else first.a.dtype),
         **tiles.constants(),
     )  # fmt: skip
     if splits > 1:
-        shares = stack.unflatten(0, (splits, *outputs[0].shape[:-1]))
-        finish_apart([shares[0]], epilogue, shares)
+        split_results = workspace.unflatten(0, (splits, *outputs[0].shape[:-1]))
+        run_epilogue([split_results[0]], epilogue, split_results)
     return partials
 
 
-def _operand(x: Tensor, scales: Tensor | None) -> tuple[Any, ...]:
-    return *matrices([aligned(x)])[0], *(() if scales is None else (scales, scales.stride(0)))
+def _operand_args(x: Tensor, scales: Tensor | None) -> tuple[Tensor | int, ...]:
+    return *matrix_args([aligned(x)])[0], *(() if scales is None else (scales, scales.stride(0)))
 
 
 def _biases(terms: Sequence[GemmTerm]) -> tuple[Tensor, ...]:
-    """One for each term, or none."""
+    """Returns a bias for every term, with zeros for the missing ones, or nothing if no term has one."""
     given = next((term.bias for term in terms if term.bias is not None), None)
     if given is None:
         return ()

@@ -1,4 +1,4 @@
-"""One build of gemm.cu: its settings, and the wgmma instruction for them."""
+"""Builds one variant of gemm.cu, by generating its compile-time settings and its wgmma instruction."""
 
 import functools
 from pathlib import Path
@@ -10,8 +10,8 @@ from megawatt.runtime.arithmetic import ceil_div
 from megawatt.runtime.cuda import CudaKernel, settings_of
 
 _SHARED_BYTES = 232_448
-_ROOM = _SHARED_BYTES - 3072  # the rest is for barriers and FP8's scales
-_SLABS_BYTES = 8 * 1024  # one slab for each warp
+_BUFFER_BYTES = _SHARED_BYTES - 3072  # the rest is for barriers and FP8's scales
+_SUBTILE_BYTES = 8 * 1024  # one epilogue subtile for each of the 8 consumer warps
 _PTX_TYPES = {torch.bfloat16: "bf16", torch.float16: "f16", torch.float8_e4m3fn: "e4m3"}
 
 
@@ -26,12 +26,12 @@ class HopperGemmTiles(NamedTuple):
         return self.rows if self.pingpong else 2 * self.rows
 
 
-class Variant(NamedTuple):
-    """All that a build depends on, beside its tiles."""
+class GemmVariant(NamedTuple):
+    """Everything that a build depends on, except its tiles. Each integer field becomes a C++ constant in capitals."""
 
     operands: torch.dtype
-    half: torch.dtype  # of the bias, the inputs, and the outputs unless they are wide
-    a_transposed: bool  # its depth does not run along memory
+    half: torch.dtype  # the 16-bit dtype of the bias, the epilogue's inputs, and any output that is not fp32
+    a_transposed: bool  # it is not contiguous along K
     b_transposed: bool
     biased: bool
     row_sums: bool
@@ -39,43 +39,43 @@ class Variant(NamedTuple):
     activation: str
     inputs: int
     outputs: int
-    wide: bool
-    loose: bool  # TMA cannot address the first output
+    fp32_output: bool
+    unaligned_output: bool  # TMA cannot address the first output
     accumulate: bool
     dropout: bool
     capped: bool
 
 
 @functools.cache
-def kernel_for(variant: Variant, tiles: HopperGemmTiles) -> CudaKernel:
+def kernel_for(variant: GemmVariant, tiles: HopperGemmTiles) -> CudaKernel:
     fp8 = variant.operands == torch.float8_e4m3fn
     stage_bytes = 128 * (tiles.tile_rows + (ceil_div(tiles.cols, 64) * 64 if variant.b_transposed else tiles.cols))
-    # Slabs that are read must be asked for well ahead, which is worth a stage wherever four are left.
-    fewest_slabs = 6 if variant.inputs and tiles.pingpong else 3
-    stages = min((_ROOM - fewest_slabs * _SLABS_BYTES) // stage_bytes, 4 if fp8 else 8)
-    slabs = min((_ROOM - stages * stage_bytes) // _SLABS_BYTES, 8)
-    read = variant.inputs * max(slabs // 2 // max(variant.inputs, 1), 1)
+    # The epilogue's inputs must be prefetched well ahead, which is worth a pipeline stage wherever four are left.
+    min_subtiles = 6 if variant.inputs and tiles.pingpong else 3
+    stages = min((_BUFFER_BYTES - min_subtiles * _SUBTILE_BYTES) // stage_bytes, 4 if fp8 else 8)
+    subtiles = min((_BUFFER_BYTES - stages * stage_bytes) // _SUBTILE_BYTES, 8)
+    read = variant.inputs * max(subtiles // 2 // max(variant.inputs, 1), 1)
     numbers = {name: value for name, value in (tiles._asdict() | variant._asdict()).items() if isinstance(value, int)}
-    numbers |= {"stages": stages, "stage_bytes": stage_bytes, "read_slabs": read, "write_slabs": min(slabs - read, 4)}
-    numbers |= {"fp8": fp8, "paired": variant.epilogue == "gate"}
+    numbers |= {"stages": stages, "stage_bytes": stage_bytes, "fp8": fp8, "gated": variant.epilogue == "gate"}
+    numbers |= {"read_subtiles": read, "write_subtiles": min(subtiles - read, 4)}
     settings = [
         *settings_of(numbers, variant.activation, variant.half),
-        f"#define EPILOGUE {variant.epilogue.title().replace('_', '')}",
+        f"#define EPILOGUE {variant.epilogue.title().replace('_', '')}Epilogue",
         _wgmma(variant, 128 if fp8 else tiles.cols),
     ]
     written = {"settings.cuh": "\n".join(settings)}
     return CudaKernel(Path(__file__).with_name("gemm.cu"), "gemm_sm90_kernel", written, "sm_90a", 384, _SHARED_BYTES)
 
 
-def _wgmma(variant: Variant, cols: int) -> str:
-    """Inline assembly must name each register of the sums, which C++ cannot spell in a loop."""
+def _wgmma(variant: GemmVariant, cols: int) -> str:
+    """Returns the C++ of `wgmma`. Inline assembly must name each accumulator register, which a C++ loop cannot do."""
     count, kind = cols // 2, _PTX_TYPES[variant.operands]
-    depth, layouts = (32, "") if kind == "e4m3" else (16, f", {variant.a_transposed:d}, {variant.b_transposed:d}")
+    k, layouts = (32, "") if kind == "e4m3" else (16, f", {variant.a_transposed:d}, {variant.b_transposed:d}")
     registers = ", ".join(f"%{index}" for index in range(count))
-    outputs = ", ".join(f'"+f"(sums[{index}])' for index in range(count))
-    return f"""DEVICE void wgmma(float* sums, u64 a, u64 b, int add) {{
+    outputs = ", ".join(f'"+f"(acc[{index}])' for index in range(count))
+    return f"""DEVICE void wgmma(float* acc, u64 a, u64 b, int add) {{
   asm volatile("{{ .reg .pred add; setp.ne.b32 add, %{count + 2}, 0;"
-               "  wgmma.mma_async.sync.aligned.m64n{cols}k{depth}.f32.{kind}.{kind}"
+               "  wgmma.mma_async.sync.aligned.m64n{cols}k{k}.f32.{kind}.{kind}"
                "  {{{registers}}}, %{count}, %{count + 1}, add, 1, 1{layouts}; }}"
                : {outputs} : "l"(a), "l"(b), "r"(add));
 }}"""

@@ -1,23 +1,23 @@
-// What becomes of a tile's sums; product.py says what each epilogue computes. One is made for every 16 rows of a warp,
-// and is then given those rows' slabs from left to right.
+// The Hopper epilogues, which `Epilogue` in gemm.py specifies. One is constructed for every 16 rows of a warp, and is
+// then called on those rows' subtiles from left to right.
 #pragma once
 
-#include "slabs.cuh"
+#include "subtiles.cuh"
 
 #define EACH_ELEMENT(i) _Pragma("unroll") for (int i = 0; i < 16; i++)
 
-struct Epilogue {
+struct EpilogueBase {
   Dropout dropouts[2];
 
-  DEVICE Epilogue(const Problem& problem, Place first) {
+  DEVICE EpilogueBase(const GemmParams& params, TmaCoord first) {
     if constexpr (DROPOUT) {
-      u64 seed = *static_cast<const u64*>(problem.extras[0]);
-      for (int r = 0; r < 2; r++) dropouts[r] = Dropout::of(seed, first.outer + row_of(2 * r), problem.scalars[0]);
+      u64 seed = *static_cast<const u64*>(params.extras[0]);
+      for (int r = 0; r < 2; r++) dropouts[r] = Dropout::of(seed, first.outer + row_of(2 * r), params.scalars[0]);
     }
   }
 
-  // Each lane draws the key of one column.
-  DEVICE void dropout_factors(Place at, float* factors) const {
+  // Each lane hashes the key of one column, and shuffles share the keys.
+  DEVICE void dropout_factors(TmaCoord at, float* factors) const {
     u32 own = DROPOUT ? dropouts[0].col_key(at.inner + lane()) : 0, key[2];
     EACH_ELEMENT(i) {
       if (DROPOUT && i % 4 < 2) key[i % 2] = __shfl_sync(~0u, own, col_of(i));
@@ -25,117 +25,118 @@ struct Epilogue {
     }
   }
 
-  DEVICE void close() {}
+  DEVICE void finalize() {}
 };
 
-struct Plain : Epilogue {
-  using Epilogue::Epilogue;
+struct PlainEpilogue : EpilogueBase {
+  using EpilogueBase::EpilogueBase;
 
-  DEVICE void operator()(Slabs& slabs, int slab, const float* sums, const Slab*) {
-    if constexpr (WIDE) slabs.write_wide(slab, sums);
-    else slabs.write(0, slab, Slab::of(sums));
+  DEVICE void operator()(SubtileIO& io, int subtile, const float* acc, const SubtileFragment*) {
+    if constexpr (FP32_OUTPUT) io.write_fp32(subtile, acc);
+    else io.write(0, subtile, SubtileFragment::of(acc));
   }
 };
 
-struct Activate : Epilogue {
-  using Epilogue::Epilogue;
+struct ActivateEpilogue : EpilogueBase {
+  using EpilogueBase::EpilogueBase;
 
-  DEVICE void operator()(Slabs& slabs, int slab, const float* sums, const Slab* residual) {
-    if constexpr (OUTPUTS == 2) slabs.write(1, slab, Slab::of(sums));
+  DEVICE void operator()(SubtileIO& io, int subtile, const float* acc, const SubtileFragment* residual) {
+    if constexpr (OUTPUTS == 2) io.write(1, subtile, SubtileFragment::of(acc));
     float y[16];
-    dropout_factors(slabs.place(slab), y);
+    dropout_factors(io.coord(subtile), y);
     EACH_ELEMENT(i) {
-      y[i] *= activate<ACTIVATION>(sums[i]).value;
+      y[i] *= activate<ACTIVATION>(acc[i]).value;
       if constexpr (INPUTS == 1) y[i] += (*residual)[i];
     }
-    slabs.write(0, slab, Slab::of(y));
+    io.write(0, subtile, SubtileFragment::of(y));
   }
 };
 
-struct Slope : Epilogue {
-  using Epilogue::Epilogue;
+struct ActivateGradEpilogue : EpilogueBase {
+  using EpilogueBase::EpilogueBase;
 
-  DEVICE void operator()(Slabs& slabs, int slab, const float* dhidden, const Slab* z) {
-    float kept[16], dz[16], hidden[16];
-    dropout_factors(slabs.place(slab), kept);
+  DEVICE void operator()(SubtileIO& io, int subtile, const float* dhidden, const SubtileFragment* z) {
+    float keep_factors[16], dz[16], hidden[16];
+    dropout_factors(io.coord(subtile), keep_factors);
     EACH_ELEMENT(i) {
-      auto [value, slope] = activate<ACTIVATION>((*z)[i]);
-      dz[i] = dhidden[i] * slope * kept[i], hidden[i] = value * kept[i];
+      auto [value, derivative] = activate<ACTIVATION>((*z)[i]);
+      dz[i] = dhidden[i] * derivative * keep_factors[i], hidden[i] = value * keep_factors[i];
     }
-    slabs.write(0, slab, Slab::of(dz));
-    if constexpr (OUTPUTS == 2) slabs.write(1, slab, Slab::of(hidden));
+    io.write(0, subtile, SubtileFragment::of(dz));
+    if constexpr (OUTPUTS == 2) io.write(1, subtile, SubtileFragment::of(hidden));
   }
 };
 
-struct Gate : Epilogue {
-  using Epilogue::Epilogue;
+struct GateEpilogue : EpilogueBase {
+  using EpilogueBase::EpilogueBase;
 
-  DEVICE void operator()(Slabs& slabs, int slab, const float* gate, const Slab*) {
+  DEVICE void operator()(SubtileIO& io, int subtile, const float* gate, const SubtileFragment*) {
     const float* up = gate + COLS / 4;
     float hidden[16];
-    if constexpr (OUTPUTS == 3) slabs.write(1, slab, Slab::of(gate)), slabs.write(2, slab, Slab::of(up));
+    if constexpr (OUTPUTS == 3)
+      io.write(1, subtile, SubtileFragment::of(gate)), io.write(2, subtile, SubtileFragment::of(up));
     EACH_ELEMENT(i) hidden[i] = activate<ACTIVATION>(gate[i]).value * up[i];
-    slabs.write(0, slab, Slab::of(hidden));
+    io.write(0, subtile, SubtileFragment::of(hidden));
   }
 };
 
-struct GateSlope : Epilogue {
-  using Epilogue::Epilogue;
+struct GateGradEpilogue : EpilogueBase {
+  using EpilogueBase::EpilogueBase;
 
-  DEVICE void operator()(Slabs& slabs, int slab, const float* dhidden, const Slab* inputs) {
+  DEVICE void operator()(SubtileIO& io, int subtile, const float* dhidden, const SubtileFragment* inputs) {
     float dgate[16], dup[16], hidden[16];
     EACH_ELEMENT(i) {
-      auto [value, slope] = activate<ACTIVATION>(inputs[0][i]);
+      auto [value, derivative] = activate<ACTIVATION>(inputs[0][i]);
       float up = inputs[1][i];
-      dgate[i] = dhidden[i] * up * slope, dup[i] = dhidden[i] * value, hidden[i] = value * up;
+      dgate[i] = dhidden[i] * up * derivative, dup[i] = dhidden[i] * value, hidden[i] = value * up;
     }
-    slabs.write(0, slab, Slab::of(dgate));
-    slabs.write(1, slab, Slab::of(dup));
-    if constexpr (OUTPUTS == 3) slabs.write(2, slab, Slab::of(hidden));
+    io.write(0, subtile, SubtileFragment::of(dgate));
+    io.write(1, subtile, SubtileFragment::of(dup));
+    if constexpr (OUTPUTS == 3) io.write(2, subtile, SubtileFragment::of(hidden));
   }
 };
 
-struct Exponentiate {
-  const Problem& problem;
-  Place first;
+struct ExpEpilogue {
+  const GemmParams& params;
+  TmaCoord first;
   int label[2], end;  // relative to this thread's first column
-  float level[2], top[2], total[2];
+  float offset[2], row_max[2], sum_exp[2];
 
-  DEVICE Exponentiate(const Problem& problem, Place first) : problem(problem), first(first) {
-    end = problem.terms[0].cols - first.inner - col_of(0);
+  DEVICE ExpEpilogue(const GemmParams& params, TmaCoord first) : params(params), first(first) {
+    end = params.terms[0].cols - first.inner - col_of(0);
     for (int r = 0; r < 2; r++) {
-      int row = min(first.outer + row_of(2 * r), problem.terms[0].rows - 1);
-      label[r] = static_cast<const int*>(problem.extras[0])[row] - first.inner - col_of(0);
-      level[r] = static_cast<const float*>(problem.extras[1])[row];
-      top[r] = -infinity(), total[r] = 0;
+      int row = min(first.outer + row_of(2 * r), params.terms[0].rows - 1);
+      label[r] = static_cast<const int*>(params.extras[0])[row] - first.inner - col_of(0);
+      offset[r] = static_cast<const float*>(params.extras[1])[row];
+      row_max[r] = -infinity(), sum_exp[r] = 0;
     }
   }
 
-  DEVICE void operator()(Slabs& slabs, int slab, const float* sums, const Slab*) {
-    float grown[16];
+  DEVICE void operator()(SubtileIO& io, int subtile, const float* acc, const SubtileFragment*) {
+    float exps[16];
     EACH_ELEMENT(i) {
-      int r = i / 2 % 2, col = slab % SLABS_ACROSS * SLAB_COLS + i / 4 * 8 + i % 2;
-      float logit = sums[i] * problem.scalars[0], slope = 1;
+      int r = i / 2 % 2, col = subtile % SUBTILES_N * SUBTILE_COLS + i / 4 * 8 + i % 2;
+      float logit = acc[i] * params.scalars[0], derivative = 1;
       if constexpr (CAPPED) {
-        float squashed = quick_tanh(logit);
-        logit = squashed * problem.scalars[1], slope = 1 - squashed * squashed;
+        float tanh_logit = quick_tanh(logit);
+        logit = tanh_logit * params.scalars[1], derivative = 1 - tanh_logit * tanh_logit;
       }
-      float above = col < end && col != label[r] ? logit - level[r] : -infinity(), power = quick_exp2(above);
-      top[r] = fmaxf(top[r], above), total[r] += power, grown[i] = power * slope;
+      float shifted = col < end && col != label[r] ? logit - offset[r] : -infinity(), exp_logit = quick_exp2(shifted);
+      row_max[r] = fmaxf(row_max[r], shifted), sum_exp[r] += exp_logit, exps[i] = exp_logit * derivative;
     }
-    slabs.write(0, slab, Slab::of(grown));
+    io.write(0, subtile, SubtileFragment::of(exps));
   }
 
-  DEVICE void close() {
-    int rows = problem.terms[0].rows;
+  DEVICE void finalize() {
+    int rows = params.terms[0].rows;
     for (int r = 0; r < 2; r++) {
-      for (int apart = 1; apart <= 2; apart++) {
-        top[r] = fmaxf(top[r], __shfl_xor_sync(~0u, top[r], apart));
-        total[r] += __shfl_xor_sync(~0u, total[r], apart);
+      for (int lane_mask = 1; lane_mask <= 2; lane_mask++) {
+        row_max[r] = fmaxf(row_max[r], __shfl_xor_sync(~0u, row_max[r], lane_mask));
+        sum_exp[r] += __shfl_xor_sync(~0u, sum_exp[r], lane_mask);
       }
       int row = first.outer + row_of(2 * r);
       if (lane() % 4 == 0 && row < rows)
-        ((float2*)problem.extras[2])[(long long)(first.inner / TILE_COLS) * rows + row] = {top[r], total[r]};
+        ((float2*)params.extras[2])[(long long)(first.inner / TILE_COLS) * rows + row] = {row_max[r], sum_exp[r]};
     }
   }
 };

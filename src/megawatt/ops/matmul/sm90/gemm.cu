@@ -1,17 +1,18 @@
-// The matrix product on Hopper: one persistent block to a multiprocessor.
+// The Hopper GEMM: a persistent, warp-specialised kernel with one block on each SM.
 //
-// One thread streams a and b through a ring of stages. The blocks of a cluster work on the same columns, and each
-// fetches half of b for both. Two warpgroups keep the sums in registers. They either share a tile, or play ping-pong:
-// each has a tile of its own, and runs its epilogue while the other has the tensor cores.
+// One producer thread loads tiles of A and B by TMA into a pipeline of STAGES buffers. The blocks of a cluster work on
+// the same columns, and each multicasts half of B to both. Two consumer warpgroups run wgmma, and keep their
+// accumulators in registers. As in CUTLASS, they are either cooperative, and share a tile, or ping-pong: each has its
+// own tile, and runs its epilogue while the other has the tensor cores. The last wave's tiles may be split along K.
 #include "epilogues.cuh"
 #include "pdl.cuh"
 #include "row_sums.cuh"
 #include "wgmma.cuh"
 
 constexpr int A_BYTES = TILE_ROWS * 128, SCALE_BYTES = FP8 ? 4 * TILE_ROWS + 16 : 0;
-using Sums = float[BLOCKS][COLS / 2];
+using Accumulator = float[M_BLOCKS][COLS / 2];
 
-struct Ring {
+struct GemmPipeline {
   u32 stages, scales;
   Barrier ready, empty;
 
@@ -20,231 +21,238 @@ struct Ring {
   DEVICE u32 a_scales(int slot) const { return scales + slot * SCALE_BYTES; }
   DEVICE u32 b_scales(int slot) const { return a_scales(slot) + 4 * TILE_ROWS; }
 
-  // A finished wgmma has been through all four warps, so one thread speaks for them, to each block that fills the slot.
+  // All four warps have been through a finished wgmma, so one thread signals for them, to each block that fills the
+  // slot.
   DEVICE void release(int slot) const {
     if (threadIdx.x % 128 < CLUSTER) CLUSTER == 1 ? empty[slot].arrive() : empty[slot].arrive_in(threadIdx.x % 128);
   }
 };
 
-DEVICE void load_step(const Problem& problem, const Unit& unit, Cursor at, const Ring& ring, int slot) {
-  const Term& term = problem.terms[at.term];
-  const Barrier ready = ring.ready[slot];
-  const int depth = at.step * STEP_DEPTH, a_batch = unit.batch * term.a_batched;
+DEVICE void load_step(
+    const GemmParams& params, const WorkUnit& unit, KStepIterator at, const GemmPipeline& pipeline, int slot) {
+  const TermParams& term = params.terms[at.term];
+  const Barrier ready = pipeline.ready[slot];
+  const int k = at.step * BLOCK_K, a_batch = unit.batch * term.a_batched;
   ready.expect(STAGE_BYTES + SCALE_BYTES);
   if constexpr (FP8) {
     const long long step = at.step;
-    load_run(ring.a_scales(slot), ready, term.a_scales + step * term.stride_a_scales + unit.row, 4 * TILE_ROWS);
-    load_run(ring.b_scales(slot), ready, term.b_scales + step * term.stride_b_scales + unit.col / 512 * 4, 16);
+    load_bulk(pipeline.a_scales(slot), ready, term.a_scales + step * term.stride_a_scales + unit.row, 4 * TILE_ROWS);
+    load_bulk(pipeline.b_scales(slot), ready, term.b_scales + step * term.stride_b_scales + unit.col / 512 * 4, 16);
   }
 #pragma unroll
   for (int row = 0; row < TILE_ROWS; row += A_TRANSPOSED ? 64 : TILE_ROWS) {
-    Place place = A_TRANSPOSED ? Place{unit.row + row, depth, a_batch} : Place{depth, unit.row, a_batch};
-    problem.a[at.term].load(ring.a(slot) + row * 128, ready, place);
+    TmaCoord coord = A_TRANSPOSED ? TmaCoord{unit.row + row, k, a_batch} : TmaCoord{k, unit.row, a_batch};
+    params.a[at.term].load(pipeline.a(slot) + row * 128, ready, coord);
   }
 #pragma unroll
   for (int piece = 0; piece < 2 / CLUSTER; piece++) {
-    // Halves of the columns, or of the depth where the columns run along memory.
-    const int half = CLUSTER == 1 ? piece : blockIdx.x % 2, source = PAIRED ? half : at.term;
-    const int batch = unit.batch * problem.terms[source].b_batched;
+    // B is halved along N, or along K where N is contiguous.
+    const int half = CLUSTER == 1 ? piece : blockIdx.x % 2, source = GATED ? half : at.term;
+    const int batch = unit.batch * params.terms[source].b_batched;
 #pragma unroll
     for (int col = 0; col < COLS; col += B_TRANSPOSED ? 64 : COLS) {
-      Place place = B_TRANSPOSED ? Place{unit.col + col, depth + 32 * half, batch}
-                                 : Place{depth, unit.col + (PAIRED ? 0 : half * COLS / 2), batch};
-      u32 buffer = ring.b(slot) + (B_TRANSPOSED ? col + 32 * half : half * COLS / 2) * 128;
-      if constexpr (CLUSTER == 1) problem.b[source].load(buffer, ready, place);
-      else problem.b[source].multicast<CLUSTER>(buffer, ready, place);
+      TmaCoord coord = B_TRANSPOSED ? TmaCoord{unit.col + col, k + 32 * half, batch}
+                                 : TmaCoord{k, unit.col + (GATED ? 0 : half * COLS / 2), batch};
+      u32 buffer = pipeline.b(slot) + (B_TRANSPOSED ? col + 32 * half : half * COLS / 2) * 128;
+      if constexpr (CLUSTER == 1) params.b[source].load(buffer, ready, coord);
+      else params.b[source].multicast<CLUSTER>(buffer, ready, coord);
     }
   }
 }
 
-DEVICE void load(const Problem& problem, const Ring& ring) {
-  Turn<STAGES> turn;
-  for (int index = blockIdx.x / CLUSTER; index < problem.units; index += gridDim.x / CLUSTER) {
-    const Unit unit = locate(problem, index);
-    Cursor at(problem, unit);
-    for (int step = 0; step < unit.steps; step++, at.next(problem), turn.next()) {
-      ring.empty[turn.slot].wait(turn.phase ^ 1);
-      load_step(problem, unit, at, ring, turn.slot);
+DEVICE void producer(const GemmParams& params, const GemmPipeline& pipeline) {
+  Turn<STAGES> state;
+  for (int index = blockIdx.x / CLUSTER; index < params.units; index += gridDim.x / CLUSTER) {
+    const WorkUnit unit = get_work_unit(params, index);
+    KStepIterator at(params, unit);
+    for (int step = 0; step < unit.steps; step++, at.next(params), state.next()) {
+      pipeline.empty[state.slot].wait(state.phase ^ 1);
+      load_step(params, unit, at, pipeline, state.slot);
     }
   }
-  // The block must outlive the other's last arrivals at its barriers.
+  // This block must outlive the other block's last arrivals at its barriers.
   if constexpr (CLUSTER > 1)
-    for (int slot = 0; slot < STAGES; slot++, turn.next()) ring.empty[turn.slot].wait(turn.phase ^ 1);
+    for (int slot = 0; slot < STAGES; slot++, state.next()) pipeline.empty[state.slot].wait(state.phase ^ 1);
 }
 
-// The sums start from the bias, which so costs the epilogue nothing.
-DEVICE void start_sums(const Problem& problem, const Unit& unit, Sums& sums) {
+// The accumulators start from the bias, so that it costs the epilogue nothing.
+DEVICE void init_accumulator(const GemmParams& params, const WorkUnit& unit, Accumulator& acc) {
 #pragma unroll
   for (int first = 0; first < COLS; first += 32) {
-    const Term& term = problem.terms[PAIRED ? first / TILE_COLS : unit.output];
+    const TermParams& term = params.terms[GATED ? first / TILE_COLS : unit.output];
     const int col = unit.col + first % TILE_COLS + lane();
     const float own = BIASED && term.bias && unit.split == 0 && col < term.cols ? Half::unpack(term.bias[col], 0) : 0;
     EACH_ELEMENT(i) {
-      float bias = !BIASED ? 0 : i & 2 ? sums[0][first / 2 + i - 2] : __shfl_sync(~0u, own, col_of(i));
+      float bias = !BIASED ? 0 : i & 2 ? acc[0][first / 2 + i - 2] : __shfl_sync(~0u, own, col_of(i));
 #pragma unroll
-      for (int block = 0; block < BLOCKS; block++) sums[block][first / 2 + i] = bias;
+      for (int block = 0; block < M_BLOCKS; block++) acc[block][first / 2 + i] = bias;
     }
   }
 }
 
-// `after_last` runs once the last product has been issued.
+// `after_last_issue` runs once the last wgmma has been issued.
 template <typename Callback>
-DEVICE void multiply(const Unit& unit, const Ring& ring, Turn<STAGES>& turn, int row, Sums& sums, RowSums& row_sums,
-                     Callback after_last) {
+DEVICE void main_loop(const WorkUnit& unit, const GemmPipeline& pipeline, Turn<STAGES>& state, int row, Accumulator& acc,
+                      RowSums& row_sums, Callback after_last_issue) {
   int previous;
 #pragma unroll
-  for (int block = 0; block < BLOCKS; block++) pin(sums[block]);
+  for (int block = 0; block < M_BLOCKS; block++) fence_registers(acc[block]);
 #pragma unroll 1
-  for (int step = 0; step < unit.steps; step++, previous = turn.slot, turn.next()) {
-    const Operand<A_TRANSPOSED> a = {ring.a(turn.slot) + row * 128};
-    const Operand<B_TRANSPOSED> b = {ring.b(turn.slot)};
-    ring.ready[turn.slot].wait(turn.phase);
-    row_sums.add(a.address);  // before the product, whose end frees the slot
-    open_products();
+  for (int step = 0; step < unit.steps; step++, previous = state.slot, state.next()) {
+    const WgmmaOperand<A_TRANSPOSED> a = {pipeline.a(state.slot) + row * 128};
+    const WgmmaOperand<B_TRANSPOSED> b = {pipeline.b(state.slot)};
+    pipeline.ready[state.slot].wait(state.phase);
+    row_sums.add(a.address);  // before the wgmma, whose completion frees the slot
+    wgmma_fence();
 #pragma unroll
-    for (int quarter = 0; quarter < 4; quarter++)
+    for (int k_slice = 0; k_slice < 4; k_slice++)
 #pragma unroll
-      for (int block = 0; block < BLOCKS; block++)
-        wgmma(sums[block], a.descriptor(64 * block, quarter), b.descriptor(0, quarter), true);
-    commit_products();
-    wait_for_products<1>();
-    if (step > 0) ring.release(previous);
+      for (int block = 0; block < M_BLOCKS; block++)
+        // [64, 16] @ [16, COLS] -> [64, COLS]
+        wgmma(acc[block], a.descriptor(64 * block, k_slice), b.descriptor(0, k_slice), true);
+    wgmma_commit();
+    wgmma_wait<1>();
+    if (step > 0) pipeline.release(previous);
   }
-  after_last();
-  wait_for_products<0>();
-  ring.release(previous);
+  after_last_issue();
+  wgmma_wait<0>();
+  pipeline.release(previous);
 #pragma unroll
-  for (int block = 0; block < BLOCKS; block++) pin(sums[block]);
+  for (int block = 0; block < M_BLOCKS; block++) fence_registers(acc[block]);
 }
 
-// In FP8 each step has scales of its own, and the tensor cores keep too few bits of a long sum. So a step's product
-// is made apart, 64 by 128 at a time, and added here while the other warpgroup's runs.
-DEVICE void multiply_scaled(const Unit& unit, const Ring& ring, Turn<STAGES>& turn, int row, Sums& sums) {
-  static_assert(!FP8 || (COLS % 128 == 0 && !PINGPONG && !PAIRED));
+// In FP8 each K step has its own scales, and the tensor cores keep too few bits of a long sum. So, as in DeepSeek-V3,
+// each step's partial result, 64 x 128 at a time, is scaled and added in fp32 while the other warpgroup's wgmma runs.
+DEVICE void main_loop_fp8(
+    const WorkUnit& unit, const GemmPipeline& pipeline, Turn<STAGES>& state, int row, Accumulator& acc) {
+  static_assert(!FP8 || (COLS % 128 == 0 && !PINGPONG && !GATED));
   constexpr int PIECES = (COLS + 127) / 128;
   const int own_row = row + warp() % 4 * 16 + row_of(0);
 #pragma unroll 1
-  for (int step = 0; step < unit.steps; step++, turn.next()) {
-    const Operand<false> a = {ring.a(turn.slot) + row * 128}, b = {ring.b(turn.slot)};
-    ring.ready[turn.slot].wait(turn.phase);
-    float scales[BLOCKS * PIECES][2];
+  for (int step = 0; step < unit.steps; step++, state.next()) {
+    const WgmmaOperand<false> a = {pipeline.a(state.slot) + row * 128}, b = {pipeline.b(state.slot)};
+    pipeline.ready[state.slot].wait(state.phase);
+    float scales[M_BLOCKS * PIECES][2];
 #pragma unroll
-    for (int i = 0; i < 2 * BLOCKS * PIECES; i++)
-      scales[i / 2][i % 2] = load_shared(ring.a_scales(turn.slot) + 4 * (own_row + i / 2 / PIECES * 64 + i % 2 * 8)) *
-                             load_shared(ring.b_scales(turn.slot) + 4 * (unit.col / 128 % 4 + i / 2 % PIECES));
+    for (int i = 0; i < 2 * M_BLOCKS * PIECES; i++)
+      scales[i / 2][i % 2] =
+          load_shared(pipeline.a_scales(state.slot) + 4 * (own_row + i / 2 / PIECES * 64 + i % 2 * 8)) *
+          load_shared(pipeline.b_scales(state.slot) + 4 * (unit.col / 128 % 4 + i / 2 % PIECES));
 #pragma unroll
-    for (int part = 0; part < BLOCKS * PIECES; part++) {
+    for (int part = 0; part < M_BLOCKS * PIECES; part++) {
       const int block = part / PIECES, piece = part % PIECES;
-      float product[64];
-      open_products();
+      float partial[64];
+      wgmma_fence();
 #pragma unroll
-      for (int quarter = 0; quarter < 4; quarter++)
-        wgmma(product, a.descriptor(64 * block, quarter), b.descriptor(128 * piece, quarter), quarter > 0);
-      commit_products();
-      wait_for_products<0>();
-      pin(product);
-      if (part == BLOCKS * PIECES - 1) ring.release(turn.slot);
+      for (int k_slice = 0; k_slice < 4; k_slice++)
+        // [64, 32] @ [32, 128] -> [64, 128]
+        wgmma(partial, a.descriptor(64 * block, k_slice), b.descriptor(128 * piece, k_slice), k_slice > 0);
+      wgmma_commit();
+      wgmma_wait<0>();
+      fence_registers(partial);
+      if (part == M_BLOCKS * PIECES - 1) pipeline.release(state.slot);
 #pragma unroll
-      for (int i = 0; i < 64; i++) sums[block][64 * piece + i] += product[i] * scales[part][i / 2 % 2];
+      for (int i = 0; i < 64; i++) acc[block][64 * piece + i] += partial[i] * scales[part][i / 2 % 2];
     }
   }
 }
 
-// Each share of a split tile leaves its sums in memory. The warp that arrives last adds them up, in a fixed order,
-// and alone goes on to the epilogue. So nobody waits, and the result repeats bit for bit.
-DEVICE bool join_splits(const Problem& problem, const Unit& unit, int row, Sums& sums, RowSums& row_sums) {
-  constexpr int QUADS = BLOCKS * COLS / 8 + ROW_SUMS, WARPS = TILE_ROWS / ROWS * 4;
+// Each split of a tile stores its accumulators and increments a semaphore. The warp that arrives last sums them in a
+// fixed order, and alone returns true and runs the epilogue. So no warp waits, and the result is deterministic.
+DEVICE bool reduce_split_k(
+    const GemmParams& params, const WorkUnit& unit, int row, Accumulator& acc, RowSums& row_sums) {
+  constexpr int VECTORS = M_BLOCKS * COLS / 8 + ROW_SUMS, WARPS = TILE_ROWS / ROWS * 4;
   const int own = (unit.split_tile * CLUSTER + blockIdx.x % CLUSTER) * WARPS + row / ROWS * 4 + warp() % 4;
-  float4* partials = problem.partials + own * problem.splits * QUADS * 32 + lane();
-  const auto quad = [&](int i) { return i < QUADS - ROW_SUMS ? sums[0] + 4 * i : row_sums.totals; };
+  float4* partials = params.partials + own * params.splits * VECTORS * 32 + lane();
+  const auto vector = [&](int i) { return i < VECTORS - ROW_SUMS ? acc[0] + 4 * i : row_sums.totals; };
 #pragma unroll
-  for (int i = 0; i < QUADS; i++)
-    __stcg(partials + (unit.split * QUADS + i) * 32, {quad(i)[0], quad(i)[1], quad(i)[2], quad(i)[3]});
+  for (int i = 0; i < VECTORS; i++)
+    __stcg(partials + (unit.split * VECTORS + i) * 32, {vector(i)[0], vector(i)[1], vector(i)[2], vector(i)[3]});
   __syncwarp();
-  int earlier = 0;
-  if (lane() == 0)  // publishes this warp's sums, and acquires the others'
-    asm volatile("atom.add.acq_rel.gpu.s32 %0, [%1], 1;" : "=r"(earlier) : "l"(problem.arrivals + own) : "memory");
+  int arrived = 0;
+  if (lane() == 0)  // releases this warp's partial sums, and acquires the others'
+    asm volatile("atom.add.acq_rel.gpu.s32 %0, [%1], 1;" : "=r"(arrived) : "l"(params.semaphores + own) : "memory");
   __syncwarp();
-  if (__shfl_sync(~0u, earlier, 0) < problem.splits - 1) return false;
+  if (__shfl_sync(~0u, arrived, 0) < params.splits - 1) return false;
   // The first two terms of a sum commute, so a warp that holds one of them keeps it.
   const int held = unit.split < 2 ? unit.split : -1;
 #pragma unroll
-  for (int i = 0; i < 4 * QUADS; i++) quad(i / 4)[i % 4] = held < 0 ? 0 : quad(i / 4)[i % 4];
+  for (int i = 0; i < 4 * VECTORS; i++) vector(i / 4)[i % 4] = held < 0 ? 0 : vector(i / 4)[i % 4];
 #pragma unroll 1
-  for (int split = 0; split < problem.splits; split++, partials += QUADS * 32) {
+  for (int split = 0; split < params.splits; split++, partials += VECTORS * 32) {
     if (split == held) continue;
 #pragma unroll
-    for (int i = 0; i < QUADS; i++) {
+    for (int i = 0; i < VECTORS; i++) {
       const float4 other = __ldcg(partials + i * 32);
-      quad(i)[0] += other.x, quad(i)[1] += other.y, quad(i)[2] += other.z, quad(i)[3] += other.w;
+      vector(i)[0] += other.x, vector(i)[1] += other.y, vector(i)[2] += other.z, vector(i)[3] += other.w;
     }
   }
   return true;
 }
 
-DEVICE void finish(const Problem& problem, Slabs& slabs, Sums& sums) {
+DEVICE void run_epilogue(const GemmParams& params, SubtileIO& io, Accumulator& acc) {
 #pragma unroll
-  for (int block = 0; block < BLOCKS; block++) {
-    EPILOGUE epilogue(problem, slabs.place(block * SLABS_ACROSS));
+  for (int block = 0; block < M_BLOCKS; block++) {
+    EPILOGUE epilogue(params, io.coord(block * SUBTILES_N));
 #pragma unroll
-    for (int across = 0; across < SLABS_ACROSS; across++) {
-      Slab inputs[2];
-      slabs.read(inputs);
-      epilogue(slabs, block * SLABS_ACROSS + across, sums[block] + 16 * across, inputs);
-      slabs.refill(block * SLABS_ACROSS + across);
+    for (int subtile_n = 0; subtile_n < SUBTILES_N; subtile_n++) {
+      SubtileFragment inputs[2];
+      io.read(inputs);
+      epilogue(io, block * SUBTILES_N + subtile_n, acc[block] + 16 * subtile_n, inputs);
+      io.prefetch_next(block * SUBTILES_N + subtile_n);
     }
-    epilogue.close();
+    epilogue.finalize();
   }
 }
 
-DEVICE void compute(const Problem& problem, const Ring& ring, Slabs slabs) {
-  const int group = warp() / 4, row = PINGPONG ? 0 : group * ROWS, stride = gridDim.x / CLUSTER;
-  Turn<STAGES> turn;
-  for (int index = blockIdx.x / CLUSTER, lap = 0; index < problem.units; index += stride, lap++) {
-    const Unit unit = locate(problem, index);
-    if (PINGPONG && lap % 2 != group) {
-      turn.skip(unit.steps);
+DEVICE void consumer(const GemmParams& params, const GemmPipeline& pipeline, SubtileIO io) {
+  const int warpgroup = warp() / 4, row = PINGPONG ? 0 : warpgroup * ROWS, stride = gridDim.x / CLUSTER;
+  Turn<STAGES> state;
+  for (int index = blockIdx.x / CLUSTER, iteration = 0; index < params.units; index += stride, iteration++) {
+    const WorkUnit unit = get_work_unit(params, index);
+    if (PINGPONG && iteration % 2 != warpgroup) {
+      state.skip(unit.steps);
       continue;
     }
-    slabs.output = unit.output, slabs.batch = unit.batch;
-    slabs.row = unit.row + row + warp() % 4 * 16, slabs.col = unit.col;
-    if (unit.split_tile < 0) slabs.open();
-    Sums sums;
-    start_sums(problem, unit, sums);
-    RowSums row_sums(problem.terms[unit.output], unit);
-    if (PINGPONG && lap > 0) take_turn(group);  // also keeps this warpgroup from mistaking an earlier phase for its own
-    if constexpr (FP8) multiply_scaled(unit, ring, turn, row, sums);
-    else multiply(unit, ring, turn, row, sums, row_sums, [&] {
-      if (PINGPONG && index + stride < problem.units) pass_turn(group);
+    io.output = unit.output, io.batch = unit.batch;
+    io.row = unit.row + row + warp() % 4 * 16, io.col = unit.col;
+    if (unit.split_tile < 0) io.prefetch_first();
+    Accumulator acc;
+    init_accumulator(params, unit, acc);
+    RowSums row_sums(params.terms[unit.output], unit);
+    if (PINGPONG && iteration > 0) take_turn(warpgroup);  // also stops it from taking an earlier phase for its own
+    if constexpr (FP8) main_loop_fp8(unit, pipeline, state, row, acc);
+    else main_loop(unit, pipeline, state, row, acc, row_sums, [&] {
+      if (PINGPONG && index + stride < params.units) pass_turn(warpgroup);
     });
     if (unit.split_tile >= 0) {
-      if (!join_splits(problem, unit, row, sums, row_sums)) continue;
-      slabs.open();
+      if (!reduce_split_k(params, unit, row, acc, row_sums)) continue;
+      io.prefetch_first();
     }
-    finish(problem, slabs, sums);
-    row_sums.store(problem.terms[unit.output], slabs.row);
+    run_epilogue(params, io, acc);
+    row_sums.store(params.terms[unit.output], io.row);
   }
-  slabs.close();
+  io.wait_for_writes();
 }
 
 extern "C" __global__ void __cluster_dims__(CLUSTER, 1, 1) __launch_bounds__(384, 1)
-gemm_sm90_kernel(const __grid_constant__ Problem problem) {
+gemm_sm90_kernel(const __grid_constant__ GemmParams params) {
   extern __shared__ __align__(1024) char memory[];
-  if (problem.only_if && !*problem.only_if) return;
-  const u32 stages = shared_address(memory), slabs = stages + STAGES * STAGE_BYTES;
-  const u32 scales = slabs + 8 * Slabs::BYTES;
+  if (params.only_if && !*params.only_if) return;
+  const u32 stages = shared_address(memory), subtiles = stages + STAGES * STAGE_BYTES;
+  const u32 scales = subtiles + 8 * SubtileIO::BYTES;
   const Barrier barriers = {scales + STAGES * SCALE_BYTES};
-  const Ring ring = {stages, scales, barriers, barriers[STAGES]};
-  if (threadIdx.x < 2 * STAGES + 8 * Slabs::BARRIERS)
+  const GemmPipeline pipeline = {stages, scales, barriers, barriers[STAGES]};
+  if (threadIdx.x < 2 * STAGES + 8 * SubtileIO::BARRIERS)
     barriers[threadIdx.x].init(threadIdx.x / STAGES == 1 ? CLUSTER * TILE_ROWS / ROWS : 1);
   publish_barriers<CLUSTER>();
   release_next_kernel();
   if (warp() < 8) {
     grow_registers<240>();
-    const Barrier own = barriers[2 * STAGES + warp() * Slabs::BARRIERS];
-    compute(problem, ring, Slabs(problem, slabs + warp() * Slabs::BYTES, own));
+    const Barrier own = barriers[2 * STAGES + warp() * SubtileIO::BARRIERS];
+    consumer(params, pipeline, SubtileIO(params, subtiles + warp() * SubtileIO::BYTES, own));
   } else {
     shrink_registers<24>();
-    if (warp() == 8 && elected()) load(problem, ring);
+    if (warp() == 8 && elected()) producer(params, pipeline);
   }
 }

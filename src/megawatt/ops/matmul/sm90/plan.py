@@ -1,12 +1,12 @@
-"""The tiles of a launch, and the splitting of its last wave: the quickest by a model, fitted on H100s and H200s."""
+"""Chooses a launch's tiles, and the split-K of its last wave, by a cost model fitted on H100s and H200s."""
 
 import functools
 from typing import NamedTuple
 
-from megawatt.ops.matmul.sm90.build import HopperGemmTiles, Variant
+from megawatt.ops.matmul.sm90.build import GemmVariant, HopperGemmTiles
 from megawatt.runtime.arithmetic import ceil_div, clamp
 
-# Microseconds for one step with the whole card at work: for operands that fit L2, and for those of _STREAMED_BYTES.
+# Microseconds for one K step with the whole GPU busy: for operands that fit L2, and for those of _STREAMED_BYTES.
 STEP_TIMES = {
     HopperGemmTiles(64, 256, False, 2): (0.655, 0.655),
     HopperGemmTiles(128, 192, True, 2): (0.495, 0.495),
@@ -16,15 +16,15 @@ STEP_TIMES = {
     HopperGemmTiles(64, 64, False, 1): (0.245, 0.41),
 }
 _STREAMED_BYTES = 56 << 20
-_EDGE_TIME = 0.24  # TMA is slow to make the zeros below the last row, which only the largest tile hides
-# For each sum, against a plain store's 53 picoseconds.
-_EPILOGUE_WEIGHTS = {"plain": 1, "gate": 3, "exponentiate": 3, "activate": 5, "slope": 8, "gate_slope": 10}
-_BAND_BYTES = 8 << 20
-_MOST_SPLITS = 16
+_EDGE_TIME = 0.24  # TMA zero-fills rows past M slowly, which only the largest tile hides
+# The cost of each output element, relative to a plain store's 53 picoseconds.
+_EPILOGUE_WEIGHTS = {"plain": 1, "gate": 3, "exp": 3, "activate": 5, "activate_grad": 8, "gate_grad": 10}
+_GROUP_BYTES = 8 << 20
+_MAX_SPLITS = 16
 
 
 class GemmShape(NamedTuple):
-    """Of one output."""
+    """The shape of one output, with K counted in main-loop steps."""
 
     batch: int
     rows: int
@@ -32,74 +32,79 @@ class GemmShape(NamedTuple):
     steps: int
 
 
-class Plan(NamedTuple):
+class GemmPlan(NamedTuple):
     tiles: HopperGemmTiles
-    counts: tuple[int, ...]  # of each output's tiles; those of a cluster count as one
-    whole_tiles: int
-    splits: int
-    units: int
-    band: int
+    counts: tuple[int, ...]  # tiles of each output; those of a cluster count as one
+    whole_tiles: int  # those that are not split along K
+    splits: int  # of each of the other tiles
+    units: int  # whole tiles plus splits
+    group_m: int  # rows of tiles that run together, to share operands in L2
     blocks: int
 
 
 @functools.lru_cache(4096)
-def plan_for(variant: Variant, sizes: tuple[GemmShape, ...], processors: int) -> Plan:
+def plan_for(variant: GemmVariant, shapes: tuple[GemmShape, ...], sm_count: int) -> GemmPlan:
     plans = []
-    for tiles in filter(functools.partial(_suits, variant), STEP_TIMES):
-        plans.append(whole := plan_with(tiles, 1, variant, sizes, processors))
-        workers = processors // tiles.cluster
-        if tail := whole.units % workers:
-            # As many splits as fill one round, or two, or three.
-            most = min(min(size.steps for size in sizes) // 4, _MOST_SPLITS)
-            counts = {min(splits, most) for splits in (2, workers // tail, 2 * workers // tail, 3 * workers // tail)}
-            plans += [plan_with(tiles, splits, variant, sizes, processors) for splits in sorted(counts) if splits > 1]
-    return min(plans, key=lambda plan: _microseconds(plan, variant, sizes, processors))
+    for tiles in filter(functools.partial(_supports, variant), STEP_TIMES):
+        plans.append(whole := plan_with(tiles, 1, variant, shapes, sm_count))
+        clusters = sm_count // tiles.cluster
+        if tail := whole.units % clusters:
+            # Try the split counts that fill one, two or three waves.
+            max_splits = min(min(shape.steps for shape in shapes) // 4, _MAX_SPLITS)
+            counts = {
+                min(splits, max_splits) for splits in (2, clusters // tail, 2 * clusters // tail, 3 * clusters // tail)
+            }
+            plans += [plan_with(tiles, splits, variant, shapes, sm_count) for splits in sorted(counts) if splits > 1]
+    return min(plans, key=lambda plan: _microseconds(plan, variant, shapes, sm_count))
 
 
 def plan_with(
-    tiles: HopperGemmTiles, splits: int, variant: Variant, sizes: tuple[GemmShape, ...], processors: int
-) -> Plan:
+    tiles: HopperGemmTiles, splits: int, variant: GemmVariant, shapes: tuple[GemmShape, ...], sm_count: int
+) -> GemmPlan:
     height, width = tiles.cluster * tiles.tile_rows, tiles.cols // (2 if variant.epilogue == "gate" else 1)
-    counts = tuple(size.batch * ceil_div(size.rows, height) * ceil_div(size.cols, width) for size in sizes)
-    workers = processors // tiles.cluster
-    tail = sum(counts) % workers if splits > 1 else 0
+    counts = tuple(shape.batch * ceil_div(shape.rows, height) * ceil_div(shape.cols, width) for shape in shapes)
+    clusters = sm_count // tiles.cluster
+    tail = sum(counts) % clusters if splits > 1 else 0
     units = sum(counts) + tail * (splits - 1)
-    # A launch that accumulates waits for DRAM, which likes whole rows.
-    band = 2 if variant.accumulate else clamp(_BAND_BYTES // (height * 128 * sizes[0].steps), 2048 // height, 1024)
-    return Plan(tiles, counts, sum(counts) - tail, splits, units, band, min(units, workers) * tiles.cluster)
+    # A launch that accumulates is bound by DRAM, which is faster on whole rows.
+    group_m = 2 if variant.accumulate else clamp(_GROUP_BYTES // (height * 128 * shapes[0].steps), 2048 // height, 1024)
+    return GemmPlan(tiles, counts, sum(counts) - tail, splits, units, group_m, min(units, clusters) * tiles.cluster)
 
 
-def _step_time(tiles: HopperGemmTiles, sizes: tuple[GemmShape, ...]) -> float:
-    (held, streamed), height, rows = STEP_TIMES[tiles], tiles.cluster * tiles.tile_rows, sizes[0].rows
-    operand_bytes = max(size.batch * (size.rows + size.cols) * size.steps * 128 for size in sizes)
+def _step_time(tiles: HopperGemmTiles, shapes: tuple[GemmShape, ...]) -> float:
+    (in_l2, streamed), height, rows = STEP_TIMES[tiles], tiles.cluster * tiles.tile_rows, shapes[0].rows
+    operand_bytes = max(shape.batch * (shape.rows + shape.cols) * shape.steps * 128 for shape in shapes)
     at_edge = (tiles.pingpong and -rows % height > 32) / ceil_div(rows, height)
-    return held + (streamed - held) * min(operand_bytes / _STREAMED_BYTES, 1) + at_edge * _EDGE_TIME
+    return in_l2 + (streamed - in_l2) * min(operand_bytes / _STREAMED_BYTES, 1) + at_edge * _EDGE_TIME
 
 
-def _microseconds(plan: Plan, variant: Variant, sizes: tuple[GemmShape, ...], processors: int) -> float:
-    tiles, workers = plan.tiles, processors // plan.tiles.cluster
-    sums, rounds = tiles.tile_rows * tiles.cols, ceil_div(plan.whole_tiles, workers)
+def _microseconds(plan: GemmPlan, variant: GemmVariant, shapes: tuple[GemmShape, ...], sm_count: int) -> float:
+    """Returns the cost model's estimate of a plan's time."""
+    tiles, clusters = plan.tiles, sm_count // plan.tiles.cluster
+    elements, waves = tiles.tile_rows * tiles.cols, ceil_div(plan.whole_tiles, clusters)
     weight = (
         2
         if variant.epilogue == "activate" and variant.activation == "identity"
         else _EPILOGUE_WEIGHTS[variant.epilogue]
     )
-    # A card that is partly idle has more power and more of L2 for the rest.
-    busy = min(plan.units / (ceil_div(plan.units, workers) * workers), 1)
-    product = max(size.steps for size in sizes) * (busy * _step_time(tiles, sizes) + (1 - busy) * sums * 17.5e-6)
-    epilogue = sums * 53e-6 * (weight + 2 * (variant.wide or variant.loose))
+    # A partly idle GPU has more power and more L2 for its busy SMs.
+    busy = min(plan.units / (ceil_div(plan.units, clusters) * clusters), 1)
+    main_loop = max(shape.steps for shape in shapes) * (
+        busy * _step_time(tiles, shapes) + (1 - busy) * elements * 17.5e-6
+    )
+    epilogue = elements * 53e-6 * (weight + 2 * (variant.fp32_output or variant.unaligned_output))
     total = (
-        rounds * max(product, (product + epilogue) / 2) + epilogue
+        waves * max(main_loop, (main_loop + epilogue) / 2) + epilogue
         if tiles.pingpong
-        else rounds * (product + 0.7 * epilogue) + epilogue / 2
+        else waves * (main_loop + 0.7 * epilogue) + epilogue / 2
     )
     if plan.splits > 1:
-        split_rounds = ceil_div(plan.units - plan.whole_tiles, workers)
-        total += split_rounds * (product / plan.splits + sums * 270e-6) + plan.splits * (0.4 + sums * 35e-6)
+        split_waves = ceil_div(plan.units - plan.whole_tiles, clusters)
+        total += split_waves * (main_loop / plan.splits + elements * 270e-6) + plan.splits * (0.4 + elements * 35e-6)
     return total
 
 
-def _suits(variant: Variant, tiles: HopperGemmTiles) -> bool:
+def _supports(variant: GemmVariant, tiles: HopperGemmTiles) -> bool:
     if variant.operands.itemsize == 1:
         return tiles.cols == 256
     if variant.accumulate:  # measured: ping-pong is 5 to 8% slower there
