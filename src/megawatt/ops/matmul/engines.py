@@ -26,7 +26,7 @@ _TILE_M, _MACS_PER_SAVED_PASS = 256, 400
 class GemmWork(NamedTuple):
     """The facts that the choice of backend depends on. M, N and K are those of the op's first GEMM."""
 
-    tensors: tuple[Tensor | None, ...]
+    tensors: tuple[Any, ...]  # a Tensor, and then Tensors or Nones
     dtype: torch.dtype
     m: int
     n: int
@@ -40,7 +40,8 @@ class GemmWork(NamedTuple):
 
     @property
     def first(self) -> Tensor:
-        return self.tensors[0]  # type: ignore[return-value]
+        first: Tensor = self.tensors[0]
+        return first
 
     @property
     def flops(self) -> int:

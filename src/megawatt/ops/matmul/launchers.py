@@ -77,13 +77,8 @@ def qkv_forward(x: Tensor, *rest: Any) -> Tensors:
 
 def qkv_backward(*arguments: Any) -> Tensors:
     dq, dk, dv, wq, wk, wv, *saved_x, needs, options = arguments
-    upstream, weights, needs_x, needs_weights, needs_biases = (
-        (dq, dk, dv),
-        (wq, wk, wv),
-        needs[0],
-        needs[1::2],
-        needs[2::2],
-    )
+    upstream, weights = (dq, dk, dv), (wq, wk, wv)
+    needs_x, needs_weights, needs_biases = needs[0], needs[1::2], needs[2::2]
     gemms, used = LayerGemms(options.engine, options.fp8), [index for index in range(3) if upstream[index] is not None]
     layers = [LinearLayer(weights[index], None, needs_weights[index], needs_biases[index]) for index in used]
     grads = [

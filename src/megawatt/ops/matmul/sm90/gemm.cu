@@ -21,8 +21,7 @@ struct GemmPipeline {
   DEVICE u32 a_scales(int slot) const { return scales + slot * SCALE_BYTES; }
   DEVICE u32 b_scales(int slot) const { return a_scales(slot) + 4 * TILE_ROWS; }
 
-  // All four warps have been through a finished wgmma, so one thread signals for them, to each block that fills the
-  // slot.
+  // A finished wgmma has passed all four warps, so one thread signals for them, to each block that fills the slot.
   DEVICE void release(int slot) const {
     if (threadIdx.x % 128 < CLUSTER) CLUSTER == 1 ? empty[slot].arrive() : empty[slot].arrive_in(threadIdx.x % 128);
   }
@@ -52,7 +51,7 @@ DEVICE void load_step(
 #pragma unroll
     for (int col = 0; col < COLS; col += B_TRANSPOSED ? 64 : COLS) {
       TmaCoord coord = B_TRANSPOSED ? TmaCoord{unit.col + col, k + 32 * half, batch}
-                                 : TmaCoord{k, unit.col + (GATED ? 0 : half * COLS / 2), batch};
+                                    : TmaCoord{k, unit.col + (GATED ? 0 : half * COLS / 2), batch};
       u32 buffer = pipeline.b(slot) + (B_TRANSPOSED ? col + 32 * half : half * COLS / 2) * 128;
       if constexpr (CLUSTER == 1) params.b[source].load(buffer, ready, coord);
       else params.b[source].multicast<CLUSTER>(buffer, ready, coord);
@@ -92,8 +91,8 @@ DEVICE void init_accumulator(const GemmParams& params, const WorkUnit& unit, Acc
 
 // `after_last_issue` runs once the last wgmma has been issued.
 template <typename Callback>
-DEVICE void main_loop(const WorkUnit& unit, const GemmPipeline& pipeline, Turn<STAGES>& state, int row, Accumulator& acc,
-                      RowSums& row_sums, Callback after_last_issue) {
+DEVICE void main_loop(const WorkUnit& unit, const GemmPipeline& pipeline, Turn<STAGES>& state, int row,
+                      Accumulator& acc, RowSums& row_sums, Callback after_last_issue) {
   int previous;
 #pragma unroll
   for (int block = 0; block < M_BLOCKS; block++) fence_registers(acc[block]);
