@@ -1,4 +1,4 @@
-"""Against the formulas that the flash-attn package documents, one sequence at a time, in float64."""
+"""Tests against the formulas that the flash-attn package documents, one sequence at a time, in float64."""
 
 import itertools
 
@@ -22,16 +22,16 @@ def ints(*values):
 
 
 def documented(q, k, v, slopes=None, causal=False, window_size=(-1, -1), softcap=0.0, softmax_scale=None):
-    """[S, H, D] each."""
+    """Returns attention by flash-attn's documented formula. q, k and v are [S, H, D]."""
     group = q.shape[1] // k.shape[1]
     k, v = k.double().repeat_interleave(group, 1), v.double().repeat_interleave(group, 1)
     scores = torch.einsum("ihd,jhd->hij", q.double(), k) * (softmax_scale or q.shape[2] ** -0.5)
     scores = softcap * (scores / softcap).tanh() if softcap else scores
-    ahead = torch.arange(len(k), device=DEVICE) - torch.arange(len(k) - len(q), len(k), device=DEVICE)[:, None]
-    scores = scores if slopes is None else scores - slopes[:, None, None] * ahead.abs()
+    distance = torch.arange(len(k), device=DEVICE) - torch.arange(len(k) - len(q), len(k), device=DEVICE)[:, None]
+    scores = scores if slopes is None else scores - slopes[:, None, None] * distance.abs()
     left, right = (side if side >= 0 else torch.inf for side in window_size)
-    hidden = (ahead < -left) | (ahead > (0 if causal else right))
-    weights = scores.masked_fill(hidden, -1e30).softmax(-1).masked_fill(hidden, 0)
+    masked = (distance < -left) | (distance > (0 if causal else right))
+    weights = scores.masked_fill(masked, -1e30).softmax(-1).masked_fill(masked, 0)
     return torch.einsum("hij,jhd->ihd", weights, v).to(q.dtype)
 
 
@@ -159,13 +159,13 @@ def test_the_packed_forms():
 
 
 def rotated(x, angles, interleaved):
-    """[S, H, D] by [S, pairs], as complex numbers."""
+    """Applies RoPE to x [S, H, D] with angles [S, pairs], as complex numbers."""
     pairs, x = angles.shape[1], x.clone()
     real, imaginary = (
         (slice(0, 2 * pairs, 2), slice(1, 2 * pairs, 2)) if interleaved else (slice(pairs), slice(pairs, 2 * pairs))
     )
-    turned = torch.complex(x[..., real], x[..., imaginary]) * torch.polar(torch.ones_like(angles), angles)[:, None]
-    x[..., real], x[..., imaginary] = turned.real, turned.imag
+    roped = torch.complex(x[..., real], x[..., imaginary]) * torch.polar(torch.ones_like(angles), angles)[:, None]
+    x[..., real], x[..., imaginary] = roped.real, roped.imag
     return x
 
 
@@ -214,9 +214,9 @@ def test_kvcache_appends_rotates_and_ignores_the_rest(layout, queries, interleav
             k[sequence], angles[length : length + new], interleaved
         )
         v_cache[places(sequence, length, length + new)] = v[sequence]
-        turned = rotated(q[sequence], angles[length : length + (queries if options else 1)], interleaved)
+        roped = rotated(q[sequence], angles[length : length + (queries if options else 1)], interleaved)
         held = places(sequence, starts[sequence], length + new)
-        assert_close(out[sequence], documented(turned, k_cache[held], v_cache[held], slopes, **options))
+        assert_close(out[sequence], documented(roped, k_cache[held], v_cache[held], slopes, **options))
     torch.testing.assert_close(caches, [k_cache, v_cache], equal_nan=True)
     assert lse.shape == (2, 6, queries)
 

@@ -8,7 +8,7 @@ pytestmark = pytest.mark.usefixtures("triton_forced", "poisoned")
 
 
 def ramp(queries, keys, batch=1):
-    """q = k = 0, and row j of v is j + 1: the output is the mean of the visible rows' numbers."""
+    """Returns q = k = 0 and a v whose row j is j + 1, so that the output is the mean of the visible rows' numbers."""
     v = torch.arange(1.0, keys + 1, device=DEVICE)[:, None].repeat(batch, 1, 1, 16)
     return zeros(batch, 1, queries, 16, grad=True), zeros(batch, 1, keys, 16, grad=True), v.requires_grad_()
 
@@ -104,7 +104,7 @@ def test_ragged_sequences():
     )
 
 
-def test_spare_rows_may_hold_nan():
+def test_padding_rows_may_hold_nan():
     inputs = [
         randn(8, 2, 16).index_fill(0, tensor([0, 5, 6, 7], torch.int64), torch.nan).requires_grad_() for _ in "qkv"
     ]

@@ -1,4 +1,4 @@
-"""Attention on a card: each Hopper configuration, great lengths, races and stray accesses."""
+"""Attention on a GPU: each Hopper configuration, long sequences, races and out-of-bounds accesses."""
 
 import pytest
 import torch
@@ -19,7 +19,7 @@ BF16 = torch.bfloat16
 @pytest.fixture(params=["triton", "sm90"])
 def backend(request):
     if request.param == "sm90" and not is_hopper(randn(1)):
-        pytest.skip("needs a Hopper card")
+        pytest.skip("needs a Hopper GPU")
     with megawatt.use_backend(request.param):
         yield request.param
 
@@ -71,7 +71,7 @@ def test_scores_that_keep_growing(backend, dtype):
 
 @pytest.mark.parametrize("width", [64, 72, 128, 256])
 @pytest.mark.usefixtures("poisoned")
-def test_spare_rows_may_hold_nan(backend, width):
+def test_padding_rows_may_hold_nan(backend, width):
     used, offsets = slice(131, 700), tensor([131, 131, 300, 700, 700], torch.int32)
     inputs = {name: randn(1000, 2, width, dtype=BF16) * torch.nan for name in "qkv"}
     for x in inputs.values():
@@ -91,7 +91,7 @@ def test_touches_no_page_beside_its_inputs(backend, at_end, queries, keys):
 
 
 def assert_rows_match_float64(q, k, v, dout, found, rows):
-    """Of one causal head, [S, D] each: out and dq at `rows`, and dk and dv at the last 64 keys."""
+    """Checks one causal head, [S, D] each: out and dq at `rows`, and dk and dv at the last 64 keys."""
     q, k, v = (x.detach().double().requires_grad_() for x in (q, k, v))
     rows = torch.cat((rows, torch.arange(len(q) - 64, len(q), device="cuda")))
     scores = q[rows] @ k.T * q.shape[1] ** -0.5
@@ -104,7 +104,7 @@ def assert_rows_match_float64(q, k, v, dout, found, rows):
 
 @pytest.mark.whole_gpu
 @pytest.mark.parametrize("shape", [(1, 2, 131_072, 128), (257, 64, 1024, 128)], ids=["long", "over 2^31 elements"])
-def test_great_sizes_against_float64(backend, shape):
+def test_large_sizes_against_float64(backend, shape):
     inputs = list(heads(shape[0], shape[1], *shape[1:]).values())
     out = ops.attention(*inputs, causal=True)
     dout = torch.randn_like(out)

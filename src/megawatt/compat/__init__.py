@@ -1,4 +1,4 @@
-"""Our attention under the signatures of PyTorch's and of the flash-attn package."""
+"""Drop-in replacements for PyTorch's scaled_dot_product_attention and the flash-attn package's functions."""
 
 from megawatt.compat.flash import (
     flash_attn_func,

@@ -1,4 +1,4 @@
-"""The arguments that the functions of flash-attn share, in our terms."""
+"""The validation and translation of the arguments that flash-attn's functions share."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,7 +10,9 @@ from megawatt.ops.validate import INDEX_DTYPES, check_number, check_tensor
 WindowSize = tuple[int | Tensor, int | Tensor] | Tensor
 
 
-def shared_options(softmax_scale: Any, causal: Any, window_size: Any, softcap: Any) -> dict[str, Any]:
+def shared_options(
+    softmax_scale: float | None, causal: bool, window_size: WindowSize, softcap: float | None
+) -> dict[str, Any]:
     window_size = _on_host(window_size)
     if not isinstance(window_size, tuple | list) or len(window_size) != 2:
         raise ValueError(f"window_size must be (left, right), with -1 for no limit, got {window_size!r}")
@@ -26,8 +28,8 @@ def _on_host(value: Any) -> Any:
     return value.tolist() if isinstance(value, Tensor) else value
 
 
-def check_axes(name: str, x: Any, axes: Sequence[str | int]) -> None:
-    """`axes` has a name for each free size."""
+def check_axes(name: str, x: Tensor, axes: Sequence[str | int]) -> None:
+    """Checks a tensor's shape. `axes` has an int for each fixed size, and a name for each free one."""
     check_tensor(name, x)
     if x.ndim != len(axes) or any(
         size != axis for size, axis in zip(x.shape, axes, strict=True) if not isinstance(axis, str)
@@ -35,17 +37,16 @@ def check_axes(name: str, x: Any, axes: Sequence[str | int]) -> None:
         raise ValueError(f"{name} must have shape [{', '.join(map(str, axes))}], got {list(x.shape)}")
 
 
-def check_table(table: Any, beside: Tensor, batch: int) -> None:
+def check_table(table: Tensor, beside: Tensor, batch: int) -> None:
     check_tensor("block_table", table, beside=beside, dtypes=INDEX_DTYPES)
     if table.ndim != 2 or len(table) != batch:
         raise ValueError(f"block_table must have shape [{batch}, pages of a sequence], got {list(table.shape)}")
 
 
-def check_slopes(slopes: Any, q: Tensor, batch: int) -> Tensor:
-    """[B or 1, H], for a `q` whose heads are its second to last dimension."""
+def check_slopes(slopes: Tensor, q: Tensor, batch: int) -> Tensor:
+    """Returns the ALiBi slopes as [B or 1, H], for a `q` whose heads are its second to last dimension."""
     check_tensor("alibi_slopes", slopes, beside=q)
     heads = q.shape[-2]
     if slopes.shape not in ((heads,), (batch, heads)):
         raise ValueError(f"alibi_slopes must have shape [{heads}] or [{batch}, {heads}], got {list(slopes.shape)}")
-    found: Tensor = slopes if slopes.ndim == 2 else slopes[None]
-    return found
+    return slopes if slopes.ndim == 2 else slopes[None]

@@ -24,7 +24,10 @@ def flash_attn_func(
     deterministic: bool = False,
     return_attn_probs: bool = False,
 ) -> Tensor:
-    """`causal` aligns the last query with the last key. `alibi_slopes` is [H] or [B, H], and may be learned."""
+    """Computes attention over q [B, Sq, H, D] and k and v [B, Sk, Hkv, D].
+
+    `causal` aligns the last query with the last key. `alibi_slopes` is [H] or [B, H], and may be learned.
+    """
     check_axes("q", q, ("batch", "queries", "heads", "D"))
     check_axes("k", k, (q.shape[0], "keys", "heads", q.shape[3]))
     check_axes("v", v, (*k.shape[:3], "D"))
@@ -33,8 +36,8 @@ def flash_attn_func(
     problem = dense_problem(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), **options)
     if alibi_slopes is not None:
         slopes = check_slopes(alibi_slopes, q, len(q))[:, :, None, None]
-        anchors = torch.arange(k.shape[1] - q.shape[1], k.shape[1], device=q.device, dtype=torch.int32)
-        problem = problem._replace(slopes=slopes, anchors=anchors[None, None, :, None])
+        q_positions = torch.arange(k.shape[1] - q.shape[1], k.shape[1], device=q.device, dtype=torch.int32)
+        problem = problem._replace(slopes=slopes, q_positions=q_positions[None, None, :, None])
     return solve(problem)[0].transpose(1, 2).contiguous()
 
 
@@ -56,31 +59,34 @@ def flash_attn_varlen_func(
     return_attn_probs: bool = False,
     block_table: Tensor | None = None,
 ) -> Tensor:
-    """With `block_table`, k and v are pools of pages, [pages, page size, Hkv, D], whose used rows are copied out."""
+    """Computes attention within each of the sequences that are packed into q, k and v, which are [tokens, heads, D].
+
+    With `block_table`, k and v are paged, [pages, page size, Hkv, D], and their used rows are copied out.
+    """
     options = shared_options(softmax_scale, causal, window_size, softcap)
     options |= _training_options(dropout_p, deterministic, return_attn_probs)
     if block_table is not None:
         k, v = _packed_from_pages(k, v, block_table, cu_seqlens_k, max_seqlen_k)
     problem = packed_problem(q, k, v, cu_seqlens_q, cu_seqlens_k, **options)
     if alibi_slopes is not None and problem.sequences is not None:
-        query_offsets, key_offsets = problem.sequences
-        slopes = check_slopes(alibi_slopes, q, len(query_offsets) - 1)
-        rows, sequence = _sequence_of_each(len(q), query_offsets)
-        anchors = rows + (key_offsets - query_offsets)[1:][sequence]
+        q_offsets, k_offsets = problem.sequences
+        slopes = check_slopes(alibi_slopes, q, len(q_offsets) - 1)
+        rows, sequence = _sequence_of_each(len(q), q_offsets)
+        q_positions = rows + (k_offsets - q_offsets)[1:][sequence]
         slopes = slopes if len(slopes) == 1 else slopes[sequence]
-        problem = problem._replace(slopes=slopes.T[None, :, :, None], anchors=anchors[None, None, :, None])
+        problem = problem._replace(slopes=slopes.T[None, :, :, None], q_positions=q_positions[None, None, :, None])
     return solve(problem)[0][0].transpose(0, 1).contiguous()
 
 
 def flash_attn_qkvpacked_func(qkv: Tensor, *args: Any, **options: Any) -> Tensor:
-    """`flash_attn_func` on [B, S, 3, H, D]."""
+    """Runs `flash_attn_func` on [B, S, 3, H, D]."""
     check_axes("qkv", qkv, ("batch", "tokens", 3, "heads", "D"))
     q, k, v = qkv.unbind(2)
     return flash_attn_func(q, k, v, *args, **options)
 
 
 def flash_attn_kvpacked_func(q: Tensor, kv: Tensor, *args: Any, **options: Any) -> Tensor:
-    """`flash_attn_func` on keys and values of [B, S, 2, Hkv, D]."""
+    """Runs `flash_attn_func` on keys and values of [B, S, 2, Hkv, D]."""
     check_axes("kv", kv, ("batch", "keys", 2, "heads", "D"))
     k, v = kv.unbind(2)
     return flash_attn_func(q, k, v, *args, **options)
@@ -89,20 +95,20 @@ def flash_attn_kvpacked_func(q: Tensor, kv: Tensor, *args: Any, **options: Any) 
 def flash_attn_varlen_qkvpacked_func(
     qkv: Tensor, cu_seqlens: Tensor, max_seqlen: int, *args: Any, **options: Any
 ) -> Tensor:
-    """`flash_attn_varlen_func` on [tokens, 3, H, D]."""
+    """Runs `flash_attn_varlen_func` on [tokens, 3, H, D]."""
     check_axes("qkv", qkv, ("tokens", 3, "heads", "D"))
     q, k, v = qkv.unbind(1)
     return flash_attn_varlen_func(q, k, v, cu_seqlens, cu_seqlens, max_seqlen, max_seqlen, *args, **options)
 
 
 def flash_attn_varlen_kvpacked_func(q: Tensor, kv: Tensor, *args: Any, **options: Any) -> Tensor:
-    """`flash_attn_varlen_func` on keys and values of [tokens, 2, Hkv, D]."""
+    """Runs `flash_attn_varlen_func` on keys and values of [tokens, 2, Hkv, D]."""
     check_axes("kv", kv, ("tokens", 2, "heads", "D"))
     k, v = kv.unbind(1)
     return flash_attn_varlen_func(q, k, v, *args, **options)
 
 
-def _training_options(dropout_p: Any, deterministic: Any, return_attn_probs: Any) -> dict[str, Any]:
+def _training_options(dropout_p: float, deterministic: bool, return_attn_probs: bool) -> dict[str, Any]:
     if return_attn_probs:
         raise NotImplementedError(
             "return_attn_probs asks for the matrix that these kernels never build; "
@@ -112,20 +118,20 @@ def _training_options(dropout_p: Any, deterministic: Any, return_attn_probs: Any
 
 
 def _sequence_of_each(tokens: int, offsets: Tensor) -> tuple[Tensor, Tensor]:
-    """Each token's index, and its sequence's. A spare token gets the nearest."""
+    """Returns each token's index and its sequence's index. A padding token gets the nearest sequence."""
     index = torch.arange(tokens, device=offsets.device, dtype=offsets.dtype)
     return index, torch.searchsorted(offsets[1:-1].contiguous(), index, right=True)
 
 
-def _packed_from_pages(k: Tensor, v: Tensor, table: Tensor, offsets: Tensor, longest: Any) -> tuple[Tensor, Tensor]:
+def _packed_from_pages(k: Tensor, v: Tensor, table: Tensor, offsets: Tensor, max_seqlen: int) -> tuple[Tensor, Tensor]:
     check_axes("k", k, ("pages", "page size", "heads", "D"))
     check_axes("v", v, (*k.shape[:3], "D"))
     check_tensor("cu_seqlens_k", offsets, beside=k, dtypes=INDEX_DTYPES, min_dims=1)
     check_table(table, k, len(offsets) - 1)
-    size = k.shape[1]
-    index, sequence = _sequence_of_each(len(table) * min(int(longest), table.shape[1] * size), offsets)
+    page_size = k.shape[1]
+    index, sequence = _sequence_of_each(len(table) * min(int(max_seqlen), table.shape[1] * page_size), offsets)
     used = (index >= offsets[0]) & (index < offsets[-1])
     position = (index - offsets[sequence]) * used
     # The entries after a sequence's last page may hold anything. Unlike indexing, index_select refuses a negative one.
-    rows = (table[sequence, position // size] * used).long() * size + position % size
+    rows = (table[sequence, position // page_size] * used).long() * page_size + position % page_size
     return k.flatten(0, 1).index_select(0, rows), v.flatten(0, 1).index_select(0, rows)

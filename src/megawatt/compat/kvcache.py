@@ -1,11 +1,12 @@
-"""flash_attn_with_kvcache."""
+"""flash-attn's `flash_attn_with_kvcache`: decoding against a dense or a paged KV cache."""
 
 from typing import Any
 
 from torch import Tensor
 
 from megawatt.compat.arguments import WindowSize, check_axes, check_slopes, check_table, shared_options
-from megawatt.ops.attention.cache import OUT_OF_RANGE, KVCacheView, NewTokens, attend
+from megawatt.ops.attention.cache import attend
+from megawatt.ops.attention.cache_inputs import OUT_OF_RANGE, KVCacheView, NewTokens
 from megawatt.ops.validate import INDEX_DTYPES, check_number, check_tensor
 
 
@@ -36,23 +37,25 @@ def flash_attn_with_kvcache(
     any page size. The rotary tables are [positions, rotated dimensions / 2]. There is no backward.
     """
     cache = _check_cache(q, k_cache, v_cache, cache_seqlens, cache_batch_idx, cache_leftpad, block_table)
-    fresh = None
+    new = None
     if k is not None or v is not None:
         if cache_seqlens is None:
             raise ValueError("cache_seqlens must say where to append k and v, got None")
-        fresh = _check_fresh(q, cache, k, v, rotary_cos, rotary_sin)._replace(interleaved=bool(rotary_interleaved))
+        new = _check_new_tokens(q, cache, k, v, rotary_cos, rotary_sin)._replace(interleaved=bool(rotary_interleaved))
     elif rotary_cos is not None or rotary_sin is not None:
         raise ValueError("rotary_cos and rotary_sin need a k and a v to append, got None")
-    if isinstance(cache.lengths, int) and not 0 <= cache.lengths <= cache.capacity - (fresh.k.shape[1] if fresh else 0):
+    if isinstance(cache.lengths, int) and not 0 <= cache.lengths <= cache.capacity - (new.k.shape[1] if new else 0):
         raise ValueError(f"{OUT_OF_RANGE}, got a length of {cache.lengths} and room for {cache.capacity}")
     slopes = None if alibi_slopes is None else check_slopes(alibi_slopes, q, len(q))[:, :, None, None]
     splits = int(check_number("num_splits", num_splits, low=0))
     options = shared_options(softmax_scale, causal, window_size, softcap)
-    out, lse = attend(q, cache, fresh, slopes, splits, return_lse=return_softmax_lse, **options)
+    out, lse = attend(q, cache, new, slopes, splits, return_lse=return_softmax_lse, **options)
     return (out, lse) if return_softmax_lse else out
 
 
-def _check_cache(q: Tensor, k: Tensor, v: Tensor, lengths: Any, rows: Any, starts: Any, table: Any) -> KVCacheView:
+def _check_cache(
+    q: Tensor, k: Tensor, v: Tensor, lengths: Any, batch_idx: Tensor | None, starts: Tensor | None, table: Tensor | None
+) -> KVCacheView:
     check_axes("q", q, ("batch", "queries", "heads", "D"))
     check_axes("k_cache", k, ("batch or pages", "length", "heads", q.shape[3]))
     check_axes("v_cache", v, (*k.shape[:3], "D"))
@@ -63,15 +66,15 @@ def _check_cache(q: Tensor, k: Tensor, v: Tensor, lengths: Any, rows: Any, start
     batch, heads = len(q), q.shape[2]
     if heads % k.shape[2]:
         raise ValueError(f"k_cache must have a number of heads that divides the {heads} of q, got {k.shape[2]}")
-    for name, x in (("cache_seqlens", lengths), ("cache_batch_idx", rows), ("cache_leftpad", starts)):
-        if x is not None and not (name == "cache_seqlens" and isinstance(x, int)):
-            check_tensor(name, x, beside=q, shape=(batch,), dtypes=INDEX_DTYPES)
+    for name, value in (("cache_seqlens", lengths), ("cache_batch_idx", batch_idx), ("cache_leftpad", starts)):
+        if value is not None and not (name == "cache_seqlens" and isinstance(value, int)):
+            check_tensor(name, value, beside=q, shape=(batch,), dtypes=INDEX_DTYPES)
     if table is not None:
-        if rows is not None:
+        if batch_idx is not None:
             raise ValueError("cache_batch_idx and block_table both pick the rows of the cache; give one of them")
         check_table(table, q, batch)
-    elif rows is not None:
-        table = rows[:, None]  # a row of the cache is one long page
+    elif batch_idx is not None:
+        table = batch_idx[:, None]  # a row of the cache is one long page
     elif len(k) < batch:
         raise ValueError(f"k_cache must have a row for each of the {batch} sequences of q, got {len(k)}")
     elif len(k) > batch:
@@ -80,7 +83,7 @@ def _check_cache(q: Tensor, k: Tensor, v: Tensor, lengths: Any, rows: Any, start
     return cache._replace(lengths=cache.capacity) if lengths is None else cache
 
 
-def _check_fresh(q: Tensor, cache: KVCacheView, k: Any, v: Any, cos: Any, sin: Any) -> NewTokens:
+def _check_new_tokens(q: Tensor, cache: KVCacheView, k: Any, v: Any, cos: Any, sin: Any) -> NewTokens:
     check_axes("k", k, (len(q), "new tokens", *cache.k.shape[2:]))
     check_axes("v", v, (*k.shape[:3], cache.v.shape[3]))
     check_tensor("k", k, beside=q, dtypes=(q.dtype,))

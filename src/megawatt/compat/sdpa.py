@@ -1,7 +1,6 @@
-"""torch.nn.functional.scaled_dot_product_attention."""
+"""A drop-in replacement for torch.nn.functional.scaled_dot_product_attention."""
 
 import math
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -24,9 +23,10 @@ def scaled_dot_product_attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    """PyTorch's function: `is_causal` aligns the first query with the first key, and leading dimensions broadcast.
+    """Computes what PyTorch's function does: `is_causal` aligns the first query with the first key.
 
-    What our kernels do not take, or take more slowly, runs PyTorch's own, and so a bad input gets PyTorch's error.
+    Leading dimensions broadcast. A call that our kernels do not support, or run more slowly, goes to PyTorch, so a bad
+    input gets PyTorch's error.
     """
     leading = _leading_shape(query, key, value, attn_mask, enable_gqa)
     if leading is None or not 0 <= dropout_p <= 1 or why_sdpa_is_better(query, max(query.shape[-1], value.shape[-1])):
@@ -39,7 +39,8 @@ def scaled_dot_product_attention(
 
     *batch, heads = leading or (1,)
     kv_heads = math.lcm(_heads(key), _heads(value))
-    q, k, v = _spread(query, batch, heads), _spread(key, batch, kv_heads), _spread(value, batch, kv_heads)
+    q = _expand_heads(query, batch, heads)
+    k, v = _expand_heads(key, batch, kv_heads), _expand_heads(value, batch, kv_heads)
     spans, causal = causal_from_top_left(q, k) if is_causal else (None, False)
     term = {} if attn_mask is None else {"mask" if attn_mask.dtype == torch.bool else "bias": attn_mask}
     attended: Tensor = attention_with_spans(q, k, v, spans, causal=causal, scale=scale, dropout=dropout_p, **term)
@@ -50,15 +51,17 @@ def _heads(x: Tensor) -> int:
     return x.shape[-3] if x.ndim > 2 else 1
 
 
-def _spread(x: Tensor, batch: list[int], heads: int) -> Tensor:
+def _expand_heads(x: Tensor, batch: list[int], heads: int) -> Tensor:
     if _heads(x) not in (1, heads):
         x = x.repeat_interleave(heads // _heads(x), -3)
     shape = (*batch, heads, *x.shape[-2:])
     return x if x.shape == shape else x.expand(shape)
 
 
-def _leading_shape(query: Any, key: Any, value: Any, mask: Any, enable_gqa: bool) -> tuple[int, ...] | None:
-    """The output's shape before its last two dimensions, or None for a call that only PyTorch should judge."""
+def _leading_shape(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, enable_gqa: bool
+) -> tuple[int, ...] | None:
+    """Returns the output's shape before its last two dimensions, or None for a call that should go to PyTorch."""
     inputs = query, key, value
     for x in inputs if mask is None else (*inputs, mask):
         plain = type(x) is Tensor or type(x) is torch.nn.Parameter
@@ -88,11 +91,11 @@ def _leading_shape(query: Any, key: Any, value: Any, mask: Any, enable_gqa: bool
 
 
 def _broadcast(shapes: list[tuple[int, ...]]) -> tuple[int, ...] | None:
-    """torch.broadcast_shapes, which would raise, and import sympy."""
-    rank, found = max(map(len, shapes)), []
+    """Returns the broadcast shape or None. torch.broadcast_shapes would raise instead, and import sympy."""
+    rank, result = max(map(len, shapes)), []
     for sizes in zip(*((1,) * (rank - len(shape)) + shape for shape in shapes), strict=True):
-        wide = [size for size in sizes if size != 1]
-        if any(size != wide[0] for size in wide):
+        non_unit = [size for size in sizes if size != 1]
+        if any(size != non_unit[0] for size in non_unit):
             return None
-        found.append(wide[0] if wide else 1)
-    return tuple(found)
+        result.append(non_unit[0] if non_unit else 1)
+    return tuple(result)

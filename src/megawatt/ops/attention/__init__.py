@@ -1,1 +1,1 @@
-"""FlashAttention, dense and over packed sequences."""
+"""FlashAttention, dense and over packed (varlen) sequences."""

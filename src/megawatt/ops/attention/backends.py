@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from megawatt.ops.attention import reference
-from megawatt.ops.attention.configs import part_widths
-from megawatt.ops.attention.problem import UNBOUNDED, AttentionOptions, Operands, Problem, SpanOptions
+from megawatt.ops.attention.configs import head_dim_parts
+from megawatt.ops.attention.problem import UNBOUNDED, AttentionOptions, AttentionProblem, Operands, SpanOptions
 from megawatt.ops.seed import draw_seed
 from megawatt.runtime import private
 from megawatt.runtime.autograd import KernelOp, Tensors, needs_gradient
@@ -16,11 +16,11 @@ from megawatt.runtime.device import is_hopper, why_no_kernel
 
 MAX_HEAD_DIM = 512
 _ROUND_LENGTH, _MANY_IMAGES = 512, 16
-_WORTH_HOPPER = 1 << 31  # queries times keys times width
+_MIN_HOPPER_WORK = 1 << 31  # B * H * Sq * Sk * D
 
 
-def solve(problem: Problem) -> tuple[Tensor, Any]:
-    """The output, and the log-sum-exp if the options ask for it."""
+def solve(problem: AttentionProblem) -> tuple[Tensor, Any]:
+    """Runs the problem on the best backend. Returns the output, and the log-sum-exp if the options ask for it."""
     if problem.options.scale <= 0:
         # Kernels take the maximum of the scores before they scale them.
         problem = problem._replace(q=problem.q * problem.options.scale, options=problem.options._replace(scale=1.0))
@@ -29,17 +29,25 @@ def solve(problem: Problem) -> tuple[Tensor, Any]:
     return out, lse
 
 
-def _keep(inputs: Tensors, results: Tensors, _: AttentionOptions) -> Tensors:
-    return *inputs, results[0], results[2]
+def _save_for_backward(inputs: Tensors, results: Tensors, _: AttentionOptions) -> Tensors:
+    out, _lse, statistics = results
+    return *inputs, out, statistics
 
 
 def _padding(results: Any) -> Any:
-    return results[2][..., results[0].shape[2] :]
+    out, _lse, statistics = results
+    return statistics[..., out.shape[2] :]
 
 
 def _kernel_op(launchers: str) -> KernelOp:
     return KernelOp(
-        launchers, AttentionOptions, inputs=len(Operands._fields), outputs=2, extras=1, keep=_keep, padding=_padding
+        launchers,
+        AttentionOptions,
+        inputs=len(Operands._fields),
+        outputs=2,
+        extras=1,
+        keep=_save_for_backward,
+        padding=_padding,
     )
 
 
@@ -50,36 +58,37 @@ _sequence_spans = KernelOp(
 )
 
 
-def _arguments(problem: Problem) -> tuple[Any, ...]:
-    """The fields of `Operands`, then the options."""
-    q, k, v, options, sinks, bias, mask, spans, sequences, slopes, anchors, pages = problem
+def _arguments(problem: AttentionProblem) -> tuple[Any, ...]:
+    """Returns the fields of `Operands`, then the options."""
+    q, k, v, options, sinks, bias, mask, spans, sequences, slopes, q_positions, block_table = problem
     if sequences is not None:
         (spans,) = _sequence_spans(*sequences, SpanOptions(q.shape[2], k.shape[2], options.left, options.right))
-    sinks, spans, pages = (None if x is None else x.contiguous() for x in (sinks, spans, pages))
-    return q, k, v, sinks, bias, mask, spans, slopes, anchors, pages, draw_seed(q) if options.dropout else None, options
+    sinks, spans, block_table = (None if x is None else x.contiguous() for x in (sinks, spans, block_table))
+    seed = draw_seed(q) if options.dropout else None
+    return q, k, v, sinks, bias, mask, spans, slopes, q_positions, block_table, seed, options
 
 
-def _why_no_kernel(problem: Problem) -> str | None:
-    widest = max(problem.q.shape[3], problem.v.shape[3])
-    if widest > MAX_HEAD_DIM:
-        return f"it takes head sizes up to {MAX_HEAD_DIM}, and got {widest}"
+def _why_no_kernel(problem: AttentionProblem) -> str | None:
+    head_dim = max(problem.q.shape[3], problem.v.shape[3])
+    if head_dim > MAX_HEAD_DIM:
+        return f"it takes head sizes up to {MAX_HEAD_DIM}, and got {head_dim}"
     return why_no_kernel(*problem)
 
 
-def _why_no_hopper(problem: Problem) -> str | None:
+def _why_no_hopper(problem: AttentionProblem) -> str | None:
     q, k, v = problem[:3]
     if not is_hopper(q) or q.dtype not in (torch.bfloat16, torch.float16):
-        return "it takes bfloat16 and float16 on a Hopper card"
+        return "it takes bfloat16 and float16 on a Hopper GPU"
     if any(x.shape[3] % 8 or not 32 < x.shape[3] <= 256 for x in (q, v)):
         return "it takes head sizes that are multiples of 8, from 40 to 256"
-    if any(x is not None for x in (problem.bias, problem.mask, problem.slopes, problem.pages)):
+    if any(x is not None for x in (problem.bias, problem.mask, problem.slopes, problem.block_table)):
         return "it takes no bias, mask, ALiBi or pages"
     if q.numel() == 0 or k.numel() == 0:
         return "it takes no empty tensor"
     return why_no_kernel(*problem)
 
 
-def _run_cudnn(problem: Problem) -> Tensors:
+def _run_cudnn(problem: AttentionProblem) -> Tensors:
     q, k, v, options = problem[:4]
     out = private.cudnn_attention(
         q, k, v, None, needs_gradient(q, k, v), 0.0, _is_causal(problem), False, scale=options.scale
@@ -87,15 +96,16 @@ def _run_cudnn(problem: Problem) -> Tensors:
     return out, None
 
 
-def _is_causal(problem: Problem) -> bool:
+def _is_causal(problem: AttentionProblem) -> bool:
     return problem.options.right == 0 and problem.q.shape[2] > 1
 
 
-def _why_no_cudnn(problem: Problem) -> str | None:
+def _why_no_cudnn(problem: AttentionProblem) -> str | None:
     q, k, v, options = problem[:4]
     if not q.is_cuda or torch.version.hip or q.dtype not in (torch.bfloat16, torch.float16):
-        return "cuDNN takes bfloat16 and float16 on an NVIDIA card"
-    if any(extra is not None for extra in (*problem[4:], options.softcap)) or options.dropout or options.return_lse:
+        return "cuDNN takes bfloat16 and float16 on an NVIDIA GPU"
+    optional_tensors = problem[4:]
+    if any(x is not None for x in (*optional_tensors, options.softcap)) or options.dropout or options.return_lse:
         return "it takes no option but causal and scale"
     if options.left < k.shape[2] - 1 or options.right not in (0, UNBOUNDED):
         return "it takes no window"
@@ -105,33 +115,33 @@ def _why_no_cudnn(problem: Problem) -> str | None:
         return "its backward is not deterministic"
     if q.numel() == 0 or max(q.shape[:2]) > 65535 or any(stride % 8 for x in (q, k, v) for stride in x.stride()[:3]):
         return "it takes strides that are multiples of 8, and from 1 to 65,535 sequences and heads"
-    if torch.compiler.is_compiling():  # which cannot ask PyTorch, and so keeps to what is known to work
+    if torch.compiler.is_compiling():  # tracing cannot ask PyTorch, so keep to what is known to work
         plain = all(x.stride(3) == 1 and x.shape[2] > 1 and x.shape[3] == q.shape[3] for x in (q, k, v))
         known = is_hopper(q) and plain and q.shape[3] % 8 == 0 and q.shape[3] <= 128
-        return None if known else "under torch.compile it takes heads of up to 128 on a Hopper card"
+        return None if known else "under torch.compile it takes heads of up to 128 on a Hopper GPU"
     if any(x.data_ptr() % 16 for x in (q, k, v)):
         return "it takes 16-byte aligned tensors"
     call = torch.backends.cuda.SDPAParams(q, k, v, None, 0.0, _is_causal(problem), q.shape[1] != k.shape[1])
     return None if torch.backends.cuda.can_use_cudnn_attention(call) else "PyTorch does not offer it for this input"
 
 
-def _lengths_repeat(problem: Problem) -> bool:
-    """A guess: round ones do, and so do those of many short sequences that need no mask, as patches of images."""
-    (batch, _, queries, _), keys = problem.q.shape, problem.k.shape[2]
-    if queries == keys < _ROUND_LENGTH and not _is_causal(problem):
+def _lengths_repeat(problem: AttentionProblem) -> bool:
+    """Guesses whether these lengths recur: round ones do, as do large non-causal batches of short ones (images)."""
+    (batch, _, seqlen_q, _), seqlen_k = problem.q.shape, problem.k.shape[2]
+    if seqlen_q == seqlen_k < _ROUND_LENGTH and not _is_causal(problem):
         return batch >= _MANY_IMAGES
-    return queries % _ROUND_LENGTH == 0 and keys % _ROUND_LENGTH == 0
+    return seqlen_q % _ROUND_LENGTH == 0 and seqlen_k % _ROUND_LENGTH == 0
 
 
-def _why_cudnn_is_slower(problem: Problem) -> str | None:
-    """Measured on an H100 and an H200."""
+def _why_cudnn_is_slower(problem: AttentionProblem) -> str | None:
+    """Returns why to avoid cuDNN here, or None. The thresholds were measured on an H100 and an H200."""
     q, k = problem[:2]
-    if not _lengths_repeat(problem):  # and a build takes longer than many calls
+    if not _lengths_repeat(problem):  # cuDNN builds a plan for each length, which costs many calls
         return "it would compile for this length"
     if not is_hopper(q):
         return None
-    work, trains = q.numel() * k.shape[2], needs_gradient(*problem[:3])
-    if work >= _WORTH_HOPPER and part_widths(q)[1] and not trains:
+    work, trains = q.numel() * k.shape[2], needs_gradient(q, k, problem.v)
+    if work >= _MIN_HOPPER_WORK and head_dim_parts(q)[1] and not trains:
         return "it pads the head further than our Hopper kernel does"
     if work < 1 << 35:  # under 0.1 ms, where its cheaper call counts for more
         return None
@@ -142,18 +152,18 @@ def _why_cudnn_is_slower(problem: Problem) -> str | None:
     return None
 
 
-def _why_hopper_is_slower(problem: Problem) -> str | None:
-    """Measured on an H100."""
+def _why_hopper_is_slower(problem: AttentionProblem) -> str | None:
+    """Returns why to avoid the Hopper kernels here, or None. The threshold was measured on an H100."""
     q, k, _, options = problem[:4]
-    if q.numel() * min(k.shape[2], options.left + options.right + 1) < _WORTH_HOPPER:
+    if q.numel() * min(k.shape[2], options.left + options.right + 1) < _MIN_HOPPER_WORK:
         return "its set-up, on the host and in each program, outweighs so little work"
     return None
 
 
-_OURS = (
+_OWN_BACKENDS = (
     Backend("sm90", lambda problem: _hopper(*_arguments(problem)), _why_no_hopper, _why_hopper_is_slower),
     Backend("triton", lambda problem: _portable(*_arguments(problem)), _why_no_kernel),
     Backend("reference", reference.solve),
 )
-_dense = Dispatcher("attention", Backend("vendor", _run_cudnn, _why_no_cudnn, _why_cudnn_is_slower), *_OURS)
-_varlen = Dispatcher("attention_varlen", *_OURS)
+_dense = Dispatcher("attention", Backend("vendor", _run_cudnn, _why_no_cudnn, _why_cudnn_is_slower), *_OWN_BACKENDS)
+_varlen = Dispatcher("attention_varlen", *_OWN_BACKENDS)

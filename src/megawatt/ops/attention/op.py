@@ -1,4 +1,4 @@
-"""Attention: validation, and the public forms of a call."""
+"""The public attention ops, and the validation of their arguments."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from megawatt.ops.attention.backends import solve
-from megawatt.ops.attention.problem import AttentionOptions, Problem, Window, reach
+from megawatt.ops.attention.problem import AttentionOptions, AttentionProblem, Window, window_sizes
 from megawatt.ops.precision import cast_for_matmul
 from megawatt.ops.validate import INDEX_DTYPES, check_number, check_softcap, check_tensor
 
@@ -26,7 +26,7 @@ def attention(
     dropout: float = 0.0,
     return_lse: bool = False,
 ) -> Any:
-    """softmax(q kᵀ * scale) v, for q [B, H, Sq, D], k [B, Hkv, Sk, D] and v [B, Hkv, Sk, Dv].
+    """Returns softmax(q kᵀ * scale) v, for q [B, H, Sq, D], k [B, Hkv, Sk, D] and v [B, Hkv, Sk, Dv].
 
     `causal` aligns the last query with the last key. `window=W` keeps keys at a distance under W, and
     `window=(left, right)` is inclusive, with -1 for no limit. `softcap` applies before `bias` is added. `bias`
@@ -41,7 +41,7 @@ def attention(
 
 
 def attention_with_spans(q: Tensor, k: Tensor, v: Tensor, spans: Tensor | None, **options: Any) -> Any:
-    """`attention`, where `spans` may list each query's keys in the place of `causal` and `window`."""
+    """Runs `attention`, where `spans` may list each query's interval of keys in place of `causal` and `window`."""
     problem = dense_problem(q, k, v, **options)._replace(spans=spans)
     out, lse = solve(problem)
     if q.ndim != 4:
@@ -58,18 +58,18 @@ def dense_problem(
     bias: Tensor | None = None,
     mask: Tensor | None = None,
     **options: Any,
-) -> Problem:
+) -> AttentionProblem:
     q, k, v = check_heads(q, k, v, head_axis=-3)
     scores = (*q.shape[:-1], k.shape[-2])
     if sinks is not None:
         check_tensor("sinks", sinks, beside=q, shape=q.shape[-3:-2])
     if bias is not None:
         check_tensor("bias", bias, beside=q)
-        bias = _over_scores("bias", bias, scores)
+        bias = _broadcast_to_scores("bias", bias, scores)
     if mask is not None:
         check_tensor("mask", mask, beside=q, dtypes=(torch.bool,))
-        mask = _over_scores("mask", mask, scores)
-    return Problem(_batched(q), _batched(k), _batched(v), check_options(q, **options), sinks, bias, mask)
+        mask = _broadcast_to_scores("mask", mask, scores)
+    return AttentionProblem(_batched(q), _batched(k), _batched(v), check_options(q, **options), sinks, bias, mask)
 
 
 def attention_varlen(
@@ -89,15 +89,15 @@ def attention_varlen(
     dropout: float = 0.0,
     return_lse: bool = False,
 ) -> Any:
-    """`attention` within each of the sequences that are packed into q [Tq, H, D], k [Tk, Hkv, D] and v.
+    """Runs `attention` within each of the sequences that are packed into q [Tq, H, D], k [Tk, Hkv, D] and v.
 
     Sequence i has queries cu_seqlens_q[i] to cu_seqlens_q[i + 1], and likewise keys, whose offsets default to the
     queries'. Sequences may be empty; rows outside all of them give zeros. The schedule is made on the device, so
     `max_seqlen_q` and `max_seqlen_k` are not needed. lse is [H, Tq].
     """
-    for name, longest in (("max_seqlen_q", max_seqlen_q), ("max_seqlen_k", max_seqlen_k)):
-        if longest is not None and not isinstance(longest, Tensor):
-            check_number(name, longest, low=0)
+    for name, max_seqlen in (("max_seqlen_q", max_seqlen_q), ("max_seqlen_k", max_seqlen_k)):
+        if max_seqlen is not None and not isinstance(max_seqlen, Tensor):
+            check_number(name, max_seqlen, low=0)
     problem = packed_problem(
         q, k, v, cu_seqlens_q, cu_seqlens_k, causal=causal, scale=scale, window=window, softcap=softcap, sinks=sinks,
         dropout=dropout, return_lse=return_lse,
@@ -108,21 +108,27 @@ def attention_varlen(
 
 
 def packed_problem(
-    q: Tensor, k: Tensor, v: Tensor, query_offsets: Any, key_offsets: Any, sinks: Tensor | None = None, **options: Any
-) -> Problem:
-    """All the sequences as one batch entry."""
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor | None,
+    sinks: Tensor | None = None,
+    **options: Any,
+) -> AttentionProblem:
+    """Validates a varlen call, and returns a problem that has all the sequences in one batch entry."""
     q, k, v = check_heads(q, k, v, head_axis=-2)
     if q.ndim != 3:
         raise ValueError(f"q must have shape [tokens, heads, D], got {list(q.shape)}")
-    sequences = check_sequences(q, k, query_offsets, key_offsets)
+    sequences = check_sequences(q, k, cu_seqlens_q, cu_seqlens_k)
     if sinks is not None:
         check_tensor("sinks", sinks, beside=q, shape=q.shape[1:2])
     q, k, v = (x.transpose(0, 1).unsqueeze(0) for x in (q, k, v))
-    return Problem(q, k, v, check_options(q, **options), sinks, sequences=sequences)
+    return AttentionProblem(q, k, v, check_options(q, **options), sinks, sequences=sequences)
 
 
-def check_heads(q: Any, k: Any, v: Any, *, head_axis: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Also casts the three as autocast would."""
+def check_heads(q: Tensor, k: Tensor, v: Tensor, *, head_axis: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Validates q, k and v, and returns them cast as autocast would cast them."""
     q, k, v = cast_for_matmul(q), cast_for_matmul(k), cast_for_matmul(v)
     check_tensor("q", q, min_dims=3)
     check_tensor("k", k, beside=q, dtypes=(q.dtype,), min_dims=3)
@@ -140,17 +146,17 @@ def check_heads(q: Any, k: Any, v: Any, *, head_axis: int) -> tuple[Tensor, Tens
 def check_options(
     q: Tensor,
     *,
-    causal: Any = False,
-    scale: Any = None,
-    window: Any = None,
-    softcap: Any = None,
-    dropout: Any = 0.0,
-    return_lse: Any = False,
-    deterministic: Any = False,
+    causal: bool = False,
+    scale: float | None = None,
+    window: Window = None,
+    softcap: float | None = None,
+    dropout: float = 0.0,
+    return_lse: bool = False,
+    deterministic: bool = False,
 ) -> AttentionOptions:
     return AttentionOptions(
         int(q.shape[-1]) ** -0.5 if scale is None else check_number("scale", scale),
-        *reach(bool(causal), window),
+        *window_sizes(bool(causal), window),
         check_softcap(softcap),
         check_number("dropout", dropout, low=0, high=1),
         bool(return_lse),
@@ -158,29 +164,29 @@ def check_options(
     )
 
 
-def check_sequences(q: Tensor, k: Tensor, query_offsets: Any, key_offsets: Any) -> tuple[Tensor, Tensor]:
-    check_tensor("cu_seqlens_q", query_offsets, beside=q, dtypes=INDEX_DTYPES)
-    if query_offsets.ndim != 1 or query_offsets.numel() == 0:
-        raise ValueError(f"cu_seqlens_q must have shape [sequences + 1], got {list(query_offsets.shape)}")
-    if key_offsets is None:
+def check_sequences(q: Tensor, k: Tensor, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor | None) -> tuple[Tensor, Tensor]:
+    check_tensor("cu_seqlens_q", cu_seqlens_q, beside=q, dtypes=INDEX_DTYPES)
+    if cu_seqlens_q.ndim != 1 or cu_seqlens_q.numel() == 0:
+        raise ValueError(f"cu_seqlens_q must have shape [sequences + 1], got {list(cu_seqlens_q.shape)}")
+    if cu_seqlens_k is None:
         if k.shape[0] != q.shape[0]:
             raise ValueError(f"cu_seqlens_k must be given when k has {k.shape[0]} tokens and q {q.shape[0]}, got None")
-        key_offsets = query_offsets
-    check_tensor("cu_seqlens_k", key_offsets, beside=q, shape=query_offsets.shape, dtypes=INDEX_DTYPES)
+        cu_seqlens_k = cu_seqlens_q
+    check_tensor("cu_seqlens_k", cu_seqlens_k, beside=q, shape=cu_seqlens_q.shape, dtypes=INDEX_DTYPES)
     # On a GPU, the kernel asserts the same.
     if q.is_cpu and not torch.compiler.is_compiling():
-        for name, offsets, tokens in (("cu_seqlens_q", query_offsets, len(q)), ("cu_seqlens_k", key_offsets, len(k))):
+        for name, offsets, tokens in (("cu_seqlens_q", cu_seqlens_q, len(q)), ("cu_seqlens_k", cu_seqlens_k, len(k))):
             if offsets[0] < 0 or offsets[-1] > tokens or (offsets.diff() < 0).any():
                 raise ValueError(f"{name} must never fall, and must stay within [0, {tokens}], got {offsets}")
-    return query_offsets, key_offsets
+    return cu_seqlens_q, cu_seqlens_k
 
 
 def _batched(x: Tensor) -> Tensor:
     return x if x.ndim == 4 else x.reshape(x.shape[:-3].numel(), *x.shape[-3:])
 
 
-def _over_scores(name: str, x: Tensor, scores: tuple[int, ...]) -> Tensor:
-    """Four dimensions, each of size 1 where `x` is broadcast."""
+def _broadcast_to_scores(name: str, x: Tensor, scores: tuple[int, ...]) -> Tensor:
+    """Returns a bias or a mask with four dimensions, each of size 1 where `x` is broadcast."""
     if x.ndim > len(scores) or any(x.shape[-axis] not in (1, scores[-axis]) for axis in range(1, x.ndim + 1)):
         raise ValueError(f"{name} must have a shape that broadcasts to {list(scores)}, got {list(x.shape)}")
     x = x[(None,) * (len(scores) - x.ndim)]

@@ -1,4 +1,4 @@
-"""Other implementations of attention, called the way that suits each best."""
+"""Other implementations of attention to benchmark against, each called in the way that suits it best."""
 
 from collections.abc import Callable
 from typing import Any
@@ -23,10 +23,10 @@ def _sdpa(backend: SDPBackend) -> Callable[[Inputs], Call | None]:
     return lambda inputs: None if "window" in inputs else run
 
 
-def _flex(allowed: Call, length: int, device: torch.device) -> Call:
+def _flex(mask_mod: Call, length: int, device: torch.device) -> Call:
     from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
-    blocks = create_block_mask(allowed, None, None, length, length, device=device)
+    blocks = create_block_mask(mask_mod, None, None, length, length, device=device)
     flex = torch.compile(flex_attention, dynamic=False)
     return lambda q, k, v: flex(q, k, v, block_mask=blocks, enable_gqa=True)
 
@@ -68,12 +68,12 @@ def _flex_packed(inputs: Inputs) -> Call:
 
 
 def _flash_packed(inputs: Inputs) -> Call:
-    """The kernel under torch.nn.attention.varlen, without that wrapper's cost."""
-    longest = int(inputs["cu_seqlens_q"].diff().max())
+    """Calls the kernel under torch.nn.attention.varlen, without that wrapper's overhead."""
+    max_seqlen = int(inputs["cu_seqlens_q"].diff().max())
 
     def run(q: Tensor, k: Tensor, v: Tensor, cu_seqlens_q: Tensor, causal: bool) -> Any:
         forward = private.flash_attention
-        return forward(q, k, v, cu_seqlens_q, cu_seqlens_q, longest, longest, 0.0, causal, False)[0]
+        return forward(q, k, v, cu_seqlens_q, cu_seqlens_q, max_seqlen, max_seqlen, 0.0, causal, False)[0]
 
     return run
 

@@ -1,11 +1,12 @@
-"""One attention call, in the terms that every backend takes.
+"""The description of one attention call, as every backend takes it.
 
-Which keys a query sees is always an interval, [first, end), and neither bound ever falls from one query to the
-next. For a dense call it is a band: query i sees [i + behind, i + ahead). Otherwise `spans` lists it for each
-query. That one form covers causality, windows, padding, packed documents and caches, in memory linear in S.
+The keys that a query sees are always an interval, [first, end), and neither bound ever decreases from one query to the
+next. For a dense call it is a band: query i sees [i + first_offset, i + end_offset). Otherwise `spans` lists it for
+each query. That one form covers causal masks, sliding windows, padding, packed documents and KV caches, in memory
+linear in S.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeGuard
 
 import torch
 from torch import Tensor
@@ -27,14 +28,14 @@ class AttentionOptions(NamedTuple):
     dropout: float = 0.0
     return_lse: bool = False
     deterministic: bool = False
-    splits: int = 0  # of the keys, or 0 to choose
+    splits: int = 0  # Flash-Decoding's number of KV splits, or 0 to choose
 
-    def band(self, queries: int, keys: int) -> tuple[int, int]:
-        """(behind, ahead)"""
-        return keys - queries - self.left, keys - queries + self.right + 1
+    def band(self, seqlen_q: int, seqlen_k: int) -> tuple[int, int]:
+        """Returns (first_offset, end_offset), such that query i sees the keys [i + first_offset, i + end_offset)."""
+        return seqlen_k - seqlen_q - self.left, seqlen_k - seqlen_q + self.right + 1
 
 
-class Problem(NamedTuple):
+class AttentionProblem(NamedTuple):
     q: Tensor  # [B, H, Sq, D]
     k: Tensor  # [B, Hkv, Sk, D]
     v: Tensor  # [B, Hkv, Sk, Dv]
@@ -44,12 +45,12 @@ class Problem(NamedTuple):
     mask: Tensor | None = None  # the same
     # At most one of these two stands in for the band.
     spans: Tensor | None = None  # int32 [B or 1, 2, Sq]: first, end
-    sequences: tuple[Tensor, Tensor] | None = None  # the offsets of queries and of keys; each has its own band
-    # ALiBi adds -slope * |anchor - key's index|. Both broadcast to [B, H, Sq, 1].
+    sequences: tuple[Tensor, Tensor] | None = None  # cu_seqlens of queries and keys; each sequence has its own band
+    # ALiBi adds -slope * |query's position - key's index|. Both broadcast to [B, H, Sq, 1].
     slopes: Tensor | None = None
-    anchors: Tensor | None = None
+    q_positions: Tensor | None = None
     # int [B, pages of a sequence]. With it, k and v are pools of pages, [pages, Hkv, page size, D].
-    pages: Tensor | None = None
+    block_table: Tensor | None = None
 
 
 class Operands(NamedTuple):
@@ -63,38 +64,39 @@ class Operands(NamedTuple):
     mask: Tensor | None
     spans: Tensor | None
     slopes: Tensor | None
-    anchors: Tensor | None
-    pages: Tensor | None
+    q_positions: Tensor | None
+    block_table: Tensor | None
     seed: Tensor | None
 
     @property
-    def keys(self) -> int:
-        return self.k.shape[2] * (1 if self.pages is None else self.pages.shape[1])
+    def seqlen_k(self) -> int:
+        return self.k.shape[2] * (1 if self.block_table is None else self.block_table.shape[1])
 
-    def note_flops(self, options: AttentionOptions, backward: bool) -> None:
-        """Of the pairs within each query's interval. The forward has two products, and the backward five."""
-        (batch, heads, queries, width), keys, spans = self.q.shape, self.keys, self.spans
-        each = 2 * heads * (width + self.v.shape[3]) * (2.5 if backward else 1)
+    def count_flops(self, options: AttentionOptions, backward: bool) -> None:
+        """Reports the FLOPs of the visible (query, key) pairs. The forward has two matmuls, and the backward five."""
+        (batch, heads, seqlen_q, head_dim), seqlen_k, spans = self.q.shape, self.seqlen_k, self.spans
+        flops_per_pair = 2 * heads * (head_dim + self.v.shape[3]) * (2.5 if backward else 1)
 
         def count() -> float:
             band = (
-                torch.arange(queries, device="cpu") + torch.tensor(options.band(queries, keys), device="cpu")[:, None]
+                torch.arange(seqlen_q, device="cpu")
+                + torch.tensor(options.band(seqlen_q, seqlen_k), device="cpu")[:, None]
             )
-            bounds = (band[None] if spans is None else spans).clamp(0, keys).expand(batch, 2, -1)
-            return each * int((bounds[:, 1] - bounds[:, 0]).clamp(min=0).sum())
+            bounds = (band[None] if spans is None else spans).clamp(0, seqlen_k).expand(batch, 2, -1)
+            return flops_per_pair * int((bounds[:, 1] - bounds[:, 0]).clamp(min=0).sum())
 
         count_gemm_flops(count, self.q.dtype)
 
 
 class SpanOptions(NamedTuple):
-    queries: int
-    keys: int
+    seqlen_q: int
+    seqlen_k: int
     left: int
     right: int
 
 
-def reach(causal: bool, window: Any) -> tuple[int, int]:
-    """(left, right) for the public options."""
+def window_sizes(causal: bool, window: Window) -> tuple[int, int]:
+    """Returns the (left, right) window sizes for the public `causal` and `window`."""
     if window is None:
         left = right = UNBOUNDED
     elif _is_int(window) and window >= 1:
@@ -106,9 +108,9 @@ def reach(causal: bool, window: Any) -> tuple[int, int]:
     return left, 0 if causal else right
 
 
-def _is_int(value: Any) -> bool:
+def _is_int(value: object) -> TypeGuard[int]:
     return isinstance(value, int) and not isinstance(value, bool)
 
 
-def _is_side(value: Any) -> bool:
+def _is_side(value: object) -> bool:
     return value is None or (_is_int(value) and value >= -1)

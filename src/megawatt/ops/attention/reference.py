@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from megawatt.ops.attention.problem import AttentionOptions, Problem, Window, reach
+from megawatt.ops.attention.problem import AttentionOptions, AttentionProblem, Window, window_sizes
 from megawatt.ops.precision import wide, widened
 
 
@@ -27,7 +27,9 @@ def attention(
 ) -> Any:
     scale = q.shape[-1] ** -0.5 if scale is None else scale
     out, lse = solve(
-        Problem(q, k, v, AttentionOptions(scale, *reach(causal, window), softcap, dropout), sinks, bias, mask)
+        AttentionProblem(
+            q, k, v, AttentionOptions(scale, *window_sizes(causal, window), softcap, dropout), sinks, bias, mask
+        )
     )
     return (out, lse) if return_lse else out
 
@@ -50,80 +52,84 @@ def attention_varlen(
     return_lse: bool = False,
 ) -> Any:
     options = AttentionOptions(
-        q.shape[-1] ** -0.5 if scale is None else scale, *reach(causal, window), softcap, dropout
+        q.shape[-1] ** -0.5 if scale is None else scale, *window_sizes(causal, window), softcap, dropout
     )
     sequences = cu_seqlens_q, cu_seqlens_q if cu_seqlens_k is None else cu_seqlens_k
     out, lse = solve(
-        Problem(q.transpose(0, 1), k.transpose(0, 1), v.transpose(0, 1), options, sinks, sequences=sequences)
+        AttentionProblem(q.transpose(0, 1), k.transpose(0, 1), v.transpose(0, 1), options, sinks, sequences=sequences)
     )
     return (out.transpose(0, 1), lse) if return_lse else out.transpose(0, 1)
 
 
-def solve(problem: Problem) -> tuple[Tensor, Tensor]:
-    """The output, and the log-sum-exp of each query's scores."""
+def solve(problem: AttentionProblem) -> tuple[Tensor, Tensor]:
+    """Returns the output, and the log-sum-exp of each query's scores."""
     if problem.sequences is not None:
         return _solve_each_sequence(problem, *problem.sequences)
-    if problem.pages is not None:
-        return solve(_unpaged(problem, problem.pages))
+    if problem.block_table is not None:
+        return solve(_unpaged(problem, problem.block_table))
     q, k, v, options = problem[:4]
     if problem.spans is not None:
-        k, v = _without_unseen(k, problem.spans), _without_unseen(v, problem.spans)
-    group = q.shape[-3] // max(k.shape[-3], 1)
-    k, v = k.repeat_interleave(group, -3), v.repeat_interleave(group, -3)
+        k, v = _zero_unseen(k, problem.spans), _zero_unseen(v, problem.spans)
+    group_size = q.shape[-3] // max(k.shape[-3], 1)
+    k, v = k.repeat_interleave(group_size, -3), v.repeat_interleave(group_size, -3)
     scores = widened(q @ k.mT) * options.scale
     if options.softcap is not None:
         scores = options.softcap * torch.tanh(scores / options.softcap)
-    if problem.slopes is not None and problem.anchors is not None:
-        scores = scores - problem.slopes * (problem.anchors - torch.arange(k.shape[-2], device=k.device)).abs()
+    if problem.slopes is not None and problem.q_positions is not None:
+        scores = scores - problem.slopes * (problem.q_positions - torch.arange(k.shape[-2], device=k.device)).abs()
     if problem.bias is not None:
         scores = scores + problem.bias
     scores = scores.masked_fill(~_allowed(problem), -torch.inf)
     if problem.sinks is not None:
         scores = torch.cat((scores, problem.sinks[:, None, None].expand(*scores.shape[:-1], 1)), -1)
-    blind = (scores == -torch.inf).all(-1, keepdim=True)
-    scores = scores.masked_fill(blind, 0)
-    weights = scores.softmax(-1).masked_fill(blind, 0)[..., : k.shape[-2]]
-    out = F.dropout(weights, options.dropout).to(v.dtype) @ v
-    return out, scores.logsumexp(-1).masked_fill(blind.squeeze(-1), -torch.inf)
+    empty_rows = (scores == -torch.inf).all(-1, keepdim=True)
+    scores = scores.masked_fill(empty_rows, 0)
+    probs = scores.softmax(-1).masked_fill(empty_rows, 0)[..., : k.shape[-2]]
+    out = F.dropout(probs, options.dropout).to(v.dtype) @ v
+    return out, scores.logsumexp(-1).masked_fill(empty_rows.squeeze(-1), -torch.inf)
 
 
-def spans_to_mask(spans: Tensor, keys: int) -> Tensor:
-    """From [..., 2, Sq] to [..., 1, Sq, Sk]."""
-    cols = torch.arange(keys, device=spans.device)
+def spans_to_mask(spans: Tensor, seqlen_k: int) -> Tensor:
+    """Expands spans [..., 2, Sq] to a boolean mask [..., 1, Sq, Sk]."""
+    cols = torch.arange(seqlen_k, device=spans.device)
     return (spans[..., :1, :, None] <= cols) & (cols < spans[..., 1:, :, None])
 
 
-def _allowed(problem: Problem) -> Tensor:
-    queries, keys, spans = problem.q.shape[-2], problem.k.shape[-2], problem.spans
+def _allowed(problem: AttentionProblem) -> Tensor:
+    seqlen_q, seqlen_k, spans = problem.q.shape[-2], problem.k.shape[-2], problem.spans
     if spans is None:
-        rows = torch.arange(queries, device=problem.q.device)
-        spans = torch.stack([rows + offset for offset in problem.options.band(queries, keys)])
-    allowed = spans_to_mask(spans, keys)
+        rows = torch.arange(seqlen_q, device=problem.q.device)
+        spans = torch.stack([rows + offset for offset in problem.options.band(seqlen_q, seqlen_k)])
+    allowed = spans_to_mask(spans, seqlen_k)
     return allowed if problem.mask is None else allowed & problem.mask
 
 
-def _without_unseen(x: Tensor, spans: Tensor) -> Tensor:
-    """The spare rows of a cache may hold NaN."""
+def _zero_unseen(x: Tensor, spans: Tensor) -> Tensor:
+    """Zeroes the rows that no query sees, since the unused rows of a KV cache may hold NaN."""
     return x.masked_fill(~spans_to_mask(spans, x.shape[-2]).any(-2)[..., None], 0)
 
 
-def _unpaged(problem: Problem, pages: Tensor) -> Problem:
+def _unpaged(problem: AttentionProblem, block_table: Tensor) -> AttentionProblem:
     # The entries after a sequence's last page may hold anything.
-    k, v = (x[pages.clamp(0, len(x) - 1)].transpose(1, 2).flatten(2, 3) for x in (problem.k, problem.v))
-    return problem._replace(k=k, v=v, pages=None)
+    k, v = (x[block_table.clamp(0, len(x) - 1)].transpose(1, 2).flatten(2, 3) for x in (problem.k, problem.v))
+    return problem._replace(k=k, v=v, block_table=None)
 
 
-def _solve_each_sequence(problem: Problem, query_offsets: Tensor, key_offsets: Tensor) -> tuple[Tensor, Tensor]:
+def _solve_each_sequence(
+    problem: AttentionProblem, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor
+) -> tuple[Tensor, Tensor]:
     q, k, v = problem[:3]
-    # The spare rows before and after are sequences with no keys.
-    queries, keys = [0, *query_offsets.tolist(), q.shape[-2]], key_offsets.tolist()
-    keys = [keys[0], *keys, keys[-1]]
+    # The padding rows before and after are sequences with no keys.
+    q_bounds, k_bounds = [0, *cu_seqlens_q.tolist(), q.shape[-2]], cu_seqlens_k.tolist()
+    k_bounds = [k_bounds[0], *k_bounds, k_bounds[-1]]
     parts = []
-    for index in range(len(queries) - 1):
-        rows, cols = slice(*queries[index : index + 2]), slice(*keys[index : index + 2])
+    for index in range(len(q_bounds) - 1):
+        rows, cols = slice(*q_bounds[index : index + 2]), slice(*k_bounds[index : index + 2])
         part = problem._replace(q=q[..., rows, :], k=k[..., cols, :], v=v[..., cols, :], sequences=None)
-        if problem.slopes is not None and problem.anchors is not None:
+        if problem.slopes is not None and problem.q_positions is not None:
             slopes = problem.slopes.expand(*q.shape[:-1], 1)
-            part = part._replace(slopes=slopes[..., rows, :], anchors=problem.anchors[..., rows, :] - keys[index])
+            part = part._replace(
+                slopes=slopes[..., rows, :], q_positions=problem.q_positions[..., rows, :] - k_bounds[index]
+            )
         parts.append(solve(part))
     return torch.cat([out for out, _ in parts], -2), torch.cat([lse for _, lse in parts], -1).to(wide(q.dtype))

@@ -10,22 +10,36 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from megawatt.ops.attention import cache, op, peers, reference
-from megawatt.ops.attention.problem import reach
+from megawatt.ops.attention.cache_inputs import KVCacheView
+from megawatt.ops.attention.problem import window_sizes
 from megawatt.ops.spec import Case, Cost, Exercise, Inputs, Spec, fixed, in_fp16, normal, size_of, uniform
 
 
 def _case(
-    name: str, batch: int, heads: int, kv_heads: int, queries: int, width: int, keys: int | None = None, **changes: Any
+    name: str,
+    batch: int,
+    heads: int,
+    kv_heads: int,
+    seqlen_q: int,
+    head_dim: int,
+    seqlen_k: int | None = None,
+    **changes: Any,
 ) -> Case:
-    keys = queries if keys is None else keys
-    k, v = normal(batch, kv_heads, keys, width), normal(batch, kv_heads, keys, width)
-    return Case(name, **{"q": normal(batch, heads, queries, width), "k": k, "v": v} | changes)
+    seqlen_k = seqlen_q if seqlen_k is None else seqlen_k
+    k, v = normal(batch, kv_heads, seqlen_k, head_dim), normal(batch, kv_heads, seqlen_k, head_dim)
+    return Case(name, **{"q": normal(batch, heads, seqlen_q, head_dim), "k": k, "v": v} | changes)
 
 
-def _sized(batch: int, heads: int, kv_heads: int, length: int, width: int, **options: Any) -> Case:
+def _sized(batch: int, heads: int, kv_heads: int, length: int, head_dim: int, **options: Any) -> Case:
     words = "".join(f", {name}" if value is True else f", {name} {value}" for name, value in options.items())
     return _case(
-        f"{batch} x {heads}/{kv_heads} x {length} x {width}{words}", batch, heads, kv_heads, length, width, **options
+        f"{batch} x {heads}/{kv_heads} x {length} x {head_dim}{words}",
+        batch,
+        heads,
+        kv_heads,
+        length,
+        head_dim,
+        **options,
     )
 
 
@@ -34,27 +48,31 @@ def _packed(
     lengths: list[int],
     heads: int,
     kv_heads: int,
-    width: int,
+    head_dim: int,
     key_lengths: list[int] | None = None,
     **options: Any,
 ) -> Case:
-    keys = sum(lengths if key_lengths is None else key_lengths)
+    seqlen_k = sum(lengths if key_lengths is None else key_lengths)
     if key_lengths is not None:
         options["cu_seqlens_k"] = fixed([0, *itertools.accumulate(key_lengths)])
-    q, k, v = normal(sum(lengths), heads, width), normal(keys, kv_heads, width), normal(keys, kv_heads, width)
+    q, k, v = (
+        normal(sum(lengths), heads, head_dim),
+        normal(seqlen_k, kv_heads, head_dim),
+        normal(seqlen_k, kv_heads, head_dim),
+    )
     return Case(name, q=q, k=k, v=v, cu_seqlens_q=fixed([0, *itertools.accumulate(lengths)]), **options)
 
 
 def document_lengths(tokens: int, seed: int = 0) -> list[int]:
-    """Documents of 64 to 1,151 tokens that fill a row; the last is cut to fit."""
-    draw, lengths = random.Random(seed), list[int]()
+    """Returns random document lengths of 64 to 1,151 that add up to `tokens`. The last is cut to fit."""
+    rng, lengths = random.Random(seed), list[int]()
     while sum(lengths) < tokens:
-        lengths.append(min(draw.randint(64, 1151), tokens - sum(lengths)))
+        lengths.append(min(rng.randint(64, 1151), tokens - sum(lengths)))
     return lengths
 
 
 def _by_heads(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:
-    """The scores of one head at a time."""
+    """Runs the reference one head at a time where the whole score matrix would be too large."""
     if q.shape[:3].numel() * k.shape[2] < 1 << 28:
         return reference.attention(q, k, v, **options)
     heads = (x.repeat_interleave(q.shape[1] // x.shape[1], 1).flatten(0, 1).split(1) for x in (q, k, v))
@@ -62,10 +80,10 @@ def _by_heads(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:
     return torch.cat(outs).unflatten(0, q.shape[:2])
 
 
-def _visible_pairs(queries: int, keys: int, inputs: Inputs) -> int:
-    left, right = reach(inputs.get("causal", False), inputs.get("window"))
-    aligned = torch.arange(queries, device="cpu") + keys - queries
-    return int(((aligned + right + 1).clamp(0, keys) - (aligned - left).clamp(0, keys)).sum())
+def _visible_pairs(seqlen_q: int, seqlen_k: int, inputs: Inputs) -> int:
+    left, right = window_sizes(inputs.get("causal", False), inputs.get("window"))
+    aligned = torch.arange(seqlen_q, device="cpu") + seqlen_k - seqlen_q
+    return int(((aligned + right + 1).clamp(0, seqlen_k) - (aligned - left).clamp(0, seqlen_k)).sum())
 
 
 def _cost(inputs: Inputs, backward: bool) -> Cost:
@@ -81,47 +99,54 @@ def _token_major(*shape: int) -> Any:
     return normal(*shape).then(lambda x: x.transpose(1, 2))
 
 
-def _patchy(noise: Tensor) -> Tensor:
-    """A random mask that hides the second block of keys from all, and the first block of queries from one head."""
+def _block_sparse(noise: Tensor) -> Tensor:
+    """Returns a random mask that hides key block 1 from all queries, and masks query block 0 of one head entirely."""
     mask = noise < 0.5
     mask[..., 64:128] = False
     mask[:1, :1, :64] = False
     return mask
 
 
-def _decoding(batch: int, heads: int, kv_heads: int, keys: int, width: int, queries: int = 1) -> Case:
-    name = f"{batch} x {heads}/{kv_heads} x {width}, {queries} query against {keys} keys"
-    q, k = normal(batch, heads, queries, width, learned=False), normal(batch, kv_heads, keys, width, learned=False)
+def _decoding(batch: int, heads: int, kv_heads: int, seqlen_k: int, head_dim: int, seqlen_q: int = 1) -> Case:
+    name = f"{batch} x {heads}/{kv_heads} x {head_dim}, {seqlen_q} query against {seqlen_k} keys"
+    q, k = (
+        normal(batch, heads, seqlen_q, head_dim, learned=False),
+        normal(batch, kv_heads, seqlen_k, head_dim, learned=False),
+    )
     return Case(name, q=q, k=k, v=k)
 
 
-def _paged(batch: int, width: int, queries: int) -> Exercise:
-    pool = normal(batch * 32, 256, 8, width, learned=False)
+def _paged(batch: int, head_dim: int, seqlen_q: int) -> Exercise:
+    pool = normal(batch * 32, 256, 8, head_dim, learned=False)
     table = uniform(batch * 32).then(lambda x: x.argsort().view(batch, 32).int())
-    case = Case("", q=normal(batch, queries, 32, width, learned=False), k=pool, v=pool, table=table)
-    return Exercise(case, call=lambda q, k, v, table: cache.attend(q, cache.KVCacheView(k, v, 8192, table=table))[0])
+    case = Case("", q=normal(batch, seqlen_q, 32, head_dim, learned=False), k=pool, v=pool, table=table)
+    return Exercise(case, call=lambda q, k, v, table: cache.attend(q, KVCacheView(k, v, 8192, table=table))[0])
 
 
 def _exercises() -> Iterator[Exercise]:
-    """The portable kernels come first, since a Hopper backward may use one of them."""
-    for width in (64, 128, 256):
-        yield Exercise(_sized(4, 16, 4, 2048, width, causal=True))
-        yield Exercise(_sized(4, 8, 8, 1024, width), dtype=torch.float32)
-        yield from (Exercise(_decoding(batch, 32, 8, keys, width)) for batch, keys in ((1, 32768), (16, 8192)))
-    for width in (64, 128):
-        yield Exercise(_sized(32, 16, 16, 512, width, dropout=0.1))
-        yield Exercise(_case("", 16, 16, 16, 512, width, bias=normal(1, 16, 512, 512)))
-        yield Exercise(_case("", 4, 16, 16, 2048, width, mask=uniform(4, 1, 2048, 2048).then(lambda x: x.tril() > 0.5)))
-        yield _paged(16, width, queries=1)
+    """Yields the tuning workloads. The portable kernels come first, since a Hopper backward may use one of them."""
+    for head_dim in (64, 128, 256):
+        yield Exercise(_sized(4, 16, 4, 2048, head_dim, causal=True))
+        yield Exercise(_sized(4, 8, 8, 1024, head_dim), dtype=torch.float32)
+        yield from (
+            Exercise(_decoding(batch, 32, 8, seqlen_k, head_dim)) for batch, seqlen_k in ((1, 32768), (16, 8192))
+        )
+    for head_dim in (64, 128):
+        yield Exercise(_sized(32, 16, 16, 512, head_dim, dropout=0.1))
+        yield Exercise(_case("", 16, 16, 16, 512, head_dim, bias=normal(1, 16, 512, 512)))
+        yield Exercise(
+            _case("", 4, 16, 16, 2048, head_dim, mask=uniform(4, 1, 2048, 2048).then(lambda x: x.tril() > 0.5))
+        )
+        yield _paged(16, head_dim, seqlen_q=1)
     yield Exercise(_case("", 8, 8, 8, 512, 64, bias=normal(1, 8, 512, 512)), dtype=torch.float32)
     yield Exercise(_sized(1, 1, 1, 4096, 512))
-    yield Exercise(_decoding(4, 32, 8, 8192, 128, queries=16))
-    yield _paged(4, 128, queries=256)
-    for width in (64, 128, 256):
-        yield Exercise(_sized(4, 32, 8, 4096, width, causal=True), "sm90")
-        yield Exercise(_sized(4, 16, 16, 4096, width), "sm90")
-        yield Exercise(_sized(16, 32, 8, 1024, width, causal=True), "sm90")
-        yield Exercise(_sized(1, 32, 8, 16384, width, causal=True, window=1024), "sm90")
+    yield Exercise(_decoding(4, 32, 8, 8192, 128, seqlen_q=16))
+    yield _paged(4, 128, seqlen_q=256)
+    for head_dim in (64, 128, 256):
+        yield Exercise(_sized(4, 32, 8, 4096, head_dim, causal=True), "sm90")
+        yield Exercise(_sized(4, 16, 16, 4096, head_dim), "sm90")
+        yield Exercise(_sized(16, 32, 8, 1024, head_dim, causal=True), "sm90")
+        yield Exercise(_sized(1, 32, 8, 16384, head_dim, causal=True, window=1024), "sm90")
 
 
 _DENSE = Spec(
@@ -144,8 +169,10 @@ _DENSE = Spec(
         _case("bias", 2, 2, 2, 40, 16, 70, bias=normal(1, 2, 40, 70), softcap=4.0),
         _case("bias on keys", 2, 2, 1, 70, 16, bias=normal(2, 1, 1, 70), causal=True),
         _case("mask", 2, 2, 2, 40, 16, 70, mask=uniform(2, 1, 40, 70).then(lambda x: x < 0.05)),
-        _case("mask with empty blocks", 1, 4, 2, 140, 16, 200, mask=uniform(1, 4, 140, 200).then(_patchy), window=90),
-        _case("mask on keys", 2, 2, 1, 70, 16, 200, mask=uniform(2, 1, 1, 200).then(_patchy)),
+        _case(
+            "mask with empty blocks", 1, 4, 2, 140, 16, 200, mask=uniform(1, 4, 140, 200).then(_block_sparse), window=90
+        ),
+        _case("mask on keys", 2, 2, 1, 70, 16, 200, mask=uniform(2, 1, 1, 200).then(_block_sparse)),
         _case("split keys", 1, 6, 2, 3, 32, 1100, causal=True, sinks=normal(6), softcap=3.0, return_lse=True),
         Case("no batch", q=normal(2, 9, 16), k=normal(2, 9, 16), v=normal(2, 9, 16), bias=normal(9, 9)),
     ],
@@ -162,7 +189,7 @@ _DENSE = Spec(
         _sized(1, 32, 4, 1700, 128, window=(333, 20)),
         _sized(1, 32, 32, 1700, 128),
         _sized(1, 32, 32, 1700, 64),
-        _case("patchy mask", 2, 8, 2, 700, 64, 900, mask=uniform(2, 1, 700, 900).then(_patchy), causal=True),
+        _case("patchy mask", 2, 8, 2, 700, 64, 900, mask=uniform(2, 1, 700, 900).then(_block_sparse), causal=True),
         _case("T5's bias", 2, 4, 4, 512, 64, bias=normal(1, 4, 512, 512)),
         _case("five queries", 3, 16, 2, 5, 128, 9001, causal=True),
         _sized(1, 1, 1, 300, 512),
@@ -212,15 +239,15 @@ _VARLEN = Spec(
     ],
     benchmarks=[
         *(
-            _packed(f"16384 tokens in documents x 32/8 x {width}, causal", _DOCUMENTS, 32, 8, width, causal=True)
-            for width in (64, 128)
+            _packed(f"16384 tokens in documents x 32/8 x {head_dim}, causal", _DOCUMENTS, 32, 8, head_dim, causal=True)
+            for head_dim in (64, 128)
         ),
         in_fp16(
             _packed("9001 tokens in documents x 14/2 x 64, causal", document_lengths(9001), 14, 2, 64, causal=True)
         ),
     ],
     peers=peers.PACKED,
-    exercises=[Exercise(_packed("", _DOCUMENTS, 32, 8, width, causal=True), "sm90") for width in (64, 128, 256)],
+    exercises=[Exercise(_packed("", _DOCUMENTS, 32, 8, head_dim, causal=True), "sm90") for head_dim in (64, 128, 256)],
     cost=_cost,
 )
 

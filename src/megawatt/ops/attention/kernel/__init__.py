@@ -1,4 +1,4 @@
-"""FlashAttention in portable Triton, with every option."""
+"""FlashAttention-2 in portable Triton, with every option."""
 
 from typing import Any
 
@@ -14,10 +14,10 @@ __all__ = ["attention_backward", "attention_forward"]
 
 
 def attention_forward(*arguments: Any) -> AttentionResults:
-    *tensors, options = arguments
-    operands = Operands(*map(addressable, tensors[:3]), *tensors[3:])
+    q, k, v, *others, options = arguments
+    operands = Operands(addressable(q), addressable(k), addressable(v), *others)
     results = AttentionResults.empty(operands, options)
     if not launches_skipped() and results.out.numel():
-        operands.note_flops(options, backward=False)
+        operands.count_flops(options, backward=False)
         (split_forward if configs.has_few_queries(operands, options) else tiled_forward)(operands, options, results)
     return results

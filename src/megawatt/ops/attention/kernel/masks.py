@@ -1,93 +1,98 @@
-"""A boolean mask as bits, and the walk that skips its empty blocks.
+"""Block-sparse boolean masks: packed into bits, with lists of the non-empty blocks, so that loops skip the rest.
 
-A program owns some positions of one side and walks the other in blocks of STEP. The mask becomes one word for each
-owned position and block, and each program gets the list of its blocks in which any bit is set.
+A program owns some rows and loops over the columns in blocks of STEP. Rows are queries and columns are keys, or the
+reverse for dk and dv. The mask becomes one 64-bit word for each row and block, and each program gets the list of its
+blocks in which any bit is set.
 """
-
-from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from megawatt.ops.attention.kernel.arguments import broadcast
+from megawatt.ops.attention.kernel.arguments import TensorArg, broadcast
 from megawatt.ops.attention.kernel.scores import score_ptrs
 from megawatt.runtime.arithmetic import ceil_div
 from megawatt.runtime.launch import launch
 
-_PACKED_AT_ONCE = 4096  # elements of the mask
+_PROGRAM_ELEMENTS = 4096  # of the mask, for each program
 
 
 @triton.jit
-def plan_walk(lists, batch, head, block, first, end, STEP: tl.constexpr):
-    """Where a walk over [first, end) opens, and its number of steps."""
-    if lists is None:
-        opening = first // 16 * 16
-        return opening, tl.where(first < end, tl.cdiv(end - opening, STEP), 0)
+def plan_loop(block_lists, batch, head, block, first, end, STEP: tl.constexpr):
+    """Returns the origin and the number of steps of a loop over the columns [first, end).
+
+    The origin is `first` rounded down to 16, or with a mask a pointer into the program's list of blocks.
+    """
+    if block_lists is None:
+        origin = first // 16 * 16
+        return origin, tl.where(first < end, tl.cdiv(end - origin, STEP), 0)
     else:
-        ptr = score_ptrs(lists, batch, head, block, 0)
+        ptr = score_ptrs(block_lists, batch, head, block, 0)
         skipped = tl.load(ptr + 2 * (first // STEP))
         return ptr + 2 * skipped + 1, tl.where(first < end, tl.load(ptr + 2 * tl.cdiv(end, STEP)) - skipped, 0)
 
 
 @triton.jit
-def start_of(step, opening, STEP: tl.constexpr):
-    if opening.dtype.is_ptr():
-        return tl.load(opening + 2 * step) * STEP
+def block_start(step, origin, STEP: tl.constexpr):
+    """Returns the first column of a step of the loop from `plan_loop`."""
+    if origin.dtype.is_ptr():
+        return tl.load(origin + 2 * step) * STEP
     else:
-        return tl.multiple_of((opening + step * STEP) // 16 * 16, 16)
+        return tl.multiple_of((origin + step * STEP) // 16 * 16, 16)
 
 
 @triton.jit
-def hide_masked(tile, bits, batch, head, owned, owned_mask, start, fill):
-    """Fills what the mask hides from the rows `owned`, in the block at `start`."""
-    if bits is not None:
+def apply_bit_mask(tile, mask_bits, batch, head, rows, row_mask, start, fill):
+    """Writes `fill` to the masked elements of `rows`, in the block at column `start`."""
+    if mask_bits is not None:
         STEP: tl.constexpr = tile.shape[1]
-        words = tl.load(score_ptrs(bits, batch, head, start // STEP, owned), owned_mask, 0)
-        # As in hide_edges, one shift for each thread leaves a constant for each element.
-        lanes = tl.arange(0, STEP).to(tl.int64)[None, :]
-        tile = tl.where((words[:, None] >> (lanes & 6)) & (1 << (lanes & ~6)) != 0, tile, fill)
+        words = tl.load(score_ptrs(mask_bits, batch, head, start // STEP, rows), row_mask, 0)
+        # As in apply_span_mask, one shift for each thread leaves a constant for each element.
+        offsets = tl.arange(0, STEP).to(tl.int64)[None, :]
+        tile = tl.where((words[:, None] >> (offsets & 6)) & (1 << (offsets & ~6)) != 0, tile, fill)
     return tile
 
 
-@triton.jit(do_not_specialize=["heads", "owned", "blocks"])
+@triton.jit(do_not_specialize=["heads", "num_rows", "blocks"])
 def mask_pack_bits_kernel(
-    bits_ptr, mask, heads, owned, blocks, walked, ROWS: tl.constexpr, BLOCKS: tl.constexpr, STEP: tl.constexpr
+    bits_ptr, mask, heads, num_rows, blocks, num_cols, ROWS: tl.constexpr, BLOCKS: tl.constexpr, STEP: tl.constexpr
 ):
-    """A program makes the words of ROWS positions in BLOCKS blocks."""
-    down, across = tl.cdiv(owned, ROWS), tl.cdiv(blocks, BLOCKS)
-    plane, tile = tl.program_id(0) // (down * across), tl.program_id(0) % (down * across)
-    rows = tile // across * ROWS + tl.arange(0, ROWS)[:, None]
-    cols = tile % across * BLOCKS * STEP + tl.arange(0, BLOCKS * STEP)[None, :]
-    allowed = tl.load(score_ptrs(mask, plane // heads, plane % heads, rows, cols), (rows < owned) & (cols < walked), 0)
+    """One program packs the mask of ROWS rows and BLOCKS blocks, into a word for each row and block."""
+    row_tiles, col_tiles = tl.cdiv(num_rows, ROWS), tl.cdiv(blocks, BLOCKS)
+    batch_head, tile = tl.program_id(0) // (row_tiles * col_tiles), tl.program_id(0) % (row_tiles * col_tiles)
+    rows = tile // col_tiles * ROWS + tl.arange(0, ROWS)[:, None]
+    cols = tile % col_tiles * BLOCKS * STEP + tl.arange(0, BLOCKS * STEP)[None, :]
+    allowed = tl.load(
+        score_ptrs(mask, batch_head // heads, batch_head % heads, rows, cols), (rows < num_rows) & (cols < num_cols), 0
+    )
     # A byte is summed within one thread, and in 32 bits.
-    octets = tl.sum(tl.reshape(allowed != 0, [ROWS, BLOCKS, STEP // 8, 8]).to(tl.int32) << tl.arange(0, 8), 3)
-    words = tl.sum(octets.to(tl.int64) << (8 * tl.arange(0, STEP // 8)), 2)
-    block = tile % across * BLOCKS + tl.arange(0, BLOCKS)[None, :]
-    ptrs = bits_ptr + (plane.to(tl.int64) * blocks + block) * (tl.cdiv(owned, 16) * 16) + rows
-    tl.store(ptrs, words, (rows < owned) & (block < blocks))
+    packed_bytes = tl.sum(tl.reshape(allowed != 0, [ROWS, BLOCKS, STEP // 8, 8]).to(tl.int32) << tl.arange(0, 8), 3)
+    words = tl.sum(packed_bytes.to(tl.int64) << (8 * tl.arange(0, STEP // 8)), 2)
+    block = tile % col_tiles * BLOCKS + tl.arange(0, BLOCKS)[None, :]
+    ptrs = bits_ptr + (batch_head.to(tl.int64) * blocks + block) * (tl.cdiv(num_rows, 16) * 16) + rows
+    tl.store(ptrs, words, (rows < num_rows) & (block < blocks))
 
 
-@triton.jit(do_not_specialize=["heads", "merged", "owned", "share", "blocks"])
+@triton.jit(do_not_specialize=["heads", "tile_heads", "num_rows", "tile_rows", "blocks"])
 def mask_list_blocks_kernel(
-    lists_ptr, bits, heads, merged, owned, share, blocks, ROWS: tl.constexpr, BLOCKS: tl.constexpr
+    lists_ptr, mask_bits, heads, tile_heads, num_rows, tile_rows, blocks, ROWS: tl.constexpr, BLOCKS: tl.constexpr
 ):
-    """A program lists the blocks that `share` positions of `merged` heads meet.
+    """One program lists the blocks that are non-empty in a tile of `tile_rows` rows and `tile_heads` heads.
 
     Entry 2i counts the listed blocks before block i, and entry 2i + 1 is the i-th listed block.
     """
-    plane, owner = tl.program_id(0) // tl.cdiv(owned, share), tl.program_id(0) % tl.cdiv(owned, share)
+    batch_head, tile = tl.program_id(0) // tl.cdiv(num_rows, tile_rows), tl.program_id(0) % tl.cdiv(num_rows, tile_rows)
     lists_ptr += tl.program_id(0).to(tl.int64) * (tl.cdiv(2 * blocks + 1, 16) * 16)
-    end = tl.minimum((owner + 1) * share, owned)
+    end = tl.minimum((tile + 1) * tile_rows, num_rows)
     listed = 0
-    for opening in range(0, blocks + 1, BLOCKS):
-        block = opening + tl.arange(0, BLOCKS)
+    for first_block in range(0, blocks + 1, BLOCKS):
+        block = first_block + tl.arange(0, BLOCKS)
         seen = tl.zeros([BLOCKS, ROWS], tl.int32)
-        for head in range(plane % heads * merged, (plane % heads + 1) * merged):
-            for start in range(owner * share, end, ROWS):
+        for head in range(batch_head % heads * tile_heads, (batch_head % heads + 1) * tile_heads):
+            for start in range(tile * tile_rows, end, ROWS):
                 rows = start + tl.arange(0, ROWS)[None, :]
-                ptrs = score_ptrs(bits, plane // heads, head, block[:, None], rows)
+                ptrs = score_ptrs(mask_bits, batch_head // heads, head, block[:, None], rows)
                 seen |= (tl.load(ptrs, (block[:, None] < blocks) & (rows < end), 0) != 0).to(tl.int32)
         needed = tl.max(seen, 1)
         before = listed + tl.cumsum(needed, 0) - needed
@@ -96,30 +101,35 @@ def mask_list_blocks_kernel(
         listed += tl.sum(needed, 0)
 
 
-def survey(mask: Tensor | None, walked: int, *, share: int, step: int, merged: int = 1) -> tuple[Any, Any]:
-    """`bits` and `lists` for programs that each own `share` positions of `merged` heads.
+def pack_mask(
+    mask: Tensor | None, num_cols: int, *, tile_rows: int, step: int, tile_heads: int = 1
+) -> tuple[TensorArg | None, TensorArg | None]:
+    """Returns (mask_bits, block_lists), for programs that each own `tile_rows` rows of `tile_heads` heads.
 
-    `mask` broadcasts to [B, H, owned, walked]. Both results broadcast where it does.
+    `mask` broadcasts to [B, H, rows, num_cols]. Both results broadcast where it does.
     """
     if mask is None:
         return None, None
     for axis in range(4):
         if mask.stride(axis) == 0:
             mask = mask.narrow(axis, 0, min(mask.shape[axis], 1))
-    batch, heads, owned, width = mask.shape
-    blocks, packed_blocks = ceil_div(walked, step), ceil_div(width, step)
-    bits = mask.new_empty((batch, heads, packed_blocks, ceil_div(owned, 16) * 16), dtype=torch.int64)[..., :owned]
-    rows = 1 if owned == 1 else 64 if mask.stride(3) > 1 else 16
-    at_once = _PACKED_AT_ONCE // (rows * step)
+    batch, heads, num_rows, mask_cols = mask.shape
+    blocks, packed_blocks = ceil_div(num_cols, step), ceil_div(mask_cols, step)
+    padded_rows = ceil_div(num_rows, 16) * 16
+    mask_bits = mask.new_empty((batch, heads, packed_blocks, padded_rows), dtype=torch.int64)[..., :num_rows]
+    rows = 1 if num_rows == 1 else 64 if mask.stride(3) > 1 else 16
+    tile_blocks = _PROGRAM_ELEMENTS // (rows * step)
     launch(
-        mask_pack_bits_kernel, (batch * heads * ceil_div(owned, rows) * ceil_div(packed_blocks, at_once),),
-        bits, broadcast(mask), heads, owned, packed_blocks, walked, ROWS=rows, BLOCKS=at_once, STEP=step,
+        mask_pack_bits_kernel, (batch * heads * ceil_div(num_rows, rows) * ceil_div(packed_blocks, tile_blocks),),
+        mask_bits, broadcast(mask), heads, num_rows, packed_blocks, num_cols,
+        ROWS=rows, BLOCKS=tile_blocks, STEP=step,
     )  # fmt: skip
-    merged = max(min(merged, heads), 1)
-    shape = batch, heads // merged, ceil_div(owned, share), ceil_div(2 * blocks + 1, 16) * 16
-    lists = mask.new_empty(shape, dtype=torch.int32)
+    tile_heads = max(min(tile_heads, heads), 1)
+    shape = batch, heads // tile_heads, ceil_div(num_rows, tile_rows), ceil_div(2 * blocks + 1, 16) * 16
+    block_lists = mask.new_empty(shape, dtype=torch.int32)
     launch(
-        mask_list_blocks_kernel, (lists.shape[:3].numel(),), lists, broadcast(bits), heads // merged, merged, owned, share, blocks,
-        ROWS=min(rows, 32), BLOCKS=_PACKED_AT_ONCE // max(min(rows, 32), 4),
+        mask_list_blocks_kernel, (block_lists.shape[:3].numel(),),
+        block_lists, broadcast(mask_bits), heads // tile_heads, tile_heads, num_rows, tile_rows, blocks,
+        ROWS=min(rows, 32), BLOCKS=_PROGRAM_ELEMENTS // max(min(rows, 32), 4),
     )  # fmt: skip
-    return broadcast(bits), broadcast(lists)
+    return broadcast(mask_bits), broadcast(block_lists)

@@ -1,6 +1,6 @@
-"""From q kᵀ to the scores that enter the softmax."""
+"""The score modifications between q kᵀ and the softmax: scale, softcap, ALiBi and bias."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -10,18 +10,18 @@ from megawatt.tiles.softmax import LOWEST
 
 
 class ScoreTerms(NamedTuple):
-    """Any but `scale` may be None. The tensors are (ptr, stride_batch, stride_head, stride_row, stride_col).
+    """The terms that modify the scores. Tensors are (ptr, stride_batch, stride_head, stride_row, stride_col).
 
-    The bias also has its number of columns. Triton specialises on that, and so can load it in wide words.
+    The bias also ends with its number of columns. Triton specialises on that, and so can vectorise its loads.
     """
 
-    scale: Any
-    softcap: Any
-    bias: Any
-    slopes: Any
-    anchors: Any
-    seed_ptr: Any
-    dropout: Any
+    scale: tl.tensor
+    softcap: tl.tensor | None
+    bias: tuple[tl.tensor, ...] | None
+    slopes: tuple[tl.tensor, ...] | None
+    q_positions: tuple[tl.tensor, ...] | None
+    seed_ptr: tl.tensor | None
+    dropout: tl.tensor
 
 
 @triton.jit
@@ -32,13 +32,19 @@ def score_ptrs(tensor, batch, head, rows, cols):
 
 
 @triton.jit
+def bias_cols(bias):
+    _ptr, _stride_batch, _stride_head, _stride_row, _stride_col, num_cols = bias
+    return num_cols
+
+
+@triton.jit
 def to_base_2(scale, softcap):
     return tl.cast(scale if softcap is None else softcap, tl.float32) * LOG2_E
 
 
 @triton.jit
 def score_factor(terms):
-    """Takes scores to base 2. It is left apart so that it can fold into the exponential's multiply-add."""
+    """Returns the factor that takes scores to base 2. It stays separate, to fold into the multiply-add before exp2."""
     if terms.bias is None and terms.slopes is None:
         return to_base_2(terms.scale, terms.softcap)
     else:
@@ -46,32 +52,32 @@ def score_factor(terms):
 
 
 @triton.jit
-def alibi_distances(terms, place, row_mask):
-    batch, head, rows, cols = place
-    anchors = tl.load(score_ptrs(terms.anchors, batch, head, rows, 0), row_mask, 0)
-    return tl.abs(anchors.to(tl.float32) - cols.to(tl.float32))
+def alibi_distances(terms, coords, row_mask):
+    batch, head, rows, cols = coords
+    q_positions = tl.load(score_ptrs(terms.q_positions, batch, head, rows, 0), row_mask, 0)
+    return tl.abs(q_positions.to(tl.float32) - cols.to(tl.float32))
 
 
 @triton.jit
-def make_scores(products, terms, place, row_mask, PRECISE: tl.constexpr):
-    """The scores before `score_factor`, and the cap's slope.
+def make_scores(qk, terms, coords, row_mask, PRECISE: tl.constexpr):
+    """Returns the scores before `score_factor`, and the softcap's derivative.
 
-    `place` is (batch, head, rows, cols). It and `row_mask` are laid as `products` is, which may be transposed.
+    `coords` is (batch, head, rows, cols). It and `row_mask` broadcast against `qk`, which may be transposed.
     """
-    batch, head, rows, cols = place
-    scores, slope = products, 1.0
+    batch, head, rows, cols = coords
+    scores, dsoftcap = qk, 1.0
     if terms.softcap is not None:
-        scores = tanh(products * (tl.cast(terms.scale, tl.float32) / tl.cast(terms.softcap, tl.float32)), PRECISE)
-        slope = 1.0 - scores * scores
+        scores = tanh(qk * (tl.cast(terms.scale, tl.float32) / tl.cast(terms.softcap, tl.float32)), PRECISE)
+        dsoftcap = 1.0 - scores * scores
     if terms.bias is not None or terms.slopes is not None:
         scores *= to_base_2(terms.scale, terms.softcap)
     if terms.slopes is not None:
-        steepness = tl.load(score_ptrs(terms.slopes, batch, head, rows, 0), row_mask, 0.0).to(tl.float32) * LOG2_E
-        scores -= steepness * alibi_distances(terms, place, row_mask)
+        slope = tl.load(score_ptrs(terms.slopes, batch, head, rows, 0), row_mask, 0.0).to(tl.float32) * LOG2_E
+        scores -= slope * alibi_distances(terms, coords, row_mask)
     if terms.bias is not None:
-        inside = row_mask & (cols < terms.bias[5])
-        added = tl.load(score_ptrs(terms.bias, batch, head, rows, cols), inside, 0.0).to(tl.float32)
+        in_bounds = row_mask & (cols < bias_cols(terms.bias))
+        bias = tl.load(score_ptrs(terms.bias, batch, head, rows, cols), in_bounds, 0.0).to(tl.float32)
         # The lowest finite bias stays finite, as it does in base e.
-        total = tl.maximum(scores + added * LOG2_E, LOWEST, propagate_nan=tl.PropagateNan.ALL)
-        scores = tl.where(added == -float("inf"), added, total)
-    return scores, slope
+        biased = tl.maximum(scores + bias * LOG2_E, LOWEST, propagate_nan=tl.PropagateNan.ALL)
+        scores = tl.where(bias == -float("inf"), bias, biased)
+    return scores, dsoftcap

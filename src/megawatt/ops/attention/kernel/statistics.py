@@ -1,4 +1,4 @@
-"""One value for each query: the softmax's normaliser, as the forward leaves it and the backward reads it."""
+"""The softmax statistics: each query's base-2 log-sum-exp, which the forward stores and the backward loads."""
 
 import triton
 import triton.language as tl
@@ -10,52 +10,54 @@ LN_2 = tl.constexpr(0.6931471805599453)
 
 
 @triton.jit
-def per_query(ptr, plane, queries):
-    """Planes are padded to 16, so that their loads are wide."""
-    return ptr + tl.cast(plane, tl.int64) * (tl.cdiv(queries, 16) * 16)
+def per_query(ptr, plane, seqlen_q):
+    """Returns a pointer to the `plane`-th vector of per-query values. Each is padded to 16, for vectorised loads."""
+    return ptr + tl.cast(plane, tl.int64) * (tl.cdiv(seqlen_q, 16) * 16)
 
 
 @triton.jit
-def close_softmax(top, total, pointers, place, queries, BIASED: tl.constexpr):
-    """Adds the sinks to a softmax, stores its statistics, and returns the factor that normalises the output.
+def finalize_softmax(row_max, row_sum, pointers, coords, seqlen_q, BIASED: tl.constexpr):
+    """Adds the attention sinks to an online softmax, stores its statistics, and returns the normalising factor.
 
-    `top` is in base 2, and `place` is (matrix, head, rows).
+    `row_max` is in base 2.
     """
     statistics_ptr, lse_ptr, sinks_ptr = pointers
-    matrix, head, rows = place
-    decay = 1.0
+    batch_head, head, rows = coords
+    rescale = 1.0
     if sinks_ptr is not None:
         sink = tl.load(sinks_ptr + head).to(tl.float32) * LOG2_E
-        new_top = tl.maximum(tl.maximum(top, sink), LOWEST)
-        decay = tl.exp2(top - new_top)
-        top, total = new_top, total * decay + tl.exp2(sink - new_top)
-    blind, log_total = total == 0.0, tl.log2(total)
+        new_max = tl.maximum(tl.maximum(row_max, sink), LOWEST)
+        rescale = tl.exp2(row_max - new_max)
+        row_max, row_sum = new_max, row_sum * rescale + tl.exp2(sink - new_max)
+    empty_row, log_sum = row_sum == 0.0, tl.log2(row_sum)
     if lse_ptr is not None:
-        lse = tl.where(blind, -float("inf"), (top + log_total) * LN_2)
-        tl.store(lse_ptr + tl.cast(matrix, tl.int64) * queries + rows, lse, rows < queries)
-    # +inf makes a blind query's weights zero in the backward.
-    top, log_total = tl.where(blind, float("inf"), top), tl.where(blind, 0.0, log_total)
-    if BIASED:  # a bias may be large enough to swallow log_total
-        tl.store(per_query(statistics_ptr, 2 * matrix, queries) + rows, top, rows < queries)
-        tl.store(per_query(statistics_ptr, 2 * matrix + 1, queries) + rows, log_total, rows < queries)
+        lse = tl.where(empty_row, -float("inf"), (row_max + log_sum) * LN_2)
+        tl.store(lse_ptr + tl.cast(batch_head, tl.int64) * seqlen_q + rows, lse, rows < seqlen_q)
+    # +inf makes the backward's probabilities zero for a query that sees no key.
+    row_max, log_sum = tl.where(empty_row, float("inf"), row_max), tl.where(empty_row, 0.0, log_sum)
+    if BIASED:  # a bias may be so large that adding log_sum would round it away
+        tl.store(per_query(statistics_ptr, 2 * batch_head, seqlen_q) + rows, row_max, rows < seqlen_q)
+        tl.store(per_query(statistics_ptr, 2 * batch_head + 1, seqlen_q) + rows, log_sum, rows < seqlen_q)
     else:
-        tl.store(per_query(statistics_ptr, matrix, queries) + rows, top + log_total, rows < queries)
-    return tl.where(blind, 0.0, decay / total)
+        tl.store(per_query(statistics_ptr, batch_head, seqlen_q) + rows, row_max + log_sum, rows < seqlen_q)
+    return tl.where(empty_row, 0.0, rescale / row_sum)
 
 
 @triton.jit
-def load_per_query(ptr, plane, start, queries, BLOCK: tl.constexpr, AXIS: tl.constexpr):
-    """Laid along AXIS. The padding may hold anything."""
-    lanes = tl.arange(0, BLOCK)
-    values = tl.load(per_query(ptr, plane, queries) + start + lanes, lanes < tl.cdiv(queries, 16) * 16 - start, 0.0)
+def load_per_query(ptr, plane, start, seqlen_q, BLOCK: tl.constexpr, AXIS: tl.constexpr):
+    """Loads BLOCK per-query values as a 2-D tile that runs along AXIS. The padding may hold anything."""
+    offsets = tl.arange(0, BLOCK)
+    values = tl.load(
+        per_query(ptr, plane, seqlen_q) + start + offsets, offsets < tl.cdiv(seqlen_q, 16) * 16 - start, 0.0
+    )
     return tl.expand_dims(values, 1 - AXIS)
 
 
 @triton.jit
-def load_statistics(ptr, matrix, start, queries, BLOCK: tl.constexpr, AXIS: tl.constexpr, BIASED: tl.constexpr):
-    """Two terms whose sum is the base-2 log-sum-exp."""
+def load_statistics(ptr, batch_head, start, seqlen_q, BLOCK: tl.constexpr, AXIS: tl.constexpr, BIASED: tl.constexpr):
+    """Returns two terms whose sum is the base-2 log-sum-exp."""
     if BIASED:
-        top = load_per_query(ptr, 2 * matrix, start, queries, BLOCK, AXIS)
-        return top, load_per_query(ptr, 2 * matrix + 1, start, queries, BLOCK, AXIS)
+        row_max = load_per_query(ptr, 2 * batch_head, start, seqlen_q, BLOCK, AXIS)
+        return row_max, load_per_query(ptr, 2 * batch_head + 1, start, seqlen_q, BLOCK, AXIS)
     else:
-        return load_per_query(ptr, matrix, start, queries, BLOCK, AXIS), 0.0
+        return load_per_query(ptr, batch_head, start, seqlen_q, BLOCK, AXIS), 0.0

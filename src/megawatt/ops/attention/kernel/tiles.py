@@ -1,4 +1,4 @@
-"""The order of attention's tiles, and their loads and stores."""
+"""The order in which attention's tiles run, and their loads and stores."""
 
 import triton
 import triton.language as tl
@@ -7,24 +7,25 @@ _TWO_WAVES = tl.constexpr(256)
 
 
 @triton.jit
-def locate(tile, matrices, blocks, section, LAST_FIRST: tl.constexpr):
-    """The matrix (batch * heads + head) and the block of a tile.
+def tile_coords(tile, batch_heads, blocks, l2_heads, LAST_FIRST: tl.constexpr):
+    """Maps a tile's linear index to (batch * heads + head, block).
 
-    Matrices go in sections that share L2. Within one, the longest causal tiles go first, so that the short ones
-    fill the last wave. For that the last section needs about two waves of tiles, so it may be larger.
+    Heads run in sections of `l2_heads`, whose streamed operands fit in L2 together. Within a section the longest causal
+    tiles go first, so that the short ones fill the last wave. For that the last section needs about two waves of tiles,
+    so it may be larger.
     """
-    last = tl.maximum(matrices - (_TWO_WAVES + blocks - 1) // blocks, 0) // section * section
-    opening = tl.minimum(tile // (section * blocks) * section, last)
-    size = tl.where(opening == last, matrices - last, section)
-    turn = tile - opening * blocks
-    return opening + turn % size, blocks - 1 - turn // size if LAST_FIRST else turn // size
+    last_section = tl.maximum(batch_heads - (_TWO_WAVES + blocks - 1) // blocks, 0) // l2_heads * l2_heads
+    first_head = tl.minimum(tile // (l2_heads * blocks) * l2_heads, last_section)
+    size = tl.where(first_head == last_section, batch_heads - last_section, l2_heads)
+    index = tile - first_head * blocks
+    return first_head + index % size, blocks - 1 - index // size if LAST_FIRST else index // size
 
 
 @triton.jit
 def head_of(tensor, batch, head, ALIGN: tl.constexpr):
-    """One head of (ptr, stride_batch, stride_head, stride_row), as (ptr, stride_row).
+    """Returns (ptr, stride_row) for one head of (ptr, stride_batch, stride_head, stride_row).
 
-    Triton tracks divisibility by 16 only. Rounding to ALIGN tells it of 8, which a head size of 40 needs.
+    Triton tracks divisibility by 16 only. Rounding to ALIGN tells it of 8, which a head_dim of 40 needs.
     """
     ptr, stride_batch, stride_head, stride_row = tensor
     offset = tl.cast(batch, tl.int64) * stride_batch + tl.cast(head, tl.int64) * stride_head
@@ -33,44 +34,45 @@ def head_of(tensor, batch, head, ALIGN: tl.constexpr):
 
 @triton.jit
 def rows_of(tensor, batch, head, rows, ALIGN: tl.constexpr):
-    """Pointers to rows that may each have a batch and a head of their own."""
+    """Returns pointers to rows, each of which may have a batch and a head of its own."""
     ptrs, stride_row = head_of(tensor, batch, head, ALIGN)
     return ptrs + rows.to(tl.int64) * stride_row
 
 
 @triton.constexpr_function
-def padded(width):
-    return max(16, 1 << (width - 1).bit_length())
+def padded(head_dim):
+    return max(16, 1 << (head_dim - 1).bit_length())
 
 
 @triton.jit
-def _columns(row_mask, WIDTH: tl.constexpr):
-    PADDED: tl.constexpr = padded(WIDTH)
+def _columns(row_mask, DIM: tl.constexpr):
+    PADDED: tl.constexpr = padded(DIM)
     cols = tl.arange(0, PADDED)[None, :]
-    return cols, row_mask[:, None] if PADDED == WIDTH else row_mask[:, None] & (cols < WIDTH)
+    return cols, row_mask[:, None] if PADDED == DIM else row_mask[:, None] & (cols < DIM)
 
 
 @triton.jit
-def load_rows(matrix, start, row_mask, WIDTH: tl.constexpr):
-    """Consecutive rows of one head, whose offsets within the tile take 32 bits."""
-    ptr, stride_row = matrix
-    cols, mask = _columns(row_mask, WIDTH)
+def load_rows(head, start, row_mask, DIM: tl.constexpr):
+    """Loads consecutive rows of one head. Offsets within the tile are 32-bit."""
+    ptr, stride_row = head
+    cols, mask = _columns(row_mask, DIM)
     offsets = tl.arange(0, row_mask.shape[0])[:, None] * stride_row + cols
     return tl.load(ptr + tl.cast(start, tl.int64) * stride_row + offsets, mask, 0.0)
 
 
 @triton.jit
-def gather(row_ptrs, row_mask, WIDTH: tl.constexpr):
-    cols, mask = _columns(row_mask, WIDTH)
+def gather(row_ptrs, row_mask, DIM: tl.constexpr):
+    cols, mask = _columns(row_mask, DIM)
     return tl.load(row_ptrs[:, None] + cols, mask, 0.0)
 
 
 @triton.jit
-def scatter(row_ptrs, row_mask, tile, WIDTH: tl.constexpr):
-    cols, mask = _columns(row_mask, WIDTH)
+def scatter(row_ptrs, row_mask, tile, DIM: tl.constexpr):
+    cols, mask = _columns(row_mask, DIM)
     tl.store(row_ptrs[:, None] + cols, tile, mask)
 
 
 @triton.jit
-def row_products(a, b, PRECISION: tl.constexpr):
+def dot_transposed(a, b, PRECISION: tl.constexpr):
+    """Returns a @ bᵀ."""
     return tl.dot(a, b.T, input_precision=PRECISION)

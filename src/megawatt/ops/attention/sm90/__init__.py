@@ -1,4 +1,4 @@
-"""FlashAttention in Gluon, for Hopper. It leaves the statistics of the portable kernels, and so mixes with them."""
+"""FlashAttention-3 in Gluon, for Hopper. It stores the portable kernels' softmax statistics, so the two can mix."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ import torch
 
 from megawatt.ops.attention import configs, kernel
 from megawatt.ops.attention.kernel.arguments import AttentionResults
-from megawatt.ops.attention.kernel.backward import Backward, backward_queries, fill_sink_gradient
+from megawatt.ops.attention.kernel.backward import BackwardCall, backward_dq, fill_sink_gradient
 from megawatt.ops.attention.problem import Operands
 from megawatt.ops.attention.sm90.backward import backward
 from megawatt.ops.attention.sm90.forward import forward
@@ -19,22 +19,23 @@ def hopper_attention_forward(*arguments: Any) -> AttentionResults:
     if launches_skipped() or configs.has_few_queries(operands, options):
         return kernel.attention_forward(*arguments)
     results = AttentionResults.empty(operands, options)
-    operands.note_flops(options, backward=False)
+    operands.count_flops(options, backward=False)
     forward(operands, options, results)
     return results
 
 
 def hopper_attention_backward(*arguments: Any) -> Tensors:
-    call = Backward.of(*arguments)
-    if launches_skipped() or not (call.needs[1] and call.needs[2]):
-        return kernel.attention_backward(*arguments)  # which leaves out what is not needed
+    call = BackwardCall.of(*arguments)
+    _, needs_dk, needs_dv = call.needs[:3]
+    if launches_skipped() or not (needs_dk and needs_dv):
+        return kernel.attention_backward(*arguments)  # it skips the gradients that are not needed
     dq, dk, dv, dsinks, *_ = grads = call.empty_gradients()
     fused = dq is not None and not call.deterministic and configs.hopper_backward(call.operands, call.options).fused
-    call.operands.note_flops(call.options, backward=True)
-    delta = backward_queries(call, None if fused else dq)
-    total = torch.zeros_like(dq, dtype=torch.float32) if fused else None
-    backward(call, delta, total, dk, dv)
-    if total is not None:
-        dq.copy_(total)
+    call.operands.count_flops(call.options, backward=True)
+    delta = backward_dq(call, None if fused else dq)
+    dq_accum = torch.zeros_like(dq, dtype=torch.float32) if fused else None
+    backward(call, delta, dq_accum, dk, dv)
+    if dq_accum is not None:
+        dq.copy_(dq_accum)
     fill_sink_gradient(call, delta, dsinks)
     return tuple(grads)

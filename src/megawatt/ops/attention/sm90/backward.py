@@ -1,4 +1,6 @@
-"""Attention's backward on Hopper, in five products where the portable one takes seven."""
+"""FlashAttention-3's backward, for Hopper: five matmuls when dq is fused, where the portable kernels take seven."""
+
+from typing import NamedTuple
 
 import torch
 import triton
@@ -15,35 +17,53 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 
 from megawatt.ops.attention import configs
 from megawatt.ops.attention.kernel.arguments import SIZES, sizes
-from megawatt.ops.attention.kernel.backward import Backward, share_out, sum_shares
+from megawatt.ops.attention.kernel.backward import BackwardCall, partial_buffer, sum_partials
 from megawatt.ops.attention.kernel.scores import to_base_2
-from megawatt.ops.attention.kernel.spans import hide_edges, transposed, visible, visible_to_block
+from megawatt.ops.attention.kernel.spans import MaskInfo, apply_span_mask, block_bounds, row_bounds, transpose_spans
 from megawatt.ops.attention.kernel.statistics import per_query
-from megawatt.ops.attention.sm90.dropout import drop, dropout_of
-from megawatt.ops.attention.sm90.schedule import Order, draw, mailbox, receive
-from megawatt.ops.attention.sm90.softcap import capped
+from megawatt.ops.attention.sm90.dropout import drop, make_dropout
+from megawatt.ops.attention.sm90.schedule import TileScheduler, fetch_tile, make_tile_queue, receive_tile
+from megawatt.ops.attention.sm90.softcap import apply_softcap
 from megawatt.runtime.arithmetic import ceil_div
 from megawatt.runtime.device import device_info
 from megawatt.runtime.launch import launch
 from megawatt.tiles.dropout import col_keys, kept_factor, row_keys
-from megawatt.tiles.hopper.rings import FLAT, barrier, mark_empty, mark_ready, ring_of, slot, wait_empty, wait_ready
+from megawatt.tiles.hopper.pipeline import (
+    UNSWIZZLED,
+    SmemPipeline,
+    barrier,
+    make_pipeline,
+    mark_empty,
+    mark_ready,
+    stage,
+    wait_empty,
+    wait_ready,
+)
 from megawatt.tiles.hopper.tma import (
     add_tile,
+    alloc_tiles,
     as_matrix,
-    buffers,
-    describe,
-    describe_clipped,
-    for_tma,
-    load_clipped,
+    load_ragged,
+    make_descriptor,
+    make_ragged_descriptor,
     store_tile,
+    tma_addressable,
     tma_load,
 )
-from megawatt.tiles.hopper.wgmma import accumulator, accumulator_layout, operand_layout, start_product
+from megawatt.tiles.hopper.wgmma import accumulator, accumulator_layout, issue_wgmma, operand_layout
 
 BLOCK_M = gl.constexpr(64)
-# Worth an eighth of the time at a head of 64. In some variants, ptxas 12.8 to 13.0 overwrites an operand that a loop
+# Worth an eighth of the time at head_dim 64. In some variants, ptxas 12.8 to 13.0 overwrites an operand that a loop
 # keeps in registers, so this is only for those whose machine code the compile tier has read.
-_KEYS_IN_REGISTERS = gl.constexpr(triton.__version__.startswith(("3.6.", "3.7.", "3.8.", "3.9.")))
+_KV_IN_REGISTERS = gl.constexpr(triton.__version__.startswith(("3.6.", "3.7.", "3.8.", "3.9.")))
+
+
+class DqBuffers(NamedTuple):
+    """The path of a fused dq: ds from both consumers, then dq through shared memory to its fp32 accumulator."""
+
+    ds_pipe: SmemPipeline
+    desc: "tma.tensor_descriptor"
+    smem: gl.shared_memory_descriptor
 
 
 @gluon.jit
@@ -52,243 +72,256 @@ def _blocks_of(tile):
 
 
 @gluon.jit
-def _open_walk(tile, sight):
-    """The first (start, member) of a walk, which goes down the blocks of queries, each in all the team's heads.
+def _first_step(tile, mask_info):
+    """Returns the first (start, head offset) of a tile's loop, which descends the query blocks, each for all its heads.
 
     Neighbouring tiles should be at the same queries at the same time, or their dq falls out of L2. Causal tiles share
-    their last query, and begin there. Those of a window begin at a multiple of their length, and wrap around.
+    their last query, and begin there. Sliding-window tiles begin at a multiple of their length, and wrap around.
     """
     blocks = gl.maximum(_blocks_of(tile), 1)
-    slides = visible(sight, tile.batch, tile.start)[1] < tile.end
-    back = gl.where(slides, (tile.first // BLOCK_M) % blocks, 0)
+    _, first_key_end = row_bounds(mask_info, tile.batch, tile.start)
+    is_sliding = first_key_end < tile.end
+    back = gl.where(is_sliding, (tile.first // BLOCK_M) % blocks, 0)
     return tile.first + (blocks - 1 - back) * BLOCK_M, 0
 
 
 @gluon.jit
-def _advance(tile, start, member, members):
+def _next_step(tile, start, head_offset, tile_heads):
     below = gl.where(start == tile.first, start + (_blocks_of(tile) - 1) * BLOCK_M, start - BLOCK_M)
-    return gl.where(member + 1 == members, below, start), gl.where(member + 1 == members, 0, member + 1)
+    next_start = gl.where(head_offset + 1 == tile_heads, below, start)
+    return next_start, gl.where(head_offset + 1 == tile_heads, 0, head_offset + 1)
 
 
 @gluon.jit
-def _load_queries(sources, q_ring, turn, tile, head, start, heads, queries):
+def _load_q_dout(sources, q_pipe, iteration, tile, head, start, heads, seqlen_q):
     q_desc, q_per_batch, dout_desc, dout_per_batch, statistics_ptr, delta_ptr, dropout = sources
-    q_smem, dout_smem, lse_smem, delta_smem = q_ring.buffers
+    q_smem, dout_smem, lse_smem, delta_smem = q_pipe.buffers
     # Not through TMA, which would need `start` to be aligned.
-    rows, matrix = start + gl.arange(0, BLOCK_M, gl.BlockedLayout([1], [32], [1], [0])), tile.batch * heads + head
-    lse = gl.load(per_query(statistics_ptr, matrix, queries) + rows, rows < tile.end, float("inf"))
-    delta = gl.load(per_query(delta_ptr, matrix, queries) + rows, rows < tile.end, 0.0)
-    wait_empty(q_ring, turn)
-    ready = slot(q_ring.ready, turn)
+    rows, batch_head = start + gl.arange(0, BLOCK_M, gl.BlockedLayout([1], [32], [1], [0])), tile.batch * heads + head
+    lse = gl.load(per_query(statistics_ptr, batch_head, seqlen_q) + rows, rows < tile.end, float("inf"))
+    delta = gl.load(per_query(delta_ptr, batch_head, seqlen_q) + rows, rows < tile.end, 0.0)
+    wait_empty(q_pipe, iteration)
+    ready = stage(q_pipe.ready, iteration)
     mbarrier.expect(ready, 2 * q_desc.block_type.nbytes)
-    load_clipped(q_desc, tile.batch * q_per_batch + head, start, tile.end, ready, slot(q_smem, turn))
-    load_clipped(dout_desc, tile.batch * dout_per_batch + head, start, tile.end, ready, slot(dout_smem, turn))
-    slot(lse_smem, turn).store(lse)
-    slot(delta_smem, turn).store(delta)
+    load_ragged(q_desc, tile.batch * q_per_batch + head, start, tile.end, ready, stage(q_smem, iteration))
+    load_ragged(dout_desc, tile.batch * dout_per_batch + head, start, tile.end, ready, stage(dout_smem, iteration))
+    stage(lse_smem, iteration).store(lse)
+    stage(delta_smem, iteration).store(delta)
     if len(dropout) > 0:
-        slot(dropout[2], turn).store(row_keys(dropout[0], matrix, rows))
-    mark_ready(q_ring, turn)
+        stage(dropout.hashes, iteration).store(row_keys(dropout.seed, batch_head, rows))
+    mark_ready(q_pipe, iteration)
 
 
 @gluon.jit
-def _load(sources, k_desc, v_desc, rings, order, sight, members, heads, group):
-    mail, kv_ring, q_ring = rings
-    KEYS: gl.constexpr = k_desc.block_type.shape[2]
-    lap, turn = 0, 0
-    tile = draw(mail, lap, order, sight, KEYS, False)
+def _producer(sources, k_desc, v_desc, pipelines, scheduler, mask_info, tile_heads, heads, group_size):
+    tile_queue, kv_pipe, q_pipe = pipelines
+    BLOCK_N: gl.constexpr = k_desc.block_type.shape[2]
+    tile_iter, q_iter = 0, 0
+    tile = fetch_tile(tile_queue, tile_iter, scheduler, mask_info, BLOCK_N, False)
     while tile.batch >= 0:
-        start, member = _open_walk(tile, sight)
-        for step in range(gl.maximum(_blocks_of(tile) * members, 1)):
+        start, head_offset = _first_step(tile, mask_info)
+        for step in range(gl.maximum(_blocks_of(tile) * tile_heads, 1)):
             if tile.first < tile.end:
-                _load_queries(sources, q_ring, turn, tile, tile.head * members + member, start, heads, sight[3])
-                start, member = _advance(tile, start, member, members)
-                turn += 1
-            if step == 0:  # after the first queries, whose slot is free sooner
-                place, ready = [tile.batch, tile.head * members // group, tile.start, 0], kv_ring.ready.index(0)
-                wait_empty(kv_ring, lap)
+                head = tile.head * tile_heads + head_offset
+                _load_q_dout(sources, q_pipe, q_iter, tile, head, start, heads, mask_info.num_cols)
+                start, head_offset = _next_step(tile, start, head_offset, tile_heads)
+                q_iter += 1
+            if step == 0:  # after the first queries, whose stage is free sooner
+                coords = [tile.batch, tile.head * tile_heads // group_size, tile.start, 0]
+                ready = kv_pipe.ready.index(0)
+                wait_empty(kv_pipe, tile_iter)
                 mbarrier.expect(ready, 2 * k_desc.block_type.nbytes)
-                tma_load(k_desc, place, ready, kv_ring.buffers.index(0))
-                tma_load(v_desc, place, ready, kv_ring.buffers.index(1))
-        lap += 1
-        tile = draw(mail, lap, order, sight, KEYS, False)
+                tma_load(k_desc, coords, ready, kv_pipe.buffers.index(0))
+                tma_load(v_desc, coords, ready, kv_pipe.buffers.index(1))
+        tile_iter += 1
+        tile = fetch_tile(tile_queue, tile_iter, scheduler, mask_info, BLOCK_N, False)
 
 
 @gluon.jit
-def _start_dq(dscores_ring, turn, kv_ring, COL: gl.constexpr):
-    """64 columns of dq, from the dscores of both warpgroups."""
-    wait_ready(dscores_ring, turn)
-    k = as_matrix(kv_ring.buffers.index(0))
-    return start_product(slot(dscores_ring.buffers, turn).permute((1, 0)), k.slice(COL, 64, dim=1))
+def _issue_dq(ds_pipe, iteration, kv_pipe, COL: gl.constexpr):
+    """Issues 64 columns of dq = ds @ k, from the ds of both warpgroups."""
+    wait_ready(ds_pipe, iteration)
+    k = as_matrix(kv_pipe.buffers.index(0))
+    # [BLOCK_M, 128] @ [128, 64] -> [BLOCK_M, 64]
+    return issue_wgmma(stage(ds_pipe.buffers, iteration).permute((1, 0)), k.slice(COL, 64, dim=1))
 
 
 @gluon.jit
-def _sum_dq(exchange, rings, sight, members, scale):
-    """With heads of 64, the registers suffice for a third warpgroup, and the other two never wait for dq."""
-    dscores_ring, dq_desc, dq_smem = exchange
-    mail, kv_ring = rings[0], rings[1]
-    lap, turn = 0, 0
-    tile = receive(mail, lap)
+def _dq_consumer(dq_buffers, pipelines, mask_info, tile_heads, scale):
+    """Runs a third warpgroup that computes dq, so that the other two never wait for it. It fits only at head_dim 64."""
+    ds_pipe, dq_desc, dq_smem = dq_buffers
+    tile_queue, kv_pipe, _q_pipe = pipelines
+    tile_iter, q_iter = 0, 0
+    tile = receive_tile(tile_queue, tile_iter)
     while tile.batch >= 0:
-        start, member = _open_walk(tile, sight)
-        wait_ready(kv_ring, lap)
-        for _ in range(_blocks_of(tile) * members):
-            dq = warpgroup_mma_wait(0, deps=[_start_dq(dscores_ring, turn, kv_ring, 0)])
-            mark_empty(dscores_ring, turn)
-            add_tile(dq_desc, [tile.batch, tile.head * members + member, start, 0], slot(dq_smem, turn), dq * scale, 1)
-            start, member = _advance(tile, start, member, members)
-            turn += 1
+        start, head_offset = _first_step(tile, mask_info)
+        wait_ready(kv_pipe, tile_iter)
+        for _ in range(_blocks_of(tile) * tile_heads):
+            dq = warpgroup_mma_wait(0, deps=[_issue_dq(ds_pipe, q_iter, kv_pipe, 0)])
+            mark_empty(ds_pipe, q_iter)
+            coords = [tile.batch, tile.head * tile_heads + head_offset, start, 0]
+            add_tile(dq_desc, coords, stage(dq_smem, q_iter), dq * scale, 1)
+            start, head_offset = _next_step(tile, start, head_offset, tile_heads)
+            q_iter += 1
         barrier()
-        mark_empty(kv_ring, lap)
-        lap += 1
-        tile = receive(mail, lap)
+        mark_empty(kv_pipe, tile_iter)
+        tile_iter += 1
+        tile = receive_tile(tile_queue, tile_iter)
     tma.store_wait(0)
 
 
 @gluon.jit
-def _clear_unseen(buffer, sight, batch, key):
-    """A key that no query sees may hold NaN, which a weight of zero would not stop."""
+def _zero_unseen(buffer, mask_info, batch, key):
+    """Zeroes the keys or values that no query sees. They may be NaN, and 0 * NaN is NaN."""
     LAYOUT: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
-    first, end = visible(sight, batch, key + gl.arange(0, 64, gl.SliceLayout(1, LAYOUT)))
+    first, end = row_bounds(mask_info, batch, key + gl.arange(0, 64, gl.SliceLayout(1, LAYOUT)))
     buffer.store(gl.where((first < end)[:, None], buffer.load(LAYOUT), 0.0).to(buffer.dtype))
     fence_async_shared()  # wgmma reads what these threads stored
     barrier()
 
 
 @gluon.jit
-def _differentiate(
-    outputs, exchange, rings, sight, members, scale, softcap, dropout, ROLE: gl.constexpr, FUSED: gl.constexpr
-):
+def _consumer(
+    outputs, dq_buffers, pipelines, mask_info, tile_heads, scale, softcap, dropout,
+    WG: gl.constexpr, FUSED: gl.constexpr,
+):  # fmt: skip
+    """Runs consumer warpgroup WG, which computes dk and dv for 64 keys of each work tile."""
     dk_desc, dv_desc, out_smem = outputs
-    mail, kv_ring, q_ring = rings
-    q_smem, dout_smem, lse_smem, delta_smem = q_ring.buffers
+    tile_queue, kv_pipe, q_pipe = pipelines
+    q_smem, dout_smem, lse_smem, delta_smem = q_pipe.buffers
     DTYPE: gl.constexpr = q_smem.dtype
     D: gl.constexpr = q_smem.shape[-1]
     PER_KEY: gl.constexpr = gl.SliceLayout(1, accumulator_layout(BLOCK_M))
     PER_QUERY: gl.constexpr = gl.SliceLayout(0, accumulator_layout(BLOCK_M))
-    # At 256, one gradient of 64 keys fills a warpgroup's registers, so the two share their keys.
-    ROW: gl.constexpr = 0 if D == 256 else 64 * ROLE
-    MAKES_DV: gl.constexpr = D < 256 or ROLE == 0
-    MAKES_DK: gl.constexpr = D < 256 or ROLE == 1
-    lap, turn = 0, 0
-    tile = receive(mail, lap)
+    # At head_dim 256, one gradient of 64 keys fills a warpgroup's registers, so the two share their keys.
+    ROW: gl.constexpr = 0 if D == 256 else 64 * WG
+    COMPUTES_DV: gl.constexpr = D < 256 or WG == 0
+    COMPUTES_DK: gl.constexpr = D < 256 or WG == 1
+    tile_iter, q_iter = 0, 0
+    tile = receive_tile(tile_queue, tile_iter)
     while tile.batch >= 0:
-        key, keys = tile.start + ROW, sight[2]
-        any_first, any_end, all_first, all_end = visible_to_block(sight, tile.batch, key, 64)
-        start, member = _open_walk(tile, sight)
-        k = as_matrix(kv_ring.buffers.index(0)).slice(ROW, 64)
-        v = as_matrix(kv_ring.buffers.index(1)).slice(ROW, 64)
-        wait_ready(kv_ring, lap)
+        key, seqlen_k = tile.start + ROW, mask_info.num_rows
+        any_first, any_end, all_first, all_end = block_bounds(mask_info, tile.batch, key, 64)
+        start, head_offset = _first_step(tile, mask_info)
+        k = as_matrix(kv_pipe.buffers.index(0)).slice(ROW, 64)
+        v = as_matrix(kv_pipe.buffers.index(1)).slice(ROW, 64)
+        wait_ready(kv_pipe, tile_iter)
         if (any_first >= all_end) | (all_first >= any_end):  # the first or the last key is unseen
-            _clear_unseen(k, sight, tile.batch, key)
-            _clear_unseen(v, sight, tile.batch, key)
-        if _KEYS_IN_REGISTERS and FUSED and D == 64 and softcap is None and len(dropout) == 0:
+            _zero_unseen(k, mask_info, tile.batch, key)
+            _zero_unseen(v, mask_info, tile.batch, key)
+        if _KV_IN_REGISTERS and FUSED and D == 64 and softcap is None and len(dropout) == 0:
             k, v = k.load(operand_layout(BLOCK_M)), v.load(operand_layout(BLOCK_M))
         own_keys = key + gl.arange(0, 64, PER_KEY)
-        first, end = visible(sight, tile.batch, own_keys)
-        # Keys past the edge must be hidden too: their weights would reach dq.
-        end, all_end = gl.where(own_keys < keys, end, 0), gl.where(key + 64 <= keys, all_end, 0)
+        first, end = row_bounds(mask_info, tile.batch, own_keys)
+        # Keys past the edge must be masked too, or their p would reach dq.
+        end, all_end = gl.where(own_keys < seqlen_k, end, 0), gl.where(key + 64 <= seqlen_k, all_end, 0)
         dk, dv = accumulator(D), accumulator(D)
         if len(dropout) > 0:
-            of_keys = col_keys(dropout[0], own_keys)[:, None]
+            key_hashes = col_keys(dropout.seed, own_keys)[:, None]
 
-        for _ in range(_blocks_of(tile) * members):
-            q, dout = as_matrix(slot(q_smem, turn)), as_matrix(slot(dout_smem, turn))
-            wait_ready(q_ring, turn)
-            products = start_product(k, q.permute((1, 0)))  # [64, BLOCK_M]
-            if MAKES_DK:
-                dweights = start_product(v, dout.permute((1, 0)))  # [64, BLOCK_M]
-            scores = capped(warpgroup_mma_wait(1 if MAKES_DK else 0, deps=[products]), scale, softcap, DTYPE)
-            weights = gl.exp2(scores * to_base_2(scale, softcap) - slot(lse_smem, turn).load(PER_QUERY)[None, :])
-            slopes = weights if softcap is None else weights * (1.0 - scores * scores)
-            lanes = gl.arange(0, BLOCK_M, PER_QUERY)
-            weights = hide_edges(weights, lanes, start, first, end, all_first, all_end, 0.0)
-            slopes = weights if softcap is None else gl.where(weights == 0.0, 0.0, slopes)
-            kept = 1.0
+        for _ in range(_blocks_of(tile) * tile_heads):
+            q, dout = as_matrix(stage(q_smem, q_iter)), as_matrix(stage(dout_smem, q_iter))
+            wait_ready(q_pipe, q_iter)
+            qk = issue_wgmma(k, q.permute((1, 0)))  # [64, D] @ [D, BLOCK_M] -> [64, BLOCK_M]
+            if COMPUTES_DK:
+                dp = issue_wgmma(v, dout.permute((1, 0)))  # [64, D] @ [D, BLOCK_M] -> [64, BLOCK_M]
+            scores = apply_softcap(warpgroup_mma_wait(1 if COMPUTES_DK else 0, deps=[qk]), scale, softcap, DTYPE)
+            p = gl.exp2(scores * to_base_2(scale, softcap) - stage(lse_smem, q_iter).load(PER_QUERY)[None, :])
+            p_dsoftcap = p if softcap is None else p * (1.0 - scores * scores)
+            offsets = gl.arange(0, BLOCK_M, PER_QUERY)
+            p = apply_span_mask(p, offsets, start, first, end, all_first, all_end, 0.0)
+            p_dsoftcap = p if softcap is None else gl.where(p == 0.0, 0.0, p_dsoftcap)
+            keep = 1.0
             if len(dropout) > 0:
-                of_queries = slot(dropout[2], turn).load(PER_QUERY)[None, :]
-                kept = drop(kept_factor(dropout[1]), of_queries, of_keys, dropout[1])
-            weights = gl.convert_layout((weights * kept).to(DTYPE), operand_layout(D))
-            if MAKES_DK:
-                dweights = warpgroup_mma_wait(0, deps=[dweights]) * kept
-                dscores = (slopes * (dweights - slot(delta_smem, turn).load(PER_QUERY)[None, :])).to(DTYPE)
+                query_hashes = stage(dropout.hashes, q_iter).load(PER_QUERY)[None, :]
+                keep = drop(kept_factor(dropout.rate), query_hashes, key_hashes, dropout.rate)
+            p = gl.convert_layout((p * keep).to(DTYPE), operand_layout(D))
+            if COMPUTES_DK:
+                dp = warpgroup_mma_wait(0, deps=[dp]) * keep
+                ds = (p_dsoftcap * (dp - stage(delta_smem, q_iter).load(PER_QUERY)[None, :])).to(DTYPE)
                 if FUSED:
-                    wait_empty(exchange[0], turn)
-                    slot(exchange[0].buffers, turn).slice(ROW, 64).store(dscores)
-                dscores = gl.convert_layout(dscores, operand_layout(D))
-            if MAKES_DV:
-                dv_flight = warpgroup_mma(weights, dout, dv, is_async=True)
-            if MAKES_DK:
-                dk_flight = warpgroup_mma(dscores, q, dk, is_async=True)
+                    wait_empty(dq_buffers.ds_pipe, q_iter)
+                    stage(dq_buffers.ds_pipe.buffers, q_iter).slice(ROW, 64).store(ds)
+                ds = gl.convert_layout(ds, operand_layout(D))
+            if COMPUTES_DV:
+                dv_mma = warpgroup_mma(p, dout, dv, is_async=True)  # [64, BLOCK_M] @ [BLOCK_M, D] -> [64, D]
+            if COMPUTES_DK:
+                dk_mma = warpgroup_mma(ds, q, dk, is_async=True)  # [64, BLOCK_M] @ [BLOCK_M, D] -> [64, D]
             if FUSED:
-                fence_async_shared()  # another warpgroup's wgmma reads the dscores
-                mark_ready(exchange[0], turn)
+                fence_async_shared()  # another warpgroup's wgmma reads ds
+                mark_ready(dq_buffers.ds_pipe, q_iter)
             if FUSED and D == 128:
-                dq_flight = _start_dq(exchange[0], turn, kv_ring, ROW)
-            if MAKES_DV:
-                dv = warpgroup_mma_wait(0, deps=[dv_flight, weights])[0]
-            if MAKES_DK:
-                dk = warpgroup_mma_wait(0, deps=[dk_flight, dscores])[0]
-            mark_empty(q_ring, turn)
+                dq_mma = _issue_dq(dq_buffers.ds_pipe, q_iter, kv_pipe, ROW)
+            if COMPUTES_DV:
+                dv = warpgroup_mma_wait(0, deps=[dv_mma, p])[0]
+            if COMPUTES_DK:
+                dk = warpgroup_mma_wait(0, deps=[dk_mma, ds])[0]
+            mark_empty(q_pipe, q_iter)
             if FUSED and D == 128:
-                dq = warpgroup_mma_wait(0, deps=[dq_flight])
-                mark_empty(exchange[0], turn)
-                place = [tile.batch, tile.head * members + member, start, ROW]
-                add_tile(exchange[1], place, exchange[2].index(ROLE), dq * scale, 0)
-            start, member = _advance(tile, start, member, members)
-            turn += 1
+                dq = warpgroup_mma_wait(0, deps=[dq_mma])
+                mark_empty(dq_buffers.ds_pipe, q_iter)
+                coords = [tile.batch, tile.head * tile_heads + head_offset, start, ROW]
+                add_tile(dq_buffers.desc, coords, dq_buffers.smem.index(WG), dq * scale, 0)
+            start, head_offset = _next_step(tile, start, head_offset, tile_heads)
+            q_iter += 1
 
         barrier()
-        mark_empty(kv_ring, lap)
-        if MAKES_DK:
-            store_tile(dk_desc, tile.batch, tile.head, key, out_smem.index(ROLE), dk * scale)
-        if MAKES_DV:
-            store_tile(dv_desc, tile.batch, tile.head, key, out_smem.index(ROLE), dv)
-        lap += 1
-        tile = receive(mail, lap)
+        mark_empty(kv_pipe, tile_iter)
+        if COMPUTES_DK:
+            store_tile(dk_desc, tile.batch, tile.head, key, out_smem.index(WG), dk * scale)
+        if COMPUTES_DV:
+            store_tile(dv_desc, tile.batch, tile.head, key, out_smem.index(WG), dv)
+        tile_iter += 1
+        tile = receive_tile(tile_queue, tile_iter)
     tma.store_wait(0)
 
 
-@gluon.jit(do_not_specialize=["dout_per_batch", "q_per_batch", "matrices", "section", "members", *SIZES])
+@gluon.jit(do_not_specialize=["dout_per_batch", "q_per_batch", "batch_heads", "l2_heads", "tile_heads", *SIZES])
 def attention_backward_sm90_kernel(
     counter_ptr, statistics_ptr, delta_ptr, dq_desc, dk_desc, dv_desc, dout_desc, dout_per_batch, q_desc, q_per_batch,
     k_desc, v_desc, scale, softcap, seed_ptr, rate,
-    matrices, section, members, spans_ptr, heads, group, stride_spans, queries, keys, behind, ahead,
+    batch_heads, l2_heads, tile_heads,
+    spans_ptr, heads, group_size, stride_spans, seqlen_q, seqlen_k, first_offset, end_offset,
     STAGES: gl.constexpr,
 ):  # fmt: skip
-    """A tile is a block of keys, which stays in shared memory, and a team of `members` query heads.
+    """FlashAttention-3's backward: persistent and warp-specialised.
 
-    One warp streams q, dout and their statistics through a ring. Two warpgroups keep dk and dv in registers, and make
-    the scores transposed, so that they feed both products as they are. Given `dq_desc`, they also pass the dscores on
-    through shared memory, and TMA adds the dq made from them to an fp32 total, in no fixed order.
+    A work tile is a block of keys, whose k and v stay in shared memory, and `tile_heads` of their query heads. One
+    producer warp schedules the tiles, and streams q, dout, the log-sum-exp and delta through a pipeline. Two consumer
+    warpgroups keep dk and dv in registers. They compute the scores transposed, so that p and ds are the A operands of
+    the dv and dk matmuls as they are.
+
+    Given `dq_desc`, they also pass ds on through shared memory for dq = ds @ k, which they compute at head_dim 128 and
+    a third warpgroup computes at 64. TMA adds dq to an fp32 accumulator in global memory, in no fixed order.
     """
     FUSED: gl.constexpr = dq_desc is not None
-    THIRD: gl.constexpr = FUSED and k_desc.block_type.shape[3] == 64
+    HAS_DQ_WG: gl.constexpr = FUSED and k_desc.block_type.shape[3] == 64
     per_query_smem = (
-        gl.allocate_shared_memory(gl.float32, [STAGES, BLOCK_M], FLAT),
-        gl.allocate_shared_memory(gl.float32, [STAGES, BLOCK_M], FLAT),
+        gl.allocate_shared_memory(gl.float32, [STAGES, BLOCK_M], UNSWIZZLED),
+        gl.allocate_shared_memory(gl.float32, [STAGES, BLOCK_M], UNSWIZZLED),
     )
-    rings = (
-        mailbox(2 + THIRD),
-        ring_of(buffers(k_desc, 2), 1, 1, 2 + THIRD),
-        ring_of((buffers(q_desc, STAGES), buffers(dout_desc, STAGES)) + per_query_smem, STAGES, 2, 2),  # noqa: RUF005
+    pipelines = (
+        make_tile_queue(2 + HAS_DQ_WG),
+        make_pipeline(alloc_tiles(k_desc, 2), 1, 1, 2 + HAS_DQ_WG),
+        make_pipeline((alloc_tiles(q_desc, STAGES), alloc_tiles(dout_desc, STAGES)) + per_query_smem, STAGES, 2, 2),  # noqa: RUF005
     )
     if FUSED:
-        dscores_smem = gl.allocate_shared_memory(q_desc.dtype, [2, 128, BLOCK_M], gl.NVMMASharedLayout(128, 16, 2))
-        exchange = (ring_of(dscores_smem, 2, 2, 1 if THIRD else 2), dq_desc, buffers(dq_desc, 2))
+        ds_smem = gl.allocate_shared_memory(q_desc.dtype, [2, 128, BLOCK_M], gl.NVMMASharedLayout(128, 16, 2))
+        dq_buffers = DqBuffers(make_pipeline(ds_smem, 2, 2, 1 if HAS_DQ_WG else 2), dq_desc, alloc_tiles(dq_desc, 2))
     else:
-        exchange = ()  # type: ignore[assignment]
-    dropout = dropout_of(seed_ptr, rate, STAGES, BLOCK_M)
+        dq_buffers = ()  # type: ignore[assignment]
+    dropout = make_dropout(seed_ptr, rate, STAGES, BLOCK_M)
     sources = (q_desc, q_per_batch, dout_desc, dout_per_batch, statistics_ptr, delta_ptr, dropout)
-    outputs = (dk_desc, dv_desc, buffers(dk_desc, 2))
-    sight = (spans_ptr, stride_spans, keys, queries, 1 - ahead, 1 - behind)
-    order, scale = Order(counter_ptr, matrices, section, heads // members), scale.to(gl.float32)
-    if THIRD:
+    outputs = (dk_desc, dv_desc, alloc_tiles(dk_desc, 2))
+    mask_info = MaskInfo(spans_ptr, stride_spans, seqlen_k, seqlen_q, 1 - end_offset, 1 - first_offset)
+    scheduler, scale = TileScheduler(counter_ptr, batch_heads, l2_heads, heads // tile_heads), scale.to(gl.float32)
+    if HAS_DQ_WG:
         gl.warp_specialize(
             [
-                (_differentiate, (outputs, exchange, rings, sight, members, scale, softcap, dropout, 0, FUSED)),
-                (_differentiate, (outputs, exchange, rings, sight, members, scale, softcap, dropout, 1, FUSED)),
-                (_sum_dq, (exchange, rings, sight, members, scale)),
-                (_load, (sources, k_desc, v_desc, rings, order, sight, members, heads, group)),
+                (_consumer, (outputs, dq_buffers, pipelines, mask_info, tile_heads, scale, softcap, dropout, 0, FUSED)),
+                (_consumer, (outputs, dq_buffers, pipelines, mask_info, tile_heads, scale, softcap, dropout, 1, FUSED)),
+                (_dq_consumer, (dq_buffers, pipelines, mask_info, tile_heads, scale)),
+                (_producer, (sources, k_desc, v_desc, pipelines, scheduler, mask_info, tile_heads, heads, group_size)),
             ],
             [4, 4, 1],
             [208, 72, 24],
@@ -296,34 +329,35 @@ def attention_backward_sm90_kernel(
     else:
         gl.warp_specialize(
             [
-                (_differentiate, (outputs, exchange, rings, sight, members, scale, softcap, dropout, 0, FUSED)),
-                (_differentiate, (outputs, exchange, rings, sight, members, scale, softcap, dropout, 1, FUSED)),
-                (_load, (sources, k_desc, v_desc, rings, order, sight, members, heads, group)),
+                (_consumer, (outputs, dq_buffers, pipelines, mask_info, tile_heads, scale, softcap, dropout, 0, FUSED)),
+                (_consumer, (outputs, dq_buffers, pipelines, mask_info, tile_heads, scale, softcap, dropout, 1, FUSED)),
+                (_producer, (sources, k_desc, v_desc, pipelines, scheduler, mask_info, tile_heads, heads, group_size)),
             ],
             [4, 1],
             [240, 24],
         )
 
 
-def backward(call: Backward, delta: Tensor, dq_total: Tensor | None, dk: Tensor, dv: Tensor) -> None:
-    """Fills dk and dv, and adds dq to its fp32 total if there is one."""
+def backward(call: BackwardCall, delta: Tensor, dq_accum: Tensor | None, dk: Tensor, dv: Tensor) -> None:
+    """Fills dk and dv, and adds dq to its fp32 accumulator if there is one."""
     operands, options = call.operands, call.options
-    q, k, v, dout = map(for_tma, (*operands[:3], call.dout))
-    width = max(configs.tile_width(q), configs.tile_width(v))
-    block, fused = 64 if width == 256 else 128, dq_total is not None
-    members = configs.team_size(operands, ceil_div(k.shape[2], block))
-    matrices, shares = q.shape[0] * q.shape[1] // members, [share_out(x, q.shape[1] // members) for x in (dk, dv)]
+    q, k, v, dout = map(tma_addressable, (operands.q, operands.k, operands.v, call.dout))
+    head_dim = max(configs.padded_head_dim(q), configs.padded_head_dim(v))
+    block, fused = 64 if head_dim == 256 else 128, dq_accum is not None
+    tile_heads = configs.heads_per_tile(operands, ceil_div(k.shape[2], block))
+    batch_heads = q.shape[0] * q.shape[1] // tile_heads
+    partials = [partial_buffer(x, q.shape[1] // tile_heads) for x in (dk, dv)]
     launch(
-        attention_backward_sm90_kernel, (min(matrices * ceil_div(k.shape[2], block), device_info(q).sm_count),),
+        attention_backward_sm90_kernel, (min(batch_heads * ceil_div(k.shape[2], block), device_info(q).sm_count),),
         q.new_zeros(1, dtype=torch.int32), call.statistics, delta,
-        None if dq_total is None else describe(dq_total, 64, 64),
-        *(describe(share, 64, min(width, 128)) for share in shares),
-        *describe_clipped(dout, BLOCK_M.value, width), *describe_clipped(q, BLOCK_M.value, width),
-        describe(k, block, width), describe(v, block, width),
+        None if dq_accum is None else make_descriptor(dq_accum, 64, 64),
+        *(make_descriptor(partial, 64, min(head_dim, 128)) for partial in partials),
+        *make_ragged_descriptor(dout, BLOCK_M.value, head_dim), *make_ragged_descriptor(q, BLOCK_M.value, head_dim),
+        make_descriptor(k, block, head_dim), make_descriptor(v, block, head_dim),
         options.scale, options.softcap, operands.seed, options.dropout,
-        matrices, configs.section(operands, q.shape[1] // members), members,
-        *sizes(operands, options, transposed(operands.spans, k.shape[2])),
-        STAGES=4 if width == 64 else 2 if fused or width == 256 else 3,
-        num_warps=4, maxnreg=128 if fused and width == 64 else 168,
+        batch_heads, configs.heads_in_l2(operands, q.shape[1] // tile_heads), tile_heads,
+        *sizes(operands, options, transpose_spans(operands.spans, k.shape[2])),
+        STAGES=4 if head_dim == 64 else 2 if fused or head_dim == 256 else 3,
+        num_warps=4, maxnreg=128 if fused and head_dim == 64 else 168,
     )  # fmt: skip
-    sum_shares(shares, (dk, dv))
+    sum_partials(partials, (dk, dv))

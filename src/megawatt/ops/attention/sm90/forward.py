@@ -1,63 +1,62 @@
-"""Attention's forward on Hopper."""
-
-from typing import Any
+"""FlashAttention-3's forward, for Hopper."""
 
 import torch
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma, warpgroup_mma, warpgroup_mma_wait
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from megawatt.ops.attention import configs
 from megawatt.ops.attention.kernel.arguments import SIZES, AttentionResults, sizes
 from megawatt.ops.attention.kernel.scores import to_base_2
-from megawatt.ops.attention.kernel.spans import hide_edges, visible, visible_to_block
-from megawatt.ops.attention.kernel.statistics import close_softmax
+from megawatt.ops.attention.kernel.spans import MaskInfo, apply_span_mask, block_bounds, row_bounds
+from megawatt.ops.attention.kernel.statistics import finalize_softmax
 from megawatt.ops.attention.problem import UNBOUNDED, AttentionOptions, Operands
-from megawatt.ops.attention.sm90.dropout import drop, dropout_of
-from megawatt.ops.attention.sm90.loader import blocks_of, feed
-from megawatt.ops.attention.sm90.schedule import Order, mailbox, receive
-from megawatt.ops.attention.sm90.softcap import capped
+from megawatt.ops.attention.sm90.dropout import drop, make_dropout
+from megawatt.ops.attention.sm90.producer import num_kv_blocks, producer
+from megawatt.ops.attention.sm90.schedule import TileScheduler, make_tile_queue, receive_tile
+from megawatt.ops.attention.sm90.softcap import apply_softcap
 from megawatt.runtime.arithmetic import ceil_div
 from megawatt.runtime.device import device_info
 from megawatt.runtime.launch import launch
 from megawatt.tiles.dropout import kept_factor, row_keys
-from megawatt.tiles.hopper.rings import (
+from megawatt.tiles.hopper.pipeline import (
     barrier,
+    make_pipeline,
     mark_empty,
-    pass_turn,
-    ring_of,
-    slot,
-    take_turn,
+    pingpong_signal,
+    pingpong_wait,
+    stage,
     wait_ready,
 )
 from megawatt.tiles.hopper.tma import (
+    alloc_tiles,
     as_matrix,
-    buffers,
-    describe,
-    describe_clipped,
-    for_tma,
+    make_descriptor,
+    make_ragged_descriptor,
     store_tile,
+    tma_addressable,
 )
 from megawatt.tiles.hopper.wgmma import (
     accumulator,
     accumulator_layout,
     as_operand,
     as_rows_of,
+    issue_wgmma,
     pack_pairs,
     scale_rows,
-    start_product,
     thread_sums,
 )
 from megawatt.tiles.softmax import LOWEST
 
-# A row's maximum may lag this far behind, in base 2, so that its output is seldom rescaled. fp16 holds 2^8 with ease.
-_LAG = gl.constexpr(8.0)
+# Conditional rescaling: row_max may lag this far, in base 2, so that the output is seldom rescaled. 2^8 fits in fp16.
+_RESCALE_THRESHOLD = gl.constexpr(8.0)
 
 
 @gluon.jit
 def _parts(desc, rest_desc):
-    """A head's columns lie in one tile or two, since a tile's width is a power of two."""
+    """Returns the one or two descriptors that cover head_dim, since a tile's width is a power of two."""
     if rest_desc is None:
         return (desc,)
     else:
@@ -65,190 +64,198 @@ def _parts(desc, rest_desc):
 
 
 @gluon.jit
-def _pass_over(k_ring, v_ring, turn, count):
-    """Frees blocks that only the other warpgroups see."""
-    for skipped in range(turn, turn + count):
-        wait_ready(k_ring, skipped)
-        wait_ready(v_ring, skipped)
+def _skip_blocks(k_pipe, v_pipe, iteration, count):
+    """Releases `count` stages whose keys only the other warpgroups see, and returns the next iteration."""
+    for skipped in range(iteration, iteration + count):
+        wait_ready(k_pipe, skipped)
+        wait_ready(v_pipe, skipped)
         barrier()  # a warp that came late would wait for a phase that is gone
-        mark_empty(k_ring, skipped)
-        mark_empty(v_ring, skipped)
-    return turn + count
+        mark_empty(k_pipe, skipped)
+        mark_empty(v_pipe, skipped)
+    return iteration + count
 
 
 @gluon.jit
-def _start_scores(q, k_ring, turn):
-    k = [as_matrix(slot(part, turn)).permute((1, 0)) for part in k_ring.buffers]
-    flight = start_product(q[0], k[0])
+def _issue_qk(q, k_pipe, iteration):
+    """Issues q @ kᵀ, summed over the one or two parts of the head."""
+    k = [as_matrix(stage(part, iteration)).permute((1, 0)) for part in k_pipe.buffers]
+    mma = issue_wgmma(q[0], k[0])  # [64, D] @ [D, BLOCK_N] -> [64, BLOCK_N]
     if len(k) == 2:
-        flight = warpgroup_mma(q[1], k[1], flight, is_async=True)
-    return flight
+        mma = warpgroup_mma(q[1], k[1], mma, is_async=True)  # the same, over the rest of D
+    return mma
 
 
 @gluon.jit
-def _start_values(pairs, v_ring, turn, acc):
-    """The products, and then the operands that they keep in registers."""
-    weights, flights = [as_operand(pairs, part.dtype, part.shape[-1]) for part in v_ring.buffers], ()
-    for at in gl.static_range(len(acc)):
-        v = as_matrix(slot(v_ring.buffers[at], turn))
-        flights += (warpgroup_mma(weights[at], v, acc[at], is_async=True),)  # type: ignore[assignment]
-    return flights + weights  # type: ignore[operator]
+def _issue_pv(p_packed, v_pipe, iteration, acc):
+    """Issues acc += p @ v for each part of the head. Returns the wgmmas, then the operands that must stay live."""
+    p, mmas = [as_operand(p_packed, part.dtype, part.shape[-1]) for part in v_pipe.buffers], ()
+    for i in gl.static_range(len(acc)):
+        v = as_matrix(stage(v_pipe.buffers[i], iteration))
+        # [64, BLOCK_N] @ [BLOCK_N, DV] -> [64, DV]
+        mmas += (warpgroup_mma(p[i], v, acc[i], is_async=True),)  # type: ignore[assignment]
+    return mmas + p  # type: ignore[operator]
 
 
 @gluon.jit
-def _finish_values(flights):
-    return warpgroup_mma_wait(0, deps=flights)[: len(flights) // 2]
+def _wait_pv(mmas):
+    return warpgroup_mma_wait(0, deps=mmas)[: len(mmas) // 2]
 
 
 @gluon.jit
-def _weigh(products, top, start, edges, scale, softcap, DTYPE: gl.constexpr):
-    """A block's weights, and the base-2 maximum to which they are relative."""
-    lanes = gl.arange(0, products.shape[1], gl.SliceLayout(0, products.type.layout))
-    scores = capped(products, scale, softcap, DTYPE)
-    scores = hide_edges(scores, lanes, start, edges[0], edges[1], edges[2], edges[3], -float("inf"))
+def _softmax_step(qk, row_max, start, edges, scale, softcap, DTYPE: gl.constexpr):
+    """Runs one step of the online softmax. Returns the block's unnormalised p, and the base-2 row_max that it used."""
+    first, end, all_first, all_end = edges
+    offsets = gl.arange(0, qk.shape[1], gl.SliceLayout(0, qk.type.layout))
+    scores = apply_softcap(qk, scale, softcap, DTYPE)
+    scores = apply_span_mask(scores, offsets, start, first, end, all_first, all_end, -float("inf"))
     factor = to_base_2(scale, softcap)
-    peak = gl.max(scores, 1) * factor
-    top = gl.where(peak > top + _LAG, peak, top)
-    return gl.exp2(scores * factor - top[:, None]), top
+    block_max = gl.max(scores, 1) * factor
+    row_max = gl.where(block_max > row_max + _RESCALE_THRESHOLD, block_max, row_max)
+    return gl.exp2(scores * factor - row_max[:, None]), row_max
 
 
 @gluon.jit
-def _pack_kept(weights, dropout, of_rows, turn, DTYPE: gl.constexpr):
-    """The keys of dropout arrive with the values."""
+def _dropout_and_pack(p, dropout, row_hashes, iteration, DTYPE: gl.constexpr):
+    """Applies dropout and packs p into 16-bit pairs. The columns' hashes arrive in the same stage as v."""
     if len(dropout) > 0:
-        of_cols = slot(dropout[2], turn).load(gl.SliceLayout(0, weights.type.layout))
-        weights = drop(weights, of_rows[:, None], of_cols[None, :], dropout[1])
-    return pack_pairs(weights, DTYPE)
+        col_hashes = stage(dropout.hashes, iteration).load(gl.SliceLayout(0, p.type.layout))
+        p = drop(p, row_hashes[:, None], col_hashes[None, :], dropout.rate)
+    return pack_pairs(p, DTYPE)
 
 
 @gluon.jit
-def _attend(
-    outputs, rings, sight, heads, scale, softcap, dropout,
-    ROLE: gl.constexpr, WARPGROUPS: gl.constexpr, ROTATE: gl.constexpr,
+def _consumer(
+    outputs, pipelines, mask_info, heads, scale, softcap, dropout,
+    WG: gl.constexpr, WARPGROUPS: gl.constexpr, PINGPONG: gl.constexpr,
 ):  # fmt: skip
+    """Runs consumer warpgroup WG, which computes the output of 64 queries of each work tile."""
     out_descs, out_smem, pointers = outputs
-    mail, q_ring, k_ring, v_ring = rings
+    tile_queue, q_pipe, k_pipe, v_pipe = pipelines
     DTYPE: gl.constexpr = out_smem[0].dtype
-    BLOCK_N: gl.constexpr = k_ring.buffers[0].shape[-2]
+    BLOCK_N: gl.constexpr = k_pipe.buffers[0].shape[-2]
     ROWS: gl.constexpr = gl.SliceLayout(1, accumulator_layout(BLOCK_N))
-    if ROTATE and ROLE == WARPGROUPS - 1:
-        pass_turn(ROLE, WARPGROUPS)
-    lap, turn = 0, 0
-    tile = receive(mail, lap)
+    if PINGPONG and WG == WARPGROUPS - 1:
+        pingpong_signal(WG, WARPGROUPS)
+    tile_iter, kv_iter = 0, 0
+    tile = receive_tile(tile_queue, tile_iter)
     while tile.batch >= 0:
-        row, q_turn = tile.start + 64 * ROLE, lap * WARPGROUPS + ROLE
-        matrix, rows = tile.batch * heads + tile.head, row + gl.arange(0, 64, ROWS)
-        first, end = visible(sight, tile.batch, rows)
-        any_first, any_end, all_first, all_end = visible_to_block(sight, tile.batch, row, 64)
+        row, q_iter = tile.start + 64 * WG, tile_iter * WARPGROUPS + WG
+        batch_head, rows = tile.batch * heads + tile.head, row + gl.arange(0, 64, ROWS)
+        first, end = row_bounds(mask_info, tile.batch, rows)
+        any_first, any_end, all_first, all_end = block_bounds(mask_info, tile.batch, row, 64)
         edges = (first, end, all_first, all_end)
-        opening, closing, blocks = 0, blocks_of(tile, BLOCK_N), blocks_of(tile, BLOCK_N)
-        if not ROTATE:
-            opening = gl.minimum((any_first - tile.first) // BLOCK_N, blocks - 1)
-            closing = gl.maximum(gl.where(row < sight[2], gl.cdiv(any_end - tile.first, BLOCK_N), 0), opening + 1)
-            turn = _pass_over(k_ring, v_ring, turn, opening)
-
-        wait_ready(q_ring, q_turn)
-        q = [as_matrix(slot(part, q_turn)) for part in q_ring.buffers]
-        wait_ready(k_ring, turn)
-        if ROTATE:
-            take_turn(ROLE)
-        opening_flight = _start_scores(q, k_ring, turn)
-        if ROTATE:
-            pass_turn(ROLE, WARPGROUPS)
-        products = warpgroup_mma_wait(0, deps=[opening_flight])
-        mark_empty(k_ring, turn)
-        top = gl.full([64], LOWEST, gl.float32, ROWS)
-        weights, top = _weigh(products, top, tile.first + opening * BLOCK_N, edges, scale, softcap, DTYPE)
-        totals, acc = thread_sums(weights), [accumulator(part.shape[-1]) for part in v_ring.buffers]
-        of_rows = rows if len(dropout) == 0 else row_keys(dropout[0], matrix, rows)
-        wait_ready(v_ring, turn)
-        pairs = _pack_kept(weights, dropout, of_rows, turn, DTYPE)
-
-        # `pairs` holds the weights of `turn`, whose values have arrived.
-        for block in range(opening + 1, closing):
-            if ROTATE:
-                take_turn(ROLE)
-                values_flight = _start_values(pairs, v_ring, turn, acc)
-                wait_ready(k_ring, turn + 1)
-                acc = _finish_values(values_flight)  # the scores need its registers
-                scores_flight = _start_scores(q, k_ring, turn + 1)
-                pass_turn(ROLE, WARPGROUPS)
-                mark_empty(v_ring, turn)
-                wait_ready(v_ring, turn + 1)
-            else:
-                wait_ready(k_ring, turn + 1)
-                scores_flight = _start_scores(q, k_ring, turn + 1)
-                values_flight = _start_values(pairs, v_ring, turn, acc)
-            next_products = warpgroup_mma_wait(0 if ROTATE else len(v_ring.buffers), deps=[scores_flight])
-            mark_empty(k_ring, turn + 1)
-            next_weights, next_top = _weigh(
-                next_products, top, tile.first + block * BLOCK_N, edges, scale, softcap, DTYPE
+        first_block, end_block, blocks = 0, num_kv_blocks(tile, BLOCK_N), num_kv_blocks(tile, BLOCK_N)
+        if not PINGPONG:
+            first_block = gl.minimum((any_first - tile.first) // BLOCK_N, blocks - 1)
+            end_block = gl.maximum(
+                gl.where(row < mask_info.num_rows, gl.cdiv(any_end - tile.first, BLOCK_N), 0), first_block + 1
             )
-            top, decay = next_top, gl.exp2(top - next_top)
-            totals = totals * as_rows_of(totals, decay) + thread_sums(next_weights)
-            if not ROTATE:
+            kv_iter = _skip_blocks(k_pipe, v_pipe, kv_iter, first_block)
+
+        wait_ready(q_pipe, q_iter)
+        q = [as_matrix(stage(part, q_iter)) for part in q_pipe.buffers]
+        wait_ready(k_pipe, kv_iter)
+        if PINGPONG:
+            pingpong_wait(WG)
+        first_qk_mma = _issue_qk(q, k_pipe, kv_iter)
+        if PINGPONG:
+            pingpong_signal(WG, WARPGROUPS)
+        qk = warpgroup_mma_wait(0, deps=[first_qk_mma])
+        mark_empty(k_pipe, kv_iter)
+        row_max = gl.full([64], LOWEST, gl.float32, ROWS)
+        p, row_max = _softmax_step(qk, row_max, tile.first + first_block * BLOCK_N, edges, scale, softcap, DTYPE)
+        partial_sums, acc = thread_sums(p), [accumulator(part.shape[-1]) for part in v_pipe.buffers]
+        row_hashes = rows if len(dropout) == 0 else row_keys(dropout.seed, batch_head, rows)
+        wait_ready(v_pipe, kv_iter)
+        p_packed = _dropout_and_pack(p, dropout, row_hashes, kv_iter, DTYPE)
+
+        # At the top of the loop, `p_packed` belongs to stage `kv_iter`, whose v has arrived.
+        for block in range(first_block + 1, end_block):
+            if PINGPONG:
+                pingpong_wait(WG)
+                pv_mma = _issue_pv(p_packed, v_pipe, kv_iter, acc)
+                wait_ready(k_pipe, kv_iter + 1)
+                acc = _wait_pv(pv_mma)  # q @ kᵀ needs its registers
+                qk_mma = _issue_qk(q, k_pipe, kv_iter + 1)
+                pingpong_signal(WG, WARPGROUPS)
+                mark_empty(v_pipe, kv_iter)
+                wait_ready(v_pipe, kv_iter + 1)
+            else:
+                wait_ready(k_pipe, kv_iter + 1)
+                qk_mma = _issue_qk(q, k_pipe, kv_iter + 1)
+                pv_mma = _issue_pv(p_packed, v_pipe, kv_iter, acc)
+            next_qk = warpgroup_mma_wait(0 if PINGPONG else len(v_pipe.buffers), deps=[qk_mma])
+            mark_empty(k_pipe, kv_iter + 1)
+            next_p, next_max = _softmax_step(
+                next_qk, row_max, tile.first + block * BLOCK_N, edges, scale, softcap, DTYPE
+            )
+            row_max, rescale = next_max, gl.exp2(row_max - next_max)
+            partial_sums = partial_sums * as_rows_of(partial_sums, rescale) + thread_sums(next_p)
+            if not PINGPONG:
                 # Without a barrier and a branch here, ptxas moves the softmax below the wait that it should hide.
                 barrier()
-                wait_ready(v_ring, turn + 1)
-                acc = _finish_values(values_flight)
-                mark_empty(v_ring, turn)
-            acc = [scale_rows(sums, decay) for sums in acc]
-            pairs = _pack_kept(next_weights, dropout, of_rows, turn + 1, DTYPE)
-            turn += 1
+                wait_ready(v_pipe, kv_iter + 1)
+                acc = _wait_pv(pv_mma)
+                mark_empty(v_pipe, kv_iter)
+            acc = [scale_rows(part_acc, rescale) for part_acc in acc]
+            p_packed = _dropout_and_pack(next_p, dropout, row_hashes, kv_iter + 1, DTYPE)
+            kv_iter += 1
 
-        closing_flight = _start_values(pairs, v_ring, turn, acc)
-        mark_empty(q_ring, q_turn)
-        acc = _finish_values(closing_flight)
-        mark_empty(v_ring, turn)
-        turn = _pass_over(k_ring, v_ring, turn + 1, blocks - closing)
-        total = gl.convert_layout(gl.sum(totals, 1), ROWS, assert_trivial=True)
-        factor = close_softmax(top, total, pointers, (matrix, tile.head, rows), sight[2], False)
+        last_pv_mma = _issue_pv(p_packed, v_pipe, kv_iter, acc)
+        mark_empty(q_pipe, q_iter)
+        acc = _wait_pv(last_pv_mma)
+        mark_empty(v_pipe, kv_iter)
+        kv_iter = _skip_blocks(k_pipe, v_pipe, kv_iter + 1, blocks - end_block)
+        row_sum = gl.convert_layout(gl.sum(partial_sums, 1), ROWS, assert_trivial=True)
+        factor = finalize_softmax(row_max, row_sum, pointers, (batch_head, tile.head, rows), mask_info.num_rows, False)
         if len(dropout) > 0:
-            factor *= kept_factor(dropout[1])
-        for at in gl.static_range(len(acc)):
+            factor *= kept_factor(dropout.rate)
+        for i in gl.static_range(len(acc)):
             store_tile(
-                out_descs[at], tile.batch, tile.head, row, out_smem[at].index(ROLE),
-                acc[at] * as_rows_of(acc[at], factor), at * acc[0].shape[1],
+                out_descs[i], tile.batch, tile.head, row, out_smem[i].index(WG),
+                acc[i] * as_rows_of(acc[i], factor), i * acc[0].shape[1],
             )  # fmt: skip
-        lap += 1
-        tile = receive(mail, lap)
-    if ROTATE and ROLE == 0:
-        take_turn(ROLE)
+        tile_iter += 1
+        tile = receive_tile(tile_queue, tile_iter)
+    if PINGPONG and WG == 0:
+        pingpong_wait(WG)
     tma.store_wait(0)
 
 
-@gluon.jit(do_not_specialize=["k_per_batch", "v_per_batch", "matrices", "section", *SIZES])
+@gluon.jit(do_not_specialize=["k_per_batch", "v_per_batch", "batch_heads", "l2_heads", *SIZES])
 def attention_forward_sm90_kernel(
     statistics_ptr, counter_ptr, lse_ptr, sinks_ptr, out_desc, out_rest, q_desc, q_rest, k_desc, k_rest, k_per_batch,
     v_desc, v_rest, v_per_batch, scale, softcap, seed_ptr, rate,
-    matrices, section, spans_ptr, heads, group, stride_spans, queries, keys, behind, ahead,
-    WARPGROUPS: gl.constexpr, STAGES: gl.constexpr, ROTATE: gl.constexpr,
+    batch_heads, l2_heads,
+    spans_ptr, heads, group_size, stride_spans, seqlen_q, seqlen_k, first_offset, end_offset,
+    WARPGROUPS: gl.constexpr, STAGES: gl.constexpr, PINGPONG: gl.constexpr,
 ):  # fmt: skip
-    """A tile is 64 queries for each of WARPGROUPS. One warp streams k and v through two rings.
+    """FlashAttention-3's forward: persistent and warp-specialised. A work tile is 64 * WARPGROUPS queries of one head.
 
-    Each warpgroup keeps its output in registers. It makes one block's weights while the last block's multiply the
-    values, and passes over blocks that it does not see. With ROTATE, where registers do not allow that, the
-    warpgroups take turns at the tensor cores instead.
+    One producer warp schedules the tiles, and loads q, k and v through TMA into pipelines in shared memory. Each
+    consumer warpgroup owns 64 queries, whose output and online softmax stay in registers. It overlaps one block's
+    softmax with the previous block's p @ v, and skips the blocks that it does not see. With PINGPONG, where the
+    registers do not allow that overlap, ping-pong scheduling has the warpgroups take turns at the tensor cores instead.
     """
-    Q_SLOTS: gl.constexpr = WARPGROUPS * (2 if q_desc.block_type.shape[3] == 64 and q_rest is None else 1)
+    Q_STAGES: gl.constexpr = WARPGROUPS * (2 if q_desc.block_type.shape[3] == 64 and q_rest is None else 1)
     out, q, k, v = _parts(out_desc, out_rest), _parts(q_desc, q_rest), _parts(k_desc, k_rest), _parts(v_desc, v_rest)
-    dropout = dropout_of(seed_ptr, rate, STAGES, k_desc.block_type.shape[3])
-    rings = (
-        mailbox(WARPGROUPS),
-        ring_of([buffers(part, Q_SLOTS) for part in q], Q_SLOTS, 1, 1),
-        ring_of([buffers(part, STAGES) for part in k], STAGES, 1, WARPGROUPS),
-        ring_of([buffers(part, STAGES) for part in v], STAGES, 1 if seed_ptr is None else 2, WARPGROUPS),
+    dropout = make_dropout(seed_ptr, rate, STAGES, k_desc.block_type.shape[3])
+    pipelines = (
+        make_tile_queue(WARPGROUPS),
+        make_pipeline([alloc_tiles(part, Q_STAGES) for part in q], Q_STAGES, 1, 1),
+        make_pipeline([alloc_tiles(part, STAGES) for part in k], STAGES, 1, WARPGROUPS),
+        make_pipeline([alloc_tiles(part, STAGES) for part in v], STAGES, 1 if seed_ptr is None else 2, WARPGROUPS),
     )
-    outputs = (out, [buffers(part, WARPGROUPS) for part in out], (statistics_ptr, lse_ptr, sinks_ptr))
-    sight = (spans_ptr, stride_spans, queries, keys, behind, ahead)
+    outputs = (out, [alloc_tiles(part, WARPGROUPS) for part in out], (statistics_ptr, lse_ptr, sinks_ptr))
+    mask_info = MaskInfo(spans_ptr, stride_spans, seqlen_q, seqlen_k, first_offset, end_offset)
     descs = (q, k, k_per_batch, v, v_per_batch)
-    order = Order(counter_ptr, matrices, section, heads)
+    scheduler = TileScheduler(counter_ptr, batch_heads, l2_heads, heads)
     if WARPGROUPS == 2:
         gl.warp_specialize(
             [
-                (_attend, (outputs, rings, sight, heads, scale, softcap, dropout, 0, 2, ROTATE)),
-                (_attend, (outputs, rings, sight, heads, scale, softcap, dropout, 1, 2, ROTATE)),
-                (feed, (descs, rings, order, sight, group, dropout, 2)),
+                (_consumer, (outputs, pipelines, mask_info, heads, scale, softcap, dropout, 0, 2, PINGPONG)),
+                (_consumer, (outputs, pipelines, mask_info, heads, scale, softcap, dropout, 1, 2, PINGPONG)),
+                (producer, (descs, pipelines, scheduler, mask_info, group_size, dropout, 2)),
             ],
             [4, 1],
             [240, 24],
@@ -256,38 +263,40 @@ def attention_forward_sm90_kernel(
     else:
         gl.warp_specialize(
             [
-                (_attend, (outputs, rings, sight, heads, scale, softcap, dropout, 0, 3, ROTATE)),
-                (_attend, (outputs, rings, sight, heads, scale, softcap, dropout, 1, 3, ROTATE)),
-                (_attend, (outputs, rings, sight, heads, scale, softcap, dropout, 2, 3, ROTATE)),
-                (feed, (descs, rings, order, sight, group, dropout, 3)),
+                (_consumer, (outputs, pipelines, mask_info, heads, scale, softcap, dropout, 0, 3, PINGPONG)),
+                (_consumer, (outputs, pipelines, mask_info, heads, scale, softcap, dropout, 1, 3, PINGPONG)),
+                (_consumer, (outputs, pipelines, mask_info, heads, scale, softcap, dropout, 2, 3, PINGPONG)),
+                (producer, (descs, pipelines, scheduler, mask_info, group_size, dropout, 3)),
             ],
             [4, 4, 1],
             [160, 160, 32],
         )
 
 
-def _streamed(x: Tensor, rows: int, widths: tuple[int, int]) -> tuple[Any, Any, int]:
-    first, per_batch = describe_clipped(x, rows, widths[0])
-    return first, describe_clipped(x, rows, widths[1])[0] if widths[1] else None, per_batch
+def _kv_descriptors(
+    x: Tensor, rows: int, dims: tuple[int, int]
+) -> tuple[TensorDescriptor, TensorDescriptor | None, int]:
+    first, per_batch = make_ragged_descriptor(x, rows, dims[0])
+    return first, make_ragged_descriptor(x, rows, dims[1])[0] if dims[1] else None, per_batch
 
 
 def forward(operands: Operands, options: AttentionOptions, results: AttentionResults) -> None:
-    q, k, v = map(for_tma, operands[:3])
-    batch, heads, queries, _ = q.shape
+    q, k, v = map(tma_addressable, (operands.q, operands.k, operands.v))
+    batch, heads, seqlen_q, _ = q.shape
     config = configs.hopper_forward(operands, options)
-    widths, value_widths = configs.part_widths(q), configs.part_widths(v)
-    tiles = batch * heads * ceil_div(queries, 64 * config.warpgroups)
-    # So few tiles that are all alike do not repay the launch that clears a counter.
-    processors = device_info(q).sm_count
-    in_turn = tiles <= 2 * processors and operands.spans is None and min(options.left, options.right) == UNBOUNDED
+    qk_dims, v_dims = configs.head_dim_parts(q), configs.head_dim_parts(v)
+    tiles = batch * heads * ceil_div(seqlen_q, 64 * config.warpgroups)
+    # For a few equal tiles, dynamic scheduling does not repay the launch that zeroes its counter.
+    sm_count = device_info(q).sm_count
+    static_schedule = tiles <= 2 * sm_count and operands.spans is None and min(options.left, options.right) == UNBOUNDED
     launch(
-        attention_forward_sm90_kernel, (min(tiles, processors),),
-        results.statistics, None if in_turn else q.new_zeros(1, dtype=torch.int32), results.lse, operands.sinks,
-        *(describe(results.out, 64, min(width, 128)) if width else None for width in value_widths),
-        *(describe(q, 64, width) if width else None for width in widths),
-        *_streamed(k, config.keys, widths), *_streamed(v, config.keys, value_widths),
-        options.scale, options.softcap, operands.seed, options.dropout, batch * heads, configs.section(operands, heads),
-        *sizes(operands, options, operands.spans),
-        WARPGROUPS=config.warpgroups, STAGES=config.stages, ROTATE=config.rotate,
+        attention_forward_sm90_kernel, (min(tiles, sm_count),),
+        results.statistics, None if static_schedule else q.new_zeros(1, dtype=torch.int32), results.lse, operands.sinks,
+        *(make_descriptor(results.out, 64, min(part_dim, 128)) if part_dim else None for part_dim in v_dims),
+        *(make_descriptor(q, 64, part_dim) if part_dim else None for part_dim in qk_dims),
+        *_kv_descriptors(k, config.keys, qk_dims), *_kv_descriptors(v, config.keys, v_dims),
+        options.scale, options.softcap, operands.seed, options.dropout,
+        batch * heads, configs.heads_in_l2(operands, heads), *sizes(operands, options, operands.spans),
+        WARPGROUPS=config.warpgroups, STAGES=config.stages, PINGPONG=config.rotate,
         num_warps=4, maxnreg=168 if config.warpgroups == 2 else 128,
     )  # fmt: skip

@@ -1,78 +1,90 @@
-"""The schedule of both directions: persistent programs draw tiles from a counter, longest first.
+"""The dynamic persistent tile scheduler of the forward and the backward: an atomic counter, longest tiles first.
 
-A tile is a block of one side, queries or keys, with the interval of the other side that the block meets. A program's
-loader draws it, and posts it to the roles that compute.
+A work tile is a block of queries or of keys, with the interval of the other side that it attends to. Each program's
+producer warp fetches the next one, and passes it to the consumer warpgroups through a two-stage queue.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from megawatt.ops.attention.kernel.spans import visible_to_block
-from megawatt.ops.attention.kernel.tiles import locate
-from megawatt.tiles.hopper.rings import FLAT, barrier, mark_empty, mark_ready, ring_of, slot, wait_empty, wait_ready
+from megawatt.ops.attention.kernel.spans import block_bounds
+from megawatt.ops.attention.kernel.tiles import tile_coords
+from megawatt.tiles.hopper.pipeline import (
+    UNSWIZZLED,
+    barrier,
+    make_pipeline,
+    mark_empty,
+    mark_ready,
+    stage,
+    wait_empty,
+    wait_ready,
+)
 
-_NOTE = gl.constexpr(8)
-
-
-class Tile(NamedTuple):
-    batch: Any  # -1 once there are no more tiles
-    head: Any
-    start: Any
-    first: Any
-    end: Any
-
-
-class Order(NamedTuple):
-    counter_ptr: Any  # zero at the launch; or None, to deal the tiles in turn
-    matrices: Any
-    section: Any
-    heads: Any
+_RECORD_WORDS = gl.constexpr(8)
 
 
-@gluon.jit
-def mailbox(READERS: gl.constexpr):
-    return ring_of(gl.allocate_shared_memory(gl.int32, [2, _NOTE], FLAT), 2, 1, READERS)
+class WorkTile(NamedTuple):
+    batch: gl.tensor  # -1 once there are no more tiles
+    head: gl.tensor
+    start: gl.tensor  # the first row of the block that the program owns
+    first: gl.tensor  # [first, end) is streamed
+    end: gl.tensor
 
 
-@gluon.jit
-def _lanes():
-    """Every thread holds a whole note, so that to read a field costs nothing."""
-    return gl.arange(0, _NOTE, gl.BlockedLayout([_NOTE], [32], [gl.num_warps()], [0]))
+class TileScheduler(NamedTuple):
+    counter_ptr: gl.tensor | None  # zero at launch; None selects a static round-robin schedule
+    batch_heads: gl.tensor
+    l2_heads: gl.tensor
+    heads: gl.tensor
 
 
 @gluon.jit
-def draw(mail, lap, order, sight, BLOCK: gl.constexpr, LAST_FIRST: gl.constexpr):
-    """The program's next tile, which is also posted."""
+def make_tile_queue(CONSUMERS: gl.constexpr):
+    return make_pipeline(gl.allocate_shared_memory(gl.int32, [2, _RECORD_WORDS], UNSWIZZLED), 2, 1, CONSUMERS)
+
+
+@gluon.jit
+def _field_indices():
+    """Returns the indices of a record's fields. Every thread holds a whole record, so reading a field costs nothing."""
+    return gl.arange(0, _RECORD_WORDS, gl.BlockedLayout([_RECORD_WORDS], [32], [gl.num_warps()], [0]))
+
+
+@gluon.jit
+def fetch_tile(tile_queue, tile_iter, scheduler, mask_info, BLOCK: gl.constexpr, LAST_FIRST: gl.constexpr):
+    """Returns the program's next work tile, and publishes it to the consumers."""
     index = gl.program_id(0)
-    if order.counter_ptr is None:
-        index += lap * gl.num_programs(0)
-    elif lap > 0:
-        index = gl.num_programs(0) + gl.atomic_add(order.counter_ptr, 1, sem="relaxed")
-    blocks = gl.cdiv(sight[2], BLOCK)
-    tiles = order.matrices * blocks
-    matrix, block = locate(gl.minimum(index, tiles - 1), order.matrices, blocks, order.section, LAST_FIRST)
-    first, end = visible_to_block(sight, matrix // order.heads, block * BLOCK, BLOCK)[:2]
-    tile = Tile(gl.where(index < tiles, matrix // order.heads, -1), matrix % order.heads, block * BLOCK, first, end)
-    note = _lanes()
+    if scheduler.counter_ptr is None:
+        index += tile_iter * gl.num_programs(0)
+    elif tile_iter > 0:
+        index = gl.num_programs(0) + gl.atomic_add(scheduler.counter_ptr, 1, sem="relaxed")
+    blocks = gl.cdiv(mask_info.num_rows, BLOCK)
+    tiles = scheduler.batch_heads * blocks
+    batch_head, block = tile_coords(
+        gl.minimum(index, tiles - 1), scheduler.batch_heads, blocks, scheduler.l2_heads, LAST_FIRST
+    )
+    bounds = block_bounds(mask_info, batch_head // scheduler.heads, block * BLOCK, BLOCK)
+    batch = gl.where(index < tiles, batch_head // scheduler.heads, -1)
+    tile = WorkTile(batch, batch_head % scheduler.heads, block * BLOCK, bounds.any_first, bounds.any_end)
+    record = _field_indices()
     for field in gl.static_range(len(tile)):
-        note = gl.where(_lanes() == field, tile[field], note)
-    wait_empty(mail, lap)
-    slot(mail.buffers, lap).store(note)
-    mark_ready(mail, lap)
+        record = gl.where(_field_indices() == field, tile[field], record)
+    wait_empty(tile_queue, tile_iter)
+    stage(tile_queue.buffers, tile_iter).store(record)
+    mark_ready(tile_queue, tile_iter)
     return tile
 
 
 @gluon.jit
-def _field(note, INDEX: gl.constexpr):
-    return gl.sum(gl.where(_lanes() == INDEX, note, 0), 0)
+def _field(record, INDEX: gl.constexpr):
+    return gl.sum(gl.where(_field_indices() == INDEX, record, 0), 0)
 
 
 @gluon.jit
-def receive(mail, lap):
-    wait_ready(mail, lap)
-    note = slot(mail.buffers, lap).load(_lanes().type.layout)
+def receive_tile(tile_queue, tile_iter):
+    wait_ready(tile_queue, tile_iter)
+    record = stage(tile_queue.buffers, tile_iter).load(_field_indices().type.layout)
     barrier()
-    mark_empty(mail, lap)
-    return Tile(_field(note, 0), _field(note, 1), _field(note, 2), _field(note, 3), _field(note, 4))
+    mark_empty(tile_queue, tile_iter)
+    return WorkTile(_field(record, 0), _field(record, 1), _field(record, 2), _field(record, 3), _field(record, 4))
