@@ -8,7 +8,8 @@ import torch
 from megawatt.engines.decode.int8_kernel import int8_linear, quantize_weights
 from megawatt.engines.decode.megakernel import build, sampler
 from megawatt.ops.matmul.configs import _STREAMING, FEW_ROWS, portable_tiles
-from megawatt.ops.matmul.gemm import FP8_BLOCK, Epilogue, GemmTerm, empty_matrix, run_gemm
+from megawatt.ops.matmul.dispatch import run_gemm
+from megawatt.ops.matmul.gemm import FP8_BLOCK, Epilogue, GemmTerm, empty_matrix
 from megawatt.ops.matmul.operands import Fp8Layouts
 from megawatt.ops.matmul.sm90.quantize import quantize
 from megawatt.runtime.offline import TARGETS, Build, compiling_for
@@ -77,11 +78,11 @@ def test_the_sampler_keeps_its_histograms_within_a_cluster(vocab_size):
 @pytest.mark.parametrize(
     ("dtype", "kind", "inputs", "dropout", "wants"),
     [
-        (BF16, "plain", 0, 0.0, [Fp8Layouts(1, 1, sums=True)]),
-        (FP16, "activate", 0, 0.1, [Fp8Layouts(straight=1)]),
-        (BF16, "gate_slope", 2, 0.0, [Fp8Layouts(1, 1), Fp8Layouts(1, 1), Fp8Layouts(turned=FP8_BLOCK)]),
+        (BF16, "plain", 0, 0.0, [Fp8Layouts(1, 1, col_sums=True)]),
+        (FP16, "activate", 0, 0.1, [Fp8Layouts(row_major=1)]),
+        (BF16, "gate_grad", 2, 0.0, [Fp8Layouts(1, 1), Fp8Layouts(1, 1), Fp8Layouts(transposed=FP8_BLOCK)]),
     ],
-    ids=["plain", "dropout", "gate_slope"],
+    ids=["plain", "dropout", "gate_grad"],
 )
 def test_the_quantiser_moves_128_bits_at_a_time_with_two_blocks_per_sm(dtype, kind, inputs, dropout, wants):
     x = empty(4096, 1024, dtype=dtype)

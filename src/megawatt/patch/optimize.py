@@ -26,7 +26,7 @@ FINDERS = {
     "mlp": [mlp.find],
     "block": [block.find],
     "loss": [loss.find],
-    "generate": [generate.find],
+    "generate": [lambda root: generate.find(root, optimize, restore)],
 }
 PATTERNS = (*FINDERS, "resnet", "graph")
 HELPERS = (*attention.HELPERS, fp8.Fp8Patch.pattern)  # which serve the patterns, and are made anew by each call

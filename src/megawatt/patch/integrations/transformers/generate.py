@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 from torch import nn
@@ -107,9 +108,7 @@ class GeneratePatch(Patch):
         return vars(self) | {"analyses": None}
 
 
-def find(root: nn.Module) -> Findings:
-    from megawatt.patch.optimize import optimize, restore
-
+def find(root: nn.Module, optimize: Callable[..., nn.Module], restore: Callable[[nn.Module], nn.Module]) -> Findings:
     return each_module(root, "generate", functools.partial(_match, Patcher(optimize, restore)))
 
 
