@@ -59,9 +59,9 @@ def softmax(pick, _):
 
 
 def rope(pick, _):
-    batch, heads, length, turned = pick(1, 2), pick(1, 2), pick.size(), 2 * pick(1, 4, 10, 32)
-    width, table = turned + pick(0, 6), normal(pick(1, batch), length, turned, learned=False)
-    q, k = (pick.tensor(batch, count, length, width) for count in (heads * pick(1, 3), heads))
+    batch, heads, length, rotary_dim = pick(1, 2), pick(1, 2), pick.size(), 2 * pick(1, 4, 10, 32)
+    head_dim, table = rotary_dim + pick(0, 6), normal(pick(1, batch), length, rotary_dim, learned=False)
+    q, k = (pick.tensor(batch, count, length, head_dim) for count in (heads * pick(1, 3), heads))
     return {"q": q, "k": k, "cos": table, "sin": table, "interleaved": pick(False, True)}
 
 
@@ -76,64 +76,66 @@ def loss(pick, name):
 
 
 def matmul(pick, _):
-    depth, batch = pick.size(), pick((), (2,))
-    return {"a": pick.tensor(*batch, pick.size(), depth), "b": pick.tensor(*pick((), batch), depth, pick.size())}
+    k, batch = pick.size(), pick((), (2,))
+    return {"a": pick.tensor(*batch, pick.size(), k), "b": pick.tensor(*pick((), batch), k, pick.size())}
 
 
 def layers(pick, name):
-    rows, narrow, wide = pick.rows(), pick.size(), pick.size()
-    up, down, activation = pick.weight(wide, narrow), pick.weight(narrow, wide), pick(*ACTIVATIONS)
-    return {"x": pick.tensor(*rows, narrow)} | {
+    rows, d_model, d_ff = pick.rows(), pick.size(), pick.size()
+    up, down, activation = pick.weight(d_ff, d_model), pick.weight(d_model, d_ff), pick(*ACTIVATIONS)
+    return {"x": pick.tensor(*rows, d_model)} | {
         "linear": {
             "weight": up,
-            "bias": pick.maybe(wide),
+            "bias": pick.maybe(d_ff),
             "activation": pick(None, activation),
-            "residual": pick.maybe(*rows, wide),
+            "residual": pick.maybe(*rows, d_ff),
         },
         "qkv": {
-            "wq": pick.weight(2 * wide, narrow),
+            "wq": pick.weight(2 * d_ff, d_model),
             "wk": up,
             "wv": up,
-            "bq": pick.maybe(2 * wide),
-            "bv": pick.maybe(wide),
+            "bq": pick.maybe(2 * d_ff),
+            "bv": pick.maybe(d_ff),
         },
-        "mlp": {"w1": up, "b1": pick.maybe(wide), "w2": down, "b2": pick.maybe(narrow), "activation": activation},
-        "gated_mlp": {"w_gate": up, "w_up": pick.weight(wide, narrow), "w_down": down, "activation": activation},
+        "mlp": {"w1": up, "b1": pick.maybe(d_ff), "w2": down, "b2": pick.maybe(d_model), "activation": activation},
+        "gated_mlp": {"w_gate": up, "w_up": pick.weight(d_ff, d_model), "w_down": down, "activation": activation},
     }[name]
 
 
 def attention(pick, name):
-    groups, sharing, width, queries = pick(1, 2), pick(1, 3), pick(8, 31, 40, 64, 80, 128), pick(1, pick.size())
-    batch, heads, keys = pick(1, 2), groups * sharing, pick(queries, pick.size())
+    kv_heads, group_size, head_dim, queries = pick(1, 2), pick(1, 3), pick(8, 31, 40, 64, 80, 128), pick(1, pick.size())
+    batch, heads, keys = pick(1, 2), kv_heads * group_size, pick(queries, pick.size())
     options = {"causal": pick(False, True), "window": pick(None, 5, (3, 20)), "softcap": pick(None, 4.0)}
     options |= {"scale": pick(None, 0.1), "sinks": pick.maybe(heads)}
     if name == "attention":
         mask = pick(None, uniform(batch, 1, queries, keys).then(lambda x: x > 0.3))
-        k, v = (pick.tensor(batch, groups, keys, width) for _ in range(2))
-        tensors = {"q": pick.tensor(batch, heads, queries, width), "k": k, "v": v}
+        k, v = (pick.tensor(batch, kv_heads, keys, head_dim) for _ in range(2))
+        tensors = {"q": pick.tensor(batch, heads, queries, head_dim), "k": k, "v": v}
         return options | tensors | {"mask": mask, "bias": pick.maybe(1, pick(1, heads), queries, keys)}
     ends = list(
         itertools.accumulate([0, queries, *pick.draw(st.lists(st.sampled_from([0, 1, *EDGES[:7]]), max_size=3))])
     )
-    k, v = (pick.tensor(ends[-1], groups, width) for _ in range(2))
-    return options | {"q": pick.tensor(ends[-1], heads, width), "k": k, "v": v, "cu_seqlens_q": fixed(ends)}
+    k, v = (pick.tensor(ends[-1], kv_heads, head_dim) for _ in range(2))
+    return options | {"q": pick.tensor(ends[-1], heads, head_dim), "k": k, "v": v, "cu_seqlens_q": fixed(ends)}
 
 
 def group_norm(pick, name):
-    samples, groups, sides = pick(1, 2, 3), pick(1, 2, 4), pick((pick.size() + 6,), (5, pick.size() + 1), (3, 4, 5))
+    samples, groups, spatial = pick(1, 2, 3), pick(1, 2, 4), pick((pick.size() + 6,), (5, pick.size() + 1), (3, 4, 5))
     channels = groups * pick(1, 3, 8, 10)
     options = {"groups": groups, "weight": pick.maybe(channels, mean=1, std=0.1), "bias": pick.maybe(channels)}
     options |= {"activation": pick(None, "silu", "mish")}
     if name == "group_norm":
         vectors = {"scale": pick.maybe(samples, channels), "shift": pick.maybe(samples, channels)}
-        return options | vectors | {"x": pick.tensor(samples, channels, *sides, mean=pick(0.0, 5.0))}
-    inputs, taps = pick(1, 4, 7), pick(1, 3)
+        return options | vectors | {"x": pick.tensor(samples, channels, *spatial, mean=pick(0.0, 5.0))}
+    inputs, kernel_size = pick(1, 4, 7), pick(1, 3)
     convolution = {
-        "conv_weight": pick.weight(channels, inputs, *[taps] * len(sides)),
+        "conv_weight": pick.weight(channels, inputs, *[kernel_size] * len(spatial)),
         "conv_bias": pick.maybe(channels),
     }
     return (
-        options | convolution | {"x": pick.tensor(samples, inputs, *sides), "stride": pick(1, 2), "padding": pick(0, 1)}
+        options
+        | convolution
+        | {"x": pick.tensor(samples, inputs, *spatial), "stride": pick(1, 2), "padding": pick(0, 1)}
     )
 
 

@@ -36,7 +36,7 @@ def pytest_runtest_makereport(item):
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_protocol(item):
-    """After an illegal access or a device assertion every CUDA call fails, so the process runs no more tests."""
+    """Ends the process after an illegal access or a device assertion, since every later CUDA call would fail."""
     result = yield
     if BROKEN_CONTEXT in item.stash:
         if hasattr(item.config, "workerinput"):
@@ -54,7 +54,7 @@ def _seeded():
 
 
 @pytest.fixture(autouse=True)
-def _no_tuning_of_the_user(monkeypatch, tmp_path):
+def _isolated_tuning_tables(monkeypatch, tmp_path):
     from megawatt.runtime import tuning
 
     monkeypatch.setattr(tuning, "cache_folder", lambda: tmp_path / "cache")
@@ -62,8 +62,8 @@ def _no_tuning_of_the_user(monkeypatch, tmp_path):
 
 
 @pytest.fixture(autouse=True)
-def _no_stepping_aside(monkeypatch):
-    """On a GPU, patches would leave the tests' tiny models to stock code."""
+def _no_small_input_fallback(monkeypatch):
+    """Keeps patches on for the tests' tiny models, which on a GPU they would leave to stock code."""
     from megawatt.patch import floor
 
     monkeypatch.setattr(floor, "is_launched", lambda _: False)
@@ -71,7 +71,7 @@ def _no_stepping_aside(monkeypatch):
 
 @pytest.fixture
 def triton_forced():
-    """So that no fallback can pass a kernel's test."""
+    """Forces the triton backend, so that no fallback can pass a kernel's test."""
     import megawatt
 
     with megawatt.use_backend("triton"):
@@ -87,7 +87,7 @@ def repeatable():
 
 @pytest.fixture
 def poisoned(monkeypatch):
-    """Fresh memory holds NaN."""
+    """Fills newly allocated floating-point tensors with NaN."""
 
     def poisoning(allocate):
         def poisoned_allocate(*args, **kwargs):
@@ -102,7 +102,7 @@ def poisoned(monkeypatch):
 
 @pytest.fixture
 def no_users_ops():
-    """None is left behind."""
+    """Unregisters the ops that the test defines."""
     from megawatt.ops.spec import users_specs
     from megawatt.runtime.backends import registry
 

@@ -48,14 +48,14 @@ def assert_clean(tool, program, explained=()):
         pytest.skip("compute-sanitizer does not support this machine")
     if run.returncode:
         pytest.fail(
-            f"{tool} {ending(run)}, after {time.monotonic() - started:.0f} s\n"
+            f"{tool} {describe_exit(run)}, after {time.monotonic() - started:.0f} s\n"
             f"stderr:\n{run.stderr[-6000:]}\nstdout:\n{run.stdout[:12_000]}",
             pytrace=False,
         )
     assert unexplained(run.stdout, explained) == [], run.stdout[:12_000]
 
 
-def ending(run):
+def describe_exit(run):
     """Says in one line how a run failed."""
     if run.returncode < 0:
         return f"was killed by {signal.Signals(-run.returncode).name}"
@@ -65,7 +65,10 @@ def ending(run):
 
 
 def unexplained(output, explained):
-    """The reports lie between a title and a summary that counts them, and end with an empty line."""
+    """Returns the reports that match no pattern in `explained`.
+
+    Reports lie between a title and a summary that counts them, and each ends with an empty line.
+    """
     title, *lines, summary = (line[9:].strip() for line in output.splitlines() if line.startswith("========="))
     reports = re.findall(r"(?:.+\n)+", "\n".join([*lines, ""]))
     assert (title, int(re.search(r"SUMMARY: (\d+)", summary)[1]) > 0) == ("COMPUTE-SANITIZER", bool(reports)), output

@@ -1,4 +1,4 @@
-"""What tests of ops share."""
+"""Helpers that the tests of ops share."""
 
 import types
 
@@ -34,7 +34,7 @@ def zeros(*shape, dtype=torch.float32, grad=False):
 
 
 def fenced(x, at_end):
-    """A copy on the GPU at the start or the end of its own mapping, with no memory on either side."""
+    """Returns a copy on the GPU at the start or the end of its own mapping, with unmapped pages on either side."""
     from cuda.bindings import driver
 
     page, size = 2 << 20, x.numel() * x.itemsize

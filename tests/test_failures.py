@@ -1,4 +1,4 @@
-"""What the tests themselves do when a CUDA context breaks, or a program dies under compute-sanitizer."""
+"""Tests of what the suite itself does when a CUDA context breaks, or a program dies under compute-sanitizer."""
 
 import os
 import shutil
@@ -49,7 +49,7 @@ def test_a_broken_context_fails_its_test_and_ends_the_process(is_worker, tmp_pat
     ],
     ids=["signal", "exception", "crash", "silence"],
 )
-def test_a_death_under_the_sanitizer_is_explained(script, cause, tmp_path, monkeypatch):
+def test_a_crash_under_the_sanitizer_is_explained(script, cause, tmp_path, monkeypatch):
     (tool := tmp_path / "compute-sanitizer").write_text(f"#!/bin/sh\n{script}\n")
     tool.chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))

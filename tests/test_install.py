@@ -1,4 +1,4 @@
-"""As a user gets it: built, installed outside the checkout, and on a machine that lacks things."""
+"""The package as a user gets it: built, installed outside the checkout, and without its optional dependencies."""
 
 import os
 import shutil

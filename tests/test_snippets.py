@@ -45,7 +45,7 @@ def generating():
     return {"model": model, "input_ids": tokens(1), "tokenizer": tokenizer(), "x": randn(1, 3, 1024)}
 
 
-def painting():
+def sampling():
     pipe, words = pipeline(), tokenizer()
     words.model_max_length = 8
     sizes = {"hidden_size": 12, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
@@ -55,13 +55,13 @@ def painting():
     return {"pipe": pipe, "policy": Policy().to(DEVICE), "scheduler": scheduler, "observations": randn(1, 1)}
 
 
-WHAT_A_READER_HAS = {"README.md": training, "profiler.md": training, "api.md": generating, "diffusion.md": painting}
+NAMES_BY_PAGE = {"README.md": training, "profiler.md": training, "api.md": generating, "diffusion.md": sampling}
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python") and page != "own-kernel.md"])
-def test_python(page, tmp_path, monkeypatch):
+def test_the_python_blocks_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    names = {"megawatt": megawatt, "torch": torch, **WHAT_A_READER_HAS[page]()}
+    names = {"megawatt": megawatt, "torch": torch, **NAMES_BY_PAGE[page]()}
     # Hundreds of steps would take the interpreter too long.
     with megawatt.use_backend("reference") if DEVICE == "cpu" else contextlib.nullcontext():
         for block in blocks(page, "python"):
@@ -80,7 +80,7 @@ def test_a_command_is_understood(words):
     assert cli._parser().parse_args(words[: words.index("--") if "--" in words else None]).run.__name__ == words[0]
 
 
-def test_the_profiler_s_commands(tmp_path, monkeypatch):
+def test_the_profiler_commands_run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("train.py").write_text("import torch; torch.randn(64, 64).relu()")
     assert [cli.main(words) for words in commands("profiler.md")] == [0, 0, 0]

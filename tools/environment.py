@@ -28,7 +28,7 @@ JOBS = {
     "test": Job(".venv", ("hf", "diffusion", "dev"), (*_BASE, "pytest"), _OLDEST),
     "newest": Job(".venv-newest", ("hf", "diffusion", "dev"), (*_BASE, "pytest")),
 }
-_FULL_TEST_KIT = (
+_TEST_TOOLS = (
     "ruff",
     "mypy",
     "xdist",
@@ -54,10 +54,10 @@ def torch_version(python: Path | str) -> str:
 
 
 def find(name: str) -> Path | None:
-    """The job's own environment, else the running Python if it will do, else a new environment."""
+    """Returns the job's own Python, else the running one if it will do, else that of a new environment."""
     job = JOBS[name]
     own, running = ROOT / job.folder / "bin" / "python", Path(sys.executable)
-    wanted = job.modules if name == "demo" else job.modules + _FULL_TEST_KIT
+    wanted = job.modules if name == "demo" else job.modules + _TEST_TOOLS
     if has(own, *wanted):
         return own
     if has(running, *wanted) and (

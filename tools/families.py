@@ -31,7 +31,7 @@ from megawatt.runtime.replay import cache as plans  # noqa: E402
 RESULTS = Path(__file__).parent.parent / "benchmarks" / "families.json"
 _TOLERANCE = 2e-4  # relative, in fp32
 # An op that shows that a pattern's kernels have run.
-_SIGNS = {"norm": "_norm", "rope": "rope", "attention": "attention", "mlp": "mlp", "loss": "cross_entropy"}
+_OP_OF_PATTERN = {"norm": "_norm", "rope": "rope", "attention": "attention", "mlp": "mlp", "loss": "cross_entropy"}
 
 
 class Verdict(NamedTuple):
@@ -43,7 +43,7 @@ class Verdict(NamedTuple):
     note: str = ""
 
 
-def judged(head: str, name: str) -> Verdict:
+def check_type(head: str, name: str) -> Verdict:
     reasons = []
     for stock in tiny_models.candidates(head, name):
         try:
@@ -55,12 +55,12 @@ def judged(head: str, name: str) -> Verdict:
         except Exception as error:
             reasons.append(first_line(error))
         else:
-            return _compared(Verdict(head, name, "ok"), ours, expected)
+            return _compare(Verdict(head, name, "ok"), ours, expected)
     return Verdict(head, name, "not built", note=reasons[0])
 
 
-def _compared(verdict: Verdict, model: Any, expected: dict[str, torch.Tensor]) -> Verdict:
-    """In two steps: the second has its layers recorded."""
+def _compare(verdict: Verdict, model: Any, expected: dict[str, torch.Tensor]) -> Verdict:
+    """Compares two training steps with `expected`. The second has its layers recorded."""
     typical = torch.stack([x.norm() for x in expected.values()]).median()  # some gradients are nothing but noise
     try:
         with megawatt.use_backend("triton"), mock.patch.object(plans, "_PLAIN_CALLS", 0):
@@ -76,12 +76,12 @@ def _compared(verdict: Verdict, model: Any, expected: dict[str, torch.Tensor]) -
             if not (error := (found[name] - x).norm() / (x.norm() + 0.1 * typical)) <= _TOLERANCE:
                 return verdict._replace(status="WRONG", note=f"{name} is off by {error:.1e}")
     ran = megawatt.explain(model).backends
-    gains = tuple(pattern for pattern, sign in _SIGNS.items() if any(sign in op for op in ran))
+    gains = tuple(pattern for pattern, part in _OP_OF_PATTERN.items() if any(part in op for op in ran))
     return verdict._replace(gains=gains, has_experts=any("expert" in name for name in expected))
 
 
 def _step(model: Any) -> dict[str, torch.Tensor]:
-    """The loss and the gradients, on a batch with padding."""
+    """Returns the loss and the gradients, on a batch with padding."""
     torch.manual_seed(1)
     tokens = torch.randint(3, tiny_models.VOCABULARY, (2, 12)).to(DEVICE)
     mask = torch.arange(12, device=DEVICE) < torch.tensor([[12], [9]], device=DEVICE)
@@ -94,12 +94,12 @@ def _step(model: Any) -> dict[str, torch.Tensor]:
     return {"the loss": loss.detach()} | {name: x.grad for name, x in model.named_parameters() if x.grad is not None}
 
 
-def _quietly(kind: tuple[str, str]) -> Verdict:
+def _check_quietly(kind: tuple[str, str]) -> Verdict:
     transformers.logging.set_verbosity_error()
     torch.set_num_threads(1)
     torch.backends.cudnn.allow_tf32 = False
     with warnings.catch_warnings(action="ignore"):
-        return judged(*kind)
+        return check_type(*kind)
 
 
 def main(names: list[str]) -> int:
@@ -107,7 +107,7 @@ def main(names: list[str]) -> int:
     if unknown := set(names) - {name for _, name in kinds}:
         sys.exit(f"transformers {transformers.__version__} has no language model of type {', '.join(sorted(unknown))}")
     with ProcessPoolExecutor(min(len(os.sched_getaffinity(0)), 12), multiprocessing.get_context("spawn")) as pool:
-        for verdict in pool.map(_quietly, kinds):
+        for verdict in pool.map(_check_quietly, kinds):
             print(verdict.head, verdict.name, verdict.status, *verdict.gains, verdict.note, flush=True)
             verdicts.append(verdict)
     if not names:

@@ -23,7 +23,7 @@ def perplexity(model: Any, windows: Tensor) -> float:
 
 
 def round_linear_layers(model: nn.Module) -> None:
-    """Each gets a new parameter, so that an embedding that is tied to the head keeps its values."""
+    """Gives each linear layer a new, rounded parameter, so that an embedding tied to the head keeps its values."""
     for layer in model.modules():
         if isinstance(layer, nn.Linear):
             layer.weight = nn.Parameter(rounded(layer.weight))

@@ -27,7 +27,7 @@ randn = partial(torch.randn, device="cuda", dtype=torch.bfloat16)
 
 
 def faults() -> Iterator[tuple[str, Program, Program]]:
-    """The finding's kind, the program, and the program with the remedy. Each also does some sound work."""
+    """Yields a finding's kind, a program with that fault, and the fixed program. Each also does some sound work."""
     a, b = randn(4096, 4096), randn(4096, 4096)
     x = randn(1 << 26)
 
@@ -43,9 +43,9 @@ def faults() -> Iterator[tuple[str, Program, Program]]:
     hidden, odd, padded = randn(4096, 768), randn(50257, 768), randn(50304, 768)
     yield "padding", lambda: (a @ b, F.linear(hidden, odd)), lambda: (a @ b, F.linear(hidden, padded))
 
-    deep = randn(2064, 16384)
+    long_k = randn(2064, 16384)
     tiled = partial(tiled_product, rows=256, cols=128)
-    yield "wave", lambda: (a @ b, tiled(deep, deep)), lambda: (a @ b, tiled(deep[:2048], deep[:2048]))
+    yield "wave", lambda: (a @ b, tiled(long_k, long_k)), lambda: (a @ b, tiled(long_k[:2048], long_k[:2048]))
 
     wide = a.float()
 
@@ -81,13 +81,13 @@ def steady_ms(program: Program) -> float:
 
 def check_faults() -> Iterator[bool]:
     print("| fault | ranked first | predicted saving, ms | measured |\n| --- | --- | --- | --- |")
-    for kind, faulty, mended in faults():
-        first, saved = next(iter(megawatt.profile(faulty).findings), None), steady_ms(faulty) - steady_ms(mended)
+    for kind, faulty, fixed in faults():
+        first, saved = next(iter(megawatt.profile(faulty).findings), None), steady_ms(faulty) - steady_ms(fixed)
         print(f"| {kind} | {first and first.kind} | {first.ms if first else 0:.3g} | {saved:.3g} |")
         yield first is not None and first.kind == kind and saved / 2 <= first.ms <= 2 * saved
     a = randn(8192, 8192)
     findings = megawatt.profile(torch.mm, a, a).findings
-    print(f"A clean product of 8192³ has {len(findings)} findings.")
+    print(f"A clean matmul of 8192³ has {len(findings)} findings.")
     yield not findings
 
 
@@ -106,7 +106,7 @@ def check_workload(name: str) -> Iterator[bool]:
             report = megawatt.profile(NETWORKS[name].model(), **NETWORKS[name].arguments())
     # A kernel that no op accounts for has no shapes.
     share = sum(op.ms for op in report.ops if op.detail) / report.total.ms
-    print(f"{name}: the ops' times are {share:.1%} of the {report.total.ms:.1f} ms that the card is busy\n{report}")
+    print(f"{name}: the ops' times are {share:.1%} of the {report.total.ms:.1f} ms that the GPU is busy\n{report}")
     yield abs(share - 1) <= 0.05
 
 

@@ -14,7 +14,7 @@ HEADS = {
     "masked": (transformers.AutoModelForMaskedLM, modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES),
 }
 VOCABULARY = 96
-_MOST_PARAMETERS = 8_000_000
+_MAX_PARAMETERS = 8_000_000
 _LAYERS = r"(num_hidden_|num_|n_|decoder_|encoder_|num_decoder_)layers?"
 # The first pattern that matches a field's whole name gives its value.
 _SIZES = {
@@ -40,7 +40,7 @@ _SIZES = {
     r".*chunk_size": 4,
     r"initializer_range|init_std": 0.1,
 }
-_OWN_FIELDS = {
+_OVERRIDES = {
     "gpt_neo": {"attention_types": [[["global", "local"], 1]]},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
     "mamba2": {"num_heads": 4},
@@ -54,16 +54,16 @@ def types() -> list[tuple[str, str]]:
 
 
 def candidates(head: str, name: str) -> Iterator[Any]:
-    """Models, or the errors that kept them from being built. Families differ in which sizes must agree."""
+    """Yields models, or the errors that kept them from being built. Families differ in which sizes must agree."""
     wider = {r".*(key_value|kv)_heads|.*attention_heads|n_head": 4, "head_dim": 8, "rotary_dim": 4}
-    for layers, changes, fills in ((2, {}, False), (2, {}, True), (2, wider, True), (4, {"head_dim": None}, True)):
+    for layers, changes, fill_unset in ((2, {}, False), (2, {}, True), (2, wider, True), (4, {"head_dim": None}, True)):
         try:
             default = transformers.CONFIG_MAPPING[name]()
-            fields = _shrunk(default, changes | {_LAYERS: layers}, head == "causal", fills)
-            config = type(default)(**fields | _OWN_FIELDS.get(name, {}))
+            fields = _shrunk(default, changes | {_LAYERS: layers}, head == "causal", fill_unset)
+            config = type(default)(**fields | _OVERRIDES.get(name, {}))
             with torch.device("meta"):
                 count = sum(each.numel() for each in HEADS[head][0].from_config(config).parameters())
-            if count > _MOST_PARAMETERS:
+            if count > _MAX_PARAMETERS:
                 raise ValueError(f"it still has {count / 1e6:,.0f}M parameters")
             yield _randomised(head, config)
         except Exception as error:
@@ -71,7 +71,10 @@ def candidates(head: str, name: str) -> Iterator[Any]:
 
 
 def _randomised(head: str, config: Any) -> Any:
-    """Fresh norms hide their variants. SDPA drops a softcap, so such a model is its true self only in eager."""
+    """Builds a model with random norms and biases, since their initial values would hide differences.
+
+    A model with a softcap gets eager attention, because SDPA drops it.
+    """
     torch.manual_seed(0)
     capped = getattr(config.get_text_config(), "attn_logit_softcapping", None) is not None
     options = {"attn_implementation": "eager"} if capped else {}
@@ -85,8 +88,8 @@ def _randomised(head: str, config: Any) -> Any:
     return model.train()
 
 
-def _shrunk(default: Any, changes: dict[str, Any], is_decoder: bool, fills: bool) -> dict[str, Any]:
-    """With `fills`, also the sizes that the default leaves open."""
+def _shrunk(default: Any, changes: dict[str, Any], is_decoder: bool, fill_unset: bool) -> dict[str, Any]:
+    """Returns the config's fields with tiny sizes. `fill_unset` also sets those that the default leaves as None."""
     fields = {}
     for field in dataclasses.fields(default):
         name, value = field.name, vars(default).get(field.name)
@@ -94,16 +97,15 @@ def _shrunk(default: Any, changes: dict[str, Any], is_decoder: bool, fills: bool
             (size for rules in (changes, _SIZES) for key, size in rules.items() if re.fullmatch(key, name)), None
         )
         if isinstance(value, transformers.PreTrainedConfig):
-            fields[name] = type(value)(**_shrunk(value, changes, False, fills))
+            fields[name] = type(value)(**_shrunk(value, changes, False, fill_unset))
         elif name == "is_decoder":
             fields[name] = is_decoder or value
         elif re.search("token_(id|index)$", name) and isinstance(value, int | list):
             fields[name] = value if isinstance(value, int) and value < 3 else 1 if "pad" in name else 2
-        elif size is not None and (type(value) in (int, float) or (fills and value is None)):
+        elif size is not None and (type(value) in (int, float) or (fill_unset and value is None)):
             fields[name] = size if value is None else type(value)(size)
         elif isinstance(value, list | tuple) and len(value) == getattr(default, "num_hidden_layers", None):
-            kinds = [
-                each for at, each in enumerate(value) if each not in value[:at]
-            ]  # so that each kind of layer is met
+            # So that each kind of layer is met.
+            kinds = [each for at, each in enumerate(value) if each not in value[:at]]
             fields[name] = [kinds[at % len(kinds)] if size is None else size for at in range(changes[_LAYERS])]
     return fields

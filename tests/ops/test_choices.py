@@ -1,4 +1,4 @@
-"""Which backend an op takes on a Hopper card when none is forced."""
+"""The backend that an op takes on a Hopper GPU when none is forced."""
 
 import pytest
 import torch
@@ -14,7 +14,7 @@ pytestmark = pytest.mark.gpu
 @pytest.fixture(autouse=True)
 def _hopper():
     if not is_hopper(randn(1)):
-        pytest.skip("needs a Hopper card")
+        pytest.skip("needs a Hopper GPU")
 
 
 def backend_of(op, *args, **kwargs):

@@ -1,4 +1,4 @@
-"""Every kernel builds for cards that are not here, fits their shared memory, and has the intended instructions."""
+"""Every kernel builds for GPUs that are not here, fits their shared memory, and has the intended instructions."""
 
 import itertools
 import re
@@ -16,7 +16,7 @@ from megawatt.ops.spec import Case, fixed, normal
 from megawatt.runtime.offline import TARGETS, compiling_for, dry_running_on
 
 pytestmark = pytest.mark.compile
-MATRIX_INSTRUCTION = {"sm_90": "HGMMA", "sm_100": "UTCHMMA", "gfx942": "v_mfma"}
+MMA_INSTRUCTION = {"sm_90": "HGMMA", "sm_100": "UTCHMMA", "gfx942": "v_mfma"}
 
 
 def build(spec, case, arch, dtype=torch.bfloat16, backend="triton"):
@@ -36,19 +36,19 @@ SIMPLER = ("rms_norm", "add_rms_norm", "layer_norm", "swiglu", "geglu", "qkv", "
 @pytest.mark.parametrize(
     ("name", "arch"), [(name, arch) for name in SPECS for arch in TARGETS if arch == "sm_90" or name not in SIMPLER]
 )
-def test_builds_for_each_card(name, arch):
+def test_builds_for_each_target(name, arch):
     spec = SPECS[name]
     builds = build(spec, spec.benchmarks[0], arch)
     if "attention" in spec.name:
-        products = [b for b in builds if re.match("attention_(forward|backward)", b.name)]
-        assert len(products) == 3
-        assert all(MATRIX_INSTRUCTION.get(arch, "HMMA") in b.assembly for b in products)
-    elif name == "conv_group_norm":  # whose tile is too low for the wide instructions of sm_90 and sm_100
+        kernels = [b for b in builds if re.match("attention_(forward|backward)", b.name)]
+        assert len(kernels) == 3
+        assert all(MMA_INSTRUCTION.get(arch, "HMMA") in b.assembly for b in kernels)
+    elif name == "conv_group_norm":  # whose tile has too few rows for the wide instructions of sm_90 and sm_100
         assert ("v_mfma" if arch == "gfx942" else "HMMA") in builds[0].assembly
-    elif spec.notes:  # those that are built on products
-        products = [b for b in builds if b.name in ("gemm_kernel", "narrow_mlp_forward_kernel")]
-        assert products
-        assert all(MATRIX_INSTRUCTION.get(arch, "HMMA") in b.assembly for b in products)
+    elif spec.notes:  # the ops that are built on GEMMs
+        gemms = [b for b in builds if b.name in ("gemm_kernel", "narrow_mlp_forward_kernel")]
+        assert gemms
+        assert all(MMA_INSTRUCTION.get(arch, "HMMA") in b.assembly for b in gemms)
     elif arch == "sm_90" and name != "group_norm":
         assert all(b.spilled_bytes == 0 and re.search(r"LDG\S*\.128", b.assembly) for b in builds)
 
@@ -83,19 +83,19 @@ def test_a_narrow_norm_has_read_everything_before_its_first_store(name):
 
 
 @pytest.mark.parametrize("name", ["layer_norm", "group_norm"])
-def test_a_kernel_that_starts_early_touches_no_memory_until_it_has_waited(name):
+def test_a_kernel_launched_with_pdl_touches_no_memory_until_it_has_waited(name):
     builds = [b for case in SPECS[name].benchmarks[:4] for b in build(SPECS[name], case, "sm_90")]
-    early = [b for b in builds if b.kernel.metadata.launch_pdl]
-    assert early
-    for each in early:
+    with_pdl = [b for b in builds if b.kernel.metadata.launch_pdl]
+    assert with_pdl
+    for each in with_pdl:
         assert re.search(r"ACQBULK|LDG|STG|UTMA(LDG|STG)|ATOMG", each.assembly)[0] == "ACQBULK"
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
-def test_the_hopper_line_prefetches_before_it_waits_for_the_kernel_ahead(dtype):
-    line = build(SPECS["conv_group_norm"], SPECS["conv_group_norm"].benchmarks[0], "sm_90", dtype, "sm90")[0]
-    assert line.spilled_bytes == 0
-    assert line.assembly.index("CCTL.E.PF2") < line.assembly.index("ACQBULK") < line.assembly.index("LDG")
+def test_the_hopper_conv1d_prefetches_before_it_waits_for_the_previous_kernel(dtype):
+    conv1d = build(SPECS["conv_group_norm"], SPECS["conv_group_norm"].benchmarks[0], "sm_90", dtype, "sm90")[0]
+    assert conv1d.spilled_bytes == 0
+    assert conv1d.assembly.index("CCTL.E.PF2") < conv1d.assembly.index("ACQBULK") < conv1d.assembly.index("LDG")
 
 
 @pytest.mark.parametrize(
@@ -108,7 +108,7 @@ def test_the_hopper_line_prefetches_before_it_waits_for_the_kernel_ahead(dtype):
     ],
     ids=["128", "40", "72", "256"],
 )
-def test_the_hopper_kernels_use_tma_and_keep_their_products_in_flight(name, width, dtype, options):
+def test_the_hopper_attention_uses_tma_and_keeps_its_wgmmas_asynchronous(name, width, dtype, options):
     shape = (1, 32, 4096) if name == "attention" else (4096, 32)
     case = Case("", **dict.fromkeys("qkv", normal(*shape, width)), causal=True, **options)
     builds = {b.name: b.assembly for b in build(SPECS[name], case, "sm_90", dtype, "sm90")}
@@ -128,12 +128,12 @@ def test_the_hopper_backward_does_not_overwrite_the_keys_in_its_registers(dtype,
     with compiling_for("sm_90") as builds:
         out.backward(torch.empty_like(out))
     operands = re.findall(r"HGMMA\S* R\d+, (R\d+), gdesc", builds[-1].assembly)
-    # In each of two warpgroups, four registers' worth of k, v, the weights and the dscores.
+    # In each of two warpgroups, four registers' worth of K, V, P and dS.
     assert [len(operands), len(set(operands[:16])), len(set(operands[16:]))] == [32, 16, 16]
 
 
 @pytest.mark.parametrize("name", ["matmul", "qkv", "gated_mlp", "linear", "linear_cross_entropy"])
-def test_the_hopper_products_multicast_and_keep_their_products_in_flight(name):
+def test_the_hopper_gemm_multicasts_and_keeps_its_wgmmas_asynchronous(name):
     builds = [
         b
         for b in build(SPECS[name], SPECS[name].benchmarks[0], "sm_90", backend="sm90")
@@ -151,10 +151,10 @@ def test_the_hopper_products_multicast_and_keep_their_products_in_flight(name):
 )
 def test_fp8_runs_on_fp8_tensor_cores(arch, backend, instruction):
     case = Case("", x=normal(4096, 1024), weight=normal(1024, 1024), precision="fp8")
-    products = [
+    gemms = [
         b for b in build(SPECS["linear"], case, arch, backend=backend) if re.fullmatch("gemm(_sm90)?_kernel", b.name)
     ]
-    assert [instruction in b.assembly for b in products] == [True] * 3
+    assert [instruction in b.assembly for b in gemms] == [True] * 3
 
 
 @pytest.mark.parametrize("arch", ["sm_89", "gfx942"])

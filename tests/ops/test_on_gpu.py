@@ -1,4 +1,4 @@
-"""What only a card can show: huge tensors and grids, assertions, streams, graphs and processes."""
+"""Tests of what only a GPU can show: huge tensors and grids, assertions, streams, graphs and processes."""
 
 import os
 import subprocess
@@ -26,7 +26,7 @@ def python(program, **variables):
 
 
 def assert_tail_matches(call, x, tail=1):
-    """The last rows of a huge call equal those rows run alone, forward and backward."""
+    """Asserts that the last rows of a huge call equal those rows run alone, forward and backward."""
     results = []
     for rows in (x, x[-tail:].clone()):
         y = call(rows.requires_grad_())
@@ -35,8 +35,8 @@ def assert_tail_matches(call, x, tail=1):
     torch.testing.assert_close(*results)
 
 
-def _picking(rows, cols):
-    """A weight whose products are exact, so that no order of summing can show."""
+def _selection_matrix(rows, cols):
+    """Returns a weight whose matmuls are exact, so that the order of summation cannot matter."""
     return torch.eye(max(rows, cols), dtype=BF16, device="cuda")[-rows:, -cols:].contiguous()
 
 
@@ -45,8 +45,8 @@ def _packed_attention(x):
     return ops.attention_varlen(rows, rows, rows, ends, causal=True).view(x.shape)
 
 
-def _loss_of_each(x):
-    return ops.linear_cross_entropy(x, _picking(64, 4096), zeros(len(x)).long() + 5, reduction="none")
+def _loss_per_row(x):
+    return ops.linear_cross_entropy(x, _selection_matrix(64, 4096), zeros(len(x)).long() + 5, reduction="none")
 
 
 HUGE = {
@@ -61,11 +61,20 @@ HUGE = {
     "rope": (lambda x: ops.rope(x, x[:, :1], zeros(128, 128) + 0.5, zeros(128, 128) + 0.25)[0], (4097, 32, 128, 128)),
     "attention": (lambda x: ops.attention(x, x, x, causal=True), (4097, 32, 128, 128)),
     "attention_varlen": (_packed_attention, (4097, 128, 32, 128)),
-    "qkv": (lambda x: ops.qkv(x, *[_picking(128, 4096)] * 3)[2], (524_289, 4096)),
-    "mlp": (lambda x: ops.mlp(x, _picking(4096, 512), None, _picking(512, 4096), None), (524_289, 512)),
-    "gated_mlp": (lambda x: ops.gated_mlp(x, *[_picking(4096, 512)] * 2, _picking(512, 4096)), (524_289, 512)),
-    "linear_cross_entropy": (_loss_of_each, (524_289, 4096)),
-    "conv_group_norm": (lambda x: ops.conv_group_norm(x, _picking(64, 64)[..., None], None, 4), (1_048_577, 64, 32)),
+    "qkv": (lambda x: ops.qkv(x, *[_selection_matrix(128, 4096)] * 3)[2], (524_289, 4096)),
+    "mlp": (
+        lambda x: ops.mlp(x, _selection_matrix(4096, 512), None, _selection_matrix(512, 4096), None),
+        (524_289, 512),
+    ),
+    "gated_mlp": (
+        lambda x: ops.gated_mlp(x, *[_selection_matrix(4096, 512)] * 2, _selection_matrix(512, 4096)),
+        (524_289, 512),
+    ),
+    "linear_cross_entropy": (_loss_per_row, (524_289, 4096)),
+    "conv_group_norm": (
+        lambda x: ops.conv_group_norm(x, _selection_matrix(64, 64)[..., None], None, 4),
+        (1_048_577, 64, 32),
+    ),
 }
 
 
@@ -110,7 +119,7 @@ def test_fp16_loss_scaling_at_full_size():
 
 
 @every_op
-def test_never_waits_for_the_card_and_replays_in_a_graph(spec):
+def test_never_waits_for_the_gpu_and_replays_in_a_graph(spec):
     inputs = spec.samples[0].inputs(BF16, "cuda")
     leaves = [value for value in inputs.values() if torch.is_tensor(value) and value.requires_grad]
 
@@ -142,7 +151,7 @@ def test_a_graph_replay_draws_a_new_dropout_mask():
     assert not torch.equal(first, out)
 
 
-def test_bad_values_on_the_card_trip_an_assertion():
+def test_bad_values_on_the_gpu_trip_an_assertion():
     calls = {
         "ops.cross_entropy(torch.zeros(2, 4), torch.tensor([0, 4]))": "target must be a class index",
         "ops.linear_cross_entropy(torch.zeros(2, 4), torch.zeros(5, 4), torch.tensor([0, -1]))": "target must be",
@@ -185,8 +194,8 @@ def test_four_processes_share_an_empty_cache(tmp_path):
     assert [process.communicate()[0].split()[-1] for process in processes] == ["256"] * 4
 
 
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two cards")
-def test_runs_on_its_tensors_card():
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_runs_on_its_tensors_device():
     x = torch.randn(4, 64, device="cuda:1")
     torch.testing.assert_close(ops.softmax(x), x.softmax(-1))
     assert torch.cuda.current_device() == 0

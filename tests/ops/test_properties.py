@@ -1,4 +1,4 @@
-"""Every op, on drawn shapes, strides, dtypes and options. EXAMPLES=N sets how many for each."""
+"""Property tests of every op, on random shapes, strides, dtypes and options. EXAMPLES=N sets the count for each."""
 
 import os
 
@@ -18,8 +18,8 @@ from megawatt.runtime.device import KERNEL_DTYPES, is_hopper
 EXAMPLES = int(os.environ.get("EXAMPLES", 60 if DEVICE == "cuda" else 8))
 
 
-class Guarded(TorchDispatchMode):
-    """Fresh memory is poisoned, and lies between two bands that nothing may write."""
+class GuardBands(TorchDispatchMode):
+    """Fills each allocation with NaN, and puts it between two guard bands that nothing may write."""
 
     BAND, POISON = 512, 0xFF  # as bytes, which make a NaN of every float
 
@@ -28,20 +28,20 @@ class Guarded(TorchDispatchMode):
         self.bands = []
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        made = op(*args, **(kwargs or {}))
-        if "empty" not in op.name() or not made.numel():
-            return made
-        size = made.untyped_storage().nbytes()
-        memory = torch.full((size + 2 * self.BAND,), self.POISON, dtype=torch.uint8, device=made.device)
+        result = op(*args, **(kwargs or {}))
+        if "empty" not in op.name() or not result.numel():
+            return result
+        size = result.untyped_storage().nbytes()
+        memory = torch.full((size + 2 * self.BAND,), self.POISON, dtype=torch.uint8, device=result.device)
         self.bands += memory[: self.BAND], memory[-self.BAND :]
-        return made.set_(memory.untyped_storage(), self.BAND // made.itemsize, made.shape, made.stride())
+        return result.set_(memory.untyped_storage(), self.BAND // result.itemsize, result.shape, result.stride())
 
     def is_intact(self):
         return all((band == self.POISON).all() for band in self.bands)
 
 
 def test_the_guard_sees_a_write_past_the_end():
-    with Guarded() as guard:
+    with GuardBands() as guard:
         x = torch.empty(3, device=DEVICE)
     assert x.isnan().all()
     assert guard.is_intact()
@@ -52,7 +52,7 @@ def test_the_guard_sees_a_write_past_the_end():
 @every_op
 def test_a_sample_stays_inside_its_buffers(spec):
     inputs = spec.samples[1].inputs(torch.bfloat16, DEVICE)
-    with megawatt.use_backend("triton"), Guarded() as guard:
+    with megawatt.use_backend("triton"), GuardBands() as guard:
         found = run_both_ways(spec.op, inputs)
     assert [error for error in Standard(spec, inputs).judge(found) if not error.ok] == []
     assert guard.bands
@@ -77,7 +77,7 @@ def test_a_sample_stays_inside_its_buffers(spec):
 @hypothesis.given(data=st.data())
 def test_any_call_is_right_and_stays_in_its_buffers(spec, backend, data):
     if backend == "sm90" and not is_hopper(torch.empty(0, device=DEVICE)):
-        pytest.skip("needs a Hopper card")
+        pytest.skip("needs a Hopper GPU")
     dtype = data.draw(st.sampled_from(KERNEL_DTYPES))
     inputs = data.draw(calls(spec.name)).inputs(dtype, DEVICE)
     for name, x in inputs.items():
@@ -85,7 +85,7 @@ def test_any_call_is_right_and_stays_in_its_buffers(spec, backend, data):
             inputs[name] = LAYOUTS[layout](x.detach()).requires_grad_(x.requires_grad)
     hypothesis.note({name: (x.shape, x.requires_grad) if torch.is_tensor(x) else x for name, x in inputs.items()})
     try:
-        with megawatt.use_backend(backend, ops=spec.name), Guarded() as guard:
+        with megawatt.use_backend(backend, ops=spec.name), GuardBands() as guard:
             found = run_both_ways(spec.op, inputs)
     except megawatt.Unsupported:
         assert backend != "triton"
@@ -105,7 +105,7 @@ def test_any_call_is_right_and_stays_in_its_buffers(spec, backend, data):
 def test_its_custom_ops_pass_opcheck(spec):
     seen = {}
 
-    class Seeing(TorchDispatchMode):
+    class CustomOpSpy(TorchDispatchMode):
         @classmethod
         def ignore_compile_internals(cls):
             return True
@@ -116,18 +116,18 @@ def test_its_custom_ops_pass_opcheck(spec):
             return op(*args, **(kwargs or {}))
 
     torch.compiler.reset()
-    with Seeing():
+    with CustomOpSpy():
         run_both_ways(
             torch.compile(spec.op, backend="eager", fullgraph=True), spec.samples[0].inputs(torch.float32, DEVICE)
         )
     assert any(op.name().endswith("_backward") for op in seen)
     for op, args in seen.items():
         differentiable = not op.name().endswith("_backward")
-        own = torch.utils._pytree.tree_map_only(
+        detached = torch.utils._pytree.tree_map_only(
             torch.Tensor, lambda x, keep=differentiable: x.detach().requires_grad_(keep and x.requires_grad), args
         )
         torch.library.opcheck(
             op,
-            own,
+            detached,
             test_utils=("test_schema", "test_autograd_registration", "test_faketensor", "test_aot_dispatch_static"),
         )

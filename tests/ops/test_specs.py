@@ -1,4 +1,4 @@
-"""What every op owes, driven by its spec."""
+"""The contract that every op must meet, driven by its spec."""
 
 import itertools
 

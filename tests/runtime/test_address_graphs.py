@@ -20,14 +20,14 @@ WIDE = {"hidden_size": 256, "head_dim": 128, "intermediate_size": 512}
 
 @pytest.fixture
 def launches(monkeypatch):
-    """Of graphs. On a CPU their bodies run instead."""
+    """Counts the launches of CUDA graphs. On a CPU their bodies run instead."""
     seen = []
     if DEVICE == "cuda":
         replay = torch.cuda.CUDAGraph.replay
         monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: seen.append(1) or replay(graph))
         return seen
     monkeypatch.setattr(static_plan, "_SMALL_BYTES", 3000)  # so that some tensors are staged and some are not
-    monkeypatch.setattr(address_graphs, "_place_of", lambda _: "cpu")
+    monkeypatch.setattr(address_graphs, "_stream_key", lambda _: "cpu")
     monkeypatch.setattr(AddressGraphs, "_run", lambda _, body, *rest: seen.append(1) or body.replay(rest[-1]))
     return seen
 
@@ -53,7 +53,7 @@ def denoiser(family):
 
 
 def trained(model, loss_of, steps, between):
-    """Two forwards come before each backward, gradients add up over two steps, and every loss is kept."""
+    """Trains with two forwards for each backward and two steps of gradient accumulation, keeping every loss."""
     optimizer, losses = torch.optim.SGD(model.parameters(), 0.01), []
     torch.manual_seed(0)
     for step in range(steps):
@@ -75,13 +75,13 @@ def assert_trains_the_same(stock, loss_of, steps, launches, between=lambda _: No
 
 @pytest.mark.parametrize("make", [llama, bert_with_dropout])
 @pytest.mark.usefixtures("triton_forced")
-def test_a_layer(make, launches):
+def test_a_layer_trains_the_same_on_graphs(make, launches):
     assert_trains_the_same(*make(), 16 if DEVICE == "cuda" else 3, launches)
     assert len(launches) >= (32 if DEVICE == "cuda" else 4)
 
 
 @pytest.mark.usefixtures("triton_forced")
-def test_lengths_that_only_recur_get_none(monkeypatch):
+def test_lengths_that_only_recur_get_no_graph(monkeypatch):
     ours, asked, replay = megawatt.optimize(llama()[0]), [], AddressGraphs.replay
     monkeypatch.setattr(AddressGraphs, "replay", lambda *given: asked.append(1) or replay(*given))
     for lengths, expected in (([3, 3, 4] * 3, 0), ([3] * 4, 1)):
@@ -101,7 +101,7 @@ def test_large_tensors_and_a_cache_that_is_emptied(dtype, launches):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("family", ["sd15", "dit"])
-def test_a_denoiser(family, launches):
+def test_a_denoiser_trains_the_same_on_graphs(family, launches):
     stock, loss_of = denoiser(family)
     ours = megawatt.optimize(copy.deepcopy(stock))
     found, expected = (trained(model, loss_of, 20, lambda _: None) for model in (ours, stock))
@@ -122,7 +122,7 @@ def test_addresses_that_keep_moving_end_the_attempt(launches):
 
 
 @pytest.mark.gpu
-def test_their_memory_goes_with_the_patch(launches):
+def test_restore_frees_the_memory_of_the_graphs(launches):
     ours, loss_of = llama()
     trained(megawatt.optimize(ours), loss_of, 6, lambda _: None)
     gc.collect()

@@ -18,7 +18,7 @@ def two_ops():
     ops.softmax(ops.rms_norm(randn(2, 8)))
 
 
-def test_the_default_is_the_kernel_and_what_it_cannot_take_goes_on():
+def test_the_default_is_the_kernel_and_what_it_cannot_take_falls_back():
     assert backends_used(two_ops) == {"rms_norm": "triton", "softmax": "triton"}
     assert backends_used(lambda: ops.softmax(randn(2, 8).double())) == {"softmax": "reference"}
     assert backends_used(lambda: ops.softmax(randn(2, 8).to("meta"))) == {"softmax": "reference"}

@@ -29,7 +29,7 @@ cache.FileCacheManager.put = put_unless_full
 """
 
 
-def test_a_full_folder_keeps_no_half_of_a_cuda_kernel(tmp_path, monkeypatch):
+def test_a_full_folder_keeps_no_partial_cubin(tmp_path, monkeypatch):
     def write_half(path, content):
         path.touch()
         raise OSError(errno.ENOSPC, "No space left on device")

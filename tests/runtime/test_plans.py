@@ -25,7 +25,7 @@ def replays(monkeypatch):
     return seen
 
 
-def both_ways(function, leaves, seed):
+def forward_backward(function, leaves, seed):
     torch.manual_seed(seed)
     outputs = outputs_of(function())
     return [*outputs, *torch.autograd.grad(outputs, leaves, [torch.randn_like(x) for x in outputs], allow_unused=True)]
@@ -36,16 +36,16 @@ def assert_replays_match(function, leaves, rounds=4):
         with torch.no_grad():
             for leaf in leaves:
                 leaf.data = leaf * 0.9  # new values, at a new address
-        found = both_ways(function, leaves, seed)
+        found = forward_backward(function, leaves, seed)
         if seed >= 2:
             with plans.paused():
-                torch.testing.assert_close(found, both_ways(function, leaves, seed), rtol=0, atol=0)
+                torch.testing.assert_close(found, forward_backward(function, leaves, seed), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("spec", SPECS.values(), ids=SPECS)
 @pytest.mark.usefixtures("repeatable")
-def test_each_op(spec, backend, replays):
+def test_a_replayed_op_matches_a_plain_call(spec, backend, replays):
     inputs = (spec.large_samples if DEVICE == "cuda" else spec.samples)[0].inputs(BF16, DEVICE)
     leaves = [x for x in inputs.values() if isinstance(x, torch.Tensor) and x.requires_grad]
     try:
@@ -118,8 +118,8 @@ def test_on_the_reference_a_block_keeps_its_second_derivative():
     with megawatt.use_backend("reference"):
         for _ in range(4):
             out = layer(x)
-    (slope,) = torch.autograd.grad(out.square().sum(), x, create_graph=True)
-    assert slope.requires_grad
+    (grad,) = torch.autograd.grad(out.square().sum(), x, create_graph=True)
+    assert grad.requires_grad
 
 
 @pytest.mark.usefixtures("triton_forced")

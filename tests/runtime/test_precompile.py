@@ -10,18 +10,18 @@ from torch.utils.checkpoint import checkpoint
 from megawatt.runtime.replay import precompile
 
 
-def test_it_reaches_no_weight_generator_or_checkpoint():
+def test_a_dry_run_reaches_no_weight_generator_or_checkpoint():
     weight, seen = randn(4, 4, grad=True), []
     weight.register_hook(seen.append)
 
-    def aside(weight):
+    def precompiled(weight):
         out = torch.native_dropout(weight @ weight, 0.5, True)[0]
-        out.register_hook(lambda _: seen.append("aside"))
+        out.register_hook(lambda _: seen.append("precompiled"))
         return [out]
 
     def layer(x):
         if not seen:
-            precompile.dry_run(aside, [weight])
+            precompile.dry_run(precompiled, [weight])
         return (x * torch.rand(4, device=DEVICE)).sin()
 
     x = randn(4, grad=True)
@@ -30,15 +30,16 @@ def test_it_reaches_no_weight_generator_or_checkpoint():
     out.sum().backward()
     torch.manual_seed(1)
     assert torch.equal(out, layer(x))
-    assert (seen, weight.grad) == (["aside"], None)
+    assert (seen, weight.grad) == (["precompiled"], None)
 
 
 @pytest.mark.parametrize(
-    "harm", [lambda x: x[(torch.empty_like(x) * 1e9).long()], lambda x: x.sum().item(), lambda x: x.detach().zero_()]
+    "risky_op",
+    [lambda x: x[(torch.empty_like(x) * 1e9).long()], lambda x: x.sum().item(), lambda x: x.detach().zero_()],
 )
-def test_it_ends_before_an_op_that_garbage_could_upset(harm):
+def test_a_dry_run_stops_before_an_op_that_depends_on_values(risky_op):
     x, reached = randn(3), []
-    precompile.dry_run(lambda x: [reached.append(x + 1), harm(x), reached.append(x)], [x])
+    precompile.dry_run(lambda x: [reached.append(x + 1), risky_op(x), reached.append(x)], [x])
     assert len(reached) == 1
     assert x.all()
 
@@ -47,11 +48,11 @@ def test_it_ends_before_an_op_that_garbage_could_upset(harm):
 @pytest.mark.parametrize("cached", [False, True])
 @pytest.mark.usefixtures("triton_forced")
 def test_a_first_step_compiles_its_layer_and_its_loss_ahead(cached, monkeypatch):
-    early = []
-    monkeypatch.setattr(precompile, "_done", set())
-    hook = lambda fn, is_manual_warmup, **_: early.append(fn.name) if is_manual_warmup else None  # noqa: E731
+    warmed_up = []
+    monkeypatch.setattr(precompile, "_precompiled", set())
+    hook = lambda fn, is_manual_warmup, **_: warmed_up.append(fn.name) if is_manual_warmup else None  # noqa: E731
     monkeypatch.setattr(triton.knobs.runtime, "jit_post_compile_hook", hook)
     stock, ours = twins(hidden_size=304 + 16 * cached, head_dim=24 + 32 * cached, vocab_size=61)
     assert_same_step(stock, ours, batch() | {"use_cache": cached})
-    assert len(precompile._done) == 2
-    assert any("attention_backward_dkdv_kernel" in name for name in early)
+    assert len(precompile._precompiled) == 2
+    assert any("attention_backward_dkdv_kernel" in name for name in warmed_up)

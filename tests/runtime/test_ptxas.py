@@ -33,7 +33,7 @@ def each_of(*calls):
 
 
 def miscompiled_adds(assembly):
-    """The adds that make a descriptor's high word from anything but the zero above a 32-bit address."""
+    """Returns the adds that make a descriptor's high word from anything but the zero above a 32-bit address."""
     zeroed, found = set(), []
     for operation, target, sources in re.findall(r"\*/\s+(?:@!?U?P\d )?(\S+) (U?R\d+), (.*?) ;", assembly):
         if operation.endswith("IADD3.X") and (add := ADDS_A_MODE.match(sources)) and add[1] not in zeroed:

@@ -23,7 +23,7 @@ WRITERS = {
 
 
 @contextlib.contextmanager
-def files_end_after(size):
+def file_size_limit(size):
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
     try:
@@ -33,11 +33,11 @@ def files_end_after(size):
 
 
 @pytest.mark.parametrize("name", WRITERS)
-def test_a_failed_save_leaves_the_earlier_file_whole(name, tmp_path, monkeypatch):
+def test_a_failed_save_leaves_the_earlier_file_intact(name, tmp_path, monkeypatch):
     monkeypatch.setattr("megawatt.harness.sample.sample_image", lambda *_, **__: Image.new("RGB", (4, 4)))
     WRITERS[name](path := tmp_path / name)
     earlier = path.read_bytes()
-    with contextlib.suppress(OSError), files_end_after(16):
+    with contextlib.suppress(OSError), file_size_limit(16):
         WRITERS[name](path)
     assert path.read_bytes() == earlier
     assert list(tmp_path.iterdir()) == [path]

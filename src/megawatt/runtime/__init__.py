@@ -1,1 +1,1 @@
-"""Device facts, the choice of backend, and how a kernel is launched and differentiated."""
+"""Device properties, backend dispatch, kernel launches and autograd glue."""

@@ -6,7 +6,7 @@ def ceil_div(a: int, b: int) -> int:
 
 
 def power_of_two(n: int) -> int:
-    """The least power of two that is at least `n`."""
+    """Returns the smallest power of two that is at least `n`."""
     return 1 << max(int(n) - 1, 0).bit_length()
 
 

@@ -32,13 +32,13 @@ class KernelOp:
     `launchers` is "module:name", imported on first use so that megawatt imports without Triton. It holds
 
         name_forward(*inputs, options) -> the outputs, then any extras that the backward needs
-        name_backward(*output_grads, *kept, needs, options) -> the inputs' gradients, less any Nones at the end
+        name_backward(*output_grads, *kept, needs, options) -> the inputs' gradients, without trailing Nones
 
     Any tensor may be None. `options` is a NamedTuple of scalars, `needs` says which gradients are wanted, and
     `keep(inputs, results, options)` picks what the backward gets. `route` may then hand one gradient to two
-    inputs, or an output's to an input, which a custom op cannot do itself. With `remakes`, a kept tensor for which
-    there is a recipe is made again in the backward. The first extras, as many as are `shown`, are returned too.
-    `padding` picks a part of them that is left unset, which a custom op must not have.
+    inputs, or an output's to an input, which a custom op cannot do itself. With `remakes`, a kept tensor that has
+    a recipe is recomputed in the backward instead of saved. The first `shown` extras are returned with the outputs.
+    `padding` picks the part of the results that the kernel leaves uninitialised, which the custom op fills with zeros.
 
     Eager calls go through an autograd.Function, since the dispatcher costs more than a small kernel. Compiled
     calls go through custom ops, whose fake implementations are the launchers with their launches skipped.
@@ -60,57 +60,59 @@ class KernelOp:
     ) -> None:
         self.module, self.name = launchers.split(":")
         self.options, self.inputs, self.outputs, self.extras = options, inputs, outputs, extras
-        self.keep, self.route, self.remakes, self.returned = keep, route, remakes, outputs + shown
+        self.keep, self.route, self.remakes, self.num_returned = keep, route, remakes, outputs + shown
         self.padding = padding
         self._apply = private.bare_apply(self._build_function())
         self.custom_op = self._build_custom_ops()
 
     def __call__(self, *args: Any) -> tuple[Any, ...]:
         if torch.compiler.is_compiling():
-            return tuple(self.custom_op(*args[:-1], *args[-1]))[: self.returned]
+            return tuple(self.custom_op(*args[:-1], *args[-1]))[: self.num_returned]
         if needs_gradient(*args[:-1]) or private.in_forward_ad():
             return tuple(self._apply(*args))
-        return self.forward(*args)[: self.returned]
+        return self.forward(*args)[: self.num_returned]
 
     @cached_property
     def forward(self) -> Callable[..., Tensors]:
-        return self._launcher("forward")
+        return self._load_launcher("forward")
 
     @cached_property
     def backward(self) -> Callable[..., Tensors]:
-        return self._launcher("backward")
+        return self._load_launcher("backward")
 
-    def _launcher(self, direction: str) -> Callable[..., Tensors]:
+    def _load_launcher(self, direction: str) -> Callable[..., Tensors]:
         return planned(getattr(importlib.import_module(self.module), f"{self.name}_{direction}"))
 
-    def _padded(self, grads: Tensors) -> Tensors:
+    def _pad_grads(self, grads: Tensors) -> Tensors:
         return *grads, *[None] * (self.inputs - len(grads))
 
-    def _remember(self, ctx: Any, inputs: Tensors, results: Tensors, options: Any) -> None:
+    def _save_for_backward(self, ctx: Any, inputs: Tensors, results: Tensors, options: Any) -> None:
         ctx.options = options
         ctx.set_materialize_grads(False)
         kept = self.keep(inputs, results, options)
-        saved, ctx.remade = recompute.pack(kept) if self.remakes else (kept, None)
+        saved, ctx.recompute_info = recompute.pack(kept) if self.remakes else (kept, None)
         ctx.save_for_backward(*saved)
 
-    def _differentiate(self, ctx: Any, grads: Tensors, backward: Callable[..., Tensors]) -> Tensors:
+    def _run_backward(self, ctx: Any, grads: Tensors, backward: Callable[..., Tensors]) -> Tensors:
         refuse_second_derivative(self.name)
         if all(grad is None for grad in grads):
             return (None,) * self.inputs
         needs = ctx.needs_input_grad[: self.inputs]
-        found = self._padded(backward(*grads, *recompute.unpack(ctx.saved_tensors, ctx.remade), needs, ctx.options))
-        return found if self.route is None else self.route(found, needs, ctx.options, grads)
+        input_grads = self._pad_grads(
+            backward(*grads, *recompute.unpack(ctx.saved_tensors, ctx.recompute_info), needs, ctx.options)
+        )
+        return input_grads if self.route is None else self.route(input_grads, needs, ctx.options, grads)
 
-    def _build_function(self) -> Any:
+    def _build_function(self) -> type[torch.autograd.Function]:
         def forward(ctx: Any, *args: Any) -> Tensors:
             results = self.forward(*args)
-            self._remember(ctx, args[:-1], results, args[-1])
-            if self.returned > self.outputs:
-                ctx.mark_non_differentiable(*(x for x in results[self.outputs : self.returned] if x is not None))
-            return results[: self.returned]
+            self._save_for_backward(ctx, args[:-1], results, args[-1])
+            if self.num_returned > self.outputs:
+                ctx.mark_non_differentiable(*(x for x in results[self.outputs : self.num_returned] if x is not None))
+            return results[: self.num_returned]
 
         def backward(ctx: Any, *grads: Tensor | None) -> Tensors:
-            return *self._differentiate(ctx, grads[: self.outputs], self.backward), None
+            return *self._run_backward(ctx, grads[: self.outputs], self.backward), None
 
         methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
         return type(f"Megawatt{self.name.title().replace('_', '')}", (torch.autograd.Function,), methods)
@@ -126,31 +128,31 @@ class KernelOp:
             return results
 
         def backward(tensors: list[Tensor | None], needs: list[bool], *options: Any) -> Tensors:
-            return self._padded(self.backward(*tensors, tuple(needs), self.options(*options)))
+            return self._pad_grads(self.backward(*tensors, tuple(needs), self.options(*options)))
 
         tensors = [f"Tensor? input{index}" for index in range(self.inputs)]
-        forward_op = _define(self.name, forward, tensors + scalars, self.outputs + self.extras)
-        backward_op = _define(
+        forward_op = _define_custom_op(self.name, forward, tensors + scalars, self.outputs + self.extras)
+        backward_op = _define_custom_op(
             f"{self.name}_backward", backward, ["Tensor?[] tensors", "bool[] needs", *scalars], self.inputs
         )
 
         def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensors) -> None:
             ctx.mark_non_differentiable(*(extra for extra in output[self.outputs :] if extra is not None))
-            self._remember(ctx, inputs[: self.inputs], output[:-1], self.options(*inputs[self.inputs :]))
+            self._save_for_backward(ctx, inputs[: self.inputs], output[:-1], self.options(*inputs[self.inputs :]))
 
         def call_backward_op(*args: Any) -> Tensors:
             *tensors, needs, options = args
             return tuple(backward_op(tensors, list(needs), *options))[: self.inputs]
 
-        def differentiate(ctx: Any, *grads: Tensor | None) -> Tensors:
-            return self._differentiate(ctx, grads[: self.outputs], call_backward_op) + (None,) * len(fields)
+        def autograd_backward(ctx: Any, *grads: Tensor | None) -> Tensors:
+            return self._run_backward(ctx, grads[: self.outputs], call_backward_op) + (None,) * len(fields)
 
-        forward_op.register_autograd(differentiate, setup_context=setup_context)
+        forward_op.register_autograd(autograd_backward, setup_context=setup_context)
         return getattr(torch.ops.megawatt, self.name).default
 
 
 def refuse_second_derivative(name: str) -> None:
-    """once_differentiable would stay silent whenever the incoming gradient is a constant."""
+    """Raises under create_graph=True. once_differentiable would not if the incoming gradient is a constant."""
     if torch.is_grad_enabled():
         raise RuntimeError(
             f"megawatt's {name} kernel has no second derivative (create_graph=True); "
@@ -166,8 +168,10 @@ def needs_gradient(*tensors: Tensor | None) -> bool:
     return False
 
 
-def _define(name: str, launcher: Callable[..., Tensors], arguments: list[str], results: int) -> Any:
-    # A lone result would come back bare, so every op ends with a spare None.
+def _define_custom_op(
+    name: str, launcher: Callable[..., Tensors], arguments: list[str], num_results: int
+) -> torch.library.CustomOpDef:
+    # A single result would not come back in a tuple, so every op returns an extra None.
     def run(*args: Any) -> Tensors:
         return *launcher(*args), None
 
@@ -175,7 +179,7 @@ def _define(name: str, launcher: Callable[..., Tensors], arguments: list[str], r
         with skipping_launches():
             return run(*args)
 
-    schema = f"({', '.join(arguments)}) -> ({', '.join(['Tensor?'] * (results + 1))})"
+    schema = f"({', '.join(arguments)}) -> ({', '.join(['Tensor?'] * (num_results + 1))})"
     op = torch.library.custom_op(f"megawatt::{name}", run, mutates_args=(), schema=schema)
     op.register_fake(fake)
     return op

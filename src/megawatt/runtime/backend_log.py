@@ -2,13 +2,13 @@
 
 import threading
 
-FALLBACK = ""  # in a backend_log, in the place of an op, beside the reason that stock code ran
+FALLBACK = ""  # logged in place of an op's name, paired with the reason that stock code ran
 
 
 class _LogState(threading.local):
     def __init__(self) -> None:
-        self.backend_logs: list[BackendLog] = []
-        self.notes = 0
+        self.stack: list[BackendLog] = []
+        self.op_count = 0
 
 
 _thread = _LogState()
@@ -21,19 +21,19 @@ class BackendLog:
         self.entries: set[tuple[str, str]] = set()
 
     def __enter__(self) -> "BackendLog":
-        _thread.backend_logs.append(self)
+        _thread.stack.append(self)
         return self
 
     def __exit__(self, *_: object) -> None:
-        _thread.backend_logs.pop()
+        _thread.stack.pop()
 
     @staticmethod
     def count() -> int:
         """Returns a number that grows whenever an op runs in this thread."""
-        return _thread.notes
+        return _thread.op_count
 
     @staticmethod
     def note(pairs: set[tuple[str, str]]) -> None:
-        _thread.notes += 1
-        if _thread.backend_logs:
-            _thread.backend_logs[-1].entries |= pairs
+        _thread.op_count += 1
+        if _thread.stack:
+            _thread.stack[-1].entries |= pairs

@@ -1,4 +1,4 @@
-"""Which implementation runs an op: the first that takes the input, or the one that the user forced."""
+"""Backend dispatch: an op runs on the first backend that takes its input, or on the one that the user forced."""
 
 import contextlib
 import threading
@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 import torch
 
 from megawatt.runtime.backend_log import BackendLog
-from megawatt.runtime.forcing import forced_backend, forced_to, known_backend
+from megawatt.runtime.forcing import check_backend_name, forced_backend, forced_to
 
 
 class Unsupported(RuntimeError):
     """A backend was forced, and cannot take the input."""
 
 
-def _no_objection(*_: Any) -> None:
+def _no_reason(*_: Any) -> None:
     return None
 
 
@@ -24,9 +24,9 @@ class Backend(NamedTuple):
 
     name: str
     run: Callable[..., Any]
-    why_not: Callable[..., str | None] = _no_objection
+    why_not: Callable[..., str | None] = _no_reason
     # A reason to prefer a later backend. It does not stop a forced one.
-    why_slower: Callable[..., str | None] = _no_objection
+    why_slower: Callable[..., str | None] = _no_reason
 
 
 class Dispatcher:
@@ -74,7 +74,7 @@ _thread = _DispatchState()
 
 @contextlib.contextmanager
 def within_an_op() -> Iterator[None]:
-    """For an op that runs others. One of those that lacks the forced backend then takes its default."""
+    """Marks an op that calls others, so that an inner op without the forced backend takes its default."""
     previous, _thread.is_within_an_op = _thread.is_within_an_op, True
     try:
         yield
@@ -88,7 +88,7 @@ def use_backend(name: str, *, ops: str | Iterable[str] | None = None) -> Iterato
 
     A forced backend never falls back: it raises `Unsupported` with the reason.
     """
-    known_backend(name, "name")
+    check_backend_name(name, "name")
     chosen = list(registry) if ops is None else [ops] if isinstance(ops, str) else list(ops)
     for op in chosen:
         if op not in registry:

@@ -1,4 +1,4 @@
-"""Where megawatt keeps files for the user."""
+"""The user's cache folder, and atomic writes of files."""
 
 import atexit
 import contextlib
@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 _CANNOT_WRITE = (errno.EROFS, errno.EACCES, errno.EPERM, errno.ENOSPC, errno.EDQUOT, errno.ENOTDIR)
-_spare: str | None = None
+_fallback_folder: str | None = None
 
 
 def cache_folder() -> Path:
@@ -22,17 +22,17 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "megawatt")
 
 
-def write_whole(path: Path, content: bytes) -> None:
-    """Another process never sees half of it."""
+def write_atomically(path: Path, content: bytes) -> None:
+    """Writes through a rename, so that another process never sees a partial file."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_suffix(f".{uuid.uuid4().hex}.part")  # containers that share a folder may also share a pid
+    temporary = path.with_suffix(f".{uuid.uuid4().hex}.part")  # containers that share a folder may also share a pid
     try:
-        draft.write_bytes(content)
+        temporary.write_bytes(content)
         with contextlib.suppress(OSError):  # there may be no earlier file
-            shutil.copymode(path, draft)
-        draft.replace(path)
+            shutil.copymode(path, temporary)
+        temporary.replace(path)
     finally:
-        draft.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)
 
 
 @contextlib.contextmanager
@@ -47,25 +47,25 @@ def locked(path: Path) -> Iterator[None]:
 
 
 def save_file(path: Path, content: bytes) -> None:
-    """Writes to a path that the user named, following links. A failure leaves an earlier file whole.
+    """Writes to a path that the user named, following links. A failure leaves an earlier file intact.
 
     What cannot be replaced is written in place: a pipe, a device, or a file in a read-only folder.
     """
     target = Path(os.path.realpath(path))
     replaceable = not path.exists() or (target.is_file() and os.access(target, os.W_OK))
     if replaceable and os.access(target.parent, os.W_OK):
-        write_whole(target, content)
+        write_atomically(target, content)
     else:
         path.write_bytes(content)
 
 
-def move_triton_s_cache(error: OSError) -> bool:
-    """To a folder that lasts as long as the process, if the error says that its own cannot be written."""
-    global _spare
-    if _spare is not None or error.errno not in _CANNOT_WRITE:
+def relocate_triton_cache(error: OSError) -> bool:
+    """Moves Triton's cache to a temporary folder if `error` says it cannot be written. Returns whether it moved."""
+    global _fallback_folder
+    if _fallback_folder is not None or error.errno not in _CANNOT_WRITE:
         return False
-    knobs, _spare = importlib.import_module("triton").knobs, tempfile.mkdtemp(prefix="megawatt-")
-    atexit.register(shutil.rmtree, _spare, ignore_errors=True)
+    knobs, _fallback_folder = importlib.import_module("triton").knobs, tempfile.mkdtemp(prefix="megawatt-")
+    atexit.register(shutil.rmtree, _fallback_folder, ignore_errors=True)
     warnings.warn(f"{knobs.cache.dir} cannot be written ({error.strerror}), so kernels are not kept", stacklevel=2)
-    knobs.cache.dir = _spare
+    knobs.cache.dir = _fallback_folder
     return True

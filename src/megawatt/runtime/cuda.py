@@ -24,7 +24,7 @@ from megawatt.runtime.replay.recorder import this_thread
 _HAS_BINDINGS = bool(importlib.util.find_spec("cuda") and importlib.util.find_spec("cuda.bindings"))
 NUMBER_TYPES = {torch.float32: "f32", torch.bfloat16: "bf16", torch.float16: "f16"}
 HEADERS = Path(__file__).parent.parent / "tiles" / "cuda"
-_MAP_TYPES = {
+_TMA_DTYPES = {
     torch.bfloat16: "BFLOAT16",
     torch.float16: "FLOAT16",
     torch.float32: "FLOAT32",
@@ -32,21 +32,21 @@ _MAP_TYPES = {
 }
 
 
-def why_no_hopper(beside: Tensor, dtype: torch.dtype | None = None) -> str | None:
-    """A `dtype` must have 16 bits."""
-    if not is_hopper(beside) or dtype not in (torch.bfloat16, torch.float16, None):
+def why_no_hopper(tensor: Tensor, dtype: torch.dtype | None = None) -> str | None:
+    """Returns the reason that an sm90 kernel cannot run on the tensor's device, or in `dtype`, if there is one."""
+    if not is_hopper(tensor) or dtype not in (torch.bfloat16, torch.float16, None):
         return f"it takes {'tensors' if dtype is None else 'bfloat16 and float16'} on a Hopper card"
-    return why_no_nvrtc(beside)
+    return why_no_nvrtc(tensor)
 
 
-def why_no_nvrtc(beside: Tensor) -> str | None:
-    if (beside.is_cpu and not is_hopper(beside)) or torch.version.hip:
-        return "it takes tensors on an NVIDIA card"
+def why_no_nvrtc(tensor: Tensor) -> str | None:
+    if (tensor.is_cpu and not is_hopper(tensor)) or torch.version.hip:
+        return "it takes tensors on an NVIDIA GPU"
     return None if _HAS_BINDINGS else "it needs NVRTC (pip install cuda-bindings)"
 
 
 def settings_of(numbers: Mapping[str, int], activation: str, half: torch.dtype) -> list[str]:
-    """Lines of C++ for a kernel that includes numbers.cuh."""
+    """Returns the lines of C++ that configure a kernel that includes numbers.cuh."""
     return [
         *(f"constexpr int {name.upper()} = {int(value)};" for name, value in numbers.items()),
         f"constexpr Activation ACTIVATION = Activation::{activation};",
@@ -55,12 +55,12 @@ def settings_of(numbers: Mapping[str, int], activation: str, half: torch.dtype) 
 
 
 def number_macros(dtype: torch.dtype) -> list[str]:
-    """Lines of C++ that must stand before number.cuh."""
+    """Returns the lines of C++ that must precede number.cuh."""
     return [f"#define NUMBER_BITS {8 * dtype.itemsize}", f'#define NUMBER_TYPE "{NUMBER_TYPES[dtype]}"']
 
 
 class Boxes(NamedTuple):
-    """How TMA cuts a tensor, swizzled over a box's whole width. Axes go from the contiguous one outward."""
+    """The layout of a TMA descriptor, swizzled over its box's whole width. The contiguous axis comes first."""
 
     dtype: torch.dtype
     sizes: tuple[int, ...]
@@ -80,22 +80,22 @@ _thread = _ContextState()
 
 @dataclass
 class CudaKernel:
-    """The function `name` of `source`, which may include its neighbours, the headers of tiles/cuda and `written`."""
+    """The kernel `name` of `source`, which may include headers from its folder, tiles/cuda and `written`."""
 
     source: Path
     name: str
-    written: Mapping[str, str]
+    written: Mapping[str, str]  # generated headers, by file name
     arch: str
     threads: int
     shared_bytes: int
     cooperative: bool = False  # its blocks wait for each other, so the driver must refuse a grid that does not fit
-    overlaps: bool = False  # it may start before the kernel ahead of it has ended, and waits for that itself
+    overlaps: bool = False  # PDL: it may start before the previous kernel has ended, and waits for that itself
     _functions: dict[int, Any] = field(default_factory=dict)  # by device
-    _building: Future[bytes] | None = None
+    _pending_build: Future[bytes] | None = None
 
     @functools.cached_property
     def cubin(self) -> bytes:
-        return self._build() if self._building is None else self._building.result()
+        return self._build() if self._pending_build is None else self._pending_build.result()
 
     def _build(self) -> bytes:
         paths = [self.source, *self.source.parent.glob("*.cuh"), *HEADERS.glob("*.cuh")]
@@ -103,23 +103,30 @@ class CudaKernel:
         return compile_cubin(files | dict(self.written), self.source.name, self.arch)
 
     def run(self, blocks: int, layout: struct.Struct, fields: Sequence[Any], maps: Sequence[TensorMap] = ()) -> None:
-        """On the current stream of its tensors' device. The kernel's one argument is a struct of the maps and then
-        the fields, where a tensor stands for its address and None for a null.
+        """Launches on the current stream of the tensors' device.
+
+        The kernel's one argument is a struct of the TMA descriptors in `maps` and then the fields, where a tensor
+        stands for its address and None for a null pointer.
         """
         if (pool := compile_pool()) is not None:
-            self._building = self._building or pool.submit(self._build)
+            self._pending_build = self._pending_build or pool.submit(self._build)
             return
-        pointers = [at for at, value in enumerate(fields) if isinstance(value, Tensor)]
-        tensors = [*(fields[at] for at in pointers), *(each[0] for each in maps if each is not None)]
-        numbers = [0 if value is None or isinstance(value, Tensor) else value for value in fields]
-        cuts, device = [None if each is None else each[1] for each in maps], tensors[0].get_device()
+        pointer_indices = [index for index, value in enumerate(fields) if isinstance(value, Tensor)]
+        tensors = [*(fields[index] for index in pointer_indices), *(each[0] for each in maps if each is not None)]
+        scalars = [0 if value is None or isinstance(value, Tensor) else value for value in fields]
+        map_layouts, device = [None if each is None else each[1] for each in maps], tensors[0].get_device()
 
         def bind(addresses: Sequence[int]) -> Callable[[int], None]:
             open_context(device)
-            given, values = iter(addresses), numbers.copy()
-            for at in pointers:
-                values[at] = next(given)
-            packed = b"".join([bytes(128) if cut is None else _encoded(next(given), cut) for cut in cuts])
+            remaining, values = iter(addresses), scalars.copy()
+            for index in pointer_indices:
+                values[index] = next(remaining)
+            packed = b"".join(
+                [
+                    bytes(128) if map_layout is None else _encode_tensor_map(next(remaining), map_layout)
+                    for map_layout in map_layouts
+                ]
+            )
             argument = ctypes.c_char_p(packed + layout.pack(*values) + bytes(-layout.size % 64))
             return functools.partial(self._launch, device, blocks, argument)
 
@@ -132,18 +139,21 @@ class CudaKernel:
         open_context(device)
         if device not in self._functions:
             self._functions[device] = load_function(self.cubin, self.name, self.shared_bytes)
+        function, params = self._functions[device], ctypes.addressof(argument)
         shape = blocks, 1, 1, self.threads, 1, 1, self.shared_bytes
-        launch = self._functions[device], *shape, stream, ctypes.addressof(argument)
         if self.cooperative:
-            checked(driver().cuLaunchCooperativeKernel, *launch)
+            checked(driver().cuLaunchCooperativeKernel, function, *shape, stream, params)
         elif self.overlaps:
-            checked(driver().cuLaunchKernelEx, _overlapping(shape, stream), launch[0], launch[-1], 0)
+            checked(driver().cuLaunchKernelEx, _pdl_config(shape, stream), function, params, 0)
         else:
-            checked(driver().cuLaunchKernel, *launch, 0)
+            checked(driver().cuLaunchKernel, function, *shape, stream, params, 0)
 
 
 def load_function(cubin: bytes, name: str, shared_bytes: int, less_static: bool = False) -> Any:
-    """Into the current context. A launch may ask for `shared_bytes`, or for what the function itself leaves of them."""
+    """Loads a kernel into the current context, and allows it `shared_bytes` of dynamic shared memory.
+
+    With `less_static`, its static shared memory is first subtracted from that.
+    """
     api, names = driver(), driver().CUfunction_attribute
     function = checked(api.cuModuleGetFunction, checked(api.cuModuleLoadData, cubin), name.encode())
     if less_static:
@@ -157,19 +167,20 @@ def driver() -> Any:
     return importlib.import_module("cuda.bindings.driver")
 
 
-def _overlapping(shape: tuple[int, ...], stream: int) -> Any:
+def _pdl_config(shape: tuple[int, ...], stream: int) -> Any:
+    """Returns a launch configuration that allows programmatic dependent launch (PDL)."""
     api = driver()
-    config, early = api.CUlaunchConfig(), api.CUlaunchAttribute()
-    early.id = api.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-    early.value.programmaticStreamSerializationAllowed = 1
+    config, attribute = api.CUlaunchConfig(), api.CUlaunchAttribute()
+    attribute.id = api.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    attribute.value.programmaticStreamSerializationAllowed = 1
     config.gridDimX, config.gridDimY, config.gridDimZ = shape[:3]
     config.blockDimX, config.blockDimY, config.blockDimZ, config.sharedMemBytes = shape[3:]
-    config.hStream, config.attrs, config.numAttrs = stream, [early], 1
+    config.hStream, config.attrs, config.numAttrs = stream, [attribute], 1
     return config
 
 
 def open_context(device: int) -> None:
-    """A thread of autograd may have none yet."""
+    """Makes the device's primary context current, since an autograd thread may have none yet."""
     if not _thread.has_context:
         api = driver()
         checked(api.cuCtxSetCurrent, checked(api.cuDevicePrimaryCtxRetain, checked(api.cuDeviceGet, device)))
@@ -177,23 +188,23 @@ def open_context(device: int) -> None:
 
 
 @functools.lru_cache(4096)
-def _encoded(address: int, tensor: Boxes) -> bytes:
-    api, itemsize = driver(), tensor.dtype.itemsize
-    made = checked(
+def _encode_tensor_map(address: int, layout: Boxes) -> bytes:
+    api, itemsize = driver(), layout.dtype.itemsize
+    tensor_map = checked(
         api.cuTensorMapEncodeTiled,
-        getattr(api.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{_MAP_TYPES[tensor.dtype]}"),
-        len(tensor.sizes),
+        getattr(api.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{_TMA_DTYPES[layout.dtype]}"),
+        len(layout.sizes),
         address,
-        [api.cuuint64_t(size) for size in tensor.sizes],
-        [api.cuuint64_t(stride * itemsize) for stride in tensor.strides],
-        [api.cuuint32_t(size) for size in tensor.box],
-        [api.cuuint32_t(1)] * len(tensor.box),
+        [api.cuuint64_t(size) for size in layout.sizes],
+        [api.cuuint64_t(stride * itemsize) for stride in layout.strides],
+        [api.cuuint32_t(size) for size in layout.box],
+        [api.cuuint32_t(1)] * len(layout.box),
         api.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-        getattr(api.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{tensor.box[0] * itemsize}B"),
+        getattr(api.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{layout.box[0] * itemsize}B"),
         api.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
         api.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
     )
-    return ctypes.string_at(made.getPtr(), 128)
+    return ctypes.string_at(tensor_map.getPtr(), 128)
 
 
 def checked(function: Callable[..., Any], *arguments: Any) -> Any:

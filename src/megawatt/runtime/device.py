@@ -1,4 +1,4 @@
-"""What a launcher needs to know about the card that a tensor lives on."""
+"""The properties of a tensor's device that launchers need, and the checks of whether a kernel can run there."""
 
 import contextlib
 import functools
@@ -13,7 +13,7 @@ from megawatt.runtime import private
 KERNEL_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 HAS_TRITON = importlib.util.find_spec("triton") is not None
 _INTERPRET = private.raw_name("TRITON_INTERPRET")
-_YES = tuple(
+_TRUE_VALUES = tuple(
     {private.raw_name(case(word)) for word in ("1", "true", "on", "yes", "y") for case in (str, str.upper, str.title)}
 )
 
@@ -22,57 +22,57 @@ class DeviceInfo(NamedTuple):
     arch: str  # "sm_90", "gfx942" or "interpreter"
     sm_count: int
     shared_bytes: int  # per block
-    name: str = ""  # of a card that is really there
+    name: str = ""  # empty for an offline target
 
     @property
     def capability(self) -> int:
-        """90 for sm_90, and 0 for what is not NVIDIA's."""
+        """Returns the compute capability, such as 90 for sm_90, or 0 if this is not an NVIDIA GPU."""
         return int(self.arch[3:]) if self.arch.startswith("sm_") else 0
 
 
-# Few processors, so that a small test still makes a persistent kernel loop.
+# Few SMs, so that a small test still makes a persistent kernel loop.
 INTERPRETER = DeviceInfo("interpreter", 2, 232_448)
 
-_TOO_OLD = ("sm_50", "sm_52", "sm_60", "sm_61", "sm_70", "sm_72", "sm_75")
+_UNSUPPORTED_ARCHS = ("sm_50", "sm_52", "sm_60", "sm_61", "sm_70", "sm_72", "sm_75")
 
-_stand_in: DeviceInfo | None = None
+_assumed_device: DeviceInfo | None = None
 
 
 def interpreting() -> bool:
-    """Whether Triton runs kernels on the CPU. It reads the variable when first imported."""
-    return private.raw_environment.get(_INTERPRET) in _YES
+    """Returns whether Triton runs kernels on the CPU. Triton reads the variable when first imported."""
+    return private.raw_environment.get(_INTERPRET) in _TRUE_VALUES
 
 
 def device_info(tensor: torch.Tensor) -> DeviceInfo:
-    if _stand_in is not None:
-        return _stand_in
-    return _cuda_card(tensor.get_device()) if tensor.is_cuda else INTERPRETER
+    if _assumed_device is not None:
+        return _assumed_device
+    return _query_device(tensor.get_device()) if tensor.is_cuda else INTERPRETER
 
 
 @contextlib.contextmanager
-def assuming_device(card: DeviceInfo) -> Iterator[None]:
-    """Treats every tensor as if it lived on `card`."""
-    global _stand_in
-    previous, _stand_in = _stand_in, card
+def assuming_device(device: DeviceInfo) -> Iterator[None]:
+    """Treats every tensor as if it lived on `device`."""
+    global _assumed_device
+    previous, _assumed_device = _assumed_device, device
     try:
         yield
     finally:
-        _stand_in = previous
+        _assumed_device = previous
 
 
 def why_no_triton(tensor: torch.Tensor) -> str | None:
-    """The reason that a Triton kernel cannot run where `tensor` lives, if there is one."""
+    """Returns the reason that a Triton kernel cannot run where `tensor` lives, if there is one."""
     if not HAS_TRITON:
         return "Triton is not installed (pip install triton; Linux only)"
     if tensor.is_cuda:
-        return "the card is older than sm_80" if _arch(tensor.get_device()) in _TOO_OLD else None
-    if _stand_in is not None or (tensor.is_cpu and interpreting()):
+        return "the GPU is older than sm_80" if _arch(tensor.get_device()) in _UNSUPPORTED_ARCHS else None
+    if _assumed_device is not None or (tensor.is_cpu and interpreting()):
         return None
     return f"the tensors are on {tensor.device}; it needs a GPU, or the CPU with TRITON_INTERPRET=1"
 
 
 def why_no_kernel(first: torch.Tensor, *others: Any) -> str | None:
-    """What every Triton kernel asks of its tensors."""
+    """Returns the reason that no Triton kernel can take these tensors, if there is one."""
     if not torch.compiler.is_compiling() and (private.in_functorch() or private.in_jit_trace()):
         return "torch.func and torch.jit cannot see into a kernel"
     for tensor in (first, *others):
@@ -85,19 +85,21 @@ def why_no_kernel(first: torch.Tensor, *others: Any) -> str | None:
 
 
 def is_hopper(tensor: torch.Tensor) -> bool:
-    if _stand_in is not None:
-        return _stand_in.arch == "sm_90"
+    if _assumed_device is not None:
+        return _assumed_device.arch == "sm_90"
     return tensor.is_cuda and not interpreting() and _arch(tensor.get_device()) == "sm_90"
 
 
 def dot_precision(dtype: torch.dtype) -> str | None:
-    """For `tl.dot`: TF32 where PyTorch's flag allows it."""
+    """Returns the `input_precision` for `tl.dot`, which is TF32 where PyTorch's flag allows it."""
     return exact_dot_precision(dtype) if dtype == torch.float32 and not _allows_tf32() else None
 
 
 def exact_dot_precision(dtype: torch.dtype) -> str | None:
-    """Three bfloat16 parts hold all of an fp32 number, and six products of them beat one without tensor cores in both
-    time and accuracy.
+    """Returns the `input_precision` for `tl.dot` that keeps all of fp32's precision.
+
+    Three bfloat16 parts hold an fp32 number exactly. Six tensor-core matmuls of the parts (bf16x6) beat one on CUDA
+    cores in both time and accuracy.
     """
     return None if dtype != torch.float32 else "ieee" if interpreting() else "bf16x6"
 
@@ -107,15 +109,15 @@ def _allows_tf32() -> bool:
 
 
 @functools.cache
-def _cuda_card(index: int) -> DeviceInfo:
-    facts: Any = torch.cuda.get_device_properties(index)
+def _query_device(index: int) -> DeviceInfo:
+    properties: Any = torch.cuda.get_device_properties(index)
     if torch.version.hip:
-        arch, shared_bytes = facts.gcnArchName.split(":")[0], facts.shared_memory_per_block
+        arch, shared_bytes = properties.gcnArchName.split(":")[0], properties.shared_memory_per_block
     else:
-        arch, shared_bytes = f"sm_{facts.major}{facts.minor}", facts.shared_memory_per_block_optin
-    return DeviceInfo(arch, facts.multi_processor_count, shared_bytes, facts.name)
+        arch, shared_bytes = f"sm_{properties.major}{properties.minor}", properties.shared_memory_per_block_optin
+    return DeviceInfo(arch, properties.multi_processor_count, shared_bytes, properties.name)
 
 
 @private.constant_under_compile
 def _arch(index: int) -> str:
-    return _cuda_card(index).arch
+    return _query_device(index).arch

@@ -8,9 +8,9 @@ from typing import Any
 from megawatt.runtime import private
 
 BACKENDS = ("reference", "triton", "sm90", "cuda", "vendor")
-_VARIABLE = "MEGAWATT_BACKEND"
-_RAW_VARIABLE = private.raw_name(_VARIABLE)
-# Not per thread: checkpointing recomputes a forward on autograd's own threads.
+_ENV_VAR = "MEGAWATT_BACKEND"
+_RAW_ENV_VAR = private.raw_name(_ENV_VAR)
+# Not thread-local, since checkpointing recomputes a forward on an autograd thread.
 _forced: dict[str, str] = {}
 
 
@@ -27,20 +27,20 @@ def forced_to(name: str, ops: Iterable[str]) -> Iterator[None]:
 def forced_backend(op: str) -> str | None:
     if op in _forced:
         return _forced[op]
-    return known_backend(os.environ[_VARIABLE], _VARIABLE) if private.raw_environment.get(_RAW_VARIABLE) else None
+    return check_backend_name(os.environ[_ENV_VAR], _ENV_VAR) if private.raw_environment.get(_RAW_ENV_VAR) else None
 
 
 def forcing() -> tuple[Any, ...]:
-    """Changes whenever `forced_backend` does."""
-    return *_forced.items(), private.raw_environment.get(_RAW_VARIABLE)
+    """Returns a key that changes whenever a result of `forced_backend` does."""
+    return *_forced.items(), private.raw_environment.get(_RAW_ENV_VAR)
 
 
 def forces_reference() -> bool:
-    """For any op."""
+    """Returns whether the reference backend is forced for any op."""
     return "reference" in _forced.values() or forced_backend("") == "reference"
 
 
-def known_backend(name: str, argument: str) -> str:
+def check_backend_name(name: str, argument: str) -> str:
     if name not in BACKENDS:
         raise ValueError(f"{argument} is {name!r}, and must be one of: {', '.join(BACKENDS)}")
     return name

@@ -1,4 +1,4 @@
-"""The one IR: a torch.fx graph whose nodes know their tensors, and its compilation into straight-line Python.
+"""The IR: a torch.fx graph whose nodes carry tensor metadata, and its compilation into straight-line Python.
 
 A trace of a module holds PyTorch's functions. A launch plan holds allocations, kernel launches and ATen ops.
 """
@@ -18,13 +18,13 @@ VIEWS = frozenset({
     "narrow", "permute", "reshape", "reshape_as", "select", "split", "split_with_sizes", "squeeze", "t", "transpose",
     "unbind", "unflatten", "unsqueeze", "view",
 })  # fmt: skip
-_TENSOR_FACTS = ("shape", "dtype", "device", "requires_grad")
+_TENSOR_METADATA = ("shape", "dtype", "device", "requires_grad")
 
 
 class Value(fx.Node):
-    """A node and its result. A function with several results has one "item" node for each."""
+    """A node and its result. A function with multiple results has one "item" node for each."""
 
-    kind = ""  # the name of a function of PyTorch, by which rules know it
+    kind = ""  # the name of the PyTorch function, which fusion rules match on
     is_tensor = False
     shape: torch.Size
     dtype: torch.dtype
@@ -57,18 +57,18 @@ class Value(fx.Node):
 
     @property
     def base(self) -> "Value":
-        """The value whose memory this one may share."""
-        maker = self.args[0] if self.kind == "item" else self
-        return maker.reads[0].base if maker.kind in VIEWS else self
+        """Returns the value whose memory this one may share."""
+        producer = self.args[0] if self.kind == "item" else self
+        return producer.reads[0].base if producer.kind in VIEWS else self
 
-    def note(self, **facts: Any) -> "Value":
-        vars(self).update(facts)
+    def note(self, **metadata: Any) -> "Value":
+        vars(self).update(metadata)
         return self
 
     def describe(self, like: Any) -> "Value":
-        """Takes the shape and the dtype of a tensor or of another value, if one is given."""
-        facts = {} if like is None else {name: getattr(like, name) for name in _TENSOR_FACTS}
-        return self.note(**facts, is_tensor=self.is_tensor or like is not None)
+        """Copies the shape, dtype, device and requires_grad of a tensor or of another value, if one is given."""
+        metadata = {} if like is None else {name: getattr(like, name) for name in _TENSOR_METADATA}
+        return self.note(**metadata, is_tensor=self.is_tensor or like is not None)
 
     def bound(self, **defaults: Any) -> tuple[Any, ...]:
         """Returns the arguments, given all parameters in order. Raises KeyError for one that is not among them."""
@@ -78,32 +78,32 @@ class Value(fx.Node):
         return tuple((defaults | given).values())
 
 
-_COPIED = ("kind", "is_tensor", *_TENSOR_FACTS, "strides", "is_random", "is_effect", "is_eager", "scope")
+_COPIED_METADATA = ("kind", "is_tensor", *_TENSOR_METADATA, "strides", "is_random", "is_effect", "is_eager", "scope")
 
 
 class Graph(fx.Graph):
-    def input(self, like: Any = None, **facts: Any) -> Value:
-        return self._value(self.create_node("placeholder", "input", name="v"), like, facts)
+    def input(self, like: Any = None, **metadata: Any) -> Value:
+        return self._value(self.create_node("placeholder", "input", name="v"), like, metadata)
 
     def call(
-        self, function: Any, args: Sequence[Any] = (), kwargs: Any = None, like: Any = None, **facts: Any
+        self, function: Any, args: Sequence[Any] = (), kwargs: Any = None, like: Any = None, **metadata: Any
     ) -> Value:
         """Adds a node. `like` is a tensor or a value that describes its result."""
-        return self._value(self.create_node("call_function", function, tuple(args), kwargs, "v"), like, facts)
+        return self._value(self.create_node("call_function", function, tuple(args), kwargs, "v"), like, metadata)
 
-    def item(self, several: Value, index: int, like: Any, **facts: Any) -> Value:
-        return self.call(operator.getitem, (several, index), like=like, kind="item", **facts)
+    def item(self, source: Value, index: int, like: Any, **metadata: Any) -> Value:
+        return self.call(operator.getitem, (source, index), like=like, kind="item", **metadata)
 
     def copy_of(self, value: Value, copies: Mapping[Value, Value] | None) -> Value:
         """Copies a node of another graph, reading `copies` of its arguments. Without any, it becomes an input."""
-        facts = {name: fact for name, fact in vars(value).items() if name in _COPIED}
+        metadata = {name: item for name, item in vars(value).items() if name in _COPIED_METADATA}
         if copies is None:
-            return self.input(**facts | {"kind": "", "is_random": False})
-        return self.call(value.target, *substituted((value.args, value.kwargs), copies), **facts)
+            return self.input(**metadata | {"kind": "", "is_random": False})
+        return self.call(value.target, *substituted((value.args, value.kwargs), copies), **metadata)
 
-    def _value(self, node: Any, like: Any, facts: dict[str, Any]) -> Value:
+    def _value(self, node: Any, like: Any, metadata: dict[str, Any]) -> Value:
         object.__setattr__(node, "__class__", Value)
-        return Value.note(node, **facts).describe(like)
+        return Value.note(node, **metadata).describe(like)
 
 
 def substituted(tree: Any, copies: Mapping[Any, Any]) -> Any:
@@ -117,7 +117,7 @@ def values_in(tree: Any) -> list[Value]:
 
 
 def upstream(values: Iterable[Value], given: Iterable[Value] = ()) -> set[Value]:
-    """Returns the values and all that they are computed from, short of inputs and of those `given`."""
+    """Returns the values and all that they are computed from, stopping index inputs and index those `given`."""
     stops, found, pending = set(given), set[Value](), list(values)
     while pending:
         if not ((value := pending.pop()).is_input or value in found or value in stops):
@@ -136,7 +136,7 @@ class Program(NamedTuple):
 
     def between(self, inputs: Sequence[Value], outputs: Sequence[Value]) -> "Program":
         """Returns the nodes that lead from some values to others, each after all that it reads, and else in order."""
-        # A draw that nobody reads still moves the generator.
+        # An unused random op still advances the generator.
         kept = [node for node in self.nodes if node.is_random or node.is_effect] if outputs is self.outputs else []
         needed, ordered = upstream([*outputs, *kept], inputs), dict[Value, None]()
 
@@ -152,7 +152,7 @@ class Program(NamedTuple):
         return Program(self.held, inputs, list(ordered), outputs)
 
     def downstream(self, sources: Iterable[Value]) -> set[Value]:
-        """Returns `sources`, and what changes with them or by chance."""
+        """Returns `sources`, the nodes that are random or have effects, and all that depends on any of them."""
         found = set(sources)
         for node in self.nodes:
             if node.is_random or node.is_effect or not found.isdisjoint(node.reads):
@@ -160,14 +160,14 @@ class Program(NamedTuple):
         return found
 
     def handed_to(self, later: set[Value]) -> list[Value]:
-        """Returns what `later` and the outputs take from the other nodes. Views of held tensors are not worth it."""
+        """Returns the values that `later` and the outputs read from the other nodes, except views of held tensors."""
         reads = [value for node in self.nodes if node in later for value in node.reads]
         varying, held = self.downstream(self.inputs), set(self.held)
         made = dict.fromkeys(value for value in (*reads, *self.outputs) if not value.is_input and value not in later)
         return [value for value in made if value in varying or value.base not in held]
 
     def copy(self) -> "Program":
-        """Returns the same in a graph of its own, which ends in an output node."""
+        """Returns the same program in a graph of its own, which ends in an output node."""
         graph = Graph()
         copies = {value: graph.copy_of(value, None) for value in (*self.held, *self.inputs)}
         for node in self.nodes:
@@ -176,49 +176,51 @@ class Program(NamedTuple):
         graph._value(graph.output(tuple(copied.outputs)), None, {})
         return copied
 
-    def last_reads(self) -> dict[Value, list[Value]]:
+    def last_uses(self) -> dict[Value, list[Value]]:
         """Returns, for each node, the values that nothing needs after it."""
         last = {value: node for node in self.nodes for value in (*node.reads, node)}
         map_arg(tuple(self.outputs), lambda value: last.pop(value, None))  # type: ignore[call-overload]
-        spent: dict[Value, list[Value]] = {node: [] for node in self.nodes}
+        dead: dict[Value, list[Value]] = {node: [] for node in self.nodes}
         for value, node in last.items():
-            spent[node].append(value)
-        return spent
+            dead[node].append(value)
+        return dead
 
     def compile(self) -> Callable[..., tuple[Any, ...]]:
-        """Returns a Python function that makes the calls, and lets go of each tensor after its last use.
+        """Returns a Python function that makes the calls, and frees each tensor after its last use.
 
         Constants are closure variables, so programs that differ only in them share one code object.
         """
         parameters = (*self.held, *self.inputs)
-        names, constants = {value: f"v{at}" for at, value in enumerate((*parameters, *self.nodes))}, []
+        names, constants = {value: f"v{index}" for index, value in enumerate((*parameters, *self.nodes))}, []
 
-        def text(item: Any) -> str:
+        def source_of(item: Any) -> str:
             if isinstance(item, Value):
                 return names[item]
             if isinstance(item, tuple | list | dict | slice) and values_in(item):
                 if isinstance(item, dict):
-                    return "{" + "".join(f"{text(key)}: {text(each)}, " for key, each in item.items()) + "}"
-                parts = ", ".join(map(text, (item.start, item.stop, item.step) if isinstance(item, slice) else item))
+                    return "{" + "".join(f"{source_of(key)}: {source_of(each)}, " for key, each in item.items()) + "}"
+                parts = ", ".join(
+                    map(source_of, (item.start, item.stop, item.step) if isinstance(item, slice) else item)
+                )
                 if isinstance(item, slice) or hasattr(item, "_fields"):
-                    return f"{text(type(item))}({parts})"
+                    return f"{source_of(type(item))}({parts})"
                 return f"[{parts}]" if isinstance(item, list) else f"({parts},)"
             constants.append(item)
             return f"c{len(constants) - 1}"
 
         lines = []
-        for node, spent in self.last_reads().items():
-            arguments = *map(text, node.args), *(f"{name}={text(each)}" for name, each in node.kwargs.items())
-            lines.append(f"{names[node]} = {text(node.target)}({', '.join(arguments)})")
-            lines += [f"del {', '.join(map(names.__getitem__, spent))}"] * bool(spent)
-        lines.append(f"return ({''.join(f'{text(output)}, ' for output in self.outputs)})")
-        return _maker(len(constants), len(parameters), "\n  ".join(lines))(*constants)
+        for node, dead in self.last_uses().items():
+            arguments = *map(source_of, node.args), *(f"{name}={source_of(each)}" for name, each in node.kwargs.items())
+            lines.append(f"{names[node]} = {source_of(node.target)}({', '.join(arguments)})")
+            lines += [f"del {', '.join(map(names.__getitem__, dead))}"] * bool(dead)
+        lines.append(f"return ({''.join(f'{source_of(output)}, ' for output in self.outputs)})")
+        return _compile_factory(len(constants), len(parameters), "\n  ".join(lines))(*constants)
 
 
 @functools.lru_cache(1024)
-def _maker(constants: int, parameters: int, body: str) -> Callable[..., Callable[..., tuple[Any, ...]]]:
+def _compile_factory(constants: int, parameters: int, body: str) -> Callable[..., Callable[..., tuple[Any, ...]]]:
     outer, inner = (
-        ", ".join(f"{letter}{at}" for at in range(n)) for letter, n in (("c", constants), ("v", parameters))
+        ", ".join(f"{letter}{index}" for index in range(n)) for letter, n in (("c", constants), ("v", parameters))
     )
     scope: dict[str, Any] = {"__name__": __name__}
     exec(compile(f"def make({outer}):\n def run({inner}):\n  {body}\n return run", "<megawatt>", "exec"), scope)

@@ -1,21 +1,25 @@
 """The one place where a Triton kernel is launched."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
-from megawatt.runtime.cache import move_triton_s_cache
+from megawatt.runtime.cache import relocate_triton_cache
 from megawatt.runtime.device import interpreting
 from megawatt.runtime.launch_modes import compile_pool, launches_skipped
 from megawatt.runtime.ptxas import install_workaround
 from megawatt.runtime.replay.recorder import this_thread
-from megawatt.runtime.replay.triton_launch import opened
+from megawatt.runtime.replay.triton_launch import make_binder
 
-_retired: list[Any] = []
+if TYPE_CHECKING:
+    from triton.compiler import CompiledKernel
+    from triton.runtime.jit import JITFunction
+
+_retired_caches: list[dict[Any, Any]] = []
 _OPTIONS = {"warmup": False, "enable_fp_fusion": True}  # Triton 3.10 stops fusing multiplies and adds unless asked
 
 
-def launch(kernel: Any, grid: tuple[int, ...], /, *args: Any, **constants: Any) -> None:
+def launch(kernel: "JITFunction", grid: tuple[int, ...], /, *args: Any, **constants: Any) -> None:
     """Runs `kernel` on the device of its first tensor, on that device's current stream."""
     if launches_skipped() or 0 in grid:
         return
@@ -37,25 +41,29 @@ def launch(kernel: Any, grid: tuple[int, ...], /, *args: Any, **constants: Any) 
     else:
         compiled = _run(kernel, grid, args, constants)
         if recorder is not None:
-            recorder.launched(*opened(kernel, compiled, grid, args, constants))
+            recorder.launched(*make_binder(kernel, compiled, grid, args, constants))
 
 
-def _run(kernel: Any, grid: tuple[int, ...], args: tuple[Any, ...], constants: dict[str, Any]) -> Any:
+def _run(
+    kernel: "JITFunction", grid: tuple[int, ...], args: tuple[Any, ...], constants: dict[str, Any]
+) -> "CompiledKernel":
     if not kernel.device_caches:
         install_workaround(kernel)
     try:
         return kernel.run(*args, grid=grid, **_OPTIONS | constants)
     except OSError as error:
-        if not move_triton_s_cache(error):
+        if not relocate_triton_cache(error):
             raise
-    # It may hold a build whose launcher could not be stored. Plans may point into the others, so they stay loaded.
-    _retired.append(dict(kernel.device_caches))
+    # The kernel's cache may hold a variant whose launcher could not be stored. Plans may use the others, so keep them.
+    _retired_caches.append(dict(kernel.device_caches))
     kernel.device_caches.clear()
     return _run(kernel, grid, args, constants)
 
 
-def _hash_helpers_first(kernel: Any) -> str:
-    """In Triton 3.6 a kernel's hash depends on which of its helpers have one, so the disk cache would hit or miss by
+def _hash_helpers_first(kernel: "JITFunction") -> str:
+    """Hashes the kernel's helpers, and then the kernel.
+
+    In Triton 3.6 a kernel's hash depends on which of its helpers have one, so the disk cache would hit or miss by
     the order in which a process launches its kernels.
     """
     for name in kernel.fn.__code__.co_names:

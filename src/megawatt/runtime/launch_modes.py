@@ -1,4 +1,4 @@
-"""The two modes in which launchers run but launch nothing: for shapes only, and to compile."""
+"""The two modes in which launchers run but launch nothing: shape inference and precompilation."""
 
 import contextlib
 import threading
@@ -8,34 +8,35 @@ from concurrent.futures import Executor
 
 class _LaunchState(threading.local):
     shapes_only = False
-    compile_pool: Executor | None = None  # while launches only compile
+    compile_pool: Executor | None = None  # set within compile_only
 
 
-_mode = _LaunchState()
+_state = _LaunchState()
 
 
 @contextlib.contextmanager
 def skipping_launches() -> Iterator[None]:
-    """Launchers allocate and launch nothing, which makes each its own fake implementation."""
-    previous, _mode.shapes_only = _mode.shapes_only, True
+    """Makes launchers allocate their outputs but launch nothing, so that each is its own fake implementation."""
+    previous, _state.shapes_only = _state.shapes_only, True
     try:
         yield
     finally:
-        _mode.shapes_only = previous
+        _state.shapes_only = previous
 
 
 @contextlib.contextmanager
-def only_compiling(pool: Executor) -> Iterator[None]:
-    _mode.compile_pool = pool
+def compile_only(pool: Executor) -> Iterator[None]:
+    """Makes launches compile their kernels on `pool`, and run nothing."""
+    _state.compile_pool = pool
     try:
         yield
     finally:
-        _mode.compile_pool = None
+        _state.compile_pool = None
 
 
 def compile_pool() -> Executor | None:
-    return _mode.compile_pool
+    return _state.compile_pool
 
 
 def launches_skipped() -> bool:
-    return _mode.shapes_only
+    return _state.shapes_only

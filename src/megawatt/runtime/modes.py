@@ -1,4 +1,4 @@
-"""The global state of PyTorch that decides what a call does, and who may be looking at the call."""
+"""The global state of PyTorch that decides what a call does, and the transforms and hooks that observe it."""
 
 import contextlib
 import threading
@@ -17,11 +17,11 @@ class _ModeState(threading.local):
 
 
 _thread = _ModeState()
-_choices = weakref.WeakKeyDictionary[Any, dict[Hashable, Any]]()  # by a checkpoint's frame
+_choices_by_frame = weakref.WeakKeyDictionary[Any, dict[Hashable, Any]]()  # one dict for each checkpoint
 
 
 def modes() -> Hashable:
-    """Returns the key of all global modes. Nothing is replayed under another key than it was made under."""
+    """Returns the key of all global modes. A recording is replayed only under the key that it was made under."""
     autocast = private.any_autocast() and tuple(
         torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) for device in ("cpu", "cuda")
     )
@@ -48,7 +48,7 @@ def free_launches() -> Iterator[None]:
 
 
 def is_transformed() -> bool:
-    """Returns whether a compiler, torch.jit, torch.func or someone's function mode needs to see PyTorch's own calls."""
+    """Returns whether a compiler, torch.jit, torch.func or a torch function mode needs to see PyTorch's own calls."""
     if torch.compiler.is_compiling() or private.in_functorch() or private.in_forward_ad() or private.in_jit_trace():
         return True
     count = private.function_mode_count()
@@ -56,7 +56,7 @@ def is_transformed() -> bool:
 
 
 def is_watched() -> bool:
-    """Returns whether something looks at each node of autograd, as checkpointing and anomaly mode do."""
+    """Returns whether something observes each autograd node, as checkpointing and anomaly mode do."""
     return is_transformed() or private.pack_hook() is not None or torch.is_anomaly_enabled()
 
 
@@ -74,7 +74,7 @@ def checkpoint_choices() -> tuple[dict[Hashable, Any] | None, bool]:
     if torch.compiler.is_compiling() or (hook := private.pack_hook()) is None:
         return None, False
     frame, recomputes = private.checkpoint_frame(hook)
-    return None if frame is None else _choices.setdefault(frame, {}), recomputes
+    return None if frame is None else _choices_by_frame.setdefault(frame, {}), recomputes
 
 
 def in_backward() -> bool:

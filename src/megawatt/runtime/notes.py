@@ -1,7 +1,7 @@
-"""What one op knows about its output that a later op can use, kept beside the tensor and not on it."""
+"""Metadata that one op leaves about its output for a later op, kept in a weak table and not on the tensor."""
 
 import weakref
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 from torch import Tensor
 
@@ -9,20 +9,22 @@ Note = TypeVar("Note")
 
 
 class TensorNotes(Generic[Note]):
-    """A note lasts as long as its tensor, and holds until that or one of its sources is written into."""
+    """A note lasts as long as its tensor, and is valid until the tensor or one of its sources is modified."""
 
     def __init__(self) -> None:
-        self._by_id: dict[int, tuple[Any, Note, tuple[Tensor | None, ...], list[int]]] = {}
+        self._by_id: dict[int, tuple[weakref.ref[Tensor], Note, tuple[Tensor | None, ...], list[int]]] = {}
 
     def put(self, tensor: Tensor, note: Note, sources: tuple[Tensor | None, ...] = ()) -> None:
-        if not tensor.is_inference():  # which counts no writes
+        if not tensor.is_inference():  # which has no version counter
             key = id(tensor)
             reference = weakref.ref(tensor, lambda _: self._by_id.pop(key, None))
             self._by_id[key] = reference, note, sources, _versions(tensor, *sources)
 
     def get(self, tensor: Tensor | None) -> Note | None:
-        found = self._by_id.get(id(tensor))
-        return found[1] if found is not None and _versions(tensor, *found[2]) == found[3] else None
+        if (entry := self._by_id.get(id(tensor))) is None:
+            return None
+        _, note, sources, versions = entry
+        return note if _versions(tensor, *sources) == versions else None
 
 
 def _versions(*tensors: Tensor | None) -> list[int]:

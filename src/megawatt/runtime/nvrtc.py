@@ -1,17 +1,17 @@
-"""CUDA C++ to machine code, through the NVRTC that PyTorch installs. It needs no card."""
+"""Compiles CUDA C++ to a cubin with the NVRTC that PyTorch installs. This needs no GPU."""
 
 import contextlib
 import hashlib
 from collections.abc import Mapping
-from typing import Any
+from types import ModuleType
 
-from megawatt.runtime.cache import cache_folder, write_whole
+from megawatt.runtime.cache import cache_folder, write_atomically
 
 _DIGEST_BYTES = 32
 
 
 def compile_cubin(files: Mapping[str, str], main: str, arch: str) -> bytes:
-    """`files` holds `main` and all that it includes. Builds are kept in the cache folder, if it can be written."""
+    """Compiles `main`, which `files` holds with all that it includes. The cubin is cached on disk if possible."""
     from cuda.bindings import nvrtc
 
     options = [f"--gpu-architecture={arch}", "--std=c++20"]
@@ -23,11 +23,11 @@ def compile_cubin(files: Mapping[str, str], main: str, arch: str) -> bytes:
             return stored[_DIGEST_BYTES:]
     cubin = _build(nvrtc, files, main, options)
     with contextlib.suppress(OSError):
-        write_whole(path, hashlib.sha256(cubin).digest() + cubin)
+        write_atomically(path, hashlib.sha256(cubin).digest() + cubin)
     return cubin
 
 
-def _build(nvrtc: Any, files: Mapping[str, str], main: str, options: list[str]) -> bytes:
+def _build(nvrtc: ModuleType, files: Mapping[str, str], main: str, options: list[str]) -> bytes:
     names, texts = [name.encode() for name in files], [text.encode() for text in files.values()]
     _, program = nvrtc.nvrtcCreateProgram(f'#include "{main}"'.encode(), b"kernel.cu", len(files), texts, names)
     try:

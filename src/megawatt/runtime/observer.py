@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 import torch
 
-Count = float | Callable[[], float]  # a function is called after the run, so it may read a tensor
+Count = float | Callable[[], float]  # of FLOPs. A function is called after the run, so it may read a tensor
 
 
 class Observer(Protocol):
@@ -15,7 +15,7 @@ class Observer(Protocol):
     def add_flops(self, count: Count, operands: torch.dtype) -> None: ...
 
 
-# Not per thread: a backward runs on autograd's own.
+# Not thread-local, since a backward runs on an autograd thread.
 _current: Observer | None = None
 
 
@@ -36,6 +36,6 @@ def observed(launcher: Callable[..., Any], arguments: Sequence[Any]) -> Any:
 
 
 def count_gemm_flops(count: Count, operands: torch.dtype) -> None:
-    """The FLOPs that the running launcher gives to tensor cores."""
+    """Reports the tensor-core FLOPs of the running launcher to the profiler, if one is on."""
     if _current is not None:
         _current.add_flops(count, operands)

@@ -1,4 +1,4 @@
-"""Compiles what a launcher would launch, for a card that need not be there."""
+"""Compiles what a launcher would launch, for a GPU that need not be present."""
 
 import contextlib
 import re
@@ -19,8 +19,8 @@ from megawatt.runtime.device import DeviceInfo, assuming_device, interpreting
 from megawatt.runtime.replay.cache import paused
 
 TARGETS = {
-    card.arch: card
-    for card in (
+    device.arch: device
+    for device in (
         DeviceInfo("sm_80", 108, 166_912),
         DeviceInfo("sm_89", 128, 101_376),
         DeviceInfo("sm_90", 132, 232_448),
@@ -45,7 +45,7 @@ class Build:
 
     @cached_property
     def assembly(self) -> str:
-        return self.code if isinstance(self.code, str) else _dump(self.code, "-sass")
+        return self.code if isinstance(self.code, str) else _cuobjdump(self.code, "-sass")
 
     @property
     def registers(self) -> int:
@@ -56,11 +56,11 @@ class Build:
         return self._resource("STACK", "private_segment_fixed_size")
 
     def _resource(self, nvidia: str, amd: str) -> int:
-        text = self.code if isinstance(self.code, str) else _dump(self.code, "-res-usage")
+        text = self.code if isinstance(self.code, str) else _cuobjdump(self.code, "-res-usage")
         return int(re.findall(rf"(?:{nvidia}|\.{amd}):\s*(\d+)", text)[0])
 
 
-def _dump(cubin: bytes, flag: str) -> str:
+def _cuobjdump(cubin: bytes, flag: str) -> str:
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(cubin)
         file.flush()
@@ -68,11 +68,11 @@ def _dump(cubin: bytes, flag: str) -> str:
         return subprocess.run(command, capture_output=True, text=True, check=True).stdout
 
 
-class _AbsentDriver:
+class _OfflineDriver:
     def __init__(self, arch: str) -> None:
         self.arch = arch
 
-    def get_current_target(self) -> Any:
+    def get_current_target(self) -> GPUTarget:
         if self.arch.startswith("gfx"):
             return GPUTarget("hip", self.arch, 64)
         return GPUTarget("cuda", int(self.arch.removeprefix("sm_")), 32)
@@ -85,32 +85,32 @@ class _AbsentDriver:
 
 
 @contextlib.contextmanager
-def dry_running_on(card: DeviceInfo) -> Iterator[None]:
-    """Launchers make their choices for `card`, and nothing is compiled. Meta tensors will do."""
-    with assuming_device(card), paused(), mock.patch.object(JITFunction, "run"), mock.patch.object(CudaKernel, "run"):
+def dry_running_on(device: DeviceInfo) -> Iterator[None]:
+    """Makes launchers choose as on `device`, and compile and launch nothing. They may be given meta tensors."""
+    with assuming_device(device), paused(), mock.patch.object(JITFunction, "run"), mock.patch.object(CudaKernel, "run"):
         yield
 
 
 @contextlib.contextmanager
 def compiling_for(target: str | DeviceInfo) -> Iterator[list[Build]]:
-    """Launches only compile, and are collected in the list. Meta tensors will do as their arguments."""
+    """Makes launches only compile, and yields the list of their builds. Launchers may be given meta tensors."""
     if interpreting():
         raise RuntimeError("kernels cannot be compiled in a process that has TRITON_INTERPRET=1")
-    card = TARGETS[target] if isinstance(target, str) else target
+    device = TARGETS[target] if isinstance(target, str) else target
     builds: list[Build] = []
-    stock_run = JITFunction.run
+    original_run = JITFunction.run
 
-    def compile_only(function: Any, *args: Any, **kwargs: Any) -> None:
-        kernel = stock_run(function, *args, **kwargs | {"warmup": True})
+    def compile_only(function: JITFunction, *args: Any, **kwargs: Any) -> None:
+        kernel = original_run(function, *args, **kwargs | {"warmup": True})
         builds.append(Build(kernel, kernel.metadata.shared, kernel.asm.get("amdgcn") or kernel.asm["cubin"]))
 
     def compile_cuda_only(kernel: CudaKernel, *_: Any) -> None:
         builds.append(Build(kernel, kernel.shared_bytes, kernel.cubin))
 
     with (
-        assuming_device(card),
+        assuming_device(device),
         paused(),
-        mock.patch.object(triton.runtime.driver, "_active", _AbsentDriver(card.arch)),
+        mock.patch.object(triton.runtime.driver, "_active", _OfflineDriver(device.arch)),
         mock.patch.object(JITFunction, "run", compile_only),
         mock.patch.object(CudaKernel, "run", compile_cuda_only),
     ):

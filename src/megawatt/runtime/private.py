@@ -45,7 +45,7 @@ no_subclass_functions, disabled_torch_function = _C.DisableTorchFunctionSubclass
 # Autograd
 graph_task_id: Callable[[], int] = _C._current_graph_task_id
 keeps_graph: Callable[[], bool] = _C._autograd._get_current_graph_task_keep_graph
-next_autograd_node: Callable[[], int] = _C._autograd._get_sequence_nr  # its number
+next_autograd_node: Callable[[], int] = _C._autograd._get_sequence_nr  # its sequence number
 current_autograd_node: Callable[[], Any] = _C._current_autograd_node
 forward_grad_is_enabled: Callable[[], bool] = _C._is_fwd_grad_enabled  # off within an autograd.Function
 
@@ -88,7 +88,7 @@ def above_autograd() -> Any:
 
 
 def bare_apply(function: type[torch.autograd.Function]) -> Any:
-    """Returns the function's `apply` without the Python in front of it, which serves torch.func."""
+    """Returns the function's `apply` without its Python wrapper, which only torch.func needs."""
     return vars(_C._FunctionBase)["apply"].__get__(None, function)
 
 
@@ -151,7 +151,7 @@ def compiles_one_graph() -> bool:
 
 @constant_under_compile
 def is_exporting() -> bool:
-    """torch.compiler.is_exporting is true under any torch.compile in torch 2.11."""
+    """Returns whether torch.export is running. torch.compiler.is_exporting is true under any compile in 2.11."""
     return bool(torch.compiler._is_exporting_flag)
 
 

@@ -35,7 +35,7 @@ def split_descriptor_adds(ptx: str) -> str:
 
 
 def install_workaround(kernel: Any) -> None:
-    """Applies to this Triton kernel alone, on the devices where it has not run yet."""
+    """Installs the workaround for this Triton kernel alone, on the devices where it has not run yet."""
 
     def create_binder() -> Any:
         binder = kernel.create_binder()  # which resets `compile`
@@ -50,7 +50,7 @@ def _compile(source: Any, *, options: dict[str, Any], **rest: Any) -> Any:
     triton = importlib.import_module("triton")
     compiled = triton.compile(source, options=options, **rest)
     ptx = compiled.asm.get("ptx", "")
-    if (repaired := split_descriptor_adds(ptx)) == ptx:
+    if (patched := split_descriptor_adds(ptx)) == ptx:
         return compiled
-    cache = triton.runtime.cache.get_cache_manager(hashlib.sha256(repaired.encode()).hexdigest())
-    return triton.compile(source, options=options | {"ir_override": cache.put(repaired, "repaired.ptx")}, **rest)
+    cache = triton.runtime.cache.get_cache_manager(hashlib.sha256(patched.encode()).hexdigest())
+    return triton.compile(source, options=options | {"ir_override": cache.put(patched, "repaired.ptx")}, **rest)

@@ -1,4 +1,4 @@
-"""Whether another thread could use CUDA while this one captures a graph.
+"""Detects other threads that could use CUDA while this one captures a CUDA graph.
 
 A device-wide synchronisation ends a capture in any mode, and a draw from the default generator raises during one.
 """
@@ -11,36 +11,38 @@ from types import FrameType
 
 from megawatt.runtime.modes import in_backward
 
-_INSTALLED = ("<frozen", *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib", "scripts")))
-_WAIT = threading.Condition.wait.__code__
+_INSTALL_PATHS = ("<frozen", *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib", "scripts")))
+_CONDITION_WAIT = threading.Condition.wait.__code__
 
 
 def why_not_alone() -> str | None:
     """Returns the reason not to capture now, if there is one."""
-    own = threading.get_ident()
-    others = {ident: frame for ident, frame in sys._current_frames().items() if ident != own and _may_use_cuda(frame)}
-    # In a backward, this is autograd's thread and the caller waits for it.
+    this_ident = threading.get_ident()
+    others = {
+        ident: frame for ident, frame in sys._current_frames().items() if ident != this_ident and _may_use_cuda(frame)
+    }
+    # In a backward, this is the autograd thread and the caller waits for it.
     if in_backward() and [frame.f_code.co_name for frame in others.values()] == ["_engine_run_backward"]:
         return None
     names = [thread.name for thread in threading.enumerate() if thread.ident in others]
     return f"another thread ({', '.join(names) or 'unnamed'}) could use CUDA during the capture" if others else None
 
 
-def _may_use_cuda(top: FrameType) -> bool:
-    """A thread cannot if only a running thread could wake it, or if it runs installed code that knows no torch."""
-    if top.f_code is _WAIT:
-        local = top.f_locals
-        if local["timeout"] is None and local.get("waiter") in local["self"]._waiters:
+def _may_use_cuda(innermost: FrameType) -> bool:
+    """Returns False for a thread that waits with no timeout, or runs only installed code that imports no torch."""
+    if innermost.f_code is _CONDITION_WAIT:
+        variables = innermost.f_locals
+        if variables["timeout"] is None and variables.get("waiter") in variables["self"]._waiters:
             return False
-    frames = list(_stack(top))
+    frames = list(_stack(innermost))
     if any(frame.f_code.co_name == "_pin_memory_loop" for frame in frames):  # a DataLoader's, which only pins
         return False
-    return any(_knows_torch(frame) for frame in frames)
+    return any(_may_call_torch(frame) for frame in frames)
 
 
-def _knows_torch(frame: FrameType) -> bool:
+def _may_call_torch(frame: FrameType) -> bool:
     file = frame.f_code.co_filename
-    return "torch" in frame.f_globals or not (file.startswith(_INSTALLED) or "-packages" in file)
+    return "torch" in frame.f_globals or not (file.startswith(_INSTALL_PATHS) or "-packages" in file)
 
 
 def _stack(frame: FrameType | None) -> Iterator[FrameType]:

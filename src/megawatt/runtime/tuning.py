@@ -1,4 +1,4 @@
-"""Tables of configurations: the user's own, which `megawatt tune` writes, before those that ship with megawatt."""
+"""Tuning tables of kernel configurations. The user's, which `megawatt tune` writes, overrides the shipped one."""
 
 import contextlib
 import functools
@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
-from megawatt.runtime.cache import cache_folder, locked, write_whole
+from megawatt.runtime.cache import cache_folder, locked, write_atomically
 from megawatt.runtime.device import DeviceInfo
 from megawatt.runtime.replay import cache as plans
 
@@ -21,13 +21,13 @@ _SHIPPED = Path(__file__).with_name("tables")
 Config = TypeVar("Config")  # a NamedTuple of integers
 Entries = dict[str, dict[str, int]]
 
-# Not per thread: a backward runs on autograd's own.
+# Not thread-local, since a backward runs on an autograd thread.
 _trial: "Trial | None" = None
 _chosen: dict[tuple[DeviceInfo, str], Any] = {}
 
 
 class Trial:
-    """While entered, sets some choices, and records each one that a launcher asks for, with its candidates."""
+    """While entered, overrides some choices, and records each key that a launcher asks for, with its candidates."""
 
     def __init__(self, choices: Mapping[str, Any]) -> None:
         self.choices = choices
@@ -46,35 +46,35 @@ class Trial:
         self._pauses.close()
 
 
-def tuned(card: DeviceInfo, key: str, candidates: Sequence[Config]) -> Config:
-    """The candidate that a table names for `key`, or else the first."""
+def tuned(device: DeviceInfo, key: str, candidates: Sequence[Config]) -> Config:
+    """Returns the candidate that a table names for `key`, or else the first."""
     if _trial is not None:
         _trial.asked[key] = candidates
         return _trial.choices.get(key, candidates[0])  # type: ignore[no-any-return]
-    if (card, key) not in _chosen:
-        _chosen[card, key] = _look_up(card, key, candidates)
-    return _chosen[card, key]  # type: ignore[no-any-return]
+    if (device, key) not in _chosen:
+        _chosen[device, key] = _look_up(device, key, candidates)
+    return _chosen[device, key]  # type: ignore[no-any-return]
 
 
-def table_path(card: DeviceInfo) -> Path:
-    return cache_folder() / "tuning" / f"{re.sub('[^a-z0-9]+', '-', card.name.lower()).strip('-')}.json"
+def table_path(device: DeviceInfo) -> Path:
+    return cache_folder() / "tuning" / f"{re.sub('[^a-z0-9]+', '-', device.name.lower()).strip('-')}.json"
 
 
-def store(card: DeviceInfo, choices: Mapping[str, Any]) -> Path:
-    """Adds to the user's table. A file that cannot be read is set aside, since a later release may have written it."""
-    path = table_path(card)
+def store(device: DeviceInfo, choices: Mapping[str, Any]) -> Path:
+    """Adds to the user's table. A file that cannot be read is set backup, since a later release may have written it."""
+    path = table_path(device)
     with locked(path):  # or another process could write between this read and this write
         try:
-            entries = _read(path, card.arch, card.name)
+            entries = _read(path, device.arch, device.name)
         except ValueError:
             entries = {}
-            handle, aside = tempfile.mkstemp(".ignored", f"{path.name}.", path.parent)
+            handle, backup = tempfile.mkstemp(".ignored", f"{path.name}.", path.parent)
             os.close(handle)
-            path.replace(aside)
+            path.replace(backup)
         entries |= {key: config._asdict() for key, config in choices.items()}
         lines = ",\n".join(f"  {json.dumps(key)}: {json.dumps(entry)}" for key, entry in sorted(entries.items()))
-        header = json.dumps({"version": FORMAT_VERSION, "arch": card.arch, "card": card.name})[:-1]
-        write_whole(path, f'{header}, "entries": {{\n{lines}\n}}}}\n'.encode())
+        header = json.dumps({"version": FORMAT_VERSION, "arch": device.arch, "card": device.name})[:-1]
+        write_atomically(path, f'{header}, "entries": {{\n{lines}\n}}}}\n'.encode())
     forget()
     return path
 
@@ -86,8 +86,8 @@ def forget() -> None:
     plans.forget()
 
 
-def _look_up(card: DeviceInfo, key: str, candidates: Sequence[Any]) -> Any:
-    for path, entries in _tables(card):
+def _look_up(device: DeviceInfo, key: str, candidates: Sequence[Any]) -> Any:
+    for path, entries in _tables(device):
         if key in entries:
             # Only a candidate is known to build, and to be right.
             with contextlib.suppress(TypeError, ValueError):
@@ -97,13 +97,13 @@ def _look_up(card: DeviceInfo, key: str, candidates: Sequence[Any]) -> Any:
 
 
 @functools.cache
-def _tables(card: DeviceInfo) -> list[tuple[Path, Entries]]:
-    shipped = _SHIPPED / f"{card.arch}.json"
-    tables = [(shipped, _read(shipped, card.arch))]
-    if card.name:
-        path = table_path(card)
+def _tables(device: DeviceInfo) -> list[tuple[Path, Entries]]:
+    shipped = _SHIPPED / f"{device.arch}.json"
+    tables = [(shipped, _read(shipped, device.arch))]
+    if device.name:
+        path = table_path(device)
         try:
-            tables.insert(0, (path, _read(path, card.arch, card.name)))
+            tables.insert(0, (path, _read(path, device.arch, device.name)))
         except ValueError as error:
             _warn(f"the tuning table {path}", str(error))
     return tables
@@ -121,7 +121,7 @@ def _read(path: Path, arch: str, name: str | None = None) -> Entries:
     if table["version"] != FORMAT_VERSION:
         raise ValueError(f"it has format version {table['version']!r}, and this release reads {FORMAT_VERSION}")
     if table.get("arch") != arch or name not in (None, table.get("card")):
-        raise ValueError(f"it was made on another card, {table.get('card')!r}")
+        raise ValueError(f"it was made on another GPU, {table.get('card')!r}")
     entries = table.get("entries")
     if not isinstance(entries, dict) or not all(isinstance(entry, dict) for entry in entries.values()):
         raise ValueError("its entries are damaged")

@@ -1,1 +1,1 @@
-"""Runs what a call launched again, without the Python that worked it out: launch plans, regions and CUDA graphs."""
+"""Replays a call's launches without the Python that chose them: launch plans, regions and CUDA graphs."""

@@ -1,4 +1,4 @@
-"""The one classifier of PyTorch's ops: what they write, whether they read values, and what a CUDA graph can hold."""
+"""Classifies ATen ops: what they write, whether they read values, and what a CUDA graph can hold."""
 
 from typing import Any
 
@@ -20,7 +20,7 @@ _CAPTURE_SAFE = ALLOCATIONS | GEMMS | _FILLS | {
     "promote_types", "rand", "randint", "randn", "scalar_tensor", "select_backward", "slice_backward", "stack",
     "upsample_nearest2d", "upsample_nearest2d_backward", "zero_",
 }  # fmt: skip
-_KEEPING_SIZES = ALLOCATIONS | GEMMS | _FILLS | {"embedding", "expand", "gather", "index", "index_select"}
+_SIZE_PRESERVING = ALLOCATIONS | GEMMS | _FILLS | {"embedding", "expand", "gather", "index", "index_select"}
 
 
 def name_of(op: Any) -> str:
@@ -63,7 +63,7 @@ def needs_host(op: Any, args: Any, result: Any) -> bool:
 
 
 def is_capture_safe(op: Any) -> bool:
-    """Returns whether the op is known neither to wait for the GPU nor to mind what values it gets."""
+    """Returns whether the op is known neither to wait for the GPU nor to fail on arbitrary values."""
     if op is None or op.namespace != "aten" or torch.Tag.data_dependent_output in op.tags:
         return False
     return op.is_view or name_of(op) in _CAPTURE_SAFE or _is_elementwise_or_attention(op)
@@ -71,7 +71,7 @@ def is_capture_safe(op: Any) -> bool:
 
 def keeps_sizes(op: Any) -> bool:
     """Returns whether each axis of the op's result is an axis of an argument, or a size that it was given."""
-    return name_of(op) in _KEEPING_SIZES or _is_elementwise_or_attention(op)
+    return name_of(op) in _SIZE_PRESERVING or _is_elementwise_or_attention(op)
 
 
 def _is_elementwise_or_attention(op: Any) -> bool:

@@ -1,4 +1,4 @@
-"""The launch plans made so far, by all that a call's launches can depend on."""
+"""The cache of launch plans, keyed by all that a call's launches can depend on."""
 
 import contextlib
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -13,19 +13,19 @@ from megawatt.runtime.modes import modes
 from megawatt.runtime.observer import observed
 from megawatt.runtime.replay.recorder import Recorder
 
-# A recording costs a few plain calls, so a shape must first have come this often.
+# A recording costs a few plain calls, so a shape must first be seen this often.
 _PLAIN_CALLS = 2
 _MAX_KEYS = 2048
 
 # The count of plain calls, then the plan; or None for a call that cannot be recorded.
 _plans: dict[Hashable, Any] = {}
-_older: dict[Hashable, Any] = {}  # what has not been used since the limit was last reached
+_previous_generation: dict[Hashable, Any] = {}  # entries unused since the limit was last reached
 _pauses = 0
 
 
 def forget() -> None:
     _plans.clear()
-    _older.clear()
+    _previous_generation.clear()
 
 
 @contextlib.contextmanager
@@ -58,17 +58,17 @@ def look_up(key: Hashable, at_once: bool = False) -> tuple[Any, bool]:
     if type(found) is not int:
         return found, False
     if len(_plans) >= _MAX_KEYS:  # as the lengths of a KV cache soon make it
-        _older.clear()
-        _older.update(_plans)
+        _previous_generation.clear()
+        _previous_generation.update(_plans)
         _plans.clear()
-    if type(found := _older.pop(key, found)) is not int:
+    if type(found := _previous_generation.pop(key, found)) is not int:
         return _plans.setdefault(key, found), False
     _plans[key] = found + 1
     return None, at_once or found >= _PLAIN_CALLS
 
 
 def store(key: Hashable, plan: Any, weight: int = 1) -> None:
-    """A plan takes the room of `weight` keys."""
+    """Caches a plan, which counts as `weight` keys toward the limit."""
     _plans.update({(key, at): None for at in range(1, weight)} | {key: plan})
 
 
@@ -79,14 +79,14 @@ def planned(launcher: Callable[..., Sequence[Tensor | None]]) -> Callable[..., A
         tensors = [x for x in arguments if isinstance(x, Tensor)]
         if (key := key_of(tensors[0], arguments)) is None:
             return observed(launcher, arguments)
-        plan, due = look_up((launcher, key))
+        plan, should_record = look_up((launcher, key))
         if plan is not None:
             return plan.replay(tensors)
-        return record((launcher, key), arguments, tensors) if due else launcher(*arguments)
+        return record((launcher, key), arguments, tensors) if should_record else launcher(*arguments)
 
     def record(key: Hashable, arguments: Sequence[Any], tensors: Sequence[Tensor]) -> Any:
         recorder = Recorder(tensors[0].device)
-        aliases = [recorder.take(x) if isinstance(x, Tensor) else x for x in arguments]
+        aliases = [recorder.add_input(x) if isinstance(x, Tensor) else x for x in arguments]
         inputs = [recorder.value_of(x) for x in aliases if isinstance(x, Tensor)]
         with recorder.recording():
             results = launcher(*aliases)

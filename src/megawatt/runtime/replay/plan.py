@@ -13,7 +13,7 @@ from megawatt.runtime.ir import Program
 
 # From the addresses of a kernel's tensors to a function that launches it on a stream.
 Bind = Callable[[Sequence[int]], Callable[[int], None]]
-Layout = tuple[Sequence[int], tuple[int, ...], torch.dtype]
+Layout = tuple[Sequence[int], tuple[int, ...], torch.dtype]  # shape, strides, dtype
 
 
 def layout_of(x: Tensor) -> Layout:
@@ -29,21 +29,23 @@ def view_of(base: Tensor, offset: int, shape: Sequence[int], strides: Sequence[i
 
 
 class Launch:
+    """One kernel launch of a plan. Each pointer is a byte offset from the address of a base tensor."""
+
     def __init__(self, bind: Bind, offsets: Sequence[int]) -> None:
         self.bind, self.offsets = bind, offsets
 
     def __call__(self, stream: int, *bases: Tensor) -> None:
-        _bound(self, *map(Tensor.data_ptr, bases))(stream)
+        _bind_cached(self, *map(Tensor.data_ptr, bases))(stream)
 
 
 @functools.lru_cache(8192)
-def _bound(launch: Launch, *bases: int) -> Callable[[int], None]:
-    """PyTorch's allocator hands out the same addresses step after step."""
+def _bind_cached(launch: Launch, *bases: int) -> Callable[[int], None]:
+    """Binds a launch to addresses. The cache hits because PyTorch's allocator repeats them step after step."""
     return launch.bind(list(map(operator.add, bases, launch.offsets)))
 
 
 class LaunchPlan:
-    """The program's first input is the stream."""
+    """A compiled program of allocations, launches and ATen ops, whose first input is the stream."""
 
     def __init__(self, program: Program) -> None:
         self.program, self._run = program, program.compile()

@@ -13,29 +13,29 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from megawatt.runtime import private
 from megawatt.runtime.device import why_no_triton
-from megawatt.runtime.launch_modes import compile_pool, only_compiling
+from megawatt.runtime.launch_modes import compile_only, compile_pool
 from megawatt.runtime.modes import is_capturing, is_transformed
 from megawatt.runtime.refusal import Refusal
 from megawatt.runtime.replay import aten
 from megawatt.runtime.replay.cache import paused
 
-_done: set[Hashable] = set()
+_precompiled: set[Hashable] = set()
 
 
 def precompile(kind: Hashable, function: Callable[..., Sequence[Any]], arguments: Sequence[Any]) -> None:
     """Compiles what function(*arguments) and its backward would launch, once in the process for each kind of call."""
     x = next(x for x in arguments if isinstance(x, Tensor))
-    if is_transformed() or kind in _done or not x.is_cuda or why_no_triton(x) is not None:
+    if is_transformed() or kind in _precompiled or not x.is_cuda or why_no_triton(x) is not None:
         return
     if compile_pool() is not None or private.dispatch_mode_count() or is_capturing(x) or torch.is_anomaly_enabled():
         return
-    _done.add(kind)
+    _precompiled.add(kind)
     triton = importlib.import_module("triton")
     # A kernel that fails here fails again when it is used.
     with (
-        _Builders(min(os.cpu_count() or 1, 16)) as pool,
+        _CompilePool(min(os.cpu_count() or 1, 16)) as pool,
         triton.AsyncCompileMode(pool, ignore_errors=True),
-        only_compiling(pool),
+        compile_only(pool),
     ):
         dry_run(function, arguments)
 
@@ -45,50 +45,50 @@ def dry_run(function: Callable[..., Sequence[Any]], arguments: Sequence[Any]) ->
     trains, device = torch.is_grad_enabled(), next(x.device for x in arguments if isinstance(x, Tensor))
     aliases = [x.detach().requires_grad_(trains and x.requires_grad) if isinstance(x, Tensor) else x for x in arguments]
     with (
-        contextlib.suppress(Refusal, Exception),  # an error that is the call's own comes again in the real one
+        contextlib.suppress(Refusal, Exception),  # a genuine error is raised again by the real call
         torch.random.fork_rng([device] * (device.type == "cuda")),
         torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x),  # a checkpoint counts what is saved
         paused(),
-        _Uninitialised(),
+        _UninitialisedGuard(),
     ):
         if roots := [x for x in aten.tensors_in(function(*aliases)) if x.requires_grad]:
             with torch.autograd.set_multithreading_enabled(False), private.no_autocast():
                 torch.autograd.backward(roots, list(map(torch.zeros_like, roots)))
 
 
-class _Uninitialised(private.DispatchMode):
-    """Our kernels leave their outputs unwritten, so the run stops before any op that such values could upset."""
+class _UninitialisedGuard(private.DispatchMode):
+    """Stops a dry run at the first op that depends on values, since our kernels leave their outputs uninitialised."""
 
     def __init__(self) -> None:
         super().__init__()
-        self._made: set[StorageWeakRef] = set()
-        self._garbage: set[StorageWeakRef] = set()
+        self._allocated: set[StorageWeakRef] = set()
+        self._uninitialised: set[StorageWeakRef] = set()
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if op.is_view:
             return op(*args, **kwargs)
-        garbage = [x for x in aten.tensors_in((args, kwargs)) if aten.storage_of(x) in self._garbage]
+        uninitialised = [x for x in aten.tensors_in((args, kwargs)) if aten.storage_of(x) in self._uninitialised]
         is_risky = torch.Tag.nondeterministic_seeded in op.tags or aten.name_of(op).startswith(("linalg", "_linalg"))
-        minds = bool(garbage) and (is_risky or not all(x.is_floating_point() for x in garbage))
+        may_fail = bool(uninitialised) and (is_risky or not all(x.is_floating_point() for x in uninitialised))
         written = aten.written_by(op, args, kwargs)
-        if aten.reads_values(op, args) or (minds and not aten.is_capture_safe(op)) or not written <= self._made:
+        if aten.reads_values(op, args) or (may_fail and not aten.is_capture_safe(op)) or not written <= self._allocated:
             raise Refusal
         result = op(*args, **kwargs)
-        made = set(map(aten.storage_of, aten.tensors_in(result))) | written
-        self._made |= made
-        if garbage or aten.name_of(op) in aten.ALLOCATIONS:
-            self._garbage |= made
+        outputs = set(map(aten.storage_of, aten.tensors_in(result))) | written
+        self._allocated |= outputs
+        if uninitialised or aten.name_of(op) in aten.ALLOCATIONS:
+            self._uninitialised |= outputs
         return result
 
 
-class _Builders(ThreadPoolExecutor):
+class _CompilePool(ThreadPoolExecutor):
     def submit(self, build: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
-        return super().submit(_with_its_launcher, build)
+        return super().submit(_build_with_launcher, build)
 
 
-def _with_its_launcher(build: Callable[[], Any]) -> Any:
-    """Triton 3.6 has a C compiler make a launcher for each kernel, and keeps it on disk."""
+def _build_with_launcher(build: Callable[[], Any]) -> Any:
+    """Builds a kernel and also its launcher, which Triton 3.6 compiles from C for each kernel and keeps on disk."""
     kernel = build()
     if hasattr(kernel, "metadata"):
         with contextlib.suppress(Exception):

@@ -24,7 +24,7 @@ this_thread = _RecorderState()
 
 
 class Recorder(private.DispatchMode):
-    """Knows a tensor by its storage. One that came from elsewhere, or an op that reads values, makes it invalid."""
+    """Records ops, and tracks tensors by storage. An unknown tensor, or an op that reads values, invalidates it."""
 
     def __init__(self, device: torch.device) -> None:
         super().__init__()
@@ -41,10 +41,10 @@ class Recorder(private.DispatchMode):
         finally:
             this_thread.recorder = None
 
-    def take(self, x: Tensor) -> Tensor:
-        """Returns an alias to run on, whose storage has a new identity: inputs may share one now and not later."""
+    def add_input(self, x: Tensor) -> Tensor:
+        """Returns an alias of `x` whose storage has a new identity, since inputs may share one now and not later."""
         alias = x.new_empty(0).set_(x.untyped_storage()[:], x.storage_offset(), x.shape, x.stride())
-        self._own(alias, self.graph.input(alias))
+        self._track(alias, self.graph.input(alias))
         return alias
 
     def value_of(self, x: Any) -> Any:
@@ -59,7 +59,7 @@ class Recorder(private.DispatchMode):
         return self._add(view_of, (base, offset, *layout_of(x)), kind="view")
 
     def plan(self, inputs: Sequence[Value], outputs: Sequence[Any]) -> LaunchPlan:
-        """Returns the nodes since the last plan."""
+        """Returns a plan of the nodes recorded since the last plan."""
         nodes, self.nodes = self.nodes, []
         return LaunchPlan(Program((), [self.stream, *inputs], nodes, outputs))
 
@@ -78,27 +78,31 @@ class Recorder(private.DispatchMode):
         listed = results if isinstance(results, tuple | list) else [results]
         if op.is_view and all(aten.storage_of(x) == aten.storage_of(args[0]) for x in listed):
             return results  # a view needs no node, and does not make a foreign tensor ours
-        new = {at: x for at, x in enumerate(listed) if isinstance(x, Tensor) and aten.storage_of(x) not in self._bases}
+        new = {
+            index: x
+            for index, x in enumerate(listed)
+            if isinstance(x, Tensor) and aten.storage_of(x) not in self._bases
+        }
         if aten.reads_values(op, args) or torch.Tag.inplace_view in op.tags:
             self.is_valid = False
         elif aten.name_of(op) in aten.ALLOCATIONS and new:
             allocate = private.empty_on_gpu if results.is_cuda else private.empty_on_cpu
-            self._own(results, self._add(allocate, layout_of(results), like=results, kind="allocation"))
+            self._track(results, self._add(allocate, layout_of(results), like=results, kind="allocation"))
         elif new or private.schema_of(op).is_mutable:
             given: Any = map_aggregate((args, kwargs or {}), self.value_of)
             like = results if isinstance(results, Tensor) else None
             node = self._add(private.unwrapped(op), *given, like=like).note(aten=op)
-            for at, x in new.items():
+            for index, x in new.items():
                 if like is None:
-                    self.nodes.append(self.graph.item(node, at, x))
-                self._own(x, self.nodes[-1])
+                    self.nodes.append(self.graph.item(node, index, x))
+                self._track(x, self.nodes[-1])
         return results
 
-    def _add(self, *args: Any, **facts: Any) -> Value:
-        self.nodes.append(self.graph.call(*args, **facts))
+    def _add(self, *args: Any, **metadata: Any) -> Value:
+        self.nodes.append(self.graph.call(*args, **metadata))
         return self.nodes[-1]
 
-    def _own(self, x: Tensor, value: Value) -> None:
+    def _track(self, x: Tensor, value: Value) -> None:
         self.is_valid &= x.device == self.device and aten.storage_of(x) not in self._bases
         self._bases[aten.storage_of(x)] = value.note(strides=x.stride()), _first_byte(x)
 
@@ -106,7 +110,8 @@ class Recorder(private.DispatchMode):
         if (known := self._bases.get(aten.storage_of(x))) is None or x.is_neg() or x.is_conj():
             self.is_valid = False
             return self.stream, 0
-        return known[0], _first_byte(x) - known[1]
+        base, base_start = known
+        return base, _first_byte(x) - base_start
 
 
 def _first_byte(x: Tensor) -> int:

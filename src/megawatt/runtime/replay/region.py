@@ -1,4 +1,4 @@
-"""Several ops as one node of autograd, with a launch plan for each direction."""
+"""A region: several ops as one autograd node, with a launch plan for each direction."""
 
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
@@ -20,13 +20,13 @@ from megawatt.runtime.replay.recorder import Recorder
 
 
 class Region(NamedTuple):
-    forward: LaunchPlan  # gives the outputs, and then what the backward reads
-    backward: LaunchPlan | None  # takes the gradients of the outputs that have any, and then what it reads
+    forward: LaunchPlan  # returns the outputs, and then the saved tensors
+    backward: LaunchPlan | None  # takes the gradients of the outputs that have any, and then the saved tensors
     layouts: Sequence[Layout | None]  # of each output's gradient
-    ran: set[tuple[str, str]]
+    backends: set[tuple[str, str]]  # the (op, backend) pairs that ran
 
 
-_WEIGHT = 8  # in the cache, beside the plan of one op
+_CACHE_WEIGHT = 8  # relative to the plan of one op
 
 
 def replayed(
@@ -39,24 +39,24 @@ def replayed(
     """Returns function(*arguments), or None if there is no plan for it yet.
 
     The function must be known by `identity`, depend only on its arguments, and write into none of them. Those that are
-    no tensors are part of the key. With `at_once` it is recorded in its first call, and under a checkpoint too.
+    not tensors are part of the key. With `at_once` it is recorded in its first call, and under a checkpoint too.
     """
     if is_transformed():
         return None
     tensors = [x for x in arguments if isinstance(x, Tensor)]
     identity = identity, torch.is_grad_enabled() and tuple([x.requires_grad for x in tensors])
-    taken, recomputes = checkpoint_choices()
-    if taken is None:
+    choices, recomputes = checkpoint_choices()
+    if choices is None:
         region = None if private.pack_hook() else _region_for(function, identity, arguments, tensors, at_once)
     else:
-        key = identity, *map(_kept_by_offloading, arguments)
-        if key not in taken:
+        key = identity, *map(_offload_invariant_key, arguments)
+        if key not in choices:
             may_replay = at_once and not recomputes
-            taken[key] = _region_for(function, identity, arguments, tensors, at_once) if may_replay else None
-        region = taken[key]
+            choices[key] = _region_for(function, identity, arguments, tensors, at_once) if may_replay else None
+        region = choices[key]
     if region is None:
         return None
-    BackendLog.note(region.ran)
+    BackendLog.note(region.backends)
     if region.backward is None:
         return region.forward.replay(tensors)
     replay = LaunchPlan.replay if graphs is None else graphs.replay
@@ -64,23 +64,27 @@ def replayed(
     return outputs
 
 
-def _kept_by_offloading(x: Any) -> Any:
-    """A copy from the host may have other strides on its axes of size 1."""
+def _offload_invariant_key(x: Any) -> Any:
+    """Returns a key that CPU offloading preserves: a copy from the host may have other strides on axes of size 1."""
     return (x.shape, x.dtype, x.is_contiguous() or x.stride(), x.data_ptr() % 16) if isinstance(x, Tensor) else x
 
 
 def _region_for(
-    function: Any, identity: Hashable, arguments: Sequence[Any], tensors: Sequence[Tensor], at_once: bool
+    function: Callable[..., Sequence[Tensor]],
+    identity: Hashable,
+    arguments: Sequence[Any],
+    tensors: Sequence[Tensor],
+    at_once: bool,
 ) -> Region | None:
-    # The reference is what a second derivative is run on, and a region has none.
+    # Second derivatives run on the reference backend, and a region has none.
     if forces_reference() or torch.is_anomaly_enabled() or (layouts := cache.key_of(tensors[0], arguments)) is None:
         return None
     region: Region | None
-    region, due = cache.look_up((identity, layouts), at_once)
-    if due and not is_capturing(tensors[0]):
+    region, should_record = cache.look_up((identity, layouts), at_once)
+    if should_record and not is_capturing(tensors[0]):
         with saved_tensors_hooks(Tensor.detach, lambda x: x):  # a checkpoint counts what is saved
             region = _record(function, arguments, tensors)
-        cache.store((identity, layouts), region, _WEIGHT)
+        cache.store((identity, layouts), region, _CACHE_WEIGHT)
     return region
 
 
@@ -91,27 +95,28 @@ class MegawattRegion(torch.autograd.Function):
         ctx.region, ctx.replay = region, replay
         ctx.save_for_backward(*results[count:])
         if None in region.layouts:
-            ctx.mark_non_differentiable(*(results[at] for at in range(count) if region.layouts[at] is None))
+            ctx.mark_non_differentiable(*(results[index] for index in range(count) if region.layouts[index] is None))
         return results[:count]
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Any:
         refuse_second_derivative("block")
-        given = [_laid_out(grad, layout) for grad, layout in zip(grads, ctx.region.layouts, strict=True) if layout]
+        given = [_with_layout(grad, layout) for grad, layout in zip(grads, ctx.region.layouts, strict=True) if layout]
         return None, None, *ctx.replay(ctx.region.backward, (*given, *ctx.saved_tensors))
 
 
 _apply = private.bare_apply(MegawattRegion)
 
 
-def _laid_out(grad: Tensor, layout: Layout) -> Tensor:
-    if grad.stride() == layout[1] and not grad.data_ptr() % 16:
+def _with_layout(grad: Tensor, layout: Layout) -> Tensor:
+    shape, strides, _ = layout
+    if grad.stride() == strides and not grad.data_ptr() % 16:
         return grad
-    return grad.new_empty_strided(*layout[:2]).copy_(grad)
+    return grad.new_empty_strided(shape, strides).copy_(grad)
 
 
-def _as_kept(grad: Tensor | None, x: Tensor) -> Tensor | None:
-    """Autograd would otherwise copy a weight's gradient into its layout, outside the plan."""
+def _in_parameter_layout(grad: Tensor | None, x: Tensor) -> Tensor | None:
+    """Copies a weight's gradient into the weight's layout, which autograd would otherwise do outside the plan."""
     if grad is None or not isinstance(x, nn.Parameter) or not x.is_contiguous() or grad.is_contiguous():
         return grad
     return grad.new_empty(x.shape).copy_(grad)
@@ -121,25 +126,25 @@ def _record(function: Callable[..., Any], arguments: Sequence[Any], tensors: Seq
     """Records a call in both directions, and drops its results."""
     device = tensors[0].device
     recorder, trains = Recorder(device), torch.is_grad_enabled()
-    aliases = [recorder.take(x).requires_grad_(trains and x.requires_grad) for x in tensors]
+    aliases = [recorder.add_input(x).requires_grad_(trains and x.requires_grad) for x in tensors]
     inputs, given = list(map(recorder.value_of, aliases)), iter(aliases)
     with torch.random.fork_rng([device] * (device.type == "cuda")), BackendLog() as backend_log, recorder.recording():
         outputs = function(*(next(given) if isinstance(x, Tensor) else x for x in arguments))
     results = list(map(recorder.value_of, outputs))
     forward, recorder.nodes, backward, saved = recorder.nodes, [], None, []
-    upstream = {at: recorder.take(torch.zeros_like(x)) for at, x in enumerate(outputs) if x.requires_grad}
+    upstream = {index: recorder.add_input(torch.zeros_like(x)) for index, x in enumerate(outputs) if x.requires_grad}
     if upstream:
-        roots, leaves = [outputs[at] for at in upstream], [x for x in aliases if x.requires_grad]
+        roots, leaves = [outputs[index] for index in upstream], [x for x in aliases if x.requires_grad]
         with torch.autograd.set_multithreading_enabled(False), private.no_autocast(), recorder.recording():
             found = iter(torch.autograd.grad(roots, leaves, list(upstream.values()), allow_unused=True))
-            grads = [_as_kept(next(found), x) if x.requires_grad else None for x in tensors]
-        places = list(map(recorder.value_of, grads))
+            grads = [_in_parameter_layout(next(found), x) if x.requires_grad else None for x in tensors]
+        grad_values = list(map(recorder.value_of, grads))
         read = {value for node in recorder.nodes for value in node.reads}
         saved = [value for value in (*inputs, *forward) if value in read]
-        backward = recorder.plan([*map(recorder.value_of, upstream.values()), *saved], places)
+        backward = recorder.plan([*map(recorder.value_of, upstream.values()), *saved], grad_values)
     # Autograd knows an output by its identity, so two cannot be one tensor.
     if not recorder.is_valid or len(set(results)) < len(results):
         return None
     plan = LaunchPlan(Program((), [recorder.stream, *inputs], forward, [*results, *saved]))
-    layouts = [layout_of(upstream[at]) if at in upstream else None for at in range(len(outputs))]
+    layouts = [layout_of(upstream[index]) if index in upstream else None for index in range(len(outputs))]
     return Region(plan, backward, layouts, backend_log.entries)

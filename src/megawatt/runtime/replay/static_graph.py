@@ -14,12 +14,12 @@ from megawatt.runtime.modes import free_launches
 from megawatt.runtime.replay.aten import tensors_in
 from megawatt.runtime.threads import why_not_alone
 
-# cuBLAS keeps a workspace for each stream for good, and a graph goes on using that of its capture.
-_spare_streams: dict[tuple[torch.device, int], list[Any]] = defaultdict(list)
+# cuBLAS keeps a workspace for each stream forever, and a graph goes on using that of its capture.
+_spare_streams: dict[tuple[torch.device, int], list[torch.cuda.Stream]] = defaultdict(list)
 
 
 class StaticGraph:
-    """Runs `function(*inputs)`: plainly until it can be captured, and from then on as a graph.
+    """Runs `function(*inputs)`: eagerly until it can be captured, and from then on as a CUDA graph.
 
     A call copies its arguments into the inputs, and returns results that the next call may overwrite. The function
     must need nothing of the host, unless `why_never` says that it does.
@@ -34,7 +34,7 @@ class StaticGraph:
         self._why_never = why_never if device.type == "cuda" else "its tensors are not on a GPU"
         self.why_not = self._why_never  # of the last call
         self._graph: torch.cuda.CUDAGraph | None = None
-        self._last_stream: Any = None
+        self._last_stream: torch.cuda.Stream | None = None
         self._results: Any = None
 
     @property
@@ -60,9 +60,9 @@ class StaticGraph:
         self.why_not = self._why_never or why_not_alone()
         if self.why_not is not None:
             return self.function(*self.inputs)
-        with diverted_to(stream_for(self, self.device, self.priority)) as caller, _filling_a_graph():
+        with on_side_stream(stream_for(self, self.device, self.priority)) as caller, _capture_modes():
             results = self.function(*self.inputs)
-            # The plain call may have compiled for seconds, in which a thread may have started.
+            # The eager call may have compiled for seconds, in which a thread may have started.
             self.why_not = why_not_alone()
             if self.why_not is None:
                 self._graph, self._results = captured(lambda: self.function(*self.inputs))
@@ -71,8 +71,8 @@ class StaticGraph:
         return results
 
 
-def stream_for(owner: object, device: torch.device, priority: int = 0) -> Any:
-    """Returns a stream to capture on, which is the owner's for as long as that lives."""
+def stream_for(owner: object, device: torch.device, priority: int = 0) -> torch.cuda.Stream:
+    """Returns a stream to capture on, reserved for as long as `owner` lives."""
     spare = _spare_streams[device, priority]
     stream = spare.pop() if spare else torch.cuda.Stream(device, priority)
     weakref.finalize(owner, spare.append, stream)
@@ -80,7 +80,7 @@ def stream_for(owner: object, device: torch.device, priority: int = 0) -> Any:
 
 
 @contextlib.contextmanager
-def diverted_to(stream: Any) -> Iterator[Any]:
+def on_side_stream(stream: torch.cuda.Stream) -> Iterator[torch.cuda.Stream]:
     """Sends work to `stream`, in order with that of the caller's stream, which is yielded."""
     caller = torch.cuda.current_stream(stream.device)
     stream.wait_stream(caller)
@@ -92,7 +92,7 @@ def diverted_to(stream: Any) -> Iterator[Any]:
 
 
 def captured(function: Callable[[], Any], pool: Any = None) -> tuple[torch.cuda.CUDAGraph, Any]:
-    """Captures on the current stream, which may not be the default one."""
+    """Captures on the current stream, which must not be the default one."""
     graph = torch.cuda.CUDAGraph()
     # The collector might free the graph of a dropped model, and CUDA ends a capture in which that happens.
     with no_collection():
@@ -115,8 +115,8 @@ def no_collection() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _filling_a_graph() -> Iterator[None]:
-    """Autocast's cached copies of the weights would not outlive the call, nor follow an update."""
+def _capture_modes() -> Iterator[None]:
+    """Counts launches as free, and disables autocast's weight cache, which a graph would outlive."""
     dtype, enabled = torch.get_autocast_dtype("cuda"), torch.is_autocast_enabled("cuda")
     with free_launches(), torch.autocast("cuda", dtype, enabled, cache_enabled=False):
         yield

@@ -1,4 +1,4 @@
-"""A launch plan that writes its results where it is told to, as a CUDA graph of it must."""
+"""A launch plan that writes its results into preallocated tensors, as a CUDA graph of it must."""
 
 import itertools
 from collections import defaultdict
@@ -16,58 +16,64 @@ from megawatt.runtime.replay.plan import LaunchPlan
 # The allocator keeps blocks up to this size apart, and there every loss that a caller keeps moves all later ones.
 _SMALL_BYTES = 1 << 20
 STAGING_BYTES = 32 << 20
-# A graph's scratch is held for good. A plan that needs more keeps the GPU busy without one.
+# A graph's scratch is never freed. A plan that needs more keeps the GPU busy without one.
 _MAX_SCRATCH_BYTES = 256 << 20
 
 
-def suits_a_graph(program: Program) -> bool:
+def is_capturable(program: Program) -> bool:
     results, live, peak = _results_of(program), dict[Value, int](), 0
-    for node, spent in program.last_reads().items():
+    for node, dead in program.last_uses().items():
         if not (node.kind or aten.is_capture_safe(vars(node)["aten"])) or (node in results and not _is_dense(node)):
             return False
         if "strides" in vars(node) and node not in results:
             live[node] = _bytes_of(node)
         peak = max(peak, sum(live.values()))
-        for value in spent:
+        for value in dead:
             live.pop(value, None)
     return peak <= _MAX_SCRATCH_BYTES
 
 
 class StaticPlan:
-    """`body` takes the plan's inputs and then its results. A small one is copied through its twin in `staging`."""
+    """A plan whose `body` takes its inputs and then its results. Small tensors are copied through `staging`."""
 
     def __init__(self, program: Program, tensors: Sequence[Tensor], staging: Tensor) -> None:
         (_, *inputs), results = program.inputs, _results_of(program)
         self._allocate = private.empty_on_gpu if staging.is_cuda else private.empty_on_cpu
         self._layouts = [(tuple(value.shape), value.strides, value.dtype) for value in results]
-        self.body = LaunchPlan(_writing_into(program, results))
+        self.body = LaunchPlan(_with_output_arguments(program, results))
         views = [value for value in program.nodes if value.kind == "view" and value in program.outputs]
         self._outputs = Program((), [*inputs, *results], views, program.outputs).compile()
-        # One copy of many tensors takes one dtype.
-        self._twins, groups, used = dict[int, Tensor](), defaultdict(list), 0
-        for at, value in enumerate((*inputs, *results)):
-            size, is_given = _bytes_of(value), at < len(inputs)
-            stays = is_given and isinstance(tensors[at], nn.Parameter)
-            if 0 < size <= min(_SMALL_BYTES, len(staging) - used) and _is_dense(value) and not stays:
-                self._twins[at] = staging[used : used + size].view(value.dtype).as_strided(value.shape, value.strides)
-                groups[is_given, value.dtype].append(at)
+        # A foreach copy takes one dtype.
+        self._staged, groups, used = dict[int, Tensor](), defaultdict(list), 0
+        for index, value in enumerate((*inputs, *results)):
+            size, is_input = _bytes_of(value), index < len(inputs)
+            is_parameter = is_input and isinstance(tensors[index], nn.Parameter)
+            if 0 < size <= min(_SMALL_BYTES, len(staging) - used) and _is_dense(value) and not is_parameter:
+                self._staged[index] = (
+                    staging[used : used + size].view(value.dtype).as_strided(value.shape, value.strides)
+                )
+                groups[is_input, value.dtype].append(index)
                 used += size + -size % 512
         self._copied_in, self._copied_out = (
-            [(group, [self._twins[at] for at in group]) for (is_given, _), group in groups.items() if is_given == side]
+            [
+                (group, [self._staged[index] for index in group])
+                for (is_input, _), group in groups.items()
+                if is_input == side
+            ]
             for side in (True, False)
         )
 
     def replay(self, tensors: Sequence[Tensor], run_body: Callable[[Sequence[Tensor]], None]) -> tuple[Any, ...]:
-        own = [*tensors, *itertools.starmap(self._allocate, self._layouts)]
-        for group, twins in self._copied_in:
-            private.foreach_copy_(twins, [*map(own.__getitem__, group)])
-        run_body([*map(self._twins.get, itertools.count(), own)])
-        for group, twins in self._copied_out:
-            private.foreach_copy_([*map(own.__getitem__, group)], twins)
-        return self._outputs(*own)
+        buffers = [*tensors, *itertools.starmap(self._allocate, self._layouts)]
+        for group, staged in self._copied_in:
+            private.foreach_copy_(staged, [*map(buffers.__getitem__, group)])
+        run_body([*map(self._staged.get, itertools.count(), buffers)])
+        for group, staged in self._copied_out:
+            private.foreach_copy_([*map(buffers.__getitem__, group)], staged)
+        return self._outputs(*buffers)
 
 
-def _writing_into(program: Program, results: Sequence[Value]) -> Program:
+def _with_output_arguments(program: Program, results: Sequence[Value]) -> Program:
     graph = Graph()
     copies = {value: graph.copy_of(value, None) for value in (*program.inputs, *results)}
     inputs = list(copies.values())

@@ -1,4 +1,4 @@
-"""A launch of a compiled Triton kernel, with its tensors left open."""
+"""Turns a launch of a compiled Triton kernel into a function of its tensors' addresses."""
 
 import operator
 import types
@@ -9,15 +9,15 @@ from torch import Tensor
 
 from megawatt.runtime.replay.plan import Bind
 
-Maker = Callable[[Sequence[int]], Any]  # of an argument, from the addresses
+Maker = Callable[[Sequence[int]], Any]  # builds one kernel argument from the addresses
 
 
-def opened(
-    kernel: Any, compiled: Any, grid: Sequence[int], args: Sequence[Any], named: Mapping[str, Any]
+def make_binder(
+    kernel: Any, compiled: Any, grid: Sequence[int], args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> tuple[Bind, list[Tensor]]:
-    """Returns the arguments of `Recorder.launched`."""
+    """Returns a function that binds the launch to new addresses, and the tensors whose addresses it takes."""
     tensors: list[Tensor] = []
-    values, hooks = (*args, *map(named.get, kernel.arg_names[len(args) :])), (None, None, None)
+    values, hooks = (*args, *map(kwargs.get, kernel.arg_names[len(args) :])), (None, None, None)
     run, (x, y, z) = compiled.run, (*grid, 1, 1)[:3]
     make = _maker((compiled.function, compiled.packed_metadata, *hooks, *values), tensors)
 
@@ -30,33 +30,33 @@ def opened(
 
 
 def _maker(value: Any, tensors: list[Tensor]) -> Maker | None:
-    """Returns None for an argument that holds no tensor. Triton takes an integer for a pointer."""
+    """Returns a maker of `value`, or None if it holds no tensor. Triton accepts an integer as a pointer."""
     if isinstance(value, Tensor):
         tensors.append(value)
         return operator.itemgetter(len(tensors) - 1)
     if not isinstance(value, tuple):
         return _descriptor_maker(value, tensors) if hasattr(value, "block_shape") else None
-    makers = {at: maker for at, part in enumerate(value) if (maker := _maker(part, tensors)) is not None}
-    constants = [None if at in makers else part for at, part in enumerate(value)]
+    makers = {index: maker for index, part in enumerate(value) if (maker := _maker(part, tensors)) is not None}
+    constants = [None if index in makers else part for index, part in enumerate(value)]
     finish = getattr(value, "_make", tuple)
 
     def make(addresses: Sequence[int]) -> Any:
         items = constants.copy()
-        for at, maker in makers.items():
-            items[at] = maker(addresses)
+        for index, maker in makers.items():
+            items[index] = maker(addresses)
         return finish(items)
 
     return make if makers else None
 
 
 def _descriptor_maker(descriptor: Any, tensors: list[Tensor]) -> Maker:
-    at, fields = len(tensors), {name: value for name, value in vars(descriptor).items() if name != "base"}
+    index, fields = len(tensors), {name: value for name, value in vars(descriptor).items() if name != "base"}
     tensors.append(descriptor.base)
     kind = type(descriptor)
 
     def make(addresses: Sequence[int]) -> Any:
-        made = object.__new__(kind)
-        vars(made).update(fields, base=types.SimpleNamespace(data_ptr=addresses[at].__int__))
-        return made
+        copy = object.__new__(kind)
+        vars(copy).update(fields, base=types.SimpleNamespace(data_ptr=addresses[index].__int__))
+        return copy
 
     return make
