@@ -43,7 +43,7 @@ class Verdict(NamedTuple):
     note: str = ""
 
 
-def check_type(head: str, name: str) -> Verdict:
+def judged(head: str, name: str) -> Verdict:
     reasons = []
     for stock in tiny_models.candidates(head, name):
         try:
@@ -99,7 +99,7 @@ def _check_quietly(kind: tuple[str, str]) -> Verdict:
     torch.set_num_threads(1)
     torch.backends.cudnn.allow_tf32 = False
     with warnings.catch_warnings(action="ignore"):
-        return check_type(*kind)
+        return judged(*kind)
 
 
 def main(names: list[str]) -> int:

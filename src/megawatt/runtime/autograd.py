@@ -74,13 +74,13 @@ class KernelOp:
 
     @cached_property
     def forward(self) -> Callable[..., Tensors]:
-        return self._load_launcher("forward")
+        return self._launcher("forward")
 
     @cached_property
     def backward(self) -> Callable[..., Tensors]:
-        return self._load_launcher("backward")
+        return self._launcher("backward")
 
-    def _load_launcher(self, direction: str) -> Callable[..., Tensors]:
+    def _launcher(self, direction: str) -> Callable[..., Tensors]:
         return planned(getattr(importlib.import_module(self.module), f"{self.name}_{direction}"))
 
     def _pad_grads(self, grads: Tensors) -> Tensors:
@@ -93,7 +93,7 @@ class KernelOp:
         saved, ctx.recompute_info = recompute.pack(kept) if self.remakes else (kept, None)
         ctx.save_for_backward(*saved)
 
-    def _run_backward(self, ctx: Any, grads: Tensors, backward: Callable[..., Tensors]) -> Tensors:
+    def _input_gradients(self, ctx: Any, grads: Tensors, backward: Callable[..., Tensors]) -> Tensors:
         refuse_second_derivative(self.name)
         if all(grad is None for grad in grads):
             return (None,) * self.inputs
@@ -112,7 +112,7 @@ class KernelOp:
             return results[: self.num_returned]
 
         def backward(ctx: Any, *grads: Tensor | None) -> Tensors:
-            return *self._run_backward(ctx, grads[: self.outputs], self.backward), None
+            return *self._input_gradients(ctx, grads[: self.outputs], self.backward), None
 
         methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
         return type(f"Megawatt{self.name.title().replace('_', '')}", (torch.autograd.Function,), methods)
@@ -145,7 +145,7 @@ class KernelOp:
             return tuple(backward_op(tensors, list(needs), *options))[: self.inputs]
 
         def autograd_backward(ctx: Any, *grads: Tensor | None) -> Tensors:
-            return self._run_backward(ctx, grads[: self.outputs], call_backward_op) + (None,) * len(fields)
+            return self._input_gradients(ctx, grads[: self.outputs], call_backward_op) + (None,) * len(fields)
 
         forward_op.register_autograd(autograd_backward, setup_context=setup_context)
         return getattr(torch.ops.megawatt, self.name).default
@@ -168,9 +168,7 @@ def needs_gradient(*tensors: Tensor | None) -> bool:
     return False
 
 
-def _define_custom_op(
-    name: str, launcher: Callable[..., Tensors], arguments: list[str], num_results: int
-) -> torch.library.CustomOpDef:
+def _define_custom_op(name: str, launcher: Callable[..., Tensors], arguments: list[str], num_results: int) -> Any:
     # A single result would not come back in a tuple, so every op returns an extra None.
     def run(*args: Any) -> Tensors:
         return *launcher(*args), None

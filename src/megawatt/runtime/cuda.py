@@ -114,19 +114,14 @@ class CudaKernel:
         pointer_indices = [index for index, value in enumerate(fields) if isinstance(value, Tensor)]
         tensors = [*(fields[index] for index in pointer_indices), *(each[0] for each in maps if each is not None)]
         scalars = [0 if value is None or isinstance(value, Tensor) else value for value in fields]
-        map_layouts, device = [None if each is None else each[1] for each in maps], tensors[0].get_device()
+        tmas, device = [None if each is None else each[1] for each in maps], tensors[0].get_device()
 
         def bind(addresses: Sequence[int]) -> Callable[[int], None]:
             open_context(device)
             remaining, values = iter(addresses), scalars.copy()
             for index in pointer_indices:
                 values[index] = next(remaining)
-            packed = b"".join(
-                [
-                    bytes(128) if map_layout is None else _encode_tensor_map(next(remaining), map_layout)
-                    for map_layout in map_layouts
-                ]
-            )
+            packed = b"".join([bytes(128) if tma is None else _encode_tensor_map(next(remaining), tma) for tma in tmas])
             argument = ctypes.c_char_p(packed + layout.pack(*values) + bytes(-layout.size % 64))
             return functools.partial(self._launch, device, blocks, argument)
 

@@ -117,7 +117,7 @@ def values_in(tree: Any) -> list[Value]:
 
 
 def upstream(values: Iterable[Value], given: Iterable[Value] = ()) -> set[Value]:
-    """Returns the values and all that they are computed from, stopping index inputs and index those `given`."""
+    """Returns the values and all that they are computed from, stopping at inputs and at those `given`."""
     stops, found, pending = set(given), set[Value](), list(values)
     while pending:
         if not ((value := pending.pop()).is_input or value in found or value in stops):

@@ -61,7 +61,7 @@ def table_path(device: DeviceInfo) -> Path:
 
 
 def store(device: DeviceInfo, choices: Mapping[str, Any]) -> Path:
-    """Adds to the user's table. A file that cannot be read is set backup, since a later release may have written it."""
+    """Adds to the user's table. A file that cannot be read is set aside, since a later release may have written it."""
     path = table_path(device)
     with locked(path):  # or another process could write between this read and this write
         try:

@@ -96,9 +96,8 @@ class AddressGraphs:
         self.why_not = why_not_alone()
         should_capture = key in graphs and self.why_not is None
         try:
-            _put_bounded(
-                graphs, key, resources.capture(lambda: body.replay(tensors)) if should_capture else None, _MAX_GRAPHS
-            )
+            graph = resources.capture(lambda: body.replay(tensors)) if should_capture else None
+            _put_bounded(graphs, key, graph, _MAX_GRAPHS)
         except torch.OutOfMemoryError:
             self._misses_left = -1
         if self._misses_left < 0:

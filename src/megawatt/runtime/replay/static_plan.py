@@ -16,7 +16,7 @@ from megawatt.runtime.replay.plan import LaunchPlan
 # The allocator keeps blocks up to this size apart, and there every loss that a caller keeps moves all later ones.
 _SMALL_BYTES = 1 << 20
 STAGING_BYTES = 32 << 20
-# A graph's scratch is never freed. A plan that needs more keeps the GPU busy without one.
+# A graph holds its scratch for as long as it lives. A plan that needs more keeps the GPU busy without one.
 _MAX_SCRATCH_BYTES = 256 << 20
 
 
