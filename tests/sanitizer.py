@@ -25,10 +25,11 @@ def both_ways(out):
     out.backward(out.detach())
 """
 # Reports in which racecheck misses the synchronisation. docs/training.md explains them.
-FP8_SCALES = (r".*Write access at product\S+\n(.*Read access at product.*\n)+",)
+FP8_SCALES = (r".*Write access at gemm_sm90_kernel\S+\n(.*Read access at gemm_sm90_kernel.*\n)+",)
+_ATTENTION = r"attention_(for|back)ward(_sm90)?_kernel"
 HOPPER_ATTENTION = (
-    r"(.*(Read|Write) access at _(for|back)ward\S+ in schedule\.py.*\n)+",
-    r".*Read access at (?P<kernel>_(for|back)ward)\+0x[0-3]\w\w in .*\n(.*Write access at (?P=kernel).*\n)+",
+    rf"(.*(Read|Write) access at {_ATTENTION}\S+ in schedule\.py.*\n)+",
+    rf".*Read access at (?P<kernel>{_ATTENTION})\+0x[0-3]\w\w in .*\n(.*Write access at (?P=kernel).*\n)+",
 )
 
 

@@ -1,13 +1,15 @@
 """Tests of what the suite itself does when a CUDA context breaks, or a program dies under compute-sanitizer."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-from sanitizer import assert_clean
+from sanitizer import FP8_SCALES, HOPPER_ATTENTION, assert_clean
+from source_tree import SOURCE, launched_kernels
 
 TESTS = """
 import torch
@@ -55,3 +57,18 @@ def test_a_crash_under_the_sanitizer_is_explained(script, cause, tmp_path, monke
     monkeypatch.setenv("PATH", str(tmp_path))
     with pytest.raises(pytest.fail.Exception, match=cause):
         assert_clean("memcheck", "")
+
+
+def test_the_explained_races_name_kernels_and_files_that_exist():
+    """A rename would otherwise show only on a GPU."""
+    (scales,), (in_a_file, in_the_prologue) = FP8_SCALES, HOPPER_ATTENTION
+    kernels = [name for name, _ in launched_kernels()]
+    files = [path.name for path in (SOURCE / "ops" / "attention" / "sm90").glob("*.py")]
+
+    def explained(pattern, report):
+        return {name for name in kernels for file in files if re.fullmatch(pattern, report.format(name, file))}
+
+    assert explained(scales, "Write access at {0}+0x10\nRead access at {0}+0x20\n") == {"gemm_sm90_kernel"}
+    attention = {"attention_forward_sm90_kernel", "attention_backward_sm90_kernel"}
+    assert explained(in_a_file, "Read access at {0}+0x900 in {1}:1\n") >= attention
+    assert explained(in_the_prologue, "Read access at {0}+0x100 in {1}:1\nWrite access at {0}+0x900\n") >= attention
