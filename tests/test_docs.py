@@ -45,11 +45,54 @@ def test_tables_need_no_stock_row_no_peer_and_no_time_and_show_a_loss():
     assert "out of memory" in writer["workloads"]()
 
 
+def documented_names(text):
+    """Returns the names that a page defines. A mention in prose or in an example defines nothing.
+
+    An entry is a heading that is the name, the name as code in a table row's first cell, or a signature that opens a
+    paragraph or a `text` block.
+    """
+    names = set(re.findall(r"^```text\n(\w+)\(", text, re.MULTILINE))
+    text = re.sub(r"^```.*?^```", "", text, flags=re.MULTILINE | re.DOTALL)
+    names.update(re.findall(r"^#+ `?(?:megawatt\.)?(\w+)`?$", text, re.MULTILINE))
+    names.update(re.findall(r"\n\n`(\w+)\([^`]*\)`", text))
+    for first_cell in re.findall(r"^\|([^|\n]*)\|", text, re.MULTILINE):
+        names.update(re.findall(r"`(?:megawatt\.)?(\w+)(?:\([^`]*\))?`", first_cell))
+    return names
+
+
 def test_every_public_name_is_documented():
-    text = "".join((ROOT / "docs" / name).read_text(encoding="utf-8") for name in ("api.md", "own-kernel.md"))
-    assert [
-        name
-        for module in (megawatt, megawatt.ops, megawatt.nn, megawatt.compat, megawatt.extend)
-        for name in module.__all__
-        if name not in text
-    ] == []
+    pages = [(ROOT / "docs" / name).read_text(encoding="utf-8") for name in ("api.md", "own-kernel.md")]
+    documented = set().union(*map(documented_names, pages))
+    modules = megawatt, megawatt.ops, megawatt.nn, megawatt.compat, megawatt.extend
+    missing = [f"{module.__name__}.{name}" for module in modules for name in module.__all__ if name not in documented]
+    assert not missing, f"no entry for {', '.join(missing)}"
+
+
+@pytest.mark.parametrize(
+    "entry",
+    [
+        "### {}",
+        "## megawatt.{}",
+        "| `{}(x, weight)` | Does it. |",
+        "| `other`, `{}` | Do it. |",
+        "```text\n{}(x, weight)\n```",
+        "`{}(x, weight)` does it.",
+    ],
+)
+def test_an_entry_documents_only_its_own_name(entry):
+    names = documented_names(f"# API\n\n{entry.format('linear_cross_entropy')}\n")
+    assert "linear_cross_entropy" in names
+    assert not {"linear", "cross_entropy", "x"} & names
+
+
+@pytest.mark.parametrize(
+    "mention",
+    [
+        "It calls `linear(x, weight)`.",
+        "### The linear layers",
+        "| `mlp` | Calls `linear`. |",
+        "```python\n# linear\nlinear(x, weight)\n```",
+    ],
+)
+def test_a_mention_is_not_an_entry(mention):
+    assert "linear" not in documented_names(f"# API\n\n{mention}\n")
