@@ -3,10 +3,13 @@ PYTHON ?= python3
 ENV := $(PYTHON) tools/environment.py
 export PYTHONPATH := $(CURDIR)/src$(if $(PYTHONPATH),:$(PYTHONPATH))
 
-.PHONY: demo test docs families
+.PHONY: demo quick test docs families
 
 demo:
 	@python="$$($(ENV) demo)" && "$$python" -m megawatt demo
+
+quick:
+	@$(PYTHON) tools/run_tests.py quick
 
 test:
 	@$(PYTHON) tools/run_tests.py

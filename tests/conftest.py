@@ -12,6 +12,26 @@ BROKEN_CONTEXT = pytest.StashKey[str]()
 MAX_CACHED_BYTES = 1 << 30
 
 
+def pytest_addoption(parser):
+    parser.addoption("--sample", metavar="NAME", help="run only a sample of the selected tests; see tests/samples.py")
+
+
+@pytest.hookimpl(trylast=True)  # after -m has picked the tier
+def pytest_collection_modifyitems(config, items):
+    if (name := config.getoption("sample")) is None:
+        return
+    from samples import SAMPLES, select
+
+    kept = set()
+    for selector in SAMPLES[name]:
+        kept.update(selected := select(selector, items))
+        if not selected:  # as a collection error, which xdist's workers pass on
+            message = f"{selector} of the sample {name!r} matches no test"
+            config.hook.pytest_collectreport(report=pytest.CollectReport("tests/samples.py", "failed", message, []))
+    config.hook.pytest_deselected(items=[item for item in items if item not in kept])
+    items[:] = [item for item in items if item in kept]
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("compile"):
         if INTERPRETING:
@@ -62,7 +82,7 @@ def _isolated_tuning_tables(monkeypatch, tmp_path):
 
 
 @pytest.fixture(autouse=True)
-def _no_small_input_fallback(monkeypatch):
+def _no_stepping_aside(monkeypatch):
     """Keeps patches on for the tests' tiny models, which on a GPU they would leave to stock code."""
     from megawatt.patch import floor
 

@@ -1,6 +1,8 @@
 """Runs every check that this machine can: lint, types, and the tiers of tests.
 
-Usage: run_tests.py [TIER [PYTEST ARGUMENT...]]
+Usage: run_tests.py [quick | TIER [PYTEST ARGUMENT...]]
+
+`quick` runs lint, types and a sample of the interpret tier, and sets up its environment as the full run does.
 
 With a tier, it runs only that one, on the running Python, and installs nothing. Triton either interprets or compiles
 for the life of a process, so the tiers are separate runs of pytest.
@@ -31,6 +33,8 @@ TIERS = {
     "whole_gpu": Tier("whole_gpu", needs_gpu=True, max_workers=1),
     "interpret": Tier("not compile and not gpu", interprets=True, max_workers=12),
 }
+SMOKE = TIERS["interpret"]._replace(marks="smoke and not compile")
+QUICK = TIERS["interpret"]._replace(marks="not (compile or gpu or hub or slow)")
 
 
 def run(title: str, python: Path, *arguments: str, **variables: str) -> bool:
@@ -69,28 +73,54 @@ def run_one_tier(name: str, *arguments: str) -> int:
     return 0 if pytest(f"{name} tier", python, TIERS[name], *arguments) else 1
 
 
-def run_everything() -> int:
-    with ThreadPoolExecutor() as pool:  # pip uses one core
-        python, newest = pool.map(find, ("test", "newest"))
+def required(python: Path | None) -> Path:
     if python is None:
         sys.exit("The tests' dependencies are missing, and could not be installed")
+    return python
+
+
+def lint(python: Path) -> tuple[list[bool], list[str]]:
+    """Runs ruff and mypy. Returns whether each check passed, and the checks whose tool is missing."""
     passed, left_out = [], []
     for tool, *arguments in (("ruff", "check"), ("ruff", "format", "--check"), ("mypy",)):
         if has(python, tool):
             passed.append(run(" ".join((tool, *arguments)), python, tool, *arguments))
         else:
             left_out.append(" ".join((tool, *arguments)))
-    if newest is None:
-        left_out.append("the newest torch")
-    else:
-        passed.append(pytest("newest torch: compile tier", newest, TIERS["compile"]))
-        passed.append(pytest("newest torch: smoke test", newest, TIERS["interpret"]._replace(marks="smoke")))
-    on_gpu = has_gpu(python)
-    passed += [pytest(f"{name} tier", python, tier) for name, tier in TIERS.items() if on_gpu or not tier.needs_gpu]
+    return passed, left_out
+
+
+def exit_status(passed: list[bool], left_out: list[str]) -> int:
     if left_out:
         print(f"NOT RUN, since it could not be installed: {', '.join(left_out)}")
     return 0 if all(passed) and not (left_out and os.environ.get("REQUIRE_ALL_CHECKS")) else 1
 
 
+def run_quick() -> int:
+    python = required(find("test"))
+    passed, left_out = lint(python)
+    passed.append(pytest("a sample of the interpret tier", python, QUICK, "--sample=quick"))
+    return exit_status(passed, left_out)
+
+
+def run_everything() -> int:
+    with ThreadPoolExecutor() as pool:  # pip uses one core
+        oldest, newest = pool.map(find, ("test", "newest"))
+    python = required(oldest)
+    passed, left_out = lint(python)
+    if newest is None:
+        left_out.append("the newest torch")
+    else:
+        passed.append(
+            pytest("newest torch: a sample of the compile tier", newest, TIERS["compile"], "--sample=compile")
+        )
+        passed.append(pytest("newest torch: smoke test", newest, SMOKE))
+    on_gpu = has_gpu(python)
+    passed += [pytest(f"{name} tier", python, tier) for name, tier in TIERS.items() if on_gpu or not tier.needs_gpu]
+    return exit_status(passed, left_out)
+
+
 if __name__ == "__main__":
+    if sys.argv[1:] == ["quick"]:
+        sys.exit(run_quick())
     sys.exit(run_one_tier(*sys.argv[1:]) if sys.argv[1:] else run_everything())

@@ -1,29 +1,44 @@
 """Every kernel builds for GPUs that are not here, fits their shared memory, and has the intended instructions."""
 
+import contextlib
 import itertools
+import os
 import re
 
 import pytest
 import torch
+from source_tree import launched_kernels
 from support import SPECS, every_op
+from triton.runtime.jit import JITFunction
 
 import megawatt
+import megawatt.lab
+from megawatt import cli
 from megawatt.engines.denoise.update import update
 from megawatt.harness.check import learned, outputs_of
 from megawatt.ops.conv.conv2d import add_bias_residual, channels_last, conv_by_im2col, upsample_2x
 from megawatt.ops.norm.op import NormOptions, modulated_norm
 from megawatt.ops.spec import Case, fixed, normal
+from megawatt.runtime.cuda import CudaKernel
 from megawatt.runtime.offline import TARGETS, compiling_for, dry_running_on
 
 pytestmark = pytest.mark.compile
 MMA_INSTRUCTION = {"sm_90": "HGMMA", "sm_100": "UTCHMMA", "gfx942": "v_mfma"}
 
 
-def build(spec, case, arch, dtype=torch.bfloat16, backend="triton"):
-    with compiling_for(arch) as builds, megawatt.use_backend(backend):
+FP8_LINEAR = Case("", x=normal(4096, 1024), weight=normal(1024, 1024), precision="fp8")
+
+
+def forward_backward(spec, case, dtype, backend):
+    with megawatt.use_backend(backend):
         outputs = outputs_of(spec.op(**case.inputs(dtype, "meta")))
         if outputs[0].requires_grad:
             torch.autograd.backward(outputs, [torch.empty_like(output) for output in outputs])
+
+
+def build(spec, case, arch, dtype=torch.bfloat16, backend="triton"):
+    with compiling_for(arch) as builds:
+        forward_backward(spec, case, dtype, backend)
     assert builds
     assert [(b.name, b.shared_bytes) for b in builds if b.shared_bytes > TARGETS[arch].shared_bytes] == []
     return builds
@@ -83,6 +98,7 @@ def test_a_narrow_norm_has_read_everything_before_its_first_store(name):
 
 
 @pytest.mark.parametrize("name", ["layer_norm", "group_norm"])
+@pytest.mark.smoke
 def test_a_kernel_launched_with_pdl_touches_no_memory_until_it_has_waited(name):
     builds = [b for case in SPECS[name].benchmarks[:4] for b in build(SPECS[name], case, "sm_90")]
     with_pdl = [b for b in builds if b.kernel.metadata.launch_pdl]
@@ -92,6 +108,7 @@ def test_a_kernel_launched_with_pdl_touches_no_memory_until_it_has_waited(name):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+@pytest.mark.smoke
 def test_the_hopper_conv1d_prefetches_before_it_waits_for_the_previous_kernel(dtype):
     conv1d = build(SPECS["conv_group_norm"], SPECS["conv_group_norm"].benchmarks[0], "sm_90", dtype, "sm90")[0]
     assert conv1d.spilled_bytes == 0
@@ -108,6 +125,7 @@ def test_the_hopper_conv1d_prefetches_before_it_waits_for_the_previous_kernel(dt
     ],
     ids=["128", "40", "72", "256"],
 )
+@pytest.mark.smoke
 def test_the_hopper_attention_uses_tma_and_keeps_its_wgmmas_asynchronous(name, width, dtype, options):
     shape = (1, 32, 4096) if name == "attention" else (4096, 32)
     case = Case("", **dict.fromkeys("qkv", normal(*shape, width)), causal=True, **options)
@@ -121,6 +139,7 @@ def test_the_hopper_attention_uses_tma_and_keeps_its_wgmmas_asynchronous(name, w
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize("offsets", [{}, {"cu_seqlens_q": fixed([0, 4096])}], ids=["dense", "packed"])
+@pytest.mark.smoke
 def test_the_hopper_backward_does_not_overwrite_the_keys_in_its_registers(dtype, offsets):
     inputs = Case("", **dict.fromkeys("qkv", normal(4096, 32, 64)), **offsets).inputs(dtype, "meta")
     with dry_running_on(TARGETS["sm_90"]), megawatt.use_backend("sm90"):
@@ -133,6 +152,7 @@ def test_the_hopper_backward_does_not_overwrite_the_keys_in_its_registers(dtype,
 
 
 @pytest.mark.parametrize("name", ["matmul", "qkv", "gated_mlp", "linear", "linear_cross_entropy"])
+@pytest.mark.smoke
 def test_the_hopper_gemm_multicasts_and_keeps_its_wgmmas_asynchronous(name):
     builds = [
         b
@@ -150,21 +170,26 @@ def test_the_hopper_gemm_multicasts_and_keeps_its_wgmmas_asynchronous(name):
     [("sm_89", "triton", "QMMA"), ("sm_120", "triton", "QMMA"), ("sm_90", "sm90", "QGMMA")],
 )
 def test_fp8_runs_on_fp8_tensor_cores(arch, backend, instruction):
-    case = Case("", x=normal(4096, 1024), weight=normal(1024, 1024), precision="fp8")
     gemms = [
-        b for b in build(SPECS["linear"], case, arch, backend=backend) if re.fullmatch("gemm(_sm90)?_kernel", b.name)
+        b
+        for b in build(SPECS["linear"], FP8_LINEAR, arch, backend=backend)
+        if re.fullmatch("gemm(_sm90)?_kernel", b.name)
     ]
     assert [instruction in b.assembly for b in gemms] == [True] * 3
+
+
+def run_paged_decoding_step():
+    q, pool, rotary = torch.empty(1, 1, 2, 256).half(), torch.empty(9, 256, 2, 256).half(), torch.empty(99, 32)
+    table = torch.empty(1, 9).int()
+    megawatt.compat.flash_attn_with_kvcache(
+        q, pool, pool, q, q, rotary, rotary, table[:, 0], block_table=table, alibi_slopes=torch.empty(2)
+    )
 
 
 @pytest.mark.parametrize("arch", ["sm_89", "gfx942"])
 def test_a_paged_decoding_step_builds(arch):
     with torch.device("meta"), compiling_for(arch) as builds:
-        q, pool, rotary = torch.empty(1, 1, 2, 256).half(), torch.empty(9, 256, 2, 256).half(), torch.empty(99, 32)
-        table = torch.empty(1, 9).int()
-        megawatt.compat.flash_attn_with_kvcache(
-            q, pool, pool, q, q, rotary, rotary, table[:, 0], block_table=table, alibi_slopes=torch.empty(2)
-        )
+        run_paged_decoding_step()
     assert [b.name for b in builds if b.shared_bytes <= TARGETS[arch].shared_bytes] == [
         "kv_cache_append_kernel",
         "attention_split_kv_kernel",
@@ -228,15 +253,19 @@ def test_a_new_length_compiles_nothing_new(name):
     assert set().union(*others) == first
 
 
+def run_kernels_of_fused_programs():
+    x, vector, image = torch.empty(2, 1024, 1152).half(), torch.empty(2, 1152).half(), torch.empty(2, 320, 8, 8)
+    modulated_norm(x, x, None, None, NormOptions(True, 1e-6, x.dtype, x.dtype), vector, vector, vector, 1.0)
+    upsample_2x(add_bias_residual(image, torch.empty(320), image, 0.5))
+    channels_last(torch.empty(320, 320, 3, 3).half())
+    conv_by_im2col(image.half(), torch.empty(320, 320, 3, 3).half(), 1, 1)
+    update(torch.empty(4, 9), torch.empty(9).half(), torch.empty(11), torch.empty(9).half(), torch.empty(9).half())
+
+
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90", "gfx942"])
 def test_the_kernels_that_only_a_fused_program_calls_build(arch):
     with torch.device("meta"), compiling_for(arch) as builds:
-        x, vector, image = torch.empty(2, 1024, 1152).half(), torch.empty(2, 1152).half(), torch.empty(2, 320, 8, 8)
-        modulated_norm(x, x, None, None, NormOptions(True, 1e-6, x.dtype, x.dtype), vector, vector, vector, 1.0)
-        upsample_2x(add_bias_residual(image, torch.empty(320), image, 0.5))
-        channels_last(torch.empty(320, 320, 3, 3).half())
-        conv_by_im2col(image.half(), torch.empty(320, 320, 3, 3).half(), 1, 1)
-        update(torch.empty(4, 9), torch.empty(9).half(), torch.empty(11), torch.empty(9).half(), torch.empty(9).half())
+        run_kernels_of_fused_programs()
     assert [b.name for b in builds] == [
         "norm_forward_kernel",
         *["conv2d_epilogue_kernel"] * 2,
@@ -244,3 +273,37 @@ def test_the_kernels_that_only_a_fused_program_calls_build(arch):
         "im2col_kernel",
         "scheduler_step_kernel",
     ]
+
+
+@pytest.mark.smoke
+def test_every_kernel_builds_for_sm_90(monkeypatch, tmp_path):
+    """Builds one variant of each kernel. Those of decoding are built by tests/engines."""
+    seen = set()
+
+    def first_launch_only(run):
+        def run_once(kernel, *args, **kwargs):
+            if (name := kernel.name if isinstance(kernel, CudaKernel) else kernel.__name__) not in seen:
+                seen.add(name)
+                run(kernel, *args, **kwargs)
+
+        return run_once
+
+    with compiling_for("sm_90") as builds, monkeypatch.context() as patch:
+        for kind in (JITFunction, CudaKernel):
+            patch.setattr(kind, "run", first_launch_only(kind.run))
+        for spec, backend in itertools.product(SPECS.values(), ("triton", "sm90")):
+            for case in (*spec.benchmarks, *spec.samples, *spec.large_samples):
+                with contextlib.suppress(megawatt.Unsupported):  # the last assertion shows if that leaves a kernel out
+                    forward_backward(spec, case, torch.bfloat16, backend)
+        for backend in ("triton", "sm90"):
+            forward_backward(SPECS["linear"], FP8_LINEAR, torch.bfloat16, backend)
+        with torch.device("meta"):
+            run_paged_decoding_step()
+            run_kernels_of_fused_programs()
+        # The lab's verdicts mean nothing here, since no kernel runs. Without a GPU it compiles its CUDA C++ too.
+        patch.setattr(torch.cuda, "is_available", lambda: False)
+        patch.setattr(os, "environ", dict(os.environ))  # or the command would switch to the interpreter
+        cli.main(["lab", "--output", str(tmp_path)])
+    assert [b.name for b in builds if b.shared_bytes > TARGETS["sm_90"].shared_bytes] == []
+    unseen = re.compile(r"megawatt\.(engines\.decode\.|lab\..*\.cu$)")  # the lab's CUDA C++ is not in `builds`
+    assert {b.name for b in builds} == {name for name, place in launched_kernels() if not unseen.match(place)}
