@@ -82,11 +82,11 @@ def _isolated_tuning_tables(monkeypatch, tmp_path):
 
 
 @pytest.fixture(autouse=True)
-def _no_stepping_aside(monkeypatch):
+def _no_small_input_fallback(monkeypatch):
     """Keeps patches on for the tests' tiny models, which on a GPU they would leave to stock code."""
     from megawatt.patch import floor
 
-    monkeypatch.setattr(floor, "is_launched", lambda _: False)
+    monkeypatch.setattr(floor, "is_on_gpu", lambda _: False)
 
 
 @pytest.fixture
@@ -123,9 +123,9 @@ def poisoned(monkeypatch):
 @pytest.fixture
 def no_users_ops():
     """Unregisters the ops that the test defines."""
-    from megawatt.ops.spec import users_specs
+    from megawatt.ops.spec import user_specs
     from megawatt.runtime.backends import registry
 
     yield
-    while users_specs:
-        del registry[users_specs.popitem()[0]]
+    while user_specs:
+        del registry[user_specs.popitem()[0]]

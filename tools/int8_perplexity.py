@@ -13,7 +13,7 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from megawatt.engines.decode.int8 import rounded
+from megawatt.engines.decode.int8 import fake_quantize
 
 WINDOW = 1024  # tokens, each scored from those before it in its window
 
@@ -26,9 +26,9 @@ def round_linear_layers(model: nn.Module) -> None:
     """Gives each linear layer a new, rounded parameter, so that an embedding tied to the head keeps its values."""
     for layer in model.modules():
         if isinstance(layer, nn.Linear):
-            layer.weight = nn.Parameter(rounded(layer.weight))
+            layer.weight = nn.Parameter(fake_quantize(layer.weight))
         elif isinstance(layer, transformers.Conv1D):
-            layer.weight = nn.Parameter(rounded(layer.weight.t()).t())
+            layer.weight = nn.Parameter(fake_quantize(layer.weight.t()).t())
 
 
 @torch.no_grad()

@@ -18,7 +18,7 @@ from megawatt.harness.denoisers import NETWORKS
 from megawatt.harness.jobs import JOBS
 from megawatt.harness.training import Trainer
 from megawatt.harness.workloads import step_flops
-from megawatt.lab.kernel import tiled_product
+from megawatt.lab.kernel import tiled_gemm
 from megawatt.measure.roofline import fp32_matmul_precision
 from megawatt.measure.timing import wall_ms
 
@@ -44,7 +44,7 @@ def faults() -> Iterator[tuple[str, Program, Program]]:
     yield "padding", lambda: (a @ b, F.linear(hidden, odd)), lambda: (a @ b, F.linear(hidden, padded))
 
     long_k = randn(2064, 16384)
-    tiled = partial(tiled_product, rows=256, cols=128)
+    tiled = partial(tiled_gemm, rows=256, cols=128)
     yield "wave", lambda: (a @ b, tiled(long_k, long_k)), lambda: (a @ b, tiled(long_k[:2048], long_k[:2048]))
 
     wide = a.float()

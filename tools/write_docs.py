@@ -14,8 +14,8 @@ from megawatt.harness.check import backends_of
 from megawatt.harness.denoisers import NETWORKS
 from megawatt.harness.results import COLUMNS, Results, Row, Table
 from megawatt.harness.workloads import WORKLOADS
-from megawatt.lab.figures import Notebook
-from megawatt.measure.charts import GREY, Bar, Piece, bars
+from megawatt.lab.figures import LabResults
+from megawatt.measure.charts import GREY, Bar, BarSegment, bars
 from megawatt.ops.spec import all_specs
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -76,7 +76,7 @@ def scoreboard() -> str:
     rows = []
     for table, ratios in standings(itertools.chain(*AREAS.values())):
         for colour, (ratio, peer) in enumerate(ratios):
-            pieces = [Piece(min(ratio, 1), GREY), Piece(min(max(ratio - 1, 0), LONGEST_BAR - 1), colour)]
+            pieces = [BarSegment(min(ratio, 1), GREY), BarSegment(min(max(ratio - 1, 0), LONGEST_BAR - 1), colour)]
             text = f"{ratio:.2f}× {peer}" + ", a loss" * (round(ratio, 2) < 1)
             rows.append(Bar(table.name * (colour == 0), pieces, text))
     caption = f"Grey is the peer's level, and colour what we gain. Bars are cut at {LONGEST_BAR}×."
@@ -209,7 +209,7 @@ def pages() -> list[Path]:
 def plots() -> dict[Path, str]:
     return {
         ROOT / "docs" / "lab" / name: text
-        for name, text in Notebook.load(ROOT / "benchmarks" / "lab.json").plots().items()
+        for name, text in LabResults.load(ROOT / "benchmarks" / "lab.json").plots().items()
     }
 
 

@@ -8,7 +8,7 @@ from support import COMPILER, DEVICE, assert_values, randn, tensor, zeros
 
 import megawatt
 from megawatt import compat
-from megawatt.harness.check import run_both_ways
+from megawatt.harness.check import run_forward_backward
 
 
 @pytest.fixture(params=["triton", "reference"], autouse=True)
@@ -53,9 +53,11 @@ def test_dense_with_alibi(queries, slopes, options):
     def plain(q, k, v):
         return torch.stack([documented(*each, **options) for each in zip(q, k, v, slopes.expand(2, 4), strict=True)])
 
-    found = run_both_ways(compat.flash_attn_func, inputs | options | {"alibi_slopes": slopes, "deterministic": True})
+    found = run_forward_backward(
+        compat.flash_attn_func, inputs | options | {"alibi_slopes": slopes, "deterministic": True}
+    )
     assert found["output 0"].is_contiguous()
-    assert_close(found, run_both_ways(plain, inputs))
+    assert_close(found, run_forward_backward(plain, inputs))
 
 
 @pytest.mark.parametrize("paged", [False, True])
@@ -82,14 +84,14 @@ def test_varlen_with_alibi_for_each_sequence(paged):
         parts = zip(q.split(query_offsets.diff().tolist()), k, v, slopes, strict=True)
         return torch.cat([documented(*each, causal=True) for each in parts])
 
-    assert_close(run_both_ways(ours, inputs), run_both_ways(plain, inputs))
+    assert_close(run_forward_backward(ours, inputs), run_forward_backward(plain, inputs))
 
 
 def assert_near_float64(ours, plain, inputs):
     """Compares norms, since one slope's gradient is a long sum that may cancel."""
     wide = {name: x.detach().double().requires_grad_(x.requires_grad) for name, x in inputs.items()}
-    found = run_both_ways(ours, inputs)
-    for name, exact in run_both_ways(plain, wide).items():
+    found = run_forward_backward(ours, inputs)
+    for name, exact in run_forward_backward(plain, wide).items():
         assert (found[name] - exact).norm() < 2e-5 * exact.norm(), name
 
 

@@ -6,7 +6,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import megawatt
 from megawatt.compat import scaled_dot_product_attention
-from megawatt.harness.check import run_both_ways
+from megawatt.harness.check import run_forward_backward
 
 pytestmark = pytest.mark.usefixtures("triton_forced")
 
@@ -31,8 +31,8 @@ CALLS = {
 def test_matches_pytorch(name):
     call = CALLS[name]()
     with sdpa_kernel(SDPBackend.MATH):
-        expected = run_both_ways(F.scaled_dot_product_attention, call)
-    torch.testing.assert_close(run_both_ways(scaled_dot_product_attention, call), expected, atol=1e-5, rtol=1e-4)
+        expected = run_forward_backward(F.scaled_dot_product_attention, call)
+    torch.testing.assert_close(run_forward_backward(scaled_dot_product_attention, call), expected, atol=1e-5, rtol=1e-4)
 
 
 def test_causal_is_top_left():
@@ -71,4 +71,6 @@ def test_a_forced_backend_does_not_fall_back():
 def test_compiles_as_one_graph():
     call = CALLS["causal, more keys"]()
     compiled = torch.compile(scaled_dot_product_attention, fullgraph=True, backend=COMPILER)
-    torch.testing.assert_close(run_both_ways(compiled, call), run_both_ways(scaled_dot_product_attention, call))
+    torch.testing.assert_close(
+        run_forward_backward(compiled, call), run_forward_backward(scaled_dot_product_attention, call)
+    )

@@ -14,7 +14,7 @@ from megawatt.engines.decode import int8
 from megawatt.engines.decode.megakernel import build as megakernel_build
 from megawatt.harness import models
 from megawatt.harness.training import Trainer
-from megawatt.measure.accuracy import judge
+from megawatt.measure.accuracy import check_accuracy
 from megawatt.runtime.device import is_hopper
 
 pytestmark = pytest.mark.gpu
@@ -68,7 +68,7 @@ def test_each_of_1000_steps_meets_the_accuracy_rule(case):
     model, (ids, mask) = build(family, dtype, **sizes).eval(), left_padded(batch, 1030)
     found = stepped_logits(megawatt.Decoder(model), ids, mask, 30).to(dtype)
     plain, exact = (stock_logits(each, ids, mask)[:, 30:] for each in (model, copy.deepcopy(model).double()))
-    errors = [judge(f"step {at}", found[:, at], plain[:, at], exact[:, at], 2) for at in range(1000)]
+    errors = [check_accuracy(f"step {at}", found[:, at], plain[:, at], exact[:, at], 2) for at in range(1000)]
     assert [error for error in errors if not error.ok] == []
 
 
@@ -84,7 +84,7 @@ def test_int8_is_the_model_with_its_weights_rounded(case):
         cache = rounded(ids[:, :29], mask[:, :29], positions[:, :29]).past_key_values
         for layer in rounded.modules():
             if isinstance(layer, torch.nn.Linear):
-                layer.weight = torch.nn.Parameter(int8.rounded(layer.weight).double())
+                layer.weight = torch.nn.Parameter(int8.fake_quantize(layer.weight).double())
         exact = rounded(ids[:, 29:], mask, positions[:, 29:], cache).logits[:, 0]
         assert (found - exact).norm() < (0.02 if dtype == BF16 else 0.003) * exact.norm()
         model.model.layers[0].mlp.down_proj.weight.data.neg_()  # which leaves no trace, as a merge does

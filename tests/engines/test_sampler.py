@@ -71,7 +71,7 @@ def stock_loop(
 
 def denoiser_of(sampler):
     ((entry,),) = sampler._traces.entries.values()
-    return entry.made
+    return entry.result
 
 
 def assert_same_sample(sampler, scheduler, *args, stock=None, generator=lambda: torch.Generator(DEVICE), **options):

@@ -12,7 +12,7 @@ from support import COMPILER, DEVICE
 import megawatt
 from megawatt.cli import main
 from megawatt.extend.files import ops_of
-from megawatt.harness.tune import Search
+from megawatt.harness.tune import Autotuner
 from megawatt.runtime.offline import TARGETS
 
 PAGE = Path(__file__).parents[2] / "docs" / "own-kernel.md"
@@ -42,7 +42,9 @@ def test_check_passes_it_and_fails_a_wrong_gradient(script, capsys):
     assert main(["check", str(script)]) == 0
     taken = dict(re.findall(r"snake +(\w+) +(\d) of 9", capsys.readouterr().out))
     assert taken == {"triton": "9", "cuda": "9" if DEVICE == "cuda" else "0", "reference": "9"}
-    (wrong := script.with_name("wrong.py")).write_text(script.read_text().replace("slope - sine", "slope + sine"))
+    (wrong := script.with_name("wrong.py")).write_text(
+        script.read_text().replace("derivative - sine", "derivative + sine")
+    )
     assert main(["check", str(wrong)]) == 1
     assert "dalpha is off" in capsys.readouterr().out
 
@@ -51,9 +53,9 @@ def test_check_passes_it_and_fails_a_wrong_gradient(script, capsys):
 def test_both_kernels_and_all_candidates_build(script):
     function = runpy.run_path(script)["snake_in_cuda"]
     assert all(function.build("sm_80", dtype) for dtype in (torch.float32, torch.bfloat16, torch.float16))
-    search = Search(TARGETS["sm_90"], ops_of(script), [script])
+    search = Autotuner(TARGETS["sm_90"], ops_of(script), [script])
     assert len(list(search.compile())) == 3
-    assert (list(search.choices), search.unfit) == (["user/snake"], set())
+    assert (list(search.choices), search.rejected) == (["user/snake"], set())
 
 
 @pytest.mark.gpu

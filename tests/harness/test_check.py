@@ -10,7 +10,7 @@ from support import DEVICE, SPECS
 
 from megawatt.cli import main
 from megawatt.harness.check import check_case
-from megawatt.measure.accuracy import judge
+from megawatt.measure.accuracy import check_accuracy
 from megawatt.ops.softmax import kernel
 
 SOFTMAX = SPECS["softmax"]
@@ -59,5 +59,5 @@ def test_a_wrong_gradient_is_caught():
 )
 def test_the_accuracy_rule_catches_a_corrupt_result(corrupt):
     exact = torch.linspace(1, 2, 100_000, dtype=torch.float64)
-    assert judge("y", exact.bfloat16(), exact.bfloat16(), exact, 2).ok
-    assert not judge("y", corrupt(exact.bfloat16()), exact.bfloat16(), exact, 2).ok
+    assert check_accuracy("y", exact.bfloat16(), exact.bfloat16(), exact, 2).ok
+    assert not check_accuracy("y", corrupt(exact.bfloat16()), exact.bfloat16(), exact, 2).ok

@@ -6,7 +6,7 @@ from support import DEVICE
 
 from megawatt.cli import main
 from megawatt.lab import EXPERIMENTS, kernel
-from megawatt.lab.figures import Notebook
+from megawatt.lab.figures import LabResults
 from megawatt.lab.shapes import tile_count
 from megawatt.lab.threads import KERNELS
 from megawatt.runtime.offline import Build, compiling_for
@@ -20,7 +20,7 @@ SKIP_REASONS = ("out of memory", "needs JAX") if DEVICE == "cuda" else ("needs",
 )
 def test_predicts_checks_and_plots(name, tmp_path, capsys):
     assert main(["lab", name, "--output", str(tmp_path)]) == 0
-    figures = Notebook.load(tmp_path / "lab.json").figures
+    figures = LabResults.load(tmp_path / "lab.json").figures
     assert figures[0].title in capsys.readouterr().out
     for figure in figures:
         assert ET.parse(tmp_path / f"{figure.name}.svg").getroot().get("aria-label") == figure.title
@@ -50,7 +50,7 @@ def test_the_compiler_keeps_the_instructions_that_the_experiments_measure():
     x = torch.empty(4096, 64, device="meta")
     with compiling_for("sm_90") as builds:
         kernel.launch_elementwise(kernel.lab_fma_kernel, x, x, FMAS=16)
-        kernel.tiled_product(x.bfloat16(), x.bfloat16(), 256, 128)
+        kernel.tiled_gemm(x.bfloat16(), x.bfloat16(), 256, 128)
     assert builds[0].assembly.count("FFMA") >= 16 * 8
     assert "HGMMA" in builds[1].assembly
     assert builds[1].shared_bytes > 232_448 / 2  # so that a wave is one tile on each SM

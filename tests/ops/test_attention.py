@@ -117,7 +117,7 @@ def test_padding_rows_may_hold_nan():
 @pytest.mark.skipif(DEVICE != "cpu", reason="offsets on a GPU are not read by the host")
 @pytest.mark.parametrize("values", [(0, 5, 3), (0, 9), (-1, 4)])
 def test_bad_offsets_raise(values):
-    with pytest.raises(ValueError, match="cu_seqlens_q must never fall"):
+    with pytest.raises(ValueError, match="cu_seqlens_q must be non-decreasing"):
         ops.attention_varlen(*[zeros(8, 1, 16)] * 3, offsets(*values))
 
 

@@ -7,7 +7,7 @@ from support import SPECS, assert_accurate, assert_values, fenced, randn, tensor
 
 import megawatt
 from megawatt import compat, ops
-from megawatt.harness.check import run_both_ways
+from megawatt.harness.check import run_forward_backward
 from megawatt.ops.attention import configs
 from megawatt.runtime.device import is_hopper
 from megawatt.runtime.tuning import Trial
@@ -57,7 +57,7 @@ def test_the_hopper_kernels_drop_what_the_portable_ones_do(backend, width):
     for name in (backend, "triton"):
         torch.manual_seed(1)
         with megawatt.use_backend(name):
-            results.append(run_both_ways(ops.attention, inputs))
+            results.append(run_forward_backward(ops.attention, inputs))
     assert all((results[0][name] - value).norm() < 0.01 * value.norm() for name, value in results[1].items())
 
 
@@ -133,7 +133,8 @@ def test_deterministic_gradients_repeat_bit_for_bit(backend, asked_by):
     torch.use_deterministic_algorithms(asked_by == "torch")
     try:
         first, *others = (
-            run_both_ways(ops.attention if asked_by == "torch" else compat.flash_attn_func, inputs) for _ in range(30)
+            run_forward_backward(ops.attention if asked_by == "torch" else compat.flash_attn_func, inputs)
+            for _ in range(30)
         )
     finally:
         torch.use_deterministic_algorithms(False)

@@ -15,7 +15,7 @@ import megawatt
 import megawatt.lab
 from megawatt import cli
 from megawatt.engines.denoise.update import update
-from megawatt.harness.check import learned, outputs_of
+from megawatt.harness.check import differentiable_inputs, outputs_of
 from megawatt.ops.conv.conv2d import add_bias_residual, channels_last, conv_by_im2col, upsample_2x
 from megawatt.ops.norm.op import NormOptions, modulated_norm
 from megawatt.ops.spec import Case, fixed, normal
@@ -218,7 +218,7 @@ def test_every_option_builds(spec):
 def test_any_subset_of_inputs_may_be_frozen_in_a_real_launch(spec):
     """A gradient that is not needed is a None among the arguments. The interpreter takes another path in `launch`."""
     inputs = spec.samples[0].inputs(torch.bfloat16, "meta")
-    leaves = list(learned(inputs).values())
+    leaves = list(differentiable_inputs(inputs).values())
     for wanted in itertools.product((False, True), repeat=len(leaves)):
         for leaf, needed in zip(leaves, wanted, strict=True):
             leaf.requires_grad_(needed).grad = None

@@ -5,7 +5,7 @@ from support import DEVICE, assert_accurate, assert_values, randn, tensor, zeros
 
 import megawatt
 from megawatt import ops
-from megawatt.harness.check import run_both_ways
+from megawatt.harness.check import run_forward_backward
 from megawatt.ops.group_norm import op
 from megawatt.ops.group_norm.spec import channels_last
 from megawatt.ops.spec import Case, normal
@@ -101,11 +101,11 @@ def test_a_bias_and_an_embedding_fold_in(layout, groups, side):
     }
 
     def run(x, **terms):
-        return op.normalized(x, op.GroupNormTerms(**terms), op.GroupOptions(groups, 1e-5, "silu", x.dtype))
+        return op.run_group_norm(x, op.GroupNormTerms(**terms), op.GroupNormOptions(groups, 1e-5, "silu", x.dtype))
 
-    ours = run_both_ways(run, inputs)
+    ours = run_forward_backward(run, inputs)
     with megawatt.use_backend("reference"):
-        exact = run_both_ways(run, {name: x.detach().double().requires_grad_() for name, x in inputs.items()})
+        exact = run_forward_backward(run, {name: x.detach().double().requires_grad_() for name, x in inputs.items()})
     torch.testing.assert_close(ours, exact, check_dtype=False, rtol=1e-4, atol=2e-5 * side)
 
 
@@ -140,7 +140,7 @@ def test_split_k_conv1d_is_deterministic():
 def test_offsets_past_32_bits(layout):
     x = torch.empty(17, 128, 1024, 1024, dtype=torch.bfloat16, device=DEVICE, memory_format=layout).normal_()
     whole, alone = (
-        run_both_ways(lambda x: ops.group_norm(x, 32)[-1], {"x": part.requires_grad_()})
+        run_forward_backward(lambda x: ops.group_norm(x, 32)[-1], {"x": part.requires_grad_()})
         for part in (x, x.detach()[-1:])
     )
     torch.testing.assert_close((whole["output 0"], whole["dx"][-1:]), tuple(alone.values()), atol=0.03, rtol=0.02)

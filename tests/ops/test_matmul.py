@@ -7,7 +7,7 @@ from support import DEVICE, assert_accurate, assert_values, randn, saved_bytes, 
 
 import megawatt
 from megawatt import ops
-from megawatt.harness.check import run_both_ways
+from megawatt.harness.check import run_forward_backward
 from megawatt.ops.matmul import vendor
 from megawatt.ops.matmul.kernel import tiled
 from megawatt.ops.matmul.op import adapted_linear
@@ -32,7 +32,7 @@ def layers(dtype=BF16, **shapes):
 
 def on_reference(function, inputs):
     with megawatt.use_backend("reference"):
-        return run_both_ways(function, inputs)
+        return run_forward_backward(function, inputs)
 
 
 def assert_near(found, expected, tolerance):
@@ -72,7 +72,7 @@ def test_memory_outside_a_view_does_not_reach_the_result(backend):
 
 def test_a_residual_of_another_dtype_promotes_the_sum(backend):
     inputs = layers(x=(5, 16), weight=(8, 16)) | {"residual": randn(5, 8, grad=True)}
-    assert_near(run_both_ways(ops.linear, inputs), on_reference(ops.linear, inputs), 0.01)
+    assert_near(run_forward_backward(ops.linear, inputs), on_reference(ops.linear, inputs), 0.01)
 
 
 def test_a_transposed_weight_gets_its_gradient_in_its_own_layout(backend):
@@ -120,7 +120,7 @@ def test_an_adapter_keeps_its_own_precision(backend, dtype, dropout):
         return adapted_linear(x, weight, bias, (down, up, 2.0), dropout)
 
     inputs = layers(x=(2, 9, 40), weight=(24, 40), bias=(24,)) | layers(dtype, down=(4, 40), up=(24, 4))
-    found, expected = run_both_ways(adapted, inputs), on_reference(adapted, inputs)
+    found, expected = run_forward_backward(adapted, inputs), on_reference(adapted, inputs)
     assert_near(found, expected, 0.015)
     if dtype == torch.float32:
         assert_near(*({name: results[name] for name in ("ddown", "dup")} for results in (found, expected)), 3e-5)
@@ -144,7 +144,9 @@ def test_all_three_gemms_round_to_fp8_as_the_reference_does(backend, name):
     function, shapes, options = FP8_CALLS[name]
     inputs = layers(torch.float32 if DEVICE == "cpu" else torch.float16, **shapes) | options
     # FP8 itself is 3.5% off in each GEMM. In 16 bits, other roundings between layers flip some of FP8's.
-    assert_near(run_both_ways(function, inputs), on_reference(function, inputs), 2e-3 if DEVICE == "cpu" else 0.015)
+    assert_near(
+        run_forward_backward(function, inputs), on_reference(function, inputs), 2e-3 if DEVICE == "cpu" else 0.015
+    )
 
 
 def test_fp8_takes_zeros_and_rows_of_any_size(backend):

@@ -11,7 +11,7 @@ from support import SPECS, assert_values, every_op, randn, tensor, zeros
 
 import megawatt
 from megawatt import ops
-from megawatt.harness.check import run_both_ways
+from megawatt.harness.check import run_forward_backward
 from megawatt.measure.roofline import fp32_matmul_precision
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("triton_forced")]
@@ -89,7 +89,7 @@ def test_offsets_past_32_bits(name):
 def test_grids_past_65535(shape):
     q = randn(*shape, dtype=BF16, grad=True)
     halves = [
-        run_both_ways(lambda q: ops.attention(q, q, q).square().sum(), {"q": x})["dq"]
+        run_forward_backward(lambda q: ops.attention(q, q, q).square().sum(), {"q": x})["dq"]
         for x in (q, *q.chunk(2, shape.index(65_536)))
     ]
     torch.testing.assert_close(halves[0], torch.cat(halves[1:], shape.index(65_536)))
@@ -155,7 +155,9 @@ def test_bad_values_on_the_gpu_trip_an_assertion():
     calls = {
         "ops.cross_entropy(torch.zeros(2, 4), torch.tensor([0, 4]))": "target must be a class index",
         "ops.linear_cross_entropy(torch.zeros(2, 4), torch.zeros(5, 4), torch.tensor([0, -1]))": "target must be",
-        "ops.attention_varlen(*[torch.zeros(8, 1, 16).half()] * 3, torch.tensor([0, 9]))": "cu_seqlens must never fall",
+        "ops.attention_varlen(*[torch.zeros(8, 1, 16).half()] * 3, torch.tensor([0, 9]))": (
+            "cu_seqlens must be non-decreasing"
+        ),
         "compat.flash_attn_with_kvcache(*[torch.zeros(1, 8, 1, 16)] * 5, cache_seqlens=torch.tensor([1]))": (
             "must stay within"
         ),
@@ -171,7 +173,7 @@ def test_the_sanitizer_finds_nothing_in_any_op(family, tool):
     backends = {"triton", "sm90", *["vendor"] * (tool == "memcheck")}  # racecheck itself fails on cuBLAS
     program = f"""
 import contextlib, sys
-from megawatt.harness.check import backends_of, run_both_ways
+from megawatt.harness.check import backends_of, run_forward_backward
 from megawatt.ops.spec import all_specs
 for spec in all_specs().values():
     for backend in {backends} & set(backends_of(spec)) if spec.op.__module__ == "{family}" else ():
@@ -179,7 +181,7 @@ for spec in all_specs().values():
         for case in spec.samples:
             print(spec.name, backend, case.name, file=sys.stderr)  # so that a failure says where it was
             with contextlib.suppress(megawatt.Unsupported), megawatt.use_backend(backend, ops=spec.name):
-                run_both_ways(spec.op, case.inputs(torch.bfloat16, "cuda"))
+                run_forward_backward(spec.op, case.inputs(torch.bfloat16, "cuda"))
                 taken += 1
             if taken == 3:
                 break
@@ -210,13 +212,13 @@ def test_attention_on_the_other_backends_compiles_and_takes_a_broadcast_gradient
     def call(q, k, v):
         return ops.attention(q, k, v, causal=True).sum(dtype=torch.float32)
 
-    expected = run_both_ways(call, inputs)
+    expected = run_forward_backward(call, inputs)
     with megawatt.use_backend(backend):
         try:
-            eager = run_both_ways(call, inputs)
+            eager = run_forward_backward(call, inputs)
         except megawatt.Unsupported as refusal:
             pytest.skip(str(refusal))
-        compiled = run_both_ways(torch.compile(call, fullgraph=True), inputs)
+        compiled = run_forward_backward(torch.compile(call, fullgraph=True), inputs)
     for found in (eager, compiled):
         assert all((found[name] - expected[name]).norm() < 0.02 * expected[name].norm() for name in ("dq", "dk", "dv"))
 

@@ -11,8 +11,8 @@ from support import DEVICE, LAYOUTS, SPECS, every_op
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import megawatt
-from megawatt.harness.check import Standard, backends_of, run_both_ways
-from megawatt.measure.accuracy import GRADIENT_FACTOR, judge
+from megawatt.harness.check import ReferenceResults, backends_of, run_forward_backward
+from megawatt.measure.accuracy import GRADIENT_FACTOR, check_accuracy
 from megawatt.runtime.device import KERNEL_DTYPES, is_hopper
 
 EXAMPLES = int(os.environ.get("EXAMPLES", 60 if DEVICE == "cuda" else 8))
@@ -53,8 +53,8 @@ def test_the_guard_sees_a_write_past_the_end():
 def test_a_sample_stays_inside_its_buffers(spec):
     inputs = spec.samples[1].inputs(torch.bfloat16, DEVICE)
     with megawatt.use_backend("triton"), GuardBands() as guard:
-        found = run_both_ways(spec.op, inputs)
-    assert [error for error in Standard(spec, inputs).judge(found) if not error.ok] == []
+        found = run_forward_backward(spec.op, inputs)
+    assert [error for error in ReferenceResults(spec, inputs).check_accuracy(found) if not error.ok] == []
     assert guard.bands
     assert guard.is_intact()
 
@@ -86,15 +86,15 @@ def test_any_call_is_right_and_stays_in_its_buffers(spec, backend, data):
     hypothesis.note({name: (x.shape, x.requires_grad) if torch.is_tensor(x) else x for name, x in inputs.items()})
     try:
         with megawatt.use_backend(backend, ops=spec.name), GuardBands() as guard:
-            found = run_both_ways(spec.op, inputs)
+            found = run_forward_backward(spec.op, inputs)
     except megawatt.Unsupported:
         assert backend != "triton"
         hypothesis.reject()  # so that it does not count as an example
     assert guard.is_intact()
     # Among so few values PyTorch may be exact by luck, and a whole result may cancel: hence the floor.
-    standard, floor = Standard(spec, inputs), (2 if dtype.itemsize == 2 else 16) * torch.finfo(dtype).eps
+    standard, floor = ReferenceResults(spec, inputs), (2 if dtype.itemsize == 2 else 16) * torch.finfo(dtype).eps
     errors = [
-        judge(name, found[name], standard.baseline[name], x, GRADIENT_FACTOR, floor)
+        check_accuracy(name, found[name], standard.baseline[name], x, GRADIENT_FACTOR, floor)
         for name, x in standard.exact.items()
     ]
     assert [error for error in errors if not error.ok] == []
@@ -117,7 +117,7 @@ def test_its_custom_ops_pass_opcheck(spec):
 
     torch.compiler.reset()
     with CustomOpSpy():
-        run_both_ways(
+        run_forward_backward(
             torch.compile(spec.op, backend="eager", fullgraph=True), spec.samples[0].inputs(torch.float32, DEVICE)
         )
     assert any(op.name().endswith("_backward") for op in seen)

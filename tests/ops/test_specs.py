@@ -7,7 +7,14 @@ import torch
 from support import COMPILER, DEVICE, LAYOUTS, SPECS, every_op
 
 import megawatt
-from megawatt.harness.check import backends_of, check_case, learned, outputs_of, run_both_ways, upstream_for
+from megawatt.harness.check import (
+    backends_of,
+    check_case,
+    differentiable_inputs,
+    grad_outputs_for,
+    outputs_of,
+    run_forward_backward,
+)
 from megawatt.runtime.device import KERNEL_DTYPES
 
 pytestmark = pytest.mark.usefixtures("triton_forced")
@@ -59,15 +66,15 @@ def test_takes_any_strides(spec, layout):
     inputs = first_inputs(spec)
     strided = map_tensors(LAYOUTS[layout], inputs)
     outputs = outputs_of(spec.op(**strided))
-    upstream = [LAYOUTS[layout](grad) if grad.ndim else grad for grad in upstream_for(outputs)]
-    grads = torch.autograd.grad(outputs, list(learned(strided).values()), upstream)
-    assert_same_results([*outputs, *grads], list(run_both_ways(spec.op, inputs).values()), atol=2e-5, rtol=1e-5)
+    upstream = [LAYOUTS[layout](grad) if grad.ndim else grad for grad in grad_outputs_for(outputs)]
+    grads = torch.autograd.grad(outputs, list(differentiable_inputs(strided).values()), upstream)
+    assert_same_results([*outputs, *grads], list(run_forward_backward(spec.op, inputs).values()), atol=2e-5, rtol=1e-5)
 
 
 @every_op
 def test_takes_a_broadcast_gradient_and_an_unused_output(spec):
     inputs = first_inputs(spec)
-    leaves = list(learned(inputs).values())
+    leaves = list(differentiable_inputs(inputs).values())
     for index in range(len(outputs_of(spec.reference(**inputs)))):
         ours, plain = (
             torch.autograd.grad(outputs_of(f(**inputs))[index].sum(), leaves, allow_unused=True, materialize_grads=True)
@@ -81,9 +88,9 @@ def test_writes_into_nothing_it_was_given_and_repeats_its_backward(spec):
     inputs = first_inputs(spec)
     before = map_tensors(torch.clone, inputs)
     outputs = outputs_of(spec.op(**inputs))
-    upstream = upstream_for(outputs)
+    upstream = grad_outputs_for(outputs)
     kept = [x.detach().clone() for x in (*outputs, *upstream)]
-    leaves = list(learned(inputs).values())
+    leaves = list(differentiable_inputs(inputs).values())
     first, second = (torch.autograd.grad(outputs, leaves, upstream, retain_graph=True) for _ in range(2))
     assert_same_results([first, [*outputs, *upstream]], [second, kept], atol=0, rtol=0)
     assert all(torch.equal(value, before[name]) for name, value in inputs.items() if torch.is_tensor(value))
@@ -92,11 +99,11 @@ def test_writes_into_nothing_it_was_given_and_repeats_its_backward(spec):
 @every_op
 def test_every_subset_of_inputs_may_be_frozen(spec):
     inputs = first_inputs(spec)
-    whole, names = run_both_ways(spec.op, inputs), list(learned(inputs))
+    whole, names = run_forward_backward(spec.op, inputs), list(differentiable_inputs(inputs))
     for wanted in itertools.product((False, True), repeat=len(names)):
         for name, needed in zip(names, wanted, strict=True):
             inputs[name].requires_grad_(needed)
-        found = run_both_ways(spec.op, inputs)
+        found = run_forward_backward(spec.op, inputs)
         assert_same_results(found, {name: whole[name] for name in found})
     with torch.no_grad():
         assert not any(output.requires_grad for output in outputs_of(spec.op(**inputs)))
@@ -105,7 +112,7 @@ def test_every_subset_of_inputs_may_be_frozen(spec):
 @every_op
 def test_second_derivative_is_an_error_on_kernels_and_works_on_the_reference(spec):
     inputs = first_inputs(spec)
-    leaf = next(iter(learned(inputs).values()))
+    leaf = next(iter(differentiable_inputs(inputs).values()))
     with pytest.raises(RuntimeError, match="no second derivative"):
         torch.autograd.grad(outputs_of(spec.op(**inputs))[0].sum(), leaf, create_graph=True)
     with megawatt.use_backend("reference"):
@@ -118,7 +125,7 @@ def test_follows_autocast_with_its_backward_outside(spec):
     inputs = first_inputs(spec)
 
     def under_autocast(function):
-        return run_both_ways(torch.autocast(DEVICE, torch.bfloat16)(function), inputs)
+        return run_forward_backward(torch.autocast(DEVICE, torch.bfloat16)(function), inputs)
 
     ours, plain = under_autocast(spec.op), under_autocast(spec.reference)
     for name, expected in plain.items():
@@ -132,7 +139,7 @@ def test_compiles_as_one_graph(spec):
     torch.compiler.reset()
     inputs = first_inputs(spec)
     compiled = torch.compile(spec.op, fullgraph=True, backend=COMPILER)
-    assert_same_results(run_both_ways(compiled, inputs), run_both_ways(spec.op, inputs))
+    assert_same_results(run_forward_backward(compiled, inputs), run_forward_backward(spec.op, inputs))
 
 
 @every_op
@@ -140,21 +147,23 @@ def test_compiles_with_symbolic_sizes(spec):
     torch.compiler.reset()
     inputs = spec.samples[1].inputs(torch.float32, DEVICE)
     compiled = torch.compile(spec.op, fullgraph=True, dynamic=True, backend="aot_eager")
-    assert_same_results(run_both_ways(compiled, inputs), run_both_ways(spec.op, inputs))
+    assert_same_results(run_forward_backward(compiled, inputs), run_forward_backward(spec.op, inputs))
 
 
 @every_op
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_works_under_checkpointing(spec, reentrant):
     inputs = first_inputs(spec)
-    expected = run_both_ways(spec.op, inputs)
+    expected = run_forward_backward(spec.op, inputs)
     outputs = outputs_of(
         torch.utils.checkpoint.checkpoint(
             lambda *values: spec.op(**dict(zip(inputs, values, strict=True))), *inputs.values(), use_reentrant=reentrant
         )
     )
-    torch.autograd.backward(outputs, upstream_for(outputs))
-    assert_same_results([*outputs, *(leaf.grad for leaf in learned(inputs).values())], list(expected.values()))
+    torch.autograd.backward(outputs, grad_outputs_for(outputs))
+    assert_same_results(
+        [*outputs, *(leaf.grad for leaf in differentiable_inputs(inputs).values())], list(expected.values())
+    )
 
 
 @every_op
@@ -165,7 +174,7 @@ def test_takes_an_empty_batch(spec):
             inputs[name] = value * 0
         elif torch.is_tensor(value) and not name.startswith(("w", "b", "cos", "sin", "conv_")):
             inputs[name] = value.detach()[:0].requires_grad_(value.requires_grad)
-    ours, plain = run_both_ways(spec.op, inputs), run_both_ways(spec.reference, inputs)
+    ours, plain = run_forward_backward(spec.op, inputs), run_forward_backward(spec.reference, inputs)
     assert_same_results(ours, plain, equal_nan=True)
 
 

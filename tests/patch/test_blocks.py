@@ -60,8 +60,8 @@ def test_an_encoder_layer_is_one_block(options):
 
 def test_a_norm_is_inverted_only_while_its_weights_allow(monkeypatch):
     stock, checks = nn.Sequential(encoder_layer(), encoder_layer()), []
-    ours, check = megawatt.optimize(copy.deepcopy(stock)), invertible._look_at_all
-    monkeypatch.setattr(invertible, "_look_at_all", lambda: checks.append(check()))
+    ours, check = megawatt.optimize(copy.deepcopy(stock)), invertible._check_all_norms
+    monkeypatch.setattr(invertible, "_check_all_norms", lambda: checks.append(check()))
     ours(randn(1, 2, WIDTH))
     checks.clear()
     for model in (stock, ours):

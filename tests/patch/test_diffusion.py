@@ -90,7 +90,7 @@ def test_trains_on_launch_plans_once_its_shapes_repeat(family, monkeypatch):
         assert_same_gradients(stock, ours, call)
         for parameter in (*stock.parameters(), *ours.parameters()):
             parameter.data.mul_(0.9)
-    assert len(replays) == 2 * len(only_entry(ours).made.runner.segments) > 2
+    assert len(replays) == 2 * len(only_entry(ours).result.runner.segments) > 2
 
 
 def test_precompiling_for_training_reaches_no_weight():

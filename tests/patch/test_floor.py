@@ -18,8 +18,8 @@ SMALL = {"num_hidden_layers": 1, "hidden_size": 16, "num_attention_heads": 1}
 
 
 @pytest.fixture(autouse=True)
-def _on_any_device(monkeypatch, _no_stepping_aside):
-    monkeypatch.setattr(floor, "is_launched", lambda _: True)
+def _on_any_device(monkeypatch, _no_small_input_fallback):
+    monkeypatch.setattr(floor, "is_on_gpu", lambda _: True)
 
 
 def runs_ours(function, *args, **kwargs):

@@ -197,7 +197,7 @@ def test_int8_steps_follow_the_live_weights(family):
         for layer in rounded.modules():
             if isinstance(layer, torch.nn.Linear | transformers.Conv1D):
                 weight = layer.weight.data if isinstance(layer, torch.nn.Linear) else layer.weight.data.t()
-                weight.copy_(int8.rounded(weight))
+                weight.copy_(int8.fake_quantize(weight))
         found, cached = (decoder.prefill(ids), decoder.step(ids[:, 0]))[1], model(ids).past_key_values
         assert_near(found, rounded(ids[:, :1], past_key_values=copy.deepcopy(cached)).logits[:, 0])
         assert (found - model(ids[:, :1], past_key_values=cached).logits[:, 0]).norm() > 1e-3 * found.norm()

@@ -118,7 +118,7 @@ def test_addresses_that_keep_moving_end_the_attempt(launches):
         kept[-1].backward(retain_graph=True)
     assert not launches
     ((entry,),) = ours.model.layers[0].forward.traces.entries.values()
-    assert [segment.graphs._plans for segment in entry.made.runner.segments] == [{}]
+    assert [segment.graphs._plans for segment in entry.result.runner.segments] == [{}]
 
 
 @pytest.mark.gpu

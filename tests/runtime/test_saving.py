@@ -10,14 +10,14 @@ from PIL import Image
 
 import megawatt
 from megawatt.cli import main
-from megawatt.lab.figures import Notebook
+from megawatt.lab.figures import LabResults
 from megawatt.runtime.cache import save_file
 
 PROFILE = Path(__file__).parent.parent / "profiler" / "profile-v1.json"
 WRITERS = {
     "profile.json": lambda path: megawatt.Profile.load(PROFILE).save(path),
     "profile.html": lambda path: megawatt.Profile.load(PROFILE).save(path),
-    "lab.json": lambda path: Notebook(None, "a GPU").save(path.parent),
+    "lab.json": lambda path: LabResults(None, "a GPU").save(path.parent),
     "picture.png": lambda path: main(["sample", "model", "--output", str(path)]),
 }
 

@@ -79,7 +79,7 @@ def lab(arguments: argparse.Namespace) -> int:
     """Run experiments that predict, check, measure and plot each principle of GPU performance."""
     from megawatt.lab import EXPERIMENTS
     from megawatt.lab.context import Lab
-    from megawatt.lab.figures import Notebook
+    from megawatt.lab.figures import LabResults
 
     names, folder = select_names(arguments.names, EXPERIMENTS), arguments.output or unused_path("lab-{}")
     try:
@@ -89,7 +89,7 @@ def lab(arguments: argparse.Namespace) -> int:
     folder.mkdir(parents=True, exist_ok=True)
     if not os.access(folder, os.W_OK):
         raise UsageError(f"--output needs a folder that can be written, and got {str(folder)!r}")
-    console, results = new_console(), Notebook(context.gpu_name, context.roofline.card)
+    console, results = new_console(), LabResults(context.gpu_name, context.roofline.card)
     console.print(f"Predictions are from the peak rates of the {context.roofline.card}.", soft_wrap=True)
     if not torch.cuda.is_available():
         console.print("No GPU: nothing is measured. Results are checked at small sizes, where they can be.")

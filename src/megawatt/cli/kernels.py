@@ -101,7 +101,7 @@ def bench(arguments: argparse.Namespace) -> int:
 
 def tune(arguments: argparse.Namespace) -> int:
     """Time the kernels' configs on this GPU, and store the fastest in your cache folder."""
-    from megawatt.harness.tune import Search
+    from megawatt.harness.tune import Autotuner
     from megawatt.ops.spec import all_specs
     from megawatt.runtime import tuning
     from megawatt.runtime.device import device_info, why_no_triton
@@ -116,7 +116,7 @@ def tune(arguments: argparse.Namespace) -> int:
         raise UsageError(f"tune cannot run kernels here: {reason}")
     gpu, rows = device_info(probe), []
     path = tuning.store(gpu, {})  # a folder that cannot be written should not cost the whole search
-    search = Search(gpu, names, [Path(name) for name in arguments.names if name.endswith(".py")])
+    search = Autotuner(gpu, names, [Path(name) for name in arguments.names if name.endswith(".py")])
     if not search.choices:
         raise UsageError(f"no launcher of {', '.join(names)} picks a config with megawatt.extend.tuned")
     with new_progress() as progress:

@@ -38,14 +38,14 @@ def check_axes(name: str, x: Tensor, axes: Sequence[str | int]) -> None:
 
 
 def check_table(table: Tensor, beside: Tensor, batch: int) -> None:
-    check_tensor("block_table", table, beside=beside, dtypes=INDEX_DTYPES)
+    check_tensor("block_table", table, same_device_as=beside, dtypes=INDEX_DTYPES)
     if table.ndim != 2 or len(table) != batch:
         raise ValueError(f"block_table must have shape [{batch}, pages of a sequence], got {list(table.shape)}")
 
 
 def check_slopes(slopes: Tensor, q: Tensor, batch: int) -> Tensor:
     """Returns the ALiBi slopes as [B or 1, H], for a `q` whose heads are its second to last dimension."""
-    check_tensor("alibi_slopes", slopes, beside=q)
+    check_tensor("alibi_slopes", slopes, same_device_as=q)
     heads = q.shape[-2]
     if slopes.shape not in ((heads,), (batch, heads)):
         raise ValueError(f"alibi_slopes must have shape [{heads}] or [{batch}, {heads}], got {list(slopes.shape)}")

@@ -126,7 +126,7 @@ def _sequence_of_each(tokens: int, offsets: Tensor) -> tuple[Tensor, Tensor]:
 def _packed_from_pages(k: Tensor, v: Tensor, table: Tensor, offsets: Tensor, max_seqlen: int) -> tuple[Tensor, Tensor]:
     check_axes("k", k, ("pages", "page size", "heads", "D"))
     check_axes("v", v, (*k.shape[:3], "D"))
-    check_tensor("cu_seqlens_k", offsets, beside=k, dtypes=INDEX_DTYPES, min_dims=1)
+    check_tensor("cu_seqlens_k", offsets, same_device_as=k, dtypes=INDEX_DTYPES, min_dims=1)
     check_table(table, k, len(offsets) - 1)
     page_size = k.shape[1]
     index, sequence = _sequence_of_each(len(table) * min(int(max_seqlen), table.shape[1] * page_size), offsets)

@@ -60,7 +60,7 @@ def _check_cache(
     check_axes("k_cache", k, ("batch or pages", "length", "heads", q.shape[3]))
     check_axes("v_cache", v, (*k.shape[:3], "D"))
     for name, x in (("k_cache", k), ("v_cache", v)):
-        check_tensor(name, x, beside=q, dtypes=(q.dtype,))
+        check_tensor(name, x, same_device_as=q, dtypes=(q.dtype,))
         if 0 in x.shape[1:] or (x.stride(3) != 1 and x.shape[3] > 1):
             raise ValueError(f"{name} must have room for a token, and a contiguous last dimension, got {list(x.shape)}")
     batch, heads = len(q), q.shape[2]
@@ -68,7 +68,7 @@ def _check_cache(
         raise ValueError(f"k_cache must have a number of heads that divides the {heads} of q, got {k.shape[2]}")
     for name, value in (("cache_seqlens", lengths), ("cache_batch_idx", batch_idx), ("cache_leftpad", starts)):
         if value is not None and not (name == "cache_seqlens" and isinstance(value, int)):
-            check_tensor(name, value, beside=q, shape=(batch,), dtypes=INDEX_DTYPES)
+            check_tensor(name, value, same_device_as=q, shape=(batch,), dtypes=INDEX_DTYPES)
     if table is not None:
         if batch_idx is not None:
             raise ValueError("cache_batch_idx and block_table both pick the rows of the cache; give one of them")
@@ -86,11 +86,11 @@ def _check_cache(
 def _check_new_tokens(q: Tensor, cache: KVCacheView, k: Any, v: Any, cos: Any, sin: Any) -> NewTokens:
     check_axes("k", k, (len(q), "new tokens", *cache.k.shape[2:]))
     check_axes("v", v, (*k.shape[:3], cache.v.shape[3]))
-    check_tensor("k", k, beside=q, dtypes=(q.dtype,))
-    check_tensor("v", v, beside=q, dtypes=(q.dtype,))
+    check_tensor("k", k, same_device_as=q, dtypes=(q.dtype,))
+    check_tensor("v", v, same_device_as=q, dtypes=(q.dtype,))
     if cos is not None or sin is not None:
-        check_tensor("rotary_cos", cos, beside=q)
+        check_tensor("rotary_cos", cos, same_device_as=q)
         if cos.ndim != 2 or not 0 < 2 * cos.shape[1] <= q.shape[3]:
             raise ValueError(f"rotary_cos must have shape [positions, 1 to {q.shape[3] // 2}], got {list(cos.shape)}")
-        check_tensor("rotary_sin", sin, beside=q, shape=cos.shape)
+        check_tensor("rotary_sin", sin, same_device_as=q, shape=cos.shape)
     return NewTokens(k, v, cos, sin)

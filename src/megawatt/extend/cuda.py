@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from megawatt.runtime import private
-from megawatt.runtime.cuda import HEADERS, NUMBER_TYPES, checked, driver, load_function, number_macros, open_context
+from megawatt.runtime.cuda import HEADERS, NUMBER_TYPES, checked, driver, ensure_context, load_function, number_macros
 from megawatt.runtime.device import device_info
 from megawatt.runtime.nvrtc import compile_cubin
 
@@ -51,7 +51,7 @@ class CudaFunction:
         if tensors[0].is_meta or 0 in grid:  # tuning precompiles on meta tensors
             return
         with torch.cuda.device(device := tensors[0].get_device()):
-            open_context(device)
+            ensure_context(device)
             if (key := (device, dtype, *constants.items())) not in self._loaded:
                 self._loaded[key] = self._load(tensors[0], dtype, constants)
             function, parameters = self._loaded[key]
@@ -80,7 +80,7 @@ class CudaFunction:
         cubin = self.build(gpu.arch + "a" * (gpu.capability == 90), dtype, **constants)
         if b"\0" + self.name.encode() + b"\0" not in cubin:
             raise ValueError(f'the source has no extern "C" __global__ function {self.name}')
-        function = load_function(cubin, self.name, gpu.shared_bytes, less_static=True)
+        function = load_function(cubin, self.name, gpu.shared_bytes, subtract_static=True)
         infos = (driver().cuFuncGetParamInfo(function, at) for at in itertools.count())
         # Each result is (error, offset, size), and the first error marks the end of the parameters.
         widths = [size for *_, size in itertools.takewhile(lambda result: not result[0], infos)]

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from megawatt.extend.launchers import Launchers, UserKernelOp, as_tuple
-from megawatt.ops.spec import Case, Cost, Exercise, Inputs, Spec, compiled, eager, size_of, users_specs
+from megawatt.ops.spec import Case, Cost, Exercise, Inputs, Spec, compiled, eager, size_of, user_specs
 from megawatt.runtime import tuning
 from megawatt.runtime.autograd import SCHEMA_TYPES
 from megawatt.runtime.backends import Backend, Dispatcher, registry
@@ -38,7 +38,7 @@ def define(
     name = reference.__name__
     if not name.isidentifier() or not name.isascii():
         raise ValueError(f"reference must be a function with a plain name, got {name!r}")
-    if name in registry and name not in users_specs:
+    if name in registry and name not in user_specs:
         raise ValueError(f"megawatt has an op named {name}; give the reference another name")
     given = {
         kind: _launchers(kind, launchers)
@@ -65,7 +65,7 @@ def define(
     benchmarks, peers = benchmarks or samples, [eager(reference), compiled(reference)]
     exercises = [Exercise(case, kind) for kind in given for case in benchmarks]
     cost = cost or functools.partial(_one_pass, reference)
-    users_specs[name] = Spec(op, reference, cost, samples, (), benchmarks, peers, exercises)
+    user_specs[name] = Spec(op, reference, cost, samples, (), benchmarks, peers, exercises)
     return typing.cast(Function, op)
 
 

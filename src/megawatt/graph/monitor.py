@@ -18,7 +18,7 @@ from megawatt.graph.guard import Guard
 from megawatt.graph.origin import Origin, bindings_of, is_users, origin_of, why_impure
 from megawatt.runtime import private
 from megawatt.runtime.refusal import Refusal
-from megawatt.runtime.replay.static_graph import no_collection
+from megawatt.runtime.replay.static_graph import gc_disabled
 
 if TYPE_CHECKING:
     from megawatt.graph.tracer import Tracer
@@ -63,7 +63,7 @@ def monitoring(guard: Guard, trust: Trust) -> Iterator[set[int]]:
     monitor, previous = _Monitor(guard, trust), sys.gettrace()
     python_rng, numpy_rng = random.getstate(), np.random.get_state()
     this_thread.guard = guard
-    with no_collection(), guard.unchanging():  # the collector would run finalizers, which are no part of the call
+    with gc_disabled(), guard.unchanging():  # the collector would run finalizers, which are no part of the call
         sys.settrace(monitor.enter)
         try:
             yield monitor.users_codes

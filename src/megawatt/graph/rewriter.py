@@ -132,7 +132,7 @@ def before_widening(value: Any) -> Any:
 def dropout_of(value: Any, options: Options) -> tuple[Any, float]:
     """Returns what a dropout that we may fuse reads, and its rate; or the value itself, and 0."""
     if single_use(value, "dropout") and not options.keeps_rng_stream:
-        x, rate, training, _ = value.bound(input=None, p=0.5, training=True, inplace=False)
+        x, rate, training, _ = value.bind_arguments(input=None, p=0.5, training=True, inplace=False)
         if training is True and isinstance(rate, float):
             return x, rate
     return value, 0.0

@@ -22,7 +22,7 @@ class StreamPartition(NamedTuple):
 
 def split(program: Program) -> StreamPartition:
     """Partitions the nodes by whether they depend on the sample, which is the program's first input."""
-    handed = program.handed_to(program.downstream(program.inputs[:1]))
+    handed = program.live_into(program.downstream(program.inputs[:1]))
     bases = {base: at for at, base in enumerate(dict.fromkeys(value.base for value in handed))}
     pieces = [upstream(x for x in handed if bases[x.base] * _STREAMS // len(bases) == at) for at in range(_STREAMS)]
     users, varying = Counter(node for piece in pieces for node in piece), program.downstream(program.inputs)

@@ -20,7 +20,7 @@ _COST_OF_A_CHANGE = 4  # to a layer of a language model, whose calls are short
 class TraceEntry(NamedTuple):
     guard: Guard
     conditions: Sequence[Condition]
-    made: Any  # what `make` returned, or as a string the reason that it was refused
+    result: Any  # what `make` returned, or as a string the reason that it was refused
 
 
 class Traces:
@@ -37,9 +37,9 @@ class Traces:
         entry = self._entry_for(key, call, make)
         if taken is not None:  # a hook may have come or gone since the forward
             before = taken.setdefault((self, key), entry)
-            entry = before if recomputes and str in (type(before.made), type(entry.made)) else entry
-        if type(entry.made) is str:
-            raise Refusal(entry.made)
+            entry = before if recomputes and str in (type(before.result), type(entry.result)) else entry
+        if type(entry.result) is str:
+            raise Refusal(entry.result)
         return entry
 
     def _entry_for(self, key: Hashable, call: Call, make: Callable[[Guard, Sizes], Any]) -> TraceEntry:
@@ -66,15 +66,15 @@ class Traces:
         guard, sizes = Guard(self.module), Sizes(call.sizes)
         try:
             with no_dispatch_modes():  # the trace is no part of the call
-                made = make(guard, sizes)
+                result = make(guard, sizes)
         except Refusal as refusal:
-            made = str(refusal)
-        if made == CHANGES_STATE:
+            result = str(refusal)
+        if result == CHANGES_STATE:
             # The first time, it may only have filled a cache. Later, what it changes must not void the refusal.
             is_first, self._has_changed_state, guard = not self._has_changed_state, True, Guard(self.module)
             if is_first and not checkpointing():
-                return TraceEntry(guard, (), made)
-        entry = TraceEntry(guard, list(sizes.conditions), made)
+                return TraceEntry(guard, (), result)
+        entry = TraceEntry(guard, list(sizes.conditions), result)
         kept = {each: [old for old in found if not old.guard.is_obsolete()] for each, found in self.entries.items()}
         kept[key] = [entry, *kept.pop(key, ())][: self._max_guards]
         self.entries = dict([(each, found) for each, found in kept.items() if found][-self._max_keys :])

@@ -7,7 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megawatt.harness.check import Standard, backends_of, learned, outputs_of, run_both_ways, upstream_for
+from megawatt.harness.check import (
+    ReferenceResults,
+    backends_of,
+    differentiable_inputs,
+    grad_outputs_for,
+    outputs_of,
+    run_forward_backward,
+)
 from megawatt.harness.contenders import ALL_CONTENDERS, Selection
 from megawatt.harness.results import Row, Table
 from megawatt.measure.peak_rates import device_copy
@@ -29,7 +36,7 @@ def bench_case(spec: Spec, case: Case, roofline: Roofline, selection: Selection 
     if not (contenders := checked_contenders(spec, case, selection)):
         return
     directions = (False, True) if spec.time_forward_alone else (True,)
-    for backward in directions if learned(case.inputs(case.timed_in, "meta")) else (False,):
+    for backward in directions if differentiable_inputs(case.inputs(case.timed_in, "meta")) else (False,):
         table = Table(spec.name, case.name, "forward + backward" if backward else "forward")
         cost = spec.cost(_inputs(case), backward)
         floor_ms = roofline.floor_ms(*cost)
@@ -50,7 +57,7 @@ def bench_case(spec: Spec, case: Case, roofline: Roofline, selection: Selection 
 
 def checked_contenders(spec: Spec, case: Case, selection: Selection) -> list[tuple[Row, Call | None]]:
     """Returns a row for each contender, paired with its call, or with None if it must not be timed."""
-    reference = Standard(spec, _inputs(case))
+    reference = ReferenceResults(spec, _inputs(case))
     with BackendLog() as default_log:
         spec.op(**_inputs(case))
     contenders = []
@@ -81,7 +88,10 @@ def as_run(call: Call, inputs: Inputs, backward: bool) -> Run:
         return lambda: call(**detached)
     if (first := call(**inputs)) is None:  # a yardstick whose one call includes the backward's work
         return lambda: call(**inputs)
-    leaves, grad_outputs = list(learned(inputs).values()), upstream_for([x.detach() for x in outputs_of(first)])
+    leaves, grad_outputs = (
+        list(differentiable_inputs(inputs).values()),
+        grad_outputs_for([x.detach() for x in outputs_of(first)]),
+    )
     if grad_outputs[0].ndim == 0:
         grad_outputs[0].fill_(1)  # as in loss.backward(); a peer skips its scaling pass for a gradient of 1
     return lambda: torch.autograd.grad(outputs_of(call(**inputs)), leaves, grad_outputs)
@@ -99,18 +109,20 @@ def _inputs(case: Case) -> Inputs:
     return case.inputs(case.timed_in, "cuda")
 
 
-def _checked_backend(spec: Spec, backend: str, case: Case, reference: Standard, row: Row) -> Call | None:
+def _checked_backend(spec: Spec, backend: str, case: Case, reference: ReferenceResults, row: Row) -> Call | None:
     def call(**inputs: Any) -> Any:
         with use_backend(backend, ops=spec.name):
             return spec.op(**inputs)
 
-    failures = [error.name for error in reference.judge(run_both_ways(call, _inputs(case))) if not error.ok]
+    failures = [
+        error.name for error in reference.check_accuracy(run_forward_backward(call, _inputs(case))) if not error.ok
+    ]
     if failures:
         row.wrong, row.note = True, f"WRONG, so not timed: {', '.join(failures)}"
     return None if failures else call
 
 
-def _checked_peer(peer: Peer, case: Case, reference: Standard, row: Row) -> Call | None:
+def _checked_peer(peer: Peer, case: Case, reference: ReferenceResults, row: Row) -> Call | None:
     if (missing := why_missing(peer.package)) is not None:
         row.note = missing
         return None
@@ -118,7 +130,7 @@ def _checked_peer(peer: Peer, case: Case, reference: Standard, row: Row) -> Call
         inputs = _inputs(case)
         call = peer.build(inputs)
         if call is not None and peer.competes:
-            found = run_both_ways(call, inputs)
+            found = run_forward_backward(call, inputs)
             mismatched = [name for name, exact in reference.exact.items() if not _is_close(found.get(name), exact)]
             if mismatched:
                 row.note = f"its result differs in {', '.join(mismatched)}"

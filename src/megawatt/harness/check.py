@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from megawatt.measure.accuracy import GRADIENT_FACTOR, OUTPUT_FACTOR, Error, judge
+from megawatt.measure.accuracy import GRADIENT_FACTOR, OUTPUT_FACTOR, Error, check_accuracy
 from megawatt.ops.spec import Case, Inputs, Spec
 from megawatt.runtime.backends import Unsupported, registry, use_backend
 from megawatt.runtime.device import KERNEL_DTYPES
@@ -35,11 +35,11 @@ def outputs_of(result: Any) -> tuple[Tensor, ...]:
     return (result,) if isinstance(result, Tensor) else tuple(result)
 
 
-def learned(inputs: Inputs) -> dict[str, Tensor]:
+def differentiable_inputs(inputs: Inputs) -> dict[str, Tensor]:
     return {name: value for name, value in inputs.items() if isinstance(value, Tensor) and value.requires_grad}
 
 
-def upstream_for(outputs: Sequence[Tensor]) -> list[Tensor]:
+def grad_outputs_for(outputs: Sequence[Tensor]) -> list[Tensor]:
     """Returns a random gradient in each output's layout. The values are exact in every dtype, so all runs agree."""
     generator = torch.Generator(outputs[0].device).manual_seed(1)
     draws = (
@@ -51,12 +51,12 @@ def upstream_for(outputs: Sequence[Tensor]) -> list[Tensor]:
     ]
 
 
-def run_both_ways(function: Callable[..., Any], inputs: Inputs) -> NamedResults:
+def run_forward_backward(function: Callable[..., Any], inputs: Inputs) -> NamedResults:
     """Runs forward and backward, and returns the outputs and the gradient of each input that requires one."""
     outputs = outputs_of(function(**inputs))
     results: NamedResults = {f"output {index}": output.detach() for index, output in enumerate(outputs)}
-    leaves = learned(inputs)
-    pairs = [pair for pair in zip(outputs, upstream_for(outputs), strict=True) if pair[0].requires_grad]
+    leaves = differentiable_inputs(inputs)
+    pairs = [pair for pair in zip(outputs, grad_outputs_for(outputs), strict=True) if pair[0].requires_grad]
     grads: Sequence[Tensor | None] = [None] * len(leaves)
     if pairs:
         roots, grad_outputs = zip(*pairs, strict=True)
@@ -64,17 +64,17 @@ def run_both_ways(function: Callable[..., Any], inputs: Inputs) -> NamedResults:
     return results | {f"d{name}": grad for name, grad in zip(leaves, grads, strict=True)}
 
 
-class Standard:
+class ReferenceResults:
     """The reference's outputs and gradients for given inputs, both in the inputs' dtype and in float64."""
 
     def __init__(self, spec: Spec, inputs: Inputs) -> None:
-        reference = spec.lean_reference or spec.reference
-        self.baseline = run_both_ways(reference, inputs)
-        self.exact = run_both_ways(reference, {name: _in_float64(value) for name, value in inputs.items()})
+        reference = spec.chunked_reference or spec.reference
+        self.baseline = run_forward_backward(reference, inputs)
+        self.exact = run_forward_backward(reference, {name: _in_float64(value) for name, value in inputs.items()})
 
-    def judge(self, results: NamedResults) -> list[Error]:
+    def check_accuracy(self, results: NamedResults) -> list[Error]:
         return [
-            judge(
+            check_accuracy(
                 name, results.get(name), self.baseline[name], exact, OUTPUT_FACTOR if " " in name else GRADIENT_FACTOR
             )
             for name, exact in self.exact.items()
@@ -83,8 +83,8 @@ class Standard:
 
 def check_inputs(spec: Spec, inputs: Inputs, backend: str) -> list[Error]:
     with use_backend(backend, ops=spec.name):
-        results = run_both_ways(spec.op, inputs)
-    return Standard(spec, inputs).judge(results)
+        results = run_forward_backward(spec.op, inputs)
+    return ReferenceResults(spec, inputs).check_accuracy(results)
 
 
 def check_case(spec: Spec, case: Case, backend: str, dtype: torch.dtype, device: str) -> Outcome:

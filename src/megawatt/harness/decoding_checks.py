@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megawatt.measure.accuracy import OUTPUT_FACTOR, judge
+from megawatt.measure.accuracy import OUTPUT_FACTOR, check_accuracy
 from megawatt.patch.integrations.transformers.decoding.decoder import Decoder
 
 CHECKED_STEPS = 4
@@ -27,7 +27,7 @@ def teacher_forced_logits_agree(decoder: Decoder, ids: Tensor, expected: list[Te
     logits = torch.stack([decoder.step(tokens) for tokens in ids[:, -CHECKED_STEPS:].t()], 1)
     baseline, exact = expected
     if is_exact:
-        return judge("logits", logits.to(baseline.dtype), baseline, exact, OUTPUT_FACTOR).ok
+        return check_accuracy("logits", logits.to(baseline.dtype), baseline, exact, OUTPUT_FACTOR).ok
     return bool((logits - exact).norm() < _INT8_ERROR * exact.norm())
 
 

@@ -15,7 +15,7 @@ from megawatt.harness.denoisers import NETWORKS, BenchNetwork, diffusers
 from megawatt.harness.policy import Policy
 from megawatt.harness.results import Row, Table
 from megawatt.harness.training import release_memory
-from megawatt.measure.accuracy import OUTPUT_FACTOR, judge
+from megawatt.measure.accuracy import OUTPUT_FACTOR, check_accuracy
 from megawatt.measure.resources import GIB, STEADY_STATE_SECONDS, joules_per_call
 from megawatt.measure.roofline import Roofline
 from megawatt.measure.timing import wall_ms
@@ -57,7 +57,9 @@ def bench_network(name: str, _: Roofline, selection: Selection) -> Table:
         "megawatt": contender(optimize),
         "torch.compile": contender(compiled),
     }
-    table.rows = _rows(factories, lambda output: judge("output", output, baseline, exact, OUTPUT_FACTOR).ok, selection)
+    table.rows = _rows(
+        factories, lambda output: check_accuracy("output", output, baseline, exact, OUTPUT_FACTOR).ok, selection
+    )
     if network.has_sampler_row and selection.selects("megawatt"):
         table.rows.append(_step_in_sampler(network))
     return table

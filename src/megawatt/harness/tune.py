@@ -13,7 +13,7 @@ import torch
 from triton.errors import TritonError
 
 from megawatt.extend.files import ops_of
-from megawatt.harness.check import learned, outputs_of, upstream_for
+from megawatt.harness.check import differentiable_inputs, grad_outputs_for, outputs_of
 from megawatt.measure.timing import time_side_by_side
 from megawatt.ops.spec import all_specs
 from megawatt.runtime.backends import Unsupported, use_backend
@@ -48,13 +48,13 @@ class TuningResult(NamedTuple):
     candidates: int
 
 
-class Search:
+class Autotuner:
     def __init__(self, gpu: DeviceInfo, ops: Sequence[str], files: Sequence[Path] = ()) -> None:
         """Collects the tuning keys of `ops` by a dry run. `files` define any custom ops among them."""
         self.gpu, self.files = gpu, files
         self.choices: dict[str, TuningChoice] = {}
         self.decided: dict[str, Any] = {}
-        self.unfit: set[tuple[str, Any]] = set()
+        self.rejected: set[tuple[str, Any]] = set()
         for op in ops:
             for exercise in range(len(all_specs()[op].exercises)):
                 self._collect_keys(TuningCase(op, exercise, False))
@@ -74,7 +74,7 @@ class Search:
             fitting = pool.map(functools.partial(_compiles_and_fits, self.gpu), self.builds)
             for (_, key, config), fits in zip(self.builds, fitting, strict=True):
                 if not fits:
-                    self.unfit.add((key, config))
+                    self.rejected.add((key, config))
                 yield
         finally:
             pool.shutdown(cancel_futures=True)
@@ -82,7 +82,7 @@ class Search:
     def decide(self, key: str) -> TuningResult:
         """Picks the config with the lowest geometric mean time. Later keys are timed with this choice in place."""
         candidates, cases = self.choices[key]
-        times: dict[Any, list[float]] = {config: [] for config in candidates if (key, config) not in self.unfit}
+        times: dict[Any, list[float]] = {config: [] for config in candidates if (key, config) not in self.rejected}
         if not times:
             return TuningResult(candidates[0], 1.0, 0, len(candidates))
         for tuning_case in cases:
@@ -120,10 +120,10 @@ def _prepare(tuning_case: TuningCase, device: str) -> Pass:
 
     if not tuning_case.backward:
         return forward
-    if not backward or not (leaves := list(learned(inputs).values())):
+    if not backward or not (leaves := list(differentiable_inputs(inputs).values())):
         return tuple
     outputs = forward()
-    grad_outputs = [torch.empty_like(output) for output in outputs] if device == "meta" else upstream_for(outputs)
+    grad_outputs = [torch.empty_like(output) for output in outputs] if device == "meta" else grad_outputs_for(outputs)
     return lambda: torch.autograd.grad(outputs, leaves, grad_outputs, retain_graph=True)
 
 

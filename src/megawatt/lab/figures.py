@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from megawatt.measure.charts import Axis, Bar, Dot, Piece, Series, bars, format_number, plot
+from megawatt.measure.charts import Axis, Bar, BarSegment, Dot, Series, bars, format_number, plot
 from megawatt.runtime.cache import save_file
 
 FORMAT_VERSION = 1
@@ -69,7 +69,7 @@ class Figure:
 
 
 @dataclass
-class Notebook:
+class LabResults:
     card: str | None  # the GPU's name, or None without one
     predicted_for: str
     figures: list[Figure] = field(default_factory=list)
@@ -85,7 +85,7 @@ class Notebook:
             save_file(folder / name, text.encode())
 
     @classmethod
-    def load(cls, path: Path) -> "Notebook":
+    def load(cls, path: Path) -> "LabResults":
         stored = json.loads(path.read_bytes())
         if (version := stored.pop("version", None)) != FORMAT_VERSION:
             raise ValueError(f"{path} has format version {version}, and this release reads {FORMAT_VERSION}")
@@ -99,8 +99,8 @@ def _cell(value: float | None) -> str:
 
 def _bars_of(point: Point, colour: int, unit: str) -> list[Bar]:
     predicted = Bar(
-        point.series, [Piece(point.predicted, colour, hollow=True)], f"{format_number(point.predicted)} {unit}"
+        point.series, [BarSegment(point.predicted, colour, hollow=True)], f"{format_number(point.predicted)} {unit}"
     )
     if point.measured is None:
         return [predicted]
-    return [predicted, Bar("", [Piece(point.measured, colour)], f"{format_number(point.measured)} {unit}")]
+    return [predicted, Bar("", [BarSegment(point.measured, colour)], f"{format_number(point.measured)} {unit}")]

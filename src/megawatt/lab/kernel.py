@@ -92,7 +92,7 @@ def lab_gemm_kernel(c_ptr, a_ptr, b_ptr, N, K, BLOCK_M: tl.constexpr, BLOCK_N: t
     tl.store(c_ptr + rows[:, None] * N + cols[None, :], acc.to(c_ptr.dtype.element_ty), mask)
 
 
-def tiled_product(a: Tensor, b: Tensor, rows: int, cols: int) -> Tensor:
+def tiled_gemm(a: Tensor, b: Tensor, rows: int, cols: int) -> Tensor:
     """Returns a @ b.T for two matrices of one shape, with one program per output tile of `rows` x `cols`."""
     n, k = a.shape
     c = torch.empty((n, n), dtype=a.dtype, device=a.device)

@@ -44,7 +44,7 @@ def waves(lab: Lab) -> Iterator[Figure]:
     cliff = max(n for n in range(_BLOCK_N, 1 << 14, _BLOCK_N) if tile_count(n) <= sm_count)
     wave_ms = lab.ms(flops=2 * _BLOCK_M * _BLOCK_N * k * sm_count)
     variants: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
-        f"tiles of {_BLOCK_M} × {_BLOCK_N}": partial(kernel.tiled_product, rows=_BLOCK_M, cols=_BLOCK_N),
+        f"tiles of {_BLOCK_M} × {_BLOCK_N}": partial(kernel.tiled_gemm, rows=_BLOCK_M, cols=_BLOCK_N),
         "cuBLAS": F.linear,
     }
     for name, gemm in variants.items():

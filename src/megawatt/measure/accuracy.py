@@ -23,7 +23,7 @@ class Error(NamedTuple):
         return self.used <= 1
 
 
-def judge(
+def check_accuracy(
     name: str, ours: Tensor | None, baseline: Tensor | None, exact: Tensor | None, factor: float, slack: float = 0.0
 ) -> Error:
     """Checks that the RMS and the max error are each within `factor` times the baseline's, plus a floor.

@@ -47,7 +47,7 @@ class Axis(NamedTuple):
     ticks: Sequence[float] = ()
 
 
-class Piece(NamedTuple):
+class BarSegment(NamedTuple):
     value: float
     colour: int
     tip: str = ""
@@ -56,7 +56,7 @@ class Piece(NamedTuple):
 
 class Bar(NamedTuple):
     label: str
-    pieces: Sequence[Piece]  # stacked end to end
+    pieces: Sequence[BarSegment]  # stacked end to end
     text: str = ""
 
 

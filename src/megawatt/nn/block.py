@@ -11,7 +11,7 @@ from megawatt.nn.masks import as_given
 from megawatt.nn.multihead import AttentionCall, attend, why_stock
 from megawatt.ops.matmul.engines import check_precision
 from megawatt.ops.mlp.op import feed_forward
-from megawatt.ops.norm.invertible import vetted
+from megawatt.ops.norm.invertible import module_is_invertible
 from megawatt.ops.norm.op import norm
 from megawatt.ops.precision import matmul_dtype, result_dtype
 from megawatt.runtime.replay.region import replayed
@@ -78,7 +78,7 @@ def run_block(layer: Any, call: AttentionCall, precision: str | None, *, calls_a
     """
     x, attention = call.query, layer.self_attn
     dtype = result_dtype("layer_norm", torch.promote_types(matmul_dtype(x), x.dtype), x)
-    invertible = not layer.norm_first and vetted(layer.norm1, dtype)
+    invertible = not layer.norm_first and module_is_invertible(layer.norm1, dtype)
     if calls_attention or torch.compiler.is_compiling():
         return _block(layer, call, precision, invertible, calls_attention)
 
@@ -130,7 +130,7 @@ def _block(
     ) -> tuple[Tensor, Tensor]:
         return norm(
             x, residual, module.weight, module.bias, center=True, eps=module.eps, dropout=dropout, fork=True,
-            vetted=invertible, remade=True, precision=precision,
+            known_invertible=invertible, recompute_output=True, precision=precision,
         )  # fmt: skip
 
     x, rate = call.query, rate_of(layer.dropout2)

@@ -35,13 +35,17 @@ def cast_for_matmul(value: Any) -> Any:
 def result_dtype(op: str, dtype: torch.dtype, tensor: Tensor) -> torch.dtype:
     """Returns the output dtype of PyTorch's `op` for an input of `dtype` on the device of `tensor`."""
     device = "cuda" if tensor.is_cuda else "cpu"
-    return wide(dtype) if torch.is_autocast_enabled(device) and (op, device) in _WIDENED_BY_AUTOCAST else dtype
+    return (
+        accumulator_dtype(dtype)
+        if torch.is_autocast_enabled(device) and (op, device) in _WIDENED_BY_AUTOCAST
+        else dtype
+    )
 
 
-def wide(dtype: torch.dtype) -> torch.dtype:
+def accumulator_dtype(dtype: torch.dtype) -> torch.dtype:
     """Returns the dtype to accumulate `dtype` in."""
     return torch.float64 if dtype == torch.float64 else torch.float32
 
 
-def widened(tensor: Tensor) -> Tensor:
-    return tensor.to(wide(tensor.dtype))
+def upcast(tensor: Tensor) -> Tensor:
+    return tensor.to(accumulator_dtype(tensor.dtype))

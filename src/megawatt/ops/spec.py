@@ -16,34 +16,34 @@ Inputs = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Draw:
+class RandomTensor:
     """A recipe for a random tensor, whose dtype and device are chosen later."""
 
     make: Callable[[torch.dtype, torch.Generator], Tensor]
     learned: bool = False
 
-    def then(self, change: Callable[[Tensor], Tensor]) -> "Draw":
-        return Draw(lambda dtype, generator: change(self.make(dtype, generator)), self.learned)
+    def then(self, change: Callable[[Tensor], Tensor]) -> "RandomTensor":
+        return RandomTensor(lambda dtype, generator: change(self.make(dtype, generator)), self.learned)
 
 
 def normal(
     *shape: int, mean: float = 0.0, std: float = 1.0, learned: bool = True, dtype: torch.dtype | None = None
-) -> Draw:
+) -> RandomTensor:
     """Describes a normal tensor, in `dtype` or else the dtype under test. A `learned` one requires a gradient."""
 
     def make(working: torch.dtype, generator: torch.Generator) -> Tensor:
         return torch.empty(shape, dtype=dtype or working).normal_(mean, std, generator=generator)
 
-    return Draw(make, learned)
+    return RandomTensor(make, learned)
 
 
-def uniform(*shape: int) -> Draw:
+def uniform(*shape: int) -> RandomTensor:
     """Describes an fp32 tensor that is uniform in [0, 1), to make masks and labels from."""
-    return Draw(lambda _, generator: torch.rand(shape, generator=generator))
+    return RandomTensor(lambda _, generator: torch.rand(shape, generator=generator))
 
 
-def fixed(values: Sequence[Any], dtype: torch.dtype = torch.int32) -> Draw:
-    return Draw(lambda *_: torch.tensor(values, dtype=dtype))
+def fixed(values: Sequence[Any], dtype: torch.dtype = torch.int32) -> RandomTensor:
+    return RandomTensor(lambda *_: torch.tensor(values, dtype=dtype))
 
 
 class Case:
@@ -59,7 +59,9 @@ class Case:
         generator = torch.Generator("cpu" if device.type == "meta" else device).manual_seed(seed)
         with device:
             return {
-                name: value.make(dtype, generator).requires_grad_(value.learned) if isinstance(value, Draw) else value
+                name: value.make(dtype, generator).requires_grad_(value.learned)
+                if isinstance(value, RandomTensor)
+                else value
                 for name, value in self.arguments.items()
             }
 
@@ -108,7 +110,7 @@ class Spec:
     peers: Sequence[Peer] = ()
     exercises: Sequence[Exercise] = ()
     # A chunked reference, for shapes at which the plain one would not fit in float64.
-    lean_reference: Callable[..., Any] | None = None
+    chunked_reference: Callable[..., Any] | None = None
     time_forward_alone: bool = True
     notes: Mapping[str, str] = field(default_factory=dict)  # by backend
 
@@ -117,12 +119,12 @@ class Spec:
         return self.op.__name__
 
 
-users_specs: dict[str, Spec] = {}
+user_specs: dict[str, Spec] = {}
 
 
 def all_specs() -> dict[str, Spec]:
     """Returns the built-in ops' specs, and then those from `extend.define`."""
-    return _builtin_specs() | users_specs
+    return _builtin_specs() | user_specs
 
 
 @functools.cache

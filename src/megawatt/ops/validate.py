@@ -15,20 +15,20 @@ def check_tensor(
     name: str,
     value: object,
     *,
-    beside: Tensor | None = None,
+    same_device_as: Tensor | None = None,
     shape: Sequence[int] | None = None,
     dtypes: Sequence[torch.dtype] = FLOAT_DTYPES,
     min_dims: int = 0,
 ) -> None:
-    """Checks that `value` is a dense tensor of one of `dtypes`, on the device of `beside`."""
+    """Checks that `value` is a dense tensor of one of `dtypes`, on the device of `same_device_as`."""
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
     if value.dtype not in dtypes:
         raise TypeError(f"{name} must have dtype {' or '.join(map(str, dtypes))}, got {value.dtype}")
     if value.is_nested or value.layout != torch.strided:
         raise TypeError(f"{name} must be a dense tensor, got a {'nested' if value.is_nested else value.layout} one")
-    if beside is not None and value.device != beside.device:
-        raise ValueError(f"{name} must be on device {beside.device} with the other inputs, got {value.device}")
+    if same_device_as is not None and value.device != same_device_as.device:
+        raise ValueError(f"{name} must be on device {same_device_as.device} with the other inputs, got {value.device}")
     if shape is not None and value.shape != tuple(shape):
         raise ValueError(f"{name} must have shape {list(shape)}, got {list(value.shape)}")
     if value.ndim < min_dims:
@@ -38,11 +38,11 @@ def check_tensor(
 def check_layer(name: str, weight: Any, bias_name: str, bias: Any, x: Tensor, width: int | None = None) -> None:
     """Checks a linear layer's weight [out, width] and bias against `x`. `width` defaults to the last size of `x`."""
     width = x.shape[-1] if width is None else width
-    check_tensor(name, weight, beside=x, dtypes=(x.dtype,))
+    check_tensor(name, weight, same_device_as=x, dtypes=(x.dtype,))
     if weight.ndim != 2 or weight.shape[1] != width:
         raise ValueError(f"{name} must have shape [out, {width}], got {list(weight.shape)}")
     if bias is not None:
-        check_tensor(bias_name, bias, beside=x, shape=weight.shape[:1], dtypes=(x.dtype,))
+        check_tensor(bias_name, bias, same_device_as=x, shape=weight.shape[:1], dtypes=(x.dtype,))
 
 
 def check_number(name: str, value: object, *, low: float = -math.inf, high: float = math.inf) -> float:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from megawatt.patch import floor
 from megawatt.patch.base import ForwardPatch, has_own_forward, this_thread
 from megawatt.runtime.backend_log import BackendLog
-from megawatt.runtime.threads import why_not_alone
+from megawatt.runtime.threads import why_thread_unsafe
 
 _BYPASSED_CALLS = 256  # after which the patches are tried again
 
@@ -51,7 +51,7 @@ class Bypass:
 
     def _without_patches(self, forward: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """Runs the stock forward. The patches stay in place if another thread, as in a checkpoint, could need them."""
-        found = self._patches if why_not_alone() is None else ()
+        found = self._patches if why_thread_unsafe() is None else ()
         slots = [(own, type(x).forward.__get__(x), patch) for x, own, patch in found if own.get("forward") is patch]
         for own, stock, _ in slots:
             own["forward"] = stock

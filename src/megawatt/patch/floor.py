@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from megawatt.ops.matmul.configs import FEW_ROWS
 from megawatt.runtime.forcing import forcing
-from megawatt.runtime.modes import is_watched, launches_are_free, may_be_reentrant
+from megawatt.runtime.modes import autograd_is_observed, launches_are_free, may_be_reentrant
 
 REASON = "stock code is cheaper to call for so small an input"
 # With fewer multiply-adds in its forward, a layer ends on an H100 before the host has issued the next.
@@ -53,7 +53,7 @@ class Floor:
         if not self.is_small(x):
             return False
         # Nothing is replayed under a checkpoint, whose recomputation must also take the path that its forward took.
-        if self._backoff or not self.replays or is_watched() or may_be_reentrant(training):
+        if self._backoff or not self.replays or autograd_is_observed() or may_be_reentrant(training):
             self._backoff = max(self._backoff - 1, 0)
             return True
         if not (training and torch.is_grad_enabled()):
@@ -76,8 +76,8 @@ def is_small_decode(shape: torch.Size) -> bool:
 
 def is_on(x: Tensor) -> bool:
     """Returns whether the host's time counts in a call on x, and we are free to choose."""
-    return is_launched(x) and not (_ignoring or launches_are_free() or any(forcing()))
+    return is_on_gpu(x) and not (_ignoring or launches_are_free() or any(forcing()))
 
 
-def is_launched(x: Tensor) -> bool:
+def is_on_gpu(x: Tensor) -> bool:
     return x.is_cuda

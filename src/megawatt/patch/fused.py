@@ -54,7 +54,7 @@ class FusedPatch(ForwardPatch):
         super().__init__(module)
         self.pattern, self.floor = pattern, floor.Floor(module, replays=pattern == "block")
         parameters = list(inspect.signature(type(module).forward).parameters)[1:]
-        self.opened = None if width_axis is None else DynamicSizes(width_axis, parameters)
+        self.dynamic = None if width_axis is None else DynamicSizes(width_axis, parameters)
 
     def set_patterns(self, patterns: frozenset[str]) -> None:
         self.patterns, self.traces = patterns, None
@@ -68,7 +68,7 @@ class FusedPatch(ForwardPatch):
             return self.stock(*args, **kwargs)
         if (reason := why_no_triton(x)) is not None and not any(forcing()):
             return self.fall_back(reason, *args, **kwargs)
-        has_floor = self.opened is not None and not self.precision
+        has_floor = self.dynamic is not None and not self.precision
         if has_floor and self.floor.applies(x, self.module.training):
             return self.fall_back(floor.REASON, *args, **kwargs)
         try:
@@ -101,7 +101,7 @@ class FusedPatch(ForwardPatch):
         return run(*args, **kwargs)
 
     def call_of(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Call:
-        return Call(args, kwargs, self.opened)
+        return Call(args, kwargs, self.dynamic)
 
     def replay_of(self, key: TraceKey, call: Call) -> Callable[[], Any]:
         """Returns a function that gives the call's result. Raises Refusal if there is none."""
@@ -115,7 +115,7 @@ class FusedPatch(ForwardPatch):
 
     def fuses(self, x: Tensor) -> bool:
         """Returns whether the pattern's own rules find something in a call on x. Raises Refusal if it has no trace."""
-        call = Call((x,), {}, self.opened)
+        call = Call((x,), {}, self.dynamic)
         with torch.no_grad(), no_dispatch_modes():
             forward = functools.partial(type(self.module).forward, self.module)
             traced = trace(forward, call, Guard(self.module), Sizes(call.sizes), "proved")
@@ -123,14 +123,14 @@ class FusedPatch(ForwardPatch):
             return (self.pattern, None) in found
 
     def why_stock(self) -> set[str]:
-        made = [entry.made for each in self.traces.entries.values() for entry in each] if self.traces else []
+        made = [entry.result for each in self.traces.entries.values() for entry in each] if self.traces else []
         reasons = {why for each in made if type(each) is FusedTrace for why in each.runner.why_no_graphs()}
         return self.fallbacks | {f"it ran without a graph, since {why}" for why in reasons}
 
     def _fuse(self, call: Call, keeps_rng_stream: bool, guard: Guard, sizes: Sizes) -> FusedTrace:
         require_bare_parts(self.module, guard)
         traced = trace(self.monitored, call, guard, sizes, "proved")
-        options = Options(self.patterns & PATTERNS, self.precision, self.opened is not None, keeps_rng_stream)
+        options = Options(self.patterns & PATTERNS, self.precision, self.dynamic is not None, keeps_rng_stream)
         program, found = fused(traced.program, options)
         for site in traced.visited:
             patterns = {pattern for pattern, patch in found if patch is site}
@@ -141,11 +141,11 @@ class FusedPatch(ForwardPatch):
                     is_idle = not patterns and patch.pattern not in ("graph", "projections")
                     patch.note_outcome("its forward has nothing that a rule knows" if is_idle else None)
         return FusedTrace(
-            traced._replace(program=program), Runner(program, "graph" in self.patterns, self.opened is None)
+            traced._replace(program=program), Runner(program, "graph" in self.patterns, self.dynamic is None)
         )
 
     def _note_refusal(self, reason: str) -> None:
-        if self.has_run or self.opened is None:
+        if self.has_run or self.dynamic is None:
             self.fallbacks.add(f"it was not fused as a whole, since {reason}")
         elif self.why_never != reason:
             for patch in record_of(self.module).patches.values():

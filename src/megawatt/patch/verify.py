@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from megawatt.measure.accuracy import GRADIENT_FACTOR, OUTPUT_FACTOR, Error, judge, rounding_floor
+from megawatt.measure.accuracy import GRADIENT_FACTOR, OUTPUT_FACTOR, Error, check_accuracy, rounding_floor
 from megawatt.ops.precision import matmul_dtype
 from megawatt.patch import floor
 from megawatt.patch.base import patch_of
@@ -84,11 +84,11 @@ def verify(model: nn.Module, /, *args: Any, **kwargs: Any) -> Verification:
     gradient_floor = noise(list(exact.gradients.values()))
     return Verification(
         {
-            name: judge(name, ours.outputs.get(name), stock.outputs[name], x, OUTPUT_FACTOR, noise([x]))
+            name: check_accuracy(name, ours.outputs.get(name), stock.outputs[name], x, OUTPUT_FACTOR, noise([x]))
             for name, x in exact.outputs.items()
         },
         {
-            name: judge(name, ours.gradients[name], stock.gradients[name], x, GRADIENT_FACTOR, gradient_floor)
+            name: check_accuracy(name, ours.gradients[name], stock.gradients[name], x, GRADIENT_FACTOR, gradient_floor)
             for name, x in exact.gradients.items()
         },
     )

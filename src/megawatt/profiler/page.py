@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from megawatt.measure.charts import GREY, Axis, Bar, Dot, Piece, Series, bars, escaped, format_number, plot
+from megawatt.measure.charts import GREY, Axis, Bar, BarSegment, Dot, Series, bars, escaped, format_number, plot
 from megawatt.profiler.entries import Finding, kind_label
 from megawatt.profiler.tables import ReportTable, comparison_table, describe_source, entry_tables, headline_figures
 
@@ -72,7 +72,9 @@ def _breakdown(profile: "Profile") -> str:
             times = dict.fromkeys(colours, 0.0) | {"idle": each.idle_ms or 0.0}
             for kind in each.kinds:
                 times[name if (name := kind_label(kind.name)) in _KIND_COLOURS else _OTHERS] += kind.ms
-            pieces = [Piece(ms, colours[name], f"{name}: {format_number(ms)} ms") for name, ms in times.items() if ms]
+            pieces = [
+                BarSegment(ms, colours[name], f"{name}: {format_number(ms)} ms") for name, ms in times.items() if ms
+            ]
             rows.append(Bar(label, pieces, format_number(sum(times.values()))))
             seen |= {name for name, ms in times.items() if ms}
     return bars("Where the time goes", rows, [item for item in colours.items() if item[0] in seen])

@@ -32,7 +32,7 @@ class PatternLookup:
         for module in ancestors:
             for patch in self._patches.get(id(module), ()):
                 # A denoiser's rewrite rules cover all of its submodules.
-                is_denoiser = isinstance(patch, FusedPatch) and patch.opened is None
+                is_denoiser = isinstance(patch, FusedPatch) and patch.dynamic is None
                 if is_denoiser or (module in near and finding in _REMEDIED.get(patch.pattern, ())):
                     return patch.pattern
         return None

@@ -14,7 +14,7 @@ import torch
 from torch.profiler import ProfilerActivity
 
 from megawatt.runtime import private
-from megawatt.runtime.replay.static_graph import no_collection
+from megawatt.runtime.replay.static_graph import gc_disabled
 
 OP_RANGE_PREFIX = "megawatt op "
 _GPU_CATEGORIES = ("kernel", "gpu_memcpy", "gpu_memset")
@@ -94,7 +94,7 @@ class KernelTracer:
 
     def timeline(self) -> Timeline:
         # A long trace is millions of objects, none of which is garbage.
-        with tempfile.TemporaryDirectory() as folder, no_collection():
+        with tempfile.TemporaryDirectory() as folder, gc_disabled():
             self._profiler.export_chrome_trace(str(path := Path(folder, "trace.json")))
             trace = json.loads(path.read_text(encoding="utf-8", errors="replace"), strict=False)
             return timeline_of(trace["traceEvents"])

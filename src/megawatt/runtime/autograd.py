@@ -36,8 +36,8 @@ class KernelOp:
 
     Any tensor may be None. `options` is a NamedTuple of scalars, `needs` says which gradients are wanted, and
     `keep(inputs, results, options)` picks what the backward gets. `route` may then hand one gradient to two
-    inputs, or an output's to an input, which a custom op cannot do itself. With `remakes`, a kept tensor that has
-    a recipe is recomputed in the backward instead of saved. The first `shown` extras are returned with the outputs.
+    inputs, or an output's to an input, which a custom op cannot do itself. With `recomputes`, a kept tensor that has
+    a recipe is recomputed in the backward instead of saved. The first `returned_extras` extras follow the outputs.
     `padding` picks the part of the results that the kernel leaves uninitialised, which the custom op fills with zeros.
 
     Eager calls go through an autograd.Function, since the dispatcher costs more than a small kernel. Compiled
@@ -52,15 +52,15 @@ class KernelOp:
         inputs: int,
         outputs: int,
         extras: int = 0,
-        shown: int = 0,
+        returned_extras: int = 0,
         keep: Callable[[Any, Any, Any], Tensors],
         route: Callable[[Tensors, Sequence[bool], Any, Tensors], Tensors] | None = None,
-        remakes: bool = False,
+        recomputes: bool = False,
         padding: Callable[[Tensors], Tensor] | None = None,
     ) -> None:
         self.module, self.name = launchers.split(":")
         self.options, self.inputs, self.outputs, self.extras = options, inputs, outputs, extras
-        self.keep, self.route, self.remakes, self.num_returned = keep, route, remakes, outputs + shown
+        self.keep, self.route, self.recomputes, self.num_returned = keep, route, recomputes, outputs + returned_extras
         self.padding = padding
         self._apply = private.bare_apply(self._build_function())
         self.custom_op = self._build_custom_ops()
@@ -90,7 +90,7 @@ class KernelOp:
         ctx.options = options
         ctx.set_materialize_grads(False)
         kept = self.keep(inputs, results, options)
-        saved, ctx.recompute_info = recompute.pack(kept) if self.remakes else (kept, None)
+        saved, ctx.recompute_info = recompute.pack(kept) if self.recomputes else (kept, None)
         ctx.save_for_backward(*saved)
 
     def _input_gradients(self, ctx: Any, grads: Tensors, backward: Callable[..., Tensors]) -> Tensors:

@@ -35,7 +35,7 @@ _TMA_DTYPES = {
 def why_no_hopper(tensor: Tensor, dtype: torch.dtype | None = None) -> str | None:
     """Returns the reason that an sm90 kernel cannot run on the tensor's device, or in `dtype`, if there is one."""
     if not is_hopper(tensor) or dtype not in (torch.bfloat16, torch.float16, None):
-        return f"it takes {'tensors' if dtype is None else 'bfloat16 and float16'} on a Hopper card"
+        return f"it takes {'tensors' if dtype is None else 'bfloat16 and float16'} on a Hopper GPU"
     return why_no_nvrtc(tensor)
 
 
@@ -45,7 +45,7 @@ def why_no_nvrtc(tensor: Tensor) -> str | None:
     return None if _HAS_BINDINGS else "it needs NVRTC (pip install cuda-bindings)"
 
 
-def settings_of(numbers: Mapping[str, int], activation: str, half: torch.dtype) -> list[str]:
+def config_lines(numbers: Mapping[str, int], activation: str, half: torch.dtype) -> list[str]:
     """Returns the lines of C++ that configure a kernel that includes numbers.cuh."""
     return [
         *(f"constexpr int {name.upper()} = {int(value)};" for name, value in numbers.items()),
@@ -59,7 +59,7 @@ def number_macros(dtype: torch.dtype) -> list[str]:
     return [f"#define NUMBER_BITS {8 * dtype.itemsize}", f'#define NUMBER_TYPE "{NUMBER_TYPES[dtype]}"']
 
 
-class Boxes(NamedTuple):
+class TmaLayout(NamedTuple):
     """The layout of a TMA descriptor, swizzled over its box's whole width. The contiguous axis comes first."""
 
     dtype: torch.dtype
@@ -68,7 +68,7 @@ class Boxes(NamedTuple):
     box: tuple[int, ...]
 
 
-TensorMap = tuple[Tensor, Boxes] | None
+TensorMap = tuple[Tensor, TmaLayout] | None
 
 
 class _ContextState(threading.local):
@@ -84,12 +84,12 @@ class CudaKernel:
 
     source: Path
     name: str
-    written: Mapping[str, str]  # generated headers, by file name
+    generated_headers: Mapping[str, str]  # generated headers, by file name
     arch: str
     threads: int
     shared_bytes: int
     cooperative: bool = False  # its blocks wait for each other, so the driver must refuse a grid that does not fit
-    overlaps: bool = False  # PDL: it may start before the previous kernel has ended, and waits for that itself
+    pdl: bool = False  # PDL: it may start before the previous kernel has ended, and waits for that itself
     _functions: dict[int, Any] = field(default_factory=dict)  # by device
     _pending_build: Future[bytes] | None = None
 
@@ -100,7 +100,7 @@ class CudaKernel:
     def _build(self) -> bytes:
         paths = [self.source, *self.source.parent.glob("*.cuh"), *HEADERS.glob("*.cuh")]
         files = {path.name: path.read_text(encoding="utf-8") for path in paths}
-        return compile_cubin(files | dict(self.written), self.source.name, self.arch)
+        return compile_cubin(files | dict(self.generated_headers), self.source.name, self.arch)
 
     def run(self, blocks: int, layout: struct.Struct, fields: Sequence[Any], maps: Sequence[TensorMap] = ()) -> None:
         """Launches on the current stream of the tensors' device.
@@ -117,7 +117,7 @@ class CudaKernel:
         tmas, device = [None if each is None else each[1] for each in maps], tensors[0].get_device()
 
         def bind(addresses: Sequence[int]) -> Callable[[int], None]:
-            open_context(device)
+            ensure_context(device)
             remaining, values = iter(addresses), scalars.copy()
             for index in pointer_indices:
                 values[index] = next(remaining)
@@ -131,27 +131,27 @@ class CudaKernel:
             this_thread.recorder.launched(bind, tensors)
 
     def _launch(self, device: int, blocks: int, argument: ctypes.c_char_p, stream: int) -> None:
-        open_context(device)
+        ensure_context(device)
         if device not in self._functions:
             self._functions[device] = load_function(self.cubin, self.name, self.shared_bytes)
         function, params = self._functions[device], ctypes.addressof(argument)
         shape = blocks, 1, 1, self.threads, 1, 1, self.shared_bytes
         if self.cooperative:
             checked(driver().cuLaunchCooperativeKernel, function, *shape, stream, params)
-        elif self.overlaps:
+        elif self.pdl:
             checked(driver().cuLaunchKernelEx, _pdl_config(shape, stream), function, params, 0)
         else:
             checked(driver().cuLaunchKernel, function, *shape, stream, params, 0)
 
 
-def load_function(cubin: bytes, name: str, shared_bytes: int, less_static: bool = False) -> Any:
+def load_function(cubin: bytes, name: str, shared_bytes: int, subtract_static: bool = False) -> Any:
     """Loads a kernel into the current context, and allows it `shared_bytes` of dynamic shared memory.
 
-    With `less_static`, its static shared memory is first subtracted from that.
+    With `subtract_static`, its static shared memory is first subtracted from that.
     """
     api, names = driver(), driver().CUfunction_attribute
     function = checked(api.cuModuleGetFunction, checked(api.cuModuleLoadData, cubin), name.encode())
-    if less_static:
+    if subtract_static:
         shared_bytes -= checked(api.cuFuncGetAttribute, names.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function)
     checked(api.cuFuncSetAttribute, function, names.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, shared_bytes)
     return function
@@ -174,7 +174,7 @@ def _pdl_config(shape: tuple[int, ...], stream: int) -> Any:
     return config
 
 
-def open_context(device: int) -> None:
+def ensure_context(device: int) -> None:
     """Makes the device's primary context current, since an autograd thread may have none yet."""
     if not _thread.has_context:
         api = driver()
@@ -183,7 +183,7 @@ def open_context(device: int) -> None:
 
 
 @functools.lru_cache(4096)
-def _encode_tensor_map(address: int, layout: Boxes) -> bytes:
+def _encode_tensor_map(address: int, layout: TmaLayout) -> bytes:
     api, itemsize = driver(), layout.dtype.itemsize
     tensor_map = checked(
         api.cuTensorMapEncodeTiled,

@@ -70,7 +70,7 @@ class Value(fx.Node):
         metadata = {} if like is None else {name: getattr(like, name) for name in _TENSOR_METADATA}
         return self.note(**metadata, is_tensor=self.is_tensor or like is not None)
 
-    def bound(self, **defaults: Any) -> tuple[Any, ...]:
+    def bind_arguments(self, **defaults: Any) -> tuple[Any, ...]:
         """Returns the arguments, given all parameters in order. Raises KeyError for one that is not among them."""
         given = dict(zip(defaults, self.args, strict=False)) | dict(self.kwargs)
         if len(self.args) > len(defaults) or given.keys() - defaults.keys():
@@ -159,7 +159,7 @@ class Program(NamedTuple):
                 found.add(node)
         return found
 
-    def handed_to(self, later: set[Value]) -> list[Value]:
+    def live_into(self, later: set[Value]) -> list[Value]:
         """Returns the values that `later` and the outputs read from the other nodes, except views of held tensors."""
         reads = [value for node in self.nodes if node in later for value in node.reads]
         varying, held = self.downstream(self.inputs), set(self.held)

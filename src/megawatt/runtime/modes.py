@@ -55,7 +55,7 @@ def is_transformed() -> bool:
     return count > 1 or (count == 1 and type(private.function_mode_at(0)).__name__ != "DeviceContext")
 
 
-def is_watched() -> bool:
+def autograd_is_observed() -> bool:
     """Returns whether something observes each autograd node, as checkpointing and anomaly mode do."""
     return is_transformed() or private.pack_hook() is not None or torch.is_anomaly_enabled()
 

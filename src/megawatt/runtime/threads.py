@@ -15,7 +15,7 @@ _INSTALL_PATHS = ("<frozen", *(sysconfig.get_path(name) for name in ("stdlib", "
 _CONDITION_WAIT = threading.Condition.wait.__code__
 
 
-def why_not_alone() -> str | None:
+def why_thread_unsafe() -> str | None:
     """Returns the reason not to capture now, if there is one."""
     this_ident = threading.get_ident()
     others = {

@@ -6,7 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
-from megawatt.runtime.arithmetic import ceil_div, clamp, power_of_two
+from megawatt.runtime.arithmetic import ceil_div, clamp, next_power_of_two
 
 
 class RowTile(NamedTuple):
@@ -18,18 +18,18 @@ class RowTile(NamedTuple):
         return {"ROWS": self.rows, "COLS": self.cols, "num_warps": self.warps}
 
 
-def row_tile(width: int, *, widest: int, elements: int, per_thread: int) -> RowTile:
-    """Returns a tile of about `elements` elements, which holds whole rows if they are at most `widest` long."""
-    cols = min(power_of_two(width), widest)
+def row_tile(width: int, *, max_cols: int, elements: int, per_thread: int) -> RowTile:
+    """Returns a tile of about `elements` elements, which holds whole rows if they are at most `max_cols` long."""
+    cols = min(next_power_of_two(width), max_cols)
     rows = max(elements // cols, 1)
     return RowTile(rows, cols, clamp(ceil_div(rows * cols, 32 * per_thread), 1, 16))
 
 
-def streaming_tile(width: int, *, widest: int) -> RowTile:
+def streaming_tile(width: int, *, max_cols: int) -> RowTile:
     """Returns the tile of a kernel that visits each row once. Measured on an H100 and an H200, at 128 to 8,192 wide."""
     # One warp per row needs no barrier.
     per_thread = 32 if 512 < width <= 1024 else 16
-    return row_tile(width, widest=widest if width <= widest else 8192, elements=2048, per_thread=per_thread)
+    return row_tile(width, max_cols=max_cols if width <= max_cols else 8192, elements=2048, per_thread=per_thread)
 
 
 def as_rows(tensor: torch.Tensor) -> torch.Tensor:

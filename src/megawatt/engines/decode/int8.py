@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 
-def rounded(weight: Tensor) -> Tensor:
+def fake_quantize(weight: Tensor) -> Tensor:
     """Returns the weight quantised to int8 and dequantised again. This is the kernel's reference."""
     scales = (weight.float().abs().amax(1, keepdim=True) / 127).clamp(min=1e-30)
     return (weight.float() / scales).round() * scales

@@ -37,7 +37,7 @@ def quantize_weights(*triples: Tensor) -> Tensors:
     """Quantises weights. The arguments are (weight, values, scales) triples, flattened."""
     for weight, values, scales in zip(triples[::3], triples[1::3], triples[2::3], strict=True):
         elements = 1 << 16 if device_info(weight) == INTERPRETER else 4096
-        tile = row_tile(weight.shape[1], widest=2048, elements=elements, per_thread=16)
+        tile = row_tile(weight.shape[1], max_cols=2048, elements=elements, per_thread=16)
         grid = (ceil_div(len(weight), tile.rows),)
         launch(int8_quantize_kernel, grid, values, scales, weight, weight.stride(), *weight.shape, **tile.constants())
     return ()

@@ -23,7 +23,7 @@ class HoistedProgram:
         sample, timestep, *conditioning = program.inputs
         on_timestep = program.downstream([timestep])
         for sources in ([sample], [sample, timestep]):
-            boundary = program.handed_to(program.downstream(sources))
+            boundary = program.live_into(program.downstream(sources))
             self.per_step = [value for value in boundary if value in on_timestep]
             if steps * sum(map(_padded_bytes, self.per_step)) <= _MAX_TABLE_BYTES:
                 break

@@ -13,7 +13,7 @@ from megawatt.graph.rewriter import Options
 from megawatt.graph.rules import fused
 from megawatt.graph.runner import Runner
 from megawatt.graph.trace import Trace
-from megawatt.ops.precision import wide
+from megawatt.ops.precision import accumulator_dtype
 from megawatt.runtime.ir import Program
 from megawatt.runtime.replay.static_graph import StaticGraph
 
@@ -34,7 +34,7 @@ class Denoiser:
     def __init__(self, function: Callable[..., Sequence[Tensor]], like: Tensor, timesteps: Tensor) -> None:
         self.function, self.timesteps = function, timesteps
         self.model_input = like.new_zeros(like.shape)
-        self.state = like.new_empty((4, *like.shape), dtype=wide(like.dtype))
+        self.state = like.new_empty((4, *like.shape), dtype=accumulator_dtype(like.dtype))
 
     def start(self, conditioning: Sequence[Tensor], coefficients: Tensor | None) -> None:
         self.conditioning, self.coefficients = conditioning, coefficients

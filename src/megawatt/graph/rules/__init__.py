@@ -44,6 +44,6 @@ def fused(program: Program, options: Options) -> tuple[Program, set[tuple[str, A
         rewriter.pattern = patterns[0] if len(patterns) == 1 else "linear"
         for node in [node for node in rewriter.graph.nodes if node.kind in kinds]:
             if node not in rewriter.erased and node.shape.numel() and is_float(node, node.reads[0]):
-                with contextlib.suppress(KeyError):  # from `bound`, for an option that the rule does not know
+                with contextlib.suppress(KeyError):  # from `bind_arguments`, for an option that the rule does not know
                     rule(rewriter, node)
     return rewriter.finished(), rewriter.fused

@@ -10,7 +10,7 @@ from torch import Tensor
 from megawatt.graph.rewriter import Chain, Rewriter, before_reshapes, is_float, only_user, operands, single_use
 from megawatt.ops.conv.conv2d import add_bias_residual, channels_last, conv_by_im2col, upsample_2x
 from megawatt.ops.conv.op import Convolution, convolve
-from megawatt.ops.group_norm.op import GroupNormTerms, GroupOptions, normalized
+from megawatt.ops.group_norm.op import GroupNormOptions, GroupNormTerms, run_group_norm
 from megawatt.ops.matmul.op import linear
 from megawatt.ops.precision import cast_for_matmul
 from megawatt.runtime.device import why_no_kernel
@@ -32,7 +32,7 @@ class _Conv1dArguments(NamedTuple):
 
 def group_norm(rewriter: Rewriter, node: Value) -> None:
     """Fuses a GroupNorm with a conv's bias and an embedding before it, and a scale, shift and activation after."""
-    x, groups, weight, bias, eps = node.bound(input=None, num_groups=None, weight=None, bias=None, eps=1e-5)
+    x, groups, weight, bias, eps = node.bind_arguments(input=None, num_groups=None, weight=None, bias=None, eps=1e-5)
     chain, embedding = Chain(node), None
     x = before_reshapes(x)
     for main, other in operands(single_use(x, "add"), "add"):
@@ -43,7 +43,7 @@ def group_norm(rewriter: Rewriter, node: Value) -> None:
     kind, conv = chain.activation() or "identity", single_use(x, *_CONVOLUTIONS)
     chain.reshapes()
     terms = GroupNormTerms(None, embedding, weight, bias, scale, shift)
-    options = GroupOptions(groups, eps, kind, _dtype_for_users(chain.end))
+    options = GroupNormOptions(groups, eps, kind, _dtype_for_users(chain.end))
     if conv is not None and conv.kind == "conv1d" and (arguments := _conv1d_arguments(conv)) is not None:
         _fuse_conv1d(rewriter, chain, conv, arguments, terms, options)
         return
@@ -96,14 +96,14 @@ def image_weights(program: Program) -> list[int]:
 
 
 def _arguments(conv: Value) -> tuple[Any, ...]:
-    return conv.bound(input=None, weight=None, bias=None, stride=1, padding=0, dilation=1, groups=1)
+    return conv.bind_arguments(input=None, weight=None, bias=None, stride=1, padding=0, dilation=1, groups=1)
 
 
 def _conv1d_arguments(conv: Value) -> _Conv1dArguments | None:
     """Returns the arguments of a 1-D convolution, or None if it has dilation, groups or output padding."""
     defaults = {"output_padding": 0} if conv.kind == "conv_transpose1d" else {}
     defaults |= {"groups": 1, "dilation": 1} if defaults else {"dilation": 1, "groups": 1}
-    x, weight, bias, *numbers = conv.bound(input=None, weight=None, bias=None, stride=1, padding=0, **defaults)
+    x, weight, bias, *numbers = conv.bind_arguments(input=None, weight=None, bias=None, stride=1, padding=0, **defaults)
     stride, padding, *rest = (n[0] if isinstance(n, tuple | list) else n for n in numbers)
     plain = x.ndim == 3 and isinstance(padding, int) and rest == list(defaults.values())
     return _Conv1dArguments(x, weight, bias, stride, padding) if plain else None
@@ -115,7 +115,7 @@ def _fuse_conv1d(
     conv: Value,
     arguments: _Conv1dArguments,
     terms: GroupNormTerms,
-    norm: GroupOptions | None,
+    norm: GroupNormOptions | None,
 ) -> None:
     """Fuses a 1-D convolution with its norm, if any, and with the FiLM or residual that may follow."""
     x, weight, bias, stride, padding = arguments
@@ -160,8 +160,8 @@ def _as_rows(terms: GroupNormTerms, shape: Sequence[int]) -> GroupNormTerms:
     return terms._replace(**{name: term.flatten(1).expand(shape[:2]) for name, term in spread.items()})
 
 
-def _run_norm(x: Tensor, terms: GroupNormTerms, options: GroupOptions, shape: torch.Size) -> Tensor:
-    y = normalized(x, _as_rows(terms, x.shape), options)
+def _run_norm(x: Tensor, terms: GroupNormTerms, options: GroupNormOptions, shape: torch.Size) -> Tensor:
+    y = run_group_norm(x, _as_rows(terms, x.shape), options)
     return y if y.shape == shape else y.reshape(shape)
 
 

@@ -46,7 +46,7 @@ def layer_of(rewriter: Rewriter, node: Any) -> LinearOperands | None:
     """
     if not isinstance(node, Value) or node.kind != "linear":
         return None
-    x, weight, bias = node.bound(input=None, weight=None, bias=None)
+    x, weight, bias = node.bind_arguments(input=None, weight=None, bias=None)
     fits = is_float(x, node) and is_float(weight, node) and weight.ndim == 2
     fits = fits and (bias is None or bias.shape == weight.shape[:1])
     return (
@@ -56,7 +56,7 @@ def layer_of(rewriter: Rewriter, node: Any) -> LinearOperands | None:
 
 def addmm_as_linear(rewriter: Rewriter, node: Value) -> None:
     """Restates GPT-2's layer, addmm between two reshapes, as a linear one."""
-    (bias, rows, weight), out = node.bound(input=None, mat1=None, mat2=None), only_user(node, "reshape")
+    (bias, rows, weight), out = node.bind_arguments(input=None, mat1=None, mat2=None), only_user(node, "reshape")
     x = rows.args[0] if rows.kind == "reshape" else None
     if x and out and bias.ndim == 1 and x.shape[-1] == rows.shape[1] and out.shape == (*x.shape[:-1], node.shape[1]):
         with rewriter.graph.inserting_before(out):
@@ -95,7 +95,7 @@ def mlp(rewriter: Rewriter, node: Value) -> None:
     if (kind := chain.activation()) is None:
         kind, gate_half = _gate_of_halves(chain)
     elif other := chain.operand("mul", lambda other: _is_sibling(rewriter, other, first)):
-        up = other.bound(input=None, weight=None, bias=None)[1:]
+        up = other.bind_arguments(input=None, weight=None, bias=None)[1:]
     elif (dropout := only_user(chain.end, "dropout")) and (rate := dropout_of(dropout, rewriter.options)[1]):
         chain.end = dropout
     hidden = chain.end

@@ -42,7 +42,7 @@ def standalone(rewriter: Rewriter, node: Value) -> None:
 
 
 def standalone_group_norm(rewriter: Rewriter, node: Value) -> None:
-    x, groups, weight, bias, eps = node.bound(input=None, num_groups=None, weight=None, bias=None, eps=1e-5)
+    x, groups, weight, bias, eps = node.bind_arguments(input=None, num_groups=None, weight=None, bias=None, eps=1e-5)
     if is_float(x, node) and x.ndim > 2 and x.shape[2:].numel() > 1:
         rewriter.fuse([node], _run_group_norm, x, groups, weight, bias, eps)
 
@@ -109,9 +109,9 @@ def _norm_at(rewriter: Rewriter, node: Value) -> NormMatch | None:
     if is_native := node.kind in ("layer_norm", "rms_norm"):
         center, chain = node.kind == "layer_norm", Chain(node)
         if center:
-            x, shape, weight, bias, eps = node.bound(**_NORM, bias=None, eps=1e-5)
+            x, shape, weight, bias, eps = node.bind_arguments(**_NORM, bias=None, eps=1e-5)
         else:
-            x, shape, weight, eps = node.bound(**_NORM, eps=None)
+            x, shape, weight, eps = node.bind_arguments(**_NORM, eps=None)
         eps = torch.finfo(torch.float32).eps if eps is None else eps
         if not isinstance(shape, int) and len(shape) != 1:
             return None
@@ -167,7 +167,9 @@ def _reduced(value: Any, kind: str) -> Any:
     if not isinstance(value, Value) or value.kind != kind:
         return None
     extra = {"unbiased": True} if kind == "var" else {}
-    x, axis, *unbiased, keeps, correction = value.bound(input=None, dim=None, **extra, keepdim=False, correction=None)
+    x, axis, *unbiased, keeps, correction = value.bind_arguments(
+        input=None, dim=None, **extra, keepdim=False, correction=None
+    )
     is_last = (axis[0] if isinstance(axis, tuple | list) and len(axis) == 1 else axis) in (-1, x.ndim - 1)
     return before_widening(x) if is_last and keeps and (unbiased != [True] or correction == 0) else None
 
@@ -214,7 +216,7 @@ def _run_norm(
         return F.layer_norm(x, width, weight, bias, eps) if center else F.rms_norm(x, width, weight, eps), x
     return norm(
         x, residual, weight, bias, center=center, eps=eps, offset=offset, dtype=dtype, dropout=rate, fork=fork,
-        remade=True, precision=precision,
+        recompute_output=True, precision=precision,
     )  # fmt: skip
 
 

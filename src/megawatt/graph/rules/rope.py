@@ -67,7 +67,7 @@ def _before_rotate_half(value: Any) -> tuple[Value | None, bool]:
     joined = value.args[0] if interleaved else value
     if joined.kind not in (("stack",) if interleaved else ("cat", "concat")):
         return None, False
-    parts, axis = joined.bound(tensors=None, dim=0)
+    parts, axis = joined.bind_arguments(tensors=None, dim=0)
     if len(parts) != 2 or axis not in (-1, joined.ndim - 1) or parts[0].kind != "neg":
         return None, False
     (x, second), (same, first) = _part_of(parts[0].args[0]), _part_of(parts[1])
@@ -91,7 +91,12 @@ def _part_of(value: Value) -> tuple[Any, str]:
         if split.kind == "chunk" and value.shape == (*whole.shape[:-1], whole.shape[-1] / 2):
             return whole, ("first", "second")[index]
         is_paired = whole.kind in ("reshape", "unflatten") and whole.shape[:-2] == whole.args[0].shape[:-1]
-        if split.kind == "unbind" and is_paired and whole.shape[-1] == 2 and split.bound(input=None, dim=0)[1] == -1:
+        if (
+            split.kind == "unbind"
+            and is_paired
+            and whole.shape[-1] == 2
+            and split.bind_arguments(input=None, dim=0)[1] == -1
+        ):
             return whole.args[0], ("even", "odd")[index]
     return None, ""
 
@@ -104,7 +109,9 @@ def _can_join(first: Rotation, other: Rotation) -> bool:
 
 def _without_heads(table: Value, head_axis: int) -> Value:
     """Returns the table from before it was unsqueezed to broadcast over the heads, which saves a view."""
-    is_broadcast = table.kind == "unsqueeze" and table.ndim == 4 and table.bound(input=None, dim=None)[1] == head_axis
+    is_broadcast = (
+        table.kind == "unsqueeze" and table.ndim == 4 and table.bind_arguments(input=None, dim=None)[1] == head_axis
+    )
     return table.args[0] if is_broadcast else table
 
 

@@ -9,7 +9,7 @@ from megawatt.ops.attention.backends import solve
 from megawatt.ops.attention.cache_inputs import OUT_OF_RANGE, KVCacheView, NewTokens, queries_advance
 from megawatt.ops.attention.op import check_options
 from megawatt.ops.attention.problem import AttentionOptions, AttentionProblem
-from megawatt.ops.precision import widened
+from megawatt.ops.precision import upcast
 from megawatt.runtime import private
 from megawatt.runtime.autograd import needs_gradient
 from megawatt.runtime.device import why_no_kernel
@@ -104,7 +104,7 @@ def _apply_rope(x: Tensor, positions: Tensor, new: NewTokens) -> Tensor:
     if new.cos is None or new.sin is None:
         return x
     pairs = new.cos.shape[1]
-    cos, sin = (widened(table[positions])[:, :, None] for table in (new.cos, new.sin))
+    cos, sin = (upcast(table[positions])[:, :, None] for table in (new.cos, new.sin))
     axis = -1 if new.interleaved else -2
     a, b = x[..., : 2 * pairs].unflatten(-1, (pairs, 2) if new.interleaved else (2, pairs)).unbind(axis)
     rotated = torch.stack((a * cos - b * sin, b * cos + a * sin), axis).flatten(-2)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from megawatt.ops.attention.problem import AttentionOptions, Operands
-from megawatt.runtime.arithmetic import ceil_div, clamp, power_of_two
+from megawatt.runtime.arithmetic import ceil_div, clamp, next_power_of_two
 from megawatt.runtime.device import INTERPRETER, DeviceInfo, device_info
 from megawatt.runtime.tuning import tuned
 
@@ -63,13 +63,13 @@ _HOPPER_FORWARD = {
 
 
 def padded_head_dim(x: Tensor) -> int:
-    return max(power_of_two(x.shape[3]), 64)
+    return max(next_power_of_two(x.shape[3]), 64)
 
 
 def head_dim_parts(x: Tensor) -> tuple[int, int]:
     """Returns two powers of two that cover head_dim, such as 64 and 16 for 72. The second is 0 if one does as well."""
     whole = padded_head_dim(x)
-    rest = max(power_of_two(x.shape[3] - whole // 2), 16)
+    rest = max(next_power_of_two(x.shape[3] - whole // 2), 16)
     return (whole // 2, rest) if whole > 64 and rest < whole // 2 else (whole, 0)
 
 

@@ -62,12 +62,12 @@ def dense_problem(
     q, k, v = check_heads(q, k, v, head_axis=-3)
     scores = (*q.shape[:-1], k.shape[-2])
     if sinks is not None:
-        check_tensor("sinks", sinks, beside=q, shape=q.shape[-3:-2])
+        check_tensor("sinks", sinks, same_device_as=q, shape=q.shape[-3:-2])
     if bias is not None:
-        check_tensor("bias", bias, beside=q)
+        check_tensor("bias", bias, same_device_as=q)
         bias = _broadcast_to_scores("bias", bias, scores)
     if mask is not None:
-        check_tensor("mask", mask, beside=q, dtypes=(torch.bool,))
+        check_tensor("mask", mask, same_device_as=q, dtypes=(torch.bool,))
         mask = _broadcast_to_scores("mask", mask, scores)
     return AttentionProblem(_batched(q), _batched(k), _batched(v), check_options(q, **options), sinks, bias, mask)
 
@@ -122,7 +122,7 @@ def packed_problem(
         raise ValueError(f"q must have shape [tokens, heads, D], got {list(q.shape)}")
     sequences = check_sequences(q, k, cu_seqlens_q, cu_seqlens_k)
     if sinks is not None:
-        check_tensor("sinks", sinks, beside=q, shape=q.shape[1:2])
+        check_tensor("sinks", sinks, same_device_as=q, shape=q.shape[1:2])
     q, k, v = (x.transpose(0, 1).unsqueeze(0) for x in (q, k, v))
     return AttentionProblem(q, k, v, check_options(q, **options), sinks, sequences=sequences)
 
@@ -131,9 +131,9 @@ def check_heads(q: Tensor, k: Tensor, v: Tensor, *, head_axis: int) -> tuple[Ten
     """Validates q, k and v, and returns them cast as autocast would cast them."""
     q, k, v = cast_for_matmul(q), cast_for_matmul(k), cast_for_matmul(v)
     check_tensor("q", q, min_dims=3)
-    check_tensor("k", k, beside=q, dtypes=(q.dtype,), min_dims=3)
+    check_tensor("k", k, same_device_as=q, dtypes=(q.dtype,), min_dims=3)
     check_tensor("k", k, shape=(*q.shape[:-3], *k.shape[-3:-1], q.shape[-1]))
-    check_tensor("v", v, beside=q, dtypes=(q.dtype,), min_dims=3)
+    check_tensor("v", v, same_device_as=q, dtypes=(q.dtype,), min_dims=3)
     check_tensor("v", v, shape=(*k.shape[:-1], v.shape[-1]))
     heads, kv_heads = q.shape[head_axis], k.shape[head_axis]
     if heads != kv_heads and (kv_heads == 0 or heads % kv_heads):
@@ -165,19 +165,19 @@ def check_options(
 
 
 def check_sequences(q: Tensor, k: Tensor, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor | None) -> tuple[Tensor, Tensor]:
-    check_tensor("cu_seqlens_q", cu_seqlens_q, beside=q, dtypes=INDEX_DTYPES)
+    check_tensor("cu_seqlens_q", cu_seqlens_q, same_device_as=q, dtypes=INDEX_DTYPES)
     if cu_seqlens_q.ndim != 1 or cu_seqlens_q.numel() == 0:
         raise ValueError(f"cu_seqlens_q must have shape [sequences + 1], got {list(cu_seqlens_q.shape)}")
     if cu_seqlens_k is None:
         if k.shape[0] != q.shape[0]:
             raise ValueError(f"cu_seqlens_k must be given when k has {k.shape[0]} tokens and q {q.shape[0]}, got None")
         cu_seqlens_k = cu_seqlens_q
-    check_tensor("cu_seqlens_k", cu_seqlens_k, beside=q, shape=cu_seqlens_q.shape, dtypes=INDEX_DTYPES)
+    check_tensor("cu_seqlens_k", cu_seqlens_k, same_device_as=q, shape=cu_seqlens_q.shape, dtypes=INDEX_DTYPES)
     # On a GPU, the kernel asserts the same.
     if q.is_cpu and not torch.compiler.is_compiling():
         for name, offsets, tokens in (("cu_seqlens_q", cu_seqlens_q, len(q)), ("cu_seqlens_k", cu_seqlens_k, len(k))):
             if offsets[0] < 0 or offsets[-1] > tokens or (offsets.diff() < 0).any():
-                raise ValueError(f"{name} must never fall, and must stay within [0, {tokens}], got {offsets}")
+                raise ValueError(f"{name} must be non-decreasing, and must stay within [0, {tokens}], got {offsets}")
     return cu_seqlens_q, cu_seqlens_k
 
 

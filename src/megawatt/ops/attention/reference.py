@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from megawatt.ops.attention.problem import AttentionOptions, AttentionProblem, Window, window_sizes
-from megawatt.ops.precision import wide, widened
+from megawatt.ops.precision import accumulator_dtype, upcast
 
 
 def attention(
@@ -72,7 +72,7 @@ def solve(problem: AttentionProblem) -> tuple[Tensor, Tensor]:
         k, v = _zero_unseen(k, problem.spans), _zero_unseen(v, problem.spans)
     group_size = q.shape[-3] // max(k.shape[-3], 1)
     k, v = k.repeat_interleave(group_size, -3), v.repeat_interleave(group_size, -3)
-    scores = widened(q @ k.mT) * options.scale
+    scores = upcast(q @ k.mT) * options.scale
     if options.softcap is not None:
         scores = options.softcap * torch.tanh(scores / options.softcap)
     if problem.slopes is not None and problem.q_positions is not None:
@@ -132,4 +132,6 @@ def _solve_each_sequence(
                 slopes=slopes[..., rows, :], q_positions=problem.q_positions[..., rows, :] - k_bounds[index]
             )
         parts.append(solve(part))
-    return torch.cat([out for out, _ in parts], -2), torch.cat([lse for _, lse in parts], -1).to(wide(q.dtype))
+    return torch.cat([out for out, _ in parts], -2), torch.cat([lse for _, lse in parts], -1).to(
+        accumulator_dtype(q.dtype)
+    )

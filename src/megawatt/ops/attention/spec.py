@@ -216,7 +216,7 @@ _DENSE = Spec(
     peers=peers.DENSE,
     exercises=list(_exercises()),
     cost=_cost,
-    lean_reference=_by_heads,
+    chunked_reference=_by_heads,
     notes={"vendor": "cuDNN's kernel"},
 )
 

@@ -11,7 +11,7 @@ from megawatt.ops.conv.options import Conv1dOptions
 from megawatt.ops.conv.reference import CONVOLUTIONS
 from megawatt.ops.conv.sm90 import Conv1dShape
 from megawatt.ops.group_norm import op as group_norm
-from megawatt.ops.group_norm.op import GroupNormTerms, GroupOptions
+from megawatt.ops.group_norm.op import GroupNormOptions, GroupNormTerms
 from megawatt.ops.precision import cast_for_matmul
 from megawatt.ops.validate import check_count, check_tensor
 from megawatt.runtime.autograd import KernelOp, Tensors, needs_gradient
@@ -34,7 +34,7 @@ class Convolution(NamedTuple):
     stride: Sequence[int]
     padding: Sequence[int]
     terms: GroupNormTerms
-    norm: GroupOptions | None
+    norm: GroupNormOptions | None
     # (post_scale, post_add), each [N, C, L]: the result is y * post_scale + post_add.
     after: tuple[Tensor | None, Tensor | None] = None, None
     transposed: bool = False  # in 1-D only
@@ -69,12 +69,12 @@ def conv_group_norm(
     check_tensor("x", x)
     if x.ndim not in CONVOLUTIONS:
         raise ValueError(f"x must have shape [N, C] and then one to three more sizes, got {list(x.shape)}")
-    check_tensor("conv_weight", conv_weight, beside=x, dtypes=(x.dtype,))
+    check_tensor("conv_weight", conv_weight, same_device_as=x, dtypes=(x.dtype,))
     if conv_weight.ndim != x.ndim or conv_weight.shape[1] != x.shape[1] or conv_weight.numel() == 0:
         shape = f"[out, {x.shape[1]}{', taps' * (x.ndim - 2)}]"
         raise ValueError(f"conv_weight must have shape {shape}, and no empty axis, got {list(conv_weight.shape)}")
     if conv_bias is not None:
-        check_tensor("conv_bias", conv_bias, beside=x, shape=conv_weight.shape[:1], dtypes=(x.dtype,))
+        check_tensor("conv_bias", conv_bias, same_device_as=x, shape=conv_weight.shape[:1], dtypes=(x.dtype,))
     stride, padding = _per_axis("stride", stride, x, 1), _per_axis("padding", padding, x, 0)
     if any(x.shape[2 + axis] + 2 * padding[axis] < conv_weight.shape[2 + axis] for axis in range(x.ndim - 2)):
         raise ValueError(f"x, padded, must be no smaller than {list(conv_weight.shape[2:])}, got {list(x.shape[2:])}")
@@ -131,7 +131,7 @@ def _run_kernel(conv: Convolution, on_hopper: bool = False) -> Tensor:
     training = needs_gradient(conv.x, conv.weight, *conv.terms, *conv.after)
     if conv.x.ndim > 3 or (training and conv.norm is None):
         return _run_vendor(conv)
-    norm = conv.norm or GroupOptions(0, 0.0, "identity", conv.x.dtype)
+    norm = conv.norm or GroupNormOptions(0, 0.0, "identity", conv.x.dtype)
     options = Conv1dOptions(*norm, conv.stride[0], conv.padding[0], conv.length, conv.transposed, training, on_hopper)
     after = (None, None) if training else conv.after
     y: Tensor = _kernel(conv.x, conv.weight, *conv.terms, *after, semaphores_for(conv.x), options)[0]

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-from megawatt.ops.group_norm.op import GroupOptions
+from megawatt.ops.group_norm.op import GroupNormOptions
 
 
 class Conv1dOptions(NamedTuple):
@@ -19,8 +19,8 @@ class Conv1dOptions(NamedTuple):
     training: bool
     on_hopper: bool
 
-    def norm_options(self) -> GroupOptions:
-        return GroupOptions(self.groups, self.eps, self.activation, self.dtype)
+    def norm_options(self) -> GroupNormOptions:
+        return GroupNormOptions(self.groups, self.eps, self.activation, self.dtype)
 
 
 class Conv2dEpilogueOptions(NamedTuple):

@@ -38,7 +38,7 @@ def glu_kernel(
 
 
 def _glu_tile(n_cols: int) -> RowTile:
-    return row_tile(n_cols, widest=1024, elements=1024, per_thread=8)
+    return row_tile(n_cols, max_cols=1024, elements=1024, per_thread=8)
 
 
 def _launch_glu(

@@ -28,7 +28,7 @@ def geglu(gate: Tensor, up: Tensor, *, approximate: str = "tanh") -> Tensor:
 
 def _glu(dispatch: Dispatcher, gate: Tensor, up: Tensor, activation: str) -> Tensor:
     check_tensor("gate", gate)
-    check_tensor("up", up, beside=gate, shape=gate.shape)
+    check_tensor("up", up, same_device_as=gate, shape=gate.shape)
     return cast(Tensor, dispatch(gate, up, activation))
 
 

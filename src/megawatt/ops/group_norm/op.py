@@ -25,7 +25,7 @@ class GroupNormTerms(NamedTuple):
     shift: Tensor | None = None  # [N, C]
 
 
-class GroupOptions(NamedTuple):
+class GroupNormOptions(NamedTuple):
     groups: int
     eps: float
     activation: str
@@ -50,10 +50,10 @@ def group_norm(
     check_tensor("x", x, min_dims=2)
     options = check_options(x, x.shape[1], groups, weight, bias, eps, activation)
     terms = GroupNormTerms(None, None, weight, bias, _per_sample("scale", scale, x), _per_sample("shift", shift, x))
-    return normalized(x, terms, options)
+    return run_group_norm(x, terms, options)
 
 
-def normalized(x: Tensor, terms: GroupNormTerms, options: GroupOptions) -> Tensor:
+def run_group_norm(x: Tensor, terms: GroupNormTerms, options: GroupNormOptions) -> Tensor:
     """Runs GroupNorm on arguments that are already validated."""
     y: Tensor = _dispatch(x, *terms, options)
     return y
@@ -67,35 +67,35 @@ def check_options(
     bias: Tensor | None,
     eps: float,
     activation: str | None,
-) -> GroupOptions:
+) -> GroupNormOptions:
     if channels % check_count("groups", groups):
         raise ValueError(f"groups must divide the {channels} channels, got {groups}")
     for name, parameter in (("weight", weight), ("bias", bias)):
         if parameter is not None:
-            check_tensor(name, parameter, beside=x, shape=(channels,))
+            check_tensor(name, parameter, same_device_as=x, shape=(channels,))
     check_choice("activation", activation, tuple(ACTIVATIONS))
     dtype = result_dtype("group_norm", x.dtype, x)
-    return GroupOptions(groups, check_number("eps", eps, low=0), activation or "identity", dtype)
+    return GroupNormOptions(groups, check_number("eps", eps, low=0), activation or "identity", dtype)
 
 
 def _per_sample(name: str, term: Tensor | None, x: Tensor) -> Tensor | None:
     if term is None:
         return None
-    check_tensor(name, term, beside=x)
+    check_tensor(name, term, same_device_as=x)
     if term.ndim == x.ndim > 2 and term.shape[2:].numel() == 1:
         term = term.flatten(1)
     check_tensor(name, term, shape=x.shape[:2])
     return term
 
 
-def _save_for_backward(inputs: Tensors, results: Tensors, options: GroupOptions) -> Tensors:
+def _save_for_backward(inputs: Tensors, results: Tensors, options: GroupNormOptions) -> Tensors:
     _, statistics = results
     return statistics, *inputs
 
 
 kernel = KernelOp(
     "megawatt.ops.group_norm.kernel.launchers:group_norm",
-    GroupOptions,
+    GroupNormOptions,
     inputs=1 + len(GroupNormTerms._fields),
     outputs=1,
     extras=1,

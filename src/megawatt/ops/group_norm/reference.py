@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from megawatt.ops.gate.reference import ACTIVATIONS
-from megawatt.ops.precision import result_dtype, widened
+from megawatt.ops.precision import result_dtype, upcast
 
 
 def normalize_groups(
@@ -15,7 +15,7 @@ def normalize_groups(
     """Applies GroupNorm and the activation in at least fp32. `terms` are the fields of `GroupNormTerms`."""
     ones = (1,) * (x.ndim - 2)
     conv_bias, embedding, weight, bias, scale, shift = (None if t is None else t.view(*t.shape, *ones) for t in terms)
-    y = _affine(_affine(widened(x), None, conv_bias), None, embedding)
+    y = _affine(_affine(upcast(x), None, conv_bias), None, embedding)
     y = y.reshape(len(x), groups, x.shape[1:].numel() // groups)
     y = y - y.mean(-1, keepdim=True)
     y = (y * torch.rsqrt(y.square().mean(-1, keepdim=True) + eps)).view(x.shape)

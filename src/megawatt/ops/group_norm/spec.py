@@ -7,14 +7,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from megawatt.ops.group_norm import op, reference
-from megawatt.ops.spec import Case, Cost, Draw, Spec, compiled, eager, in_fp16, normal, size_of
+from megawatt.ops.spec import Case, Cost, RandomTensor, Spec, compiled, eager, in_fp16, normal, size_of
 
 
-def channels_last(draw: Draw) -> Draw:
+def channels_last(draw: RandomTensor) -> RandomTensor:
     return draw.then(lambda x: x.movedim(1, -1).contiguous().movedim(-1, 1))
 
 
-def affine(channels: int) -> dict[str, Draw]:
+def affine(channels: int) -> dict[str, RandomTensor]:
     return {"weight": normal(channels, mean=1, std=0.15), "bias": normal(channels, std=0.1)}
 
 

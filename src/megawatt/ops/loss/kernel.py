@@ -9,7 +9,7 @@ from torch import Tensor
 
 from megawatt.ops.loss.labels import check_labels
 from megawatt.ops.loss.options import LossOptions
-from megawatt.runtime.arithmetic import ceil_div, clamp, power_of_two
+from megawatt.runtime.arithmetic import ceil_div, clamp, next_power_of_two
 from megawatt.runtime.autograd import Tensors
 from megawatt.runtime.device import INTERPRETER, DeviceInfo, device_info
 from megawatt.runtime.launch import launch
@@ -185,7 +185,7 @@ def cross_entropy_kernel(
 
 def _launch_config(width: int, both_passes: bool, device: DeviceInfo) -> dict[str, int]:
     """Returns the block size, stages and warps, as measured on an H100 and an H200 with 128,256 classes."""
-    vectors = clamp(power_of_two(width) // _VECTOR, 32, 4096 if both_passes else 1024)
+    vectors = clamp(next_power_of_two(width) // _VECTOR, 32, 4096 if both_passes else 1024)
     warps = clamp(vectors // (128 if both_passes else 256), 1, 32 if device.arch.startswith("sm") else 16)
     # Two passes need one row at a time on each SM, so that L2 holds them all. One pass needs a deep pipeline.
     stages = 3 if not both_passes and width > 2 * vectors * _VECTOR and device.shared_bytes > 160_000 else 1
@@ -245,7 +245,7 @@ def loss_scale_gradient_kernel(
 def fill_scaled(out: Tensor, source: Tensor, scale: Tensor, row_factors: Tensor | None = None) -> None:
     """Fills the contiguous `out` with the top-left corner of `source`, times `scale` and each row's factor."""
     count, width = out.shape
-    tile = row_tile(width, widest=2048, elements=1 << 16 if device_info(out) is INTERPRETER else 4096, per_thread=16)
+    tile = row_tile(width, max_cols=2048, elements=1 << 16 if device_info(out) is INTERPRETER else 4096, per_thread=16)
     grid = (ceil_div(count, tile.rows) * ceil_div(width, tile.cols),)
     launch(
         loss_scale_gradient_kernel, grid, out, source, source.stride(0), scale, row_factors, count, width,

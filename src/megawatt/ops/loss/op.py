@@ -63,11 +63,11 @@ def linear_cross_entropy(
     weight's gradient may be held whole in its place.
     """
     check_tensor("x", x, min_dims=1)
-    check_tensor("weight", weight, beside=x)
+    check_tensor("weight", weight, same_device_as=x)
     if weight.ndim != 2 or weight.shape[1] != x.shape[-1]:
         raise ValueError(f"weight must have shape [classes, {x.shape[-1]}], got {list(weight.shape)}")
     if bias is not None:
-        check_tensor("bias", bias, beside=x, shape=weight.shape[:1])
+        check_tensor("bias", bias, same_device_as=x, shape=weight.shape[:1])
     for name, tensor in (("weight", weight), ("bias", bias)):
         if tensor is not None and matmul_dtype(tensor) != matmul_dtype(x):
             raise TypeError(f"{name} must have dtype {x.dtype} as x does, got {tensor.dtype}")
@@ -117,7 +117,7 @@ def _check_options(
 
 
 def _check_target(target: Tensor, source: Tensor, classes: int, ignore_index: int) -> None:
-    check_tensor("target", target, beside=source, shape=source.shape[:-1], dtypes=INDEX_DTYPES)
+    check_tensor("target", target, same_device_as=source, shape=source.shape[:-1], dtypes=INDEX_DTYPES)
     if classes == 0:
         raise ValueError("the logits must have at least 1 class, got 0")
     if _on_host(target):

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from megawatt.ops.precision import widened
+from megawatt.ops.precision import upcast
 
 
 def cross_entropy(
@@ -19,7 +19,7 @@ def cross_entropy(
     softcap: float | None = None,
     z_loss: float = 0.0,
 ) -> Tensor:
-    logits = widened(logits).reshape(target.numel(), logits.shape[-1])
+    logits = upcast(logits).reshape(target.numel(), logits.shape[-1])
     if softcap is not None:
         logits = softcap * torch.tanh(logits / softcap)
     labels = target.flatten().long()
@@ -35,7 +35,7 @@ def linear_cross_entropy(
     x: Tensor, weight: Tensor, target: Tensor, *, bias: Tensor | None = None, logit_scale: float = 1.0, **options: Any
 ) -> Tensor:
     logits = F.linear(x, weight, bias)
-    return cross_entropy(logits if logit_scale == 1 else widened(logits) * logit_scale, target, **options)
+    return cross_entropy(logits if logit_scale == 1 else upcast(logits) * logit_scale, target, **options)
 
 
 def reduce_losses(losses: Tensor, target: Tensor, ignore_index: int, reduction: str) -> Tensor:

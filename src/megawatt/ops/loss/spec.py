@@ -13,9 +13,9 @@ from megawatt.ops.loss import op, reference
 from megawatt.ops.spec import (
     Case,
     Cost,
-    Draw,
     Inputs,
     Peer,
+    RandomTensor,
     Spec,
     compiled,
     eager,
@@ -35,7 +35,7 @@ _OPTIONS: dict[str, dict[str, Any]] = {
 }
 
 
-def _labels(tokens: tuple[int, ...], classes: int, ignored: float) -> Draw:
+def _labels(tokens: tuple[int, ...], classes: int, ignored: float) -> RandomTensor:
     def to_labels(draws: Tensor) -> Tensor:
         return torch.where(draws[0] < ignored, -100, (draws[1] * classes).long().clamp(max=classes - 1))
 
@@ -141,11 +141,11 @@ SPECS = [
             _liger_fused(),
             _liger_fused(chunk_mem_const=8)._replace(name="Liger, larger chunks"),
             Peer("Cut Cross Entropy, exact", _cut_cross_entropy, "cut_cross_entropy"),
-            Peer("the three bare products", _bare_gemms, competes=False),
+            Peer("the three bare GEMMs", _bare_gemms, competes=False),
         ],
         cost=_linear_cost,
-        lean_reference=_lean,
+        chunked_reference=_lean,
         time_forward_alone=False,
-        notes={"vendor": "products by cuBLAS"},
+        notes={"vendor": "GEMMs by cuBLAS"},
     ),
 ]

@@ -23,7 +23,7 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
     """Returns a @ b, with the shapes and the broadcasting of `torch.matmul`."""
     a, b = cast_for_matmul(a), cast_for_matmul(b)
     check_tensor("a", a, min_dims=1)
-    check_tensor("b", b, beside=a, dtypes=(a.dtype,), min_dims=1)
+    check_tensor("b", b, same_device_as=a, dtypes=(a.dtype,), min_dims=1)
     left, right = a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b
     pairs = zip(left.shape[-3::-1] if a.ndim > 2 else (), right.shape[-3::-1] if b.ndim > 2 else (), strict=False)
     if right.shape[-2] != a.shape[-1] or any(m != n and m != 1 and n != 1 for m, n in pairs):
@@ -121,7 +121,7 @@ def split_residual(residual: Tensor | None, x: Tensor, width: int) -> tuple[Tens
     """
     if residual is None:
         return None, None
-    check_tensor("residual", residual, beside=x, shape=(*x.shape[:-1], width))
+    check_tensor("residual", residual, same_device_as=x, shape=(*x.shape[:-1], width))
     return (residual, None) if residual.dtype == x.dtype else (None, residual)
 
 
@@ -176,7 +176,7 @@ _linear_kernel = KernelOp(
     extras=3,
     keep=_saved_by_linear,
     route=route_residual,
-    remakes=True,
+    recomputes=True,
 )
 _qkv_kernel = KernelOp(
     f"{_LAUNCHERS}:qkv",
@@ -185,7 +185,7 @@ _qkv_kernel = KernelOp(
     outputs=3,
     extras=2,
     keep=lambda inputs, results, options: (*inputs[1:7:2], *input_to_save(inputs[0], results[3:], options)),
-    remakes=True,
+    recomputes=True,
 )
 _adapted_kernel = KernelOp(
     "megawatt.ops.matmul.adapter:adapted_linear",
@@ -194,7 +194,7 @@ _adapted_kernel = KernelOp(
     outputs=1,
     extras=1,
     keep=_saved_by_adapted,
-    remakes=True,
+    recomputes=True,
 )
 
 

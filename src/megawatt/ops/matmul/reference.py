@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from megawatt.ops.gate.reference import ACTIVATIONS
-from megawatt.ops.precision import cast_for_matmul, widened
+from megawatt.ops.precision import cast_for_matmul, upcast
 
 
 def matmul(a: Tensor, b: Tensor) -> Tensor:
@@ -48,7 +48,7 @@ def qkv(
 def through_fp8(x: Tensor, rows: int) -> Tensor:
     """Returns a matrix rounded to e4m3 and back, with one scale for each block of `rows` by 128."""
     blocks = (
-        F.pad(widened(x), (0, -x.shape[1] % 128, 0, -len(x) % rows)).unflatten(1, (-1, 128)).unflatten(0, (-1, rows))
+        F.pad(upcast(x), (0, -x.shape[1] % 128, 0, -len(x) % rows)).unflatten(1, (-1, 128)).unflatten(0, (-1, rows))
     )
     scales = (blocks.abs().amax((1, 3), keepdim=True) / 448).clamp(min=1e-30)
     rounded: Tensor = (blocks / scales).to(torch.float8_e4m3fn).to(scales.dtype) * scales

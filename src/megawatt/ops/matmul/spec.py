@@ -9,10 +9,23 @@ from torch import Tensor
 
 from megawatt.ops.gate.reference import ACTIVATIONS
 from megawatt.ops.matmul import op, reference
-from megawatt.ops.spec import Case, Cost, Draw, Exercise, Inputs, Peer, Spec, compiled, eager, in_fp16, normal, size_of
+from megawatt.ops.spec import (
+    Case,
+    Cost,
+    Exercise,
+    Inputs,
+    Peer,
+    RandomTensor,
+    Spec,
+    compiled,
+    eager,
+    in_fp16,
+    normal,
+    size_of,
+)
 
 
-def _matrix(rows: int, cols: int, transposed: bool, **options: Any) -> Draw:
+def _matrix(rows: int, cols: int, transposed: bool, **options: Any) -> RandomTensor:
     return normal(cols, rows, **options).then(Tensor.t) if transposed else normal(rows, cols, **options)
 
 
@@ -146,6 +159,6 @@ SPECS = [
         peers=[eager(reference.qkv), compiled(reference.qkv)],
         cost=_layers_cost,
         time_forward_alone=False,
-        notes={"vendor": "products by cuBLAS"},
+        notes={"vendor": "GEMMs by cuBLAS"},
     ),
 ]

@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from megawatt.ops.matmul.gemm import empty_matrix
-from megawatt.runtime.arithmetic import ceil_div, power_of_two
+from megawatt.runtime.arithmetic import ceil_div, next_power_of_two
 from megawatt.runtime.autograd import Tensors
 from megawatt.runtime.device import INTERPRETER, DeviceInfo, device_info, dot_precision
 from megawatt.runtime.launch import launch
@@ -126,7 +126,7 @@ def _candidates(device: DeviceInfo, width: int, resident: int) -> tuple[MlpTiles
 
 def _launch(kernel: triton.JITFunction, tensors: tuple[object, ...], x: Tensor, w2: Tensor, activation: str) -> None:
     device, count, (out_width, hidden) = device_info(x), x.shape[:-1].numel(), w2.shape
-    widths = [max(power_of_two(size), 16) for size in (x.shape[-1], out_width)]
+    widths = [max(next_power_of_two(size), 16) for size in (x.shape[-1], out_width)]
     if device == INTERPRETER or x.itemsize == 4:
         tiles = MlpTiles(64, 64 if device == INTERPRETER else 16, 4, 1)
     else:

@@ -54,7 +54,7 @@ def feed_forward(
     check_tensor("x", x, min_dims=1)
     check_layer("w1" if up is None else "w_gate", w1, "b1", b1, x)
     if up is not None:
-        check_tensor("w_up", w_up, beside=x, shape=w1.shape, dtypes=(x.dtype,))
+        check_tensor("w_up", w_up, same_device_as=x, shape=w1.shape, dtypes=(x.dtype,))
         check_layer("w_up", w_up, "b_up", b_up, x)
     check_layer("w2" if up is None else "w_down", w2, "b2", b2, x, w1.shape[0])
     check_choice("activation", activation, tuple(ACTIVATIONS))
@@ -78,10 +78,10 @@ _kernel = KernelOp(
     inputs=11,
     outputs=1,
     extras=6,
-    shown=2,
+    returned_extras=2,
     keep=_keep,
     route=route_residual,
-    remakes=True,
+    recomputes=True,
 )
 
 

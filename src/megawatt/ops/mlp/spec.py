@@ -44,7 +44,7 @@ SPECS = [
         peers=[eager(reference.mlp), compiled(reference.mlp)],
         exercises=[Exercise(_case("", (65536,), width, 4 * width)) for width in (64, 128)],
         cost=_cost,
-        notes={"vendor": "products by cuBLAS"},
+        notes={"vendor": "GEMMs by cuBLAS"},
     ),
     Spec(
         op.gated_mlp,
@@ -55,6 +55,6 @@ SPECS = [
         peers=[eager(reference.gated_mlp), compiled(reference.gated_mlp)],
         cost=_cost,
         time_forward_alone=False,
-        notes={"vendor": "products by cuBLAS"},
+        notes={"vendor": "GEMMs by cuBLAS"},
     ),
 ]

@@ -42,7 +42,7 @@ _dtypes: "weakref.WeakKeyDictionary[nn.Module, torch.dtype]" = weakref.WeakKeyDi
 _results: "weakref.WeakKeyDictionary[nn.Module, tuple[list[tuple[int, int]], bool]]" = weakref.WeakKeyDictionary()
 
 
-def vetted(norm: nn.Module, dtype: torch.dtype) -> bool:
+def module_is_invertible(norm: nn.Module, dtype: torch.dtype) -> bool:
     """Returns whether the module `norm` can be inverted.
 
     One check serves the next call of every norm seen so far, so a model synchronises once a step.
@@ -54,7 +54,7 @@ def vetted(norm: nn.Module, dtype: torch.dtype) -> bool:
         return False
     if _dtypes.get(norm) != dtype or _results.get(norm, (None,))[0] != _versions(norm):
         _dtypes[norm] = dtype
-        _look_at_all()
+        _check_all_norms()
     return _results.pop(norm)[1]
 
 
@@ -68,7 +68,7 @@ def _versions(norm: Any) -> list[tuple[int, int]]:
     return [(x.data_ptr(), x._version) for x in (norm.weight, getattr(norm, "bias", None)) if x is not None]
 
 
-def _look_at_all() -> None:
+def _check_all_norms() -> None:
     """Checks every known norm, with one synchronisation for each group of like parameters."""
     groups: dict[tuple[Any, ...], list[Any]] = defaultdict(list)
     for norm, dtype in list(_dtypes.items()):

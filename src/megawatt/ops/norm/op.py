@@ -87,30 +87,29 @@ def norm(
     invertible: bool = False,
     dtype: torch.dtype | None = None,
     fork: bool = False,
-    vetted: bool = False,
-    remade: bool = False,
+    known_invertible: bool = False,
+    recompute_output: bool = False,
     precision: str | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Runs any of the four norms, and returns its output and its input. `dtype` overrides the output's.
 
     With `fork` and no residual, the second result is a view of x whose gradient the backward kernel adds to dx.
-    `vetted` says that the norm is known to be invertible, so its weight is not checked. With `remade`, the GEMMs that
-    read the output do not save it, but recompute it in their backward. Given their `precision`, the kernel also
-    quantises it.
+    With `known_invertible`, the weight is not checked. With `recompute_output`, the GEMMs that read the output do not
+    save it, but recompute it in their backward. Given their `precision`, the kernel also quantises it.
     """
     check_tensor("x", x, min_dims=1)
     sum_dtype = x.dtype
     if residual is not None:
-        check_tensor("residual", residual, beside=x, shape=x.shape)
+        check_tensor("residual", residual, same_device_as=x, shape=x.shape)
         sum_dtype = torch.promote_types(x.dtype, residual.dtype)
     if weight is not None:
-        check_tensor("weight", weight, beside=x, shape=x.shape[-1:])
+        check_tensor("weight", weight, same_device_as=x, shape=x.shape[-1:])
     if bias is not None:
-        check_tensor("bias", bias, beside=x, shape=x.shape[-1:])
+        check_tensor("bias", bias, same_device_as=x, shape=x.shape[-1:])
     name = "layer_norm" if center else "rms_norm"
     dtype, eager = dtype or result_dtype(name, sum_dtype, x), not torch.compiler.is_compiling()
-    if invertible and not vetted and needs_gradient(x, residual, weight, bias):
-        vetted = why_no_kernel(x, weight, bias) is None and is_invertible(weight, bias, dtype)
+    if invertible and not known_invertible and needs_gradient(x, residual, weight, bias):
+        known_invertible = why_no_kernel(x, weight, bias) is None and is_invertible(weight, bias, dtype)
     options = NormOptions(
         center,
         check_number("eps", eps, low=0),
@@ -118,9 +117,9 @@ def norm(
         sum_dtype,
         check_number("offset", offset),
         check_number("dropout", dropout, low=0, high=1),
-        vetted,
+        known_invertible,
         fork and residual is None and eager,  # a custom op may not return its input
-        remade and not vetted and eager,
+        recompute_output and not known_invertible and eager,
         precision is not None and eager and check_precision(precision, x),
     )
     normed, total = _DISPATCHERS[name if residual is None else f"add_{name}"](x, residual, weight, bias, options)
@@ -165,7 +164,7 @@ _kernel = KernelOp(
     inputs=5,
     outputs=2,
     extras=3,
-    shown=2,
+    returned_extras=2,
     keep=_save_for_backward,
     route=_route_gradients,
 )

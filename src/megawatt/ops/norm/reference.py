@@ -4,19 +4,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from megawatt.ops.precision import widened
+from megawatt.ops.precision import upcast
 
 
 def normalize(
     x: Tensor, weight: Tensor | None, bias: Tensor | None, *, center: bool, eps: float, offset: float = 0.0
 ) -> Tensor:
     """Applies LayerNorm if `center`, else RMSNorm, in at least fp32."""
-    x = widened(x)
+    x = upcast(x)
     if center:
         x = x - x.mean(-1, keepdim=True)
     x = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps)
     if weight is not None:
-        x = x * (offset + widened(weight))
+        x = x * (offset + upcast(weight))
     return x if bias is None else x + bias
 
 

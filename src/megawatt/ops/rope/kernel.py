@@ -9,7 +9,7 @@ from torch import Tensor
 
 from megawatt.ops.rope.op import RopeOptions
 from megawatt.ops.rope.reference import rotate_half
-from megawatt.runtime.arithmetic import ceil_div, power_of_two
+from megawatt.runtime.arithmetic import ceil_div, next_power_of_two
 from megawatt.runtime.autograd import Tensors
 from megawatt.runtime.launch import launch
 
@@ -101,8 +101,8 @@ def rope_kernel(
 
 def _rope_tile(head_dim: int, heads: int) -> tuple[int, int, int]:
     """Returns the tokens, heads and warps of a program."""
-    rows = max(2048 // power_of_two(head_dim), 1)
-    heads = min(power_of_two(heads), 8, rows)
+    rows = max(2048 // next_power_of_two(head_dim), 1)
+    heads = min(next_power_of_two(heads), 8, rows)
     return rows // heads, heads, 4
 
 
@@ -121,7 +121,7 @@ def _launch_rope(
         cos, sin, (cos.stride(0) if cos.ndim == 3 and cos.shape[0] > 1 else 0, cos.stride(-2)),
         q, q.stride()[:3], q_out, q_out.stride()[:3], k, k.stride()[:3], k_out, k_out.stride()[:3],
         seq_len, q_heads, k.shape[1], int(transposed),
-        D=head_dim, HALF=half, PAIRS=power_of_two(half), REST=power_of_two(head_dim - 2 * half),
+        D=head_dim, HALF=half, PAIRS=next_power_of_two(half), REST=next_power_of_two(head_dim - 2 * half),
         INTERLEAVED=options.interleaved, TOKENS=tokens, HEADS=heads, num_warps=warps,
     )  # fmt: skip
     return q_out, k_out

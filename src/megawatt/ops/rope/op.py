@@ -24,10 +24,10 @@ def rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool = 
     dtype and the memory layout of q and k.
     """
     check_tensor("q", q, min_dims=3)
-    check_tensor("k", k, beside=q, min_dims=3)
+    check_tensor("k", k, same_device_as=q, min_dims=3)
     check_tensor("k", k, shape=(*q.shape[:-3], k.shape[-3], *q.shape[-2:]))
-    check_tensor("cos", cos, beside=q, min_dims=2)
-    check_tensor("sin", sin, beside=q, shape=cos.shape)
+    check_tensor("cos", cos, same_device_as=q, min_dims=2)
+    check_tensor("sin", sin, same_device_as=q, shape=cos.shape)
     if not _tables_fit(q, cos):
         raise ValueError(
             f"cos must have shape [..., {q.shape[-2]}, R] with R even and at most {q.shape[-1]}, and leading "

@@ -6,15 +6,15 @@ from typing import Any
 import torch
 
 from megawatt.ops.rope import op, reference
-from megawatt.ops.spec import Case, Cost, Draw, Spec, compiled, eager, in_fp16, liger, normal, size_of
+from megawatt.ops.spec import Case, Cost, RandomTensor, Spec, compiled, eager, in_fp16, liger, normal, size_of
 
 
-def _table(function: Callable[[torch.Tensor], torch.Tensor], batch: int, seq_len: int, head_dim: int) -> Draw:
+def _table(function: Callable[[torch.Tensor], torch.Tensor], batch: int, seq_len: int, head_dim: int) -> RandomTensor:
     def make(dtype: torch.dtype, _: torch.Generator) -> torch.Tensor:
         positions = torch.arange(batch * seq_len).view(batch, seq_len, 1)
         return function(positions * 1e4 ** -(torch.arange(0, head_dim, 2) / head_dim)).repeat(1, 1, 2).to(dtype)
 
-    return Draw(make)
+    return RandomTensor(make)
 
 
 def _case(name: str, batch: int, heads: int, kv_heads: int, seq_len: int, head_dim: int, **changes: Any) -> Case:
@@ -24,7 +24,7 @@ def _case(name: str, batch: int, heads: int, kv_heads: int, seq_len: int, head_d
     return Case(name, **{"q": q, "k": k, "cos": cos, "sin": sin} | changes)
 
 
-def _random_tables(*shape: int, learned: bool = False) -> dict[str, Draw]:
+def _random_tables(*shape: int, learned: bool = False) -> dict[str, RandomTensor]:
     return {name: normal(*shape, learned=learned) for name in ("cos", "sin")}
 
 

@@ -50,7 +50,7 @@ def softmax_forward_kernel(
 def softmax_forward(x: Tensor, options: SoftmaxOptions) -> Tensors:
     n_rows, n_cols = x.shape[:-1].numel(), x.shape[-1]
     y = x.new_empty(x.shape, dtype=options.dtype)
-    tile = streaming_tile(n_cols, widest=_MAX_FORWARD_COLS)
+    tile = streaming_tile(n_cols, max_cols=_MAX_FORWARD_COLS)
     grid = (ceil_div(n_rows, tile.rows) if n_cols else 0,)
     launch(
         softmax_forward_kernel, grid, y, *rows_and_stride(x), n_rows, n_cols,
@@ -89,7 +89,7 @@ def softmax_backward_kernel(
 def softmax_backward(dy: Tensor, y: Tensor, needs: Sequence[bool], options: SoftmaxOptions) -> Tensors:
     n_rows, n_cols = y.shape[:-1].numel(), y.shape[-1]
     dx = y.new_empty(y.shape, dtype=options.input_dtype)
-    tile = streaming_tile(n_cols, widest=_MAX_BACKWARD_COLS)
+    tile = streaming_tile(n_cols, max_cols=_MAX_BACKWARD_COLS)
     grid = (ceil_div(n_rows, tile.rows) if n_cols else 0,)
     launch(
         softmax_backward_kernel, grid, dx, *rows_and_stride(dy), *rows_and_stride(y), n_rows, n_cols,

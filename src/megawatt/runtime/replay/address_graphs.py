@@ -17,7 +17,7 @@ from megawatt.runtime import private
 from megawatt.runtime.replay.plan import LaunchPlan
 from megawatt.runtime.replay.static_graph import captured, on_side_stream, stream_for
 from megawatt.runtime.replay.static_plan import STAGING_BYTES, StaticPlan, is_capturable
-from megawatt.runtime.threads import why_not_alone
+from megawatt.runtime.threads import why_thread_unsafe
 
 Item = TypeVar("Item")
 
@@ -93,7 +93,7 @@ class AddressGraphs:
         # It also does whatever cuDNN and cuBLAS do only once, which a capture might not allow.
         body.replay(tensors)
         self._misses_left -= 1
-        self.why_not = why_not_alone()
+        self.why_not = why_thread_unsafe()
         should_capture = key in graphs and self.why_not is None
         try:
             graph = resources.capture(lambda: body.replay(tensors)) if should_capture else None

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from megawatt.runtime.modes import free_launches
 from megawatt.runtime.replay.aten import tensors_in
-from megawatt.runtime.threads import why_not_alone
+from megawatt.runtime.threads import why_thread_unsafe
 
 # cuBLAS keeps a workspace for each stream forever, and a graph goes on using that of its capture.
 _spare_streams: dict[tuple[torch.device, int], list[torch.cuda.Stream]] = defaultdict(list)
@@ -57,13 +57,13 @@ class StaticGraph:
         if self._graph is not None:
             self._graph.replay()
             return self._results
-        self.why_not = self._why_never or why_not_alone()
+        self.why_not = self._why_never or why_thread_unsafe()
         if self.why_not is not None:
             return self.function(*self.inputs)
         with on_side_stream(stream_for(self, self.device, self.priority)) as caller, _capture_modes():
             results = self.function(*self.inputs)
             # The eager call may have compiled for seconds, in which a thread may have started.
-            self.why_not = why_not_alone()
+            self.why_not = why_thread_unsafe()
             if self.why_not is None:
                 self._graph, self._results = captured(lambda: self.function(*self.inputs))
         for x in tensors_in(results):
@@ -95,7 +95,7 @@ def captured(function: Callable[[], Any], pool: Any = None) -> tuple[torch.cuda.
     """Captures on the current stream, which must not be the default one."""
     graph = torch.cuda.CUDAGraph()
     # The collector might free the graph of a dropped model, and CUDA ends a capture in which that happens.
-    with no_collection():
+    with gc_disabled():
         graph.capture_begin(pool, capture_error_mode="thread_local")
         try:
             return graph, function()
@@ -104,7 +104,7 @@ def captured(function: Callable[[], Any], pool: Any = None) -> tuple[torch.cuda.
 
 
 @contextlib.contextmanager
-def no_collection() -> Iterator[None]:
+def gc_disabled() -> Iterator[None]:
     was_on = gc.isenabled()
     gc.disable()
     try:

@@ -7,13 +7,13 @@ using u64 = unsigned long long;
 
 DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
 DEVICE int lane() { return threadIdx.x % 32; }
-DEVICE int own_warp() { return threadIdx.x / 32; }
+DEVICE int warp_index() { return threadIdx.x / 32; }
 
 // The warp must be converged. The shuffle tells the compiler that the index may live in a uniform register.
-DEVICE int warp() { return __shfl_sync(~0u, own_warp(), 0); }
+DEVICE int warp() { return __shfl_sync(~0u, warp_index(), 0); }
 
 // Returns true in one lane, always the same, of a converged warp (CUTLASS's elect_one_sync).
-DEVICE bool elected() {
+DEVICE bool elect_one() {
   u32 chosen;
   asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(chosen));
   return chosen;
@@ -37,13 +37,13 @@ struct Barrier {
   DEVICE void arrive() const { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory"); }
 
   // Arrives at the barrier with this address in another block of the cluster.
-  DEVICE void arrive_in(int block) const {
+  DEVICE void arrive_remote(int block) const {
     asm volatile("{ .reg .b32 remote; mapa.shared::cluster.u32 remote, %0, %1;"
                  "  mbarrier.arrive.shared::cluster.b64 _, [remote]; }" ::"r"(address), "r"(block) : "memory");
   }
 
   // Tries once to wait for the phase, up to a time limit that the hardware sets.
-  DEVICE bool has_passed(int phase) const {
+  DEVICE bool try_wait(int phase) const {
     u32 passed;
     asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
                  : "=r"(passed) : "r"(address), "r"(phase) : "memory");
@@ -57,17 +57,17 @@ struct Barrier {
 };
 
 // A pipeline's state: the stage in a ring of buffers, and the phase of that stage's barriers.
-template <int SLOTS>
-struct Turn {
-  int slot = 0, phase = 0;
+template <int STAGE_COUNT>
+struct PipelineState {
+  int stage = 0, phase = 0;
 
   DEVICE void next() {
-    if (++slot == SLOTS) slot = 0, phase ^= 1;
+    if (++stage == STAGE_COUNT) stage = 0, phase ^= 1;
   }
 
   DEVICE void skip(int count) {
-    phase ^= (slot + count) / SLOTS % 2;
-    slot = (slot + count) % SLOTS;
+    phase ^= (stage + count) / STAGE_COUNT % 2;
+    stage = (stage + count) % STAGE_COUNT;
   }
 };
 
@@ -80,8 +80,8 @@ DEVICE void publish_barriers() {
 }
 
 // Ping-pong between two warpgroups, over named barriers 1 and 2.
-DEVICE void take_turn(int warpgroup) { asm volatile("bar.sync %0, 256;" ::"r"(1 + warpgroup) : "memory"); }
-DEVICE void pass_turn(int warpgroup) { asm volatile("bar.arrive %0, 256;" ::"r"(2 - warpgroup) : "memory"); }
+DEVICE void pingpong_wait(int warpgroup) { asm volatile("bar.sync %0, 256;" ::"r"(1 + warpgroup) : "memory"); }
+DEVICE void pingpong_arrive(int warpgroup) { asm volatile("bar.arrive %0, 256;" ::"r"(2 - warpgroup) : "memory"); }
 
 template <int COUNT>
 DEVICE void shrink_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }

@@ -4,12 +4,12 @@
 #include "numbers.cuh"
 
 // A 16 x 16 fragment of 16-bit values, in 8 x 8 quarters: x and y are the upper and lower left, z and w the right.
-using Square = uint4;
+using MmaFragment = uint4;
 
 // Lane i gives the address of row i % 16, and of its half i / 16. TRANS transposes each quarter in place.
 template <bool TRANS = false>
-DEVICE Square load_square(u32 address) {
-  Square fragment;
+DEVICE MmaFragment ldmatrix_x4(u32 address) {
+  MmaFragment fragment;
   if constexpr (TRANS)
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                  : "=r"(fragment.x), "=r"(fragment.y), "=r"(fragment.z), "=r"(fragment.w) : "r"(address) : "memory");
@@ -27,7 +27,7 @@ DEVICE Square load_square(u32 address) {
 
 // [16, 16] @ [16, 8] -> [16, 8], added to acc.
 template <typename Half>
-DEVICE void mma(float (&acc)[4], Square a, u32 b_low, u32 b_high) {
-  if constexpr (Half::UNIT_STEPS == BF16::UNIT_STEPS) MMA("bf16");
+DEVICE void mma(float (&acc)[4], MmaFragment a, u32 b_low, u32 b_high) {
+  if constexpr (Half::MAGIC_BIAS == BF16::MAGIC_BIAS) MMA("bf16");
   else MMA("f16");
 }

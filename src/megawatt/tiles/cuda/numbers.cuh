@@ -3,11 +3,11 @@
 
 #include "barriers.cuh"
 
-// UNIT_STEPS packs two copies of the power of two at which one ulp is 1, for fast conversion from integers.
+// MAGIC_BIAS packs two copies of the power of two at which one ulp is 1, for fast conversion from integers.
 struct BF16 {
-  static constexpr u32 UNIT_STEPS = 0x43004300;
+  static constexpr u32 MAGIC_BIAS = 0x43004300;
 
-  static DEVICE u32 difference(u32 a, u32 b) {
+  static DEVICE u32 sub(u32 a, u32 b) {
     asm("sub.rn.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
     return a;
   }
@@ -17,16 +17,16 @@ struct BF16 {
     return pair;
   }
   static DEVICE float unpack(u32 pair, int half) { return __uint_as_float(half ? pair & 0xffff0000 : pair << 16); }
-  static DEVICE u32 larger(u32 a, u32 b) {  // the larger magnitude of each half, with an arbitrary sign
+  static DEVICE u32 max_abs(u32 a, u32 b) {  // the larger magnitude of each half, with an arbitrary sign
     asm("max.xorsign.abs.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
     return a;
   }
 };
 
 struct F16 {
-  static constexpr u32 UNIT_STEPS = 0x64006400;
+  static constexpr u32 MAGIC_BIAS = 0x64006400;
 
-  static DEVICE u32 difference(u32 a, u32 b) {
+  static DEVICE u32 sub(u32 a, u32 b) {
     asm("sub.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
     return a;
   }
@@ -40,7 +40,7 @@ struct F16 {
     asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"((unsigned short)(half ? pair >> 16 : pair)));
     return value;
   }
-  static DEVICE u32 larger(u32 a, u32 b) {
+  static DEVICE u32 max_abs(u32 a, u32 b) {
     asm("max.xorsign.abs.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
     return a;
   }
@@ -49,7 +49,7 @@ struct F16 {
 constexpr float LOG2_E = 1.4426950408889634f;
 DEVICE float infinity() { return __uint_as_float(0x7f800000); }
 
-DEVICE float quick_exp2(float x) {
+DEVICE float fast_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }
@@ -59,12 +59,12 @@ DEVICE float reciprocal(float x) {
   return x;
 }
 
-DEVICE float sigmoid(float x) { return reciprocal(1 + quick_exp2(x * -LOG2_E)); }
-DEVICE float quick_tanh(float x) { return 1 - 2 * reciprocal(1 + quick_exp2(x * (2 * LOG2_E))); }
+DEVICE float sigmoid(float x) { return reciprocal(1 + fast_exp2(x * -LOG2_E)); }
+DEVICE float fast_tanh(float x) { return 1 - 2 * reciprocal(1 + fast_exp2(x * (2 * LOG2_E))); }
 
 DEVICE float normal_cdf(float x) {
   float t = fabsf(x);
-  float tail = quick_exp2(
+  float tail = fast_exp2(
       ((((-0.00042480538f * t + 0.0068031673f) * t - 0.051346657f) * t - 0.46018263f) * t - 1.1508835f) * t - 1);
   return x > 0 ? 1 - tail : tail;
 }
@@ -83,7 +83,7 @@ DEVICE Activated activate(float x) {
   if (KIND == Activation::relu) return {x < 0 ? 0 : x, x > 0 ? 1.f : 0.f};
   if constexpr (KIND == Activation::gelu) {
     gate = normal_cdf(x);
-    dgate = 0.3989422804014327f * quick_exp2(x * x * (-0.5f * LOG2_E));
+    dgate = 0.3989422804014327f * fast_exp2(x * x * (-0.5f * LOG2_E));
   } else if constexpr (KIND == Activation::gelu_tanh) {
     constexpr float LINEAR = 1.5957691216057308f, CUBIC = 0.044715f * LINEAR;
     float square = fminf(x * x, 1e4f);
@@ -93,7 +93,7 @@ DEVICE Activated activate(float x) {
     gate = sigmoid(x);
     dgate = gate * (1 - gate);
   } else if constexpr (KIND == Activation::mish) {
-    float exp_x = quick_exp2(fminf(x, 20) * LOG2_E), n = exp_x * (exp_x + 2), inverse = reciprocal(n + 2);
+    float exp_x = fast_exp2(fminf(x, 20) * LOG2_E), n = exp_x * (exp_x + 2), inverse = reciprocal(n + 2);
     gate = n * inverse;
     dgate = x < 20 ? 4 * exp_x * (exp_x + 1) * inverse * inverse : 0;
   }

@@ -4,12 +4,12 @@
 #include "barriers.cuh"
 
 // Lets a next kernel that was launched with PDL start. It still waits for this one's end before it touches memory.
-DEVICE void release_next_kernel() { asm volatile("griddepcontrol.launch_dependents;" ::: "memory"); }
+DEVICE void pdl_launch_dependents() { asm volatile("griddepcontrol.launch_dependents;" ::: "memory"); }
 
 // Waits for the previous kernel, then lets the next one start. Before it, memory may only be prefetched.
 DEVICE void pdl_wait() {
   asm volatile("griddepcontrol.wait;" ::: "memory");
-  release_next_kernel();
+  pdl_launch_dependents();
 }
 
 DEVICE void prefetch_to_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }

@@ -52,7 +52,8 @@ DEVICE void attend_to_new_token(
   const HeadFragment sin = HeadFragment::load(args.sin + position * HEAD_DIM);
   HeadFragment q_weight, k_weight;
   if constexpr (QK_NORM) q_weight = HeadFragment::load(layer.q_norm), k_weight = HeadFragment::load(layer.k_norm);
-  const int heads[] = {split.kv_head * GQA_GROUP + own_warp(), HEADS + split.kv_head, HEADS + KV_HEADS + split.kv_head};
+  const int heads[] = {split.kv_head * GQA_GROUP + warp_index(), HEADS + split.kv_head,
+                       HEADS + KV_HEADS + split.kv_head};
   u32 words[6];
   poll(words, consumer.timeout, [&](int i) {
     return HeadFragment::lane_active() ? &acts.qkv[split.seq][heads[i / 2] * HEAD_DIM / 2 + HeadFragment::word(i % 2)]
@@ -64,15 +65,15 @@ DEVICE void attend_to_new_token(
   q = q.rope(cos, sin), k = k.rope(cos, sin);
 
   AttentionStorage& smem = consumer.smem.attention;
-  q.store(smem.q[own_warp()]);
+  q.store(smem.q[warp_index()]);
   const float score = q.dot(k) * args.scale_log2;
-  smem.row_max[CONSUMER_WARPS][own_warp()] = split.index == 0 ? score : LOWEST;
-  smem.row_sum[CONSUMER_WARPS][own_warp()] = split.index == 0;
-  if (float2* acc = reinterpret_cast<float2*>(smem.acc[CONSUMER_WARPS][own_warp()]); HeadFragment::lane_active()) {
+  smem.row_max[CONSUMER_WARPS][warp_index()] = split.index == 0 ? score : LOWEST;
+  smem.row_sum[CONSUMER_WARPS][warp_index()] = split.index == 0;
+  if (float2* acc = reinterpret_cast<float2*>(smem.acc[CONSUMER_WARPS][warp_index()]); HeadFragment::lane_active()) {
     acc[HeadFragment::word(0)] = split.index ? float2{} : v.low;
     acc[HeadFragment::word(1)] = split.index ? float2{} : v.high;
   }
-  if (split.index == 0 && own_warp() == 0) {
+  if (split.index == 0 && warp_index() == 0) {
     k.store(layer.k_cache + split.cache_offset(args, args.length));
     v.store(layer.v_cache + split.cache_offset(args, args.length));
   }
@@ -88,7 +89,7 @@ struct WarpSoftmax {
     float scores[2][4] = {}, probs[4], new_max = row_max;
 #pragma unroll
     for (int i = 0; i < HEAD_DIM / 16; i++) {
-      const Square k = load_square(k_smem + 32 * i), q = {queries[2 * i], 0, queries[2 * i + 1], 0};
+      const MmaFragment k = ldmatrix_x4(k_smem + 32 * i), q = {queries[2 * i], 0, queries[2 * i + 1], 0};
       // Each is [16 heads, 16 dims] @ [16 dims, 8 keys] -> [16 heads, 8 keys].
       mma<Half>(scores[0], q, k.x, k.z), mma<Half>(scores[1], q, k.y, k.w);
     }
@@ -100,13 +101,13 @@ struct WarpSoftmax {
       probs[i] = valid ? scores[i / 2][i % 2] * scale_log2 : -infinity(), new_max = fmaxf(new_max, probs[i]);
     }
     for (int offset = 1; offset <= 2; offset++) new_max = fmaxf(new_max, __shfl_xor_sync(~0u, new_max, offset));
-    const float rescale = quick_exp2(row_max - new_max);
+    const float rescale = fast_exp2(row_max - new_max);
     row_max = new_max, row_sum *= rescale;
-    for (float& prob : probs) row_sum += prob = quick_exp2(prob - row_max);
-    const Square p = {Half::pack(probs[0], probs[1]), 0, Half::pack(probs[2], probs[3]), 0};
+    for (float& prob : probs) row_sum += prob = fast_exp2(prob - row_max);
+    const MmaFragment p = {Half::pack(probs[0], probs[1]), 0, Half::pack(probs[2], probs[3]), 0};
 #pragma unroll
     for (int i = 0; i < HEAD_DIM / 16; i++) {
-      const Square v = load_square<true>(v_smem + 32 * i);
+      const MmaFragment v = ldmatrix_x4<true>(v_smem + 32 * i);
 #pragma unroll
       for (int j = 0; j < 4; j++) acc[2 * i + j / 2][j % 2] *= rescale;
       // Each is [16 heads, 16 keys] @ [16 keys, 8 dims] -> [16 heads, 8 dims].
@@ -127,7 +128,7 @@ DEVICE void attend_to_cache(DecodeConsumer& consumer, const DecodeSplit& split) 
     LoadPipeline& pipeline = consumer.pipeline;
     const int k_stage = pipeline.consumer_wait(consumer.timeout), v_stage = pipeline.consumer_wait(consumer.timeout);
 #pragma unroll 1
-    for (int key = own_warp(); key < min(KEYS_PER_ROW, split.end_key - start); key += CONSUMER_WARPS) {
+    for (int key = warp_index(); key < min(KEYS_PER_ROW, split.end_key - start); key += CONSUMER_WARPS) {
       const int offset = key * 2 * HEAD_DIM, keys_left = split.end_key - start - key;
       softmax.update(pipeline.ldmatrix_address(k_stage) + offset, pipeline.ldmatrix_address(v_stage) + offset,
                      keys_left, consumer.args.scale_log2);
@@ -136,10 +137,11 @@ DEVICE void attend_to_cache(DecodeConsumer& consumer, const DecodeSplit& split) 
   }
   const float row_sum = warp_reduce_sum<4>(softmax.row_sum);
   if (head >= GQA_GROUP) return;
-  smem.row_max[own_warp()][head] = softmax.row_max, smem.row_sum[own_warp()][head] = row_sum;
+  smem.row_max[warp_index()][head] = softmax.row_max, smem.row_sum[warp_index()][head] = row_sum;
 #pragma unroll
   for (int i = 0; i < HEAD_DIM / 8; i++)
-    reinterpret_cast<float2*>(smem.acc[own_warp()][head])[4 * i + lane() % 4] = {softmax.acc[i][0], softmax.acc[i][1]};
+    reinterpret_cast<float2*>(smem.acc[warp_index()][head])[4 * i + lane() % 4] =
+        {softmax.acc[i][0], softmax.acc[i][1]};
 }
 
 // The online softmax state of four elements of a head, over some of the keys.
@@ -162,7 +164,7 @@ struct PartialAttention {
 #pragma unroll
     for (int i = 0; i < COUNT; i++) {
       const PartialAttention part = partial(i);
-      const float rescale = quick_exp2(part.row_max - row_max);
+      const float rescale = fast_exp2(part.row_max - row_max);
       row_sum += rescale * part.row_sum;
       acc.x += rescale * part.acc.x, acc.y += rescale * part.acc.y;
       acc.z += rescale * part.acc.z, acc.w += rescale * part.acc.w;
@@ -198,7 +200,7 @@ DEVICE void merge_partials(DecodeConsumer& consumer, LayerActivations& acts, con
 
 DEVICE void attend(
     DecodeConsumer& consumer, const LayerParams& layer, LayerActivations& acts, const DecodeSplit& split) {
-  if (own_warp() < GQA_GROUP) attend_to_new_token(consumer, layer, acts, split);
+  if (warp_index() < GQA_GROUP) attend_to_new_token(consumer, layer, acts, split);
   sync_consumers();
   attend_to_cache(consumer, split);
   sync_consumers();

@@ -9,7 +9,7 @@ import torch
 from megawatt.engines.decode.megakernel.sampler import MAX_VOCAB_SIZE
 from megawatt.engines.decode.network import Network
 from megawatt.runtime.arithmetic import ceil_div, clamp
-from megawatt.runtime.cuda import CudaKernel, settings_of
+from megawatt.runtime.cuda import CudaKernel, config_lines
 
 _SHARED_BYTES = 232_448
 _CONSUMER_WARPS = 8
@@ -100,7 +100,7 @@ def kernel_for(shape: ModelShape, activation: str, dtype: torch.dtype, config: M
     constants = shape._asdict() | config._asdict() | {"stages": shape.stages(config), "shared_bytes": _SHARED_BYTES}
     constants |= {"chunk_k": shape.chunk_k, "activation_bytes": shape.activation_bytes}
     constants |= {"max_in_flight": config.max_in_flight - shape.int8}
-    headers = {"settings.cuh": "\n".join(settings_of(constants, activation, dtype))}
+    headers = {"settings.cuh": "\n".join(config_lines(constants, activation, dtype))}
     threads = 32 * (_CONSUMER_WARPS + config.producer_warps)
     source = Path(__file__).with_name("step.cu")
     return CudaKernel(source, "decode_megakernel", headers, "sm_90a", threads, _SHARED_BYTES, cooperative=True)

@@ -33,7 +33,7 @@ DEVICE void load_input(DecodeConsumer& consumer, const u32 (&input)[BATCH][PAIRS
         sum_squares += x.x * x.x + x.y * x.y;
       }
       sum_squares = warp_reduce_sum(sum_squares);
-      if (lane() == 0) consumer.smem.sum_squares[seq][own_warp()] = sum_squares;
+      if (lane() == 0) consumer.smem.sum_squares[seq][warp_index()] = sum_squares;
     }
   }
   sync_consumers();  // after which no warp still reads what `smem.input` held
@@ -57,17 +57,17 @@ DEVICE void load_input(DecodeConsumer& consumer, const u32 (&input)[BATCH][PAIRS
   sync_consumers();
 }
 
-// Returns `bits & mask | UNIT_STEPS` in one instruction, where the compiler would use two.
+// Returns `bits & mask | MAGIC_BIAS` in one instruction, where the compiler would use two.
 DEVICE u32 insert_mantissa(u32 bits, u32 mask) {
-  asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(bits) : "r"(mask), "r"(Half::UNIT_STEPS));
+  asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(bits) : "r"(mask), "r"(Half::MAGIC_BIAS));
   return bits;
 }
 
 // Converts every other int8 to a 16-bit float, with no conversion instruction. The low seven bits fill the mantissa of
 // a power of two, from which that power plus the sign bit's weight is then subtracted.
-DEVICE Square int8_to_half(Square bytes, int shift) {
+DEVICE MmaFragment int8_to_half(MmaFragment bytes, int shift) {
   auto convert = [&](u32 four) {
-    return Half::difference(insert_mantissa(four >> shift, 0x007f007f), insert_mantissa(four >> shift, 0x00800080));
+    return Half::sub(insert_mantissa(four >> shift, 0x007f007f), insert_mantissa(four >> shift, 0x00800080));
   };
   return {convert(bytes.x), convert(bytes.y), convert(bytes.z), convert(bytes.w)};
 }
@@ -77,7 +77,7 @@ DEVICE Square int8_to_half(Square bytes, int shift) {
 template <bool RAGGED>
 DEVICE void mma_stage(DecodeConsumer& consumer, const u32* input, int bytes, float (&acc)[2][4]) {
   constexpr int K_STEPS = ROW_BYTES / 32 / CONSUMER_WARPS;
-  auto unclamped = [](int i) { return 32 * (i * CONSUMER_WARPS + own_warp()); };
+  auto unclamped = [](int i) { return 32 * (i * CONSUMER_WARPS + warp_index()); };
   auto offset = [&](int i) { return RAGGED ? min(unclamped(i), bytes - 32) : unclamped(i); };
   uint4 b[K_STEPS];
 #pragma unroll
@@ -94,9 +94,9 @@ DEVICE void mma_stage(DecodeConsumer& consumer, const u32* input, int bytes, flo
     if (RAGGED && unclamped(i) >= bytes) b[i] = {};
   }
   const int stage = consumer.pipeline.consumer_wait(consumer.timeout);
-  Square a[K_STEPS];
+  MmaFragment a[K_STEPS];
 #pragma unroll
-  for (int i = 0; i < K_STEPS; i++) a[i] = load_square(consumer.pipeline.ldmatrix_address(stage) + offset(i));
+  for (int i = 0; i < K_STEPS; i++) a[i] = ldmatrix_x4(consumer.pipeline.ldmatrix_address(stage) + offset(i));
 #pragma unroll
   for (int i = 0; i < K_STEPS; i++) {
     // Each is [16 rows, 16] @ [16, 8 sequences] -> [16 rows, 8 sequences].
@@ -153,7 +153,7 @@ DEVICE void gemv(
 #pragma unroll
     for (int i = 0; i < 4; i++)
       if (const int seq = lane() % 4 * 2 + i % 2; seq < BATCH)
-        partials[own_warp()][seq][lane() / 4 + i / 2 * 8] = acc[0][i] + acc[1][i];
+        partials[warp_index()][seq][lane() / 4 + i / 2 * 8] = acc[0][i] + acc[1][i];
     sync_consumers();
     if (is_epilogue_thread()) {
       float2 y = {};

@@ -8,11 +8,11 @@
 struct LoadPipeline {
   u32 base;  // the address of stage 0
   Barrier ready, empty;
-  Turn<STAGES> state;
+  PipelineState<STAGES> state;
 
   // Waits for the next stage and returns its index. The consumer must release it.
   DEVICE int consumer_wait(WaitTimeout& timeout) {
-    const int stage = state.slot;
+    const int stage = state.stage;
     timeout.wait(ready[stage], state.phase);
     state.next();
     return stage;
@@ -37,7 +37,7 @@ class DecodeProducer {
   const int row = (warp() - CONSUMER_WARPS) * ROWS_PER_WARP + lane() % ROWS_PER_WARP;
   u64 cache_policy;
   int issued = 0;
-  Turn<STAGES> oldest;  // the oldest stage in flight
+  PipelineState<STAGES> oldest;  // the oldest stage in flight
 
  public:
   // Weights and the KV cache are read once, and should not evict the activations from L2.
@@ -69,12 +69,12 @@ class DecodeProducer {
  private:
   DEVICE void load_stage(const void* src, int bytes) {
     bytes = lane() < ROWS_PER_WARP ? bytes : 0;
-    const int stage = pipeline.state.slot, warp_bytes = __reduce_add_sync(~0u, bytes);
+    const int stage = pipeline.state.stage, warp_bytes = __reduce_add_sync(~0u, bytes);
     timeout.wait(pipeline.empty[stage], pipeline.state.phase ^ 1);
     pipeline.state.next();
     // More copies in flight would be no faster, and the activations would queue behind them.
     static_assert(MAX_IN_FLIGHT < STAGES);
-    if (issued++ >= MAX_IN_FLIGHT) timeout.wait(pipeline.ready[oldest.slot], oldest.phase), oldest.next();
+    if (issued++ >= MAX_IN_FLIGHT) timeout.wait(pipeline.ready[oldest.stage], oldest.phase), oldest.next();
     if (__any_sync(~0u, timeout.barrier_expired)) return;
     if (lane() == 0) pipeline.ready[stage].expect(warp_bytes);
     __syncwarp();

@@ -56,7 +56,7 @@ struct ClusterReducer {
   DEVICE uint2 reduce(uint2 value, WarpReduce warp_reduce) {
     auto& partials = smem.partials[round++ % 2];
     value = warp_reduce(value);
-    partials[0][own_warp()] = value.x, partials[1][own_warp()] = value.y;
+    partials[0][warp_index()] = value.x, partials[1][warp_index()] = value.y;
     __syncthreads();
     value = warp_reduce(uint2{partials[0][lane()], partials[1][lane()]});
     __syncthreads();
@@ -89,9 +89,9 @@ struct ClusterReducer {
 #pragma unroll
     for (int offset = 1; offset < 32; offset *= 2)
       if (const u32 lower = __shfl_up_sync(~0u, inclusive, offset); lane() >= offset) inclusive += lower;
-    if (lane() == 31) smem.warp_sums[own_warp()] = inclusive;
+    if (lane() == 31) smem.warp_sums[warp_index()] = inclusive;
     __syncthreads();
-    inclusive += __reduce_add_sync(~0u, lane() < own_warp() ? smem.warp_sums[lane()] : 0);
+    inclusive += __reduce_add_sync(~0u, lane() < warp_index() ? smem.warp_sums[lane()] : 0);
     if (inclusive - value < target && (target <= inclusive || threadIdx.x == THREADS - 1))
       smem.found[0] = threadIdx.x, smem.found[1] = inclusive - value;
     __syncthreads();
@@ -139,7 +139,7 @@ struct TokenFragment {
 DEVICE int sample_token(
     const SampleArgs& args, ClusterReducer& cluster, const float (&scores)[ITEMS], float max_score, float min_score) {
   float total = 0;
-  for (float score : scores) total += quick_exp2((score - max_score) * LOG2_E);
+  for (float score : scores) total += fast_exp2((score - max_score) * LOG2_E);
   constexpr float UNIT = TOTAL_WEIGHT / VOCAB_SIZE;  // so that even equal scores cannot overflow the sum
   const float factor = TOTAL_WEIGHT * UNIT / cluster.reduce_sum(ceilf(total * UNIT));
   const float levels_per_unit = (LEVELS - 1) / fminf(fmaxf(max_score - min_score, 1e-30f), MAX_GAP);
@@ -149,7 +149,7 @@ DEVICE int sample_token(
   for (int i = 0; i < ITEMS; i++) {
     const u32 level = fminf((max_score - scores[i]) * levels_per_unit, LEVELS - 1);
     row.key_high[i] = level << (INDEX_BITS - 8) | (MAX_INDEX - token_id(i)) >> 8;
-    row.weights[i] = rintf(quick_exp2((scores[i] - max_score) * LOG2_E) * factor);
+    row.weights[i] = rintf(fast_exp2((scores[i] - max_score) * LOG2_E) * factor);
   }
   if (args.top_k) row.keep_up_to(row.radix_select(cluster, args.top_k, true));
   if (args.top_p < 1) row.keep_up_to(row.radix_select(cluster, row.fraction_of_total(cluster, args.top_p), false));

@@ -20,8 +20,8 @@ struct WaitTimeout {
   // Waits for a barrier of the load pipeline, which depends on no other block. The pipeline keeps running after a
   // fault, so that no copy is left in flight, and times out only after a minute, long after polling would have.
   DEVICE void wait(Barrier barrier, int phase) {
-    if (barrier.has_passed(phase)) return;
-    for (const long long start = clock64(); !barrier_expired && !barrier.has_passed(phase);)
+    if (barrier.try_wait(phase)) return;
+    for (const long long start = clock64(); !barrier_expired && !barrier.try_wait(phase);)
       if (clock64() - start > 1ll << 37) barrier_expired = true, *fault = TIMED_OUT;
   }
 };

@@ -91,7 +91,7 @@ def spans_from_seqlens_kernel(
         ptr = cu_seqlens_k_ptr if is_keys else cu_seqlens_q_ptr
         offset, next_offset = tl.load(ptr + tl.minimum(index, offsets - 1)), tl.load(ptr + following)
         in_order = (offset >= 0) & (offset <= next_offset) & (next_offset <= (seqlen_k if is_keys else seqlen_q))
-        tl.device_assert(in_order, "cu_seqlens must never fall, and must stay within the tokens")
+        tl.device_assert(in_order, "cu_seqlens must be non-decreasing, and must stay within the tokens")
 
     # A query outside every sequence gets the same offset twice, and so no keys.
     num_started = _count_at_most(cu_seqlens_q_ptr, offsets, index, steps)

@@ -27,7 +27,7 @@ from megawatt.ops.attention.sm90.softcap import apply_softcap
 from megawatt.runtime.arithmetic import ceil_div
 from megawatt.runtime.device import device_info
 from megawatt.runtime.launch import launch
-from megawatt.tiles.dropout import col_keys, kept_factor, row_keys
+from megawatt.tiles.dropout import hash_cols, hash_rows, keep_scale_of
 from megawatt.tiles.hopper.pipeline import (
     UNSWIZZLED,
     SmemPipeline,
@@ -108,7 +108,7 @@ def _load_q_dout(sources, q_pipe, iteration, tile, head, start, heads, seqlen_q)
     stage(lse_smem, iteration).store(lse)
     stage(delta_smem, iteration).store(delta)
     if len(dropout) > 0:
-        stage(dropout.hashes, iteration).store(row_keys(dropout.seed, batch_head, rows))
+        stage(dropout.hashes, iteration).store(hash_rows(dropout.seed, batch_head, rows))
     mark_ready(q_pipe, iteration)
 
 
@@ -217,7 +217,7 @@ def _consumer(
         end, all_end = gl.where(own_keys < seqlen_k, end, 0), gl.where(key + 64 <= seqlen_k, all_end, 0)
         dk, dv = accumulator(D), accumulator(D)
         if len(dropout) > 0:
-            key_hashes = col_keys(dropout.seed, own_keys)[:, None]
+            key_hashes = hash_cols(dropout.seed, own_keys)[:, None]
 
         for _ in range(_blocks_of(tile) * tile_heads):
             q, dout = as_matrix(stage(q_smem, q_iter)), as_matrix(stage(dout_smem, q_iter))
@@ -234,7 +234,7 @@ def _consumer(
             keep = 1.0
             if len(dropout) > 0:
                 query_hashes = stage(dropout.hashes, q_iter).load(PER_QUERY)[None, :]
-                keep = drop(kept_factor(dropout.rate), query_hashes, key_hashes, dropout.rate)
+                keep = drop(keep_scale_of(dropout.rate), query_hashes, key_hashes, dropout.rate)
             p = gl.convert_layout((p * keep).to(DTYPE), operand_layout(D))
             if COMPUTES_DK:
                 dp = warpgroup_mma_wait(0, deps=[dp]) * keep

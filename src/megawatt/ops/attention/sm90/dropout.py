@@ -9,7 +9,7 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from megawatt.tiles.dropout import threshold_of
+from megawatt.tiles.dropout import keep_threshold
 from megawatt.tiles.hopper.pipeline import UNSWIZZLED
 
 
@@ -32,5 +32,5 @@ def make_dropout(seed_ptr, rate, STAGES: gl.constexpr, BLOCK: gl.constexpr):
 def drop(values, row_hashes, col_hashes, rate):
     """Zeroes the dropped values. It is PTX because LLVM would pack the predicates into words and then unpack them."""
     code: gl.constexpr = "{ .reg .pred kept; setp.ge.u32 kept, $2, $3; selp.f32 $0, $1, 0f00000000, kept; }"
-    operands = [values, row_hashes * col_hashes, threshold_of(rate)]
+    operands = [values, row_hashes * col_hashes, keep_threshold(rate)]
     return gl.inline_asm_elementwise(code, "=f,f,r,r", operands, gl.float32, True, 1)

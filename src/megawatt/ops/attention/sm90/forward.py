@@ -20,7 +20,7 @@ from megawatt.ops.attention.sm90.softcap import apply_softcap
 from megawatt.runtime.arithmetic import ceil_div
 from megawatt.runtime.device import device_info
 from megawatt.runtime.launch import launch
-from megawatt.tiles.dropout import kept_factor, row_keys
+from megawatt.tiles.dropout import hash_rows, keep_scale_of
 from megawatt.tiles.hopper.pipeline import (
     barrier,
     make_pipeline,
@@ -165,7 +165,7 @@ def _consumer(
         row_max = gl.full([64], LOWEST, gl.float32, ROWS)
         p, row_max = _softmax_step(qk, row_max, tile.first + first_block * BLOCK_N, edges, scale, softcap, DTYPE)
         partial_sums, acc = thread_sums(p), [accumulator(part.shape[-1]) for part in v_pipe.buffers]
-        row_hashes = rows if len(dropout) == 0 else row_keys(dropout.seed, batch_head, rows)
+        row_hashes = rows if len(dropout) == 0 else hash_rows(dropout.seed, batch_head, rows)
         wait_ready(v_pipe, kv_iter)
         p_packed = _dropout_and_pack(p, dropout, row_hashes, kv_iter, DTYPE)
 
@@ -209,7 +209,7 @@ def _consumer(
         row_sum = gl.convert_layout(gl.sum(partial_sums, 1), ROWS, assert_trivial=True)
         factor = finalize_softmax(row_max, row_sum, pointers, (batch_head, tile.head, rows), mask_info.num_rows, False)
         if len(dropout) > 0:
-            factor *= kept_factor(dropout.rate)
+            factor *= keep_scale_of(dropout.rate)
         for i in gl.static_range(len(acc)):
             store_tile(
                 out_descs[i], tile.batch, tile.head, row, out_smem[i].index(WG),

@@ -5,7 +5,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from megawatt.ops.attention.sm90.schedule import fetch_tile
-from megawatt.tiles.dropout import col_keys
+from megawatt.tiles.dropout import hash_cols
 from megawatt.tiles.hopper.pipeline import mark_ready, stage, wait_empty
 from megawatt.tiles.hopper.tma import load_ragged, tma_load
 
@@ -60,7 +60,7 @@ def producer(descs, pipelines, scheduler, mask_info, group_size, dropout, WARPGR
             _load_kv(v_descs, v_pipe, kv_iter, v_batch_head, start, tile.end)
             if len(dropout) > 0:
                 cols = start + gl.arange(0, BLOCK_N, gl.BlockedLayout([1], [32], [1], [0]))
-                stage(dropout.hashes, kv_iter).store(col_keys(dropout.seed, cols))
+                stage(dropout.hashes, kv_iter).store(hash_cols(dropout.seed, cols))
                 mark_ready(v_pipe, kv_iter)
             kv_iter += 1
         tile_iter += 1

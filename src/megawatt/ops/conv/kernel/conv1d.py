@@ -12,7 +12,7 @@ from megawatt.ops.conv.options import Conv1dOptions
 from megawatt.ops.conv.sm90 import launch_conv1d_sm90
 from megawatt.ops.group_norm.kernel.launchers import group_norm_backward, group_norm_forward
 from megawatt.ops.group_norm.kernel.terms import load_affine, load_input_bias, term_arguments
-from megawatt.runtime.arithmetic import ceil_div, clamp, power_of_two
+from megawatt.runtime.arithmetic import ceil_div, clamp, next_power_of_two
 from megawatt.runtime.autograd import Tensors
 from megawatt.runtime.device import device_info, exact_dot_precision
 from megawatt.runtime.launch import launch
@@ -129,11 +129,11 @@ def _launch(
 ) -> None:
     (samples, out_channels, length), taps, K = y.shape, weight.shape[2], x.shape[1] * weight.shape[2]
     patch_channels, patch_length = (out_channels // options.groups, length) if options.groups else (32, _BLOCK_L)
-    block_c, patch = clamp(power_of_two(patch_channels), 16, 32), power_of_two(patch_channels * patch_length)
+    block_c, patch = clamp(next_power_of_two(patch_channels), 16, 32), next_power_of_two(patch_channels * patch_length)
     patches = samples * ceil_div(out_channels, patch_channels) * ceil_div(length, patch_length)
     tiles = ceil_div(patch_channels, block_c) * ceil_div(patch_length, _BLOCK_L)
-    target_splits = power_of_two(ceil_div(2 * device_info(x).sm_count, max(patches * tiles, 1)))
-    splits = max(min(target_splits, _MAX_PARTIALS // patch, power_of_two(K // _BLOCK_K + 1) // 2, 16), 1)
+    target_splits = next_power_of_two(ceil_div(2 * device_info(x).sm_count, max(patches * tiles, 1)))
+    splits = max(min(target_splits, _MAX_PARTIALS // patch, next_power_of_two(K // _BLOCK_K + 1) // 2, 16), 1)
     launch(
         conv1d_kernel, (patches, tiles, splits),
         y, conv_out, statistics, y.new_empty((patches, splits, patch), dtype=torch.float32),

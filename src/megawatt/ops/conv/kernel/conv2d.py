@@ -9,7 +9,7 @@ from torch import Tensor
 
 from megawatt.ops.conv.options import Conv2dEpilogueOptions
 from megawatt.ops.matmul.kernel.sums import column_sums
-from megawatt.runtime.arithmetic import ceil_div, power_of_two
+from megawatt.runtime.arithmetic import ceil_div, next_power_of_two
 from megawatt.runtime.autograd import Tensors
 from megawatt.runtime.device import INTERPRETER, device_info
 from megawatt.runtime.launch import launch
@@ -84,10 +84,10 @@ def transpose_weight_kernel(out_ptr, weight_ptr, channels, TAPS: tl.constexpr, R
 def transpose_weight(weight: Tensor, dtype: torch.dtype) -> Tensor:
     out = torch.empty_like(weight, dtype=dtype, memory_format=torch.channels_last)
     filters, channels, taps = *weight.shape[:2], weight.shape[2:].numel()
-    rows = max(2048 // power_of_two(taps), 16)
+    rows = max(2048 // next_power_of_two(taps), 16)
     launch(
         transpose_weight_kernel, (filters, ceil_div(channels, rows)), out, weight, channels, TAPS=taps, ROWS=rows,
-        BLOCK=rows * power_of_two(taps),
+        BLOCK=rows * next_power_of_two(taps),
     )  # fmt: skip
     return out
 
@@ -117,7 +117,7 @@ def im2col(x: Tensor, kernel: int, stride: int, padding: int) -> Tensor:
     """Returns [N, H', W', C * kernel²], with the columns in the order of a contiguous weight's."""
     samples, channels, height, width = x.shape
     size = [(n + 2 * padding - kernel) // stride + 1 for n in (height, width)]
-    out, taps = x.new_empty(samples, *size, channels * kernel**2), power_of_two(kernel**2)
+    out, taps = x.new_empty(samples, *size, channels * kernel**2), next_power_of_two(kernel**2)
     block = max(2048 // taps, 16)
     launch(
         im2col_kernel, (out.shape[:3].numel(), ceil_div(channels, block)), out, _dense(x),

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from megawatt.ops.conv.options import Conv1dOptions
-from megawatt.runtime.arithmetic import ceil_div, power_of_two
-from megawatt.runtime.cuda import CudaKernel, number_macros, settings_of
+from megawatt.runtime.arithmetic import ceil_div, next_power_of_two
+from megawatt.runtime.cuda import CudaKernel, config_lines, number_macros
 
 _PARAMS = struct.Struct("P3q" * 9 + "4P6if")  # the layout of Conv1dParams
 _MAX_CLUSTER, _MAX_TILES = 8, 4
@@ -35,9 +35,9 @@ class Conv1dShape(NamedTuple):
     @classmethod
     def of(cls, weight: Tensor, length: int, stride: int, groups: int, transposed: bool) -> "Conv1dShape":
         in_channels, out_channels, taps = weight.shape[not transposed], weight.shape[transposed], weight.shape[2]
-        tile_l = max(power_of_two(length), 4)
+        tile_l = max(next_power_of_two(length), 4)
         group_tiles = ceil_div(out_channels // groups * tile_l, 32) if groups else 2
-        tiles = power_of_two(ceil_div(group_tiles, _MAX_CLUSTER)) if groups else group_tiles
+        tiles = next_power_of_two(ceil_div(group_tiles, _MAX_CLUSTER)) if groups else group_tiles
         vector = 1 if (taps if transposed else in_channels * taps) % 4 else 4
         stride, cluster = 1 if transposed else stride, ceil_div(group_tiles, tiles)
         return cls(in_channels, taps, stride, tile_l, tiles, cluster, vector, transposed, groups > 0)
@@ -84,6 +84,6 @@ def _operand_fields(x: Tensor | None) -> tuple[Tensor | int | None, ...]:
 
 @functools.cache
 def kernel_for(shape: Conv1dShape, activation: str, dtype: torch.dtype) -> CudaKernel:
-    headers = {"settings.cuh": "\n".join([*settings_of(shape._asdict(), activation, dtype), *number_macros(dtype)])}
+    headers = {"settings.cuh": "\n".join([*config_lines(shape._asdict(), activation, dtype), *number_macros(dtype)])}
     source = Path(__file__).with_name("conv1d.cu")
-    return CudaKernel(source, "conv1d_sm90_kernel", headers, "sm_90a", 512, shape.shared_bytes, overlaps=True)
+    return CudaKernel(source, "conv1d_sm90_kernel", headers, "sm_90a", 512, shape.shared_bytes, pdl=True)

@@ -129,7 +129,7 @@ DEVICE float convolve(const Conv1dParams& params, Conv1dSharedStorage& shared, c
     filters.load(next, k + TILE_THREADS * VECTOR);
     accumulate(acc, weights, shared.x, k);
   }
-  shared.warp_sums[own_warp()][lane()] = warp_reduce_scatter(acc);
+  shared.warp_sums[warp_index()][lane()] = warp_reduce_scatter(acc);
   __syncthreads();
   constexpr int TILE_WARPS = TILE_THREADS / 32;
   float total = 0;

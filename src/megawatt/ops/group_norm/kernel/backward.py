@@ -12,7 +12,7 @@ from torch import Tensor
 
 from megawatt.ops.group_norm.kernel.terms import load_affine, load_input_bias, load_term, term_arguments
 from megawatt.ops.group_norm.kernel.tiling import UNSPECIALISED, choose_tiling, locate, tile_at
-from megawatt.ops.group_norm.op import GroupOptions
+from megawatt.ops.group_norm.op import GroupNormOptions
 from megawatt.runtime.arithmetic import ceil_div
 from megawatt.runtime.autograd import Tensors
 from megawatt.runtime.launch import launch
@@ -153,7 +153,7 @@ def launch_backward(
     statistics: Tensor,
     terms: Sequence[Tensor | None],
     needs: Sequence[bool],
-    options: GroupOptions,
+    options: GroupNormOptions,
 ) -> Tensors:
     """Fills dx, and returns the gradients of the terms."""
     grads = [None if t is None or not need else t.new_empty(t.shape) for t, need in zip(terms, needs, strict=True)]

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from megawatt.ops.group_norm.kernel.terms import load_affine, load_input_bias, term_arguments
 from megawatt.ops.group_norm.kernel.tiling import UNSPECIALISED, choose_tiling, locate, tile_at
-from megawatt.ops.group_norm.op import GroupOptions
-from megawatt.runtime.arithmetic import ceil_div, clamp, power_of_two
+from megawatt.ops.group_norm.op import GroupNormOptions
+from megawatt.runtime.arithmetic import ceil_div, clamp, next_power_of_two
 from megawatt.runtime.device import device_info
 from megawatt.runtime.launch import launch
 from megawatt.tiles.activations import activate
@@ -218,7 +218,7 @@ def group_norm_apply_kernel(
 
 
 def launch_forward(
-    y: Tensor, x: Tensor, channels_last: bool, terms: Sequence[Tensor | None], options: GroupOptions
+    y: Tensor, x: Tensor, channels_last: bool, terms: Sequence[Tensor | None], options: GroupNormOptions
 ) -> Tensor:
     """Fills y, and returns each group's mean and rstd as [N, groups, 2]."""
     (samples, channels), (groups, eps, activation, _) = x.shape[:2], options
@@ -234,7 +234,7 @@ def launch_forward(
         )  # fmt: skip
         return statistics
 
-    block_l = clamp(power_of_two(length), 1024, 4096)
+    block_l = clamp(next_power_of_two(length), 1024, 4096)
     l_tiles, fills_gpu = ceil_div(length, block_l), samples * groups >= device_info(x).sm_count
     if not channels_last and fills_gpu and length % 16 == 0 and group_size * l_tiles * block_l <= _MAX_REGISTER_GROUP:
         launch(

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from megawatt.runtime.arithmetic import ceil_div, clamp, power_of_two
+from megawatt.runtime.arithmetic import ceil_div, clamp, next_power_of_two
 from megawatt.runtime.device import INTERPRETER, device_info
 
 _ELEMENTS_IN_FLIGHT = 16_384  # per SM
@@ -71,10 +71,10 @@ def choose_tiling(x: Tensor, groups: int, channels_last: bool, *, forward: bool)
     if device == INTERPRETER and x.numel() > 1 << 16:  # its time goes by the number of loop steps
         elements = 1 << 16
     elif forward and group_size <= 256 and group_size * length <= _SMALL_GROUP:
-        block_c, block_l = power_of_two(group_size), 4096 // power_of_two(group_size)
+        block_c, block_l = next_power_of_two(group_size), 4096 // next_power_of_two(group_size)
         return GroupNormTiling(channels_last, True, block_c, block_l, groups, 1, ceil_div(length, block_l) * block_l, 8)
     # A row of 64 channels fills a cache line.
-    block_c = 64 if channels_last else clamp(elements // power_of_two(length), 1, 64)
+    block_c = 64 if channels_last else clamp(elements // next_power_of_two(length), 1, 64)
     block_l, channel_blocks = elements // block_c, ceil_div(channels, block_c)
     programs = max(_ELEMENTS_IN_FLIGHT // elements if forward else 4, 4) * device.sm_count
     target_splits = max(programs // max(len(x) * channel_blocks, 1), 1)

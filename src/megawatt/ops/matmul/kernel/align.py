@@ -40,7 +40,7 @@ def aligned(x: Tensor) -> Tensor:
     *_, rows, width = x.shape
     out = x.new_empty((*x.shape[:-1], ceil_div(width, 16) * 16))
     elements = 1 << 17 if device_info(x) == INTERPRETER and x.numel() > 1 << 17 else 4096
-    count, tile = x.shape[:-1].numel(), row_tile(out.shape[-1], widest=512, elements=elements, per_thread=16)
+    count, tile = x.shape[:-1].numel(), row_tile(out.shape[-1], max_cols=512, elements=elements, per_thread=16)
     grid = (ceil_div(count, tile.rows) * ceil_div(width, tile.cols),)
     launch(align_rows_kernel, grid, out, x, x.stride(0), *x.stride()[-2:], rows, count, width, **tile.constants())
     return out[..., :width]

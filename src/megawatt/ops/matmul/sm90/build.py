@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from megawatt.runtime.arithmetic import ceil_div
-from megawatt.runtime.cuda import CudaKernel, settings_of
+from megawatt.runtime.cuda import CudaKernel, config_lines
 
 _SHARED_BYTES = 232_448
 _BUFFER_BYTES = _SHARED_BYTES - 3072  # the rest is for barriers and FP8's scales
@@ -59,7 +59,7 @@ def kernel_for(variant: GemmVariant, tiles: HopperGemmTiles) -> CudaKernel:
     numbers |= {"stages": stages, "stage_bytes": stage_bytes, "fp8": fp8, "gated": variant.epilogue == "gate"}
     numbers |= {"read_subtiles": read, "write_subtiles": min(subtiles - read, 4)}
     settings = [
-        *settings_of(numbers, variant.activation, variant.half),
+        *config_lines(numbers, variant.activation, variant.half),
         f"#define EPILOGUE {variant.epilogue.title().replace('_', '')}Epilogue",
         _wgmma(variant, 128 if fp8 else tiles.cols),
     ]

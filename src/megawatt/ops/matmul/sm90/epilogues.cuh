@@ -118,10 +118,10 @@ struct ExpEpilogue {
       int r = i / 2 % 2, col = subtile % SUBTILES_N * SUBTILE_COLS + i / 4 * 8 + i % 2;
       float logit = acc[i] * params.scalars[0], derivative = 1;
       if constexpr (CAPPED) {
-        float tanh_logit = quick_tanh(logit);
+        float tanh_logit = fast_tanh(logit);
         logit = tanh_logit * params.scalars[1], derivative = 1 - tanh_logit * tanh_logit;
       }
-      float shifted = col < end && col != label[r] ? logit - offset[r] : -infinity(), exp_logit = quick_exp2(shifted);
+      float shifted = col < end && col != label[r] ? logit - offset[r] : -infinity(), exp_logit = fast_exp2(shifted);
       row_max[r] = fmaxf(row_max[r], shifted), sum_exp[r] += exp_logit, exps[i] = exp_logit * derivative;
     }
     io.write(0, subtile, SubtileFragment::of(exps));

@@ -23,7 +23,7 @@ struct GemmPipeline {
 
   // A finished wgmma has passed all four warps, so one thread signals for them, to each block that fills the slot.
   DEVICE void release(int slot) const {
-    if (threadIdx.x % 128 < CLUSTER) CLUSTER == 1 ? empty[slot].arrive() : empty[slot].arrive_in(threadIdx.x % 128);
+    if (threadIdx.x % 128 < CLUSTER) CLUSTER == 1 ? empty[slot].arrive() : empty[slot].arrive_remote(threadIdx.x % 128);
   }
 };
 
@@ -60,18 +60,18 @@ DEVICE void load_step(
 }
 
 DEVICE void producer(const GemmParams& params, const GemmPipeline& pipeline) {
-  Turn<STAGES> state;
+  PipelineState<STAGES> state;
   for (int index = blockIdx.x / CLUSTER; index < params.units; index += gridDim.x / CLUSTER) {
     const WorkUnit unit = get_work_unit(params, index);
     KStepIterator at(params, unit);
     for (int step = 0; step < unit.steps; step++, at.next(params), state.next()) {
-      pipeline.empty[state.slot].wait(state.phase ^ 1);
-      load_step(params, unit, at, pipeline, state.slot);
+      pipeline.empty[state.stage].wait(state.phase ^ 1);
+      load_step(params, unit, at, pipeline, state.stage);
     }
   }
   // This block must outlive the other block's last arrivals at its barriers.
   if constexpr (CLUSTER > 1)
-    for (int slot = 0; slot < STAGES; slot++, state.next()) pipeline.empty[state.slot].wait(state.phase ^ 1);
+    for (int slot = 0; slot < STAGES; slot++, state.next()) pipeline.empty[state.stage].wait(state.phase ^ 1);
 }
 
 // The accumulators start from the bias, so that it costs the epilogue nothing.
@@ -91,16 +91,16 @@ DEVICE void init_accumulator(const GemmParams& params, const WorkUnit& unit, Acc
 
 // `after_last_issue` runs once the last wgmma has been issued.
 template <typename Callback>
-DEVICE void main_loop(const WorkUnit& unit, const GemmPipeline& pipeline, Turn<STAGES>& state, int row,
+DEVICE void main_loop(const WorkUnit& unit, const GemmPipeline& pipeline, PipelineState<STAGES>& state, int row,
                       Accumulator& acc, RowSums& row_sums, Callback after_last_issue) {
   int previous;
 #pragma unroll
   for (int block = 0; block < M_BLOCKS; block++) fence_registers(acc[block]);
 #pragma unroll 1
-  for (int step = 0; step < unit.steps; step++, previous = state.slot, state.next()) {
-    const WgmmaOperand<A_TRANSPOSED> a = {pipeline.a(state.slot) + row * 128};
-    const WgmmaOperand<B_TRANSPOSED> b = {pipeline.b(state.slot)};
-    pipeline.ready[state.slot].wait(state.phase);
+  for (int step = 0; step < unit.steps; step++, previous = state.stage, state.next()) {
+    const WgmmaOperand<A_TRANSPOSED> a = {pipeline.a(state.stage) + row * 128};
+    const WgmmaOperand<B_TRANSPOSED> b = {pipeline.b(state.stage)};
+    pipeline.ready[state.stage].wait(state.phase);
     row_sums.add(a.address);  // before the wgmma, whose completion frees the slot
     wgmma_fence();
 #pragma unroll
@@ -123,20 +123,20 @@ DEVICE void main_loop(const WorkUnit& unit, const GemmPipeline& pipeline, Turn<S
 // In FP8 each K step has its own scales, and the tensor cores keep too few bits of a long sum. So, as in DeepSeek-V3,
 // each step's partial result, 64 x 128 at a time, is scaled and added in fp32 while the other warpgroup's wgmma runs.
 DEVICE void main_loop_fp8(
-    const WorkUnit& unit, const GemmPipeline& pipeline, Turn<STAGES>& state, int row, Accumulator& acc) {
+    const WorkUnit& unit, const GemmPipeline& pipeline, PipelineState<STAGES>& state, int row, Accumulator& acc) {
   static_assert(!FP8 || (COLS % 128 == 0 && !PINGPONG && !GATED));
   constexpr int PIECES = (COLS + 127) / 128;
   const int own_row = row + warp() % 4 * 16 + row_of(0);
 #pragma unroll 1
   for (int step = 0; step < unit.steps; step++, state.next()) {
-    const WgmmaOperand<false> a = {pipeline.a(state.slot) + row * 128}, b = {pipeline.b(state.slot)};
-    pipeline.ready[state.slot].wait(state.phase);
+    const WgmmaOperand<false> a = {pipeline.a(state.stage) + row * 128}, b = {pipeline.b(state.stage)};
+    pipeline.ready[state.stage].wait(state.phase);
     float scales[M_BLOCKS * PIECES][2];
 #pragma unroll
     for (int i = 0; i < 2 * M_BLOCKS * PIECES; i++)
       scales[i / 2][i % 2] =
-          load_shared(pipeline.a_scales(state.slot) + 4 * (own_row + i / 2 / PIECES * 64 + i % 2 * 8)) *
-          load_shared(pipeline.b_scales(state.slot) + 4 * (unit.col / 128 % 4 + i / 2 % PIECES));
+          load_shared(pipeline.a_scales(state.stage) + 4 * (own_row + i / 2 / PIECES * 64 + i % 2 * 8)) *
+          load_shared(pipeline.b_scales(state.stage) + 4 * (unit.col / 128 % 4 + i / 2 % PIECES));
 #pragma unroll
     for (int part = 0; part < M_BLOCKS * PIECES; part++) {
       const int block = part / PIECES, piece = part % PIECES;
@@ -149,7 +149,7 @@ DEVICE void main_loop_fp8(
       wgmma_commit();
       wgmma_wait<0>();
       fence_registers(partial);
-      if (part == M_BLOCKS * PIECES - 1) pipeline.release(state.slot);
+      if (part == M_BLOCKS * PIECES - 1) pipeline.release(state.stage);
 #pragma unroll
       for (int i = 0; i < 64; i++) acc[block][64 * piece + i] += partial[i] * scales[part][i / 2 % 2];
     }
@@ -206,7 +206,7 @@ DEVICE void run_epilogue(const GemmParams& params, SubtileIO& io, Accumulator& a
 
 DEVICE void consumer(const GemmParams& params, const GemmPipeline& pipeline, SubtileIO io) {
   const int warpgroup = warp() / 4, row = PINGPONG ? 0 : warpgroup * ROWS, stride = gridDim.x / CLUSTER;
-  Turn<STAGES> state;
+  PipelineState<STAGES> state;
   for (int index = blockIdx.x / CLUSTER, iteration = 0; index < params.units; index += stride, iteration++) {
     const WorkUnit unit = get_work_unit(params, index);
     if (PINGPONG && iteration % 2 != warpgroup) {
@@ -219,10 +219,10 @@ DEVICE void consumer(const GemmParams& params, const GemmPipeline& pipeline, Sub
     Accumulator acc;
     init_accumulator(params, unit, acc);
     RowSums row_sums(params.terms[unit.output], unit);
-    if (PINGPONG && iteration > 0) take_turn(warpgroup);  // also stops it from taking an earlier phase for its own
+    if (PINGPONG && iteration > 0) pingpong_wait(warpgroup);  // also stops it from taking an earlier phase for its own
     if constexpr (FP8) main_loop_fp8(unit, pipeline, state, row, acc);
     else main_loop(unit, pipeline, state, row, acc, row_sums, [&] {
-      if (PINGPONG && index + stride < params.units) pass_turn(warpgroup);
+      if (PINGPONG && index + stride < params.units) pingpong_arrive(warpgroup);
     });
     if (unit.split_tile >= 0) {
       if (!reduce_split_k(params, unit, row, acc, row_sums)) continue;
@@ -245,13 +245,13 @@ gemm_sm90_kernel(const __grid_constant__ GemmParams params) {
   if (threadIdx.x < 2 * STAGES + 8 * SubtileIO::BARRIERS)
     barriers[threadIdx.x].init(threadIdx.x / STAGES == 1 ? CLUSTER * TILE_ROWS / ROWS : 1);
   publish_barriers<CLUSTER>();
-  release_next_kernel();
+  pdl_launch_dependents();
   if (warp() < 8) {
     grow_registers<240>();
     const Barrier own = barriers[2 * STAGES + warp() * SubtileIO::BARRIERS];
     consumer(params, pipeline, SubtileIO(params, subtiles + warp() * SubtileIO::BYTES, own));
   } else {
     shrink_registers<24>();
-    if (warp() == 8 && elected()) producer(params, pipeline);
+    if (warp() == 8 && elect_one()) producer(params, pipeline);
   }
 }

@@ -11,7 +11,7 @@ from megawatt.ops.matmul.kernel.align import aligned, is_aligned, is_transposed
 from megawatt.ops.matmul.sm90.build import GemmVariant, kernel_for
 from megawatt.ops.matmul.sm90.plan import GemmPlan, GemmShape, plan_for
 from megawatt.runtime.arithmetic import ceil_div
-from megawatt.runtime.cuda import Boxes, TensorMap
+from megawatt.runtime.cuda import TensorMap, TmaLayout
 from megawatt.runtime.device import device_info
 
 # The layout of `GemmParams` in params.cuh, after its tensor maps.
@@ -98,7 +98,7 @@ def _tensor_maps(tensors: Sequence[Tensor], box: tuple[int, int], count: int) ->
         if is_aligned(x):
             batch, stride_batch = (len(x), x.stride(0)) if _is_batched(x) else (1, x.stride(-2))
             sizes, strides = (x.shape[-1], x.shape[-2], batch), (x.stride(-2), stride_batch)
-            maps[index] = x, Boxes(x.dtype, sizes, strides, (*box, 1))
+            maps[index] = x, TmaLayout(x.dtype, sizes, strides, (*box, 1))
     return maps
 
 

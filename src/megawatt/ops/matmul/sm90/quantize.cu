@@ -54,9 +54,9 @@ template <int COUNT>
 DEVICE u32 amax_of_eight_lanes(const u32 (&pairs)[COUNT]) {
   u32 amax = pairs[0];
 #pragma unroll
-  for (int i = 1; i < COUNT; i++) amax = Half::larger(amax, pairs[i]);
+  for (int i = 1; i < COUNT; i++) amax = Half::max_abs(amax, pairs[i]);
   for (int lane_mask = 1; lane_mask < 8; lane_mask *= 2)
-    amax = Half::larger(amax, __shfl_xor_sync(~0u, amax, lane_mask));
+    amax = Half::max_abs(amax, __shfl_xor_sync(~0u, amax, lane_mask));
   return amax;
 }
 
@@ -125,7 +125,7 @@ DEVICE void load_tile(
 #pragma unroll
     for (int i = 0; i < RESULTS; i++) {
       if constexpr (!PLAIN) tiles[i].at(row, chunk) = chunks[i];
-      for (u32 pair : chunks[i].pairs) amax[i] = Half::larger(amax[i], pair);
+      for (u32 pair : chunks[i].pairs) amax[i] = Half::max_abs(amax[i], pair);
     }
   }
   constexpr WantedLayouts wants[] = {WANTS};

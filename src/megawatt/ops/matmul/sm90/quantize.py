@@ -12,7 +12,7 @@ from megawatt.ops.matmul.gemm import FP8_BLOCK, Epilogue
 from megawatt.ops.matmul.kernel.align import is_aligned
 from megawatt.ops.matmul.operands import Fp8Layouts, OperandLayouts
 from megawatt.runtime.arithmetic import ceil_div
-from megawatt.runtime.cuda import CudaKernel, settings_of
+from megawatt.runtime.cuda import CudaKernel, config_lines
 
 _MAX_TENSORS = 3  # of sources, and of results
 # The layout of `QuantizeParams` in quantize.cu.
@@ -46,7 +46,7 @@ def _kernel(
     numbers = {"sources": sources, "results": len(wants), "dropout": dropout}
     numbers |= {"plain": kind == "plain", "gated": "gate" in kind, "backward": "grad" in kind}
     rows = ", ".join(f"{{{want.row_major}, {want.transposed}, {want.col_sums:d}}}" for want in wants)
-    written = {"settings.cuh": "\n".join([*settings_of(numbers, activation, half), f"#define WANTS {rows}"])}
+    written = {"settings.cuh": "\n".join([*config_lines(numbers, activation, half), f"#define WANTS {rows}"])}
     shared_bytes = max(sources, len(wants)) * 2 * FP8_BLOCK**2
     return CudaKernel(
         Path(__file__).with_name("quantize.cu"), "fp8_quantize_sm90_kernel", written, "sm_90a", 256, shared_bytes

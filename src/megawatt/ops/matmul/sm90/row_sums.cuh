@@ -16,10 +16,11 @@ struct RowSums {
     if (!wanted) return;
 #pragma unroll
     for (int i = 0; i < 4 * M_BLOCKS; i++) {
-      const int block = i / 4, own = own_warp() % 4, k_slice = i % 4;
+      const int block = i / 4, own = warp_index() % 4, k_slice = i % 4;
       const int smem_row = 16 * (A_TRANSPOSED ? k_slice : own) + lane() % 16;
       const int chunk = 2 * (A_TRANSPOSED ? own : k_slice) + lane() / 16;
-      const Square fragment = load_square<A_TRANSPOSED>(a + (64 * block + smem_row) * 128 + (chunk ^ lane() % 8) * 16);
+      const MmaFragment fragment =
+          ldmatrix_x4<A_TRANSPOSED>(a + (64 * block + smem_row) * 128 + (chunk ^ lane() % 8) * 16);
       totals[2 * block] += pair_sum(fragment.x) + pair_sum(A_TRANSPOSED ? fragment.y : fragment.z);
       totals[2 * block + 1] += pair_sum(A_TRANSPOSED ? fragment.z : fragment.y) + pair_sum(fragment.w);
     }

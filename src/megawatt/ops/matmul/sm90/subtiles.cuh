@@ -32,8 +32,8 @@ class SubtileIO {
   const GemmParams& params;
   u32 buffers;  // WRITE_SUBTILES, then READ_SUBTILES
   Barrier ready;
-  Turn<FETCHES> fetching, reading;
-  Turn<WRITE_SUBTILES> writing;
+  PipelineState<FETCHES> fetching, reading;
+  PipelineState<WRITE_SUBTILES> writing;
 
  public:
   static constexpr int BYTES = (WRITE_SUBTILES + READ_SUBTILES) * SUBTILE_BYTES, BARRIERS = FETCHES;
@@ -54,13 +54,13 @@ class SubtileIO {
 
   DEVICE void read(SubtileFragment* inputs) {
     if constexpr (INPUTS > 0) {
-      ready[reading.slot].wait(reading.phase);
+      ready[reading.stage].wait(reading.phase);
 #pragma unroll
       for (int i = 0; i < 2 * INPUTS; i++) {
         u32* to = inputs[i / 2].pairs + i % 2 * 4;
         asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                      : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
-                     : "r"(input_buffer(reading.slot, i / 2) + fragment(i % 2)) : "memory");
+                     : "r"(input_buffer(reading.stage, i / 2) + fragment(i % 2)) : "memory");
       }
       reading.next();
     }
@@ -98,7 +98,7 @@ class SubtileIO {
   }
 
   DEVICE void wait_for_writes() {
-    if (elected()) wait_for_stores<0>();
+    if (elect_one()) wait_for_stores<0>();
   }
 
  private:
@@ -109,19 +109,19 @@ class SubtileIO {
 
   DEVICE void fetch(int subtile) {
     if (INPUTS == 0 || subtile >= SUBTILES) return;
-    if (elected()) {
-      ready[fetching.slot].expect(INPUTS * SUBTILE_BYTES);
+    if (elect_one()) {
+      ready[fetching.stage].expect(INPUTS * SUBTILE_BYTES);
 #pragma unroll
       for (int i = 0; i < INPUTS; i++)
-        params.inputs[i].load(input_buffer(fetching.slot, i), ready[fetching.slot], coord(subtile));
+        params.inputs[i].load(input_buffer(fetching.stage, i), ready[fetching.stage], coord(subtile));
     }
     fetching.next();
   }
 
   DEVICE u32 acquire_buffer() {
-    if (elected()) wait_for_stores<UNALIGNED_OUTPUT ? 0 : WRITE_SUBTILES - 1>();
+    if (elect_one()) wait_for_stores<UNALIGNED_OUTPUT ? 0 : WRITE_SUBTILES - 1>();
     __syncwarp();
-    u32 buffer = buffers + writing.slot * SUBTILE_BYTES;
+    u32 buffer = buffers + writing.stage * SUBTILE_BYTES;
     writing.next();
     return buffer;
   }
@@ -129,7 +129,7 @@ class SubtileIO {
   DEVICE void tma_store(int index, u32 buffer, TmaCoord at) {
     fence_for_tma();
     __syncwarp();
-    if (elected()) {
+    if (elect_one()) {
       if constexpr (ACCUMULATE) params.outputs[output + index].add(buffer, at);
       else params.outputs[output + index].store(buffer, at);
     }

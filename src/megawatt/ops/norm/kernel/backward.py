@@ -9,7 +9,7 @@ from torch import Tensor
 
 from megawatt.ops.norm.kernel.affine import contiguous, load_affine
 from megawatt.ops.norm.op import NormOptions
-from megawatt.runtime.arithmetic import ceil_div, power_of_two
+from megawatt.runtime.arithmetic import ceil_div, next_power_of_two
 from megawatt.runtime.autograd import Tensors
 from megawatt.runtime.device import device_info
 from megawatt.runtime.launch import launch
@@ -145,8 +145,8 @@ def norm_backward_params_kernel(
 def _backward_config(n_cols: int, element_bytes: int, shared_bytes: int) -> tuple[RowTile, int, int]:
     """Returns the tile, the pipeline stages and the programs per SM. Measured on an H100."""
     per_thread = 32 if 512 <= n_cols <= 2048 and n_cols % 16 == 0 else 16  # more would spill with narrow loads
-    elements = min(4096, 32 * power_of_two(n_cols))
-    tile = row_tile(n_cols, widest=8192 if n_cols <= 8192 else 4096, elements=elements, per_thread=per_thread)
+    elements = min(4096, 32 * next_power_of_two(n_cols))
+    tile = row_tile(n_cols, max_cols=8192 if n_cols <= 8192 else 4096, elements=elements, per_thread=per_thread)
     per_sm = min(8192 // (tile.rows * tile.cols), 8)
     prefetched = 2 * element_bytes * tile.rows * tile.cols
     return tile, 3 if per_sm * (prefetched + 16384) <= shared_bytes else 1, per_sm

@@ -143,13 +143,15 @@ def _forward_tile(n_cols: int, is_modulated: bool) -> RowTile:
 
     The sizes were measured on an H100, where the modulated rows of a diffusion Transformer gained nothing.
     """
-    whole = streaming_tile(n_cols, widest=_MAX_REGISTER_COLS)
+    whole = streaming_tile(n_cols, max_cols=_MAX_REGISTER_COLS)
     eighths = ceil_div(8 * n_cols, whole.cols)
     if eighths > 6 or n_cols <= 256:
         return whole
     if 512 < n_cols <= 2048:
-        return whole if is_modulated else row_tile(whole.cols // 4, widest=512, elements=whole.cols // 2, per_thread=16)
-    return row_tile(whole.cols // (4 if eighths == 6 else 8), widest=_MAX_REGISTER_COLS, elements=1024, per_thread=8)
+        return (
+            whole if is_modulated else row_tile(whole.cols // 4, max_cols=512, elements=whole.cols // 2, per_thread=16)
+        )
+    return row_tile(whole.cols // (4 if eighths == 6 else 8), max_cols=_MAX_REGISTER_COLS, elements=1024, per_thread=8)
 
 
 def norm_forward(

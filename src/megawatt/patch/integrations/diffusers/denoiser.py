@@ -61,12 +61,12 @@ class DenoiserPatch(FusedPatch):
             except Refusal:
                 layout.move_back()
                 raise
-            traced, runner = entry.made
+            traced, runner = entry.result
             held = traced.held(entry.guard)
             if (
                 speculated is None
                 or speculated.entry is not entry
-                or layout.place_of(held, speculated.weights) != speculated.placement
+                or layout.placement_of(held, speculated.weights) != speculated.placement
             ):
                 found = self._graph_for(key, entry, held, call)
                 results = runner(held, *call.inputs) if found is None else self._replay(found, call)
@@ -78,12 +78,12 @@ class DenoiserPatch(FusedPatch):
         if found is not None and found.graph.is_captured and not found.is_random:
             with contextlib.suppress(RuntimeError):  # a weight has no address now
                 is_due = layout.would_move([found.held[at] for at in found.weights[:1]])
-                if not is_due and layout.place_of(found.held, found.weights) == found.placement:
+                if not is_due and layout.placement_of(found.held, found.weights) == found.placement:
                     return found, self._replay(found, call)
         return None, ()
 
     def _graph_for(self, key: TraceKey, entry: TraceEntry, held: Sequence[Tensor], call: Call) -> _DenoiserGraph | None:
-        (traced, runner), device = entry.made, call.inputs[0].device
+        (traced, runner), device = entry.result, call.inputs[0].device
         if any(value.requires_grad for value in traced.program.outputs):
             return None
         if is_offloaded(self.module):
@@ -91,7 +91,7 @@ class DenoiserPatch(FusedPatch):
             return None
         weights = image_weights(traced.program)
         layout.move([held[at] for at in weights])
-        placement = layout.place_of(held, weights)
+        placement = layout.placement_of(held, weights)
         found = next((each for each in self.graphs if each.entry is entry and each.placement == placement), None)
         # One whose weights have gone elsewhere will not be used again.
         others = [

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from megawatt.ops.conv.conv2d import channels_last
 from megawatt.runtime.private import no_autocast, storage_is_shared
-from megawatt.runtime.threads import why_not_alone
+from megawatt.runtime.threads import why_thread_unsafe
 
 Placement = tuple[tuple[int, ...], tuple[tuple[int, ...], ...]]  # (addresses, strides)
 
@@ -45,7 +45,7 @@ def would_move(weights: Sequence[Tensor]) -> bool:
 def move(weights: Sequence[Tensor]) -> None:
     """Makes weights channels-last in place, except those that another thread or a view (a state_dict's) could read."""
     if would_move(weights):
-        is_alone, _thread.visited = why_not_alone() is None, _thread.visited.union(map(id, weights))
+        is_alone, _thread.visited = why_thread_unsafe() is None, _thread.visited.union(map(id, weights))
         for weight in weights:
             is_whole = weight.is_contiguous() and weight.untyped_storage().nbytes() == weight.nbytes
             is_private = not (weight.is_cpu and weight.is_shared()) and not storage_is_shared(weight)
@@ -60,7 +60,7 @@ def move_back() -> None:
         _rewrite(weight, Tensor.contiguous)
 
 
-def place_of(held: Sequence[Tensor], weights: Sequence[int]) -> Placement:
+def placement_of(held: Sequence[Tensor], weights: Sequence[int]) -> Placement:
     """Returns all that a CUDA graph assumes of the held tensors. `weights` indexes those whose layout may change."""
     return tuple(map(Tensor.data_ptr, held)), tuple([held[at].stride() for at in weights])
 

@@ -120,7 +120,7 @@ class Sampler:
             return Denoiser(lambda x, t: predict(x, t, *arguments), noise, timesteps), ()
         held, weights = denoiser.trace.held(guard), image_weights(denoiser.program)
         layout.move([held[at] for at in weights])
-        denoiser.bind_weights(held, layout.place_of(held, weights))
+        denoiser.bind_weights(held, layout.placement_of(held, weights))
         return denoiser, call.inputs[2:]
 
     def _capture(self, call: Call, predict: GuidedModel, timesteps: Tensor, guard: Guard, sizes: Sizes) -> Denoiser:
