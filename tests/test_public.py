@@ -45,7 +45,8 @@ def flags():
 
 
 def test_the_public_surface_is_the_snapshot():
-    assert [*names(), *flags()] == SNAPSHOT.read_text(encoding="utf-8").splitlines()
+    released = SNAPSHOT.read_text(encoding="utf-8").splitlines()
+    assert [*names(), *flags()] == released, "after adding a name or a flag, run `python tests/test_public.py`"
 
 
 if __name__ == "__main__":

@@ -169,10 +169,11 @@ def test_works_under_checkpointing(spec, reentrant):
 @every_op
 def test_takes_an_empty_batch(spec):
     inputs = first_inputs(spec)
+    batch = len(next(iter(inputs.values())))
     for name, value in inputs.items():
         if name == "cu_seqlens_q":
             inputs[name] = value * 0
-        elif torch.is_tensor(value) and not name.startswith(("w", "b", "cos", "sin", "conv_")):
+        elif torch.is_tensor(value) and len(value) == batch:
             inputs[name] = value.detach()[:0].requires_grad_(value.requires_grad)
     ours, plain = run_forward_backward(spec.op, inputs), run_forward_backward(spec.reference, inputs)
     assert_same_results(ours, plain, equal_nan=True)
