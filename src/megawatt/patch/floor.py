@@ -52,7 +52,7 @@ class Floor:
     def applies(self, x: Tensor, training: bool) -> bool:
         if not self.is_small(x):
             return False
-        # Nothing is replayed under a checkpoint, whose recomputation must also take the path that its forward took.
+        # Under a checkpoint a small call is always stock's, so that the recomputation takes its forward's path.
         if self._backoff or not self.replays or autograd_is_observed() or may_be_reentrant(training):
             self._backoff = max(self._backoff - 1, 0)
             return True
