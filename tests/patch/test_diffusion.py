@@ -21,7 +21,7 @@ from megawatt.graph.streams import split
 from megawatt.ops.conv.conv2d import channels_last
 from megawatt.ops.conv.kernel.conv2d import im2col
 from megawatt.patch.integrations.diffusers import layout
-from megawatt.runtime.launch_modes import skipping_launches
+from megawatt.runtime.launch_modes import launches_skipped
 from megawatt.runtime.replay import cache as plans
 from megawatt.runtime.replay import precompile
 from megawatt.runtime.replay.region import MegawattRegion
@@ -99,7 +99,7 @@ def test_precompiling_for_training_reaches_no_weight():
     for parameter in ours.parameters():
         parameter.register_hook(seen.append)
     guard, _, (trace, _) = only_entry(ours)
-    with torch.profiler.profile() as profiler, skipping_launches():
+    with torch.profiler.profile() as profiler, launches_skipped.set_to(True):
         precompile.dry_run(trace.program.compile(), [*trace.held(guard), *args])
     assert any("Backward" in event.name for event in profiler.events())
     assert not seen

@@ -45,7 +45,7 @@ def test_small_inference_is_stock_s_bit_for_bit_and_soon_calls_no_patch_of_a_lay
     assert floor.REASON in str(megawatt.explain(ours))
     assert not megawatt.explain(ours).backends
     for model in (ours, copy.deepcopy(ours), pickle.loads(pickle.dumps(ours))):
-        with floor.ignored():
+        with floor.ignored.set_to(True):
             assert runs_ours(model, **padded(4))
 
 

@@ -59,7 +59,7 @@ def test_adapters_with_dropout_draw_the_same_in_the_recomputation(use_reentrant,
     ours = megawatt.optimize(peft.get_peft_model(build(num_hidden_layers=LAYERS), config))
     ours.gradient_checkpointing_enable({"use_reentrant": use_reentrant})
     plain = copy.deepcopy(ours)
-    for model, mode in ((ours, contextlib.nullcontext), (plain, cache.paused)):
+    for model, mode in ((ours, contextlib.nullcontext), (plain, lambda: cache.paused.set_to(True))):
         torch.manual_seed(0)
         with mode():
             for length in (4, 5):
@@ -69,7 +69,9 @@ def test_adapters_with_dropout_draw_the_same_in_the_recomputation(use_reentrant,
 
 
 @pytest.mark.parametrize("direction", ["forward", "backward"])
-@pytest.mark.parametrize("mode", [torch.autograd.detect_anomaly, lambda: FlopCounterMode(display=False), cache.paused])
+@pytest.mark.parametrize(
+    "mode", [torch.autograd.detect_anomaly, lambda: FlopCounterMode(display=False), lambda: cache.paused.set_to(True)]
+)
 @pytest.mark.filterwarnings("ignore:Anomaly Detection")
 def test_a_mode_around_one_direction_does_not_upset_a_checkpoint(direction, mode):
     stock, ours = checkpointed(twins(num_hidden_layers=LAYERS))

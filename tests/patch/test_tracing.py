@@ -88,6 +88,7 @@ RECORDED = {
 REFUSED = {
     "values in a tensor": lambda _, x, y: y if x.mean() > 0.5 else -y,
     "through index": lambda _, x, y: y + y[x > 0].sum(),
+    "_local_scalar_dense": lambda _, x, y: y[:, : (x[0, :, 0, 0] > 1).sum() + 1].mean(1),
     "tolist": lambda _, x, y: y * x.flatten().tolist()[0],
     "another view": _writes_through_a_view,
     "writes into an argument": lambda _, x, y: y + x.mul_(2),

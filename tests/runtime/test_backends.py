@@ -34,6 +34,26 @@ def test_forcing_nests_and_may_name_ops(monkeypatch):
         assert backends_used(two_ops) == {"rms_norm": "triton", "softmax": "reference"}
 
 
+def test_forcing_ends_whichever_thread_leaves_its_block_first():
+    first, second = megawatt.use_backend("reference"), megawatt.use_backend("reference", ops="softmax")
+    first.__enter__(), second.__enter__()
+    first.__exit__(None, None, None)
+    assert backends_used(two_ops)["softmax"] == "reference"
+    second.__exit__(None, None, None)
+    assert backends_used(two_ops) == {"rms_norm": "triton", "softmax": "triton"}
+
+
+def test_forcing_may_begin_within_a_compiled_function():
+    def forced(x):
+        with megawatt.use_backend("reference"):
+            return ops.softmax(x)
+
+    graphs = []
+    torch.compile(forced, backend=lambda graph, _: graphs.append(graph.code) or graph, fullgraph=True)(randn(2, 8))
+    assert ["megawatt" in code for code in graphs] == [False]
+    assert backends_used(two_ops) == {"rms_norm": "triton", "softmax": "triton"}
+
+
 def test_a_forced_backend_never_falls_back():
     with megawatt.use_backend("triton"), pytest.raises(megawatt.Unsupported, match="got float64"):
         ops.softmax(randn(2, 8).double())

@@ -38,7 +38,7 @@ def assert_replays_match(function, leaves, rounds=4):
                 leaf.data = leaf * 0.9  # new values, at a new address
         found = forward_backward(function, leaves, seed)
         if seed >= 2:
-            with plans.paused():
+            with plans.paused.set_to(True):
                 torch.testing.assert_close(found, forward_backward(function, leaves, seed), rtol=0, atol=0)
 
 

@@ -56,7 +56,7 @@ class UserKernelOp(KernelOp):
 
     def _run_forward(self, *arguments: Any) -> Tensors:
         *inputs, options = arguments
-        if launches_skipped():
+        if launches_skipped.value:
             return tuple(x.new_empty(x.shape) for x in as_tuple(self.reference(*inputs, **options._asdict())))
         outputs = as_tuple(self.launchers.forward(*inputs, **options._asdict()))
         if len(outputs) != self.outputs or not all(isinstance(x, Tensor) for x in outputs):
@@ -67,7 +67,7 @@ class UserKernelOp(KernelOp):
     def _run_backward(self, *arguments: Any) -> Tensors:
         *tensors, needs, options = arguments
         upstream, inputs, named = tensors[: self.outputs], tensors[self.outputs :], options._asdict()
-        if launches_skipped():
+        if launches_skipped.value:
             return tuple(x.new_empty(x.shape) if need else None for x, need in zip(inputs, needs, strict=True))
         if any(grad is None for grad in upstream):
             meta_outputs = as_tuple(self.reference(*(x if x is None else x.to("meta") for x in inputs), **named))

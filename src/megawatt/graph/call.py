@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from megawatt.runtime.modes import modes
+from megawatt.runtime.private import pytree
 from megawatt.runtime.refusal import Refusal
 
 # The types whose instances a trace may pass on without looking into them. Each lists its replayed methods, such as a KV
@@ -41,16 +42,9 @@ class Call:
 
     def rebuilt(self, inputs: Sequence[Any], sizes: Sequence[Any]) -> tuple[Any, Any]:
         """Returns (args, kwargs) in new containers, with other inputs and sizes."""
-
-        def rebuild(tree: Any) -> Any:
-            if type(tree) in (tuple, list):
-                return type(tree)(map(rebuild, tree))
-            if type(tree) is dict:
-                return {name: rebuild(item) for name, item in tree.items()}
-            return inputs[self._input_indices[id(tree)]] if id(tree) in self._input_indices else tree
-
-        size_kwargs = {name: sizes[-1 - self._sizes[n]] for name, n in self.kwargs.items() if self._is_size(name, n)}
-        return rebuild(tuple(self.args)), rebuild(dict(self.kwargs)) | size_kwargs
+        new, given = dict(zip(map(id, self.inputs), inputs, strict=True)), (self.args, self.kwargs)
+        args, kwargs = pytree.tree_map(lambda x: new.get(id(x), x), given, is_leaf=lambda x: id(x) in new)
+        return args, kwargs | {name: sizes[-1 - self._sizes[n]] for name, n in kwargs.items() if self._is_size(name, n)}
 
     def _is_size(self, name: str, value: Any) -> bool:
         return type(value) is int and value > 1 and self.dynamic is not None and name not in self.dynamic.parameters

@@ -6,10 +6,9 @@ It adds what the function may read to the guard, and stops the call if a replay 
 import contextlib
 import random
 import sys
-import threading
 import types
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, NoReturn
+from typing import Any, Literal, NamedTuple, NoReturn
 
 import numpy as np
 import torch.nn.functional as F
@@ -19,9 +18,7 @@ from megawatt.graph.origin import Origin, bindings_of, is_users, origin_of, why_
 from megawatt.runtime import private
 from megawatt.runtime.refusal import Refusal
 from megawatt.runtime.replay.static_graph import gc_disabled
-
-if TYPE_CHECKING:
-    from megawatt.graph.tracer import Tracer
+from megawatt.runtime.settings import ThreadSetting
 
 # What may be skipped of the user's code: nothing, what is proved pure, or all in which nothing wrong is seen.
 Trust = Literal["none", "proved", "asked"]
@@ -44,14 +41,8 @@ _PURE_TORCH = (
 )  # fmt: skip
 # Even code that the user asked to have replayed changes these, or is changed through them, unseen.
 _STATEFUL = (Iterator, random.Random, np.random.Generator, np.random.RandomState, np.ndarray)
-
-
-class _MonitorState(threading.local):
-    guard: Guard | None = None  # while a call is monitored; patches then run the stock code, which is to be seen
-    tracer: "Tracer | None" = None
-
-
-this_thread = _MonitorState()
+# While a call is monitored, patches run the stock code, which is to be seen.
+active_guard = ThreadSetting[Guard | None](None)
 
 
 @contextlib.contextmanager
@@ -62,14 +53,13 @@ def monitoring(guard: Guard, trust: Trust) -> Iterator[set[int]]:
     """
     monitor, previous = _Monitor(guard, trust), sys.gettrace()
     python_rng, numpy_rng = random.getstate(), np.random.get_state()
-    this_thread.guard = guard
-    with gc_disabled(), guard.unchanging():  # the collector would run finalizers, which are no part of the call
+    # The collector would run finalizers, which are no part of the call.
+    with gc_disabled(), guard.unchanging(), active_guard.set_to(guard):
         sys.settrace(monitor.enter)
         try:
             yield monitor.users_codes
         finally:
             sys.settrace(previous)
-            this_thread.guard = None
             now = np.random.get_state()
             used_rng = random.getstate() != python_rng or not all(map(np.array_equal, now, numpy_rng))
             random.setstate(python_rng)
@@ -80,8 +70,8 @@ def monitoring(guard: Guard, trust: Trust) -> Iterator[set[int]]:
 
 def depends_on(read: Callable[[], Any]) -> None:
     """Guards a value that our own code decides by, which the monitor does not look into."""
-    if this_thread.guard is not None:
-        this_thread.guard.add_reader(read)
+    if active_guard.value is not None:
+        active_guard.value.add_reader(read)
 
 
 class Unmonitored(contextlib.ExitStack):

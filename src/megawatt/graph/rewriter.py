@@ -30,10 +30,10 @@ class Rewriter:
         program = self._program._replace(nodes=nodes, outputs=list(end.args[0]))
         return program.between(program.inputs, program.outputs).copy()
 
-    def fuse(self, outputs: Sequence[Value], function: Callable[..., Any], *args: Any, **facts: Any) -> None:
+    def fuse(self, outputs: Sequence[Value], function: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
         """Replaces the outputs by one call of `function`, which returns a tuple if they are several."""
         with self.graph.inserting_before(max(outputs)):
-            node = self.graph.call(function, args, like=outputs[0] if len(outputs) == 1 else None, **facts)
+            node = self.graph.call(function, args, kwargs, outputs[0] if len(outputs) == 1 else None)
             if len(outputs) > 1 and not upstream(node.reads).isdisjoint(outputs):
                 self.graph.erase_node(node)
                 return
@@ -42,13 +42,20 @@ class Rewriter:
             )
         for old, new in zip(outputs, replacements, strict=True):
             old.replace_all_uses_with(new)
-        dropped = self.drop(outputs)
+        dropped = self._drop(outputs)
         for new in (node, *replacements):
             new.note(scope=outputs[0].scope)
         node.note(is_random=any(old.is_random for old in dropped))
         self.fused.update((self.pattern, patch) for old in dropped for patch in (None, *old.scope))
 
-    def drop(self, values: Sequence[Value]) -> list[Value]:
+    def restate(self, old: Value, function: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+        """Replaces a value by one call of a PyTorch function, which later rules can match."""
+        with self.graph.inserting_before(old):
+            new = self.graph.call(function, args, kwargs, old, kind=function.__name__, scope=old.scope)
+        old.replace_all_uses_with(new)
+        self._drop([old])
+
+    def _drop(self, values: Sequence[Value]) -> list[Value]:
         """Erases the values that nothing reads, and what only they read. Returns the erased nodes."""
         dropped, pending = [], list(values)
         while pending:

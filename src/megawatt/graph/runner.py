@@ -15,7 +15,8 @@ from megawatt.graph.sharing import sharers_of
 from megawatt.graph.streams import on_side_streams
 from megawatt.ops.matmul.configs import FEW_ROWS
 from megawatt.runtime.ir import Graph, Program, Value
-from megawatt.runtime.modes import checkpointing, free_launches, launches_are_free
+from megawatt.runtime.launch_modes import launches_are_free, will_be_replayed
+from megawatt.runtime.modes import checkpointing
 from megawatt.runtime.private import pack_hook
 from megawatt.runtime.replay.address_graphs import AddressGraphs
 from megawatt.runtime.replay.precompile import precompile
@@ -107,7 +108,7 @@ class Runner:
 class _Segment:
     def __init__(self, program: Program) -> None:
         self.graphs, self._plain = AddressGraphs(), program.compile()
-        self._small_decode, self._sharers = free_launches()(self._plain), sharers_of(self._plain)
+        self._small_decode, self._sharers = will_be_replayed.set_to(True)(self._plain), sharers_of(self._plain)
 
     def __call__(self, hints: _ReplayHints, *arguments: Any) -> Sequence[Any]:
         """Runs the segment, as a replayed region if that pays.

@@ -11,9 +11,9 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from megawatt.graph.call import Call, order_of
 from megawatt.graph.guard import Guard
-from megawatt.graph.monitor import Trust, monitoring, this_thread
+from megawatt.graph.monitor import Trust, monitoring
 from megawatt.graph.sizes import PrimeCollision, Size, Sizes
-from megawatt.graph.tracer import FILLED_UNSEEN, Opaque, Tracer, drop, in_order, is_unfilled
+from megawatt.graph.tracer import FILLED_UNSEEN, Opaque, Tracer, active_tracer, drop, in_order, is_unfilled
 from megawatt.runtime.ir import Program, Value
 from megawatt.runtime.modes import is_capturing
 from megawatt.runtime.private import pytree
@@ -71,9 +71,9 @@ def _trace(function: Callable[..., Any], call: Call, tracer: Tracer, trust: Trus
     args, kwargs = call.rebuilt(placeholders, [Size(sizes, prime) for prime in sizes.primes])
     leaves_before, tree_before = pytree.tree_flatten((args, kwargs))
     devices = {x.device for x in call.inputs if isinstance(x, Tensor) and x.is_cuda}
-    this_thread.tracer = tracer
     try:
         with (
+            active_tracer.set_to(tracer),
             torch.random.fork_rng(devices),
             saved_tensors_hooks(drop, drop),
             monitoring(tracer.guard, trust),
@@ -83,8 +83,6 @@ def _trace(function: Callable[..., Any], call: Call, tracer: Tracer, trust: Trus
             output = function(*args, **kwargs)
     except Exception as error:  # the stock code raises it again if the real call deserves it
         raise Refusal(tracer.refusal or f"its trace failed with {type(error).__name__}: {error}") from None
-    finally:
-        this_thread.tracer = None
     if tracer.refusal is not None:  # the call caught it
         raise Refusal(tracer.refusal)
     leaves_after, tree_after = pytree.tree_flatten((args, kwargs))

@@ -20,12 +20,14 @@ from torch.overrides import TorchFunctionMode
 
 from megawatt.graph.call import methods_of, order_of
 from megawatt.graph.guard import Guard
+from megawatt.graph.sharing import Labelled
 from megawatt.graph.sizes import NEEDS_SIZES, Size, Sizes
 from megawatt.runtime import private
 from megawatt.runtime.ir import Graph, Value, values_in
 from megawatt.runtime.modes import modes
 from megawatt.runtime.refusal import Refusal
 from megawatt.runtime.replay import aten
+from megawatt.runtime.settings import ThreadSetting
 
 _PLAIN = (type(None), type(...), numbers.Number, str, torch.dtype, torch.device, torch.memory_format, torch.layout)
 # They reach past PyTorch's functions, as a third-party kernel must.
@@ -38,6 +40,7 @@ _SIZES = frozenset({"shape", "size", "numel", "nelement", "__len__", "stride", "
 _UNFILLED = aten.ALLOCATIONS | {"new"}
 FILLED_UNSEEN = "it reads an empty tensor, which a kernel of its own may have filled"
 _OUT_OF_PLACE: dict[str, Any] = {"add_": torch.add, "sub_": torch.sub, "mul_": torch.mul, "div_": torch.div}
+active_tracer = ThreadSetting["Tracer | None"](None)
 
 
 class Opaque:
@@ -97,7 +100,7 @@ class Tracer(TorchFunctionMode):
         return self._bind(x, self.graph.input(x))
 
     def value_of(self, x: Any) -> Any:
-        """Returns the node for a tensor, a dynamic size or an opaque object, and anything else as it is."""
+        """Returns the node for a tensor, a dynamic size or an opaque object, and a constant as it is."""
         if type(x) is Opaque:
             return x._value
         if type(x) is Size:
@@ -108,7 +111,7 @@ class Tracer(TorchFunctionMode):
                 self._cse[x.value] = self.prologue[-1]
             return self._cse[x.value]
         if not isinstance(x, Tensor):
-            return x
+            return x if isinstance(x, (*_PLAIN, Labelled)) else self.refuse(f"it passes on a {type(x).__name__}")
         if id(x) not in self._values:
             return self._hold(x)
         reference, value, writes = self._values[id(x)]
@@ -137,8 +140,8 @@ class Tracer(TorchFunctionMode):
 
     def effect(self, opaque: Opaque, name: str, fake: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         with private.no_torch_functions():
-            given = self._symbolic(((opaque, name, *args), kwargs), takes_opaque=True)
-            node = self.graph.call(_call_method, *given, is_effect=True, is_eager=True)
+            call: Any = (opaque, name, *args), kwargs
+            node = self.graph.call(_call_method, *map_aggregate(call, self.value_of), is_effect=True, is_eager=True)
             items = [self.graph.item(node, at, x, is_eager=True) for at, x in enumerate(fake(*args, **kwargs))]
         self.nodes += [node, *items]
         return tuple(Opaque(self, item, Tensor) for item in items)
@@ -151,11 +154,11 @@ class Tracer(TorchFunctionMode):
             return function(*args)
         if name and not args and "input" in kwargs:  # rules find it at the front
             args, kwargs = (kwargs["input"],), {key: value for key, value in kwargs.items() if key != "input"}
-        given, named = self._symbolic((args, kwargs))
+        given, named = map_aggregate((args, kwargs), self._argument)
         if self.sizes.primes:
             if name in ("__getitem__", "__setitem__"):
                 self.sizes.check_index(*args[:2])
-            args, kwargs = private.pytree.tree_map(_concrete, (args, kwargs))
+            args, kwargs = map_aggregate((args, kwargs), lambda x: x.value if type(x) is Size else x)
         result = self.ops.run(function, args, kwargs)
         written = self.ops.written and self.ops.written & set(map(aten.storage_of, aten.tensors_in((args, kwargs))))
         if not written and not aten.tensors_in(list(result) if isinstance(result, tuple) else result):
@@ -237,23 +240,13 @@ class Tracer(TorchFunctionMode):
         if type(x) not in (Tensor, torch.nn.Parameter) or x.layout != torch.strided or x.is_nested or x.is_meta:
             self.refuse("a tensor is sharded, quantised, offloaded or not dense")
 
-    def _symbolic(self, tree: Any, takes_opaque: bool = False) -> Any:
-        kind = type(tree)
-        if kind in (tuple, list, torch.Size):
-            return (list if kind is list else tuple)(self._symbolic(item, takes_opaque) for item in tree)
-        if kind is dict:
-            return {key: self._symbolic(item, takes_opaque) for key, item in tree.items()}
-        if kind is slice:
-            if any(isinstance(end, Tensor) for end in (tree.start, tree.stop, tree.step)):
-                self.refuse("it slices by the value of a tensor")
-            return slice(*self._symbolic((tree.start, tree.stop, tree.step)))
-        if kind is Opaque and not takes_opaque:
-            tree._refuse()
-        if kind is int and not takes_opaque:
-            self.sizes.check_fixed(tree)
-        if not (kind in (Opaque, Size) or isinstance(tree, (Tensor, *_PLAIN))):
-            self.refuse(f"it passes a {kind.__name__} to PyTorch")
-        return self.value_of(tree)
+    def _argument(self, x: Any) -> Any:
+        """Returns what the graph holds for one argument of a PyTorch function."""
+        if type(x) is Opaque:
+            x._refuse()
+        if type(x) is int:
+            self.sizes.check_fixed(x)
+        return self.value_of(x)
 
 
 class _TracedOps(private.DispatchMode):
@@ -304,12 +297,6 @@ def drop(_: Any) -> Any:
 def in_order(x: Tensor, order: Sequence[int]) -> Tensor:
     """Returns x with its axes in memory in that order."""
     return x.permute(*order).contiguous().movedim(tuple(range(x.ndim)), tuple(order))
-
-
-def _concrete(leaf: Any) -> Any:
-    if type(leaf) is slice:
-        return slice(*map(_concrete, (leaf.start, leaf.stop, leaf.step)))
-    return tuple(map(_concrete, leaf)) if type(leaf) is torch.Size else leaf.value if type(leaf) is Size else leaf
 
 
 def _scales_by_one(name: str, given: Any, named: Any, result: Any) -> bool:

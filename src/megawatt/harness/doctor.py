@@ -19,7 +19,7 @@ from megawatt.runtime.backend_log import BackendLog
 from megawatt.runtime.backends import Unsupported, use_backend
 from megawatt.runtime.cache import cache_folder
 from megawatt.runtime.device import device_info, why_no_triton
-from megawatt.runtime.launch_modes import skipping_launches
+from megawatt.runtime.launch_modes import launches_skipped
 
 _PACKAGES = ("torch", "triton", "cuda-bindings", "transformers", "diffusers", "accelerate", "peft", "trl")
 _VARIABLES = ("MEGAWATT_", "TRITON_", "CUDA_VISIBLE_DEVICES", "PYTORCH_")
@@ -57,7 +57,7 @@ def _backend_that_runs(spec: Spec, backend: str | None) -> str:
     case = (spec.large_samples if probe.is_cuda and spec.large_samples else spec.samples)[0]
     try:
         forcing = contextlib.nullcontext() if backend is None else use_backend(backend, ops=spec.name)
-        with forcing, BackendLog() as backend_log, skipping_launches(), torch.no_grad():
+        with forcing, BackendLog() as backend_log, launches_skipped.set_to(True), torch.no_grad():
             spec.op(**case.inputs(torch.bfloat16, probe.device))
     except Unsupported:
         return "none"

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from megawatt.ops.matmul.op import linear
 from megawatt.runtime.device import why_no_kernel
 from megawatt.runtime.forcing import forced_backend
-from megawatt.runtime.modes import launches_are_free
+from megawatt.runtime.launch_modes import launches_are_free
 
 MIN_TOKENS = 256
 _MIN_FLOPS = 1 << 34  # below which an aligned layer goes to cuBLAS in any case

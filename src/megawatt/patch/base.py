@@ -3,7 +3,6 @@
 import functools
 import inspect
 import sys
-import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -19,17 +18,12 @@ from megawatt.runtime.backend_log import BackendLog
 from megawatt.runtime.modes import checkpointing, is_transformed
 from megawatt.runtime.private import has_global_hooks, is_exporting
 from megawatt.runtime.refusal import Refusal
+from megawatt.runtime.settings import ThreadSetting
 
 _RECORD = "_megawatt"
 _NO_REPLICAS = "_replicate_for_data_parallel"
 _CALLERS = ("_call_impl", "inner")  # the functions of nn.Module that call a forward
-
-
-class _PatchState(threading.local):
-    runs_stock = False  # a patch further out has fallen back to stock code
-
-
-this_thread = _PatchState()
+runs_stock = ThreadSetting(False)  # a patch further out has fallen back to stock code
 
 
 class Patch:
@@ -101,11 +95,11 @@ class ForwardPatch(Patch):
         owner = caller.f_locals.get("self") if caller.f_code.co_name in _CALLERS else None
         if owner is not self.module and isinstance(owner, nn.Module) and vars(owner).get("forward") is self:
             return self._call_on(owner, *args, **kwargs)
-        if this_thread.runs_stock and self.previous is None:  # as `stock` would, with no call between
+        if runs_stock.value and self.previous is None:  # as `stock` would, with no call between
             return type(self.module).forward(self.module, *args, **kwargs)
-        if this_thread.runs_stock or not self.enabled:
+        if runs_stock.value or not self.enabled:
             return self.stock(*args, **kwargs)
-        if monitor.this_thread.guard is not None:
+        if monitor.active_guard.value is not None:
             return self.monitored(*args, **kwargs)
         if is_transformed():
             return self.stock(*args, **kwargs)
@@ -118,11 +112,11 @@ class ForwardPatch(Patch):
     def fall_back(self, reason: str, /, *args: Any, **kwargs: Any) -> Any:
         """Runs the stock code, in the nested patches too."""
         self.fallbacks.add(reason)
-        this_thread.runs_stock = True
+        runs_stock.value = True
         try:
             return self.stock(*map(computed, args), **{name: computed(x) for name, x in kwargs.items()})
         finally:
-            this_thread.runs_stock = False
+            runs_stock.value = False
 
     def compiled(self, *args: Any, **kwargs: Any) -> Any:
         """Runs under torch.compile, which fuses pointwise work as well as we do."""

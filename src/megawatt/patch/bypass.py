@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from megawatt.patch import floor
-from megawatt.patch.base import ForwardPatch, has_own_forward, this_thread
+from megawatt.patch.base import ForwardPatch, has_own_forward, runs_stock
 from megawatt.runtime.backend_log import BackendLog
 from megawatt.runtime.threads import why_thread_unsafe
 
@@ -55,11 +55,11 @@ class Bypass:
         slots = [(own, type(x).forward.__get__(x), patch) for x, own, patch in found if own.get("forward") is patch]
         for own, stock, _ in slots:
             own["forward"] = stock
-        this_thread.runs_stock = True
+        runs_stock.value = True
         try:
             return forward(*args, **kwargs)
         finally:
-            this_thread.runs_stock = False
+            runs_stock.value = False
             for own, stock, patch in slots:
                 if own.get("forward") is stock:
                     own["forward"] = patch

@@ -1,33 +1,23 @@
 """Decides when a call is so small that it is host-bound, and stock code costs the host less than ours."""
 
-import contextlib
 from collections import deque
-from collections.abc import Iterator
 
 import torch
 from torch import Tensor, nn
 
 from megawatt.ops.matmul.configs import FEW_ROWS
 from megawatt.runtime.forcing import forcing
-from megawatt.runtime.modes import autograd_is_observed, launches_are_free, may_be_reentrant
+from megawatt.runtime.launch_modes import launches_are_free
+from megawatt.runtime.modes import may_be_reentrant
+from megawatt.runtime.private import pack_hook
+from megawatt.runtime.settings import ProcessSetting
 
 REASON = "stock code is cheaper to call for so small an input"
 # With fewer multiply-adds in its forward, a layer ends on an H100 before the host has issued the next.
 _MIN_WORK = 1 << 36
 _MIN_WORK_OF_AN_ELEMENT = 1 << 13  # what a few passes over memory cost, in the same unit
 _BACKOFF_CALLS = 256  # small calls in which a module that could not be traced does not try again
-_ignoring = 0
-
-
-@contextlib.contextmanager
-def ignored() -> Iterator[None]:
-    """Makes every patch run its kernels however small the input, as checking them needs."""
-    global _ignoring
-    _ignoring += 1
-    try:
-        yield
-    finally:
-        _ignoring -= 1
+ignored = ProcessSetting(False)  # every patch runs its kernels however small the input, as checking them needs
 
 
 class Floor:
@@ -53,7 +43,8 @@ class Floor:
         if not self.is_small(x):
             return False
         # Under a checkpoint a small call is always stock's, so that the recomputation takes its forward's path.
-        if self._backoff or not self.replays or autograd_is_observed() or may_be_reentrant(training):
+        is_observed = pack_hook() is not None or torch.is_anomaly_enabled()
+        if self._backoff or not self.replays or is_observed or may_be_reentrant(training):
             self._backoff = max(self._backoff - 1, 0)
             return True
         if not (training and torch.is_grad_enabled()):
@@ -76,7 +67,7 @@ def is_small_decode(shape: torch.Size) -> bool:
 
 def is_on(x: Tensor) -> bool:
     """Returns whether the host's time counts in a call on x, and we are free to choose."""
-    return is_on_gpu(x) and not (_ignoring or launches_are_free() or any(forcing()))
+    return is_on_gpu(x) and not (ignored.value or launches_are_free() or any(forcing()))
 
 
 def is_on_gpu(x: Tensor) -> bool:

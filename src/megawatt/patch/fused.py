@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from megawatt.graph import monitor
 from megawatt.graph.call import Call, DynamicSizes
 from megawatt.graph.guard import Guard
 from megawatt.graph.rewriter import Options
@@ -20,6 +19,7 @@ from megawatt.graph.rules import PATTERNS, fused
 from megawatt.graph.runner import Runner
 from megawatt.graph.sizes import Sizes
 from megawatt.graph.trace import Trace, trace
+from megawatt.graph.tracer import active_tracer
 from megawatt.graph.traces import TraceEntry, Traces
 from megawatt.patch import floor
 from megawatt.patch.base import ForwardPatch, is_plain, patch_of, record_of, why_a_part_must_be_called
@@ -87,7 +87,7 @@ class FusedPatch(ForwardPatch):
         return self.stock(*args, **kwargs)
 
     def monitored(self, *args: Any, **kwargs: Any) -> Any:
-        if (tracer := monitor.this_thread.tracer) is None:
+        if (tracer := active_tracer.value) is None:
             return self.stock(*args, **kwargs)
         outer, tracer.scope, tracer.visited[self] = tracer.scope, (*tracer.scope, self), None
         try:
@@ -112,15 +112,6 @@ class FusedPatch(ForwardPatch):
         _, keeps_rng_stream, _ = key
         self.traces = self.traces or Traces(self.module, _MAX_KEYS)
         return self.traces.get(key, call, functools.partial(self._fuse, call, keeps_rng_stream))
-
-    def fuses(self, x: Tensor) -> bool:
-        """Returns whether the pattern's own rules find something in a call on x. Raises Refusal if it has no trace."""
-        call = Call((x,), {}, self.dynamic)
-        with torch.no_grad(), no_dispatch_modes():
-            forward = functools.partial(type(self.module).forward, self.module)
-            traced = trace(forward, call, Guard(self.module), Sizes(call.sizes), "proved")
-            _, found = fused(traced.program, Options(frozenset([self.pattern]), None, True))
-            return (self.pattern, None) in found
 
     def why_stock(self) -> set[str]:
         made = [entry.result for each in self.traces.entries.values() for entry in each] if self.traces else []
@@ -168,6 +159,13 @@ def require_bare_parts(module: nn.Module, guard: Guard, with_root: bool = False)
         raise Refusal(reason)
 
 
+def rules_match(pattern: str, function: Callable[..., Any], root: nn.Module, call: Call) -> bool:
+    """Returns whether the pattern's own rules find something in a call. Raises Refusal if it has no trace."""
+    with torch.no_grad(), no_dispatch_modes():
+        traced = trace(function, call, Guard(root), Sizes(call.sizes), "proved")
+        return (pattern, None) in fused(traced.program, Options(frozenset([pattern]), has_dynamic_sizes=True))[1]
+
+
 class Prover:
     """A checker that traces a pattern's candidates before they are patched, one of each kind."""
 
@@ -186,8 +184,9 @@ class Prover:
         kind = tuple(map(_kind_of, module.modules()))
         if kind not in self._verdicts:
             x = weights[0].new_zeros(1, 2, width) if weights else torch.zeros(1, 2, width, device="cpu")
+            forward = functools.partial(type(module).forward, module)
             try:
-                self._verdicts[kind] = patch.fuses(x)
+                self._verdicts[kind] = rules_match(patch.pattern, forward, module, Call((x,), {}, patch.dynamic))
             except Refusal as refusal:
                 self._verdicts[kind] = str(refusal)
         if isinstance(verdict := self._verdicts[kind], str):

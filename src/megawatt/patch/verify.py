@@ -65,7 +65,7 @@ def verify(model: nn.Module, /, *args: Any, **kwargs: Any) -> Verification:
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
     floats = [parameter for parameter in model.parameters() if parameter.is_floating_point()]
     working = min(map(matmul_dtype, floats), key=lambda dtype: dtype.itemsize, default=torch.float32)
-    with _optimized(model), floor.ignored(), without_dropout(model), torch.enable_grad():
+    with _optimized(model), floor.ignored.set_to(True), without_dropout(model), torch.enable_grad():
         ours = _run(model, args, kwargs)
         with suspended(model):
             stock = _run(model, args, kwargs)

@@ -79,7 +79,7 @@ class OpCounter(private.DispatchMode):
 
     @contextlib.contextmanager
     def counting(self) -> Iterator[None]:
-        with observing(self), paused(), meta.fused_attention(), self:
+        with observing(self), paused.set_to(True), meta.fused_attention(), self:
             yield
 
     def finish(self) -> list[Op]:

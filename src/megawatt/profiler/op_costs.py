@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from megawatt.runtime import private
-from megawatt.runtime.replay.aten import ALLOCATIONS
+from megawatt.runtime.replay import aten
 
 _GEMMS = {
     "mm", "addmm", "bmm", "baddbmm", "addbmm", "mv", "addmv", "dot", "_scaled_mm", "_int_mm", "_addmm_activation",
@@ -20,7 +20,7 @@ _GEMMS_WITH_ADDEND = {"addmm", "baddbmm", "addbmm", "addmv", "_addmm_activation"
 _REDUCTIONS = {"sum", "mean", "amax", "amin", "max", "min", "var", "std", "var_mean", "std_mean", "logsumexp", "prod"}
 _POINTWISE = {"native_dropout", "native_dropout_backward", "masked_fill", "where", "tril", "triu", "floor_divide"}
 _COPIES = {"clone", "copy", "_to_copy", "cat", "stack", "constant_pad_nd", "repeat", "slice_backward", "roll", "flip"}
-_FREE = ALLOCATIONS | {
+_FREE = aten.ALLOCATIONS | {
     "_unsafe_view", "detach", "lift_fresh", "resize", "set", "record_stream", "is_pinned", "is_same_size",
     "_reshape_alias", "unsafe_split",
 }  # fmt: skip
@@ -97,14 +97,9 @@ def unit_of(dtype: torch.dtype, flag: str) -> str:
 
 
 def tensors_in(values: Iterable[Any]) -> list[Tensor]:
-    """Returns the distinct dense tensors in `values` and in its nested tuples and lists."""
-    found: dict[int, Tensor] = {}
-    for value in values:
-        if isinstance(value, tuple | list):
-            found |= {id(x): x for x in tensors_in(value)}
-        elif isinstance(value, Tensor) and value.layout == torch.strided and not value.is_nested:
-            found[id(value)] = value
-    return list(found.values())
+    """Returns the distinct dense tensors in `values` and in its containers."""
+    dense = (x for x in aten.tensors_in(list(values)) if x.layout == torch.strided and not x.is_nested)
+    return list({id(x): x for x in dense}.values())
 
 
 def traffic_of(tensors: Iterable[Tensor]) -> list[TensorTraffic]:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from megawatt.runtime import private, recompute
-from megawatt.runtime.launch_modes import skipping_launches
+from megawatt.runtime.launch_modes import launches_skipped
 from megawatt.runtime.replay.cache import planned
 
 Tensors = tuple[Tensor | None, ...]
@@ -174,7 +174,7 @@ def _define_custom_op(name: str, launcher: Callable[..., Tensors], arguments: li
         return *launcher(*args), None
 
     def fake(*args: Any) -> Tensors:
-        with skipping_launches():
+        with launches_skipped.set_to(True):
             return run(*args)
 
     schema = f"({', '.join(arguments)}) -> ({', '.join(['Tensor?'] * (num_results + 1))})"

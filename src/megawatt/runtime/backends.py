@@ -1,7 +1,6 @@
 """Backend dispatch: an op runs on the first backend that takes its input, or on the one that the user forced."""
 
 import contextlib
-import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -9,6 +8,7 @@ import torch
 
 from megawatt.runtime.backend_log import BackendLog
 from megawatt.runtime.forcing import check_backend_name, forced_backend, forced_to
+from megawatt.runtime.settings import ThreadSetting
 
 
 class Unsupported(RuntimeError):
@@ -56,30 +56,15 @@ class Dispatcher:
                 if reason is not None:
                     raise Unsupported(f"{self.name} cannot run on the {forced} backend: {reason}")
                 return backend
-        if forced is not None and _thread.is_within_an_op:
+        if forced is not None and within_an_op.value:
             return self._choose(None, args)
         names = ", ".join(backend.name for backend in self.backends)
         raise Unsupported(f"{self.name} has no {forced} backend; it has {names}")
 
 
 registry: dict[str, Dispatcher] = {}
-
-
-class _DispatchState(threading.local):
-    is_within_an_op = False
-
-
-_thread = _DispatchState()
-
-
-@contextlib.contextmanager
-def within_an_op() -> Iterator[None]:
-    """Marks an op that calls others, so that an inner op without the forced backend takes its default."""
-    previous, _thread.is_within_an_op = _thread.is_within_an_op, True
-    try:
-        yield
-    finally:
-        _thread.is_within_an_op = previous
+# An op that calls others sets it, so that an inner op without the forced backend takes its default.
+within_an_op = ThreadSetting(False)
 
 
 @contextlib.contextmanager

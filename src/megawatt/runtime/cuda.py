@@ -19,7 +19,7 @@ from megawatt.runtime import private
 from megawatt.runtime.device import is_hopper
 from megawatt.runtime.launch_modes import compile_pool
 from megawatt.runtime.nvrtc import compile_cubin
-from megawatt.runtime.replay.recorder import this_thread
+from megawatt.runtime.replay.recorder import active_recorder
 
 _HAS_BINDINGS = bool(importlib.util.find_spec("cuda") and importlib.util.find_spec("cuda.bindings"))
 NUMBER_TYPES = {torch.float32: "f32", torch.bfloat16: "bf16", torch.float16: "f16"}
@@ -108,7 +108,7 @@ class CudaKernel:
         The kernel's one argument is a struct of the TMA descriptors in `maps` and then the fields, where a tensor
         stands for its address and None for a null pointer.
         """
-        if (pool := compile_pool()) is not None:
+        if (pool := compile_pool.value) is not None:
             self._pending_build = self._pending_build or pool.submit(self._build)
             return
         pointer_indices = [index for index, value in enumerate(fields) if isinstance(value, Tensor)]
@@ -127,8 +127,8 @@ class CudaKernel:
 
         with torch.cuda.device(device):
             bind([x.data_ptr() for x in tensors])(private.raw_stream(device))
-        if this_thread.recorder is not None:
-            this_thread.recorder.launched(bind, tensors)
+        if active_recorder.value is not None:
+            active_recorder.value.launched(bind, tensors)
 
     def _launch(self, device: int, blocks: int, argument: ctypes.c_char_p, stream: int) -> None:
         ensure_context(device)

@@ -8,7 +8,7 @@ from megawatt.runtime.cache import relocate_triton_cache
 from megawatt.runtime.device import interpreting
 from megawatt.runtime.launch_modes import compile_pool, launches_skipped
 from megawatt.runtime.ptxas import install_workaround
-from megawatt.runtime.replay.recorder import this_thread
+from megawatt.runtime.replay.recorder import active_recorder
 from megawatt.runtime.replay.triton_launch import make_binder
 
 if TYPE_CHECKING:
@@ -21,12 +21,12 @@ _OPTIONS = {"warmup": False, "enable_fp_fusion": True}  # Triton 3.10 stops fusi
 
 def launch(kernel: "JITFunction", grid: tuple[int, ...], /, *args: Any, **constants: Any) -> None:
     """Runs `kernel` on the device of its first tensor, on that device's current stream."""
-    if launches_skipped() or 0 in grid:
+    if launches_skipped.value or 0 in grid:
         return
-    first, recorder = next((x for x in args if isinstance(x, torch.Tensor)), None), this_thread.recorder
+    first, recorder = next((x for x in args if isinstance(x, torch.Tensor)), None), active_recorder.value
     if getattr(kernel, "hash", "") is None:
         _hash_helpers_first(kernel)
-    if compile_pool() is not None:
+    if compile_pool.value is not None:
         constants["warmup"] = True
     if interpreting():
         from megawatt.runtime.interpreter import interpret

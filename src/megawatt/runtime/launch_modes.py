@@ -1,42 +1,18 @@
-"""The two modes in which launchers run but launch nothing: shape inference and precompilation."""
+"""The modes that change what a launch does or costs in this thread."""
 
-import contextlib
-import threading
-from collections.abc import Iterator
 from concurrent.futures import Executor
 
+import torch
 
-class _LaunchState(threading.local):
-    shapes_only = False
-    compile_pool: Executor | None = None  # set within compile_only
+from megawatt.runtime.settings import ThreadSetting
 
-
-_state = _LaunchState()
-
-
-@contextlib.contextmanager
-def skipping_launches() -> Iterator[None]:
-    """Makes launchers allocate their outputs but launch nothing, so that each is its own fake implementation."""
-    previous, _state.shapes_only = _state.shapes_only, True
-    try:
-        yield
-    finally:
-        _state.shapes_only = previous
+# Launchers allocate their outputs but launch nothing, so that each is its own fake implementation.
+launches_skipped = ThreadSetting(False)
+# Launches compile their kernels on this pool, and run nothing.
+compile_pool = ThreadSetting[Executor | None](None)
+will_be_replayed = ThreadSetting(False)
 
 
-@contextlib.contextmanager
-def compile_only(pool: Executor) -> Iterator[None]:
-    """Makes launches compile their kernels on `pool`, and run nothing."""
-    _state.compile_pool = pool
-    try:
-        yield
-    finally:
-        _state.compile_pool = None
-
-
-def compile_pool() -> Executor | None:
-    return _state.compile_pool
-
-
-def launches_skipped() -> bool:
-    return _state.shapes_only
+def launches_are_free() -> bool:
+    """Returns whether this call is replayed without its Python, so that a kernel of ours is cheap to call."""
+    return not torch.compiler.is_compiling() and will_be_replayed.value

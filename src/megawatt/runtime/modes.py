@@ -1,9 +1,8 @@
 """The global state of PyTorch that decides what a call does, and the transforms and hooks that observe it."""
 
 import contextlib
-import threading
 import weakref
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -11,12 +10,6 @@ import torch
 from megawatt.runtime import private
 from megawatt.runtime.forcing import forcing
 
-
-class _ModeState(threading.local):
-    launches_are_free = False
-
-
-_thread = _ModeState()
 _choices_by_frame = weakref.WeakKeyDictionary[Any, dict[Hashable, Any]]()  # one dict for each checkpoint
 
 
@@ -33,31 +26,12 @@ def modes() -> Hashable:
     )  # fmt: skip
 
 
-def launches_are_free() -> bool:
-    """Returns whether this call is replayed without its Python, so that a kernel of ours is cheap to call."""
-    return not torch.compiler.is_compiling() and _thread.launches_are_free
-
-
-@contextlib.contextmanager
-def free_launches() -> Iterator[None]:
-    previous, _thread.launches_are_free = _thread.launches_are_free, True
-    try:
-        yield
-    finally:
-        _thread.launches_are_free = previous
-
-
 def is_transformed() -> bool:
     """Returns whether a compiler, torch.jit, torch.func or a torch function mode needs to see PyTorch's own calls."""
     if torch.compiler.is_compiling() or private.in_functorch() or private.in_forward_ad() or private.in_jit_trace():
         return True
     count = private.function_mode_count()
     return count > 1 or (count == 1 and type(private.function_mode_at(0)).__name__ != "DeviceContext")
-
-
-def autograd_is_observed() -> bool:
-    """Returns whether something observes each autograd node, as checkpointing and anomaly mode do."""
-    return is_transformed() or private.pack_hook() is not None or torch.is_anomaly_enabled()
 
 
 def checkpointing() -> bool:
@@ -86,6 +60,11 @@ def may_be_reentrant(training: bool) -> bool:
     if not training or torch.is_grad_enabled():
         return training and in_backward() and not checkpointing()
     return not (private.forward_grad_is_enabled() or torch.is_inference_mode_enabled())
+
+
+def forked_rng(device: torch.device) -> contextlib.AbstractContextManager[None]:
+    """Returns a context that restores the generators of the CPU and of `device`."""
+    return torch.random.fork_rng([device] * (device.type == "cuda"))
 
 
 def is_capturing(x: torch.Tensor) -> bool:

@@ -87,7 +87,12 @@ class _OfflineDriver:
 @contextlib.contextmanager
 def dry_running_on(device: DeviceInfo) -> Iterator[None]:
     """Makes launchers choose as on `device`, and compile and launch nothing. They may be given meta tensors."""
-    with assuming_device(device), paused(), mock.patch.object(JITFunction, "run"), mock.patch.object(CudaKernel, "run"):
+    with (
+        assuming_device(device),
+        paused.set_to(True),
+        mock.patch.object(JITFunction, "run"),
+        mock.patch.object(CudaKernel, "run"),
+    ):
         yield
 
 
@@ -109,7 +114,7 @@ def compiling_for(target: str | DeviceInfo) -> Iterator[list[Build]]:
 
     with (
         assuming_device(device),
-        paused(),
+        paused.set_to(True),
         mock.patch.object(triton.runtime.driver, "_active", _OfflineDriver(device.arch)),
         mock.patch.object(JITFunction, "run", compile_only),
         mock.patch.object(CudaKernel, "run", compile_cuda_only),

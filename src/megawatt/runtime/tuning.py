@@ -37,7 +37,7 @@ class Trial:
     def __enter__(self) -> "Trial":
         global _trial
         _trial = self
-        self._pauses.enter_context(plans.paused())
+        self._pauses.enter_context(plans.paused.set_to(True))
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -25,7 +25,7 @@ def prefill(network: Network, cache: KVCache, prompt: Tensor, rope_tables: list[
     settings = network.head_dim, network.eps, network.scale, network.activation
     hidden = network.embedding[prompt]
     residual = torch.zeros_like(hidden)
-    with within_an_op(), torch.autocast(prompt.device.type, enabled=False):
+    with within_an_op.set_to(True), torch.autocast(prompt.device.type, enabled=False):
         for index, layer in enumerate(network.layers):
             weights = *layer.norms, *(x for matrix in layer.matrices for x in matrix)
             hidden, residual, keys, values = _layer(hidden, residual, cos, sin, spans[layer.window], settings, *weights)

@@ -26,10 +26,7 @@ def decomposed(rewriter: Rewriter, node: Value) -> None:
         (values,) = Program((), list(sources), list(nodes), [end]).compile()(probe)
         for function, options in _KNOWN:
             if torch.allclose(values, function(probe, **options), 1e-7, 1e-7):
-                with rewriter.graph.inserting_before(end):
-                    named = rewriter.graph.call(function, sources, options, end, kind=function.__name__)
-                end.replace_all_uses_with(named.note(scope=end.scope))
-                rewriter.drop([end])
+                rewriter.restate(end, function, *sources, **options)
                 return
         end = only_user(end, *_ANALYTIC)
 

@@ -1,6 +1,6 @@
 """The rules for attention, whichever module called it: the QKV projections, and SDPA."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch.nn.functional as F
@@ -19,7 +19,7 @@ def sdpa(rewriter: Rewriter, node: Value) -> None:
     heads = [*node.args, *(node.kwargs[name] for name in ("query", "key", "value") if name in node.kwargs)][:3]
     may_replace = not (node.is_random and rewriter.options.keeps_rng_stream)
     if node.ndim == 4 and may_replace and all(x.shape[:2] == node.shape[:2] for x in heads):
-        rewriter.fuse([node], _run_sdpa, node.args, node.kwargs)
+        rewriter.fuse([node], _run_sdpa, *node.args, **node.kwargs)
 
 
 def qkv(rewriter: Rewriter, node: Value) -> None:
@@ -32,20 +32,19 @@ def qkv(rewriter: Rewriter, node: Value) -> None:
     is_attention = not rewriter.options.has_dynamic_sizes or any(patch.pattern == "projections" for patch in node.scope)
     if len(group) > 1 and is_attention:
         outputs, _, weights, biases = zip(*group, strict=True)
-        options = rewriter.precision, rewriter.options.has_dynamic_sizes
-        rewriter.fuse(outputs, _run_projections, layer.x, weights, biases, *options)
+        run = _run_projections if rewriter.options.has_dynamic_sizes else projections
+        rewriter.fuse(outputs, run, layer.x, weights, biases, rewriter.precision)
 
 
-def _run_sdpa(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Tensor:
-    q = args[0] if args else kwargs["query"]
-    ours = why_sdpa_is_better(q, q.shape[-1]) is None
-    out: Tensor = (scaled_dot_product_attention if ours else F.scaled_dot_product_attention)(*args, **kwargs)
+def _run_sdpa(query: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    ours = why_sdpa_is_better(query, query.shape[-1]) is None
+    out: Tensor = (scaled_dot_product_attention if ours else F.scaled_dot_product_attention)(query, *args, **kwargs)
     return out
 
 
 def _run_projections(
-    x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None], precision: str | None, may_be_small: bool
+    x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None], precision: str | None
 ) -> Sequence[Tensor]:
-    if may_be_small and not is_worth_calling("qkv", x, precision):
+    if not is_worth_calling("qkv", x, precision):
         return [F.linear(x, weight, bias) for weight, bias in zip(weights, biases, strict=True)]
     return projections(x, weights, biases, precision)

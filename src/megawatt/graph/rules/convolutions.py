@@ -1,7 +1,7 @@
 """The rules for convolutions and GroupNorm. Images go channels-last at their first convolution, and stay so."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -22,14 +22,6 @@ _CONVOLUTIONS = ("conv1d", "conv2d", "conv3d")
 _FILTERS_PER_PIXEL = 2  # from which im2col pays; the best of 0.5, 2 and 8 for the SD 1.5 U-Net on an H200
 
 
-class _Conv1dArguments(NamedTuple):
-    x: Any  # x, weight and bias are Values, which go where a Convolution expects tensors
-    weight: Any
-    bias: Any
-    stride: int
-    padding: int
-
-
 def group_norm(rewriter: Rewriter, node: Value) -> None:
     """Fuses a GroupNorm with a conv's bias and an embedding before it, and a scale, shift and activation after."""
     x, groups, weight, bias, eps = node.bind_arguments(input=None, num_groups=None, weight=None, bias=None, eps=1e-5)
@@ -44,8 +36,7 @@ def group_norm(rewriter: Rewriter, node: Value) -> None:
     chain.reshapes()
     terms = GroupNormTerms(None, embedding, weight, bias, scale, shift)
     options = GroupNormOptions(groups, eps, kind, _dtype_for_users(chain.end))
-    if conv is not None and conv.kind == "conv1d" and (arguments := _conv1d_arguments(conv)) is not None:
-        _fuse_conv1d(rewriter, chain, conv, arguments, terms, options)
+    if conv is not None and conv.kind == "conv1d" and _fuse_conv1d(rewriter, chain, conv, terms, options):
         return
     if conv is not None and conv.ndim == conv.reads[1].ndim:  # it has a batch axis
         conv_input, conv_weight, conv_bias, *geometry = _arguments(conv)
@@ -56,8 +47,7 @@ def group_norm(rewriter: Rewriter, node: Value) -> None:
 
 def conv1d(rewriter: Rewriter, node: Value) -> None:
     """Fuses a 1-D convolution that no norm follows."""
-    if (arguments := _conv1d_arguments(node)) is not None:
-        _fuse_conv1d(rewriter, Chain(node), node, arguments, GroupNormTerms(), None)
+    _fuse_conv1d(rewriter, Chain(node), node, GroupNormTerms(), None)
 
 
 def conv2d(rewriter: Rewriter, node: Value) -> None:
@@ -99,34 +89,27 @@ def _arguments(conv: Value) -> tuple[Any, ...]:
     return conv.bind_arguments(input=None, weight=None, bias=None, stride=1, padding=0, dilation=1, groups=1)
 
 
-def _conv1d_arguments(conv: Value) -> _Conv1dArguments | None:
-    """Returns the arguments of a 1-D convolution, or None if it has dilation, groups or output padding."""
-    defaults = {"output_padding": 0} if conv.kind == "conv_transpose1d" else {}
-    defaults |= {"groups": 1, "dilation": 1} if defaults else {"dilation": 1, "groups": 1}
-    x, weight, bias, *numbers = conv.bind_arguments(input=None, weight=None, bias=None, stride=1, padding=0, **defaults)
-    stride, padding, *rest = (n[0] if isinstance(n, tuple | list) else n for n in numbers)
-    plain = x.ndim == 3 and isinstance(padding, int) and rest == list(defaults.values())
-    return _Conv1dArguments(x, weight, bias, stride, padding) if plain else None
-
-
 def _fuse_conv1d(
-    rewriter: Rewriter,
-    chain: Chain,
-    conv: Value,
-    arguments: _Conv1dArguments,
-    terms: GroupNormTerms,
-    norm: GroupNormOptions | None,
-) -> None:
-    """Fuses a 1-D convolution with its norm, if any, and with the FiLM or residual that may follow."""
-    x, weight, bias, stride, padding = arguments
+    rewriter: Rewriter, chain: Chain, conv: Value, terms: GroupNormTerms, norm: GroupNormOptions | None
+) -> bool:
+    """Fuses a 1-D convolution with its norm, if any, and with the FiLM or residual that may follow.
+
+    Returns False, and changes nothing, for one that has dilation, groups or output padding.
+    """
+    transposed = conv.kind == "conv_transpose1d"
+    plain = {"output_padding": 0, "groups": 1, "dilation": 1} if transposed else {"dilation": 1, "groups": 1}
+    x, weight, bias, *numbers = conv.bind_arguments(input=None, weight=None, bias=None, stride=1, padding=0, **plain)
+    stride, padding, *rest = (n[0] if isinstance(n, tuple | list) else n for n in numbers)
+    if x.ndim != 3 or not isinstance(padding, int) or rest != list(plain.values()):
+        return False
 
     def fits(other: Any) -> bool:
         return is_float(other, x) and other.dtype == chain.end.dtype and chain.end.shape == conv.shape
 
     after = chain.operand("mul", fits), chain.operand("add", fits)
-    transposed = conv.kind == "conv_transpose1d"
     whole = Convolution(x, weight, (stride,), (padding,), terms._replace(conv_bias=bias), norm, after, transposed)
     rewriter.fuse([chain.end], _run_conv1d, whole, conv.shape, chain.end.shape)
+    return True
 
 
 def _is_per_channel(other: Any, x: Value) -> bool:

@@ -2,6 +2,7 @@
 
 import functools
 import operator
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +13,6 @@ from megawatt.graph.rewriter import (
     CASTS,
     Chain,
     Rewriter,
-    activation_of,
     before_widening,
     dropout_of,
     is_float,
@@ -29,7 +29,7 @@ from megawatt.ops.mlp.op import feed_forward
 from megawatt.runtime.ir import Value
 from megawatt.runtime.private import any_autocast
 
-_WeightAndBias = tuple[Tensor, Tensor | None]
+_Adapter = tuple[Tensor, Tensor, float]  # down, up and scale
 _ADAPTER_FLOPS = 1 << 35  # of the base layer; below, the host is the limit and PyTorch's calls are cheaper
 
 
@@ -49,9 +49,8 @@ def layer_of(rewriter: Rewriter, node: Any) -> LinearOperands | None:
     x, weight, bias = node.bind_arguments(input=None, weight=None, bias=None)
     fits = is_float(x, node) and is_float(weight, node) and weight.ndim == 2
     fits = fits and (bias is None or bias.shape == weight.shape[:1])
-    return (
-        LinearOperands(x, weight, bias) if fits and x.ndim >= (2 if rewriter.options.has_dynamic_sizes else 3) else None
-    )
+    min_dims = 2 if rewriter.options.has_dynamic_sizes else 3
+    return LinearOperands(x, weight, bias) if fits and x.ndim >= min_dims else None
 
 
 def addmm_as_linear(rewriter: Rewriter, node: Value) -> None:
@@ -61,10 +60,7 @@ def addmm_as_linear(rewriter: Rewriter, node: Value) -> None:
     if x and out and bias.ndim == 1 and x.shape[-1] == rows.shape[1] and out.shape == (*x.shape[:-1], node.shape[1]):
         with rewriter.graph.inserting_before(out):
             transposed = rewriter.graph.call(Tensor.t, (weight,), like=weight, kind="t")
-            transposed.note(shape=torch.Size(reversed(weight.shape)))
-            layer = rewriter.graph.call(F.linear, (x, transposed, bias), like=out, kind="linear", scope=node.scope)
-        out.replace_all_uses_with(layer)
-        rewriter.drop([out])
+        rewriter.restate(out, F.linear, x, transposed.note(shape=weight.shape[::-1]), bias)
 
 
 def adapter(rewriter: Rewriter, node: Value) -> None:
@@ -82,8 +78,8 @@ def adapter(rewriter: Rewriter, node: Value) -> None:
         is_alike = (chain.end.dtype, chain.end.shape, delta.shape) == (main.dtype, main.shape, main.shape)
         reads_x = before_widening(source) is before_widening(base.x)
         if is_alike and reads_x and delta.dtype in (main.dtype, torch.float32):
-            options = float(scale), rate, _precision_of(rewriter, main)
-            rewriter.fuse([chain.end], _run_adapter, *base, down.weight, up.weight, *options)
+            precision = rewriter.precision if _is_in_attention_or_mlp(main) else None
+            rewriter.fuse([chain.end], _run_adapter, *base, (down.weight, up.weight, float(scale)), rate, precision)
             return
 
 
@@ -100,34 +96,33 @@ def mlp(rewriter: Rewriter, node: Value) -> None:
         chain.end = dropout
     hidden = chain.end
     if kind is not None and (last := layer_of(rewriter, chain.take("linear"))) is not None and last.x is hidden:
-        layers = (first.weight, first.bias), up, gate_half, (last.weight, last.bias)
-        arguments = first.x, *layers, kind, rate, chain.operand("add", chain.matches_end)
-        rewriter.fuse([chain.end], _run_mlp, *arguments, rewriter.precision, rewriter.options.has_dynamic_sizes)
+        layers = (first.weight, first.bias), up, (last.weight, last.bias)
+        residual = chain.operand("add", chain.matches_end)
+        options = {"activation": kind, "dropout": rate, "residual": residual, "precision": rewriter.precision}
+        rewriter.fuse([chain.end], _run_mlp, first.x, layers, gate_half, rewriter.options.has_dynamic_sizes, **options)
 
 
 def gate(rewriter: Rewriter, node: Value) -> None:
     """Fuses SwiGLU or GEGLU alone, as between layers with adapters."""
     chain = Chain(node)
     if (node.kind == "gelu" or rewriter.options.has_dynamic_sizes) and (up := chain.operand("mul", chain.matches_end)):
-        rewriter.fuse([chain.end], _run_gate, node.args[0], up, activation_of(node))
+        options = {} if node.kind == "silu" else {"approximate": node.kwargs.get("approximate", "none")}
+        rewriter.fuse([chain.end], geglu if options else swiglu, node.args[0], up, **options)
 
 
 def with_epilogue(rewriter: Rewriter, node: Value) -> None:
     """Fuses a layer with its activation, its residual or both, as the GEMM's epilogue."""
     if (layer := layer_of(rewriter, node)) is not None:
-        chain, has_dynamic_sizes = Chain(node), rewriter.options.has_dynamic_sizes
-        kind, residual = chain.activation(), chain.operand("add", chain.matches_end)
-        if chain.end is not node and (not has_dynamic_sizes or _is_in_attention_or_mlp(node)):
-            precision = _precision_of(rewriter, node) if has_dynamic_sizes else None
-            rewriter.fuse([chain.end], _run_layer, *layer, kind, residual, precision, has_dynamic_sizes)
+        chain = Chain(node)
+        epilogue = {"activation": chain.activation(), "residual": chain.operand("add", chain.matches_end)}
+        if chain.end is not node and not rewriter.options.has_dynamic_sizes:
+            rewriter.fuse([chain.end], linear, *layer, **epilogue)
+        elif chain.end is not node and _is_in_attention_or_mlp(node):
+            rewriter.fuse([chain.end], _run_layer, *layer, rewriter.precision, **epilogue)
 
 
 def standalone(rewriter: Rewriter, node: Value) -> None:
-    if (
-        rewriter.options.has_dynamic_sizes
-        and _is_in_attention_or_mlp(node)
-        and (layer := layer_of(rewriter, node)) is not None
-    ):
+    if rewriter.options.has_dynamic_sizes and _is_in_attention_or_mlp(node) and (layer := layer_of(rewriter, node)):
         rewriter.fuse([node], project, *layer, rewriter.precision)
 
 
@@ -135,10 +130,6 @@ def _is_in_attention_or_mlp(node: Value) -> bool:
     """Returns whether a layer belongs to attention or to an MLP, which a router does not."""
     within = any(patch.pattern in ("projections", "mlp") for patch in node.scope)
     return within or node.args[0].base.kind == "attention" or any(x.pattern == "block" for x in node.scope[1:])
-
-
-def _precision_of(rewriter: Rewriter, node: Value) -> str | None:
-    return rewriter.precision if _is_in_attention_or_mlp(node) else None
 
 
 def _is_sibling(rewriter: Rewriter, other: Any, first: LinearOperands) -> bool:
@@ -159,56 +150,28 @@ def _gate_of_halves(chain: Chain) -> tuple[str | None, int | None]:
     return None, None
 
 
-def _run_mlp(
-    x: Tensor,
-    first: _WeightAndBias,
-    up: _WeightAndBias | None,
-    gate_half: int | None,
-    last: _WeightAndBias,
-    kind: str,
-    rate: float,
-    residual: Tensor | None,
-    precision: str | None,
-    may_be_small: bool,
-) -> Tensor:
+def _run_mlp(x: Tensor, layers: Sequence[Any], gate_half: int | None, may_be_small: bool, **options: Any) -> Tensor:
+    first, up, last = layers  # each a weight and its bias
     if gate_half is not None:  # the gate and the up projection are the halves of one layer
         weight, bias = first
         pairs = list(zip(weight.chunk(2), (None, None) if bias is None else bias.chunk(2), strict=True))
         first, up = pairs[gate_half], pairs[1 - gate_half]
-    is_small = may_be_small and x.is_cuda and not is_worth_calling("gated_mlp" if up else "mlp", x, precision)
-    run = mlp_reference.feed_forward if is_small else feed_forward
-    return run(x, first, up, last, kind, rate, residual, precision)
+    op = "gated_mlp" if up else "mlp"
+    is_small = may_be_small and x.is_cuda and not is_worth_calling(op, x, options["precision"])
+    return (mlp_reference.feed_forward if is_small else feed_forward)(x, first, up, last, **options)
 
 
-def _run_gate(x: Tensor, up: Tensor, kind: str) -> Tensor:
-    return swiglu(x, up) if kind == "silu" else geglu(x, up, approximate="tanh" if kind == "gelu_tanh" else "none")
-
-
-def _run_layer(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    kind: str | None,
-    residual: Tensor | None,
-    precision: str | None,
-    may_be_small: bool,
-) -> Tensor:
-    run = reference.linear if may_be_small and not is_worth_calling("linear", x, precision) else linear
-    return run(x, weight, bias, activation=kind, residual=residual, precision=precision)
+def _run_layer(x: Tensor, weight: Tensor, bias: Tensor | None, precision: str | None, **epilogue: Any) -> Tensor:
+    run = linear if is_worth_calling("linear", x, precision) else reference.linear
+    return run(x, weight, bias, precision=precision, **epilogue)
 
 
 def _run_adapter(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    down: Tensor,
-    up: Tensor,
-    scale: float,
-    rate: float,
-    precision: str | None,
+    x: Tensor, weight: Tensor, bias: Tensor | None, lora: _Adapter, rate: float, precision: str | None
 ) -> Tensor:
     if is_worth_calling("linear", x, precision, _ADAPTER_FLOPS // (2 * weight.numel())):
-        return adapted_linear(x, weight, bias, (down, up, scale), rate, precision)
+        return adapted_linear(x, weight, bias, lora, rate, precision)
+    down, up, scale = lora
     # On a matrix, a layer is two nodes of autograd and not four.
     y, is_alike = F.linear(rows := x.flatten(0, -2), weight, bias), any_autocast() or x.dtype == down.dtype
     dropped = torch.dropout(rows, rate, True) if rate else rows

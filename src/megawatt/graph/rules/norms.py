@@ -1,5 +1,6 @@
 """The rules for LayerNorm and RMSNorm, native or decomposed, and the dropout, residual and modulation around them."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +15,7 @@ from megawatt.runtime.forcing import forced_backend
 from megawatt.runtime.ir import Value
 from megawatt.runtime.private import any_autocast
 
+_Affine = tuple[Tensor | None, Tensor | None]
 _NORM = dict.fromkeys(("input", "normalized_shape", "weight"))
 
 
@@ -28,30 +30,26 @@ class NormForm(NamedTuple):
 
 class NormMatch(NamedTuple):
     x: Value
-    weight: Value | None
-    bias: Value | None
+    affine: tuple[Value | None, Value | None]  # the weight and the bias
     form: NormForm
     out: Value
 
 
 def standalone(rewriter: Rewriter, node: Value) -> None:
     if (found := _norm_at(rewriter, node)) is not None:
-        rewriter.fuse(
-            [found.out], _run_standalone, found.x, found.weight, found.bias, found.form._replace(precision=None)
-        )
+        x, affine, form, out = found
+        rewriter.fuse([out], _run_standalone, x, affine, form._replace(precision=None))
 
 
 def standalone_group_norm(rewriter: Rewriter, node: Value) -> None:
     x, groups, weight, bias, eps = node.bind_arguments(input=None, num_groups=None, weight=None, bias=None, eps=1e-5)
     if is_float(x, node) and x.ndim > 2 and x.shape[2:].numel() > 1:
-        rewriter.fuse([node], _run_group_norm, x, groups, weight, bias, eps)
+        rewriter.fuse([node], group_norm, x, groups, weight, bias, eps=eps)
 
 
 def before_residual(rewriter: Rewriter, node: Value) -> None:
     """Has a norm's backward add, in passing, the gradient that its input gets from a residual sum."""
-    if (found := _norm_at(rewriter, node)) is None or not (
-        found.x.requires_grad and rewriter.options.has_dynamic_sizes
-    ):
+    if not (rewriter.options.has_dynamic_sizes and (found := _norm_at(rewriter, node)) and found.x.requires_grad):
         return
     later = [each for each in found.x.readers if each > found.out and each.kind in ("add", "") and each.op != "output"]
     if later:
@@ -59,14 +57,14 @@ def before_residual(rewriter: Rewriter, node: Value) -> None:
             fork = rewriter.graph.call(Tensor.view_as, (found.x, found.x), like=found.x)
         for reader in later:
             reader.replace_input_with(found.x, fork)
-        rewriter.fuse([found.out, fork], _run_norm, found.x, None, found.weight, found.bias, found.form, 0.0, True)
+        rewriter.fuse([found.out, fork], _run_norm, found.x, None, found.affine, found.form, fork=True)
 
 
 def with_sum_and_modulation(rewriter: Rewriter, node: Value) -> None:
     """Fuses a norm with the dropout or gate and the residual before it, and with adaLN's scale and shift after."""
     if (found := _norm_at(rewriter, node)) is None:
         return
-    total, weight, bias, form, out = found
+    total, affine, form, out = found
     x, residual, chain = total, None, Chain(out)
     if operands(total, "add") and all(_is_like(term, total) for term in total.args):
         x, residual = sorted(total.args, key=lambda term: single_use(term, "mul", "dropout") is None)
@@ -84,10 +82,10 @@ def with_sum_and_modulation(rewriter: Rewriter, node: Value) -> None:
     is_barred = form.offset or chain.end.requires_grad or forced or rewriter.options.has_dynamic_sizes
     if form.center and not is_barred and (shift or (gate and not scale)):
         options, (scale, offset) = NormOptions(True, form.eps, chain.end.dtype, total.dtype), _split_offset(scale)
-        arguments = x, residual, weight, bias, options, gate, scale, shift, offset
+        arguments = x, residual, affine, options, (gate, scale, shift), offset
         rewriter.fuse([chain.end, *[total] * (residual is not None)], _run_modulated, *arguments)
     elif residual is not None and dropped is not residual:
-        rewriter.fuse([out, total], _run_norm, dropped, residual, weight, bias, form, rate, False)
+        rewriter.fuse([out, total], _run_norm, dropped, residual, affine, form, rate)
 
 
 def addcmul(rewriter: Rewriter, node: Value) -> None:
@@ -138,7 +136,7 @@ def _norm_at(rewriter: Rewriter, node: Value) -> NormMatch | None:
     is_native &= out is node and x is node.args[0] and rewriter.options.has_dynamic_sizes
     precision = rewriter.precision if rewriter.options.has_dynamic_sizes else None
     form, fits = NormForm(center, eps, offset, out.dtype, is_native, precision), is_float(x, node) and x.ndim > 1
-    return NormMatch(x, before_widening(weight), before_widening(bias), form, out) if fits else None
+    return NormMatch(x, (before_widening(weight), before_widening(bias)), form, out) if fits else None
 
 
 def _decomposed_norm(root: Value) -> tuple[Value, bool, float, Chain] | None:
@@ -200,15 +198,9 @@ def _is_like(other: Any, total: Value) -> bool:
 
 
 def _run_norm(
-    x: Tensor,
-    residual: Tensor | None,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    form: NormForm,
-    rate: float,
-    fork: bool,
+    x: Tensor, residual: Tensor | None, affine: _Affine, form: NormForm, rate: float = 0.0, fork: bool = False
 ) -> tuple[Tensor, Tensor]:
-    center, eps, offset, dtype, is_native, precision = form
+    (weight, bias), (center, eps, offset, dtype, is_native, precision) = affine, form
     op = "add_" * (residual is not None) + ("layer_norm" if center else "rms_norm")
     if is_native and x.is_cuda and not is_worth_calling(op, x, precision):
         x = x if residual is None else (F.dropout(x, rate) if rate else x) + residual
@@ -220,25 +212,13 @@ def _run_norm(
     )  # fmt: skip
 
 
-def _run_standalone(x: Tensor, weight: Tensor | None, bias: Tensor | None, form: NormForm) -> Tensor:
-    return _run_norm(x, None, weight, bias, form, 0.0, False)[0]
-
-
-def _run_group_norm(x: Tensor, groups: int, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
-    return group_norm(x, groups, weight, bias, eps=eps)
+def _run_standalone(x: Tensor, affine: _Affine, form: NormForm) -> Tensor:
+    return _run_norm(x, None, affine, form)[0]
 
 
 def _run_modulated(
-    x: Tensor,
-    residual: Tensor | None,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    options: NormOptions,
-    gate: Tensor | None,
-    scale: Tensor | None,
-    shift: Tensor | None,
-    offset: float,
+    x: Tensor, residual: Tensor | None, affine: _Affine, options: NormOptions, modulation: Sequence[Any], offset: float
 ) -> Any:
-    vectors = (None if each is None else each[:, 0].expand(len(x), -1) for each in (gate, scale, shift))
-    results = modulated_norm(x, residual, weight, bias, options, *vectors, offset)
+    vectors = (None if each is None else each[:, 0].expand(len(x), -1) for each in modulation)
+    results = modulated_norm(x, residual, *affine, options, *vectors, offset)
     return results[0] if residual is None else results

@@ -18,7 +18,7 @@ from megawatt.runtime.autograd import KernelOp, Tensors, needs_gradient
 from megawatt.runtime.backends import Backend, Dispatcher
 from megawatt.runtime.cuda import why_no_hopper
 from megawatt.runtime.device import why_no_kernel
-from megawatt.runtime.modes import launches_are_free
+from megawatt.runtime.launch_modes import launches_are_free
 from megawatt.runtime.semaphores import semaphores_for
 
 # Up to this many output positions in the batch, a conv1d only streams its weights, and cuDNN takes several kernels.

@@ -111,7 +111,7 @@ def _run_chunks(
     dbias = losses.new_zeros(padded) if needs_dbias else None
     halves = [empty_matrix(losses, padded // 2, width) for _ in range(2 * needs_dweight)]
     grads = _UnscaledGrads._make((dx, row_factors, *(halves or (None, None)), dbias))
-    if launches_skipped() or tokens == 0:
+    if launches_skipped.value or tokens == 0:
         for half in halves:
             half.zero_()
         return losses, grads

@@ -205,7 +205,7 @@ def launch_cross_entropy(
     grad_scale: float = 1.0,
 ) -> None:
     """Fills `losses` and `statistics`, or else reads `statistics`. Also fills `grad`, scaled by each token's weight."""
-    if target.is_cpu and not launches_skipped():
+    if target.is_cpu and not launches_skipped.value:
         check_labels(target, classes, options.ignore_index)  # the interpreter skips a kernel's assertions
     width = logits.shape[-1]
     weights = None if weights is None else weights.reshape(-1)

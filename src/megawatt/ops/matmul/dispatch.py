@@ -16,7 +16,7 @@ _ENGINES = {"triton": "kernel.tiled", "sm90": "sm90.launcher", "vendor": "vendor
 
 def run_gemm(engine: str, terms: Sequence[GemmTerm], epilogue: Epilogue) -> Tensor | None:
     """Fills the epilogue's outputs. Returns the softmax partials of an `exp` epilogue, and otherwise None."""
-    if launches_skipped():
+    if launches_skipped.value:
         return None
     if epilogue.is_grouped:
         if not all(_has_work(term) for term in terms):

@@ -11,7 +11,7 @@ from megawatt.runtime.autograd import needs_gradient
 from megawatt.runtime.backends import Backend, Unsupported
 from megawatt.runtime.cuda import why_no_hopper
 from megawatt.runtime.device import INTERPRETER, device_info, why_no_kernel
-from megawatt.runtime.modes import launches_are_free
+from megawatt.runtime.launch_modes import launches_are_free
 
 # Below these FLOPs, our launch costs the host more than it saves the GPU. They apply where our kernel matches cuBLAS,
 # where its epilogue saves a pass over memory, and where it is several times as fast.

@@ -39,14 +39,14 @@ class LayerGemms(NamedTuple):
             return self._quantize([as_rows(x)], _PLAIN, [want])[0]
         x = x if x.ndim == 2 else as_rows(x)
         # Align once here, or each of two GEMMs would make the copy.
-        if want.row_major and want.transposed and self.engine != "vendor" and not launches_skipped():
+        if want.row_major and want.transposed and self.engine != "vendor" and not launches_skipped.value:
             x = aligned_either_way(x)
         return OperandLayouts(Operand(x), Operand(x.mT), x)
 
     def _quantize(
         self, sources: Sequence[Tensor], epilogue: Epilogue, wants: Sequence[Fp8Layouts]
     ) -> list[OperandLayouts]:
-        on_hopper = self.engine == "sm90" and not launches_skipped() and hopper_quantize.supports(sources, epilogue)
+        on_hopper = self.engine == "sm90" and not launches_skipped.value and hopper_quantize.supports(sources, epilogue)
         return (hopper_quantize.quantize if on_hopper else quantize)(sources, epilogue, wants)
 
     def input_layouts(self, x: Tensor, trains_weights: bool, x_fp8: Tensors = (None, None)) -> OperandLayouts:

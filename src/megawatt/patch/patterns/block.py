@@ -5,11 +5,10 @@ import inspect
 
 from torch import nn
 
-from megawatt.patch.base import Findings, Patch, each_module, has_own_forward
+from megawatt.patch.base import Findings, Patch, each_module, require_class_forward
 from megawatt.patch.fused import FusedPatch
 from megawatt.patch.patterns import encoder_layer
 from megawatt.patch.patterns.norm import looks_like_norm
-from megawatt.runtime.refusal import Refusal
 
 
 def find(root: nn.Module) -> Findings:
@@ -20,8 +19,7 @@ def find(root: nn.Module) -> Findings:
             return patch
         if not (_sums_and_norms(module) or (module in stacked and _holds_blocks(module))):
             return None
-        if has_own_forward(module):
-            raise Refusal("its forward has been replaced")
+        require_class_forward(module)
         return FusedPatch(module, "block")
 
     return each_module(root, "block", match)

@@ -1,7 +1,6 @@
 """The cache of launch plans, keyed by all that a call's launches can depend on."""
 
-import contextlib
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -11,7 +10,9 @@ from megawatt.runtime.device import interpreting
 from megawatt.runtime.launch_modes import launches_skipped
 from megawatt.runtime.modes import modes
 from megawatt.runtime.observer import observed
+from megawatt.runtime.replay.plan import LaunchPlan
 from megawatt.runtime.replay.recorder import Recorder
+from megawatt.runtime.settings import ProcessSetting
 
 # A recording costs a few plain calls, so a shape must first be seen this often.
 _PLAIN_CALLS = 2
@@ -20,7 +21,7 @@ _MAX_KEYS = 2048
 # The count of plain calls, then the plan; or None for a call that cannot be recorded.
 _plans: dict[Hashable, Any] = {}
 _previous_generation: dict[Hashable, Any] = {}  # entries unused since the limit was last reached
-_pauses = 0
+paused = ProcessSetting(False)  # disables replay, as tuning and profiling need
 
 
 def forget() -> None:
@@ -28,20 +29,9 @@ def forget() -> None:
     _previous_generation.clear()
 
 
-@contextlib.contextmanager
-def paused() -> Iterator[None]:
-    """Disables replay, as tuning and profiling need."""
-    global _pauses
-    _pauses += 1
-    try:
-        yield
-    finally:
-        _pauses -= 1
-
-
 def key_of(first: Tensor, arguments: Sequence[Any]) -> Hashable | None:
     """Returns None where no plan may run. `first` is the first of the tensors among the arguments."""
-    if _pauses or launches_skipped() or private.dispatch_mode_count():
+    if paused.value or launches_skipped.value or private.dispatch_mode_count():
         return None
     if not (first.get_device() == private.current_device() if first.is_cuda else first.is_cpu and interpreting()):
         return None
@@ -82,16 +72,12 @@ def planned(launcher: Callable[..., Sequence[Tensor | None]]) -> Callable[..., A
         plan, should_record = look_up((launcher, key))
         if plan is not None:
             return plan.replay(tensors)
-        return record((launcher, key), arguments, tensors) if should_record else launcher(*arguments)
-
-    def record(key: Hashable, arguments: Sequence[Any], tensors: Sequence[Tensor]) -> Any:
+        if not should_record:
+            return launcher(*arguments)
         recorder = Recorder(tensors[0].device)
-        aliases = [recorder.add_input(x) if isinstance(x, Tensor) else x for x in arguments]
-        inputs = [recorder.value_of(x) for x in aliases if isinstance(x, Tensor)]
-        with recorder.recording():
-            results = launcher(*aliases)
-        outputs = list(map(recorder.value_of, results))
-        store(key, recorder.plan(inputs, outputs) if recorder.is_valid else None)
+        aliases, results = recorder.record(launcher, arguments)
+        program = recorder.take(results)
+        store((launcher, key), LaunchPlan(program) if recorder.is_valid else None)
         originals = {id(alias): x for alias, x in zip(aliases, arguments, strict=True)}
         return tuple(originals.get(id(x), x) for x in results)
 

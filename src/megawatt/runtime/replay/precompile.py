@@ -13,8 +13,8 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from megawatt.runtime import private
 from megawatt.runtime.device import why_no_triton
-from megawatt.runtime.launch_modes import compile_only, compile_pool
-from megawatt.runtime.modes import is_capturing, is_transformed
+from megawatt.runtime.launch_modes import compile_pool
+from megawatt.runtime.modes import forked_rng, is_capturing, is_transformed
 from megawatt.runtime.refusal import Refusal
 from megawatt.runtime.replay import aten
 from megawatt.runtime.replay.cache import paused
@@ -27,7 +27,7 @@ def precompile(kind: Hashable, function: Callable[..., Sequence[Any]], arguments
     x = next(x for x in arguments if isinstance(x, Tensor))
     if is_transformed() or kind in _precompiled or not x.is_cuda or why_no_triton(x) is not None:
         return
-    if compile_pool() is not None or private.dispatch_mode_count() or is_capturing(x) or torch.is_anomaly_enabled():
+    if compile_pool.value is not None or private.dispatch_mode_count() or is_capturing(x) or torch.is_anomaly_enabled():
         return
     _precompiled.add(kind)
     triton = importlib.import_module("triton")
@@ -35,7 +35,7 @@ def precompile(kind: Hashable, function: Callable[..., Sequence[Any]], arguments
     with (
         _CompilePool(min(os.cpu_count() or 1, 16)) as pool,
         triton.AsyncCompileMode(pool, ignore_errors=True),
-        compile_only(pool),
+        compile_pool.set_to(pool),
     ):
         dry_run(function, arguments)
 
@@ -46,9 +46,9 @@ def dry_run(function: Callable[..., Sequence[Any]], arguments: Sequence[Any]) ->
     aliases = [x.detach().requires_grad_(trains and x.requires_grad) if isinstance(x, Tensor) else x for x in arguments]
     with (
         contextlib.suppress(Refusal, Exception),  # a genuine error is raised again by the real call
-        torch.random.fork_rng([device] * (device.type == "cuda")),
+        forked_rng(device),
         torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x),  # a checkpoint counts what is saved
-        paused(),
+        paused.set_to(True),
         _UninitialisedGuard(),
     ):
         if roots := [x for x in aten.tensors_in(function(*aliases)) if x.requires_grad]:

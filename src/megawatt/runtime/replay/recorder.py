@@ -1,8 +1,6 @@
 """Records a real call as a launch plan, from the dispatcher and from our own launches."""
 
-import contextlib
-import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -13,14 +11,10 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from megawatt.runtime import private
 from megawatt.runtime.ir import Graph, Program, Value
 from megawatt.runtime.replay import aten
-from megawatt.runtime.replay.plan import Bind, Launch, LaunchPlan, layout_of, view_of
+from megawatt.runtime.replay.plan import Bind, Launch, layout_of, view_of
+from megawatt.runtime.settings import ThreadSetting
 
-
-class _RecorderState(threading.local):
-    recorder: "Recorder | None" = None
-
-
-this_thread = _RecorderState()
+active_recorder = ThreadSetting["Recorder | None"](None)
 
 
 class Recorder(private.DispatchMode):
@@ -29,23 +23,15 @@ class Recorder(private.DispatchMode):
     def __init__(self, device: torch.device) -> None:
         super().__init__()
         self.device, self.is_valid, self.graph = device, True, Graph()
-        self.stream, self.nodes = self.graph.input(), list[Value]()
+        self.stream = self.graph.input()
+        self._inputs, self.nodes = [self.stream], list[Value]()
         self._bases: dict[StorageWeakRef, tuple[Value, int]] = {}  # each with its first byte
 
-    @contextlib.contextmanager
-    def recording(self) -> Iterator[None]:
-        this_thread.recorder = self
-        try:
-            with self:
-                yield
-        finally:
-            this_thread.recorder = None
-
-    def add_input(self, x: Tensor) -> Tensor:
-        """Returns an alias of `x` whose storage has a new identity, since inputs may share one now and not later."""
-        alias = x.new_empty(0).set_(x.untyped_storage()[:], x.storage_offset(), x.shape, x.stride())
-        self._track(alias, self.graph.input(alias))
-        return alias
+    def record(self, function: Callable[..., Any], arguments: Sequence[Any]) -> tuple[list[Any], Any]:
+        """Calls `function` with an alias of each tensor, which becomes an input. Returns its arguments and result."""
+        aliases = [self._add_input(x) if isinstance(x, Tensor) else x for x in arguments]
+        with active_recorder.set_to(self), self:
+            return aliases, function(*aliases)
 
     def value_of(self, x: Any) -> Any:
         """Returns the node for a tensor, and anything else as it is."""
@@ -58,10 +44,12 @@ class Recorder(private.DispatchMode):
             return self._add(Tensor.as_strided, (base, tuple(x.shape), x.stride()), kind="view")
         return self._add(view_of, (base, offset, *layout_of(x)), kind="view")
 
-    def plan(self, inputs: Sequence[Value], outputs: Sequence[Any]) -> LaunchPlan:
-        """Returns a plan of the nodes recorded since the last plan."""
-        nodes, self.nodes = self.nodes, []
-        return LaunchPlan(Program((), [self.stream, *inputs], nodes, outputs))
+    def take(self, results: Sequence[Any]) -> Program:
+        """Returns what has been recorded since the last such call, as a program that gives the results."""
+        outputs = list(map(self.value_of, results))
+        program = Program((), self._inputs, self.nodes, outputs)
+        self._inputs, self.nodes = [self.stream], []
+        return program
 
     def launched(self, bind: Bind, tensors: Sequence[Tensor]) -> None:
         bases, offsets = zip(*map(self._locate, tensors), strict=True)
@@ -97,6 +85,13 @@ class Recorder(private.DispatchMode):
                     self.nodes.append(self.graph.item(node, index, x))
                 self._track(x, self.nodes[-1])
         return results
+
+    def _add_input(self, x: Tensor) -> Tensor:
+        """Returns an alias of `x` whose storage has a new identity, since inputs may share one now and not later."""
+        alias = x.new_empty(0).set_(x.untyped_storage()[:], x.storage_offset(), x.shape, x.stride())
+        self._inputs.append(self.graph.input(alias))
+        self._track(alias, self._inputs[-1])
+        return alias.requires_grad_(x.requires_grad and torch.is_grad_enabled())
 
     def _add(self, *args: Any, **metadata: Any) -> Value:
         self.nodes.append(self.graph.call(*args, **metadata))

@@ -11,8 +11,7 @@ from megawatt.runtime import private
 from megawatt.runtime.autograd import refuse_second_derivative
 from megawatt.runtime.backend_log import BackendLog
 from megawatt.runtime.forcing import forces_reference
-from megawatt.runtime.ir import Program
-from megawatt.runtime.modes import checkpoint_choices, is_capturing, is_transformed
+from megawatt.runtime.modes import checkpoint_choices, forked_rng, is_capturing, is_transformed
 from megawatt.runtime.replay import cache
 from megawatt.runtime.replay.address_graphs import AddressGraphs
 from megawatt.runtime.replay.plan import LaunchPlan, Layout, layout_of
@@ -124,27 +123,26 @@ def _in_parameter_layout(grad: Tensor | None, x: Tensor) -> Tensor | None:
 
 def _record(function: Callable[..., Any], arguments: Sequence[Any], tensors: Sequence[Tensor]) -> Region | None:
     """Records a call in both directions, and drops its results."""
-    device = tensors[0].device
-    recorder, trains = Recorder(device), torch.is_grad_enabled()
-    aliases = [recorder.add_input(x).requires_grad_(trains and x.requires_grad) for x in tensors]
-    inputs, given = list(map(recorder.value_of, aliases)), iter(aliases)
-    with torch.random.fork_rng([device] * (device.type == "cuda")), BackendLog() as backend_log, recorder.recording():
-        outputs = function(*(next(given) if isinstance(x, Tensor) else x for x in arguments))
-    results = list(map(recorder.value_of, outputs))
-    forward, recorder.nodes, backward, saved = recorder.nodes, [], None, []
-    upstream = {index: recorder.add_input(torch.zeros_like(x)) for index, x in enumerate(outputs) if x.requires_grad}
-    if upstream:
-        roots, leaves = [outputs[index] for index in upstream], [x for x in aliases if x.requires_grad]
-        with torch.autograd.set_multithreading_enabled(False), private.no_autocast(), recorder.recording():
-            found = iter(torch.autograd.grad(roots, leaves, list(upstream.values()), allow_unused=True))
-            grads = [_in_parameter_layout(next(found), x) if x.requires_grad else None for x in tensors]
-        grad_values = list(map(recorder.value_of, grads))
-        read = {value for node in recorder.nodes for value in node.reads}
-        saved = [value for value in (*inputs, *forward) if value in read]
-        backward = recorder.plan([*map(recorder.value_of, upstream.values()), *saved], grad_values)
+    recorder = Recorder(tensors[0].device)
+    with forked_rng(recorder.device), BackendLog() as backend_log:
+        aliases, outputs = recorder.record(function, arguments)
+    forward, backward = recorder.take(outputs), None
     # Autograd knows an output by its identity, so two cannot be one tensor.
-    if not recorder.is_valid or len(set(results)) < len(results):
+    if not recorder.is_valid or len(set(forward.outputs)) < len(outputs):
         return None
-    plan = LaunchPlan(Program((), [recorder.stream, *inputs], forward, [*results, *saved]))
-    layouts = [layout_of(upstream[index]) if index in upstream else None for index in range(len(outputs))]
-    return Region(plan, backward, layouts, backend_log.entries)
+
+    def differentiate(*given: Tensor) -> list[Tensor | None]:
+        leaves = [x for x in aliases if isinstance(x, Tensor) and x.requires_grad]
+        found = iter(torch.autograd.grad([x for x in outputs if x.requires_grad], leaves, given, allow_unused=True))
+        return [_in_parameter_layout(next(found), x) if x.requires_grad else None for x in tensors]
+
+    upstream = [torch.zeros_like(x) if x.requires_grad else None for x in outputs]
+    if given := [x for x in upstream if x is not None]:
+        with torch.autograd.set_multithreading_enabled(False), private.no_autocast():
+            program = recorder.take(recorder.record(differentiate, given)[1])
+        read = {value for node in program.nodes for value in node.reads}
+        saved = [value for value in (*forward.inputs[1:], *forward.nodes) if value in read]
+        forward = forward._replace(outputs=[*forward.outputs, *saved])
+        backward = LaunchPlan(program._replace(inputs=[*program.inputs, *saved]))
+    layouts = [None if x is None else layout_of(x) for x in upstream]
+    return Region(LaunchPlan(forward), backward, layouts, backend_log.entries) if recorder.is_valid else None

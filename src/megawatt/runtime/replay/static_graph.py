@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megawatt.runtime.modes import free_launches
+from megawatt.runtime.launch_modes import will_be_replayed
 from megawatt.runtime.replay.aten import tensors_in
 from megawatt.runtime.threads import why_thread_unsafe
 
@@ -118,5 +118,5 @@ def gc_disabled() -> Iterator[None]:
 def _capture_modes() -> Iterator[None]:
     """Counts launches as free, and disables autocast's weight cache, which a graph would outlive."""
     dtype, enabled = torch.get_autocast_dtype("cuda"), torch.is_autocast_enabled("cuda")
-    with free_launches(), torch.autocast("cuda", dtype, enabled, cache_enabled=False):
+    with will_be_replayed.set_to(True), torch.autocast("cuda", dtype, enabled, cache_enabled=False):
         yield

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -43,34 +43,30 @@ class StaticPlan:
         self.body = LaunchPlan(_with_output_arguments(program, results))
         views = [value for value in program.nodes if value.kind == "view" and value in program.outputs]
         self._outputs = Program((), [*inputs, *results], views, program.outputs).compile()
-        # A foreach copy takes one dtype.
-        self._staged, groups, used = dict[int, Tensor](), defaultdict(list), 0
+        self._staged, used = dict[int, Tensor](), 0
+        # The indices of the staged inputs and results, by dtype, since a foreach copy takes only one.
+        self._copied_in, self._copied_out = (defaultdict[torch.dtype, list[int]](list) for _ in range(2))
         for index, value in enumerate((*inputs, *results)):
             size, is_input = _bytes_of(value), index < len(inputs)
             is_parameter = is_input and isinstance(tensors[index], nn.Parameter)
             if 0 < size <= min(_SMALL_BYTES, len(staging) - used) and _is_dense(value) and not is_parameter:
-                self._staged[index] = (
-                    staging[used : used + size].view(value.dtype).as_strided(value.shape, value.strides)
-                )
-                groups[is_input, value.dtype].append(index)
+                memory = staging[used : used + size].view(value.dtype)
+                self._staged[index] = memory.as_strided(value.shape, value.strides)
+                (self._copied_in if is_input else self._copied_out)[value.dtype].append(index)
                 used += size + -size % 512
-        self._copied_in, self._copied_out = (
-            [
-                (group, [self._staged[index] for index in group])
-                for (is_input, _), group in groups.items()
-                if is_input == side
-            ]
-            for side in (True, False)
-        )
 
     def replay(self, tensors: Sequence[Tensor], run_body: Callable[[Sequence[Tensor]], None]) -> tuple[Any, ...]:
         buffers = [*tensors, *itertools.starmap(self._allocate, self._layouts)]
-        for group, staged in self._copied_in:
-            private.foreach_copy_(staged, [*map(buffers.__getitem__, group)])
-        run_body([*map(self._staged.get, itertools.count(), buffers)])
-        for group, staged in self._copied_out:
-            private.foreach_copy_([*map(buffers.__getitem__, group)], staged)
+        staged = [*map(self._staged.get, itertools.count(), buffers)]
+        _copy(staged, buffers, self._copied_in.values())
+        run_body(staged)
+        _copy(buffers, staged, self._copied_out.values())
         return self._outputs(*buffers)
+
+
+def _copy(targets: Sequence[Tensor], sources: Sequence[Tensor], groups: Iterable[Sequence[int]]) -> None:
+    for group in groups:
+        private.foreach_copy_([*map(targets.__getitem__, group)], [*map(sources.__getitem__, group)])
 
 
 def _with_output_arguments(program: Program, results: Sequence[Value]) -> Program:

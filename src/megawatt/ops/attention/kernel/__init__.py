@@ -17,7 +17,7 @@ def attention_forward(*arguments: Any) -> AttentionResults:
     q, k, v, *others, options = arguments
     operands = Operands(addressable(q), addressable(k), addressable(v), *others)
     results = AttentionResults.empty(operands, options)
-    if not launches_skipped() and results.out.numel():
+    if not launches_skipped.value and results.out.numel():
         operands.count_flops(options, backward=False)
         (split_forward if configs.has_few_queries(operands, options) else tiled_forward)(operands, options, results)
     return results

@@ -300,7 +300,7 @@ def fill_sink_gradient(call: BackwardCall, delta: Tensor, dsinks: Tensor | None)
 def attention_backward(*arguments: Any) -> Tensors:
     call = BackwardCall.of(*arguments)
     dq, dk, dv, dsinks, dbias, _, _, dslopes, *_ = grads = call.empty_gradients()
-    if not launches_skipped():
+    if not launches_skipped.value:
         call.operands.count_flops(call.options, backward=True)
         if dq is None and (dbias is not None or dslopes is not None):  # the dq kernel computes these too
             dq = torch.empty_like(call.operands.q)

@@ -16,7 +16,7 @@ from megawatt.runtime.launch_modes import launches_skipped
 
 def hopper_attention_forward(*arguments: Any) -> AttentionResults:
     operands, options = Operands(*arguments[:-1]), arguments[-1]
-    if launches_skipped() or configs.has_few_queries(operands, options):
+    if launches_skipped.value or configs.has_few_queries(operands, options):
         return kernel.attention_forward(*arguments)
     results = AttentionResults.empty(operands, options)
     operands.count_flops(options, backward=False)
@@ -27,7 +27,7 @@ def hopper_attention_forward(*arguments: Any) -> AttentionResults:
 def hopper_attention_backward(*arguments: Any) -> Tensors:
     call = BackwardCall.of(*arguments)
     _, needs_dk, needs_dv = call.needs[:3]
-    if launches_skipped() or not (needs_dk and needs_dv):
+    if launches_skipped.value or not (needs_dk and needs_dv):
         return kernel.attention_backward(*arguments)  # it skips the gradients that are not needed
     dq, dk, dv, dsinks, *_ = grads = call.empty_gradients()
     fused = dq is not None and not call.deterministic and configs.hopper_backward(call.operands, call.options).fused

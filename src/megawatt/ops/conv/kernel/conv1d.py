@@ -152,13 +152,13 @@ def conv1d_forward(x: Tensor, weight: Tensor, *rest: Any) -> Tensors:
     *terms, post_scale, post_add, semaphores, options = rest
     shape = samples, out_channels, length = x.shape[0], weight.shape[options.transposed], options.length
     count_gemm_flops(2 * samples * weight.numel() * (x.shape[2] if options.transposed else length), x.dtype)
-    if not options.groups or launches_skipped() or out_channels // options.groups * length <= _MAX_GROUP:
+    if not options.groups or launches_skipped.value or out_channels // options.groups * length <= _MAX_GROUP:
         y = x.new_empty(shape, dtype=options.dtype)
         conv_out = x.new_empty(shape, dtype=torch.float32) if options.training else None
         statistics = x.new_empty((samples, options.groups, 2), dtype=torch.float32)
-        if options.on_hopper and not launches_skipped():
+        if options.on_hopper and not launches_skipped.value:
             launch_conv1d_sm90(y, conv_out, statistics, x, weight, (*terms, post_scale, post_add), options)
-        elif not launches_skipped():
+        elif not launches_skipped.value:
             _launch(y, conv_out, statistics, semaphores, x, weight, terms, (post_scale, post_add), options)
         return y, conv_out, statistics
 

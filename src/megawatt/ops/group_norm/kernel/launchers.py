@@ -16,7 +16,7 @@ def group_norm_forward(x: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
     *terms, options = rest
     channels_last = _is_channels_last(x)
     y = _empty(x, channels_last, options.dtype)
-    if launches_skipped():  # choosing a tiling would tie a compiled graph to these sizes
+    if launches_skipped.value:  # choosing a tiling would tie a compiled graph to these sizes
         return y, x.new_empty((x.shape[0], options.groups, 2), dtype=torch.float32)
     return y, launch_forward(y, _dense(x, channels_last), channels_last, terms, options)
 
@@ -26,7 +26,7 @@ def group_norm_backward(dy: Tensor, statistics: Tensor, x: Tensor, *rest: Any) -
     *terms, (needs_dx, *needs_terms), options = rest
     channels_last = _is_channels_last(x)
     dx = _empty(x, channels_last, x.dtype) if needs_dx else None
-    if launches_skipped():
+    if launches_skipped.value:
         return dx, *(t.new_empty(t.shape) if need else None for t, need in zip(terms, needs_terms, strict=True))
     dy, x = _dense(dy, channels_last), _dense(x, channels_last)
     return dx, *launch_backward(dx, dy, x, channels_last, statistics, terms, needs_terms, options)

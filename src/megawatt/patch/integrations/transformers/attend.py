@@ -13,7 +13,7 @@ from transformers.utils import output_capturing
 from megawatt.graph import monitor
 from megawatt.graph.call import OPAQUE
 from megawatt.graph.sharing import Labelled
-from megawatt.graph.tracer import Opaque
+from megawatt.graph.tracer import Opaque, active_tracer
 from megawatt.nn.sdpa import causal_from_top_left, why_sdpa_is_better
 from megawatt.ops.attention.op import attention_with_spans
 from megawatt.ops.precision import matmul_dtype
@@ -21,8 +21,7 @@ from megawatt.patch.base import Patch, is_plain, patch_of
 from megawatt.patch.integrations.transformers.mask import SpanMask
 from megawatt.runtime.backend_log import FALLBACK, BackendLog
 from megawatt.runtime.forcing import forced_backend
-from megawatt.runtime.launch_modes import compile_pool
-from megawatt.runtime.modes import launches_are_free
+from megawatt.runtime.launch_modes import compile_pool, launches_are_free
 
 OPAQUE[Cache] = {"update": lambda keys, values, *_, **__: (keys, values)}
 OPAQUE[SpanMask] = {}
@@ -33,7 +32,7 @@ def attend(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **options: Any
 ) -> Any:
     """Returns the output as [B, S, H, D], and the weights if they were asked for."""
-    if not torch.compiler.is_compiling() and monitor.this_thread.guard is not None:
+    if not torch.compiler.is_compiling() and monitor.active_guard.value is not None:
         return _monitored(module, query, key, value, attention_mask, options), None
     patch = None if torch.compiler.is_compiling() else patch_of(module, "attention")
     if not _wants_weights(options):
@@ -45,7 +44,7 @@ def attend(
 
 def _monitored(module: nn.Module, q: Any, k: Any, v: Any, mask: Any, options: dict[str, Any]) -> Tensor:
     """Adds the whole of attention to a trace as one node."""
-    if (tracer := monitor.this_thread.tracer) is None:
+    if (tracer := active_tracer.value) is None:
         return _like_output(module, q, k, v)
     if _wants_weights(options):
         tracer.refuse("it was asked for the weights of its attention")
@@ -85,7 +84,7 @@ def _attend(
     if (reason := None if beyond_sdpa else _why_sdpa(q, k, v, mask)) is not None:
         if patch is not None:
             patch.note_fallback(reason)
-        elif not torch.compiler.is_compiling() and compile_pool() is None:  # a run that only compiles has no KV cache
+        elif not torch.compiler.is_compiling() and compile_pool.value is None:  # a dry run has no KV cache
             BackendLog.note({(FALLBACK, f"its attention ran in SDPA: {reason}")})
         out: Tensor = sdpa_attention_forward(module, q, k, v, mask, **options)[0]
         return out

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from megawatt.graph import monitor
 from megawatt.graph.guard import Proxy
 from megawatt.graph.origin import Stock
-from megawatt.patch.base import this_thread
+from megawatt.patch.base import runs_stock
 from megawatt.runtime import private
 from megawatt.runtime.modes import is_transformed
 
@@ -41,9 +41,9 @@ class ConfigView(Proxy):
         if torch.compiler.is_compiling():
             is_ours = not private.is_exporting() and F.scaled_dot_product_attention is private.SDPA
             return IMPLEMENTATION if is_ours and stock in ("sdpa", "eager") else stock
-        if this_thread.runs_stock and not vars(self.target).get("attn_logit_softcapping"):
+        if runs_stock.value and not vars(self.target).get("attn_logit_softcapping"):
             return stock
-        needs_stock = self._why_stock(stock) or (monitor.this_thread.guard is None and is_transformed())
+        needs_stock = self._why_stock(stock) or (monitor.active_guard.value is None and is_transformed())
         return stock if needs_stock else IMPLEMENTATION
 
     def why_stock(self) -> str | None:

@@ -1,5 +1,7 @@
 """Attention modules of transformers that rotate q and k. The rule finds the rotation in the module's trace."""
 
+import contextlib
+import functools
 import inspect
 from typing import Any
 
@@ -7,12 +9,8 @@ import torch
 from torch import nn
 
 from megawatt.graph.call import Call, DynamicSizes
-from megawatt.graph.guard import Guard
-from megawatt.graph.rewriter import Options
-from megawatt.graph.rules import fused
-from megawatt.graph.sizes import Sizes
-from megawatt.graph.trace import trace
 from megawatt.patch.base import Findings, Patch, each_module, require_class_forward
+from megawatt.patch.fused import rules_match
 from megawatt.runtime.refusal import Refusal
 
 
@@ -22,25 +20,19 @@ class RopePatch(Patch):
 
 def find(root: nn.Module) -> Findings:
     tables = next((module for module in root.modules() if "Rotary" in type(module).__name__), None)
-    verdicts: dict[Any, bool] = {}
+    is_known = functools.cache(_is_known)
 
     def match(module: nn.Module) -> Patch | None:
         forward = inspect.unwrap(type(module).forward)
-        names = [
-            name
-            for name in getattr(getattr(forward, "__code__", None), "co_names", ())
-            if name.startswith("apply_rotary")
-        ]
-        if not (functions := [forward.__globals__[name] for name in names if name in forward.__globals__]):
+        names = getattr(getattr(forward, "__code__", None), "co_names", ())
+        rotary = [name for name in names if name.startswith("apply_rotary") and name in forward.__globals__]
+        if not rotary:
             return None
         require_class_forward(module)
-        for function in functions:
-            if function not in verdicts:
-                verdicts[function] = _is_known(function)
-        patch = RopePatch(module, site=tables)
-        if not any(map(verdicts.get, functions)):
+        patch, known = RopePatch(module, site=tables), [is_known(forward.__globals__[name]) for name in rotary]
+        if not any(known):
             raise Refusal("its rotary function pairs or rotates the elements in a way that no rule knows")
-        if not all(map(verdicts.get, functions)):
+        if not all(known):
             patch.note_outcome(
                 "it has several rotary functions, and only a call shows whether a rule knows the one in use"
             )
@@ -54,16 +46,12 @@ def _is_known(function: Any) -> bool:
 
     It is traced on q and k and on one tensor, with tables for the whole head and for half of it.
     """
+    holder = nn.Module()
+    vars(holder)["forward"] = function  # so that the guard reaches it
     for tensors in ([(2, 4, 3, 16), (2, 2, 3, 16)], [(2, 4, 3, 16)]):
         for width in (16, 8):
             given = [torch.zeros(shape, device="cpu") for shape in (*tensors, (2, 3, width), (2, 3, width))]
-            holder, call = nn.Module(), Call(given, {}, DynamicSizes())
-            vars(holder)["forward"] = function  # so that the guard reaches it
-            try:
-                program = trace(function, call, Guard(holder), Sizes(call.sizes), "proved").program
-            except Refusal:
-                continue
-            _, found = fused(program, Options(frozenset(["rope"]), None, True))
-            if found:
-                return True
+            with contextlib.suppress(Refusal):
+                if rules_match("rope", function, holder, Call(given, {}, DynamicSizes())):
+                    return True
     return False

@@ -104,7 +104,7 @@ class ModelAnalysis:
 
     def prefill(self, prompt: Tensor, starts: list[int], max_new_tokens: int) -> tuple[Engine, Tensor]:
         """Returns an engine that the caller owns until `release`, and the prompt's last logits."""
-        with self._lock, within_an_op(), torch.inference_mode(False), torch.no_grad():
+        with self._lock, within_an_op.set_to(True), torch.inference_mode(False), torch.no_grad():
             engine: Engine = _engines(self, len(prompt))
             if self.int8_weights is not None:
                 self.int8_weights.refresh()

@@ -9,6 +9,7 @@ from megawatt.engines.decode.portable import ForwardFn
 from megawatt.graph.guard import Guard
 from megawatt.graph.monitor import monitoring
 from megawatt.runtime import private
+from megawatt.runtime.modes import forked_rng
 from megawatt.runtime.refusal import Refusal
 from megawatt.runtime.replay import aten
 
@@ -25,7 +26,7 @@ def check_capture(forward: ForwardFn, guard: Guard, device: torch.device) -> Cap
     cache.reserve(3)
     slot, mode = tokens.new_full((1,), 2), _CaptureCheckMode(guard)
     try:
-        with torch.random.fork_rng([device] * (device.type == "cuda")), monitoring(guard, "proved") as user_code, mode:
+        with forked_rng(device), monitoring(guard, "proved") as user_code, mode:
             forward(cache, tokens, None)
             mode.why_no_graph = None  # a prompt is not captured
             forward(cache, tokens[:, :1], slot)

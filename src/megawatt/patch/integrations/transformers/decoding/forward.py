@@ -57,7 +57,7 @@ class ModelForward:
         layers = [_CacheLayer(cache, index, slot) for index in range(self.model.config.num_hidden_layers)]
         kv_length = layers[0].get_mask_sizes(tokens.shape[1])[0]
         experts = contextlib.nullcontext() if slot is None else for_decoding(self.model)
-        with self.lock, within_an_op(), Unmonitored(experts):
+        with self.lock, within_an_op.set_to(True), Unmonitored(experts):
             logits: Tensor = self.model(
                 input_ids=tokens,
                 attention_mask=left_padding(cache.starts, kv_length) if cache.is_padded else None,

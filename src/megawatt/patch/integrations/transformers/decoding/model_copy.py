@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from megawatt.engines.decode.int8 import Int8Weights
 from megawatt.graph import monitor
+from megawatt.graph.tracer import active_tracer
 from megawatt.ops.precision import cast_for_matmul
 from megawatt.patch.integrations.layers import is_adapted, is_linear
 
@@ -32,7 +33,7 @@ class Int8Linear(nn.Module):
         from megawatt.engines.decode.int8_kernel import int8_linear
 
         weight = self.weight.t() if self.is_transposed else self.weight
-        is_capture_check = monitor.this_thread.guard is not None and monitor.this_thread.tracer is None
+        is_capture_check = monitor.active_guard.value is not None and active_tracer.value is None
         if x.ndim != 3 or x.shape[1] > 1 or is_capture_check:
             return F.linear(x, weight, self.bias)
         return int8_linear(cast_for_matmul(x), *self.int8_weights.get(weight), self.bias)
