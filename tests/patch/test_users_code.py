@@ -9,7 +9,7 @@ import diffusers
 import pytest
 import torch
 import torch.nn.functional as F
-from denoisers import assert_agree, ready, timestep, unet
+from denoisers import FAMILIES, assert_agree, ready, timestep, unet
 from diffusers.models.attention_processor import AttnProcessor2_0
 from support import DEVICE, randn
 from tiny import assert_near, assert_ran, assert_same_gradients, assert_same_step, batch, build, twins
@@ -301,6 +301,15 @@ def test_rebinding_the_forward_of_an_mlp_s_class_takes_effect(monkeypatch):
         assert_same_steps(stock, ours, CALLS)
         assert ours.model.layers[0].mlp.gate_proj.weight.grad is None
     assert_same_steps(stock, ours)
+
+
+@torch.no_grad()
+def test_a_denoiser_s_class_may_get_a_forward_without_its_signature(monkeypatch):
+    stock = ready(unet)
+    ours, original = megawatt.optimize(copy.deepcopy(stock)), type(stock).forward
+    monkeypatch.setattr(type(stock), "forward", lambda *args, **kwargs: original(*args, **kwargs).sample * 2)
+    args, kwargs = FAMILIES["sd15"][1]()
+    assert_agree(ours(*args, **kwargs), stock(*args, **kwargs))
 
 
 def test_a_rebound_function_of_pytorch_is_applied_once(monkeypatch):

@@ -94,10 +94,8 @@ class Guard:
         if any(self._empty) or not self._items_hold():
             return False
         tensors, first_index = self.tensors(), dict[int, int]().setdefault
-        if (
-            list(map(_METADATA, tensors)) != self._metadata
-            or list(map(len, map(vars, tensors))) != self._attribute_counts
-        ):
+        attribute_counts = list(map(len, map(vars, tensors)))
+        if list(map(_METADATA, tensors)) != self._metadata or attribute_counts != self._attribute_counts:
             return False
         return list(map(first_index, map(id, tensors), itertools.count())) == self._ties and self._reads_hold()
 
@@ -181,7 +179,7 @@ class Guard:
         add() if name in self._names else self._unnamed[name].append(add)
 
     def _follow(self, value: Any, name: str) -> None:
-        value = value.target if isinstance(value, Proxy) else value
+        value = target_of(value)
         if isinstance(value, _IMMUTABLE) or not self._is_new((id(value), name), value):
             return
         if isinstance(value, Tensor):
@@ -342,7 +340,7 @@ def _is_same(now: Any, known: Any) -> bool:
 
     A LoRA's scale is multiplied for a call and divided again, and a trainer rebuilds some settings in each step.
     """
-    now, known = (each.target if isinstance(each, Proxy) else each for each in (now, known))
+    now, known = target_of(now), target_of(known)
     if now is known or type(now) is not type(known):
         return now is known
     if type(now) is functools.partial:

@@ -48,9 +48,8 @@ class Runner:
         self.segments: list[_Segment] = []
         self._plain, self._recent = program.compile(), deque[torch.Size](maxlen=3)
         self._first = next(at for at, value in enumerate(program.inputs) if value.is_tensor)
-        self._is_decode_step = (
-            not forks and program.inputs[self._first].shape[1:-1] == (1,) and not torch.is_grad_enabled()
-        )
+        has_one_token = program.inputs[self._first].shape[1:-1] == (1,)
+        self._is_decode_step = has_one_token and not (forks or torch.is_grad_enabled())
         self._weights = sum(x.shape.numel() for x in program.held if x.ndim > 1)
         self._precompiled = {False, True} if len(program.nodes) < _MIN_PRECOMPILED else set()
 
@@ -73,9 +72,8 @@ class Runner:
         if not (repeats or is_small_decode or is_host_bound):
             return self._plain(*held, *inputs)
         with_graphs = self._with_graphs and repeats == self._recent.maxlen and not has_hooks
-        return self._in_segments(
-            *held, *inputs, _ReplayHints(bool(repeats), with_graphs, is_small_decode, is_host_bound)
-        )
+        hints = _ReplayHints(bool(repeats), with_graphs, is_small_decode, is_host_bound)
+        return self._in_segments(*held, *inputs, hints)
 
     def why_no_graphs(self) -> set[str]:
         return {segment.graphs.why_not for segment in self.segments if segment.graphs.why_not is not None}

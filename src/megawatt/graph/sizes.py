@@ -107,11 +107,8 @@ def _comparison(compare: Callable[[Any, Any], bool]) -> Callable[["Size", Any], 
     def method(self: "Size", other: Any) -> Any:
         if not isinstance(other, Size | int | float):
             return NotImplemented
-        sizes = self.sizes
-        left, right = (
-            sizes.term_of(self.value),
-            sizes.term_of(other.value) if isinstance(other, Size) else SizeTerm(other),
-        )
+        sizes, left = self.sizes, self.sizes.term_of(self.value)
+        right = sizes.term_of(other.value) if isinstance(other, Size) else SizeTerm(other)
         result = compare(left.at(sizes.real), right.at(sizes.real))
         sizes.conditions[Condition(compare, left, right, result)] = None
         return result

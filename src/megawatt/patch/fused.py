@@ -53,8 +53,8 @@ class FusedPatch(ForwardPatch):
     def __init__(self, module: nn.Module, pattern: str, width_axis: int | None = -1) -> None:
         super().__init__(module)
         self.pattern, self.floor = pattern, floor.Floor(module, replays=pattern == "block")
-        parameters = list(inspect.signature(type(module).forward).parameters)[1:]
-        self.dynamic = None if width_axis is None else DynamicSizes(width_axis, parameters)
+        self.parameters = list(inspect.signature(type(module).forward).parameters)[1:]
+        self.dynamic = None if width_axis is None else DynamicSizes(width_axis, self.parameters)
 
     def set_patterns(self, patterns: frozenset[str]) -> None:
         self.patterns, self.traces = patterns, None
@@ -131,9 +131,8 @@ class FusedPatch(ForwardPatch):
                 elif isinstance(patch, FusedPatch):
                     is_idle = not patterns and patch.pattern not in ("graph", "projections")
                     patch.note_outcome("its forward has nothing that a rule knows" if is_idle else None)
-        return FusedTrace(
-            traced._replace(program=program), Runner(program, "graph" in self.patterns, self.dynamic is None)
-        )
+        runner = Runner(program, with_graphs="graph" in self.patterns, forks=self.dynamic is None)
+        return FusedTrace(traced._replace(program=program), runner)
 
     def _note_refusal(self, reason: str) -> None:
         if self.has_run or self.dynamic is None:

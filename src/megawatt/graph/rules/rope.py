@@ -91,12 +91,8 @@ def _part_of(value: Value) -> tuple[Any, str]:
         if split.kind == "chunk" and value.shape == (*whole.shape[:-1], whole.shape[-1] / 2):
             return whole, ("first", "second")[index]
         is_paired = whole.kind in ("reshape", "unflatten") and whole.shape[:-2] == whole.args[0].shape[:-1]
-        if (
-            split.kind == "unbind"
-            and is_paired
-            and whole.shape[-1] == 2
-            and split.bind_arguments(input=None, dim=0)[1] == -1
-        ):
+        unbinds_last_axis = split.kind == "unbind" and split.bind_arguments(input=None, dim=0)[1] == -1
+        if unbinds_last_axis and is_paired and whole.shape[-1] == 2:
             return whole.args[0], ("even", "odd")[index]
     return None, ""
 

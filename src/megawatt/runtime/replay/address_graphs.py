@@ -8,7 +8,7 @@ import functools
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,8 +18,6 @@ from megawatt.runtime.replay.plan import LaunchPlan
 from megawatt.runtime.replay.static_graph import captured, on_side_stream, stream_for
 from megawatt.runtime.replay.static_plan import STAGING_BYTES, StaticPlan, is_capturable
 from megawatt.runtime.threads import why_thread_unsafe
-
-Item = TypeVar("Item")
 
 _MAX_PLANS, _MAX_GRAPHS = 16, 16  # plans per owner, graphs per plan
 # A replay that finds no graph is slower than a plain one, so addresses that keep moving must end the attempt.
@@ -66,23 +64,13 @@ class AddressGraphs:
         """Does what `plan.replay` does, for a plan that writes none of its inputs."""
         if self._misses_left < 0 or (stream_key := _stream_key(tensors[0])) is None:
             return plan.replay(tensors)
-        entry = (
-            self._plans[plan, stream_key] if (plan, stream_key) in self._plans else self._add(plan, tensors, stream_key)
-        )
-        if entry is None:
+        if (key := (plan, stream_key)) not in self._plans:
+            _put_bounded(self._plans, key, _entry_for(plan, tensors, stream_key), _MAX_PLANS)
+        if (entry := self._plans.get(key)) is None:
             return plan.replay(tensors)
         static_plan, resources, graphs = entry
         with private.below_autograd(), resources.lock:
             return static_plan.replay(tensors, functools.partial(self._run, static_plan.body, resources, graphs))
-
-    def _add(self, plan: LaunchPlan, tensors: Sequence[Tensor], stream_key: Hashable) -> _PlanEntry | None:
-        entry: _PlanEntry | None = None
-        if is_capturable(plan.program):
-            resources = _stream_resources.get(stream_key) or _stream_resources.setdefault(
-                stream_key, _StreamResources(tensors[0].device)
-            )
-            entry = StaticPlan(plan.program, tensors, resources.staging), resources, {}
-        return _put_bounded(self._plans, (plan, stream_key), entry, _MAX_PLANS)
 
     def _run(self, body: LaunchPlan, resources: _StreamResources, graphs: _Graphs, tensors: Sequence[Tensor]) -> None:
         key = _device_free_count(resources.staging), *map(Tensor.data_ptr, tensors)
@@ -104,6 +92,14 @@ class AddressGraphs:
             self._plans.clear()
 
 
+def _entry_for(plan: LaunchPlan, tensors: Sequence[Tensor], stream_key: Hashable) -> _PlanEntry | None:
+    if not is_capturable(plan.program):
+        return None
+    if (resources := _stream_resources.get(stream_key)) is None:
+        resources = _stream_resources.setdefault(stream_key, _StreamResources(tensors[0].device))
+    return StaticPlan(plan.program, tensors, resources.staging), resources, {}
+
+
 def _stream_key(x: Tensor) -> Hashable | None:
     """Returns the device and the stream, unless no graph can run there now."""
     if not x.is_cuda or not _has_caching_allocator() or torch.cuda.is_current_stream_capturing():
@@ -122,8 +118,7 @@ def _device_free_count(tensor: Tensor) -> int:
     return int(private.memory_stats(tensor.get_device())["num_device_free"])
 
 
-def _put_bounded(entries: dict[Hashable, Item], key: Hashable, value: Item, limit: int) -> Item:
+def _put_bounded(entries: dict[Hashable, Any], key: Hashable, value: Any, limit: int) -> None:
     entries[key] = value
     if len(entries) > limit:
         del entries[next(iter(entries))]
-    return value

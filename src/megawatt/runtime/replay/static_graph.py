@@ -60,7 +60,10 @@ class StaticGraph:
         self.why_not = self._why_never or why_thread_unsafe()
         if self.why_not is not None:
             return self.function(*self.inputs)
-        with on_side_stream(stream_for(self, self.device, self.priority)) as caller, _capture_modes():
+        # A graph would outlive autocast's cache of weights.
+        uncached = torch.autocast("cuda", enabled=torch.is_autocast_enabled("cuda"), cache_enabled=False)
+        stream = stream_for(self, self.device, self.priority)
+        with on_side_stream(stream) as caller, will_be_replayed.set_to(True), uncached:
             results = self.function(*self.inputs)
             # The eager call may have compiled for seconds, in which a thread may have started.
             self.why_not = why_thread_unsafe()
@@ -112,11 +115,3 @@ def gc_disabled() -> Iterator[None]:
     finally:
         if was_on:
             gc.enable()
-
-
-@contextlib.contextmanager
-def _capture_modes() -> Iterator[None]:
-    """Counts launches as free, and disables autocast's weight cache, which a graph would outlive."""
-    dtype, enabled = torch.get_autocast_dtype("cuda"), torch.is_autocast_enabled("cuda")
-    with will_be_replayed.set_to(True), torch.autocast("cuda", dtype, enabled, cache_enabled=False):
-        yield

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import inspect
 import numbers
 import threading
 from collections.abc import Callable, Sequence
@@ -34,6 +33,10 @@ class _DenoiserGraph(NamedTuple):
     graph: StaticGraph
     is_random: bool
 
+    def can_read(self, held: Sequence[Tensor]) -> bool:
+        """Returns whether these tensors are where the graph reads the held ones."""
+        return layout.placement_of(held, self.weights) == self.placement
+
 
 class DenoiserPatch(FusedPatch):
     graphs: Sequence[_DenoiserGraph] = ()  # the latest first
@@ -44,7 +47,7 @@ class DenoiserPatch(FusedPatch):
 
     def call_of(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Call:
         """Returns the call with its timestep on the device, since each value would otherwise need its own graph."""
-        at, sample = _timestep_index(type(self.module).forward), next(iter((*args, *kwargs.values())))
+        at, sample = self.parameters.index("timestep"), next(iter((*args, *kwargs.values())))
         if len(args) > at:
             args = *args[:at], _on_device_of(args[at], sample), *args[at + 1 :]
         elif "timestep" in kwargs:
@@ -63,11 +66,7 @@ class DenoiserPatch(FusedPatch):
                 raise
             traced, runner = entry.result
             held = traced.held(entry.guard)
-            if (
-                speculated is None
-                or speculated.entry is not entry
-                or layout.placement_of(held, speculated.weights) != speculated.placement
-            ):
+            if speculated is None or speculated.entry is not entry or not speculated.can_read(held):
                 found = self._graph_for(key, entry, held, call)
                 results = runner(held, *call.inputs) if found is None else self._replay(found, call)
         return lambda: traced.output_of(results)
@@ -78,7 +77,7 @@ class DenoiserPatch(FusedPatch):
         if found is not None and found.graph.is_captured and not found.is_random:
             with contextlib.suppress(RuntimeError):  # a weight has no address now
                 is_due = layout.would_move([found.held[at] for at in found.weights[:1]])
-                if not is_due and layout.placement_of(found.held, found.weights) == found.placement:
+                if not is_due and found.can_read(found.held):
                     return found, self._replay(found, call)
         return None, ()
 
@@ -94,11 +93,8 @@ class DenoiserPatch(FusedPatch):
         placement = layout.placement_of(held, weights)
         found = next((each for each in self.graphs if each.entry is entry and each.placement == placement), None)
         # One whose weights have gone elsewhere will not be used again.
-        others = [
-            x
-            for x in self.graphs
-            if x is not found and (x.entry is not entry or layout.same_addresses(x.placement, placement))
-        ]
+        others = [x for x in self.graphs if x.entry is not entry or layout.same_addresses(x.placement, placement)]
+        others = [x for x in others if x is not found]
         if found is None:
             if len(others) >= _MAX_GRAPHS and self.traces is not None and not self.traces.spend():
                 return None
@@ -108,9 +104,8 @@ class DenoiserPatch(FusedPatch):
             graph = StaticGraph(functools.partial(runner, held), inputs, device, traced.why_no_graph(device))
             # The side streams that transpose weights should only fill the gaps.
             graph.priority = -any(held[at].is_contiguous() for at in weights)
-            found = _DenoiserGraph(
-                key, entry, held, weights, placement, graph, any(x.is_random for x in traced.program.nodes)
-            )
+            is_random = any(node.is_random for node in traced.program.nodes)
+            found = _DenoiserGraph(key, entry, held, weights, placement, graph, is_random)
         self.graphs = found, *others
         return found
 
@@ -123,11 +118,6 @@ class DenoiserPatch(FusedPatch):
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"graphs": ()}
-
-
-@functools.cache
-def _timestep_index(forward: Callable[..., Any]) -> int:
-    return list(inspect.signature(forward).parameters).index("timestep") - 1
 
 
 def _on_device_of(timestep: Any, sample: Tensor) -> Any:
