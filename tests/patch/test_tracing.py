@@ -100,6 +100,7 @@ REFUSED = {
     "gradients": _without_gradients,
     "uses _Reversed": lambda _, x, y: _Reversed.apply(y),
     "uses ARRAY": lambda _, x, y: y + torch.from_numpy(ARRAY).to(DEVICE),
+    "uses _assert_async": lambda _, x, y: torch._assert_async(y.isfinite().all()) or y,
     "uses print": lambda _, x, y: print(end="") or y,
     "it calls torch.": lambda _, x, y: torch.manual_seed(5) and y,
 }

@@ -312,6 +312,35 @@ def test_a_denoiser_s_class_may_get_a_forward_without_its_signature(monkeypatch)
     assert_agree(ours(*args, **kwargs), stock(*args, **kwargs))
 
 
+@forced
+def test_a_hook_may_write_into_a_norm_s_output_through_data():
+    stock, ours = twins(**SMALL)
+    assert_same_steps(stock, ours)
+    for model in (stock, ours):
+        norm = model.model.layers[0].post_attention_layernorm
+        norm.register_forward_hook(lambda _, args, out: out.data[..., :8].zero_().any() or None)
+    assert_same_steps(stock, ours, CALLS)
+    assert_ran(ours, "rms_norm", "gated_mlp")
+
+
+def test_a_forward_that_catches_an_error_of_some_shapes_takes_the_branch_of_the_real_ones():
+    class Layer(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.norm, self.positions = nn.LayerNorm(WIDTH), nn.Parameter(torch.randn(3, WIDTH))
+
+        def forward(self, x):
+            try:
+                return self.norm(x + self.positions)
+            except RuntimeError:
+                return self.norm(x)
+
+    stock, ours = pair(Layer)
+    for length in (3, 4):
+        assert_same_passes(stock, ours, shape=(2, length))
+    assert_ran(ours, "layer_norm")
+
+
 def test_a_rebound_function_of_pytorch_is_applied_once(monkeypatch):
     (stock, ours), original = twins(**SMALL), F.linear
     assert_same_steps(stock, ours, CALLS)

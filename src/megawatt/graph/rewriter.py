@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from megawatt.runtime.ir import Graph, Program, Value, upstream
+from megawatt.runtime.ir import VIEWS, Graph, Program, Value, upstream
 
 ACTIVATIONS = ("silu", "mish", "relu", "gelu")
 CASTS = ("to", "float", "half", "bfloat16", "type_as", "type")
@@ -15,6 +15,7 @@ class Options(NamedTuple):
     precision: str | None = None
     has_dynamic_sizes: bool = False
     keeps_rng_stream: bool = False  # dropout stays PyTorch's, so that the random stream is the same with and without us
+    is_hooked: bool = False  # a forward hook gets the outputs
 
 
 class Rewriter:
@@ -75,6 +76,11 @@ def single_use(value: Any, *kinds: str) -> Any:
 def only_user(value: Value, *kinds: str) -> Value | None:
     """Returns the value's only reader, if that has one of the kinds."""
     return value.readers[0] if len(value.users) == 1 and value.readers[0].kind in kinds else None
+
+
+def is_returned(value: Value) -> bool:
+    """Returns whether the caller gets the value, or a view of it."""
+    return any(x.op == "output" or (x.kind in VIEWS and is_returned(x)) for x in value.readers)
 
 
 def operands(value: Any, kind: str) -> Sequence[tuple[Any, Any]]:

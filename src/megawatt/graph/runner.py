@@ -1,20 +1,20 @@
 """Runs a fused program: as Python, or once its shapes repeat, as launch plans."""
 
 import functools
-import itertools
 import types
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from megawatt.graph.call import methods_of
+from megawatt.graph.partition import runs_of
 from megawatt.graph.sharing import sharers_of
 from megawatt.graph.streams import on_side_streams
 from megawatt.ops.matmul.configs import FEW_ROWS
-from megawatt.runtime.ir import Graph, Program, Value
+from megawatt.runtime.ir import Graph, Program
 from megawatt.runtime.launch_modes import launches_are_free, will_be_replayed
 from megawatt.runtime.modes import checkpointing
 from megawatt.runtime.private import pack_hook
@@ -22,9 +22,6 @@ from megawatt.runtime.replay.address_graphs import AddressGraphs
 from megawatt.runtime.replay.precompile import precompile
 from megawatt.runtime.replay.region import replayed
 
-# A region frees what it saved, and hands over its weights' gradients, only when its whole backward ends.
-_MAX_NODES = 48
-_MIN_NODES = 3  # of a region; fewer are as cheap to call
 _MIN_PRECOMPILED = 8
 _MIN_SHARERS = 8  # of a region, which then repay its recording within one call of their model
 _MAX_HOST_BOUND_WORK = 1 << 40  # multiply-adds; with more, an H100 takes longer over a layer than the host does
@@ -84,15 +81,15 @@ class Runner:
 
     @functools.cached_property
     def _in_segments(self) -> Callable[..., Sequence[Any]]:
-        held, inputs, nodes, outputs = self.program
+        held, inputs, _, outputs = self.program
         graph = Graph()
         copies = {value: graph.copy_of(value, None) for value in (*held, *inputs)}
         parameters = [*copies.values(), hints := graph.input()]
-        for run in _runs_of(nodes):
+        for run, is_region in runs_of(self.program):
             inside = set(run)
             reads = list(dict.fromkeys(value for node in run for value in node.reads if value not in inside))
             results = [node for node in run if not inside.issuperset(node.readers)]
-            if _stays_outside(run[0]) or len(run) < _MIN_NODES or not (results and any(x.is_tensor for x in reads)):
+            if not (is_region and results and any(x.is_tensor for x in reads)):
                 for node in run:
                     copies[node] = graph.copy_of(node, copies)
             else:
@@ -119,24 +116,6 @@ class _Segment:
         if not (at_once or repeats or is_small_decode or checkpointing()):
             return run(*arguments)
         return replayed(run, (self._sharers.identity, is_small_decode), arguments, graphs, at_once) or run(*arguments)
-
-
-def _runs_of(nodes: Sequence[Value]) -> Iterator[list[Value]]:
-    """Cuts between the nodes that stay outside regions and the others, and into pieces of about the same length."""
-    for _, group in itertools.groupby(nodes, _stays_outside):
-        whole, run = list(group), list[Value]()
-        length = len(whole) / -(-len(whole) // _MAX_NODES)
-        for node in whole:
-            if len(run) >= length and node.kind != "item":
-                yield run
-                run = []
-            run.append(node)
-        yield run
-
-
-def _stays_outside(node: Value) -> bool:
-    """Returns whether the node runs outside regions. An embedding's backward would keep one from being a graph."""
-    return node.is_eager or (node.kind == "embedding" and node.requires_grad)
 
 
 def _without_effects(x: Any) -> Any:

@@ -119,11 +119,13 @@ def _with_own_outputs(program: Program, tracer: Tracer, results: Sequence[Any], 
     """Gives an output memory of its own if it had that, which merged and dropped nodes may have cost it."""
     nodes, outputs, graph = list(program.nodes), list[Value](), tracer.graph
     varying, owners = program.downstream((*program.held, *program.inputs)), dict[Value, Any]()
+    storages = [storage_of(x) for x in results if type(x) is not Opaque]
     for value, x in zip(program.outputs, results, strict=True):
         if type(x) is not Opaque and (storage := storage_of(x)) not in tracer.ops.foreign:
             if value.base.is_input or value not in varying or owners.setdefault(value.base, storage) != storage:
                 nodes.append(value := graph.call(torch.clone, (value,), like=x, is_effect=value not in varying))
-            if keeps_layout:
+            # Outputs that share memory go on sharing it. Only an image's layout is changed by a rule.
+            if keeps_layout and (x.ndim > 3 or storages.count(storage) == 1):
                 function, rest = (Tensor.contiguous, ()) if x.is_contiguous() else (in_order, (order_of(x),))
                 nodes.append(value := graph.call(function, (value, *rest), like=x, kind="permute"))
         outputs.append(value)

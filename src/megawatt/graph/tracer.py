@@ -32,9 +32,9 @@ from megawatt.runtime.settings import ThreadSetting
 _PLAIN = (type(None), type(...), numbers.Number, str, torch.dtype, torch.device, torch.memory_format, torch.layout)
 # They reach past PyTorch's functions, as a third-party kernel must.
 _UNTRACEABLE = frozenset({
-    "__array__", "__cuda_array_interface__", "__dlpack__", "__format__", "__repr__", "__set__", "as_strided",
-    "backward", "data_ptr", "detach_", "grad", "numpy", "register_hook", "requires_grad_", "retain_grad", "tolist",
-    "untyped_storage",
+    "__array__", "__cuda_array_interface__", "__dlpack__", "__format__", "__repr__", "__set__", "_assert_async",
+    "as_strided", "backward", "data_ptr", "detach_", "grad", "numpy", "register_hook", "requires_grad_", "retain_grad",
+    "tolist", "untyped_storage",
 })  # fmt: skip
 _SIZES = frozenset({"shape", "size", "numel", "nelement", "__len__", "stride", "nbytes"})
 _UNFILLED = aten.ALLOCATIONS | {"new"}
@@ -261,6 +261,8 @@ class _TracedOps(private.DispatchMode):
         self.written, self.is_random, self.needs_host, self._is_running = set[StorageWeakRef](), False, False, True
         try:
             return function(*args, **kwargs)
+        except (RuntimeError, IndexError) as error:  # which the code may catch, and the real sizes may not cause
+            self.refuse(f"its trace failed with {type(error).__name__}: {error}")
         finally:
             self._is_running = False
 

@@ -23,7 +23,7 @@ from megawatt.graph.tracer import active_tracer
 from megawatt.graph.traces import TraceEntry, Traces
 from megawatt.patch import floor
 from megawatt.patch.base import ForwardPatch, is_plain, patch_of, record_of, why_a_part_must_be_called
-from megawatt.patch.integrations.hooks import collected_outputs, has_diffusers_hooks
+from megawatt.patch.integrations.hooks import collected_outputs, has_diffusers_hooks, hooks_see_output
 from megawatt.runtime.backend_log import BackendLog
 from megawatt.runtime.device import why_no_triton
 from megawatt.runtime.forcing import forcing
@@ -122,7 +122,7 @@ class FusedPatch(ForwardPatch):
         require_bare_parts(self.module, guard)
         traced = trace(self.monitored, call, guard, sizes, "proved")
         options = Options(self.patterns & PATTERNS, self.precision, self.dynamic is not None, keeps_rng_stream)
-        program, found = fused(traced.program, options)
+        program, found = fused(traced.program, options._replace(is_hooked=hooks_see_output(self.module)))
         for site in traced.visited:
             patterns = {pattern for pattern, patch in found if patch is site}
             for patch in record_of(site.module).patches.values():

@@ -94,7 +94,7 @@ class KernelOp:
         ctx.save_for_backward(*saved)
 
     def _input_gradients(self, ctx: Any, grads: Tensors, backward: Callable[..., Tensors]) -> Tensors:
-        refuse_second_derivative(self.name)
+        require_plain_backward(self.name, grads)
         if all(grad is None for grad in grads):
             return (None,) * self.inputs
         needs = ctx.needs_input_grad[: self.inputs]
@@ -151,13 +151,16 @@ class KernelOp:
         return getattr(torch.ops.megawatt, self.name).default
 
 
-def refuse_second_derivative(name: str) -> None:
-    """Raises under create_graph=True. once_differentiable would not if the incoming gradient is a constant."""
+def require_plain_backward(name: str, grads: Tensors) -> None:
+    """Raises under create_graph=True, which once_differentiable would not for a constant gradient, and under vmap."""
     if torch.is_grad_enabled():
-        raise RuntimeError(
-            f"megawatt's {name} kernel has no second derivative (create_graph=True); "
-            'run the forward under megawatt.use_backend("reference")'
-        )
+        lacks = "second derivative (create_graph=True)"
+    elif any(map(private.is_batched, grads)):
+        lacks = "batched backward (vectorize=True or is_grads_batched=True)"
+    else:
+        return
+    remedy = 'run the forward under megawatt.use_backend("reference")'
+    raise RuntimeError(f"megawatt's {name} kernel has no {lacks}; {remedy}")
 
 
 def needs_gradient(*tensors: Tensor | None) -> bool:

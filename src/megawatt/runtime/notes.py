@@ -5,6 +5,8 @@ from typing import Generic, TypeVar
 
 from torch import Tensor
 
+from megawatt.runtime.private import version_of
+
 Note = TypeVar("Note")
 
 
@@ -28,4 +30,4 @@ class TensorNotes(Generic[Note]):
 
 
 def _versions(*tensors: Tensor | None) -> list[int]:
-    return [x._version for x in tensors if x is not None]
+    return [version_of(x) for x in tensors if x is not None]

@@ -39,7 +39,7 @@ has_global_hooks: Callable[[], Any] = _module._has_any_global_hook
 profiler_is_on: Callable[[], bool] = _C._autograd._profiler_enabled
 no_autocast, below_autograd = _C._DisableAutocast, _C._AutoDispatchBelowADInplaceOrView
 no_dispatch_modes = _python_dispatch._disable_current_modes
-no_torch_functions = _C.DisableTorchFunction
+no_torch_functions, no_dispatch = _C.DisableTorchFunction, _C._DisableTorchDispatch
 no_subclass_functions, disabled_torch_function = _C.DisableTorchFunctionSubclass, _C._disabled_torch_function_impl
 
 # Autograd
@@ -92,6 +92,10 @@ def bare_apply(function: type[torch.autograd.Function]) -> Any:
     return vars(_C._FunctionBase)["apply"].__get__(None, function)
 
 
+def is_batched(x: Tensor | None) -> bool:
+    return x is not None and (_C._functorch.is_legacy_batchedtensor(x) or _C._functorch.is_batchedtensor(x))
+
+
 def in_forward_ad() -> bool:
     return forward_ad._current_level >= 0
 
@@ -124,6 +128,11 @@ def unwrapped(op: Any) -> Any:
 
 def decompose(op: Any, *args: Any, **kwargs: Any) -> Any:
     return op._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
+def version_of(x: Tensor) -> int:
+    """Returns the number of writes into the tensor and its views."""
+    return x._version
 
 
 def storage_id(x: Tensor) -> int:

@@ -7,12 +7,22 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from megawatt.graph.rewriter import CASTS, Chain, Rewriter, before_widening, dropout_of, is_float, operands, single_use
+from megawatt.graph.rewriter import (
+    CASTS,
+    Chain,
+    Rewriter,
+    before_widening,
+    dropout_of,
+    is_float,
+    is_returned,
+    operands,
+    single_use,
+)
 from megawatt.nn.linear import is_worth_calling
 from megawatt.ops.group_norm.op import group_norm
 from megawatt.ops.norm.op import NormOptions, modulated_norm, norm
 from megawatt.runtime.forcing import forced_backend
-from megawatt.runtime.ir import Value
+from megawatt.runtime.ir import Value, upstream
 from megawatt.runtime.private import any_autocast
 
 _Affine = tuple[Tensor | None, Tensor | None]
@@ -25,6 +35,7 @@ class NormForm(NamedTuple):
     offset: float
     dtype: torch.dtype
     is_native: bool  # it was one op of PyTorch's, which is cheaper to call than ours
+    may_recompute: bool  # the GEMMs that read its output need not save that
     precision: str | None = None  # of the GEMMs that read it, for which it then quantises its output too
 
 
@@ -51,8 +62,8 @@ def before_residual(rewriter: Rewriter, node: Value) -> None:
     """Has a norm's backward add, in passing, the gradient that its input gets from a residual sum."""
     if not (rewriter.options.has_dynamic_sizes and (found := _norm_at(rewriter, node)) and found.x.requires_grad):
         return
-    later = [each for each in found.x.readers if each > found.out and each.kind in ("add", "") and each.op != "output"]
-    if later:
+    sums = (each for each in found.x.readers if each.kind in ("add", "") and each.op != "output")
+    if later := [each for each in sums if each > found.out and found.out in upstream(each.reads)]:
         with rewriter.graph.inserting_after(found.out):
             fork = rewriter.graph.call(Tensor.view_as, (found.x, found.x), like=found.x)
         for reader in later:
@@ -66,7 +77,9 @@ def with_sum_and_modulation(rewriter: Rewriter, node: Value) -> None:
         return
     total, affine, form, out = found
     x, residual, chain = total, None, Chain(out)
-    if operands(total, "add") and all(_is_like(term, total) for term in total.args):
+    # The norm's gradient would bypass a sum that the caller has, and may hook.
+    is_hookable = total.requires_grad and is_returned(total)
+    if operands(total, "add") and all(_is_like(term, total) for term in total.args) and not is_hookable:
         x, residual = sorted(total.args, key=lambda term: single_use(term, "mul", "dropout") is None)
     (dropped, rate), gate = dropout_of(x, rewriter.options), None
 
@@ -135,8 +148,11 @@ def _norm_at(rewriter: Rewriter, node: Value) -> NormMatch | None:
         value = next(each for each in value.reads if each.shape == x.shape)
     is_native &= out is node and x is node.args[0] and rewriter.options.has_dynamic_sizes
     precision = rewriter.precision if rewriter.options.has_dynamic_sizes else None
-    form, fits = NormForm(center, eps, offset, out.dtype, is_native, precision), is_float(x, node) and x.ndim > 1
-    return NormMatch(x, (before_widening(weight), before_widening(bias)), form, out) if fits else None
+    # A hook may write into the output through `.data`, which leaves no trace.
+    may_recompute = not (rewriter.options.is_hooked and is_returned(out))
+    form = NormForm(center, eps, offset, out.dtype, is_native, may_recompute, precision)
+    affine = before_widening(weight), before_widening(bias)
+    return NormMatch(x, affine, form, out) if is_float(x, node) and x.ndim > 1 else None
 
 
 def _decomposed_norm(root: Value) -> tuple[Value, bool, float, Chain] | None:
@@ -200,7 +216,7 @@ def _is_like(other: Any, total: Value) -> bool:
 def _run_norm(
     x: Tensor, residual: Tensor | None, affine: _Affine, form: NormForm, rate: float = 0.0, fork: bool = False
 ) -> tuple[Tensor, Tensor]:
-    (weight, bias), (center, eps, offset, dtype, is_native, precision) = affine, form
+    (weight, bias), (center, eps, offset, dtype, is_native, may_recompute, precision) = affine, form
     op = "add_" * (residual is not None) + ("layer_norm" if center else "rms_norm")
     if is_native and x.is_cuda and not is_worth_calling(op, x, precision):
         x = x if residual is None else (F.dropout(x, rate) if rate else x) + residual
@@ -208,7 +224,7 @@ def _run_norm(
         return F.layer_norm(x, width, weight, bias, eps) if center else F.rms_norm(x, width, weight, eps), x
     return norm(
         x, residual, weight, bias, center=center, eps=eps, offset=offset, dtype=dtype, dropout=rate, fork=fork,
-        recompute_output=True, precision=precision,
+        recompute_output=may_recompute, precision=precision,
     )  # fmt: skip
 
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from megawatt.runtime.modes import checkpointing
+from megawatt.runtime.private import version_of
 from megawatt.runtime.recompute import is_distributed
 
 
@@ -65,7 +66,7 @@ def _is_readable(norm: nn.Module) -> bool:
 
 
 def _versions(norm: Any) -> list[tuple[int, int]]:
-    return [(x.data_ptr(), x._version) for x in (norm.weight, getattr(norm, "bias", None)) if x is not None]
+    return [(x.data_ptr(), version_of(x)) for x in (norm.weight, getattr(norm, "bias", None)) if x is not None]
 
 
 def _check_all_norms() -> None:

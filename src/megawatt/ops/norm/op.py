@@ -150,11 +150,13 @@ def _save_for_backward(inputs: Tensors, results: Tensors, options: NormOptions) 
     return normed if options.invertible else x if residual is None else total, weight, bias, seed, statistics
 
 
-def _route_gradients(grads: Tensors, needs: Sequence[bool], options: NormOptions, _: Tensors) -> Tensors:
+def _route_gradients(grads: Tensors, needs: Sequence[bool], options: NormOptions, upstream: Tensors) -> Tensors:
     """Gives the sum's gradient to the residual, and also to x unless there is dropout."""
     dx_dropout, dtotal, *dparameters = grads
     needs_dx, needs_dresidual, *_others = needs
     dx = dx_dropout if options.dropout else dtotal
+    if upstream[0] is None:  # only the sum was used
+        dparameters = [None] * len(dparameters)
     return dx if needs_dx else None, dtotal if needs_dresidual else None, *dparameters
 
 

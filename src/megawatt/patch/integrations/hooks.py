@@ -1,6 +1,5 @@
 """The hooks and wrappers that other libraries leave on modules."""
 
-import inspect
 import sys
 from typing import Any
 
@@ -36,7 +35,11 @@ def is_idle(hook: Any) -> bool:
     """Returns whether a hook is one that transformers left behind, for an output that it is not collecting now."""
     if getattr(hook, "__module__", None) != "transformers.utils.output_capturing":
         return False
-    return inspect.getclosurevars(hook).nonlocals["key"] not in collected_outputs().split()
+    return hook.__closure__[hook.__code__.co_freevars.index("key")].cell_contents not in collected_outputs().split()
+
+
+def hooks_see_output(module: nn.Module) -> bool:
+    return not all(is_idle(hook) or is_sharding(hook) for hook in module._forward_hooks.values())
 
 
 def is_sharding(hook: Any) -> bool:

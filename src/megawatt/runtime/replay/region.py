@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
 from megawatt.runtime import private
-from megawatt.runtime.autograd import refuse_second_derivative
+from megawatt.runtime.autograd import require_plain_backward
 from megawatt.runtime.backend_log import BackendLog
 from megawatt.runtime.forcing import forces_reference
 from megawatt.runtime.modes import checkpoint_choices, forked_rng, is_capturing, is_transformed
@@ -92,23 +92,28 @@ class MegawattRegion(torch.autograd.Function):
     def forward(ctx: Any, region: Region, replay: Callable[..., Any], *tensors: Tensor) -> Any:
         results, count = replay(region.forward, tensors), len(region.layouts)
         ctx.region, ctx.replay = region, replay
+        ctx.set_materialize_grads(False)
         ctx.save_for_backward(*results[count:])
         if None in region.layouts:
             ctx.mark_non_differentiable(*(results[index] for index in range(count) if region.layouts[index] is None))
         return results[:count]
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> Any:
-        refuse_second_derivative("block")
-        given = [_with_layout(grad, layout) for grad, layout in zip(grads, ctx.region.layouts, strict=True) if layout]
+    def backward(ctx: Any, *grads: Tensor | None) -> Any:
+        require_plain_backward("block", grads)
+        if (first := next((grad for grad in grads if grad is not None), None)) is None:
+            return (None,) * len(ctx.needs_input_grad)  # zeros would make an optimizer update unused weights
+        given = [_with_layout(x, layout, first) for x, layout in zip(grads, ctx.region.layouts, strict=True) if layout]
         return None, None, *ctx.replay(ctx.region.backward, (*given, *ctx.saved_tensors))
 
 
 _apply = private.bare_apply(MegawattRegion)
 
 
-def _with_layout(grad: Tensor, layout: Layout) -> Tensor:
-    shape, strides, _ = layout
+def _with_layout(grad: Tensor | None, layout: Layout, beside: Tensor) -> Tensor:
+    shape, strides, dtype = layout
+    if grad is None:
+        return beside.new_empty_strided(shape, strides, dtype=dtype).zero_()
     if grad.stride() == strides and not grad.data_ptr() % 16:
         return grad
     return grad.new_empty_strided(shape, strides).copy_(grad)
