@@ -130,9 +130,8 @@ def test_left_padded_generation_matches_lone_runs(family, cache):
 def test_a_ready_made_mask_is_honoured(family, dtype):
     stock, ours = twins(family)
     allowed = torch.ones(2, 1, 11, 11, dtype=torch.bool, device=DEVICE).tril(3)
-    additive = torch.where(allowed, 0, torch.finfo(torch.float32).min)
-    theirs = stock(tokens(), attention_mask=additive).logits
-    assert_near(ours(tokens(), attention_mask=allowed if dtype == torch.bool else additive).logits, theirs)
+    mask = allowed if dtype == torch.bool else torch.where(allowed, 0, torch.finfo(dtype).min)
+    assert_near(*(model(tokens(), attention_mask=mask).logits for model in (ours, stock)))
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])

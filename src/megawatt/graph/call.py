@@ -66,6 +66,8 @@ class Call:
             return kind, tree
         if methods_of(kind) is None:
             raise Refusal(f"an argument is a {kind.__name__}")
+        if getattr(tree, "is_edited", False):
+            raise Refusal("its mask has been edited in place")
         self._add(tree, ())
         return kind
 

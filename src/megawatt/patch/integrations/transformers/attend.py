@@ -12,16 +12,20 @@ from transformers.utils import output_capturing
 
 from megawatt.graph import monitor
 from megawatt.graph.call import OPAQUE
+from megawatt.graph.guard import target_of
+from megawatt.graph.origin import origin_of
 from megawatt.graph.sharing import Labelled
 from megawatt.graph.tracer import Opaque, active_tracer
 from megawatt.nn.sdpa import causal_from_top_left, why_sdpa_is_better
 from megawatt.ops.attention.op import attention_with_spans
 from megawatt.ops.precision import matmul_dtype
 from megawatt.patch.base import Patch, is_plain, patch_of
+from megawatt.patch.integrations.hooks import hooks_see_output
 from megawatt.patch.integrations.transformers.mask import SpanMask
 from megawatt.runtime.backend_log import FALLBACK, BackendLog
 from megawatt.runtime.forcing import forced_backend
 from megawatt.runtime.launch_modes import compile_pool, launches_are_free
+from megawatt.runtime.refusal import Refusal
 
 OPAQUE[Cache] = {"update": lambda keys, values, *_, **__: (keys, values)}
 OPAQUE[SpanMask] = {}
@@ -32,22 +36,57 @@ def attend(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **options: Any
 ) -> Any:
     """Returns the output as [B, S, H, D], and the weights if they were asked for."""
-    if not torch.compiler.is_compiling() and monitor.active_guard.value is not None:
-        return _monitored(module, query, key, value, attention_mask, options), None
-    patch = None if torch.compiler.is_compiling() else patch_of(module, "attention")
-    if not _wants_weights(options):
-        return _attend(module, query, key, value, attention_mask, options, patch), None
+    is_compiling, mask = torch.compiler.is_compiling(), attention_mask
+    if not is_compiling and type(mask) is SpanMask and mask.is_edited:
+        mask = mask.value()
+    is_eager = target_of(module.config)._attn_implementation == "eager"
+    if is_eager:
+        options["is_causal"] = False  # the eager function knows only its mask
+    patch = None if is_compiling else patch_of(module, "attention")
+    is_monitored = not is_compiling and monitor.active_guard.value is not None
+    if (reason := _why_eager(module, mask, options, is_eager)) is None:
+        if is_monitored:
+            return _monitored(module, query, key, value, mask, options), None
+        return _attend(module, query, key, value, mask, options, patch), None
+    if is_monitored and Opaque in map(type, (key, mask)):  # whose values the eager function would read
+        raise Refusal(reason)
     if patch is not None:
-        patch.note_fallback("it was asked for its weights")
-    return _eager(module, query, key, value, attention_mask, options)
+        patch.note_fallback(reason)
+    return _eager(module, query, key, value, mask, options, is_eager)
+
+
+def _why_eager(module: nn.Module, mask: Any, options: dict[str, Any], is_eager: bool) -> str | None:
+    """Returns the reason that the model's eager function must run, if there is one."""
+    # Some models keep output_attentions from their attention function, and collect the weights by hooks.
+    collected = output_capturing._active_collector.get() or ()
+    if options.get("output_attentions") or any("attentions" in name for name in collected):
+        return "it was asked for its weights"
+    if not is_eager:
+        return None
+    if not (mask is None or isinstance(mask, SpanMask)):
+        return "it is eager, and had a ready-made mask or a query that sees no key"
+    if torch.compiler.is_compiling():
+        return "it is eager, and hooked" if module._forward_hooks else None
+    if (guard := monitor.active_guard.value) is not None and guard.root is module:
+        monitor.depends_on(_is_called_by_the_user)
+    is_seen = hooks_see_output(module) or _is_called_by_the_user()
+    return "it is eager, and your code gets its weights" if is_seen else None
+
+
+def _is_called_by_the_user() -> bool:
+    """Returns whether the user's code runs within the innermost call of a module, or has made that call."""
+    frame, is_caller = sys._getframe(), False
+    while frame.f_back is not None and not is_caller:
+        frame, is_caller = frame.f_back, frame.f_code.co_name == "_wrapped_call_impl"
+        if origin_of(frame.f_code, frame.f_globals) == "user":
+            return True
+    return False
 
 
 def _monitored(module: nn.Module, q: Any, k: Any, v: Any, mask: Any, options: dict[str, Any]) -> Tensor:
     """Adds the whole of attention to a trace as one node."""
     if (tracer := active_tracer.value) is None:
         return _like_output(module, q, k, v)
-    if _wants_weights(options):
-        tracer.refuse("it was asked for the weights of its attention")
     given = tracer.unpack(mask, SpanMask.parts, 5) if type(mask) is Opaque else mask
     options = {name: options[name] for name in _OPTIONS if name in options}
     facts = {"kind": "attention", "is_random": bool(options.get("dropout"))}
@@ -127,24 +166,21 @@ def _why_sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> str | Non
         mask.shape[0] not in (1, q.shape[0]) or mask.shape[2:] != (q.shape[2], k.shape[2])
     ):
         return "its mask had another shape than its scores"
-    if mask is not None and mask.dtype != torch.bool and forced_backend("attention") is None:
+    is_bias = not (mask is None or isinstance(mask, SpanMask) or mask.dtype == torch.bool)
+    if is_bias and forced_backend("attention") is None:
         return "it was given a ready-made float mask"
     return why_sdpa_is_better(v, max(q.shape[3], v.shape[3]), has_spans=isinstance(mask, SpanMask))
 
 
-def _wants_weights(options: dict[str, Any]) -> bool:
-    # Some models keep output_attentions from their attention function, and collect the weights by hooks.
-    collected = output_capturing._active_collector.get() or ()
-    return bool(options.get("output_attentions")) or any("attentions" in name for name in collected)
-
-
-def _eager(module: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: dict[str, Any]) -> Any:
+def _eager(
+    module: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: dict[str, Any], is_eager: bool
+) -> Any:
     files = (sys.modules[base.__module__] for base in type(module).__mro__)
     eager = next((file.eager_attention_forward for file in files if hasattr(file, "eager_attention_forward")), None)
     if eager is None:
         return sdpa_attention_forward(module, q, k, v, mask, **options)
     if mask is None and _is_causal(module, q, options):
         mask = torch.ones((q.shape[2], k.shape[2]), dtype=torch.bool, device=q.device).tril()[None, None]
-    if mask is not None and mask.dtype == torch.bool:
+    if mask is not None and mask.dtype == torch.bool and not is_eager:
         mask = torch.where(mask, q.new_zeros(()), torch.finfo(q.dtype).min)
     return eager(module, q, k, v, mask, **options)

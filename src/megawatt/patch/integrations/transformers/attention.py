@@ -88,7 +88,8 @@ def find(root: nn.Module) -> Findings:
         if id(config) not in views:
             sharing = [holder for holder in holders if target_of(holder.config) is config]
             files = {file for holder in sharing if (file := _file_of_eager(type(holder)))}
-            views[id(config)] = _why_not(config, sharing) or ConfigView(config, files)
+            has_sinks = any(hasattr(holder, "sinks") for holder in sharing)
+            views[id(config)] = _why_not(config, sharing) or ConfigView(config, files, has_sinks)
         if isinstance(view := views[id(config)], str):
             raise Refusal(view)
         return AttentionPatch(module, view)
@@ -111,8 +112,8 @@ def helpers_in(root: nn.Module) -> Iterator[Patch]:
 
 
 def runs_our_attention(model: nn.Module) -> bool:
-    users = [x for x in _holders_in(model) if "ALL_ATTENTION_FUNCTIONS" in _names_in(type(x))]
-    return bool(users) and all(user.config._attn_implementation == IMPLEMENTATION for user in users)
+    configs = [x.config for x in _holders_in(model) if "ALL_ATTENTION_FUNCTIONS" in _names_in(type(x))]
+    return bool(configs) and all(type(x) is ConfigView and x.implementation() == IMPLEMENTATION for x in configs)
 
 
 def _holders_in(root: nn.Module) -> list[Any]:

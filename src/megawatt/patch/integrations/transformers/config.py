@@ -6,6 +6,7 @@ change to the config reaches the model as ever.
 
 import functools
 import sys
+import types
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ import torch.nn.functional as F
 
 from megawatt.graph import monitor
 from megawatt.graph.guard import Proxy
-from megawatt.graph.origin import Stock
+from megawatt.graph.origin import Stock, origin_of
 from megawatt.patch.base import runs_stock
 from megawatt.runtime import private
 from megawatt.runtime.modes import is_transformed
@@ -24,14 +25,18 @@ IMPLEMENTATION = "megawatt"
 class ConfigView(Proxy):
     """A proxy of a config. `files` names the Python modules whose attention classes use it."""
 
-    def __init__(self, config: Any, files: set[str]) -> None:
-        vars(self).update(target=config, _files=files, _is_on=True)
+    def __init__(self, config: Any, files: set[str], has_sinks: bool) -> None:
+        vars(self).update(target=config, has_sinks=has_sinks, _files=files, _is_on=True)
 
     @property
     def _attn_implementation(self) -> str:
-        if not torch.compiler.is_compiling():
-            monitor.depends_on(self.implementation)
-        return self.implementation()
+        if torch.compiler.is_compiling():
+            return self.implementation()
+        monitor.depends_on(self.implementation)
+        name, reader = self.implementation(), sys._getframe(1)
+        if name == IMPLEMENTATION and not _only_looks_up(reader, stock := self.target._attn_implementation):
+            return str(stock)
+        return name
 
     def implementation(self) -> str:
         stock: str = self.target._attn_implementation
@@ -71,12 +76,30 @@ class ConfigView(Proxy):
     def __delattr__(self, name: str) -> None:
         delattr(self.target, name)
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:  # for isinstance
+        return type(self) if torch.compiler.is_compiling() else type(self.target)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return object.__new__, (ConfigView,), vars(self)
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         register()
         vars(self).update(state)
 
     def __repr__(self) -> str:
         return repr(self.target)
+
+
+def _only_looks_up(reader: types.FrameType, stock: str) -> bool:
+    """Returns whether code that reads the attention's name uses it as a key of a registry, and is right with ours.
+
+    The user's code may also branch on the name, or have an eager function of its own.
+    """
+    code, scope = reader.f_code, reader.f_globals
+    if "ALL_ATTENTION_FUNCTIONS" not in code.co_names:
+        return scope.get("__name__") == "transformers.masking_utils"
+    return (stock == "sdpa" and stock not in code.co_consts) or origin_of(code, scope) == "library"
 
 
 def why_sdpa_is_rebound() -> str | None:

@@ -12,6 +12,7 @@ from megawatt.graph.guard import target_of
 from megawatt.ops.attention.problem import UNBOUNDED
 from megawatt.ops.attention.reference import spans_to_mask
 from megawatt.patch.deferred import Deferred
+from megawatt.runtime import private
 from megawatt.runtime.device import why_no_triton
 from megawatt.runtime.forcing import forcing
 
@@ -21,7 +22,7 @@ class SpanMask(Deferred):
 
     spans: Tensor  # [B, 2, Sq]
     unpadded: Tensor | None  # [B, 1, 1, Sk], if the padding may have holes
-    may_have_empty_rows: bool  # False if every query is known to see a key
+    may_have_empty_rows: bool  # False if every query whose output is read is known to see a key
 
     @staticmethod
     def __new__(
@@ -36,6 +37,11 @@ class SpanMask(Deferred):
 
     def __init__(self, spans: Tensor, unpadded: Tensor | None, may_have_empty_rows: bool, *_: Any) -> None:
         self.spans, self.unpadded, self.may_have_empty_rows = spans, unpadded, may_have_empty_rows
+
+    @property
+    def is_edited(self) -> bool:
+        """Returns whether something may have written into the built mask, which the spans then no longer describe."""
+        return self._value is not None and (self.is_inference() or private.version_of(self) > 0)
 
     def parts(self) -> tuple[Any, ...]:
         """Returns the arguments that rebuild this mask."""
@@ -148,18 +154,14 @@ def describe_mask(
         padding = padding[:, kv_offset : kv_offset + kv_length].bool()
         # The stock mask waits for the GPU here too.
         padding = None if starts is None and not masking_utils.is_tracing(padding) and padding.all() else padding
-    padded = holes = empty_rows = padding is not None
     if starts is not None:
-        low, high, holes = starts[:, None], torch.full_like(starts[:, None], kv_length), False
+        low, high = starts[:, None], torch.full_like(starts[:, None], kv_length)
     elif padding is not None:
         padding = padding.expand(batch_size, -1)
         low = (padding.cumsum(1) == 0).sum(1, keepdim=True)
         high = torch.maximum(kv_length - (padding.flip(1).cumsum(1) == 0).sum(1, keepdim=True), low)
-        if not masking_utils.is_tracing(padding):
-            sees_a_key = padding.any(1) if rule.right == UNBOUNDED else padding[:, 0]
-            holes, empty_rows = torch.stack((padding.sum() != (high - low).sum(), ~sees_a_key.all())).tolist()
     options |= {"allow_is_causal_skip": False} if is_eager else {}
-    if not padded and _needs_no_mask(rule, q_length, kv_length, q_offset - kv_offset, options):
+    if padding is None and _needs_no_mask(rule, q_length, kv_length, q_offset - kv_offset, options):
         return None
 
     aligned = torch.arange(q_length, device=options.get("device", "cpu")) + (q_offset - kv_offset)
@@ -168,10 +170,18 @@ def describe_mask(
         documents = rule.documents.contiguous()
         first = torch.maximum(first, torch.searchsorted(documents, documents))
         end = torch.minimum(end, torch.searchsorted(documents, documents, right=True))
-    spans = torch.stack((first.clamp(low, high), end.clamp(low, high)), 1).int()
-    empty_rows = empty_rows or (padded and (rule.left < UNBOUNDED or rule.documents is not None))
-    unpadded = padding[:, None, None] if holes and padding is not None else None
-    return SpanMask(spans, unpadded, empty_rows, kv_length, options["dtype"] if is_eager else torch.bool)
+    first, end = first.clamp(low, high), end.clamp(low, high)
+    unpadded, empty_rows = None, False
+    if padding is not None and starts is None:
+        holes = empty_rows = True
+        if not masking_utils.is_tracing(padding):
+            holes, empty_rows = torch.stack((padding.sum() != (high - low).sum(), (first >= end).any())).tolist()
+        empty_rows = empty_rows or (holes and (rule.left < UNBOUNDED or rule.documents is not None))
+        unpadded = padding[:, None, None].clone() if holes else None  # the caller may reuse its own before the backward
+    spans = torch.stack((first, end), 1).int()
+    mask = SpanMask(spans, unpadded, empty_rows, kv_length, options["dtype"] if is_eager else torch.bool)
+    # For a query that sees no key, the eager function averages all values. A sink takes all the weight instead.
+    return mask.compute() if is_eager and empty_rows and not getattr(options["config"], "has_sinks", False) else mask
 
 
 def _needs_no_mask(rule: MaskRule, queries: int, keys: int, offset: Any, options: dict[str, Any]) -> bool:
