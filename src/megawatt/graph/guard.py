@@ -101,7 +101,8 @@ class Guard:
 
     def is_obsolete(self) -> bool:
         """Returns whether the guard keeps alive a module that the model has dropped."""
-        return not set(self.modules) <= set(self.root.modules())
+        children = itertools.chain.from_iterable(vars(module)["_modules"].values() for module in self.modules)
+        return not {self.root, *children}.issuperset(self.modules)
 
     def add_code(self, code: types.CodeType, scope: dict[str, Any]) -> set[str]:
         """Guards what the code may read, before it runs. Returns the names that it uses."""
@@ -258,11 +259,15 @@ class Guard:
             self._add_container(own[name])
 
     def _add_attributes(self, attributes: dict[str, Any], unfollowed: Iterable[str] = ()) -> None:
-        names = [name for name in attributes if name not in _BOOKKEEPING]
-        read = functools.partial(operator.itemgetter(*names), attributes) if len(names) > 1 else attributes.values
-        self._add_container(attributes, [read])
+        # A hook may leave each call's activations on its module, so tensors are held only once some code names them.
+        tensors = [name for name, value in attributes.items() if _holds_tensors(value)]
+        names = [name for name in attributes if name not in _BOOKKEEPING and name not in tensors]
+        read = operator.itemgetter(*names) if len(names) > 1 else lambda given: map(given.__getitem__, names)
+        self._add_container(attributes, [functools.partial(read, attributes), *[attributes.keys] * bool(tensors)])
         for name, value in attributes.items():
-            if name not in unfollowed and not isinstance(value, _IMMUTABLE):
+            if name in tensors:
+                self._when_named(name, functools.partial(self._add_binding, attributes, name))
+            elif name not in unfollowed and not isinstance(value, _IMMUTABLE):
                 self._when_named(name, functools.partial(self._follow, value, name))
 
     def _add_class(self, kind: type) -> None:
@@ -325,6 +330,10 @@ def _is_transparent(kind: type) -> bool:
     bases = [vars(base) for base in kind.__mro__ if base not in _TRANSPARENT]
     hides = any(isinstance(base.get("__new__"), types.BuiltinFunctionType) or base.get("__slots__") for base in bases)
     return not hides and (kind.__dictoffset__ != 0 or issubclass(kind, _TRANSPARENT[1:]) or kind is object)
+
+
+def _holds_tensors(value: Any) -> bool:
+    return isinstance(value[0] if type(value) in (tuple, list) and value else value, Tensor)
 
 
 def _read_all(views: Iterable[Callable[[], Iterable[Any]]]) -> Iterator[Any]:

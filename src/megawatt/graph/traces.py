@@ -48,7 +48,7 @@ class Traces:
             if all(condition.holds(call.sizes) for condition in entry.conditions) and entry.guard.holds():
                 self._credit = min(self._credit + _EARNED_BY_HIT, _MAX_CREDIT)
                 if entry is not entries[0]:
-                    self.entries[key] = [entry, *(other for other in entries if other is not entry)]
+                    self._put_first(key, entry)
                 return entry
         if not self.spend(_COST_OF_A_CHANGE if entries and call.dynamic else 1):
             return TraceEntry(None, (), "its shapes or its settings change too often")  # type: ignore[arg-type]
@@ -75,7 +75,11 @@ class Traces:
             if is_first and not checkpointing():
                 return TraceEntry(guard, (), result)
         entry = TraceEntry(guard, list(sizes.conditions), result)
-        kept = {each: [old for old in found if not old.guard.is_obsolete()] for each, found in self.entries.items()}
-        kept[key] = [entry, *kept.pop(key, ())][: self._max_guards]
-        self.entries = dict([(each, found) for each, found in kept.items() if found][-self._max_keys :])
+        self._put_first(key, entry)
         return entry
+
+    def _put_first(self, key: Hashable, entry: TraceEntry) -> None:
+        """Makes an entry the first to be tried, and drops those that keep removed modules alive."""
+        kept = {each: [old for old in found if not old.guard.is_obsolete()] for each, found in self.entries.items()}
+        kept[key] = [entry, *(other for other in kept.pop(key, ()) if other is not entry)][: self._max_guards]
+        self.entries = dict([(each, found) for each, found in kept.items() if found][-self._max_keys :])

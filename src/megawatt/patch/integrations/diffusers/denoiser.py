@@ -37,13 +37,21 @@ class _DenoiserGraph(NamedTuple):
         """Returns whether these tensors are where the graph reads the held ones."""
         return layout.placement_of(held, self.weights) == self.placement
 
+    def has_current_weights(self) -> bool:
+        guard, _, (traced, _) = self.entry
+        weights = self.held[: len(traced.indices)]
+        return not guard.is_obsolete() and set(map(id, guard.tensors())).issuperset(map(id, weights))
+
 
 class DenoiserPatch(FusedPatch):
-    graphs: Sequence[_DenoiserGraph] = ()  # the latest first
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        # The latest first. It is changed in place, since functools.wraps gives a wrapper a copy of our attributes.
+        self.graphs: list[_DenoiserGraph] = []
 
     def set_patterns(self, patterns: frozenset[str]) -> None:
         super().set_patterns(patterns)
-        self.graphs = ()
+        self.graphs.clear()
 
     def call_of(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Call:
         """Returns the call with its timestep on the device, since each value would otherwise need its own graph."""
@@ -63,10 +71,12 @@ class DenoiserPatch(FusedPatch):
                 entry = self.entry_for(key, call)
             except Refusal:
                 layout.move_back()
+                self._drop_stale_graphs()
                 raise
             traced, runner = entry.result
             held = traced.held(entry.guard)
             if speculated is None or speculated.entry is not entry or not speculated.can_read(held):
+                self._drop_stale_graphs()
                 found = self._graph_for(key, entry, held, call)
                 results = runner(held, *call.inputs) if found is None else self._replay(found, call)
         return lambda: traced.output_of(results)
@@ -80,6 +90,10 @@ class DenoiserPatch(FusedPatch):
                 if not is_due and found.can_read(found.held):
                     return found, self._replay(found, call)
         return None, ()
+
+    def _drop_stale_graphs(self) -> None:
+        """Frees the weights that the model no longer has, as after offloading or unloading an adapter."""
+        self.graphs[:] = [each for each in self.graphs if each.has_current_weights()]
 
     def _graph_for(self, key: TraceKey, entry: TraceEntry, held: Sequence[Tensor], call: Call) -> _DenoiserGraph | None:
         (traced, runner), device = entry.result, call.inputs[0].device
@@ -98,7 +112,7 @@ class DenoiserPatch(FusedPatch):
         if found is None:
             if len(others) >= _MAX_GRAPHS and self.traces is not None and not self.traces.spend():
                 return None
-            self.graphs = others = others[: _MAX_GRAPHS - 1]
+            self.graphs[:] = others = others[: _MAX_GRAPHS - 1]
             with torch.inference_mode(False):
                 inputs = [x.detach().clone() for x in call.inputs]
             graph = StaticGraph(functools.partial(runner, held), inputs, device, traced.why_no_graph(device))
@@ -106,7 +120,7 @@ class DenoiserPatch(FusedPatch):
             graph.priority = -any(held[at].is_contiguous() for at in weights)
             is_random = any(node.is_random for node in traced.program.nodes)
             found = _DenoiserGraph(key, entry, held, weights, placement, graph, is_random)
-        self.graphs = found, *others
+        self.graphs[:] = found, *others
         return found
 
     def _replay(self, captured: _DenoiserGraph, call: Call) -> list[Tensor]:
@@ -117,7 +131,7 @@ class DenoiserPatch(FusedPatch):
         return results
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"graphs": ()}
+        return super().__getstate__() | {"graphs": []}
 
 
 def _on_device_of(timestep: Any, sample: Tensor) -> Any:
