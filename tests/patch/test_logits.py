@@ -4,6 +4,7 @@ import copy
 import io
 
 import pytest
+import safetensors.torch
 import torch
 import torch.distributed as dist
 from support import DEVICE
@@ -41,9 +42,11 @@ def test_logits_are_computed_when_used(family):
         lambda x: torch.cat([x[:1], x[1:]]),
         lambda x: copy.deepcopy(x.detach()),
         lambda x: x.detach().mul_(2) / 2,
+        lambda x: x.unsqueeze_(0)[0],
+        lambda x: safetensors.torch.load(safetensors.torch.save({"x": x.data}))["x"],
         lambda x: torch.save(x, file := io.BytesIO()) or torch.load(io.BytesIO(file.getvalue())),
     ],
-    ids=["numpy", "tolist", "slices", "deepcopy", "in place", "save"],
+    ids=["numpy", "tolist", "slices", "deepcopy", "in place", "reshaped in place", "data", "save"],
 )
 def test_every_way_of_reading_gets_the_values(use):
     stock, ours = pair()

@@ -6,6 +6,7 @@ import threading
 
 import accelerate
 import diffusers
+import peft
 import pytest
 import torch
 import torch.distributed as dist
@@ -374,6 +375,41 @@ def test_a_unet_samples_beside_another_thread(work):
         sampler = megawatt.Sampler(ours, scheduler, steps=10)
         assert_agree(sampler(x, condition), expected)
         assert "another thread" in repr(sampler)
+
+
+@pytest.mark.parametrize("kind", [peft.PrefixTuningConfig, peft.PromptTuningConfig])
+def test_a_wrapper_that_borrows_the_forward_runs_the_model_alone(kind):
+    stock, base = (model.eval() for model in twins(**SMALL))
+    ours = peft.get_peft_model(base, kind(task_type="CAUSAL_LM", num_virtual_tokens=3)).eval()
+    with ours.disable_adapter():  # which makes the base model's forward the wrapper's
+        assert_near(ours(input_ids=tokens()).logits, stock(tokens()).logits)
+
+
+def test_a_model_whose_own_forward_is_patched_is_exported():
+    stock, ours = (model.eval() for model in twins(**SMALL, use_cache=False))
+    assert (ours.forward.__name__, ours.generate.__name__, ours.forward.__self__) == ("forward", "generate", ours)
+    exported = torch.export.export(ours, (tokens(),)).module()
+    assert_near(exported(tokens(seed=1)).logits, stock(tokens(seed=1)).logits)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_torchscript_is_refused_until_the_model_is_restored():
+    model, x = megawatt.optimize(nn.Sequential(nn.LayerNorm(8)).to(DEVICE)), randn(2, 8)
+    with pytest.raises(RuntimeError, match=r"call megawatt\.restore"):
+        torch.jit.script(model)
+    assert_near(torch.jit.script(megawatt.restore(model))(x), F.layer_norm(x, (8,)))
+
+
+def test_a_batched_backward_names_the_backend_that_has_one():
+    (stock, ours), x = twins(**SMALL), randn(1, 3, 16)
+
+    def jacobian(model):
+        return torch.autograd.functional.jacobian(lambda x: model(inputs_embeds=x).logits[0, -1, :3], x, vectorize=True)
+
+    with pytest.raises(RuntimeError, match=r'no batched backward.*use_backend\("reference"'):
+        jacobian(ours)
+    with megawatt.use_backend("reference"):
+        assert_near(jacobian(ours), jacobian(stock), 1e-4)
 
 
 def test_verify_works_on_a_mixture_of_experts_in_fp32():

@@ -5,7 +5,7 @@ import inspect
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -21,8 +21,15 @@ from megawatt.runtime.refusal import Refusal
 from megawatt.runtime.settings import ThreadSetting
 
 _RECORD = "_megawatt"
-_NO_REPLICAS = "_replicate_for_data_parallel"
+# The methods by which PyTorch begins what cannot work with a patch.
+_REFUSALS = {
+    "_replicate_for_data_parallel": "nn.DataParallel cannot replicate a model that megawatt has optimized; "
+    "use DistributedDataParallel through torchrun, or show the process one GPU",
+    "__prepare_scriptable__": "torch.jit.script cannot read a model that megawatt has optimized; "
+    "call megawatt.restore(model) first, or use torch.export",
+}
 _CALLERS = ("_call_impl", "inner")  # the functions of nn.Module that call a forward
+_METHOD_ATTRIBUTES = ("__name__", "__qualname__", "__self__", "__code__", "__defaults__")
 runs_stock = ThreadSetting(False)  # a patch further out has fallen back to stock code
 
 
@@ -64,24 +71,48 @@ class Patch:
         return self.fallbacks
 
 
-class ForwardPatch(Patch):
-    """A patch that replaces its module's forward, and behaves much as a bound method would."""
+class MethodPatch(Patch):
+    """A patch in the place of a method of its module, which looks like that bound method to code that inspects it."""
+
+    method = "forward"
+
+    @property
+    def stock_method(self) -> Any:
+        return getattr(type(self.module), self.method).__get__(self.module)
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        """Returns the stock signature, from which Trainer and generate decide which arguments to pass."""
+        return inspect.signature(self.stock_method)
+
+    if not TYPE_CHECKING:  # which would then accept any attribute
+
+        def __getattr__(self, name: str) -> Any:
+            if name not in _METHOD_ATTRIBUTES:
+                raise AttributeError(f"{type(self).__name__} has no attribute {name!r}")
+            return getattr(self.stock_method, name)
+
+
+class ForwardPatch(MethodPatch):
+    """A patch that replaces its module's forward."""
 
     def install(self) -> None:
         super().install()
+        self._record = record_of(self.module)
         slot = hooks.forward_slot(self.module)
         self.previous: Callable[..., Any] | None = vars(self.module).get(slot)
         vars(self.module)[slot] = self
-        vars(self.module)[_NO_REPLICAS] = _refuse_replica
+        vars(self.module).update({name: functools.partial(_refuse, why) for name, why in _REFUSALS.items()})
 
     def remove(self) -> None:
         """Restores the forward. A patch that someone has wrapped since stays in their chain, switched off."""
         super().remove()
         own = vars(self.module)
         if not any(isinstance(patch, ForwardPatch) for patch in record_of(self.module).patches.values()):
-            own.pop(_NO_REPLICAS, None)
+            for name in _REFUSALS:
+                own.pop(name, None)
         if own.get("_old_forward") is self:
-            own["_old_forward"] = self.previous or type(self.module).forward.__get__(self.module)
+            own["_old_forward"] = self.previous or self.stock_method
         elif own.get("forward") is self:
             del own["forward"]
             if self.previous is not None:
@@ -90,10 +121,10 @@ class ForwardPatch(Patch):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
             return (self.compiled if self.enabled and not is_exporting() else self.stock)(*args, **kwargs)
-        # A shallow copy of the module has this same object for its forward.
+        # A shallow copy of the module has this same forward, and unlike a wrapper that borrows it, the same record.
         caller = sys._getframe(1)
         owner = caller.f_locals.get("self") if caller.f_code.co_name in _CALLERS else None
-        if owner is not self.module and isinstance(owner, nn.Module) and vars(owner).get("forward") is self:
+        if owner is not self.module and isinstance(owner, nn.Module) and peek_record(owner) is self._record:
             return self._call_on(owner, *args, **kwargs)
         if runs_stock.value and self.previous is None:  # as `stock` would, with no call between
             return type(self.module).forward(self.module, *args, **kwargs)
@@ -138,11 +169,6 @@ class ForwardPatch(Patch):
         if isinstance(self.previous, ForwardPatch):
             return self.previous._call_on(module, *args, **kwargs)
         return (self.previous or type(module).forward.__get__(module))(*args, **kwargs)
-
-    @property
-    def __signature__(self) -> inspect.Signature:
-        """Returns the stock forward's signature, from which Trainer and generate decide which arguments to pass."""
-        return inspect.signature(type(self.module).forward.__get__(self.module))
 
     @property
     def __func__(self) -> Callable[..., Any]:
@@ -246,8 +272,5 @@ def is_plain(value: Any) -> bool:
     return (type(value) is Tensor or type(value) is nn.Parameter) and value.is_floating_point() and not value.is_nested
 
 
-def _refuse_replica() -> None:
-    raise RuntimeError(
-        "nn.DataParallel cannot replicate a model that megawatt has optimized; "
-        "use DistributedDataParallel through torchrun, or show the process one GPU"
-    )
+def _refuse(message: str) -> None:
+    raise RuntimeError(message)

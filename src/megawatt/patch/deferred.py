@@ -51,6 +51,10 @@ class Deferred(Tensor):
                 if lazy is not None:
                     return lazy
         args, kwargs = private.pytree.tree_map_only(Deferred, Deferred.value, (args, kwargs))
+        if isinstance(first, Deferred) and torch.Tag.inplace_view in op.tags:  # as squeeze_, which no alias may see
+            first._value = op(args[0].detach(), *args[1:], **kwargs)
+            with private.no_dispatch():
+                return first.as_strided_(first._value.shape, first._value.stride())
         return op(*args, **kwargs)
 
     def __reduce_ex__(self, protocol: Any) -> Any:

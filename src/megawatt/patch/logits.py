@@ -98,6 +98,8 @@ class DeferredLogits(Deferred):
         """Returns real values: detached logits are meant to be kept, and lazy ones would keep a copy of the weight."""
         return self.value().detach()
 
+    data = property(detach, Tensor.data.__set__)  # type: ignore[attr-defined]
+
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, (first, *rest) = getattr(function, "__name__", None), args or [None]

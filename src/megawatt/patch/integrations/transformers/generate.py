@@ -1,7 +1,6 @@
 """The generate method of a causal language model of transformers."""
 
 import functools
-import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +8,7 @@ from torch import nn
 
 from megawatt.engines.decode.portable import PortableEngine
 from megawatt.graph.origin import Stock, is_library
-from megawatt.patch.base import Findings, Patch, each_module
+from megawatt.patch.base import Findings, MethodPatch, Patch, each_module
 from megawatt.patch.integrations.transformers.decoding.analysis import AnalysisCache
 from megawatt.patch.integrations.transformers.decoding.generation import Generation
 from megawatt.patch.integrations.transformers.decoding.model_copy import Patcher
@@ -30,10 +29,10 @@ _LOOP_METHODS = (
 )
 
 
-class GeneratePatch(Patch):
+class GeneratePatch(MethodPatch):
     """Replaces generate with our loop. A call with an option that we cannot honour falls back to the stock loop."""
 
-    pattern = "generate"
+    pattern = method = "generate"
     analyses: AnalysisCache | None = None
 
     def __init__(self, module: nn.Module, patcher: Patcher) -> None:
@@ -67,7 +66,7 @@ class GeneratePatch(Patch):
                     result = generation.finish(streamer)
                 self._note_engine(generation)
                 return result
-        return self._stock(*args, **kwargs)
+        return self.stock_method(*args, **kwargs)
 
     def _start(self, options: dict[str, Any]) -> Generation:
         model: Any = self.module
@@ -95,14 +94,6 @@ class GeneratePatch(Patch):
         if named.keys() & kwargs.keys() or "kwargs" in named:
             raise Refusal("its arguments did not fit")
         return named | kwargs
-
-    @property
-    def _stock(self) -> Any:
-        return type(self.module).generate.__get__(self.module)  # type: ignore[attr-defined]
-
-    @property
-    def __signature__(self) -> inspect.Signature:
-        return inspect.signature(self._stock)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"analyses": None}

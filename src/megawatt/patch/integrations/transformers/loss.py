@@ -27,7 +27,7 @@ from megawatt.runtime.backend_log import BackendLog
 from megawatt.runtime.device import why_no_triton
 from megawatt.runtime.forcing import forced_backend
 from megawatt.runtime.modes import is_capturing
-from megawatt.runtime.private import compiles_one_graph
+from megawatt.runtime.private import compiles_one_graph, version_of
 from megawatt.runtime.refusal import Refusal
 
 _IGNORED = -100
@@ -41,13 +41,13 @@ class LabelCount:
     """
 
     def __init__(self, labels: Tensor, is_shifted: bool) -> None:
-        self._source, self._version, self._is_shifted = labels, labels._version, is_shifted
+        self._source, self._version, self._is_shifted = labels, version_of(labels), is_shifted
         self._count = ((labels if is_shifted else labels[..., 1:]) != _IGNORED).sum().to("cpu", non_blocking=True)
         self._arrived = torch.cuda.current_stream(labels.device).record_event()
 
     def of(self, labels: Tensor, is_shifted: bool, ignore_index: int) -> int | None:
         """Returns the count, or None if the loss was given other labels than the forward."""
-        is_same = labels is self._source and labels._version == self._version
+        is_same = labels is self._source and version_of(labels) == self._version
         if not is_same or (is_shifted, ignore_index) != (self._is_shifted, _IGNORED):
             return None
         self._arrived.synchronize()
