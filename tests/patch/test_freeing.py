@@ -42,6 +42,7 @@ def test_an_unloaded_adapter_is_freed():
     assert_freed(weights)
 
 
+@pytest.mark.usefixtures("triton_forced")
 @pytest.mark.parametrize("pack", [lambda out: out, lambda out: (out, None)])
 def test_activations_that_a_hook_leaves_on_its_module_cost_no_trace_and_are_freed(pack):
     ours, outputs = megawatt.optimize(build(num_hidden_layers=1)), []

@@ -323,6 +323,7 @@ def test_a_hook_may_write_into_a_norm_s_output_through_data():
     assert_ran(ours, "rms_norm", "gated_mlp")
 
 
+@forced
 def test_a_forward_that_catches_an_error_of_some_shapes_takes_the_branch_of_the_real_ones():
     class Layer(nn.Module):
         def __init__(self):
