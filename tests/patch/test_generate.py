@@ -37,6 +37,15 @@ def assert_ours_generated(model):
     assert "stock loop" not in str(report)
 
 
+def test_sampling_from_a_diverged_model_raises():
+    model = megawatt.optimize(build(num_hidden_layers=1)).eval()
+    model.generate(**padded(), max_new_tokens=1, do_sample=True)
+    assert_ours_generated(model)
+    model.lm_head.weight.data[5] = torch.nan
+    with pytest.raises(RuntimeError, match="logits contain nan"):
+        model.generate(**padded(), max_new_tokens=1, do_sample=True)
+
+
 class Collector:
     def __init__(self):
         self.seen = []

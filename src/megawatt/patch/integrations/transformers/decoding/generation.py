@@ -22,6 +22,8 @@ class Generation:
         starts = padding_lengths(request.prompt, request.mask, len(analysis.weight), analysis.hard_max_length)
         self.prompt = request.prompt.to(analysis.weight.device, torch.int64)
         self.engine, self.logits = analysis.prefill(self.prompt, starts, request.sampling.max_new_tokens)
+        if request.sampling.do_sample and not self.logits.amax(1).isfinite().all():  # as a diverged model's are
+            raise RuntimeError("cannot sample, since the prompt's logits contain nan or inf")
 
     def stream(self) -> Iterator[Tensor]:
         yield from (on_device for on_device, _ in self._steps(streaming=True))
