@@ -1,12 +1,14 @@
 """A model that was loaded with eager attention keeps that function's meaning of a mask, and its weights."""
 
+import contextlib
 import copy
+import functools
 
 import pytest
 import torch
 import transformers
 from support import DEVICE, randn
-from tiny import assert_near, assert_ran, assert_same_step, batch, build, tokens
+from tiny import assert_near, assert_ran, assert_same_gradients, assert_same_step, batch, build, tokens
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 import megawatt
@@ -73,7 +75,7 @@ def test_no_mask_means_that_every_key_is_seen():
     assert_ran(ours, "attention")
 
 
-def test_a_hook_gets_the_weights_for_as_long_as_it_is_there():
+def test_a_hook_that_comes_after_the_first_call_gets_the_weights():
     (stock, ours), seen = twins(), []
     assert_same_step(stock, ours, batch(2, LENGTH))
     for model in (ours, stock):
@@ -81,6 +83,19 @@ def test_a_hook_gets_the_weights_for_as_long_as_it_is_there():
             model(tokens(2, LENGTH))
     assert_near(*seen)
     assert "your code gets its weights" in reasons(ours)
+
+
+@pytest.mark.parametrize("direction", ["forward", "backward"])
+def test_a_hook_around_one_direction_does_not_upset_a_checkpoint(direction):
+    stock, ours = twins()
+    ours.gradient_checkpointing_enable()
+    hooked = functools.partial(ours.model.layers[0].self_attn.register_forward_hook, lambda *_: None)
+    with hooked() if direction == "forward" else contextlib.nullcontext():
+        loss = ours(**batch(2, LENGTH)).loss
+    with hooked() if direction == "backward" else contextlib.nullcontext():
+        loss.backward()
+    stock(**batch(2, LENGTH)).loss.backward()
+    assert_same_gradients(ours, stock)
 
 
 def test_a_direct_call_gets_the_weights():

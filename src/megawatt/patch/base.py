@@ -2,10 +2,11 @@
 
 import functools
 import inspect
+import operator
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -29,7 +30,6 @@ _REFUSALS = {
     "call megawatt.restore(model) first, or use torch.export",
 }
 _CALLERS = ("_call_impl", "inner")  # the functions of nn.Module that call a forward
-_METHOD_ATTRIBUTES = ("__name__", "__qualname__", "__self__", "__code__", "__defaults__")
 runs_stock = ThreadSetting(False)  # a patch further out has fallen back to stock code
 
 
@@ -85,12 +85,11 @@ class MethodPatch(Patch):
         """Returns the stock signature, from which Trainer and generate decide which arguments to pass."""
         return inspect.signature(self.stock_method)
 
-    if not TYPE_CHECKING:  # which would then accept any attribute
-
-        def __getattr__(self, name: str) -> Any:
-            if name not in _METHOD_ATTRIBUTES:
-                raise AttributeError(f"{type(self).__name__} has no attribute {name!r}")
-            return getattr(self.stock_method, name)
+    # A __getattr__ would slow down the reading of every other attribute.
+    __name__ = property(operator.attrgetter("method"))
+    __self__ = property(operator.attrgetter("module"))
+    __code__ = property(operator.attrgetter("stock_method.__code__"))
+    __defaults__ = property(operator.attrgetter("stock_method.__defaults__"))
 
 
 class ForwardPatch(MethodPatch):

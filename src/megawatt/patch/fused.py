@@ -122,7 +122,9 @@ class FusedPatch(ForwardPatch):
         require_bare_parts(self.module, guard)
         traced = trace(self.monitored, call, guard, sizes, "proved")
         options = Options(self.patterns & PATTERNS, self.precision, self.dynamic is not None, keeps_rng_stream)
-        program, found = fused(traced.program, options._replace(is_hooked=hooks_see_output(self.module)))
+        # A checkpoint's recomputation must find the same program, even if the hook has gone.
+        is_hooked = hooks_see_output(self.module) and not checkpointing()
+        program, found = fused(traced.program, options._replace(is_hooked=is_hooked))
         for site in traced.visited:
             patterns = {pattern for pattern, patch in found if patch is site}
             for patch in record_of(site.module).patches.values():

@@ -25,11 +25,13 @@ from megawatt.patch.integrations.transformers.mask import SpanMask
 from megawatt.runtime.backend_log import FALLBACK, BackendLog
 from megawatt.runtime.forcing import forced_backend
 from megawatt.runtime.launch_modes import compile_pool, launches_are_free
+from megawatt.runtime.modes import checkpoint_choices
 from megawatt.runtime.refusal import Refusal
 
 OPAQUE[Cache] = {"update": lambda keys, values, *_, **__: (keys, values)}
 OPAQUE[SpanMask] = {}
 _OPTIONS = ("dropout", "scaling", "is_causal", "position_bias", "softcap", "s_aux")  # all that we and SDPA read
+_NEEDS_EAGER = "it is eager, and had a ready-made mask or a query that sees no key"
 
 
 def attend(
@@ -48,7 +50,7 @@ def attend(
         if is_monitored:
             return _monitored(module, query, key, value, mask, options), None
         return _attend(module, query, key, value, mask, options, patch), None
-    if is_monitored and Opaque in map(type, (key, mask)):  # whose values the eager function would read
+    if is_monitored and active_tracer.value is not None and (reason != _NEEDS_EAGER or isinstance(key, Opaque)):
         raise Refusal(reason)
     if patch is not None:
         patch.note_fallback(reason)
@@ -64,12 +66,14 @@ def _why_eager(module: nn.Module, mask: Any, options: dict[str, Any], is_eager: 
     if not is_eager:
         return None
     if not (mask is None or isinstance(mask, SpanMask)):
-        return "it is eager, and had a ready-made mask or a query that sees no key"
+        return _NEEDS_EAGER
     if torch.compiler.is_compiling():
         return "it is eager, and hooked" if module._forward_hooks else None
     if (guard := monitor.active_guard.value) is not None and guard.root is module:
         monitor.depends_on(_is_called_by_the_user)
-    is_seen = hooks_see_output(module) or _is_called_by_the_user()
+    is_seen, (taken, _) = hooks_see_output(module) or _is_called_by_the_user(), checkpoint_choices()
+    if taken is not None:  # a hook may have come or gone since the forward
+        is_seen = taken.setdefault((module, "weights"), is_seen)
     return "it is eager, and your code gets its weights" if is_seen else None
 
 
