@@ -8,7 +8,7 @@ import peft
 import pytest
 import torch
 from denoisers import FAMILIES, twins, unet
-from tiny import assert_ran, build, tokens
+from tiny import assert_ran, batch, build, tokens
 
 import megawatt
 
@@ -58,3 +58,20 @@ def test_activations_that_a_hook_leaves_on_its_module_cost_no_trace_and_are_free
     assert_ran(ours, "gated_mlp")
     assert [len(entries) for entries in layer.forward.traces.entries.values()] == [2]  # before and after its first
     assert_freed(outputs[:-1])
+
+
+def test_a_loss_that_is_kept_after_its_backward_holds_no_gradient_of_the_head():
+    def count_of_head_sized():
+        gc.collect()
+        return sum(type(x) is torch.Tensor and x.shape == (977, 32) for x in gc.get_objects())
+
+    ours, losses, counts = megawatt.optimize(build(num_hidden_layers=1, vocab_size=977), only="loss"), [], []
+    for _ in range(3):
+        out = ours(**batch(1, 4))
+        losses.append(out.loss + out.logits.logsumexp(-1).square().mean())
+        losses[-1].backward()
+        ours.zero_grad()
+        del out
+        counts.append(count_of_head_sized())
+    assert_ran(ours, "linear_cross_entropy")
+    assert counts == counts[:1] * 3

@@ -184,3 +184,25 @@ def test_a_sharded_head_trains_and_has_its_logits():
     stock(**batch()).loss.backward()
     for found, theirs in zip(ours.parameters(), stock.parameters(), strict=True):
         assert_near(found.grad.full_tensor(), theirs.grad, 1e-4)
+
+
+def test_a_metric_may_slice_them_in_inference_mode():
+    stock, ours = pair()
+    found, theirs = ours(**batch()).logits, stock(**batch()).logits
+    with torch.inference_mode():
+        assert_near(found[:, :-1], theirs[:, :-1])
+    assert_near(found[:, 1:], theirs[:, 1:])
+
+
+@pytest.mark.parametrize("way", ["hook", "grad"])
+def test_their_gradient_may_first_be_read_after_the_optimizer_s_step(way):
+    kept = []
+    for model in reversed(pair()):
+        out = model(**batch())
+        if way == "hook":
+            out.logits.register_hook(kept.append)
+        else:
+            kept += torch.autograd.grad(out.loss, out.logits, retain_graph=True)
+        out.loss.backward()
+        torch.optim.SGD(model.parameters(), 1.0).step()
+    assert_near(kept[0] + 0, kept[1])

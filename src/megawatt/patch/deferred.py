@@ -1,5 +1,6 @@
 """A tensor whose values are computed only if something reads them."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
@@ -29,7 +30,10 @@ class Deferred(Tensor):
 
     def value(self) -> Tensor:
         if self._value is None:
-            self._value = self.compute()
+            # A view of an inference tensor cannot be one of a normal tensor.
+            switches = self.is_inference() != torch.is_inference_mode_enabled()
+            with torch.inference_mode(self.is_inference()) if switches else contextlib.nullcontext():
+                self._value = self.compute()
         return self._value
 
     __torch_function__ = private.disabled_torch_function

@@ -16,10 +16,13 @@ from megawatt import ops
 from megawatt.ops.loss.op import without_ignored
 from megawatt.ops.precision import matmul_dtype
 from megawatt.patch.deferred import Deferred
+from megawatt.patch.integrations.hooks import is_sharding
 from megawatt.runtime import private
+from megawatt.runtime.replay.aten import tensors_in
 
 Operands = Sequence[Any]  # the head's input, its weight, and its bias or None
 _TensorMetadata = tuple[torch.Size, torch.dtype, torch.device]
+_GRADIENT_READERS = ("backward", "grad", "register_hook", "retain_grad")
 
 
 class Formula(NamedTuple):
@@ -52,6 +55,7 @@ class Head:
     def __init__(self, operands: Operands, dtype: torch.dtype) -> None:
         self.operands = self.kept = operands
         self.dtype = dtype
+        self.for_gradient: list[Operands] = []  # gets `kept` once the caller may read the logits' gradient
 
     def keep_copies(self) -> None:
         """Lets the logits outlive an update of the weight, which leaves no trace if a fused optimizer makes it."""
@@ -104,6 +108,10 @@ class DeferredLogits(Deferred):
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, (first, *rest) = getattr(function, "__name__", None), args or [None]
         with private.no_subclass_functions():
+            if name in _GRADIENT_READERS and not any(map(is_sharding, rest)):
+                for x in tensors_in((args, kwargs)):
+                    if type(x) is cls:
+                        x.head.for_gradient[:] = [x.head.kept]
             if type(first) is cls and first.is_direct and first.is_unread and not kwargs:
                 if name in ("mul", "div") and len(rest) == 1 and type(rest[0]) in (int, float) and rest[0]:
                     return first._followed_by(name, rest[0])
@@ -187,20 +195,25 @@ class _Loss(torch.autograd.Function):
         ignore_index: int,
     ) -> Tensor:
         ctx.save_for_backward(targets, *logits.head.operands)
-        ctx.fused, ctx.formula, ctx.ignore_index, ctx.like = fused, logits.formula, ignore_index, _like(logits)
+        ctx.fused, ctx.for_gradient = fused, logits.head.for_gradient
+        ctx.formula, ctx.ignore_index, ctx.like = logits.formula, ignore_index, _like(logits)
         total, _ = fused
         return total.detach().clone()
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> Any:
         (targets, *operands), (dtype, steps), (total, edges) = ctx.saved_tensors, ctx.formula, ctx.fused
+        if ctx.for_gradient and not torch.is_grad_enabled():  # it may first be read after the optimizer's step
+            operands = ctx.for_gradient[0]
+        if not private.keeps_graph():  # a loss that is kept must not keep the head's gradient, if nothing takes that
+            ctx.fused = ctx.for_gradient = None
         differentiate = functools.partial(
             torch.autograd.grad, grad_outputs=upstream, create_graph=torch.is_grad_enabled()
         )
 
         def after_steps(num_steps: int) -> Tensor:
             with torch.enable_grad(), private.above_autograd():
-                logits = Formula(dtype, steps[:num_steps])(operands)
+                logits = Formula(dtype, steps[:num_steps])(operands).requires_grad_()
                 rows = _after(logits, steps[num_steps:]).float().flatten(0, -2)
                 loss = F.cross_entropy(rows, targets.flatten(), ignore_index=ctx.ignore_index, reduction="sum")
                 return differentiate(loss, logits)[0]

@@ -33,14 +33,19 @@ def collected_outputs() -> str:
 
 def is_idle(hook: Any) -> bool:
     """Returns whether a hook is one that transformers left behind, for an output that it is not collecting now."""
-    if getattr(hook, "__module__", None) != "transformers.utils.output_capturing":
+    if not _is_collector(hook):
         return False
     return hook.__closure__[hook.__code__.co_freevars.index("key")].cell_contents not in collected_outputs().split()
 
 
 def hooks_see_output(module: nn.Module) -> bool:
-    return not all(is_idle(hook) or is_sharding(hook) for hook in module._forward_hooks.values())
+    """Returns whether the module has a forward hook other than those that shard it or collect its outputs."""
+    return not all(_is_collector(hook) or is_sharding(hook) for hook in module._forward_hooks.values())
 
 
 def is_sharding(hook: Any) -> bool:
     return str(getattr(hook, "__module__", "")).startswith("torch.distributed")
+
+
+def _is_collector(hook: Any) -> bool:
+    return getattr(hook, "__module__", None) == "transformers.utils.output_capturing"
