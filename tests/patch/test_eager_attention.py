@@ -3,12 +3,14 @@
 import contextlib
 import copy
 import functools
+import pickle
 
 import pytest
 import torch
 import transformers
 from support import DEVICE, randn
-from tiny import assert_near, assert_ran, assert_same_gradients, assert_same_step, batch, build, tokens
+from tiny import SIZES, assert_near, assert_ran, assert_same_gradients, assert_same_step, batch, build, tokens
+from torch.utils.checkpoint import checkpoint
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 import megawatt
@@ -98,6 +100,26 @@ def test_a_hook_around_one_direction_does_not_upset_a_checkpoint(direction):
     assert_same_gradients(ours, stock)
 
 
+def test_a_hook_on_a_module_that_passes_the_weights_on_gets_them():
+    config, seen = transformers.BertConfig(**SIZES | {"num_hidden_layers": 1}, attn_implementation="eager"), []
+    stock = transformers.BertModel(config).to(DEVICE).eval()
+    for model in (megawatt.optimize(copy.deepcopy(stock)), stock):
+        model(tokens(2, LENGTH))
+        model.encoder.layer[0].attention.register_forward_hook(lambda _, args, out: seen.append(out[1]))
+        model(tokens(2, LENGTH))
+    assert_near(*seen)
+
+
+def test_a_reentrant_checkpoint_around_attention_recomputes_the_same_dropout():
+    ours, seen = twins(attention_dropout=0.5)[1], []
+    attention = ours.model.layers[0].self_attn
+    attention.o_proj.register_forward_hook(lambda _, args, out: seen.append(out.detach()))
+    x = randn(2, LENGTH, 32).requires_grad_()
+    rope = ours.model.rotary_emb(x, torch.arange(LENGTH, device=DEVICE)[None])
+    checkpoint(attention, x, rope, use_reentrant=True)[0].sum().backward()
+    assert_near(*seen)
+
+
 def test_a_direct_call_gets_the_weights():
     x, found = randn(2, LENGTH, 32), []
     for model in reversed(twins()):
@@ -110,9 +132,10 @@ def test_a_direct_call_gets_the_weights():
 
 @pytest.mark.parametrize(("attention", "value"), [("eager", -1e9), ("sdpa", False)])
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
-def test_a_write_into_the_mask_is_seen(attention, value, mode):
+@pytest.mark.parametrize("alias", [lambda x: x, lambda x: x.detach(), lambda x: x.data])
+def test_a_write_into_the_mask_is_seen(attention, value, mode, alias):
     def knock_out(_, args, kwargs):
-        kwargs["attention_mask"][:, :, 3, 1] = value
+        alias(kwargs["attention_mask"])[:, :, 3, 1] = value
 
     (stock, ours), inputs = twins(attention=attention), padded([1, 1, 1, 1, 1, 0])
     with mode():
@@ -147,4 +170,12 @@ def test_only_a_lookup_in_the_registry_sees_our_name(attention):
     assert (branches() is None) == (attention == "sdpa")
     assert config._attn_implementation == attention
     assert isinstance(config, transformers.LlamaConfig)
-    assert transformers.LlamaForCausalLM(config).config.hidden_size == 32
+    copy.copy(config).hidden_size = 7
+    assert config.hidden_size == 32
+
+
+def test_restore_also_reaches_a_module_that_was_built_from_the_config_of_an_optimized_one():
+    ours = twins(attention="sdpa")[1]
+    layer = ours.model.layers[0]
+    layer.self_attn = type(layer.self_attn)(layer.self_attn.config, 0)
+    assert b"megawatt" not in pickle.dumps(megawatt.restore(ours))

@@ -1,13 +1,15 @@
 """Host-bound calls that are not replayed fall back to stock code, and give its exact results."""
 
 import copy
+import functools
 import pickle
 
 import pytest
 import torch
 from support import DEVICE, randn
-from tiny import assert_same_step, batch, tokens, twins
+from tiny import assert_same_gradients, assert_same_step, batch, build, tokens, twins
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import megawatt
 from megawatt.patch import floor
@@ -99,3 +101,41 @@ def test_verify_checks_our_kernels_on_a_small_batch():
     ours = twins(**SMALL)[1].eval()
     assert megawatt.verify(ours, **batch()).ok
     assert "rms_norm" in megawatt.explain(ours).backends
+
+
+def _checkpoint_layers(model):
+    model.gradient_checkpointing_enable()
+    return lambda: model(**batch(2, 5)).loss
+
+
+def _checkpoint_attention(model):
+    attention = model.model.layers[0].self_attn
+    attention.forward = functools.partial(checkpoint, attention.forward, use_reentrant=False)
+    return lambda: model(**padded(5)).loss
+
+
+def _checkpoint_all(model):
+    return lambda: checkpoint(lambda: model(**batch(2, 5)).loss, use_reentrant=False)
+
+
+@pytest.mark.parametrize("family", ["mistral", "gemma2"])
+@pytest.mark.parametrize("prepare", [_checkpoint_layers, _checkpoint_attention, _checkpoint_all])
+def test_a_small_call_s_recomputation_takes_the_path_of_its_forward(family, prepare):
+    stock = build(family, **SMALL, use_cache=False)
+    ours = copy.deepcopy(stock)
+    steps = [prepare(model) for model in (stock, ours)]
+    megawatt.optimize(ours)
+    for _ in range(6):  # on the way, the patches may be taken out of the call
+        for step in steps:
+            step().backward()
+    assert_same_gradients(ours, stock)
+
+
+@torch.no_grad()
+def test_restore_works_within_a_call_that_has_no_patches():
+    _, ours = twins(**SMALL)
+    for _ in range(4):
+        ours.eval()(tokens())
+    ours.model.embed_tokens.register_forward_hook(lambda *_: megawatt.restore(ours) and None)
+    ours(tokens())
+    assert not any("forward" in vars(module) for module in ours.modules())

@@ -51,7 +51,7 @@ class Collector:
         self.seen = []
 
     def put(self, value):
-        self.seen.append((value.device.type, value.tolist()))
+        self.seen.append((value.device.type, value.tolist(), torch.is_grad_enabled()))
 
     def end(self):
         self.seen.append("end")
@@ -129,6 +129,7 @@ def test_seeds_repeat_and_a_stream_is_the_same_text(monkeypatch):
         ({"max_time": 100.0}, "MaxTime"),
         ({"output_scores": True}, "output_scores"),
         ({"attention_mask": torch.tensor([[1, 0, 1]], device=DEVICE)}, "elsewhere than on the left"),
+        ({"attention_mask": torch.tensor([[2, 2, 2]], device=DEVICE)}, "other values than 0 and 1"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

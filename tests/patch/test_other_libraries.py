@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import inspect
 import threading
 
 import accelerate
@@ -388,6 +389,8 @@ def test_a_wrapper_that_borrows_the_forward_runs_the_model_alone(kind):
 def test_a_model_whose_own_forward_is_patched_is_exported():
     stock, ours = (model.eval() for model in twins(**SMALL, use_cache=False))
     assert (ours.forward.__name__, ours.generate.__name__, ours.forward.__self__) == ("forward", "generate", ours)
+    assert inspect.getsource(ours.forward) == inspect.getsource(stock.forward)
+    assert ours.generate.__wrapped__ is stock.generate.__wrapped__
     exported = torch.export.export(ours, (tokens(),)).module()
     assert_near(exported(tokens(seed=1)).logits, stock(tokens(seed=1)).logits)
 

@@ -15,11 +15,11 @@ from megawatt.graph import monitor
 from megawatt.graph.guard import HOOKS
 from megawatt.patch.deferred import computed
 from megawatt.patch.integrations import hooks
+from megawatt.patch.stock_scope import runs_stock, scope_of_a_fallback, stock_scope
 from megawatt.runtime.backend_log import BackendLog
 from megawatt.runtime.modes import checkpointing, is_transformed
 from megawatt.runtime.private import has_global_hooks, is_exporting
 from megawatt.runtime.refusal import Refusal
-from megawatt.runtime.settings import ThreadSetting
 
 _RECORD = "_megawatt"
 # The methods by which PyTorch begins what cannot work with a patch.
@@ -30,7 +30,6 @@ _REFUSALS = {
     "call megawatt.restore(model) first, or use torch.export",
 }
 _CALLERS = ("_call_impl", "inner")  # the functions of nn.Module that call a forward
-runs_stock = ThreadSetting(False)  # a patch further out has fallen back to stock code
 
 
 class Patch:
@@ -90,6 +89,8 @@ class MethodPatch(Patch):
     __self__ = property(operator.attrgetter("module"))
     __code__ = property(operator.attrgetter("stock_method.__code__"))
     __defaults__ = property(operator.attrgetter("stock_method.__defaults__"))
+    __func__ = property(operator.attrgetter("stock_method.__func__"))
+    __wrapped__ = property(operator.attrgetter("stock_method.__wrapped__"))
 
 
 class ForwardPatch(MethodPatch):
@@ -125,9 +126,9 @@ class ForwardPatch(MethodPatch):
         owner = caller.f_locals.get("self") if caller.f_code.co_name in _CALLERS else None
         if owner is not self.module and isinstance(owner, nn.Module) and peek_record(owner) is self._record:
             return self._call_on(owner, *args, **kwargs)
-        if runs_stock.value and self.previous is None:  # as `stock` would, with no call between
-            return type(self.module).forward(self.module, *args, **kwargs)
-        if runs_stock.value or not self.enabled:
+        if runs_stock() or not self.enabled:
+            if self.previous is None:  # as `stock` would, with no call between
+                return type(self.module).forward(self.module, *args, **kwargs)
             return self.stock(*args, **kwargs)
         if monitor.active_guard.value is not None:
             return self.monitored(*args, **kwargs)
@@ -142,11 +143,11 @@ class ForwardPatch(MethodPatch):
     def fall_back(self, reason: str, /, *args: Any, **kwargs: Any) -> Any:
         """Runs the stock code, in the nested patches too."""
         self.fallbacks.add(reason)
-        runs_stock.value = True
+        outer, stock_scope.value = stock_scope.value, scope_of_a_fallback(self.module.training)
         try:
             return self.stock(*map(computed, args), **{name: computed(x) for name, x in kwargs.items()})
         finally:
-            runs_stock.value = False
+            stock_scope.value = outer
 
     def compiled(self, *args: Any, **kwargs: Any) -> Any:
         """Runs under torch.compile, which fuses pointwise work as well as we do."""
@@ -178,8 +179,10 @@ class ForwardPatch(MethodPatch):
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:
-        """Lets accelerate take off a wrapper that was there before us, and us with it."""
-        if self.previous is None or not hasattr(self.previous, "__wrapped__"):
+        """Lets `inspect` find the source, and accelerate take off a wrapper that was there before us."""
+        if self.previous is None:
+            return getattr(self.stock_method, "__wrapped__", self.stock_method)  # type: ignore[no-any-return]
+        if not hasattr(self.previous, "__wrapped__"):
             raise AttributeError("__wrapped__")
         return self.previous
 

@@ -10,8 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from megawatt.patch import floor
-from megawatt.patch.base import ForwardPatch, has_own_forward, runs_stock
+from megawatt.patch.base import ForwardPatch, has_own_forward, peek_record
+from megawatt.patch.stock_scope import EVERYWHERE, stock_scope
 from megawatt.runtime.backend_log import BackendLog
+from megawatt.runtime.modes import checkpointing, may_be_reentrant
 from megawatt.runtime.threads import why_thread_unsafe
 
 _BYPASSED_CALLS = 256  # after which the patches are tried again
@@ -30,6 +32,8 @@ class Bypass:
     def run(self, forward: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         tensors = [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor) and x.ndim > 1 and not x.is_nested]
         if not tensors or not floor.is_on(tensors[0]):
+            return forward(*args, **kwargs)
+        if checkpointing() or may_be_reentrant(self._model.training):  # both of whose passes must take one path
             return forward(*args, **kwargs)
         # A mask grows with the KV cache, and says nothing of the size of a layer's input.
         tensors = [tensors[0], *(x for x in tensors[1:] if x.is_floating_point())]
@@ -55,14 +59,16 @@ class Bypass:
         slots = [(own, type(x).forward.__get__(x), patch) for x, own, patch in found if own.get("forward") is patch]
         for own, stock, _ in slots:
             own["forward"] = stock
-        runs_stock.value = True
+        outer, stock_scope.value = stock_scope.value, EVERYWHERE
         try:
             return forward(*args, **kwargs)
         finally:
-            runs_stock.value = False
+            stock_scope.value = outer
             for own, stock, patch in slots:
                 if own.get("forward") is stock:
                     own["forward"] = patch
+                    if not patch.enabled and peek_record(patch.module) is None:  # it was restored within the call
+                        del own["forward"]
 
     @functools.cached_property
     def _patches(self) -> list[tuple[nn.Module, dict[str, Any], ForwardPatch]]:

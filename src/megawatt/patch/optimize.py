@@ -101,6 +101,7 @@ def restore(model: Model) -> Model:
         # A copy of a head, as PEFT makes, has the head's patch and no pattern that owns it.
         _undo(module, (loss.HeadPatch.pattern,))
         drop_record(module)
+        attention.drop_view(module)
     if root is not model:
         layout.mark_loops(model, False)
     return model

@@ -1,37 +1,32 @@
 """The attention function that transformers calls for us."""
 
 import contextlib
-import sys
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers.cache_utils import Cache
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
-from transformers.utils import output_capturing
 
 from megawatt.graph import monitor
 from megawatt.graph.call import OPAQUE
 from megawatt.graph.guard import target_of
-from megawatt.graph.origin import origin_of
 from megawatt.graph.sharing import Labelled
 from megawatt.graph.tracer import Opaque, active_tracer
 from megawatt.nn.sdpa import causal_from_top_left, why_sdpa_is_better
 from megawatt.ops.attention.op import attention_with_spans
 from megawatt.ops.precision import matmul_dtype
 from megawatt.patch.base import Patch, is_plain, patch_of
-from megawatt.patch.integrations.hooks import hooks_see_output
+from megawatt.patch.integrations.transformers.eager import NEEDS_EAGER, is_causal, run_eager, why_eager
 from megawatt.patch.integrations.transformers.mask import SpanMask
 from megawatt.runtime.backend_log import FALLBACK, BackendLog
 from megawatt.runtime.forcing import forced_backend
 from megawatt.runtime.launch_modes import compile_pool, launches_are_free
-from megawatt.runtime.modes import checkpoint_choices
 from megawatt.runtime.refusal import Refusal
 
 OPAQUE[Cache] = {"update": lambda keys, values, *_, **__: (keys, values)}
 OPAQUE[SpanMask] = {}
 _OPTIONS = ("dropout", "scaling", "is_causal", "position_bias", "softcap", "s_aux")  # all that we and SDPA read
-_NEEDS_EAGER = "it is eager, and had a ready-made mask or a query that sees no key"
 
 
 def attend(
@@ -46,45 +41,15 @@ def attend(
         options["is_causal"] = False  # the eager function knows only its mask
     patch = None if is_compiling else patch_of(module, "attention")
     is_monitored = not is_compiling and monitor.active_guard.value is not None
-    if (reason := _why_eager(module, mask, options, is_eager)) is None:
+    if (reason := why_eager(module, mask, options, is_eager)) is None:
         if is_monitored:
             return _monitored(module, query, key, value, mask, options), None
         return _attend(module, query, key, value, mask, options, patch), None
-    if is_monitored and active_tracer.value is not None and (reason != _NEEDS_EAGER or isinstance(key, Opaque)):
+    if is_monitored and active_tracer.value is not None and (reason != NEEDS_EAGER or isinstance(key, Opaque)):
         raise Refusal(reason)
     if patch is not None:
         patch.note_fallback(reason)
-    return _eager(module, query, key, value, mask, options, is_eager)
-
-
-def _why_eager(module: nn.Module, mask: Any, options: dict[str, Any], is_eager: bool) -> str | None:
-    """Returns the reason that the model's eager function must run, if there is one."""
-    # Some models keep output_attentions from their attention function, and collect the weights by hooks.
-    collected = output_capturing._active_collector.get() or ()
-    if options.get("output_attentions") or any("attentions" in name for name in collected):
-        return "it was asked for its weights"
-    if not is_eager:
-        return None
-    if not (mask is None or isinstance(mask, SpanMask)):
-        return _NEEDS_EAGER
-    if torch.compiler.is_compiling():
-        return "it is eager, and hooked" if module._forward_hooks else None
-    if (guard := monitor.active_guard.value) is not None and guard.root is module:
-        monitor.depends_on(_is_called_by_the_user)
-    is_seen, (taken, _) = hooks_see_output(module) or _is_called_by_the_user(), checkpoint_choices()
-    if taken is not None:  # a hook may have come or gone since the forward
-        is_seen = taken.setdefault((module, "weights"), is_seen)
-    return "it is eager, and your code gets its weights" if is_seen else None
-
-
-def _is_called_by_the_user() -> bool:
-    """Returns whether the user's code runs within the innermost call of a module, or has made that call."""
-    frame, is_caller = sys._getframe(), False
-    while frame.f_back is not None and not is_caller:
-        frame, is_caller = frame.f_back, frame.f_code.co_name == "_wrapped_call_impl"
-        if origin_of(frame.f_code, frame.f_globals) == "user":
-            return True
-    return False
+    return run_eager(module, query, key, value, mask=mask, is_eager=is_eager, options=options)
 
 
 def _monitored(module: nn.Module, q: Any, k: Any, v: Any, mask: Any, options: dict[str, Any]) -> Tensor:
@@ -140,7 +105,7 @@ def _ours(module: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | Non
     if bias is not None:
         bias = bias.contiguous()  # T5's has its heads innermost, and the kernel reads along the keys
     if mask is None:
-        if _is_causal(module, q, options):
+        if is_causal(module, q, options):
             spans, causal = causal_from_top_left(q, k)
     elif isinstance(mask, SpanMask) and not (bias is not None and mask.may_have_empty_rows):
         spans, mask = mask.spans, mask.unpadded
@@ -153,11 +118,6 @@ def _ours(module: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | Non
     arguments |= {"causal": causal, "bias": bias, "mask": mask, "dropout": options.get("dropout", 0.0)}
     out: Tensor = attention_with_spans(q, k, v, spans, **arguments)
     return out.transpose(1, 2).contiguous()
-
-
-def _is_causal(module: nn.Module, q: Tensor, options: dict[str, Any]) -> bool:
-    causal = options.get("is_causal")
-    return bool(getattr(module, "is_causal", True) if causal is None else causal) and q.shape[2] > 1
 
 
 def _why_sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> str | None:
@@ -174,17 +134,3 @@ def _why_sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> str | Non
     if is_bias and forced_backend("attention") is None:
         return "it was given a ready-made float mask"
     return why_sdpa_is_better(v, max(q.shape[3], v.shape[3]), has_spans=isinstance(mask, SpanMask))
-
-
-def _eager(
-    module: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: dict[str, Any], is_eager: bool
-) -> Any:
-    files = (sys.modules[base.__module__] for base in type(module).__mro__)
-    eager = next((file.eager_attention_forward for file in files if hasattr(file, "eager_attention_forward")), None)
-    if eager is None:
-        return sdpa_attention_forward(module, q, k, v, mask, **options)
-    if mask is None and _is_causal(module, q, options):
-        mask = torch.ones((q.shape[2], k.shape[2]), dtype=torch.bool, device=q.device).tril()[None, None]
-    if mask is not None and mask.dtype == torch.bool and not is_eager:
-        mask = torch.where(mask, q.new_zeros(()), torch.finfo(q.dtype).min)
-    return eager(module, q, k, v, mask, **options)

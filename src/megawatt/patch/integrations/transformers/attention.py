@@ -33,7 +33,7 @@ class AttentionPatch(Patch):
 
     def remove(self) -> None:
         super().remove()
-        vars(self.module)["config"] = target_of(self.module.config)
+        drop_view(self.module)
 
     def switch(self, on: bool) -> None:
         super().switch(on)
@@ -69,7 +69,8 @@ class MaskPatch(ForwardPatch):
 
     def remove(self) -> None:
         super().remove()
-        self.enabled, vars(self.module)["config"] = False, target_of(self.module.config)
+        self.enabled = False
+        drop_view(self.module)
 
 
 def find(root: nn.Module) -> Findings:
@@ -109,6 +110,12 @@ def helpers_in(root: nn.Module) -> Iterator[Patch]:
         makes_masks = any(name.startswith("create_") and name.endswith("_mask") for name in _names_in(type(holder)))
         if makes_masks and id(holder.config) in views:
             yield MaskPatch(holder, views[id(holder.config)])
+
+
+def drop_view(module: nn.Module) -> None:
+    """Gives a module its config back, also one that was built from another's view and has no patch."""
+    if type(config := vars(module).get("config")) is ConfigView:
+        vars(module)["config"] = config.target
 
 
 def runs_our_attention(model: nn.Module) -> bool:

@@ -4,6 +4,7 @@ The model's config is left as it is. So whatever reads, saves or switches the at
 change to the config reaches the model as ever.
 """
 
+import copy
 import functools
 import sys
 import types
@@ -15,7 +16,7 @@ import torch.nn.functional as F
 from megawatt.graph import monitor
 from megawatt.graph.guard import Proxy
 from megawatt.graph.origin import Stock, origin_of
-from megawatt.patch.base import runs_stock
+from megawatt.patch.stock_scope import runs_stock
 from megawatt.runtime import private
 from megawatt.runtime.modes import is_transformed
 
@@ -46,7 +47,7 @@ class ConfigView(Proxy):
         if torch.compiler.is_compiling():
             is_ours = not private.is_exporting() and F.scaled_dot_product_attention is private.SDPA
             return IMPLEMENTATION if is_ours and stock in ("sdpa", "eager") else stock
-        if runs_stock.value and not vars(self.target).get("attn_logit_softcapping"):
+        if runs_stock() and not (stock == "sdpa" and vars(self.target).get("attn_logit_softcapping")):
             return stock
         needs_stock = self._why_stock(stock) or (monitor.active_guard.value is None and is_transformed())
         return stock if needs_stock else IMPLEMENTATION
@@ -66,7 +67,7 @@ class ConfigView(Proxy):
         vars(self)["_is_on"] = on
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("__") or name == "target":
+        if name == "target" or name.startswith("__"):
             raise AttributeError(name)
         return getattr(self.target, name)
 
@@ -79,6 +80,12 @@ class ConfigView(Proxy):
     @property  # type: ignore[misc]
     def __class__(self) -> type:  # for isinstance
         return type(self) if torch.compiler.is_compiling() else type(self.target)
+
+    def __iter__(self) -> Any:
+        return iter(self.target)
+
+    def __copy__(self) -> Any:
+        return copy.copy(self.target)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return object.__new__, (ConfigView,), vars(self)

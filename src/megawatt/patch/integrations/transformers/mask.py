@@ -23,6 +23,8 @@ class SpanMask(Deferred):
     spans: Tensor  # [B, 2, Sq]
     unpadded: Tensor | None  # [B, 1, 1, Sk], if the padding may have holes
     may_have_empty_rows: bool  # False if every query whose output is read is known to see a key
+    _aliased: "SpanMask | None" = None
+    _is_exposed = False  # through `.data`, whose writes leave no trace
 
     @staticmethod
     def __new__(
@@ -41,13 +43,20 @@ class SpanMask(Deferred):
     @property
     def is_edited(self) -> bool:
         """Returns whether something may have written into the built mask, which the spans then no longer describe."""
-        return self._value is not None and (self.is_inference() or private.version_of(self) > 0)
+        return self._value is not None and (self._is_exposed or self.is_inference() or private.version_of(self) > 0)
+
+    @property
+    def data(self) -> Tensor:  # type: ignore[override]
+        self._is_exposed = True
+        return self.value().data
 
     def parts(self) -> tuple[Any, ...]:
         """Returns the arguments that rebuild this mask."""
         return self.spans, self.unpadded, self.may_have_empty_rows, self.shape[3], self.dtype
 
     def compute(self) -> Tensor:
+        if self._aliased is not None:
+            return self._aliased.value()
         mask = spans_to_mask(self.spans, self.shape[3])
         mask = mask if self.unpadded is None else mask & self.unpadded
         if self.dtype == torch.bool:
@@ -58,7 +67,9 @@ class SpanMask(Deferred):
         if dtype != self.dtype:
             return None
         unpadded = None if self.unpadded is None else self.unpadded.to(device)
-        return SpanMask(self.spans.to(device), unpadded, self.may_have_empty_rows, self.shape[3], self.dtype)
+        mask = SpanMask(self.spans.to(device), unpadded, self.may_have_empty_rows, self.shape[3], self.dtype)
+        mask._aliased = self if alias else None
+        return mask
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"SpanMask(shape={list(self.shape)})"

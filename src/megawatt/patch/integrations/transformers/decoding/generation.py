@@ -29,6 +29,7 @@ class Generation:
         yield from (on_device for on_device, _ in self._steps(streaming=True))
         self.analysis.release(self.engine)
 
+    @torch.no_grad()
     def finish(self, streamer: Any) -> Any:
         """Generates to the end, and returns what the stock loop would."""
         prompt, rows = self.request.prompt, []
