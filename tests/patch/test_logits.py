@@ -7,8 +7,8 @@ import pytest
 import safetensors.torch
 import torch
 import torch.distributed as dist
-from support import DEVICE
-from tiny import assert_near, assert_same_gradients, assert_same_step, batch, twins
+from support import DEVICE, randn
+from tiny import assert_near, assert_ran, assert_same_gradients, assert_same_step, batch, twins
 from torch.distributed.fsdp import fully_shard
 
 import megawatt
@@ -42,7 +42,7 @@ def test_logits_are_computed_when_used(family):
         lambda x: torch.cat([x[:1], x[1:]]),
         lambda x: copy.deepcopy(x.detach()),
         lambda x: x.detach().mul_(2) / 2,
-        lambda x: x.unsqueeze_(0)[0],
+        lambda x: x.unsqueeze_(0).reshape(x.shape[1:]),
         lambda x: safetensors.torch.load(safetensors.torch.save({"x": x.data}))["x"],
         lambda x: torch.save(x, file := io.BytesIO()) or torch.load(io.BytesIO(file.getvalue())),
     ],
@@ -206,3 +206,43 @@ def test_their_gradient_may_first_be_read_after_the_optimizer_s_step(way):
         out.loss.backward()
         torch.optim.SGD(model.parameters(), 1.0).step()
     assert_near(kept[0] + 0, kept[1])
+
+
+@pytest.fixture
+def trained(triton_forced):
+    stock, ours = twins(num_hidden_layers=1, hidden_size=16, num_attention_heads=1)
+    for seed in range(4):  # launch plans are recorded on later calls
+        assert_same_step(stock, ours, batch(2, 5, seed))
+        stock.zero_grad()
+        ours.zero_grad()
+    assert_ran(ours, "linear_cross_entropy")
+    return stock, ours
+
+
+def test_a_hook_on_the_logits_takes_part_in_the_backward(trained):
+    seen, weights = [], randn(61)
+    for model in trained:
+        outputs = model(**batch(2, 5))
+        outputs.logits.register_hook(lambda grad: (seen.append(grad.clone()), grad * weights)[1])
+        outputs.loss.backward()
+    assert len(seen) == 2
+    assert_near(seen[1], seen[0])
+    assert_same_gradients(*trained[::-1])
+
+
+def test_the_logits_retain_their_gradient(trained):
+    outputs = [model(**batch(2, 5)) for model in trained]
+    for each in outputs:
+        each.logits.retain_grad()
+        each.loss.backward()
+    assert_near(outputs[1].logits.grad, outputs[0].logits.grad)
+    assert_same_gradients(*trained[::-1])
+
+
+@pytest.mark.parametrize("trains", [True, False])
+def test_zeroing_the_last_hidden_state_leaves_the_logits_as_they_were(trained, trains):
+    with torch.set_grad_enabled(trains):
+        outputs = [model(**batch(2, 5), output_hidden_states=True) for model in trained]
+    for each in outputs:
+        each.hidden_states[-1].detach().zero_()
+    assert_near(outputs[1].logits, outputs[0].logits)

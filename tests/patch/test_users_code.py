@@ -366,48 +366,6 @@ def test_a_wrapper_of_the_forward_of_attention_s_class_runs_in_every_call(monkey
     assert_ran(ours, "attention")
 
 
-@pytest.fixture
-def trained():
-    stock, ours = twins(**SMALL)
-    assert_same_steps(stock, ours, CALLS)
-    assert_ran(ours, "linear_cross_entropy")
-    stock.zero_grad()
-    ours.zero_grad()
-    return stock, ours
-
-
-@forced
-def test_a_hook_on_the_logits_takes_part_in_the_backward(trained):
-    seen, weights = [], randn(61)
-    for model in trained:
-        outputs = model(**batch(2, 5))
-        outputs.logits.register_hook(lambda grad: (seen.append(grad.clone()), grad * weights)[1])
-        outputs.loss.backward()
-    assert len(seen) == 2
-    assert_near(seen[1], seen[0])
-    assert_same_gradients(*trained[::-1])
-
-
-@forced
-def test_the_logits_retain_their_gradient(trained):
-    outputs = [model(**batch(2, 5)) for model in trained]
-    for each in outputs:
-        each.logits.retain_grad()
-        each.loss.backward()
-    assert_near(outputs[1].logits.grad, outputs[0].logits.grad)
-    assert_same_gradients(*trained[::-1])
-
-
-@forced
-@pytest.mark.parametrize("trains", [True, False])
-def test_zeroing_the_last_hidden_state_leaves_the_logits_as_they_were(trained, trains):
-    with torch.set_grad_enabled(trains):
-        outputs = [model(**batch(2, 5), output_hidden_states=True) for model in trained]
-    for each in outputs:
-        each.hidden_states[-1].detach().zero_()
-    assert_near(outputs[1].logits, outputs[0].logits)
-
-
 def test_a_head_whose_weight_changes_with_each_read_trains_as_stock():
     stock = build(**SMALL)
     parametrizations.spectral_norm(stock.lm_head)
