@@ -266,8 +266,19 @@ def test_copies_generate_for_themselves_and_restore_undoes_it():
     text = model.generate(tokens(1, 3), max_new_tokens=2)
     for other in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
         assert torch.equal(other.generate(tokens(1, 3), max_new_tokens=2), text)
-        assert other.generate.module is other
-    assert "generate" not in vars(megawatt.restore(model))
+        assert other.generate.module is other is not model
+        assert copy.deepcopy(other).generate.module is not other
+    assert vars(megawatt.restore(model)).keys() == vars(build(num_hidden_layers=1)).keys()
+
+
+def test_a_shallow_copy_generates_with_its_own_settings():
+    model = megawatt.optimize(build(num_hidden_layers=1))
+    model.generation_config.update(max_new_tokens=2, eos_token_id=None)
+    other = copy.copy(model)
+    other.generation_config = copy.deepcopy(model.generation_config)
+    other.generation_config.max_new_tokens = 4
+    assert [each.generate(tokens(1, 3)).shape[1] for each in (model, other)] == [5, 7]
+    assert "shallow copy" in str(megawatt.explain(other))
 
 
 @pytest.mark.parametrize(

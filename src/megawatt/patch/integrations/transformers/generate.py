@@ -42,13 +42,24 @@ class GeneratePatch(MethodPatch):
     def install(self) -> None:
         super().install()
         self.why_no_megakernel: set[str] = set()
-        vars(self.module)["generate"] = self
+        self._is_installed = True
+        self._attach()
 
     def remove(self) -> None:
         super().remove()
-        self.analyses = None
+        self.analyses, self._is_installed = None, False
         if vars(self.module).get("generate") is self:
             del vars(self.module)["generate"]
+        vars(self.module).pop("__getstate__", None)
+
+    def _attach(self) -> None:
+        vars(self.module).setdefault("generate", self)
+        vars(self.module).setdefault("__getstate__", self._module_state)
+
+    def _module_state(self) -> dict[str, Any]:
+        """Leaves this patch out of the model's copies, since a shallow one would generate with the original."""
+        state = type(self.module).__getstate__(self.module)
+        return {name: value for name, value in state.items() if value is not self and name != "__getstate__"}
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self.enabled and not is_transformed():
@@ -97,6 +108,11 @@ class GeneratePatch(MethodPatch):
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"analyses": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if self._is_installed:
+            self._attach()
 
 
 def find(root: nn.Module, optimize: Callable[..., nn.Module], restore: Callable[[nn.Module], nn.Module]) -> Findings:
