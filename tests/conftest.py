@@ -1,5 +1,6 @@
 """Sorts tests into tiers. Most run on the GPU if there is one, and else in Triton's interpreter."""
 
+import gc
 import os
 
 import pytest
@@ -30,6 +31,14 @@ def pytest_collection_modifyitems(config, items):
             config.hook.pytest_collectreport(report=pytest.CollectReport("tests/samples.py", "failed", message, []))
     config.hook.pytest_deselected(items=[item for item in items if item not in kept])
     items[:] = [item for item in items if item in kept]
+
+
+def pytest_collection_finish():
+    if INTERPRETING:
+        import interpreter_caches
+
+        interpreter_caches.install()
+        gc.freeze()  # or every full collection walks all of torch and transformers
 
 
 def pytest_runtest_setup(item):

@@ -1,0 +1,48 @@
+"""Caches what Triton's interpreter derives anew for every value and every launch, which shortens the interpret tier."""
+
+import functools
+import inspect
+
+import triton.language as tl
+from triton.runtime import interpreter
+
+
+def install():
+    _cache_numpy_dtypes()
+    _cache_types_of_shapes()
+    _cache_names_of_builtins()
+
+
+def _cache_numpy_dtypes():
+    original, known = interpreter._get_np_dtype, {}
+
+    def numpy_dtype(dtype):
+        if dtype.name not in known:
+            known[dtype.name] = original(dtype)
+        return known[dtype.name]
+
+    interpreter._get_np_dtype = numpy_dtype
+
+
+def _cache_types_of_shapes():
+    original = tl.core._type_for_tuple_values
+    type_of_shape = functools.cache(original)
+
+    def type_of_tuple(values, fields=None):
+        sizes = tuple([x.value if type(x) is tl.constexpr else x for x in values])
+        return type_of_shape(sizes) if fields is None and {*map(type, sizes)} <= {int} else original(values, fields)
+
+    tl.core._type_for_tuple_values = type_of_tuple
+
+
+def _cache_names_of_builtins():
+    @functools.cache
+    def builtins_of(owner):
+        return [name for name, _ in inspect.getmembers(owner, tl.core.is_builtin)]
+
+    def patch_builtins(owner, builder, scope):
+        for name in builtins_of(owner):
+            if tl.core.is_builtin(member := getattr(owner, name)):
+                interpreter._patch_attr(owner, name, member, builder, scope)
+
+    interpreter._patch_builtin = patch_builtins
