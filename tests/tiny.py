@@ -24,6 +24,8 @@ SIZES = {
     "bos_token_id": 1,
     "eos_token_id": 2,
 }
+SMALL = {"num_hidden_layers": 1, "hidden_size": 16, "num_attention_heads": 1}
+CALLS = 4  # launch plans are recorded on later calls
 WORDS = ["pad", "start", "end", *(f"w{at}" for at in range(3, SIZES["vocab_size"]))]
 EXTRAS = {
     "mistral": {"sliding_window": 5},
@@ -104,6 +106,13 @@ def assert_same_step(stock, ours, inputs, tolerance=2e-5):
         loss.backward()
     assert_near(*losses, tolerance)
     assert_same_gradients(ours, stock, 5 * tolerance)
+
+
+def assert_same_steps(stock, ours, count=1):
+    for seed in range(count):
+        stock.zero_grad()
+        ours.zero_grad()
+        assert_same_step(stock, ours, batch(2, 5, seed))
 
 
 def assert_ran(model, *ops):

@@ -9,13 +9,12 @@ import pytest
 import torch
 import transformers
 from support import DEVICE, randn
-from tiny import SIZES, assert_near, assert_ran, assert_same_gradients, assert_same_step, batch, build, tokens
+from tiny import CALLS, SIZES, assert_near, assert_ran, assert_same_gradients, assert_same_step, batch, build, tokens
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 import megawatt
 
-CALLS = 4  # launch plans are recorded on later calls
 LENGTH = 6
 EXPERTS = {"num_local_experts": 2, "num_experts_per_tok": 1, "sliding_window": 3, "experts_implementation": "eager"}
 

@@ -7,7 +7,7 @@ import pickle
 import pytest
 import torch
 from support import DEVICE, randn
-from tiny import assert_same_gradients, assert_same_step, batch, build, tokens, twins
+from tiny import SMALL, assert_same_gradients, assert_same_step, batch, build, tokens, twins
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -15,8 +15,6 @@ import megawatt
 from megawatt.patch import floor
 from megawatt.patch.base import ForwardPatch
 from megawatt.runtime.backend_log import BackendLog
-
-SMALL = {"num_hidden_layers": 1, "hidden_size": 16, "num_attention_heads": 1}
 
 
 @pytest.fixture(autouse=True)

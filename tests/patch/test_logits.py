@@ -8,7 +8,17 @@ import safetensors.torch
 import torch
 import torch.distributed as dist
 from support import DEVICE, randn
-from tiny import assert_near, assert_ran, assert_same_gradients, assert_same_step, batch, twins
+from tiny import (
+    CALLS,
+    SMALL,
+    assert_near,
+    assert_ran,
+    assert_same_gradients,
+    assert_same_step,
+    assert_same_steps,
+    batch,
+    twins,
+)
 from torch.distributed.fsdp import fully_shard
 
 import megawatt
@@ -210,12 +220,11 @@ def test_their_gradient_may_first_be_read_after_the_optimizer_s_step(way):
 
 @pytest.fixture
 def trained(triton_forced):
-    stock, ours = twins(num_hidden_layers=1, hidden_size=16, num_attention_heads=1)
-    for seed in range(4):  # launch plans are recorded on later calls
-        assert_same_step(stock, ours, batch(2, 5, seed))
-        stock.zero_grad()
-        ours.zero_grad()
+    stock, ours = twins(**SMALL)
+    assert_same_steps(stock, ours, CALLS)
     assert_ran(ours, "linear_cross_entropy")
+    stock.zero_grad()
+    ours.zero_grad()
     return stock, ours
 
 

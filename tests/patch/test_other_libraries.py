@@ -17,7 +17,7 @@ from accelerate.state import AcceleratorState
 from accelerate.utils import compile_regions
 from denoisers import FAMILIES, assert_agree, ready, timestep, unet
 from support import DEVICE, randn
-from tiny import assert_near, assert_same_gradients, assert_same_step, batch, build, tokens, twins
+from tiny import CALLS, SMALL, assert_near, assert_same_gradients, assert_same_step, batch, build, tokens, twins
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor
@@ -26,9 +26,6 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import megawatt
 from megawatt.compat import flash_attn_func
-
-CALLS = 4  # launch plans are recorded on later calls
-SMALL = {"num_hidden_layers": 1, "hidden_size": 16, "num_attention_heads": 1}
 
 
 def warmed(**changes):

@@ -12,17 +12,24 @@ import torch.nn.functional as F
 from denoisers import FAMILIES, assert_agree, ready, timestep, unet
 from diffusers.models.attention_processor import AttnProcessor2_0
 from support import DEVICE, randn
-from tiny import assert_near, assert_ran, assert_same_gradients, assert_same_step, batch, build, twins
+from tiny import (
+    CALLS,
+    SMALL,
+    assert_near,
+    assert_ran,
+    assert_same_gradients,
+    assert_same_steps,
+    build,
+    twins,
+)
 from torch import nn
 from torch.nn.utils import parametrizations, prune
 from transformers.models.llama import modeling_llama
 
 import megawatt
 
-CALLS = 4  # launch plans are recorded on later calls
-WIDTH = 16
+WIDTH = SMALL["hidden_size"]
 SCALE = 1.0
-SMALL = {"num_hidden_layers": 1, "hidden_size": WIDTH, "num_attention_heads": 1}
 # On a GPU, modules this small would otherwise be left to PyTorch.
 forced = pytest.mark.usefixtures("triton_forced")
 
@@ -44,13 +51,6 @@ def assert_same_passes(stock, ours, count=1, shape=(2, 3)):
         for each in zip(*results, strict=True):
             assert_near(*each, 1e-4)
         assert_same_gradients(ours, stock)
-
-
-def assert_same_steps(stock, ours, count=1):
-    for seed in range(count):
-        stock.zero_grad()
-        ours.zero_grad()
-        assert_same_step(stock, ours, batch(2, 5, seed))
 
 
 class Mlp(nn.Module):

@@ -6,15 +6,14 @@ import copy
 import pytest
 import torch
 from support import randn
-from tiny import assert_near, assert_ran, build, tokens, twins
+from tiny import CALLS, SMALL, assert_near, assert_ran, build, tokens, twins
 from torch import nn
 from transformers import GenerationMixin
 from transformers.models.llama import modeling_llama
 
 import megawatt
 
-CALLS, WIDTH = 4, 16
-SMALL = {"num_hidden_layers": 1, "hidden_size": WIDTH, "num_attention_heads": 1}
+WIDTH = SMALL["hidden_size"]
 
 
 class Steering(nn.Module):
