@@ -60,6 +60,7 @@ def test_activations_that_a_hook_leaves_on_its_module_cost_no_trace_and_are_free
     assert_freed(outputs[:-1])
 
 
+@pytest.mark.usefixtures("triton_forced")
 def test_a_loss_that_is_kept_after_its_backward_holds_no_gradient_of_the_head():
     def count_of_head_sized():
         gc.collect()
