@@ -4,7 +4,7 @@ import contextlib
 from typing import Any
 
 from megawatt.graph.rewriter import Options, Rewriter, is_float
-from megawatt.graph.rules import activations, attention, convolutions, layers, norms, rope
+from megawatt.graph.rules import activations, adapters, attention, convolutions, layers, norms, rope
 from megawatt.runtime.ir import Program
 
 _NORMS = ("layer_norm", "rms_norm", "rsqrt", "sqrt", "pow")
@@ -17,7 +17,7 @@ _RULES = (
     (("resnet",), ("conv1d", "conv_transpose1d"), convolutions.conv1d),
     (("resnet",), ("conv2d",), convolutions.conv2d),
     (("resnet",), ("interpolate",), convolutions.upsample),
-    (_LINEAR, ("add",), layers.adapter),
+    (_LINEAR, ("add",), adapters.adapter),
     (("rope",), ("add",), rope.rotation),
     (("block",), _NORMS, norms.with_sum_and_modulation),
     (("block",), _NORMS, norms.before_residual),

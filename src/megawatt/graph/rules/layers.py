@@ -1,36 +1,28 @@
-"""The rules for linear layers over tokens: MLPs, gates, LoRA adapters, and activation or residual epilogues."""
+"""The rules for linear layers over tokens: MLPs, gates, and activation or residual epilogues."""
 
 import functools
 import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from megawatt.graph.rewriter import (
-    CASTS,
     Chain,
     Rewriter,
-    before_widening,
     dropout_of,
     is_float,
     only_user,
-    operands,
     single_use,
 )
 from megawatt.nn.linear import is_worth_calling, project
 from megawatt.ops.gate.op import geglu, swiglu
 from megawatt.ops.matmul import reference
-from megawatt.ops.matmul.op import adapted_linear, linear
+from megawatt.ops.matmul.op import linear
 from megawatt.ops.mlp import reference as mlp_reference
 from megawatt.ops.mlp.op import feed_forward
 from megawatt.runtime.ir import Value
-from megawatt.runtime.private import any_autocast
-
-_Adapter = tuple[Tensor, Tensor, float]  # down, up and scale
-_ADAPTER_FLOPS = 1 << 35  # of the base layer; below, the host is the limit and PyTorch's calls are cheaper
 
 
 class LinearOperands(NamedTuple):
@@ -61,26 +53,6 @@ def addmm_as_linear(rewriter: Rewriter, node: Value) -> None:
         with rewriter.graph.inserting_before(out):
             transposed = rewriter.graph.call(Tensor.t, (weight,), like=weight, kind="t")
         rewriter.restate(out, F.linear, x, transposed.note(shape=weight.shape[::-1]), bias)
-
-
-def adapter(rewriter: Rewriter, node: Value) -> None:
-    """Fuses linear(x) + scale * up(down(dropout(x))), as LoRA computes it."""
-    for main, delta in operands(node, "add") if rewriter.options.has_dynamic_sizes else ():
-        scaled = [(x, s) for x, s in operands(single_use(delta, "mul"), "mul") if isinstance(s, int | float)]
-        delta, scale = scaled[0] if scaled else (delta, 1.0)
-        base, up = layer_of(rewriter, single_use(main, "linear")), layer_of(rewriter, single_use(delta, "linear"))
-        down = up and layer_of(rewriter, single_use(up.x, "linear"))
-        if base is None or up is None or down is None or up.bias or down.bias or up.weight.dtype != down.weight.dtype:
-            continue
-        (source, rate), chain = dropout_of(down.x, rewriter.options), Chain(node)
-        if node.dtype != main.dtype:
-            chain.take(*CASTS)
-        is_alike = (chain.end.dtype, chain.end.shape, delta.shape) == (main.dtype, main.shape, main.shape)
-        reads_x = before_widening(source) is before_widening(base.x)
-        if is_alike and reads_x and delta.dtype in (main.dtype, torch.float32):
-            precision = rewriter.precision if _is_in_attention_or_mlp(main) else None
-            rewriter.fuse([chain.end], _run_adapter, *base, (down.weight, up.weight, float(scale)), rate, precision)
-            return
 
 
 def mlp(rewriter: Rewriter, node: Value) -> None:
@@ -117,16 +89,16 @@ def with_epilogue(rewriter: Rewriter, node: Value) -> None:
         epilogue = {"activation": chain.activation(), "residual": chain.operand("add", chain.matches_end)}
         if chain.end is not node and not rewriter.options.has_dynamic_sizes:
             rewriter.fuse([chain.end], linear, *layer, **epilogue)
-        elif chain.end is not node and _is_in_attention_or_mlp(node):
+        elif chain.end is not node and is_in_attention_or_mlp(node):
             rewriter.fuse([chain.end], _run_layer, *layer, rewriter.precision, **epilogue)
 
 
 def standalone(rewriter: Rewriter, node: Value) -> None:
-    if rewriter.options.has_dynamic_sizes and _is_in_attention_or_mlp(node) and (layer := layer_of(rewriter, node)):
+    if rewriter.options.has_dynamic_sizes and is_in_attention_or_mlp(node) and (layer := layer_of(rewriter, node)):
         rewriter.fuse([node], project, *layer, rewriter.precision)
 
 
-def _is_in_attention_or_mlp(node: Value) -> bool:
+def is_in_attention_or_mlp(node: Value) -> bool:
     """Returns whether a layer belongs to attention or to an MLP, which a router does not."""
     within = any(patch.pattern in ("projections", "mlp") for patch in node.scope)
     return within or node.args[0].base.kind == "attention" or any(x.pattern == "block" for x in node.scope[1:])
@@ -164,19 +136,3 @@ def _run_mlp(x: Tensor, layers: Sequence[Any], gate_half: int | None, may_be_sma
 def _run_layer(x: Tensor, weight: Tensor, bias: Tensor | None, precision: str | None, **epilogue: Any) -> Tensor:
     run = linear if is_worth_calling("linear", x, precision) else reference.linear
     return run(x, weight, bias, precision=precision, **epilogue)
-
-
-def _run_adapter(
-    x: Tensor, weight: Tensor, bias: Tensor | None, lora: _Adapter, rate: float, precision: str | None
-) -> Tensor:
-    if is_worth_calling("linear", x, precision, _ADAPTER_FLOPS // (2 * weight.numel())):
-        return adapted_linear(x, weight, bias, lora, rate, precision)
-    down, up, scale = lora
-    # On a matrix, a layer is two nodes of autograd and not four.
-    y, is_alike = F.linear(rows := x.flatten(0, -2), weight, bias), any_autocast() or x.dtype == down.dtype
-    dropped = torch.dropout(rows, rate, True) if rate else rows
-    if is_alike:
-        y = torch.addmm(y, F.linear(dropped, down), up.t(), alpha=scale)
-    else:
-        y = torch.addmm(y.to(up.dtype), F.linear(dropped.to(down.dtype), down), up.t(), alpha=scale).to(y.dtype)
-    return y.view(*x.shape[:-1], len(weight))

@@ -4,14 +4,13 @@ from collections.abc import Sequence
 from typing import Any, cast
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from megawatt.ops.gate.reference import ACTIVATIONS
 from megawatt.ops.matmul import reference
 from megawatt.ops.matmul.engines import GemmWork, backends, check_precision
 from megawatt.ops.matmul.operands import quantized
-from megawatt.ops.matmul.options import AdapterOptions, LayerOptions, MatmulOptions
+from megawatt.ops.matmul.options import LayerOptions, MatmulOptions
 from megawatt.ops.precision import cast_for_matmul
 from megawatt.ops.validate import check_choice, check_layer, check_tensor
 from megawatt.runtime.autograd import KernelOp, Tensors, needs_gradient
@@ -90,25 +89,6 @@ def projections(
     return cast(Tensors, _qkv(work, x, layers + [None] * (6 - len(layers)), precision))[: len(weights)]  # type: ignore[return-value]
 
 
-def adapted_linear(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    adapter: tuple[Tensor, Tensor, float],
-    dropout: float = 0.0,
-    precision: str | None = None,
-) -> Tensor:
-    """Returns linear(x, weight, bias) + scale * dropout(x) downᵀ upᵀ, for an `adapter` of (down, up, scale).
-
-    An fp32 adapter beside a 16-bit layer keeps fp32 for its first GEMM and its gradients.
-    """
-    x, weight, bias, down, up = map(cast_for_matmul, (x, weight, bias, *adapter[:2]))
-    check_layer("weight", weight, "bias", bias, x)
-    work = work_of(x, weight, bias, down, up, fused=True, precision=precision)
-    dropped = F.dropout(x, dropout) if dropout else None
-    return cast(Tensor, _adapted(work, x, weight, bias, dropped, down, up, adapter[2], precision))
-
-
 def work_of(x: Tensor, weight: Tensor, *others: Tensor | None, fused: bool, precision: str | None) -> GemmWork:
     fp8 = check_precision(precision, x)
     return GemmWork((x, weight, *others), x.dtype, x.shape[:-1].numel(), weight.shape[0], x.shape[-1], fused, fp8)
@@ -152,11 +132,6 @@ def _saved_by_linear(inputs: Tensors, results: Tensors, options: LayerOptions) -
     return weight, z, *input_to_save(x, results[2:], options)
 
 
-def _saved_by_adapted(inputs: tuple[Tensor, ...], results: Tensors, _: AdapterOptions) -> Tensors:
-    (x, weight, _bias, dropped, down, up), (_y, inner) = inputs[:6], results
-    return x if dropped is None or weight.requires_grad else None, weight, dropped, down, up, inner
-
-
 _LAUNCHERS = "megawatt.ops.matmul.launchers"
 _matmul_kernel = KernelOp(
     f"{_LAUNCHERS}:matmul",
@@ -185,15 +160,6 @@ _qkv_kernel = KernelOp(
     outputs=3,
     extras=2,
     keep=lambda inputs, results, options: (*inputs[1:7:2], *input_to_save(inputs[0], results[3:], options)),
-    recomputes=True,
-)
-_adapted_kernel = KernelOp(
-    "megawatt.ops.matmul.adapter:adapted_linear",
-    AdapterOptions,
-    inputs=8,
-    outputs=1,
-    extras=1,
-    keep=_saved_by_adapted,
     recomputes=True,
 )
 
@@ -242,26 +208,6 @@ def _reference_qkv(x: Tensor, layers: list[Tensor | None], precision: str | None
     return [reference.linear(x, weight, bias, precision=precision) for weight, bias in pairs if weight is not None]
 
 
-def _run_adapted(engine: str, work: GemmWork, x: Tensor, *arguments: Any) -> Any:
-    weight, bias, dropped, down, up, scale, _ = arguments
-    options = AdapterOptions(engine, work.fp8, scale)
-    return _adapted_kernel(x, weight, bias, dropped, down, up, *prequantized(x, work), options)[0]
-
-
-def _reference_adapted(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    dropped: Tensor | None,
-    down: Tensor,
-    up: Tensor,
-    scale: float,
-    precision: str | None,
-) -> Tensor:
-    change = F.linear(F.linear((x if dropped is None else dropped).to(down.dtype), down), up) * scale
-    return (reference.linear(x, weight, bias, precision=precision) + change).to(x.dtype)
-
-
 def _reference_linear(
     x: Tensor,
     weight: Tensor,
@@ -274,7 +220,5 @@ def _reference_linear(
 
 
 _matmul = Dispatcher("matmul", *backends(_run_matmul, reference.matmul))
-# Forced and reported as linear. The later of the two is the one that the registry lists.
-_adapted = Dispatcher("linear", *backends(_run_adapted, _reference_adapted))
 _linear = Dispatcher("linear", *backends(_run_linear, _reference_linear))
 _qkv = Dispatcher("qkv", *backends(_run_qkv, _reference_qkv))

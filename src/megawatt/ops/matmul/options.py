@@ -16,9 +16,3 @@ class LayerOptions(NamedTuple):
     saves_input: bool = False
     saves_preactivation: bool = False
     defers_last_gemm: bool = False  # the op runs an MLP's last GEMM itself, after its tensors are saved
-
-
-class AdapterOptions(NamedTuple):
-    engine: str
-    fp8: bool
-    scale: float
