@@ -8,9 +8,9 @@ from support import DEVICE, assert_accurate, assert_values, randn, saved_bytes, 
 import megawatt
 from megawatt import ops
 from megawatt.harness.check import run_forward_backward
-from megawatt.ops.lora.op import adapted_linear
 from megawatt.ops.matmul import vendor
 from megawatt.ops.matmul.kernel import tiled
+from megawatt.ops.matmul.lora.op import adapted_linear
 from megawatt.ops.mlp.op import feed_forward
 from megawatt.runtime.device import is_hopper
 from megawatt.runtime.offline import TARGETS, dry_running_on

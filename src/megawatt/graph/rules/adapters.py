@@ -15,7 +15,7 @@ from megawatt.graph.rewriter import (
 )
 from megawatt.graph.rules.layers import is_in_attention_or_mlp, layer_of
 from megawatt.nn.linear import is_worth_calling
-from megawatt.ops.lora.op import adapted_linear
+from megawatt.ops.matmul.lora.op import adapted_linear
 from megawatt.runtime.ir import Value
 from megawatt.runtime.private import any_autocast
 

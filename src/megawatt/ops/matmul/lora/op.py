@@ -5,9 +5,9 @@ from typing import Any, cast
 import torch.nn.functional as F
 from torch import Tensor
 
-from megawatt.ops.lora.options import AdapterOptions
 from megawatt.ops.matmul import reference
 from megawatt.ops.matmul.engines import GemmWork, backends
+from megawatt.ops.matmul.lora.options import AdapterOptions
 from megawatt.ops.matmul.op import prequantized, work_of
 from megawatt.ops.precision import cast_for_matmul
 from megawatt.ops.validate import check_layer
@@ -40,7 +40,7 @@ def _saved_by_adapted(inputs: tuple[Tensor, ...], results: Tensors, _: AdapterOp
 
 
 _adapted_kernel = KernelOp(
-    "megawatt.ops.lora.launchers:adapted_linear",
+    "megawatt.ops.matmul.lora.launchers:adapted_linear",
     AdapterOptions,
     inputs=8,
     outputs=1,

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from megawatt.ops.lora.options import AdapterOptions
 from megawatt.ops.matmul.dispatch import gemm_of, run_gemm
 from megawatt.ops.matmul.gemm import Epilogue, GemmTerm
 from megawatt.ops.matmul.layers import LayerGemms, LinearLayer
+from megawatt.ops.matmul.lora.options import AdapterOptions
 from megawatt.ops.matmul.operands import Fp8Layouts
 from megawatt.runtime.autograd import Tensors
 from megawatt.tiles.rows import as_rows
