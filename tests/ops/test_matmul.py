@@ -10,8 +10,10 @@ from megawatt import ops
 from megawatt.harness.check import run_forward_backward
 from megawatt.ops.matmul import vendor
 from megawatt.ops.matmul.kernel import tiled
-from megawatt.ops.matmul.lora.op import adapted_linear
+from megawatt.ops.matmul.lora.op import adapted_linears
+from megawatt.ops.matmul.lora.reference import AdaptedLayer, Adapters
 from megawatt.ops.mlp.op import feed_forward
+from megawatt.ops.seed import draw_seed
 from megawatt.runtime.device import is_hopper
 from megawatt.runtime.offline import TARGETS, dry_running_on
 
@@ -112,18 +114,63 @@ def test_the_backward_of_an_mlp_drops_what_its_forward_did(backend):
     assert_values(dlast, y.detach().float().sum(0))
 
 
-@pytest.mark.parametrize("dtype", [BF16, torch.float32], ids=str)
-@pytest.mark.parametrize("dropout", [0.0, 0.3])
-def test_an_adapter_keeps_its_own_precision(backend, dtype, dropout):
-    def adapted(x, weight, bias, down, up):
-        torch.manual_seed(0)
-        return adapted_linear(x, weight, bias, (down, up, 2.0), dropout)
+def adapter_inputs(outs, rank, dtype=BF16, adapter_dtype=torch.float32, tokens=(2, 9), width=40):
+    inputs = layers(dtype, x=(*tokens, width))
+    for at, out in enumerate(outs):
+        inputs |= layers(dtype, **{f"weight{at}": (out, width), f"bias{at}": (out,)})
+        inputs |= layers(adapter_dtype, **{f"down{at}": (rank, width), f"up{at}": (out, rank)})
+    return inputs
 
-    inputs = layers(x=(2, 9, 40), weight=(24, 40), bias=(24,)) | layers(dtype, down=(4, 40), up=(24, 4))
-    found, expected = run_forward_backward(adapted, inputs), on_reference(adapted, inputs)
+
+def grouped(parameters):
+    values = list(parameters.values())
+    return [AdaptedLayer(*values[at : at + 4]) for at in range(0, len(values), 4)]
+
+
+def adapted(x, residual=None, **parameters):
+    return tuple(adapted_linears(x, grouped(parameters), Adapters(2.0), residual))
+
+
+@pytest.mark.usefixtures("poisoned")
+@pytest.mark.parametrize(
+    ("outs", "rank", "dtype", "adapter_dtype", "autocast"),
+    [
+        ((24,), 4, BF16, torch.float32, False),
+        ((150, 24, 8), 16, BF16, torch.float32, True),
+        ((24, 24), 40, BF16, BF16, False),
+        ((24, 17), 1, torch.float16, torch.float32, False),
+    ],
+    ids=str,
+)
+def test_adapters_that_share_an_input(backend, outs, rank, dtype, adapter_dtype, autocast):
+    inputs = adapter_inputs(outs, rank, dtype, adapter_dtype)
+    inputs |= layers(dtype, residual=(2, 9, 24)) if len(outs) == 1 else {}
+    with torch.autocast(DEVICE, dtype, enabled=autocast):
+        found, expected = run_forward_backward(adapted, inputs), on_reference(adapted, inputs)
     assert_near(found, expected, 0.015)
-    if dtype == torch.float32:
-        assert_near(*({name: results[name] for name in ("ddown", "dup")} for results in (found, expected)), 3e-5)
+    if adapter_dtype == torch.float32 and not autocast:  # they keep their own precision
+        assert_near(*({name: results[name] for name in ("ddown0", "dup0")} for results in (found, expected)), 3e-5)
+
+
+@pytest.mark.usefixtures("triton_forced", "poisoned")
+@pytest.mark.parametrize("frozen", ["", "x weight0 bias0 weight1 bias1", "down0 up1", "down0 up0 down1 up1"])
+def test_each_adapter_has_its_own_dropout_which_its_backward_replays(frozen):
+    tokens, width, adapters = 520 if not frozen else 70, 16, Adapters(2.0, 0.25, draw_seed(zeros(1)), first_mask=3)
+    eye = torch.eye(width, device=DEVICE)
+    probes = [AdaptedLayer(zeros(width, width), None, eye, eye)] * 2
+    masks = [y / 2 for y in adapted_linears(zeros(tokens, width) + 1, probes, adapters)]
+    assert all(0.2 < (mask == 0).float().mean() < 0.3 for mask in masks)
+    assert 0.3 < (masks[0] != masks[1]).float().mean() < 0.45
+    assert_values(masks[0].unique(), [0, 4 / 3])
+
+    def by_hand(x, **parameters):
+        pairs = zip(grouped(parameters), masks, strict=True)
+        return tuple(F.linear(x, w, b) + 2 * (x * mask) @ down.t() @ up.t() for (w, b, down, up), mask in pairs)
+
+    inputs = adapter_inputs((24, 8), 4, torch.float32, tokens=(tokens,), width=width)
+    inputs = {name: x.detach() if name in frozen.split() else x for name, x in inputs.items()}
+    found = run_forward_backward(lambda x, **rest: tuple(adapted_linears(x, grouped(rest), adapters)), inputs)
+    assert_near(found, run_forward_backward(by_hand, inputs), 1e-5)
 
 
 def in_fp8(x, w1, b1, w2, w_up=None):

@@ -1,85 +1,96 @@
-"""The forward and backward of a linear layer with a LoRA adapter, whose second GEMM is a term of the layer's."""
+"""The forward and backward of layers with LoRA adapters. An adapter's second GEMM is a term of its layer's."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from megawatt.ops.matmul.dispatch import gemm_of, run_gemm
-from megawatt.ops.matmul.gemm import Epilogue, GemmTerm
-from megawatt.ops.matmul.layers import LayerGemms, LinearLayer
+from megawatt.ops.matmul.dispatch import run_gemm
+from megawatt.ops.matmul.gemm import MAX_TERMS, Epilogue, GemmTerm, empty_matrix
+from megawatt.ops.matmul.layers import LayerGemms, LinearLayer, output_epilogue
+from megawatt.ops.matmul.lora.kernel import FactorGrad, add_input_grad, empty_low_rank, fill_factor_grads, project
 from megawatt.ops.matmul.lora.options import AdapterOptions
 from megawatt.ops.matmul.operands import Fp8Layouts
 from megawatt.runtime.autograd import Tensors
+from megawatt.runtime.replay.cache import planned
 from megawatt.tiles.rows import as_rows
 
 
-def _low_rank_gemm(a: Tensor, b: Tensor) -> Tensor:
-    """Returns a @ b in the dtype of b, which may be wider. Only the Triton kernel takes that without a copy of a."""
-    return gemm_of("triton", a, b)
+def adapted_linears_forward(x: Tensor, _: Tensor | None, seed: Tensor | None, *rest: Any) -> Tensors:
+    """Runs the adapters' first GEMMs. The outputs are left for `fill_output`.
+
+    After them come the operands of the second GEMMs in the dtype of x, and the low-rank tensor if it has a wider one.
+    """
+    *parameters, options = rest
+    downs, ups = ([each for each in parameters[at::4] if each is not None] for at in (2, 3))
+    rows, rank = as_rows(x), len(downs[0])
+    narrow = None if options.dtype == x.dtype else empty_low_rank(rows, len(downs), rank, x.dtype)
+    casts = [] if ups[0].dtype == x.dtype else [(up, empty_matrix(x, *up.shape)) for up in ups]
+    inner = project([rows] * len(downs), downs, options, seed=seed, narrow=narrow, casts=casts)
+    outputs = [x.new_empty((*x.shape[:-1], len(up))) for up in ups]
+    low_ranks = (inner, None) if narrow is None else (narrow, inner)
+    return *_padded(outputs), *_padded([target for _, target in casts]), *low_ranks
 
 
-def _gemm_with_adapter(
-    options: AdapterOptions, terms: list[GemmTerm], inner: Tensor, factor: Tensor, out: Tensor
-) -> None:
-    """Writes the sum of `terms` and `inner @ factor` into `out`."""
-    adapter = GemmTerm(inner.to(out.dtype), factor.to(out.dtype))
-    if options.fp8:  # the terms of one launch have one dtype
-        run_gemm(options.engine, [adapter], Epilogue("plain", [residual := torch.empty_like(out)]))
-        run_gemm(options.engine, terms, Epilogue("activate", [out], [residual]))
-    else:
-        run_gemm(options.engine, [*terms, adapter], Epilogue("plain", [out]))
-
-
-def adapted_linear_forward(
+def _fill_output(
+    y: Tensor,
     x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    dropped: Tensor | None,
-    down: Tensor,
-    up: Tensor,
     x_values: Tensor | None,
     x_scales: Tensor | None,
-    options: AdapterOptions,
-) -> Tensors:
-    gemms, y = LayerGemms(options.engine, options.fp8), x.new_empty((*x.shape[:-1], weight.shape[0]))
-    inner = _low_rank_gemm(as_rows(x if dropped is None else dropped), down.t()).mul_(options.scale)
-    terms = gemms.forward_terms(gemms.input_layouts(x, False, (x_values, x_scales)), [LinearLayer(weight, bias)])
-    _gemm_with_adapter(options, terms, inner, up.t(), as_rows(y))
-    return y, inner
-
-
-def adapted_linear_backward(
-    dy: Tensor,
-    x: Tensor,
     weight: Tensor,
-    dropped: Tensor | None,
-    down: Tensor,
-    up: Tensor,
+    bias: Tensor | None,
     inner: Tensor,
-    needs: Sequence[bool],
+    up: Tensor,
+    residual: Tensor | None,
     options: AdapterOptions,
 ) -> Tensors:
-    needs_x, needs_weight, needs_bias, needs_dropped, needs_down, needs_up = needs[:6]
-    gemms, layers = LayerGemms(options.engine, options.fp8), [LinearLayer(weight, None, needs_weight, needs_bias)]
-    shape, dy = (*dy.shape[:-1], weight.shape[1]), as_rows(dy)
-    grads = [gemms.layouts(dy, Fp8Layouts.of_gradient(needs_x, needs_weight, needs_bias))]
-    dinner = _low_rank_gemm(dy, up).mul_(options.scale)
-    dx = ddropped = None
-    if needs_x and dropped is None:
-        dx = dy.new_empty(shape)
-        _gemm_with_adapter(options, gemms.backward_terms(grads, layers), dinner, down, as_rows(dx))
-    elif needs_x:
-        dx = gemms.input_gradient(grads, layers, shape[:-1])
-    if needs_dropped:
-        ddropped = dy.new_empty(shape)
-        run_gemm(
-            options.engine, [GemmTerm(dinner.to(dy.dtype), down.to(dy.dtype))], Epilogue("plain", [as_rows(ddropped)])
+    """Writes x weightᵀ + bias + inner upᵀ + residual into y."""
+    gemms, adapter = LayerGemms(options.engine, options.fp8), GemmTerm(inner[:, : up.shape[1]], up.t())
+    terms = gemms.forward_terms(gemms.input_layouts(x, False, (x_values, x_scales)), [LinearLayer(weight, bias)])
+    if options.fp8:  # the terms of one launch have one dtype
+        run_gemm(options.engine, [adapter], output_epilogue(change := torch.empty_like(y), residual))
+        run_gemm(options.engine, terms, Epilogue("activate", [as_rows(y)], [as_rows(change)]))
+    else:
+        run_gemm(options.engine, [*terms, adapter], output_epilogue(y, residual))
+    return ()
+
+
+fill_output = planned(_fill_output)
+
+
+def adapted_linears_backward(*arguments: Any) -> Tensors:
+    given, (x, seed, inner, *kept, needs, options) = arguments[:MAX_TERMS], arguments[MAX_TERMS:]
+    weights, downs, ups = ([each for each in kept[at::3] if each is not None] for at in range(3))
+    rows, gemms = as_rows(x), LayerGemms(options.engine, options.fp8)
+    dys = [x.new_zeros(len(rows), len(up)) if dy is None else as_rows(dy) for dy, up in zip(given, ups, strict=False)]
+    needs_x, needs_by_layer = needs[0], [needs[3 + 4 * at :][:4] for at in range(len(ups))]
+    layers = [LinearLayer(weight, None, *wanted[:2]) for weight, wanted in zip(weights, needs_by_layer, strict=True)]
+    grads = [
+        gemms.layouts(dy, Fp8Layouts.of_gradient(needs_x, layer.needs_weight, layer.needs_bias))
+        for dy, layer in zip(dys, layers, strict=True)
+    ]
+    dinner, jobs, factor_grads = project(dys, ups, options, transposed=True), [], []
+    for at, (*_, needs_down, needs_up) in enumerate(needs_by_layer):
+        ddown, dup = (
+            like.new_empty(like.shape) if wanted else None
+            for like, wanted in ((downs[at], needs_down), (ups[at], needs_up))
         )
-    return (
-        dx,
-        *gemms.parameter_gradients(grads, layers, gemms.saved_input(x if needs_weight else None, None, None)),
-        ddropped,
-        _low_rank_gemm(as_rows(x if dropped is None else dropped).t(), dinner).t() if needs_down else None,
-        _low_rank_gemm(dy.t(), inner) if needs_up else None,
-    )
+        factor_grads.append((ddown, dup))
+        if ddown is not None:
+            jobs.append(FactorGrad(ddown, dinner[at], rows, options.dropout, options.first_mask + at))
+        if dup is not None:
+            jobs.append(FactorGrad(dup.t(), inner[at], dys[at]))
+    if jobs:
+        fill_factor_grads(jobs, seed)
+    dx = gemms.input_gradient(grads, layers, x.shape[:-1]) if needs_x else None
+    if dx is not None:
+        add_input_grad(as_rows(dx), dinner, downs, seed, options)
+    saved = gemms.saved_input(x if any(layer.needs_weight for layer in layers) else None, None, None)
+    base_grads = gemms.parameter_gradients(grads, layers, saved)
+    by_layer = [(*base_grads[2 * at :][:2], *pair) for at, pair in enumerate(factor_grads)]
+    return dx, None, None, *(grad for layer in by_layer for grad in layer)
+
+
+def _padded(tensors: Sequence[Tensor]) -> Tensors:
+    return *tensors, *[None] * (MAX_TERMS - len(tensors))

@@ -1,73 +1,84 @@
-"""A linear layer with a LoRA adapter."""
+"""Linear layers with LoRA adapters: autograd and the choice of backend."""
 
-from typing import Any, cast
+import importlib
+from collections.abc import Sequence
+from typing import Any
 
-import torch.nn.functional as F
+import torch
 from torch import Tensor
 
-from megawatt.ops.matmul import reference
 from megawatt.ops.matmul.engines import GemmWork, backends
+from megawatt.ops.matmul.gemm import MAX_TERMS
+from megawatt.ops.matmul.lora import reference
 from megawatt.ops.matmul.lora.options import AdapterOptions
-from megawatt.ops.matmul.op import prequantized, work_of
-from megawatt.ops.precision import cast_for_matmul
-from megawatt.ops.validate import check_layer
+from megawatt.ops.matmul.lora.reference import AdaptedLayer, Adapters
+from megawatt.ops.matmul.op import prequantized, route_residual, work_of
+from megawatt.ops.precision import cast_for_matmul, matmul_dtype
 from megawatt.runtime.autograd import KernelOp, Tensors
 from megawatt.runtime.backends import Dispatcher
 
+_LAUNCHERS = "megawatt.ops.matmul.lora.launchers"
+# cuBLAS would take the adapter's term in another pass over the output, so our GEMM pays from less work than usual.
+_WORTH_IN_GEMMS = 16
 
-def adapted_linear(
+
+def adapted_linears(
     x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    adapter: tuple[Tensor, Tensor, float],
-    dropout: float = 0.0,
+    layers: Sequence[AdaptedLayer],
+    adapters: Adapters,
+    residual: Tensor | None = None,
     precision: str | None = None,
-) -> Tensor:
-    """Returns linear(x, weight, bias) + scale * dropout(x) downᵀ upᵀ, for an `adapter` of (down, up, scale).
+) -> Sequence[Tensor]:
+    """Returns linear(x, weight, bias) + scale * dropout(x) downᵀ upᵀ for each of up to three layers of one rank.
 
-    An fp32 adapter beside a 16-bit layer keeps fp32 for its first GEMM and its gradients.
+    Each layer has a dropout mask of its own. A lone layer may have a `residual`, of its output's dtype. Outside
+    autocast, an fp32 adapter beside a 16-bit layer keeps fp32 for its first GEMM and its gradients.
     """
-    x, weight, bias, down, up = map(cast_for_matmul, (x, weight, bias, *adapter[:2]))
-    check_layer("weight", weight, "bias", bias, x)
-    work = work_of(x, weight, bias, down, up, fused=True, precision=precision)
-    dropped = F.dropout(x, dropout) if dropout else None
-    return cast(Tensor, _adapted(work, x, weight, bias, dropped, down, up, adapter[2], precision))
+    x = cast_for_matmul(x)
+    layers = [AdaptedLayer(cast_for_matmul(weight), cast_for_matmul(bias), *pair) for weight, bias, *pair in layers]
+    work = work_of(x, *(each for layer in layers for each in layer), residual, fused=True, precision=precision)
+    outputs: Sequence[Tensor] = _adapted(work._replace(gemms=_WORTH_IN_GEMMS), x, layers, adapters, residual, precision)
+    return outputs
 
 
-def _saved_by_adapted(inputs: tuple[Tensor, ...], results: Tensors, _: AdapterOptions) -> Tensors:
-    (x, weight, _bias, dropped, down, up), (_y, inner) = inputs[:6], results
-    return x if dropped is None or weight.requires_grad else None, weight, dropped, down, up, inner
+def _keep(inputs: Tensors, results: Tensors, _: AdapterOptions) -> Tensors:
+    (x, _residual, seed, *parameters), (*_, narrow, wide) = inputs, results
+    return x, seed, narrow if wide is None else wide, *(each for at, each in enumerate(parameters) if at % 4 != 1)
 
 
-_adapted_kernel = KernelOp(
-    "megawatt.ops.matmul.lora.launchers:adapted_linear",
+_kernel = KernelOp(
+    f"{_LAUNCHERS}:adapted_linears",
     AdapterOptions,
-    inputs=8,
-    outputs=1,
-    extras=1,
-    keep=_saved_by_adapted,
+    inputs=3 + 4 * MAX_TERMS,
+    outputs=MAX_TERMS,
+    extras=MAX_TERMS + 2,
+    returned_extras=MAX_TERMS + 1,
+    keep=_keep,
+    route=route_residual,
     recomputes=True,
 )
 
 
-def _run_adapted(engine: str, work: GemmWork, x: Tensor, *arguments: Any) -> Any:
-    weight, bias, dropped, down, up, scale, _ = arguments
-    options = AdapterOptions(engine, work.fp8, scale)
-    return _adapted_kernel(x, weight, bias, dropped, down, up, *prequantized(x, work), options)[0]
-
-
-def _reference_adapted(
+def _run(
+    engine: str,
+    work: GemmWork,
     x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    dropped: Tensor | None,
-    down: Tensor,
-    up: Tensor,
-    scale: float,
-    precision: str | None,
-) -> Tensor:
-    change = F.linear(F.linear((x if dropped is None else dropped).to(down.dtype), down), up) * scale
-    return (reference.linear(x, weight, bias, precision=precision) + change).to(x.dtype)
+    layers: Sequence[AdaptedLayer],
+    adapters: Adapters,
+    residual: Tensor | None,
+    _: str | None,
+) -> Any:
+    scale, dropout, seed, first_mask = adapters
+    options = AdapterOptions(engine, work.fp8, scale, dropout, first_mask, matmul_dtype(layers[0].down))
+    parameters = [each for layer in layers for each in layer] + [None] * 4 * (MAX_TERMS - len(layers))
+    *results, inner = _kernel(x, residual, seed, *parameters, options)
+    # A checkpoint stops recomputing once all is saved, and so skips a layer's last GEMM if it comes after that.
+    fill_output, x_fp8 = importlib.import_module(_LAUNCHERS).fill_output, prequantized(x, work)
+    with torch.no_grad():
+        for at, (weight, bias, _down, up) in enumerate(layers):
+            y, cast_up = results[at].detach(), results[MAX_TERMS + at]
+            fill_output(y, x, *x_fp8, weight, bias, inner[at], up if cast_up is None else cast_up, residual, options)
+    return results[: len(layers)]
 
 
-_adapted = Dispatcher("linear", *backends(_run_adapted, _reference_adapted))
+_adapted = Dispatcher("linear", *backends(_run, reference.adapted_linears))  # forced and reported as linear
