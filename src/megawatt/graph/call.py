@@ -17,6 +17,8 @@ from megawatt.runtime.refusal import Refusal
 # The types whose instances a trace may pass on without looking into them. Each lists its replayed methods, such as a KV
 # cache's update, with a fake implementation that returns tensors like the method's own and does nothing else.
 OPAQUE: dict[type, Mapping[str, Callable[..., Sequence[Tensor]]]] = {}
+TENSOR_TYPES: set[type] = {Tensor, nn.Parameter}  # those that a trace takes as plain tensors
+_PLAIN = (Tensor, nn.Parameter)
 _CONSTANTS = (str, numbers.Number, enum.Enum, torch.Size, torch.dtype, torch.device)
 
 
@@ -60,7 +62,7 @@ class Call:
             return kind, *map(self._key_of, tree.items() if kind is dict else tree)
         if (index := self._input_indices.get(id(tree))) is not None:
             return "input", index
-        if kind is Tensor or kind is nn.Parameter:
+        if kind in TENSOR_TYPES:
             return self._add_tensor(tree, name)
         if isinstance(tree, _CONSTANTS):
             return kind, tree
@@ -72,7 +74,7 @@ class Call:
         return kind
 
     def _add_tensor(self, x: Tensor, name: str) -> Any:
-        if x.layout != torch.strided or x.is_nested or vars(x):
+        if x.layout != torch.strided or x.is_nested or (vars(x) and type(x) in _PLAIN):
             raise Refusal("an argument is not a dense tensor, or has attributes of its own")
         shape, dtype = x.shape, x.dtype
         if self.dynamic is None:

@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 
 from megawatt.graph.call import methods_of
+from megawatt.graph.checkpoint import CheckpointedProgram, can_recompute
+from megawatt.graph.locality import TokenAxes
 from megawatt.graph.partition import runs_of
 from megawatt.graph.sharing import sharers_of
 from megawatt.graph.streams import on_side_streams
@@ -37,11 +39,14 @@ class _ReplayHints(NamedTuple):
 class Runner:
     """The executor of one fused program.
 
-    With `with_graphs`, training replays CUDA graphs. With `forks`, a static graph of it has side streams.
+    With `with_graphs`, training replays CUDA graphs. With `forks`, a static graph of it has side streams. With
+    `axes`, a long checkpointed call runs in tiles.
     """
 
-    def __init__(self, program: Program, with_graphs: bool = False, forks: bool = False) -> None:
-        self.program, self._with_graphs, self._forks = program, with_graphs, forks
+    def __init__(
+        self, program: Program, with_graphs: bool = False, forks: bool = False, axes: TokenAxes | None = None
+    ) -> None:
+        self.program, self._with_graphs, self._forks, self._axes = program, with_graphs, forks, axes
         self.segments: list[_Segment] = []
         self._plain, self._recent = program.compile(), deque[torch.Size](maxlen=3)
         self._first = next(at for at, value in enumerate(program.inputs) if value.is_tensor)
@@ -52,9 +57,7 @@ class Runner:
 
     def __call__(self, held: Sequence[Tensor], *inputs: Any) -> Sequence[Any]:
         if (is_free := launches_are_free()) not in self._precompiled:
-            self._precompiled.add(is_free)
-            kind = self._plain.__code__, is_free, *((x.shape, x.dtype, x.requires_grad) for x in held)
-            precompile(kind, self._plain, [*held, *map(_without_effects, inputs)])
+            self._precompile(is_free, held, inputs)
         if is_free:
             return (self._forked if self._forks else self._plain)(*held, *inputs)
         # A recording costs many calls, which shapes that come back only now and then would never repay. Graphs also
@@ -62,7 +65,7 @@ class Runner:
         repeats = self._recent.count(shape := inputs[self._first].shape)
         self._recent.append(shape)
         is_small_decode = self._is_decode_step and shape[0] <= FEW_ROWS
-        is_host_bound = not self._forks and shape[:-1].numel() * self._weights < _MAX_HOST_BOUND_WORK
+        is_host_bound = not self._forks and self.is_host_bound(shape[:-1].numel())
         # A checkpoint may recompute from dense copies, which must find the region that its forward took.
         if has_hooks := pack_hook() is not None:
             is_host_bound &= all(x.is_contiguous() and not x.data_ptr() % 16 for x in inputs if type(x) is Tensor)
@@ -72,8 +75,33 @@ class Runner:
         hints = _ReplayHints(bool(repeats), with_graphs, is_small_decode, is_host_bound)
         return self._in_segments(*held, *inputs, hints)
 
+    def checkpointed(self, held: Sequence[Tensor], *inputs: Any) -> Sequence[Any]:
+        """Runs the program as an activation checkpoint, which it must be able to: see `can_checkpoint`."""
+        program, shape = self._checkpointed, inputs[0].shape
+        is_host_bound, repeats = self.is_host_bound(shape[:-1].numel()), shape in self._recent
+        self._recent.append(shape)
+        if False not in self._precompiled and not program.is_tiled(inputs[0]):  # a dry run has no tiles
+            self._precompile(False, held, inputs)
+        return program(held, inputs, is_host_bound or repeats, is_host_bound and len(program.sharers) >= _MIN_SHARERS)
+
+    def is_host_bound(self, tokens: int) -> bool:
+        return tokens * self._weights < _MAX_HOST_BOUND_WORK
+
+    @functools.cached_property
+    def can_checkpoint(self) -> bool:
+        return can_recompute(self.program)
+
     def why_no_graphs(self) -> set[str]:
         return {segment.graphs.why_not for segment in self.segments if segment.graphs.why_not is not None}
+
+    def _precompile(self, is_free: bool, held: Sequence[Tensor], inputs: Sequence[Any]) -> None:
+        self._precompiled.add(is_free)
+        kind = self._plain.__code__, is_free, *((x.shape, x.dtype, x.requires_grad) for x in held)
+        precompile(kind, self._plain, [*held, *map(_without_effects, inputs)])
+
+    @functools.cached_property
+    def _checkpointed(self) -> CheckpointedProgram:
+        return CheckpointedProgram(self.program, self._axes)
 
     @functools.cached_property
     def _forked(self) -> Callable[..., Sequence[Any]]:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
-from megawatt.graph.call import Call, order_of
+from megawatt.graph.call import TENSOR_TYPES, Call, order_of
 from megawatt.graph.guard import Guard
 from megawatt.graph.monitor import Trust, monitoring
 from megawatt.graph.sizes import PrimeCollision, Size, Sizes
@@ -103,7 +103,7 @@ def _trace(function: Callable[..., Any], call: Call, tracer: Tracer, trust: Trus
 
 
 def _placeholder(x: Any, axes: Sequence[int], tracer: Tracer, is_dynamic: bool) -> Any:
-    if type(x) not in (Tensor, torch.nn.Parameter):
+    if type(x) not in TENSOR_TYPES:
         return Opaque(tracer, tracer.graph.input(), type(x))
     if is_dynamic:
         shape = [n if n >= 0 else tracer.sizes.primes[-1 - n] for n in axes]

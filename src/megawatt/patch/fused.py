@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from megawatt.graph.call import Call, DynamicSizes
 from megawatt.graph.guard import Guard
+from megawatt.graph.locality import TokenAxes, token_axes
 from megawatt.graph.rewriter import Options
 from megawatt.graph.rules import PATTERNS, fused
 from megawatt.graph.runner import Runner
@@ -23,7 +24,10 @@ from megawatt.graph.tracer import active_tracer
 from megawatt.graph.traces import TraceEntry, Traces
 from megawatt.patch import floor
 from megawatt.patch.base import ForwardPatch, is_plain, patch_of, record_of, why_a_part_must_be_called
+from megawatt.patch.flat.batch import FlatBatch, active_batch
+from megawatt.patch.flat.hidden import FlatHidden, plain
 from megawatt.patch.integrations.hooks import collected_outputs, has_diffusers_hooks, hooks_see_output
+from megawatt.patch.stock_scope import runs_stock
 from megawatt.runtime.backend_log import BackendLog
 from megawatt.runtime.device import why_no_triton
 from megawatt.runtime.forcing import forcing
@@ -39,6 +43,7 @@ TraceKey = tuple[Hashable, bool, bool]
 class FusedTrace(NamedTuple):
     trace: Trace
     runner: Runner
+    axes: TokenAxes | str  # or why its tokens must stay in place
 
 
 class FusedPatch(ForwardPatch):
@@ -68,6 +73,10 @@ class FusedPatch(ForwardPatch):
             return self.stock(*args, **kwargs)
         if (reason := why_no_triton(x)) is not None and not any(forcing()):
             return self.fall_back(reason, *args, **kwargs)
+        if active_batch.value is not None and (result := self._within_stack(args, kwargs, False)) is not None:
+            return result
+        if type(x) is FlatHidden:
+            args, kwargs = tuple(map(plain, args)), {name: plain(each) for name, each in kwargs.items()}
         has_floor = self.dynamic is not None and not self.precision
         if has_floor and self.floor.applies(x, self.module.training):
             return self.fall_back(floor.REASON, *args, **kwargs)
@@ -85,6 +94,42 @@ class FusedPatch(ForwardPatch):
             self.floor.back_off()
             return self.fall_back(floor.REASON, *args, **kwargs)
         return self.stock(*args, **kwargs)
+
+    def checkpointed(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Runs a call as its own activation checkpoint. Returns None, having run nothing, if it cannot."""
+        if runs_stock() or not self.enabled or (why_no_triton(args[0]) and not any(forcing())):
+            return None
+        with self.backend_log:
+            return self._within_stack(args, kwargs, True)
+
+    def _within_stack(self, args: Sequence[Any], kwargs: dict[str, Any], checkpoints: bool) -> Any:
+        """Runs a call flat, or as a checkpoint, or both. Returns None if it does neither."""
+        if not args or self.dynamic is None or checkpointing() or may_be_reentrant(True):
+            return None
+        x, batch = args[0], active_batch.value
+        is_part = batch is not None and self.module in batch.parts
+        is_small = is_part and not checkpoints and self.floor.is_small(x)
+        if not (batch and is_part and batch.takes(x, (*args[1:], *kwargs.values()), is_small)):
+            batch = None
+            # Stock code is cheaper than a checkpoint that no other layer or step replays.
+            if not checkpoints or self.floor.applies(x, True):
+                return None
+        try:
+            call = self.call_of(args, kwargs)
+            guard, _, (traced, runner, axes) = self.entry_for((call.key, False, False), call)
+        except Refusal as refusal:
+            _note_not_flat(batch, str(refusal))
+            return None
+        if checkpoints and not runner.can_checkpoint:
+            return None
+        BackendLog.note(set())
+        if batch is not None and not isinstance(axes, str) and axes.has_masks:
+            return traced.output_of([batch.run(runner, axes, traced.held(guard), call, checkpoints)])
+        if x.shape[0] != x.shape[1]:  # or it is this call alone that cannot
+            _note_not_flat(batch, axes if isinstance(axes, str) else "its attention does not take the model's mask")
+        if not checkpoints:
+            return None
+        return traced.output_of(runner.checkpointed(traced.held(guard), *map(plain, call.inputs), *call.sizes))
 
     def monitored(self, *args: Any, **kwargs: Any) -> Any:
         if (tracer := active_tracer.value) is None:
@@ -105,7 +150,7 @@ class FusedPatch(ForwardPatch):
 
     def replay_of(self, key: TraceKey, call: Call) -> Callable[[], Any]:
         """Returns a function that gives the call's result. Raises Refusal if there is none."""
-        guard, _, (traced, runner) = self.entry_for(key, call)
+        guard, _, (traced, runner, _) = self.entry_for(key, call)
         return lambda: traced.output_of(runner(traced.held(guard), *call.inputs, *call.sizes))
 
     def entry_for(self, key: TraceKey, call: Call) -> TraceEntry:
@@ -133,8 +178,11 @@ class FusedPatch(ForwardPatch):
                 elif isinstance(patch, FusedPatch):
                     is_idle = not patterns and patch.pattern not in ("graph", "projections")
                     patch.note_outcome("its forward has nothing that a rule knows" if is_idle else None)
-        runner = Runner(program, with_graphs="graph" in self.patterns, forks=self.dynamic is None)
-        return FusedTrace(traced._replace(program=program), runner)
+        axes = token_axes(traced.program, sizes.primes)
+        runner = Runner(
+            program, "graph" in self.patterns, self.dynamic is None, None if isinstance(axes, str) else axes
+        )
+        return FusedTrace(traced._replace(program=program), runner, axes)
 
     def _note_refusal(self, reason: str) -> None:
         if self.has_run or self.dynamic is None:
@@ -146,6 +194,11 @@ class FusedPatch(ForwardPatch):
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"traces": None}
+
+
+def _note_not_flat(batch: FlatBatch | None, reason: str) -> None:
+    if batch is not None:
+        batch.why_not = reason
 
 
 def require_bare_parts(module: nn.Module, guard: Guard, with_root: bool = False) -> None:

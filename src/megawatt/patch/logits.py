@@ -16,6 +16,7 @@ from megawatt import ops
 from megawatt.ops.loss.op import without_ignored
 from megawatt.ops.precision import matmul_dtype
 from megawatt.patch.deferred import Deferred
+from megawatt.patch.flat.hidden import FlatHidden, plain
 from megawatt.patch.integrations.hooks import is_sharding
 from megawatt.runtime import private
 from megawatt.runtime.replay.aten import tensors_in
@@ -233,6 +234,7 @@ def summed_loss(logits: DeferredLogits, targets: Tensor, ignore_index: int, live
     # Views, at which the gradients stop: a tied weight also lies behind the head's input.
     operands: Operands = [None if each is None else each.view_as(each) for each in logits.head.operands]
     x, weight, bias = operands
+    x = plain(x, targets != ignore_index) if type(x) is FlatHidden else x
     scale, softcap = shaping
     rows, labels = (x, targets) if live is None else without_ignored(x, targets, ignore_index, live)
     total = ops.linear_cross_entropy(

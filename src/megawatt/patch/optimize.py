@@ -1,7 +1,6 @@
 """`optimize`, which installs the patches, and `restore`, which removes them."""
 
 import contextlib
-import itertools
 import warnings
 from collections.abc import Container, Iterable, Iterator
 from typing import Any, TypeVar
@@ -14,7 +13,7 @@ from megawatt.patch.base import Patch, Skipped, drop_record, patch_of, peek_reco
 from megawatt.patch.fused import FusedPatch
 from megawatt.patch.integrations.diffusers import layout
 from megawatt.patch.integrations.diffusers import patterns as diffusion
-from megawatt.patch.integrations.transformers import attention, generate, loss, rope
+from megawatt.patch.integrations.transformers import attention, generate, loss, rope, stack
 from megawatt.patch.patterns import block, fp8, mlp, multihead, norm
 
 Model = TypeVar("Model")
@@ -29,7 +28,8 @@ FINDERS = {
     "generate": [lambda root: generate.find(root, optimize, restore)],
 }
 PATTERNS = (*FINDERS, "resnet", "graph")
-HELPERS = (*attention.HELPERS, fp8.Fp8Patch.pattern)  # which serve the patterns, and are made anew by each call
+# They serve the patterns, and are made anew by each call.
+HELPERS = (*attention.HELPERS, stack.StackPatch.pattern, fp8.Fp8Patch.pattern)
 
 
 def optimize(
@@ -73,7 +73,11 @@ def optimize(
             finding.install()
             record_of(finding.module).refusals.pop(finding.pattern, None)
     patches = patches_of(root)
-    for helper in list(itertools.chain(attention.helpers_in(root), fp8.find(patches if precision == "fp8" else ()))):
+    for helper in [
+        *attention.helpers_in(root),
+        *stack.helpers_in(root),
+        *fp8.find(patches if precision == "fp8" else ()),
+    ]:
         helper.install()
     for patch in patches_of(root, helpers=True):
         patch.precision = precision if (precision == "int8") == (patch.pattern == "generate") else None

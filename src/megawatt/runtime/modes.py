@@ -1,8 +1,9 @@
 """The global state of PyTorch that decides what a call does, and the transforms and hooks that observe it."""
 
 import contextlib
+import functools
 import weakref
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import torch
@@ -65,6 +66,31 @@ def may_be_reentrant(training: bool) -> bool:
 def forked_rng(device: torch.device) -> contextlib.AbstractContextManager[None]:
     """Returns a context that restores the generators of the CPU and of `device`."""
     return torch.random.fork_rng([device] * (device.type == "cuda"))
+
+
+class RandomState:
+    """The state of a device's generator, from which a recomputation draws what its forward drew."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._generator = (
+            torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+        )
+        self._state = self._generator.get_state()
+
+    @contextlib.contextmanager
+    def restored(self) -> Iterator[None]:
+        now = self._generator.get_state()
+        self._generator.set_state(self._state)
+        try:
+            yield
+        finally:
+            self._generator.set_state(now)
+
+
+def autocast_as_now(device: torch.device) -> Callable[[], torch.autocast]:
+    """Returns a maker of contexts in which the device's autocast is as it is now."""
+    kind = device.type
+    return functools.partial(torch.autocast, kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
 
 
 def is_capturing(x: torch.Tensor) -> bool:

@@ -46,12 +46,12 @@ def replayed(
     identity = identity, torch.is_grad_enabled() and tuple([x.requires_grad for x in tensors])
     choices, recomputes = checkpoint_choices()
     if choices is None:
-        region = None if private.pack_hook() else _region_for(function, identity, arguments, tensors, at_once)
+        region = None if private.pack_hook() else region_for(function, identity, arguments, tensors, at_once)
     else:
         key = identity, *map(_offload_invariant_key, arguments)
         if key not in choices:
             may_replay = at_once and not recomputes
-            choices[key] = _region_for(function, identity, arguments, tensors, at_once) if may_replay else None
+            choices[key] = region_for(function, identity, arguments, tensors, at_once) if may_replay else None
         region = choices[key]
     if region is None:
         return None
@@ -68,21 +68,22 @@ def _offload_invariant_key(x: Any) -> Any:
     return (x.shape, x.dtype, x.is_contiguous() or x.stride(), x.data_ptr() % 16) if isinstance(x, Tensor) else x
 
 
-def _region_for(
+def region_for(
     function: Callable[..., Sequence[Tensor]],
     identity: Hashable,
     arguments: Sequence[Any],
     tensors: Sequence[Tensor],
     at_once: bool,
+    recomputes: bool = False,
 ) -> Region | None:
+    """Returns the region of a call, once it has one. With `recomputes`, its backward takes the forward's inputs."""
     # Second derivatives run on the reference backend, and a region has none.
     if forces_reference() or torch.is_anomaly_enabled() or (layouts := cache.key_of(tensors[0], arguments)) is None:
         return None
     region: Region | None
     region, should_record = cache.look_up((identity, layouts), at_once)
     if should_record and not is_capturing(tensors[0]):
-        with saved_tensors_hooks(Tensor.detach, lambda x: x):  # a checkpoint counts what is saved
-            region = _record(function, arguments, tensors)
+        region = _record(function, arguments, tensors, recomputes)
         cache.store((identity, layouts), region, _CACHE_WEIGHT)
     return region
 
@@ -103,14 +104,14 @@ class MegawattRegion(torch.autograd.Function):
         require_plain_backward("block", grads)
         if (first := next((grad for grad in grads if grad is not None), None)) is None:
             return (None,) * len(ctx.needs_input_grad)  # zeros would make an optimizer update unused weights
-        given = [_with_layout(x, layout, first) for x, layout in zip(grads, ctx.region.layouts, strict=True) if layout]
+        given = [with_layout(x, layout, first) for x, layout in zip(grads, ctx.region.layouts, strict=True) if layout]
         return None, None, *ctx.replay(ctx.region.backward, (*given, *ctx.saved_tensors))
 
 
 _apply = private.bare_apply(MegawattRegion)
 
 
-def _with_layout(grad: Tensor | None, layout: Layout, beside: Tensor) -> Tensor:
+def with_layout(grad: Tensor | None, layout: Layout, beside: Tensor) -> Tensor:
     shape, strides, dtype = layout
     if grad is None:
         return beside.new_empty_strided(shape, strides, dtype=dtype).zero_()
@@ -126,10 +127,20 @@ def _in_parameter_layout(grad: Tensor | None, x: Tensor) -> Tensor | None:
     return grad.new_empty(x.shape).copy_(grad)
 
 
-def _record(function: Callable[..., Any], arguments: Sequence[Any], tensors: Sequence[Tensor]) -> Region | None:
+def _record(
+    function: Callable[..., Any], arguments: Sequence[Any], tensors: Sequence[Tensor], recomputes: bool
+) -> Region | None:
     """Records a call in both directions, and drops its results."""
-    recorder = Recorder(tensors[0].device)
-    with forked_rng(recorder.device), BackendLog() as backend_log:
+    recorder, before_last_save = Recorder(tensors[0].device), 0
+
+    def pack_as_a_checkpoint(x: Tensor) -> Tensor:  # `checkpointing` knows it by its name
+        nonlocal before_last_save
+        before_last_save = len(recorder.nodes)
+        return x.detach()
+
+    # Either hook hides the recording from a checkpoint further out, which counts what is saved.
+    hooks = saved_tensors_hooks(pack_as_a_checkpoint if recomputes else Tensor.detach, lambda x: x)
+    with hooks, forked_rng(recorder.device), BackendLog() as backend_log:
         aliases, outputs = recorder.record(function, arguments)
     forward, backward = recorder.take(outputs), None
     # Autograd knows an output by its identity, so two cannot be one tensor.
@@ -147,7 +158,11 @@ def _record(function: Callable[..., Any], arguments: Sequence[Any], tensors: Seq
             program = recorder.take(recorder.record(differentiate, given)[1])
         read = {value for node in program.nodes for value in node.reads}
         saved = [value for value in (*forward.inputs[1:], *forward.nodes) if value in read]
-        forward = forward._replace(outputs=[*forward.outputs, *saved])
+        if recomputes:  # up to the last tensor that is saved, as PyTorch's checkpoint does
+            count = before_last_save if read.isdisjoint(forward.nodes[before_last_save:]) else len(forward.nodes)
+            program, saved = program._replace(nodes=[*forward.nodes[:count], *program.nodes]), [*forward.inputs[1:]]
+        else:
+            forward = forward._replace(outputs=[*forward.outputs, *saved])
         backward = LaunchPlan(program._replace(inputs=[*program.inputs, *saved]))
     layouts = [None if x is None else layout_of(x) for x in upstream]
     return Region(LaunchPlan(forward), backward, layouts, backend_log.entries) if recorder.is_valid else None

@@ -134,8 +134,8 @@ def lora_factor_grads_kernel(
 ):  # fmt: skip
     """A program owns [RANKS, COLS] of one low_rankᵀ @ dropout(x), and loops over one split of the tokens.
 
-    A job is (x, its row stride, its width, low_rank, the dropout's rate, its mask). `lora_sum_splits_kernel` adds up the
-    splits, in a fixed order.
+    A job is (x, its row stride, its width, low_rank, the dropout's rate, its mask). `lora_sum_splits_kernel` adds up
+    the splits, in a fixed order.
     """
     index, cols = _find_columns(widths, COLS)
     x_ptr, stride_x, width, low_rank_ptr, rate, mask_index = _choose(jobs, index)

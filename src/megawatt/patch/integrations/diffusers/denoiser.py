@@ -73,7 +73,7 @@ class DenoiserPatch(FusedPatch):
                 layout.move_back()
                 self._drop_stale_graphs()
                 raise
-            traced, runner = entry.result
+            traced, runner, _ = entry.result
             held = traced.held(entry.guard)
             if speculated is None or speculated.entry is not entry or not speculated.can_read(held):
                 self._drop_stale_graphs()
@@ -96,7 +96,7 @@ class DenoiserPatch(FusedPatch):
         self.graphs[:] = [each for each in self.graphs if each.has_current_weights()]
 
     def _graph_for(self, key: TraceKey, entry: TraceEntry, held: Sequence[Tensor], call: Call) -> _DenoiserGraph | None:
-        (traced, runner), device = entry.result, call.inputs[0].device
+        (traced, runner, _), device = entry.result, call.inputs[0].device
         if any(value.requires_grad for value in traced.program.outputs):
             return None
         if is_offloaded(self.module):

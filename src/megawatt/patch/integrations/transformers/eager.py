@@ -82,6 +82,6 @@ def _is_observed(frame: FrameType | None) -> bool:
 def _trace_is_observed() -> bool:
     """Looks only outside the traced module, so that tracing and checking the guard give the same answer."""
     frame: Any = sys._getframe()
-    while frame is not None and frame.f_code is not FusedPatch.forward.__code__:
+    while frame is not None and frame.f_code is not FusedPatch.entry_for.__code__:
         frame = frame.f_back
     return _is_observed(frame)

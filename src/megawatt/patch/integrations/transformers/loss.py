@@ -8,6 +8,8 @@ import functools
 import inspect
 import sys
 import threading
+import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +22,7 @@ from megawatt.graph.origin import Stock
 from megawatt.ops.precision import matmul_dtype
 from megawatt.patch import floor
 from megawatt.patch.base import Findings, ForwardPatch, Patch, each_module, has_own_forward, patch_of
+from megawatt.patch.flat.hidden import like_plain
 from megawatt.patch.integrations import hooks
 from megawatt.patch.logits import DeferredLogits, Head, summed_loss
 from megawatt.patch.patterns.fp8 import takes
@@ -59,6 +62,7 @@ class _LossStep:
     patch: "HeadPatch"
     live: LabelCount | None
     ops_before: int | None  # BackendLog.count() at the start, if the loss is so small that it follows the layers
+    follows_dropped_logits: bool
     head: Head | None = None
     is_fused: bool = False
 
@@ -68,6 +72,13 @@ class _LossState(threading.local):
 
 
 _thread = _LossState()
+_last_heads = weakref.WeakKeyDictionary["LossPatch", Callable[[], object]]()
+
+
+def expects_unread_logits() -> bool:
+    """Returns whether a training step is running whose head's last logits were dropped before it began."""
+    step = _thread.step
+    return step is not None and step.follows_dropped_logits and torch.is_grad_enabled()
 
 
 class HeadPatch(ForwardPatch):
@@ -76,7 +87,13 @@ class HeadPatch(ForwardPatch):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         step, layer = _thread.step, self.module
-        if step is None or step.patch is not self or step.head or len(args) != 1 or not takes(layer, args[0]):
+        if (
+            step is None
+            or step.patch is not self
+            or step.head
+            or len(args) != 1
+            or not takes(layer, like_plain(args[0]))
+        ):
             return self.stock(*args, **kwargs)
         if step.ops_before == BackendLog.count():  # every layer fell back to stock code
             return self.stock(*args, **kwargs)
@@ -184,7 +201,9 @@ class LossPatch(ForwardPatch):
             can_count = given.is_cuda and not (is_small or is_capturing(given) or given.is_inference())
             self.heads[0].steps += 1
             live = LabelCount(given, given is not labels) if can_count else None
-            step = _LossStep(self.heads[0], live, BackendLog.count() if is_small else None)
+            step = _LossStep(
+                self.heads[0], live, BackendLog.count() if is_small else None, _last_heads.get(self, bool)() is None
+            )
         _thread.step = step
         return outer
 
@@ -195,6 +214,7 @@ class LossPatch(ForwardPatch):
         step.patch.steps -= 1
         if step.head is not None:
             step.head.keep_copies()
+            _last_heads[self] = weakref.ref(step.head)
         if step.is_fused:
             self.note_outcome(None)
         elif step.ops_before == BackendLog.count():

@@ -12,6 +12,8 @@ from megawatt.graph.guard import target_of
 from megawatt.ops.attention.problem import UNBOUNDED
 from megawatt.ops.attention.reference import spans_to_mask
 from megawatt.patch.deferred import Deferred
+from megawatt.patch.flat.batch import active_batch
+from megawatt.patch.flat.layout import FlatLayout, Ranges
 from megawatt.runtime import private
 from megawatt.runtime.device import why_no_triton
 from megawatt.runtime.forcing import forcing
@@ -23,6 +25,7 @@ class SpanMask(Deferred):
     spans: Tensor  # [B, 2, Sq]
     unpadded: Tensor | None  # [B, 1, 1, Sk], if the padding may have holes
     may_have_empty_rows: bool  # False if every query whose output is read is known to see a key
+    ranges: Ranges | None = None  # of each row's real tokens, if the queries are the keys and the padding has no holes
     _aliased: "SpanMask | None" = None
     _is_exposed = False  # through `.data`, whose writes leave no trace
 
@@ -53,6 +56,9 @@ class SpanMask(Deferred):
     def parts(self) -> tuple[Any, ...]:
         """Returns the arguments that rebuild this mask."""
         return self.spans, self.unpadded, self.may_have_empty_rows, self.shape[3], self.dtype
+
+    def flattened(self, layout: FlatLayout) -> "SpanMask":
+        return SpanMask(layout.gather_spans(self.spans), None, self.may_have_empty_rows, layout.bucket, self.dtype)
 
     def compute(self) -> Tensor:
         if self._aliased is not None:
@@ -118,6 +124,7 @@ class MaskRule:
         return True
 
 
+_MAX_BUCKETED = 1 << 14  # tokens; more keep the GPU busy with no launch plan
 _STARTS = "_megawatt_starts"
 _FILE = masking_utils.and_masks.__code__.co_filename
 _FACTORIES = {
@@ -172,7 +179,10 @@ def describe_mask(
         low = (padding.cumsum(1) == 0).sum(1, keepdim=True)
         high = torch.maximum(kv_length - (padding.flip(1).cumsum(1) == 0).sum(1, keepdim=True), low)
     options |= {"allow_is_causal_skip": False} if is_eager else {}
-    if padding is None and _needs_no_mask(rule, q_length, kv_length, q_offset - kv_offset, options):
+    batch = None if torch.compiler.is_compiling() or q_length != kv_length else active_batch.value
+    # Lengths that vary can run in buckets only with a mask.
+    wants_mask = batch is not None and batch.varies and batch_size * q_length <= _MAX_BUCKETED
+    if padding is None and not wants_mask and _needs_no_mask(rule, q_length, kv_length, q_offset - kv_offset, options):
         return None
 
     aligned = torch.arange(q_length, device=options.get("device", "cpu")) + (q_offset - kv_offset)
@@ -182,15 +192,19 @@ def describe_mask(
         first = torch.maximum(first, torch.searchsorted(documents, documents))
         end = torch.minimum(end, torch.searchsorted(documents, documents, right=True))
     first, end = first.clamp(low, high), end.clamp(low, high)
-    unpadded, empty_rows = None, False
+    unpadded, empty_rows, ranges = None, False, [(0, q_length)] * batch_size if padding is None else None
     if padding is not None and starts is None:
         holes = empty_rows = True
         if not masking_utils.is_tracing(padding):
-            holes, empty_rows = torch.stack((padding.sum() != (high - low).sum(), (first >= end).any())).tolist()
-        empty_rows = empty_rows or (holes and (rule.left < UNBOUNDED or rule.documents is not None))
+            flags = torch.stack((padding.sum() != (high - low).sum(), (first >= end).any())).long()
+            (holes, empty_rows), *bounds = torch.cat((flags[None], torch.cat((low, high), 1))).tolist()
+            ranges = None if holes else list(map(tuple, bounds))
+        empty_rows = bool(empty_rows or (holes and (rule.left < UNBOUNDED or rule.documents is not None)))
         unpadded = padding[:, None, None].clone() if holes else None  # the caller may reuse its own before the backward
     spans = torch.stack((first, end), 1).int()
     mask = SpanMask(spans, unpadded, empty_rows, kv_length, options["dtype"] if is_eager else torch.bool)
+    if batch is not None:
+        mask.ranges = ranges
     # For a query that sees no key, the eager function averages all values. A sink takes all the weight instead.
     return mask.compute() if is_eager and empty_rows and not getattr(options["config"], "has_sinks", False) else mask
 

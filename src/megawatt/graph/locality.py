@@ -1,0 +1,110 @@
+"""Proves that a layer's trace treats each token alone, except in attention, so that its tokens may be rearranged."""
+
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from megawatt.graph.rewriter import CASTS
+from megawatt.runtime.ir import Program, Value
+
+# Besides PyTorch's pointwise ops. Each leaves the tokens where they were if its result has the same token axes.
+_TOKENWISE = frozenset({
+    *CASTS, "__getitem__", "addmm", "amax", "cat", "chunk", "concat", "detach", "dropout", "expand", "expand_as",
+    "gelu", "item", "layer_norm", "linear", "mean", "movedim", "norm", "linalg_norm", "permute",
+    "repeat_interleave", "rms_norm", "split", "split_with_sizes", "squeeze", "stack", "sum", "transpose", "unbind",
+    "unsqueeze", "var", "__rsub__", "__rtruediv__", "__rdiv__",
+})  # fmt: skip
+_RESHAPES = frozenset({"flatten", "reshape", "reshape_as", "unflatten"})
+
+
+class TokenAxes(NamedTuple):
+    """Where a call has its tokens: in inputs of shape [batch or 1, length, ...], and among its dynamic sizes."""
+
+    inputs: Sequence[int]
+    batch: int | None  # None for a batch of one
+    length: int
+    num_sizes: int
+    widest: int  # the most values of one token that any tensor holds
+    has_masks: bool  # each attention takes its mask from an argument
+
+    def sizes(self, given: Sequence[int], batch: int, length: int) -> list[int]:
+        return [length if at == self.length else batch if at == self.batch else n for at, n in enumerate(given)]
+
+
+def token_axes(program: Program, primes: Sequence[int]) -> TokenAxes | str:
+    """Returns the token axes of a trace whose dynamic sizes were `primes`, or why its tokens must stay in place."""
+    first = program.inputs[0]
+    if not first.is_tensor or first.ndim != 3 or first.shape[1] not in primes or first.shape[0] == first.shape[1]:
+        return "its batch size and its length cannot be told apart"
+    batch, length, _ = first.shape
+    axes = _Axes(batch, length, primes)
+    read = {at: x for at, x in enumerate(program.inputs) if x.is_tensor and x.users and axes.is_dynamic(x)}
+    if any(x.shape[:2] not in ((batch, length), (1, length)) or axes.of(x) is None for x in read.values()):
+        return "an argument does not have its tokens in its first two axes"
+    if len(program.outputs) != 1 or not program.outputs[0].is_tensor or program.outputs[0].shape[:2] != (batch, length):
+        return "it returns more than its hidden states"
+    for node in program.nodes:
+        if node.is_effect:
+            return "it writes to a KV cache"
+        if not axes.keeps_tokens(node):
+            return f"its {node.kind or 'forward'} may mix tokens"
+    tensors = [x for x in (first, *program.nodes) if x.is_tensor and axes.is_dynamic(x)]
+    return TokenAxes(
+        list(read),
+        None if batch == 1 else primes.index(batch),
+        primes.index(length),
+        len(primes),
+        max(x.shape.numel() // (batch * length) for x in tensors),
+        all(isinstance(node.args[4], list) for node in program.nodes if node.kind == "attention"),
+    )
+
+
+class _Axes(NamedTuple):
+    batch: int
+    length: int
+    primes: Sequence[int]
+
+    def is_dynamic(self, x: Value) -> bool:
+        return any(n % prime == 0 for n in x.shape for prime in self.primes)
+
+    def of(self, x: Value) -> int | None:
+        """Returns the axis of the length, if the dynamic axes are a leading batch and one length, or those as one."""
+        dynamic = {axis: n for axis, n in enumerate(x.shape) if any(n % prime == 0 for prime in self.primes)}
+        if dynamic == {0: self.batch * self.length}:
+            return 0 if x.ndim > 1 else None
+        if dynamic.get(0) == self.batch:
+            del dynamic[0]
+        axis = next(iter(dynamic), None)
+        return axis if list(dynamic.values()) == [self.length] and axis != x.ndim - 1 else None
+
+    def keeps_tokens(self, node: Value) -> bool:
+        sources = [x for x in node.reads if x.is_tensor and self.is_dynamic(x)]
+        if not node.is_tensor:  # a size, a part of a mask, or several results that its items stand for
+            return not sources or node.kind in _TOKENWISE
+        if node.kind == "attention":
+            return len(sources) == len({*node.args[1:4]}) and node.args[5].get("position_bias") is None
+        is_item = node.kind == "item" and any(x.is_tensor and self.is_dynamic(x) for x in node.args[0].reads)
+        reads_sizes = not is_item and any(not x.is_tensor for x in node.reads)
+        if not (sources or is_item):
+            return not self.is_dynamic(node) and (node.kind == "item" or not reads_sizes)
+        if (axis := self.of(node)) is None:
+            return False
+        if node.kind in _RESHAPES:
+            before = self.of(source := node.args[0])
+            return before is not None and source.shape[before + 1 :].numel() == node.shape[axis + 1 :].numel()
+        if node.kind in ("__getitem__", "linear", "addmm") and len(node.reads) > 1:
+            # Only one operand may have tokens, and never an index.
+            return sources == [node.args[node.kind == "addmm"]] and node.kind != "__getitem__"
+        is_known = node.kind in _TOKENWISE or _is_pointwise(node.kind)
+        return is_known and (node.kind == "expand" or not reads_sizes) and self._keeps_batch(node, sources)
+
+    def _keeps_batch(self, node: Value, sources: Sequence[Value]) -> bool:
+        return node.shape[0] % self.batch == 0 or all(x.shape[0] % self.batch for x in sources)
+
+
+@functools.cache
+def _is_pointwise(name: str) -> bool:
+    ops = getattr(torch.ops.aten, name or "?", None)
+    return ops is not None and any(torch.Tag.pointwise in getattr(ops, each).tags for each in ops.overloads())

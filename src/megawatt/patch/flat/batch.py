@@ -1,0 +1,98 @@
+"""Decides whether one call of a model runs flat, and runs its layers so."""
+
+import functools
+from collections.abc import Container, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from megawatt.graph.call import TENSOR_TYPES, Call
+from megawatt.graph.locality import TokenAxes
+from megawatt.graph.runner import Runner
+from megawatt.patch.flat.hidden import FlatHidden, FlatResult, PaddedCall, Readers, deferred_hidden, plain
+from megawatt.patch.flat.layout import FlatLayout, Ranges, bucket_of, kept_of
+from megawatt.runtime.private import version_of
+from megawatt.runtime.settings import ThreadSetting
+
+TENSOR_TYPES.add(FlatHidden)
+active_batch = ThreadSetting["FlatBatch | None"](None)
+
+
+class FlatBatch:
+    """The state of one call. A mask that can be flattened has `ranges`, of its real tokens, and `flattened(layout)`."""
+
+    def __init__(self, parts: Container[nn.Module], readers: Readers | None, varies: bool) -> None:
+        """`parts` are the modules that only the model's own code calls. Without `readers`, no padding is dropped."""
+        self.parts, self.readers, self.varies = parts, readers, varies
+        self.why_not: str | None = None  # the reason that some layer could not run flat
+        self.layout: FlatLayout | None = None
+        self._ranges: Ranges | None = None
+        self._flat: dict[int, tuple[Any, int, Any]] = {}  # by id: an argument, its version and its flat form
+        self._last: tuple[Tensor, int, Tensor] | None = None  # the same for the latest result
+
+    def takes(self, x: Tensor, others: Sequence[Any], is_small: bool) -> bool:
+        """Returns whether a call on x should run flat. If it `is_small`, a shape that repeats is worth more."""
+        masks = [each for each in others if hasattr(each, "flattened")]
+        if not masks:
+            return self._flat_form_of(x) is not None
+        if (ranges := masks[0].ranges) is None or any(mask.ranges != (self._ranges or ranges) for mask in masks):
+            return False
+        if self._ranges is None and x.ndim == 3 and masks[0].shape[::2] == x.shape[:2]:
+            self._ranges, (rows, length, _) = ranges, x.shape
+            kept = [(0, length)] * rows if self.readers is None else kept_of(ranges)
+            is_shorter = bucket_of(sum(stop - start for start, stop in kept)) < rows * length
+            if self.varies or (is_shorter and not is_small):
+                self.layout = FlatLayout(kept, length, x.device)
+        return self.layout is not None and x.shape[:2] == self.layout.shape and x.device == self.layout.is_kept.device
+
+    def run(self, runner: Runner, axes: TokenAxes, held: Sequence[Tensor], call: Call, checkpoints: bool) -> Tensor:
+        layout, (x, *others) = self.layout, call.inputs
+        assert layout is not None
+        source = self._flat_form_of(x)
+        inputs = [layout.gather(plain(x)) if source is None else source]
+        inputs += [
+            self._flattened(each) if at in axes.inputs or hasattr(each, "flattened") else each
+            for at, each in enumerate(others, 1)
+        ]
+        (flat,) = (runner.checkpointed if checkpoints else runner)(
+            held, *inputs, *axes.sizes(call.sizes, 1, layout.bucket)
+        )
+        if self.readers is None or not layout.drops:
+            out = layout.scatter(flat)
+            self._last = out, version_of(out), flat
+            return out
+        given = [at for at in axes.inputs if at]
+        tensors = [*held, *(call.inputs[at] for at in given)]
+        run = functools.partial(_run_padded, runner, len(held), [None, *others], given, call.sizes)
+        before, twin = (x := plain(x), x) if source is None else (x.result.padded, x.result.twin)
+        padded = PaddedCall(run, before.detach() if source is None else before, tensors, self.readers)
+        return deferred_hidden(FlatResult(flat, layout, padded), twin, tensors)
+
+    def _flat_form_of(self, x: Any) -> Tensor | None:
+        if type(x) is FlatHidden:
+            return x.result.flat if x.is_unread and not x.steps and x.result.layout is self.layout else None
+        if self._last is not None and self._last[0] is x and self._last[1] == version_of(x):
+            return self._last[2]
+        return None
+
+    def _flattened(self, x: Any) -> Any:
+        assert self.layout is not None
+        if (known := self._flat.get(id(x))) is None or known[1] != version_of(x):
+            flat = x.flattened(self.layout) if hasattr(x, "flattened") else self.layout.gather(x)
+            known = self._flat[id(x)] = x, version_of(x), flat
+        return known[2]
+
+
+def _run_padded(
+    runner: Runner,
+    num_held: int,
+    inputs: Sequence[Any],
+    indices: Sequence[int],
+    sizes: Sequence[int],
+    x: Tensor,
+    *tensors: Tensor,
+) -> Tensor:
+    given = dict(zip((0, *indices), (x, *tensors[num_held:]), strict=True))
+    arguments = [given.get(at, each) for at, each in enumerate(inputs)]
+    out: Tensor = (runner.checkpointed if runner.can_checkpoint else runner)(tensors[:num_held], *arguments, *sizes)[0]
+    return out

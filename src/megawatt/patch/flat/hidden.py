@@ -1,0 +1,214 @@
+"""The hidden states of a padded batch that ran flat. Those of its padding are computed only if something reads them.
+
+A second chain of autograd nodes runs beside the flat one, and stands for the layers on the padded batch. It does
+nothing unless a value or a gradient at a dropped position is needed.
+"""
+
+import functools
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megawatt.patch.deferred import Deferred
+from megawatt.patch.flat.layout import FlatLayout
+from megawatt.runtime import private
+from megawatt.runtime.modes import autocast_as_now, forked_rng
+
+aten = torch.ops.aten
+_VIEWS = (aten.alias.default, aten.detach.default, aten.slice.Tensor)
+_Step = Callable[[Tensor], Tensor]
+
+
+class Readers:
+    """A model's record of the flat results that could still be read, and of whether any has been."""
+
+    def __init__(self) -> None:
+        self.results, self.has_read = weakref.WeakSet[FlatResult](), False
+
+    def complete(self) -> None:
+        """Computes the padding of every result that is still referenced, before an optimizer changes the weights."""
+        for result in list(self.results):
+            result.padded.output()
+        self.results.clear()
+
+
+class PaddedCall:
+    """A layer's call on the padded batch, which has yet to run. `run` takes its input and then its tensors."""
+
+    def __init__(
+        self, run: Callable[..., Tensor], source: "PaddedCall | Tensor", tensors: Sequence[Tensor], readers: Readers
+    ) -> None:
+        self._run, self._source, self._tensors, self.readers = run, source, tensors, readers
+        self.device: torch.device = source.device
+        self._versions, self._autocast = self._read_versions(), autocast_as_now(self.device)
+        self._graph: tuple[Tensor, list[Tensor]] | None = None
+        self.needs: Sequence[bool] = (False,) * (1 + len(tensors))  # a gradient, for the input and each tensor
+
+    def output(self) -> Tensor:
+        return self._output_and_leaves()[0].detach()
+
+    def gradients(self, grad: Tensor) -> list[Tensor | None]:
+        out, leaves = self._output_and_leaves()
+        wanted = [x for x in leaves if x.requires_grad]
+        found = iter(torch.autograd.grad(out, wanted, grad, retain_graph=private.keeps_graph(), allow_unused=True))
+        return [next(found) if x.requires_grad else None for x in leaves]
+
+    def _output_and_leaves(self) -> tuple[Tensor, list[Tensor]]:
+        if self._graph is None:
+            if self._read_versions() != self._versions:
+                raise RuntimeError(
+                    "megawatt skipped the padding of this batch, and cannot compute it now that the weights have "
+                    "changed; read the logits before changing them"
+                )
+            self.readers.has_read = True
+            x = self._source if isinstance(self._source, Tensor) else self._source.output()
+            with private.above_autograd(), torch.inference_mode(False), torch.set_grad_enabled(any(self.needs)):
+                pairs = zip((x, *self._tensors), self.needs, strict=True)
+                leaves = [each.detach().requires_grad_(wanted) for each, wanted in pairs]
+                with self._autocast(), forked_rng(x.device):
+                    self._graph = self._run(*leaves), leaves
+        return self._graph
+
+    def _read_versions(self) -> list[int]:
+        given = (self._source,) if isinstance(self._source, Tensor) else ()
+        return list(map(private.version_of, (*given, *self._tensors)))
+
+
+class FlatResult:
+    """What a layer gave for the flat row. Only the hidden states that stand for it keep it alive."""
+
+    twin: Tensor  # the padded call's output, in autograd alone
+
+    def __init__(self, flat: Tensor, layout: FlatLayout, padded: PaddedCall) -> None:
+        self.flat, self.layout, self.padded = flat, layout, padded
+        padded.readers.results.add(self)
+
+    def at_kept(self) -> Tensor:
+        return self.layout.scatter(self.flat.detach())
+
+    def everywhere(self) -> Tensor:
+        return torch.where(self.layout.is_kept[..., None], self.at_kept(), self.padded.output())
+
+
+class FlatHidden(Deferred):
+    """Hidden states of shape [batch, length, width]. They can be sliced, cast, and indexed at kept positions."""
+
+    result: FlatResult
+    steps: tuple[tuple[Any, _Step], ...] = ()  # from the result to this, each with its op
+    viewed: "FlatHidden | None" = None
+
+    @property
+    def is_unread(self) -> bool:
+        return self._value is None and (self.viewed is None or self.viewed.is_unread)
+
+    def compute(self) -> Tensor:
+        if self.viewed is not None:
+            return self.steps[-1][1](self.viewed.value())
+        return self._after_steps(self.result.everywhere())
+
+    def value_at(self, is_read: Tensor | None) -> Tensor:
+        """Returns values that are right at least where `is_read`, of shape [batch, length], is true."""
+        if is_read is not None and self.is_unread:
+            slices = (step for op, step in self.steps if op is aten.slice.Tensor)
+            is_kept = functools.reduce(lambda x, step: step(x), slices, self.result.layout.is_kept)
+            if is_read.shape == is_kept.shape and not (is_read.to(is_kept.device) > is_kept).any():
+                return self._after_steps(self.result.at_kept())
+        return self.value()
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        first, *rest = args
+        if type(first) is cls and first.is_unread:
+            kwargs = kwargs or {}
+            if op is aten.index.Tensor and [getattr(x, "dtype", None) for x in rest[0]] == [torch.bool]:
+                return op(first.value_at(rest[0][0]), *rest)
+            if op is aten.view.default and op(torch.empty(first.shape, device="meta"), *rest).shape == first.shape:
+                op, rest = aten.alias.default, []
+            is_view = op in _VIEWS and (op is not aten.slice.Tensor or rest[:1] in ([0], [1]))
+            is_copy = op in (aten.clone.default, aten._to_copy.default)
+            if is_view or (is_copy and kwargs.get("device") in (None, first.device)):
+                return first._then(op, rest, {name: x for name, x in kwargs.items() if name != "device"}, is_view)
+        return super().__torch_dispatch__(op, types, args, kwargs)
+
+    def _then(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any], is_view: bool) -> "FlatHidden":
+        def step(x: Tensor) -> Tensor:
+            return op(x, *args, **kwargs)  # type: ignore[no-any-return]
+
+        like = self._after_steps(torch.empty(_shape_of(self.result), dtype=self.result.flat.dtype, device="meta"))
+        like = step(like)
+        made = private.wrapper_subclass(
+            FlatHidden, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=self.device
+        )
+        made.result, made.steps, made.viewed = self.result, (*self.steps, (op, step)), self if is_view else None
+        return made
+
+    def _after_steps(self, x: Tensor) -> Tensor:
+        return functools.reduce(lambda x, step: step[1](x), self.steps, x)
+
+
+class _Unflatten(torch.autograd.Function):
+    """Returns the hidden states and the twin, given the flat row, the twin before, and the call's other tensors."""
+
+    @staticmethod
+    def forward(ctx: Any, result: FlatResult, flat: Tensor, *_: Tensor) -> tuple[Tensor, Tensor]:
+        ctx.set_materialize_grads(False)
+        ctx.layout, ctx.padded = result.layout, result.padded
+        hidden, twin = (kind.shell(_shape_of(result), flat.dtype, flat.device) for kind in (FlatHidden, Deferred))
+        vars(hidden)["result"] = result
+        return hidden, twin
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None, twin_grad: Tensor | None) -> Any:
+        layout, padded, flat_grad = ctx.layout, ctx.padded, None
+        if padded is None:
+            raise RuntimeError("Trying to backward through the graph a second time; specify retain_graph=True")
+        if not private.keeps_graph():
+            ctx.layout = ctx.padded = None
+        if grad is not None:
+            padded.readers.complete()
+            flat_grad = layout.gather_gradient(grad)
+            if (grad.any(-1) > layout.is_kept).any():
+                dropped = grad.masked_fill(layout.is_kept[..., None], 0)
+                twin_grad = dropped if twin_grad is None else twin_grad + dropped
+        if twin_grad is None or not any(padded.needs):
+            return None, flat_grad, *[None] * len(padded.needs)
+        return None, flat_grad, *padded.gradients(twin_grad)
+
+
+_unflatten = private.bare_apply(_Unflatten)
+
+
+def deferred_hidden(result: FlatResult, x: Tensor, tensors: Sequence[Tensor]) -> Tensor:
+    """Returns the hidden states of a result. `x` is the padded call's input, or its twin."""
+    if torch.is_grad_enabled():
+        result.padded.needs = [each.requires_grad for each in (x, *tensors)]
+    hidden: Tensor
+    hidden, result.twin = _unflatten(result, result.flat, x, *tensors)
+    return hidden
+
+
+class _Plain(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: FlatHidden, is_read: Tensor | None) -> Tensor:
+        return x.value_at(is_read).detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad, None
+
+
+def plain(x: Any, is_read: Tensor | None = None) -> Any:
+    """Returns hidden states as a tensor that kernels can take, and anything else as it is."""
+    return _Plain.apply(x, is_read) if type(x) is FlatHidden else x  # type: ignore[no-untyped-call]
+
+
+def like_plain(x: Any) -> Any:
+    """Returns an empty plain tensor in the place of hidden states, for checks of their dtype, device and width."""
+    return torch.empty(0, x.shape[-1], dtype=x.dtype, device=x.device) if type(x) is FlatHidden else x
+
+
+def _shape_of(result: FlatResult) -> tuple[int, ...]:
+    return *result.layout.shape, *result.flat.shape[2:]

@@ -1,0 +1,49 @@
+"""Lets a traced layer be its own activation checkpoint, in the place of the one that transformers gives it."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from megawatt.graph.guard import Proxy
+from megawatt.patch.flat.hidden import plain
+from megawatt.patch.fused import FusedPatch
+
+ATTRIBUTE = "_gradient_checkpointing_func"
+_OFFLOADING = "PreTrainedModel.gradient_checkpointing_enable.<locals>.checkpoint_func"
+
+
+def is_known(function: Any) -> bool:
+    """Returns whether a layer's checkpoint function is PyTorch's, with no option that changes what it does."""
+    if type(function) is not functools.partial or function.args or function.keywords.keys() - {"use_reentrant"}:
+        return False
+    return function.func is checkpoint or getattr(function.func, "__qualname__", None) == _OFFLOADING
+
+
+class LayerCheckpoint(Proxy):
+    """A checkpoint function for a layer that has no hook. Whatever it cannot replay goes to the stock one."""
+
+    def __init__(self, target: Any) -> None:
+        self.target = target
+
+    def __call__(self, function: Callable[..., Any], *args: Any) -> Any:
+        call = getattr(function, "func", None)
+        patch = vars(call.__self__).get("forward") if getattr(call, "__func__", None) is nn.Module.__call__ else None
+        if type(patch) is FusedPatch and args and isinstance(x := args[0], Tensor):
+            if not torch.is_grad_enabled():
+                return function(*args)
+            # A reentrant checkpoint whose input has no gradient gives its weights none.
+            if x.requires_grad or self.target.keywords.get("use_reentrant") is False:
+                with self._offloading(x):
+                    if (result := patch.checkpointed(args, function.keywords)) is not None:  # type: ignore[attr-defined]
+                        return result
+        return self.target(function, *map(plain, args))
+
+    def _offloading(self, x: Tensor) -> contextlib.AbstractContextManager[Any]:
+        if self.target.func is checkpoint:
+            return contextlib.nullcontext()
+        return torch.autograd.graph.save_on_cpu(pin_memory=True, device_type=x.device.type)

@@ -1,0 +1,188 @@
+"""Padded batches that run flat, and layers that checkpoint themselves."""
+
+import copy
+import pickle
+
+import peft
+import pytest
+import torch
+from support import DEVICE
+from tiny import SMALL, assert_near, assert_same_gradients, assert_same_step, build, node_names, tokens, twins
+
+import megawatt
+from megawatt.graph import tiling
+from megawatt.patch.flat import batch as flat_batch
+from megawatt.patch.flat.hidden import PaddedCall
+
+pytestmark = pytest.mark.usefixtures("triton_forced")
+RIGHT, LEFT, BOTH = [(0, 9), (0, 2), (0, 4)], [(0, 9), (7, 9), (6, 9)], [(0, 7), (5, 9), (3, 5)]
+
+
+def padded(ranges=RIGHT, length=9, seed=0):
+    ids, positions = tokens(len(ranges), length, seed), torch.arange(length, device=DEVICE)
+    mask = torch.stack([(positions >= start) & (positions < stop) for start, stop in ranges])
+    inputs = {"input_ids": ids * mask, "attention_mask": mask.long(), "labels": ids.masked_fill(~mask, -100)}
+    return inputs | {"use_cache": False}
+
+
+def warmed(stock, ours):
+    """Takes the first step, in which the loss sees that the logits are dropped."""
+    ours(**padded()).loss.backward()
+    ours.zero_grad()
+    return stock, ours
+
+
+@pytest.fixture
+def rows_run(monkeypatch):
+    """Lists the tokens that each flat call of a module computes, and "padded" for each late call on the whole batch."""
+    seen, run, output = [], flat_batch.FlatBatch.run, PaddedCall._output_and_leaves
+    monkeypatch.setattr(flat_batch.FlatBatch, "run", lambda self, *a: seen.append(self.layout.count) or run(self, *a))
+    monkeypatch.setattr(PaddedCall, "_output_and_leaves", lambda self: seen.append("padded") or output(self))
+    return seen
+
+
+def with_adapters(model, **options):
+    torch.manual_seed(0)
+    config = peft.LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False, **options)
+    return peft.get_peft_model(model, config)
+
+
+@pytest.mark.parametrize(
+    ("family", "ranges", "kept"), [("qwen3", RIGHT, 15), ("mistral", LEFT, 16), ("gpt2", BOTH, 15)], ids=str
+)
+def test_only_the_real_tokens_are_computed(family, ranges, kept, rows_run):
+    stock, ours = warmed(*twins(family, **SMALL | {"num_hidden_layers": 2}))
+    assert_same_step(stock, ours, padded(ranges))
+    assert rows_run == [kept] * 3
+
+
+def read_late(model, inputs):
+    out = model(**inputs)
+    out.loss.backward()
+    torch.optim.SGD(model.parameters(), 0.1, fused=True).step()
+    return out.logits + 0
+
+
+def trained_on_logits(model, inputs):
+    out = model(**inputs)
+    (out.loss + out.logits.square().mean()).backward()
+    return out.loss
+
+
+def with_labelled_padding(model, inputs):
+    loss = model(**inputs | {"labels": inputs["input_ids"]}).loss
+    loss.backward()
+    return loss
+
+
+def with_a_gradient_alone(model, inputs):
+    model.lm_head.requires_grad_(False)
+    logits = model(**inputs).logits
+    logits.backward(torch.linspace(0, 1, logits.numel(), device=DEVICE).view(logits.shape))
+    return model.model.norm.weight.grad
+
+
+@pytest.mark.parametrize("use", [read_late, trained_on_logits, with_labelled_padding, with_a_gradient_alone])
+def test_the_padding_comes_out_as_stock_wherever_it_is_read(use, rows_run):
+    stock, ours = warmed(*twins(**SMALL))
+    assert_near(use(ours, padded()), use(stock, padded()))
+    assert_same_gradients(ours, stock)
+    assert rows_run[:3] == [15, 15, "padded"]
+    rows_run.clear()
+    ours(**padded())
+    assert rows_run == []
+    assert "any padding was computed" in megawatt.explain(ours).fallbacks["model"]
+
+
+def test_logits_that_are_read_after_an_edit_of_the_weights_raise():
+    _, ours = warmed(*twins(**SMALL))
+    logits = ours(**padded()).logits
+    with torch.no_grad():
+        ours.model.norm.weight.mul_(2)
+    with pytest.raises(RuntimeError, match="skipped the padding"):
+        logits.sum()
+
+
+def test_hidden_states_and_hooks_get_the_padded_batch(rows_run):
+    stock, ours = warmed(*twins(**SMALL))
+    found, expected = (model(**padded(), output_hidden_states=True).hidden_states[-1] for model in (ours, stock))
+    assert_near(found, expected)
+    ours.model.layers[0].register_forward_hook(lambda *_: None)
+    assert_same_step(stock, ours, padded())
+    assert rows_run == []
+
+
+def test_a_layer_that_mixes_tokens_keeps_them_in_place(rows_run):
+    class Shifting(torch.nn.Module):
+        def forward(self, x):
+            return x.roll(1, 1)
+
+    stock = build(**SMALL)
+    stock.model.layers[0].mlp.act_fn = Shifting()
+    stock, ours = warmed(stock, megawatt.optimize(copy.deepcopy(stock)))
+    assert_same_step(stock, ours, padded())
+    assert rows_run == []
+    assert "its roll may mix tokens" in megawatt.explain(ours).fallbacks["model"]
+
+
+def test_lengths_that_vary_share_one_launch_plan(rows_run):
+    stock, ours = twins(**SMALL)
+    for length in (5, 6, 9, 10, 11, 12, 13):
+        inputs = padded([(0, length)], length)
+        stock.zero_grad()
+        ours.zero_grad()
+        assert_same_step(stock, ours, inputs)
+    assert rows_run[::2] == [9, 10, 11, 12, 13]
+    assert "MegawattRegionBackward" in node_names(ours(**padded([(0, 14)], 14)).loss)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpointed_layer_with_adapters_is_one_node(reentrant, rows_run):
+    stock, ours = twins("qwen3", **SMALL)
+    stock, ours = with_adapters(stock), with_adapters(ours)
+    for model in (stock, ours):
+        model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    for seed in range(3):
+        stock.zero_grad()
+        ours.zero_grad()
+        assert_same_step(stock, ours, padded(seed=seed))
+    with torch.no_grad(), stock.disable_adapter(), ours.disable_adapter():
+        assert_near(ours(**padded()).loss, stock(**padded()).loss)
+    ours(**padded()).loss.backward()
+    assert "padded" not in rows_run
+    assert node_names(ours(**padded()).loss).count("MegawattCheckpointBackward") == 1
+    for twin in (copy.deepcopy(ours), pickle.loads(pickle.dumps(megawatt.optimize(build(**SMALL))))):
+        twin(**padded()).loss.backward()
+
+
+@pytest.mark.parametrize("max_untiled", [tiling.MAX_UNTILED, 700], ids=["whole", "tiled"])
+def test_a_recomputation_drops_what_its_forward_dropped(max_untiled, monkeypatch):
+    monkeypatch.setattr(tiling, "MAX_UNTILED", max_untiled)
+    model = with_adapters(megawatt.optimize(build(**SMALL)), lora_dropout=0.5)
+    model.gradient_checkpointing_enable()
+    weights = [x for x in model.parameters() if x.requires_grad]
+
+    def loss_at(step):
+        torch.manual_seed(0)
+        with torch.no_grad():
+            for weight, change in zip(weights, direction, strict=True):
+                weight += step * change
+        return model(**padded()).loss
+
+    direction = [torch.zeros_like(x) for x in weights]
+    for _ in range(4 if max_untiled > 700 else 2):  # until it is flat, and has a plan
+        loss = loss_at(0)
+    assert ("_TilesBackward" if max_untiled == 700 else "MegawattCheckpointBackward") in node_names(loss)
+    direction = torch.autograd.grad(loss, weights)
+    slope = sum(x.square().sum() for x in direction)
+    step = 2e-3 / slope
+    assert_near((loss_at(step) - loss_at(-2 * step)).detach() / (2 * step), slope, 5e-3)
+
+
+def test_a_long_checkpointed_layer_runs_in_tiles(monkeypatch):
+    monkeypatch.setattr(tiling, "MAX_UNTILED", 700)
+    stock, ours = twins(**SMALL)
+    for model in (stock, ours):
+        model.gradient_checkpointing_enable()
+    assert_same_step(stock, ours, padded())
+    assert "_TilesBackward" in node_names(ours(**padded()).loss)
