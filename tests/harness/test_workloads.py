@@ -4,6 +4,7 @@ import contextlib
 import sys
 import threading
 import types
+from functools import partial
 
 import accelerate
 import pytest
@@ -11,15 +12,18 @@ import torch
 import transformers
 from support import DEVICE
 
-from megawatt.harness import decoding, denoising, finetuning, interleaving, models, workloads
+from megawatt.harness import decoding, denoising, finetuning, interleaving, longest, loops, models, workloads
 from megawatt.harness.contenders import Selection
 from megawatt.harness.denoisers import NETWORKS, diffusers
-from megawatt.harness.interleaving import Budget, Meter, time_interleaved
+from megawatt.harness.first_step import FirstStep, FirstStepCheck, Tolerance
+from megawatt.harness.interleaving import Budget, Meter, time_interleaved, time_training
+from megawatt.harness.liger import IsolatedGlobals
 from megawatt.harness.random_text import random_rows
 from megawatt.harness.results import Row
 from megawatt.harness.stepping import SteppedTrainer
 from megawatt.measure.resources import GIB
 from megawatt.measure.roofline import published
+from megawatt.patch.explain import explain
 from megawatt.patch.optimize import optimize
 from megawatt.runtime.backends import use_backend
 
@@ -55,7 +59,7 @@ def shrink_trainer(monkeypatch, name):
     config = job.config | (sampling | {"per_device_train_batch_size": 16} if name == "grpo" else {})
     columns = dict.fromkeys(job.columns, (10, 30))
     shrink(monkeypatch, finetuning.JOBS, name, columns=columns, rows=2, config=config, warmup=min(job.warmup, 2))
-    monkeypatch.setattr(finetuning, "_SPARE_BATCHES", 1)
+    monkeypatch.setattr(finetuning, "SPARE_BATCHES", 1)
 
 
 def assert_timed(rows):
@@ -97,25 +101,160 @@ def test_trainers_alternate_on_the_same_batches(name, monkeypatch, capsys):
     assert not any(thread.is_alive() for thread in threads)
 
 
+def with_doubled_gradient(model):
+    def double(module, inputs, output):
+        return 2 * output - output.detach()
+
+    model.get_decoder().norm.register_forward_hook(double)
+    return model
+
+
 @pytest.mark.parametrize("name", finetuning.JOBS)
 def test_a_trainer_with_a_wrong_gradient_is_not_timed(name, monkeypatch):
-    def with_doubled_gradient(model):
-        def double(module, inputs, output):
-            return 2 * output - output.detach()
-
-        model.model.norm.register_forward_hook(double)
-        return model
-
     shrink_trainer(monkeypatch, name)
     monkeypatch.setattr(finetuning, "optimize", with_doubled_gradient)
     assert_wrong(bench(name)["megawatt"])
 
 
-@pytest.mark.parametrize("first", [{"loss": 1.1, "grad_norm": 1}, {"loss": 1, "grad_norm": float("nan")}], ids=str)
+@pytest.mark.parametrize("first", [FirstStep(1.1, 1), FirstStep(1, float("nan"))], ids=str)
 def test_a_wrong_loss_or_a_nan_fails_the_check(first):
-    row = Row("megawatt", "ours")
-    assert not finetuning._check(row, first, {"loss": 1, "grad_norm": 1}, finetuning.Tolerance())
+    row, check = Row("megawatt", "ours"), FirstStepCheck(Tolerance())
+    assert check.passes(Row("stock", "peer"), FirstStep(1, 1))
+    assert not check.passes(row, first)
     assert_wrong(row)
+
+
+def test_the_slowest_step_leaves_out_the_first_five(monkeypatch):
+    steps, row = iter([900, 800, 700, 600, 10, 70, 11, 12, 13]), Row("stock", "peer")  # from the second step on
+    monkeypatch.setattr(interleaving, "wall_ms", lambda run: run())
+    monkeypatch.setattr(interleaving, "joules_per_call", lambda *_: None)
+    time_training([row], lambda _: (FirstStep(1, 1), steps.__next__), 3, Budget(7), Tolerance())
+    assert row.ms == 13
+    assert row.note.endswith("slowest step after the fifth 70 ms")
+
+
+def shrink_loop(monkeypatch, name):
+    lengths = (16, 16) if loops.JOBS[name].nf4 else (10, 30)
+    shrink(monkeypatch, loops.JOBS, name, rows=2, lengths=lengths, warmup=2)
+    monkeypatch.setattr(finetuning, "SPARE_BATCHES", 1)
+    for package in loops.JOBS[name].packages:
+        pytest.importorskip(package)
+
+
+@pytest.mark.parametrize("name", loops.JOBS)
+def test_loops_alternate_on_the_same_fresh_batches_and_only_liger_sees_its_globals(name, monkeypatch, capsys):
+    shrink_loop(monkeypatch, name)
+    job, seen, loss = loops.JOBS[name], [], loops.LoopTrainer.loss
+    modeling = sys.modules[transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(job.architecture.config())].__module__]
+    rope = modeling.apply_rotary_pos_emb
+
+    def recorded_loss(trainer, batch):
+        assert trainer.model.training
+        assert trainer.model.is_gradient_checkpointing == (name != "ragged")
+        seen.append((trainer, batch["input_ids"].tolist(), modeling.apply_rotary_pos_emb is not rope))
+        return loss(trainer, batch)
+
+    monkeypatch.setattr(loops.LoopTrainer, "loss", recorded_loss)
+    monkeypatch.setattr(loops, "apply_liger", lambda _: setattr(modeling, "apply_rotary_pos_emb", partial(rope)))
+    monkeypatch.setattr("megawatt.harness.first_step.why_missing", lambda _: None)
+    monkeypatch.setattr(interleaving, "joules_per_call", lambda *_: None)
+    assert_timed(bench(name, "stock", "megawatt", "Liger"))
+    stock, ours, liger = trainers = dict.fromkeys(trainer for trainer, *_ in seen)
+    assert [trainer for trainer, *_ in seen[-6:]] == [stock, ours, liger, liger, ours, stock]
+    assert [trainer for trainer in trainers if explain(trainer.model).patched] == [ours]
+    assert all(rebound == (trainer is liger) for trainer, _, rebound in seen)
+    batches = [[ids for trainer, ids, _ in seen if trainer is each] for each in trainers]
+    assert batches[0] == batches[1] == batches[2]
+    assert len({str(ids) if job.nf4 else len(ids[0]) for ids in batches[0]}) == 4
+    assert capsys.readouterr().out == ""
+
+
+@pytest.mark.parametrize("name", ["ragged", "qlora"])
+def test_a_loop_with_a_wrong_gradient_is_not_timed(name, monkeypatch):
+    shrink_loop(monkeypatch, name)
+    monkeypatch.setattr(loops, "optimize", with_doubled_gradient)
+    assert_wrong(bench(name)["megawatt"])
+
+
+def test_ragged_batches_have_the_lengths_of_sft_and_no_labels_on_a_third():
+    job = loops.JOBS["ragged"]._replace(device="cpu")
+    rows = iter(random_rows(finetuning.JOBS["sft"].columns, 8, 5, 16))
+    for batch in job.batches(3):
+        assert batch["attention_mask"][:, -1].any()
+        for ids, mask, labels in zip(*(tensor.tolist() for tensor in batch.values()), strict=True):
+            length = len(next(rows)["text"].split())
+            assert mask == [1] * length + [0] * (len(ids) - length)
+            assert labels == [-100] * (length // 3) + ids[length // 3 : length] + [-100] * (len(ids) - length)
+
+
+def test_a_model_in_nf4_has_nested_scales_and_a_16_bit_head():
+    bitsandbytes = pytest.importorskip("bitsandbytes")
+    model = models.Architecture("llama", models.TINY).build_in_nf4(DEVICE)
+    layers = [module for module in model.model.modules() if isinstance(module, torch.nn.Linear)]
+    assert model.is_loaded_in_4bit
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+    assert (model.lm_head.weight.dtype, len(layers)) == (torch.bfloat16, 14)
+    for layer in layers:
+        state = layer.weight.quant_state
+        assert (state.quant_type, state.nested, layer.compute_dtype) == ("nf4", True, torch.bfloat16)
+        std = bitsandbytes.functional.dequantize_4bit(layer.weight.data, state).float().std().item()
+        assert std == pytest.approx(0.02, rel=0.1)
+
+
+PEAK_GIB = {
+    "whole logits": lambda tokens: 6.5 + tokens / 500,
+    "checkpoints": lambda tokens: 7 + tokens / 1700,
+    "tiles past a size": lambda tokens: 7 + tokens / 4000 + min(tokens, 8192) / 3000,
+    "a flat start": lambda tokens: max(12, 6.5 + tokens / 1700),
+}
+
+
+@pytest.mark.parametrize("usable", [1, 0.93, 0.8])  # fragmentation wastes the rest
+@pytest.mark.parametrize("name", PEAK_GIB)
+def test_the_search_brackets_the_longest_length_in_few_steps(name, usable):
+    tried = []
+
+    def try_length(length):
+        tried.append(length)
+        return longest.Fit(length, gib, 1) if (gib := PEAK_GIB[name](length)) <= usable * longest.CAP_GIB else None
+
+    fit, too_long = longest.search(try_length, 2048, 131_072)
+    assert len(tried) == len(set(tried)) <= 11
+    assert sum(fit.length / 2 < length <= fit.length for length in tried) <= 4
+    assert try_length(fit.length)
+    assert not try_length(too_long)
+    assert too_long - fit.length <= max(0.04 * fit.length, 256)
+
+
+def test_the_search_ends_at_the_limit_or_at_a_first_failure():
+    assert longest.search(lambda length: longest.Fit(length, 7, 1), 2048, 10_000) == ((10_000, 7, 1), None)
+    assert longest.search(lambda _: None, 2048, 10_000) == (None, 2048)
+
+
+def test_the_longest_length_is_found_under_the_cap_which_is_then_lifted(monkeypatch):
+    shrink_loop(monkeypatch, "qlora-8b")
+    fractions, loss = [1.0], loops.LoopTrainer.loss
+
+    def loss_that_runs_out_of_memory(trainer, batch):
+        assert fractions[-1] == pytest.approx(0.25, rel=0.1)
+        if batch["input_ids"].shape[1] > (50 if explain(trainer.model).patched else 25):
+            raise torch.OutOfMemoryError
+        return loss(trainer, batch)
+
+    monkeypatch.setattr(longest, "JOB", loops.JOBS["qlora-8b"])
+    monkeypatch.setattr(longest, "_GRANULE", 8)
+    monkeypatch.setattr(loops.LoopTrainer, "loss", loss_that_runs_out_of_memory)
+    monkeypatch.setattr(torch.cuda, "max_memory_allocated", lambda: torch.cuda.memory_allocated() + 3 * GIB)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (0, 96 * GIB))
+    monkeypatch.setattr(torch.cuda, "get_per_process_memory_fraction", lambda: fractions[-1])
+    monkeypatch.setattr(torch.cuda, "set_per_process_memory_fraction", fractions.append)
+    stock, ours = bench("qlora-longest").values()
+    assert "24 tokens fit, and 32 do not" in stock.note
+    assert "48 tokens fit, and 56 do not" in ours.note
+    assert ours.note.endswith("2.00× the best peer's length")
+    assert (ours.gib, fractions[-1]) == (pytest.approx(3, rel=0.1), 1.0)
+    monkeypatch.setattr(loops, "optimize", with_doubled_gradient)
+    assert_wrong(bench("qlora-longest")["megawatt"])
 
 
 def test_lengths_that_must_repeat_are_refused():
@@ -134,7 +273,8 @@ def test_globals_that_a_trainer_rebinds_hold_only_in_its_steps_and_its_errors_su
             seen.append((modeling.rope, 1 / divisor))
 
     trainer = types.SimpleNamespace(train=train, add_callback=callbacks.append)
-    stepped = SteppedTrainer(trainer, type("Model", (), {"__module__": "modeling"}))
+    model = type("Model", (transformers.PreTrainedModel,), {"__module__": "modeling"})(transformers.PreTrainedConfig())
+    stepped = SteppedTrainer(trainer, IsolatedGlobals(model))
     assert (modeling.rope, seen) == ("stock", [])
     stepped.step()
     assert (modeling.rope, seen) == ("stock", [("Liger", 1)])
@@ -270,7 +410,7 @@ def test_a_wrong_sample_is_not_timed(monkeypatch):
     assert_wrong(bench("unet", "megawatt")["megawatt, in a Sampler"])
 
 
-@pytest.mark.parametrize("name", ["sft", "beam", "first-step", "first-call", "first-denoise"])
+@pytest.mark.parametrize("name", ["sft", "qlora", "qlora-longest", "beam", "first-step", "first-call", "first-denoise"])
 def test_a_workload_with_no_selected_contender_builds_nothing(name):
     assert bench(name, "cuDNN") == {}
 
@@ -297,6 +437,6 @@ def test_a_failed_checkpoint_is_unwound_on_the_thread_of_its_trainer():
         raise KeyError
 
     with pytest.raises(KeyError):
-        SteppedTrainer(types.SimpleNamespace(train=train, add_callback=id), torch.nn.Linear)
+        SteppedTrainer(types.SimpleNamespace(train=train, add_callback=id), contextlib.nullcontext())
     assert len(closed_on) == 1
     assert closed_on[0] is not threading.current_thread()

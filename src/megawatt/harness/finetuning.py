@@ -2,21 +2,21 @@
 
 import contextlib
 import importlib
-import math
 import tempfile
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 from unittest import mock
 
 from megawatt.harness import models
-from megawatt.harness.bench import why_missing
 from megawatt.harness.contenders import Selection, role_of
-from megawatt.harness.interleaving import Budget, Meter, time_interleaved
+from megawatt.harness.first_step import FirstStep, Tolerance, contender_rows
+from megawatt.harness.interleaving import Budget, time_training
+from megawatt.harness.liger import IsolatedGlobals
 from megawatt.harness.random_text import random_rows, word_tokenizer
 from megawatt.harness.results import Row, Table
 from megawatt.harness.stepping import SteppedTrainer
-from megawatt.harness.training import release_memory
 from megawatt.measure.roofline import Roofline
+from megawatt.measure.timing import Run
 from megawatt.patch.optimize import optimize
 
 _LORA_CONFIG = {
@@ -26,14 +26,7 @@ _LORA_CONFIG = {
     "target_modules": "all-linear",
     "task_type": "CAUSAL_LM",
 }
-_SPARE_BATCHES = 20  # for the steps that measure energy
-
-
-class Tolerance(NamedTuple):
-    """Allowed error of the first step against stock's. LoRA's B starts at zero, so dropout does not move the loss."""
-
-    loss: float = 0.02  # absolute, since GRPO's loss is zero
-    grad_norm: float = 0.05  # relative
+SPARE_BATCHES = 20  # for the steps that measure energy
 
 
 class TrainerJob(NamedTuple):
@@ -86,35 +79,26 @@ JOBS = {
 
 def bench_trainer(name: str, _: Roofline, selection: Selection) -> Table:
     job = JOBS[name]
-    names = filter(selection.selects, ("stock", "megawatt", "Liger"))
-    table = Table(name, job.label, f"a step of {job.trainer}Trainer", [Row(each, role_of(each)) for each in names])
-    for row in table.rows:
-        packages = ("trl", "peft", *["liger_kernel"] * (row.contender == "Liger"))
-        row.note = next(filter(None, map(why_missing, packages)), "")
-    if meters := [Meter(row) for row in table.rows if not row.note]:
-        release_memory()
-        _measure(job, meters)
+    table = Table(name, job.label, f"a step of {job.trainer}Trainer", contender_rows(selection, ("trl", "peft")))
+    if not all(row.note for row in table.rows):
+        _measure(job, table.rows)
     return table
 
 
-def _measure(job: TrainerJob, meters: list[Meter]) -> None:
-    vocab_size, stock = job.architecture.shape["vocab_size"], None
-    rows = random_rows(job.columns, job.rows, job.warmup + job.budget.runs + _SPARE_BATCHES, vocab_size)
+def _measure(job: TrainerJob, rows: list[Row]) -> None:
+    vocab_size = job.architecture.shape["vocab_size"]
+    dataset = random_rows(job.columns, job.rows, job.warmup + job.budget.runs + SPARE_BATCHES, vocab_size)
     tokenizer = word_tokenizer(vocab_size)
+
+    def start(contender: str) -> tuple[FirstStep, Run]:
+        stepped = _start(job, contender, dataset, tokenizer, folder)
+        running.callback(stepped.close)
+        stepped.step()
+        log = stepped.trainer.state.log_history[0]
+        return FirstStep(log["loss"], log["grad_norm"]), stepped.step
+
     with _offline_and_quiet(), tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as running:
-        for meter in meters:
-            with meter.active():
-                stepped = _start(job, meter.row.contender, rows, tokenizer, folder)
-                running.callback(stepped.close)
-                stepped.step()
-                first = stepped.trainer.state.log_history[0]
-                stock = first if meter.row.contender == "stock" else stock
-                if _check(meter.row, first, stock, job.tolerance):
-                    for _ in range(job.warmup - 1):
-                        stepped.step()
-                    meter.run = stepped.step
-                release_memory()
-        time_interleaved(meters, job.budget)
+        time_training(rows, start, job.warmup, job.budget, job.tolerance)
 
 
 def _start(job: TrainerJob, contender: str, rows: list[dict[str, str]], tokenizer: Any, folder: str) -> SteppedTrainer:
@@ -142,21 +126,7 @@ def _start(job: TrainerJob, contender: str, rows: list[dict[str, str]], tokenize
         **job.arguments,
     )
     trainer.remove_callback(models.transformers().PrinterCallback)  # stdout may be JSON
-    return SteppedTrainer(trainer, type(model))
-
-
-def _check(row: Row, first: Mapping[str, float], stock: Mapping[str, float] | None, tolerance: Tolerance) -> bool:
-    """Notes how the first step's log compares with stock's, and returns whether the row may be timed."""
-    row.note = f"first loss {first['loss']:.4f}, gradient norm {first['grad_norm']:.4g}"
-    if stock is None:
-        row.add_note("not checked, since stock did not run")
-        return True
-    if abs(first["loss"] - stock["loss"]) <= tolerance.loss and math.isclose(
-        first["grad_norm"], stock["grad_norm"], rel_tol=tolerance.grad_norm
-    ):
-        return True
-    row.wrong, row.note = row.role == "ours", f"WRONG, so not timed: {row.note}"
-    return False
+    return SteppedTrainer(trainer, IsolatedGlobals(model))
 
 
 @contextlib.contextmanager

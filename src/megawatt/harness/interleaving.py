@@ -9,12 +9,15 @@ from typing import NamedTuple
 import torch
 
 from megawatt.harness.bench import first_line
+from megawatt.harness.first_step import FirstStep, FirstStepCheck, Tolerance
 from megawatt.harness.results import Row
+from megawatt.harness.training import release_memory
 from megawatt.measure.resources import GIB, PowerMonitor, joules_per_call
 from megawatt.measure.timing import Run, wall_ms
 
 _LONG_RUN_MS = 1500  # NVML's counter updates every 100 ms, so a shorter run has to be repeated for its energy
 _ENERGY_SECONDS = 0.6
+_STEPS_THAT_MAY_COMPILE = 5
 
 
 class Budget(NamedTuple):
@@ -80,6 +83,37 @@ def time_interleaved(meters: Sequence[Meter], budget: Budget, steps: int = 1) ->
                 meter.row.add_note(_paired_speedup_note(stock, meter.times))
             with meter.active():
                 meter.summarise(meter.run, steps)
+
+
+def time_training(
+    rows: Sequence[Row],
+    start: Callable[[str], tuple[FirstStep, Run]],
+    warmup: int,
+    budget: Budget,
+    tolerance: Tolerance,
+) -> None:
+    """Checks, warms up and times the rows that have no note yet.
+
+    `start(contender)` takes a first step, and returns its figures and a function that takes the next step.
+    """
+    meters, check = [Meter(row) for row in rows if not row.note], FirstStepCheck(tolerance)
+
+    def warm_up(meter: Meter) -> None:
+        first, step = start(meter.row.contender)
+        if check.passes(meter.row, first):
+            for _ in range(warmup - 1):
+                step()
+            meter.run = step
+
+    release_memory()
+    for meter in meters:
+        with meter.active():
+            warm_up(meter)
+            release_memory()
+    time_interleaved(meters, budget)
+    for meter in meters:
+        if meter.run is not None and (later := meter.times[max(_STEPS_THAT_MAY_COMPILE - warmup, 0) :]):
+            meter.row.add_note(f"slowest step after the fifth {max(later):.0f} ms")
 
 
 def _paired_speedup_note(stock: Sequence[float], times: Sequence[float]) -> str:

@@ -61,6 +61,42 @@ class Architecture(NamedTuple):
         with torch.device(device):
             return transformers().AutoModelForCausalLM.from_config(self.config(), dtype=torch.bfloat16).eval()
 
+    def build_in_nf4(self, device: str) -> Any:
+        """Returns such a model as `from_pretrained` loads it in NF4 with nested scales, one weight at a time."""
+        config = self.config()
+        with torch.device("meta"):
+            empty = transformers().AutoModelForCausalLM.from_config(config)
+        quantization = transformers().BitsAndBytesConfig(
+            load_in_4bit=True,
+            bnb_4bit_quant_type="nf4",
+            bnb_4bit_use_double_quant=True,
+            bnb_4bit_compute_dtype=torch.bfloat16,
+        )
+        weights = {
+            name: _LazyWeight(weight.shape, config.initializer_range, device)
+            for name, weight in empty.named_parameters()
+        }
+        torch.manual_seed(0)
+        return type(empty).from_pretrained(
+            None,
+            config=config,
+            state_dict=weights,
+            quantization_config=quantization,
+            dtype=torch.bfloat16,
+            device_map={"": torch.empty(0, device=device).device},
+        )
+
+
+class _LazyWeight:
+    """Draws a weight when it is indexed, which is how `from_pretrained` reads one from a safetensors file."""
+
+    def __init__(self, shape: torch.Size, std: float, device: str) -> None:
+        self.shape, self.std, self.device = shape, std, device
+
+    def __getitem__(self, index: Any) -> Tensor:
+        weight = torch.ones(self.shape, dtype=torch.bfloat16, device=self.device)
+        return (weight if weight.ndim == 1 else weight.normal_(std=self.std))[index]
+
 
 QWEN3_06B = Architecture(
     "qwen3",

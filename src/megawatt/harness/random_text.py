@@ -20,24 +20,33 @@ def word_tokenizer(vocab_size: int) -> Any:
     return models.transformers().PreTrainedTokenizerFast(tokenizer_object=tokenizer, **_SPECIAL)
 
 
-def random_rows(
-    columns: Mapping[str, tuple[int, int]], batch: int, batches: int, vocab_size: int
-) -> list[dict[str, str]]:
-    """Returns the rows of consecutive batches, no two of which pad to the same length.
+def random_lengths(
+    columns: Mapping[str, tuple[int, int]], batch: int, batches: int, generator: random.Random | None = None
+) -> list[list[dict[str, int]]]:
+    """Returns each column's length in each row of each batch. No two batches pad to the same length.
 
     `columns` gives each column's min and max number of words.
     """
-    generator, by_length = random.Random(0), dict[int, list[dict[str, int]]]()
-
-    def text(length: int) -> str:
-        return "".join(f" w{index}" for index in generator.choices(range(vocab_size - len(_SPECIAL)), k=length))
-
+    generator, by_length = generator or random.Random(0), dict[int, list[dict[str, int]]]()
     for _ in range(_MAX_DRAWS):
         rows = [{name: generator.randint(*bounds) for name, bounds in columns.items()} for _ in range(batch)]
         by_length.setdefault(max(map(_sequence_length, rows)), rows)
         if len(by_length) == batches:
-            return [{name: text(length) for name, length in row.items()} for rows in by_length.values() for row in rows]
+            return list(by_length.values())
     raise ValueError(f"columns of {dict(columns)} words do not give {batches} batches of different lengths")
+
+
+def random_rows(
+    columns: Mapping[str, tuple[int, int]], batch: int, batches: int, vocab_size: int
+) -> list[dict[str, str]]:
+    """Returns the rows of consecutive batches, as text of the lengths that `random_lengths` draws."""
+    generator = random.Random(0)
+
+    def text(length: int) -> str:
+        return "".join(f" w{index}" for index in generator.choices(range(vocab_size - len(_SPECIAL)), k=length))
+
+    lengths = random_lengths(columns, batch, batches, generator)
+    return [{name: text(length) for name, length in row.items()} for rows in lengths for row in rows]
 
 
 def _sequence_length(row: Mapping[str, int]) -> int:

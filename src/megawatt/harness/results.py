@@ -11,7 +11,17 @@ from typing import Any
 from megawatt.runtime.private import pytree
 
 FORMAT_VERSION = 1
-_PACKAGES = ("torch", "triton", "transformers", "diffusers", "trl", "peft", "liger-kernel", "cut-cross-entropy")
+_PACKAGES = (
+    "torch",
+    "triton",
+    "transformers",
+    "diffusers",
+    "trl",
+    "peft",
+    "bitsandbytes",
+    "liger-kernel",
+    "cut-cross-entropy",
+)
 
 
 @dataclass

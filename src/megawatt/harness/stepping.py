@@ -2,12 +2,12 @@
 
 import contextvars
 import queue
-import sys
 import threading
 import traceback
 from typing import Any
 
 from megawatt.harness import models
+from megawatt.harness.liger import IsolatedGlobals
 
 
 class _StopTraining(BaseException):
@@ -17,38 +17,26 @@ class _StopTraining(BaseException):
 class SteppedTrainer:
     """Calls `train` on a thread, which a callback blocks before each step. Only one thread runs at any time.
 
-    Liger rebinds globals of the model's Python module for the whole process. Those are undone between steps, so that
-    other trainers do not run its kernels.
+    Globals that the trainer rebinds for Liger hold only in its own steps.
     """
 
-    def __init__(self, trainer: Any, model_class: type) -> None:
+    def __init__(self, trainer: Any, isolated: IsolatedGlobals) -> None:
         # A thread that waits on a Queue counts as idle, so each trainer runs as it would alone in a process.
         self._resume, self._paused = queue.Queue[bool](), queue.Queue[BaseException | None]()
-        self._globals, self._rebound = vars(sys.modules[model_class.__module__]), dict[str, Any]()
-        self.trainer = trainer
+        self.trainer, self._isolated = trainer, isolated
         callback = models.transformers().TrainerCallback()
         callback.on_step_begin = self._pause
         trainer.add_callback(callback)
         self._thread = threading.Thread(target=contextvars.copy_context().run, args=(self._train,), daemon=True)
-        original = dict(self._globals)
-        self._thread.start()
-        try:
+        with isolated:
+            self._thread.start()
             self._wait()
-        finally:
-            self._rebound = {
-                name: self._globals[name] for name in original if self._globals[name] is not original[name]
-            }
-            self._original = {name: original[name] for name in self._rebound}
-            self._globals.update(self._original)
 
     def step(self) -> None:
         """Runs one step, its logging and the loading of the next batch."""
-        self._globals.update(self._rebound)
-        try:
+        with self._isolated:
             self._resume.put(True)
             self._wait()
-        finally:
-            self._globals.update(self._original)
 
     def close(self) -> None:
         self._resume.put(False)

@@ -38,6 +38,13 @@ class Trainer:
         self.update()
         return loss
 
+    def step_with_metrics(self, batch: dict[str, Any]) -> Tensor:
+        """Takes one step, and returns its loss and gradient norm."""
+        loss, grads = self.backward(batch), [p.grad for p in self.model.parameters() if p.grad is not None]
+        norms = torch.stack([torch.linalg.vector_norm(grad, dtype=torch.float32) for grad in grads])
+        self.update()
+        return torch.stack((loss.float(), norms.norm())).cpu()
+
 
 class StepCost(NamedTuple):
     ms: float

@@ -1,7 +1,6 @@
 """The registry of whole-model benchmarks, and the training benchmark, which runs each contender in turn."""
 
 import contextlib
-import importlib
 import os
 import subprocess
 import sys
@@ -9,15 +8,15 @@ import tempfile
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
-from unittest import mock
 
 import torch
 
-from megawatt.harness import decoding, denoising, finetuning, models
+from megawatt.harness import decoding, denoising, finetuning, longest, loops
 from megawatt.harness.bench import first_line, why_missing
 from megawatt.harness.contenders import Selection, role_of
 from megawatt.harness.denoisers import NETWORKS
 from megawatt.harness.jobs import JOBS, TrainingJob
+from megawatt.harness.liger import IsolatedGlobals, apply_liger
 from megawatt.harness.results import Row, Table
 from megawatt.harness.training import Trainer, release_memory, step_cost
 from megawatt.measure.roofline import Roofline
@@ -38,10 +37,8 @@ class Contender(NamedTuple):
 
 @contextlib.contextmanager
 def _with_liger(model: Any) -> Iterator[Any]:
-    llama = next(module for module in model.modules() if isinstance(module, models.transformers().LlamaForCausalLM))
-    # Liger rebinds names in transformers for the whole process.
-    with mock.patch.dict(vars(sys.modules[type(llama).__module__])):
-        importlib.import_module("liger_kernel.transformers").apply_liger_kernel_to_llama(model=llama)
+    with IsolatedGlobals(model):
+        apply_liger(model)
         yield model
 
 
@@ -100,7 +97,7 @@ def _measure(
         # Without its dropout, a compiled model would be compiled a second time.
         if not (job.has_dropout and prepared is not model):
             with without_dropout(model) if job.has_dropout else contextlib.nullcontext():
-                metrics = _loss_and_grad_norm(trainer, batch)
+                metrics = trainer.step_with_metrics(batch)
             if contender.name == "stock":
                 stock_metrics.append(metrics)
             elif not stock_metrics:
@@ -121,14 +118,6 @@ def _measure(
     if "sample" not in batch:
         row.share = roofline.compute_ms(step_flops(model, batch)) / row.ms
     row.note += ", ".join(f"{op} by a vendor" for op, names in explain(model).backends.items() if "vendor" in names)
-
-
-def _loss_and_grad_norm(trainer: Trainer, batch: dict[str, Any]) -> torch.Tensor:
-    """Takes one step, and returns its loss and gradient norm."""
-    loss, grads = trainer.backward(batch), [p.grad for p in trainer.model.parameters() if p.grad is not None]
-    norms = torch.stack([torch.linalg.vector_norm(grad, dtype=torch.float32) for grad in grads])
-    trainer.update()
-    return torch.stack((loss.float(), norms.norm())).cpu()
 
 
 def step_flops(model: Any, batch: dict[str, Any]) -> float:
@@ -182,6 +171,8 @@ def _in_a_new_process(
 WORKLOADS: dict[str, Callable[[str, Roofline, Selection], Table]] = {
     **dict.fromkeys(JOBS, _bench_training),
     **dict.fromkeys(finetuning.JOBS, finetuning.bench_trainer),
+    **dict.fromkeys(loops.JOBS, loops.bench_loop),
+    "qlora-longest": longest.bench_longest,
     "first-step": partial(_in_a_new_process, first_step_ms, JOBS["train"].shape, "one step"),
     **dict.fromkeys(decoding.JOBS, decoding.bench_decode),
     "first-call": partial(_in_a_new_process, decoding.first_call_ms, decoding.JOBS["decode"].label, "one generate"),
