@@ -75,6 +75,13 @@ def loss(pick, name):
     return options | head | {"x": pick.tensor(*rows, width)}
 
 
+def logprobs(pick, _):
+    rows, classes, width = pick.rows(), pick.size(), pick.size()
+    options = {"temperature": pick(1.0, 0.7), "logit_scale": pick(1.0, 0.5), "softcap": pick(None, 5.0)}
+    tensors = {"x": pick.tensor(*rows, width), "weight": pick.weight(classes, width), "bias": pick.maybe(classes)}
+    return options | tensors | {"target": pick.labels(rows, classes), "return_entropy": pick(False, True)}
+
+
 def matmul(pick, _):
     k, batch = pick.size(), pick((), (2,))
     return {"a": pick.tensor(*batch, pick.size(), k), "b": pick.tensor(*pick((), batch), k, pick.size())}
@@ -149,6 +156,7 @@ BUILDERS = {
     "softmax": softmax,
     "rope": rope,
     "matmul": matmul,
+    "token_logprobs": logprobs,
 }
 
 

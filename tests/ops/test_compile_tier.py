@@ -17,6 +17,9 @@ from megawatt import cli
 from megawatt.engines.denoise.update import update
 from megawatt.harness.check import differentiable_inputs, outputs_of
 from megawatt.ops.conv.conv2d import add_bias_residual, channels_last, conv_by_im2col, upsample_2x
+from megawatt.ops.logprobs.divergence import token_divergence
+from megawatt.ops.logprobs.op import token_statistics
+from megawatt.ops.logprobs.options import DivergenceOptions, LogprobOptions
 from megawatt.ops.norm.op import NormOptions, modulated_norm
 from megawatt.ops.spec import Case, fixed, normal
 from megawatt.runtime.cuda import CudaKernel
@@ -46,6 +49,7 @@ def build(spec, case, arch, dtype=torch.bfloat16, backend="triton"):
 
 # Each of these launches a kernel of another op with some of its parts left out.
 SIMPLER = ("rms_norm", "add_rms_norm", "layer_norm", "swiglu", "geglu", "qkv", "matmul")
+SIMPLER += ("token_logprobs",)  # whose own kernels are built for other targets by two tests below
 
 
 @pytest.mark.parametrize(
@@ -275,6 +279,33 @@ def test_the_kernels_that_only_a_fused_program_calls_build(arch):
     ]
 
 
+def run_heads_of_trl(tokens, beta, trains):
+    x, target = torch.empty(tokens, 1024).bfloat16().requires_grad_(), torch.empty(tokens).long()
+    head = x, torch.empty(151_936, 1024).bfloat16().requires_grad_(trains), None
+    with megawatt.use_backend("triton"):
+        logged = token_statistics(*head, target, LogprobOptions(x.dtype, 1.0, None, entropy=True, is_top1=True))
+        divergence, _ = token_divergence(head, head, DivergenceOptions(beta, x.dtype, 1.0, None, x.dtype, 1.0, None))
+    torch.autograd.backward([logged.logprobs, divergence], [torch.empty(tokens)] * 2)
+
+
+@pytest.mark.parametrize(
+    ("arch", "beta", "trains"), [("sm_90", 0.5, False), ("sm_90", 1.0, True), ("gfx942", 0.0, False)]
+)
+def test_the_heads_of_trl_build_once_for_all_token_counts(arch, beta, trains, monkeypatch):
+    def kernels(tokens):
+        with torch.device("meta"), compiling_for(arch) as builds:
+            run_heads_of_trl(tokens, beta, trains)
+        return {b.code: b for b in builds}
+
+    monkeypatch.setattr("megawatt.ops.matmul.kernel.tiled.run", lambda *_: None)  # by default the GEMMs are cuBLAS's
+    first = kernels(3000)
+    assert len(first) == 5 - trains
+    assert arch != "sm_90" or all(
+        b.spilled_bytes == 0 and re.search(r"LDG\S*\.128", b.assembly) for b in first.values()
+    )
+    assert kernels(1024).keys() == kernels(1025).keys() == first.keys()
+
+
 @pytest.mark.smoke
 def test_every_kernel_builds_for_sm_90(monkeypatch, tmp_path):
     """Builds one variant of each kernel. Those of decoding are built by tests/engines."""
@@ -300,6 +331,7 @@ def test_every_kernel_builds_for_sm_90(monkeypatch, tmp_path):
         with torch.device("meta"):
             run_paged_decoding_step()
             run_kernels_of_fused_programs()
+            run_heads_of_trl(3000, 0.5, trains=False)
         # The lab's verdicts mean nothing here, since no kernel runs. Without a GPU it compiles its CUDA C++ too.
         patch.setattr(torch.cuda, "is_available", lambda: False)
         patch.setattr(os, "environ", dict(os.environ))  # or the command would switch to the interpreter

@@ -4,6 +4,7 @@ from megawatt.ops.attention.op import attention, attention_varlen
 from megawatt.ops.conv.op import conv_group_norm
 from megawatt.ops.gate.op import geglu, swiglu
 from megawatt.ops.group_norm.op import group_norm
+from megawatt.ops.logprobs.op import token_logprobs
 from megawatt.ops.loss.op import cross_entropy, linear_cross_entropy
 from megawatt.ops.matmul.op import linear, matmul, qkv
 from megawatt.ops.mlp.op import gated_mlp, mlp
@@ -31,4 +32,5 @@ __all__ = [
     "rope",
     "softmax",
     "swiglu",
+    "token_logprobs",
 ]

@@ -24,8 +24,8 @@ from megawatt.runtime.autograd import Tensors
 from megawatt.runtime.launch_modes import launches_skipped
 from megawatt.tiles.rows import as_rows
 
-# cuBLAS runs index a sixth of its speed on rows that are not 16-byte aligned.
-_CLASS_ALIGNMENT = 16
+# cuBLAS runs at a sixth of its speed on rows that are not 16-byte aligned.
+CLASS_ALIGNMENT = 16
 # Scales probabilities of 1e-8 clear of fp16's subnormals, and leaves room for a z-loss.
 _FP16_GRAD_SCALE = 4096.0
 # Each chunk costs a pass over the weight's fp32 gradient. The Hopper kernel hides that behind a GEMM of _MIN_TOKENS.
@@ -49,6 +49,19 @@ def chunk_tokens(tokens: int, row_bytes: int, engine: str) -> int:
     return max(min(max_tokens // 256, ceil_div(tokens, 512)), 1) * 256
 
 
+def padded_classes(classes: int) -> int:
+    return ceil_div(classes, CLASS_ALIGNMENT) * CLASS_ALIGNMENT
+
+
+def head_operands(weight: Tensor, bias: Tensor | None, dtype: torch.dtype, engine: str) -> tuple[Tensor, Tensor | None]:
+    """Returns the weight and the bias as each chunk's GEMM reads them: cast, aligned, and for cuBLAS padded."""
+    weight, bias = weight.to(dtype), None if bias is None else bias.to(dtype)
+    if engine == "vendor":
+        padded = padded_classes(len(weight))
+        weight, bias = _padded(weight, padded), None if bias is None else _padded(bias, padded)
+    return aligned_either_way(weight), bias
+
+
 def linear_cross_entropy_forward(
     x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, options: LossOptions
 ) -> Tensors:
@@ -65,7 +78,7 @@ def linear_cross_entropy_backward(
 ) -> Tensors:
     *saved, needs, options = rest
     if options.per_token:
-        # The kernel gets weights of index max_tokens 1, which cannot overflow fp16.
+        # The kernel gets weights of at most 1, which cannot overflow fp16.
         token_weights = torch.where(target != options.ignore_index, dloss, 0).flatten()
         dloss = F.pad(token_weights.abs(), (0, 1), value=torch.finfo(torch.float32).tiny).max()
         grads = _run_chunks(x, weight, bias, target, token_weights / dloss, needs[:3], options)[1]
@@ -103,7 +116,7 @@ def _run_chunks(
 ) -> tuple[Tensor, _UnscaledGrads]:
     """Returns each token's loss, and the wanted gradients of their weighted sum."""
     tokens, (classes, width), engine = target.numel(), weight.shape, options.engine
-    padded = ceil_div(classes, _CLASS_ALIGNMENT) * _CLASS_ALIGNMENT
+    padded = padded_classes(classes)
     losses = x.new_empty(target.shape, dtype=torch.float32)
     needs_dx, needs_dweight, needs_dbias = wanted
     dx = empty_matrix(x, tokens, width, _saved_dtype(x, options)) if needs_dx else None
@@ -119,10 +132,7 @@ def _run_chunks(
         check_labels(target, classes, options.ignore_index)  # the interpreter skips a kernel's assertions
 
     rows, labels = as_rows(x), target.flatten()
-    weight, bias = weight.to(options.matmul_dtype), None if bias is None else bias.to(options.matmul_dtype)
-    if engine == "vendor":
-        weight, bias = _padded(weight, padded), None if bias is None else _padded(bias, padded)
-    weight = aligned_either_way(weight)
+    weight, bias = head_operands(weight, bias, options.matmul_dtype, engine)
     step = chunk_tokens(tokens, padded * weight.itemsize, engine)
     scratch = weight.new_empty((min(step, tokens), padded))
     if classes < padded:

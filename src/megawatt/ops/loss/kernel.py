@@ -22,7 +22,7 @@ _VECTOR = 8  # one 128-bit load of 16-bit logits
 
 
 @triton.jit
-def _scale_and_cap(raw, logit_scale, softcap, PRECISE: tl.constexpr):
+def scale_and_cap(raw, logit_scale, softcap, PRECISE: tl.constexpr):
     """Returns the scaled and softcapped logit, and its derivative with respect to raw * logit_scale."""
     logit, derivative = raw.to(tl.float32), 1.0
     if logit_scale is not None:
@@ -57,7 +57,7 @@ def _update_state(state, raw, is_class, logit_scale, softcap, UNMASKED: tl.const
     maxima, exp_sums, logit_sums = state
     logits = raw.to(tl.float32)
     if not UNMASKED:
-        logits, _ = _scale_and_cap(logits, logit_scale, softcap, raw.dtype == tl.float32)
+        logits, _ = scale_and_cap(logits, logit_scale, softcap, raw.dtype == tl.float32)
         logit_sums += row_sum(logits)  # the padding is zero
         logits = tl.where(is_class, logits, -float("inf"))
     maxima, exp_sums = online_softmax_step(maxima, exp_sums, logits)
@@ -75,7 +75,7 @@ def _reduce_state(state):
 def _gradient(raw, is_class, row_max, softmax_coef, uniform_coef, logit_scale, softcap, UNMASKED: tl.constexpr):
     """Returns the gradient of every logit except the label's."""
     PRECISE: tl.constexpr = raw.dtype == tl.float32
-    logits, derivative = _scale_and_cap(raw, logit_scale, softcap, PRECISE)
+    logits, derivative = scale_and_cap(raw, logit_scale, softcap, PRECISE)
     exps = exp(logits - row_max) if PRECISE else tl.exp2(logits * LOG2_E - row_max * LOG2_E)  # one multiply-add
     grad = (exps * softmax_coef - uniform_coef) * derivative
     return grad if UNMASKED else tl.where(is_class, grad, 0.0)
@@ -117,7 +117,7 @@ def cross_entropy_kernel(
     blocks, body_classes = tl.cdiv(body, BLOCK), tl.minimum(classes - head, body)
 
     # NaN, so that a bad label cannot pass where assertions are off.
-    label_logit, label_derivative = _scale_and_cap(
+    label_logit, label_derivative = scale_and_cap(
         tl.load(logits_ptr + label, in_range, float("nan")), logit_scale, softcap, True
     )
 
@@ -183,7 +183,7 @@ def cross_entropy_kernel(
             tl.store(grad_body_ptr + block * BLOCK + offsets, 0.0, block * BLOCK + offsets < body)
 
 
-def _launch_config(width: int, both_passes: bool, device: DeviceInfo) -> dict[str, int]:
+def row_config(width: int, both_passes: bool, device: DeviceInfo) -> dict[str, int]:
     """Returns the block size, stages and warps, as measured on an H100 and an H200 with 128,256 classes."""
     vectors = clamp(next_power_of_two(width) // _VECTOR, 32, 4096 if both_passes else 1024)
     warps = clamp(vectors // (128 if both_passes else 256), 1, 32 if device.arch.startswith("sm") else 16)
@@ -220,7 +220,7 @@ def launch_cross_entropy(
         options.softcap, options.label_smoothing or None, options.z_loss or None,
         UNMASKED=classes == width and options.logit_scale == 1 and not (options.softcap or options.label_smoothing),
         UNALIGNED=is_unaligned, GRAD_ALIGNED=is_unaligned and (stride - width) % _VECTOR == 0,
-        **_launch_config(width, losses is not None and grad is not None, device_info(logits)),
+        **row_config(width, losses is not None and grad is not None, device_info(logits)),
         # Fused with a subtraction, a scaled logit would round one way in one pass and another way in the next.
         enable_fp_fusion=logits.dtype != torch.float32, debug=True, sanitize_overflow=False,
     )  # fmt: skip

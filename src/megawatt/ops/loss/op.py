@@ -20,7 +20,7 @@ from megawatt.runtime.replay.precompile import precompile
 # Gathering the tokens that are not ignored costs about this fraction of the GEMMs' time.
 _GATHER_COST = 0.02
 # The engines share few kernels, so a choice by the real count would compile in the middle of a run.
-_NOMINAL_TOKENS = 2048
+NOMINAL_TOKENS = 2048
 
 
 def cross_entropy(
@@ -40,7 +40,7 @@ def cross_entropy(
     """
     check_tensor("logits", logits, min_dims=1)
     options = _check_options(ignore_index, reduction, label_smoothing, softcap, z_loss)
-    _check_target(target, logits, logits.shape[-1], ignore_index)
+    check_target(target, logits, logits.shape[-1], ignore_index)
     return cast(Tensor, _cross_entropy(logits, target, reduction, options))
 
 
@@ -62,23 +62,15 @@ def linear_cross_entropy(
     x is [..., N], weight [V, N], bias [V] and target [...]. In fp16, logits that are smaller than the fp32 sum of the
     weight's gradient may be held whole in its place.
     """
-    check_tensor("x", x, min_dims=1)
-    check_tensor("weight", weight, same_device_as=x)
-    if weight.ndim != 2 or weight.shape[1] != x.shape[-1]:
-        raise ValueError(f"weight must have shape [classes, {x.shape[-1]}], got {list(weight.shape)}")
-    if bias is not None:
-        check_tensor("bias", bias, same_device_as=x, shape=weight.shape[:1])
-    for name, tensor in (("weight", weight), ("bias", bias)):
-        if tensor is not None and matmul_dtype(tensor) != matmul_dtype(x):
-            raise TypeError(f"{name} must have dtype {x.dtype} as x does, got {tensor.dtype}")
+    check_head(x, weight, bias)
     options = _check_options(ignore_index, reduction, label_smoothing, softcap, z_loss)._replace(
         logit_scale=check_number("logit_scale", logit_scale), matmul_dtype=matmul_dtype(x)
     )
-    _check_target(target, x, weight.shape[0], ignore_index)
+    check_target(target, x, weight.shape[0], ignore_index)
     if reduction != "none" and _on_host(target):
         x, target = without_ignored(x, target, ignore_index, int((target != ignore_index).sum()))
     tensors, (classes, width) = (x, weight, bias, target), weight.shape
-    work = GemmWork(tensors, options.matmul_dtype, _NOMINAL_TOKENS, classes, width, fused=True, pads=True)
+    work = GemmWork(tensors, options.matmul_dtype, NOMINAL_TOKENS, classes, width, fused=True, pads=True)
     work = work._replace(keeps_logits=_logits_are_smaller(weight, target.numel(), options))
     return cast(Tensor, _linear_cross_entropy(work, x, weight, bias, target, reduction, options))
 
@@ -99,7 +91,7 @@ def _logits_are_smaller(weight: Tensor, tokens: int, options: LossOptions) -> bo
     """
     classes, width = weight.shape
     is_plain = options.matmul_dtype == torch.float16 and options.logit_scale == 1 and classes % 8 == width % 8 == 0
-    return is_plain and needs_gradient(weight) and _NOMINAL_TOKENS <= tokens <= 2 * width
+    return is_plain and needs_gradient(weight) and NOMINAL_TOKENS <= tokens <= 2 * width
 
 
 def _check_options(
@@ -116,7 +108,19 @@ def _check_options(
     )
 
 
-def _check_target(target: Tensor, source: Tensor, classes: int, ignore_index: int) -> None:
+def check_head(x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+    check_tensor("x", x, min_dims=1)
+    check_tensor("weight", weight, same_device_as=x)
+    if weight.ndim != 2 or weight.shape[1] != x.shape[-1]:
+        raise ValueError(f"weight must have shape [classes, {x.shape[-1]}], got {list(weight.shape)}")
+    if bias is not None:
+        check_tensor("bias", bias, same_device_as=x, shape=weight.shape[:1])
+    for name, tensor in (("weight", weight), ("bias", bias)):
+        if tensor is not None and matmul_dtype(tensor) != matmul_dtype(x):
+            raise TypeError(f"{name} must have dtype {x.dtype} as x does, got {tensor.dtype}")
+
+
+def check_target(target: Tensor, source: Tensor, classes: int, ignore_index: int) -> None:
     check_tensor("target", target, same_device_as=source, shape=source.shape[:-1], dtypes=INDEX_DTYPES)
     if classes == 0:
         raise ValueError("the logits must have at least 1 class, got 0")

@@ -48,7 +48,7 @@ def _case(name: str, tokens: tuple[int, ...], classes: int, ignored: float = 0.2
     )
 
 
-def _linear_case(
+def linear_case(
     name: str, tokens: tuple[int, ...], width: int, classes: int, ignored: float = 0.2, **options: Any
 ) -> Case:
     x, weight = normal(*tokens, width), normal(classes, width, std=2 * width**-0.5)
@@ -120,20 +120,20 @@ SPECS = [
         op.linear_cross_entropy,
         reference.linear_cross_entropy,
         samples=[
-            *(_linear_case(name, (3, 5), 24, 101, **options) for name, options in _OPTIONS.items()),
-            _linear_case("bias and scale", (17,), 32, 256, bias=normal(256), logit_scale=0.5, softcap=5.0),
-            _linear_case("scale and cap", (17,), 32, 300, logit_scale=0.5, softcap=5.0, z_loss=0.01),
-            _linear_case("far above the labels", (9,), 16, 140, logit_scale=40.0),
-            _linear_case("bias, per token", (9,), 8, 37, bias=normal(37), reduction="none"),
+            *(linear_case(name, (3, 5), 24, 101, **options) for name, options in _OPTIONS.items()),
+            linear_case("bias and scale", (17,), 32, 256, bias=normal(256), logit_scale=0.5, softcap=5.0),
+            linear_case("scale and cap", (17,), 32, 300, logit_scale=0.5, softcap=5.0, z_loss=0.01),
+            linear_case("far above the labels", (9,), 16, 140, logit_scale=40.0),
+            linear_case("bias, per token", (9,), 8, 37, bias=normal(37), reduction="none"),
         ],
         large_samples=[
-            _linear_case("4099 x 768 x 50257", (4099,), 768, 50257),
-            _linear_case("2050 x 256 x 32000, per token", (2050,), 256, 32000, bias=normal(32000), reduction="none"),
+            linear_case("4099 x 768 x 50257", (4099,), 768, 50257),
+            linear_case("2050 x 256 x 32000, per token", (2050,), 256, 32000, bias=normal(32000), reduction="none"),
         ],
         benchmarks=[
-            _linear_case("16384 x 2048 x 128256", (16384,), 2048, 128_256, ignored=0),
-            _linear_case("6000 x 896 x 151936", (6000,), 896, 151_936, ignored=0),
-            in_fp16(_linear_case("7001 x 4096 x 32000", (7001,), 4096, 32000, ignored=0)),
+            linear_case("16384 x 2048 x 128256", (16384,), 2048, 128_256, ignored=0),
+            linear_case("6000 x 896 x 151936", (6000,), 896, 151_936, ignored=0),
+            in_fp16(linear_case("7001 x 4096 x 32000", (7001,), 4096, 32000, ignored=0)),
         ],
         peers=[
             eager(reference.linear_cross_entropy),

@@ -1,0 +1,1 @@
+"""Per-token results of a language model's head, computed without holding its logits."""

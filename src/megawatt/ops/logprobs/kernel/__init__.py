@@ -1,0 +1,1 @@
+"""The kernels that pass over a chunk of logits."""
