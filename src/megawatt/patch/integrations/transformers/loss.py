@@ -21,6 +21,8 @@ from megawatt.ops.precision import matmul_dtype
 from megawatt.patch import floor
 from megawatt.patch.base import Findings, ForwardPatch, Patch, each_module, has_own_forward, patch_of
 from megawatt.patch.integrations import hooks
+from megawatt.patch.integrations.trl.binding import Lease
+from megawatt.patch.integrations.trl.heads import has_trl_forward
 from megawatt.patch.logits import DeferredLogits, Head, summed_loss
 from megawatt.patch.patterns.fp8 import takes
 from megawatt.runtime.backend_log import BackendLog
@@ -94,13 +96,15 @@ class HeadPatch(ForwardPatch):
 
 class LossPatch(ForwardPatch):
     pattern = "loss"
+    trains_entropy = False  # whether the entropy from TRL's head had a gradient in the last backward
+    _lease: Lease | None = None
 
     def __init__(self, model: Any) -> None:
         self.head_name = _head_name(model)
         super().__init__(model, site=getattr(model, self.head_name))
         if "_loss_function" in vars(model) or _stock_loss(model).__name__ != "ForCausalLMLoss":
             raise Refusal("it has a loss function of its own")
-        if has_own_forward(model) and not hooks.has_mixed_precision_wrapper(model):
+        if has_own_forward(model) and not (hooks.has_mixed_precision_wrapper(model) or has_trl_forward(model)):
             raise Refusal("its forward has been replaced")
         forwards = (inspect.unwrap(vars(kind)["forward"]) for kind in type(model).__mro__ if "forward" in vars(kind))
         if not any("loss_function" in forward.__code__.co_names for forward in forwards):
@@ -116,6 +120,7 @@ class LossPatch(ForwardPatch):
         super().install()
         vars(self.module)["_loss_function"] = _OurLoss(self)
         self._adopt(self.site)
+        self._lease = Lease(self)
 
     def remove(self) -> None:
         super().remove()
@@ -123,11 +128,26 @@ class LossPatch(ForwardPatch):
             del vars(self.module)["_loss_function"]
         for head in self.heads:
             head.remove()
+        if self._lease is not None:
+            self._lease.release()
+            self._lease = None
+
+    def current_head(self) -> nn.Module | None:
+        """Returns the head, or None while this patch is switched off or belongs to a copy that is not complete."""
+        children = vars(self.module).get("_modules", {}) if vars(self).get("enabled") else {}
+        head: nn.Module | None = children.get(self.head_name) if children else None
+        return head
+
+    def note_head_ran(self) -> None:
+        """Notes that our op ran in the place of TRL's head, on the model's current head."""
+        self.note_outcome(None)
+        if (head := self.current_head()) is not None and head is not self.site and _why_not_plain(head) is None:
+            self._adopt(head)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         at = self.labels_position
         labels = args[at] if at is not None and len(args) > at else kwargs.get("labels")
-        if not (self.module.training and isinstance(labels, Tensor)):
+        if not (self.module.training and isinstance(labels, Tensor)) or kwargs.get("fused_lm_head"):
             return self.stock(*args, **kwargs)
         begin, end = self._begin, self._end
         if torch.compiler.is_compiling():

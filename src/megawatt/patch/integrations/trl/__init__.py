@@ -1,0 +1,1 @@
+"""The integration with TRL, whose trainers compute their own head and never call the model's."""
