@@ -1,12 +1,14 @@
 """Every kernel builds for GPUs that are not here, fits their shared memory, and has the intended instructions."""
 
 import contextlib
+import dataclasses
 import itertools
 import os
 import re
 
 import pytest
 import torch
+from rope_cases import CASES, heads_case
 from source_tree import launched_kernels
 from support import SPECS, every_op
 from triton.runtime.jit import JITFunction
@@ -18,6 +20,7 @@ from megawatt.engines.denoise.update import update
 from megawatt.harness.check import differentiable_inputs, outputs_of
 from megawatt.ops.conv.conv2d import add_bias_residual, channels_last, conv_by_im2col, upsample_2x
 from megawatt.ops.norm.op import NormOptions, modulated_norm
+from megawatt.ops.rope.op import rotate_heads
 from megawatt.ops.spec import Case, fixed, normal
 from megawatt.runtime.cuda import CudaKernel
 from megawatt.runtime.offline import TARGETS, compiling_for, dry_running_on
@@ -253,6 +256,29 @@ def test_a_new_length_compiles_nothing_new(name):
     assert set().union(*others) == first
 
 
+ROTATE_HEADS = dataclasses.replace(SPECS["rope"], op=rotate_heads)
+
+
+@pytest.mark.parametrize(("arch", "trains_norms"), [("sm_80", True), ("sm_90", False)])
+def test_the_norm_and_rope_is_one_vectorised_kernel_each_way_for_any_batch(arch, trains_norms):
+    def builds_at(batch, length):
+        case = heads_case("", (batch, length, 16, 8, 128), trains_norms=trains_norms, eps=1e-6)
+        return build(ROTATE_HEADS, case, arch)
+
+    builds = builds_at(1, 3001)
+    assert [b.name for b in builds[:2]] == ["rope_kernel", "norm_rope_backward_kernel"]
+    assert len(builds) == 2 + trains_norms
+    for each in builds[:2]:
+        assert each.spilled_bytes == 0
+        assert all(".128" in load for load in re.findall(r"LDG\S*", each.assembly))
+    assert {b.code for sizes in ((1, 1), (1, 16), (3, 47)) for b in builds_at(*sizes)} == {b.code for b in builds}
+
+
+def test_every_layout_of_rope_builds():
+    for case in CASES[2:]:
+        build(ROTATE_HEADS, case, "sm_90")
+
+
 def run_kernels_of_fused_programs():
     x, vector, image = torch.empty(2, 1024, 1152).half(), torch.empty(2, 1152).half(), torch.empty(2, 320, 8, 8)
     modulated_norm(x, x, None, None, NormOptions(True, 1e-6, x.dtype, x.dtype), vector, vector, vector, 1.0)
@@ -297,6 +323,7 @@ def test_every_kernel_builds_for_sm_90(monkeypatch, tmp_path):
                     forward_backward(spec, case, torch.bfloat16, backend)
         for backend in ("triton", "sm90"):
             forward_backward(SPECS["linear"], FP8_LINEAR, torch.bfloat16, backend)
+        forward_backward(ROTATE_HEADS, CASES[0], torch.bfloat16, "triton")
         with torch.device("meta"):
             run_paged_decoding_step()
             run_kernels_of_fused_programs()

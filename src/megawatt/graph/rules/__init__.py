@@ -4,10 +4,9 @@ import contextlib
 from typing import Any
 
 from megawatt.graph.rewriter import Options, Rewriter, is_float
-from megawatt.graph.rules import activations, adapters, attention, convolutions, layers, norms, rope
+from megawatt.graph.rules import activations, adapters, attention, convolutions, layers, norms, rope, rotations
 from megawatt.runtime.ir import Program
 
-_NORMS = ("layer_norm", "rms_norm", "rsqrt", "sqrt", "pow")
 _LINEAR = ("attention", "mlp", "block")
 # (the patterns that turn it on, the nodes at which it starts, rule). An earlier one has the first claim on a sum.
 _RULES = (
@@ -18,10 +17,10 @@ _RULES = (
     (("resnet",), ("conv2d",), convolutions.conv2d),
     (("resnet",), ("interpolate",), convolutions.upsample),
     (_LINEAR, ("add",), adapters.adapter),
-    (("rope",), ("add",), rope.rotation),
-    (("block",), _NORMS, norms.with_sum_and_modulation),
-    (("block",), _NORMS, norms.before_residual),
-    (("norm",), _NORMS, norms.standalone),
+    (("rope",), rotations.ENDS, rope.rotation),
+    (("block",), norms.ROOTS, norms.with_sum_and_modulation),
+    (("block",), norms.ROOTS, norms.before_residual),
+    (("norm",), norms.ROOTS, norms.standalone),
     (("norm",), ("group_norm",), norms.standalone_group_norm),
     (("mlp",), ("linear",), layers.mlp),
     (("mlp",), ("gelu", "silu"), layers.gate),

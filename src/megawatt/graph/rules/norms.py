@@ -25,6 +25,7 @@ from megawatt.runtime.forcing import forced_backend
 from megawatt.runtime.ir import Value, upstream
 from megawatt.runtime.private import any_autocast
 
+ROOTS = ("layer_norm", "rms_norm", "rsqrt", "sqrt", "pow")  # the kinds of node at which a norm is matched
 _Affine = tuple[Tensor | None, Tensor | None]
 _NORM = dict.fromkeys(("input", "normalized_shape", "weight"))
 
@@ -47,7 +48,7 @@ class NormMatch(NamedTuple):
 
 
 def standalone(rewriter: Rewriter, node: Value) -> None:
-    if (found := _norm_at(rewriter, node)) is not None:
+    if (found := norm_at(rewriter, node)) is not None:
         x, affine, form, out = found
         rewriter.fuse([out], _run_standalone, x, affine, form._replace(precision=None))
 
@@ -60,7 +61,7 @@ def standalone_group_norm(rewriter: Rewriter, node: Value) -> None:
 
 def before_residual(rewriter: Rewriter, node: Value) -> None:
     """Has a norm's backward add, in passing, the gradient that its input gets from a residual sum."""
-    if not (rewriter.options.has_dynamic_sizes and (found := _norm_at(rewriter, node)) and found.x.requires_grad):
+    if not (rewriter.options.has_dynamic_sizes and (found := norm_at(rewriter, node)) and found.x.requires_grad):
         return
     sums = (each for each in found.x.readers if each.kind in ("add", "") and each.op != "output")
     if later := [each for each in sums if each > found.out and found.out in upstream(each.reads)]:
@@ -73,7 +74,7 @@ def before_residual(rewriter: Rewriter, node: Value) -> None:
 
 def with_sum_and_modulation(rewriter: Rewriter, node: Value) -> None:
     """Fuses a norm with the dropout or gate and the residual before it, and with adaLN's scale and shift after."""
-    if (found := _norm_at(rewriter, node)) is None:
+    if (found := norm_at(rewriter, node)) is None:
         return
     total, affine, form, out = found
     x, residual, chain = total, None, Chain(out)
@@ -114,7 +115,7 @@ def addcmul(rewriter: Rewriter, node: Value) -> None:
         rewriter.fuse([chain.end], torch.addcmul, term, *node.args)
 
 
-def _norm_at(rewriter: Rewriter, node: Value) -> NormMatch | None:
+def norm_at(rewriter: Rewriter, node: Value) -> NormMatch | None:
     """Matches a norm. `node` is a native call of one, or the square root in a decomposed one."""
     weight = bias = None
     if is_native := node.kind in ("layer_norm", "rms_norm"):

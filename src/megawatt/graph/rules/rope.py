@@ -1,123 +1,161 @@
-"""The rule for RoPE: x * cos + rotate_half(x) * sin, where rotate_half maps each pair (a, b) to (-b, a)."""
+"""The rule for RoPE, which takes q and k together, with their unrotated columns and an RMSNorm of each head."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from megawatt.graph.rewriter import Chain, Rewriter, before_widening, is_float, operands, single_use
-from megawatt.ops.rope.op import rope
-from megawatt.runtime.ir import Value
+from megawatt.graph.rewriter import Chain, Rewriter, before_widening, is_float, only_user
+from megawatt.graph.rules import norms
+from megawatt.graph.rules.columns import CATS, columns_of, parts_of
+from megawatt.graph.rules.rotations import ENDS, rotation_at
+from megawatt.ops.rope.op import rotate_heads
+from megawatt.ops.rope.options import RopeOptions
+from megawatt.runtime.forcing import forced_backend
+from megawatt.runtime.ir import Value, upstream
 
 _ATTENTION = ("attention", "scaled_dot_product_attention")
+_MAX_NORMED_WIDTH = 1024  # a wider head would spill from the backward's registers
 
 
-class Rotation(NamedTuple):
-    cos: Value
-    sin: Value
-    interleaved: bool
-    head_axis: int
+class RotatedHeads(NamedTuple):
+    """The path of q or of k through a rotation, from as early to as late as one kernel can take it."""
+
     x: Value
     out: Value
+    cos: Value
+    sin: Value
+    options: RopeOptions
+    head_axis: int  # of `out`, and the axis over which the tables broadcast
+    x_head_axis: int
+    weight: Value | None = None
 
 
 def rotation(rewriter: Rewriter, node: Value) -> None:
     """Fuses a rotary embedding. It takes q and k together if they share their cos and sin tables."""
-    if (first := _rotation_at(node)) is None:
+    if (first := _heads_at(node)) is None:
         return
-    sums = (reader for mul in first.cos.readers for reader in mul.readers if reader is not node)
-    partners = (other for other in map(_rotation_at, sums) if other is not None and _can_join(first, other))
+    later = (each for each in rewriter.graph.nodes if each.kind in ENDS and each > node and each.scope == node.scope)
+    partners = (other for other in map(_heads_at, later) if other is not None and _can_join(first, other))
     both = [first, *filter(None, [next(partners, None)])]
-    outputs, head_axis = [each.out for each in both], first.head_axis
-    # Attention would only narrow again what fp32 tables have widened.
-    dtypes = [None if all(x.kind in _ATTENTION for x in out.readers) else out.dtype for out in outputs]
-    tables = (_without_heads(table, head_axis) for table in (first.cos, first.sin))
-    rewriter.fuse(outputs, _run, [each.x for each in both], *tables, first.interleaved, head_axis, dtypes)
+    normed = [found for each in both if (found := _with_norm(rewriter, each)) is not None]
+    if len(normed) == len(both) and len({(x.options, x.x_head_axis, x.x.shape[3]) for x in normed}) == 1:
+        both = normed
+    first, dtypes = both[0], [_needed_dtype(each) for each in both]
+    options = first.options._replace(at_end=any(each.options.at_end for each in both))
+    if options.eps is not None:
+        options = options._replace(q_in_fp32=dtypes[0] == torch.float32, k_in_fp32=dtypes[-1] == torch.float32)
+    inputs, weights = [each.x for each in both], [each.weight for each in both]
+    axes = first.x_head_axis, first.head_axis
+    rewriter.fuse([each.out for each in both], _run, inputs, weights, *_tables_of(first), options, axes, dtypes)
 
 
-def _rotation_at(node: Value) -> Rotation | None:
-    for cos_term, sin_term in operands(node, "add"):
-        for x, cos in operands(single_use(cos_term, "mul"), "mul"):
-            for rotated, sin in operands(single_use(sin_term, "mul"), "mul"):
-                source, interleaved = _before_rotate_half(before_widening(rotated))
-                fits = is_float(cos, node) and is_float(sin, node) and cos.shape == sin.shape and node.ndim == 4
-                if fits and source is not None and before_widening(source) is before_widening(x):
-                    return _described(node, x, cos, sin, interleaved)
-    return None
-
-
-def _described(node: Value, x: Value, cos: Value, sin: Value, interleaved: bool) -> Rotation | None:
-    chain, table = Chain(node), (*(1,) * (4 - cos.ndim), *cos.shape)
+def _heads_at(node: Value) -> RotatedHeads | None:
+    if (found := rotation_at(node)) is None:
+        return None
+    x, cos, sin, options, out = found
+    if x.ndim != 4 or x.shape != out.shape or cos.ndim < 2 or not (is_float(x, out) and is_float(out, x)):
+        return None
+    table = (*(1,) * (4 - cos.ndim), *cos.shape)
+    head_axis = next((axis for axis in (1, 2) if table[axis] == 1 and table[3 - axis] == x.shape[3 - axis]), None)
+    if head_axis is None or (options.tables != "elements" and _learns_tables(found)):
+        return None
+    chain = Chain(out)
     chain.casts()
     if chain.end.dtype == before_widening(x).dtype:
-        x = before_widening(x)
-    else:
-        chain.end = node
-    head_axis = next((axis for axis in (1, 2) if table[axis] == 1 and table[3 - axis] == x.shape[3 - axis]), None)
-    if head_axis is None or cos.ndim < 2 or x.shape != node.shape or table[3] != x.shape[3] or not is_float(x, node):
+        x, out = before_widening(x), chain.end
+    return _with_unrotated(RotatedHeads(x, out, cos, sin, options, head_axis, head_axis))
+
+
+def _learns_tables(found: Any) -> bool:
+    return bool(found.cos.requires_grad or found.sin.requires_grad)
+
+
+def _with_unrotated(heads: RotatedHeads) -> RotatedHeads:
+    """Extends a rotation of a head's first or last columns over the slices before it and the concatenation after."""
+    joined, (whole, rotated) = only_user(heads.out, *CATS), columns_of(heads.x)
+    if joined is None or whole is None or len(parts := parts_of(joined, *CATS)) != 2:
+        return heads
+    at_end = parts[1] is heads.out
+    same, rest = columns_of(parts[0 if at_end else 1])
+    in_order = [*rest, *rotated] if at_end else [*rotated, *rest]
+    if same is not whole or in_order != [*range(whole.shape[-1])] or (at_end and _learns_tables(heads)):
+        return heads
+    return heads._replace(x=whole, out=joined, options=heads.options._replace(at_end=at_end and bool(rest)))
+
+
+def _with_norm(rewriter: Rewriter, heads: RotatedHeads) -> RotatedHeads | None:
+    """Extends a rotation over the RMSNorm of each head before it, if nothing else reads that norm's output."""
+    is_wanted = not rewriter.options.patterns.isdisjoint(("norm", "block"))
+    if not is_wanted or forced_backend("rms_norm") not in (None, "triton") or _learns_tables(heads):
         return None
-    return Rotation(cos, sin, interleaved, head_axis, x, chain.end)
+    normed, axis, inside = heads.x, heads.head_axis, upstream([heads.out], [heads.x])
+    if not inside.issuperset(normed.readers) or normed.shape[3] > _MAX_NORMED_WIDTH:
+        return None
+    if _swaps_heads_and_tokens(normed) and len(normed.args[0].users) == 1:
+        normed, axis = normed.args[0], 3 - axis
+    roots = (node for node in sorted(upstream([normed]), reverse=True) if node.kind in norms.ROOTS)
+    if (root := next(roots, None)) is None or (found := norms.norm_at(rewriter, root)) is None:
+        return None
+    x, (weight, bias), form, out = found
+    if out is not normed or form.center or bias is not None or out.dtype.itemsize < x.dtype.itemsize:
+        return None
+    options = heads.options._replace(eps=form.eps, offset=form.offset)
+    return heads._replace(x=x, x_head_axis=axis, weight=weight, options=options)
 
 
-def _before_rotate_half(value: Any) -> tuple[Value | None, bool]:
-    """Returns x if `value` is rotate_half(x), else None; and whether the pairs are interleaved."""
-    if not isinstance(value, Value):
-        return None, False
-    interleaved = value.kind in ("flatten", "reshape")
-    joined = value.args[0] if interleaved else value
-    if joined.kind not in (("stack",) if interleaved else ("cat", "concat")):
-        return None, False
-    parts, axis = joined.bind_arguments(tensors=None, dim=0)
-    if len(parts) != 2 or axis not in (-1, joined.ndim - 1) or parts[0].kind != "neg":
-        return None, False
-    (x, second), (same, first) = _part_of(parts[0].args[0]), _part_of(parts[1])
-    expected = ("odd", "even") if interleaved else ("second", "first")
-    return x if x is same and (second, first) == expected and x.shape == value.shape else None, interleaved
+def _swaps_heads_and_tokens(value: Value) -> bool:
+    if value.kind == "transpose":
+        return {axis % 4 for axis in value.bind_arguments(input=None, dim0=None, dim1=None)[1:]} == {1, 2}
+    return value.kind == "permute" and value.args[1:] in ((0, 2, 1, 3), ((0, 2, 1, 3),))
 
 
-def _part_of(value: Value) -> tuple[Any, str]:
-    """Returns the tensor of whose last axis `value` is a half, and which half."""
-    if value.kind == "__getitem__":
-        x, index = value.args
-        if isinstance(index, tuple) and len(index) == 2 and index[0] is ... and isinstance(index[1], slice):
-            width = x.shape[-1]
-            halves = {"first": range(width // 2), "second": range(width // 2, width)}
-            halves |= {"even": range(0, width, 2), "odd": range(1, width, 2)}
-            taken = range(width)[index[1]] if len(value.reads) == 1 and width > 2 else None
-            return x, next((name for name, half in halves.items() if half == taken), "")
-    elif value.kind == "item":
-        split, index = value.args
-        whole = split.args[0]
-        if split.kind == "chunk" and value.shape == (*whole.shape[:-1], whole.shape[-1] / 2):
-            return whole, ("first", "second")[index]
-        is_paired = whole.kind in ("reshape", "unflatten") and whole.shape[:-2] == whole.args[0].shape[:-1]
-        unbinds_last_axis = split.kind == "unbind" and split.bind_arguments(input=None, dim=0)[1] == -1
-        if unbinds_last_axis and is_paired and whole.shape[-1] == 2:
-            return whole.args[0], ("even", "odd")[index]
-    return None, ""
-
-
-def _can_join(first: Rotation, other: Rotation) -> bool:
+def _can_join(first: RotatedHeads, other: RotatedHeads) -> bool:
     same_tables = first.cos is other.cos and first.sin is other.sin
-    same_layout = first.interleaved == other.interleaved and first.head_axis == other.head_axis
-    return same_tables and same_layout and first.out.scope == other.out.scope and first.x.shape[0] == other.x.shape[0]
+    # A head that is rotated whole is rotated at either end.
+    is_whole = min(first.x.shape[3], other.x.shape[3]) == _rotary_dim(first)
+    same_options = first.options == (other.options._replace(at_end=first.options.at_end) if is_whole else other.options)
+    same_layout = first.head_axis == other.head_axis and first.x.shape[0] == other.x.shape[0]
+    return same_tables and same_options and same_layout and first.out not in upstream([other.out])
 
 
-def _without_heads(table: Value, head_axis: int) -> Value:
-    """Returns the table from before it was unsqueezed to broadcast over the heads, which saves a view."""
-    is_broadcast = (
-        table.kind == "unsqueeze" and table.ndim == 4 and table.bind_arguments(input=None, dim=None)[1] == head_axis
-    )
-    return table.args[0] if is_broadcast else table
+def _rotary_dim(heads: RotatedHeads) -> int:
+    return heads.cos.shape[-1] * (1 if heads.options.tables == "elements" else 2)
+
+
+def _needed_dtype(heads: RotatedHeads) -> torch.dtype:
+    """Returns the output's dtype, or the input's if attention would only narrow again what fp32 operands widened."""
+    out = heads.out
+    if len(out.users) == 1 and _swaps_heads_and_tokens(out.readers[0]):
+        out = out.readers[0]
+    is_narrowed = out.dtype.itemsize > heads.x.dtype.itemsize and all(x.kind in _ATTENTION for x in out.readers)
+    return heads.x.dtype if is_narrowed else out.dtype
+
+
+def _tables_of(heads: RotatedHeads) -> tuple[list[Value], int | None]:
+    """Returns the tables, from before they were unsqueezed if they were, and else the axis of heads to drop."""
+    tables, axis = [heads.cos, heads.sin], heads.head_axis
+    if all(x.kind == "unsqueeze" and x.ndim == 4 and x.bind_arguments(input=None, dim=None)[1] == axis for x in tables):
+        return [x.args[0] for x in tables], None
+    return tables, axis - 4 if heads.cos.ndim == 4 or (heads.cos.ndim, axis) == (3, 2) else None
 
 
 def _run(
-    xs: list[Tensor], cos: Tensor, sin: Tensor, interleaved: bool, head_axis: int, dtypes: list[torch.dtype | None]
+    inputs: Sequence[Tensor],
+    weights: Sequence[Tensor | None],
+    tables: Sequence[Tensor],
+    table_head_axis: int | None,
+    options: RopeOptions,
+    head_axes: tuple[int, int],
+    dtypes: Sequence[torch.dtype],
 ) -> Any:
-    if cos.ndim == 4 or (cos.ndim == 3 and cos.shape[1] == 1 and head_axis == 2):
-        cos, sin = cos.squeeze(head_axis - 4), sin.squeeze(head_axis - 4)
-    q, *k = xs if head_axis == 1 else [x.transpose(1, 2) for x in xs]
-    outputs = rope(q, k[0] if k else q[:, :0].detach(), cos, sin, interleaved=interleaved)
-    results = [x if head_axis == 1 else x.transpose(1, 2) for x in outputs[: len(xs)]]
-    results = [x if dtype in (None, x.dtype) else x.to(dtype) for x, dtype in zip(results, dtypes, strict=True)]
+    cos, sin = tables if table_head_axis is None else [x.squeeze(table_head_axis) for x in tables]
+    if options.tables == "complex":
+        cos = sin = torch.view_as_real(cos.resolve_conj()).flatten(-2)
+    q, *k = inputs if head_axes[0] == 1 else [x.transpose(1, 2) for x in inputs]
+    k_weight = weights[1] if k else None
+    outputs = rotate_heads(q, k[0] if k else q[:, :0].detach(), cos, sin, weights[0], k_weight, options)
+    results = [x if head_axes[1] == 1 else x.transpose(1, 2) for x in outputs[: len(inputs)]]
+    results = [x if dtype == x.dtype else x.to(dtype) for x, dtype in zip(results, dtypes, strict=True)]
     return results if k else results[0]

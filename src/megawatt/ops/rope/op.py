@@ -1,19 +1,15 @@
 """Rotary position embedding: validation, autograd and the choice of backend."""
 
-from typing import NamedTuple, cast
+from typing import cast
 
 from torch import Tensor
 
 from megawatt.ops.rope import reference
+from megawatt.ops.rope.options import RopeOptions
 from megawatt.ops.validate import check_tensor
 from megawatt.runtime.autograd import KernelOp, Tensors, needs_gradient
 from megawatt.runtime.backends import Backend, Dispatcher
 from megawatt.runtime.device import why_no_kernel
-
-
-class RopeOptions(NamedTuple):
-    interleaved: bool
-    learned_tables: bool
 
 
 def rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool = False) -> tuple[Tensor, Tensor]:
@@ -33,7 +29,23 @@ def rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool = 
             f"cos must have shape [..., {q.shape[-2]}, R] with R even and at most {q.shape[-1]}, and leading "
             f"dimensions that broadcast to {list(q.shape[:-3])}, got {list(cos.shape)}"
         )
-    return cast(tuple[Tensor, Tensor], _dispatch(q, k, cos, sin, bool(interleaved)))
+    return rotate_heads(q, k, cos, sin, None, None, RopeOptions(bool(interleaved), bool(interleaved)))
+
+
+def rotate_heads(
+    q: Tensor,
+    k: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    q_weight: Tensor | None,
+    k_weight: Tensor | None,
+    options: RopeOptions,
+) -> tuple[Tensor, Tensor]:
+    """Runs `rope` in any layout of `RopeOptions`, after an RMSNorm of each head if they have an `eps`.
+
+    The caller has checked the shapes. The heads of q and k may differ in width unless they are normed.
+    """
+    return cast(tuple[Tensor, Tensor], _dispatch(q, k, cos, sin, q_weight, k_weight, options))
 
 
 def _tables_fit(q: Tensor, cos: Tensor) -> bool:
@@ -43,28 +55,35 @@ def _tables_fit(q: Tensor, cos: Tensor) -> bool:
 
 
 def _save_for_backward(inputs: Tensors, _: Tensors, options: RopeOptions) -> Tensors:
-    _q, _k, cos, sin = inputs
-    return inputs if options.learned_tables else (None, None, cos, sin)
+    _q, _k, *others = inputs
+    return inputs if options.learned_tables or options.eps is not None else (None, None, *others)
 
 
-_kernel = KernelOp("megawatt.ops.rope.kernel:rope", RopeOptions, inputs=4, outputs=2, keep=_save_for_backward)
+_kernel = KernelOp("megawatt.ops.rope.kernel:rope", RopeOptions, inputs=6, outputs=2, keep=_save_for_backward)
 
 
-def _run_kernel(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensors:
-    options = RopeOptions(interleaved, needs_gradient(cos, sin))
+def _run_kernel(
+    q: Tensor,
+    k: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    q_weight: Tensor | None,
+    k_weight: Tensor | None,
+    options: RopeOptions,
+) -> Tensors:
+    rest = q_weight, k_weight, options._replace(learned_tables=True) if needs_gradient(cos, sin) else options
     if q.ndim == 4:
-        results = _kernel(q, k, cos, sin, options)
+        results = _kernel(q, k, cos, sin, *rest)
     else:
         batch = q.shape[:-3].numel()
         tables = (t.expand(*q.shape[:-3], *t.shape[-2:]).reshape(batch, *t.shape[-2:]) for t in (cos, sin))
-        q_out, k_out = _kernel(q.reshape(batch, *q.shape[-3:]), k.reshape(batch, *k.shape[-3:]), *tables, options)
+        q_out, k_out = _kernel(q.reshape(batch, *q.shape[-3:]), k.reshape(batch, *k.shape[-3:]), *tables, *rest)
         results = q_out.reshape(q.shape), k_out.reshape(k.shape)
     # A frozen k must not come back needing a gradient, or attention would compute one.
-    return tuple(y if needs_gradient(x, cos, sin) else y.detach() for x, y in zip((q, k), results, strict=True))
+    sources = (q, q_weight), (k, k_weight)
+    return tuple(y if needs_gradient(*own, cos, sin) else y.detach() for own, y in zip(sources, results, strict=True))
 
 
-def _run_reference(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensors:
-    return reference.rope(q, k, cos, sin, interleaved=interleaved)
-
-
-_dispatch = Dispatcher("rope", Backend("triton", _run_kernel, why_no_kernel), Backend("reference", _run_reference))
+_dispatch = Dispatcher(
+    "rope", Backend("triton", _run_kernel, why_no_kernel), Backend("reference", reference.rotate_heads)
+)

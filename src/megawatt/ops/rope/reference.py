@@ -3,22 +3,55 @@
 import torch
 from torch import Tensor
 
+from megawatt.ops.norm.reference import normalize
+from megawatt.ops.rope.options import RopeOptions
+
+
+def _pairs(x: Tensor, interleaved: bool) -> tuple[Tensor, Tensor]:
+    half = x.shape[-1] // 2
+    return (x[..., ::2], x[..., 1::2]) if interleaved else (x[..., :half], x[..., half:])
+
+
+def _joined(first: Tensor, second: Tensor, interleaved: bool) -> Tensor:
+    return torch.stack((first, second), -1).flatten(-2) if interleaved else torch.cat((first, second), -1)
+
 
 def rotate_half(x: Tensor, interleaved: bool) -> Tensor:
     """Maps each pair (a, b) to (-b, a). Pairs are neighbours if `interleaved`, else half of the last axis apart."""
-    if interleaved:
-        return torch.stack((-x[..., 1::2], x[..., ::2]), -1).flatten(-2)
-    half = x.shape[-1] // 2
-    return torch.cat((-x[..., half:], x[..., :half]), -1)
+    first, second = _pairs(x, interleaved)
+    return _joined(-second, first, interleaved)
 
 
 def rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool = False) -> tuple[Tensor, Tensor]:
-    rotary_dim = cos.shape[-1]
+    return rotate_heads(q, k, cos, sin, None, None, RopeOptions(interleaved, interleaved))
 
-    def rotate(x: Tensor) -> Tensor:
-        rotated = x[..., :rotary_dim]
-        rotated = rotated * cos.unsqueeze(-3) + rotate_half(rotated, interleaved) * sin.unsqueeze(-3)
-        rotated = rotated.to(x.dtype)
-        return rotated if rotary_dim == x.shape[-1] else torch.cat((rotated, x[..., rotary_dim:]), -1)
 
-    return rotate(q), rotate(k)
+def rotate_heads(
+    q: Tensor,
+    k: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    q_weight: Tensor | None,
+    k_weight: Tensor | None,
+    options: RopeOptions,
+) -> tuple[Tensor, Tensor]:
+    rotary_dim = 2 * options.pair_count(cos.shape[-1])
+    if options.tables == "complex":
+        cos, sin = cos[..., ::2], cos[..., 1::2]
+    if options.tables != "elements":
+        cos, sin = (_joined(table, table, options.interleaved) for table in (cos, sin))
+
+    def rotate(x: Tensor, weight: Tensor | None, in_fp32: bool) -> Tensor:
+        dtype = torch.promote_types(x.dtype, torch.float32) if in_fp32 else x.dtype
+        if options.eps is not None:
+            x = normalize(x, weight, None, center=False, eps=options.eps, offset=options.offset).to(dtype)
+        start = x.shape[-1] - rotary_dim if options.at_end else 0
+        rotated = x[..., start : start + rotary_dim]
+        rotated = rotated * cos.unsqueeze(-3) + rotate_half(rotated, options.interleaved) * sin.unsqueeze(-3)
+        if options.interleaved_out != options.interleaved:
+            rotated = _joined(*_pairs(rotated, options.interleaved), options.interleaved_out)
+        if rotary_dim == x.shape[-1]:
+            return rotated.to(dtype)
+        return torch.cat((x[..., :start], rotated.to(dtype), x[..., start + rotary_dim :]), -1)
+
+    return rotate(q, q_weight, options.q_in_fp32), rotate(k, k_weight, options.k_in_fp32)

@@ -142,6 +142,14 @@ def norm_backward_params_kernel(
         _sum_columns(dbias_ptr, partials_ptr + n_cols, n_rows, n_cols, ROWS, COLS)
 
 
+def sum_partials(partials: Tensor, first: Tensor | None, second: Tensor | None) -> None:
+    """Sums `partials` [programs, 2, N] over the programs, into the gradients of two parameters."""
+    programs, _, n_cols = partials.shape
+    cols = 16 if device_info(partials).sm_count > 16 else 4096  # narrow, to spread a short row over the SMs
+    grid = (ceil_div(n_cols, cols), 1 if second is None else 2)
+    launch(norm_backward_params_kernel, grid, partials, first, second, programs, n_cols, ROWS=4096 // cols, COLS=cols)
+
+
 def _backward_config(n_cols: int, element_bytes: int, shared_bytes: int) -> tuple[RowTile, int, int]:
     """Returns the tile, the pipeline stages and the programs per SM. Measured on an H100."""
     per_thread = 32 if 512 <= n_cols <= 2048 and n_cols % 16 == 0 else 16  # more would spill with narrow loads
@@ -195,9 +203,5 @@ def norm_backward(
         **variant, DWEIGHT=dweight is not None, DBIAS=dbias is not None, STAGES=stages, **tile.constants(),
     )  # fmt: skip
     if partials is not None:
-        cols = 16 if device.sm_count > 16 else 4096  # narrow, to spread a short row over the SMs
-        grid = (ceil_div(n_cols, cols), 1 if dbias is None else 2)
-        launch(
-            norm_backward_params_kernel, grid, partials, dweight, dbias, programs, n_cols, ROWS=4096 // cols, COLS=cols
-        )
+        sum_partials(partials, dweight, dbias)
     return dx_dropout, dx, dweight, dbias

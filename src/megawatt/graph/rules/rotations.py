@@ -1,0 +1,115 @@
+"""Recognises three spellings of RoPE's rotation, which maps a pair (a, b) to (a cos - b sin, b cos + a sin)."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from megawatt.graph.rewriter import before_widening, is_float, only_user, operands, single_use
+from megawatt.graph.rules.columns import CATS, columns_of, parts_of
+from megawatt.ops.rope.options import RopeOptions
+from megawatt.runtime.ir import Value
+
+ENDS = ("add", *CATS, "stack", "view_as_real")  # the kinds of node at which a rotation is matched
+_FLATTENS = ("flatten", "reshape")
+
+
+class Rotation(NamedTuple):
+    x: Value
+    cos: Value
+    sin: Value  # the same as `cos` if that is complex
+    options: RopeOptions
+    out: Value
+
+
+def rotation_at(node: Value) -> Rotation | None:
+    match = {"add": _with_rotate_half, "view_as_real": _as_complex_product}.get(node.kind, _pair_by_pair)
+    return next(match(node), None)
+
+
+def _with_rotate_half(node: Value) -> Iterator[Rotation]:
+    """Matches x * cos + rotate_half(x) * sin, where rotate_half maps each pair (a, b) to (-b, a)."""
+    for cos_term, sin_term in operands(node, "add"):
+        for x, cos in _factors(cos_term):
+            for rotated, sin in _factors(sin_term):
+                parts, interleaved = _joined_pairs(before_widening(rotated))
+                if len(parts) != 2 or parts[0].kind != "neg" or not _are_tables(cos, sin, node):
+                    continue
+                source, is_source_interleaved = _source_of(parts[1], parts[0].args[0])
+                is_of_x = source is not None and before_widening(source) is before_widening(x)
+                if is_of_x and is_source_interleaved == interleaved and cos.shape[-1:] == x.shape[-1:]:
+                    yield _without_repeats(Rotation(x, cos, sin, RopeOptions(interleaved, interleaved), node))
+
+
+def _pair_by_pair(node: Value) -> Iterator[Rotation]:
+    """Matches a cos - b sin and b cos + a sin, computed apart and then joined."""
+    out = only_user(node, *_FLATTENS) if node.kind == "stack" else node
+    parts, interleaved_out = _joined_pairs(out)
+    if out is None or len(parts) != 2:
+        return
+    first, second = single_use(parts[0], "sub"), single_use(parts[1], "add")
+    terms = [set(_factors(term)) for term, _ in operands(second, "add")]
+    for cos_term, sin_term in operands(first, "sub")[:1]:
+        for a, cos in _factors(cos_term):
+            for b, sin in _factors(sin_term):
+                x, interleaved = _source_of(a, b)
+                is_second = any(
+                    (b, cos) in one and (a, sin) in other for one, other in zip(terms, terms[::-1], strict=True)
+                )
+                if x is not None and is_second and _are_tables(cos, sin, node) and cos.shape[-1:] == a.shape[-1:]:
+                    yield Rotation(x, cos, sin, RopeOptions(interleaved, interleaved_out, "pairs"), out)
+
+
+def _as_complex_product(node: Value) -> Iterator[Rotation]:
+    """Matches neighbours that are read as complex numbers, and multiplied by a table of cos + i sin."""
+    out = only_user(node, *_FLATTENS)
+    for numbers, table in _factors(node.args[0]):
+        if out is None or not _is_view_as_complex(numbers) or getattr(table, "dtype", None) != torch.complex64:
+            continue
+        x = pairs.args[0] if (pairs := numbers.args[0]).kind in ("reshape", "unflatten") else None
+        fits = table.shape[-1:] == numbers.shape[-1:] and table.device == node.device
+        if x is not None and fits and x.shape[:-1] == pairs.shape[:-2]:
+            yield Rotation(x, table, table, RopeOptions(True, True, "complex"), out)
+
+
+def _factors(value: Any) -> list[tuple[Any, Any]]:
+    return list(operands(single_use(value, "mul"), "mul"))
+
+
+def _are_tables(cos: Any, sin: Any, like: Value) -> bool:
+    return is_float(cos, like) and is_float(sin, like) and cos.shape == sin.shape
+
+
+def _is_view_as_complex(value: Any) -> bool:
+    """Returns whether the value is `view_as_complex`, which the tracer wraps to restore its input's layout."""
+    target = getattr(value, "target", None)
+    return isinstance(target, functools.partial) and target.args[:1] == (torch.view_as_complex,)
+
+
+def _joined_pairs(value: Any) -> tuple[Any, bool]:
+    """Returns the parts that `value` joins along its last axis, and whether it interleaves them."""
+    if isinstance(value, Value) and value.kind in _FLATTENS and (stack := value.args[0]).shape[:-2] == value.shape[:-1]:
+        return parts_of(stack, "stack"), True
+    return parts_of(value, *CATS), False
+
+
+def _source_of(first: Any, second: Any) -> tuple[Value | None, bool]:
+    """Returns the tensor whose pairs have these first and second elements, if any, and whether they are neighbours."""
+    (x, first_columns), (same, second_columns) = columns_of(first), columns_of(second)
+    if x is None or x is not same or (width := x.shape[-1]) % 2 or width <= 2:
+        return None, False
+    if (first_columns, second_columns) == (range(0, width, 2), range(1, width, 2)):
+        return x, True
+    return x if (first_columns, second_columns) == (range(width // 2), range(width // 2, width)) else None, False
+
+
+def _without_repeats(found: Rotation) -> Rotation:
+    """Takes the tables from before each angle was repeated for both neighbours of its pair, as GLM does."""
+    tables = found.cos, found.sin
+    if not found.options.interleaved or any(x.kind != "repeat_interleave" or x.requires_grad for x in tables):
+        return found
+    calls = [x.bind_arguments(input=None, repeats=None, dim=None) for x in tables]
+    if any(repeats != 2 or axis not in (-1, x.ndim - 1) for x, repeats, axis in calls):
+        return found
+    return found._replace(cos=calls[0][0], sin=calls[1][0], options=found.options._replace(tables="pairs"))
