@@ -2,6 +2,7 @@
 
 import copy
 
+import pytest
 import tokenizers
 import torch
 import transformers
@@ -56,6 +57,13 @@ def twins(family="llama", dtype=torch.float32, **changes):
     """Returns (stock, optimized)."""
     stock = build(family, dtype, **changes)
     return stock, megawatt.optimize(copy.deepcopy(stock))
+
+
+def with_adapters(model, **options):
+    peft = pytest.importorskip("peft")
+    torch.manual_seed(0)
+    config = peft.LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False, **options)
+    return peft.get_peft_model(model, config)
 
 
 def tokenizer():

@@ -3,11 +3,20 @@
 import copy
 import pickle
 
-import peft
 import pytest
 import torch
 from support import DEVICE
-from tiny import SMALL, assert_near, assert_same_gradients, assert_same_step, build, node_names, tokens, twins
+from tiny import (
+    SMALL,
+    assert_near,
+    assert_same_gradients,
+    assert_same_step,
+    build,
+    node_names,
+    tokens,
+    twins,
+    with_adapters,
+)
 
 import megawatt
 from megawatt.graph import tiling
@@ -39,12 +48,6 @@ def rows_run(monkeypatch):
     monkeypatch.setattr(flat_batch.FlatBatch, "run", lambda self, *a: seen.append(self.layout.count) or run(self, *a))
     monkeypatch.setattr(PaddedCall, "_output_and_leaves", lambda self: seen.append("padded") or output(self))
     return seen
-
-
-def with_adapters(model, **options):
-    torch.manual_seed(0)
-    config = peft.LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False, **options)
-    return peft.get_peft_model(model, config)
 
 
 @pytest.mark.parametrize(

@@ -142,9 +142,19 @@ def before_widening(value: Any) -> Any:
     return value
 
 
-def dropout_of(value: Any, options: Options) -> tuple[Any, float]:
-    """Returns what a dropout that we may fuse reads, and its rate; or the value itself, and 0."""
-    if single_use(value, "dropout") and not options.keeps_rng_stream:
+def before_casts(value: Any) -> Any:
+    while is_float(value, value) and value.kind in (*CASTS, "clone") and is_float(value.args[0], value):
+        value = value.args[0]
+    return value
+
+
+def dropout_of(value: Any, options: Options, is_shared: bool = False) -> tuple[Any, float]:
+    """Returns what a dropout that we may fuse reads, and its rate; or the value itself, and 0.
+
+    It must have one reader, or two if it `is_shared`.
+    """
+    is_dropout = isinstance(value, Value) and value.kind == "dropout" and len(value.users) == 1 + is_shared
+    if is_dropout and not options.keeps_rng_stream:
         x, rate, training, _ = value.bind_arguments(input=None, p=0.5, training=True, inplace=False)
         if training is True and isinstance(rate, float):
             return x, rate

@@ -134,7 +134,8 @@ def _with_own_outputs(program: Program, tracer: Tracer, results: Sequence[Any], 
 
 def _folded(program: Program) -> tuple[Program, Sequence[Tensor]]:
     """Folds constants: computes once what is the same in every call. Returns the new program and the constants."""
-    values = program.live_into(program.downstream((*program.held, *program.inputs)))
+    identities = (node for node in program.nodes if node.kind == "eye")  # DoRA's, each as large as a weight
+    values = program.live_into(program.downstream((*program.held, *program.inputs, *identities)))
     with torch.no_grad():
         constants = Program((), (), program.between((), values).nodes, values).compile()()
     rest = program.between([*program.inputs, *values], program.outputs)

@@ -12,3 +12,7 @@ class AdapterOptions(NamedTuple):
     dropout: float
     first_mask: int  # of those that one seed gives; each layer takes the next
     dtype: torch.dtype  # of the adapters' GEMMs
+
+
+class DoraOptions(NamedTuple):
+    scale: float
