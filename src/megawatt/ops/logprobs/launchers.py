@@ -72,12 +72,12 @@ def token_logprobs_backward(
         return gradients.empty_gradients((x, weight, bias), needs)
 
     hidden, labels = as_rows(x).to(dtype), target.contiguous()
-    upstream = [None if grad is None else grad.contiguous() for grad in (dlogprobs, dentropy)]
+    dlogprobs, dentropy = (None if grad is None else grad.contiguous() for grad in (dlogprobs, dentropy))
     scratch = gradients.empty_slice(hidden, len(weight), _SCRATCH_BYTES // dtype.itemsize, dtype)
 
     def logits_gradient(classes: slice, rows: Tensor) -> Tensor:
         logits = gradients.fill_logits(engine, scratch, hidden, rows, None if bias is None else bias[classes].to(dtype))
-        kernel.launch_gradient(logits, labels, saved, *upstream, options, first_class=classes.start)
+        kernel.launch_gradient(logits, labels, saved, dlogprobs, dentropy, options, first_class=classes.start)
         return logits
 
     return gradients.gradients_by_slices(engine, (x, weight, bias), hidden, needs, scratch.shape[1], logits_gradient)

@@ -165,19 +165,21 @@ def token_divergence_gradient_kernel(
     rows, cols = own_tile(width, ROWS, COLS)
     row_mask = rows < count
     mask, offsets = row_mask & (cols < width), rows * stride + cols
-    saved = ()
-    for index in tl.static_range(SAVED):
-        saved += (tl.load(saved_ptr + SAVED * rows + index, row_mask, 0.0),)  # type: ignore[assignment]
+    saved_ptr += SAVED * rows
+    norms = ()
+    for index in tl.static_range(5):
+        norms += (tl.load(saved_ptr + index, row_mask, 0.0),)  # type: ignore[assignment]
+    anchor, mean_score = tl.load(saved_ptr + 5, row_mask, 0.0), tl.load(saved_ptr + 6, row_mask, 0.0)
     student, derivative = scale_and_cap(tl.load(student_ptr + offsets, mask, 0.0), scale, softcap, True)
     teacher = scale_and_cap(tl.load(teacher_ptr + offsets, mask, 0.0), teacher_scale, teacher_softcap, True)[0]
-    log_p, teacher_log_p, log_ratio = _compare(student, teacher, saved[:5])
+    log_p, teacher_log_p, log_ratio = _compare(student, teacher, norms)
     p, coef = exp(log_p), tl.cast(scale, tl.float32)
     if MODE == "forward":
         teacher_p = exp(teacher_log_p)
         near = teacher_p * (log_ratio + _exp_remainder(log_ratio))
         grad = tl.where(tl.abs(log_ratio) < _SERIES_RANGE, near, p - teacher_p)
     else:
-        grad = tl.where(p == 0.0, 0.0, p * (_score(log_ratio, beta, log_beta, log_rest, MODE) - saved[5] - saved[6]))
+        grad = tl.where(p == 0.0, 0.0, p * (_score(log_ratio, beta, log_beta, log_rest, MODE) - anchor - mean_score))
     if MODE == "jsd":
         coef *= tl.cast(rest_beta, tl.float32)
     grad *= coef * derivative

@@ -128,10 +128,12 @@ def launch_logprobs(
 ) -> None:
     """Fills `results` and `saved` from token `first` on. The rows of `logits` are `padded_classes` apart."""
     width = padded_classes(classes)
+    config = row_config(width, grad_scale is not None, device_info(logits))
+    if options.entropy and grad_scale is None:
+        config["num_warps"] *= 2  # the further sums would take all of a thread's registers
     launch(
         token_logprobs_kernel, (len(logits),), logits, target, *results, saved,
-        first, classes, width, *_shaping(options), grad_scale,
-        **row_config(width, grad_scale is not None, device_info(logits)),
+        first, classes, width, *_shaping(options), grad_scale, **config,
         # Fused with a subtraction, a scaled logit would differ from the maximum that it is, by more than 1 - p.
         enable_fp_fusion=False, debug=True, sanitize_overflow=False,
     )  # fmt: skip
