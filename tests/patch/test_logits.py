@@ -2,14 +2,17 @@
 
 import copy
 import io
+import weakref
 
 import pytest
 import safetensors.torch
 import torch
 import torch.distributed as dist
+import transformers
 from support import DEVICE, randn
 from tiny import (
     CALLS,
+    SIZES,
     SMALL,
     assert_near,
     assert_ran,
@@ -22,7 +25,8 @@ from tiny import (
 from torch.distributed.fsdp import fully_shard
 
 import megawatt
-from megawatt.patch.logits import DeferredLogits
+from megawatt.ops.matmul import dispatch
+from megawatt.patch.logits import DeferredLogits, Formula
 
 
 def pair(family="llama", **changes):
@@ -93,12 +97,90 @@ def test_logits_that_were_kept_outlive_an_update(keep):
     assert_near(kept, stock(**batch()).logits)
 
 
-def test_evaluation_and_calls_without_labels_return_plain_logits():
+def test_evaluation_of_few_tokens_and_calls_without_labels_return_plain_logits():
     stock, ours = pair()
     assert type(ours(batch()["input_ids"]).logits) is torch.Tensor
     found, theirs = (model.eval()(**batch()) for model in (ours, stock))
     assert type(found.logits) is torch.Tensor
     assert_near(found.loss, theirs.loss)
+    assert "so few tokens" in str(megawatt.explain(ours))
+
+
+@pytest.mark.usefixtures("triton_forced")
+@pytest.mark.parametrize(
+    ("trains", "mode"), [(False, torch.no_grad), (False, torch.inference_mode), (True, torch.no_grad)]
+)
+def test_evaluation_builds_no_logits_until_some_have_been_read(trains, mode):
+    (stock, ours), inputs = (model.train(trains) for model in pair("gemma2")), batch(3, 11)
+    with mode():
+        found, theirs = ours(**inputs), stock(**inputs)
+    assert_ran(ours, "linear_cross_entropy")
+    assert_near(found.loss, theirs.loss)
+    assert not built(found.logits)
+    copy_of_weight = weakref.ref(found.logits.head.kept[1])
+    ours.lm_head.weight.data.mul_(2)
+    assert_near(found.logits + 0, theirs.logits)
+    assert copy_of_weight() is None
+    with mode():
+        assert type(ours(**inputs).logits) is torch.Tensor
+    assert "the logits have been read" in str(megawatt.explain(ours))
+    assert not built(ours.train()(**batch(1, 2)).logits)
+
+
+@pytest.mark.usefixtures("triton_forced")
+def test_evaluation_computes_no_gradient_before_a_backward_asks(monkeypatch):
+    (stock, ours), gemms = (model.eval() for model in pair()), []
+    monkeypatch.setattr(dispatch, "count_gemm_flops", lambda *_: gemms.append(1))
+    found = ours(**batch(3, 11))
+    assert (len(gemms), built(found.logits)) == (1, False)
+    found.loss.backward()
+    stock(**batch(3, 11)).loss.backward()
+    assert_same_gradients(ours, stock)
+
+
+@pytest.mark.parametrize("has_metric", [False, True])
+def test_a_trainer_in_mixed_precision_builds_logits_only_for_a_metric(has_metric, tmp_path, monkeypatch):
+    accelerate, figures, reads = pytest.importorskip("accelerate"), [], []
+    compute = Formula.__call__
+    monkeypatch.setattr(Formula, "__call__", lambda *args: reads.append(1) or compute(*args))
+    rows = [{"input_ids": ids, "labels": ids} for ids in batch(6, 11)["input_ids"].tolist()]
+    metric = (lambda results: {"size": abs(results.predictions).mean()}) if has_metric else None
+    options = {"per_device_eval_batch_size": 3, "bf16": True, "use_cpu": DEVICE == "cpu", "report_to": "none"}
+    try:
+        for model in pair():
+            arguments = transformers.TrainingArguments(str(tmp_path), **options)
+            logged = transformers.Trainer(model, arguments, compute_metrics=metric).evaluate(rows)
+            figures.append([logged["eval_loss"], logged.get("eval_size", 0)])
+    finally:
+        accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+    assert figures[1] == pytest.approx(figures[0], rel=1e-2)
+    assert "linear_cross_entropy" in megawatt.explain(model).backends
+    assert len(reads) == has_metric  # the second batch is stock's
+
+
+VISION = {"hidden_size": 16, "intermediate_size": 16, "patch_size": 2}
+MULTIMODAL = {
+    "gemma3": ({}, {"num_hidden_layers": 1, "num_attention_heads": 1, "image_size": 4}, {"mm_tokens_per_image": 4}),
+    "qwen3_vl": (
+        {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 2, 2]}},
+        {"depth": 1, "num_heads": 1, "out_hidden_size": 16, "deepstack_visual_indexes": []},
+        {},
+    ),
+}
+
+
+@pytest.mark.usefixtures("triton_forced")
+@pytest.mark.parametrize("family", MULTIMODAL)
+def test_the_head_of_a_vision_language_model_is_fused(family):
+    text, vision, own = MULTIMODAL[family]
+    config = transformers.AutoConfig.for_model(
+        family, text_config=SIZES | SMALL | text, vision_config=VISION | vision, **own
+    )
+    stock = transformers.AutoModelForImageTextToText.from_config(config).to(DEVICE).train()
+    ours = megawatt.optimize(copy.deepcopy(stock), only="loss")
+    assert_same_step(stock, ours, batch(1, 5))
+    assert_ran(ours, "linear_cross_entropy")
+    assert not built(ours.eval()(**batch()).logits)
 
 
 def test_a_tuple_output():

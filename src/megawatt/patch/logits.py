@@ -18,6 +18,7 @@ from megawatt.ops.precision import matmul_dtype
 from megawatt.patch.deferred import Deferred
 from megawatt.patch.integrations.hooks import is_sharding
 from megawatt.runtime import private
+from megawatt.runtime.autograd import needs_gradient
 from megawatt.runtime.replay.aten import tensors_in
 
 Operands = Sequence[Any]  # the head's input, its weight, and its bias or None
@@ -52,9 +53,10 @@ class Formula(NamedTuple):
 class Head:
     """One call of a head. `kept` is what its logits are computed from."""
 
-    def __init__(self, operands: Operands, dtype: torch.dtype) -> None:
+    def __init__(self, operands: Operands, dtype: torch.dtype, on_read: Callable[[], None] | None = None) -> None:
         self.operands = self.kept = operands
-        self.dtype = dtype
+        self.dtype, self.on_read = dtype, on_read
+        self.has_graph = needs_gradient(*operands)
         self.for_gradient: list[Operands] = []  # gets `kept` once the caller may read the logits' gradient
 
     def keep_copies(self) -> None:
@@ -89,6 +91,11 @@ class DeferredLogits(Deferred):
         if self.is_unread:
             with torch.no_grad():
                 self.shared.append(self.formula(self.head.kept))
+            if self.head.on_read is not None:
+                self.head.on_read()
+        if not self.head.has_graph:  # so nothing will need the copy of the weight again
+            with torch.no_grad():
+                self.head = Head(self.head.operands, self.head.dtype)
         return self.shared[0]
 
     def converted(self, dtype: torch.dtype, device: torch.device, alias: bool) -> Deferred | None:
@@ -225,7 +232,9 @@ class _Loss(torch.autograd.Function):
         return _Gradient.of(ctx.like, len(steps), after_steps, of_operands), None, None, None
 
 
-def summed_loss(logits: DeferredLogits, targets: Tensor, ignore_index: int, live: int | None) -> Tensor | None:
+def summed_loss(
+    logits: DeferredLogits, targets: Tensor, ignore_index: int, live: int | None, expects_backward: bool = True
+) -> Tensor | None:
     """Returns the cross entropy of logits that are still unread, or None. `live` targets are not ignored."""
     is_fusable = logits.is_direct and logits.is_unread and matmul_dtype(logits.head.operands[0]) == logits.head.dtype
     if not is_fusable or (shaping := logits.formula.scale_and_cap()) is None:
@@ -235,9 +244,11 @@ def summed_loss(logits: DeferredLogits, targets: Tensor, ignore_index: int, live
     x, weight, bias = operands
     scale, softcap = shaping
     rows, labels = (x, targets) if live is None else without_ignored(x, targets, ignore_index, live)
-    total = ops.linear_cross_entropy(
-        rows, weight, labels, bias=bias, logit_scale=scale, softcap=softcap, ignore_index=ignore_index, reduction="sum"
-    )
+    options: dict[str, Any] = {"bias": bias, "logit_scale": scale, "softcap": softcap, "ignore_index": ignore_index}
+    if expects_backward or not logits.head.has_graph:
+        total = ops.linear_cross_entropy(rows, weight, labels, reduction="sum", **options)
+    else:  # a sum would compute its gradients at once
+        total = ops.linear_cross_entropy(rows, weight, labels, reduction="none", **options).sum()
     if not total.requires_grad:
         return total
     edges = [get_gradient_edge(each) if each is not None and each.requires_grad else None for each in operands]

@@ -1,6 +1,6 @@
 """The head and the loss of a causal language model, fused so that the model need not build its logits.
 
-The model's own forward stays in charge. While it trains on labels, its head returns deferred logits, and its
+The model's own forward stays in charge. While it is given labels, its head returns deferred logits, and its
 `loss_function` takes the fused path if nothing has read them on the way.
 """
 
@@ -8,6 +8,7 @@ import functools
 import inspect
 import sys
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -61,6 +62,7 @@ class _LossStep:
     patch: "HeadPatch"
     live: LabelCount | None
     ops_before: int | None  # BackendLog.count() at the start, if the loss is so small that it follows the layers
+    on_read: Callable[[], None] | None
     head: Head | None = None
     is_fused: bool = False
 
@@ -86,7 +88,7 @@ class HeadPatch(ForwardPatch):
         if layer._forward_hooks:  # FSDP's, which frees the weight before the loss needs it
             parameters = (None if x is None else x.clone() for x in parameters)
         # The caller gets the input too, as the last hidden state, and may write into it.
-        step.head = Head((args[0].clone(), *parameters), matmul_dtype(args[0]))
+        step.head = Head((args[0].clone(), *parameters), matmul_dtype(args[0]), step.on_read)
         return step.head.logits()
 
     def compiled(self, *args: Any, **kwargs: Any) -> Any:
@@ -97,6 +99,7 @@ class HeadPatch(ForwardPatch):
 class LossPatch(ForwardPatch):
     pattern = "loss"
     trains_entropy = False  # whether the entropy from TRL's head had a gradient in the last backward
+    logits_were_read = False  # in evaluation
     _lease: Lease | None = None
 
     def __init__(self, model: Any) -> None:
@@ -147,7 +150,10 @@ class LossPatch(ForwardPatch):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         at = self.labels_position
         labels = args[at] if at is not None and len(args) > at else kwargs.get("labels")
-        if not (self.module.training and isinstance(labels, Tensor)) or kwargs.get("fused_lm_head"):
+        if not isinstance(labels, Tensor) or kwargs.get("fused_lm_head"):
+            return self.stock(*args, **kwargs)
+        if self._evaluates() and (reason := self._why_evaluation_builds_logits(labels)) is not None:
+            self.note_fallback(f"in evaluation, {reason}")
             return self.stock(*args, **kwargs)
         begin, end = self._begin, self._end
         if torch.compiler.is_compiling():
@@ -181,12 +187,30 @@ class LossPatch(ForwardPatch):
         targets = targets.to(logits.device)
         live = None if step.live is None else step.live.of(given, is_shifted, ignore_index)
         with self.backend_log:
-            total = summed_loss(logits, targets, ignore_index, live)
+            total = summed_loss(logits, targets, ignore_index, live, expects_backward=step.on_read is None)
         if total is None:
             return None
         step.is_fused = True
         count = (targets != ignore_index).sum() if num_items_in_batch is None else num_items_in_batch
         return total.float() / (count.to(total.device) if isinstance(count, Tensor) else count)
+
+    def _evaluates(self) -> bool:
+        return not (self.module.training and torch.is_grad_enabled())
+
+    def _why_evaluation_builds_logits(self, labels: Tensor) -> str | None:
+        """Returns why deferred logits would cost more than stock's. With no backward, they have less to save."""
+        if torch.compiler.is_compiling() or is_capturing(labels):
+            return "a compiled or captured forward builds its logits"
+        if self.logits_were_read:
+            return "the logits have been read, and deferring them again would repeat their GEMM"
+        layer = getattr(self.module, self.head_name)
+        copies = 1 + bool(layer._forward_hooks)  # a sharded head is cloned too
+        if labels.numel() < copies * getattr(layer, "in_features", 0):
+            return "the logits of so few tokens are smaller than the copy of the head that deferring them keeps"
+        return None
+
+    def _note_read(self) -> None:
+        self.logits_were_read = True
 
     def _begin(self, labels: Tensor, shift_labels: Any) -> _LossStep | None:
         """Starts a step in this thread, and returns the step that was running."""
@@ -204,7 +228,8 @@ class LossPatch(ForwardPatch):
             can_count = given.is_cuda and not (is_small or is_capturing(given) or given.is_inference())
             self.heads[0].steps += 1
             live = LabelCount(given, given is not labels) if can_count else None
-            step = _LossStep(self.heads[0], live, BackendLog.count() if is_small else None)
+            on_read = self._note_read if self._evaluates() else None
+            step = _LossStep(self.heads[0], live, BackendLog.count() if is_small else None, on_read)
         _thread.step = step
         return outer
 
