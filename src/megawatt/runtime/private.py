@@ -135,6 +135,11 @@ def version_of(x: Tensor) -> int:
     return x._version
 
 
+def base_of(x: Tensor) -> Tensor:
+    """Returns the tensor that x is a view of, or x itself."""
+    return x if x._base is None else x._base
+
+
 def storage_id(x: Tensor) -> int:
     return int(x.untyped_storage()._cdata)
 
