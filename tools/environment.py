@@ -38,6 +38,8 @@ _TEST_TOOLS = (
     "diffusers",
     "playwright",
     "trl",
+    "bitsandbytes",
+    "torchao",
     "hypothesis",
     "hatchling",
 )

@@ -100,26 +100,27 @@ def test_an_lstm_is_named():
 @pytest.mark.parametrize(
     ("config", "word"),
     [
-        (peft.LoraConfig(r=2, target_modules=["v_proj"], use_dora=True), "Dora"),
+        (peft.LoraConfig(r=2, target_modules=["v_proj"], alora_invocation_tokens=[3], task_type="CAUSAL_LM"), "ALora"),
         (peft.IA3Config(target_modules=["v_proj"], feedforward_modules=[]), "ia3"),
     ],
-    ids=["DoRA", "IA3"],
+    ids=["aLoRA", "IA3"],
 )
-def test_an_adapter_that_is_not_plain_lora_is_named(config, word):
+def test_an_adapter_that_is_neither_lora_nor_dora_is_named(config, word):
     model = megawatt.optimize(peft.get_peft_model(build(num_hidden_layers=1), config))
     for report in reports(model):
         assert_named(report, f"base_model.model.{LAYER}.self_attn.v_proj", "adapter:", word)
         assert report.share < 1
 
 
-def test_plain_lora_is_ours():
-    config = peft.LoraConfig(r=2, target_modules=["v_proj"])
+@pytest.mark.parametrize("use_dora", [False, True])
+def test_lora_and_dora_are_ours(use_dora):
+    config = peft.LoraConfig(r=2, target_modules=["v_proj"], use_dora=use_dora)
     for report in reports(megawatt.optimize(peft.get_peft_model(build(num_hidden_layers=1), config))):
         assert (report.share, report.stock) == (1, {})
 
 
 class Int8Linear(nn.Linear):
-    """A Linear with a forward of its own, as the layers of bitsandbytes are."""
+    """A Linear with a forward of its own, from a library that megawatt does not know."""
 
     def __init__(self, layer):
         super().__init__(layer.in_features, layer.out_features, bias=False)

@@ -18,7 +18,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from megawatt.graph.composite import CompositeParts, composite_of
 from megawatt.graph.origin import bindings_of, is_installed
+from megawatt.runtime.private import no_subclass_functions
 from megawatt.runtime.refusal import Refusal
 
 HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
@@ -59,7 +61,8 @@ class Guard:
 
     It holds every attribute of each object that it has reached. It goes on into an attribute once some code has named
     it, so a reference to a trainer that the forward never reads is not followed. Parameters and buffers may be
-    exchanged for others of the same shape and dtype, since a replay takes them from their modules.
+    exchanged for others of the same shape and dtype, since a replay takes them from their modules. So may the parts of
+    a composite parameter, such as a quantised weight's scales.
     """
 
     def __init__(self, root: nn.Module) -> None:
@@ -80,6 +83,7 @@ class Guard:
         self._unnamed: dict[str, list[Callable[[], None]]] = defaultdict(list)
         self._undo: list[tuple[Any, list[Any]]] | None = None
         self._class_attributes: list[tuple[type, str, Any]] = []
+        self._composites: list[CompositeParts] = []
         self.add_root(root)
 
     def add_root(self, root: nn.Module) -> None:
@@ -95,7 +99,9 @@ class Guard:
             return False
         tensors, first_index = self.tensors(), dict[int, int]().setdefault
         attribute_counts = list(map(len, map(vars, tensors)))
-        if list(map(_METADATA, tensors)) != self._metadata or attribute_counts != self._attribute_counts:
+        with no_subclass_functions():  # a quantised weight would run Python for each read
+            metadata = list(map(_METADATA, tensors))
+        if metadata != self._metadata or attribute_counts != self._attribute_counts:
             return False
         return list(map(first_index, map(id, tensors), itertools.count())) == self._ties and self._reads_hold()
 
@@ -134,7 +140,8 @@ class Guard:
     @contextlib.contextmanager
     def unchanging(self) -> Iterator[None]:
         """Undoes what a call changes among the guarded values, and then refuses it."""
-        self._undo = [(container, _contents(container)) for container in self._containers.values()]
+        containers = *self._containers.values(), *(each for parts in self._composites for each in parts.dicts())
+        self._undo = [(container, _contents(container)) for container in containers]
         try:
             yield
         finally:
@@ -251,12 +258,25 @@ class Guard:
 
     def _add_module(self, module: nn.Module) -> None:
         own = vars(module)
-        self._add_attributes(own, ("_parameters", "_buffers", *HOOKS))
+        composites = {name: found for name, x in own["_parameters"].items() if (found := composite_of(type(x)))}
+        # A layer may keep a second reference to its weight's state.
+        nested = [name for composite in composites.values() for name in composite.nested]
+        self._add_attributes(own, ("_parameters", "_buffers", *HOOKS, *nested))
         for tensors in (own["_parameters"], own["_buffers"]):
             self._add_container(tensors, [tensors.keys])
-            self._add_tensors(tensors.values()) if tensors else None
+            self._add_tensors(tensors.values(), [own["_parameters"][name] for name in composites]) if tensors else None
+        for name, composite in composites.items():
+            self._add_composite(CompositeParts(own["_parameters"], name, composite), composite.nested)
         for name in HOOKS:  # what a hook holds is irrelevant, since a hooked part is not traced
             self._add_container(own[name])
+
+    def _add_composite(self, parts: CompositeParts, nested: Sequence[str]) -> None:
+        self._composites.append(parts)
+        self._add_read(CompositeParts.settings, parts)
+        self._add_tensors(parts)
+        for name, value in (item for each in parts.dicts() for item in each.items()):
+            if name not in nested and not isinstance(value, (Tensor, *_IMMUTABLE)):
+                self._when_named(name, functools.partial(self._follow, value, name))
 
     def _add_attributes(self, attributes: dict[str, Any], unfollowed: Iterable[str] = ()) -> None:
         # A hook may leave each call's activations on its module, so tensors are held only once some code names them.
@@ -300,7 +320,7 @@ class Guard:
             self._views += views
             self._items += _read_all(views)
 
-    def _add_tensors(self, view: Iterable[Any]) -> None:
+    def _add_tensors(self, view: Iterable[Any], composites: Sequence[Tensor] = ()) -> None:
         self._tensor_views.append(view)
         first = len(self._metadata)
         for x in view:
@@ -309,7 +329,7 @@ class Guard:
                 self._metadata.append(_METADATA(x))
                 self._attribute_counts.append(len(vars(x)))
         for index, x in enumerate((x for x in view if x is not None), first):
-            for name in vars(x):
+            for name in () if id(x) in map(id, composites) else vars(x):
                 self._when_named(name, functools.partial(self._add_attributes_of_tensor, index))
 
     def _add_attributes_of_tensor(self, index: int) -> None:

@@ -10,13 +10,14 @@ from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
 from megawatt.graph.call import Call, order_of
+from megawatt.graph.composite import composite_of
 from megawatt.graph.guard import Guard
 from megawatt.graph.monitor import Trust, monitoring
 from megawatt.graph.sizes import PrimeCollision, Size, Sizes
 from megawatt.graph.tracer import FILLED_UNSEEN, Opaque, Tracer, active_tracer, drop, in_order, is_unfilled
 from megawatt.runtime.ir import Program, Value
 from megawatt.runtime.modes import is_capturing
-from megawatt.runtime.private import pytree
+from megawatt.runtime.private import no_subclass_functions, pytree
 from megawatt.runtime.refusal import Refusal
 from megawatt.runtime.replay.aten import storage_of
 
@@ -28,9 +29,15 @@ class Trace(NamedTuple):
     leaves: Sequence[Any]  # of the output, with the class Value in the place of each of the program's
     tree: Any
     visited: Sequence[Any]  # the patches that the call passed through
+    packed: Sequence[int] = ()  # the places, among the held tensors, of subclasses whose memory is all that is read
 
     def held(self, guard: Guard) -> list[Tensor]:
-        return [*map(guard.tensors().__getitem__, self.indices), *self.constants]
+        held = [*map(guard.tensors().__getitem__, self.indices), *self.constants]
+        if self.packed:  # a subclass would run Python whenever a launch plan reads its address or its shape
+            with no_subclass_functions():
+                for at in self.packed:
+                    held[at] = held[at].as_subclass(torch.nn.Parameter)
+        return held
 
     def output_of(self, results: Sequence[Any]) -> Any:
         if self.tree.is_leaf() and results:
@@ -99,7 +106,14 @@ def _trace(function: Callable[..., Any], call: Call, tracer: Tracer, trust: Trus
     program = Program(list(tracer.held.values()), inputs, [*tracer.prologue, *tracer.nodes], outputs)
     program, constants = _folded(_with_own_outputs(program, tracer, results, keeps_layout))
     leaves = [Value if isinstance(leaf, Tensor) or type(leaf) is Opaque else leaf for leaf in leaves]
-    return Trace(program, list(tracer.held), constants, leaves, tree, list(tracer.visited))
+    # A static graph, which only fixed sizes have, knows the held tensors by their identity.
+    packed = () if call.dynamic is None else _packed_among(tracer.guard.tensors(), list(tracer.held))
+    return Trace(program, list(tracer.held), constants, leaves, tree, list(tracer.visited), packed)
+
+
+def _packed_among(tensors: Sequence[Tensor], indices: Sequence[int]) -> list[int]:
+    composites = (composite_of(type(tensors[index])) for index in indices)
+    return [at for at, composite in enumerate(composites) if composite is not None and composite.linear is None]
 
 
 def _placeholder(x: Any, axes: Sequence[int], tracer: Tracer, is_dynamic: bool) -> Any:

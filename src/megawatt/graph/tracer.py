@@ -8,6 +8,7 @@ import functools
 import math
 import numbers
 import sys
+import types
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NoReturn
@@ -19,6 +20,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import TorchFunctionMode
 
 from megawatt.graph.call import methods_of, order_of
+from megawatt.graph.composite import composite_of
 from megawatt.graph.guard import Guard
 from megawatt.graph.sharing import Labelled
 from megawatt.graph.sizes import NEEDS_SIZES, Size, Sizes
@@ -40,7 +42,13 @@ _SIZES = frozenset({"shape", "size", "numel", "nelement", "__len__", "stride", "
 _UNFILLED = aten.ALLOCATIONS | {"new"}
 FILLED_UNSEEN = "it reads an empty tensor, which a kernel of its own may have filled"
 _OUT_OF_PLACE: dict[str, Any] = {"add_": torch.add, "sub_": torch.sub, "mul_": torch.mul, "div_": torch.div}
+_METADATA = frozenset({"device", "dim", "dtype", "is_cuda", "is_meta", "ndim", "requires_grad", "shape", "size"})
+_NOT_PLAIN = "a tensor is sharded, quantised, offloaded or not dense"
 active_tracer = ThreadSetting["Tracer | None"](None)
+# By the name of a library's op: a function that takes the tracer and the op's arguments, and traces an equivalent.
+STAND_INS: dict[str, Callable[..., Tensor]] = {}
+# Each says whether a frame is the forward of an autograd.Function whose backward is what autograd would derive.
+DIFFERENTIABLE: list[Callable[[types.FrameType], bool]] = []
 
 
 class Opaque:
@@ -84,7 +92,8 @@ class Tracer(TorchFunctionMode):
         self.scope: tuple[Any, ...] = ()
         self.visited: dict[Any, None] = {}  # all that has been in the scope
         self.refusal: str | None = None
-        self._modes, self._indices = modes(), dict[int, int]()
+        self.unshared: set[Value] = set()  # results that nothing else refers to, so that a clone of one is needless
+        self._modes, self._indices, self._has_grad = modes(), dict[int, int](), torch.is_grad_enabled()
         self._values: dict[int, tuple[weakref.ref[Tensor], Value, int]] = {}  # by id; the int counts writes so far
         self._writes: dict[StorageWeakRef, int] = {}
         self._cse: dict[Hashable, Value] = {}  # for common subexpression elimination
@@ -111,7 +120,7 @@ class Tracer(TorchFunctionMode):
                 self._cse[x.value] = self.prologue[-1]
             return self._cse[x.value]
         if not isinstance(x, Tensor):
-            return x if isinstance(x, (*_PLAIN, Labelled)) else self.refuse(f"it passes on a {type(x).__name__}")
+            return x if isinstance(x, (*_PLAIN, Labelled, Value)) else self.refuse(f"it passes on a {type(x).__name__}")
         if id(x) not in self._values:
             return self._hold(x)
         reference, value, writes = self._values[id(x)]
@@ -121,14 +130,20 @@ class Tracer(TorchFunctionMode):
             self.refuse("it writes into a tensor, and reads that through another view")
         return value
 
-    def leaf(self, function: Callable[..., Tensor], fake: Callable[..., Tensor], *args: Any, **facts: Any) -> Tensor:
-        """Adds a call of our own without running it. `fake` gets the arguments' nodes, and returns a fake result."""
+    def leaf(
+        self, function: Callable[..., Tensor], fake: Callable[..., Tensor], *args: Any, once: bool = False, **facts: Any
+    ) -> Tensor:
+        """Adds a call of our own without running it. `fake` gets the arguments' nodes, and returns a fake result.
+
+        With `once`, calls with the same arguments are one node.
+        """
         with private.no_torch_functions(), private.no_dispatch_modes():
             node = self.graph.call(function, map_aggregate(args, self.value_of), scope=self.scope, **facts)
+            node = self._cse.setdefault((function, repr(node.args)), node) if once else node
             trains = torch.is_grad_enabled() and any(x.is_tensor and x.requires_grad for x in node.reads)
             result = fake(*node.args).requires_grad_(trains).clone()
             follows_effect = any(x.is_eager and x not in self.prologue for x in node.reads)
-            self._add(node.note(is_eager=follows_effect), result)
+            self._add(node.note(is_eager=node.is_eager or follows_effect), result)
         return result
 
     def unpack(self, opaque: Opaque, function: Callable[[Any], Sequence[Any]], count: int) -> list[Opaque]:
@@ -148,6 +163,14 @@ class Tracer(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = _name_of(function), kwargs or {}
+        if self._has_grad and not torch.is_grad_enabled() and _is_within_a_differentiable_function():
+            with torch.enable_grad():
+                return self.__torch_function__(function, types, args, kwargs)
+        if (stand_in := _stand_in_for(function, name, args)) is not None:
+            self._require_same_modes()
+            return stand_in(self, *args, **kwargs)
+        if name in _METADATA and args and composite_of(type(args[0])) is not None:
+            return function(*args, **kwargs)
         if name in _UNTRACEABLE or kwargs.get("out") is not None or (name == "batch_norm" and kwargs.get("training")):
             self.refuse(f"it uses {name}")
         if name == "_set_grad_enabled":
@@ -165,8 +188,7 @@ class Tracer(TorchFunctionMode):
             if any(not value.is_tensor for value in values_in((given, named))):  # as torch.sym_float is given one
                 self.refuse(NEEDS_SIZES)
             return self._wrap_sizes(name, result)
-        if modes() != self._modes or private.pack_hook() is not drop:
-            self.refuse("it checkpoints, or switches autocast or gradients")
+        self._require_same_modes()
         is_random = self.ops.is_random
         if name == "scaled_dot_product_attention":
             is_random = bool(kwargs.get("dropout_p", args[4] if len(args) > 4 else 0))
@@ -175,7 +197,11 @@ class Tracer(TorchFunctionMode):
             result = args[0] if result is None else result
         elif args and result is args[0]:
             return result
-        elif name == "contiguous" or _scales_by_one(name, given, named, result):
+        elif (
+            name == "contiguous"
+            or self._is_needless_clone(name, given, named)
+            or _scales_by_one(name, given, named, result)
+        ):
             self._bind(result, given[0])
             return result
         else:
@@ -190,6 +216,15 @@ class Tracer(TorchFunctionMode):
                 self.refuse(FILLED_UNSEEN)
         self._add(node, result)
         return result
+
+    def _require_same_modes(self) -> None:
+        if modes() != self._modes or private.pack_hook() is not drop:
+            self.refuse("it checkpoints, or switches autocast or gradients")
+
+    def _is_needless_clone(self, name: str, given: Any, named: Any) -> bool:
+        if name != "clone" or named:
+            return False
+        return (given[0].args[0] if given[0].kind == "to" else given[0]) in self.unshared
 
     def _wrap_sizes(self, name: str, result: Any) -> Any:
         """Returns a result that is no tensor, with each dynamic size in it wrapped as a `Size`."""
@@ -237,8 +272,9 @@ class Tracer(TorchFunctionMode):
         return value
 
     def _require_plain(self, x: Tensor) -> None:
-        if type(x) not in (Tensor, torch.nn.Parameter) or x.layout != torch.strided or x.is_nested or x.is_meta:
-            self.refuse("a tensor is sharded, quantised, offloaded or not dense")
+        is_known = type(x) in (Tensor, torch.nn.Parameter) or composite_of(type(x)) is not None
+        if not is_known or x.layout != torch.strided or x.is_nested or x.is_meta:
+            self.refuse(_NOT_PLAIN)
 
     def _argument(self, x: Any) -> Any:
         """Returns what the graph holds for one argument of a PyTorch function."""
@@ -246,6 +282,8 @@ class Tracer(TorchFunctionMode):
             x._refuse()
         if type(x) is int:
             self.sizes.check_fixed(x)
+        if (composite := composite_of(type(x))) is not None and composite.linear is not None:
+            self.refuse(_NOT_PLAIN)
         return self.value_of(x)
 
 
@@ -299,6 +337,20 @@ def drop(_: Any) -> Any:
 def in_order(x: Tensor, order: Sequence[int]) -> Tensor:
     """Returns x with its axes in memory in that order."""
     return x.permute(*order).contiguous().movedim(tuple(range(x.ndim)), tuple(order))
+
+
+def _stand_in_for(function: Any, name: str, args: Sequence[Any]) -> Callable[..., Tensor] | None:
+    if isinstance(function, private.OpOverload):
+        return STAND_INS.get(function.name())
+    composite = composite_of(type(args[1])) if name == "linear" and len(args) > 1 else None
+    return None if composite is None else composite.linear
+
+
+def _is_within_a_differentiable_function() -> bool:
+    frame: types.FrameType | None = sys._getframe()
+    while frame is not None and not any(accepts(frame) for accepts in DIFFERENTIABLE):
+        frame = frame.f_back
+    return frame is not None
 
 
 def _scales_by_one(name: str, given: Any, named: Any, result: Any) -> bool:

@@ -1,8 +1,8 @@
 """torch.nn.Linear on our GEMM, and the rule for when that is worth calling."""
 
-import torch.nn.functional as F
 from torch import Tensor, nn
 
+from megawatt.ops.matmul.formats.op import plain_linear
 from megawatt.ops.matmul.op import linear
 from megawatt.runtime.device import why_no_kernel
 from megawatt.runtime.forcing import forced_backend
@@ -33,4 +33,4 @@ def project(x: Tensor, weight: Tensor, bias: Tensor | None, precision: str | Non
     min_tokens = 0 if out % 8 or width % 8 or not out * width else _MIN_FLOPS // (2 * out * width)
     if not x.is_nested and is_worth_calling("linear", x, precision, min_tokens):
         return linear(x, weight, bias, precision=precision)
-    return F.linear(x, weight, bias)
+    return plain_linear(x, weight, bias)

@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
 from megawatt.patch.base import Patch, is_plain, peek_record, why_a_part_must_be_called, why_not_bypassed
 from megawatt.patch.fused import FusedPatch
 from megawatt.patch.integrations.layers import is_adapted, is_linear, why_adapter_is_stock, widths_of
+from megawatt.patch.integrations.quantized import is_library_layer, why_layer_is_stock
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 
@@ -65,7 +66,12 @@ def _why_stock(module: nn.Module) -> str | None:
     if isinstance(module, nn.RNNBase | nn.RNNCellBase) or names & {"A_log", "dt_bias", "time_decay", "recurrent_param"}:
         return "recurrent: no fused kernel takes such a layer"
     if is_adapted(module):
+        base: Any = module.base_layer
+        if is_library_layer(base) and (reason := _why_stock(base)) is not None:
+            return reason  # the adapter is fused only into a GEMM of ours
         return (reason := why_adapter_is_stock(module)) and f"adapter: {reason}"
+    if is_library_layer(module):
+        return (reason := why_layer_is_stock(module)) and f"quantised: {reason}"
     if widths_of(module) and not is_linear(module) and type(module).forward is not nn.Linear.forward:
         is_quantised = not all(map(is_plain, _weights_of(module))) or not _weights_of(module)
         return f"{'quantised: ' * is_quantised}it is a {kind}, so its own forward runs"

@@ -12,6 +12,7 @@ from megawatt.ops.matmul.engines import check_precision
 from megawatt.ops.validate import check_choice
 from megawatt.patch.base import Patch, Skipped, drop_record, patch_of, peek_record, record_of
 from megawatt.patch.fused import FusedPatch
+from megawatt.patch.integrations import quantized
 from megawatt.patch.integrations.diffusers import layout
 from megawatt.patch.integrations.diffusers import patterns as diffusion
 from megawatt.patch.integrations.transformers import attention, generate, loss, rope
@@ -29,7 +30,8 @@ FINDERS = {
     "generate": [lambda root: generate.find(root, optimize, restore)],
 }
 PATTERNS = (*FINDERS, "resnet", "graph")
-HELPERS = (*attention.HELPERS, fp8.Fp8Patch.pattern)  # which serve the patterns, and are made anew by each call
+# These serve the patterns, and are made anew by each call.
+HELPERS = (*attention.HELPERS, fp8.Fp8Patch.pattern, quantized.LibraryLayerPatch.pattern)
 
 
 def optimize(
@@ -73,7 +75,8 @@ def optimize(
             finding.install()
             record_of(finding.module).refusals.pop(finding.pattern, None)
     patches = patches_of(root)
-    for helper in list(itertools.chain(attention.helpers_in(root), fp8.find(patches if precision == "fp8" else ()))):
+    in_fp8 = fp8.find(patches if precision == "fp8" else ())
+    for helper in list(itertools.chain(attention.helpers_in(root), in_fp8, quantized.helpers_of(patches))):
         helper.install()
     for patch in patches_of(root, helpers=True):
         patch.precision = precision if (precision == "int8") == (patch.pattern == "generate") else None

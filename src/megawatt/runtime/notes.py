@@ -16,6 +16,9 @@ class TensorNotes(Generic[Note]):
     def __init__(self) -> None:
         self._by_id: dict[int, tuple[weakref.ref[Tensor], Note, tuple[Tensor | None, ...], list[int]]] = {}
 
+    def __len__(self) -> int:
+        return len(self._by_id)
+
     def put(self, tensor: Tensor, note: Note, sources: tuple[Tensor | None, ...] = ()) -> None:
         if not tensor.is_inference():  # which has no version counter
             key = id(tensor)

@@ -7,7 +7,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from megawatt.ops.gate.reference import ACTIVATIONS
+from megawatt.ops.matmul.formats.op import plain_linear
 from megawatt.ops.precision import cast_for_matmul, upcast
+from megawatt.runtime import recompute
 
 
 def matmul(a: Tensor, b: Tensor) -> Tensor:
@@ -24,7 +26,7 @@ def linear(
     precision: str | None = None,
 ) -> Tensor:
     if precision is None:
-        z = F.linear(x, weight, bias)
+        z = plain_linear(x, weight, bias)
     else:
         x, rows = cast_for_matmul(x), x.shape[:-1].numel()
         z = _Fp8Linear.apply(x.reshape(rows, x.shape[-1]), cast_for_matmul(weight))  # type: ignore[no-untyped-call]
@@ -63,10 +65,12 @@ def _fp8_matmul(a: Tensor, b: Tensor) -> Tensor:
 class _Fp8Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
-        ctx.save_for_backward(x, weight)
+        saved, ctx.recompute_info = ((weight,), None) if torch.compiler.is_compiling() else recompute.pack([weight])
+        ctx.save_for_backward(x, *saved)
         return _fp8_matmul(x, weight)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, Tensor]:
-        x, weight = ctx.saved_tensors
+        x, *saved = ctx.saved_tensors
+        weight: Any = recompute.unpack(saved, ctx.recompute_info)[0]
         return _fp8_matmul(dy, weight.t()), _fp8_matmul(dy.t(), x.t())

@@ -6,6 +6,10 @@ from torch import nn
 
 from megawatt.nn.linear import Linear
 
+_LORA_LAYERS = frozenset(
+    f"peft.tuners.lora.{name}" for name in ("layer.Linear", "bnb.Linear4bit", "torchao.TorchaoLoraLinear")
+)
+
 
 def is_linear(layer: Any) -> bool:
     """Returns whether `layer` is a plain linear layer, or GPT-2's, whose weight is transposed."""
@@ -26,7 +30,8 @@ def is_adapted(layer: Any) -> bool:
 
 
 def why_adapter_is_stock(layer: Any) -> str | None:
-    if (type(layer).__name__, type(layer).__module__) != ("Linear", "peft.tuners.lora.layer"):
-        return f"it is a {type(layer).__module__}.{type(layer).__name__}, and only plain LoRA is fused"
+    if (name := f"{type(layer).__module__}.{type(layer).__name__}") not in _LORA_LAYERS:
+        return f"it is a {name}, and only LoRA and DoRA are fused"
     variants = [type(layer.lora_variant[name]).__name__ for name in layer.active_adapters if name in layer.lora_variant]
-    return f"it uses {variants[0]}, and only plain LoRA is fused" if variants else None
+    others = [variant for variant in variants if variant != "DoraLinearVariant"]
+    return f"it uses {others[0]}, and only LoRA and DoRA are fused" if others else None

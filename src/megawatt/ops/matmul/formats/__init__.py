@@ -1,0 +1,1 @@
+"""The formats in which a matmul's weight may be stored."""

@@ -1,0 +1,53 @@
+"""A quantised weight, as an operand of a matmul."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+NESTED_BLOCK = 256  # quantised scales that share one scale
+
+_FP4_MAGNITUDES = (0, 1 / 192, 2 / 3, 1, 1 / 3, 1 / 2, 1 / 6, 1 / 4)
+_TABLES = {
+    # The quantiles of a normal distribution, from QLoRA (Dettmers et al., 2023).
+    "nf4": (
+        -1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453, -0.28444138169288635,
+        -0.18477343022823334, -0.09105003625154495, 0.0, 0.07958029955625534, 0.16093020141124725,
+        0.24611230194568634, 0.33791524171829224, 0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0,
+    ),
+    "fp4": (*_FP4_MAGNITUDES, *(-magnitude for magnitude in _FP4_MAGNITUDES)),
+}  # fmt: skip
+
+
+class WeightFormat(NamedTuple):
+    rows: int
+    cols: int
+    block: int  # consecutive elements, in row-major order, that share a scale
+    dtype: torch.dtype  # in which the GEMM takes the weight
+
+
+class QuantizedWeight(NamedTuple):
+    """A weight [rows, cols] whose elements are (value - zero point) * scale.
+
+    With a `table`, each byte of `values` holds two indices into it, the first in the high bits, whatever the tensor's
+    dtype. Without, `values` are int8 or e4m3. With `scale_codes` the scales are nested: a block's scale is
+    `scale_table[its code] * the scale of its NESTED_BLOCK codes + scale_offset`.
+    """
+
+    format: WeightFormat
+    values: Tensor
+    scales: Tensor
+    zero_points: Tensor | None = None
+    table: Tensor | None = None
+    scale_codes: Tensor | None = None
+    scale_table: Tensor | None = None
+    scale_offset: Tensor | None = None
+
+
+def table_of(name: str, device: torch.device) -> Tensor:
+    """Returns the 16 values of "nf4" or "fp4"."""
+    return torch.tensor(_TABLES[name], dtype=torch.float32, device=device)
+
+
+def flat(x: Tensor) -> Tensor:
+    return x.contiguous().view(-1)
