@@ -17,6 +17,8 @@ from megawatt import cli
 from megawatt.engines.denoise.update import update
 from megawatt.harness.check import differentiable_inputs, outputs_of
 from megawatt.ops.conv.conv2d import add_bias_residual, channels_last, conv_by_im2col, upsample_2x
+from megawatt.ops.matmul.formats.op import dequantize
+from megawatt.ops.matmul.formats.weight import QuantizedWeight, WeightFormat
 from megawatt.ops.norm.op import NormOptions, modulated_norm
 from megawatt.ops.spec import Case, fixed, normal
 from megawatt.runtime.cuda import CudaKernel
@@ -300,6 +302,9 @@ def test_every_kernel_builds_for_sm_90(monkeypatch, tmp_path):
         with torch.device("meta"):
             run_paged_decoding_step()
             run_kernels_of_fused_programs()
+            for table in (None, torch.empty(16)):
+                form, values = WeightFormat(8, 64, 64, torch.bfloat16), torch.empty(512, dtype=torch.int8)
+                dequantize(QuantizedWeight(form, values, torch.empty(8), table=table))
         # The lab's verdicts mean nothing here, since no kernel runs. Without a GPU it compiles its CUDA C++ too.
         patch.setattr(torch.cuda, "is_available", lambda: False)
         patch.setattr(os, "environ", dict(os.environ))  # or the command would switch to the interpreter

@@ -160,11 +160,11 @@ class Program(NamedTuple):
         return found
 
     def live_into(self, later: set[Value]) -> list[Value]:
-        """Returns the values that `later` and the outputs read from the other nodes, except views of held tensors."""
+        """Returns the values that `later` and the outputs read from the other nodes, except forms of held tensors."""
         reads = [value for node in self.nodes if node in later for value in node.reads]
         varying, held = self.downstream(self.inputs), set(self.held)
         made = dict.fromkeys(value for value in (*reads, *self.outputs) if not value.is_input and value not in later)
-        return [value for value in made if value in varying or value.base not in held]
+        return [x for x in made if x in varying or (x.base not in held and x.base.kind != "dequantize")]
 
     def copy(self) -> "Program":
         """Returns the same program in a graph of its own, which ends in an output node."""

@@ -3,6 +3,7 @@
 import contextlib
 from typing import Any
 
+from megawatt.graph.quantized import with_quantized_operands
 from megawatt.graph.rewriter import Options, Rewriter, is_float
 from megawatt.graph.rules import activations, adapters, attention, convolutions, layers, norms, rope
 from megawatt.runtime.ir import Program
@@ -46,4 +47,4 @@ def fused(program: Program, options: Options) -> tuple[Program, set[tuple[str, A
             if node not in rewriter.erased and node.shape.numel() and is_float(node, node.reads[0]):
                 with contextlib.suppress(KeyError):  # from `bind_arguments`, for an option that the rule does not know
                     rule(rewriter, node)
-    return rewriter.finished(), rewriter.fused
+    return with_quantized_operands(rewriter.finished()), rewriter.fused

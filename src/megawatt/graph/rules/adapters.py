@@ -15,6 +15,7 @@ from megawatt.graph.rewriter import (
 )
 from megawatt.graph.rules.layers import is_in_attention_or_mlp, layer_of
 from megawatt.nn.linear import is_worth_calling
+from megawatt.ops.matmul.formats.op import plain_linear
 from megawatt.ops.matmul.lora.op import adapted_linear
 from megawatt.runtime.ir import Value
 from megawatt.runtime.private import any_autocast
@@ -50,7 +51,7 @@ def _run_adapter(
         return adapted_linear(x, weight, bias, lora, rate, precision)
     down, up, scale = lora
     # On a matrix, a layer is two nodes of autograd and not four.
-    y, is_alike = F.linear(rows := x.flatten(0, -2), weight, bias), any_autocast() or x.dtype == down.dtype
+    y, is_alike = plain_linear(rows := x.flatten(0, -2), weight, bias), any_autocast() or x.dtype == down.dtype
     dropped = torch.dropout(rows, rate, True) if rate else rows
     if is_alike:
         y = torch.addmm(y, F.linear(dropped, down), up.t(), alpha=scale)

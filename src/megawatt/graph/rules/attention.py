@@ -11,6 +11,7 @@ from megawatt.graph.rewriter import Rewriter
 from megawatt.graph.rules.layers import layer_of
 from megawatt.nn.linear import is_worth_calling
 from megawatt.nn.sdpa import why_sdpa_is_better
+from megawatt.ops.matmul.formats.op import plain_linear
 from megawatt.ops.matmul.op import projections
 from megawatt.runtime.ir import Value
 
@@ -46,5 +47,5 @@ def _run_projections(
     x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None], precision: str | None
 ) -> Sequence[Tensor]:
     if not is_worth_calling("qkv", x, precision):
-        return [F.linear(x, weight, bias) for weight, bias in zip(weights, biases, strict=True)]
+        return [plain_linear(x, weight, bias) for weight, bias in zip(weights, biases, strict=True)]
     return projections(x, weights, biases, precision)
