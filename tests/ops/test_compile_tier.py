@@ -1,12 +1,14 @@
 """Every kernel builds for GPUs that are not here, fits their shared memory, and has the intended instructions."""
 
 import contextlib
+import dataclasses
 import itertools
 import os
 import re
 
 import pytest
 import torch
+from rope_cases import CASES, heads_case
 from source_tree import launched_kernels
 from support import SPECS, every_op
 from triton.runtime.jit import JITFunction
@@ -17,9 +19,13 @@ from megawatt import cli
 from megawatt.engines.denoise.update import update
 from megawatt.harness.check import differentiable_inputs, outputs_of
 from megawatt.ops.conv.conv2d import add_bias_residual, channels_last, conv_by_im2col, upsample_2x
+from megawatt.ops.logprobs.divergence import token_divergence
+from megawatt.ops.logprobs.op import token_statistics
+from megawatt.ops.logprobs.options import DivergenceOptions, LogprobOptions
 from megawatt.ops.matmul.formats.op import dequantize
 from megawatt.ops.matmul.formats.weight import QuantizedWeight, WeightFormat
 from megawatt.ops.norm.op import NormOptions, modulated_norm
+from megawatt.ops.rope.op import rotate_heads
 from megawatt.ops.spec import Case, fixed, normal
 from megawatt.runtime.cuda import CudaKernel
 from megawatt.runtime.offline import TARGETS, compiling_for, dry_running_on
@@ -48,6 +54,7 @@ def build(spec, case, arch, dtype=torch.bfloat16, backend="triton"):
 
 # Each of these launches a kernel of another op with some of its parts left out.
 SIMPLER = ("rms_norm", "add_rms_norm", "layer_norm", "swiglu", "geglu", "qkv", "matmul")
+SIMPLER += ("token_logprobs",)  # whose own kernels are built for other targets by two tests below
 
 
 @pytest.mark.parametrize(
@@ -255,6 +262,29 @@ def test_a_new_length_compiles_nothing_new(name):
     assert set().union(*others) == first
 
 
+ROTATE_HEADS = dataclasses.replace(SPECS["rope"], op=rotate_heads)
+
+
+@pytest.mark.parametrize(("arch", "trains_norms"), [("sm_80", True), ("sm_90", False)])
+def test_the_norm_and_rope_is_one_vectorised_kernel_each_way_for_any_batch(arch, trains_norms):
+    def builds_at(batch, length):
+        case = heads_case("", (batch, length, 16, 8, 128), trains_norms=trains_norms, eps=1e-6)
+        return build(ROTATE_HEADS, case, arch)
+
+    builds = builds_at(1, 3001)
+    assert [b.name for b in builds[:2]] == ["rope_kernel", "norm_rope_backward_kernel"]
+    assert len(builds) == 2 + trains_norms
+    for each in builds[:2]:
+        assert each.spilled_bytes == 0
+        assert all(".128" in load for load in re.findall(r"LDG\S*", each.assembly))
+    assert {b.code for sizes in ((1, 1), (1, 16), (3, 47)) for b in builds_at(*sizes)} == {b.code for b in builds}
+
+
+def test_every_layout_of_rope_builds():
+    for case in CASES[2:]:
+        build(ROTATE_HEADS, case, "sm_90")
+
+
 def run_kernels_of_fused_programs():
     x, vector, image = torch.empty(2, 1024, 1152).half(), torch.empty(2, 1152).half(), torch.empty(2, 320, 8, 8)
     modulated_norm(x, x, None, None, NormOptions(True, 1e-6, x.dtype, x.dtype), vector, vector, vector, 1.0)
@@ -275,6 +305,33 @@ def test_the_kernels_that_only_a_fused_program_calls_build(arch):
         "im2col_kernel",
         "scheduler_step_kernel",
     ]
+
+
+def run_heads_of_trl(tokens, beta, trains):
+    x, target = torch.empty(tokens, 1024).bfloat16().requires_grad_(), torch.empty(tokens).long()
+    head = x, torch.empty(151_936, 1024).bfloat16().requires_grad_(trains), None
+    with megawatt.use_backend("triton"):
+        logged = token_statistics(*head, target, LogprobOptions(x.dtype, 1.0, None, entropy=True, is_top1=True))
+        divergence, _ = token_divergence(head, head, DivergenceOptions(beta, x.dtype, 1.0, None, x.dtype, 1.0, None))
+    torch.autograd.backward([logged.logprobs, divergence], [torch.empty(tokens)] * 2)
+
+
+@pytest.mark.parametrize(
+    ("arch", "beta", "trains"), [("sm_90", 0.5, False), ("sm_90", 1.0, True), ("gfx942", 0.0, False)]
+)
+def test_the_heads_of_trl_build_once_for_all_token_counts(arch, beta, trains, monkeypatch):
+    def kernels(tokens):
+        with torch.device("meta"), compiling_for(arch) as builds:
+            run_heads_of_trl(tokens, beta, trains)
+        return {b.code: b for b in builds}
+
+    monkeypatch.setattr("megawatt.ops.matmul.kernel.tiled.run", lambda *_: None)  # by default the GEMMs are cuBLAS's
+    first = kernels(3000)
+    assert len(first) == 5 - trains
+    assert arch != "sm_90" or all(
+        b.spilled_bytes == 0 and re.search(r"LDG\S*\.128", b.assembly) for b in first.values()
+    )
+    assert kernels(1024).keys() == kernels(1025).keys() == first.keys()
 
 
 @pytest.mark.smoke
@@ -299,9 +356,11 @@ def test_every_kernel_builds_for_sm_90(monkeypatch, tmp_path):
                     forward_backward(spec, case, torch.bfloat16, backend)
         for backend in ("triton", "sm90"):
             forward_backward(SPECS["linear"], FP8_LINEAR, torch.bfloat16, backend)
+        forward_backward(ROTATE_HEADS, CASES[0], torch.bfloat16, "triton")
         with torch.device("meta"):
             run_paged_decoding_step()
             run_kernels_of_fused_programs()
+            run_heads_of_trl(3000, 0.5, trains=False)
             for table in (None, torch.empty(16)):
                 form, values = WeightFormat(8, 64, 64, torch.bfloat16), torch.empty(512, dtype=torch.int8)
                 dequantize(QuantizedWeight(form, values, torch.empty(8), table=table))

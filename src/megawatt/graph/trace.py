@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
-from megawatt.graph.call import Call, order_of
+from megawatt.graph.call import TENSOR_TYPES, Call, order_of
 from megawatt.graph.composite import composite_of
 from megawatt.graph.guard import Guard
 from megawatt.graph.monitor import Trust, monitoring
@@ -117,7 +117,7 @@ def _packed_among(tensors: Sequence[Tensor], indices: Sequence[int]) -> list[int
 
 
 def _placeholder(x: Any, axes: Sequence[int], tracer: Tracer, is_dynamic: bool) -> Any:
-    if type(x) not in (Tensor, torch.nn.Parameter):
+    if type(x) not in TENSOR_TYPES:
         return Opaque(tracer, tracer.graph.input(), type(x))
     if is_dynamic:
         shape = [n if n >= 0 else tracer.sizes.primes[-1 - n] for n in axes]
