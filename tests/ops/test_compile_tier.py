@@ -22,6 +22,8 @@ from megawatt.ops.conv.conv2d import add_bias_residual, channels_last, conv_by_i
 from megawatt.ops.logprobs.divergence import token_divergence
 from megawatt.ops.logprobs.op import token_statistics
 from megawatt.ops.logprobs.options import DivergenceOptions, LogprobOptions
+from megawatt.ops.matmul.formats.op import dequantize
+from megawatt.ops.matmul.formats.weight import QuantizedWeight, WeightFormat
 from megawatt.ops.matmul.kernel import tiled
 from megawatt.ops.norm.op import NormOptions, modulated_norm
 from megawatt.ops.rope.op import rotate_heads
@@ -360,6 +362,9 @@ def test_every_kernel_builds_for_sm_90(monkeypatch, tmp_path):
             run_paged_decoding_step()
             run_kernels_of_fused_programs()
             run_heads_of_trl(3000, 0.5, trains=False)
+            for table in (None, torch.empty(16)):
+                form, values = WeightFormat(8, 64, 64, torch.bfloat16), torch.empty(512, dtype=torch.int8)
+                dequantize(QuantizedWeight(form, values, torch.empty(8), table=table))
         # The lab's verdicts mean nothing here, since no kernel runs. Without a GPU it compiles its CUDA C++ too.
         patch.setattr(torch.cuda, "is_available", lambda: False)
         patch.setattr(os, "environ", dict(os.environ))  # or the command would switch to the interpreter

@@ -12,7 +12,7 @@ pytestmark = pytest.mark.usefixtures("triton_forced")
     [
         ("qwen2", {"use_rslora": True, "rank_pattern": {"v_proj": 2}}, 5),
         ("qwen2", {"use_dora": True}, 4),
-        ("qwen2", {"use_dora": True, "lora_dropout": 0.3}, 4),
+        ("qwen2", {"use_dora": True, "lora_dropout": 0.3}, 7),
     ],
     ids=str,
 )

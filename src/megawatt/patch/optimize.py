@@ -11,6 +11,7 @@ from megawatt.ops.matmul.engines import check_precision
 from megawatt.ops.validate import check_choice
 from megawatt.patch.base import Patch, Skipped, drop_record, patch_of, peek_record, record_of
 from megawatt.patch.fused import FusedPatch
+from megawatt.patch.integrations import quantized
 from megawatt.patch.integrations.diffusers import layout
 from megawatt.patch.integrations.diffusers import patterns as diffusion
 from megawatt.patch.integrations.transformers import attention, generate, loss, rope, stack
@@ -29,7 +30,7 @@ FINDERS = {
 }
 PATTERNS = (*FINDERS, "resnet", "graph")
 # They serve the patterns, and are made anew by each call.
-HELPERS = (*attention.HELPERS, stack.StackPatch.pattern, fp8.Fp8Patch.pattern)
+HELPERS = (*attention.HELPERS, stack.StackPatch.pattern, fp8.Fp8Patch.pattern, quantized.LibraryLayerPatch.pattern)
 
 
 def optimize(
@@ -77,6 +78,7 @@ def optimize(
         *attention.helpers_in(root),
         *stack.helpers_in(root),
         *fp8.find(patches if precision == "fp8" else ()),
+        *quantized.helpers_of(patches),
     ]:
         helper.install()
     for patch in patches_of(root, helpers=True):
