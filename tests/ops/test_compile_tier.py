@@ -25,6 +25,9 @@ from megawatt.ops.logprobs.options import DivergenceOptions, LogprobOptions
 from megawatt.ops.matmul.formats.op import dequantize
 from megawatt.ops.matmul.formats.weight import QuantizedWeight, WeightFormat
 from megawatt.ops.matmul.kernel import tiled
+from megawatt.ops.matmul.lora.dora import dora_linears
+from megawatt.ops.matmul.lora.op import adapted_linears
+from megawatt.ops.matmul.lora.reference import AdaptedLayer, Adapters
 from megawatt.ops.norm.op import NormOptions, modulated_norm
 from megawatt.ops.rope.op import rotate_heads
 from megawatt.ops.spec import Case, fixed, normal
@@ -308,6 +311,31 @@ def test_the_kernels_that_only_a_fused_program_calls_build(arch):
     ]
 
 
+def run_adapters(rank=16, dtype=torch.bfloat16, magnitudes=False):
+    def layer(out):
+        down, up = torch.empty(rank, 1024, requires_grad=True), torch.empty(out, rank, requires_grad=True)
+        return AdaptedLayer(torch.empty(out, 1024, dtype=dtype), None, down, up)
+
+    x, layers = torch.empty(1, 3072, 1024, dtype=dtype, requires_grad=True), [layer(2048), layer(1024)]
+    with megawatt.use_backend("triton"):
+        if magnitudes:
+            given = [torch.empty(len(each.up), requires_grad=True) for each in layers]
+            outputs = dora_linears(adapted_linears, x, layers, given, Adapters(2.0), None)
+        else:
+            outputs = adapted_linears(x, layers, Adapters(2.0, 0.05, torch.empty(1).long()))
+    torch.autograd.backward(outputs, list(map(torch.empty_like, outputs)))
+
+
+@pytest.mark.parametrize(("arch", "rank"), [("sm_90", 16), ("sm_89", 64), ("gfx942", 8)])
+def test_the_kernels_of_adapters_build(arch, rank, monkeypatch):
+    monkeypatch.setattr(tiled, "run", lambda *_: None)
+    with torch.device("meta"), compiling_for(arch) as builds:
+        run_adapters(rank, magnitudes=arch == "sm_89")
+    assert len({b.name for b in builds if b.name.startswith("lora")}) == 4
+    assert [b.name for b in builds if b.shared_bytes > TARGETS[arch].shared_bytes] == []
+    assert arch != "sm_90" or all(b.spilled_bytes == 0 and re.search(r"LDG\S*\.128", b.assembly) for b in builds)
+
+
 def run_heads_of_trl(tokens, beta, trains):
     x, target = torch.empty(tokens, 1024).bfloat16().requires_grad_(), torch.empty(tokens).long()
     head = x, torch.empty(151_936, 1024).bfloat16().requires_grad_(trains), None
@@ -361,6 +389,7 @@ def test_every_kernel_builds_for_sm_90(monkeypatch, tmp_path):
         with torch.device("meta"):
             run_paged_decoding_step()
             run_kernels_of_fused_programs()
+            run_adapters(magnitudes=True)
             run_heads_of_trl(3000, 0.5, trains=False)
             for table in (None, torch.empty(16)):
                 form, values = WeightFormat(8, 64, 64, torch.bfloat16), torch.empty(512, dtype=torch.int8)

@@ -25,19 +25,20 @@ def can_recompute(program: Program) -> bool:
 class CheckpointedProgram:
     def __init__(self, program: Program, axes: TokenAxes | None) -> None:
         self._program, self._axes = program, axes
-        nodes = [node for node in program.nodes if not node.is_eager]
+        # A seed is kept, which costs less than restoring the generator to draw it again.
+        nodes = [node for node in program.nodes if not (node.is_eager or node.kind == "seed")]
         inside = set(nodes)
         reads = list(dict.fromkeys([program.inputs[0], *(x for node in nodes for x in node.reads if x not in inside)]))
         self._arguments = program.between(program.inputs, reads).compile()
         self._body = Program((), reads, nodes, program.outputs).compile()
-        self.sharers, self._is_random = sharers_of(self._body), any(node.is_random for node in nodes)
+        self.sharers = sharers_of(self._body)
 
     def __call__(self, held: Sequence[Tensor], inputs: Sequence[Any], replays: bool, at_once: bool) -> Sequence[Tensor]:
         x, *others = inputs
         if self.is_tiled(x):
             return checkpoint(lambda x: self._tiled(held, (x, *others)), x, use_reentrant=False)  # type: ignore[no-any-return]
         _, *rest = arguments = self._arguments(*held, *inputs)
-        found = replays and replayed_checkpoint(self._body, self.sharers.identity, arguments, self._is_random, at_once)
+        found = replays and replayed_checkpoint(self._body, self.sharers.identity, arguments, at_once)
         return found or checkpoint(lambda x: self._body(x, *rest), x, use_reentrant=False)
 
     def is_tiled(self, x: Tensor) -> bool:

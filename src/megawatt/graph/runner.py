@@ -3,7 +3,7 @@
 import functools
 import types
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -53,7 +53,7 @@ class Runner:
         has_one_token = program.inputs[self._first].shape[1:-1] == (1,)
         self._is_decode_step = has_one_token and not (forks or torch.is_grad_enabled())
         self._weights = sum(x.shape.numel() for x in program.held if x.ndim > 1)
-        self._precompiled = {False, True} if len(program.nodes) < _MIN_PRECOMPILED else set()
+        self._precompiled: set[Hashable] = {False, True} if len(program.nodes) < _MIN_PRECOMPILED else set()
 
     def __call__(self, held: Sequence[Tensor], *inputs: Any) -> Sequence[Any]:
         if (is_free := launches_are_free()) not in self._precompiled:
@@ -84,6 +84,11 @@ class Runner:
             self._precompile(False, held, inputs)
         return program(held, inputs, is_host_bound or repeats, is_host_bound and len(program.sharers) >= _MIN_SHARERS)
 
+    def expect(self, held: Sequence[Tensor], calls: Iterator[Sequence[Any]]) -> None:
+        """Precompiles for the inputs of several calls, once, so that no later length stalls a step."""
+        if "lengths" not in self._precompiled and len(self.program.nodes) >= _MIN_PRECOMPILED:
+            self._precompile("lengths", held, next(calls), calls)
+
     def is_host_bound(self, tokens: int) -> bool:
         return tokens * self._weights < _MAX_HOST_BOUND_WORK
 
@@ -94,10 +99,12 @@ class Runner:
     def why_no_graphs(self) -> set[str]:
         return {segment.graphs.why_not for segment in self.segments if segment.graphs.why_not is not None}
 
-    def _precompile(self, is_free: bool, held: Sequence[Tensor], inputs: Sequence[Any]) -> None:
-        self._precompiled.add(is_free)
-        kind = self._plain.__code__, is_free, *((x.shape, x.dtype, x.requires_grad) for x in held)
-        precompile(kind, self._plain, [*held, *map(_without_effects, inputs)])
+    def _precompile(
+        self, purpose: Hashable, held: Sequence[Tensor], inputs: Sequence[Any], others: Iterable[Sequence[Any]] = ()
+    ) -> None:
+        self._precompiled.add(purpose)
+        kind = self._plain.__code__, purpose, *((x.shape, x.dtype, x.requires_grad) for x in held)
+        precompile(kind, self._plain, [*held, *map(_without_effects, inputs)], ([*held, *x] for x in others))
 
     @functools.cached_property
     def _checkpointed(self) -> CheckpointedProgram:

@@ -66,7 +66,7 @@ class _Tiles(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
         (run, weights, tile), tokens, needs = ctx.tail, ctx.saved_tensors, ctx.needs_input_grad[2:]
-        totals = [
+        totals: list[Any] = [
             None if not wanted else torch.zeros_like(x, dtype=torch.float32 if at < len(weights) else None)
             for at, (x, wanted) in enumerate(zip((*weights, *tokens), needs, strict=True))
         ]

@@ -4,6 +4,7 @@ import ctypes
 import functools
 import importlib
 import importlib.util
+import itertools
 import struct
 import threading
 from collections.abc import Callable, Mapping, Sequence
@@ -19,6 +20,7 @@ from megawatt.runtime import private
 from megawatt.runtime.device import is_hopper
 from megawatt.runtime.launch_modes import compile_pool
 from megawatt.runtime.nvrtc import compile_cubin
+from megawatt.runtime.replay.launch_code import STREAM, Address, Apply
 from megawatt.runtime.replay.recorder import active_recorder
 
 _HAS_BINDINGS = bool(importlib.util.find_spec("cuda") and importlib.util.find_spec("cuda.bindings"))
@@ -111,30 +113,26 @@ class CudaKernel:
         if (pool := compile_pool.value) is not None:
             self._pending_build = self._pending_build or pool.submit(self._build)
             return
-        pointer_indices = [index for index, value in enumerate(fields) if isinstance(value, Tensor)]
-        tensors = [*(fields[index] for index in pointer_indices), *(each[0] for each in maps if each is not None)]
-        scalars = [0 if value is None or isinstance(value, Tensor) else value for value in fields]
-        tmas, device = [None if each is None else each[1] for each in maps], tensors[0].get_device()
+        tensors = [*(x for x in fields if isinstance(x, Tensor)), *(each[0] for each in maps if each is not None)]
+        device, whole = tensors[0].get_device(), _with_tensor_maps(layout, len(maps))
 
-        def bind(addresses: Sequence[int]) -> Callable[[int], None]:
-            ensure_context(device)
-            remaining, values = iter(addresses), scalars.copy()
-            for index in pointer_indices:
-                values[index] = next(remaining)
-            packed = b"".join([bytes(128) if tma is None else _encode_tensor_map(next(remaining), tma) for tma in tmas])
-            argument = ctypes.c_char_p(packed + layout.pack(*values) + bytes(-layout.size % 64))
-            return functools.partial(self._launch, device, blocks, argument)
+        def arguments(address: Callable[[], Any], apply: Callable[..., Any]) -> list[Any]:
+            values = [address() if isinstance(value, Tensor) else 0 if value is None else value for value in fields]
+            tmas = [b"" if each is None else apply(_encode_tensor_map, (device, address(), each[1])) for each in maps]
+            return [device, blocks, apply(whole.pack, (*tmas, *values))]
 
         with torch.cuda.device(device):
-            bind([x.data_ptr() for x in tensors])(private.raw_stream(device))
+            now = arguments(map(Tensor.data_ptr, tensors).__next__, lambda function, args: function(*args))
+            self._launch(*now, private.raw_stream(device))  # type: ignore[call-arg]
         if active_recorder.value is not None:
-            active_recorder.value.launched(bind, tensors)
+            later = arguments(map(Address, itertools.count()).__next__, Apply)
+            active_recorder.value.launched(Apply(self._launch, (*later, STREAM)), tensors)
 
-    def _launch(self, device: int, blocks: int, argument: ctypes.c_char_p, stream: int) -> None:
+    def _launch(self, device: int, blocks: int, packed: bytes, stream: int) -> None:
         ensure_context(device)
         if device not in self._functions:
             self._functions[device] = load_function(self.cubin, self.name, self.shared_bytes)
-        function, params = self._functions[device], ctypes.addressof(argument)
+        function, params = self._functions[device], ctypes.addressof(_argument := ctypes.c_char_p(packed))
         shape = blocks, 1, 1, self.threads, 1, 1, self.shared_bytes
         if self.cooperative:
             checked(driver().cuLaunchCooperativeKernel, function, *shape, stream, params)
@@ -182,8 +180,15 @@ def ensure_context(device: int) -> None:
         _thread.has_context = True
 
 
-@functools.lru_cache(4096)
-def _encode_tensor_map(address: int, layout: TmaLayout) -> bytes:
+@functools.cache
+def _with_tensor_maps(layout: struct.Struct, count: int) -> struct.Struct:
+    """Returns the layout of a kernel's whole argument, which is aligned as its TMA descriptors are."""
+    return struct.Struct(f"{'128s' * count}{layout.format}{-layout.size % 64}x")
+
+
+@functools.lru_cache(1 << 14)
+def _encode_tensor_map(device: int, address: int, layout: TmaLayout) -> bytes:
+    ensure_context(device)
     api, itemsize = driver(), layout.dtype.itemsize
     tensor_map = checked(
         api.cuTensorMapEncodeTiled,

@@ -214,7 +214,12 @@ class Program(NamedTuple):
             lines.append(f"{names[node]} = {source_of(node.target)}({', '.join(arguments)})")
             lines += [f"del {', '.join(map(names.__getitem__, dead))}"] * bool(dead)
         lines.append(f"return ({''.join(f'{source_of(output)}, ' for output in self.outputs)})")
-        return _compile_factory(len(constants), len(parameters), "\n  ".join(lines))(*constants)
+        return function_of("\n  ".join(lines), len(parameters), constants)
+
+
+def function_of(body: str, parameters: int, constants: Sequence[Any]) -> Callable[..., Any]:
+    """Returns a function whose parameters are v0, v1 and so on, and whose closure holds c0, c1 and so on."""
+    return _compile_factory(len(constants), parameters, body)(*constants)
 
 
 @functools.lru_cache(1024)

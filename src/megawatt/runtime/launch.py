@@ -9,7 +9,7 @@ from megawatt.runtime.device import interpreting
 from megawatt.runtime.launch_modes import compile_pool, launches_skipped
 from megawatt.runtime.ptxas import install_workaround
 from megawatt.runtime.replay.recorder import active_recorder
-from megawatt.runtime.replay.triton_launch import make_binder
+from megawatt.runtime.replay.triton_launch import described
 
 if TYPE_CHECKING:
     from triton.compiler import CompiledKernel
@@ -41,7 +41,7 @@ def launch(kernel: "JITFunction", grid: tuple[int, ...], /, *args: Any, **consta
     else:
         compiled = _run(kernel, grid, args, constants)
         if recorder is not None:
-            recorder.launched(*make_binder(kernel, compiled, grid, args, constants))
+            recorder.launched(*described(kernel, compiled, grid, args, constants))
 
 
 def _run(

@@ -1,7 +1,7 @@
 """Decides whether one call of a model runs flat, and runs its layers so."""
 
 import functools
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -49,14 +49,13 @@ class FlatBatch:
         layout, (x, *others) = self.layout, call.inputs
         assert layout is not None
         source = self._flat_form_of(x)
-        inputs = [layout.gather(plain(x)) if source is None else source]
-        inputs += [
-            self._flattened(each) if at in axes.inputs or hasattr(each, "flattened") else each
-            for at, each in enumerate(others, 1)
-        ]
-        (flat,) = (runner.checkpointed if checkpoints else runner)(
-            held, *inputs, *axes.sizes(call.sizes, 1, layout.bucket)
-        )
+        first = layout.gather(plain(x)) if source is None else source
+        if runner.is_host_bound(2 * layout.bucket):
+            runner.expect(
+                held, (_flat_inputs(each, first, axes, call, _flattened) for each in layout.with_other_buckets())
+            )
+        inputs = _flat_inputs(layout, first, axes, call, self._flattened_once)
+        (flat,) = (runner.checkpointed if checkpoints else runner)(held, *inputs)
         if self.readers is None or not layout.drops:
             out = layout.scatter(flat)
             self._last = out, version_of(out), flat
@@ -75,12 +74,26 @@ class FlatBatch:
             return self._last[2]
         return None
 
-    def _flattened(self, x: Any) -> Any:
-        assert self.layout is not None
+    def _flattened_once(self, x: Any, layout: FlatLayout) -> Any:
         if (known := self._flat.get(id(x))) is None or known[1] != version_of(x):
-            flat = x.flattened(self.layout) if hasattr(x, "flattened") else self.layout.gather(x)
-            known = self._flat[id(x)] = x, version_of(x), flat
+            known = self._flat[id(x)] = x, version_of(x), _flattened(x, layout)
         return known[2]
+
+
+def _flattened(x: Any, layout: FlatLayout) -> Any:
+    return x.flattened(layout) if hasattr(x, "flattened") else layout.gather(x)
+
+
+def _flat_inputs(
+    layout: FlatLayout, first: Tensor, axes: TokenAxes, call: Call, flattened: Callable[[Any, FlatLayout], Any]
+) -> list[Any]:
+    if first.shape[1] != layout.bucket:  # for a dry run, whose values do not matter
+        first = first.new_zeros(1, layout.bucket, first.shape[2]).requires_grad_(first.requires_grad)
+    others = (
+        flattened(x, layout) if at in axes.inputs or hasattr(x, "flattened") else x
+        for at, x in enumerate(call.inputs[1:], 1)
+    )
+    return [first, *others, *axes.sizes(call.sizes, 1, layout.bucket)]
 
 
 def _run_padded(

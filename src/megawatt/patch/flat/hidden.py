@@ -185,8 +185,8 @@ def deferred_hidden(result: FlatResult, x: Tensor, tensors: Sequence[Tensor]) ->
     """Returns the hidden states of a result. `x` is the padded call's input, or its twin."""
     if torch.is_grad_enabled():
         result.padded.needs = [each.requires_grad for each in (x, *tensors)]
-    hidden: Tensor
-    hidden, result.twin = _unflatten(result, result.flat, x, *tensors)
+    outputs: tuple[Tensor, Tensor] = _unflatten(result, result.flat, x, *tensors)
+    hidden, result.twin = outputs
     return hidden
 
 

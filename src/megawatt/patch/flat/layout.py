@@ -1,6 +1,7 @@
 """The map between a [batch, length] grid of positions and a flat row of tokens."""
 
-from collections.abc import Sequence
+import copy
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -36,6 +37,16 @@ class FlatLayout:
         self.is_kept, self._index = is_kept.to(device), index.to(device)
         self._shifts = (sizes.cumsum(0) - stops).to(device)  # from a row's positions to the flat row's
 
+    def with_other_buckets(self) -> Iterator["FlatLayout"]:
+        """Yields this layout, and the same cut or filled to each bucket that other batches are likely to need."""
+        yield self
+        lengths = range(self.count * 2 // 5, self.count * 3 // 2, max(self.count // 16, 1))
+        for bucket in sorted(set(map(bucket_of, lengths)) - {self.bucket}):
+            other = copy.copy(self)
+            other.count, other.bucket = min(self.count, bucket), bucket
+            other._index = self._index[torch.arange(bucket, device=self._index.device) % self.count]
+            yield other
+
     def gather(self, x: Tensor) -> Tensor:
         """Maps [batch or 1, length, ...] to [1, bucket, ...]."""
         index = self._index if len(x) == self.shape[0] else self._index % self.shape[1]
@@ -47,9 +58,9 @@ class FlatLayout:
         return flat
 
     def scatter(self, flat: Tensor) -> Tensor:
-        """Maps [1, bucket, ...] to [batch, length, ...]. A position that was dropped gets some other token."""
+        """Maps [1, bucket, width] to [batch, length, width]. A position that was dropped gets some other token."""
         if not self.drops:
-            return flat[0, : self.count].unflatten(0, self.shape)
+            return flat[0, : self.count].view(*self.shape, -1)
         return flat[0, (torch.arange(self.shape[1], device=flat.device) + self._shifts).clamp_(0, self.count - 1)]
 
     def gather_spans(self, spans: Tensor) -> Tensor:

@@ -19,7 +19,6 @@ def replayed_checkpoint(
     function: Callable[..., Sequence[Tensor]],
     identity: Hashable,
     arguments: Sequence[Any],
-    is_random: bool,
     at_once: bool,
 ) -> Sequence[Tensor] | None:
     """Does what `replayed` does for a function of one result, and saves only the first argument."""
@@ -29,17 +28,17 @@ def replayed_checkpoint(
     if region is None or region.backward is None or tensors[0].data_ptr() % 16:
         return None
     BackendLog.note(region.backends)
-    return (_apply(region, is_random, *tensors),)
+    return (_apply(region, *tensors),)
 
 
 class MegawattCheckpoint(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, region: Region, is_random: bool, x: Tensor, *others: Tensor) -> Any:
+    def forward(ctx: Any, region: Region, x: Tensor, *others: Tensor) -> Any:
         ctx.set_materialize_grads(False)
         # As with PyTorch's checkpoint, a hook that offloads saved tensors gets the input and no weight.
         ctx.save_for_backward(x)
         ctx.region, ctx.layout, ctx.others = region, layout_of(x), others
-        ctx.random = RandomState(x.device) if is_random else None
+        ctx.random = RandomState(x.device) if region.is_random else None
         return region.forward.replay((x, *others))[0]
 
     @staticmethod
@@ -52,7 +51,7 @@ class MegawattCheckpoint(torch.autograd.Function):
             return (None,) * len(ctx.needs_input_grad)
         given = with_layout(grad, ctx.region.layouts[0], grad), with_layout(x, ctx.layout, x)
         with ctx.random.restored() if ctx.random else contextlib.nullcontext():
-            return None, None, *ctx.region.backward.replay((*given, *others))
+            return None, *ctx.region.backward.replay((*given, *others))
 
 
 _apply = private.bare_apply(MegawattCheckpoint)

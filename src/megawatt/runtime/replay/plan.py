@@ -1,8 +1,6 @@
 """A launch plan: the allocations, kernel launches and ATen ops of a call. It holds no tensor and no address."""
 
-import functools
-import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,8 +9,6 @@ from torch import Tensor
 from megawatt.runtime import private
 from megawatt.runtime.ir import Program
 
-# From the addresses of a kernel's tensors to a function that launches it on a stream.
-Bind = Callable[[Sequence[int]], Callable[[int], None]]
 Layout = tuple[Sequence[int], tuple[int, ...], torch.dtype]  # shape, strides, dtype
 
 
@@ -26,22 +22,6 @@ def view_of(base: Tensor, offset: int, shape: Sequence[int], strides: Sequence[i
     if dtype == base.dtype:
         return base.as_strided(shape, strides, start)
     return base.new_empty(0, dtype=dtype).set_(base.untyped_storage(), start, shape, strides)
-
-
-class Launch:
-    """One kernel launch of a plan. Each pointer is a byte offset from the address of a base tensor."""
-
-    def __init__(self, bind: Bind, offsets: Sequence[int]) -> None:
-        self.bind, self.offsets = bind, offsets
-
-    def __call__(self, stream: int, *bases: Tensor) -> None:
-        _bind_cached(self, *map(Tensor.data_ptr, bases))(stream)
-
-
-@functools.lru_cache(8192)
-def _bind_cached(launch: Launch, *bases: int) -> Callable[[int], None]:
-    """Binds a launch to addresses. The cache hits because PyTorch's allocator repeats them step after step."""
-    return launch.bind(list(map(operator.add, bases, launch.offsets)))
 
 
 class LaunchPlan:

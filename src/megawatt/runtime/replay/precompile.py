@@ -2,8 +2,9 @@
 
 import contextlib
 import importlib
+import itertools
 import os
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -22,8 +23,16 @@ from megawatt.runtime.replay.cache import paused
 _precompiled: set[Hashable] = set()
 
 
-def precompile(kind: Hashable, function: Callable[..., Sequence[Any]], arguments: Sequence[Any]) -> None:
-    """Compiles what function(*arguments) and its backward would launch, once in the process for each kind of call."""
+def precompile(
+    kind: Hashable,
+    function: Callable[..., Sequence[Any]],
+    arguments: Sequence[Any],
+    others: Iterable[Sequence[Any]] = (),
+) -> None:
+    """Compiles what function(*arguments) and its backward would launch, once in the process for each kind of call.
+
+    `others` are the arguments of calls that are expected later.
+    """
     x = next(x for x in arguments if isinstance(x, Tensor))
     if is_transformed() or kind in _precompiled or not x.is_cuda or why_no_triton(x) is not None:
         return
@@ -37,7 +46,8 @@ def precompile(kind: Hashable, function: Callable[..., Sequence[Any]], arguments
         triton.AsyncCompileMode(pool, ignore_errors=True),
         compile_pool.set_to(pool),
     ):
-        dry_run(function, arguments)
+        for each in itertools.chain([arguments], others):
+            dry_run(function, each)
 
 
 def dry_run(function: Callable[..., Sequence[Any]], arguments: Sequence[Any]) -> None:

@@ -11,7 +11,8 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from megawatt.runtime import private
 from megawatt.runtime.ir import Graph, Program, Value
 from megawatt.runtime.replay import aten
-from megawatt.runtime.replay.plan import Bind, Launch, layout_of, view_of
+from megawatt.runtime.replay.launch_code import Apply, compiled_launch
+from megawatt.runtime.replay.plan import layout_of, view_of
 from megawatt.runtime.settings import ThreadSetting
 
 active_recorder = ThreadSetting["Recorder | None"](None)
@@ -51,9 +52,9 @@ class Recorder(private.DispatchMode):
         self._inputs, self.nodes = [self.stream], []
         return program
 
-    def launched(self, bind: Bind, tensors: Sequence[Tensor]) -> None:
+    def launched(self, launch: Apply, tensors: Sequence[Tensor]) -> None:
         bases, offsets = zip(*map(self._locate, tensors), strict=True)
-        self._add(Launch(bind, offsets), (self.stream, *bases), kind="launch")
+        self._add(compiled_launch(launch, offsets), (self.stream, *bases), kind="launch")
 
     def call(self, function: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         """Runs `function` as one node."""

@@ -23,6 +23,7 @@ class Region(NamedTuple):
     backward: LaunchPlan | None  # takes the gradients of the outputs that have any, and then the saved tensors
     layouts: Sequence[Layout | None]  # of each output's gradient
     backends: set[tuple[str, str]]  # the (op, backend) pairs that ran
+    is_random: bool  # its forward draws from PyTorch's generator
 
 
 _CACHE_WEIGHT = 8  # relative to the plan of one op
@@ -165,4 +166,5 @@ def _record(
             forward = forward._replace(outputs=[*forward.outputs, *saved])
         backward = LaunchPlan(program._replace(inputs=[*program.inputs, *saved]))
     layouts = [None if x is None else layout_of(x) for x in upstream]
-    return Region(LaunchPlan(forward), backward, layouts, backend_log.entries) if recorder.is_valid else None
+    is_random = any(torch.Tag.nondeterministic_seeded in op.tags for x in forward.nodes if (op := vars(x).get("aten")))
+    return Region(LaunchPlan(forward), backward, layouts, backend_log.entries, is_random) if recorder.is_valid else None

@@ -48,7 +48,7 @@ def _rescaled(z: Tensor, addend: Tensor | None, magnitude: Tensor, layer: Adapte
 
 
 _kernel = KernelOp(
-    "megawatt.ops.matmul.lora.dora_kernel:dora",
+    "megawatt.ops.matmul.lora.kernel.dora:dora",
     DoraOptions,
     inputs=6,
     outputs=1,

@@ -9,7 +9,7 @@ from torch import Tensor
 from megawatt.ops.matmul.dispatch import run_gemm
 from megawatt.ops.matmul.gemm import MAX_TERMS, Epilogue, GemmTerm, empty_matrix
 from megawatt.ops.matmul.layers import LayerGemms, LinearLayer, output_epilogue
-from megawatt.ops.matmul.lora.kernel import FactorGrad, add_input_grad, empty_low_rank, fill_factor_grads, project
+from megawatt.ops.matmul.lora.kernel.thin import FactorGrad, add_input_grad, empty_low_rank, fill_factor_grads, project
 from megawatt.ops.matmul.lora.options import AdapterOptions
 from megawatt.ops.matmul.operands import Fp8Layouts
 from megawatt.runtime.autograd import Tensors

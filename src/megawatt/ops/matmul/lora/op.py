@@ -1,6 +1,7 @@
 """Linear layers with LoRA adapters: autograd and the choice of backend."""
 
 import importlib
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -36,12 +37,12 @@ def adapted_linears(
     """
     x = cast_for_matmul(x)
     layers = [AdaptedLayer(cast_for_matmul(weight), cast_for_matmul(bias), *pair) for weight, bias, *pair in layers]
-    work = work_of(x, *(each for layer in layers for each in layer), residual, fused=True, precision=precision)
+    work = work_of(x, layers[0].weight, *itertools.chain(*layers), residual, fused=True, precision=precision)
     outputs: Sequence[Tensor] = _adapted(work._replace(gemms=_WORTH_IN_GEMMS), x, layers, adapters, residual, precision)
     return outputs
 
 
-def _keep(inputs: Tensors, results: Tensors, _: AdapterOptions) -> Tensors:
+def _keep(inputs: Tensors, results: Tensors, _options: AdapterOptions) -> Tensors:
     (x, _residual, seed, *parameters), (*_, narrow, wide) = inputs, results
     return x, seed, narrow if wide is None else wide, *(each for at, each in enumerate(parameters) if at % 4 != 1)
 
@@ -70,7 +71,7 @@ def _run(
 ) -> Any:
     scale, dropout, seed, first_mask = adapters
     options = AdapterOptions(engine, work.fp8, scale, dropout, first_mask, matmul_dtype(layers[0].down))
-    parameters = [each for layer in layers for each in layer] + [None] * 4 * (MAX_TERMS - len(layers))
+    parameters = *itertools.chain(*layers), *[None] * 4 * (MAX_TERMS - len(layers))
     *results, inner = _kernel(x, residual, seed, *parameters, options)
     # A checkpoint stops recomputing once all is saved, and so skips a layer's last GEMM if it comes after that.
     fill_output, x_fp8 = importlib.import_module(_LAUNCHERS).fill_output, prequantized(x, work)

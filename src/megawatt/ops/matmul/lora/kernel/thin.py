@@ -28,15 +28,18 @@ class ThinTiles(NamedTuple):
     warps: int
     stages: int
 
-    def constants(self, rank: int, dtype: torch.dtype) -> dict[str, Any]:
+    def constants(self, x: Tensor, rank: int, dtype: torch.dtype) -> dict[str, Any]:
         ranks = 16 if rank <= 16 else 32
         # Wider operands get narrower tiles, so that they fit the shared memory of any GPU.
-        cols = max(self.cols * 2 // dtype.itemsize * 16 // ranks, 64)
-        tiles = {"ROWS": self.rows, "COLS": cols, "RANKS": ranks, "num_warps": self.warps, "num_stages": self.stages}
+        cols = max(self.cols * 2 // dtype.itemsize * 16 // ranks, 32)
+        stages = self.stages if device_info(x).capability else 1  # Triton 3.6 fails to pipeline these for AMD
+        tiles = {"ROWS": self.rows, "COLS": cols, "RANKS": ranks, "num_warps": self.warps, "num_stages": stages}
         return tiles | {"PRECISION": exact_dot_precision(dtype)}
 
 
-PROJECT_TILES, FACTOR_TILES, INPUT_TILES = ThinTiles(32, 256, 4, 3), ThinTiles(64, 128, 4, 3), ThinTiles(32, 128, 4, 1)
+# Measured on an H100. Dropout's hashes, and fp32's many small GEMMs, want more programs.
+PROJECT_TILES, SHORT_PROJECT_TILES = ThinTiles(64, 128, 4, 4), ThinTiles(32, 128, 4, 4)
+FACTOR_TILES, INPUT_TILES = ThinTiles(64, 64, 4, 4), ThinTiles(64, 64, 4, 1)
 PROGRAMS_PER_SM = 4  # of the factors' gradients, which split the tokens until there are so many
 
 
@@ -207,9 +210,10 @@ def project(
     """Returns the low-rank tensor of each x @ factorᵀ, or x @ factor if `transposed`, times the adapter's scale."""
     count, rank = len(xs[0]), factors[0].shape[int(transposed)]
     out = empty_low_rank(xs[0], len(xs), rank, options.dtype)
-    constants = PROJECT_TILES.constants(rank, options.dtype)
+    tiles = PROJECT_TILES if seed is None and xs[0].dtype == torch.bfloat16 else SHORT_PROJECT_TILES
+    constants = tiles.constants(xs[0], rank, options.dtype)
     launch(
-        lora_project_kernel, (ceil_div(count, PROJECT_TILES.rows), len(xs), ceil_div(rank, constants["RANKS"])),
+        lora_project_kernel, (ceil_div(count, tiles.rows), len(xs), ceil_div(rank, constants["RANKS"])),
         out, narrow, seed,
         tuple((x, x.stride(0), x.shape[1], factor.contiguous()) for x, factor in zip(xs, factors, strict=True)),
         tuple((source.contiguous(), target, len(source)) for source, target in casts),
@@ -236,7 +240,7 @@ class FactorGrad(NamedTuple):
 def fill_factor_grads(jobs: Sequence[FactorGrad], seed: Tensor | None) -> None:
     first, widths = jobs[0], tuple(job.x.shape[1] for job in jobs)
     (count, padded_rank), rank = first.low_rank.shape, len(first.out)
-    constants = FACTOR_TILES.constants(rank, first.low_rank.dtype)
+    constants = FACTOR_TILES.constants(first.x, rank, first.low_rank.dtype)
     tile = {name: constants[name] for name in ("RANKS", "COLS")}
     col_blocks, rank_blocks = sum(ceil_div(width, tile["COLS"]) for width in widths), ceil_div(rank, tile["RANKS"])
     steps, programs = ceil_div(count, FACTOR_TILES.rows), PROGRAMS_PER_SM * device_info(first.x).sm_count
@@ -256,7 +260,7 @@ def add_input_grad(
 ) -> None:
     """Adds the adapters' part to dx, which is a contiguous matrix."""
     (count, width), rank = dx.shape, len(downs[0])
-    constants = INPUT_TILES.constants(rank, dx.dtype)
+    constants = INPUT_TILES.constants(dx, rank, dx.dtype)
     launch(
         lora_input_grad_kernel, (ceil_div(count, INPUT_TILES.rows), ceil_div(width, constants["COLS"])),
         dx, low_rank, seed, tuple(down.contiguous() for down in downs),

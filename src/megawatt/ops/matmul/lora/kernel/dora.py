@@ -23,7 +23,8 @@ def dora_norms_kernel(
     out_ptr, weight_ptr, strides, down_ptr, up_ptr, count, width, rank, scale, PRECISION: tl.constexpr
 ):
     """A program owns _NORM_ROWS rows of weight + scale * up @ down, which it forms a tile at a time."""
-    rows, (stride_row, stride_col) = tile_rows(tl.program_id(0), _NORM_ROWS), strides
+    stride_row, stride_col = strides
+    rows = tile_rows(tl.program_id(0), _NORM_ROWS)
     squares = tl.zeros([_NORM_ROWS, _COLS], tl.float32)
     for start in range(0, width, _COLS):
         cols = start + tl.arange(0, _COLS)[None, :]
