@@ -19,7 +19,6 @@ from megawatt.ops.logprobs.options import DivergenceOptions, LogprobOptions
 from megawatt.ops.loss import kernel as loss_kernel
 from megawatt.ops.matmul import dispatch
 from megawatt.runtime.backends import registry
-from megawatt.runtime.replay import cache
 
 pytestmark = pytest.mark.usefixtures("triton_forced", "poisoned")
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
@@ -73,13 +72,6 @@ def test_a_frozen_head_takes_two_gemms(gemms, trains, of_entropy, expected):
     results = ops.token_logprobs(x, weight, tensor([1, 2, 3], torch.long), return_entropy=True)
     results[of_entropy].sum().backward()
     assert gemms == [2 * 3 * 8 * 32] * expected
-
-
-def test_a_shape_that_repeats_is_not_recorded():
-    x, weight, _ = head(1, 8, 16)
-    before = len(cache._plans)
-    ops.token_logprobs(x, weight, tensor([1], torch.long)).sum().backward()
-    assert len(cache._plans) == before
 
 
 def test_the_statistics_of_rows_of_several_blocks_and_ties(monkeypatch):

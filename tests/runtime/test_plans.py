@@ -54,6 +54,9 @@ def test_a_replayed_op_matches_a_plain_call(spec, backend, replays):
     except megawatt.Unsupported:
         assert backend != "triton"
         pytest.skip("the op has no such backend")
+    if spec.name == "token_logprobs":  # whose token count seldom repeats
+        assert not replays
+        return
     # The vendor may be PyTorch's own op, and labels on the host are read in both directions.
     assert replays or backend == "vendor" or (spec.name, DEVICE) == ("cross_entropy", "cpu")
 

@@ -205,7 +205,8 @@ class LossPatch(ForwardPatch):
             return "the logits have been read, and deferring them again would repeat their GEMM"
         layer = getattr(self.module, self.head_name)
         copies = 1 + bool(layer._forward_hooks)  # a sharded head is cloned too
-        if labels.numel() < copies * getattr(layer, "in_features", 0):
+        # A model in training mode holds that copy in each of its steps anyway.
+        if not self.module.training and labels.numel() < copies * getattr(layer, "in_features", 0):
             return "the logits of so few tokens are smaller than the copy of the head that deferring them keeps"
         return None
 
