@@ -4,7 +4,7 @@ import contextlib
 from typing import Any
 
 from megawatt.graph.rewriter import Options, Rewriter, is_float
-from megawatt.graph.rules import activations, adapters, attention, convolutions, layers, norms, rope, rotations
+from megawatt.graph.rules import activations, adapters, attention, convolutions, layers, merged, norms, rope, rotations
 from megawatt.runtime.ir import Program
 
 _LINEAR = ("attention", "mlp", "block")
@@ -23,11 +23,13 @@ _RULES = (
     (("norm",), norms.ROOTS, norms.standalone),
     (("norm",), ("group_norm",), norms.standalone_group_norm),
     (("mlp",), ("linear",), layers.mlp),
+    (("mlp",), ("gelu", "silu"), merged.gate),
     (("mlp",), ("gelu", "silu"), layers.gate),
     (("mlp",), ("linear",), layers.with_epilogue),
     (("attention",), ("scaled_dot_product_attention",), attention.sdpa),
     (("attention",), ("linear",), attention.qkv),
     (_LINEAR, ("linear",), layers.standalone),
+    (("attention",), ("__getitem__",), merged.slices),
     (("block",), ("mul",), norms.addcmul),
 )
 PATTERNS = frozenset(pattern for patterns, *_ in _RULES for pattern in patterns)

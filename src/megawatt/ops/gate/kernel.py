@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from megawatt.ops.gate.op import GateOptions
+from megawatt.ops.gate.op import GateOptions, gate_and_up
 from megawatt.runtime.arithmetic import ceil_div
 from megawatt.runtime.autograd import Tensors
 from megawatt.runtime.launch import launch
@@ -17,8 +17,8 @@ from megawatt.tiles.rows import RowTile, load_tile, row_tile, rows_and_stride, s
 
 @triton.jit(do_not_specialize=["n_rows"])
 def glu_kernel(
-    gate_ptr, stride_gate, up_ptr, stride_up, dy_ptr, stride_dy, y_ptr, dgate_ptr, dup_ptr, n_rows: tl.int64, n_cols,
-    ACTIVATION: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
+    gate_ptr, stride_gate, up_ptr, stride_up, dy_ptr, stride_dy, y_ptr, dgate_ptr, dup_ptr, stride_grad,
+    n_rows: tl.int64, n_cols, ACTIVATION: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
 ):  # fmt: skip
     """A program owns one tile [ROWS, COLS], and writes those of y, dgate and dup whose pointers are not None."""
     col_blocks = tl.cdiv(n_cols, COLS)
@@ -30,9 +30,9 @@ def glu_kernel(
     if dy_ptr is not None:
         dy = load_tile(dy_ptr, stride_dy, rows, cols, mask)
         if dgate_ptr is not None:
-            store_tile(dgate_ptr, n_cols, rows, cols, mask, dy * up * derivative)
+            store_tile(dgate_ptr, stride_grad, rows, cols, mask, dy * up * derivative)
         if dup_ptr is not None:
-            store_tile(dup_ptr, n_cols, rows, cols, mask, dy * value)
+            store_tile(dup_ptr, stride_grad, rows, cols, mask, dy * value)
     if y_ptr is not None:
         store_tile(y_ptr, n_cols, rows, cols, mask, value * up)
 
@@ -51,7 +51,7 @@ def _launch_glu(
     dgate: Tensor | None = None,
     dup: Tensor | None = None,
 ) -> None:
-    if gate.is_contiguous() and up.is_contiguous() and (dy is None or dy.is_contiguous()):
+    if options.gate_half is None and all(x is None or x.is_contiguous() for x in (gate, up, dy)):
         # One long row keeps the loads vectorised whatever the last dimension is.
         n_rows, n_cols, tile = 1, gate.numel(), _glu_tile(1 << 20)
         inputs = (gate, 0, up, 0, dy, 0)
@@ -59,18 +59,24 @@ def _launch_glu(
         n_rows, n_cols, tile = gate.shape[:-1].numel(), gate.shape[-1], _glu_tile(gate.shape[-1])
         inputs = (*rows_and_stride(gate), *rows_and_stride(up), *rows_and_stride(dy))  # type: ignore[assignment]
     grid = (ceil_div(n_rows, tile.rows) * ceil_div(n_cols, tile.cols),)
-    launch(glu_kernel, grid, *inputs, y, dgate, dup, n_rows, n_cols, ACTIVATION=options.activation, **tile.constants())
+    stride_grad = n_cols if options.gate_half is None else 2 * n_cols
+    launch(
+        glu_kernel, grid, *inputs, y, dgate, dup, stride_grad, n_rows, n_cols,
+        ACTIVATION=options.activation, **tile.constants(),
+    )  # fmt: skip
 
 
-def gate_forward(gate: Tensor, up: Tensor, options: GateOptions) -> tuple[Tensor]:
+def gate_forward(x: Tensor, up: Tensor | None, options: GateOptions) -> tuple[Tensor]:
+    gate, up = gate_and_up(x, up, options)
     y = gate.new_empty(gate.shape, dtype=torch.promote_types(gate.dtype, up.dtype))
     _launch_glu(gate, up, options, y=y)
     return (y,)
 
 
-def gate_backward(dy: Tensor, gate: Tensor, up: Tensor, needs: Sequence[bool], options: GateOptions) -> Tensors:
-    needs_dgate, needs_dup = needs
-    dgate = gate.new_empty(gate.shape) if needs_dgate else None
-    dup = up.new_empty(up.shape) if needs_dup else None
-    _launch_glu(gate, up, options, dy=dy, dgate=dgate, dup=dup)
-    return dgate, dup
+def gate_backward(dy: Tensor, x: Tensor, up: Tensor | None, needs: Sequence[bool], options: GateOptions) -> Tensors:
+    needs_dx, needs_dup = needs
+    dx = x.new_empty(x.shape) if needs_dx else None
+    dup = up.new_empty(up.shape) if up is not None and needs_dup else None
+    grads = gate_and_up(dx, None, options) if up is None and dx is not None else (dx, dup)
+    _launch_glu(*gate_and_up(x, up, options), options, dy=dy, dgate=grads[0], dup=grads[1])
+    return dx, dup

@@ -13,6 +13,7 @@ from megawatt.runtime.device import why_no_kernel
 
 class GateOptions(NamedTuple):
     activation: str
+    gate_half: int | None = None  # if there is one input, the half of its last axis that is the gate
 
 
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
@@ -26,10 +27,28 @@ def geglu(gate: Tensor, up: Tensor, *, approximate: str = "tanh") -> Tensor:
     return _glu(_geglu, gate, up, "gelu_tanh" if approximate == "tanh" else "gelu")
 
 
+def merged_glu(x: Tensor, activation: str, gate_half: int) -> Tensor:
+    """Returns the activation of one half of x [..., 2 N] times the other half. The backward writes one gradient."""
+    return cast(Tensor, (_swiglu if activation == "silu" else _geglu)(x, None, GateOptions(activation, gate_half)))
+
+
+def gate_and_up(x: Tensor, up: Tensor | None, options: GateOptions) -> tuple[Tensor, Tensor]:
+    if up is not None:
+        return x, up
+    width = x.shape[-1] // 2
+    first, second = x[..., :width], x[..., width:]
+    return (second, first) if options.gate_half else (first, second)
+
+
 def _glu(dispatch: Dispatcher, gate: Tensor, up: Tensor, activation: str) -> Tensor:
     check_tensor("gate", gate)
     check_tensor("up", up, same_device_as=gate, shape=gate.shape)
-    return cast(Tensor, dispatch(gate, up, activation))
+    return cast(Tensor, dispatch(gate, up, GateOptions(activation)))
+
+
+def _run_reference(x: Tensor, up: Tensor | None, options: GateOptions) -> Tensor:
+    gate, up = gate_and_up(x, up, options)
+    return reference.ACTIVATIONS[options.activation](gate) * up
 
 
 _kernel = KernelOp("megawatt.ops.gate.kernel:gate", GateOptions, inputs=2, outputs=1, keep=lambda inputs, _, __: inputs)
@@ -37,8 +56,8 @@ _kernel = KernelOp("megawatt.ops.gate.kernel:gate", GateOptions, inputs=2, outpu
 _swiglu, _geglu = (
     Dispatcher(
         op,
-        Backend("triton", lambda gate, up, activation: _kernel(gate, up, GateOptions(activation))[0], why_no_kernel),
-        Backend("reference", lambda gate, up, activation: reference.ACTIVATIONS[activation](gate) * up),
+        Backend("triton", lambda x, up, options: _kernel(x, up, options)[0], why_no_kernel),
+        Backend("reference", _run_reference),
     )
     for op in ("swiglu", "geglu")
 )
