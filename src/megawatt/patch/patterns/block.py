@@ -7,6 +7,7 @@ from torch import nn
 
 from megawatt.patch.base import Findings, Patch, each_module, require_class_forward
 from megawatt.patch.fused import FusedPatch
+from megawatt.patch.integrations.transformers.shared_kv import SharedKVPatch, shares_kv
 from megawatt.patch.patterns import encoder_layer
 from megawatt.patch.patterns.norm import looks_like_norm
 
@@ -20,7 +21,7 @@ def find(root: nn.Module) -> Findings:
         if not (_sums_and_norms(module) or (module in stacked and _holds_blocks(module))):
             return None
         require_class_forward(module)
-        return FusedPatch(module, "block")
+        return (SharedKVPatch if shares_kv(module) else FusedPatch)(module, "block")
 
     return each_module(root, "block", match)
 

@@ -7,11 +7,14 @@ from typing import Any
 
 from torch import nn
 
+from megawatt.graph.filling import SliceFilling
 from megawatt.graph.guard import target_of
+from megawatt.graph.tracer import active_tracer
 from megawatt.patch.base import Findings, ForwardPatch, Patch, each_module, has_own_forward, patch_of
 from megawatt.patch.bypass import Bypass
 from megawatt.patch.fused import FusedPatch
 from megawatt.patch.integrations.transformers.config import IMPLEMENTATION, ConfigView, register
+from megawatt.patch.integrations.transformers.shared_kv import SharedKVPatch, shares_kv
 from megawatt.runtime.refusal import Refusal
 
 HELPERS = ("projections", "mask")
@@ -41,6 +44,16 @@ class AttentionPatch(Patch):
 
     def why_stock(self) -> set[str]:
         return self.fallbacks | set(filter(None, [self.view.why_stock()]))
+
+
+class ProjectionsPatch(FusedPatch):
+    """A patch that traces an attention module, which may put its keys together in an empty tensor."""
+
+    def monitored(self, *args: Any, **kwargs: Any) -> Any:
+        if (tracer := active_tracer.value) is None:
+            return super().monitored(*args, **kwargs)
+        with SliceFilling(tracer):
+            return super().monitored(*args, **kwargs)
 
 
 class MaskPatch(ForwardPatch):
@@ -105,7 +118,7 @@ def helpers_in(root: nn.Module) -> Iterator[Patch]:
         if isinstance(patch := patch_of(module, "attention"), AttentionPatch):
             views[id(patch.view.target)] = patch.view
         if (isinstance(patch, AttentionPatch) or patch_of(module, "rope")) and not has_own_forward(module):
-            yield FusedPatch(module, "projections")
+            yield (SharedKVPatch if shares_kv(module) else ProjectionsPatch)(module, "projections")
     for holder in _holders_in(root):
         makes_masks = any(name.startswith("create_") and name.endswith("_mask") for name in _names_in(type(holder)))
         if makes_masks and id(holder.config) in views:

@@ -6,7 +6,7 @@ import inspect
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from megawatt.graph.call import Call, DynamicSizes
 from megawatt.patch.base import Findings, Patch, each_module, require_class_forward
@@ -44,14 +44,20 @@ def find(root: nn.Module) -> Findings:
 def _is_known(function: Any) -> bool:
     """Returns whether the rope rule matches a rotary function.
 
-    It is traced on q and k and on one tensor, with tables for the whole head and for half of it.
+    It is traced on q and k and on one tensor, with tables for the whole head and for half of it, and then with one
+    complex table, with the heads before the tokens and after them.
     """
+
+    def with_complex_table(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> Any:
+        return function(q, k, torch.complex(cos, sin))
+
     holder = nn.Module()
     vars(holder)["forward"] = function  # so that the guard reaches it
-    for tensors in ([(2, 4, 3, 16), (2, 2, 3, 16)], [(2, 4, 3, 16)]):
-        for width in (16, 8):
-            given = [torch.zeros(shape, device="cpu") for shape in (*tensors, (2, 3, width), (2, 3, width))]
-            with contextlib.suppress(Refusal):
-                if rules_match("rope", function, holder, Call(given, {}, DynamicSizes())):
-                    return True
+    q_and_k, tokens_first = [(2, 4, 3, 16), (2, 2, 3, 16)], [(2, 3, 4, 16), (2, 3, 2, 16)]
+    probes = [(function, tensors, width) for tensors in (q_and_k, q_and_k[:1]) for width in (16, 8)]
+    for probed, tensors, width in (*probes, (with_complex_table, q_and_k, 8), (with_complex_table, tokens_first, 8)):
+        given = [torch.zeros(shape, device="cpu") for shape in (*tensors, (2, 3, width), (2, 3, width))]
+        with contextlib.suppress(Refusal):
+            if rules_match("rope", probed, holder, Call(given, {}, DynamicSizes())):
+                return True
     return False
