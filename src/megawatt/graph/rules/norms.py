@@ -48,7 +48,7 @@ class NormMatch(NamedTuple):
 
 
 def standalone(rewriter: Rewriter, node: Value) -> None:
-    if (found := norm_at(rewriter, node)) is not None:
+    if (found := _norm_at(rewriter, node)) is not None:
         x, affine, form, out = found
         rewriter.fuse([out], _run_standalone, x, affine, form._replace(precision=None))
 
@@ -61,7 +61,7 @@ def standalone_group_norm(rewriter: Rewriter, node: Value) -> None:
 
 def before_residual(rewriter: Rewriter, node: Value) -> None:
     """Has a norm's backward add, in passing, the gradient that its input gets from a residual sum."""
-    if not (rewriter.options.has_dynamic_sizes and (found := norm_at(rewriter, node)) and found.x.requires_grad):
+    if not (rewriter.options.has_dynamic_sizes and (found := _norm_at(rewriter, node)) and found.x.requires_grad):
         return
     sums = (each for each in found.x.readers if each.kind in ("add", "") and each.op != "output")
     if later := [each for each in sums if each > found.out and found.out in upstream(each.reads)]:
@@ -74,7 +74,7 @@ def before_residual(rewriter: Rewriter, node: Value) -> None:
 
 def with_sum_and_modulation(rewriter: Rewriter, node: Value) -> None:
     """Fuses a norm with the dropout or gate and the residual before it, and with adaLN's scale and shift after."""
-    if (found := norm_at(rewriter, node)) is None:
+    if (found := _norm_at(rewriter, node)) is None:
         return
     total, affine, form, out = found
     x, residual, chain = total, None, Chain(out)
@@ -115,7 +115,7 @@ def addcmul(rewriter: Rewriter, node: Value) -> None:
         rewriter.fuse([chain.end], torch.addcmul, term, *node.args)
 
 
-def norm_at(rewriter: Rewriter, node: Value) -> NormMatch | None:
+def _norm_at(rewriter: Rewriter, node: Value) -> NormMatch | None:
     """Matches a norm. `node` is a native call of one, or the square root in a decomposed one."""
     weight = bias = None
     if is_native := node.kind in ("layer_norm", "rms_norm"):
@@ -154,6 +154,22 @@ def norm_at(rewriter: Rewriter, node: Value) -> NormMatch | None:
     form = NormForm(center, eps, offset, out.dtype, is_native, may_recompute, precision)
     affine = before_widening(weight), before_widening(bias)
     return NormMatch(x, affine, form, out) if is_float(x, node) and x.ndim > 1 else None
+
+
+def norm_ending_at(rewriter: Rewriter, out: Value) -> NormMatch | None:
+    """Matches the norm whose output this is, even if another norm of the same tensor shares all but its weight."""
+    root = max((node for node in upstream([out]) if node.kind in ROOTS), default=None)
+    found = None if root is None else _norm_at(rewriter, root)
+    if found is None or found.out is out:
+        return found
+    scaled = out.args[0] if out.kind in CASTS else out
+    for shared, weight in operands(scaled, "mul") if found.affine == (None, None) else ():
+        is_per_feature = is_float(weight, out) and weight.shape == out.shape[-1:]
+        if shared is found.out and is_per_feature and shared.dtype.itemsize >= found.x.dtype.itemsize:
+            weight, offset = _split_offset(weight)
+            form = found.form._replace(offset=offset, dtype=out.dtype)
+            return NormMatch(found.x, (before_widening(weight), None), form, out)
+    return None
 
 
 def _decomposed_norm(root: Value) -> tuple[Value, bool, float, Chain] | None:

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from megawatt.graph.rewriter import Chain, Rewriter, before_widening, is_float, only_user
-from megawatt.graph.rules import norms
 from megawatt.graph.rules.columns import CATS, columns_of, parts_of
+from megawatt.graph.rules.norms import norm_ending_at
 from megawatt.graph.rules.rotations import ENDS, rotation_at
 from megawatt.ops.rope.op import rotate_heads
 from megawatt.ops.rope.options import RopeOptions
@@ -95,11 +95,10 @@ def _with_norm(rewriter: Rewriter, heads: RotatedHeads) -> RotatedHeads | None:
         return None
     if _swaps_heads_and_tokens(normed) and len(normed.args[0].users) == 1:
         normed, axis = normed.args[0], 3 - axis
-    roots = (node for node in sorted(upstream([normed]), reverse=True) if node.kind in norms.ROOTS)
-    if (root := next(roots, None)) is None or (found := norms.norm_at(rewriter, root)) is None:
+    if (found := norm_ending_at(rewriter, normed)) is None:
         return None
     x, (weight, bias), form, out = found
-    if out is not normed or form.center or bias is not None or out.dtype.itemsize < x.dtype.itemsize:
+    if form.center or bias is not None or out.dtype.itemsize < x.dtype.itemsize:
         return None
     options = heads.options._replace(eps=form.eps, offset=form.offset)
     return heads._replace(x=x, x_head_axis=axis, weight=weight, options=options)
