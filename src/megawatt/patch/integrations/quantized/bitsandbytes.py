@@ -153,6 +153,7 @@ def _operand(
 ) -> QuantizedWeight:
     if packed.requires_grad or form.dtype not in KERNEL_DTYPES or form.block % 8:
         tracer.refuse("a 4-bit weight is trained, or has a dtype or a block size that no kernel takes")
+    tracer.sizes.check_fixed(form.rows * form.cols)
     values = tracer.value_of(packed)
     while values.kind in ("reshape", "data"):
         values = values.args[0]
