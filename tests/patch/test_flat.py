@@ -189,3 +189,15 @@ def test_a_long_checkpointed_layer_runs_in_tiles(monkeypatch):
         model.gradient_checkpointing_enable()
     assert_same_step(stock, ours, padded())
     assert "_TilesBackward" in node_names(ours(**padded()).loss)
+
+
+def test_the_cache_that_a_training_step_returns_is_stocks(rows_run):
+    stock, ours = twins("mistral", **SMALL)
+    for length in (6, 7, 8):
+        inputs = padded([(0, length), (3, length)], length) | {"use_cache": True}
+        found, expected = (model(**inputs) for model in (ours, stock))
+    for out in (found, expected):
+        (out.loss + out.past_key_values.layers[0].values.square().mean()).backward()
+    assert_near(found.past_key_values.layers[0].keys, expected.past_key_values.layers[0].keys)
+    assert_same_gradients(ours, stock)
+    assert rows_run == [16, 16]

@@ -47,8 +47,9 @@ def token_axes(program: Program, primes: Sequence[int]) -> TokenAxes | str:
         return "it returns more than its hidden states"
     for node in program.nodes:
         if node.is_effect:
-            return "it writes to a KV cache"
-        if not axes.keeps_tokens(node):
+            if not axes.fills_a_cache(node):
+                return "it does more with its cache than add keys and values"
+        elif not (node.kind == "item" and node.args[0].is_effect) and not axes.keeps_tokens(node):
             return f"its {node.kind or 'forward'} may mix tokens"
     tensors = [x for x in (first, *program.nodes) if x.is_tensor and axes.is_dynamic(x)]
     return TokenAxes(
@@ -59,6 +60,20 @@ def token_axes(program: Program, primes: Sequence[int]) -> TokenAxes | str:
         max(x.shape.numel() // (batch * length) for x in tensors),
         all(isinstance(node.args[4], list) for node in program.nodes if node.kind == "attention"),
     )
+
+
+def for_an_empty_cache(program: Program) -> Program:
+    """Returns a program whose attention reads the new keys and values, and which writes them to the cache last."""
+    program = program.copy()
+    effects = [node for node in program.nodes if node.is_effect]
+    items = [item for node in effects for item in node.readers]
+    for item in items:
+        effect, index = item.args
+        for attention in item.replace_all_uses_with(effect.args[2 + index]):
+            attention.note(is_eager=False)  # type: ignore[attr-defined]
+    return program._replace(
+        nodes=[*(node for node in program.nodes if node not in (*effects, *items)), *effects]
+    ).copy()
 
 
 class _Axes(NamedTuple):
@@ -78,6 +93,13 @@ class _Axes(NamedTuple):
             del dynamic[0]
         axis = next(iter(dynamic), None)
         return axis if list(dynamic.values()) == [self.length] and axis != x.ndim - 1 else None
+
+    def fills_a_cache(self, node: Value) -> bool:
+        """Returns whether the node hands keys and values to a cache, whose result only attention reads."""
+        tensors = [x for x in node.reads if x.is_tensor]
+        is_update = tensors == list(dict.fromkeys(node.args[2:4])) and len(node.reads) == 1 + len(tensors)
+        has_tokens = all(x.ndim == 4 and x.shape[::2] == (self.batch, self.length) for x in tensors)
+        return is_update and has_tokens and all(x.kind == "attention" for item in node.readers for x in item.readers)
 
     def keeps_tokens(self, node: Value) -> bool:
         sources = [x for x in node.reads if x.is_tensor and self.is_dynamic(x)]

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from megawatt.graph.call import methods_of
 from megawatt.graph.checkpoint import CheckpointedProgram, can_recompute
-from megawatt.graph.locality import TokenAxes
+from megawatt.graph.locality import TokenAxes, for_an_empty_cache
 from megawatt.graph.partition import runs_of
 from megawatt.graph.sharing import sharers_of
 from megawatt.graph.streams import on_side_streams
@@ -91,6 +91,11 @@ class Runner:
 
     def is_host_bound(self, tokens: int) -> bool:
         return tokens * self._weights < _MAX_HOST_BOUND_WORK
+
+    @functools.cached_property
+    def with_an_empty_cache(self) -> "Runner":
+        """Returns a runner for calls that begin their KV cache, in which attention can be part of a region."""
+        return Runner(for_an_empty_cache(self.program), self._with_graphs)
 
     @functools.cached_property
     def can_checkpoint(self) -> bool:

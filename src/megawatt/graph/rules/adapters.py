@@ -1,5 +1,8 @@
 """The rule for linear layers with LoRA adapters."""
 
+import functools
+import itertools
+import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -64,7 +67,26 @@ def adapter(rewriter: Rewriter, node: Value) -> None:
     layers = [(each.base.weight, each.base.bias, each.adapter.down, each.adapter.up) for each in group]
     magnitudes = magnitude and [each.adapter.magnitude for each in group]
     precision = rewriter.precision if is_in_attention_or_mlp(first.main) else None
+    for value in _gate_between(outputs) if first.out.dtype != first.main.dtype else ():
+        value.note(dtype=first.main.dtype)
     rewriter.fuse(outputs, _run, first.base.x, layers, magnitudes, adapters, residual, precision, first.out.dtype)
+
+
+def _gate_between(outputs: Sequence[Value]) -> Sequence[Value]:
+    """Returns a gate and an up projection with their activation and product, if that goes only into GEMMs.
+
+    Under autocast a 4-bit layer widens its result to the dtype of its input, which the next GEMM only narrows again.
+    """
+    for gate, up in itertools.permutations(outputs) if len(outputs) == 2 else ():
+        chain = Chain(gate)
+        kind, activated = chain.activation() if len(up.users) == 1 else None, chain.end
+        if kind and chain.operand("mul", functools.partial(operator.is_, up)) and _feeds_only_gemms(chain.end):
+            return gate, up, activated, chain.end
+    return ()
+
+
+def _feeds_only_gemms(value: Value) -> bool:
+    return all(x.kind == "linear" or (x.kind in (*CASTS, "dropout") and _feeds_only_gemms(x)) for x in value.readers)
 
 
 def _match(rewriter: Rewriter, node: Value) -> _Match | None:

@@ -2,11 +2,11 @@
 
 import functools
 from collections.abc import Callable, Container, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from megawatt.graph.call import TENSOR_TYPES, Call
+from megawatt.graph.call import OPAQUE, TENSOR_TYPES, Call, methods_of
 from megawatt.graph.locality import TokenAxes
 from megawatt.graph.runner import Runner
 from megawatt.patch.flat.hidden import FlatHidden, FlatResult, PaddedCall, Readers, deferred_hidden, plain
@@ -39,6 +39,7 @@ class FlatBatch:
             return False
         if self._ranges is None and x.ndim == 3 and masks[0].shape[::2] == x.shape[:2]:
             self._ranges, (rows, length, _) = ranges, x.shape
+            self.readers = None if any(map(is_cache, others)) else self.readers  # it must hold the padding too
             kept = [(0, length)] * rows if self.readers is None else kept_of(ranges)
             is_shorter = bucket_of(sum(stop - start for start, stop in kept)) < rows * length
             if self.varies or (is_shorter and not is_small):
@@ -48,7 +49,7 @@ class FlatBatch:
     def run(self, runner: Runner, axes: TokenAxes, held: Sequence[Tensor], call: Call, checkpoints: bool) -> Tensor:
         layout, (x, *others) = self.layout, call.inputs
         assert layout is not None
-        source = self._flat_form_of(x)
+        source, runner = self._flat_form_of(x), runner.with_an_empty_cache if any(map(is_cache, others)) else runner
         first = layout.gather(plain(x)) if source is None else source
         if runner.is_host_bound(2 * layout.bucket):
             runner.expect(
@@ -80,6 +81,24 @@ class FlatBatch:
         return known[2]
 
 
+class _FlatCache(NamedTuple):
+    """An empty KV cache, which takes the keys and values of a flat row that has dropped nothing."""
+
+    cache: Any
+    layout: FlatLayout
+
+    def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> None:
+        padded = (self.layout.scatter(x.transpose(1, 2)).transpose(1, 2) for x in (keys, values))
+        self.cache.update(*padded, *args, **kwargs)
+
+
+OPAQUE[_FlatCache] = {"update": lambda *_, **__: ()}
+
+
+def is_cache(x: Any) -> bool:
+    return not isinstance(x, Tensor) and bool(methods_of(type(x)))
+
+
 def _flattened(x: Any, layout: FlatLayout) -> Any:
     return x.flattened(layout) if hasattr(x, "flattened") else layout.gather(x)
 
@@ -90,7 +109,11 @@ def _flat_inputs(
     if first.shape[1] != layout.bucket:  # for a dry run, whose values do not matter
         first = first.new_zeros(1, layout.bucket, first.shape[2]).requires_grad_(first.requires_grad)
     others = (
-        flattened(x, layout) if at in axes.inputs or hasattr(x, "flattened") else x
+        _FlatCache(x, layout)
+        if is_cache(x)
+        else flattened(x, layout)
+        if at in axes.inputs or hasattr(x, "flattened")
+        else x
         for at, x in enumerate(call.inputs[1:], 1)
     )
     return [first, *others, *axes.sizes(call.sizes, 1, layout.bucket)]

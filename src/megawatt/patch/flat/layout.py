@@ -58,9 +58,9 @@ class FlatLayout:
         return flat
 
     def scatter(self, flat: Tensor) -> Tensor:
-        """Maps [1, bucket, width] to [batch, length, width]. A position that was dropped gets some other token."""
+        """Maps [1, bucket, ...] to [batch, length, ...]. A position that was dropped gets some other token."""
         if not self.drops:
-            return flat[0, : self.count].view(*self.shape, -1)
+            return flat[0, : self.count].view(*self.shape, *flat.shape[2:])
         return flat[0, (torch.arange(self.shape[1], device=flat.device) + self._shifts).clamp_(0, self.count - 1)]
 
     def gather_spans(self, spans: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from megawatt.graph.guard import target_of
 from megawatt.graph.origin import is_library
 from megawatt.patch.base import ForwardPatch, Patch, patch_of, why_not_bypassed
-from megawatt.patch.flat.batch import FlatBatch, active_batch
+from megawatt.patch.flat.batch import FlatBatch, active_batch, is_cache
 from megawatt.patch.flat.hidden import Readers
 from megawatt.patch.integrations.hooks import collected_outputs
 from megawatt.patch.integrations.transformers import checkpoint, loss
@@ -66,7 +66,8 @@ class StackPatch(ForwardPatch):
     def _batch_for(self, args: Any, kwargs: Any, layers: Any) -> FlatBatch | None:
         first = next((x for x in (*args, *kwargs.values()) if isinstance(x, Tensor) and x.ndim > 1), None)
         self._calls_not_flat = max(self._calls_not_flat - 1, 0)
-        if first is None or self._calls_not_flat:
+        # Only a cache that the model makes for itself is known to be empty.
+        if first is None or self._calls_not_flat or any(is_cache(x) for x in (*args, *kwargs.values())):
             return None
         # A gradient does not pass through the hidden states that a flat layer hands to the next.
         if not layers or _asks_for_more(self.module, kwargs) or not is_library(type(self.module).forward):
