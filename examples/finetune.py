@@ -38,7 +38,9 @@ def read_dataset(place: str, name: str, **options: Any) -> Records:
     try:
         dataset = datasets.load_dataset(name, split="train", **options)
     except Exception as error:  # each format's reader has errors of its own
-        raise SystemExit(f"{place} cannot be read as a dataset: {str(error.__cause__ or error) or 'it is empty'}") from None
+        raise SystemExit(
+            f"{place} cannot be read as a dataset: {str(error.__cause__ or error) or 'it is empty'}"
+        ) from None
     for number, record in enumerate(dataset, 1):
         yield f"{place}, record {number}", record
 

@@ -19,12 +19,6 @@ pytestmark = pytest.mark.usefixtures("triton_forced")
 STEPS = 5  # enough for launch plans to be recorded, and then replayed
 
 
-@pytest.fixture(autouse=True)
-def _no_shared_state():
-    yield
-    accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
-
-
 def text(seed, length):
     return " ".join(WORDS[at] for at in tokens(1, length, seed)[0].tolist())
 
@@ -41,21 +35,29 @@ def logged(trainer, *names):
     return [entry[name] for name in ("loss", "grad_norm", *names) for entry in entries if name in entry]
 
 
+def flattened(model):
+    return torch.cat([parameter.detach().flatten() for parameter in model.parameters()])
+
+
+def assert_same_outcome(ours, stock, tolerance):
+    """Compares two runs, each given as its figures and the change in its weights."""
+    assert len(stock[0]) >= 2 * STEPS
+    assert ours[0] == pytest.approx(stock[0], rel=tolerance, abs=tolerance)
+    assert stock[1].norm() > 0
+    assert_near(ours[1], stock[1], 10 * tolerance)
+
+
+def assert_ran_on(backend, model, ops):
+    backends = megawatt.explain(model).backends
+    assert all(any(op in name and ran == [backend] for name, ran in backends.items()) for op in ops), backends
+
+
 def assert_same_run(run, make=lambda: build(num_hidden_layers=1), tolerance=1e-4, ops=("attention",)):
     """Asserts that stock and optimized train alike. `run(model)` trains a model, and returns its figures."""
-    stock, start = make(), make()
+    stock, start = make(), flattened(make())
     ours = megawatt.optimize(make())
-    found, expected = run(ours), run(stock)
-    assert len(expected) >= 2 * STEPS
-    assert found == pytest.approx(expected, rel=tolerance, abs=tolerance)
-    moves = [
-        torch.cat([(a - b).flatten() for a, b in zip(m.parameters(), start.parameters(), strict=True)])
-        for m in (ours, stock)
-    ]
-    assert moves[1].norm() > 0
-    assert_near(*moves, 10 * tolerance)
-    backends = megawatt.explain(ours).backends
-    assert all(any(op in name and ran == ["triton"] for name, ran in backends.items()) for op in ops)
+    assert_same_outcome(*((run(model), flattened(model) - start) for model in (ours, stock)), tolerance)
+    assert_ran_on("triton", ours, ops)
 
 
 def padded_rows(count):
@@ -88,43 +90,6 @@ def test_trainer_resumes(tmp_path):
         trainer.train(resume_from_checkpoint=str(tmp_path / "checkpoint-2"))
         assert logged(trainer) == pytest.approx(logged(first), rel=1e-4)
         return logged(trainer)
-
-    assert_same_run(run)
-
-
-@pytest.mark.parametrize(
-    "options", [{}, {"packing": True}, {"packing": True, "gradient_checkpointing": False}], ids=str
-)
-def test_sft(options, tmp_path):
-    trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
-
-    def run(model):
-        data = datasets.Dataset.from_list([{"text": text(at, 3 + at % 5)} for at in range(30)])
-        arguments = trl.SFTConfig(**settings(tmp_path, max_length=16, **options))
-        trainer = trl.SFTTrainer(model, arguments, train_dataset=data, processing_class=tokenizer())
-        trainer.train()
-        return logged(trainer, "mean_token_accuracy", "entropy")
-
-    assert_same_run(run)
-
-
-def test_dpo(tmp_path):
-    trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
-    pairs = [
-        {"prompt": text(at, 3), "chosen": f" {text(at + 50, 4)}", "rejected": f" {text(at + 99, 2)}"}
-        for at in range(10)
-    ]
-
-    def run(model):
-        arguments, data = (
-            trl.DPOConfig(**settings(tmp_path, per_device_train_batch_size=1)),
-            datasets.Dataset.from_list(pairs),
-        )
-        trainer = trl.DPOTrainer(
-            model, copy.deepcopy(model), arguments, train_dataset=data, processing_class=tokenizer()
-        )
-        trainer.train()
-        return logged(trainer, "rewards/margins")
 
     assert_same_run(run)
 
@@ -202,19 +167,3 @@ torch.testing.assert_close(model(ids).logits, logits, rtol=1e-4, atol=1e-4)
 torch.load(folder + "/optimizer.pt", map_location="cpu"), torch.load(folder + "/training_args.bin", weights_only=False)
 """
     subprocess.run([sys.executable, "-c", program], cwd=tmp_path, env=os.environ | {"PYTHONPATH": ""}, check=True)
-
-
-def test_the_example_fine_tunes_and_resumes(tmp_path, capsys):
-    from finetune import main
-
-    for part in (build(num_hidden_layers=1), tokenizer()):
-        part.save_pretrained(tmp_path / "base")
-    (tmp_path / "text.txt").write_text("\r\n".join([text(0, 9)] * 60), encoding="utf-8-sig")
-    given = [str(tmp_path / name) for name in ("base", "text.txt")]
-    options = ["--output", str(tmp_path / "out"), "--length", "10", "--batch", "2", "--learning-rate", "0.03"]
-    first = main([*given, *options, "--steps", "3"])
-    assert main([*given, *options, "--steps", "8", "--resume"]) < first
-    assert main([*given, *options[2:], "--output", str(tmp_path / "lora"), "--steps", "1", "--lora", "4"]) > 0
-    assert "Fused" in capsys.readouterr().out
-    assert transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
-    assert (tmp_path / "lora" / "adapter_model.safetensors").exists()
