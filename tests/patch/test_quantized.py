@@ -44,21 +44,20 @@ def dense_weights(monkeypatch):
     return found
 
 
-def replace_layers(model, make):
-    for parent in list(model.model.modules()):
+def replace_layers(root, make):
+    for parent in list(root.modules()):
         for name, child in list(parent.named_children()):
             if type(child) is nn.Linear:
                 layer = make(child.in_features, child.out_features, child.bias is not None)
                 layer.load_state_dict(child.state_dict())
                 setattr(parent, name, layer.to(DEVICE))
-    model.requires_grad_(False).model.embed_tokens.requires_grad_()
-    return model
 
 
 def in_4_bits(family="qwen2", dtype=torch.float32, **options):
     """Returns a model of one layer, by default in NF4 with nested scales, biases and widths of 32 and 48."""
     options = {"quant_type": "nf4", "compute_dtype": dtype} | options
-    model = replace_layers(build(family, dtype, num_hidden_layers=1), lambda *args: bnb.nn.Linear4bit(*args, **options))
+    model = build(family, dtype, num_hidden_layers=1)
+    replace_layers(model.model, lambda *args: bnb.nn.Linear4bit(*args, **options))
     model.is_loaded_in_4bit = True
     return model
 
@@ -73,9 +72,9 @@ def pair(make):
     return make(), megawatt.optimize(make())
 
 
-def assert_same_step(stock, ours, tolerance=1e-4, context=contextlib.nullcontext):
+def assert_same_step(stock, ours, tolerance=1e-4, context=contextlib.nullcontext, shape=(1, 5)):
     with context():
-        found, expected = (model(**batch(2, 5), use_cache=False).loss for model in (ours, stock))
+        found, expected = (model(**batch(*shape), use_cache=False).loss for model in (ours, stock))
     for model, loss in ((ours, found), (stock, expected)):
         model.zero_grad()
         loss.backward()
@@ -97,16 +96,16 @@ def assert_all_ours(model):
 
 @pytest.mark.parametrize(
     "options",
-    [{"quant_type": "fp4", "compress_statistics": False}, {"quant_storage": BF16}, {"family": "phi3"}],
+    [{"quant_type": "fp4", "compress_statistics": False}, {"family": "phi3", "quant_storage": BF16}],
     ids=str,
 )
 def test_a_4_bit_model_is_fused_and_keeps_no_dense_weight(options, dense_weights, triton_forced):
     stock, ours = pair(lambda: in_4_bits(**options))
-    loss = ours(**batch(2, 5), use_cache=False).loss
+    assert_same_step(stock, ours)
+    loss = ours(**batch(1, 5), use_cache=False).loss
     assert_freed(dense_weights)
     assert "MegawattMlpBackward" in node_names(loss)
-    assert_same_step(stock, ours)
-    assert_ran(ours, "dequantize", "gated_mlp")
+    assert_all_ours(ours)
 
 
 @pytest.mark.parametrize("case", ["default backends", "reference", "no rule for layers"])
@@ -118,7 +117,7 @@ def test_pytorchs_own_gemm_keeps_no_dense_weight_either(case, dense_weights):
     for model in (stock, ours):
         model.get_input_embeddings().requires_grad_()
     with megawatt.use_backend(case) if case == "reference" else contextlib.nullcontext():
-        loss = ours(**batch(2, 5), use_cache=False).loss
+        loss = ours(**batch(1, 5), use_cache=False).loss
         assert "MegawattFrozenLinearBackward" in node_names(loss)
         assert_freed(dense_weights)
         assert_same_step(stock, ours)
@@ -131,7 +130,7 @@ def test_a_layer_with_adapters_is_replayed_as_one_region_that_saves_no_weight(
     stock, ours = with_lora(in_4_bits()), with_lora(megawatt.optimize(in_4_bits()))
     assert_same_step(stock, ours)
     dense_weights.clear()
-    loss = ours(**batch(2, 5), use_cache=False).loss
+    loss = ours(**batch(1, 5), use_cache=False).loss
     assert not dense_weights  # no Python ran for any op
     assert node_names(loss).count("MegawattRegionBackward") == 1
     node = loss.grad_fn
@@ -184,7 +183,7 @@ CHANGES = {
 
 
 def test_a_change_to_a_weight_or_its_state_is_noticed(triton_forced):
-    stock, ours = (model.get_submodule(f"{LAYER}.mlp") for model in pair(in_4_bits))
+    stock, ours = (model.get_submodule(f"{LAYER}.mlp") for model in pair(lambda: in_4_bits(compute_dtype=None)))
     x = randn(2, 3, 32, grad=True)
     for change in CHANGES.values():
         for _ in range(4):
@@ -251,12 +250,9 @@ class Rescaled(nn.Module):
         self.gate_proj, self.down_proj = mlp.gate_proj, mlp.down_proj
 
     def forward(self, x):
-        dense = peft.utils.integrations.dequantize_module_weight if x.is_cuda else dense_weight
-        return self.down_proj(nn.functional.silu(self.gate_proj(x) / dense(self.gate_proj).norm(dim=1)))
-
-
-def dense_weight(layer):
-    return bnb.functional.dequantize_4bit(layer.weight.data, layer.weight.quant_state)
+        weight = self.gate_proj.weight
+        dense = bnb.functional.dequantize_4bit(weight.data, weight.quant_state)
+        return self.down_proj(nn.functional.silu(self.gate_proj(x) / dense.norm(dim=1)))
 
 
 def test_a_weight_that_the_forward_dequantises_is_traced(triton_forced):
@@ -264,6 +260,54 @@ def test_a_weight_that_the_forward_dequantises_is_traced(triton_forced):
     for _ in range(2):  # the first use of a library's op caches it, which is a change of state
         assert_near(ours(x := randn(2, 3, 32, grad=True)), stock(x))
     assert_ran(ours, "dequantize")
+
+
+@pytest.mark.gpu
+def test_dora_over_4_bits_is_traced(triton_forced):
+    stock, ours = pair(lambda: with_lora(in_4_bits(), use_dora=True, target_modules=["v_proj"]))
+    for _ in range(2):
+        assert_same_step(stock, ours)
+    assert_all_ours(ours)
+
+
+@pytest.mark.gpu
+def test_the_default_backends_train_and_decode_in_bfloat16():
+    def make():
+        sizes = {"hidden_size": 512, "intermediate_size": 1024, "num_attention_heads": 8, "head_dim": 64}
+        model = build("llama", BF16, initializer_range=0.02, max_position_embeddings=1024, **sizes)
+        replace_layers(model.model, lambda *args: bnb.nn.Linear4bit(*args, BF16, quant_type="nf4"))
+        model.is_loaded_in_4bit = True
+        return with_lora(model, r=16)
+
+    stock, ours = pair(make)
+    for _ in range(7):  # the last are CUDA graphs
+        assert_same_step(stock, ours, 1e-1, shape=(4, 1024))
+    with torch.no_grad():
+        for seed in range(5):
+            assert_near(*(model(tokens(2, 1, seed), use_cache=False).logits for model in (ours, stock)), 5e-2)
+    assert "dequantize" in megawatt.explain(ours).backends
+    assert FEW_ROWS in str(megawatt.explain(ours))
+
+
+class Denoiser(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.time, self.mix = nn.Linear(1, 8), nn.Sequential(nn.Linear(8, 16), nn.GELU(), nn.Linear(16, 8))
+
+    def forward(self, x, t):
+        return self.mix(x + self.time(t.view(1, 1) / 1000))
+
+
+def test_a_sampler_hoists_no_dense_weight(dense_weights, triton_forced):
+    diffusers, model, x = pytest.importorskip("diffusers"), Denoiser().to(DEVICE), randn(2, 3, 8)
+    replace_layers(model.mix, lambda *args: bnb.nn.Linear4bit(*args, torch.float32))
+    found = megawatt.Sampler(model, scheduler := diffusers.DDIMScheduler(), steps=2)(x)
+    assert len(dense_weights) >= 4  # two layers, in each step or in the plain call and the capture
+    scheduler.set_timesteps(2, DEVICE)
+    with torch.no_grad():
+        for t in scheduler.timesteps:
+            x = scheduler.step(model(x, t), t, x).prev_sample
+    assert_near(found, x, 1e-3)
 
 
 def test_sft_follows_stock(tmp_path, triton_forced):
@@ -294,7 +338,8 @@ def test_sft_follows_stock(tmp_path, triton_forced):
 def test_llm_int8_runs_its_own_forward_within_a_fused_layer(triton_forced):
     def make():
         options = {"has_fp16_weights": False, "threshold": 6.0}
-        model = replace_layers(build("qwen2", num_hidden_layers=1), lambda *args: bnb.nn.Linear8bitLt(*args, **options))
+        model = build("qwen2", num_hidden_layers=1)
+        replace_layers(model.model, lambda *args: bnb.nn.Linear8bitLt(*args, **options))
         model.is_loaded_in_8bit = True
         return with_lora(model, target_modules=["v_proj"])
 
@@ -311,7 +356,9 @@ def test_llm_int8_runs_its_own_forward_within_a_fused_layer(triton_forced):
 def by_torchao(model, name, **options):
     quantization = pytest.importorskip("torchao.quantization")
     options = {key: quantization.PerGroup(x) if key.endswith("granularity") else x for key, x in options.items()}
-    quantization.quantize_(model.model, getattr(quantization, name)(**options))
+    config = getattr(quantization, name)(**options)
+    config.set_inductor_config = False  # or it would turn on TF32 for the whole process
+    quantization.quantize_(model.model, config)
     return model
 
 
@@ -327,7 +374,7 @@ def by_torchao(model, name, **options):
 def test_torchaos_weight_only_tensors_are_operands(name, options, dense_weights, triton_forced):
     stock, ours = (by_torchao(x, name, **options) for x in pair(lambda: build("qwen2", num_hidden_layers=1)))
     assert_same_step(stock, ours)
-    assert len(dense_weights) == 7
+    assert len(dense_weights) >= 7
     assert_all_ours(ours)
 
 

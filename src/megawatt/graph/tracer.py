@@ -172,7 +172,7 @@ class Tracer(TorchFunctionMode):
         if name in _METADATA and args and composite_of(type(args[0])) is not None:
             return function(*args, **kwargs)
         if name in _UNTRACEABLE or kwargs.get("out") is not None or (name == "batch_norm" and kwargs.get("training")):
-            self.refuse(f"it uses {name}")
+            self.refuse("it sets the data or another attribute of a tensor" if name == "__set__" else f"it uses {name}")
         if name == "_set_grad_enabled":
             return function(*args)
         if name and not args and "input" in kwargs:  # rules find it at the front

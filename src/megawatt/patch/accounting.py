@@ -1,7 +1,7 @@
 """Counts the matmul weights of a model that run on our kernels, and says why each of the others does not."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -25,9 +25,10 @@ def account_for(root: nn.Module) -> WeightAccount:
     sizes: dict[int, tuple[int, bool]] = {}  # by id, since weights may be tied
     outside, notable = dict[str, str](), dict[str, str]()
 
-    def visit(module: nn.Module, path: str, is_ours: bool, is_within_a_patch: bool, is_explained: bool) -> None:
-        reason, owners = None if is_explained else _why_stock(module), _owners_of(module)
-        if is_within_a_patch and (state := why_not_bypassed(module)) is not None:
+    def visit(module: nn.Module, path: str, is_ours: bool, around: Sequence[Patch], is_explained: bool) -> None:
+        owners, is_traced = _owners_of(module), any(isinstance(patch, FusedPatch) for patch in around)
+        reason = None if is_explained else _why_stock(module, is_traced)
+        if around and (state := why_not_bypassed(module)) is not None:
             notable[path] = f"{state}: the modules around it run their own code on every call"
         if reason is not None:
             notable[path], is_ours, is_explained = reason, False, True
@@ -38,9 +39,9 @@ def account_for(root: nn.Module) -> WeightAccount:
         if weights and not (is_ours or is_explained):
             outside[path] = "it lies outside every fused part"
         for name, child in module.named_children():
-            visit(child, f"{path}.{name}" if path else name, is_ours, is_within_a_patch or bool(owners), is_explained)
+            visit(child, f"{path}.{name}" if path else name, is_ours, [*around, *owners], is_explained)
 
-    visit(root, "", False, False, False)
+    visit(root, "", False, (), False)
     ours, total = sum(size for size, is_ours in sizes.values() if is_ours), sum(size for size, _ in sizes.values())
     return WeightAccount(ours, total, outside | notable, notable)
 
@@ -57,7 +58,7 @@ def _takes_layers(patch: Patch) -> bool:
     return isinstance(patch.module, nn.MultiheadAttention | nn.TransformerEncoderLayer)
 
 
-def _why_stock(module: nn.Module) -> str | None:
+def _why_stock(module: nn.Module, is_traced: bool) -> str | None:
     names, kind = set(module._parameters) | set(module._modules), type(module).__name__
     if any(x.ndim == 3 for x in _weights_of(module)) and not isinstance(module, _CONVOLUTIONS):
         return "experts: no fused kernel takes them"
@@ -67,11 +68,12 @@ def _why_stock(module: nn.Module) -> str | None:
         return "recurrent: no fused kernel takes such a layer"
     if is_adapted(module):
         base: Any = module.base_layer
-        if is_library_layer(base) and (reason := _why_stock(base)) is not None:
+        if is_library_layer(base) and (reason := _why_stock(base, is_traced)) is not None:
             return reason  # the adapter is fused only into a GEMM of ours
         return (reason := why_adapter_is_stock(module)) and f"adapter: {reason}"
     if is_library_layer(module):
-        return (reason := why_layer_is_stock(module)) and f"quantised: {reason}"
+        reason = why_layer_is_stock(module) if is_traced else "no traced module holds it, so its own forward runs"
+        return reason and f"quantised: {reason}"
     if widths_of(module) and not is_linear(module) and type(module).forward is not nn.Linear.forward:
         is_quantised = not all(map(is_plain, _weights_of(module))) or not _weights_of(module)
         return f"{'quantised: ' * is_quantised}it is a {kind}, so its own forward runs"

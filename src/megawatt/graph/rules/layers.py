@@ -63,11 +63,12 @@ def mlp(rewriter: Rewriter, node: Value) -> None:
     if (first := layer_of(rewriter, node)) is None:
         return
     chain, up, gate_half, rate = Chain(node), None, None, 0.0
-    _skip_widening(chain)
+    if _before_result_cast(cast := only_user(node, *CASTS)) is node and cast is not None:
+        chain.end = cast
     if (kind := chain.activation()) is None:
         kind, gate_half = _gate_of_halves(chain)
     elif other := chain.operand("mul", lambda other: _is_sibling(rewriter, other, first)):
-        up = before_widening(other).bind_arguments(input=None, weight=None, bias=None)[1:]
+        up = _before_result_cast(other).bind_arguments(input=None, weight=None, bias=None)[1:]
     elif (dropout := only_user(chain.end, "dropout")) and (rate := dropout_of(dropout, rewriter.options)[1]):
         chain.end = dropout
     hidden = chain.end
@@ -108,20 +109,15 @@ def is_in_attention_or_mlp(node: Value) -> bool:
     return within or node.args[0].base.kind == "attention" or any(x.pattern == "block" for x in node.scope[1:])
 
 
-def _is_quantized(node: Value) -> bool:
-    return node.kind == "linear" and any(x.kind == "dequantize" for x in node.reads)
-
-
-def _skip_widening(chain: Chain) -> None:
-    """Skips the cast of a quantised layer's result to an fp32 input's dtype. The epilogue computes in fp32 anyway."""
-    cast = only_user(chain.end, *CASTS) if _is_quantized(chain.end) and any_autocast() else None
-    if cast is not None and before_widening(cast) is chain.end:
-        chain.end = cast
+def _before_result_cast(value: Any) -> Any:
+    """Skips the cast by which a quantised layer widens its result under autocast. An epilogue computes in fp32."""
+    layer = before_widening(single_use(value, *CASTS)) if any_autocast() else None
+    is_quantized = layer is not None and layer.kind == "linear" and any(x.kind == "dequantize" for x in layer.reads)
+    return layer if is_quantized and layer is value.args[0] else value
 
 
 def _is_sibling(rewriter: Rewriter, other: Any, first: LinearOperands) -> bool:
-    is_widened = single_use(other, *CASTS) is not None and _is_quantized(other.args[0])
-    layer = layer_of(rewriter, single_use(before_widening(other) if is_widened else other, "linear"))
+    layer = layer_of(rewriter, single_use(_before_result_cast(other), "linear"))
     return layer is not None and layer.x is first.x and layer.weight.shape == first.weight.shape
 
 
