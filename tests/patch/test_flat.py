@@ -3,11 +3,20 @@
 import copy
 import pickle
 
-import peft
 import pytest
 import torch
 from support import DEVICE
-from tiny import SMALL, assert_near, assert_same_gradients, assert_same_step, build, node_names, tokens, twins
+from tiny import (
+    SMALL,
+    assert_near,
+    assert_same_gradients,
+    assert_same_step,
+    build,
+    node_names,
+    tokens,
+    twins,
+    with_adapters,
+)
 
 import megawatt
 from megawatt.graph import tiling
@@ -39,12 +48,6 @@ def rows_run(monkeypatch):
     monkeypatch.setattr(flat_batch.FlatBatch, "run", lambda self, *a: seen.append(self.layout.count) or run(self, *a))
     monkeypatch.setattr(PaddedCall, "_output_and_leaves", lambda self: seen.append("padded") or output(self))
     return seen
-
-
-def with_adapters(model, **options):
-    torch.manual_seed(0)
-    config = peft.LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False, **options)
-    return peft.get_peft_model(model, config)
 
 
 @pytest.mark.parametrize(
@@ -186,3 +189,15 @@ def test_a_long_checkpointed_layer_runs_in_tiles(monkeypatch):
         model.gradient_checkpointing_enable()
     assert_same_step(stock, ours, padded())
     assert "_TilesBackward" in node_names(ours(**padded()).loss)
+
+
+def test_the_cache_that_a_training_step_returns_is_stocks(rows_run):
+    stock, ours = twins("mistral", **SMALL)
+    for length in (6, 7, 8):
+        inputs = padded([(0, length), (3, length)], length) | {"use_cache": True}
+        found, expected = (model(**inputs) for model in (ours, stock))
+    for out in (found, expected):
+        (out.loss + out.past_key_values.layers[0].values.square().mean()).backward()
+    assert_near(found.past_key_values.layers[0].keys, expected.past_key_values.layers[0].keys)
+    assert_same_gradients(ours, stock)
+    assert rows_run == [16, 16]

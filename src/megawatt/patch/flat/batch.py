@@ -1,12 +1,12 @@
 """Decides whether one call of a model runs flat, and runs its layers so."""
 
 import functools
-from collections.abc import Container, Sequence
-from typing import Any
+from collections.abc import Callable, Container, Sequence
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from megawatt.graph.call import TENSOR_TYPES, Call
+from megawatt.graph.call import OPAQUE, TENSOR_TYPES, Call, methods_of
 from megawatt.graph.locality import TokenAxes
 from megawatt.graph.runner import Runner
 from megawatt.patch.flat.hidden import FlatHidden, FlatResult, PaddedCall, Readers, deferred_hidden, plain
@@ -39,6 +39,7 @@ class FlatBatch:
             return False
         if self._ranges is None and x.ndim == 3 and masks[0].shape[::2] == x.shape[:2]:
             self._ranges, (rows, length, _) = ranges, x.shape
+            self.readers = None if any(map(is_cache, others)) else self.readers  # it must hold the padding too
             kept = [(0, length)] * rows if self.readers is None else kept_of(ranges)
             is_shorter = bucket_of(sum(stop - start for start, stop in kept)) < rows * length
             if self.varies or (is_shorter and not is_small):
@@ -48,15 +49,14 @@ class FlatBatch:
     def run(self, runner: Runner, axes: TokenAxes, held: Sequence[Tensor], call: Call, checkpoints: bool) -> Tensor:
         layout, (x, *others) = self.layout, call.inputs
         assert layout is not None
-        source = self._flat_form_of(x)
-        inputs = [layout.gather(plain(x)) if source is None else source]
-        inputs += [
-            self._flattened(each) if at in axes.inputs or hasattr(each, "flattened") else each
-            for at, each in enumerate(others, 1)
-        ]
-        (flat,) = (runner.checkpointed if checkpoints else runner)(
-            held, *inputs, *axes.sizes(call.sizes, 1, layout.bucket)
-        )
+        source, runner = self._flat_form_of(x), runner.with_an_empty_cache if any(map(is_cache, others)) else runner
+        first = layout.gather(plain(x)) if source is None else source
+        if runner.is_host_bound(2 * layout.bucket):
+            runner.expect(
+                held, (_flat_inputs(each, first, axes, call, _flattened) for each in layout.with_other_buckets())
+            )
+        inputs = _flat_inputs(layout, first, axes, call, self._flattened_once)
+        (flat,) = (runner.checkpointed if checkpoints else runner)(held, *inputs)
         if self.readers is None or not layout.drops:
             out = layout.scatter(flat)
             self._last = out, version_of(out), flat
@@ -75,12 +75,48 @@ class FlatBatch:
             return self._last[2]
         return None
 
-    def _flattened(self, x: Any) -> Any:
-        assert self.layout is not None
+    def _flattened_once(self, x: Any, layout: FlatLayout) -> Any:
         if (known := self._flat.get(id(x))) is None or known[1] != version_of(x):
-            flat = x.flattened(self.layout) if hasattr(x, "flattened") else self.layout.gather(x)
-            known = self._flat[id(x)] = x, version_of(x), flat
+            known = self._flat[id(x)] = x, version_of(x), _flattened(x, layout)
         return known[2]
+
+
+class _FlatCache(NamedTuple):
+    """An empty KV cache, which takes the keys and values of a flat row that has dropped nothing."""
+
+    cache: Any
+    layout: FlatLayout
+
+    def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> None:
+        padded = (self.layout.scatter(x.transpose(1, 2)).transpose(1, 2) for x in (keys, values))
+        self.cache.update(*padded, *args, **kwargs)
+
+
+OPAQUE[_FlatCache] = {"update": lambda *_, **__: ()}
+
+
+def is_cache(x: Any) -> bool:
+    return not isinstance(x, Tensor) and bool(methods_of(type(x)))
+
+
+def _flattened(x: Any, layout: FlatLayout) -> Any:
+    return x.flattened(layout) if hasattr(x, "flattened") else layout.gather(x)
+
+
+def _flat_inputs(
+    layout: FlatLayout, first: Tensor, axes: TokenAxes, call: Call, flattened: Callable[[Any, FlatLayout], Any]
+) -> list[Any]:
+    if first.shape[1] != layout.bucket:  # for a dry run, whose values do not matter
+        first = first.new_zeros(1, layout.bucket, first.shape[2]).requires_grad_(first.requires_grad)
+    others = (
+        _FlatCache(x, layout)
+        if is_cache(x)
+        else flattened(x, layout)
+        if at in axes.inputs or hasattr(x, "flattened")
+        else x
+        for at, x in enumerate(call.inputs[1:], 1)
+    )
+    return [first, *others, *axes.sizes(call.sizes, 1, layout.bucket)]
 
 
 def _run_padded(
