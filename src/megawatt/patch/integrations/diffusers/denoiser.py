@@ -38,7 +38,7 @@ class _DenoiserGraph(NamedTuple):
         return layout.placement_of(held, self.weights) == self.placement
 
     def has_current_weights(self) -> bool:
-        guard, _, (traced, _) = self.entry
+        guard, _, (traced, *_) = self.entry
         weights = self.held[: len(traced.indices)]
         return not guard.is_obsolete() and set(map(id, guard.tensors())).issuperset(map(id, weights))
 
