@@ -263,10 +263,13 @@ def test_a_weight_that_the_forward_dequantises_is_traced(triton_forced):
 
 
 @pytest.mark.gpu
-def test_dora_over_4_bits_is_traced(triton_forced):
+def test_dora_over_4_bits_is_traced_and_keeps_no_dense_weight(dense_weights, triton_forced):
     stock, ours = pair(lambda: with_lora(in_4_bits(), use_dora=True, target_modules=["v_proj"]))
     for _ in range(2):
         assert_same_step(stock, ours)
+    loss = ours(**batch(1, 6), use_cache=False).loss
+    assert_freed(dense_weights)
+    assert loss.requires_grad
     assert_all_ours(ours)
 
 

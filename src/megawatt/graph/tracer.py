@@ -131,7 +131,7 @@ class Tracer(TorchFunctionMode):
         return value
 
     def leaf(
-        self, function: Callable[..., Tensor], fake: Callable[..., Tensor], *args: Any, once: bool = False, **facts: Any
+        self, function: Callable[..., Tensor], fake: Callable[..., Tensor], *args: Any, once: Any = False, **facts: Any
     ) -> Tensor:
         """Adds a call of our own without running it. `fake` gets the arguments' nodes, and returns a fake result.
 

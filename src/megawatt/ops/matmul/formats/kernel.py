@@ -98,7 +98,7 @@ def dequantize_8bit_kernel(
 
 def dequantize(*fields: Any) -> tuple[Tensor]:
     """Takes the fields of a QuantizedWeight one by one, since a launch plan looks for tensors among its arguments."""
-    weight = QuantizedWeight(fields[0], *(None if x is None else flat(x) for x in fields[1:]))
+    weight = QuantizedWeight._make(flat(x) if isinstance(x, Tensor) else x for x in fields)
     rows, cols, block, dtype = weight.format
     out, count, values = weight.scales.new_empty((rows, cols), dtype=dtype), rows * cols, weight.values
     grid = (ceil_div(count, _VECTORS_PER_PROGRAM * _VECTOR.value),)

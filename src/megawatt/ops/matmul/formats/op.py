@@ -42,7 +42,7 @@ class MegawattFrozenLinear(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> Any:
-        (weight,) = recompute.unpack(ctx.saved, ctx.recompute_info)
+        weight: Any = recompute.unpack(ctx.saved, ctx.recompute_info)[0]
         return dy @ weight, None, dy.sum(0) if ctx.needs_input_grad[2] else None
 
 

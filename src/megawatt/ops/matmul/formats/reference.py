@@ -14,7 +14,7 @@ def dequantize(weight: QuantizedWeight) -> Tensor:
     else:
         pairs = flat(weight.values).view(torch.uint8)
         values = weight.table[torch.stack((pairs >> 4, pairs & 15), 1).flatten()[:count].int()]
-    if weight.scale_codes is not None and weight.scale_table is not None:
+    if weight.scale_codes is not None and weight.scale_table is not None and weight.scale_offset is not None:
         codes = flat(weight.scale_codes).int()
         scales = weight.scale_table[codes] * _repeated(scales, NESTED_BLOCK, len(codes)) + weight.scale_offset
     if weight.zero_points is not None:

@@ -124,13 +124,13 @@ def _trace_dequantize_4bit(
     shape: Sequence[int],
     dtype: torch.dtype,
 ) -> Tensor:
-    """Traces the dequantisation for which DoRA asks, as the same node that its base layer reads."""
-    scales, nested = tracer.value_of(absmax), ()
+    """Traces the dequantisation for which DoRA asks. In the same dtype, it is the node that its base layer reads."""
+    scales, nested = tracer.value_of(absmax), list[Value]()
     if len(shape) != 2:
         tracer.refuse("a 4-bit weight is no matrix")
     if scales.kind == "add" and scales.args[0].kind == _NESTED_SCALES and not (scales.kwargs or scales.args[1].ndim):
         (codes, outer, table), offset = scales.args[0].args, scales.args[1]
-        scales, nested = outer, (codes, table, offset)
+        scales, nested = outer, [codes, table, offset]
     form = WeightFormat(shape[0], shape[1], blocksize, dtype)
     return trace_dequantize(tracer, _operand(tracer, packed, form, quant_type, scales, nested))
 
