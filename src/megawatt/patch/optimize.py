@@ -14,7 +14,7 @@ from megawatt.patch.fused import FusedPatch
 from megawatt.patch.integrations import quantized
 from megawatt.patch.integrations.diffusers import layout
 from megawatt.patch.integrations.diffusers import patterns as diffusion
-from megawatt.patch.integrations.transformers import attention, generate, loss, rope, stack
+from megawatt.patch.integrations.transformers import attention, generate, loss, rope, stack, walks
 from megawatt.patch.patterns import block, fp8, mlp, multihead, norm
 
 Model = TypeVar("Model")
@@ -30,7 +30,13 @@ FINDERS = {
 }
 PATTERNS = (*FINDERS, "resnet", "graph")
 # They serve the patterns, and are made anew by each call.
-HELPERS = (*attention.HELPERS, stack.StackPatch.pattern, fp8.Fp8Patch.pattern, quantized.LibraryLayerPatch.pattern)
+HELPERS = (
+    *attention.HELPERS,
+    stack.StackPatch.pattern,
+    walks.WalksPatch.pattern,
+    fp8.Fp8Patch.pattern,
+    quantized.LibraryLayerPatch.pattern,
+)
 
 
 def optimize(
@@ -77,6 +83,7 @@ def optimize(
     for helper in [
         *attention.helpers_in(root),
         *stack.helpers_in(root),
+        *walks.helpers_in(root),
         *fp8.find(patches if precision == "fp8" else ()),
         *quantized.helpers_of(patches),
     ]:
