@@ -55,7 +55,20 @@ def sampling():
     return {"pipe": pipe, "policy": Policy().to(DEVICE), "scheduler": scheduler, "observations": randn(1, 1)}
 
 
-NAMES_BY_PAGE = {"README.md": training, "profiler.md": training, "api.md": generating, "diffusion.md": sampling}
+def finetuning():
+    trl, peft, datasets = map(pytest.importorskip, ("trl", "peft", "datasets"))
+    settings = trl.SFTConfig("out", max_steps=1, bf16=False, use_cpu=DEVICE == "cpu", report_to="none")
+    given = {"dataset": datasets.Dataset.from_dict({"text": ["w3 w4 w5"]}), "tokenizer": tokenizer(), "args": settings}
+    return {"trl": trl, "peft": peft, "model": build(num_hidden_layers=1), **given}
+
+
+NAMES_BY_PAGE = {
+    "finetuning.md": finetuning,
+    "README.md": training,
+    "profiler.md": training,
+    "api.md": generating,
+    "diffusion.md": sampling,
+}
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python") and page != "own-kernel.md"])

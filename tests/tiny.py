@@ -26,6 +26,7 @@ SIZES = {
     "eos_token_id": 2,
 }
 SMALL = {"num_hidden_layers": 1, "hidden_size": 16, "num_attention_heads": 1}
+PYTORCHS_CHECKPOINT = {"preserve_rng_state": True}  # with any such option, a layer is not its own checkpoint
 CALLS = 4  # launch plans are recorded on later calls
 WORDS = ["pad", "start", "end", *(f"w{at}" for at in range(3, SIZES["vocab_size"]))]
 EXTRAS = {

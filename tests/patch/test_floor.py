@@ -7,7 +7,7 @@ import pickle
 import pytest
 import torch
 from support import DEVICE, randn
-from tiny import SMALL, assert_same_gradients, assert_same_step, batch, build, tokens, twins
+from tiny import PYTORCHS_CHECKPOINT, SMALL, assert_same_gradients, assert_same_step, batch, build, tokens, twins
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -41,7 +41,7 @@ def test_small_inference_is_stock_s_bit_for_bit_and_soon_calls_no_patch_of_a_lay
     for length in (6, 6, 6, 4):
         called.clear()
         assert torch.equal(ours(**padded(length)).logits, stock(**padded(length)).logits)
-    assert set(called) == {"loss", "head", "mask"}
+    assert set(called) == {"loss", "head", "mask", "stack"}
     assert floor.REASON in str(megawatt.explain(ours))
     assert not megawatt.explain(ours).backends
     for model in (ours, copy.deepcopy(ours), pickle.loads(pickle.dumps(ours))):
@@ -56,8 +56,8 @@ def test_a_larger_input_after_small_ones_is_ours(monkeypatch):
     assert [runs_ours(ours, tokens(1, length)) for length in (9, 9, 9, 10, 9)] == [False, False, False, True, False]
 
 
-def test_training_falls_back_while_its_shapes_do_not_repeat():
-    stock, ours = twins(**SMALL)
+def test_training_that_cannot_run_flat_falls_back_while_its_shapes_do_not_repeat():
+    stock, ours = twins(**SMALL, output_hidden_states=True)
     ran = [runs_ours(assert_same_step, stock, ours, padded(n)) for n in (3, 4, 5, 8, 7, 6, 2, 2, 2, 2)]
     assert ran == [True] * 3 + [False] * 5 + [True] * 2
 
@@ -66,7 +66,7 @@ def test_training_falls_back_while_its_shapes_do_not_repeat():
 def test_a_checkpoint_recomputes_on_the_path_that_its_forward_took(use_reentrant):
     stock, ours = twins("gpt2", **SMALL, attn_pdrop=0.3, resid_pdrop=0.3)
     for model in (stock, ours):
-        model.gradient_checkpointing_enable({"use_reentrant": use_reentrant})
+        model.gradient_checkpointing_enable({"use_reentrant": use_reentrant, **PYTORCHS_CHECKPOINT})
         torch.manual_seed(0)
         for _ in range(4):
             model(**padded(5), use_cache=False).loss.backward()
@@ -102,7 +102,7 @@ def test_verify_checks_our_kernels_on_a_small_batch():
 
 
 def _checkpoint_layers(model):
-    model.gradient_checkpointing_enable()
+    model.gradient_checkpointing_enable({"use_reentrant": False, **PYTORCHS_CHECKPOINT})
     return lambda: model(**batch(2, 5)).loss
 
 

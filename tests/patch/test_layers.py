@@ -78,8 +78,8 @@ def test_follows_settings_adapters_and_hooks():
     assert "its part mlp is hooked" in str(megawatt.explain(ours))
 
 
-def test_a_cache_is_still_filled_and_lengths_that_vary_are_not_recorded():
-    ours = twins(num_hidden_layers=1)[1]
+def test_a_cache_is_still_filled_and_lengths_that_vary_are_not_recorded_outside_buckets():
+    ours = twins(num_hidden_layers=1, output_hidden_states=True)[1]
     for _ in range(5):
         assert ours(**batch()).past_key_values.get_seq_length() == 11
     assert not any(regions_in(ours(**batch(1, length), use_cache=False).loss) for length in [3, 4, 5, 6] * 4)

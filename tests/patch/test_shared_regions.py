@@ -10,7 +10,16 @@ import peft
 import pytest
 import torch
 from support import DEVICE, randn
-from tiny import assert_near, assert_same_gradients, assert_same_step, batch, build, node_names, twins
+from tiny import (
+    PYTORCHS_CHECKPOINT,
+    assert_near,
+    assert_same_gradients,
+    assert_same_step,
+    batch,
+    build,
+    node_names,
+    twins,
+)
 from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
@@ -38,26 +47,27 @@ def padded(length):
     return inputs | {"labels": inputs["labels"].where(mask, -100), "attention_mask": mask.long(), "use_cache": False}
 
 
-def checkpointed(models, use_reentrant=False):
+def checkpointed(models, options=PYTORCHS_CHECKPOINT):
     for model in models:
-        model.gradient_checkpointing_enable({"use_reentrant": use_reentrant})
+        model.gradient_checkpointing_enable({"use_reentrant": False, **options})
     assert_same_step(*models, padded(4))  # in which the layers are traced
     return models
 
 
-def test_a_new_shape_is_recorded_by_one_layer_and_replayed_by_all(recordings):
-    stock, ours = checkpointed(twins(num_hidden_layers=LAYERS))
+@pytest.mark.parametrize(("options", "node"), [(PYTORCHS_CHECKPOINT, "Region"), ({}, "Checkpoint")], ids=str)
+def test_a_new_shape_is_recorded_by_one_layer_and_replayed_by_all(options, node, recordings):
+    stock, ours = checkpointed(twins(num_hidden_layers=LAYERS), options)
     recordings.clear()
-    assert_same_step(stock, ours, padded(5))
+    assert_same_step(stock, ours, padded(6))
     assert len(recordings) == 1
-    assert node_names(ours.model(**padded(5)).last_hidden_state).count("MegawattRegionBackward") == LAYERS
+    assert node_names(ours.model(**padded(6)).last_hidden_state).count(f"Megawatt{node}Backward") == LAYERS
 
 
 @pytest.mark.parametrize("use_reentrant", [False, True])
 def test_adapters_with_dropout_draw_the_same_in_the_recomputation(use_reentrant, recordings):
     config = peft.LoraConfig(r=4, lora_dropout=0.3, target_modules="all-linear", init_lora_weights=False)
     ours = megawatt.optimize(peft.get_peft_model(build(num_hidden_layers=LAYERS), config))
-    ours.gradient_checkpointing_enable({"use_reentrant": use_reentrant})
+    ours.gradient_checkpointing_enable({"use_reentrant": use_reentrant, **PYTORCHS_CHECKPOINT})
     plain = copy.deepcopy(ours)
     for model, mode in ((ours, contextlib.nullcontext), (plain, lambda: cache.paused.set_to(True))):
         torch.manual_seed(0)
@@ -102,9 +112,13 @@ def test_a_hook_around_one_direction_does_not_upset_a_checkpoint(direction, part
     assert_same_gradients(*models)
 
 
-@pytest.mark.parametrize("lay_out", [lambda x: x.mT.contiguous().mT, lambda x: x.repeat(1, 2, 1)[:, :5]])
-def test_a_checkpoint_may_recompute_from_a_dense_copy(lay_out):
-    models = checkpointed(twins(num_hidden_layers=LAYERS))
+@pytest.mark.parametrize(
+    ("lay_out", "options"),
+    [(lambda x: x.mT.contiguous().mT, each) for each in (PYTORCHS_CHECKPOINT, {})]
+    + [(lambda x: x.repeat(1, 2, 1)[:, :5], PYTORCHS_CHECKPOINT)],
+)
+def test_a_checkpoint_may_recompute_from_a_dense_copy(lay_out, options):
+    models = checkpointed(twins(num_hidden_layers=LAYERS), options)
     for model in models:
         for _ in range(2):
             embedded = lay_out(model.model.embed_tokens(batch(1, 5)["input_ids"]))

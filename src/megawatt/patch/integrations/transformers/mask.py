@@ -203,7 +203,7 @@ def describe_mask(
         unpadded = padding[:, None, None].clone() if holes else None  # the caller may reuse its own before the backward
     spans = torch.stack((first, end), 1).int()
     mask = SpanMask(spans, unpadded, empty_rows, kv_length, options["dtype"] if is_eager else torch.bool)
-    if batch is not None:
+    if not torch.compiler.is_compiling() and q_length == kv_length:
         mask.ranges = ranges
     # For a query that sees no key, the eager function averages all values. A sink takes all the weight instead.
     return mask.compute() if is_eager and empty_rows and not getattr(options["config"], "has_sinks", False) else mask
