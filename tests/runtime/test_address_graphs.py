@@ -27,7 +27,7 @@ def launches(monkeypatch):
         monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: seen.append(1) or replay(graph))
         return seen
     monkeypatch.setattr(static_plan, "_SMALL_BYTES", 3000)  # so that some tensors are staged and some are not
-    monkeypatch.setattr(address_graphs, "_stream_key", lambda _: "cpu")
+    monkeypatch.setattr(address_graphs, "stream_key", lambda _: "cpu")
     monkeypatch.setattr(AddressGraphs, "_run", lambda _, body, *rest: seen.append(1) or body.replay(rest[-1]))
     return seen
 

@@ -19,7 +19,7 @@ def can_recompute(program: Program) -> bool:
     first, (out, *others) = program.inputs[0], program.outputs
     eager = [node for node in program.nodes if node.is_eager]
     is_plain = not any(node.is_effect or any(x.is_tensor for x in (node, *node.reads)) for node in eager)
-    return is_plain and not others and first.is_tensor and out.is_tensor and out.requires_grad and not out.is_input
+    return is_plain and not others and first.is_tensor and out.is_tensor and not out.is_input
 
 
 class CheckpointedProgram:
@@ -33,12 +33,15 @@ class CheckpointedProgram:
         self._body = Program((), reads, nodes, program.outputs).compile()
         self.sharers = sharers_of(self._body)
 
-    def __call__(self, held: Sequence[Tensor], inputs: Sequence[Any], replays: bool, at_once: bool) -> Sequence[Tensor]:
+    def __call__(
+        self, held: Sequence[Tensor], inputs: Sequence[Any], replays: bool, with_graphs: bool, at_once: bool
+    ) -> Sequence[Tensor]:
         x, *others = inputs
         if self.is_tiled(x):
             return checkpoint(lambda x: self._tiled(held, (x, *others)), x, use_reentrant=False)  # type: ignore[no-any-return]
         _, *rest = arguments = self._arguments(*held, *inputs)
-        found = replays and replayed_checkpoint(self._body, self.sharers.identity, arguments, at_once)
+        graphs = self.sharers.graphs if with_graphs else None
+        found = replays and replayed_checkpoint(self._body, self.sharers.identity, arguments, graphs, at_once)
         return found or checkpoint(lambda x: self._body(x, *rest), x, use_reentrant=False)
 
     def is_tiled(self, x: Tensor) -> bool:

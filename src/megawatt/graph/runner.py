@@ -27,6 +27,7 @@ from megawatt.runtime.replay.region import replayed
 _MIN_PRECOMPILED = 8
 _MIN_SHARERS = 8  # of a region, which then repay its recording within one call of their model
 _MAX_HOST_BOUND_WORK = 1 << 40  # multiply-adds; with more, an H100 takes longer over a layer than the host does
+_MAX_STAGED_WORK = 1 << 37  # the same for the host's replay of a launch plan
 
 
 class _ReplayHints(NamedTuple):
@@ -52,7 +53,7 @@ class Runner:
         self._first = next(at for at, value in enumerate(program.inputs) if value.is_tensor)
         has_one_token = program.inputs[self._first].shape[1:-1] == (1,)
         self._is_decode_step = has_one_token and not (forks or torch.is_grad_enabled())
-        self._weights = sum(x.shape.numel() for x in program.held if x.ndim > 1)
+        self._weights = sum(x.shape.numel() * (1 + (x.dtype == torch.uint8)) for x in program.held if x.ndim > 1)
         self._precompiled: set[Hashable] = {False, True} if len(program.nodes) < _MIN_PRECOMPILED else set()
 
     def __call__(self, held: Sequence[Tensor], *inputs: Any) -> Sequence[Any]:
@@ -82,7 +83,9 @@ class Runner:
         self._recent.append(shape)
         if False not in self._precompiled and not program.is_tiled(inputs[0]):  # a dry run has no tiles
             self._precompile(False, held, inputs)
-        return program(held, inputs, is_host_bound or repeats, is_host_bound and len(program.sharers) >= _MIN_SHARERS)
+        with_graphs = self._with_graphs and shape[:-1].numel() * self._weights < _MAX_STAGED_WORK
+        at_once = is_host_bound and len(program.sharers) >= _MIN_SHARERS
+        return program(held, inputs, is_host_bound or repeats, with_graphs, at_once)
 
     def expect(self, held: Sequence[Tensor], calls: Iterator[Sequence[Any]]) -> None:
         """Precompiles for the inputs of several calls, once, so that no later length stalls a step."""
@@ -102,7 +105,10 @@ class Runner:
         return can_recompute(self.program)
 
     def why_no_graphs(self) -> set[str]:
-        return {segment.graphs.why_not for segment in self.segments if segment.graphs.why_not is not None}
+        staged = [self._checkpointed.sharers.graphs] if "_checkpointed" in vars(self) else []
+        return {
+            graphs.why_not for graphs in (*staged, *(segment.graphs for segment in self.segments)) if graphs.why_not
+        }
 
     def _precompile(
         self, purpose: Hashable, held: Sequence[Tensor], inputs: Sequence[Any], others: Iterable[Sequence[Any]] = ()

@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from megawatt.runtime.replay.staged_graphs import StagedGraphs
+
 _STATELESS = (
     type(None), type(...), str, type, torch.dtype, torch.device, torch.layout, torch.memory_format,
     types.BuiltinFunctionType, types.MethodDescriptorType, types.WrapperDescriptorType,
@@ -18,6 +20,7 @@ class Sharers(weakref.WeakSet[Any]):
     def __init__(self) -> None:
         super().__init__()
         self.identity = object()  # for the cache of plans, which must not keep a model alive
+        self.graphs = StagedGraphs()
 
 
 class Labelled:

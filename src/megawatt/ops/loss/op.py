@@ -165,8 +165,11 @@ def _run_linear_kernel(
         early_dx=needs_gradient(x), early_dweight=needs_gradient(weight), early_dbias=needs_gradient(bias)
     )
     if not torch.compiler.is_compiling():
-        kind = "linear_cross_entropy", engine, x.dtype, options.early_dx
-        precompile(kind, _linear_kernel, (x, weight, bias, target, options))
+        kind = "linear_cross_entropy", engine, x.dtype, options.early_dx, x.ndim
+        # Once ignored tokens are dropped, each step has another count, and so other tiles in its last chunk.
+        counts = range(len(x) // 2, len(x), len(x) // 24 + 1) if x.ndim == 2 else ()
+        others = ((x[:count], weight, bias, target[:count], options) for count in counts)
+        precompile(kind, _linear_kernel, (x, weight, bias, target, options), others)
     total: Tensor = _linear_kernel(x, weight, bias, target, options)[0]
     return reference.mean_of(total, target, options.ignore_index) if reduction == "mean" else total
 

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Container, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from megawatt.graph.call import OPAQUE, TENSOR_TYPES, Call, methods_of
@@ -56,6 +57,8 @@ class FlatBatch:
                 held, (_flat_inputs(each, first, axes, call, _flattened) for each in layout.with_other_buckets())
             )
         inputs = _flat_inputs(layout, first, axes, call, self._flattened_once)
+        # Without gradients a checkpoint saves nothing, and its replay is the cheapest.
+        checkpoints = checkpoints or (not torch.is_grad_enabled() and runner.can_checkpoint)
         (flat,) = (runner.checkpointed if checkpoints else runner)(held, *inputs)
         if self.readers is None or not layout.drops:
             out = layout.scatter(flat)

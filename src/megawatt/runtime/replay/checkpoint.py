@@ -11,35 +11,38 @@ from megawatt.runtime import private
 from megawatt.runtime.autograd import require_plain_backward
 from megawatt.runtime.backend_log import BackendLog
 from megawatt.runtime.modes import RandomState
-from megawatt.runtime.replay.plan import layout_of
+from megawatt.runtime.replay.plan import LaunchPlan, layout_of
 from megawatt.runtime.replay.region import Region, region_for, with_layout
+from megawatt.runtime.replay.staged_graphs import StagedGraphs
 
 
 def replayed_checkpoint(
     function: Callable[..., Sequence[Tensor]],
     identity: Hashable,
     arguments: Sequence[Any],
+    graphs: StagedGraphs | None,
     at_once: bool,
 ) -> Sequence[Tensor] | None:
     """Does what `replayed` does for a function of one result, and saves only the first argument."""
     tensors = [x for x in arguments if isinstance(x, Tensor)]
-    identity = identity, "checkpoint", tuple([x.requires_grad for x in tensors])
+    identity = identity, "checkpoint", torch.is_grad_enabled() and tuple([x.requires_grad for x in tensors])
     region = region_for(function, identity, arguments, tensors, at_once, recomputes=True)
-    if region is None or region.backward is None or tensors[0].data_ptr() % 16:
+    if region is None or tensors[0].data_ptr() % 16:
         return None
     BackendLog.note(region.backends)
-    return (_apply(region, *tensors),)
+    replay = LaunchPlan.replay if graphs is None or region.is_random else graphs.replay
+    return replay(region.forward, tensors) if region.backward is None else (_apply(region, replay, *tensors),)
 
 
 class MegawattCheckpoint(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, region: Region, x: Tensor, *others: Tensor) -> Any:
+    def forward(ctx: Any, region: Region, replay: Callable[..., Any], x: Tensor, *others: Tensor) -> Any:
         ctx.set_materialize_grads(False)
         # As with PyTorch's checkpoint, a hook that offloads saved tensors gets the input and no weight.
         ctx.save_for_backward(x)
-        ctx.region, ctx.layout, ctx.others = region, layout_of(x), others
+        ctx.region, ctx.replay, ctx.layout, ctx.others = region, replay, layout_of(x), others
         ctx.random = RandomState(x.device) if region.is_random else None
-        return region.forward.replay((x, *others))[0]
+        return replay(region.forward, (x, *others))[0]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> Any:
@@ -51,7 +54,7 @@ class MegawattCheckpoint(torch.autograd.Function):
             return (None,) * len(ctx.needs_input_grad)
         given = with_layout(grad, ctx.region.layouts[0], grad), with_layout(x, ctx.layout, x)
         with ctx.random.restored() if ctx.random else contextlib.nullcontext():
-            return None, *ctx.region.backward.replay((*given, *others))
+            return None, None, *ctx.replay(ctx.region.backward, (*given, *others))
 
 
 _apply = private.bare_apply(MegawattCheckpoint)

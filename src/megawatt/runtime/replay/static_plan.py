@@ -16,27 +16,33 @@ from megawatt.runtime.replay.plan import LaunchPlan
 # The allocator keeps blocks up to this size apart, and there every loss that a caller keeps moves all later ones.
 _SMALL_BYTES = 1 << 20
 STAGING_BYTES = 32 << 20
-# A graph holds its scratch for as long as it lives. A plan that needs more keeps the GPU busy without one.
-_MAX_SCRATCH_BYTES = 256 << 20
+_ALIGNMENT = 512
 
 
-def is_capturable(program: Program) -> bool:
+def scratch_bytes(program: Program) -> int | None:
+    """Returns the peak size of the plan's temporaries, or None if no graph can hold it."""
     results, live, peak = _results_of(program), dict[Value, int](), 0
     for node, dead in program.last_uses().items():
         if not (node.kind or aten.is_capture_safe(vars(node)["aten"])) or (node in results and not _is_dense(node)):
-            return False
+            return None
         if "strides" in vars(node) and node not in results:
             live[node] = _bytes_of(node)
         peak = max(peak, sum(live.values()))
         for value in dead:
             live.pop(value, None)
-    return peak <= _MAX_SCRATCH_BYTES
+    return peak
+
+
+def staged_bytes(program: Program) -> int | None:
+    """Returns the size of a buffer that stages all of the plan's inputs and results, or None if one is not dense."""
+    values = *program.inputs[1:], *_results_of(program)
+    return sum(_bytes_of(x) + _ALIGNMENT for x in values) if all(map(_is_dense, values)) else None
 
 
 class StaticPlan:
-    """A plan whose `body` takes its inputs and then its results. Small tensors are copied through `staging`."""
+    """A plan whose `body` takes its inputs and then its results. Small tensors, or all, go through `staging`."""
 
-    def __init__(self, program: Program, tensors: Sequence[Tensor], staging: Tensor) -> None:
+    def __init__(self, program: Program, tensors: Sequence[Tensor], staging: Tensor, stages_all: bool = False) -> None:
         (_, *inputs), results = program.inputs, _results_of(program)
         self._allocate = private.empty_on_gpu if staging.is_cuda else private.empty_on_cpu
         self._layouts = [(tuple(value.shape), value.strides, value.dtype) for value in results]
@@ -48,12 +54,12 @@ class StaticPlan:
         self._copied_in, self._copied_out = (defaultdict[torch.dtype, list[int]](list) for _ in range(2))
         for index, value in enumerate((*inputs, *results)):
             size, is_input = _bytes_of(value), index < len(inputs)
-            is_parameter = is_input and isinstance(tensors[index], nn.Parameter)
-            if 0 < size <= min(_SMALL_BYTES, len(staging) - used) and _is_dense(value) and not is_parameter:
+            moves = size <= _SMALL_BYTES and not (is_input and isinstance(tensors[index], nn.Parameter))
+            if 0 < size <= len(staging) - used and (stages_all or (moves and _is_dense(value))):
                 memory = staging[used : used + size].view(value.dtype)
                 self._staged[index] = memory.as_strided(value.shape, value.strides)
                 (self._copied_in if is_input else self._copied_out)[value.dtype].append(index)
-                used += size + -size % 512
+                used += size + -size % _ALIGNMENT
 
     def replay(self, tensors: Sequence[Tensor], run_body: Callable[[Sequence[Tensor]], None]) -> tuple[Any, ...]:
         buffers = [*tensors, *itertools.starmap(self._allocate, self._layouts)]
