@@ -105,7 +105,7 @@ class Runner:
         return can_recompute(self.program)
 
     def why_no_graphs(self) -> set[str]:
-        staged = [self._checkpointed.sharers.graphs] if "_checkpointed" in vars(self) else []
+        staged: list[Any] = [self._checkpointed.sharers.graphs] if "_checkpointed" in vars(self) else []
         return {
             graphs.why_not for graphs in (*staged, *(segment.graphs for segment in self.segments)) if graphs.why_not
         }
