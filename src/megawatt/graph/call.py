@@ -82,7 +82,7 @@ class Call:
             return shape, x.stride(), dtype, x.device, x.requires_grad
         is_like_scores = len(shape) == 4 and name.endswith(("mask", "bias"))  # [B, heads, Sq, Sk]
         width = 1 if is_like_scores else -1 if self.inputs else self.dynamic.width_axis
-        width = width % len(shape) if shape and dtype.is_floating_point else -1
+        width = width % len(shape) if shape and (dtype.is_floating_point or dtype.is_complex) else -1
         axes = tuple([n if n < 2 or axis == width else self._dynamic_axis(n) for axis, n in enumerate(shape)])
         self._add(x, axes)
         return axes, x.is_contiguous() or order_of(x), dtype, x.device, x.requires_grad

@@ -86,7 +86,7 @@ class SliceFilling(TorchFunctionMode):
         joined = torch.cat([part.source for part in parts], -1)
         with private.no_torch_functions(), private.no_dispatch_modes():
             target.copy_(joined)  # so that it needs a gradient if they do
-            tracer._bind(target, tracer.value_of(joined))
+            tracer.bind(target, tracer.value_of(joined))
         del self._parts[id(target)]
         self._slices = {key: each for key, each in self._slices.items() if each.target is not target}
 

@@ -106,7 +106,7 @@ class Tracer(TorchFunctionMode):
         """Adds a tensor to the graph as an input."""
         self._require_plain(x)
         self.ops.foreign.add(aten.storage_of(x))
-        return self._bind(x, self.graph.input(x))
+        return self.bind(x, self.graph.input(x))
 
     def value_of(self, x: Any) -> Any:
         """Returns the node for a tensor, a dynamic size or an opaque object, and a constant as it is."""
@@ -202,7 +202,7 @@ class Tracer(TorchFunctionMode):
             or self._is_needless_clone(name, given, named)
             or _scales_by_one(name, given, named, result)
         ):
-            self._bind(result, given[0])
+            self.bind(result, given[0])
             return result
         else:
             function, name, given, named = _for_any_layout(function, name, given, named, args, is_random)
@@ -237,7 +237,7 @@ class Tracer(TorchFunctionMode):
             self.nodes.append(node)
         if isinstance(result, Tensor):
             self._require_plain(result)
-            self._bind(result, node.describe(result))
+            self.bind(result, node.describe(result))
             return
         items: dict[int, Value] = vars(node).setdefault("items", {})
         for at, x in enumerate(result):
@@ -246,7 +246,7 @@ class Tracer(TorchFunctionMode):
                 if is_new:
                     items[at] = self.graph.item(node, at, x, scope=self.scope, is_eager=node.is_eager)
                     self.nodes.append(items[at])
-                self._bind(x, items[at])
+                self.bind(x, items[at])
 
     def _out_of_place(self, function: Any, name: str, given: Any, named: Any, target: Any, written: Any) -> Any:
         """Functionalises an in-place op. From here on the target stands for a new value, and its views are stale."""
@@ -267,7 +267,7 @@ class Tracer(TorchFunctionMode):
         self.sizes.check_fixed(x.numel())
         return self.held.setdefault(self._indices[id(x)], self.take(x))
 
-    def _bind(self, x: Tensor, value: Value) -> Value:
+    def bind(self, x: Tensor, value: Value) -> Value:
         self._values[id(x)] = weakref.ref(x), value, self._writes.get(aten.storage_of(x), 0)
         return value
 

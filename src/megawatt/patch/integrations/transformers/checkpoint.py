@@ -33,7 +33,7 @@ class LayerCheckpoint(Proxy):
     def __call__(self, function: Callable[..., Any], *args: Any) -> Any:
         call: Any = getattr(function, "func", None)
         patch = vars(call.__self__).get("forward") if getattr(call, "__func__", None) is nn.Module.__call__ else None
-        if type(patch) is FusedPatch and args and isinstance(x := args[0], Tensor):
+        if isinstance(patch, FusedPatch) and args and isinstance(x := args[0], Tensor):
             if not torch.is_grad_enabled():
                 return function(*args)
             # A reentrant checkpoint whose input has no gradient gives its weights none.

@@ -18,7 +18,7 @@ from megawatt.patch.integrations.transformers import checkpoint, loss
 from megawatt.runtime.modes import checkpointing, may_be_reentrant
 
 _TRL_FORWARD = "add_fused_lm_head.<locals>._fused_forward"
-_FIRST_PAUSE = 64  # calls that compute their padding after it has been read; each pause is twice the last
+_FIRST_PAUSE = 64  # calls after a layer could not run flat, or its padding was read; each pause is twice the last
 
 
 class StackPatch(ForwardPatch):
@@ -50,7 +50,7 @@ class StackPatch(ForwardPatch):
                 own[checkpoint.ATTRIBUTE] = target_of(own[checkpoint.ATTRIBUTE])
             if batch is not None and batch.why_not is not None:
                 self._note_padding(batch.why_not)
-                self._calls_not_flat = _FIRST_PAUSE
+                self._calls_not_flat = self._pause()
 
     def _swap_checkpoints(self, layers: list[nn.Module]) -> list[dict[str, Any]]:
         """Gives each layer our checkpoint function. Keeping the same object makes its guard cheaper."""
@@ -81,10 +81,14 @@ class StackPatch(ForwardPatch):
     def _may_drop(self) -> bool:
         """Returns whether the caller is expected to read only the positions that have labels."""
         if self._readers.has_read:
-            self._readers.has_read, self._paused_calls, self._next_pause = False, self._next_pause, 2 * self._next_pause
+            self._readers.has_read, self._paused_calls = False, self._pause()
             self._note_padding("its result was read there, or was still referenced in the backward")
         self._paused_calls = max(self._paused_calls - 1, 0)
         return not self._paused_calls and (loss.expects_unread_logits() or _is_under_trl_head())
+
+    def _pause(self) -> int:
+        self._next_pause *= 2
+        return self._next_pause // 2
 
     def _note_padding(self, reason: str) -> None:
         self.note_fallback(f"any padding was computed, since {reason}")
