@@ -201,3 +201,16 @@ def test_the_cache_that_a_training_step_returns_is_stocks(rows_run):
     assert_near(found.past_key_values.layers[0].keys, expected.past_key_values.layers[0].keys)
     assert_same_gradients(ours, stock)
     assert rows_run == [16, 16]
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_trls_head_gets_a_flat_batch_from_the_first_call(training, rows_run, monkeypatch):
+    utils = pytest.importorskip("trl.trainer.utils")
+    monkeypatch.setattr(utils, "_use_triton", lambda _: True)  # on a CPU, it would score the padding too
+    found = []
+    for model in twins(**SMALL):
+        utils.add_fused_lm_head(model.train(training))
+        with torch.set_grad_enabled(training):
+            found.append(model(**padded(LEFT), fused_lm_head=True).log_probs)
+    assert_near(*found)
+    assert rows_run == [16, 16]

@@ -1,4 +1,4 @@
-"""The patch of a model that loops over its layers. In training, it lets them run flat and checkpoint themselves."""
+"""The patch of a model that loops over its layers, which lets them run flat and checkpoint themselves."""
 
 import sys
 from collections import deque
@@ -34,8 +34,10 @@ class StackPatch(ForwardPatch):
         self._paused_calls, self._next_pause, self._calls_not_flat = 0, _FIRST_PAUSE, 0
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if not (self.module.training or (kwargs.get("use_cache") is False and _is_under_trl_head())):
+            return self.stock(*args, **kwargs)
         # Both passes of a checkpoint further out must take one path.
-        if not self.module.training or checkpointing() or may_be_reentrant(True) or torch.is_inference_mode_enabled():
+        if checkpointing() or may_be_reentrant(True) or torch.is_inference_mode_enabled():
             return self.stock(*args, **kwargs)
         layers = _layers_of(self.module)
         bare = [x for x in layers if why_not_bypassed(x) is None and patch_of(x, "block")]
@@ -115,9 +117,8 @@ def _layers_of(module: nn.Module) -> list[nn.Module]:
 def _asks_for_more(model: Any, kwargs: dict[str, Any]) -> bool:
     """Returns whether a call wants results from within its layers, which hooks that it has yet to add will collect."""
     settings = {**vars(target_of(model.config)), **{name: x for name, x in kwargs.items() if x is not None}}
-    return bool(collected_outputs()) or any(
-        x is True for name, x in settings.items() if name.lstrip("_").startswith("output_")
-    )
+    wanted = (name.lstrip("_") for name, x in settings.items() if x is True)
+    return bool(collected_outputs()) or any(name.startswith("output_") and name != "output_past" for name in wanted)
 
 
 def _is_under_trl_head() -> bool:
