@@ -121,8 +121,8 @@ def _named_modules(
         for name, child in children:
             if child is None:
                 continue
-            kind = type(child)
-            if kind.named_modules is not stock or kind.__getattribute__ is not lookup or "named_modules" in vars(child):
+            kind, own = type(child), child.__dict__  # vars() takes twice as long
+            if kind.named_modules is not stock or kind.__getattribute__ is not lookup or "named_modules" in own:
                 yield from child.named_modules(memo, start + name, remove_duplicate)
             elif child not in memo:
                 if remove_duplicate:
