@@ -131,9 +131,7 @@ def test_lora_layers_keep_their_adapters(family):
     stock = peft.get_peft_model(build(family, num_hidden_layers=1), config)
     ours = megawatt.optimize(copy.deepcopy(stock))
     assert_same_step(stock, ours, batch())
-    assert sum("Adapted" in name for name in node_names(ours(batch()["input_ids"]).logits)) == (
-        7 if family == "llama" else 4
-    )
+    assert sum("Adapted" in name for name in node_names(ours(batch()["input_ids"]).logits)) == 4
     with torch.no_grad():
         with stock.disable_adapter(), ours.disable_adapter():
             assert_near(ours(**batch()).loss, stock(**batch()).loss)

@@ -98,7 +98,7 @@ def test_precompiling_for_training_reaches_no_weight():
     ours(*args, **kwargs)
     for parameter in ours.parameters():
         parameter.register_hook(seen.append)
-    guard, _, (trace, _) = only_entry(ours)
+    guard, _, (trace, *_) = only_entry(ours)
     with torch.profiler.profile() as profiler, launches_skipped.set_to(True):
         precompile.dry_run(trace.program.compile(), [*trace.held(guard), *args])
     assert any("Backward" in event.name for event in profiler.events())
@@ -248,7 +248,7 @@ def test_a_result_is_never_overwritten_and_graphs_are_bounded():
 def test_side_streams_share_out_what_does_not_depend_on_the_sample(family):
     ours, (args, kwargs) = twins(FAMILIES[family][0])[1], FAMILIES[family][1]()
     expected = ours(*args, **kwargs)[0]
-    guard, _, (trace, _) = only_entry(ours)
+    guard, _, (trace, *_) = only_entry(ours)
     program, (views, trunk, branches, main) = trace.program, split(trace.program)
     assert sum(map(bool, branches)) >= 2
     assert program.downstream(program.inputs[:1]).isdisjoint(node for branch in (trunk, *branches) for node in branch)
