@@ -245,7 +245,7 @@ def test_the_longest_length_is_found_under_the_cap_which_is_then_lifted(monkeypa
     monkeypatch.setattr(longest, "_GRANULE", 8)
     monkeypatch.setattr(loops.LoopTrainer, "loss", loss_that_runs_out_of_memory)
     monkeypatch.setattr(torch.cuda, "max_memory_allocated", lambda: torch.cuda.memory_allocated() + 3 * GIB)
-    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (0, 96 * GIB))
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda *_: (96 * GIB, 96 * GIB))
     monkeypatch.setattr(torch.cuda, "get_per_process_memory_fraction", lambda: fractions[-1])
     monkeypatch.setattr(torch.cuda, "set_per_process_memory_fraction", fractions.append)
     stock, ours = bench("qlora-longest").values()

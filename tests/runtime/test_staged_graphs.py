@@ -66,14 +66,14 @@ def test_layers_with_adapters_and_dropout_share_a_graph(launches):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("has_adapters", [False, True])
-def test_each_bucket_has_its_graph_and_all_are_freed_with_the_model(has_adapters, launches, monkeypatch):
+def test_many_buckets_share_a_pool_and_their_graphs_are_freed_with_the_model(has_adapters, launches, monkeypatch):
     sizes = {"hidden_size": 256, "head_dim": 128, "intermediate_size": 512, "max_position_embeddings": 1024}
     model = build("qwen3", torch.bfloat16, **sizes, initializer_range=0.02)
     model = with_adapters(model, lora_dropout=0.2) if has_adapters else model
     captured, capture = [], GraphPool.capture
     monkeypatch.setattr(GraphPool, "capture", lambda *a: captured.append(weakref.ref(graph := capture(*a))) or graph)
     assert_same_on_graphs(model, (200, 301, 500, 250, 900, 333, 800), launches)
-    assert 6 <= len(captured) < len(launches)
+    assert len(captured) >= 6
     del model
     gc.collect()
     assert not any(graph() for graph in captured)

@@ -1,6 +1,7 @@
 """Runs a fused program: as Python, or once its shapes repeat, as launch plans."""
 
 import functools
+import itertools
 import types
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
@@ -115,7 +116,8 @@ class Runner:
     ) -> None:
         self._precompiled.add(purpose)
         kind = self._plain.__code__, purpose, *((x.shape, x.dtype, x.requires_grad) for x in held)
-        precompile(kind, self._plain, [*held, *map(_without_effects, inputs)], ([*held, *x] for x in others))
+        calls = ([*held, *map(_without_effects, each)] for each in itertools.chain([inputs], others))
+        precompile(kind, self._plain, next(calls), calls)
 
     @functools.cached_property
     def _checkpointed(self) -> CheckpointedProgram:

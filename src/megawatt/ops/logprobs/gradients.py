@@ -29,8 +29,11 @@ def even_step(total: int, limit: int) -> int:
 
 
 def fill_logits(engine: str, out: Tensor, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """Computes the logits into the top-left corner of `out`, and returns that corner."""
+    """Computes the logits into the start of `out`, and returns them."""
     logits = out[: len(hidden), : len(weight)]
+    # Into a strided output cuBLAS may round before it adds the bias, and a backward's logits must be its forward's.
+    if bias is not None and len(weight) % CLASS_ALIGNMENT == 0:
+        logits = out.view(-1)[: logits.numel()].view(logits.shape)
     run_gemm(engine, [GemmTerm(hidden, weight.t(), bias)], Epilogue("plain", [logits]))
     return logits
 

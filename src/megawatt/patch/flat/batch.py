@@ -57,8 +57,8 @@ class FlatBatch:
                 held, (_flat_inputs(each, first, axes, call, _flattened) for each in layout.with_other_buckets())
             )
         inputs = _flat_inputs(layout, first, axes, call, self._flattened_once)
-        # Without gradients a checkpoint saves nothing, and its replay is the cheapest.
-        checkpoints = checkpoints or (not torch.is_grad_enabled() and runner.can_checkpoint)
+        # Without gradients a checkpoint saves nothing, and for a whole layer its replay is the cheapest.
+        checkpoints = checkpoints or (bool(others) and not torch.is_grad_enabled() and runner.can_checkpoint)
         (flat,) = (runner.checkpointed if checkpoints else runner)(held, *inputs)
         if self.readers is None or not layout.drops:
             out = layout.scatter(flat)

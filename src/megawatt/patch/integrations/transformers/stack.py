@@ -18,6 +18,7 @@ from megawatt.patch.integrations.transformers import checkpoint, loss
 from megawatt.runtime.modes import checkpointing, may_be_reentrant
 
 _TRL_FORWARD = "add_fused_lm_head.<locals>._fused_forward"
+_RECENT_CALLS = 8  # lengths vary if these had three shapes; a step may call the model several times on one
 _FIRST_PAUSE = 64  # calls after a layer could not run flat, or its padding was read; each pause is twice the last
 
 
@@ -29,7 +30,7 @@ class StackPatch(ForwardPatch):
         self._start_over()
 
     def _start_over(self) -> None:
-        self._shapes, self._readers = deque[torch.Size](maxlen=4), Readers()
+        self._shapes, self._readers = deque[torch.Size](maxlen=_RECENT_CALLS), Readers()
         self._checkpoints: dict[int, checkpoint.LayerCheckpoint] = {}
         self._paused_calls, self._next_pause, self._calls_not_flat = 0, _FIRST_PAUSE, 0
 
