@@ -124,8 +124,16 @@ def decoding_tables() -> str:
     return "\n\n".join(map(in_full, tables_of(DECODING)))
 
 
+def tables_in(file: str) -> str:
+    return "\n\n".join(map(in_full, Results.load(ROOT / "benchmarks" / file).tables))
+
+
 def beside_stock() -> str:
-    return "\n\n".join(map(in_full, Results.load(ROOT / "benchmarks" / "beside-stock.json").tables))
+    return tables_in("beside-stock.json")
+
+
+def finetuning() -> str:
+    return tables_in("finetuning.json")
 
 
 def op_tables() -> str:
@@ -188,7 +196,8 @@ def op_reference() -> str:
 PARTS = {
     part.__name__: part
     for part in (
-        machine, headlines, workloads, beside_stock, decoding_tables, op_tables, attention_means, op_reference, families
+        machine, headlines, workloads, finetuning, beside_stock, decoding_tables, op_tables, attention_means,
+        op_reference, families,
     )
 }  # fmt: skip
 
