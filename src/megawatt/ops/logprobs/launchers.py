@@ -9,7 +9,7 @@ from megawatt.ops.logprobs import gradients
 from megawatt.ops.logprobs.kernel import logprobs as kernel
 from megawatt.ops.logprobs.kernel.rows import scale_rows
 from megawatt.ops.logprobs.options import IGNORE_INDEX, LogprobOptions
-from megawatt.ops.loss.chunks import head_operands, padded_classes
+from megawatt.ops.loss.chunks import grad_scale_for, head_operands, padded_classes
 from megawatt.ops.loss.labels import check_labels
 from megawatt.ops.matmul.dispatch import run_gemm
 from megawatt.ops.matmul.gemm import Epilogue, GemmTerm, empty_matrix
@@ -41,7 +41,7 @@ def token_logprobs_forward(
     weight, bias = head_operands(weight, bias, dtype, engine)
     step = gradients.even_step(tokens, _SCRATCH_BYTES // (padded * dtype.itemsize))
     scratch = weight.new_empty((step, padded))  # of few sizes, so that the allocator can reuse its block
-    grad_scale = None if dx is None else _early_grad_scale(dtype)
+    grad_scale = None if dx is None else grad_scale_for(dtype)
     for start in range(0, tokens, step):
         logits = gradients.fill_logits(engine, scratch, hidden[start : start + step].to(dtype), weight, bias)
         kernel.launch_logprobs(
@@ -66,7 +66,7 @@ def token_logprobs_backward(
 ) -> Tensors:
     dtype, engine = options.matmul_dtype, options.engine
     if early_dx is not None and dlogprobs is not None and dentropy is None:
-        scale = options.logit_scale / _early_grad_scale(dtype)
+        scale = options.logit_scale / grad_scale_for(dtype)
         return (scale_rows(x, early_dx, dlogprobs, scale, saved),)
     if launches_skipped.value:
         return gradients.empty_gradients((x, weight, bias), needs)
@@ -81,8 +81,3 @@ def token_logprobs_backward(
         return logits
 
     return gradients.gradients_by_slices(engine, (x, weight, bias), hidden, needs, scratch.shape[1], logits_gradient)
-
-
-def _early_grad_scale(dtype: torch.dtype) -> float:
-    """Returns a factor for gradients of at most 1 that have no upstream factor, to clear fp16's subnormals."""
-    return 4096.0 if dtype == torch.float16 else 1.0

@@ -34,7 +34,7 @@ _MIN_TOKENS = 2048
 
 
 class _UnscaledGrads(NamedTuple):
-    """Gradients that include `_grad_scale`, but not logit_scale or the upstream gradient. Unwanted ones are None."""
+    """Gradients that include `grad_scale_for`, but not logit_scale or the upstream gradient. Unwanted ones are None."""
 
     dx: Any
     row_factors: Tensor | None  # still to be applied to the rows of dx
@@ -85,7 +85,7 @@ def linear_cross_entropy_backward(
     else:
         # The mean over no labels sends an infinite upstream gradient, which must not multiply the zeros.
         dloss, grads = torch.where((target != options.ignore_index).any(), dloss, 0), _UnscaledGrads(*saved)
-    scale = dloss * (options.logit_scale / _grad_scale(options))
+    scale = dloss * (options.logit_scale / grad_scale_for(options.matmul_dtype))
     dx, dweight, dbias = (
         None if like is None or not needed else like.new_empty(like.shape)
         for like, needed in zip((x, weight, bias), needs, strict=False)
@@ -101,8 +101,8 @@ def linear_cross_entropy_backward(
     return dx, dweight, dbias
 
 
-def _grad_scale(options: LossOptions) -> float:
-    return _FP16_GRAD_SCALE if options.matmul_dtype == torch.float16 else 1.0
+def grad_scale_for(dtype: torch.dtype) -> float:
+    return _FP16_GRAD_SCALE if dtype == torch.float16 else 1.0
 
 
 def _run_chunks(
@@ -150,7 +150,7 @@ def _run_chunks(
             run_gemm(engine, [GemmTerm(hidden, weight.t(), bias)], Epilogue("plain", [grad]))
             launch_cross_entropy(
                 scratch[: len(hidden)], labels[chunk], options, classes=classes, losses=chunk_losses,
-                grad=grad if any(wanted) else None, weights=weights, grad_scale=_grad_scale(options),
+                grad=grad if any(wanted) else None, weights=weights, grad_scale=grad_scale_for(options.matmul_dtype),
             )  # fmt: skip
         if dx is not None:
             run_gemm(engine, [GemmTerm(grad, weight)], Epilogue("plain", [dx[chunk]]))
