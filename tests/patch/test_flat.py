@@ -102,6 +102,7 @@ def test_logits_that_are_read_after_an_edit_of_the_weights_raise():
     logits = ours(**padded()).logits
     with torch.no_grad():
         ours.model.norm.weight.mul_(2)
+    ours(**padded()).loss.backward()  # which has nothing to do with them
     with pytest.raises(RuntimeError, match="skipped the padding"):
         logits.sum()
 
@@ -179,7 +180,7 @@ def test_a_recomputation_drops_what_its_forward_dropped(max_untiled, monkeypatch
     direction = torch.autograd.grad(loss, weights)
     slope = sum(x.square().sum() for x in direction)
     step = 2e-3 / slope
-    assert_near((loss_at(step) - loss_at(-2 * step)).detach() / (2 * step), slope, 5e-3)
+    assert_near((loss_at(step).detach() - loss_at(-2 * step).detach()) / (2 * step), slope, 5e-3)
 
 
 def test_a_long_checkpointed_layer_runs_in_tiles(monkeypatch):
@@ -214,3 +215,15 @@ def test_trls_head_gets_a_flat_batch_from_the_first_call(training, rows_run, mon
             found.append(model(**padded(LEFT), fused_lm_head=True).log_probs)
     assert_near(*found)
     assert rows_run == [16, 16]
+
+
+@pytest.mark.parametrize("fused", [True, False])
+def test_logits_that_had_no_backward_outlive_later_steps(fused):
+    kept = []
+    for model in warmed(*twins(**SMALL)):
+        logits, optimizer = model(**padded()).logits, torch.optim.SGD(model.parameters(), 0.1, fused=fused)
+        for _ in range(2):
+            model(**padded(seed=1)).loss.backward()
+            optimizer.step()
+        kept.append(logits + 0)
+    assert_near(*kept)

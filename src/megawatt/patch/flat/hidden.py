@@ -4,6 +4,7 @@ A second chain of autograd nodes runs beside the flat one, and stands for the la
 nothing unless a value or a gradient at a dropped position is needed.
 """
 
+import contextlib
 import functools
 import weakref
 from collections.abc import Callable, Sequence
@@ -22,6 +23,10 @@ _VIEWS = (aten.alias.default, aten.detach.default, aten.slice.Tensor)
 _Step = Callable[[Tensor], Tensor]
 
 
+class WeightsChanged(RuntimeError):
+    """Raised by a read of padding that can no longer be computed."""
+
+
 class Readers:
     """A model's record of the flat results that could still be read, and of whether any has been."""
 
@@ -31,7 +36,8 @@ class Readers:
     def complete(self) -> None:
         """Computes the padding of every result that is still referenced, before an optimizer changes the weights."""
         for result in list(self.results):
-            result.padded.output()
+            with contextlib.suppress(WeightsChanged):  # which only a read of that result should raise
+                result.padded.output()
         self.results.clear()
 
 
@@ -59,7 +65,7 @@ class PaddedCall:
     def _output_and_leaves(self) -> tuple[Tensor, list[Tensor]]:
         if self._graph is None:
             if self._read_versions() != self._versions:
-                raise RuntimeError(
+                raise WeightsChanged(
                     "megawatt skipped the padding of this batch, and cannot compute it now that the weights have "
                     "changed; read the logits before changing them"
                 )

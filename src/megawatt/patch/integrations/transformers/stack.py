@@ -35,6 +35,9 @@ class StackPatch(ForwardPatch):
         self._paused_calls, self._next_pause, self._calls_not_flat = 0, _FIRST_PAUSE, 0
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        # This call may lead to a step of the optimizer, and not be flat itself. DPO's reference pass cannot.
+        if self._readers.results and torch.is_grad_enabled():
+            self._readers.complete()
         if not (self.module.training or (kwargs.get("use_cache") is False and _is_under_trl_head())):
             return self.stock(*args, **kwargs)
         # Both passes of a checkpoint further out must take one path.
