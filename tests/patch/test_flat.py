@@ -1,6 +1,7 @@
 """Padded batches that run flat, and layers that checkpoint themselves."""
 
 import copy
+import inspect
 import pickle
 
 import pytest
@@ -34,13 +35,6 @@ def padded(ranges=RIGHT, length=9, seed=0):
     return inputs | {"use_cache": False}
 
 
-def warmed(stock, ours):
-    """Takes the first step, in which the loss sees that the logits are dropped."""
-    ours(**padded()).loss.backward()
-    ours.zero_grad()
-    return stock, ours
-
-
 @pytest.fixture
 def rows_run(monkeypatch):
     """Lists the tokens that each flat call of a module computes, and "padded" for each late call on the whole batch."""
@@ -54,61 +48,119 @@ def rows_run(monkeypatch):
     ("family", "ranges", "kept"), [("qwen3", RIGHT, 15), ("mistral", LEFT, 16), ("gpt2", BOTH, 15)], ids=str
 )
 def test_only_the_real_tokens_are_computed(family, ranges, kept, rows_run):
-    stock, ours = warmed(*twins(family, **SMALL | {"num_hidden_layers": 2}))
+    stock, ours = twins(family, **SMALL | {"num_hidden_layers": 2})
     assert_same_step(stock, ours, padded(ranges))
     assert rows_run == [kept] * 3
 
 
-def read_late(model, inputs):
-    out = model(**inputs)
-    out.loss.backward()
-    torch.optim.SGD(model.parameters(), 0.1, fused=True).step()
-    return out.logits + 0
-
-
-def trained_on_logits(model, inputs):
-    out = model(**inputs)
-    (out.loss + out.logits.square().mean()).backward()
-    return out.loss
-
-
-def with_labelled_padding(model, inputs):
-    loss = model(**inputs | {"labels": inputs["input_ids"]}).loss
-    loss.backward()
-    return loss
-
-
-def with_a_gradient_alone(model, inputs):
-    model.lm_head.requires_grad_(False)
-    logits = model(**inputs).logits
-    logits.backward(torch.linspace(0, 1, logits.numel(), device=DEVICE).view(logits.shape))
-    return model.model.norm.weight.grad
-
-
-@pytest.mark.parametrize("use", [read_late, trained_on_logits, with_labelled_padding, with_a_gradient_alone])
-def test_the_padding_comes_out_as_stock_wherever_it_is_read(use, rows_run):
-    stock, ours = warmed(*twins(**SMALL))
-    assert_near(use(ours, padded()), use(stock, padded()))
-    assert_same_gradients(ours, stock)
+def test_labelled_padding_is_computed_late_and_then_with_the_rest(rows_run):
+    stock, ours = twins(**SMALL)
+    assert_same_step(stock, ours, padded() | {"labels": padded()["input_ids"]})
     assert rows_run[:3] == [15, 15, "padded"]
     rows_run.clear()
-    ours(**padded())
+    ours(**padded()).loss.backward()
     assert rows_run == []
     assert "any padding was computed" in megawatt.explain(ours).fallbacks["model"]
 
 
-def test_logits_that_are_read_after_an_edit_of_the_weights_raise():
-    _, ours = warmed(*twins(**SMALL))
-    logits = ours(**padded()).logits
-    with torch.no_grad():
-        ours.model.norm.weight.mul_(2)
-    ours(**padded()).loss.backward()  # which has nothing to do with them
+def through_a_local(model, inputs):
+    out = model(**inputs)
+    out.loss.backward()
+    return out["loss"]
+
+
+def through_a_wrapper(model, inputs):
+    def call():
+        return model(**inputs)
+
+    loss = call().loss
+    loss.backward()
+    return loss
+
+
+def with_a_cache(model, inputs):
+    return through_a_local(model, inputs | {"use_cache": True})
+
+
+@pytest.mark.parametrize("step", [through_a_local, through_a_wrapper, with_a_cache])
+def test_a_caller_that_takes_only_the_loss_gets_a_flat_batch(step, rows_run):
+    stock, ours = twins(**SMALL)
+    assert_near(step(ours, padded()), step(stock, padded()))
+    assert_same_gradients(ours, stock)
+    assert rows_run == [15, 15]
+
+
+def kept_logits(model, inputs):
+    return model(**inputs).logits
+
+
+def kept_in_a_branch(model, inputs):
+    out = model(**inputs)
+    return out.loss if inputs is None else out.logits
+
+
+def kept_by_a_closure(model, inputs):
+    out = model(**inputs)
+    out.loss.item()
+    return (lambda: out.logits)()
+
+
+def kept_through_locals(model, inputs):
+    out = model(**inputs)
+    out.loss.item()
+    return locals()["out"].logits
+
+
+def kept_by_a_hook(path, register, pick):
+    def keep(model, inputs):
+        kept = []
+        getattr(model.get_submodule(path), register)(lambda *given: kept.append(pick(*given)))
+        model(**inputs).loss.item()
+        return kept[0]
+
+    return pytest.param(keep, id=f"{register} of {path or 'the model'}")
+
+
+@pytest.mark.parametrize(
+    "keep",
+    [
+        kept_logits,
+        kept_in_a_branch,
+        kept_by_a_closure,
+        kept_through_locals,
+        kept_by_a_hook("", "register_forward_hook", lambda _, __, out: out.logits),
+        kept_by_a_hook("model", "register_forward_hook", lambda _, __, out: out[0]),
+        kept_by_a_hook("model.norm", "register_forward_pre_hook", lambda _, args: args[0]),
+        kept_by_a_hook("lm_head", "register_forward_pre_hook", lambda _, args: args[0]),
+    ],
+)
+def test_what_a_caller_keeps_outlives_an_edit_of_the_weights_that_leaves_no_trace(keep):
+    found = []
+    for model in twins(**SMALL):
+        model(**padded()).loss.backward()
+        kept = keep(model, padded())
+        for weight in model.parameters():
+            weight.data.mul_(2)
+        found.append(kept + 0)
+    assert_near(*found)
+
+
+def test_a_debugger_gets_stocks_logits_before_the_backward_and_an_error_after_it(rows_run):
+    def step(model, backward):
+        out = model(**padded())
+        if backward:
+            out.loss.backward()
+        return inspect.currentframe().f_locals["out"].logits + 0
+
+    stock, ours = twins(**SMALL)
     with pytest.raises(RuntimeError, match="skipped the padding"):
-        logits.sum()
+        step(ours, True)
+    assert_near(step(ours, False), step(stock, False))
+    assert rows_run[:2] == [15, 15]
 
 
 def test_hidden_states_and_hooks_get_the_padded_batch(rows_run):
-    stock, ours = warmed(*twins(**SMALL))
+    stock, ours = twins(**SMALL)
     found, expected = (model(**padded(), output_hidden_states=True).hidden_states[-1] for model in (ours, stock))
     assert_near(found, expected)
     ours.model.layers[0].register_forward_hook(lambda *_: None)
@@ -123,7 +175,7 @@ def test_a_layer_that_mixes_tokens_keeps_them_in_place(rows_run):
 
     stock = build(**SMALL)
     stock.model.layers[0].mlp.act_fn = Shifting()
-    stock, ours = warmed(stock, megawatt.optimize(copy.deepcopy(stock)))
+    ours = megawatt.optimize(copy.deepcopy(stock))
     assert_same_step(stock, ours, padded())
     assert rows_run == []
     assert "its roll may mix tokens" in megawatt.explain(ours).fallbacks["model"]
@@ -154,7 +206,8 @@ def test_a_checkpointed_layer_with_adapters_is_one_node(reentrant, rows_run):
         assert_near(ours(**padded()).loss, stock(**padded()).loss)
     ours(**padded()).loss.backward()
     assert "padded" not in rows_run
-    assert node_names(ours(**padded()).loss).count("MegawattCheckpointBackward") == 1
+    loss = ours(**padded()).loss
+    assert node_names(loss).count("MegawattCheckpointBackward") == 1
     for twin in (copy.deepcopy(ours), pickle.loads(pickle.dumps(megawatt.optimize(build(**SMALL))))):
         twin(**padded()).loss.backward()
 
@@ -192,14 +245,18 @@ def test_a_long_checkpointed_layer_runs_in_tiles(monkeypatch):
     assert "_TilesBackward" in node_names(ours(**padded()).loss)
 
 
+def cache_of(out):
+    return out[2]  # which transformers has renamed
+
+
 def test_the_cache_that_a_training_step_returns_is_stocks(rows_run):
     stock, ours = twins("mistral", **SMALL)
     for length in (6, 7, 8):
         inputs = padded([(0, length), (3, length)], length) | {"use_cache": True}
         found, expected = (model(**inputs) for model in (ours, stock))
     for out in (found, expected):
-        (out.loss + out.past_key_values.layers[0].values.square().mean()).backward()
-    assert_near(found.past_key_values.layers[0].keys, expected.past_key_values.layers[0].keys)
+        (out.loss + cache_of(out).layers[0].values.square().mean()).backward()
+    assert_near(*(cache_of(out).layers[0].keys for out in (found, expected)))
     assert_same_gradients(ours, stock)
     assert rows_run == [16, 16]
 
@@ -215,15 +272,3 @@ def test_trls_head_gets_a_flat_batch_from_the_first_call(training, rows_run, mon
             found.append(model(**padded(LEFT), fused_lm_head=True).log_probs)
     assert_near(*found)
     assert rows_run == [16, 16]
-
-
-@pytest.mark.parametrize("fused", [True, False])
-def test_logits_that_had_no_backward_outlive_later_steps(fused):
-    kept = []
-    for model in warmed(*twins(**SMALL)):
-        logits, optimizer = model(**padded()).logits, torch.optim.SGD(model.parameters(), 0.1, fused=fused)
-        for _ in range(2):
-            model(**padded(seed=1)).loss.backward()
-            optimizer.step()
-        kept.append(logits + 0)
-    assert_near(*kept)

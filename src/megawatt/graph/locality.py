@@ -40,7 +40,7 @@ def token_axes(program: Program, primes: Sequence[int]) -> TokenAxes | str:
         return "its batch size and its length cannot be told apart"
     batch, length, _ = first.shape
     axes = _Axes(batch, length, primes)
-    read = {at: x for at, x in enumerate(program.inputs) if x.is_tensor and x.users and axes.is_dynamic(x)}
+    read = {at: x for at, x in enumerate(program.inputs) if _is_computed_with(x) and axes.is_dynamic(x)}
     if any(x.shape[:2] not in ((batch, length), (1, length)) or axes.of(x) is None for x in read.values()):
         return "an argument does not have its tokens in its first two axes"
     if len(program.outputs) != 1 or not program.outputs[0].is_tensor or program.outputs[0].shape[:2] != (batch, length):
@@ -96,9 +96,9 @@ class _Axes(NamedTuple):
 
     def fills_a_cache(self, node: Value) -> bool:
         """Returns whether the node hands keys and values to a cache, whose result only attention reads."""
-        tensors = [x for x in node.reads if x.is_tensor]
-        is_update = tensors == list(dict.fromkeys(node.args[2:4])) and len(node.reads) == 1 + len(tensors)
-        has_tokens = all(x.ndim == 4 and x.shape[::2] == (self.batch, self.length) for x in tensors)
+        tensors = [x for x in node.reads[1:] if not x.is_input or _is_computed_with(x) or not x.is_tensor]
+        is_update = tensors == list(dict.fromkeys(node.args[2:4]))
+        has_tokens = all(x.is_tensor and x.ndim == 4 and x.shape[::2] == (self.batch, self.length) for x in tensors)
         return is_update and has_tokens and all(x.kind == "attention" for item in node.readers for x in item.readers)
 
     def keeps_tokens(self, node: Value) -> bool:
@@ -124,6 +124,11 @@ class _Axes(NamedTuple):
 
     def _keeps_batch(self, node: Value, sources: Sequence[Value]) -> bool:
         return node.shape[0] % self.batch == 0 or all(x.shape[0] % self.batch for x in sources)
+
+
+def _is_computed_with(argument: Value) -> bool:
+    """Returns whether an argument is a tensor with other readers than a cache, which gets it as it was given."""
+    return argument.is_tensor and any(not x.is_effect or argument in x.args[2:4] for x in argument.readers)
 
 
 @functools.cache

@@ -26,7 +26,7 @@ from megawatt.patch import floor
 from megawatt.patch.base import ForwardPatch, is_plain, patch_of, record_of, why_a_part_must_be_called
 from megawatt.patch.flat.batch import FlatBatch, active_batch
 from megawatt.patch.flat.hidden import FlatHidden, plain
-from megawatt.patch.integrations.hooks import collected_outputs, has_diffusers_hooks, hooks_see_output
+from megawatt.patch.integrations import hooks
 from megawatt.patch.stock_scope import runs_stock
 from megawatt.runtime.backend_log import BackendLog
 from megawatt.runtime.device import why_no_triton
@@ -73,6 +73,8 @@ class FusedPatch(ForwardPatch):
             return self.stock(*args, **kwargs)
         if (reason := why_no_triton(x)) is not None and not any(forcing()):
             return self.fall_back(reason, *args, **kwargs)
+        if hooks.calls_our_checkpoint(self.module):
+            return self.stock(*args, **kwargs)
         if active_batch.value is not None and (result := self._within_stack(args, kwargs, False)) is not None:
             return result
         if type(x) is FlatHidden:
@@ -116,7 +118,7 @@ class FusedPatch(ForwardPatch):
                 return None
         try:
             call = self.call_of(args, kwargs)
-            guard, _, (traced, runner, axes) = self.entry_for((call.key, False, False), call)
+            guard, _, (traced, runner, axes) = self.entry_for((call.key, False, checkpoints), call)
         except Refusal as refusal:
             _note_not_flat(batch, str(refusal))
             return None
@@ -168,7 +170,7 @@ class FusedPatch(ForwardPatch):
         traced = trace(self.monitored, call, guard, sizes, "proved")
         options = Options(self.patterns & PATTERNS, self.precision, self.dynamic is not None, keeps_rng_stream)
         # A checkpoint's recomputation must find the same program, even if the hook has gone.
-        is_hooked = hooks_see_output(self.module) and not checkpointing()
+        is_hooked = hooks.hooks_see_output(self.module) and not checkpointing()
         program, found = fused(traced.program, options._replace(is_hooked=is_hooked))
         for site in traced.visited:
             patterns = {pattern for pattern, patch in found if patch is site}
@@ -204,10 +206,10 @@ def _note_not_flat(batch: FlatBatch | None, reason: str) -> None:
 def require_bare_parts(module: nn.Module, guard: Guard, with_root: bool = False) -> None:
     """Raises Refusal if a part is hooked or wrapped. A hook may have effects that a stopped trace would not undo."""
     guard.add_reader(lambda: bool(has_global_hooks()))
-    guard.add_reader(collected_outputs)
+    guard.add_reader(hooks.collected_outputs)
     for registry in (vars(part)["_diffusers_hook"] for part in guard.modules if "_diffusers_hook" in vars(part)):
         guard.add_reader(registry.hooks.__len__)
-    if has_diffusers_hooks(module):
+    if hooks.has_diffusers_hooks(module):
         raise Refusal("it is hooked")
     if (reason := why_a_part_must_be_called(module, with_root)) is not None:
         raise Refusal(reason)

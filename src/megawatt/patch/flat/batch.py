@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from megawatt.graph.call import OPAQUE, TENSOR_TYPES, Call, methods_of
 from megawatt.graph.locality import TokenAxes
 from megawatt.graph.runner import Runner
-from megawatt.patch.flat.hidden import FlatHidden, FlatResult, PaddedCall, Readers, deferred_hidden, plain
+from megawatt.patch.flat.hidden import FlatHidden, FlatResult, OnRead, PaddedCall, deferred_hidden, plain
 from megawatt.patch.flat.layout import FlatLayout, Ranges, bucket_of, kept_of
 from megawatt.runtime.private import version_of
 from megawatt.runtime.settings import ThreadSetting
@@ -22,9 +22,9 @@ active_batch = ThreadSetting["FlatBatch | None"](None)
 class FlatBatch:
     """The state of one call. A mask that can be flattened has `ranges`, of its real tokens, and `flattened(layout)`."""
 
-    def __init__(self, parts: Container[nn.Module], readers: Readers | None, varies: bool) -> None:
-        """`parts` are the modules that only the model's own code calls. Without `readers`, no padding is dropped."""
-        self.parts, self.readers, self.varies = parts, readers, varies
+    def __init__(self, parts: Container[nn.Module], on_read: OnRead | None, varies: bool) -> None:
+        """`parts` are the modules that only the model's own code calls. Without `on_read`, no padding is dropped."""
+        self.parts, self.on_read, self.varies = parts, on_read, varies
         self.why_not: str | None = None  # the reason that some layer could not run flat
         self.layout: FlatLayout | None = None
         self._ranges: Ranges | None = None
@@ -40,8 +40,8 @@ class FlatBatch:
             return False
         if self._ranges is None and x.ndim == 3 and masks[0].shape[::2] == x.shape[:2]:
             self._ranges, (rows, length, _) = ranges, x.shape
-            self.readers = None if any(map(is_cache, others)) else self.readers  # it must hold the padding too
-            kept = [(0, length)] * rows if self.readers is None else kept_of(ranges)
+            self.on_read = None if any(map(is_cache, others)) else self.on_read  # it must hold the padding too
+            kept = [(0, length)] * rows if self.on_read is None else kept_of(ranges)
             is_shorter = bucket_of(sum(stop - start for start, stop in kept)) < rows * length
             if self.varies or (is_shorter and not is_small):
                 self.layout = FlatLayout(kept, length, x.device)
@@ -60,7 +60,7 @@ class FlatBatch:
         # Without gradients a checkpoint saves nothing, and for a whole layer its replay is the cheapest.
         checkpoints = checkpoints or (bool(others) and not torch.is_grad_enabled() and runner.can_checkpoint)
         (flat,) = (runner.checkpointed if checkpoints else runner)(held, *inputs)
-        if self.readers is None or not layout.drops:
+        if self.on_read is None or not layout.drops:
             out = layout.scatter(flat)
             self._last = out, version_of(out), flat
             return out
@@ -68,7 +68,7 @@ class FlatBatch:
         tensors = [*held, *(call.inputs[at] for at in given)]
         run = functools.partial(_run_padded, runner, len(held), [None, *others], given, call.sizes)
         before, twin = (x := plain(x), x) if source is None else (x.result.padded, x.result.twin)
-        padded = PaddedCall(run, before.detach() if source is None else before, tensors, self.readers)
+        padded = PaddedCall(run, before.detach() if source is None else before, tensors, self.on_read)
         return deferred_hidden(FlatResult(flat, layout, padded), twin, tensors)
 
     def _flat_form_of(self, x: Any) -> Tensor | None:

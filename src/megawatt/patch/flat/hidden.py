@@ -4,9 +4,7 @@ A second chain of autograd nodes runs beside the flat one, and stands for the la
 nothing unless a value or a gradient at a dropped position is needed.
 """
 
-import contextlib
 import functools
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -21,33 +19,16 @@ from megawatt.runtime.modes import autocast_as_now, forked_rng
 aten = torch.ops.aten
 _VIEWS = (aten.alias.default, aten.detach.default, aten.slice.Tensor)
 _Step = Callable[[Tensor], Tensor]
-
-
-class WeightsChanged(RuntimeError):
-    """Raised by a read of padding that can no longer be computed."""
-
-
-class Readers:
-    """A model's record of the flat results that could still be read, and of whether any has been."""
-
-    def __init__(self) -> None:
-        self.results, self.has_read = weakref.WeakSet[FlatResult](), False
-
-    def complete(self) -> None:
-        """Computes the padding of every result that is still referenced, before an optimizer changes the weights."""
-        for result in list(self.results):
-            with contextlib.suppress(WeightsChanged):  # which only a read of that result should raise
-                result.padded.output()
-        self.results.clear()
+OnRead = Callable[[], None]
 
 
 class PaddedCall:
     """A layer's call on the padded batch, which has yet to run. `run` takes its input and then its tensors."""
 
     def __init__(
-        self, run: Callable[..., Tensor], source: "PaddedCall | Tensor", tensors: Sequence[Tensor], readers: Readers
+        self, run: Callable[..., Tensor], source: "PaddedCall | Tensor", tensors: Sequence[Tensor], on_read: OnRead
     ) -> None:
-        self._run, self._source, self._tensors, self.readers = run, source, tensors, readers
+        self._run, self._source, self._tensors, self._on_read = run, source, tensors, on_read
         self.device: torch.device = source.device
         self._versions, self._autocast = self._read_versions(), autocast_as_now(self.device)
         self._graph: tuple[Tensor, list[Tensor]] | None = None
@@ -62,14 +43,20 @@ class PaddedCall:
         found = iter(torch.autograd.grad(out, wanted, grad, retain_graph=private.keeps_graph(), allow_unused=True))
         return [next(found) if x.requires_grad else None for x in leaves]
 
+    def release(self) -> None:
+        """Drops the call's tensors after the backward, when an optimizer may change the weights."""
+        self._tensors, self._graph = (), None
+        del self._run, self._source
+
     def _output_and_leaves(self) -> tuple[Tensor, list[Tensor]]:
         if self._graph is None:
-            if self._read_versions() != self._versions:
-                raise WeightsChanged(
-                    "megawatt skipped the padding of this batch, and cannot compute it now that the weights have "
-                    "changed; read the logits before changing them"
+            # Only a debugger or the like gets here, since the callers keep nothing but the loss.
+            if not hasattr(self, "_run") or self._read_versions() != self._versions:
+                raise RuntimeError(
+                    "megawatt skipped the padding of this batch, and cannot compute it after the backward or a change "
+                    "of the weights; read the logits before either"
                 )
-            self.readers.has_read = True
+            self._on_read()
             x = self._source if isinstance(self._source, Tensor) else self._source.output()
             with private.above_autograd(), torch.inference_mode(False), torch.set_grad_enabled(any(self.needs)):
                 pairs = zip((x, *self._tensors), self.needs, strict=True)
@@ -90,7 +77,6 @@ class FlatResult:
 
     def __init__(self, flat: Tensor, layout: FlatLayout, padded: PaddedCall) -> None:
         self.flat, self.layout, self.padded = flat, layout, padded
-        padded.readers.results.add(self)
 
     def at_kept(self) -> Tensor:
         return self.layout.scatter(self.flat.detach())
@@ -171,17 +157,17 @@ class _Unflatten(torch.autograd.Function):
         layout, padded, flat_grad = ctx.layout, ctx.padded, None
         if padded is None:
             raise RuntimeError("Trying to backward through the graph a second time; specify retain_graph=True")
-        if not private.keeps_graph():
-            ctx.layout = ctx.padded = None
         if grad is not None:
-            padded.readers.complete()
             flat_grad = layout.gather_gradient(grad)
             if (grad.any(-1) > layout.is_kept).any():
                 dropped = grad.masked_fill(layout.is_kept[..., None], 0)
                 twin_grad = dropped if twin_grad is None else twin_grad + dropped
-        if twin_grad is None or not any(padded.needs):
-            return None, flat_grad, *[None] * len(padded.needs)
-        return None, flat_grad, *padded.gradients(twin_grad)
+        is_needed = twin_grad is not None and any(padded.needs)
+        grads = padded.gradients(twin_grad) if is_needed else [None] * len(padded.needs)
+        if not private.keeps_graph():
+            padded.release()
+            ctx.layout = ctx.padded = None
+        return None, flat_grad, *grads
 
 
 _unflatten = private.bare_apply(_Unflatten)

@@ -3,7 +3,12 @@
 import sys
 from typing import Any
 
+import torch
 from torch import nn
+
+from megawatt.graph.guard import Proxy
+
+CHECKPOINT = "_gradient_checkpointing_func"
 
 
 def forward_slot(module: nn.Module) -> str:
@@ -18,6 +23,15 @@ def is_offloaded(module: nn.Module) -> bool:
 def has_mixed_precision_wrapper(module: nn.Module) -> bool:
     """Returns whether accelerate has wrapped the forward, which only turns on autocast and casts the results."""
     return "_original_forward" in vars(module)
+
+
+def calls_our_checkpoint(module: nn.Module) -> bool:
+    """Returns whether the class's forward will call our checkpoint function. Before 5.27, its `__call__` does that."""
+    own = vars(module)
+    if not (isinstance(own.get(CHECKPOINT), Proxy) and own.get("gradient_checkpointing") and torch.is_grad_enabled()):
+        return False
+    code = getattr(type(module).forward, "__code__", None)
+    return module.training and code is not None and code.co_name == "forward_with_checkpointing"
 
 
 def has_diffusers_hooks(module: nn.Module) -> bool:

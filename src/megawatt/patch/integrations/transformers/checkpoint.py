@@ -10,10 +10,10 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from megawatt.graph.guard import Proxy
+from megawatt.graph.tracer import active_tracer
 from megawatt.patch.flat.hidden import plain
 from megawatt.patch.fused import FusedPatch
 
-ATTRIBUTE = "_gradient_checkpointing_func"
 _OFFLOADING = "PreTrainedModel.gradient_checkpointing_enable.<locals>.checkpoint_func"
 
 
@@ -31,10 +31,10 @@ class LayerCheckpoint(Proxy):
         self.target = target
 
     def __call__(self, function: Callable[..., Any], *args: Any) -> Any:
-        call: Any = getattr(function, "func", None)
-        patch = vars(call.__self__).get("forward") if getattr(call, "__func__", None) is nn.Module.__call__ else None
+        patch = _patch_behind(function)
         if isinstance(patch, FusedPatch) and args and isinstance(x := args[0], Tensor):
-            if not torch.is_grad_enabled():
+            # The trace of a layer whose forward checkpoints gets here too.
+            if not torch.is_grad_enabled() or active_tracer.value is not None:
                 return function(*args)
             # A reentrant checkpoint whose input has no gradient gives its weights none.
             if x.requires_grad or self.target.keywords.get("use_reentrant") is False:
@@ -47,3 +47,13 @@ class LayerCheckpoint(Proxy):
         if self.target.func is checkpoint:
             return contextlib.nullcontext()
         return torch.autograd.graph.save_on_cpu(pin_memory=True, device_type=x.device.type)
+
+
+def _patch_behind(function: Any) -> Any:
+    """Returns the forward of the layer that a checkpoint runs, through its `__call__` or its class's forward."""
+    if type(function) is not functools.partial:
+        return None
+    if getattr(function.func, "__func__", None) is nn.Module.__call__:
+        return vars(function.func.__self__).get("forward")  # type: ignore[attr-defined]
+    is_forward = function.args and function.func is getattr(type(function.args[0]).forward, "__wrapped__", None)
+    return vars(function.args[0]).get("forward") if is_forward else None

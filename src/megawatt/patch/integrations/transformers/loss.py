@@ -8,7 +8,6 @@ import functools
 import inspect
 import sys
 import threading
-import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -65,7 +64,6 @@ class _LossStep:
     live: LabelCount | None
     ops_before: int | None  # BackendLog.count() at the start, if the loss is so small that it follows the layers
     on_read: Callable[[], None] | None
-    follows_dropped_logits: bool
     head: Head | None = None
     is_fused: bool = False
 
@@ -75,13 +73,11 @@ class _LossState(threading.local):
 
 
 _thread = _LossState()
-_last_heads = weakref.WeakKeyDictionary["LossPatch", Callable[[], object]]()
 
 
-def expects_unread_logits() -> bool:
-    """Returns whether a training step is running whose head's last logits were dropped before it began."""
-    step = _thread.step
-    return step is not None and step.follows_dropped_logits and torch.is_grad_enabled()
+def head_reads_only_labels() -> bool:
+    """Returns whether a forward is running whose loss is fused, and whose head shows its input to no hook."""
+    return _thread.step is not None and not _thread.step.patch.module._forward_pre_hooks
 
 
 class HeadPatch(ForwardPatch):
@@ -246,8 +242,7 @@ class LossPatch(ForwardPatch):
             self.heads[0].steps += 1
             live = LabelCount(given, given is not labels) if can_count else None
             on_read = self._note_read if self._evaluates() else None
-            were_dropped = self in _last_heads and _last_heads[self]() is None
-            step = _LossStep(self.heads[0], live, BackendLog.count() if is_small else None, on_read, were_dropped)
+            step = _LossStep(self.heads[0], live, BackendLog.count() if is_small else None, on_read)
         _thread.step = step
         return outer
 
@@ -258,7 +253,6 @@ class LossPatch(ForwardPatch):
         step.patch.steps -= 1
         if step.head is not None:
             step.head.keep_copies()
-            _last_heads[self] = weakref.ref(step.head)
         if step.is_fused:
             self.note_outcome(None)
         elif step.ops_before == BackendLog.count():

@@ -79,7 +79,7 @@ class WalksPatch(Patch):
 
 def helpers_in(root: nn.Module) -> Iterator[Patch]:
     if all(map(is_library, _TORCH.values())):
-        lists = (x for each in stack.helpers_in(root) for x in each.module.children() if type(x) is nn.ModuleList)
+        lists = (x for each in stack.stacks_in(root) for x in each.children() if type(x) is nn.ModuleList)
         yield from (WalksPatch(x) for x in dict.fromkeys(lists) if vars(x).keys().isdisjoint(_METHODS))
 
 
