@@ -25,7 +25,7 @@ _BASE = ("torch", "triton", "numpy", "rich", "transformers")
 _OLDEST = (f"torch=={OLDEST_TORCH}.*", "transformers==5.17.*")
 JOBS = {
     "demo": Job(".venv", ("hf",), _BASE, _OLDEST),
-    "test": Job(".venv", ("hf", "diffusion", "dev"), (*_BASE, "pytest"), _OLDEST),
+    "test": Job(".venv", ("hf", "diffusion", "dev"), (*_BASE, "pytest"), (*_OLDEST, "trl==1.21.*")),
     "newest": Job(".venv-newest", ("hf", "diffusion", "dev"), (*_BASE, "pytest")),
 }
 _TEST_TOOLS = (

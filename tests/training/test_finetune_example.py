@@ -58,6 +58,8 @@ def test_it_trains_and_resumes(capsys):
 def test_it_trains_adapters_on_chats(flags, rank, tmp_path, monkeypatch):
     if "--4bit" in flags:
         pytest.importorskip("bitsandbytes")
+        # To evaluate on a CPU with AVX-512, bitsandbytes repacks rows of whole blocks.
+        build(num_hidden_layers=1, hidden_size=64, intermediate_size=64, head_dim=32).save_pretrained("base")
     loaded, load = [], finetune.load_model
     monkeypatch.setattr(finetune, "load_model", lambda *given: loaded.append(load(*given)) or loaded[0])
     assert run(f"base chats.jsonl --output out --length 12 --steps 1 {flags}") > 0

@@ -3,6 +3,7 @@
 import copy
 import gc
 import importlib
+import inspect
 import pickle
 import sys
 
@@ -16,7 +17,7 @@ from training.test_trainers import logged, settings, text
 
 import megawatt
 from megawatt.ops.matmul import dispatch
-from megawatt.patch.integrations.trl import binding
+from megawatt.patch.integrations.trl import binding, heads
 from megawatt.patch.optimize import suspended
 
 trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
@@ -88,7 +89,9 @@ RECIPES = {
 }
 
 
-@pytest.mark.parametrize(("name", "adapters"), [*((name, True) for name in RECIPES), ("SFT", False)])
+@pytest.mark.parametrize(
+    ("name", "adapters"), [*((name, True) for name in RECIPES), pytest.param("SFT", False, marks=pytest.mark.smoke)]
+)
 def test_a_trainer_follows_stock(name, adapters, tmp_path):
     row, changes, metrics = RECIPES[name]
 
@@ -178,11 +181,71 @@ def test_what_only_trl_computes_goes_back_to_it(name):
     assert not ran(ours)
 
 
-def test_an_unknown_signature_goes_back_to_trl(monkeypatch):
-    monkeypatch.setattr(binding.DISPATCHERS["trl.trainer.utils"], "parameters", ("hidden", "weight"))
-    ours = with_head(optimized())
-    assert_near(call(ours).log_probs, call(with_head(small())).log_probs)
-    assert "arguments that megawatt does not know" in fallbacks(ours)
+class WithAnOption:
+    @staticmethod
+    def forward(
+        ctx, hidden, weight, bias, targets, temperature, chunk_size, final_logit_softcapping, logit_scale, outputs,
+        option=None,
+    ):  # fmt: skip
+        return hidden, weight, bias, targets, outputs
+
+
+class WithMoreResults:
+    @staticmethod
+    def forward(
+        ctx, hidden, weight, bias, targets, temperature, chunk_size, final_logit_softcapping, logit_scale, outputs
+    ):
+        return hidden, weight, bias, targets, outputs, ctx, ctx
+
+
+class WithFewerArguments:
+    @staticmethod
+    def forward(ctx, hidden, weight, bias=None, targets=None):
+        return hidden, weight, bias, targets, ctx
+
+
+@pytest.mark.parametrize(
+    ("version", "count", "reason"),
+    [
+        (WithAnOption, 9, None),
+        (WithAnOption, 10, "it was given option"),
+        (WithMoreResults, 9, "does not know this version"),
+        (WithFewerArguments, 4, "does not know this version"),
+    ],
+)
+def test_another_version_of_the_head_is_ours_only_while_its_new_options_are_unused(version, count, reason, monkeypatch):
+    monkeypatch.setattr(heads, "is_library", lambda _: True)
+    monkeypatch.setattr(version, "apply", lambda *_: "TRL's", raising=False)
+    monkeypatch.setattr(utils, "_ChunkedLogProbFunction", version)
+    ours, x, targets = optimized(), torch.randn(3, 16, device=DEVICE), torch.arange(3, device=DEVICE)
+    arguments = x, ours.lm_head.weight, None, targets, 1.0, 8, None, 1.0, ("entropy",), 0
+    found = utils._ChunkedLogProbFunction.apply(*arguments[:count])
+    if reason is None:
+        for each, expected in zip(found, TRLS_OWN.apply(*arguments[:count])[:5], strict=True):
+            torch.testing.assert_close(each, expected)
+        assert ran(ours)
+    else:
+        assert found == "TRL's"
+        assert reason in fallbacks(ours)
+
+
+@pytest.mark.smoke
+@pytest.mark.parametrize("name", binding.DISPATCHERS)
+def test_only_the_vocabulary_of_a_padded_head_is_scored(name):
+    module, kind = importlib.import_module(name), binding.DISPATCHERS[name]
+    if "vocab_size" not in inspect.signature(getattr(module, kind.name).forward).parameters:
+        pytest.skip("TRL takes a vocabulary's size from 1.21")
+    stock, ours = small(), optimized()
+    x, teacher = torch.randn(3, 16, device=DEVICE), torch.randn(64, 16, device=DEVICE)
+    others = {
+        "token_logprobs": (torch.arange(3, device=DEVICE), 1.0, 8, None, 1.0, ("entropy",), None, None),
+        "token_divergence": (x, teacher, None, 0.5, 1.0, 1.0, None, 1.0, None),
+    }[kind.op]
+    results = [getattr(module, kind.name).apply(x, each.lm_head.weight, None, *others, 50)[0] for each in (ours, stock)]
+    sum(results).sum().backward()
+    assert_near(*results)
+    assert_same_gradients(ours, stock)
+    assert ran(ours, kind.op)
 
 
 def test_other_models_and_a_skipped_or_suspended_loss_run_trls_code():
