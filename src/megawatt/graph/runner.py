@@ -21,7 +21,7 @@ from megawatt.runtime.ir import Graph, Program
 from megawatt.runtime.launch_modes import launches_are_free, will_be_replayed
 from megawatt.runtime.modes import checkpointing
 from megawatt.runtime.private import pack_hook
-from megawatt.runtime.replay.address_graphs import AddressGraphs
+from megawatt.runtime.replay.plan_graphs import PlanGraphs
 from megawatt.runtime.replay.precompile import precompile
 from megawatt.runtime.replay.region import replayed
 
@@ -34,6 +34,7 @@ _MAX_STAGED_WORK = 1 << 37  # the same for the host's replay of a launch plan
 class _ReplayHints(NamedTuple):
     repeats: bool
     with_graphs: bool
+    varies: bool  # its lengths come from buckets
     is_small_decode: bool  # a decoding step of few rows
     is_host_bound: bool  # the GPU would finish sooner than its Python
 
@@ -57,7 +58,7 @@ class Runner:
         self._weights = sum(x.shape.numel() * (1 + (x.dtype == torch.uint8)) for x in program.held if x.ndim > 1)
         self._precompiled: set[Hashable] = {False, True} if len(program.nodes) < _MIN_PRECOMPILED else set()
 
-    def __call__(self, held: Sequence[Tensor], *inputs: Any) -> Sequence[Any]:
+    def __call__(self, held: Sequence[Tensor], *inputs: Any, varies: bool = False) -> Sequence[Any]:
         if (is_free := launches_are_free()) not in self._precompiled:
             self._precompile(is_free, held, inputs)
         if is_free:
@@ -73,8 +74,8 @@ class Runner:
             is_host_bound &= all(x.is_contiguous() and not x.data_ptr() % 16 for x in inputs if type(x) is Tensor)
         if not (repeats or is_small_decode or is_host_bound):
             return self._plain(*held, *inputs)
-        with_graphs = self._with_graphs and repeats == self._recent.maxlen and not has_hooks
-        hints = _ReplayHints(bool(repeats), with_graphs, is_small_decode, is_host_bound)
+        with_graphs = self._with_graphs and (self._stages(shape) if varies else repeats == self._recent.maxlen)
+        hints = _ReplayHints(bool(repeats), with_graphs and not has_hooks, varies, is_small_decode, is_host_bound)
         return self._in_segments(*held, *inputs, hints)
 
     def checkpointed(self, held: Sequence[Tensor], *inputs: Any) -> Sequence[Any]:
@@ -84,9 +85,8 @@ class Runner:
         self._recent.append(shape)
         if False not in self._precompiled and not program.is_tiled(inputs[0]):  # a dry run has no tiles
             self._precompile(False, held, inputs)
-        with_graphs = self._with_graphs and shape[:-1].numel() * self._weights < _MAX_STAGED_WORK
         at_once = is_host_bound and len(program.sharers) >= _MIN_SHARERS
-        return program(held, inputs, is_host_bound or repeats, with_graphs, at_once)
+        return program(held, inputs, is_host_bound or repeats, self._with_graphs and self._stages(shape), at_once)
 
     def expect(self, held: Sequence[Tensor], calls: Iterator[Sequence[Any]]) -> None:
         """Precompiles for the inputs of several calls, once, so that no later length stalls a step."""
@@ -106,10 +106,12 @@ class Runner:
         return can_recompute(self.program)
 
     def why_no_graphs(self) -> set[str]:
-        staged: list[Any] = [self._checkpointed.sharers.graphs] if "_checkpointed" in vars(self) else []
-        return {
-            graphs.why_not for graphs in (*staged, *(segment.graphs for segment in self.segments)) if graphs.why_not
-        }
+        every = [graphs for segment in self.segments for graphs in (segment.graphs, segment.sharers.graphs)]
+        every += [self._checkpointed.sharers.graphs] if "_checkpointed" in vars(self) else []
+        return {graphs.why_not for graphs in every if graphs.why_not}
+
+    def _stages(self, shape: torch.Size) -> bool:
+        return shape[:-1].numel() * self._weights < _MAX_STAGED_WORK
 
     def _precompile(
         self, purpose: Hashable, held: Sequence[Tensor], inputs: Sequence[Any], others: Iterable[Sequence[Any]] = ()
@@ -150,20 +152,21 @@ class Runner:
 
 class _Segment:
     def __init__(self, program: Program) -> None:
-        self.graphs, self._plain = AddressGraphs(), program.compile()
-        self._small_decode, self._sharers = will_be_replayed.set_to(True)(self._plain), sharers_of(self._plain)
+        self.graphs, self._plain = PlanGraphs(), program.compile()
+        self._small_decode, self.sharers = will_be_replayed.set_to(True)(self._plain), sharers_of(self._plain)
 
     def __call__(self, hints: _ReplayHints, *arguments: Any) -> Sequence[Any]:
         """Runs the segment, as a replayed region if that pays.
 
         A decoding step of few rows takes our GEMMs, which are fewer than cuBLAS's and cheaper in a launch plan.
         """
-        repeats, with_graphs, is_small_decode, is_host_bound = hints
-        run, graphs = self._small_decode if is_small_decode else self._plain, self.graphs if with_graphs else None
-        at_once = is_host_bound and len(self._sharers) >= _MIN_SHARERS
+        repeats, with_graphs, varies, is_small_decode, is_host_bound = hints
+        run = self._small_decode if is_small_decode else self._plain
+        graphs = (self.sharers.graphs if varies else self.graphs) if with_graphs else None
+        at_once = is_host_bound and len(self.sharers) >= _MIN_SHARERS
         if not (at_once or repeats or is_small_decode or checkpointing()):
             return run(*arguments)
-        return replayed(run, (self._sharers.identity, is_small_decode), arguments, graphs, at_once) or run(*arguments)
+        return replayed(run, (self.sharers.identity, is_small_decode), arguments, graphs, at_once) or run(*arguments)
 
 
 def _without_effects(x: Any) -> Any:

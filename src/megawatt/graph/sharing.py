@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from megawatt.runtime.replay.staged_graphs import StagedGraphs
+from megawatt.runtime.replay.plan_graphs import PlanGraphs
 
 _STATELESS = (
     type(None), type(...), str, type, torch.dtype, torch.device, torch.layout, torch.memory_format,
@@ -20,7 +20,7 @@ class Sharers(weakref.WeakSet[Any]):
     def __init__(self) -> None:
         super().__init__()
         self.identity = object()  # for the cache of plans, which must not keep a model alive
-        self.graphs = StagedGraphs()
+        self.graphs = PlanGraphs(stages_all=True)
 
 
 class Labelled:

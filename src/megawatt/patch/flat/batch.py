@@ -59,7 +59,7 @@ class FlatBatch:
         inputs = _flat_inputs(layout, first, axes, call, self._flattened_once)
         # Without gradients a checkpoint saves nothing, and for a whole layer its replay is the cheapest.
         checkpoints = checkpoints or (bool(others) and not torch.is_grad_enabled() and runner.can_checkpoint)
-        (flat,) = (runner.checkpointed if checkpoints else runner)(held, *inputs)
+        (flat,) = runner.checkpointed(held, *inputs) if checkpoints else runner(held, *inputs, varies=self.varies)
         if self.on_read is None or not layout.drops:
             out = layout.scatter(flat)
             self._last = out, version_of(out), flat

@@ -12,15 +12,15 @@ from megawatt.runtime.autograd import require_plain_backward
 from megawatt.runtime.backend_log import BackendLog
 from megawatt.runtime.modes import RandomState
 from megawatt.runtime.replay.plan import LaunchPlan, layout_of
+from megawatt.runtime.replay.plan_graphs import PlanGraphs
 from megawatt.runtime.replay.region import Region, region_for, with_layout
-from megawatt.runtime.replay.staged_graphs import StagedGraphs
 
 
 def replayed_checkpoint(
     function: Callable[..., Sequence[Tensor]],
     identity: Hashable,
     arguments: Sequence[Any],
-    graphs: StagedGraphs | None,
+    graphs: PlanGraphs | None,
     at_once: bool,
 ) -> Sequence[Tensor] | None:
     """Does what `replayed` does for a function of one result, and saves only the first argument."""

@@ -4,7 +4,6 @@ import functools
 import threading
 import weakref
 from collections.abc import Callable, Hashable
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -63,12 +62,6 @@ def stream_key(x: Tensor) -> Hashable | None:
     if not x.is_cuda or not _has_caching_allocator() or torch.cuda.is_current_stream_capturing():
         return None
     return x.get_device(), private.raw_stream(x.get_device())
-
-
-def put_bounded(entries: dict[Hashable, Any], key: Hashable, value: Any, limit: int) -> None:
-    entries[key] = value
-    if len(entries) > limit:
-        del entries[next(iter(entries))]
 
 
 @functools.cache

@@ -13,8 +13,8 @@ from megawatt.runtime.backend_log import BackendLog
 from megawatt.runtime.forcing import forces_reference
 from megawatt.runtime.modes import checkpoint_choices, forked_rng, is_capturing, is_transformed
 from megawatt.runtime.replay import cache
-from megawatt.runtime.replay.address_graphs import AddressGraphs
 from megawatt.runtime.replay.plan import LaunchPlan, Layout, layout_of
+from megawatt.runtime.replay.plan_graphs import PlanGraphs
 from megawatt.runtime.replay.recorder import Recorder
 
 
@@ -33,7 +33,7 @@ def replayed(
     function: Callable[..., Sequence[Tensor]],
     identity: Hashable,
     arguments: Sequence[Any],
-    graphs: AddressGraphs | None = None,
+    graphs: PlanGraphs | None = None,
     at_once: bool = False,
 ) -> Sequence[Tensor] | None:
     """Returns function(*arguments), or None if there is no plan for it yet.
