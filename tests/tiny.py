@@ -28,6 +28,8 @@ SIZES = {
 SMALL = {"num_hidden_layers": 1, "hidden_size": 16, "num_attention_heads": 1}
 PYTORCHS_CHECKPOINT = {"preserve_rng_state": True}  # with any such option, a layer is not its own checkpoint
 CALLS = 4  # launch plans are recorded on later calls
+# The real tokens of three rows, by the side of their padding.
+RIGHT, LEFT, BOTH = [(0, 9), (0, 2), (0, 4)], [(0, 9), (7, 9), (6, 9)], [(0, 7), (5, 9), (3, 5)]
 WORDS = ["pad", "start", "end", *(f"w{at}" for at in range(3, SIZES["vocab_size"]))]
 EXTRAS = {
     "mistral": {"sliding_window": 5},
@@ -84,6 +86,13 @@ def tokens(rows=2, length=11, seed=0):
 def batch(rows=2, length=11, seed=0):
     ids = tokens(rows, length, seed)
     return {"input_ids": ids, "labels": ids.clone()}
+
+
+def padded(ranges=RIGHT, length=9, seed=0):
+    ids, positions = tokens(len(ranges), length, seed), torch.arange(length, device=DEVICE)
+    mask = torch.stack([(positions >= start) & (positions < stop) for start, stop in ranges])
+    inputs = {"input_ids": ids * mask, "attention_mask": mask.long(), "labels": ids.masked_fill(~mask, -100)}
+    return inputs | {"use_cache": False}
 
 
 def node_names(x):

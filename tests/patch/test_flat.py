@@ -8,40 +8,27 @@ import pytest
 import torch
 from support import DEVICE
 from tiny import (
+    BOTH,
+    LEFT,
+    RIGHT,
     SMALL,
     assert_near,
     assert_same_gradients,
     assert_same_step,
     build,
     node_names,
-    tokens,
+    padded,
     twins,
     with_adapters,
 )
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import megawatt
 from megawatt.graph import tiling
-from megawatt.patch.flat import batch as flat_batch
-from megawatt.patch.flat.hidden import PaddedCall
+from megawatt.graph.runner import Runner
+from megawatt.patch.integrations.transformers.mask import with_spans
 
 pytestmark = pytest.mark.usefixtures("triton_forced")
-RIGHT, LEFT, BOTH = [(0, 9), (0, 2), (0, 4)], [(0, 9), (7, 9), (6, 9)], [(0, 7), (5, 9), (3, 5)]
-
-
-def padded(ranges=RIGHT, length=9, seed=0):
-    ids, positions = tokens(len(ranges), length, seed), torch.arange(length, device=DEVICE)
-    mask = torch.stack([(positions >= start) & (positions < stop) for start, stop in ranges])
-    inputs = {"input_ids": ids * mask, "attention_mask": mask.long(), "labels": ids.masked_fill(~mask, -100)}
-    return inputs | {"use_cache": False}
-
-
-@pytest.fixture
-def rows_run(monkeypatch):
-    """Lists the tokens that each flat call of a module computes, and "padded" for each late call on the whole batch."""
-    seen, run, output = [], flat_batch.FlatBatch.run, PaddedCall._output_and_leaves
-    monkeypatch.setattr(flat_batch.FlatBatch, "run", lambda self, *a: seen.append(self.layout.count) or run(self, *a))
-    monkeypatch.setattr(PaddedCall, "_output_and_leaves", lambda self: seen.append("padded") or output(self))
-    return seen
 
 
 @pytest.mark.parametrize(
@@ -181,6 +168,33 @@ def test_a_layer_that_mixes_tokens_keeps_them_in_place(rows_run):
     assert "its roll may mix tokens" in megawatt.explain(ours).fallbacks["model"]
 
 
+def test_a_mask_with_holes_keeps_only_its_own_batch_padded(rows_run):
+    stock, ours = twins(**SMALL)
+    inputs = padded()
+    inputs["attention_mask"][0, 4] = 0
+    assert_same_step(stock, ours, inputs)
+    assert "its mask has holes" in megawatt.explain(ours).fallbacks["model"]
+    ours(**padded()).loss.item()
+    assert rows_run == [15, 15]
+
+
+@pytest.mark.parametrize("is_eager", [False, True])
+def test_a_dense_mask_gets_spans_only_if_they_describe_it(is_eager):
+    def dense(*rows):
+        seen = torch.tensor([[[[each == "x" for each in row] for row in rows]]], device=DEVICE)
+        return torch.where(seen, 0, torch.finfo().min) if is_eager else seen
+
+    mask = dense("x...", "xxx.", "xxx.", ".xx.")
+    assert with_spans(mask, is_eager).spans.tolist() == [[[0, 0, 0, 1], [1, 3, 3, 3]]]
+    assert with_spans(mask, is_eager).ranges == [(0, 3)]
+    with_a_hole, falling = dense("x..", "xx.", "x.x"), dense("xxx", "xx.", "xxx")
+    with_empty_rows = dense("...", ".x.", "...")
+    for each in (with_a_hole, falling, mask - 1 if is_eager else mask.float(), *[with_empty_rows] * is_eager):
+        assert with_spans(each, is_eager) is each
+    if not is_eager:
+        assert with_spans(with_empty_rows, False).spans.tolist() == [[[1, 1, 2], [1, 2, 2]]]
+
+
 def test_lengths_that_vary_share_one_launch_plan(rows_run):
     stock, ours = twins(**SMALL)
     for length in (5, 6, 9, 10, 11, 12, 13):
@@ -210,6 +224,40 @@ def test_a_checkpointed_layer_with_adapters_is_one_node(reentrant, rows_run):
     assert node_names(loss).count("MegawattCheckpointBackward") == 1
     for twin in (copy.deepcopy(ours), pickle.loads(pickle.dumps(megawatt.optimize(build(**SMALL))))):
         twin(**padded()).loss.backward()
+
+
+@pytest.mark.smoke
+def test_only_some_layers_may_be_checkpointed(rows_run):
+    stock, ours = twins(**SMALL | {"num_hidden_layers": 2})
+    ours.gradient_checkpointing_enable(every_n_layers=2)
+    for _ in range(3):
+        loss = ours(**padded()).loss
+    assert node_names(loss).count("MegawattCheckpointBackward") == 1
+    assert_same_step(stock, ours, padded())
+    assert set(rows_run) == {15}
+
+
+@pytest.mark.smoke
+@pytest.mark.parametrize("max_untiled", [tiling.MAX_UNTILED, 700], ids=["whole", "tiled"])
+@pytest.mark.parametrize("offload", [False, True])
+def test_offloaded_checkpoints_free_the_inputs_of_the_layers(offload, max_untiled, monkeypatch):
+    def noting_its_input(self, held, x, *others):
+        inputs.append(StorageWeakRef(x.untyped_storage()))
+        return checkpointed(self, held, x, *others)
+
+    checkpointed = Runner.checkpointed
+    monkeypatch.setattr(Runner, "checkpointed", noting_its_input)
+    monkeypatch.setattr(tiling, "MAX_UNTILED", max_untiled)
+    monkeypatch.setattr(torch.cpu, "is_available", lambda: False)  # or PyTorch pins the copies, which needs a GPU
+    stock, ours = twins(**SMALL | {"num_hidden_layers": 2})
+    ours.gradient_checkpointing_enable(offload=offload)
+    for _ in range(3):
+        inputs = []
+        loss = ours(**padded()).loss
+        assert [each.expired() for each in inputs] == [offload] * 2
+    loss.backward()
+    stock(**padded()).loss.backward()
+    assert_same_gradients(stock, ours)
 
 
 @pytest.mark.parametrize("max_untiled", [tiling.MAX_UNTILED, 700], ids=["whole", "tiled"])

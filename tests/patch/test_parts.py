@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 import transformers
 from support import DEVICE, randn
-from tiny import SIZES, assert_near, assert_same_step, batch, build, tokens
+from tiny import BOTH, LEFT, RIGHT, SIZES, assert_near, assert_same_step, batch, build, padded, tokens
 from torch import nn
 
 import megawatt
@@ -117,6 +117,40 @@ def test_layers_that_share_keys_and_values_are_traced_whole(checkpoints, monkeyp
     assert {len(program.outputs) for program in programs_of(ours)} == {1, 3}
 
 
+@pytest.mark.smoke
+@pytest.mark.parametrize(("checkpoints", "ranges"), [(False, LEFT), (True, RIGHT)], ids=str)
+def test_layers_that_share_keys_and_values_run_flat(checkpoints, ranges, rows_run):
+    stock, ours = sharing_twins()
+    if checkpoints:
+        ours.gradient_checkpointing_enable({"use_reentrant": False})
+    assert_same_step(stock, ours, padded(ranges))
+    assert rows_run == [15 + (ranges == LEFT)] * 3
+    with megawatt.use_backend("reference"):
+        assert_same_step(stock, ours, padded(ranges) | {"labels": padded(ranges)["input_ids"]})
+    assert "padded" in rows_run
+
+
+def test_shared_keys_keep_their_padding_under_a_hook_or_a_reentrant_checkpoint(rows_run):
+    def with_a_hook(model):
+        def keep(_, __, kwargs):
+            kept.append(kwargs["shared_kv_states"]["full_attention"])
+
+        model.model.layers[1].self_attn.register_forward_pre_hook(keep, with_kwargs=True)
+
+    def reentrant(model):
+        model.gradient_checkpointing_enable({"use_reentrant": True})
+
+    kept = []
+    for change, reason in ((with_a_hook, "sees the keys"), (reentrant, "reentrant")):
+        stock, ours = sharing_twins()
+        change(stock), change(ours)
+        with megawatt.use_backend("reference"):
+            assert_same_step(stock, ours, padded())
+        assert reason in megawatt.explain(ours).fallbacks["model"]
+    torch.testing.assert_close(*kept, atol=1e-4, rtol=1e-4)
+    assert rows_run == []
+
+
 def test_the_callers_mapping_gets_the_shared_keys_and_values_and_decoding_reads_them():
     stock, ours = (model.eval() for model in sharing_twins())
     theirs, found = UserDict(), UserDict()
@@ -162,6 +196,28 @@ def test_the_language_model_is_fused_beside_an_image(family, monkeypatch):
     assert [x.eps for x in rope_options_in(program)] == [1e-6]
     assert UNFUSED.isdisjoint(calls_in(program))
     assert "linear_cross_entropy" in megawatt.explain(ours).backends
+
+
+@pytest.mark.parametrize(("attention", "padding"), [("sdpa", (3, 0)), ("eager", (0, 3))])
+def test_the_dense_masks_of_a_batch_with_images_let_it_run_flat(attention, padding, rows_run, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    stock, inputs = with_an_image("gemma3")
+    stock.set_attn_implementation(attention)
+    ours, ids = megawatt.optimize(copy.deepcopy(stock)), F.pad(inputs["input_ids"], padding)
+    ids = torch.cat((ids, F.pad(tokens(1, 2).clamp(max=56), (0, 9))))
+    inputs |= {"input_ids": ids, "attention_mask": (ids > 0).long(), "token_type_ids": (ids == 60).long()}
+    assert_same_step(stock, ours, inputs | {"labels": ids.masked_fill(ids % 60 == 0, -100)})
+    assert rows_run == [10 + bool(padding[0])] * 2
+
+
+@pytest.mark.parametrize("family", ["phi3", "ministral3"])
+def test_an_empty_slice_and_a_scale_by_position_run_flat(family, rows_run):
+    stock = build(family, num_hidden_layers=1)
+    if family == "ministral3":
+        stock.config.rope_parameters["original_max_position_embeddings"] = 2  # so that the scale differs by position
+    with megawatt.use_backend("reference"):
+        assert_same_step(stock, megawatt.optimize(copy.deepcopy(stock)), padded(BOTH))
+    assert rows_run == [15, 15]
 
 
 def fused_twin(function, *shapes):

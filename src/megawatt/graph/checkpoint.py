@@ -16,15 +16,15 @@ from megawatt.runtime.replay.checkpoint import replayed_checkpoint
 
 def can_recompute(program: Program) -> bool:
     """Returns whether one launch plan can hold the program, after the nodes that only unpack its arguments."""
-    first, (out, *others) = program.inputs[0], program.outputs
     eager = [node for node in program.nodes if node.is_eager]
     is_plain = not any(node.is_effect or any(x.is_tensor for x in (node, *node.reads)) for node in eager)
-    return is_plain and not others and first.is_tensor and out.is_tensor and not out.is_input
+    return is_plain and program.inputs[0].is_tensor and all(x.is_tensor and not x.is_input for x in program.outputs)
 
 
 class CheckpointedProgram:
     def __init__(self, program: Program, axes: TokenAxes | None) -> None:
-        self._program, self._axes = program, axes
+        self._program, self._has_one_output = program, len(program.outputs) == 1
+        self._axes = axes if self._has_one_output else None
         # A seed is kept, which costs less than restoring the generator to draw it again.
         nodes = [node for node in program.nodes if not (node.is_eager or node.kind == "seed")]
         inside = set(nodes)
@@ -41,6 +41,7 @@ class CheckpointedProgram:
             return checkpoint(lambda x: self._tiled(held, (x, *others)), x, use_reentrant=False)  # type: ignore[no-any-return]
         _, *rest = arguments = self._arguments(*held, *inputs)
         graphs = self.sharers.graphs if with_graphs else None
+        replays &= self._has_one_output
         found = replays and replayed_checkpoint(self._body, self.sharers.identity, arguments, graphs, at_once)
         return found or checkpoint(lambda x: self._body(x, *rest), x, use_reentrant=False)
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 
 from megawatt.graph.rewriter import CASTS
+from megawatt.graph.sizes import Sizes
 from megawatt.runtime.ir import Program, Value
 
 # Besides PyTorch's pointwise ops. Each leaves the tokens where they were if its result has the same token axes.
@@ -33,17 +34,21 @@ class TokenAxes(NamedTuple):
         return [length if at == self.length else batch if at == self.batch else n for at, n in enumerate(given)]
 
 
-def token_axes(program: Program, primes: Sequence[int]) -> TokenAxes | str:
-    """Returns the token axes of a trace whose dynamic sizes were `primes`, or why its tokens must stay in place."""
-    first = program.inputs[0]
+def token_axes(program: Program, sizes: Sizes, shares_kv: bool = False) -> TokenAxes | str:
+    """Returns the token axes of a trace, or why its tokens must stay in place.
+
+    With `shares_kv`, any outputs after the first are keys and values for later layers.
+    """
+    first, primes = program.inputs[0], sizes.primes
     if not first.is_tensor or first.ndim != 3 or first.shape[1] not in primes or first.shape[0] == first.shape[1]:
         return "its batch size and its length cannot be told apart"
     batch, length, _ = first.shape
-    axes = _Axes(batch, length, primes)
+    axes = _Axes(batch, length, sizes)
     read = {at: x for at, x in enumerate(program.inputs) if _is_computed_with(x) and axes.is_dynamic(x)}
     if any(x.shape[:2] not in ((batch, length), (1, length)) or axes.of(x) is None for x in read.values()):
         return "an argument does not have its tokens in its first two axes"
-    if len(program.outputs) != 1 or not program.outputs[0].is_tensor or program.outputs[0].shape[:2] != (batch, length):
+    has_tokens = [x.is_tensor and x.shape[:2] == (batch, length) for x in program.outputs]
+    if has_tokens != [True] and not (shares_kv and all(has_tokens)):
         return "it returns more than its hidden states"
     for node in program.nodes:
         if node.is_effect:
@@ -79,20 +84,21 @@ def for_an_empty_cache(program: Program) -> Program:
 class _Axes(NamedTuple):
     batch: int
     length: int
-    primes: Sequence[int]
+    sizes: Sizes
 
     def is_dynamic(self, x: Value) -> bool:
-        return any(n % prime == 0 for n in x.shape for prime in self.primes)
+        return any(map(self.sizes.is_dynamic, x.shape))
 
     def of(self, x: Value) -> int | None:
         """Returns the axis of the length, if the dynamic axes are a leading batch and one length, or those as one."""
-        dynamic = {axis: n for axis, n in enumerate(x.shape) if any(n % prime == 0 for prime in self.primes)}
+        dynamic = {axis: n for axis, n in enumerate(x.shape) if self.sizes.is_dynamic(n)}
         if dynamic == {0: self.batch * self.length}:
             return 0 if x.ndim > 1 else None
         if dynamic.get(0) == self.batch:
             del dynamic[0]
         axis = next(iter(dynamic), None)
-        return axis if list(dynamic.values()) == [self.length] and axis != x.ndim - 1 else None
+        # Ops along the last axis would mix tokens there, which only positions of shape [batch, length] may have.
+        return axis if list(dynamic.values()) == [self.length] and (axis == 1 or axis != x.ndim - 1) else None
 
     def fills_a_cache(self, node: Value) -> bool:
         """Returns whether the node hands keys and values to a cache, whose result only attention reads."""

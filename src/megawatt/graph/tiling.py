@@ -39,8 +39,10 @@ class TiledProgram:
             self._head, self._tail = program.between(program.inputs, tokens).compile(), tail.compile()
 
     def __call__(self, held: Sequence[Tensor], inputs: Sequence[Any]) -> tuple[Tensor]:
+        whole_sizes = inputs[self._sizes :]  # `run` lives until the backward, and must not hold an offloaded input
+
         def run(*tensors: Tensor) -> Tensor:
-            sizes = self._axes.sizes(inputs[self._sizes :], *tensors[-1].shape[:2])
+            sizes = self._axes.sizes(whole_sizes, *tensors[-1].shape[:2])
             out: Tensor = self._tail(*tensors[: len(held)], *sizes, *tensors[len(held) :])[0]
             return out
 

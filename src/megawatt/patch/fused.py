@@ -54,6 +54,7 @@ class FusedPatch(ForwardPatch):
 
     patterns: frozenset[str] = frozenset()  # whose rules it applies
     traces: Traces | None = None
+    shares_kv = False
 
     def __init__(self, module: nn.Module, pattern: str, width_axis: int | None = -1) -> None:
         super().__init__(module)
@@ -117,19 +118,20 @@ class FusedPatch(ForwardPatch):
             if not checkpoints or self.floor.applies(x, True):
                 return None
         try:
-            call = self.call_of(args, kwargs)
+            call = self.call_of(args, kwargs) if batch is None else self.flat_call_of(args, kwargs)
             guard, _, (traced, runner, axes) = self.entry_for((call.key, False, checkpoints), call)
         except Refusal as refusal:
             _note_not_flat(batch, str(refusal))
             return None
         if checkpoints and not runner.can_checkpoint:
+            _note_not_flat(batch, "a layer cannot be its own checkpoint")
             return None
         BackendLog.note(set())
         if batch is not None and not isinstance(axes, str) and axes.has_masks:
-            return traced.output_of([batch.run(runner, axes, traced.held(guard), call, checkpoints)])
+            return self.output_of(traced, call, batch.run(runner, axes, traced.held(guard), call, checkpoints))
         if x.shape[0] != x.shape[1]:  # or it is this call alone that cannot
             _note_not_flat(batch, axes if isinstance(axes, str) else "its attention does not take the model's mask")
-        if not checkpoints:
+        if not checkpoints or len(traced.program.outputs) > 1:
             return None
         return traced.output_of(runner.checkpointed(traced.held(guard), *map(plain, call.inputs), *call.sizes))
 
@@ -150,10 +152,16 @@ class FusedPatch(ForwardPatch):
     def call_of(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Call:
         return Call(args, kwargs, self.dynamic)
 
+    def flat_call_of(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Call:
+        return self.call_of(args, kwargs)
+
+    def output_of(self, traced: Trace, call: Call, results: Sequence[Any]) -> Any:
+        return traced.output_of(results)
+
     def replay_of(self, key: TraceKey, call: Call) -> Callable[[], Any]:
         """Returns a function that gives the call's result. Raises Refusal if there is none."""
         guard, _, (traced, runner, _) = self.entry_for(key, call)
-        return lambda: traced.output_of(runner(traced.held(guard), *call.inputs, *call.sizes))
+        return lambda: self.output_of(traced, call, runner(traced.held(guard), *call.inputs, *call.sizes))
 
     def entry_for(self, key: TraceKey, call: Call) -> TraceEntry:
         _, keeps_rng_stream, _ = key
@@ -180,7 +188,7 @@ class FusedPatch(ForwardPatch):
                 elif isinstance(patch, FusedPatch):
                     is_idle = not patterns and patch.pattern not in ("graph", "projections")
                     patch.note_outcome("its forward has nothing that a rule knows" if is_idle else None)
-        axes = token_axes(traced.program, sizes.primes)
+        axes = token_axes(traced.program, sizes, self.shares_kv)
         runner = Runner(
             program, "graph" in self.patterns, self.dynamic is None, None if isinstance(axes, str) else axes
         )

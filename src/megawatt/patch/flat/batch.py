@@ -26,6 +26,7 @@ class FlatBatch:
         """`parts` are the modules that only the model's own code calls. Without `on_read`, no padding is dropped."""
         self.parts, self.on_read, self.varies = parts, on_read, varies
         self.why_not: str | None = None  # the reason that some layer could not run flat
+        self.met_other_mask = False  # one that cannot be flattened, which says nothing about the next batch
         self.layout: FlatLayout | None = None
         self._ranges: Ranges | None = None
         self._flat: dict[int, tuple[Any, int, Any]] = {}  # by id: an argument, its version and its flat form
@@ -35,8 +36,10 @@ class FlatBatch:
         """Returns whether a call on x should run flat. If it `is_small`, a shape that repeats is worth more."""
         masks = [each for each in others if hasattr(each, "flattened")]
         if not masks:
+            self.met_other_mask |= any(type(each) is Tensor and each.shape[2:] == (x.shape[1],) * 2 for each in others)
             return self._flat_form_of(x) is not None
         if (ranges := masks[0].ranges) is None or any(mask.ranges != (self._ranges or ranges) for mask in masks):
+            self.met_other_mask = True
             return False
         if self._ranges is None and x.ndim == 3 and masks[0].shape[::2] == x.shape[:2]:
             self._ranges, (rows, length, _) = ranges, x.shape
@@ -47,7 +50,10 @@ class FlatBatch:
                 self.layout = FlatLayout(kept, length, x.device)
         return self.layout is not None and x.shape[:2] == self.layout.shape and x.device == self.layout.is_kept.device
 
-    def run(self, runner: Runner, axes: TokenAxes, held: Sequence[Tensor], call: Call, checkpoints: bool) -> Tensor:
+    def run(
+        self, runner: Runner, axes: TokenAxes, held: Sequence[Tensor], call: Call, checkpoints: bool
+    ) -> list[Tensor]:
+        """Returns the hidden states, and then any keys and values, which are right only where they are not masked."""
         layout, (x, *others) = self.layout, call.inputs
         assert layout is not None
         source, runner = self._flat_form_of(x), runner.with_an_empty_cache if any(map(is_cache, others)) else runner
@@ -59,21 +65,22 @@ class FlatBatch:
         inputs = _flat_inputs(layout, first, axes, call, self._flattened_once)
         # Without gradients a checkpoint saves nothing, and for a whole layer its replay is the cheapest.
         checkpoints = checkpoints or (bool(others) and not torch.is_grad_enabled() and runner.can_checkpoint)
-        (flat,) = runner.checkpointed(held, *inputs) if checkpoints else runner(held, *inputs, varies=self.varies)
+        flat, *shared = runner.checkpointed(held, *inputs) if checkpoints else runner(held, *inputs, varies=self.varies)
+        shared = list(map(layout.scatter, shared))
         if self.on_read is None or not layout.drops:
             out = layout.scatter(flat)
             self._last = out, version_of(out), flat
-            return out
+            return [out, *shared]
         given = [at for at in axes.inputs if at]
         tensors = [*held, *(call.inputs[at] for at in given)]
         run = functools.partial(_run_padded, runner, len(held), [None, *others], given, call.sizes)
         before, twin = (x := plain(x), x) if source is None else (x.result.padded, x.result.twin)
         padded = PaddedCall(run, before.detach() if source is None else before, tensors, self.on_read)
-        return deferred_hidden(FlatResult(flat, layout, padded), twin, tensors)
+        return [deferred_hidden(FlatResult(flat, layout, padded), twin, tensors), *shared]
 
     def _flat_form_of(self, x: Any) -> Tensor | None:
         if type(x) is FlatHidden:
-            return x.result.flat if x.is_unread and not x.steps and x.result.layout is self.layout else None
+            return x.result.flat if x.is_the_result and x.result.layout is self.layout else None
         if self._last is not None and self._last[0] is x and self._last[1] == version_of(x):
             return self._last[2]
         return None

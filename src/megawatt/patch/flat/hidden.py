@@ -96,6 +96,11 @@ class FlatHidden(Deferred):
     def is_unread(self) -> bool:
         return self._value is None and (self.viewed is None or self.viewed.is_unread)
 
+    @property
+    def is_the_result(self) -> bool:
+        """Returns whether this is the layer's unread result, or an alias of it, as a slice of all its tokens is."""
+        return self.is_unread and all(op is aten.alias.default for op, _ in self.steps)
+
     def compute(self) -> Tensor:
         if self.viewed is not None:
             return self.steps[-1][1](self.viewed.value())

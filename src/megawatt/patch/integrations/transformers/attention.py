@@ -5,6 +5,7 @@ import types
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import torch
 from torch import nn
 
 from megawatt.graph.filling import SliceFilling
@@ -12,6 +13,7 @@ from megawatt.graph.guard import target_of
 from megawatt.graph.tracer import active_tracer
 from megawatt.patch.base import Findings, ForwardPatch, Patch, each_module, has_own_forward, patch_of
 from megawatt.patch.bypass import Bypass
+from megawatt.patch.flat.batch import active_batch
 from megawatt.patch.fused import FusedPatch
 from megawatt.patch.integrations.transformers.config import IMPLEMENTATION, ConfigView, register
 from megawatt.patch.integrations.transformers.shared_kv import SharedKVPatch, shares_kv
@@ -66,6 +68,13 @@ class MaskPatch(ForwardPatch):
         self.view, self.bypass = view, Bypass(module)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        # A model of text and images hands its language model dense masks, which a flat batch cannot use.
+        masks = None if torch.compiler.is_compiling() else kwargs.get("attention_mask")
+        if type(masks) is dict and active_batch.value is not None and self.view.implementation() == IMPLEMENTATION:
+            from megawatt.patch.integrations.transformers.mask import with_spans
+
+            is_eager = self.view.target._attn_implementation == "eager"
+            kwargs["attention_mask"] = {kind: with_spans(mask, is_eager) for kind, mask in masks.items()}
         return self.bypass.run(self.monitored, args, kwargs)
 
     def monitored(self, *args: Any, **kwargs: Any) -> Any:

@@ -74,7 +74,8 @@ class SpanMask(Deferred):
             return None
         unpadded = None if self.unpadded is None else self.unpadded.to(device)
         mask = SpanMask(self.spans.to(device), unpadded, self.may_have_empty_rows, self.shape[3], self.dtype)
-        mask._aliased = self if alias else None
+        if alias:
+            mask._aliased, mask.ranges = self, self.ranges
         return mask
 
     def __repr__(self) -> str:  # type: ignore[override]
@@ -207,6 +208,24 @@ def describe_mask(
         mask.ranges = ranges
     # For a query that sees no key, the eager function averages all values. A sink takes all the weight instead.
     return mask.compute() if is_eager and empty_rows and not getattr(options["config"], "has_sinks", False) else mask
+
+
+def with_spans(mask: Any, is_eager: bool) -> Any:
+    """Returns a SpanMask that equals a dense mask of self-attention, or the mask itself if there is none."""
+    is_square = type(mask) is Tensor and mask.ndim == 4 and mask.shape[1] == 1 and mask.shape[2] == mask.shape[3] > 0
+    if not is_square or mask.requires_grad or not (mask.is_floating_point() if is_eager else mask.dtype == torch.bool):
+        return mask
+    length, seen = mask.shape[3], (mask[:, 0] == 0 if is_eager else mask[:, 0]).view(torch.uint8)
+    (sees_any, first), end = seen.max(2), length - seen.flip(2).argmax(2)
+    is_empty = sees_any == 0
+    low = first.masked_fill(is_empty, length).amin(1, keepdim=True)
+    so_far = torch.maximum(end.masked_fill(is_empty, 0).cummax(1).values, low)
+    spans = torch.where(is_empty[:, None], so_far[:, None], torch.stack((first, end), 1))
+    found = SpanMask(spans.int(), None, False, length, mask.dtype)
+    flags = torch.stack(((found.compute() == mask).all() & (spans.diff() >= 0).all(), is_empty.any())).long()
+    (is_same, empty_rows), *bounds = torch.cat((flags[None], torch.cat((low, so_far[:, -1:]), 1))).tolist()
+    found.may_have_empty_rows, found.ranges = bool(empty_rows), list(map(tuple, bounds))
+    return found if is_same and not (is_eager and empty_rows) else mask
 
 
 def _needs_no_mask(rule: MaskRule, queries: int, keys: int, offset: Any, options: dict[str, Any]) -> bool:

@@ -13,12 +13,13 @@ from megawatt.graph.origin import is_library
 from megawatt.patch.base import ForwardPatch, Patch, patch_of, why_not_bypassed
 from megawatt.patch.flat.batch import FlatBatch, active_batch, is_cache
 from megawatt.patch.integrations.hooks import CHECKPOINT, collected_outputs
-from megawatt.patch.integrations.transformers import checkpoint, loss
+from megawatt.patch.integrations.transformers import checkpoint, loss, shared_kv
 from megawatt.patch.integrations.transformers.callers import what_is_kept
 from megawatt.runtime.modes import checkpointing, may_be_reentrant
 
 _RECENT_CALLS = 8  # lengths vary if these had three shapes; a step may call the model several times on one
 _FIRST_PAUSE = 64  # calls after a layer could not run flat, or its padding was read; each pause is twice the last
+_STATES_ARE_SEEN = "a hook, an output or the user's own code sees the states between its layers"
 
 
 class StackPatch(ForwardPatch):
@@ -43,7 +44,7 @@ class StackPatch(ForwardPatch):
         bare = [] if _asks_for_more(self.module, kwargs) else list(filter(_is_bare, layers))
         batch = self._batch_for(args, kwargs, layers if len(bare) == len(layers) else ())
         # Nothing could read the KV cache. Without a mask, dropping it would also turn on the detection of packing.
-        if batch and batch.on_read and "use_cache" in kwargs and isinstance(kwargs.get("attention_mask"), Tensor):
+        if batch and batch.on_read and "use_cache" in kwargs and _has_mask(kwargs):
             kwargs["use_cache"] = False
         swapped = self._swap_checkpoints(bare)
         outer, active_batch.value = active_batch.value, batch
@@ -56,6 +57,8 @@ class StackPatch(ForwardPatch):
             if batch is not None and batch.why_not is not None:
                 self._note_padding(batch.why_not)
                 self._calls_not_flat = self._pause()
+            elif batch is not None and batch.met_other_mask:
+                self._note_padding("its mask has holes, or is not one interval of keys for each token")
 
     def _swap_checkpoints(self, layers: list[nn.Module]) -> list[dict[str, Any]]:
         """Gives each layer our checkpoint function. Keeping the same object makes its guard cheaper."""
@@ -75,9 +78,10 @@ class StackPatch(ForwardPatch):
         if first is None or self._calls_not_flat or any(is_cache(x) for x in (*args, *kwargs.values())):
             return None
         # A gradient does not pass through the hidden states that a flat layer hands to the next.
-        if not layers or not is_library(type(self.module).forward):
-            if isinstance(kwargs.get("attention_mask"), Tensor):
-                self._note_padding("a hook, an output or the user's own code sees the states between its layers")
+        is_seen = not layers or not is_library(type(self.module).forward)
+        if (reason := _STATES_ARE_SEEN if is_seen else shared_kv.why_not_flat(layers, kwargs)) is not None:
+            if _has_mask(kwargs):
+                self._note_padding(reason)
             return None
         self._shapes.append(first.shape[:2])
         last = (x for x in self.module.children() if not x._modules and why_not_bypassed(x) is None)
@@ -120,6 +124,10 @@ def stacks_in(root: nn.Module) -> Iterator[nn.Module]:
         has_config = hasattr(vars(module).get("config"), "_attn_implementation")
         if has_config and any(patch_of(layer, "block") for layer in _layers_of(module)):
             yield module
+
+
+def _has_mask(kwargs: dict[str, Any]) -> bool:
+    return isinstance(kwargs.get("attention_mask"), Tensor | dict)
 
 
 def _is_bare(layer: nn.Module) -> bool:

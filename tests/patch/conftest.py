@@ -1,0 +1,13 @@
+import pytest
+
+from megawatt.patch.flat import batch as flat_batch
+from megawatt.patch.flat.hidden import PaddedCall
+
+
+@pytest.fixture
+def rows_run(monkeypatch):
+    """Lists the tokens that each flat call of a module computes, and "padded" for each late call on the whole batch."""
+    seen, run, output = [], flat_batch.FlatBatch.run, PaddedCall._output_and_leaves
+    monkeypatch.setattr(flat_batch.FlatBatch, "run", lambda self, *a: seen.append(self.layout.count) or run(self, *a))
+    monkeypatch.setattr(PaddedCall, "_output_and_leaves", lambda self: seen.append("padded") or output(self))
+    return seen
