@@ -11,6 +11,7 @@ import transformers
 from support import DEVICE, randn
 from tiny import CALLS, SIZES, assert_near, assert_ran, assert_same_gradients, assert_same_step, batch, build, tokens
 from torch.utils.checkpoint import checkpoint
+from transformers import masking_utils
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 import megawatt
@@ -171,6 +172,14 @@ def test_only_a_lookup_in_the_registry_sees_our_name(attention):
     assert isinstance(config, transformers.LlamaConfig)
     copy.copy(config).hidden_size = 7
     assert config.hidden_size == 32
+
+
+@pytest.mark.smoke
+@pytest.mark.skipif(not hasattr(masking_utils, "build_attention_mask_from_topk"), reason="transformers is older")
+def test_a_mask_of_selected_keys_is_the_one_that_sdpa_would_get():
+    configs = [model.model.layers[0].self_attn.config for model in twins(attention="sdpa")]
+    selected, q = torch.tensor([[[-1], [1]]], device=DEVICE), randn(1, 1, 2, 16)
+    torch.testing.assert_close(*(masking_utils.build_attention_mask_from_topk(x, selected, q, 2) for x in configs))
 
 
 def test_restore_also_reaches_a_module_that_was_built_from_the_config_of_an_optimized_one():

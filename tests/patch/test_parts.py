@@ -151,9 +151,11 @@ def test_shared_keys_keep_their_padding_under_a_hook_or_a_reentrant_checkpoint(r
     assert rows_run == []
 
 
+@pytest.mark.smoke
 def test_the_callers_mapping_gets_the_shared_keys_and_values_and_decoding_reads_them():
     stock, ours = (model.eval() for model in sharing_twins())
-    theirs, found = UserDict(), UserDict()
+    mapping = getattr(transformers.cache_utils, "KVSharingDict", UserDict)  # later releases copy any other kind
+    theirs, found = mapping(), mapping()
     stock.model(tokens(1, 3), shared_kv_states=theirs)
     ours.model(tokens(1, 3), shared_kv_states=found)
     assert list(found) == ["full_attention"]

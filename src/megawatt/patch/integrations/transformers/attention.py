@@ -170,19 +170,22 @@ def _why_not(config: Any, holders: list[nn.Module]) -> str | None:
     if config._attn_implementation not in ("eager", "sdpa"):
         return f"it already uses {config._attn_implementation}"
     models = [holder for holder in holders if hasattr(holder, "_supports_sdpa")]
-    strings = {
-        string for kind in set(map(type, holders)) for code in _code_of(kind) for string in _strings_in(code.co_consts)
-    }
+    strings = _strings_of(holders)
     # A softcap or sinks are enough for a model to turn SDPA down, and are no obstacle to us.
     beyond_sdpa = hasattr(config, "attn_logit_softcapping") or "s_aux" in strings
     flag = "_supports_flash_attn" if beyond_sdpa else "_supports_sdpa"
     if not models or not all(model._supports_sdpa or getattr(model, flag) for model in models):
         return "its model does not support SDPA, so its attention may be more than softmax(q kᵀ) v"
-    if "sdpa" in strings:
+    # The model itself is told its stock name, and gets masks that equal SDPA's.
+    if "sdpa" in _strings_of(holder for holder in holders if holder not in models):
         return "its model has code of its own for SDPA"
     if strings & {"indices", "block_indices"} and any(hasattr(holder, "indexer") for holder in holders):
         return "its model picks the keys for each query by an index"
     return None
+
+
+def _strings_of(modules: Iterable[nn.Module]) -> set[str]:
+    return {x for kind in set(map(type, modules)) for code in _code_of(kind) for x in _strings_in(code.co_consts)}
 
 
 def _strings_in(constants: Iterable[Any]) -> Iterator[str]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -14,14 +15,14 @@ from megawatt.graph.tracer import active_tracer
 from megawatt.patch.flat.hidden import plain
 from megawatt.patch.fused import FusedPatch
 
-_OFFLOADING = "PreTrainedModel.gradient_checkpointing_enable.<locals>.checkpoint_func"
+_OFFLOADING = re.compile(r"PreTrainedModel\.\w+\.<locals>\.checkpoint_func")
 
 
 def is_known(function: Any) -> bool:
     """Returns whether a layer's checkpoint function is PyTorch's, with no option that changes what it does."""
     if type(function) is not functools.partial or function.args or function.keywords.keys() - {"use_reentrant"}:
         return False
-    return function.func is checkpoint or getattr(function.func, "__qualname__", None) == _OFFLOADING
+    return function.func is checkpoint or bool(_OFFLOADING.fullmatch(getattr(function.func, "__qualname__", "")))
 
 
 class LayerCheckpoint(Proxy):

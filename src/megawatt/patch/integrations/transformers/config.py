@@ -105,7 +105,7 @@ def _only_looks_up(reader: types.FrameType, stock: str) -> bool:
     """
     code, scope = reader.f_code, reader.f_globals
     if "ALL_ATTENTION_FUNCTIONS" not in code.co_names:
-        return scope.get("__name__") == "transformers.masking_utils"
+        return scope.get("__name__") == "transformers.masking_utils" and "ALL_MASK_ATTENTION_FUNCTIONS" in code.co_names
     return (stock == "sdpa" and stock not in code.co_consts) or origin_of(code, scope) == "library"
 
 
