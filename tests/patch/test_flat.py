@@ -168,12 +168,20 @@ def test_a_layer_that_mixes_tokens_keeps_them_in_place(rows_run):
     assert "its roll may mix tokens" in megawatt.explain(ours).fallbacks["model"]
 
 
+@pytest.mark.smoke
+def test_a_mask_that_a_lambda_makes_lets_the_batch_run_flat(rows_run):
+    dense = {"first_k_dense_replace": 1, "layer_types": ["full_attention"]}
+    with megawatt.use_backend("reference"):
+        assert_same_step(*twins("dots1", **SMALL, **dense), padded())
+    assert rows_run == [15, 15]
+
+
 def test_a_mask_with_holes_keeps_only_its_own_batch_padded(rows_run):
     stock, ours = twins(**SMALL)
     inputs = padded()
     inputs["attention_mask"][0, 4] = 0
     assert_same_step(stock, ours, inputs)
-    assert "its mask has holes" in megawatt.explain(ours).fallbacks["model"]
+    assert "a mask has holes" in megawatt.explain(ours).fallbacks["model"]
     ours(**padded()).loss.item()
     assert rows_run == [15, 15]
 

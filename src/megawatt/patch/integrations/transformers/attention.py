@@ -189,19 +189,26 @@ def _strings_of(modules: Iterable[nn.Module]) -> set[str]:
 
 
 def _strings_in(constants: Iterable[Any]) -> Iterator[str]:
-    """Yields the strings, also those in a tuple or a set and those of an inner function."""
+    """Yields the strings, also those in a tuple or a set."""
     for constant in constants:
         if isinstance(constant, str):
             yield constant
-        elif isinstance(constant, tuple | frozenset | types.CodeType):
-            yield from _strings_in(constant.co_consts if isinstance(constant, types.CodeType) else constant)
+        elif isinstance(constant, tuple | frozenset):
+            yield from _strings_in(constant)
 
 
 def _code_of(kind: type) -> Iterator[types.CodeType]:
-    """Yields the code of the methods that a model's own file defines."""
+    """Yields the code of the methods that a model's own file defines, and of the functions within them."""
     for base in kind.__mro__:
         if base.__module__.startswith("torch.") or base.__module__ in ("builtins", "transformers.modeling_utils"):
             return
         for member in vars(base).values():
             if inspect.isfunction(member) and hasattr(inner := inspect.unwrap(member), "__code__"):
-                yield inner.__code__
+                yield from _with_inner_code(inner.__code__)
+
+
+def _with_inner_code(code: types.CodeType) -> Iterator[types.CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _with_inner_code(constant)

@@ -58,7 +58,7 @@ class StackPatch(ForwardPatch):
                 self._note_padding(batch.why_not)
                 self._calls_not_flat = self._pause()
             elif batch is not None and batch.met_other_mask:
-                self._note_padding("its mask has holes, or is not one interval of keys for each token")
+                self._note_padding("a mask has holes, is dense, or has other padding than the first")
 
     def _swap_checkpoints(self, layers: list[nn.Module]) -> list[dict[str, Any]]:
         """Gives each layer our checkpoint function. Keeping the same object makes its guard cheaper."""
