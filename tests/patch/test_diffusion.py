@@ -330,6 +330,7 @@ def test_copies_pickles_and_restore():
         assert (vars(a).keys(), a._state_dict_pre_hooks) == (vars(b).keys(), {})
 
 
+@pytest.mark.smoke
 def test_torch_compile_after_optimize():
     stock, ours = twins(FAMILIES["dit"][0])
     assert_same_call(stock, torch.compile(ours, backend="aot_eager", fullgraph=True), FAMILIES["dit"][1])

@@ -3,6 +3,7 @@
 import copy
 import inspect
 import pickle
+from collections import Counter
 
 import pytest
 import torch
@@ -232,6 +233,20 @@ def test_a_checkpointed_layer_with_adapters_is_one_node(reentrant, rows_run):
     assert node_names(loss).count("MegawattCheckpointBackward") == 1
     for twin in (copy.deepcopy(ours), pickle.loads(pickle.dumps(megawatt.optimize(build(**SMALL))))):
         twin(**padded()).loss.backward()
+
+
+@pytest.mark.smoke
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_hooked_layer_is_traced_whole_within_pytorchs_checkpoint(reentrant):
+    stock, ours = twins(**SMALL)
+    calls = Counter()
+    for model in (stock, ours):
+        model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+        model.model.layers[0].register_forward_pre_hook(lambda layer, _: calls.update([layer]))
+    assert_same_step(stock, ours, padded())
+    assert len(set(calls.values())) == 1
+    assert not megawatt.explain(ours).skipped
+    assert ours.model.layers[0].gradient_checkpointing
 
 
 @pytest.mark.smoke

@@ -93,12 +93,22 @@ class MethodPatch(Patch):
     __wrapped__ = property(operator.attrgetter("stock_method.__wrapped__"))
 
 
+class _ClassForward:
+    """A class's forward, which Dynamo cannot call through a class that is `allow_in_graph`, as diffusers' are."""
+
+    def __init__(self, kind: type[nn.Module]) -> None:
+        self.kind, self.function = kind, kind.forward
+
+    def __reduce__(self) -> Any:
+        return _ClassForward, (self.kind,)
+
+
 class ForwardPatch(MethodPatch):
     """A patch that replaces its module's forward."""
 
     def install(self) -> None:
         super().install()
-        self._record = record_of(self.module)
+        self._record, self._class_forward = record_of(self.module), _ClassForward(type(self.module))
         slot = hooks.forward_slot(self.module)
         self.previous: Callable[..., Any] | None = vars(self.module).get(slot)
         vars(self.module)[slot] = self
@@ -160,7 +170,8 @@ class ForwardPatch(MethodPatch):
     def stock(self, *args: Any, **kwargs: Any) -> Any:
         if self.previous is not None:
             return self.previous(*args, **kwargs)
-        return type(self.module).forward(self.module, *args, **kwargs)
+        forward, known = type(self.module).forward, self._class_forward.function
+        return (known if forward is known else forward)(self.module, *args, **kwargs)
 
     def _call_on(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if module is self.module:

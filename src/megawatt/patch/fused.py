@@ -74,8 +74,12 @@ class FusedPatch(ForwardPatch):
             return self.stock(*args, **kwargs)
         if (reason := why_no_triton(x)) is not None and not any(forcing()):
             return self.fall_back(reason, *args, **kwargs)
-        if hooks.calls_our_checkpoint(self.module):
-            return self.stock(*args, **kwargs)
+        if hooks.checkpoints_in_forward(self.module):
+            if hooks.has_our_checkpoint(self.module):
+                return self.stock(*args, **kwargs)
+            if self.previous is None:  # which would otherwise run twice
+                with hooks.checkpointing_around(self, self.module):
+                    return self.stock(*args, **kwargs)
         if active_batch.value is not None and (result := self._within_stack(args, kwargs, False)) is not None:
             return result
         if type(x) is FlatHidden:

@@ -1,6 +1,9 @@
 """The hooks and wrappers that other libraries leave on modules."""
 
+import contextlib
+import functools
 import sys
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -25,13 +28,40 @@ def has_mixed_precision_wrapper(module: nn.Module) -> bool:
     return "_original_forward" in vars(module)
 
 
-def calls_our_checkpoint(module: nn.Module) -> bool:
-    """Returns whether the class's forward will call our checkpoint function. Before 5.27, its `__call__` does that."""
-    own = vars(module)
-    if not (isinstance(own.get(CHECKPOINT), Proxy) and own.get("gradient_checkpointing") and torch.is_grad_enabled()):
+def checkpoints_in_forward(module: nn.Module) -> bool:
+    """Returns whether the class's forward begins a checkpoint. Before transformers 5.27, its `__call__` does."""
+    if not (vars(module).get("gradient_checkpointing") and module.training and torch.is_grad_enabled()):
         return False
     code = getattr(type(module).forward, "__code__", None)
-    return module.training and code is not None and code.co_name == "forward_with_checkpointing"
+    return code is not None and code.co_name == "forward_with_checkpointing" and CHECKPOINT in vars(module)
+
+
+def has_our_checkpoint(module: nn.Module) -> bool:
+    return isinstance(vars(module)[CHECKPOINT], Proxy)
+
+
+def checkpointing_around(forward: Callable[..., Any], module: nn.Module) -> contextlib.AbstractContextManager[None]:
+    """Makes the checkpoint that a class's forward begins run `forward`, in the place of the class's own code."""
+
+    def inside(*args: Any, **kwargs: Any) -> Any:
+        with _set(module, "gradient_checkpointing", False):
+            return forward(*args, **kwargs)
+
+    def checkpoint(function: functools.partial[Any], *args: Any) -> Any:
+        with _set(module, CHECKPOINT, target):
+            return target(functools.partial(inside, **function.keywords), *args)
+
+    target = vars(module)[CHECKPOINT]
+    return _set(module, CHECKPOINT, checkpoint)
+
+
+@contextlib.contextmanager
+def _set(module: nn.Module, name: str, value: Any) -> Iterator[None]:
+    before, vars(module)[name] = vars(module)[name], value
+    try:
+        yield
+    finally:
+        vars(module)[name] = before
 
 
 def has_diffusers_hooks(module: nn.Module) -> bool:
