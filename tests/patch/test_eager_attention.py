@@ -6,6 +6,7 @@ import functools
 import pickle
 
 import pytest
+import tiny_models
 import torch
 import transformers
 from support import DEVICE, randn
@@ -172,6 +173,13 @@ def test_only_a_lookup_in_the_registry_sees_our_name(attention):
     assert isinstance(config, transformers.LlamaConfig)
     copy.copy(config).hidden_size = 7
     assert config.hidden_size == 32
+
+
+def test_left_padding_is_right_where_only_some_layers_have_sinks():
+    stock = next(tiny_models.candidates("causal", "mimo_v2_flash")).to(DEVICE)
+    assert {layer.self_attn.sinks is None for layer in stock.model.layers} == {False, True}
+    with megawatt.use_backend("reference"):
+        assert_same_step(stock, megawatt.optimize(copy.deepcopy(stock)), padded([0, 0, 1, 1, 1, 1], [1] * LENGTH))
 
 
 @pytest.mark.smoke

@@ -111,7 +111,8 @@ def find(root: nn.Module) -> Findings:
         if id(config) not in views:
             sharing = [holder for holder in holders if target_of(holder.config) is config]
             files = {file for holder in sharing if (file := _file_of_eager(type(holder)))}
-            has_sinks = any(hasattr(holder, "sinks") for holder in sharing)
+            attending = (holder for holder in sharing if "ALL_ATTENTION_FUNCTIONS" in _names_in(type(holder)))
+            has_sinks = all(getattr(holder, "sinks", None) is not None for holder in attending)
             views[id(config)] = _why_not(config, sharing) or ConfigView(config, files, has_sinks)
         if isinstance(view := views[id(config)], str):
             raise Refusal(view)

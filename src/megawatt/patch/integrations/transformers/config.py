@@ -24,7 +24,10 @@ IMPLEMENTATION = "megawatt"
 
 
 class ConfigView(Proxy):
-    """A proxy of a config. `files` names the Python modules whose attention classes use it."""
+    """A proxy of a config. `files` names the Python modules whose attention classes use it.
+
+    `has_sinks` says that every one of its attention modules has them.
+    """
 
     def __init__(self, config: Any, files: set[str], has_sinks: bool) -> None:
         vars(self).update(target=config, has_sinks=has_sinks, _files=files, _is_on=True)
