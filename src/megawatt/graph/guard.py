@@ -19,7 +19,7 @@ import torch
 from torch import Tensor, nn
 
 from megawatt.graph.composite import CompositeParts, composite_of
-from megawatt.graph.origin import bindings_of, is_installed
+from megawatt.graph.origin import bindings_of, is_installed, with_inner_code
 from megawatt.runtime.private import no_subclass_functions
 from megawatt.runtime.refusal import Refusal
 
@@ -228,7 +228,7 @@ class Guard:
                 self._add_read(_DEFAULTS, value)
                 for cell in cells:
                     self._add_read(_cell_contents, cell)
-            self.codes.update(map(id, _nested(value.__code__)))
+            self.codes.update(map(id, with_inner_code(value.__code__)))
             for variable, cell in zip(value.__code__.co_freevars, cells, strict=True):
                 self._follow(_cell_contents(cell), variable)
             self._add_attributes(vars(value))
@@ -389,13 +389,6 @@ def _cell_contents(cell: types.CellType) -> Any:
         return cell.cell_contents
     except ValueError:  # a variable that is not assigned
         return None
-
-
-def _nested(code: types.CodeType) -> Iterator[types.CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _nested(constant)
 
 
 def _contents(container: Any) -> list[Any]:

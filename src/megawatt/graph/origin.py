@@ -51,6 +51,14 @@ def is_users(function: Any) -> bool:
     return isinstance(function, functools.partial) or not is_installed(sys.modules[type(function).__module__])
 
 
+def with_inner_code(code: types.CodeType) -> Iterator[types.CodeType]:
+    """Yields the code, and that of every function and lambda defined within it."""
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from with_inner_code(constant)
+
+
 def why_impure(code: types.CodeType, is_trusted: bool) -> str | None:
     """Returns what the bytecode does that a guard cannot see or undo. Trusted code may set attributes."""
     for instruction in dis.get_instructions(code):

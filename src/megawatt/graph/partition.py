@@ -4,6 +4,7 @@ import itertools
 from collections import defaultdict
 from collections.abc import Iterator
 
+from megawatt.runtime.arithmetic import ceil_div
 from megawatt.runtime.ir import Program, Value
 
 # A region frees what it saved, and hands over its weights' gradients, only when its whole backward ends.
@@ -16,7 +17,7 @@ def runs_of(program: Program) -> Iterator[tuple[list[Value], bool]]:
     labels = _labels_of(program)
     for label, group in itertools.groupby(program.nodes, labels.get):
         whole, run = list(group), list[Value]()
-        length = len(whole) / -(-len(whole) // _MAX_NODES)
+        length = len(whole) / ceil_div(len(whole), _MAX_NODES)
         for node in whole:
             if len(run) >= length and node.kind != "item":
                 yield run, label is not None and len(run) >= _MIN_NODES

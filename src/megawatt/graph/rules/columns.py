@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from megawatt.runtime.arithmetic import ceil_div
 from megawatt.runtime.ir import Value
 
 CATS = ("cat", "concat")
@@ -29,7 +30,7 @@ def columns_of(value: Any) -> tuple[Any, range]:
             if isinstance(sizes, list | tuple):
                 start = sum(sizes[:index])
             elif isinstance(sizes, int):
-                start = index * (-(-whole.shape[-1] // sizes) if split.kind == "chunk" else sizes)
+                start = index * (ceil_div(whole.shape[-1], sizes) if split.kind == "chunk" else sizes)
             else:
                 return None, range(0)
             return whole, range(start, start + value.shape[-1])

@@ -10,6 +10,7 @@ from torch import nn
 
 from megawatt.graph.filling import SliceFilling
 from megawatt.graph.guard import target_of
+from megawatt.graph.origin import with_inner_code
 from megawatt.graph.tracer import active_tracer
 from megawatt.patch.base import Findings, ForwardPatch, Patch, each_module, has_own_forward, patch_of
 from megawatt.patch.bypass import Bypass
@@ -205,11 +206,4 @@ def _code_of(kind: type) -> Iterator[types.CodeType]:
             return
         for member in vars(base).values():
             if inspect.isfunction(member) and hasattr(inner := inspect.unwrap(member), "__code__"):
-                yield from _with_inner_code(inner.__code__)
-
-
-def _with_inner_code(code: types.CodeType) -> Iterator[types.CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _with_inner_code(constant)
+                yield from with_inner_code(inner.__code__)
