@@ -23,6 +23,7 @@ _MAX_PLANS, _MAX_STAGED_PLANS, _MAX_GRAPHS = 16, 96, 16  # plans per owner, grap
 _MAX_MISSES, _HITS_PER_MISS = 64, 8
 # A graph holds its scratch for as long as it lives. A plan that needs more keeps the GPU busy without one.
 _MAX_BYTES = 256 << 20
+_MAX_STAGED_SCRATCH = 512 << 20  # a checkpoint's backward has its forward's activations among its scratch
 
 
 class _GraphedPlan(NamedTuple):
@@ -78,8 +79,8 @@ class PlanGraphs:
 
     def _graphed(self, plan: LaunchPlan, tensors: Sequence[Tensor], stream: Hashable) -> _GraphedPlan | None:
         size, scratch = staged_bytes(plan.program) if self._stages_all else STAGING_BYTES, scratch_bytes(plan.program)
-        # A checkpoint's backward has its forward's activations among its scratch.
-        if size is None or scratch is None or size > _MAX_BYTES or scratch > _MAX_BYTES * (1 + self._stages_all):
+        max_scratch = _MAX_STAGED_SCRATCH if self._stages_all else _MAX_BYTES
+        if size is None or scratch is None or size > _MAX_BYTES or scratch > max_scratch:
             return None
         pool = pool_for(stream, tensors[0].device)
         staging, reserved = (pool.staging(size), scratch) if self._stages_all else (pool.staging(size, 1), 0)

@@ -112,7 +112,7 @@ def find(root: nn.Module) -> Findings:
         if id(config) not in views:
             sharing = [holder for holder in holders if target_of(holder.config) is config]
             files = {file for holder in sharing if (file := _file_of_eager(type(holder)))}
-            attending = (holder for holder in sharing if "ALL_ATTENTION_FUNCTIONS" in _names_in(type(holder)))
+            attending = (holder for holder in sharing if _uses_registry(type(holder)))
             has_sinks = all(getattr(holder, "sinks", None) is not None for holder in attending)
             views[id(config)] = _why_not(config, sharing) or ConfigView(config, files, has_sinks)
         if isinstance(view := views[id(config)], str):
@@ -143,7 +143,7 @@ def drop_view(module: nn.Module) -> None:
 
 
 def runs_our_attention(model: nn.Module) -> bool:
-    configs = [x.config for x in _holders_in(model) if "ALL_ATTENTION_FUNCTIONS" in _names_in(type(x))]
+    configs = [x.config for x in _holders_in(model) if _uses_registry(type(x))]
     return bool(configs) and all(type(x) is ConfigView and x.implementation() == IMPLEMENTATION for x in configs)
 
 
@@ -155,9 +155,13 @@ def _names_in(kind: type) -> set[str]:
     return {name for code in _code_of(kind) for name in code.co_names}
 
 
+def _uses_registry(kind: type) -> bool:
+    return "ALL_ATTENTION_FUNCTIONS" in _names_in(kind)
+
+
 def _file_of_eager(kind: type) -> str | None:
     bases = (base for base in kind.__mro__ if "eager_attention_forward" in vars(inspect.getmodule(base) or base))
-    return next((base.__module__ for base in bases if "ALL_ATTENTION_FUNCTIONS" in _names_in(base)), None)
+    return next((base.__module__ for base in bases if _uses_registry(base)), None)
 
 
 def _attends_by_itself(kind: type, names: set[str]) -> bool:
