@@ -241,7 +241,7 @@ def test_the_longest_length_is_found_under_the_cap_which_is_then_lifted(monkeypa
             raise torch.OutOfMemoryError
         return loss(trainer, batch)
 
-    monkeypatch.setattr(longest, "JOB", loops.JOBS["qlora-8b"])
+    monkeypatch.setitem(longest.JOBS, "qlora-longest", loops.JOBS["qlora-8b"])
     monkeypatch.setattr(longest, "_GRANULE", 8)
     monkeypatch.setattr(loops.LoopTrainer, "loss", loss_that_runs_out_of_memory)
     monkeypatch.setattr(torch.cuda, "max_memory_allocated", lambda: torch.cuda.memory_allocated() + 3 * GIB)

@@ -21,6 +21,7 @@ from torch import nn
 from transformers.models.llama import modeling_llama
 
 import megawatt
+from megawatt.graph.guard import Guard
 
 EXAMPLES = int(os.environ.get("EXAMPLES", 12 if DEVICE == "cuda" else 2))
 FIRST = int(os.environ.get("FIRST_EXAMPLE", 0))
@@ -420,3 +421,18 @@ def test_generate_follows_every_edit(seed, monkeypatch):
 @pytest.mark.parametrize("kind", [Denoising, Sampling])
 def test_a_denoiser_follows_every_edit(kind, seed, monkeypatch):
     run(kind(monkeypatch, seed), seed)
+
+
+def test_a_guard_sees_the_edits_that_leave_a_dicts_version_alone():
+    module = nn.Module()
+    module.factors, module.order = [1.0, 2.0], collections.OrderedDict(a=1, b=2)
+    guard = Guard(module)
+    guard.add_code(compile("factors, order", "", "eval"), {})
+    module.factors = [1.0, 2.0]
+    assert guard.holds()
+    module.factors[0] = 3.0
+    assert not guard.holds()
+    module.factors[0] = 1.0
+    assert guard.holds()
+    module.order.move_to_end("a")
+    assert not guard.holds()

@@ -33,7 +33,9 @@ pytestmark = pytest.mark.usefixtures("triton_forced")
 
 
 @pytest.mark.parametrize(
-    ("family", "ranges", "kept"), [("qwen3", RIGHT, 15), ("mistral", LEFT, 16), ("gpt2", BOTH, 15)], ids=str
+    ("family", "ranges", "kept"),
+    [("qwen3", RIGHT, 15), ("mistral", LEFT, 16), ("gpt2", BOTH, 15), ("olmo", RIGHT, 15), ("granite_swa", RIGHT, 15)],
+    ids=str,
 )
 def test_only_the_real_tokens_are_computed(family, ranges, kept, rows_run):
     stock, ours = twins(family, **SMALL | {"num_hidden_layers": 2})

@@ -77,12 +77,15 @@ RECIPES = {
     "reentrant, left padding": ("llama", "left", {}, REENTRANT),
     "rsLoRA, no checkpointing, biases": ("qwen2", "right", {"use_rslora": True}, {"gradient_checkpointing": False}),
     "DoRA, left padding": ("llama", "left", {"use_dora": True}, {}),
+    "offloaded activations": ("llama", "right", {}, {"activation_offloading": True}),
 }
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_sft_with_adapters_that_the_trainer_adds(recipe, tmp_path):
     family, side, adapters, options = RECIPES[recipe]
+    if "activation_offloading" in options and DEVICE == "cpu":
+        pytest.skip("TRL offloads from a GPU")
 
     def make_trainer(model):
         collator = side and transformers.DataCollatorForSeq2Seq(tokenizer())

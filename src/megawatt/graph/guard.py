@@ -20,7 +20,7 @@ from torch import Tensor, nn
 
 from megawatt.graph.composite import CompositeParts, composite_of
 from megawatt.graph.origin import bindings_of, is_installed, with_inner_code
-from megawatt.runtime.private import no_subclass_functions
+from megawatt.runtime.private import dict_version, no_subclass_functions
 from megawatt.runtime.refusal import Refusal
 
 HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
@@ -41,6 +41,7 @@ _IMPURE_BUILTINS = frozenset({
 _METADATA = operator.attrgetter("__class__", "dtype", "shape", "requires_grad", "device")
 _CODE, _DEFAULTS = operator.attrgetter("__code__"), operator.attrgetter("__defaults__")
 _MISSING = object()
+_UNVERSIONED: dict[Any, Any] = {}  # stands for a container that is no plain dict
 
 
 class Proxy:
@@ -57,7 +58,8 @@ def target_of(value: Any) -> Any:
 class Guard:
     """A snapshot of the state that a trace depends on.
 
-    It compares by identity, in a few loops that Python runs in C, since a U-Net has 20,000 things to compare.
+    It compares by identity and by version, in a few loops that Python runs in C, since a U-Net has 20,000 things to
+    compare.
 
     It holds every attribute of each object that it has reached. It goes on into an attribute once some code has named
     it, so a reference to a trainer that the forward never reads is not followed. Parameters and buffers may be
@@ -72,8 +74,9 @@ class Guard:
         self._containers: dict[int, Any] = {}
         self._empty, self._sized, self._lengths = list[Any](), list[Any](), list[int]()
         self._objects, self._types = list[Any](), list[type]()
-        self._views, self._items = list[Callable[[], Iterable[Any]]](), list[Any]()
-        self._originals: dict[int, Any] = {}  # by index among the items
+        # For each container that is not empty: a function that reads its items, and what that read.
+        self._items: list[tuple[Callable[[], Sequence[Any]], Sequence[Any]]] = []
+        self._dicts, self._versions = list[dict[Any, Any]](), list[int | None]()
         # For each function that reads values: the columns of its arguments, and what it read.
         self._reads: dict[Callable[..., Any], tuple[list[list[Any]], list[Any]]] = {}
         self._tensor_views, self._metadata, self._attribute_counts = list[Iterable[Any]](), list[Any](), list[int]()
@@ -156,21 +159,19 @@ class Guard:
             raise Refusal(CHANGES_STATE)
 
     def _items_hold(self) -> bool:
-        """Returns whether the containers' items are unchanged.
-
-        An item that was replaced by an equal one is known by identity from then on, and compared with the original.
-        """
-        try:
-            if not all(map(operator.is_, _read_all(self._views), self._items)):
-                now = list(_read_all(self._views))
-                for at in itertools.compress(itertools.count(), map(operator.is_not, now, self._items)):
-                    if not _is_same(now[at], self._originals.get(at, self._items[at])):
-                        return False
-                    self._originals.setdefault(at, self._items[at])
-                    self._items[at] = now[at]
-        except KeyError:  # an attribute has gone, and another has come
-            return False
-        return all(_is_same(self._items[at], original) for at, original in list(self._originals.items()))
+        """Returns whether the containers' items are unchanged. A dict that kept its version need not be read."""
+        versions = list(map(dict_version, self._dicts))
+        for at in itertools.compress(itertools.count(), map(operator.ne, versions, self._versions)):
+            read, known = self._items[at]
+            try:
+                replaced = [pair for pair in zip(read(), known, strict=False) if pair[0] is not pair[1]]
+            except KeyError:  # an attribute has gone, and another has come
+                return False
+            if not all(itertools.starmap(_is_same, replaced)):
+                return False
+            if not replaced and self._dicts[at] is not _UNVERSIONED:  # an equal list could yet be edited in place
+                self._versions[at] = versions[at]
+        return True
 
     def _reads_hold(self) -> bool:
         for read, (columns, values) in self._reads.items():
@@ -263,7 +264,7 @@ class Guard:
         nested = [name for composite in composites.values() for name in composite.nested]
         self._add_attributes(own, ("_parameters", "_buffers", *HOOKS, *nested))
         for tensors in (own["_parameters"], own["_buffers"]):
-            self._add_container(tensors, [tensors.keys])
+            self._add_container(tensors, functools.partial(list, tensors))
             self._add_tensors(tensors.values(), [own["_parameters"][name] for name in composites]) if tensors else None
         for name, composite in composites.items():
             self._add_composite(CompositeParts(own["_parameters"], name, composite), composite.nested)
@@ -282,8 +283,7 @@ class Guard:
         # A hook may leave each call's activations on its module, so tensors are held only once some code names them.
         tensors = [name for name, value in attributes.items() if _holds_tensors(value)]
         names = [name for name in attributes if name not in _BOOKKEEPING and name not in tensors]
-        read = operator.itemgetter(*names) if len(names) > 1 else lambda given: map(given.__getitem__, names)
-        self._add_container(attributes, [functools.partial(read, attributes), *[attributes.keys] * bool(tensors)])
+        self._add_container(attributes, lambda: [*map(attributes.__getitem__, names), *(attributes if tensors else ())])
         for name, value in attributes.items():
             if name in tensors:
                 self._when_named(name, functools.partial(self._add_binding, attributes, name))
@@ -303,7 +303,7 @@ class Guard:
         self._class_attributes.append((kind, name, vars(kind).get(name)))
         self._follow(vars(kind).get(name), name)
 
-    def _add_container(self, container: Any, views: Sequence[Callable[[], Iterable[Any]]] = ()) -> None:
+    def _add_container(self, container: Any, read: Callable[[], Sequence[Any]] | None = None) -> None:
         if id(container) in self._containers:
             return
         self._containers[id(container)] = container
@@ -314,11 +314,10 @@ class Guard:
         else:
             self._sized.append(container)
             self._lengths.append(len(container))
-            views = views or (
-                [container.keys, container.values] if isinstance(container, dict) else [container.__iter__]
-            )
-            self._views += views
-            self._items += _read_all(views)
+            read = read or functools.partial(_contents, container)
+            self._dicts.append(container if type(container) is dict else _UNVERSIONED)
+            self._versions.append(dict_version(container) if type(container) is dict else None)
+            self._items.append((read, read()))
 
     def _add_tensors(self, view: Iterable[Any], composites: Sequence[Tensor] = ()) -> None:
         self._tensor_views.append(view)
@@ -354,10 +353,6 @@ def _is_transparent(kind: type) -> bool:
 
 def _holds_tensors(value: Any) -> bool:
     return isinstance(value[0] if type(value) in (tuple, list) and value else value, Tensor)
-
-
-def _read_all(views: Iterable[Callable[[], Iterable[Any]]]) -> Iterator[Any]:
-    return itertools.chain.from_iterable(map(operator.call, views))
 
 
 def _are_same(now: list[Any], known: list[Any]) -> bool:

@@ -17,7 +17,8 @@ from megawatt.measure.resources import GIB
 from megawatt.measure.roofline import Roofline
 from megawatt.measure.timing import wall_ms
 
-JOB = loops.JOBS["qlora-8b"]._replace(rows=1)
+_JOB = loops.JOBS["qlora-8b"]._replace(label=loops.JOBS["qlora-8b"].label.rpartition(",")[0], rows=1)
+JOBS = {"qlora-longest": _JOB, "qlora-offloaded": _JOB._replace(label=f"{_JOB.label} to the host", offloads=True)}
 CAP_GIB = 24
 _GRANULE = 256  # lengths are multiples of this
 _RESOLUTION = 0.04  # the search ends once a length that fails is within this fraction of one that fits
@@ -70,14 +71,14 @@ def _extrapolate(fits: list[Fit]) -> float:
 
 
 def bench_longest(name: str, _: Roofline, selection: Selection) -> Table:
-    label, mode = JOB.label.rpartition(",")[0], f"the longest row that a training step fits in {CAP_GIB} GiB"
-    table, check = Table(name, label, mode, contender_rows(selection, JOB.packages)), FirstStepCheck(Tolerance())
+    job, mode = JOBS[name], f"the longest row that a training step fits in {CAP_GIB} GiB"
+    table, check = Table(name, job.label, mode, contender_rows(selection, job.packages)), FirstStepCheck(Tolerance())
     lengths: dict[str, int] = {}
     for row in table.rows:
         if not row.note:
             release_memory()
             with Meter(row).active():
-                lengths[row.contender] = _measure(row, check)
+                lengths[row.contender] = _measure(job, row, check)
     release_memory()
     best_peer = max((lengths.get(row.contender, 0) for row in table.rows if row.role == "peer"), default=0)
     for row in table.rows:
@@ -86,15 +87,15 @@ def bench_longest(name: str, _: Roofline, selection: Selection) -> Table:
     return table
 
 
-def _measure(row: Row, check: FirstStepCheck) -> int:
+def _measure(job: loops.LoopJob, row: Row, check: FirstStepCheck) -> int:
     """Fills in a contender's row, and returns its longest length, or 0 if it has none."""
-    left_over, start = torch.cuda.memory_allocated(), JOB.lengths[0]
+    left_over, start = torch.cuda.memory_allocated(), job.lengths[0]
     with _capped(left_over + CAP_GIB * GIB):
-        trainer = loops.LoopTrainer(JOB, row.contender)
-        if not check.passes(row, trainer.first_step(JOB.full_batch(start))):
+        trainer = loops.LoopTrainer(job, row.contender)
+        if not check.passes(row, trainer.first_step(job.full_batch(start))):
             return 0
-        limit = JOB.architecture.config().max_position_embeddings
-        fit, too_long = search(partial(_try_length, trainer, left_over), start, limit)
+        limit = job.architecture.config().max_position_embeddings
+        fit, too_long = search(partial(_try_length, job, trainer, left_over), start, limit)
     if fit is None:
         row.add_note(f"{too_long:,} tokens do not fit")
         return 0
@@ -104,12 +105,12 @@ def _measure(row: Row, check: FirstStepCheck) -> int:
     return fit.length
 
 
-def _try_length(trainer: loops.LoopTrainer, left_over: int, length: int) -> Fit | None:
+def _try_length(job: loops.LoopJob, trainer: loops.LoopTrainer, left_over: int, length: int) -> Fit | None:
     trainer.optimizer.zero_grad()  # a step that failed may have left gradients
     release_memory()
     torch.cuda.reset_peak_memory_stats()
     try:
-        ms = wall_ms(partial(trainer.step, JOB.full_batch(length)))
+        ms = wall_ms(partial(trainer.step, job.full_batch(length)))
     except torch.OutOfMemoryError:
         return None
     gib = (torch.cuda.max_memory_allocated() - left_over) / GIB

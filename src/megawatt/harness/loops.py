@@ -32,6 +32,7 @@ class LoopJob(NamedTuple):
     lengths: tuple[int, int]  # the min and max number of tokens in a row; if they differ, batches are padded
     lora_config: Mapping[str, Any] | None = None  # a model with adapters is also checkpointed
     nf4: bool = False
+    offloads: bool = False  # its checkpoints, to the host
     device: str = "cuda"
     warmup: int = 3
     budget: Budget = Budget(15)
@@ -89,7 +90,7 @@ class LoopTrainer(Trainer):
     def __init__(self, job: LoopJob, contender: str) -> None:
         model = (job.architecture.build_in_nf4 if job.nf4 else job.architecture.build)(job.device)
         if job.lora_config:
-            model.gradient_checkpointing_enable()
+            model.gradient_checkpointing_enable(**{"offload": True} if job.offloads else {})
             peft = importlib.import_module("peft")
             model = peft.get_peft_model(model, peft.LoraConfig(**job.lora_config))
         self._isolated = IsolatedGlobals(model)

@@ -172,7 +172,7 @@ WORKLOADS: dict[str, Callable[[str, Roofline, Selection], Table]] = {
     **dict.fromkeys(JOBS, _bench_training),
     **dict.fromkeys(finetuning.JOBS, finetuning.bench_trainer),
     **dict.fromkeys(loops.JOBS, loops.bench_loop),
-    "qlora-longest": longest.bench_longest,
+    **dict.fromkeys(longest.JOBS, longest.bench_longest),
     "first-step": partial(_in_a_new_process, first_step_ms, JOBS["train"].shape, "one step"),
     **dict.fromkeys(decoding.JOBS, decoding.bench_decode),
     "first-call": partial(_in_a_new_process, decoding.first_call_ms, decoding.JOBS["decode"].label, "one generate"),

@@ -27,7 +27,9 @@ def find(root: nn.Module) -> Findings:
 
 def looks_like_norm(module: nn.Module) -> bool:
     has_eps = any("eps" in name and isinstance(value, float | None) for name, value in vars(module).items())
-    if module._modules or module._buffers or isinstance(module, nn.GroupNorm) or not has_eps:
+    if module._modules or module._buffers or isinstance(module, nn.GroupNorm):
+        return False
+    if not (has_eps or "normalized_shape" in vars(module)):
         return False
     names = set(module._parameters)
     return names <= {"weight", "bias"} and (bool(names) or "Norm" in type(module).__name__)

@@ -135,7 +135,9 @@ def _is_bare(layer: nn.Module) -> bool:
 
 
 def _layers_of(module: nn.Module) -> list[nn.Module]:
-    return [layer for child in module.children() if type(child) is nn.ModuleList for layer in child]
+    """Returns the members of the model's lists, except the ropes that some models keep in one."""
+    listed = (member for child in module.children() if type(child) is nn.ModuleList for member in child)
+    return [member for member in listed if "inv_freq" not in member._buffers]
 
 
 def _asks_for_more(model: Any, kwargs: dict[str, Any]) -> bool:
