@@ -162,7 +162,9 @@ def test_bad_values_on_the_gpu_trip_an_assertion():
             "must stay within"
         ),
     }
-    for process, message in [(python(f"{call}; torch.cuda.synchronize()"), text) for call, text in calls.items()]:
+    # The driver prints the message when the host waits, which a later launch that fails first would prevent.
+    processes = [python(f"{call}; torch.cuda.synchronize()", CUDA_LAUNCH_BLOCKING="1") for call in calls]
+    for process, message in zip(processes, calls.values(), strict=True):
         assert message in process.communicate()[0]
         assert process.returncode != 0
 
