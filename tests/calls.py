@@ -6,6 +6,7 @@ import torch
 from hypothesis import strategies as st
 from support import DEVICE
 
+from megawatt.ops.moe.spec import choices
 from megawatt.ops.spec import Case, fixed, normal, uniform
 
 ACTIVATIONS = ["relu", "gelu", "gelu_tanh", "silu", "mish"]
@@ -146,6 +147,28 @@ def group_norm(pick, name):
     )
 
 
+def grouped_matmul(pick, _):
+    sizes, k = [pick(0, 1, pick.size()) for _ in range(pick(1, 2, 5))], pick(pick.size(), 72)
+    a, b = pick.tensor(sum(sizes) + pick(0, 0, 3), k), pick.tensor(len(sizes), k, pick(pick.size(), 136), std=k**-0.5)
+    return {"a": a, "b": b, "offsets": fixed(list(itertools.accumulate(sizes)), pick(torch.int32, torch.int64))}
+
+
+def moe(pick, _):
+    rows, experts, gate = pick.rows(), pick(1, 3, 8), pick("halves", "halves", "interleaved", None)
+    width, hidden, out = pick((pick.size(), pick.size(), pick.size()), (pick(8, 72), pick(24, 136), pick(16, 264)))
+    top_k, first = pick(1, min(2, experts), experts), hidden * (2 if gate else 1)
+    return {
+        "x": pick.tensor(*rows, width),
+        "indices": choices(rows, top_k, experts, remote=pick(0, 2)),
+        "weights": pick.tensor(*rows, top_k, dtype=pick(None, torch.float32)),
+        "w_gate_up": pick.tensor(experts, first, width, std=width**-0.5),
+        "w_down": pick.tensor(experts, out, hidden, std=hidden**-0.5),
+        "b_gate_up": pick.maybe(experts, first),
+        "b_down": pick.maybe(experts, out),
+        "gate": gate,
+    } | pick({}, {"activation": pick("gelu", "gelu_tanh", "relu2")}, {"alpha": 1.702, "up_offset": float(bool(gate))})
+
+
 BUILDERS = {
     **dict.fromkeys(("rms_norm", "add_rms_norm", "layer_norm", "add_layer_norm"), norm),
     **dict.fromkeys(("swiglu", "geglu"), gate),
@@ -156,6 +179,8 @@ BUILDERS = {
     "softmax": softmax,
     "rope": rope,
     "matmul": matmul,
+    "grouped_matmul": grouped_matmul,
+    "moe": moe,
     "token_logprobs": logprobs,
 }
 

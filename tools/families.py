@@ -31,7 +31,9 @@ from megawatt.runtime.replay import cache as plans  # noqa: E402
 RESULTS = Path(__file__).parent.parent / "benchmarks" / "families.json"
 _TOLERANCE = 2e-4  # relative, in fp32
 # An op that shows that a pattern's kernels have run.
-_OP_OF_PATTERN = {"norm": "_norm", "rope": "rope", "attention": "attention", "mlp": "mlp", "loss": "cross_entropy"}
+_OP_OF_PATTERN = {
+    "norm": "_norm", "rope": "rope", "attention": "attention", "mlp": "mlp", "loss": "cross_entropy", "experts": "moe",
+}  # fmt: skip
 
 
 class Verdict(NamedTuple):

@@ -57,7 +57,7 @@ def build(spec, case, arch, dtype=torch.bfloat16, backend="triton"):
 
 
 # Each of these launches a kernel of another op with some of its parts left out.
-SIMPLER = ("rms_norm", "add_rms_norm", "layer_norm", "swiglu", "geglu", "qkv", "matmul")
+SIMPLER = ("rms_norm", "add_rms_norm", "layer_norm", "swiglu", "geglu", "qkv", "matmul", "grouped_matmul")
 SIMPLER += ("token_logprobs",)  # whose own kernels are built for other targets by two tests below
 
 
@@ -73,6 +73,10 @@ def test_builds_for_each_target(name, arch):
         assert all(MMA_INSTRUCTION.get(arch, "HMMA") in b.assembly for b in kernels)
     elif name == "conv_group_norm":  # whose tile has too few rows for the wide instructions of sm_90 and sm_100
         assert ("v_mfma" if arch == "gfx942" else "HMMA") in builds[0].assembly
+    elif name in ("moe", "grouped_matmul"):
+        gemms = [b for b in builds if b.name.endswith("grouped_gemm_kernel")]
+        assert len(gemms) == (6 if name == "moe" else 3)
+        assert all(MMA_INSTRUCTION.get(arch, "HMMA") in b.assembly for b in gemms)
     elif spec.notes:  # the ops that are built on GEMMs
         gemms = [b for b in builds if b.name in ("gemm_kernel", "narrow_mlp_forward_kernel")]
         assert gemms
@@ -401,3 +405,12 @@ def test_every_kernel_builds_for_sm_90(monkeypatch, tmp_path):
     assert [b.name for b in builds if b.shared_bytes > TARGETS["sm_90"].shared_bytes] == []
     unseen = re.compile(r"megawatt\.(engines\.decode\.|lab\..*\.cu$)")  # the lab's CUDA C++ is not in `builds`
     assert {b.name for b in builds} == {name for name, place in launched_kernels() if not unseen.match(place)}
+
+
+@pytest.mark.parametrize("case", SPECS["moe"].benchmarks[:3:2], ids=["fused gate", "biases and a gate of its own"])
+def test_the_hopper_grouped_gemms_keep_their_wgmmas_in_flight(case):
+    gemms = [b for b in build(SPECS["moe"], case, "sm_90", backend="sm90") if b.name == "grouped_gemm_sm90_kernel"]
+    assert len(gemms) == 6
+    assert [b.assembly.count("WARPGROUP.DEPBAR") for b in gemms] == [2] * 6
+    assert ["LDGSTS" in b.assembly for b in gemms] == [True, False, True, True, False, True]  # those that gather
+    assert max(b.spilled_bytes for b in gemms) <= 32

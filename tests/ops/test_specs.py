@@ -171,7 +171,7 @@ def test_takes_an_empty_batch(spec):
     inputs = first_inputs(spec)
     batch = len(next(iter(inputs.values())))
     for name, value in inputs.items():
-        if name == "cu_seqlens_q":
+        if name in ("cu_seqlens_q", "offsets"):
             inputs[name] = value * 0
         elif torch.is_tensor(value) and len(value) == batch:
             inputs[name] = value.detach()[:0].requires_grad_(value.requires_grad)

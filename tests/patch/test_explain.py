@@ -64,8 +64,8 @@ def test_nothing_of_a_restored_model_is_ours():
 
 
 @pytest.mark.parametrize("name", ["qwen3_moe", "mixtral"])
-def test_experts_are_named(name):
-    model = family(name)
+def test_experts_that_stay_stock_are_named(name):
+    model = megawatt.optimize(family(name), skip="experts")
     for report in reports(model):
         assert_named(report, f"{LAYER}.mlp.experts", "experts:")
         assert share_without(model, ".mlp.") <= report.share <= share_without(model, "experts")

@@ -53,6 +53,15 @@ def test_a_training_step_has_the_flops_of_the_formula_and_each_module_its_backwa
     assert not any("forward" in vars(module) or module._forward_hooks for module in model.modules())
 
 
+@pytest.mark.usefixtures("triton_forced")
+def test_the_experts_count_only_the_pairs_that_are_routed_to_them():
+    x, w1, w2 = (randn(*shape).requires_grad_() for shape in ((5, 16), (3, 48, 16), (3, 16, 24)))
+    indices = torch.tensor([[0, 1], [1, 3], [2, 0], [3, 3], [0, 2]], device=DEVICE)
+    report = megawatt.profile(lambda: ops.moe(x, indices, x.detach()[:, :2], w1, w2).sum().backward())
+    flops = {op.name: op.flops for op in report.ops}
+    assert (flops["megawatt.moe"], flops["megawatt.moe_backward"]) == (2 * 7 * 3 * 16 * 24, 4 * 7 * 3 * 16 * 24)
+
+
 def test_a_checkpoint_counts_its_second_forward():
     layer, x = nn.Sequential(nn.Linear(32, 32, False, "meta"), nn.Tanh()), meta(8, 32, dtype=torch.float32, grad=True)
     report = megawatt.profile(lambda: torch.utils.checkpoint.checkpoint(layer, x, use_reentrant=False).sum().backward())

@@ -15,8 +15,10 @@ _TOKENWISE = frozenset({
     *CASTS, "__getitem__", "addmm", "amax", "cat", "chunk", "concat", "detach", "dropout", "expand", "expand_as",
     "gelu", "item", "layer_norm", "linear", "mean", "movedim", "norm", "linalg_norm", "permute",
     "repeat_interleave", "rms_norm", "split", "split_with_sizes", "squeeze", "stack", "sum", "transpose", "unbind",
-    "unsqueeze", "var", "__rsub__", "__rtruediv__", "__rdiv__",
+    "unsqueeze", "var", "__rsub__", "__rtruediv__", "__rdiv__", "__invert__", "bool", "masked_fill", "zeros_like",
 })  # fmt: skip
+# Each works along one axis, which must be the last. The numbers are the positions of `dim`.
+_ALONG_AN_AXIS = {"softmax": 1, "topk": 2, "gather": 1, "scatter": 1}
 _RESHAPES = frozenset({"flatten", "reshape", "reshape_as", "unflatten"})
 
 
@@ -109,8 +111,12 @@ class _Axes(NamedTuple):
 
     def keeps_tokens(self, node: Value) -> bool:
         sources = [x for x in node.reads if x.is_tensor and self.is_dynamic(x)]
+        if sources and node.kind in _ALONG_AN_AXIS:
+            return self._avoids_tokens(node, sources)
         if not node.is_tensor:  # a size, a part of a mask, or several results that its items stand for
             return not sources or node.kind in _TOKENWISE
+        if node.kind == "experts":
+            return sources == list(node.args[:3]) and all(self.of(x) == 0 for x in sources)
         if node.kind == "attention":
             return len(sources) == len({*node.args[1:4]}) and node.args[5].get("position_bias") is None
         is_item = node.kind == "item" and any(x.is_tensor and self.is_dynamic(x) for x in node.args[0].reads)
@@ -127,6 +133,12 @@ class _Axes(NamedTuple):
             return sources == [node.args[node.kind == "addmm"]] and node.kind != "__getitem__"
         is_known = node.kind in _TOKENWISE or _is_pointwise(node.kind)
         return is_known and (node.kind == "expand" or not reads_sizes) and self._keeps_batch(node, sources)
+
+    def _avoids_tokens(self, node: Value, sources: Sequence[Value]) -> bool:
+        at, first = _ALONG_AN_AXIS[node.kind], sources[0]
+        axis = node.args[at] if len(node.args) > at else node.kwargs.get("dim", -1 if node.kind == "topk" else None)
+        are_alike = sources == node.reads and all(x.shape[:-1] == first.shape[:-1] for x in sources)
+        return are_alike and axis in (-1, first.ndim - 1) and self.of(first) not in (None, first.ndim - 1)
 
     def _keeps_batch(self, node: Value, sources: Sequence[Value]) -> bool:
         return node.shape[0] % self.batch == 0 or all(x.shape[0] % self.batch for x in sources)

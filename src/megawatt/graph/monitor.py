@@ -68,10 +68,11 @@ def monitoring(guard: Guard, trust: Trust) -> Iterator[set[int]]:
         raise Refusal(monitor.refusal or "it draws random numbers in Python")
 
 
-def depends_on(read: Callable[[], Any]) -> None:
-    """Guards a value that our own code decides by, which the monitor does not look into."""
+def depends_on(read: Callable[[], Any]) -> Any:
+    """Guards and returns a value that our own code decides by, which the monitor does not look into."""
     if active_guard.value is not None:
         active_guard.value.add_reader(read)
+    return read()
 
 
 class Unmonitored(contextlib.ExitStack):

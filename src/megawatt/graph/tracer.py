@@ -255,6 +255,8 @@ class Tracer(TorchFunctionMode):
         self._writes[storage] = self._writes.get(storage, 0) + 1
         if name in _OUT_OF_PLACE and all(x.dtype == target.dtype for x in given if getattr(x, "is_tensor", False)):
             return _OUT_OF_PLACE[name], name[:-1], named
+        if name == "scatter_":
+            return Tensor.scatter, "scatter", named
         if named.get("inplace"):
             return function, name, named | {"inplace": False}
         return functools.partial(_on_a_copy, function), "", named

@@ -20,7 +20,7 @@ class TrainingJob(NamedTuple):
     batch: Callable[[], dict[str, Any]]
     trainer: type[Trainer] = Trainer
     mode: str = "training step"
-    is_llama: bool = True
+    has_liger_row: bool = True
     has_dropout: bool = False
     has_fp8_row: bool = False
     package: str = "torch"
@@ -83,6 +83,7 @@ def _encoder_batch() -> dict[str, Any]:
 
 
 _UNET = NETWORKS["unet"]._replace(dtype=torch.bfloat16, inputs=lambda randn: sd15_inputs(randn, 8))
+_QWEN3_MOE = models.Architecture("qwen3_moe", models.QWEN3_30B_A3B_6_LAYERS.shape | {"num_hidden_layers": 4})
 _VOCAB_SIZE = models.LLAMA_1B["vocab_size"]
 _1B = "Llama-3.2-1B shape, 4 x 4096 tokens, bf16"
 JOBS = {
@@ -104,11 +105,16 @@ JOBS = {
         lambda: models.llama(models.SMOLLM2_135M, "cuda", torch.bfloat16),
         lambda: _token_batch(1, 512, models.SMOLLM2_135M["vocab_size"]),
     ),
+    "moe-train": TrainingJob(
+        "4 layers of the Qwen3-30B-A3B shape, 4 x 4096 tokens, bf16",
+        lambda: _QWEN3_MOE.build("cuda").train(),
+        lambda: _token_batch(4, 4096, _QWEN3_MOE.shape["vocab_size"]),
+    ),
     "gpt2": TrainingJob(
         "GPT-2 small, dropout 0.1, 32 x 1024 tokens, bf16",
         _gpt2,
         lambda: _token_batch(32, 1024, 50257),
-        is_llama=False,
+        has_liger_row=False,
         has_dropout=True,
     ),
     "encoder": TrainingJob(
@@ -117,7 +123,7 @@ JOBS = {
         _encoder_batch,
         _EncoderTrainer,
         "forward + backward",
-        is_llama=False,
+        has_liger_row=False,
         has_dropout=True,
     ),
     "unet-train": TrainingJob(
@@ -125,7 +131,7 @@ JOBS = {
         lambda: _UNET.model().train(),
         _UNET.arguments,
         _DenoisingTrainer,
-        is_llama=False,
+        has_liger_row=False,
         package="diffusers",
     ),
 }

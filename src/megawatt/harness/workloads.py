@@ -50,7 +50,7 @@ def contenders_for(job: TrainingJob) -> list[Contender]:
         Contender("stock", contextlib.nullcontext),
         Contender("megawatt", lambda model: contextlib.nullcontext(optimize(model))),
         *[fp8] * job.has_fp8_row,
-        *[Contender("Liger", _with_liger, "liger_kernel")] * job.is_llama,
+        *[Contender("Liger", _with_liger, "liger_kernel")] * job.has_liger_row,
         Contender("torch.compile", _compiled),
     ]
 
@@ -138,9 +138,9 @@ def step_flops(model: Any, batch: dict[str, Any]) -> float:
         if not isinstance(module, torch.nn.Embedding)
         for name in ("weight", "in_proj_weight")
     }
-    gemm_flops_per_token = sum(
-        weight.numel() * (4 + 2 * weight.requires_grad) for weight in weights if weight is not None and weight.ndim == 2
-    )
+    sizes = {weight: weight.numel() for weight in weights if weight is not None and weight.ndim == 2}
+    sizes |= {x: x[0].numel() * model.config.num_experts_per_tok for x in model.parameters() if x.ndim == 3}
+    gemm_flops_per_token = sum(size * (4 + 2 * weight.requires_grad) for weight, size in sizes.items())
     return float(14 * attended_pairs * hidden_size * layers + batch_size * seq_len * gemm_flops_per_token)
 
 

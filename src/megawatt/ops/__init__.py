@@ -6,8 +6,10 @@ from megawatt.ops.gate.op import geglu, swiglu
 from megawatt.ops.group_norm.op import group_norm
 from megawatt.ops.logprobs.op import token_logprobs
 from megawatt.ops.loss.op import cross_entropy, linear_cross_entropy
+from megawatt.ops.matmul.grouped.op import grouped_matmul
 from megawatt.ops.matmul.op import linear, matmul, qkv
 from megawatt.ops.mlp.op import gated_mlp, mlp
+from megawatt.ops.moe.op import moe
 from megawatt.ops.norm.op import add_layer_norm, add_rms_norm, layer_norm, rms_norm
 from megawatt.ops.rope.op import rope
 from megawatt.ops.softmax.op import softmax
@@ -22,11 +24,13 @@ __all__ = [
     "gated_mlp",
     "geglu",
     "group_norm",
+    "grouped_matmul",
     "layer_norm",
     "linear",
     "linear_cross_entropy",
     "matmul",
     "mlp",
+    "moe",
     "qkv",
     "rms_norm",
     "rope",

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from megawatt.patch.base import Patch, is_plain, peek_record, why_a_part_must_be_called, why_not_bypassed
+from megawatt.patch.base import Patch, is_plain, patch_of, peek_record, why_a_part_must_be_called, why_not_bypassed
 from megawatt.patch.fused import FusedPatch
 from megawatt.patch.integrations.layers import is_adapted, is_linear, why_adapter_is_stock, widths_of
 from megawatt.patch.integrations.quantized import is_library_layer, why_layer_is_stock
@@ -61,7 +61,7 @@ def _takes_layers(patch: Patch) -> bool:
 def _why_stock(module: nn.Module, is_traced: bool) -> str | None:
     names, kind = set(module._parameters) | set(module._modules), type(module).__name__
     if any(x.ndim == 3 for x in _weights_of(module)) and not isinstance(module, _CONVOLUTIONS):
-        return "experts: no fused kernel takes them"
+        return None if patch_of(module, "experts") else "experts: no fused kernel takes them"
     if names >= {"experts"} and any(map(widths_of, module.experts.modules())):  # type: ignore[union-attr]
         return "experts: no fused kernel takes them as a whole"
     if isinstance(module, nn.RNNBase | nn.RNNCellBase) or names & {"A_log", "dt_bias", "time_decay", "recurrent_param"}:

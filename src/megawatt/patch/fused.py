@@ -20,7 +20,7 @@ from megawatt.graph.rules import PATTERNS, fused
 from megawatt.graph.runner import Runner
 from megawatt.graph.sizes import Sizes
 from megawatt.graph.trace import Trace, trace
-from megawatt.graph.tracer import active_tracer
+from megawatt.graph.tracer import Tracer, active_tracer
 from megawatt.graph.traces import TraceEntry, Traces
 from megawatt.patch import floor
 from megawatt.patch.base import ForwardPatch, is_plain, patch_of, record_of, why_a_part_must_be_called
@@ -144,9 +144,12 @@ class FusedPatch(ForwardPatch):
             return self.stock(*args, **kwargs)
         outer, tracer.scope, tracer.visited[self] = tracer.scope, (*tracer.scope, self), None
         try:
-            return self.stock(*args, **kwargs)
+            return self.traced(tracer, args, kwargs)
         finally:
             tracer.scope = outer
+
+    def traced(self, tracer: Tracer, args: Any, kwargs: Any) -> Any:
+        return self.stock(*args, **kwargs)
 
     def stock(self, *args: Any, **kwargs: Any) -> Any:
         # Another pattern's patch of the same module would only try again.
@@ -190,7 +193,7 @@ class FusedPatch(ForwardPatch):
                 if patch.pattern == "rope":
                     patch.note_outcome(None if "rope" in patterns else "its forward has no rotation that a rule knows")
                 elif isinstance(patch, FusedPatch):
-                    is_idle = not patterns and patch.pattern not in ("graph", "projections")
+                    is_idle = not patterns and patch.pattern not in ("graph", "projections", "experts")
                     patch.note_outcome("its forward has nothing that a rule knows" if is_idle else None)
         axes = token_axes(traced.program, sizes, self.shares_kv)
         runner = Runner(

@@ -14,7 +14,7 @@ from megawatt.patch.fused import FusedPatch
 from megawatt.patch.integrations import quantized
 from megawatt.patch.integrations.diffusers import layout
 from megawatt.patch.integrations.diffusers import patterns as diffusion
-from megawatt.patch.integrations.transformers import attention, generate, loss, rope, stack, walks
+from megawatt.patch.integrations.transformers import attention, experts, generate, loss, rope, stack, walks
 from megawatt.patch.patterns import block, fp8, mlp, multihead, norm
 
 Model = TypeVar("Model")
@@ -24,6 +24,7 @@ FINDERS = {
     "rope": [rope.find],
     "attention": [attention.find, multihead.find],
     "mlp": [mlp.find],
+    "experts": [experts.find],
     "block": [block.find],
     "loss": [loss.find],
     "generate": [lambda root: generate.find(root, optimize, restore)],

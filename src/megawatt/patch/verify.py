@@ -13,7 +13,7 @@ from megawatt.measure.accuracy import GRADIENT_FACTOR, OUTPUT_FACTOR, Error, che
 from megawatt.ops.precision import matmul_dtype
 from megawatt.patch import floor
 from megawatt.patch.base import patch_of
-from megawatt.patch.integrations.transformers.experts import experts_one_by_one
+from megawatt.patch.integrations.transformers.experts_switch import experts_one_by_one
 from megawatt.patch.optimize import optimize, patches_of, restore, suspended
 from megawatt.runtime.private import pytree
 

@@ -4,6 +4,8 @@ import functools
 import itertools
 from typing import NamedTuple
 
+from torch import Tensor
+
 from megawatt.ops.matmul.gemm import FP8_BLOCK, GemmTerm
 from megawatt.runtime.arithmetic import clamp
 from megawatt.runtime.device import INTERPRETER, DeviceInfo, device_info
@@ -44,10 +46,26 @@ def portable_tiles(term: GemmTerm, epilogue: str) -> GemmTiles:
         return _STREAMING[0] if n < 4096 or epilogue == "gate" else _STREAMING[1]
     if m <= 32 or m * n < 1 << 19:
         return GemmTiles(16 if m <= 32 else 64, 64, 128 // itemsize, 4, 3 if device.capability else 2)
+    return _large_tiles(device, itemsize, epilogue)
+
+
+def grouped_tiles(like: Tensor, m: int, n: int, k: int, epilogue: str) -> GemmTiles:
+    """Returns the tiles of a grouped GEMM whose groups have these sizes on average."""
+    device, itemsize = device_info(like), like.itemsize
+    if device == INTERPRETER:
+        return GemmTiles(_interpreter_block(m), _interpreter_block(n), _interpreter_block(k), 4, 1)
+    if m <= 32 or n <= 32:
+        rows, cols = (16 if size <= 16 else 32 if size <= 32 else 64 for size in (m, n))
+        return GemmTiles(rows, cols, 128 // itemsize, 4, 3 if device.capability else 2)
+    tiles = _large_tiles(device, itemsize, epilogue)
+    return tiles._replace(warps=8) if epilogue == "scored_gate_grad" else tiles  # with fewer it spills
+
+
+def _large_tiles(device: DeviceInfo, itemsize: int, epilogue: str) -> GemmTiles:
     # A compute-heavy epilogue needs a second program on the SM, to keep the tensor cores busy meanwhile.
     kind = "plain" if epilogue == "plain" or itemsize != 2 else "fused"
     tiles = tuned(device, f"matmul/{8 * itemsize} bits/{kind}", _candidates(device, itemsize, kind))
-    return tiles._replace(cols=tiles.cols // 2) if epilogue in ("gate", "activate_grad", "gate_grad") else tiles
+    return tiles._replace(cols=tiles.cols // 2) if epilogue == "gate" or epilogue.endswith("_grad") else tiles
 
 
 def _interpreter_block(size: int) -> int:

@@ -18,7 +18,7 @@ def run_gemm(engine: str, terms: Sequence[GemmTerm], epilogue: Epilogue) -> Tens
     """Fills the epilogue's outputs. Returns the softmax partials of an `exp` epilogue, and otherwise None."""
     if launches_skipped.value:
         return None
-    if epilogue.is_grouped:
+    if epilogue.is_separate:
         if not all(_has_work(term) for term in terms):
             for term, output in zip(terms, epilogue.outputs, strict=True):
                 run_gemm(engine, [term], epilogue._replace(outputs=[output]))

@@ -28,15 +28,19 @@ class GemmTerm(NamedTuple):
 class Epilogue(NamedTuple):
     """What a launch computes from z, the sum of its terms. f is the activation, and d the dropout's factor.
 
-    | kind          | inputs     | outputs; those in brackets are optional               |
-    | plain         |            | z; or, given an output for each term, the terms       |
-    | activate      | (residual) | d f(z) + residual, (z)                                |
-    | activate_grad | x          | z d f'(x), (d f(x))                                   |
-    | gate          |            | f(g) u, (g, u), for two terms g and u that share `a`  |
-    | gate_grad     | g, u       | z u f'(g), z f(g), (f(g) u)                           |
-    | exp           |            | see `SoftmaxEpilogue`                                 |
+    | kind             | inputs     | outputs; those in brackets are optional            |
+    | plain            |            | z; or, given an output for each term, the terms    |
+    | activate         | (residual) | d f(z) + residual, (z)                             |
+    | activate_grad    | x          | z d f'(x), (d f(x))                                |
+    | gate             |            | f(g) u, (g, u), for terms g and u that share `a`   |
+    | gate_grad        | g, u       | z u f'(g), z f(g), (f(g) u)                        |
+    | scored_gate_grad | g, u       | the same, each times its row's score               |
+    | exp              |            | see `SoftmaxEpilogue`                              |
 
     The first output of `plain` and `activate` may have any row stride. All others come from `empty_matrix`.
+
+    Only an M-grouped GEMM takes `scored_gate_grad`. It returns the scores' gradients in parts, fp32 [tiles, M]: the sum
+    of z f(g) u over each tile of columns.
     """
 
     kind: str
@@ -47,10 +51,11 @@ class Epilogue(NamedTuple):
     seed: Tensor | None = None
     accumulate: bool = False  # plain adds to its output, which is fp32
     softmax: "SoftmaxEpilogue | None" = None
+    scores: Tensor | None = None  # fp32 [M]
 
     @property
-    def is_grouped(self) -> bool:
-        """Returns whether each term has its own output, as in a grouped GEMM."""
+    def is_separate(self) -> bool:
+        """Returns whether each term has its own output."""
         return self.kind == "plain" and len(self.outputs) > 1
 
 
@@ -71,6 +76,24 @@ class SoftmaxEpilogue(NamedTuple):
 
     def partials_for(self, tiles: int) -> Tensor:
         return self.offsets.new_empty((tiles, len(self.offsets), 2)) if self.partials is None else self.partials
+
+
+class Groups(NamedTuple):
+    """The consecutive ranges of rows that a grouped GEMM takes one by one. Rows past the last belong to none."""
+
+    ends: Tensor  # int32 [E]
+    order: Tensor  # int32 [E], from the largest group to the smallest
+
+
+class Rows(NamedTuple):
+    """The matrix whose row r is `values[sources[r]]`, or else `values[r]`. A grouped GEMM gathers it as it loads."""
+
+    values: Tensor
+    sources: Tensor | None = None  # int32
+
+    @property
+    def length(self) -> int:
+        return len(self.values if self.sources is None else self.sources)
 
 
 def empty_matrix(like: Tensor, rows: int, cols: int, dtype: torch.dtype | None = None) -> Tensor:

@@ -12,7 +12,7 @@ from megawatt.ops.matmul.kernel.epilogues import run_epilogue
 def run(terms: Sequence[GemmTerm], epilogue: Epilogue) -> None:
     kind, outputs = epilogue.kind, epilogue.outputs
     # cuBLAS writes into the epilogue's own outputs, which the epilogue then keeps or overwrites.
-    if kind == "gate" or epilogue.is_grouped:
+    if kind == "gate" or epilogue.is_separate:
         results = outputs[-len(terms) :] if len(outputs) > 1 else [outputs[0], torch.empty_like(outputs[0])]
         for term, out in zip(terms, results, strict=True):
             _addmm(term, out, epilogue.accumulate)

@@ -15,10 +15,10 @@ _INDEXING = frozenset({"index", "index_put", "index_put_"})
 _ELEMENTWISE = frozenset({torch.Tag.pointwise, torch.Tag.reduction})
 _CAPTURE_SAFE = ALLOCATIONS | GEMMS | _FILLS | {
     "_log_softmax", "_log_softmax_backward_data", "_softmax", "_softmax_backward_data", "_to_copy", "_unsafe_view",
-    "arange", "cat", "constant_pad_nd", "convolution", "convolution_backward", "copy_", "fill_", "gelu",
-    "gelu_backward", "native_dropout", "native_dropout_backward", "native_layer_norm", "native_layer_norm_backward",
-    "promote_types", "rand", "randint", "randn", "scalar_tensor", "select_backward", "slice_backward", "stack",
-    "upsample_nearest2d", "upsample_nearest2d_backward", "zero_",
+    "arange", "cat", "constant_pad_nd", "convolution", "convolution_backward", "copy_", "cumsum", "fill_",
+    "gelu", "gelu_backward", "native_dropout", "native_dropout_backward", "native_layer_norm",
+    "native_layer_norm_backward", "promote_types", "rand", "randint", "randn", "scalar_tensor", "select_backward",
+    "slice_backward", "stack", "topk", "upsample_nearest2d", "upsample_nearest2d_backward", "zero_",
 }  # fmt: skip
 _SIZE_PRESERVING = ALLOCATIONS | GEMMS | _FILLS | {"embedding", "expand", "gather", "index", "index_select"}
 

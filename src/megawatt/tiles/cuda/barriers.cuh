@@ -36,6 +36,11 @@ struct Barrier {
 
   DEVICE void arrive() const { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory"); }
 
+  // Arrives once this thread's earlier cp.async copies have landed.
+  DEVICE void arrive_after_copies() const {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address) : "memory");
+  }
+
   // Arrives at the barrier with this address in another block of the cluster.
   DEVICE void arrive_remote(int block) const {
     asm volatile("{ .reg .b32 remote; mapa.shared::cluster.u32 remote, %0, %1;"

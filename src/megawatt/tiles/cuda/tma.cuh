@@ -52,6 +52,8 @@ DEVICE float load_shared(u32 address) {
   return value;
 }
 
+DEVICE void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+
 // Waits until TMA has read the buffers of all this thread's stores, except the latest PENDING.
 template <int PENDING>
 DEVICE void wait_for_stores() { asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory"); }

@@ -37,14 +37,14 @@ def epilogue_args(epilogue: Epilogue) -> tuple[tuple[MatrixArgs, tuple[Tensor | 
 
 
 @triton.jit
-def _tile_ptrs(matrix, tile):
+def tile_ptrs(matrix, tile):
     ptr, stride_batch, stride_row = matrix
     return ptr + tl.cast(tile.batch, tl.int64) * stride_batch + tile.rows.to(tl.int64) * stride_row + tile.cols
 
 
 @triton.jit
 def load_fp32(matrix, tile):
-    return tl.load(_tile_ptrs(matrix, tile), tile.mask, 0.0).to(tl.float32)
+    return tl.load(tile_ptrs(matrix, tile), tile.mask, 0.0).to(tl.float32)
 
 
 @triton.jit
@@ -85,7 +85,7 @@ def store_epilogue(
     if ACCUMULATE:
         results = (results[0] + load_fp32(outputs[0], tile),)
     for index in tl.static_range(len(outputs)):
-        tl.store(_tile_ptrs(outputs[index], tile), results[index], tile.mask)
+        tl.store(tile_ptrs(outputs[index], tile), results[index], tile.mask)
 
 
 @triton.jit
@@ -123,7 +123,7 @@ def gemm_epilogue_kernel(
     tile = OutputTileIndex(tl.program_id(0) // tiles_n // tiles_m, rows, cols, (rows < m) & (cols < n))
     z = load_fp32(sources[0], tile)
     for split in range(1, splits):
-        z += tl.load(_tile_ptrs(sources[0], tile) + split * (stride_split // 16 * 16), tile.mask, 0.0)
+        z += tl.load(tile_ptrs(sources[0], tile) + split * (stride_split // 16 * 16), tile.mask, 0.0)
     accs = (z, load_fp32(sources[-1], tile)) if KIND == "gate" else (z,)
     store_epilogue(accs, outputs, inputs, dropout, tile, KIND, ACTIVATION, ACCUMULATE)
 

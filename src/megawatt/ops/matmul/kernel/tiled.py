@@ -1,10 +1,6 @@
-"""The portable Triton GEMM: one main loop for every layout, dtype and epilogue.
-
-An operand is (ptr, stride_batch, stride), followed in FP8 by (scales_ptr, stride_scales). B is addressed as [N, K].
-"""
+"""The portable Triton GEMM: one kernel for every layout, dtype and epilogue."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch
 import triton
@@ -12,8 +8,8 @@ import triton.language as tl
 from torch import Tensor
 
 from megawatt.ops.matmul.configs import portable_splits, portable_tiles
-from megawatt.ops.matmul.gemm import FP8_BLOCK, Epilogue, GemmTerm, empty_matrix
-from megawatt.ops.matmul.kernel.align import aligned, is_transposed
+from megawatt.ops.matmul.gemm import Epilogue, GemmTerm, empty_matrix
+from megawatt.ops.matmul.kernel.align import is_transposed
 from megawatt.ops.matmul.kernel.epilogues import (
     OutputTileIndex,
     epilogue_args,
@@ -22,90 +18,10 @@ from megawatt.ops.matmul.kernel.epilogues import (
     run_epilogue,
     store_epilogue,
 )
+from megawatt.ops.matmul.kernel.main_loop import OperandTileIndex, init_acc, main_loop, operand_args, rasterise
 from megawatt.runtime.arithmetic import ceil_div
 from megawatt.runtime.device import dot_precision
 from megawatt.runtime.launch import launch
-
-_GROUP_M = tl.constexpr(8)  # rows of tiles that run together, and so share B's tiles in L2
-_FP8_BLOCK = tl.constexpr(FP8_BLOCK)
-
-
-class OperandTileIndex(NamedTuple):
-    """The rows of an [M, K] or [N, K] operand that a program reads."""
-
-    batch: tl.tensor
-    rows: tl.tensor  # [BLOCK_M] or [BLOCK_N]
-    row_count: tl.tensor  # M or N
-
-
-@triton.jit
-def _load_operand(operand, index, k_start, k, TRANSPOSED: tl.constexpr, BLOCK_K: tl.constexpr, MASK_K: tl.constexpr):
-    """Loads [rows, BLOCK_K] of a 16-byte aligned operand. Rounding the strides tells Triton of that alignment.
-
-    A transposed operand's rows are read up to the next 16 bytes, since rows past the last reach no output.
-    """
-    ptr, stride_batch, stride = operand[:3]
-    batch, rows, row_count = index
-    VECTOR: tl.constexpr = 128 // ptr.dtype.element_ty.primitive_bitwidth
-    ptr += tl.cast(batch, tl.int64) * stride_batch // VECTOR * VECTOR
-    stride, ks = tl.cast(stride, tl.int64) // VECTOR * VECTOR, tl.arange(0, BLOCK_K)[None, :]
-    if TRANSPOSED:
-        ptrs = ptr + k_start * stride + (ks * stride + rows[:, None])
-        mask = rows[:, None] < tl.cdiv(row_count, VECTOR) * VECTOR
-    else:
-        ptrs, mask = ptr + k_start + (rows[:, None] * stride + ks), rows[:, None] < row_count
-    return tl.load(ptrs, mask & (ks < k - k_start) if MASK_K else mask, 0.0)
-
-
-@triton.jit
-def _mma_step(
-    acc, a_tile, a, b, a_index, b_index, k_start, k,
-    B_TRANSPOSED: tl.constexpr, PRECISION: tl.constexpr, MASK_K: tl.constexpr,
-):  # fmt: skip
-    """Loads one tile of B, and returns `acc + a_tile @ b_tile`."""
-    b_tile = _load_operand(b, b_index, k_start, k, B_TRANSPOSED, a_tile.shape[1], MASK_K).T
-    # Each dot is [BLOCK_M, BLOCK_K] @ [BLOCK_K, BLOCK_N] -> [BLOCK_M, BLOCK_N].
-    if len(a) > 3:  # FP8
-        a_scales_ptr, stride_a_scales = a[3:]
-        b_scales_ptr, stride_b_scales = b[3:]
-        a_scales = tl.load(a_scales_ptr + tl.cast(k_start // _FP8_BLOCK, tl.int64) * stride_a_scales + a_index.rows)
-        b_scales_ptr += tl.cast(k_start // _FP8_BLOCK, tl.int64) * stride_b_scales
-        b_scale = tl.load(b_scales_ptr + tl.min(b_index.rows) // _FP8_BLOCK)
-        return acc + tl.dot(a_tile, b_tile) * (a_scales * b_scale)[:, None]
-    elif a_tile.dtype == tl.bfloat16 and b_tile.dtype == tl.float32:  # an fp32 adapter, as the sum of two bf16 parts
-        high = b_tile.to(tl.bfloat16)
-        return tl.dot(a_tile, high, tl.dot(a_tile, (b_tile - high.to(tl.float32)).to(tl.bfloat16), acc))
-    else:
-        return tl.dot(a_tile.to(b_tile.dtype), b_tile, acc, input_precision=PRECISION)
-
-
-@triton.jit
-def _main_loop(
-    accs, a, b, b_up, k, a_index, b_index, split, splits,
-    A_TRANSPOSED: tl.constexpr, B_TRANSPOSED: tl.constexpr, PRECISION: tl.constexpr, BLOCK_K: tl.constexpr,
-):  # fmt: skip
-    """Accumulates one split's range of K for one term. `b_up` is a gate's second B, or an empty tuple.
-
-    Only the last, partial step masks K, and the first split takes it.
-    """
-    acc, up_acc = accs
-    steps = k // BLOCK_K
-    split_steps = tl.cdiv(steps, splits)
-    for step in range(split * split_steps, tl.minimum((split + 1) * split_steps, steps)):
-        a_tile = _load_operand(a, a_index, step * BLOCK_K, k, A_TRANSPOSED, BLOCK_K, False)
-        acc = _mma_step(acc, a_tile, a, b, a_index, b_index, step * BLOCK_K, k, B_TRANSPOSED, PRECISION, False)
-        if len(b_up) > 0:
-            up_acc = _mma_step(
-                up_acc, a_tile, a, b_up, a_index, b_index, step * BLOCK_K, k, B_TRANSPOSED, PRECISION, False
-            )
-    if (steps * BLOCK_K < k) & (split == 0):
-        a_last = _load_operand(a, a_index, steps * BLOCK_K, k, A_TRANSPOSED, BLOCK_K, True)
-        acc = _mma_step(acc, a_last, a, b, a_index, b_index, steps * BLOCK_K, k, B_TRANSPOSED, PRECISION, True)
-        if len(b_up) > 0:
-            up_acc = _mma_step(
-                up_acc, a_last, a, b_up, a_index, b_index, steps * BLOCK_K, k, B_TRANSPOSED, PRECISION, True
-            )
-    return acc, up_acc
 
 
 @triton.jit
@@ -115,14 +31,6 @@ def _select(fields, others, take_others):
     for index in tl.static_range(len(fields)):
         selected += (tl.where(take_others, others[index], fields[index]),)  # type: ignore[assignment]
     return selected
-
-
-@triton.jit
-def _init_acc(biases, INDEX: tl.constexpr, cols, n, adds_bias, BLOCK_M: tl.constexpr):
-    acc = tl.zeros([BLOCK_M, cols.shape[0]], tl.float32)
-    if len(biases) > INDEX:
-        acc += tl.load(biases[INDEX] + cols, (cols < n) & adds_bias, 0.0).to(tl.float32)[None, :]
-    return acc
 
 
 @triton.jit(do_not_specialize=["batches"])
@@ -135,7 +43,7 @@ def gemm_kernel(
     """A program owns one [BLOCK_M, BLOCK_N] tile of one output, which stays in fp32 registers through the epilogue.
 
     `all_a`, `all_b` and `all_k` have an item for each term. The terms are summed, unless `shapes` has an (M, N) for
-    each: that is a grouped GEMM, in which each term has its own output. A gate keeps a second accumulator, which
+    each, which gives each term its own output. A gate keeps a second accumulator, which
     shares each tile of A.
 
     The grid's second axis is split-K. Its partial results are stored as [splits * batches, M, N], and
@@ -146,7 +54,7 @@ def gemm_kernel(
             return
     tile_id, split, splits = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
 
-    # Find this program's problem in a grouped GEMM.
+    # Find this program's term, if each has its own output.
     a, b, shape, out, own_k, bias = all_a[0], all_b[0], shapes[0], outputs[0], all_k[:1], biases[:1]
     m, n = shape
     for index in tl.static_range(1, len(shapes)):
@@ -159,24 +67,21 @@ def gemm_kernel(
         own_k, bias = _select(own_k, all_k[index:], is_later), _select(bias, biases[index:], is_later)
     (k,) = own_k
 
-    # Tiles are numbered down each column of a group of _GROUP_M rows.
     tiles_m, tiles_n = tl.cdiv(m, BLOCK_M), tl.cdiv(n, BLOCK_N)
     batch, tile_id = tile_id // (tiles_m * tiles_n), tile_id % (tiles_m * tiles_n)
-    first_tile_m, id_in_group = tile_id // (_GROUP_M * tiles_n) * _GROUP_M, tile_id % (_GROUP_M * tiles_n)
-    group_m = tl.minimum(tiles_m - first_tile_m, _GROUP_M)
-    rows = (first_tile_m + id_in_group % group_m) * BLOCK_M + tl.arange(0, BLOCK_M)
-    tile_n = id_in_group // group_m
+    tile_m, tile_n = rasterise(tile_id, tiles_m, tiles_n)
+    rows = tile_m * BLOCK_M + tl.arange(0, BLOCK_M)
     cols = tile_n * BLOCK_N + tl.arange(0, BLOCK_N)
     a_index, b_index = OperandTileIndex(batch, rows, m), OperandTileIndex(batch, cols, n)
 
     GATED: tl.constexpr = KIND == "gate"
-    accs = _init_acc(bias, 0, cols, n, split == 0, BLOCK_M), _init_acc(biases, 1, cols, n, split == 0, BLOCK_M)
-    accs = _main_loop(
+    accs = init_acc(bias, 0, cols, n, split == 0, BLOCK_M), init_acc(biases, 1, cols, n, split == 0, BLOCK_M)
+    accs = main_loop(
         accs, a, b, all_b[-1] if GATED else (), k, a_index, b_index, split, splits,
         A_TRANSPOSED, B_TRANSPOSED, PRECISION, BLOCK_K,
     )  # fmt: skip
     for term in tl.static_range(1, 1 if GATED or len(shapes) > 1 else len(all_a)):
-        accs = _main_loop(
+        accs = main_loop(
             accs, all_a[term], all_b[term], (), all_k[term], a_index, b_index, split, splits,
             A_TRANSPOSED, B_TRANSPOSED, PRECISION, BLOCK_K,
         )  # fmt: skip
@@ -192,11 +97,11 @@ def gemm_kernel(
 
 def run(terms: Sequence[GemmTerm], epilogue: Epilogue) -> Tensor | None:
     first, outputs, softmax = terms[0], epilogue.outputs, epilogue.softmax
-    shapes = [out.shape[-2:] for out in (outputs if epilogue.is_grouped else outputs[:1])]
+    shapes = [out.shape[-2:] for out in (outputs if epilogue.is_separate else outputs[:1])]
     tiles, batches = portable_tiles(first, epilogue.kind), len(first.a) if first.a.ndim == 3 else 1
     programs = batches * sum(ceil_div(m, tiles.rows) * ceil_div(n, tiles.cols) for m, n in shapes)
     splits = 1 if epilogue.kind in ("gate", "exp") else portable_splits(first, programs)
-    if splits > 1 and epilogue.is_grouped:
+    if splits > 1 and epilogue.is_separate:
         for term, output in zip(terms, outputs, strict=True):
             run([term], epilogue._replace(outputs=[output]))
         return None
@@ -210,8 +115,8 @@ def run(terms: Sequence[GemmTerm], epilogue: Epilogue) -> Tensor | None:
         softmax_args = (softmax.labels, softmax.offsets, partials, softmax.scale, *cap)
 
     a_transposed, b_transposed = is_transposed(first.a), not is_transposed(first.b)
-    all_a = tuple(_operand_args(term.a.mT if a_transposed else term.a, term.a_scales) for term in terms)
-    all_b = tuple(_operand_args(term.b if b_transposed else term.b.mT, term.b_scales) for term in terms)
+    all_a = tuple(operand_args(term.a.mT if a_transposed else term.a, term.a_scales) for term in terms)
+    all_b = tuple(operand_args(term.b if b_transposed else term.b.mT, term.b_scales) for term in terms)
     tensors, constants = epilogue_args(fused)
     launch(
         gemm_kernel, (programs, splits),
@@ -226,10 +131,6 @@ def run(terms: Sequence[GemmTerm], epilogue: Epilogue) -> Tensor | None:
         split_results = workspace.unflatten(0, (splits, *outputs[0].shape[:-1]))
         run_epilogue([split_results[0]], epilogue, split_results)
     return partials
-
-
-def _operand_args(x: Tensor, scales: Tensor | None) -> tuple[Tensor | int, ...]:
-    return *matrix_args([aligned(x)])[0], *(() if scales is None else (scales, scales.stride(0)))
 
 
 def _biases(terms: Sequence[GemmTerm]) -> tuple[Tensor, ...]:

@@ -1,4 +1,4 @@
-"""Builds one variant of gemm.cu, by generating its compile-time settings and its wgmma instruction."""
+"""Builds one variant of a Hopper GEMM, by generating its compile-time settings and its wgmma instruction."""
 
 import functools
 from pathlib import Path
@@ -33,17 +33,21 @@ class GemmVariant(NamedTuple):
     half: torch.dtype  # the 16-bit dtype of the bias, the epilogue's inputs, and any output that is not fp32
     a_transposed: bool  # it is not contiguous along K
     b_transposed: bool
-    biased: bool
-    row_sums: bool
     epilogue: str
     activation: str
     inputs: int
     outputs: int
-    fp32_output: bool
-    unaligned_output: bool  # TMA cannot address the first output
-    accumulate: bool
-    dropout: bool
-    capped: bool
+    biased: bool
+    row_sums: bool = False
+    fp32_output: bool = False
+    unaligned_output: bool = False  # TMA cannot address the first output
+    accumulate: bool = False
+    dropout: bool = False
+    capped: bool = False
+    m_grouped: bool = False
+    k_grouped: bool = False
+    gathers_a: bool = False
+    gathers_b: bool = False
 
 
 @functools.cache
@@ -64,7 +68,10 @@ def kernel_for(variant: GemmVariant, tiles: HopperGemmTiles) -> CudaKernel:
         _wgmma(variant, 128 if fp8 else tiles.cols),
     ]
     written = {"settings.cuh": "\n".join(settings)}
-    return CudaKernel(Path(__file__).with_name("gemm.cu"), "gemm_sm90_kernel", written, "sm_90a", 384, _SHARED_BYTES)
+    name = "grouped_gemm" if variant.m_grouped or variant.k_grouped else "gemm"
+    return CudaKernel(
+        Path(__file__).with_name(f"{name}.cu"), f"{name}_sm90_kernel", written, "sm_90a", 384, _SHARED_BYTES
+    )
 
 
 def _wgmma(variant: GemmVariant, cols: int) -> str:

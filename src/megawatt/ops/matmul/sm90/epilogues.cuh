@@ -96,6 +96,41 @@ struct GateGradEpilogue : EpilogueBase {
   }
 };
 
+// As above, for rows that are weighted by their scores. Each tile of columns also stores its share of their gradients.
+struct ScoredGateGradEpilogue {
+  const GemmParams& params;
+  TmaCoord first;
+  int end;
+  float score[2], dscore[2] = {};
+
+  DEVICE ScoredGateGradEpilogue(const GemmParams& params, TmaCoord first) : params(params), first(first) {
+    for (int r = 0; r < 2; r++)
+      score[r] = static_cast<const float*>(params.extras[0])[min(first.outer + row_of(2 * r), params.terms[0].rows - 1)];
+  }
+
+  DEVICE void operator()(SubtileIO& io, int subtile, const float* dhidden, const SubtileFragment* inputs) {
+    float dgate[16], dup[16], hidden[16];
+    EACH_ELEMENT(i) {
+      auto [value, derivative] = activate<ACTIVATION>(inputs[0][i]);
+      const float up = inputs[1][i], scored = dhidden[i] * score[i / 2 % 2];
+      dscore[i / 2 % 2] += dhidden[i] * (value * up);
+      dgate[i] = scored * up * derivative, dup[i] = scored * value, hidden[i] = value * up * score[i / 2 % 2];
+    }
+    end = io.end;
+    io.write(0, subtile, SubtileFragment::of(dgate));
+    io.write(1, subtile, SubtileFragment::of(dup));
+    if constexpr (OUTPUTS == 3) io.write(2, subtile, SubtileFragment::of(hidden));
+  }
+
+  DEVICE void finalize() {
+    float* partials = (float*)params.extras[1] + (long long)(first.inner / TILE_COLS) * params.terms[0].rows;
+    for (int r = 0; r < 2; r++) {
+      for (int lane_mask = 1; lane_mask <= 2; lane_mask++) dscore[r] += __shfl_xor_sync(~0u, dscore[r], lane_mask);
+      if (lane() % 4 == 0 && first.outer + row_of(2 * r) < end) partials[first.outer + row_of(2 * r)] = dscore[r];
+    }
+  }
+};
+
 struct ExpEpilogue {
   const GemmParams& params;
   TmaCoord first;

@@ -4,28 +4,8 @@
 // the same columns, and each multicasts half of B to both. Two consumer warpgroups run wgmma, and keep their
 // accumulators in registers. As in CUTLASS, they are either cooperative, and share a tile, or ping-pong: each has its
 // own tile, and runs its epilogue while the other has the tensor cores. The last wave's tiles may be split along K.
-#include "epilogues.cuh"
+#include "main_loop.cuh"
 #include "pdl.cuh"
-#include "row_sums.cuh"
-#include "wgmma.cuh"
-
-constexpr int A_BYTES = TILE_ROWS * 128, SCALE_BYTES = FP8 ? 4 * TILE_ROWS + 16 : 0;
-using Accumulator = float[M_BLOCKS][COLS / 2];
-
-struct GemmPipeline {
-  u32 stages, scales;
-  Barrier ready, empty;
-
-  DEVICE u32 a(int slot) const { return stages + slot * STAGE_BYTES; }
-  DEVICE u32 b(int slot) const { return a(slot) + A_BYTES; }
-  DEVICE u32 a_scales(int slot) const { return scales + slot * SCALE_BYTES; }
-  DEVICE u32 b_scales(int slot) const { return a_scales(slot) + 4 * TILE_ROWS; }
-
-  // A finished wgmma has passed all four warps, so one thread signals for them, to each block that fills the slot.
-  DEVICE void release(int slot) const {
-    if (threadIdx.x % 128 < CLUSTER) CLUSTER == 1 ? empty[slot].arrive() : empty[slot].arrive_remote(threadIdx.x % 128);
-  }
-};
 
 DEVICE void load_step(
     const GemmParams& params, const WorkUnit& unit, KStepIterator at, const GemmPipeline& pipeline, int slot) {
@@ -72,52 +52,6 @@ DEVICE void producer(const GemmParams& params, const GemmPipeline& pipeline) {
   // This block must outlive the other block's last arrivals at its barriers.
   if constexpr (CLUSTER > 1)
     for (int slot = 0; slot < STAGES; slot++, state.next()) pipeline.empty[state.stage].wait(state.phase ^ 1);
-}
-
-// The accumulators start from the bias, so that it costs the epilogue nothing.
-DEVICE void init_accumulator(const GemmParams& params, const WorkUnit& unit, Accumulator& acc) {
-#pragma unroll
-  for (int first = 0; first < COLS; first += 32) {
-    const TermParams& term = params.terms[GATED ? first / TILE_COLS : unit.output];
-    const int col = unit.col + first % TILE_COLS + lane();
-    const float own = BIASED && term.bias && unit.split == 0 && col < term.cols ? Half::unpack(term.bias[col], 0) : 0;
-    EACH_ELEMENT(i) {
-      float bias = !BIASED ? 0 : i & 2 ? acc[0][first / 2 + i - 2] : __shfl_sync(~0u, own, col_of(i));
-#pragma unroll
-      for (int block = 0; block < M_BLOCKS; block++) acc[block][first / 2 + i] = bias;
-    }
-  }
-}
-
-// `after_last_issue` runs once the last wgmma has been issued.
-template <typename Callback>
-DEVICE void main_loop(const WorkUnit& unit, const GemmPipeline& pipeline, PipelineState<STAGES>& state, int row,
-                      Accumulator& acc, RowSums& row_sums, Callback after_last_issue) {
-  int previous;
-#pragma unroll
-  for (int block = 0; block < M_BLOCKS; block++) fence_registers(acc[block]);
-#pragma unroll 1
-  for (int step = 0; step < unit.steps; step++, previous = state.stage, state.next()) {
-    const WgmmaOperand<A_TRANSPOSED> a = {pipeline.a(state.stage) + row * 128};
-    const WgmmaOperand<B_TRANSPOSED> b = {pipeline.b(state.stage)};
-    pipeline.ready[state.stage].wait(state.phase);
-    row_sums.add(a.address);  // before the wgmma, whose completion frees the slot
-    wgmma_fence();
-#pragma unroll
-    for (int k_slice = 0; k_slice < 4; k_slice++)
-#pragma unroll
-      for (int block = 0; block < M_BLOCKS; block++)
-        // [64, 16] @ [16, COLS] -> [64, COLS]
-        wgmma(acc[block], a.descriptor(64 * block, k_slice), b.descriptor(0, k_slice), true);
-    wgmma_commit();
-    wgmma_wait<1>();
-    if (step > 0) pipeline.release(previous);
-  }
-  after_last_issue();
-  wgmma_wait<0>();
-  pipeline.release(previous);
-#pragma unroll
-  for (int block = 0; block < M_BLOCKS; block++) fence_registers(acc[block]);
 }
 
 // In FP8 each K step has its own scales, and the tensor cores keep too few bits of a long sum. So, as in DeepSeek-V3,
@@ -189,21 +123,6 @@ DEVICE bool reduce_split_k(
   return true;
 }
 
-DEVICE void run_epilogue(const GemmParams& params, SubtileIO& io, Accumulator& acc) {
-#pragma unroll
-  for (int block = 0; block < M_BLOCKS; block++) {
-    EPILOGUE epilogue(params, io.coord(block * SUBTILES_N));
-#pragma unroll
-    for (int subtile_n = 0; subtile_n < SUBTILES_N; subtile_n++) {
-      SubtileFragment inputs[2];
-      io.read(inputs);
-      epilogue(io, block * SUBTILES_N + subtile_n, acc[block] + 16 * subtile_n, inputs);
-      io.prefetch_next(block * SUBTILES_N + subtile_n);
-    }
-    epilogue.finalize();
-  }
-}
-
 DEVICE void consumer(const GemmParams& params, const GemmPipeline& pipeline, SubtileIO io) {
   const int warpgroup = warp() / 4, row = PINGPONG ? 0 : warpgroup * ROWS, stride = gridDim.x / CLUSTER;
   PipelineState<STAGES> state;
@@ -238,20 +157,13 @@ extern "C" __global__ void __cluster_dims__(CLUSTER, 1, 1) __launch_bounds__(384
 gemm_sm90_kernel(const __grid_constant__ GemmParams params) {
   extern __shared__ __align__(1024) char memory[];
   if (params.only_if && !*params.only_if) return;
-  const u32 stages = shared_address(memory), subtiles = stages + STAGES * STAGE_BYTES;
-  const u32 scales = subtiles + 8 * SubtileIO::BYTES;
-  const Barrier barriers = {scales + STAGES * SCALE_BYTES};
-  const GemmPipeline pipeline = {stages, scales, barriers, barriers[STAGES]};
-  if (threadIdx.x < 2 * STAGES + 8 * SubtileIO::BARRIERS)
-    barriers[threadIdx.x].init(threadIdx.x / STAGES == 1 ? CLUSTER * TILE_ROWS / ROWS : 1);
-  publish_barriers<CLUSTER>();
+  const GemmStorage storage(memory, 1);
   pdl_launch_dependents();
   if (warp() < 8) {
     grow_registers<240>();
-    const Barrier own = barriers[2 * STAGES + warp() * SubtileIO::BARRIERS];
-    consumer(params, pipeline, SubtileIO(params, subtiles + warp() * SubtileIO::BYTES, own));
+    consumer(params, storage.pipeline, storage.io_of_this_warp(params));
   } else {
     shrink_registers<24>();
-    if (warp() == 8 && elect_one()) producer(params, pipeline);
+    if (warp() == 8 && elect_one()) producer(params, storage.pipeline);
   }
 }

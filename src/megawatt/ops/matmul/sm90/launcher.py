@@ -15,12 +15,12 @@ from megawatt.runtime.cuda import TensorMap, TmaLayout
 from megawatt.runtime.device import device_info
 
 # The layout of `GemmParams` in params.cuh, after its tensor maps.
-_TERM_FIELDS = 15
-_PARAMS = struct.Struct("5P2q8i" * MAX_TERMS + "6P2f6i")
+TERM_FIELDS = 15
+PARAMS = struct.Struct("5P2q8i" * MAX_TERMS + "6P2f6i")
 
 
 def run(terms: Sequence[GemmTerm], epilogue: Epilogue) -> Tensor | None:
-    first, outputs, softmax, grouped = terms[0], epilogue.outputs, epilogue.softmax, epilogue.is_grouped
+    first, outputs, softmax, separate = terms[0], epilogue.outputs, epilogue.softmax, epilogue.is_separate
     gated = epilogue.kind == "gate"
     a_transposed, b_transposed = is_transposed(first.a), not (gated or is_transposed(first.b))
     # Each operand has its contiguous axis last.
@@ -39,7 +39,7 @@ def run(terms: Sequence[GemmTerm], epilogue: Epilogue) -> Tensor | None:
         epilogue=epilogue.kind,
         activation=epilogue.activation,
         inputs=len(inputs),
-        outputs=1 if grouped else len(outputs),
+        outputs=1 if separate else len(outputs),
         fp32_output=fp32_output,
         unaligned_output=not all(map(is_aligned, outputs)),
         accumulate=epilogue.accumulate,
@@ -48,7 +48,7 @@ def run(terms: Sequence[GemmTerm], epilogue: Epilogue) -> Tensor | None:
     )
 
     steps = [ceil_div(term.a.shape[-1], block_k) for term in terms]
-    total_steps = steps if grouped else [steps[0] if gated else sum(steps)]
+    total_steps = steps if separate else [steps[0] if gated else sum(steps)]
     batch = len(first.a) if first.a.ndim == 3 else 1
     shapes = tuple(
         GemmShape(batch, out.shape[-2], out.shape[-1], total) for out, total in zip(outputs, total_steps, strict=False)
@@ -56,20 +56,20 @@ def run(terms: Sequence[GemmTerm], epilogue: Epilogue) -> Tensor | None:
     plan = plan_for(variant, shapes, device_info(first.a).sm_count)
     tiles = plan.tiles
     maps = (
-        *_tensor_maps(all_a, (64, 64) if a_transposed else (block_k, tiles.tile_rows), MAX_TERMS),
-        *_tensor_maps(all_b, (64, 32) if b_transposed else (block_k, tiles.cols // 2), MAX_TERMS),
-        *_tensor_maps(outputs, (16 if fp32_output else 32, 16), 3),
-        *_tensor_maps(inputs, (32, 16), 2),
+        *tensor_maps(all_a, (64, 64) if a_transposed else (block_k, tiles.tile_rows), MAX_TERMS),
+        *tensor_maps(all_b, (64, 32) if b_transposed else (block_k, tiles.cols // 2), MAX_TERMS),
+        *tensor_maps(outputs, (16 if fp32_output else 32, 16), 3),
+        *tensor_maps(inputs, (32, 16), 2),
     )
     fields: list[Tensor | float | None] = []
     for index, term in enumerate(terms):
-        out = outputs[index if grouped else 0]
+        out = outputs[index if separate else 0]
         fields += (
             biases[index], term.row_sums, term.a_scales, term.b_scales, out, 2 * out.stride(0), 2 * out.stride(-2),
-            *out.shape[-2:], steps[index], plan.counts[index if grouped else 0], *map(_is_batched, (term.a, term.b)),
+            *out.shape[-2:], steps[index], plan.counts[index if separate else 0], *map(_is_batched, (term.a, term.b)),
             *(0 if scales is None else scales.stride(0) for scales in (term.a_scales, term.b_scales)),
         )  # fmt: skip
-    fields += [0] * (MAX_TERMS * _TERM_FIELDS - len(fields))
+    fields += [0] * (MAX_TERMS * TERM_FIELDS - len(fields))
     fields += _split_k_workspace(outputs[0], plan)
     softmax_partials = None
     if softmax is None:
@@ -77,8 +77,8 @@ def run(terms: Sequence[GemmTerm], epilogue: Epilogue) -> Tensor | None:
     else:
         softmax_partials = softmax.partials_for(ceil_div(outputs[0].shape[1], tiles.cols))
         fields += softmax.only_if, softmax.labels, softmax.offsets, softmax_partials, softmax.scale, softmax.cap or 0.0
-    fields += grouped, total_steps[0], plan.whole_tiles, plan.splits, plan.units, plan.group_m
-    kernel_for(variant, tiles).run(plan.blocks, _PARAMS, fields, maps)
+    fields += separate, total_steps[0], plan.whole_tiles, plan.splits, plan.units, plan.group_m
+    kernel_for(variant, tiles).run(plan.blocks, PARAMS, fields, maps)
     return softmax_partials
 
 
@@ -92,7 +92,7 @@ def _split_k_workspace(like: Tensor, plan: GemmPlan) -> tuple[Tensor | None, Ten
     return partials, like.new_zeros(partial_tiles // plan.splits * 8, dtype=torch.int32)
 
 
-def _tensor_maps(tensors: Sequence[Tensor], box: tuple[int, int], count: int) -> list[TensorMap]:
+def tensor_maps(tensors: Sequence[Tensor], box: tuple[int, int], count: int) -> list[TensorMap]:
     maps: list[TensorMap] = [None] * count
     for index, x in enumerate(tensors):
         if is_aligned(x):

@@ -15,7 +15,7 @@ struct TermParams {
   const unsigned short* bias;
   unsigned short* row_sums;
   const float *a_scales, *b_scales;
-  char* unaligned_out;  // the output, if TMA cannot address it
+  char* out;  // for the rows that TMA cannot store
   long long stride_batch, stride_row;
   int rows, cols, steps, tiles, a_batched, b_batched, stride_a_scales, stride_b_scales;
 };
@@ -26,9 +26,9 @@ struct GemmParams {
   float4* partials;
   int* semaphores;
   const int* only_if;
-  const void* extras[3];  // the dropout's seed; or the labels, offsets and partials of the exp epilogue
+  const void* extras[3];  // the dropout's seed; the labels, offsets and partials of exp; or the scores and partials
   float scalars[2];       // the dropout's rate; or the scale and cap of the exp epilogue
-  int grouped;            // each term has an output of its own; otherwise the terms are summed
+  int separate;           // each term has an output of its own; otherwise the terms are summed
   int steps;              // K steps of the summed terms
   int whole_tiles, splits, units, group_m;
 };
@@ -38,10 +38,18 @@ struct WorkUnit {
   int output, batch, row, col;
   int first_step, steps;
   int split, split_tile;  // split_tile is negative for a whole tile
+  int bias_offset;
 };
 
-// Clusters take units round-robin. Tiles are rasterised in groups of group_m rows, in serpentine order, so that one
-// wave shares its operands in L2.
+// Tiles are rasterised in bands of group_m rows, in serpentine order, so that one wave shares its operands in L2.
+DEVICE void rasterise(WorkUnit& unit, u32 tile, u32 tiles_m, u32 tiles_n, int group_m) {
+  u32 band = tile / (group_m * tiles_n), id_in_band = tile % (group_m * tiles_n);
+  u32 band_rows = min(group_m, int(tiles_m - band * group_m)), col = id_in_band / band_rows;
+  unit.row = ((band * group_m + id_in_band % band_rows) * CLUSTER + blockIdx.x % CLUSTER) * TILE_ROWS;
+  unit.col = (band % 2 ? tiles_n - 1 - col : col) * TILE_COLS;
+}
+
+// Clusters take units round-robin.
 DEVICE WorkUnit get_work_unit(const GemmParams& params, int index) {
   WorkUnit unit = {};
   u32 tile = index, split_index = index - params.whole_tiles;
@@ -55,13 +63,10 @@ DEVICE WorkUnit get_work_unit(const GemmParams& params, int index) {
 
   const TermParams& term = params.terms[unit.output];
   u32 tiles_m = (term.rows - 1) / (CLUSTER * TILE_ROWS) + 1, tiles_n = (term.cols - 1) / TILE_COLS + 1;
-  unit.batch = tile / (tiles_m * tiles_n), tile %= tiles_m * tiles_n;
-  u32 group = tile / (params.group_m * tiles_n), id_in_group = tile % (params.group_m * tiles_n);
-  u32 group_rows = min(params.group_m, int(tiles_m - group * params.group_m)), col = id_in_group / group_rows;
-  unit.row = ((group * params.group_m + id_in_group % group_rows) * CLUSTER + blockIdx.x % CLUSTER) * TILE_ROWS;
-  unit.col = (group % 2 ? tiles_n - 1 - col : col) * TILE_COLS;
+  unit.batch = tile / (tiles_m * tiles_n);
+  rasterise(unit, tile % (tiles_m * tiles_n), tiles_m, tiles_n, params.group_m);
 
-  unit.steps = params.grouped ? term.steps : params.steps;
+  unit.steps = params.separate ? term.steps : params.steps;
   if (unit.split_tile >= 0) {
     unit.first_step = u32(unit.steps * unit.split) / params.splits;
     unit.steps = u32(unit.steps * (unit.split + 1)) / params.splits - unit.first_step;

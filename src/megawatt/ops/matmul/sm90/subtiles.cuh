@@ -38,6 +38,7 @@ class SubtileIO {
  public:
   static constexpr int BYTES = (WRITE_SUBTILES + READ_SUBTILES) * SUBTILE_BYTES, BARRIERS = FETCHES;
   int output, batch, row, col;  // of this warp's first subtile
+  int end;                      // in an M-grouped GEMM, the first row of the next group
 
   DEVICE SubtileIO(const GemmParams& params, u32 buffers, Barrier ready)
       : params(params), buffers(buffers), ready(ready) {}
@@ -78,6 +79,7 @@ class SubtileIO {
                    ::"r"(from[0]), "r"(from[1]), "r"(from[2]), "r"(from[3]), "r"(buffer + fragment(half)) : "memory");
     }
     if (UNALIGNED_OUTPUT && index == 0) store_unaligned(buffer, coord(subtile));
+    else if (M_GROUPED && coord(subtile).outer + 16 > end) store_to_end(index, buffer, coord(subtile));
     else tma_store(index, buffer, coord(subtile));
   }
 
@@ -135,11 +137,27 @@ class SubtileIO {
     }
   }
 
+  // Stores the rows of a subtile that belong to its group, 16 bytes from each lane.
+  DEVICE void store_to_end(int index, u32 buffer, TmaCoord at) {
+    const TermParams& term = params.terms[index];
+    const int first_col = at.inner + lane() % 4 * 8;
+    __syncwarp();
+#pragma unroll 1
+    for (int r = lane() / 4; r < end - at.outer && first_col < term.cols; r += 8) {
+      uint4 bits;
+      asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
+                   : "=r"(bits.x), "=r"(bits.y), "=r"(bits.z), "=r"(bits.w)
+                   : "r"(buffer + swizzled(r, lane() % 4)) : "memory");
+      *reinterpret_cast<uint4*>(term.out + (at.outer + r) * term.stride_row + 2 * first_col) = bits;
+    }
+    __syncwarp();
+    if (elect_one()) commit_stores();  // `acquire_buffer` counts one group for each buffer
+  }
+
   // Stores rows that are not 16-byte aligned. Each lane takes a column, so that each store is coalesced.
   DEVICE void store_unaligned(u32 buffer, TmaCoord at) {
     const TermParams& term = params.terms[output];
-    char* to =
-        term.unaligned_out + at.batch * term.stride_batch + at.outer * term.stride_row + 2ll * (at.inner + lane());
+    char* to = term.out + at.batch * term.stride_batch + at.outer * term.stride_row + 2ll * (at.inner + lane());
     int rows = at.inner + lane() < term.cols ? term.rows - at.outer : 0;
     unsigned short bits[16];
     __syncwarp();

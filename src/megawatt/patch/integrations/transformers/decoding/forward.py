@@ -10,7 +10,7 @@ from transformers import cache_utils
 
 from megawatt.engines.decode.cache import KVCache
 from megawatt.graph.monitor import Unmonitored
-from megawatt.patch.integrations.transformers.experts import for_decoding
+from megawatt.patch.integrations.transformers.experts_switch import for_decoding
 from megawatt.patch.integrations.transformers.mask import left_padding
 from megawatt.runtime.backends import within_an_op
 from megawatt.runtime.refusal import Refusal

@@ -1,0 +1,1 @@
+"""Grouped GEMMs, in which each range of rows has its own weight."""

@@ -1,0 +1,1 @@
+"""The Triton kernels around the experts' grouped GEMMs."""

@@ -1,0 +1,123 @@
+"""The experts: validation, autograd and the choice of backend."""
+
+from torch import Tensor
+
+from megawatt.ops.gate.reference import ACTIVATIONS
+from megawatt.ops.matmul.grouped.engines import GroupedWork, backends
+from megawatt.ops.moe import reference
+from megawatt.ops.moe.options import ExpertGate, MoeOptions
+from megawatt.ops.precision import cast_for_matmul
+from megawatt.ops.validate import INDEX_DTYPES, check_choice, check_number, check_tensor
+from megawatt.runtime.autograd import KernelOp, Tensors, needs_gradient
+from megawatt.runtime.backends import Dispatcher
+
+_MAX_PAIRS = 2**31 - 2**16  # rows are int32, and a last tile reaches past the end
+
+
+def moe(
+    x: Tensor,
+    indices: Tensor,
+    weights: Tensor,
+    w_gate_up: Tensor,
+    w_down: Tensor,
+    *,
+    activation: str | None = "silu",
+    b_gate_up: Tensor | None = None,
+    b_down: Tensor | None = None,
+    gate: str | None = "halves",
+    limit: float | None = None,
+    alpha: float = 1.0,
+    up_offset: float = 0.0,
+) -> Tensor:
+    """Returns, for each token of x [..., N], the sum of its experts' outputs times their `weights` [..., top_k].
+
+    `indices` [..., top_k] names the experts. One outside 0 to E - 1, as a remote expert's is, is skipped. An expert is
+    a gated MLP with w_gate_up [E, 2H, N], w_down [E, out, H] and the optional biases [E, 2H] and [E, out]. For weights
+    that are stored transposed, pass `weight.mT`.
+
+    `gate` says where the gate's and the up projection's rows lie in w_gate_up: in "halves", or "interleaved". With None
+    it is [E, H, N], and there is no up projection. `activation` may also be "relu2", ReLU's square. `limit` clamps the
+    gate from above and the up projection from both sides, `alpha` makes SiLU g sigmoid(alpha g), and `up_offset` is
+    added to the up projection; gpt-oss has 7, 1.702 and 1.
+
+    Nothing waits for the GPU, results repeat bit for bit, and only x and the first GEMM's result are saved.
+    """
+    check_choice("activation", activation, (*ACTIVATIONS, "relu2"))
+    check_choice("gate", gate, ("halves", "interleaved", None))
+    limit = None if limit is None else check_number("limit", limit, low=0)
+    alpha, up_offset = check_number("alpha", alpha), check_number("up_offset", up_offset)
+    if alpha != 1 and (activation != "silu" or alpha <= 0):
+        raise ValueError(f"alpha must be positive, and needs activation='silu'; got {alpha} and {activation!r}")
+    if up_offset and gate is None:
+        raise ValueError("up_offset needs an up projection, and gate is None")
+    form = ExpertGate(activation or "identity", gate or "none", limit, alpha, up_offset)
+    return experts(x, indices, weights, w_gate_up, b_gate_up, w_down, b_down, form)
+
+
+def experts(
+    x: Tensor,
+    indices: Tensor,
+    weights: Tensor,
+    w1: Tensor,
+    b1: Tensor | None,
+    w2: Tensor,
+    b2: Tensor | None,
+    gate: ExpertGate,
+) -> Tensor:
+    x, w1, b1, w2, b2 = map(cast_for_matmul, (x, w1, b1, w2, b2))
+    check_tensor("x", x, min_dims=1)
+    check_tensor("indices", indices, same_device_as=x, dtypes=INDEX_DTYPES)
+    if indices.ndim != x.ndim or indices.shape[:-1] != x.shape[:-1]:
+        raise ValueError(f"indices must have shape {[*x.shape[:-1], 'top_k']}, got {list(indices.shape)}")
+    if indices.numel() > _MAX_PAIRS:
+        raise ValueError(f"indices must have at most {_MAX_PAIRS:,} elements, got {indices.numel():,}")
+    check_tensor("weights", weights, same_device_as=x, shape=indices.shape)
+    _check_experts("w_gate_up", w1, "b_gate_up", b1, x, None, x.shape[-1])
+    parts = 1 if gate.layout == "none" else 2
+    if w1.shape[1] % parts:
+        raise ValueError(f"w_gate_up must have shape [E, 2H, N], got {list(w1.shape)}")
+    _check_experts("w_down", w2, "b_down", b2, x, len(w1), w1.shape[1] // parts)
+    tensors = x, indices, weights, w1, b1, w2, b2
+    out: Tensor = _moe(GroupedWork(tensors, (x.shape[-1], *w2.shape[1:])), *tensors, gate)
+    return out
+
+
+def _check_experts(
+    name: str, weight: Tensor, bias_name: str, bias: Tensor | None, x: Tensor, count: int | None, width: int
+) -> None:
+    check_tensor(name, weight, same_device_as=x, dtypes=(x.dtype,))
+    if weight.ndim != 3 or weight.shape[2] != width or (count is not None and len(weight) != count):
+        raise ValueError(
+            f"{name} must have shape [{'E' if count is None else count}, out, {width}], got {list(weight.shape)}"
+        )
+    if not weight.numel():
+        raise ValueError(f"{name} must not be empty, got shape {list(weight.shape)}")
+    if bias is not None:
+        check_tensor(bias_name, bias, same_device_as=x, shape=weight.shape[:2], dtypes=(x.dtype,))
+
+
+def _keep(inputs: Tensors, results: Tensors, options: MoeOptions) -> Tensors:
+    x, indices, weights, w1, _, w2, b2 = inputs
+    return x if options.saves_input else None, indices, weights, w1, w2, b2, *results[1:]
+
+
+_kernel = KernelOp("megawatt.ops.moe.launchers:moe", MoeOptions, inputs=7, outputs=1, extras=6, keep=_keep)
+
+
+def _run(
+    engine: str,
+    x: Tensor,
+    indices: Tensor,
+    weights: Tensor,
+    w1: Tensor,
+    b1: Tensor | None,
+    w2: Tensor,
+    b2: Tensor | None,
+    gate: ExpertGate,
+) -> Tensor:
+    options = MoeOptions(engine, needs_gradient(w1), needs_gradient(x, weights, w1, b1, w2), *gate)
+    out: Tensor = _kernel(x, indices, weights, w1, b1, w2, b2, options)[0]
+    return out
+
+
+_moe = Dispatcher("moe", *backends(_run, reference.experts))

@@ -1,0 +1,28 @@
+"""The scalar options of the experts."""
+
+from typing import NamedTuple
+
+
+class ExpertGate(NamedTuple):
+    """What an expert computes between its two GEMMs. `ops.moe` documents the fields."""
+
+    activation: str = "silu"
+    layout: str = "halves"  # or "interleaved", or "none" for an expert that has no up projection
+    limit: float | None = None
+    alpha: float = 1.0
+    up_offset: float = 0.0
+
+
+class MoeOptions(NamedTuple):
+    engine: str
+    saves_input: bool
+    saves_preactivation: bool
+    activation: str
+    layout: str
+    limit: float | None
+    alpha: float
+    up_offset: float
+
+    @property
+    def gate(self) -> ExpertGate:
+        return ExpertGate(self.activation, self.layout, self.limit, self.alpha, self.up_offset)

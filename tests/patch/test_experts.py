@@ -1,0 +1,167 @@
+"""Modules on transformers' experts interface run on `ops.moe`, and give stock's results."""
+
+import copy
+
+import peft
+import pytest
+import torch
+import transformers.integrations.moe as interface
+from support import DEVICE
+from tiny import (
+    LEFT,
+    RIGHT,
+    SMALL,
+    assert_near,
+    assert_same_step,
+    assert_same_steps,
+    batch,
+    build,
+    node_names,
+    padded,
+    tokens,
+)
+
+import megawatt
+from megawatt.runtime.replay import cache as plans
+
+pytestmark = pytest.mark.usefixtures("triton_forced")
+ROUTED = {"num_experts_per_tok": 2, "moe_intermediate_size": 16}
+GROUPED = ROUTED | {"n_routed_experts": 4, "n_group": 2, "topk_group": 1, "first_k_dense_replace": 0}
+LATENT = {"qk_nope_head_dim": 8, "qk_rope_head_dim": 8, "v_head_dim": 16, "kv_lora_rank": 16, "q_lora_rank": 16}
+FAMILIES = {
+    "qwen3_moe": ROUTED | {"num_experts": 4, "norm_topk_prob": True},
+    "qwen2_moe": ROUTED | {"num_experts": 4, "shared_expert_intermediate_size": 24},
+    "mixtral": {"num_local_experts": 3, "intermediate_size": 24},
+    "gpt_oss": {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 24, "swiglu_limit": 1.0},
+    "deepseek_v3": GROUPED | LATENT | {"head_dim": 8, "use_cache": False},
+    "glm4_moe": GROUPED,
+}
+EXPERTS = "model.layers.0.mlp.experts"
+
+
+def twins(family="qwen3_moe", **changes):
+    stock = build(family, **SMALL | FAMILIES[family] | changes)
+    return stock, megawatt.optimize(copy.deepcopy(stock))
+
+
+def reason_of(model):
+    report = megawatt.explain(model)
+    return " ".join(
+        text for part in (report.skipped, report.fallbacks) for path, text in part.items() if "experts" in path
+    )
+
+
+@pytest.mark.parametrize("family", [pytest.param("qwen3_moe", marks=pytest.mark.smoke), *list(FAMILIES)[1:]])
+def test_a_layer_with_experts_is_replayed_whole(family, monkeypatch):
+    monkeypatch.setattr(plans, "_PLAIN_CALLS", 0)
+    stock, ours = twins(family)
+    assert_same_steps(stock, ours, 2)
+    report = megawatt.explain(ours)
+    assert (report.backends["moe"], report.patched[EXPERTS], report.share) == (["triton"], "experts", 1)
+    assert not any("as a whole" in text for text in report.fallbacks.values())
+    assert "MegawattRegionBackward" in node_names(ours(**batch(2, 5)).loss)
+
+
+@pytest.mark.parametrize("implementation", ["eager", "batched_mm"])
+def test_it_stands_in_for_each_of_transformers_own_implementations(implementation):
+    stock, ours = twins(experts_implementation=implementation)
+    assert_same_steps(stock, ours)
+    assert "moe" in megawatt.explain(ours).backends
+
+
+@pytest.mark.parametrize(
+    ("family", "ranges", "kept"),
+    [("qwen3_moe", RIGHT, 15), ("gpt_oss", RIGHT, 15), ("mixtral", LEFT, 16), ("deepseek_v3", RIGHT, 15)],
+)
+def test_a_checkpointed_layer_with_experts_skips_its_padding(family, ranges, kept, rows_run):
+    stock, ours = twins(family)
+    for model in (stock, ours):
+        model.gradient_checkpointing_enable()
+    assert_same_step(stock, ours, padded(ranges))
+    assert rows_run == [kept] * 2
+
+
+def test_a_router_that_normalises_over_the_tokens_keeps_them_in_place(rows_run):
+    def over_the_tokens(self, x):
+        logits = torch.nn.functional.linear(x, self.weight)
+        return logits, *logits.softmax(0).topk(self.top_k)
+
+    stock, ours = twins()
+    for model in (stock, ours):
+        router = model.model.layers[0].mlp.gate
+        router.__class__ = type("Router", (type(router),), {"forward": over_the_tokens})
+    assert_same_step(stock, ours, padded(RIGHT))
+    assert "may mix tokens" in megawatt.explain(ours).fallbacks["model"]
+    assert not rows_run
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
+def test_the_auxiliary_loss_gets_stocks_gradients_with_padding(family):
+    stock, ours = twins(family, output_router_logits=True, router_aux_loss_coef=1.0)
+    assert_same_step(stock, ours, padded(RIGHT))
+    assert "moe" in megawatt.explain(ours).backends
+
+
+def test_an_edit_of_the_gate_is_followed(monkeypatch):
+    stock, ours = twins("gpt_oss")
+    assert_same_steps(stock, ours)
+    for model in (stock, ours):
+        model.get_submodule(EXPERTS).alpha = 0.5
+    assert_same_steps(stock, ours)
+    assert not reason_of(ours)
+    kind = type(stock.get_submodule(EXPERTS))
+    monkeypatch.setattr(kind, "_apply_gate", lambda self, z: torch.nn.functional.silu(z[..., 1::2]) * z[..., ::2])
+    assert_same_steps(stock, ours)
+    assert "its gate or its activation is none" in reason_of(ours)
+
+
+def test_an_implementation_of_the_users_is_called(monkeypatch):
+    stock, ours = twins()
+    assert_same_steps(stock, ours)
+    with monkeypatch.context() as rebinding:
+        product = interface._grouped_linear
+        rebinding.setattr(interface, "_grouped_linear", lambda *args, **kwargs: 2 * product(*args, **kwargs))
+        assert_same_steps(stock, ours)
+    monkeypatch.setitem(
+        interface.ExpertsInterface._global_mapping, "none", lambda self, x, indices, weights: x * weights[:, :1]
+    )
+    for model in (stock, ours):
+        model.config._experts_implementation_internal = "none"
+    assert_same_steps(stock, ours)
+    assert "has been rebound" in reason_of(ours)
+    assert "another implementation" in reason_of(ours)
+
+
+def test_adapters_on_the_experts_give_stocks_gradients():
+    def adapted(model):
+        torch.manual_seed(0)
+        names = ["experts.gate_up_proj", "experts.down_proj"]
+        config = peft.LoraConfig(r=4, target_modules=["q_proj"], target_parameters=names, init_lora_weights=False)
+        return peft.get_peft_model(model, config)
+
+    stock, ours = map(adapted, twins())
+    assert_same_steps(stock, ours, 2)
+    assert "parametrised" in reason_of(ours)
+
+
+def test_under_autocast_the_experts_take_its_dtype_and_return_their_inputs():
+    stock, ours = twins(experts_implementation="eager")
+    x, indices = torch.randn(6, 16, device=DEVICE), tokens(6, 1) % 4
+    with torch.autocast(DEVICE, torch.bfloat16):
+        found, expected = (model.get_submodule(EXPERTS)(x, indices, x[:, :1].sigmoid()) for model in (ours, stock))
+    assert_near(found, expected, 2e-2)
+
+
+def test_generate_gives_stocks_tokens():
+    stock, ours = (model.eval() for model in twins())
+    found, expected = (x.generate(tokens(2, 3), max_new_tokens=4, do_sample=False) for x in (ours, stock))
+    assert torch.equal(found, expected)
+    assert "moe" in megawatt.explain(ours).backends
+
+
+def test_skip_and_restore_leave_the_stock_experts():
+    stock, ours = twins()
+    assert_same_steps(stock, megawatt.optimize(ours, skip="experts"))
+    assert "moe" not in megawatt.explain(ours).backends
+    assert "no fused kernel takes them" in reason_of(ours)
+    assert "forward" not in vars(megawatt.restore(megawatt.optimize(ours)).get_submodule(EXPERTS))
