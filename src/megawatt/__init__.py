@@ -4,6 +4,7 @@ from megawatt import compat, extend, nn, ops
 from megawatt.patch.explain import explain
 from megawatt.patch.integrations.diffusers.sampler import Sampler
 from megawatt.patch.integrations.transformers.decoding.decoder import Decoder
+from megawatt.patch.integrations.transformers.mxfp4 import mxfp4_config
 from megawatt.patch.optimize import optimize, restore
 from megawatt.patch.verify import verify
 from megawatt.profiler.profile import profile
@@ -19,6 +20,7 @@ __all__ = [
     "compat",
     "explain",
     "extend",
+    "mxfp4_config",
     "nn",
     "ops",
     "optimize",

@@ -1,5 +1,7 @@
 """Routing at its extremes, and what the experts and the grouped matmul save and refuse."""
 
+import dataclasses
+
 import pytest
 import torch
 from support import DEVICE, SPECS, randn
@@ -7,8 +9,12 @@ from support import DEVICE, SPECS, randn
 import megawatt
 from megawatt import ops
 from megawatt.harness.check import ReferenceResults, run_forward_backward
+from megawatt.ops.moe import reference
 from megawatt.ops.moe.kernel.routing import route
+from megawatt.ops.moe.op import experts
+from megawatt.ops.moe.options import ExpertGate, ExpertLayer
 from megawatt.ops.moe.spec import moe_case
+from megawatt.ops.spec import normal
 from megawatt.runtime.device import is_hopper
 
 SPEC = SPECS["moe"]
@@ -43,14 +49,43 @@ def test_an_extreme_routing_is_right_and_leaves_idle_experts_a_zero_gradient(rou
     assert not any(x[is_idle].any() for x in found.values() if len(x) == 4)
 
 
+@pytest.mark.parametrize(
+    ("rank", "options"),
+    [(4, {}), (16, {"transposed": True, "biased": True, "remote": 1}), (72, {"gate": "interleaved"})],
+    ids=str,
+)
+@pytest.mark.usefixtures("backend", "poisoned")
+def test_adapters_meet_the_accuracy_rule(rank, options):
+    def with_adapters(function):
+        def run(x, indices, weights, w_gate_up, w_down, a1, b1, a2, b2, b_gate_up=None, b_down=None, gate="halves"):
+            layers = ExpertLayer(w_gate_up, b_gate_up, a1, b1), ExpertLayer(w_down, b_down, a2, b2)
+            return function(x, indices, weights, *layers, ExpertGate(layout=gate))
+
+        return run
+
+    tokens, width, hidden = (700, 264, 200) if DEVICE == "cuda" else (37, 24, 40)
+    case = moe_case("", (tokens,), width, hidden, 2, 3, **options)
+    for name, shape in {
+        "a1": (rank, width),
+        "b1": (2 * hidden, rank),
+        "a2": (rank, hidden),
+        "b2": (width, rank),
+    }.items():
+        case.arguments[name] = normal(3, *shape, std=shape[1] ** -0.5)
+    inputs = case.inputs(torch.bfloat16, DEVICE)
+    standard = ReferenceResults(dataclasses.replace(SPEC, reference=with_adapters(reference.experts)), inputs)
+    found = run_forward_backward(with_adapters(experts), inputs)
+    assert [error for error in standard.check_accuracy(found) if not error.ok] == []
+
+
 def test_the_sort_is_stable_across_blocks():
     indices = torch.randint(7, (333, 3), generator=torch.Generator().manual_seed(0)).to(DEVICE)
     routing = route(indices, indices.float(), 6)
-    experts, pairs = (x[: routing.groups.ends[-1]] for x in indices.flatten().sort(stable=True))
+    chosen, pairs = (x[: routing.groups.ends[-1]] for x in indices.flatten().sort(stable=True))
     assert torch.equal(routing.tokens[: len(pairs)], pairs // 3)
-    assert torch.equal(routing.scores[: len(pairs)], experts)
+    assert torch.equal(routing.scores[: len(pairs)], chosen)
     assert torch.equal(routing.rows.flatten()[pairs], torch.arange(len(pairs), device=DEVICE))
-    assert torch.equal(routing.groups.order, experts.bincount().argsort(descending=True, stable=True))
+    assert torch.equal(routing.groups.order, chosen.bincount().argsort(descending=True, stable=True))
 
 
 @pytest.mark.usefixtures("backend")

@@ -12,6 +12,7 @@ from tiny import (
     RIGHT,
     SMALL,
     assert_near,
+    assert_same_gradients,
     assert_same_step,
     assert_same_steps,
     batch,
@@ -20,6 +21,7 @@ from tiny import (
     padded,
     tokens,
 )
+from torch.nn.utils import parametrize
 
 import megawatt
 from megawatt.runtime.replay import cache as plans
@@ -132,16 +134,60 @@ def test_an_implementation_of_the_users_is_called(monkeypatch):
     assert "another implementation" in reason_of(ours)
 
 
-def test_adapters_on_the_experts_give_stocks_gradients():
-    def adapted(model):
-        torch.manual_seed(0)
-        names = ["experts.gate_up_proj", "experts.down_proj"]
-        config = peft.LoraConfig(r=4, target_modules=["q_proj"], target_parameters=names, init_lora_weights=False)
-        return peft.get_peft_model(model, config)
+def adapted(model, names=("gate_up_proj", "down_proj"), **options):
+    torch.manual_seed(0)
+    options |= {"target_modules": ["q_proj"], "target_parameters": [f"experts.{name}" for name in names]}
+    return peft.get_peft_model(model, peft.LoraConfig(r=4, lora_alpha=6, init_lora_weights=False, **options))
+
+
+@pytest.mark.parametrize(
+    ("family", "names"),
+    [
+        pytest.param("qwen3_moe", ("gate_up_proj", "down_proj"), marks=pytest.mark.smoke),
+        ("gpt_oss", ("gate_up_proj", "down_proj")),
+        ("mixtral", ("down_proj",)),
+    ],
+    ids=str,
+)
+def test_adapters_that_come_later_run_on_the_routed_rows(family, names, rows_run, monkeypatch):
+    stock, ours = (adapted(model, names) for model in twins(family))
+    for model in (stock, ours):
+        model.gradient_checkpointing_enable()
+    stock(**padded(RIGHT)).loss.backward()
+    monkeypatch.setattr(parametrize, "register_parametrization", lambda *_: pytest.fail("W + BA was formed"))
+    ours(**padded(RIGHT)).loss.backward()
+    assert_same_gradients(ours, stock)
+    assert (megawatt.explain(ours).share, reason_of(ours), rows_run) == (1, "", [15, 15])
+
+
+def test_adapters_may_be_disabled_joined_by_others_and_merged():
+    def assert_same_logits():
+        with torch.no_grad():
+            assert_near(*(model(tokens(2, 5)).logits for model in (ours, stock)), 1e-4)
 
     stock, ours = map(adapted, twins())
-    assert_same_steps(stock, ours, 2)
-    assert "parametrised" in reason_of(ours)
+    assert_same_logits()
+    with stock.disable_adapter(), ours.disable_adapter():
+        assert_same_logits()
+    for model in (stock, ours):
+        model.merge_adapter()
+    assert_same_logits()
+    assert not reason_of(ours)
+    with stock.disable_adapter(), ours.disable_adapter():
+        assert_same_logits()
+    for model in (stock, ours):
+        torch.manual_seed(1)
+        model.add_adapter("second", copy.deepcopy(model.peft_config["default"]))
+        model.base_model.set_adapter(["default", "second"])
+    assert_same_logits()
+    stock, ours = stock.merge_and_unload(), ours.merge_and_unload()
+    assert_same_logits()
+
+
+def test_restore_takes_the_patch_off_an_adapter_too():
+    stock, ours = map(adapted, twins())
+    assert_same_steps(stock, ours)
+    assert not any("forward" in vars(module) for module in megawatt.restore(ours).modules())
 
 
 def test_under_autocast_the_experts_take_its_dtype_and_return_their_inputs():

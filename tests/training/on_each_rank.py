@@ -2,9 +2,11 @@
 
 import contextlib
 import os
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
+import transformers.distributed
 from support import DEVICE
 from tiny import assert_near, batch, build
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
@@ -14,6 +16,9 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.nn.parallel import DistributedDataParallel
 
 import megawatt
+
+SHAPE = {"num_hidden_layers": 1, "num_key_value_heads": 2, "tie_word_embeddings": True}
+EXPERTS = SHAPE | {"family": "qwen3_moe", "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
 
 
 def ddp(model, mesh):
@@ -39,18 +44,36 @@ def tensor_parallel(model, mesh):
     return model
 
 
+def fsdp_with_experts(model, mesh):
+    return fsdp(model, mesh)
+
+
+def expert_parallel(_, mesh):
+    """transformers shards a model only as it loads it."""
+    folder = Path(os.environ["MEGAWATT_CACHE_DIR"], "experts")
+    build(**EXPERTS).save_pretrained(folder)
+    dist.barrier()
+    config = transformers.distributed.DistributedConfig(tp_size=mesh.size(), enable_expert_parallel=True)
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, distributed_config=config).train()
+
+
 def whole(x):
     return x.full_tensor() if hasattr(x, "full_tensor") else x
 
 
+WITH_ONE_BATCH = (tensor_parallel, expert_parallel)
+
+
 def train(engine, mesh, optimized, steps):
     """Trains a model. `optimized` says whether `optimize` comes before or after the engine."""
-    model = build(num_hidden_layers=1, num_key_value_heads=2, tie_word_embeddings=True)
+    has_experts = engine in (fsdp_with_experts, expert_parallel)
+    model = build(**EXPERTS if has_experts else SHAPE)
     wrapped = engine(megawatt.optimize(model) if optimized == "before" else model, mesh)
     wrapped = megawatt.optimize(wrapped) if optimized == "after" else wrapped
+    model = wrapped if engine is expert_parallel else model
     optimizer, figures, start = torch.optim.SGD(model.parameters(), 0.05, foreach=False), [], weights_of(model)
     for step in range(steps):
-        rank = dist.get_rank() * (engine is not tensor_parallel)
+        rank = dist.get_rank() * (engine not in WITH_ONE_BATCH)
         accumulates = step % 2 == 0
         with wrapped.no_sync() if accumulates and engine is ddp else contextlib.nullcontext():
             loss = wrapped(**batch(1, 9 + rank, seed=10 * step + rank), use_cache=False).loss
@@ -79,6 +102,8 @@ if __name__ == "__main__":
         (fsdp_in_bf16_with_checkpoints, "before", 2, 5e-2),
         (tensor_parallel, "before", 2, 1e-4),
         (tensor_parallel, "after", 2, 1e-4),
+        (fsdp_with_experts, "before", 2, 1e-4),
+        (expert_parallel, "after", 2, 1e-4),
     )
     for engine, optimized, steps, tolerance in runs:
         with megawatt.use_backend("triton"):
@@ -86,7 +111,9 @@ if __name__ == "__main__":
         for ours, stock in zip(found, train(engine, mesh, None, steps), strict=False):
             assert_near(ours, stock, tolerance)
         assert {"attention", "rms_norm", "linear_cross_entropy"} <= set(report.backends), report
-        assert bool(report.skipped or report.fallbacks) == (engine is tensor_parallel), report
+        assert ("moe" in report.backends) == ("expert" in engine.__name__), report
+        is_sharded = engine is tensor_parallel or (engine is expert_parallel and mesh.size() > 1)
+        assert bool(report.skipped or report.fallbacks) == is_sharded, report
         print(f"{engine.__name__}, optimized {optimized}: the same on rank {dist.get_rank()}\n", end="", flush=True)
     dist.destroy_process_group()
     os._exit(0)  # a thread of gloo's that drops a tensor while Python shuts down would abort the process

@@ -65,6 +65,12 @@ def _with_lora() -> Any:
     return peft.get_peft_model(_llama_1b(), peft.LoraConfig(r=16, lora_alpha=32, target_modules="all-linear"))
 
 
+def _with_lora_on_experts() -> Any:
+    peft, names = importlib.import_module("peft"), ["experts.gate_up_proj", "experts.down_proj"]
+    config = peft.LoraConfig(r=16, lora_alpha=32, target_modules=[], target_parameters=names)
+    return peft.get_peft_model(_QWEN3_MOE.build("cuda").train(), config)
+
+
 def _gpt2() -> Any:
     torch.manual_seed(0)
     with torch.device("cuda"):
@@ -85,6 +91,7 @@ def _encoder_batch() -> dict[str, Any]:
 _UNET = NETWORKS["unet"]._replace(dtype=torch.bfloat16, inputs=lambda randn: sd15_inputs(randn, 8))
 _QWEN3_MOE = models.Architecture("qwen3_moe", models.QWEN3_30B_A3B_6_LAYERS.shape | {"num_hidden_layers": 4})
 _VOCAB_SIZE = models.LLAMA_1B["vocab_size"]
+_MOE = "4 layers of the Qwen3-30B-A3B shape, 4 x 4096 tokens, bf16"
 _1B = "Llama-3.2-1B shape, 4 x 4096 tokens, bf16"
 JOBS = {
     "train": TrainingJob(_1B, _llama_1b, lambda: _token_batch(4, 4096, _VOCAB_SIZE), has_fp8_row=True),
@@ -106,9 +113,16 @@ JOBS = {
         lambda: _token_batch(1, 512, models.SMOLLM2_135M["vocab_size"]),
     ),
     "moe-train": TrainingJob(
-        "4 layers of the Qwen3-30B-A3B shape, 4 x 4096 tokens, bf16",
+        _MOE,
         lambda: _QWEN3_MOE.build("cuda").train(),
         lambda: _token_batch(4, 4096, _QWEN3_MOE.shape["vocab_size"]),
+    ),
+    "moe-lora": TrainingJob(
+        f"{_MOE}, fp32 adapters of rank 16 on the experts",
+        _with_lora_on_experts,
+        lambda: _token_batch(4, 4096, _QWEN3_MOE.shape["vocab_size"]),
+        has_liger_row=False,
+        package="peft",
     ),
     "gpt2": TrainingJob(
         "GPT-2 small, dropout 0.1, 32 x 1024 tokens, bf16",

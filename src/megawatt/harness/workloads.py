@@ -139,7 +139,9 @@ def step_flops(model: Any, batch: dict[str, Any]) -> float:
         for name in ("weight", "in_proj_weight")
     }
     sizes = {weight: weight.numel() for weight in weights if weight is not None and weight.ndim == 2}
-    sizes |= {x: x[0].numel() * model.config.num_experts_per_tok for x in model.parameters() if x.ndim == 3}
+    for module in (module for module in model.modules() if module._modules.get("experts") is not None):
+        routed = model.config.num_experts_per_tok / module.experts.num_experts
+        sizes |= {weight: weight.numel() * routed for weight in module.experts.parameters()}
     gemm_flops_per_token = sum(size * (4 + 2 * weight.requires_grad) for weight, size in sizes.items())
     return float(14 * attended_pairs * hidden_size * layers + batch_size * seq_len * gemm_flops_per_token)
 

@@ -8,7 +8,13 @@ from torch import Tensor, nn
 
 from megawatt.patch.base import Patch, is_plain, patch_of, peek_record, why_a_part_must_be_called, why_not_bypassed
 from megawatt.patch.fused import FusedPatch
-from megawatt.patch.integrations.layers import is_adapted, is_linear, why_adapter_is_stock, widths_of
+from megawatt.patch.integrations.layers import (
+    is_adapted,
+    is_linear,
+    is_parameter_wrapper,
+    why_adapter_is_stock,
+    widths_of,
+)
 from megawatt.patch.integrations.quantized import is_library_layer, why_layer_is_stock
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
@@ -62,10 +68,13 @@ def _why_stock(module: nn.Module, is_traced: bool) -> str | None:
     names, kind = set(module._parameters) | set(module._modules), type(module).__name__
     if any(x.ndim == 3 for x in _weights_of(module)) and not isinstance(module, _CONVOLUTIONS):
         return None if patch_of(module, "experts") else "experts: no fused kernel takes them"
-    if names >= {"experts"} and any(map(widths_of, module.experts.modules())):  # type: ignore[union-attr]
+    experts = module._modules.get("experts")
+    if experts is not None and not is_parameter_wrapper(experts) and any(map(widths_of, experts.modules())):
         return "experts: no fused kernel takes them as a whole"
     if isinstance(module, nn.RNNBase | nn.RNNCellBase) or names & {"A_log", "dt_bias", "time_decay", "recurrent_param"}:
         return "recurrent: no fused kernel takes such a layer"
+    if is_parameter_wrapper(module) and patch_of(module.get_base_layer(), "experts"):  # type: ignore[operator]
+        return None
     if is_adapted(module):
         base: Any = module.base_layer
         if is_library_layer(base) and (reason := _why_stock(base, is_traced)) is not None:

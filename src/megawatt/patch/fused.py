@@ -55,6 +55,7 @@ class FusedPatch(ForwardPatch):
     patterns: frozenset[str] = frozenset()  # whose rules it applies
     traces: Traces | None = None
     shares_kv = False
+    has_floor = True  # stock code is the cheaper for a small input
 
     def __init__(self, module: nn.Module, pattern: str, width_axis: int | None = -1) -> None:
         super().__init__(module)
@@ -84,7 +85,7 @@ class FusedPatch(ForwardPatch):
             return result
         if type(x) is FlatHidden:
             args, kwargs = tuple(map(plain, args)), {name: plain(each) for name, each in kwargs.items()}
-        has_floor = self.dynamic is not None and not self.precision
+        has_floor = self.has_floor and self.dynamic is not None and not self.precision
         if has_floor and self.floor.applies(x, self.module.training):
             return self.fall_back(floor.REASON, *args, **kwargs)
         try:

@@ -14,7 +14,16 @@ from megawatt.patch.fused import FusedPatch
 from megawatt.patch.integrations import quantized
 from megawatt.patch.integrations.diffusers import layout
 from megawatt.patch.integrations.diffusers import patterns as diffusion
-from megawatt.patch.integrations.transformers import attention, experts, generate, loss, rope, stack, walks
+from megawatt.patch.integrations.transformers import (
+    attention,
+    expert_adapters,
+    experts,
+    generate,
+    loss,
+    rope,
+    stack,
+    walks,
+)
 from megawatt.patch.patterns import block, fp8, mlp, multihead, norm
 
 Model = TypeVar("Model")
@@ -35,6 +44,7 @@ HELPERS = (
     *attention.HELPERS,
     stack.StackPatch.pattern,
     walks.WalksPatch.pattern,
+    expert_adapters.NoticeAdaptersPatch.pattern,
     fp8.Fp8Patch.pattern,
     quantized.LibraryLayerPatch.pattern,
 )
@@ -85,6 +95,7 @@ def optimize(
         *attention.helpers_in(root),
         *stack.helpers_in(root),
         *walks.helpers_in(root),
+        *expert_adapters.helpers_in(root),
         *fp8.find(patches if precision == "fp8" else ()),
         *quantized.helpers_of(patches),
     ]:

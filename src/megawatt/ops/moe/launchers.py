@@ -1,94 +1,142 @@
 """The launchers of the experts, after SonicMoE. No tensor of a row for each pair and the tokens' width is saved."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from megawatt.ops.matmul.gemm import Epilogue, Groups, Rows, empty_matrix
+from megawatt.ops.matmul.gemm import Epilogue, GemmTerm, Groups, Rows, empty_matrix
 from megawatt.ops.matmul.grouped.dispatch import is_column_major, k_grouped, m_grouped
 from megawatt.ops.moe.kernel.gate import run_gate
 from megawatt.ops.moe.kernel.routing import Routing, route
 from megawatt.ops.moe.kernel.sums import combine, expert_sums, score_gradients
-from megawatt.ops.moe.options import ExpertGate, MoeOptions
+from megawatt.ops.moe.options import ExpertGate, ExpertLayer
 from megawatt.runtime.autograd import Tensors
 from megawatt.tiles.rows import as_rows
 
+_THIN_ENGINE = "triton"  # an adapter's own GEMMs only stream the rows
+
+
+class ExpertGemms(NamedTuple):
+    engine: str
+    routing: Routing
+    gate: ExpertGate
+
+    @property
+    def fuses_gate(self) -> bool:
+        return self.gate == ExpertGate(self.gate.activation) and self.gate.activation != "relu2"
+
+    def product(self, a: Rows, b: Tensor, bias: Tensor | None = None, adapter: GemmTerm | None = None) -> Tensor:
+        out = empty_matrix(a.values, a.length, b.shape[2])
+        m_grouped(self.engine, a, [(b, bias)], self.routing.groups, Epilogue("plain", [out]), adapter)
+        return out
+
+    def adapter_term(self, rows: Rows, inner: Tensor | None, outer: Tensor | None) -> GemmTerm | None:
+        """Returns the term (rows innerᵀ) outerᵀ of an adapter, with its first product computed."""
+        if inner is None or outer is None:
+            return None
+        return GemmTerm(self._replace(engine=_THIN_ENGINE).product(rows, inner.mT), outer.mT)
+
+    def backward_term(self, dy: Rows, layer: ExpertLayer) -> GemmTerm | None:
+        """Returns the adapter's share of the gradient of a layer's input."""
+        a, b = layer.lora_a, layer.lora_b
+        return None if a is None or b is None else self.adapter_term(dy, b.mT, a.mT)
+
+    def hidden(
+        self, x: Rows, layer: ExpertLayer, adapter: GemmTerm | None, saves: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        """Returns the hidden values, and the first GEMM's result if it `saves` that."""
+        weight, bias = layer.weight, layer.bias
+        width = weight.shape[1] // (1 if self.gate.layout == "none" else 2)
+        hidden = empty_matrix(x.values, x.length, width)
+        # The Hopper epilogue takes the two halves of a weight that is contiguous along K.
+        if not self.fuses_gate or weight.stride(2) != 1:
+            z = self.product(x, weight.mT, bias, adapter)
+            run_gate(z, hidden, self.routing, self.gate)
+            return hidden, z if saves else None
+        saved = empty_matrix(hidden, x.length, 2 * width) if saves else None
+        halves = [
+            (weight[:, at].mT, None if bias is None else bias[:, at]) for at in (slice(width), slice(width, None))
+        ]
+        epilogue = Epilogue(
+            "gate", [hidden, *(() if saved is None else saved.split(width, 1))], (), self.gate.activation
+        )
+        m_grouped(self.engine, x, halves, self.routing.groups, epilogue, adapter)
+        return hidden, saved
+
+    def through_gate(
+        self, dy: Rows, weight: Tensor, adapter: GemmTerm | None, z: Tensor, wants_hidden: bool
+    ) -> tuple[Tensor, Tensor | None, Tensor]:
+        """Returns z's gradient, the hidden values times their scores if wanted, and the scores' partial gradients."""
+        dz, width = empty_matrix(z, *z.shape), weight.shape[2]
+        if self.fuses_gate:
+            hidden = empty_matrix(z, len(z), width) if wants_hidden else None
+            outputs = [*dz.split(width, 1), *(() if hidden is None else (hidden,))]
+            epilogue = Epilogue("scored_gate_grad", outputs, z.split(width, 1), self.gate.activation)
+            epilogue = epilogue._replace(scores=self.routing.scores)
+            partials = m_grouped(self.engine, dy, [(weight, None)], self.routing.groups, epilogue, adapter)
+        else:
+            hidden = self.product(dy, weight, None, adapter)
+            partials = run_gate(z, hidden, self.routing, self.gate, dz)
+        partials = z.new_empty((0, 0), dtype=torch.float32) if partials is None else partials
+        return dz, hidden if wants_hidden else None, partials
+
+    def parameter_gradients(
+        self, layer: ExpertLayer, needs: Sequence[bool], dy: Rows, x: Any, reduced: Any, adapter: Any
+    ) -> Tensors:
+        """Returns the gradient of each of the layer's tensors. `reduced` is x lora_aᵀ, and `adapter` the backward term.
+
+        The last layer's dy is gathered and not yet weighted, so its x and `reduced` come with their scores applied.
+        """
+        (needs_weight, needs_bias, needs_a, needs_b), groups = needs, self.routing.groups
+        return (
+            k_grouped(self.engine, dy, x, groups, is_column_major(layer.weight)) if needs_weight else None,
+            expert_sums(dy, self.routing, is_weighted=dy.sources is not None) if needs_bias else None,
+            k_grouped(_THIN_ENGINE, x, Rows(adapter.a), groups).mT if needs_a else None,
+            k_grouped(_THIN_ENGINE, dy, Rows(reduced), groups) if needs_b else None,
+        )
+
 
 def moe_forward(x: Tensor, indices: Tensor, weights: Tensor, *rest: Any) -> Tensors:
-    """Returns the output, the first GEMM's result if it is saved, and the routing."""
-    w1, b1, w2, b2, options = rest
-    routing = route(indices, weights, len(w1))
-    hidden, z = _hidden(Rows(as_rows(x), routing.tokens), w1, _by_rows(b1), routing, options)
-    y = _product(options.engine, Rows(hidden), w2.mT, _by_rows(b2), routing)
+    """Returns the output, the first GEMM's result if it is saved, each adapter's first product, and the routing."""
+    (first, last), options = _layers_in(rest), rest[-1]
+    routing = route(indices, weights, len(first.weight))
+    gemms, rows = ExpertGemms(options.engine, routing, options.gate), Rows(as_rows(x), routing.tokens)
+    first_adapter = gemms.adapter_term(rows, first.lora_a, first.lora_b)
+    hidden, z = gemms.hidden(rows, first, first_adapter, options.saves_preactivation)
+    last_adapter = gemms.adapter_term(Rows(hidden), last.lora_a, last.lora_b)
+    y = gemms.product(Rows(hidden), last.weight.mT, last.bias, last_adapter)
     del hidden
-    out = combine(y, routing, x.shape[:-1], is_weighted=True)
-    return out, z if options.saves_preactivation else None, *routing.groups, *routing[1:]
-
-
-def _hidden(
-    x: Rows, w1: Tensor, b1: Tensor | None, routing: Routing, options: MoeOptions
-) -> tuple[Tensor, Tensor | None]:
-    gate, width = options.gate, w1.shape[1] // (1 if options.layout == "none" else 2)
-    hidden = empty_matrix(x.values, x.length, width)
-    # The Hopper epilogue takes the two halves of a weight that is contiguous along K.
-    if not _fits_an_epilogue(gate) or w1.stride(2) != 1:
-        z = _product(options.engine, x, w1.mT, b1, routing)
-        run_gate(z, hidden, routing, gate)
-        return hidden, z
-    saved = empty_matrix(hidden, x.length, 2 * width) if options.saves_preactivation else None
-    layers = [(w1[:, half].mT, None if b1 is None else b1[:, half]) for half in (slice(width), slice(width, None))]
-    outputs = [hidden, *(() if saved is None else saved.split(width, 1))]
-    m_grouped(options.engine, x, layers, routing.groups, Epilogue("gate", outputs, (), gate.activation))
-    return hidden, saved
+    reduced = (None if term is None else term.a for term in (first_adapter, last_adapter))
+    return combine(y, routing, x.shape[:-1], is_weighted=True), z, *reduced, *routing.groups, *routing[1:]
 
 
 def moe_backward(dout: Tensor, x: Tensor | None, indices: Tensor, weights: Tensor, *rest: Any) -> Tensors:
-    w1, w2, b2, z, ends, order, tokens, scores, rows, needs, options = rest
-    needs_x, _, needs_weights, needs_w1, needs_b1, needs_w2, needs_b2 = needs
-    engine, routing = options.engine, Routing(Groups(ends, order), tokens, scores, rows)
-    dy = Rows(as_rows(dout), tokens)
-    db2 = expert_sums(dy, routing, is_weighted=True) if needs_b2 else None
-    if z is None:
-        return *[None] * 6, db2
-    dz, scored_hidden, partials = _through_the_gate(dy, w2, z, routing, needs_w2, options)
-    dweights = score_gradients(partials, routing, weights, indices, dy.values, _by_rows(b2)) if needs_weights else None
-    dw2 = k_grouped(engine, dy, Rows(scored_hidden[0]), routing.groups, is_column_major(w2)) if needs_w2 else None
-    # The rows' gradients are freed before the larger weight's is allocated.
-    del scored_hidden
-    dx = combine(_product(engine, Rows(dz), w1, None, routing), routing, dout.shape[:-1], False) if needs_x else None
-    dw1 = None
-    if needs_w1 and x is not None:
-        dw1 = k_grouped(engine, Rows(dz), Rows(as_rows(x), tokens), routing.groups, is_column_major(w1))
-    return dx, None, dweights, dw1, expert_sums(Rows(dz), routing, is_weighted=False) if needs_b1 else None, dw2, db2
+    first, last = _layers_in(rest)
+    z, first_reduced, last_reduced, ends, order, tokens, scores, rows, needs, options = rest[8:]
+    (needs_x, _, needs_weights), first_needs, last_needs = needs[:3], needs[3:7], needs[7:]
+    routing, dy = Routing(Groups(ends, order), tokens, scores, rows), Rows(as_rows(dout), tokens)
+    gemms = ExpertGemms(options.engine, routing, options.gate)
+
+    adapter = gemms.backward_term(dy, last)
+    dz, hidden, partials = gemms.through_gate(dy, last.weight, adapter, z, last_needs[0] or last_needs[2])
+    dweights = score_gradients(partials, routing, weights, indices, dy.values, last.bias) if needs_weights else None
+    scored = (last_reduced * scores[:, None]).to(z.dtype) if last_needs[3] else None
+    last_grads = gemms.parameter_gradients(
+        last, last_needs, dy, None if hidden is None else Rows(hidden), scored, adapter
+    )
+    del hidden
+
+    # The gradient of x's rows is freed before that of the larger weight is allocated.
+    adapter, dx = gemms.backward_term(Rows(dz), first), None
+    if needs_x:
+        dx = combine(gemms.product(Rows(dz), first.weight, None, adapter), routing, dout.shape[:-1], is_weighted=False)
+    gathered = None if x is None else Rows(as_rows(x), tokens)
+    first_grads = gemms.parameter_gradients(first, first_needs, Rows(dz), gathered, first_reduced, adapter)
+    return dx, None, dweights, *first_grads, *last_grads
 
 
-def _through_the_gate(
-    dy: Rows, w2: Tensor, z: Tensor, routing: Routing, wants_hidden: bool, options: MoeOptions
-) -> tuple[Tensor, Sequence[Tensor], Tensor]:
-    """Returns the gradient of z, the hidden values times their scores if wanted, and the scores' partial gradients."""
-    dz, width = empty_matrix(z, *z.shape), w2.shape[2]
-    if _fits_an_epilogue(options.gate):
-        hidden = [empty_matrix(z, len(z), width)] if wants_hidden else []
-        outputs, inputs = [*dz.split(width, 1), *hidden], z.split(width, 1)
-        epilogue = Epilogue("scored_gate_grad", outputs, inputs, options.activation, scores=routing.scores)
-        partials = m_grouped(options.engine, dy, [(w2, None)], routing.groups, epilogue)
-    else:
-        hidden = [_product(options.engine, dy, w2, None, routing)]
-        partials = run_gate(z, hidden[0], routing, options.gate, dz)
-    return dz, hidden[:wants_hidden], z.new_empty((0, 0), dtype=torch.float32) if partials is None else partials
-
-
-def _product(engine: str, a: Rows, b: Tensor, bias: Tensor | None, routing: Routing) -> Tensor:
-    out = empty_matrix(a.values, a.length, b.shape[2])
-    m_grouped(engine, a, [(b, bias)], routing.groups, Epilogue("plain", [out]))
-    return out
-
-
-def _fits_an_epilogue(gate: ExpertGate) -> bool:
-    return gate == ExpertGate(gate.activation) and gate.activation != "relu2"
-
-
-def _by_rows(bias: Tensor | None) -> Tensor | None:
-    return None if bias is None else as_rows(bias)
+def _layers_in(tensors: Sequence[Any]) -> list[ExpertLayer]:
+    layers = ExpertLayer(*tensors[:4]), ExpertLayer(*tensors[4:8])
+    return [layer._replace(bias=None if layer.bias is None else as_rows(layer.bias)) for layer in layers]

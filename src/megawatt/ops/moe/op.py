@@ -5,7 +5,7 @@ from torch import Tensor
 from megawatt.ops.gate.reference import ACTIVATIONS
 from megawatt.ops.matmul.grouped.engines import GroupedWork, backends
 from megawatt.ops.moe import reference
-from megawatt.ops.moe.options import ExpertGate, MoeOptions
+from megawatt.ops.moe.options import ExpertGate, ExpertLayer, MoeOptions
 from megawatt.ops.precision import cast_for_matmul
 from megawatt.ops.validate import INDEX_DTYPES, check_choice, check_number, check_tensor
 from megawatt.runtime.autograd import KernelOp, Tensors, needs_gradient
@@ -51,20 +51,13 @@ def moe(
     if up_offset and gate is None:
         raise ValueError("up_offset needs an up projection, and gate is None")
     form = ExpertGate(activation or "identity", gate or "none", limit, alpha, up_offset)
-    return experts(x, indices, weights, w_gate_up, b_gate_up, w_down, b_down, form)
+    return experts(x, indices, weights, ExpertLayer(w_gate_up, b_gate_up), ExpertLayer(w_down, b_down), form)
 
 
 def experts(
-    x: Tensor,
-    indices: Tensor,
-    weights: Tensor,
-    w1: Tensor,
-    b1: Tensor | None,
-    w2: Tensor,
-    b2: Tensor | None,
-    gate: ExpertGate,
+    x: Tensor, indices: Tensor, weights: Tensor, first: ExpertLayer, last: ExpertLayer, gate: ExpertGate
 ) -> Tensor:
-    x, w1, b1, w2, b2 = map(cast_for_matmul, (x, w1, b1, w2, b2))
+    x, first, last = cast_for_matmul(x), *(ExpertLayer(*map(cast_for_matmul, layer)) for layer in (first, last))
     check_tensor("x", x, min_dims=1)
     check_tensor("indices", indices, same_device_as=x, dtypes=INDEX_DTYPES)
     if indices.ndim != x.ndim or indices.shape[:-1] != x.shape[:-1]:
@@ -72,51 +65,46 @@ def experts(
     if indices.numel() > _MAX_PAIRS:
         raise ValueError(f"indices must have at most {_MAX_PAIRS:,} elements, got {indices.numel():,}")
     check_tensor("weights", weights, same_device_as=x, shape=indices.shape)
-    _check_experts("w_gate_up", w1, "b_gate_up", b1, x, None, x.shape[-1])
-    parts = 1 if gate.layout == "none" else 2
-    if w1.shape[1] % parts:
-        raise ValueError(f"w_gate_up must have shape [E, 2H, N], got {list(w1.shape)}")
-    _check_experts("w_down", w2, "b_down", b2, x, len(w1), w1.shape[1] // parts)
-    tensors = x, indices, weights, w1, b1, w2, b2
-    out: Tensor = _moe(GroupedWork(tensors, (x.shape[-1], *w2.shape[1:])), *tensors, gate)
+    _check_layer("gate_up", first, x, None, x.shape[-1])
+    (count, rows, _), parts = first.weight.shape, 1 if gate.layout == "none" else 2
+    if rows % parts:
+        raise ValueError(f"w_gate_up must have shape [E, 2H, N], got {list(first.weight.shape)}")
+    _check_layer("down", last, x, count, rows // parts)
+    work = GroupedWork((x, indices, weights, *first, *last), (x.shape[-1], *last.weight.shape[1:]))
+    out: Tensor = _moe(work, x, indices, weights, first, last, gate)
     return out
 
 
-def _check_experts(
-    name: str, weight: Tensor, bias_name: str, bias: Tensor | None, x: Tensor, count: int | None, width: int
-) -> None:
-    check_tensor(name, weight, same_device_as=x, dtypes=(x.dtype,))
+def _check_layer(name: str, layer: ExpertLayer, x: Tensor, count: int | None, width: int) -> None:
+    weight, bias, lora_a, lora_b = layer
+    check_tensor(f"w_{name}", weight, same_device_as=x, dtypes=(x.dtype,))
     if weight.ndim != 3 or weight.shape[2] != width or (count is not None and len(weight) != count):
-        raise ValueError(
-            f"{name} must have shape [{'E' if count is None else count}, out, {width}], got {list(weight.shape)}"
-        )
+        wanted = f"[{'E' if count is None else count}, out, {width}]"
+        raise ValueError(f"w_{name} must have shape {wanted}, got {list(weight.shape)}")
     if not weight.numel():
-        raise ValueError(f"{name} must not be empty, got shape {list(weight.shape)}")
+        raise ValueError(f"w_{name} must not be empty, got shape {list(weight.shape)}")
     if bias is not None:
-        check_tensor(bias_name, bias, same_device_as=x, shape=weight.shape[:2], dtypes=(x.dtype,))
+        check_tensor(f"b_{name}", bias, same_device_as=x, shape=weight.shape[:2], dtypes=(x.dtype,))
+    if lora_a is not None:
+        rank = lora_a.shape[1]
+        check_tensor("lora_a", lora_a, same_device_as=x, shape=(len(weight), rank, width), dtypes=(x.dtype,))
+        check_tensor("lora_b", lora_b, same_device_as=x, shape=(*weight.shape[:2], rank), dtypes=(x.dtype,))
 
 
 def _keep(inputs: Tensors, results: Tensors, options: MoeOptions) -> Tensors:
-    x, indices, weights, w1, _, w2, b2 = inputs
-    return x if options.saves_input else None, indices, weights, w1, w2, b2, *results[1:]
+    return inputs[0] if options.saves_input else None, *inputs[1:], *results[1:]
 
 
-_kernel = KernelOp("megawatt.ops.moe.launchers:moe", MoeOptions, inputs=7, outputs=1, extras=6, keep=_keep)
+_kernel = KernelOp(
+    "megawatt.ops.moe.launchers:moe", MoeOptions, inputs=11, outputs=1, extras=8, keep=_keep, recomputes=True
+)
 
 
 def _run(
-    engine: str,
-    x: Tensor,
-    indices: Tensor,
-    weights: Tensor,
-    w1: Tensor,
-    b1: Tensor | None,
-    w2: Tensor,
-    b2: Tensor | None,
-    gate: ExpertGate,
+    engine: str, x: Tensor, indices: Tensor, weights: Tensor, first: ExpertLayer, last: ExpertLayer, gate: ExpertGate
 ) -> Tensor:
-    options = MoeOptions(engine, needs_gradient(w1), needs_gradient(x, weights, w1, b1, w2), *gate)
-    out: Tensor = _kernel(x, indices, weights, w1, b1, w2, b2, options)[0]
+    saves_input, trains = needs_gradient(first.weight, first.lora_a), needs_gradient(x, weights, *first, *last)
+    out: Tensor = _kernel(x, indices, weights, *first, *last, MoeOptions(engine, saves_input, trains, *gate))[0]
     return out
 
 

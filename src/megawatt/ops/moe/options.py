@@ -1,6 +1,17 @@
-"""The scalar options of the experts."""
+"""The layers and the scalar options of the experts."""
 
 from typing import NamedTuple
+
+from torch import Tensor
+
+
+class ExpertLayer(NamedTuple):
+    """One linear layer of every expert. With an adapter, its weight is `weight + lora_b @ lora_a`."""
+
+    weight: Tensor  # [E, out, in]
+    bias: Tensor | None = None  # [E, out]
+    lora_a: Tensor | None = None  # [E, rank, in]
+    lora_b: Tensor | None = None  # [E, out, rank]
 
 
 class ExpertGate(NamedTuple):

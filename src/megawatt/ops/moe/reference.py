@@ -1,13 +1,14 @@
 """The experts in plain PyTorch."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from megawatt.ops.gate import reference as gates
-from megawatt.ops.moe.options import ExpertGate
+from megawatt.ops.moe.options import ExpertGate, ExpertLayer
 from megawatt.ops.precision import matmul_dtype
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -32,29 +33,30 @@ def moe(
     up_offset: float = 0.0,
 ) -> Tensor:
     form = ExpertGate(activation or "identity", gate or "none", limit, alpha, up_offset)
-    return experts(x, indices, weights, w_gate_up, b_gate_up, w_down, b_down, form)
+    return experts(x, indices, weights, ExpertLayer(w_gate_up, b_gate_up), ExpertLayer(w_down, b_down), form)
 
 
 def experts(
-    x: Tensor,
-    indices: Tensor,
-    weights: Tensor,
-    w1: Tensor,
-    b1: Tensor | None,
-    w2: Tensor,
-    b2: Tensor | None,
-    gate: ExpertGate,
+    x: Tensor, indices: Tensor, weights: Tensor, first: ExpertLayer, last: ExpertLayer, gate: ExpertGate
 ) -> Tensor:
-    top_k, tokens = indices.shape[-1], x.reshape(x.shape[:-1].numel(), x.shape[-1])
-    unbound = ([None] * len(w1) if each is None else each.unbind() for each in (w1, b1, w2, b2))
+    top_k, tokens, w2 = indices.shape[-1], x.reshape(x.shape[:-1].numel(), x.shape[-1]), last.weight
     pairs, results = [], []
-    for expert, (w_in, b_in, w_out, b_out) in enumerate(zip(*unbound, strict=True)):
+    for expert, (own_first, own_last) in enumerate(zip(_by_expert(first), _by_expert(last), strict=True)):
         pairs.append(own := (indices.flatten() == expert).nonzero()[:, 0])
-        hidden = gated(F.linear(tokens[own // top_k], w_in, b_in), gate)
-        results.append(F.linear(hidden, w_out, b_out) * weights.flatten()[own, None])
+        hidden = gated(_linear(tokens[own // top_k], *own_first), gate)
+        results.append(_linear(hidden, *own_last) * weights.flatten()[own, None])
     weighted = torch.cat(results)
     by_pair = weighted.new_zeros(indices.numel(), w2.shape[1]).index_copy(0, torch.cat(pairs), weighted)
     return by_pair.view(*indices.shape, w2.shape[1]).sum(-2).to(matmul_dtype(x))
+
+
+def _by_expert(layer: ExpertLayer) -> Iterator[tuple[Any, ...]]:
+    return zip(*([None] * len(layer.weight) if x is None else x.unbind() for x in layer), strict=True)
+
+
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None, lora_a: Tensor | None, lora_b: Tensor) -> Tensor:
+    y = F.linear(x, weight, bias)
+    return y if lora_a is None else y + F.linear(F.linear(x, lora_a), lora_b)
 
 
 def gated(z: Tensor, gate: ExpertGate) -> Tensor:

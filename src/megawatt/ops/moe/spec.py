@@ -17,6 +17,7 @@ from megawatt.ops.moe.options import ExpertGate
 from megawatt.ops.spec import Case, Cost, Inputs, Peer, RandomTensor, Spec, fixed, normal, size_of, uniform
 
 GPT_OSS: dict[str, Any] = {"gate": "interleaved", "limit": 7.0, "alpha": 1.702, "up_offset": 1.0}
+_OFTEN_CLAMPED: dict[str, Any] = GPT_OSS | {"limit": 1.5}
 
 
 def choices(tokens: Sequence[int], top_k: int, experts: int, favoured: int = 0, remote: int = 0) -> RandomTensor:
@@ -106,7 +107,7 @@ SPECS = [
         reference.moe,
         samples=[
             moe_case("", (2, 9), 24, 16, 2, 5),
-            moe_case("as gpt-oss", (37,), 16, 24, 3, 4, biased=True, transposed=True, **dict(GPT_OSS, limit=1.5)),
+            moe_case("as gpt-oss", (37,), 16, 24, 3, 4, biased=True, transposed=True, **_OFTEN_CLAMPED),
             moe_case("odd sizes", (70,), 13, 35, 2, 3, biased=True, activation="gelu_tanh"),
             moe_case("no gate", (19,), 16, 40, 1, 6, gate=None, activation="relu2"),
             moe_case("clamped halves", (19,), 16, 8, 2, 2, limit=1.0),

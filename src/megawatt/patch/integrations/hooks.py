@@ -19,6 +19,15 @@ def forward_slot(module: nn.Module) -> str:
     return "_old_forward" if is_offloaded(module) and "_old_forward" in vars(module) else "forward"
 
 
+def forward_within_parallelism(module: nn.Module) -> Any:
+    """Returns the cell through which transformers' wrapper of a sharded module calls the class's forward, or None."""
+    wrapper: Any = vars(module).get("forward")
+    if not getattr(wrapper, "__module__", "").startswith("transformers.") or wrapper.__name__ != "tp_forward":
+        return None
+    cell = dict(zip(wrapper.__code__.co_freevars, wrapper.__closure__, strict=True)).get("original_forward")
+    return cell if cell is not None and cell.cell_contents == type(module).forward.__get__(module) else None
+
+
 def is_offloaded(module: nn.Module) -> bool:
     return "_hf_hook" in vars(module)
 

@@ -29,6 +29,11 @@ def is_adapted(layer: Any) -> bool:
     return type(layer).__module__.startswith("peft.") and "base_layer" in layer._modules
 
 
+def is_parameter_wrapper(layer: Any) -> bool:
+    """Returns whether `layer` is PEFT's LoRA on one parameter of a module, as `target_parameters` makes."""
+    return (type(layer).__name__, type(layer).__module__) == ("ParamWrapper", "peft.tuners.lora.layer")
+
+
 def why_adapter_is_stock(layer: Any) -> str | None:
     if (name := f"{type(layer).__module__}.{type(layer).__name__}") not in _LORA_LAYERS:
         return f"it is a {name}, and only LoRA and DoRA are fused"

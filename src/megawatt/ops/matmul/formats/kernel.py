@@ -18,8 +18,14 @@ _VECTORS_PER_PROGRAM = 512
 
 @triton.jit
 def _look_up(table_ptr, words, AT: tl.constexpr):
-    """Returns element AT of each little-endian word, whose bytes have their first element in the high bits."""
-    return tl.load(table_ptr + ((words >> (4 * (AT ^ 1))) & 15))
+    """Returns element AT of each little-endian word. With no table it is e2m1, which is decoded by way of fp16."""
+    if table_ptr is None:
+        bits = words >> (4 * AT)
+        return (((bits & 8) << 12) | ((bits & 7) << 9)).to(tl.uint16).to(tl.float16, bitcast=True).to(
+            tl.float32
+        ) * 16384
+    else:
+        return tl.load(table_ptr + ((words >> (4 * (AT ^ 1))) & 15))
 
 
 @triton.jit
@@ -50,7 +56,10 @@ def dequantize_4bit_kernel(
             words |= pairs.to(tl.int32) << (8 * at)
 
     blocks = vectors.to(tl.uint64) // (BLOCK // _VECTOR)
-    if codes_ptr is None:
+    if table_ptr is None:
+        exponents = tl.load(scales_ptr + blocks, vector_mask, 0).to(tl.int32)
+        scales = tl.maximum(exponents << 23, 1 << 22).to(tl.float32, bitcast=True)  # the least is subnormal
+    elif codes_ptr is None:
         scales = tl.load(scales_ptr + blocks, vector_mask, 0).to(tl.float32)
     else:
         codes = tl.load(codes_ptr + blocks, vector_mask, 0).to(tl.int32)
@@ -99,11 +108,11 @@ def dequantize_8bit_kernel(
 def dequantize(*fields: Any) -> tuple[Tensor]:
     """Takes the fields of a QuantizedWeight one by one, since a launch plan looks for tensors among its arguments."""
     weight = QuantizedWeight._make(flat(x) if isinstance(x, Tensor) else x for x in fields)
-    rows, cols, block, dtype = weight.format
+    rows, cols, block, dtype, is_mxfp4 = weight.format
     out, count, values = weight.scales.new_empty((rows, cols), dtype=dtype), rows * cols, weight.values
     grid = (ceil_div(count, _VECTORS_PER_PROGRAM * _VECTOR.value),)
     constants = {"BLOCK": block, "VECTORS": _VECTORS_PER_PROGRAM}
-    if weight.table is None:
+    if weight.table is None and not is_mxfp4:
         values = values if values.dtype == torch.int8 else values.view(torch.uint8)
         launch(dequantize_8bit_kernel, grid, values, weight.scales, weight.zero_points, out, count, **constants)
         return (out,)

@@ -3,13 +3,16 @@
 import torch
 from torch import Tensor
 
-from megawatt.ops.matmul.formats.weight import NESTED_BLOCK, QuantizedWeight, flat
+from megawatt.ops.matmul.formats.weight import NESTED_BLOCK, QuantizedWeight, flat, table_of
 
 
 def dequantize(weight: QuantizedWeight) -> Tensor:
-    rows, cols, block, dtype = weight.format
+    rows, cols, block, dtype, is_mxfp4 = weight.format
     count, scales = rows * cols, weight.scales.float()
-    if weight.table is None:
+    if is_mxfp4:
+        pairs, scales = flat(weight.values), (scales - 127).exp2()
+        values = table_of("e2m1", pairs.device)[torch.stack((pairs & 15, pairs >> 4), 1).flatten().int()]
+    elif weight.table is None:
         values = flat(weight.values).float()
     else:
         pairs = flat(weight.values).view(torch.uint8)

@@ -8,6 +8,7 @@ from torch import Tensor
 NESTED_BLOCK = 256  # quantised scales that share one scale
 
 _FP4_MAGNITUDES = (0, 1 / 192, 2 / 3, 1, 1 / 3, 1 / 2, 1 / 6, 1 / 4)
+_E2M1_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 _TABLES = {
     # The quantiles of a normal distribution, from QLoRA (Dettmers et al., 2023).
     "nf4": (
@@ -16,6 +17,7 @@ _TABLES = {
         0.24611230194568634, 0.33791524171829224, 0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0,
     ),
     "fp4": (*_FP4_MAGNITUDES, *(-magnitude for magnitude in _FP4_MAGNITUDES)),
+    "e2m1": (*_E2M1_MAGNITUDES, *(-magnitude for magnitude in _E2M1_MAGNITUDES)),
 }  # fmt: skip
 
 
@@ -24,6 +26,7 @@ class WeightFormat(NamedTuple):
     cols: int
     block: int  # consecutive elements, in row-major order, that share a scale
     dtype: torch.dtype  # in which the GEMM takes the weight
+    is_mxfp4: bool = False
 
 
 class QuantizedWeight(NamedTuple):
@@ -32,6 +35,8 @@ class QuantizedWeight(NamedTuple):
     With a `table`, each byte of `values` holds two indices into it, the first in the high bits, whatever the tensor's
     dtype. Without, `values` are int8 or e4m3. With `scale_codes` the scales are nested: a block's scale is
     `scale_table[its code] * the scale of its NESTED_BLOCK codes + scale_offset`.
+
+    In MXFP4 a byte holds two e2m1 values, the first in the low bits, and a scale is a byte: its exponent plus 127.
     """
 
     format: WeightFormat
@@ -45,7 +50,7 @@ class QuantizedWeight(NamedTuple):
 
 
 def table_of(name: str, device: torch.device) -> Tensor:
-    """Returns the 16 values of "nf4" or "fp4"."""
+    """Returns the 16 values of "nf4", "fp4" or "e2m1"."""
     return torch.tensor(_TABLES[name], dtype=torch.float32, device=device)
 
 

@@ -20,20 +20,22 @@ def m_grouped(
     layers: Sequence[tuple[Tensor, Tensor | None]],
     groups: Groups,
     epilogue: Epilogue,
+    adapter: GemmTerm | None = None,
     zeroes_rest: bool = False,
 ) -> Tensor | None:
     """Fills the epilogue's outputs from each group's rows of `a` times its matrix [K, N] of each layer, plus its bias.
 
-    The rows past the last group stay uninitialised, unless `zeroes_rest`. Returns the epilogue's partial sums, if any.
+    An `adapter` adds its a [rows, rank] times its b [E, rank, N], where N spans all the layers. The rows past the last
+    group stay uninitialised, unless `zeroes_rest`. Returns the epilogue's partial sums, if any.
     """
     if launches_skipped.value or not epilogue.outputs[0].numel():
         return None
     if not a.values.shape[1]:
         epilogue.outputs[0].zero_()
         return None
-    _count_flops(groups, sum(b.shape[1:].numel() for b, _ in layers), a.values)
     terms = [GemmTerm(a.values, *layer) for layer in layers]
-    partials: Tensor | None = _module_of(engine).run_m_grouped(terms, a.sources, groups, epilogue, zeroes_rest)
+    _count_flops(groups, sum(term.b.shape[1:].numel() for term in (*terms, adapter) if term), a.values)
+    partials: Tensor | None = _module_of(engine).run_m_grouped(terms, a.sources, adapter, groups, epilogue, zeroes_rest)
     return partials
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from megawatt.ops.matmul.configs import grouped_tiles
 from megawatt.ops.matmul.gemm import Epilogue, GemmTerm, Groups, Rows
-from megawatt.ops.matmul.kernel.align import is_transposed
+from megawatt.ops.matmul.kernel.align import aligned, is_transposed
 from megawatt.ops.matmul.kernel.epilogues import (
     OutputTileIndex,
     compute_epilogue,
@@ -78,14 +78,15 @@ def _find_group(
 
 @triton.jit(do_not_specialize=["m", "a_rows"])
 def m_grouped_gemm_kernel(
-    ends_ptr, index_ptr, a, all_b, biases, outputs, inputs, scored, stride_bias, groups, a_rows, m, n, k,
+    ends_ptr, index_ptr, a, all_b, biases, adapter, outputs, inputs, scored,
+    stride_bias, groups, a_rows, m, n, k, rank,
     KIND: tl.constexpr, ACTIVATION: tl.constexpr, ZEROES_REST: tl.constexpr, B_TRANSPOSED: tl.constexpr,
     PRECISION: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, GROUPS: tl.constexpr,
 ):  # fmt: skip
     """A program owns one [BLOCK_M, BLOCK_N] tile of one group's rows, and runs the dense main loop on that group's B.
 
     As in ScatterMoE, the rows of A are gathered as they are loaded. With ZEROES_REST, the rows past the last group are
-    one more, with no K steps.
+    one more, with no K steps. An `adapter` is a second term: an A that is not gathered, and a B for each of `all_b`.
     """
     tiles_n = tl.cdiv(n, BLOCK_N)
     group, begin, end, tile_id = _find_group(
@@ -95,9 +96,8 @@ def m_grouped_gemm_kernel(
         return
     tile_m, tile_n = rasterise(tile_id, tl.cdiv(end - begin, BLOCK_M), tiles_n)
     rows, cols = begin + tile_m * BLOCK_M + tl.arange(0, BLOCK_M), tile_n * BLOCK_N + tl.arange(0, BLOCK_N)
-    sources = tl.minimum(rows, end - 1)
-    if index_ptr is not None:
-        sources = tl.load(index_ptr + sources)
+    own_rows = tl.minimum(rows, end - 1)
+    sources = own_rows if index_ptr is None else tl.load(index_ptr + own_rows)
     a_index, b_index = OperandTileIndex(0, sources, a_rows), OperandTileIndex(group, cols, n)
     own_biases = ()
     for term in tl.static_range(len(biases)):
@@ -107,6 +107,11 @@ def m_grouped_gemm_kernel(
         accs, a, all_b[0], all_b[1] if KIND == "gate" else (), tl.where(group < groups, k, 0) if ZEROES_REST else k,
         a_index, b_index, 0, 1, False, B_TRANSPOSED, PRECISION, BLOCK_K,
     )  # fmt: skip
+    if len(adapter) > 0:
+        accs = main_loop(
+            accs, adapter[0], adapter[1], adapter[2] if KIND == "gate" else (), rank,
+            OperandTileIndex(0, own_rows, m), b_index, 0, 1, False, False, PRECISION, BLOCK_K,
+        )  # fmt: skip
 
     tile = OutputTileIndex(0, rows[:, None], cols[None, :], (rows < end)[:, None] & (cols < n)[None, :])
     if KIND == "scored_gate_grad":
@@ -122,20 +127,27 @@ def m_grouped_gemm_kernel(
 
 
 def run_m_grouped(
-    terms: Sequence[GemmTerm], index: Tensor | None, groups: Groups, epilogue: Epilogue, zeroes_rest: bool
+    terms: Sequence[GemmTerm],
+    index: Tensor | None,
+    adapter: GemmTerm | None,
+    groups: Groups,
+    epilogue: Epilogue,
+    zeroes_rest: bool,
 ) -> Tensor | None:
     first, (m, n), count = terms[0], epilogue.outputs[0].shape, len(groups.ends)
     tiles = grouped_tiles(first.a, m // count, n, first.a.shape[1], epilogue.kind)
     tiles_n, b_transposed = ceil_div(n, tiles.cols), not is_transposed(first.b)
     partials = None if epilogue.scores is None else first.a.new_empty((tiles_n, m), dtype=torch.float32)
+    factors = () if adapter is None else (adapter.a, *aligned(adapter.b.mT).split(n, 1))
     launch(
         m_grouped_gemm_kernel, ((m // tiles.rows + min(count + 1, m)) * tiles_n,),
         groups.ends, index, operand_args(first.a, None),
         tuple(operand_args(term.b if b_transposed else term.b.mT, None) for term in terms),
-        tuple(term.bias for term in terms if term.bias is not None),
+        tuple(term.bias for term in terms if term.bias is not None), tuple(operand_args(x, None) for x in factors),
         matrix_args(epilogue.outputs), matrix_args(epilogue.inputs),
         () if partials is None else (epilogue.scores, partials),
         0 if first.bias is None else first.bias.stride(0), count, len(first.a), m, n, first.a.shape[1],
+        0 if adapter is None else adapter.a.shape[1],
         KIND=epilogue.kind, ACTIVATION=epilogue.activation, ZEROES_REST=zeroes_rest, B_TRANSPOSED=b_transposed,
         PRECISION=dot_precision(first.a.dtype), GROUPS=next_power_of_two(count + 1), **tiles.constants(),
     )  # fmt: skip

@@ -15,7 +15,7 @@ from megawatt.runtime.arithmetic import ceil_div
 from megawatt.runtime.device import device_info
 
 # The layout of `GroupedParams`, after its tensor maps.
-_PARAMS = struct.Struct(f"{PARAMS.format}{-PARAMS.size % 64}x" + "PIi" * 2 + "3P4i")
+_PARAMS = struct.Struct(f"{PARAMS.format}{-PARAMS.size % 64}x" + "PIi" * 2 + "3P5i")
 _BAND_ROWS = 2048
 _WIDE, _PINGPONG = HopperGemmTiles(64, 256, False, 1), HopperGemmTiles(128, 192, True, 1)
 
@@ -32,7 +32,12 @@ def tiles_for(cols: int, group_k: float | None = None) -> HopperGemmTiles:
 
 
 def run_m_grouped(
-    terms: Sequence[GemmTerm], index: Tensor | None, groups: Groups, epilogue: Epilogue, zeroes_rest: bool
+    terms: Sequence[GemmTerm],
+    index: Tensor | None,
+    adapter: GemmTerm | None,
+    groups: Groups,
+    epilogue: Epilogue,
+    zeroes_rest: bool,
 ) -> Tensor | None:
     first, outputs, gated = terms[0], epilogue.outputs, epilogue.kind == "gate"
     a, (rows, cols), k = aligned(first.a), outputs[0].shape, first.a.shape[1]
@@ -44,15 +49,20 @@ def run_m_grouped(
     tile_cols = tiles.cols // len(terms)
     tiles_n = ceil_div(cols, tile_cols)
     partials = None if epilogue.scores is None else a.new_empty((tiles_n, rows), dtype=torch.float32)
+    a_box, b_box = (64, tiles.tile_rows), (64, 64 if b_transposed else tile_cols)
+    factors = [] if adapter is None else [aligned(adapter.a), aligned(adapter.b if b_transposed else adapter.b.mT)]
     maps = (
-        *tensor_maps([a] * (index is None), (64, tiles.tile_rows), MAX_TERMS),
-        *tensor_maps([_with_batch_stride(b) for b in all_b], (64, 64 if b_transposed else tile_cols), MAX_TERMS),
+        *tensor_maps([a] * (index is None), a_box, 1),
+        *tensor_maps(factors[:1], a_box, 2),
+        *tensor_maps([_with_batch_stride(b) for b in all_b], b_box, 2),
+        *tensor_maps([_with_batch_stride(b) for b in factors[1:]], b_box, 1),
         *tensor_maps(outputs, (32, 16), 3),
         *tensor_maps(epilogue.inputs, (32, 16), 2),
     )
     fields = _gemm_fields(outputs, [term.bias for term in terms], tiles, ceil_div(k, 64), (epilogue.scores, partials))
     stride_bias = 0 if first.bias is None else first.bias.stride(0)
-    fields += *_row_source(a), None, 0, 0, *groups, index, len(groups.ends), rows, stride_bias, zeroes_rest
+    fields += *_row_source(a), None, 0, 0, *groups, index, len(groups.ends), rows, stride_bias
+    fields += 0 if adapter is None else ceil_div(adapter.a.shape[1], 64), zeroes_rest
     max_tiles = (rows // tiles.tile_rows + len(groups.ends) + 1) * tiles_n
     kernel_for(variant, tiles).run(min(max_tiles, device_info(a).sm_count), _PARAMS, fields, maps)
     return partials
@@ -69,7 +79,7 @@ def run_k_grouped(a: Rows, b: Rows, groups: Groups, out: Tensor) -> None:
         *tensor_maps([out], (32, 16), 5),
     )
     fields, index = _gemm_fields([out], [], tiles, 0, (None, None)), b.sources if a.sources is None else a.sources
-    fields += *_row_source(a_values), *_row_source(b_values), *groups, index, count, a.length, 0, 0
+    fields += *_row_source(a_values), *_row_source(b_values), *groups, index, count, a.length, 0, 0, 0
     kernel_for(variant, tiles).run(
         min(count * _tile_count(out, tiles), device_info(out).sm_count), _PARAMS, fields, maps
     )

@@ -4,8 +4,8 @@
 // its own B. If K_GROUPED, the rows are K, and each group has its own output, as a weight's gradient does.
 //
 // TMA cannot gather, so a whole producer warpgroup copies gathered rows with cp.async, into TMA's swizzled layout. It
-// also copies the last K step of a group, whose rows past the end must be zeros. Blocks form no clusters, which would
-// double the rows that a group's last tile wastes.
+// also copies the last K step of a group, whose rows past the end must be zeros. An adapter's term is further K steps,
+// from a[1] and b[2]. Blocks form no clusters, which would double the rows that a group's last tile wastes.
 #include "main_loop.cuh"
 
 static_assert(CLUSTER == 1 && !FP8 && (!K_GROUPED || (A_TRANSPOSED && B_TRANSPOSED)));
@@ -23,7 +23,7 @@ struct GroupedParams {
   GemmParams gemm;
   RowSource a, b;
   const int *ends, *order, *index;
-  int groups, rows, stride_bias;
+  int groups, rows, stride_bias, adapter_steps;
   int zeroes_rest;  // the rows past the last group are one more, with no K steps
 };
 
@@ -58,7 +58,7 @@ class GroupedScheduler {
       }
       rasterise(unit, tile, u32(end - begin + TILE_ROWS - 1) / TILE_ROWS, tiles_n, params.gemm.group_m);
       unit.batch = group, unit.row += begin, unit.end = end, unit.bias_offset = group * params.stride_bias;
-      unit.steps = group < params.groups ? term.steps : 0;
+      unit.steps = group < params.groups ? term.steps + params.adapter_steps : 0;
     }
     return true;
   }
@@ -103,10 +103,11 @@ DEVICE void load_indices(const int* index, int first, int end, int (&rows)[PASSE
 
 DEVICE void produce_m_grouped(
     const GroupedParams& params, const GroupedUnit& unit, const GemmPipeline& pipeline, PipelineState<STAGES>& state) {
+  const int own_k = unit.steps ? (unit.steps - params.adapter_steps) * BLOCK_K : 0;
   int rows[TILE_ROWS / 16];
   if constexpr (GATHERS_A) load_indices(params.index, unit.row, unit.end, rows);
 #pragma unroll 1
-  for (int k = 0; k < unit.steps * BLOCK_K; k += BLOCK_K, state.next()) {
+  for (int k = 0; k < own_k; k += BLOCK_K, state.next()) {
     const Barrier ready = pipeline.ready[state.stage];
     const u32 a = pipeline.a(state.stage), b = pipeline.b(state.stage);
     pipeline.empty[state.stage].wait(state.phase ^ 1);
@@ -124,6 +125,21 @@ DEVICE void produce_m_grouped(
         copy_async(a, pass, first + u64(u32(rows[pass])) * params.a.stride, k + own_col() < params.a.width);
       ready.arrive_after_copies();
     }
+  }
+#pragma unroll 1
+  for (int k = 0; own_k + k < unit.steps * BLOCK_K; k += BLOCK_K, state.next()) {
+    const Barrier ready = pipeline.ready[state.stage];
+    const u32 b = pipeline.b(state.stage);
+    const TensorMap& factor = params.gemm.b[2];
+    pipeline.empty[state.stage].wait(state.phase ^ 1);
+    if (warp() == 8 && elect_one()) {
+      ready.expect(STAGE_BYTES);
+      params.gemm.a[1].load(pipeline.a(state.stage), ready, {k, unit.row, 0});
+      if constexpr (B_TRANSPOSED) load_transposed<COLS>(factor, b, ready, {unit.col, k, unit.batch});
+      else factor.load(b, ready, {k, unit.col, unit.batch});
+      if constexpr (GATED) factor.load(b + TILE_COLS * 128, ready, {k, params.gemm.terms[0].cols + unit.col, unit.batch});
+    }
+    if constexpr (GATHERS_A) ready.arrive_after_copies();
   }
 }
 

@@ -18,11 +18,16 @@ from megawatt.graph import monitor
 from megawatt.graph.origin import is_library
 from megawatt.graph.rules.experts import gate_between
 from megawatt.graph.tracer import Tracer
+from megawatt.ops.matmul.formats.op import dequantize
+from megawatt.ops.matmul.formats.weight import QuantizedWeight
 from megawatt.ops.moe.op import experts
-from megawatt.ops.moe.options import ExpertGate
+from megawatt.ops.moe.options import ExpertGate, ExpertLayer
 from megawatt.ops.precision import matmul_dtype
-from megawatt.patch.base import Findings, Patch, each_module, is_plain, require_class_forward
+from megawatt.patch.base import Findings, Patch, each_module, is_plain, record_of, require_class_forward
 from megawatt.patch.fused import FusedPatch
+from megawatt.patch.integrations import hooks
+from megawatt.patch.integrations.layers import is_parameter_wrapper
+from megawatt.patch.integrations.quantized.mxfp4 import Mxfp4Weight, operand_of
 from megawatt.runtime.private import no_torch_functions
 from megawatt.runtime.refusal import Refusal
 
@@ -33,73 +38,102 @@ _IMPLEMENTATIONS = ("grouped_mm", "batched_mm", "auto", *_EAGER)
 # What those call, in the interface's file and in torch.nn.functional.
 _SKIPPED = ("_batched_linear", "_grouped_linear", "_grouped_mm", "grouped_mm", "linear")
 
+Factors = tuple[Tensor, Tensor]  # whose product is added to a weight, in that weight's own layout
+
 
 class ExpertsPatch(FusedPatch):
     def __init__(self, module: nn.Module) -> None:
         super().__init__(module, "experts")
+        # Stock code copies all the weights in each call if they have adapters or are in MXFP4.
+        self.has_floor = not is_parameter_wrapper(module) and Mxfp4Weight not in map(type, module.parameters())
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         # PEFT makes a new class for each call, which no trace would outlive.
         if parametrize.is_parametrized(self.module):
-            self.note_outcome("its weights are parametrised, as an adapter's are")
+            self._note_refusal("its weights are parametrised")
             return self.stock(*args, **kwargs)
         return super().forward(*args, **kwargs)
 
     def traced(self, tracer: Tracer, args: Any, kwargs: Any) -> Any:
-        tracer.guard.add_code(_trace_experts.__code__, {})
-        if (reason := monitor.depends_on(functools.partial(_why_not_the_interface, self.module))) is not None:
+        return self.trace_experts(tracer, self.module, {}, args, kwargs)
+
+    @staticmethod
+    def trace_experts(
+        tracer: Tracer, module: nn.Module, adapters: dict[str, Factors], args: Any, kwargs: Any
+    ) -> Tensor:
+        tracer.guard.add_code(_add_node.__code__, {})
+        if (reason := monitor.depends_on(functools.partial(_why_not_the_interface, module))) is not None:
             raise Refusal(reason)
-        given = inspect.signature(type(self.module).forward).bind(self.module, *args, **kwargs).args
-        if len(given) != 4 or not all(isinstance(x, Tensor) and x.ndim == 2 for x in given[1:]):
+        given = inspect.signature(type(module).forward).bind(module, *args, **kwargs).args[1:]
+        if len(given) != 3 or not all(isinstance(x, Tensor) and x.ndim == 2 for x in given):
             raise Refusal("it is not given tokens, their experts and their weights as three matrices")
-        return _trace_experts(tracer, *given)
+        return _add_node(tracer, module, adapters, *given)
+
+
+class ParallelExpertsPatch(ExpertsPatch):
+    """The patch of experts that transformers has sharded. It goes inside that wrapper, where the weights are local."""
+
+    def install(self) -> None:
+        Patch.install(self)
+        self._record, self._cell = record_of(self.module), hooks.forward_within_parallelism(self.module)
+        self.previous, self._cell.cell_contents = self._cell.cell_contents, self
+
+    def remove(self) -> None:
+        Patch.remove(self)
+        self._cell.cell_contents = self.previous
+
+    def stock(self, *args: Any, **kwargs: Any) -> Any:
+        return self.stock_method(*args, **kwargs)
 
 
 def find(root: nn.Module) -> Findings:
     def match(module: nn.Module) -> Patch | None:
         if not (vars(module).keys() >= _FLAGS and _INTERFACE in sys.modules):
             return None
-        require_class_forward(module)
+        if not (is_sharded := hooks.forward_within_parallelism(module) is not None):
+            require_class_forward(module)
         if (reason := _why_not_the_interface(module)) is not None:
             raise Refusal(reason)
-        return ExpertsPatch(module)
+        return (ParallelExpertsPatch if is_sharded else ExpertsPatch)(module)
 
     return each_module(root, "experts", match)
 
 
-def _trace_experts(tracer: Tracer, module: Any, x: Tensor, indices: Tensor, weights: Tensor) -> Tensor:
-    """The guard follows each attribute that this function names."""
-    w1, w2 = module.gate_up_proj if module.has_gate else module.up_proj, module.down_proj
-    b1 = b2 = None
-    if module.has_bias:
-        b1, b2 = module.gate_up_proj_bias if module.has_gate else module.up_proj_bias, module.down_proj_bias
-    if not all(is_plain(w) and w.dtype == w1.dtype and w.itemsize > 1 for w in (w1, w2, b1, b2) if w is not None):
-        raise Refusal("its weights are quantised, sharded or of several dtypes")
-    if w1.ndim != 3 or w1.shape[0] != module.num_experts:
-        raise Refusal("it does not have a matrix for each of its experts")
-    z = x.new_zeros(2, w1.shape[2 if module.is_transposed else 1])
+def _add_node(tracer: Tracer, module: Any, adapters: dict[str, Factors], x: Tensor, *routing: Tensor) -> Tensor:
+    """Traces the gate, and adds the experts as one node. The guard follows each attribute that this function names."""
+    names = "gate_up_proj" if module.has_gate else "up_proj", "down_proj"
+    weights = [getattr(module, name) for name in names]
+    biases = [getattr(module, f"{name}_bias") if module.has_bias else None for name in names]
+    dtype, is_transposed = weights[0].dtype, bool(module.is_transposed)
+    for each in (each for each in (*weights, *biases) if each is not None):
+        is_known = is_plain(each) or (type(each) is Mxfp4Weight and is_transposed and not each.requires_grad)
+        if not is_known or each.dtype != dtype or dtype.itemsize < 2:
+            raise Refusal("its weights are quantised, sharded or of several dtypes")
+    if weights[0].ndim != 3 or weights[0].shape[0] != module.num_experts or adapters.keys() - names:
+        raise Refusal("it does not have a matrix for each of its experts, or has an adapter on a bias")
+    z = x.new_zeros(2, weights[0].shape[2 if is_transposed else 1])
     hidden = module._apply_gate(z) if module.has_gate else module.act_fn(z)
     with no_torch_functions():
-        gate = gate_between(tracer.value_of(z), tracer.value_of(hidden))
+        gate, dtype = gate_between(tracer.value_of(z), tracer.value_of(hidden)), matmul_dtype(weights[0])
     if gate is None:
         raise Refusal("its gate or its activation is none that `ops.moe` has")
-    layers = w1, b1, w2, b2, bool(module.is_transposed)
-    return tracer.leaf(_run, _like_output, x, indices, weights, *layers, gate, kind="experts")
+    operands = (operand_of(each, dtype) if type(each) is Mxfp4Weight else each for each in weights)
+    layers = tuple(zip(operands, biases, map(adapters.get, names), strict=True))
+    return tracer.leaf(_run, _like_output, x, *routing, layers, is_transposed, gate, kind="experts")
 
 
-def _run(
-    x: Tensor,
-    indices: Tensor,
-    weights: Tensor,
-    w1: Tensor,
-    b1: Tensor | None,
-    w2: Tensor,
-    b2: Tensor | None,
-    is_transposed: bool,
-    gate: ExpertGate,
-) -> Tensor:
-    w1, w2 = (w1.mT, w2.mT) if is_transposed else (w1, w2)
-    return experts(x.to(matmul_dtype(w1)), indices, weights, w1, b1, w2, b2, gate).to(x.dtype)
+def _run(x: Tensor, indices: Tensor, weights: Tensor, layers: Any, is_transposed: bool, gate: ExpertGate) -> Tensor:
+    first, last = (_layer_of(is_transposed, *layer) for layer in layers)
+    return experts(x.to(matmul_dtype(first.weight)), indices, weights, first, last, gate).to(x.dtype)
+
+
+def _layer_of(is_transposed: bool, weight: Any, bias: Tensor | None, factors: Factors | None) -> ExpertLayer:
+    if type(weight) is QuantizedWeight:
+        weight = dequantize(weight).view(*weight.scales.shape[:2], -1).mT
+    if factors is None:
+        return ExpertLayer(weight.mT if is_transposed else weight, bias)
+    left, right = factors
+    return ExpertLayer(weight.mT, bias, left.mT, right.mT) if is_transposed else ExpertLayer(weight, bias, right, left)
 
 
 def _like_output(x: Any, *_: Any) -> Tensor:

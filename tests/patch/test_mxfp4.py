@@ -1,0 +1,102 @@
+"""A checkpoint with MXFP4 experts stays in 4 bits, and gives the results of transformers' expanded copy."""
+
+import copy
+import json
+
+import peft
+import pytest
+import safetensors.torch
+import torch
+import transformers
+from support import DEVICE
+from tiny import SMALL, assert_near, assert_same_gradients, batch, build, tokens
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+import megawatt
+from megawatt.patch.integrations.quantized.mxfp4 import Mxfp4Weight
+
+pytestmark = pytest.mark.usefixtures("triton_forced")
+SHAPE = SMALL | {"hidden_size": 32, "intermediate_size": 64, "num_local_experts": 3, "num_experts_per_tok": 2}
+EXPERTS = "model.layers.0.mlp.experts"
+
+
+def packed(shape, low=120, high=124):
+    experts, cols, rows = shape
+    generator = torch.Generator().manual_seed(rows)
+    blocks = torch.randint(256, (experts, rows, cols // 32, 16), dtype=torch.uint8, generator=generator)
+    return blocks, torch.randint(low, high, blocks.shape[:-1], dtype=torch.uint8, generator=generator)
+
+
+@pytest.fixture(scope="module")
+def checkpoint(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("gpt_oss")
+    build("gpt_oss", **SHAPE).save_pretrained(folder)
+    state = safetensors.torch.load_file(folder / "model.safetensors")
+    for name in (f"{EXPERTS}.gate_up_proj", f"{EXPERTS}.down_proj"):
+        state[f"{name}_blocks"], state[f"{name}_scales"] = packed(state.pop(name).shape)
+    safetensors.torch.save_file(state, folder / "model.safetensors", {"format": "pt"})
+    config = json.loads((folder / "config.json").read_text()) | {"quantization_config": {"quant_method": "mxfp4"}}
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+def load(folder, config):
+    options = {"quantization_config": config, "dtype": torch.float32, "device_map": DEVICE}
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, **options)
+
+
+def twins(folder):
+    return load(folder, transformers.Mxfp4Config(dequantize=True)).float(), load(folder, megawatt.mxfp4_config())
+
+
+@pytest.mark.parametrize("backend", ["triton", "reference"])
+def test_every_value_and_scale_is_expanded_as_transformers_does(backend):
+    blocks, scales = (x.to(DEVICE) for x in packed((2, 96, 50), 3, 253))
+    with megawatt.use_backend(backend):
+        assert torch.equal(Mxfp4Weight(blocks, scales, torch.bfloat16) * 1, convert_moe_packed_tensors(blocks, scales))
+
+
+@pytest.mark.smoke
+@pytest.mark.parametrize("optimized", [True, False])
+def test_adapters_train_on_it(checkpoint, optimized):
+    models, saved = [], []
+    for model in twins(checkpoint):
+        torch.manual_seed(0)
+        names = ["experts.gate_up_proj", "experts.down_proj"]
+        config = peft.LoraConfig(r=2, target_modules=["q_proj"], target_parameters=names, init_lora_weights=False)
+        models.append(peft.get_peft_model(model, config).train())
+    stock, ours = models[0], megawatt.optimize(models[1]) if optimized else models[1]
+    stock(**batch(2, 5)).loss.backward()
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+        ours(**batch(2, 5)).loss.backward()
+    assert_same_gradients(ours, stock)
+    if optimized:
+        assert {"moe", "dequantize"} <= megawatt.explain(ours).backends.keys()
+        assert max(x.numel() for x in saved) < 3 * 32 * 64  # the smaller weight
+
+
+def test_it_generates_and_can_be_copied_and_cast(checkpoint):
+    stock, ours = twins(checkpoint)
+    ours = megawatt.optimize(copy.deepcopy(ours))
+    ours.model.layers.double().float()
+    assert type(ours.get_submodule(EXPERTS).down_proj) is Mxfp4Weight
+    found, expected = (x.generate(tokens(1, 3), max_new_tokens=4, do_sample=False) for x in (ours, stock))
+    assert torch.equal(found, expected)
+    assert megawatt.explain(ours).share == 1
+
+
+def test_it_is_saved_as_it_came(checkpoint, tmp_path):
+    ours = megawatt.optimize(load(checkpoint, megawatt.mxfp4_config()))
+    ours.save_pretrained(tmp_path)
+    before, after = (safetensors.torch.load_file(folder / "model.safetensors") for folder in (checkpoint, tmp_path))
+    torch.testing.assert_close(after, before, atol=0, rtol=0)
+    assert_near(ours(tokens()).logits, twins(tmp_path)[0](tokens()).logits, 1e-4)
+
+
+def test_what_it_cannot_do_is_a_clear_error(checkpoint, tmp_path):
+    config = peft.LoraConfig(target_modules=[], target_parameters=["experts.down_proj"])
+    with pytest.raises(RuntimeError, match="neither trained nor merged"):
+        peft.get_peft_model(load(checkpoint, megawatt.mxfp4_config()), config).merge_and_unload()
+    build("gpt_oss", **SHAPE).save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="whose experts are in MXFP4"):
+        load(tmp_path, megawatt.mxfp4_config())
