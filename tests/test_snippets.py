@@ -11,6 +11,7 @@ import torch
 import transformers
 from denoisers import pipeline
 from diffusion_policy import NOISE_LEVELS, Policy
+from mxfp4_checkpoint import write_checkpoint
 from support import DEVICE, randn
 from tiny import batch, build, tokenizer, tokens
 
@@ -62,7 +63,13 @@ def finetuning():
     return {"trl": trl, "peft": peft, "model": build(num_hidden_layers=1), **given}
 
 
+def experts():
+    write_checkpoint(Path("openai/gpt-oss-20b"))  # a folder of that name comes before the Hub
+    return {"transformers": transformers, "peft": pytest.importorskip("peft")}
+
+
 NAMES_BY_PAGE = {
+    "experts.md": experts,
     "finetuning.md": finetuning,
     "README.md": training,
     "profiler.md": training,

@@ -205,6 +205,10 @@ def test_generate_gives_stocks_tokens():
     assert "moe" in megawatt.explain(ours).backends
 
 
+def test_fp8_says_that_it_leaves_the_experts_alone():
+    assert "stay in 16 bits" in reason_of(megawatt.optimize(twins()[1], precision="fp8"))
+
+
 def test_skip_and_restore_leave_the_stock_experts():
     stock, ours = twins()
     assert_same_steps(stock, megawatt.optimize(ours, skip="experts"))

@@ -1,43 +1,26 @@
 """A checkpoint with MXFP4 experts stays in 4 bits, and gives the results of transformers' expanded copy."""
 
 import copy
-import json
 
 import peft
 import pytest
 import safetensors.torch
 import torch
 import transformers
+from mxfp4_checkpoint import EXPERTS, SHAPE, packed, write_checkpoint
 from support import DEVICE
-from tiny import SMALL, assert_near, assert_same_gradients, batch, build, tokens
+from tiny import assert_near, assert_same_gradients, batch, build, tokens
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 import megawatt
 from megawatt.patch.integrations.quantized.mxfp4 import Mxfp4Weight
 
 pytestmark = pytest.mark.usefixtures("triton_forced")
-SHAPE = SMALL | {"hidden_size": 32, "intermediate_size": 64, "num_local_experts": 3, "num_experts_per_tok": 2}
-EXPERTS = "model.layers.0.mlp.experts"
-
-
-def packed(shape, low=120, high=124):
-    experts, cols, rows = shape
-    generator = torch.Generator().manual_seed(rows)
-    blocks = torch.randint(256, (experts, rows, cols // 32, 16), dtype=torch.uint8, generator=generator)
-    return blocks, torch.randint(low, high, blocks.shape[:-1], dtype=torch.uint8, generator=generator)
 
 
 @pytest.fixture(scope="module")
 def checkpoint(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("gpt_oss")
-    build("gpt_oss", **SHAPE).save_pretrained(folder)
-    state = safetensors.torch.load_file(folder / "model.safetensors")
-    for name in (f"{EXPERTS}.gate_up_proj", f"{EXPERTS}.down_proj"):
-        state[f"{name}_blocks"], state[f"{name}_scales"] = packed(state.pop(name).shape)
-    safetensors.torch.save_file(state, folder / "model.safetensors", {"format": "pt"})
-    config = json.loads((folder / "config.json").read_text()) | {"quantization_config": {"quant_method": "mxfp4"}}
-    (folder / "config.json").write_text(json.dumps(config))
-    return folder
+    return write_checkpoint(tmp_path_factory.mktemp("gpt_oss"))
 
 
 def load(folder, config):

@@ -104,8 +104,8 @@ struct ScoredGateGradEpilogue {
   float score[2], dscore[2] = {};
 
   DEVICE ScoredGateGradEpilogue(const GemmParams& params, TmaCoord first) : params(params), first(first) {
-    for (int r = 0; r < 2; r++)
-      score[r] = static_cast<const float*>(params.extras[0])[min(first.outer + row_of(2 * r), params.terms[0].rows - 1)];
+    const float* scores = static_cast<const float*>(params.extras[0]);
+    for (int r = 0; r < 2; r++) score[r] = scores[min(first.outer + row_of(2 * r), params.terms[0].rows - 1)];
   }
 
   DEVICE void operator()(SubtileIO& io, int subtile, const float* dhidden, const SubtileFragment* inputs) {

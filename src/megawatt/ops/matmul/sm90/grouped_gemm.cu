@@ -68,7 +68,8 @@ class GroupedScheduler {
 DEVICE int own_line() { return threadIdx.x % 128 / 8; }
 DEVICE int own_col() { return threadIdx.x % 8 * 8; }
 
-// Copies this thread's 16 bytes of line `own_line() + 16 * pass`, or writes zeros.
+// Copies this thread's 16 bytes of line `own_line() + 16 * pass`, or writes zeros. As in CUTLASS's cp.async main loop,
+// the stage's barrier alone orders the copy before the wgmma.
 DEVICE void copy_async(u32 buffer, int pass, const char* source, bool is_inside) {
   const u32 target = buffer + (own_line() + 16 * pass) * 128 + (threadIdx.x % 8 ^ own_line() % 8) * 16;
   asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;"
@@ -137,7 +138,8 @@ DEVICE void produce_m_grouped(
       params.gemm.a[1].load(pipeline.a(state.stage), ready, {k, unit.row, 0});
       if constexpr (B_TRANSPOSED) load_transposed<COLS>(factor, b, ready, {unit.col, k, unit.batch});
       else factor.load(b, ready, {k, unit.col, unit.batch});
-      if constexpr (GATED) factor.load(b + TILE_COLS * 128, ready, {k, params.gemm.terms[0].cols + unit.col, unit.batch});
+      const int up_col = params.gemm.terms[0].cols + unit.col;
+      if constexpr (GATED) factor.load(b + TILE_COLS * 128, ready, {k, up_col, unit.batch});
     }
     if constexpr (GATHERS_A) ready.arrive_after_copies();
   }

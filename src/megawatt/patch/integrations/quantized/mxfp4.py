@@ -53,7 +53,7 @@ class Mxfp4Weight(Tensor):
         if op in (aten.clone.default, aten._to_copy.default) and (dtype is None or dtype.is_floating_point):
             parts = (x.to(kwargs.get("device") or x.device, copy=True) for x in (first.blocks, first.scales))
             return cls(next(parts), next(parts), dtype or first.dtype)
-        if private.schema_of(op).is_mutable and type(first) is cls:
+        if type(first) is cls and private.schema_of(op).arguments[0].is_write:
             if op is not aten.copy_.default or type(args[1]) is not cls:
                 raise RuntimeError(
                     "MXFP4 weights cannot be changed, so they can be neither trained nor merged with an adapter; "

@@ -54,6 +54,11 @@ class ExpertsPatch(FusedPatch):
             return self.stock(*args, **kwargs)
         return super().forward(*args, **kwargs)
 
+    def why_stock(self) -> set[str]:
+        return super().why_stock() | (
+            {"its GEMMs stay in 16 bits, since no FP8 kernel takes experts"} if self.precision else set()
+        )
+
     def traced(self, tracer: Tracer, args: Any, kwargs: Any) -> Any:
         return self.trace_experts(tracer, self.module, {}, args, kwargs)
 
@@ -75,15 +80,13 @@ class ParallelExpertsPatch(ExpertsPatch):
 
     def install(self) -> None:
         Patch.install(self)
-        self._record, self._cell = record_of(self.module), hooks.forward_within_parallelism(self.module)
-        self.previous, self._cell.cell_contents = self._cell.cell_contents, self
+        self._record, cell = record_of(self.module), hooks.forward_within_parallelism(self.module)
+        self.previous, cell.cell_contents = cell.cell_contents, self
+        self._cell = lambda: cell  # a cell cannot be deep-copied, and a function is not
 
     def remove(self) -> None:
         Patch.remove(self)
-        self._cell.cell_contents = self.previous
-
-    def stock(self, *args: Any, **kwargs: Any) -> Any:
-        return self.stock_method(*args, **kwargs)
+        self._cell().cell_contents = self.previous
 
 
 def find(root: nn.Module) -> Findings:
