@@ -78,7 +78,7 @@ def test_recurrent_layers_are_named(name, path):
     model = family(name)
     for report in reports(model):
         assert_named(report, path, "recurrent:")
-        assert report.share <= share_without(model, path.rpartition(".")[2], "experts")
+        assert report.share <= share_without(model, path.rpartition(".")[2])
 
 
 class Tagger(nn.Module):

@@ -83,3 +83,6 @@ def test_what_it_cannot_do_is_a_clear_error(checkpoint, tmp_path):
     build("gpt_oss", **SHAPE).save_pretrained(tmp_path)
     with pytest.raises(ValueError, match="whose experts are in MXFP4"):
         load(tmp_path, megawatt.mxfp4_config())
+    (tmp_path / "config.json").write_bytes((checkpoint / "config.json").read_bytes())
+    with pytest.raises(ValueError, match="has no experts stored as"):
+        load(tmp_path, megawatt.mxfp4_config())

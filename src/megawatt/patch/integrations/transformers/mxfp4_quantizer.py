@@ -46,7 +46,7 @@ class Mxfp4Quantizer(HfQuantizer):  # type: ignore[misc]
         return 1 / 2 + 1 / BLOCK if self.param_needs_quantization(model, param_name) else param.element_size()
 
     def get_weight_conversions(self) -> list[WeightConverter]:
-        return [WeightConverter([f"{name}_blocks", f"{name}_scales"], f"{name}$", [_KeepPacked()]) for name in _WEIGHTS]
+        return [WeightConverter([f"{name}_blocks", f"{name}_scales"], name, [_KeepPacked()]) for name in _WEIGHTS]
 
     def get_state_dict_and_metadata(self, model: nn.Module) -> tuple[dict[str, Tensor], dict[str, Any]]:
         state: dict[str, Tensor] = {}
@@ -55,6 +55,8 @@ class Mxfp4Quantizer(HfQuantizer):  # type: ignore[misc]
         return state, {}
 
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> None:
+        if Mxfp4Weight not in map(type, model.parameters()):  # transformers would go on with random experts
+            raise ValueError("the checkpoint has no experts stored as `..._proj_blocks` and `..._proj_scales`")
         # Saving needs no way back from our conversions, since the state dict has the checkpoint's names.
         model._weight_conversions = [
             each for each in model._weight_conversions if _KeepPacked not in map(type, getattr(each, "operations", ()))
