@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -22,10 +23,10 @@ def forward_slot(module: nn.Module) -> str:
 def forward_within_parallelism(module: nn.Module) -> Any:
     """Returns the cell through which transformers' wrapper of a sharded module calls the class's forward, or None."""
     wrapper: Any = vars(module).get("forward")
-    if not getattr(wrapper, "__module__", "").startswith("transformers.") or wrapper.__name__ != "tp_forward":
+    if not str(getattr(wrapper, "__module__", "")).startswith("transformers.distributed."):
         return None
-    cell = dict(zip(wrapper.__code__.co_freevars, wrapper.__closure__, strict=True)).get("original_forward")
-    return cell if cell is not None and cell.cell_contents == type(module).forward.__get__(module) else None
+    forward, cells = type(module).forward.__get__(module), getattr(wrapper, "__closure__", None) or ()
+    return next((cell for cell in cells if inspect.ismethod(x := cell.cell_contents) and x == forward), None)
 
 
 def is_offloaded(module: nn.Module) -> bool:

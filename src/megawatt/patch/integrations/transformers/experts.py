@@ -7,6 +7,7 @@ alone, and adds the whole of the experts to the trace as one node.
 import functools
 import inspect
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -82,7 +83,7 @@ class ParallelExpertsPatch(ExpertsPatch):
         Patch.install(self)
         self._record, cell = record_of(self.module), hooks.forward_within_parallelism(self.module)
         self.previous, cell.cell_contents = cell.cell_contents, self
-        self._cell = lambda: cell  # a cell cannot be deep-copied, and a function is not
+        self._cell: Callable[[], Any] = lambda: cell  # deepcopy fails on a cell, and leaves a function alone
 
     def remove(self) -> None:
         Patch.remove(self)
