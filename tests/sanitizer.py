@@ -24,6 +24,8 @@ def randn(*shape):
 def both_ways(out):
     out.backward(out.detach())
 """
+# An autograd thread that drops a tensor while Python shuts down would abort the process.
+CODA = "torch.cuda.synchronize(); import os; os._exit(0)"
 # Reports in which racecheck misses the synchronisation. docs/training.md explains them.
 FP8_SCALES = (r".*Write access at gemm_sm90_kernel\S+\n(.*Read access at gemm_sm90_kernel.*\n)+",)
 _ATTENTION = r"attention_(for|back)ward(_sm90)?_kernel"
@@ -42,7 +44,7 @@ def assert_clean(tool, program, explained=()):
     options += ["--target-processes=application-only"]  # not the ptxas and C compiler that Triton starts
     if tool == "racecheck":  # the races of PyTorch's own kernels are not ours
         options += [f"--kernel-name-exclude=kernel_substring={name}" for name in ("_Z", "nvjet", "cudnn", "xmma")]
-    python = [sys.executable, "-X", "faulthandler", "-c", f"{PRELUDE}{program}torch.cuda.synchronize()"]
+    python = [sys.executable, "-X", "faulthandler", "-c", f"{PRELUDE}{program}{CODA}"]
     command, started = ["compute-sanitizer", *options, *python], time.monotonic()
     run = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
     if "Device not supported" in run.stdout:

@@ -67,4 +67,4 @@ def test_bench_and_tune(script, tmp_path):
         timed = {row["contender"] for row in table["rows"] if row["ms"]}
         assert timed >= {"megawatt, triton", "megawatt, cuda", "eager", "torch.compile"}
     assert main(["tune", str(script)]) == 0
-    assert "user/snake" in next((tmp_path / "cache" / "tuning").iterdir()).read_text()
+    assert "user/snake" in next((tmp_path / "cache" / "tuning").glob("*.json")).read_text()

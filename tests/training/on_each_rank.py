@@ -54,7 +54,8 @@ def expert_parallel(_, mesh):
     build(**EXPERTS).save_pretrained(folder)
     dist.barrier()
     config = transformers.distributed.DistributedConfig(tp_size=mesh.size(), enable_expert_parallel=True)
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, distributed_config=config).train()
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, distributed_config=config).train()
+    return model if mesh.size() > 1 else model.to(DEVICE)  # one rank gets no sharding, and no device
 
 
 def whole(x):
