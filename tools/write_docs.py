@@ -136,6 +136,10 @@ def finetuning() -> str:
     return tables_in("finetuning.json")
 
 
+def experts() -> str:
+    return tables_in("experts.json")
+
+
 def op_tables() -> str:
     sections = []
     for name in all_specs():
@@ -196,8 +200,8 @@ def op_reference() -> str:
 PARTS = {
     part.__name__: part
     for part in (
-        machine, headlines, workloads, finetuning, beside_stock, decoding_tables, op_tables, attention_means,
-        op_reference, families,
+        machine, headlines, workloads, finetuning, experts, beside_stock, decoding_tables, op_tables,
+        attention_means, op_reference, families,
     )
 }  # fmt: skip
 
