@@ -107,6 +107,20 @@ def triton_forced():
         yield
 
 
+@pytest.fixture(params=["triton", pytest.param("sm90", marks=pytest.mark.gpu)])
+def backend(request):
+    """Forces the portable backend, and then Hopper's."""
+    from support import randn
+
+    import megawatt
+    from megawatt.runtime.device import is_hopper
+
+    if request.param == "sm90" and not is_hopper(randn(1)):
+        pytest.skip("needs a Hopper GPU")
+    with megawatt.use_backend(request.param):
+        yield request.param
+
+
 @pytest.fixture
 def repeatable():
     torch.use_deterministic_algorithms(True, warn_only=True)

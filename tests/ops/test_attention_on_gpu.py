@@ -9,19 +9,10 @@ import megawatt
 from megawatt import compat, ops
 from megawatt.harness.check import run_forward_backward
 from megawatt.ops.attention import configs
-from megawatt.runtime.device import is_hopper
 from megawatt.runtime.tuning import Trial
 
 pytestmark = pytest.mark.gpu
 BF16 = torch.bfloat16
-
-
-@pytest.fixture(params=["triton", "sm90"])
-def backend(request):
-    if request.param == "sm90" and not is_hopper(randn(1)):
-        pytest.skip("needs a Hopper GPU")
-    with megawatt.use_backend(request.param):
-        yield request.param
 
 
 def heads(batch, count, kv_count, length, width, dtype=BF16):

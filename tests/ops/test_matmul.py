@@ -14,18 +14,9 @@ from megawatt.ops.matmul.lora.op import adapted_linears
 from megawatt.ops.matmul.lora.reference import AdaptedLayer, Adapters
 from megawatt.ops.mlp.op import feed_forward
 from megawatt.ops.seed import draw_seed
-from megawatt.runtime.device import is_hopper
 from megawatt.runtime.offline import TARGETS, dry_running_on
 
 BF16 = torch.bfloat16
-
-
-@pytest.fixture(params=["triton", pytest.param("sm90", marks=pytest.mark.gpu)])
-def backend(request):
-    if request.param == "sm90" and not is_hopper(randn(1)):
-        pytest.skip("needs a Hopper GPU")
-    with megawatt.use_backend(request.param):
-        yield request.param
 
 
 def layers(dtype=BF16, **shapes):

@@ -15,7 +15,6 @@ from megawatt.ops.moe.op import experts
 from megawatt.ops.moe.options import ExpertGate, ExpertLayer
 from megawatt.ops.moe.spec import moe_case
 from megawatt.ops.spec import normal
-from megawatt.runtime.device import is_hopper
 
 SPEC = SPECS["moe"]
 ROUTINGS = {
@@ -27,14 +26,6 @@ ROUTINGS = {
         indices == 0, -1, torch.where(indices == 1, 2**40, indices)
     ),
 }
-
-
-@pytest.fixture(params=["triton", pytest.param("sm90", marks=pytest.mark.gpu)])
-def backend(request):
-    if request.param == "sm90" and not is_hopper(torch.empty(0, device=DEVICE)):
-        pytest.skip("needs a Hopper GPU")
-    with megawatt.use_backend(request.param):
-        yield
 
 
 @pytest.mark.parametrize("routing", ROUTINGS)

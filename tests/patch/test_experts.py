@@ -16,10 +16,10 @@ from tiny import (
     assert_same_step,
     assert_same_steps,
     batch,
-    build,
     node_names,
     padded,
     tokens,
+    twins,
 )
 from torch.nn.utils import parametrize
 
@@ -41,9 +41,8 @@ FAMILIES = {
 EXPERTS = "model.layers.0.mlp.experts"
 
 
-def twins(family="qwen3_moe", **changes):
-    stock = build(family, **SMALL | FAMILIES[family] | changes)
-    return stock, megawatt.optimize(copy.deepcopy(stock))
+def moe_twins(family="qwen3_moe", **changes):
+    return twins(family, **SMALL | FAMILIES[family] | changes)
 
 
 def reason_of(model):
@@ -56,7 +55,7 @@ def reason_of(model):
 @pytest.mark.parametrize("family", [pytest.param("qwen3_moe", marks=pytest.mark.smoke), *list(FAMILIES)[1:]])
 def test_a_layer_with_experts_is_replayed_whole(family, monkeypatch):
     monkeypatch.setattr(plans, "_PLAIN_CALLS", 0)
-    stock, ours = twins(family)
+    stock, ours = moe_twins(family)
     assert_same_steps(stock, ours, 2)
     report = megawatt.explain(ours)
     assert (report.backends["moe"], report.patched[EXPERTS], report.share) == (["triton"], "experts", 1)
@@ -66,7 +65,7 @@ def test_a_layer_with_experts_is_replayed_whole(family, monkeypatch):
 
 @pytest.mark.parametrize("implementation", ["eager", "batched_mm"])
 def test_it_stands_in_for_each_of_transformers_own_implementations(implementation):
-    stock, ours = twins(experts_implementation=implementation)
+    stock, ours = moe_twins(experts_implementation=implementation)
     assert_same_steps(stock, ours)
     assert "moe" in megawatt.explain(ours).backends
 
@@ -76,7 +75,7 @@ def test_it_stands_in_for_each_of_transformers_own_implementations(implementatio
     [("qwen3_moe", RIGHT, 15), ("gpt_oss", RIGHT, 15), ("mixtral", LEFT, 16), ("deepseek_v3", RIGHT, 15)],
 )
 def test_a_checkpointed_layer_with_experts_skips_its_padding(family, ranges, kept, rows_run):
-    stock, ours = twins(family)
+    stock, ours = moe_twins(family)
     for model in (stock, ours):
         model.gradient_checkpointing_enable()
     assert_same_step(stock, ours, padded(ranges))
@@ -88,7 +87,7 @@ def test_a_router_that_normalises_over_the_tokens_keeps_them_in_place(rows_run):
         logits = torch.nn.functional.linear(x, self.weight)
         return logits, *logits.softmax(0).topk(self.top_k)
 
-    stock, ours = twins()
+    stock, ours = moe_twins()
     for model in (stock, ours):
         router = model.model.layers[0].mlp.gate
         router.__class__ = type("Router", (type(router),), {"forward": over_the_tokens})
@@ -99,13 +98,13 @@ def test_a_router_that_normalises_over_the_tokens_keeps_them_in_place(rows_run):
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
 def test_the_auxiliary_loss_gets_stocks_gradients_with_padding(family):
-    stock, ours = twins(family, output_router_logits=True, router_aux_loss_coef=1.0)
+    stock, ours = moe_twins(family, output_router_logits=True, router_aux_loss_coef=1.0)
     assert_same_step(stock, ours, padded(RIGHT))
     assert "moe" in megawatt.explain(ours).backends
 
 
 def test_an_edit_of_the_gate_is_followed(monkeypatch):
-    stock, ours = twins("gpt_oss")
+    stock, ours = moe_twins("gpt_oss")
     assert_same_steps(stock, ours)
     for model in (stock, ours):
         model.get_submodule(EXPERTS).alpha = 0.5
@@ -118,7 +117,7 @@ def test_an_edit_of_the_gate_is_followed(monkeypatch):
 
 
 def test_an_implementation_of_the_users_is_called(monkeypatch):
-    stock, ours = twins()
+    stock, ours = moe_twins()
     assert_same_steps(stock, ours)
     with monkeypatch.context() as rebinding:
         product = interface._grouped_linear
@@ -150,7 +149,7 @@ def adapted(model, names=("gate_up_proj", "down_proj"), **options):
     ids=str,
 )
 def test_adapters_that_come_later_run_on_the_routed_rows(family, names, rows_run, monkeypatch):
-    stock, ours = (adapted(model, names) for model in twins(family))
+    stock, ours = (adapted(model, names) for model in moe_twins(family))
     for model in (stock, ours):
         model.gradient_checkpointing_enable()
     stock(**padded(RIGHT)).loss.backward()
@@ -165,7 +164,7 @@ def test_adapters_may_be_disabled_joined_by_others_and_merged():
         with torch.no_grad():
             assert_near(*(model(tokens(2, 5)).logits for model in (ours, stock)), 1e-4)
 
-    stock, ours = map(adapted, twins())
+    stock, ours = map(adapted, moe_twins())
     assert_same_logits()
     with stock.disable_adapter(), ours.disable_adapter():
         assert_same_logits()
@@ -185,13 +184,13 @@ def test_adapters_may_be_disabled_joined_by_others_and_merged():
 
 
 def test_restore_takes_the_patch_off_an_adapter_too():
-    stock, ours = map(adapted, twins())
+    stock, ours = map(adapted, moe_twins())
     assert_same_steps(stock, ours)
     assert not any("forward" in vars(module) for module in megawatt.restore(ours).modules())
 
 
 def test_under_autocast_the_experts_take_its_dtype_and_return_their_inputs():
-    stock, ours = twins(experts_implementation="eager")
+    stock, ours = moe_twins(experts_implementation="eager")
     x, indices = torch.randn(6, 16, device=DEVICE), tokens(6, 1) % 4
     with torch.autocast(DEVICE, torch.bfloat16):
         found, expected = (model.get_submodule(EXPERTS)(x, indices, x[:, :1].sigmoid()) for model in (ours, stock))
@@ -199,18 +198,18 @@ def test_under_autocast_the_experts_take_its_dtype_and_return_their_inputs():
 
 
 def test_generate_gives_stocks_tokens():
-    stock, ours = (model.eval() for model in twins())
+    stock, ours = (model.eval() for model in moe_twins())
     found, expected = (x.generate(tokens(2, 3), max_new_tokens=4, do_sample=False) for x in (ours, stock))
     assert torch.equal(found, expected)
     assert "moe" in megawatt.explain(ours).backends
 
 
 def test_fp8_says_that_it_leaves_the_experts_alone():
-    assert "stay in 16 bits" in reason_of(megawatt.optimize(twins()[1], precision="fp8"))
+    assert "stay in 16 bits" in reason_of(megawatt.optimize(moe_twins()[1], precision="fp8"))
 
 
 def test_skip_and_restore_leave_the_stock_experts():
-    stock, ours = twins()
+    stock, ours = moe_twins()
     assert_same_steps(stock, megawatt.optimize(ours, skip="experts"))
     assert "moe" not in megawatt.explain(ours).backends
     assert "no fused kernel takes them" in reason_of(ours)
