@@ -414,3 +414,11 @@ def test_the_hopper_grouped_gemms_keep_their_wgmmas_in_flight(case):
     assert [b.assembly.count("WARPGROUP.DEPBAR") for b in gemms] == [2] * 6
     assert ["LDGSTS" in b.assembly for b in gemms] == [True, False, True, True, False, True]  # those that gather
     assert max(b.spilled_bytes for b in gemms) <= 32
+
+
+@pytest.mark.parametrize(("arch", "backend", "instruction"), [("sm_89", "triton", "QMMA"), ("sm_90", "sm90", "QGMMA")])
+def test_experts_in_fp8_run_four_of_their_gemms_on_fp8_tensor_cores(arch, backend, instruction):
+    case = Case("", **SPECS["moe"].benchmarks[0].arguments, precision="fp8")
+    gemms = [b for b in build(SPECS["moe"], case, arch, backend=backend) if "grouped_gemm" in b.name]
+    assert [instruction in b.assembly for b in gemms] == [True, True, True, False, True, False]
+    assert backend == "triton" or max(b.spilled_bytes for b in gemms) <= 32

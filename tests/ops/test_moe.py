@@ -9,11 +9,12 @@ from support import DEVICE, SPECS, randn
 import megawatt
 from megawatt import ops
 from megawatt.harness.check import ReferenceResults, run_forward_backward
+from megawatt.ops.matmul.kernel.groups import largest_first
 from megawatt.ops.moe import reference
 from megawatt.ops.moe.kernel.routing import route
 from megawatt.ops.moe.op import experts
 from megawatt.ops.moe.options import ExpertGate, ExpertLayer
-from megawatt.ops.moe.spec import moe_case
+from megawatt.ops.moe.spec import GPT_OSS, moe_case
 from megawatt.ops.spec import normal
 
 SPEC = SPECS["moe"]
@@ -40,6 +41,21 @@ def test_an_extreme_routing_is_right_and_leaves_idle_experts_a_zero_gradient(rou
     assert not any(x[is_idle].any() for x in found.values() if len(x) == 4)
 
 
+def with_adapters(function):
+    def run(x, indices, weights, w_gate_up, w_down, a1, b1, a2, b2, b_gate_up=None, b_down=None, gate="halves", **rest):
+        layers = ExpertLayer(w_gate_up, b_gate_up, a1, b1), ExpertLayer(w_down, b_down, a2, b2)
+        return function(x, indices, weights, *layers, ExpertGate(layout=gate), **rest)
+
+    return run
+
+
+def add_adapters(case, rank):
+    count, width, hidden = case.inputs(torch.float32, "meta")["w_down"].shape
+    shapes = {"a1": (rank, width), "b1": (2 * hidden, rank), "a2": (rank, hidden), "b2": (width, rank)}
+    case.arguments |= {name: normal(count, *shape, std=shape[1] ** -0.5) for name, shape in shapes.items()}
+    return case
+
+
 @pytest.mark.parametrize(
     ("rank", "options"),
     [(4, {}), (16, {"transposed": True, "biased": True, "remote": 1}), (72, {"gate": "interleaved"})],
@@ -47,36 +63,54 @@ def test_an_extreme_routing_is_right_and_leaves_idle_experts_a_zero_gradient(rou
 )
 @pytest.mark.usefixtures("backend", "poisoned")
 def test_adapters_meet_the_accuracy_rule(rank, options):
-    def with_adapters(function):
-        def run(x, indices, weights, w_gate_up, w_down, a1, b1, a2, b2, b_gate_up=None, b_down=None, gate="halves"):
-            layers = ExpertLayer(w_gate_up, b_gate_up, a1, b1), ExpertLayer(w_down, b_down, a2, b2)
-            return function(x, indices, weights, *layers, ExpertGate(layout=gate))
-
-        return run
-
     tokens, width, hidden = (700, 264, 200) if DEVICE == "cuda" else (37, 24, 40)
-    case = moe_case("", (tokens,), width, hidden, 2, 3, **options)
-    for name, shape in {
-        "a1": (rank, width),
-        "b1": (2 * hidden, rank),
-        "a2": (rank, hidden),
-        "b2": (width, rank),
-    }.items():
-        case.arguments[name] = normal(3, *shape, std=shape[1] ** -0.5)
-    inputs = case.inputs(torch.bfloat16, DEVICE)
+    inputs = add_adapters(moe_case("", (tokens,), width, hidden, 2, 3, **options), rank).inputs(torch.bfloat16, DEVICE)
     standard = ReferenceResults(dataclasses.replace(SPEC, reference=with_adapters(reference.experts)), inputs)
     found = run_forward_backward(with_adapters(experts), inputs)
     assert [error for error in standard.check_accuracy(found) if not error.ok] == []
 
 
-def test_the_sort_is_stable_across_blocks():
-    indices = torch.randint(7, (333, 3), generator=torch.Generator().manual_seed(0)).to(DEVICE)
+FP8_CASES = {
+    "a fused gate": moe_case("", (150,), 136, 128, 2, 3, biased=True, remote=1),
+    "halves that share a scale": moe_case("", (40,), 264, 72, 2, 3),
+    "as gpt-oss": moe_case("", (40,), 136, 200, 2, 2, biased=True, transposed=True, **GPT_OSS),
+    "with adapters": add_adapters(moe_case("", (40,), 24, 256, 2, 2, transposed=True), 72),
+}
+
+
+@pytest.mark.parametrize("name", FP8_CASES)
+@pytest.mark.usefixtures("backend", "poisoned")
+def test_fp8_rounds_as_the_reference_does(name):
+    inputs = FP8_CASES[name].inputs(torch.float32 if DEVICE == "cpu" else torch.float16, DEVICE)
+    with torch.no_grad():  # each token and each block of the weights gets a scale of its own
+        inputs["x"] *= 0.5 + torch.rand_like(inputs["x"][:, :1])
+        for weight in (inputs["w_gate_up"], inputs["w_down"]):
+            weight[1, 128:] *= 3
+            weight[0, :, 128:] /= 3
+    ours, theirs = (
+        (with_adapters(experts), with_adapters(reference.experts)) if "a1" in inputs else (ops.moe, reference.moe)
+    )
+    found, expected = (run_forward_backward(each, inputs | {"precision": "fp8"}) for each in (ours, theirs))
+    exact = run_forward_backward(theirs, inputs)
+    for key, value in exact.items():
+        error, allowed, apart = (
+            (x - y).float().norm()
+            for x, y in ((found[key], value), (expected[key], value), (found[key], expected[key]))
+        )
+        assert error <= 1.5 * allowed + 2e-3 * value.float().norm(), key
+        # The routing weights' gradient comes from the backward's GEMM, and the reference's from the forward's.
+        assert key == "dweights" or apart <= (2e-3 if DEVICE == "cpu" else 0.015) * value.float().norm(), key
+
+
+@pytest.mark.parametrize("tokens", [33, 333], ids=["one block", "several"])
+def test_the_sort_is_stable(tokens):
+    indices = torch.randint(7, (tokens, 3), generator=torch.Generator().manual_seed(0)).to(DEVICE)
     routing = route(indices, indices.float(), 6)
-    chosen, pairs = (x[: routing.groups.ends[-1]] for x in indices.flatten().sort(stable=True))
+    chosen, pairs = (x[: routing.ends[-1]] for x in indices.flatten().sort(stable=True))
     assert torch.equal(routing.tokens[: len(pairs)], pairs // 3)
     assert torch.equal(routing.scores[: len(pairs)], chosen)
     assert torch.equal(routing.rows.flatten()[pairs], torch.arange(len(pairs), device=DEVICE))
-    assert torch.equal(routing.groups.order, chosen.bincount().argsort(descending=True, stable=True))
+    assert torch.equal(largest_first(routing.ends), chosen.bincount().argsort(descending=True, stable=True))
 
 
 @pytest.mark.usefixtures("backend")
@@ -128,6 +162,7 @@ def test_bad_offsets_are_an_error(offsets, backend):
     [
         ({"gate": "up first"}, "gate must be one of"),
         ({"alpha": 2.0, "activation": "gelu"}, "needs activation='silu'"),
+        ({"precision": "int4"}, "precision must be"),
         ({"limit": -1}, "limit must be"),
         ({"gate": None, "up_offset": 1.0}, "needs an up projection"),
         ({"gate": None}, r"w_down must have shape \[5, out, 32\]"),

@@ -12,6 +12,7 @@ from megawatt.runtime.device import INTERPRETER, DeviceInfo, device_info
 from megawatt.runtime.tuning import tuned
 
 FEW_ROWS = 16
+FEW_GROUP_ROWS = 4  # on average, so that few groups have more than FEW_ROWS
 _MIN_SPLIT_K = 256
 
 
@@ -34,26 +35,26 @@ _STREAMING = GemmTiles(16, 16, 256, 2, 5), GemmTiles(16, 32, 256, 4, 4)
 def portable_tiles(term: GemmTerm, epilogue: str) -> GemmTiles:
     device, (m, k), n = device_info(term.a), term.a.shape[-2:], term.b.shape[-1]
     if device == INTERPRETER:
-        if term.a_scales is not None:
-            return GemmTiles(_interpreter_block(m), FP8_BLOCK, FP8_BLOCK, 4, 1)
-        return GemmTiles(_interpreter_block(m), _interpreter_block(n), _interpreter_block(k), 4, 1)
+        return _interpreter_tiles(m, n, k, term.b.itemsize)
     itemsize = term.b.itemsize
     if n <= 32:
         return GemmTiles(
             64, 16 if n <= 16 else 32, FP8_BLOCK if itemsize == 1 else 64, 4, 3 if device.capability else 2
         )
-    if m <= FEW_ROWS and itemsize == 2 and term.b.stride(-2) == 1 and device.capability:
+    if m <= FEW_ROWS and _can_stream(device, term.b):
         return _STREAMING[0] if n < 4096 or epilogue == "gate" else _STREAMING[1]
     if m <= 32 or m * n < 1 << 19:
         return GemmTiles(16 if m <= 32 else 64, 64, 128 // itemsize, 4, 3 if device.capability else 2)
     return _large_tiles(device, itemsize, epilogue)
 
 
-def grouped_tiles(like: Tensor, m: int, n: int, k: int, epilogue: str) -> GemmTiles:
+def grouped_tiles(b: Tensor, m: int, n: int, k: int, epilogue: str) -> GemmTiles:
     """Returns the tiles of a grouped GEMM whose groups have these sizes on average."""
-    device, itemsize = device_info(like), like.itemsize
+    device, itemsize = device_info(b), b.itemsize
     if device == INTERPRETER:
-        return GemmTiles(_interpreter_block(m), _interpreter_block(n), _interpreter_block(k), 4, 1)
+        return _interpreter_tiles(m, n, k, itemsize)
+    if m <= FEW_GROUP_ROWS and _can_stream(device, b):
+        return _STREAMING[epilogue != "gate"]
     if m <= 32 or n <= 32:
         rows, cols = (16 if size <= 16 else 32 if size <= 32 else 64 for size in (m, n))
         return GemmTiles(rows, cols, 128 // itemsize, 4, 3 if device.capability else 2)
@@ -66,6 +67,15 @@ def _large_tiles(device: DeviceInfo, itemsize: int, epilogue: str) -> GemmTiles:
     kind = "plain" if epilogue == "plain" or itemsize != 2 else "fused"
     tiles = tuned(device, f"matmul/{8 * itemsize} bits/{kind}", _candidates(device, itemsize, kind))
     return tiles._replace(cols=tiles.cols // 2) if epilogue == "gate" or epilogue.endswith("_grad") else tiles
+
+
+def _can_stream(device: DeviceInfo, b: Tensor) -> bool:
+    return b.itemsize == 2 and b.stride(-2) == 1 and bool(device.capability)
+
+
+def _interpreter_tiles(m: int, n: int, k: int, itemsize: int) -> GemmTiles:
+    cols, depth = (FP8_BLOCK if itemsize == 1 else _interpreter_block(size) for size in (n, k))
+    return GemmTiles(_interpreter_block(m), cols, depth, 4, 1)
 
 
 def _interpreter_block(size: int) -> int:

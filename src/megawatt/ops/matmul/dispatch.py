@@ -29,7 +29,7 @@ def run_gemm(engine: str, terms: Sequence[GemmTerm], epilogue: Epilogue) -> Tens
         terms = [term if _has_work(term) else _as_zeros(term) for term in terms]
     if epilogue.softmax is None or epilogue.softmax.only_if is None:
         count_gemm_flops(sum(2.0 * term.a.numel() * term.b.shape[-1] for term in terms), terms[0].a.dtype)
-    partials: Tensor | None = _module_of(engine).run(terms, epilogue)
+    partials: Tensor | None = engine_module(_ENGINES[engine]).run(terms, epilogue)
     return partials
 
 
@@ -41,8 +41,8 @@ def gemm_of(engine: str, a: Tensor, b: Tensor) -> Tensor:
 
 
 @functools.cache
-def _module_of(engine: str) -> ModuleType:
-    return importlib.import_module(f"megawatt.ops.matmul.{_ENGINES[engine]}")
+def engine_module(name: str) -> ModuleType:
+    return importlib.import_module(f"megawatt.ops.matmul.{name}")
 
 
 def _has_work(term: GemmTerm) -> bool:

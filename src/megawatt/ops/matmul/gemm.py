@@ -18,7 +18,7 @@ class GemmTerm(NamedTuple):
     a: Tensor  # [M, K]
     b: Tensor  # [K, N]
     bias: Tensor | None = None  # [N]
-    # FP8 operands are contiguous along K, and their scales come from `empty_scales`.
+    # FP8 operands are contiguous along K, and their scales come from `empty_scales`. Only a grouped B has a batch.
     a_scales: Tensor | None = None  # [K / 128, M]
     b_scales: Tensor | None = None  # [K / 128, N / 128]
     # [M], filled with the sums of a's rows. It needs "sm90", 16-bit operands and an output for each term.
@@ -78,13 +78,6 @@ class SoftmaxEpilogue(NamedTuple):
         return self.offsets.new_empty((tiles, len(self.offsets), 2)) if self.partials is None else self.partials
 
 
-class Groups(NamedTuple):
-    """The consecutive ranges of rows that a grouped GEMM takes one by one. Rows past the last belong to none."""
-
-    ends: Tensor  # int32 [E]
-    order: Tensor  # int32 [E], from the largest group to the smallest
-
-
 class Rows(NamedTuple):
     """The matrix whose row r is `values[sources[r]]`, or else `values[r]`. A grouped GEMM gathers it as it loads."""
 
@@ -102,6 +95,12 @@ def empty_matrix(like: Tensor, rows: int, cols: int, dtype: torch.dtype | None =
     return padded if padded.shape[1] == cols else padded[:, :cols]
 
 
-def empty_scales(like: Tensor, rows: int, k: int, rows_per_scale: int) -> Tensor:
+def empty_scales(like: Tensor, rows: int, k: int, rows_per_scale: int, batch: Sequence[int] = ()) -> Tensor:
     """Allocates the scales of a [rows, k] FP8 operand, padded so that a tile reads them without a bounds check."""
-    return like.new_empty((ceil_div(k, FP8_BLOCK), ceil_div(rows, 512) * 512 // rows_per_scale), dtype=torch.float32)
+    shape = *batch, ceil_div(k, FP8_BLOCK), ceil_div(rows, 512) * 512 // rows_per_scale
+    return like.new_empty(shape, dtype=torch.float32)
+
+
+def is_column_major(weight: Tensor) -> bool:
+    """Returns whether a weight's gradient should be, so that autograd need not copy it into the weight's layout."""
+    return weight.stride(-2) == 1 and weight.stride(-1) != 1

@@ -6,8 +6,8 @@ from typing import NamedTuple
 from torch import Tensor
 
 from megawatt.ops.matmul.dispatch import run_gemm
-from megawatt.ops.matmul.gemm import Epilogue, GemmTerm, empty_matrix
-from megawatt.ops.matmul.kernel.align import aligned_either_way
+from megawatt.ops.matmul.gemm import Epilogue, GemmTerm, empty_matrix, is_column_major
+from megawatt.ops.matmul.kernel.align import aligned, aligned_either_way
 from megawatt.ops.matmul.kernel.epilogues import run_epilogue
 from megawatt.ops.matmul.kernel.quantize import quantize
 from megawatt.ops.matmul.kernel.sums import column_sums
@@ -48,6 +48,14 @@ class LayerGemms(NamedTuple):
     ) -> list[OperandLayouts]:
         on_hopper = self.engine == "sm90" and not launches_skipped.value and hopper_quantize.supports(sources, epilogue)
         return (hopper_quantize.quantize if on_hopper else quantize)(sources, epilogue, wants)
+
+    def grouped_operand(self, b: Tensor) -> Operand:
+        """Returns each group's B [E, K, N] in FP8, as [E, N, K]."""
+        source, want = (b.mT, WEIGHT_FORWARD) if b.stride(1) == 1 else (b, WEIGHT_BACKWARD)
+        (layouts,) = self._quantize([aligned(source)], _PLAIN, [want])
+        operand = layouts.row_major or layouts.transposed
+        assert operand is not None
+        return operand
 
     def input_layouts(self, x: Tensor, trains_weights: bool, x_fp8: Tensors = (None, None)) -> OperandLayouts:
         """Returns the layouts of a forward's input. `x_fp8` comes from `prequantized`."""
@@ -115,7 +123,7 @@ class LayerGemms(NamedTuple):
             dweight, dbias, weight = None, None, layer.weight
             if layer.needs_weight:
                 # Write dweight in the weight's own layout (GPT-2's is column-major), or autograd would copy it.
-                column_major = weight.stride(0) == 1 and not self.fp8
+                column_major = is_column_major(weight) and not self.fp8
                 terms.append(term_of(x, dy.transposed) if column_major else term_of(dy.transposed, x))
                 outputs.append(weight.new_empty(weight.shape[::-1] if column_major else weight.shape))
                 dweight = outputs[-1].mT if column_major else outputs[-1]

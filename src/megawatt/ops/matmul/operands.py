@@ -4,6 +4,8 @@ Both operands are given as [rows, K]. So x wᵀ reads x and w row-major, dy w re
 dyᵀ x reads dy and x transposed.
 """
 
+import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -19,12 +21,14 @@ class Operand(NamedTuple):
     scales: Tensor | None = None
 
     @classmethod
-    def empty_in_fp8(cls, like: Tensor, rows: int, k: int, rows_per_scale: int) -> "Operand":
-        return cls(empty_matrix(like, rows, k, torch.float8_e4m3fn), empty_scales(like, rows, k, rows_per_scale))
+    def empty_in_fp8(cls, like: Tensor, rows: int, k: int, rows_per_scale: int, batch: Sequence[int] = ()) -> "Operand":
+        values = empty_matrix(like, math.prod(batch) * rows, k, torch.float8_e4m3fn)
+        scales = empty_scales(like, rows, k, rows_per_scale, batch)
+        return cls(values.unflatten(0, (*batch, rows)) if batch else values, scales)
 
     def as_arguments(self) -> tuple[Tensor, int, Tensor, int]:
         assert self.scales is not None
-        return self.values, self.values.stride(0), self.scales, self.scales.stride(0)
+        return self.values, self.values.stride(-2), self.scales, self.scales.stride(-2)
 
 
 class OperandLayouts(NamedTuple):
@@ -52,10 +56,10 @@ class Fp8Layouts(NamedTuple):
         return cls(int(dx), int(dweight), dbias)
 
     def empty_in_fp8(self, like: Tensor) -> OperandLayouts:
-        height, width = like.shape
+        *batch, height, width = like.shape
         return OperandLayouts(
-            Operand.empty_in_fp8(like, height, width, self.row_major) if self.row_major else None,
-            Operand.empty_in_fp8(like, width, height, self.transposed) if self.transposed else None,
+            Operand.empty_in_fp8(like, height, width, self.row_major, batch) if self.row_major else None,
+            Operand.empty_in_fp8(like, width, height, self.transposed, batch) if self.transposed else None,
             like.new_empty((ceil_div(height, FP8_BLOCK), width), dtype=torch.float32) if self.col_sums else None,
         )
 

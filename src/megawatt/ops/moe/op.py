@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from megawatt.ops.gate.reference import ACTIVATIONS
+from megawatt.ops.matmul.engines import check_precision
 from megawatt.ops.matmul.grouped.engines import GroupedWork, backends
 from megawatt.ops.moe import reference
 from megawatt.ops.moe.options import ExpertGate, ExpertLayer, MoeOptions
@@ -28,6 +29,7 @@ def moe(
     limit: float | None = None,
     alpha: float = 1.0,
     up_offset: float = 0.0,
+    precision: str | None = None,
 ) -> Tensor:
     """Returns, for each token of x [..., N], the sum of its experts' outputs times their `weights` [..., top_k].
 
@@ -40,6 +42,9 @@ def moe(
     gate from above and the up projection from both sides, `alpha` makes SiLU g sigmoid(alpha g), and `up_offset` is
     added to the up projection; gpt-oss has 7, 1.702 and 1.
 
+    With `precision="fp8"`, the GEMMs of the forward and of the input's gradient run in FP8. The weights' gradients
+    do not.
+
     Nothing waits for the GPU, results repeat bit for bit, and only x and the first GEMM's result are saved.
     """
     check_choice("activation", activation, (*ACTIVATIONS, "relu2"))
@@ -51,11 +56,18 @@ def moe(
     if up_offset and gate is None:
         raise ValueError("up_offset needs an up projection, and gate is None")
     form = ExpertGate(activation or "identity", gate or "none", limit, alpha, up_offset)
-    return experts(x, indices, weights, ExpertLayer(w_gate_up, b_gate_up), ExpertLayer(w_down, b_down), form)
+    layers = ExpertLayer(w_gate_up, b_gate_up), ExpertLayer(w_down, b_down)
+    return experts(x, indices, weights, *layers, form, precision)
 
 
 def experts(
-    x: Tensor, indices: Tensor, weights: Tensor, first: ExpertLayer, last: ExpertLayer, gate: ExpertGate
+    x: Tensor,
+    indices: Tensor,
+    weights: Tensor,
+    first: ExpertLayer,
+    last: ExpertLayer,
+    gate: ExpertGate,
+    precision: str | None = None,
 ) -> Tensor:
     x, first, last = cast_for_matmul(x), *(ExpertLayer(*map(cast_for_matmul, layer)) for layer in (first, last))
     check_tensor("x", x, min_dims=1)
@@ -70,8 +82,10 @@ def experts(
     if rows % parts:
         raise ValueError(f"w_gate_up must have shape [E, 2H, N], got {list(first.weight.shape)}")
     _check_layer("down", last, x, count, rows // parts)
-    work = GroupedWork((x, indices, weights, *first, *last), (x.shape[-1], *last.weight.shape[1:]))
-    out: Tensor = _moe(work, x, indices, weights, first, last, gate)
+    check_precision(precision, x)
+    widths = x.shape[-1], *last.weight.shape[1:]
+    work = GroupedWork((x, indices, weights, *first, *last), widths, indices.numel() // count)
+    out: Tensor = _moe(work, x, indices, weights, first, last, gate, precision)
     return out
 
 
@@ -96,15 +110,23 @@ def _keep(inputs: Tensors, results: Tensors, options: MoeOptions) -> Tensors:
 
 
 _kernel = KernelOp(
-    "megawatt.ops.moe.launchers:moe", MoeOptions, inputs=11, outputs=1, extras=8, keep=_keep, recomputes=True
+    "megawatt.ops.moe.launchers:moe", MoeOptions, inputs=11, outputs=1, extras=7, keep=_keep, recomputes=True
 )
 
 
 def _run(
-    engine: str, x: Tensor, indices: Tensor, weights: Tensor, first: ExpertLayer, last: ExpertLayer, gate: ExpertGate
+    engine: str,
+    x: Tensor,
+    indices: Tensor,
+    weights: Tensor,
+    first: ExpertLayer,
+    last: ExpertLayer,
+    gate: ExpertGate,
+    precision: str | None,
 ) -> Tensor:
     saves_input, trains = needs_gradient(first.weight, first.lora_a), needs_gradient(x, weights, *first, *last)
-    out: Tensor = _kernel(x, indices, weights, *first, *last, MoeOptions(engine, saves_input, trains, *gate))[0]
+    options = MoeOptions(engine, precision is not None, saves_input, trains, *gate)
+    out: Tensor = _kernel(x, indices, weights, *first, *last, options)[0]
     return out
 
 

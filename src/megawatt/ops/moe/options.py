@@ -14,6 +14,15 @@ class ExpertLayer(NamedTuple):
     lora_b: Tensor | None = None  # [E, out, rank]
 
 
+class LayerNeeds(NamedTuple):
+    """Which of an `ExpertLayer`'s tensors need a gradient."""
+
+    weight: bool
+    bias: bool
+    lora_a: bool
+    lora_b: bool
+
+
 class ExpertGate(NamedTuple):
     """What an expert computes between its two GEMMs. `ops.moe` documents the fields."""
 
@@ -26,6 +35,7 @@ class ExpertGate(NamedTuple):
 
 class MoeOptions(NamedTuple):
     engine: str
+    fp8: bool
     saves_input: bool
     saves_preactivation: bool
     activation: str

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from megawatt.ops.gate import reference as gates
+from megawatt.ops.matmul.reference import linear
 from megawatt.ops.moe.options import ExpertGate, ExpertLayer
 from megawatt.ops.precision import matmul_dtype
 
@@ -31,20 +32,28 @@ def moe(
     limit: float | None = None,
     alpha: float = 1.0,
     up_offset: float = 0.0,
+    precision: str | None = None,
 ) -> Tensor:
     form = ExpertGate(activation or "identity", gate or "none", limit, alpha, up_offset)
-    return experts(x, indices, weights, ExpertLayer(w_gate_up, b_gate_up), ExpertLayer(w_down, b_down), form)
+    layers = ExpertLayer(w_gate_up, b_gate_up), ExpertLayer(w_down, b_down)
+    return experts(x, indices, weights, *layers, form, precision)
 
 
 def experts(
-    x: Tensor, indices: Tensor, weights: Tensor, first: ExpertLayer, last: ExpertLayer, gate: ExpertGate
+    x: Tensor,
+    indices: Tensor,
+    weights: Tensor,
+    first: ExpertLayer,
+    last: ExpertLayer,
+    gate: ExpertGate,
+    precision: str | None = None,
 ) -> Tensor:
     top_k, tokens, w2 = indices.shape[-1], x.reshape(x.shape[:-1].numel(), x.shape[-1]), last.weight
     pairs, results = [], []
     for expert, (own_first, own_last) in enumerate(zip(_by_expert(first), _by_expert(last), strict=True)):
         pairs.append(own := (indices.flatten() == expert).nonzero()[:, 0])
-        hidden = gated(_linear(tokens[own // top_k], *own_first), gate)
-        results.append(_linear(hidden, *own_last) * weights.flatten()[own, None])
+        hidden = gated(_linear(precision, tokens[own // top_k], *own_first), gate)
+        results.append(_linear(precision, hidden, *own_last) * weights.flatten()[own, None])
     weighted = torch.cat(results)
     by_pair = weighted.new_zeros(indices.numel(), w2.shape[1]).index_copy(0, torch.cat(pairs), weighted)
     return by_pair.view(*indices.shape, w2.shape[1]).sum(-2).to(matmul_dtype(x))
@@ -54,8 +63,14 @@ def _by_expert(layer: ExpertLayer) -> Iterator[tuple[Any, ...]]:
     return zip(*([None] * len(layer.weight) if x is None else x.unbind() for x in layer), strict=True)
 
 
-def _linear(x: Tensor, weight: Tensor, bias: Tensor | None, lora_a: Tensor | None, lora_b: Tensor) -> Tensor:
-    y = F.linear(x, weight, bias)
+def _linear(
+    precision: str | None, x: Tensor, weight: Tensor, bias: Tensor | None, lora_a: Tensor | None, lora_b: Tensor
+) -> Tensor:
+    if precision is None:
+        y = F.linear(x, weight, bias)
+    else:
+        exact = F.linear(x.detach(), weight)  # which only gives the weight its gradient
+        y = linear(x, weight.detach(), bias, precision=precision) + (exact - exact.detach())
     return y if lora_a is None else y + F.linear(F.linear(x, lora_a), lora_b)
 
 

@@ -59,6 +59,12 @@ DEVICE float reciprocal(float x) {
   return x;
 }
 
+// Sums over the four lanes that hold one row of an MMA's accumulator.
+DEVICE float quad_sum(float x) {
+  x += __shfl_xor_sync(~0u, x, 1);
+  return x + __shfl_xor_sync(~0u, x, 2);
+}
+
 DEVICE float sigmoid(float x) { return reciprocal(1 + fast_exp2(x * -LOG2_E)); }
 DEVICE float fast_tanh(float x) { return 1 - 2 * reciprocal(1 + fast_exp2(x * (2 * LOG2_E))); }
 

@@ -37,10 +37,10 @@ def grouped_matmul(a: Tensor, b: Tensor, offsets: Tensor) -> Tensor:
         assert_async(offsets[0] == 0, "offsets must begin with zero if it has one more element than there are groups")
         offsets = offsets[1:]
     check_tensor("offsets", offsets, shape=b.shape[:1], dtypes=INDEX_DTYPES)
-    if a.is_cpu:  # on a GPU, a kernel asserts the same
+    if a.is_cpu:  # on a GPU, a kernel or the reference checks the same
         sizes = F.pad(offsets, (1, 0)).diff()
         assert_async((sizes >= 0).all() & (offsets[-1] <= len(a)), reference.BAD_OFFSETS)
-    out: Tensor = _grouped_matmul(GroupedWork((a, b, offsets), b.shape[1:]), a, b, offsets)
+    out: Tensor = _grouped_matmul(GroupedWork((a, b, offsets), b.shape[1:], len(a) // len(b)), a, b, offsets)
     return out
 
 
@@ -50,7 +50,7 @@ def _keep(inputs: Tensors, results: Tensors, options: GroupedOptions) -> Tensors
 
 
 _kernel = KernelOp(
-    "megawatt.ops.matmul.grouped.launchers:grouped_matmul", GroupedOptions, inputs=3, outputs=1, extras=2, keep=_keep
+    "megawatt.ops.matmul.grouped.launchers:grouped_matmul", GroupedOptions, inputs=3, outputs=1, extras=1, keep=_keep
 )
 
 

@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from megawatt.ops.matmul.configs import grouped_tiles
-from megawatt.ops.matmul.gemm import Epilogue, GemmTerm, Groups, Rows
+from megawatt.ops.matmul.gemm import Epilogue, GemmTerm, Rows
 from megawatt.ops.matmul.kernel.align import aligned, is_transposed
 from megawatt.ops.matmul.kernel.epilogues import (
     OutputTileIndex,
@@ -17,47 +17,11 @@ from megawatt.ops.matmul.kernel.epilogues import (
     store_epilogue,
     tile_ptrs,
 )
+from megawatt.ops.matmul.kernel.groups import group_bounds, largest_first
 from megawatt.ops.matmul.kernel.main_loop import OperandTileIndex, init_acc, main_loop, operand_args, rasterise
 from megawatt.runtime.arithmetic import ceil_div, next_power_of_two
 from megawatt.runtime.device import dot_precision
 from megawatt.runtime.launch import launch
-
-_ORDER_BLOCK = 64
-
-
-@triton.jit(do_not_specialize=["rows"])
-def order_groups_kernel(offsets_ptr, ends_ptr, order_ptr, stride, groups, rows, BLOCK: tl.constexpr):
-    """A program owns BLOCK groups. It checks their ends, and ranks each by counting the groups that are larger."""
-    own = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    begins, ends = _bounds(offsets_ptr, stride, own, groups)
-    tl.device_assert((begins <= ends) & (ends <= rows), "offsets must be non-decreasing, and must stay within the rows")
-    sizes, ranks = (ends - begins)[:, None], tl.zeros([BLOCK], tl.int32)
-    for first in range(0, groups, BLOCK):
-        others = first + tl.arange(0, BLOCK)
-        other_begins, other_ends = _bounds(offsets_ptr, stride, others, groups)
-        other_sizes = (other_ends - other_begins)[None, :]
-        is_before = (other_sizes > sizes) | ((other_sizes == sizes) & (others[None, :] < own[:, None]))
-        ranks += tl.sum(is_before.to(tl.int32), 1)
-    tl.store(ends_ptr + own, ends.to(tl.int32), own < groups)
-    tl.store(order_ptr + ranks, own, own < groups)
-
-
-@triton.jit
-def _bounds(ends_ptr, stride, group, groups):
-    """Returns the first row of each group and the one after its last. Both are zero past the last group."""
-    begin = tl.load(ends_ptr + (group - 1) * stride, (group > 0) & (group < groups), 0)
-    return begin, tl.load(ends_ptr + group * stride, group < groups, 0)
-
-
-def groups_of(offsets: Tensor, rows: int) -> Groups:
-    """Returns the groups that end at `offsets`."""
-    count = len(offsets)
-    groups = Groups(*(offsets.new_empty(count, dtype=torch.int32) for _ in range(2)))
-    launch(
-        order_groups_kernel, (ceil_div(count, _ORDER_BLOCK),), offsets, *groups, offsets.stride(0), count, rows,
-        BLOCK=_ORDER_BLOCK, num_warps=8, debug=True, sanitize_overflow=False,
-    )  # fmt: skip
-    return groups
 
 
 @triton.jit
@@ -66,7 +30,7 @@ def _find_group(
 ):
     """Returns a tile's group, that group's bounds, and the tile's index in it. A tile past the last gets no rows."""
     each = tl.arange(0, GROUPS)
-    begins, ends = _bounds(ends_ptr, 1, each, groups)
+    begins, ends = group_bounds(ends_ptr, 1, each, groups)
     if ZEROES_REST:
         begins, ends = tl.where(each == groups, tl.max(ends), begins), tl.where(each == groups, m, ends)
     tiles = tl.cdiv(ends - begins, BLOCK_M) * tiles_n
@@ -78,7 +42,7 @@ def _find_group(
 
 @triton.jit(do_not_specialize=["m", "a_rows"])
 def m_grouped_gemm_kernel(
-    ends_ptr, index_ptr, a, all_b, biases, adapter, outputs, inputs, scored,
+    ends_ptr, index_ptr, a, b, b_up, biases, adapter_a, adapter_b, adapter_b_up, outputs, inputs, scored,
     stride_bias, groups, a_rows, m, n, k, rank,
     KIND: tl.constexpr, ACTIVATION: tl.constexpr, ZEROES_REST: tl.constexpr, B_TRANSPOSED: tl.constexpr,
     PRECISION: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, GROUPS: tl.constexpr,
@@ -86,7 +50,7 @@ def m_grouped_gemm_kernel(
     """A program owns one [BLOCK_M, BLOCK_N] tile of one group's rows, and runs the dense main loop on that group's B.
 
     As in ScatterMoE, the rows of A are gathered as they are loaded. With ZEROES_REST, the rows past the last group are
-    one more, with no K steps. An `adapter` is a second term: an A that is not gathered, and a B for each of `all_b`.
+    one more, with no K steps. An adapter is a second term, whose A is not gathered. An absent operand is ().
     """
     tiles_n = tl.cdiv(n, BLOCK_N)
     group, begin, end, tile_id = _find_group(
@@ -104,13 +68,13 @@ def m_grouped_gemm_kernel(
         own_biases += (biases[term] + tl.cast(group, tl.int64) * stride_bias,)  # type: ignore[assignment]
     accs = init_acc(own_biases, 0, cols, n, True, BLOCK_M), init_acc(own_biases, 1, cols, n, True, BLOCK_M)
     accs = main_loop(
-        accs, a, all_b[0], all_b[1] if KIND == "gate" else (), tl.where(group < groups, k, 0) if ZEROES_REST else k,
+        accs, a, b, b_up, tl.where(group < groups, k, 0) if ZEROES_REST else k,
         a_index, b_index, 0, 1, False, B_TRANSPOSED, PRECISION, BLOCK_K,
     )  # fmt: skip
-    if len(adapter) > 0:
+    if len(adapter_a) > 0:
         accs = main_loop(
-            accs, adapter[0], adapter[1], adapter[2] if KIND == "gate" else (), rank,
-            OperandTileIndex(0, own_rows, m), b_index, 0, 1, False, False, PRECISION, BLOCK_K,
+            accs, adapter_a, adapter_b, adapter_b_up, rank,
+            OperandTileIndex(0, own_rows, m), b_index, 0, 1, False, False, PRECISION, min(BLOCK_K, 64),
         )  # fmt: skip
 
     tile = OutputTileIndex(0, rows[:, None], cols[None, :], (rows < end)[:, None] & (cols < n)[None, :])
@@ -118,7 +82,8 @@ def m_grouped_gemm_kernel(
         scores_ptr, partials_ptr = scored
         dhidden, _ = accs
         results = compute_epilogue(accs, inputs, (), tile, "gate_grad", ACTIVATION, PRECISION is not None)
-        tl.store(partials_ptr + tl.cast(tile_n, tl.int64) * m + rows, tl.sum(dhidden * results[2], 1), rows < end)
+        _, _, hidden = results
+        tl.store(partials_ptr + tl.cast(tile_n, tl.int64) * m + rows, tl.sum(dhidden * hidden, 1), rows < end)
         scores = tl.load(scores_ptr + rows, rows < end, 0.0)[:, None]
         for index in tl.static_range(len(outputs)):
             tl.store(tile_ptrs(outputs[index], tile), results[index] * scores, tile.mask)
@@ -130,26 +95,27 @@ def run_m_grouped(
     terms: Sequence[GemmTerm],
     index: Tensor | None,
     adapter: GemmTerm | None,
-    groups: Groups,
+    ends: Tensor,
     epilogue: Epilogue,
     zeroes_rest: bool,
 ) -> Tensor | None:
-    first, (m, n), count = terms[0], epilogue.outputs[0].shape, len(groups.ends)
-    tiles = grouped_tiles(first.a, m // count, n, first.a.shape[1], epilogue.kind)
+    first, (m, n), count = terms[0], epilogue.outputs[0].shape, len(ends)
+    tiles = grouped_tiles(first.b, m // count, n, first.a.shape[1], epilogue.kind)
     tiles_n, b_transposed = ceil_div(n, tiles.cols), not is_transposed(first.b)
     partials = None if epilogue.scores is None else first.a.new_empty((tiles_n, m), dtype=torch.float32)
+    all_b = [operand_args(term.b if b_transposed else term.b.mT, term.b_scales) for term in terms]
     factors = () if adapter is None else (adapter.a, *aligned(adapter.b.mT).split(n, 1))
     launch(
         m_grouped_gemm_kernel, ((m // tiles.rows + min(count + 1, m)) * tiles_n,),
-        groups.ends, index, operand_args(first.a, None),
-        tuple(operand_args(term.b if b_transposed else term.b.mT, None) for term in terms),
-        tuple(term.bias for term in terms if term.bias is not None), tuple(operand_args(x, None) for x in factors),
+        ends, index, operand_args(first.a, first.a_scales), *all_b, *[()] * (2 - len(all_b)),
+        tuple(term.bias for term in terms if term.bias is not None),
+        *(operand_args(x, None) for x in factors), *[()] * (3 - len(factors)),
         matrix_args(epilogue.outputs), matrix_args(epilogue.inputs),
         () if partials is None else (epilogue.scores, partials),
         0 if first.bias is None else first.bias.stride(0), count, len(first.a), m, n, first.a.shape[1],
         0 if adapter is None else adapter.a.shape[1],
         KIND=epilogue.kind, ACTIVATION=epilogue.activation, ZEROES_REST=zeroes_rest, B_TRANSPOSED=b_transposed,
-        PRECISION=dot_precision(first.a.dtype), GROUPS=next_power_of_two(count + 1), **tiles.constants(),
+        PRECISION=dot_precision(epilogue.outputs[0].dtype), GROUPS=next_power_of_two(count + 1), **tiles.constants(),
     )  # fmt: skip
     return partials
 
@@ -175,7 +141,7 @@ def k_grouped_gemm_kernel(
     """
     tiles_m, tiles_n = tl.cdiv(m, BLOCK_M), tl.cdiv(n, BLOCK_N)
     group = tl.load(order_ptr + tl.program_id(0) // (tiles_m * tiles_n))
-    begin, end = _bounds(ends_ptr, 1, group, groups)
+    begin, end = group_bounds(ends_ptr, 1, group, groups)
     tile_m, tile_n = rasterise(tl.program_id(0) % (tiles_m * tiles_n), tiles_m, tiles_n)
     rows, cols = tile_m * BLOCK_M + tl.arange(0, BLOCK_M), tile_n * BLOCK_N + tl.arange(0, BLOCK_N)
     acc = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
@@ -188,11 +154,11 @@ def k_grouped_gemm_kernel(
     tl.store(tile_ptrs(out, tile), acc, tile.mask)
 
 
-def run_k_grouped(a: Rows, b: Rows, groups: Groups, out: Tensor) -> None:
+def run_k_grouped(a: Rows, b: Rows, ends: Tensor, out: Tensor) -> None:
     count, m, n = out.shape
     tiles = grouped_tiles(out, m, n, a.length // count, "plain")
     launch(
         k_grouped_gemm_kernel, (count * ceil_div(m, tiles.rows) * ceil_div(n, tiles.cols),),
-        *groups, a.sources, b.sources, operand_args(a.values, None), operand_args(b.values, None), *matrix_args([out]),
-        count, m, n, PRECISION=dot_precision(out.dtype), **tiles.constants(),
+        ends, largest_first(ends), a.sources, b.sources, operand_args(a.values, None), operand_args(b.values, None),
+        *matrix_args([out]), count, m, n, PRECISION=dot_precision(out.dtype), **tiles.constants(),
     )  # fmt: skip

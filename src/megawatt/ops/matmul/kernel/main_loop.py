@@ -56,7 +56,8 @@ def _mma_step(
         a_scales_ptr, stride_a_scales = a[3:]
         b_scales_ptr, stride_b_scales = b[3:]
         a_scales = tl.load(a_scales_ptr + tl.cast(k_start // _FP8_BLOCK, tl.int64) * stride_a_scales + a_index.rows)
-        b_scales_ptr += tl.cast(k_start // _FP8_BLOCK, tl.int64) * stride_b_scales
+        k_block = tl.cast(b_index.batch, tl.int64) * tl.cdiv(k, _FP8_BLOCK) + k_start // _FP8_BLOCK
+        b_scales_ptr += k_block * stride_b_scales
         b_scale = tl.load(b_scales_ptr + tl.min(b_index.rows) // _FP8_BLOCK)
         return acc + tl.dot(a_tile, b_tile) * (a_scales * b_scale)[:, None]
     elif a_tile.dtype == tl.bfloat16 and b_tile.dtype == tl.float32:  # an fp32 adapter, as the sum of two bf16 parts
@@ -112,4 +113,4 @@ def rasterise(tile_id, tiles_m, tiles_n):
 
 
 def operand_args(x: Tensor, scales: Tensor | None) -> tuple[Tensor | int, ...]:
-    return *matrix_args([aligned(x)])[0], *(() if scales is None else (scales, scales.stride(0)))
+    return *matrix_args([aligned(x)])[0], *(() if scales is None else (scales, scales.stride(-2)))

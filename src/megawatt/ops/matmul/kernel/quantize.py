@@ -23,7 +23,7 @@ _BLOCK = tl.constexpr(FP8_BLOCK)
 
 
 @triton.jit
-def _store_fp8(x, operand, rows, ks, row_count, k, K_AXIS: tl.constexpr):
+def _store_fp8(x, operand, batch, rows, ks, row_count, k, K_AXIS: tl.constexpr):
     """Stores `x` into a [row_count, k] operand, if that is wanted. K lies along `K_AXIS` of `x`, and is contiguous.
 
     A fifth item in `operand` asks for one scale for each row, instead of one for the block.
@@ -31,7 +31,8 @@ def _store_fp8(x, operand, rows, ks, row_count, k, K_AXIS: tl.constexpr):
     if len(operand) > 0:
         values_ptr, stride_values, scales_ptr, stride_scales = operand[:4]
         amax = tl.max(tl.abs(x), K_AXIS, keep_dims=True)
-        scales_ptr += tl.min(ks).to(tl.int64) // _BLOCK * stride_scales
+        values_ptr += batch * row_count * stride_values
+        scales_ptr += (batch * tl.cdiv(k, _BLOCK) + tl.min(ks) // _BLOCK) * stride_scales
         if len(operand) > 4:
             scale = fp8_scale(amax)
             tl.store(scales_ptr + rows, scale)
@@ -51,16 +52,18 @@ def fp8_quantize_kernel(
     Scales cover 1 x 128 or 128 x 128 elements, as in DeepSeek-V3's block scaling. There is one of `targets` for each
     result, and a layout that is not wanted is an empty tuple.
     """
-    block, col_blocks = tl.program_id(0), tl.cdiv(width, _BLOCK)
+    col_blocks = tl.cdiv(width, _BLOCK)
+    blocks = tl.cdiv(height, _BLOCK) * col_blocks
+    batch, block = tl.cast(tl.program_id(0) // blocks, tl.int64), tl.program_id(0) % blocks
     rows = block // col_blocks * _BLOCK + tl.arange(0, _BLOCK)[:, None]
     cols = block % col_blocks * _BLOCK + tl.arange(0, _BLOCK)[None, :]
-    tile = OutputTileIndex(0, rows, cols, (rows < height) & (cols < width))
+    tile = OutputTileIndex(batch, rows, cols, (rows < height) & (cols < width))
     accs = (load_fp32(sources[0], tile), load_fp32(sources[-1], tile))
     results = compute_epilogue(accs, inputs, dropout, tile, KIND, ACTIVATION, False)
     for index in tl.static_range(len(targets)):
         row_major, transposed, col_sums = targets[index]
-        _store_fp8(results[index], row_major, rows, cols, height, width, 1)
-        _store_fp8(results[index], transposed, cols, rows, width, height, 0)
+        _store_fp8(results[index], row_major, batch, rows, cols, height, width, 1)
+        _store_fp8(results[index], transposed, batch, cols, rows, width, height, 0)
         if len(col_sums) > 0:
             (col_sums_ptr,) = col_sums
             ptrs = col_sums_ptr + tl.cast(block // col_blocks, tl.int64) * width + cols
@@ -68,9 +71,12 @@ def fp8_quantize_kernel(
 
 
 def quantize(sources: Sequence[Tensor], epilogue: Epilogue, wants: Sequence[Fp8Layouts]) -> list[OperandLayouts]:
-    """Applies the epilogue to the row-major `sources`, and returns its first results in the wanted FP8 layouts."""
+    """Applies the epilogue to the row-major `sources`, and returns its first results in the wanted FP8 layouts.
+
+    Under the plain epilogue the source may be a batch of matrices.
+    """
     first, (tensors, constants) = sources[0], epilogue_args(epilogue)
-    height, width = first.shape
+    height, width = first.shape[-2:]
 
     def target(x: Operand | None, rows_per_scale: int) -> tuple[Tensor | int, ...]:
         return () if x is None else (*x.as_arguments(), *[0] * (rows_per_scale == 1))
@@ -81,7 +87,7 @@ def quantize(sources: Sequence[Tensor], epilogue: Epilogue, wants: Sequence[Fp8L
         for x, want in zip(results, wants, strict=True)
     )
     launch(
-        fp8_quantize_kernel, (ceil_div(height, FP8_BLOCK) * ceil_div(width, FP8_BLOCK),),
+        fp8_quantize_kernel, (first.shape[:-2].numel() * ceil_div(height, FP8_BLOCK) * ceil_div(width, FP8_BLOCK),),
         first, matrix_args(sources), targets, *tensors, height, width,
         **constants, num_warps=4 if epilogue.kind == "plain" else 8,  # measured on an H200
     )  # fmt: skip

@@ -65,7 +65,8 @@ def kernel_for(variant: GemmVariant, tiles: HopperGemmTiles) -> CudaKernel:
     settings = [
         *config_lines(numbers, variant.activation, variant.half),
         f"#define EPILOGUE {variant.epilogue.title().replace('_', '')}Epilogue",
-        _wgmma(variant, 128 if fp8 else tiles.cols),
+        _wgmma("wgmma", variant._replace(operands=variant.half), tiles.cols),
+        _wgmma("wgmma_fp8", variant._replace(operands=torch.float8_e4m3fn), 128),
     ]
     written = {"settings.cuh": "\n".join(settings)}
     name = "grouped_gemm" if variant.m_grouped or variant.k_grouped else "gemm"
@@ -74,13 +75,13 @@ def kernel_for(variant: GemmVariant, tiles: HopperGemmTiles) -> CudaKernel:
     )
 
 
-def _wgmma(variant: GemmVariant, cols: int) -> str:
-    """Returns the C++ of `wgmma`. Inline assembly must name each accumulator register, which a C++ loop cannot do."""
+def _wgmma(name: str, variant: GemmVariant, cols: int) -> str:
+    """Returns the C++ of a wgmma. Inline assembly must name each accumulator register, which a C++ loop cannot do."""
     count, kind = cols // 2, _PTX_TYPES[variant.operands]
     k, layouts = (32, "") if kind == "e4m3" else (16, f", {variant.a_transposed:d}, {variant.b_transposed:d}")
     registers = ", ".join(f"%{index}" for index in range(count))
     outputs = ", ".join(f'"+f"(acc[{index}])' for index in range(count))
-    return f"""DEVICE void wgmma(float* acc, u64 a, u64 b, int add) {{
+    return f"""DEVICE void {name}(float* acc, u64 a, u64 b, int add) {{
   asm volatile("{{ .reg .pred add; setp.ne.b32 add, %{count + 2}, 0;"
                "  wgmma.mma_async.sync.aligned.m64n{cols}k{k}.f32.{kind}.{kind}"
                "  {{{registers}}}, %{count}, %{count + 1}, add, 1, 1{layouts}; }}"

@@ -125,7 +125,7 @@ struct ScoredGateGradEpilogue {
   DEVICE void finalize() {
     float* partials = (float*)params.extras[1] + (long long)(first.inner / TILE_COLS) * params.terms[0].rows;
     for (int r = 0; r < 2; r++) {
-      for (int lane_mask = 1; lane_mask <= 2; lane_mask++) dscore[r] += __shfl_xor_sync(~0u, dscore[r], lane_mask);
+      dscore[r] = quad_sum(dscore[r]);
       if (lane() % 4 == 0 && first.outer + row_of(2 * r) < end) partials[first.outer + row_of(2 * r)] = dscore[r];
     }
   }
@@ -165,10 +165,9 @@ struct ExpEpilogue {
   DEVICE void finalize() {
     int rows = params.terms[0].rows;
     for (int r = 0; r < 2; r++) {
-      for (int lane_mask = 1; lane_mask <= 2; lane_mask++) {
+      for (int lane_mask = 1; lane_mask <= 2; lane_mask++)
         row_max[r] = fmaxf(row_max[r], __shfl_xor_sync(~0u, row_max[r], lane_mask));
-        sum_exp[r] += __shfl_xor_sync(~0u, sum_exp[r], lane_mask);
-      }
+      sum_exp[r] = quad_sum(sum_exp[r]);
       int row = first.outer + row_of(2 * r);
       if (lane() % 4 == 0 && row < rows)
         ((float2*)params.extras[2])[(long long)(first.inner / TILE_COLS) * rows + row] = {row_max[r], sum_exp[r]};

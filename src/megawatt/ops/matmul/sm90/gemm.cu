@@ -54,42 +54,6 @@ DEVICE void producer(const GemmParams& params, const GemmPipeline& pipeline) {
     for (int slot = 0; slot < STAGES; slot++, state.next()) pipeline.empty[state.stage].wait(state.phase ^ 1);
 }
 
-// In FP8 each K step has its own scales, and the tensor cores keep too few bits of a long sum. So, as in DeepSeek-V3,
-// each step's partial result, 64 x 128 at a time, is scaled and added in fp32 while the other warpgroup's wgmma runs.
-DEVICE void main_loop_fp8(
-    const WorkUnit& unit, const GemmPipeline& pipeline, PipelineState<STAGES>& state, int row, Accumulator& acc) {
-  static_assert(!FP8 || (COLS % 128 == 0 && !PINGPONG && !GATED));
-  constexpr int PIECES = (COLS + 127) / 128;
-  const int own_row = row + warp() % 4 * 16 + row_of(0);
-#pragma unroll 1
-  for (int step = 0; step < unit.steps; step++, state.next()) {
-    const WgmmaOperand<false> a = {pipeline.a(state.stage) + row * 128}, b = {pipeline.b(state.stage)};
-    pipeline.ready[state.stage].wait(state.phase);
-    float scales[M_BLOCKS * PIECES][2];
-#pragma unroll
-    for (int i = 0; i < 2 * M_BLOCKS * PIECES; i++)
-      scales[i / 2][i % 2] =
-          load_shared(pipeline.a_scales(state.stage) + 4 * (own_row + i / 2 / PIECES * 64 + i % 2 * 8)) *
-          load_shared(pipeline.b_scales(state.stage) + 4 * (unit.col / 128 % 4 + i / 2 % PIECES));
-#pragma unroll
-    for (int part = 0; part < M_BLOCKS * PIECES; part++) {
-      const int block = part / PIECES, piece = part % PIECES;
-      float partial[64];
-      wgmma_fence();
-#pragma unroll
-      for (int k_slice = 0; k_slice < 4; k_slice++)
-        // [64, 32] @ [32, 128] -> [64, 128]
-        wgmma(partial, a.descriptor(64 * block, k_slice), b.descriptor(128 * piece, k_slice), k_slice > 0);
-      wgmma_commit();
-      wgmma_wait<0>();
-      fence_registers(partial);
-      if (part == M_BLOCKS * PIECES - 1) pipeline.release(state.stage);
-#pragma unroll
-      for (int i = 0; i < 64; i++) acc[block][64 * piece + i] += partial[i] * scales[part][i / 2 % 2];
-    }
-  }
-}
-
 // Each split of a tile stores its accumulators and increments a semaphore. The warp that arrives last sums them in a
 // fixed order, and alone returns true and runs the epilogue. So no warp waits, and the result is deterministic.
 DEVICE bool reduce_split_k(

@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megawatt.ops.matmul.gemm import MAX_TERMS, Epilogue, GemmTerm, Groups, Rows
+from megawatt.ops.matmul.gemm import MAX_TERMS, Epilogue, GemmTerm, Rows
 from megawatt.ops.matmul.kernel.align import aligned, is_transposed
+from megawatt.ops.matmul.kernel.groups import largest_first
 from megawatt.ops.matmul.sm90.build import GemmVariant, HopperGemmTiles, kernel_for
-from megawatt.ops.matmul.sm90.launcher import PARAMS, TERM_FIELDS, tensor_maps
+from megawatt.ops.matmul.sm90.launcher import PARAMS, TermParams, tensor_maps, term_fields
 from megawatt.runtime.arithmetic import ceil_div
 from megawatt.runtime.device import device_info
 
@@ -35,7 +36,7 @@ def run_m_grouped(
     terms: Sequence[GemmTerm],
     index: Tensor | None,
     adapter: GemmTerm | None,
-    groups: Groups,
+    ends: Tensor,
     epilogue: Epilogue,
     zeroes_rest: bool,
 ) -> Tensor | None:
@@ -45,30 +46,30 @@ def run_m_grouped(
     all_b = [aligned(term.b if b_transposed else term.b.mT) for term in terms]
     variant = _variant(a, epilogue, False, b_transposed, first.bias is not None)
     variant = variant._replace(m_grouped=True, gathers_a=index is not None)
-    tiles = tiles_for(cols * len(terms))
+    tiles = tiles_for(cols * len(terms)) if first.a_scales is None else _WIDE
     tile_cols = tiles.cols // len(terms)
     tiles_n = ceil_div(cols, tile_cols)
     partials = None if epilogue.scores is None else a.new_empty((tiles_n, rows), dtype=torch.float32)
-    a_box, b_box = (64, tiles.tile_rows), (64, 64 if b_transposed else tile_cols)
+    block_k, b_rows = 128 // a.itemsize, 64 if b_transposed else tile_cols
     factors = [] if adapter is None else [aligned(adapter.a), aligned(adapter.b if b_transposed else adapter.b.mT)]
     maps = (
-        *tensor_maps([a] * (index is None), a_box, 1),
-        *tensor_maps(factors[:1], a_box, 2),
-        *tensor_maps([_with_batch_stride(b) for b in all_b], b_box, 2),
-        *tensor_maps([_with_batch_stride(b) for b in factors[1:]], b_box, 1),
+        *tensor_maps([a] * (index is None), (block_k, tiles.tile_rows), 1),
+        *tensor_maps(factors[:1], (64, tiles.tile_rows), 2),
+        *tensor_maps([_with_batch_stride(b) for b in all_b], (block_k, b_rows), 2),
+        *tensor_maps([_with_batch_stride(b) for b in factors[1:]], (64, b_rows), 1),
         *tensor_maps(outputs, (32, 16), 3),
         *tensor_maps(epilogue.inputs, (32, 16), 2),
     )
-    fields = _gemm_fields(outputs, [term.bias for term in terms], tiles, ceil_div(k, 64), (epilogue.scores, partials))
+    fields = _gemm_fields(terms, outputs, tiles, ceil_div(k, block_k), (epilogue.scores, partials))
     stride_bias = 0 if first.bias is None else first.bias.stride(0)
-    fields += *_row_source(a), None, 0, 0, *groups, index, len(groups.ends), rows, stride_bias
+    fields += *_row_source(a), None, 0, 0, ends, None, index, len(ends), rows, stride_bias
     fields += 0 if adapter is None else ceil_div(adapter.a.shape[1], 64), zeroes_rest
-    max_tiles = (rows // tiles.tile_rows + len(groups.ends) + 1) * tiles_n
+    max_tiles = (rows // tiles.tile_rows + len(ends) + 1) * tiles_n
     kernel_for(variant, tiles).run(min(max_tiles, device_info(a).sm_count), _PARAMS, fields, maps)
     return partials
 
 
-def run_k_grouped(a: Rows, b: Rows, groups: Groups, out: Tensor) -> None:
+def run_k_grouped(a: Rows, b: Rows, ends: Tensor, out: Tensor) -> None:
     a_values, b_values, (count, _, n) = aligned(a.values), aligned(b.values), out.shape
     variant = _variant(a_values, Epilogue("plain", [out]), True, True, False)
     variant = variant._replace(k_grouped=True, gathers_a=a.sources is not None, gathers_b=b.sources is not None)
@@ -78,8 +79,9 @@ def run_k_grouped(a: Rows, b: Rows, groups: Groups, out: Tensor) -> None:
         *tensor_maps([b_values] * (b.sources is None), (64, 64), MAX_TERMS),
         *tensor_maps([out], (32, 16), 5),
     )
-    fields, index = _gemm_fields([out], [], tiles, 0, (None, None)), b.sources if a.sources is None else a.sources
-    fields += *_row_source(a_values), *_row_source(b_values), *groups, index, count, a.length, 0, 0, 0
+    fields = _gemm_fields([GemmTerm(a_values, b_values)], [out], tiles, 0, (None, None))
+    fields += *_row_source(a_values), *_row_source(b_values), ends, largest_first(ends)
+    fields += b.sources if a.sources is None else a.sources, count, a.length, 0, 0, 0
     kernel_for(variant, tiles).run(
         min(count * _tile_count(out, tiles), device_info(out).sm_count), _PARAMS, fields, maps
     )
@@ -87,25 +89,24 @@ def run_k_grouped(a: Rows, b: Rows, groups: Groups, out: Tensor) -> None:
 
 def _variant(a: Tensor, epilogue: Epilogue, a_transposed: bool, b_transposed: bool, biased: bool) -> GemmVariant:
     return GemmVariant(
-        a.dtype, a.dtype, a_transposed, b_transposed, epilogue.kind, epilogue.activation,
+        a.dtype, epilogue.outputs[0].dtype, a_transposed, b_transposed, epilogue.kind, epilogue.activation,
         len(epilogue.inputs), len(epilogue.outputs), biased,
     )  # fmt: skip
 
 
 def _gemm_fields(
+    terms: Sequence[GemmTerm],
     outputs: Sequence[Tensor],
-    biases: Sequence[Tensor | None],
     tiles: HopperGemmTiles,
     steps: int,
     extras: tuple[Tensor | None, Tensor | None],
 ) -> list[Any]:
-    """Returns the fields of `GemmParams`, in which a term describes one output and one bias."""
-    fields: list[Any] = []
+    """Returns the fields of `GemmParams`, which has a term for each B and for each output."""
     count = _tile_count(outputs[0], tiles)
-    for at in range(max(len(outputs), len(biases))):
-        out, bias = outputs[min(at, len(outputs) - 1)], biases[at] if at < len(biases) else None
-        fields += bias, None, None, None, out, 0, 2 * out.stride(-2), *out.shape[-2:], steps, count, 0, 0, 0, 0
-    fields += [0] * (MAX_TERMS * TERM_FIELDS - len(fields))
+    fields = term_fields(
+        TermParams(terms[min(at, len(terms) - 1)], outputs[min(at, len(outputs) - 1)], steps, count)
+        for at in range(max(len(outputs), len(terms)))
+    )
     units = len(outputs[0]) * count if outputs[0].ndim == 3 else 0
     return [*fields, None, None, None, *extras, None, 0.0, 0.0, 0, 0, 0, 0, units, _BAND_ROWS // tiles.tile_rows]
 
@@ -115,7 +116,7 @@ def _tile_count(out: Tensor, tiles: HopperGemmTiles) -> int:
 
 
 def _row_source(x: Tensor) -> tuple[Tensor, int, int]:
-    return x, 2 * x.stride(0), x.shape[1]
+    return x, x.itemsize * x.stride(0), x.itemsize * x.shape[1]
 
 
 def _with_batch_stride(b: Tensor) -> Tensor:

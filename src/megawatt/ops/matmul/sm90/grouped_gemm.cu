@@ -6,16 +6,18 @@
 // TMA cannot gather, so a whole producer warpgroup copies gathered rows with cp.async, into TMA's swizzled layout. It
 // also copies the last K step of a group, whose rows past the end must be zeros. An adapter's term is further K steps,
 // from a[1] and b[2]. Blocks form no clusters, which would double the rows that a group's last tile wastes.
+//
+// An M-grouped GEMM may be in FP8, except for its adapter. The producer's threads then copy the scales too.
 #include "main_loop.cuh"
 
-static_assert(CLUSTER == 1 && !FP8 && (!K_GROUPED || (A_TRANSPOSED && B_TRANSPOSED)));
-constexpr bool COPIES = K_GROUPED || GATHERS_A;
+static_assert(CLUSTER == 1 && (!K_GROUPED || (A_TRANSPOSED && B_TRANSPOSED && !FP8)));
+constexpr bool COPIES = K_GROUPED || GATHERS_A || FP8;
 // A copying producer keeps indices and addresses in registers, as many as the accumulators leave.
-constexpr int PRODUCER_REGISTERS = M_BLOCKS * COLS > 256 ? 40 : 56;
+constexpr int PRODUCER_REGISTERS = M_BLOCKS * COLS > 256 || FP8 ? 40 : 56;
 
 struct RowSource {
   const char* values;
-  u32 stride;  // in bytes
+  u32 stride;  // in bytes, as is the width
   int width;
 };
 
@@ -66,7 +68,7 @@ class GroupedScheduler {
 
 // Eight threads copy one line of 128 bytes, so the warpgroup copies 16 lines at a time.
 DEVICE int own_line() { return threadIdx.x % 128 / 8; }
-DEVICE int own_col() { return threadIdx.x % 8 * 8; }
+DEVICE int own_byte() { return threadIdx.x % 8 * 16; }
 
 // Copies this thread's 16 bytes of line `own_line() + 16 * pass`, or writes zeros. As in CUTLASS's cp.async main loop,
 // the stage's barrier alone orders the copy before the wgmma.
@@ -88,10 +90,10 @@ template <int WIDTH>
 DEVICE void copy_transposed(const RowSource& source, u32 buffer, int first_col, const int* rows, int count) {
 #pragma unroll
   for (int pass = 0; pass < 4; pass++) {
-    const char* row = source.values + u64(u32(rows[pass])) * source.stride + 2 * (first_col + own_col());
-    const int cols_left = own_line() + 16 * pass < count ? source.width - first_col - own_col() : 0;
+    const char* row = source.values + u64(u32(rows[pass])) * source.stride + (2 * first_col + own_byte());
+    const int bytes_left = own_line() + 16 * pass < count ? source.width - 2 * first_col - own_byte() : 0;
 #pragma unroll
-    for (int col = 0; col < WIDTH; col += 64) copy_async(buffer + col * 128, pass, row + 2 * col, col < cols_left);
+    for (int col = 0; col < WIDTH; col += 64) copy_async(buffer + col * 128, pass, row + 2 * col, 2 * col < bytes_left);
   }
 }
 
@@ -102,11 +104,29 @@ DEVICE void load_indices(const int* index, int first, int end, int (&rows)[PASSE
   for (int pass = 0; pass < PASSES; pass++) rows[pass] = __ldg(index + min(first + own_line() + 16 * pass, end - 1));
 }
 
+// Each thread copies the scale of one row of A, and the first two those of B's two blocks of 128 columns.
+DEVICE void copy_scales(
+    const GroupedParams& params, const GroupedUnit& unit, const GemmPipeline& pipeline, int slot, int row, u32 step) {
+  const auto copy = [](u32 target, const float* source) {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(target), "l"(source) : "memory");
+  };
+  const int own = threadIdx.x % 128;
+  const TermParams& term = params.gemm.terms[0];
+  copy(pipeline.a_scales(slot) + 4 * own, term.a_scales + u64(step) * u32(term.stride_a_scales) + row);
+  if (own < 2) {
+    // A block past the last column has no scale, and a NaN there would reach the sums over a row.
+    const float* first = GATED ? params.gemm.terms[own].b_scales : term.b_scales + (own && unit.col + 128 < term.cols);
+    copy(pipeline.b_scales(slot) + 4 * own,
+         first + (unit.batch * term.steps + step) * term.stride_b_scales + unit.col / 128);
+  }
+}
+
 DEVICE void produce_m_grouped(
     const GroupedParams& params, const GroupedUnit& unit, const GemmPipeline& pipeline, PipelineState<STAGES>& state) {
   const int own_k = unit.steps ? (unit.steps - params.adapter_steps) * BLOCK_K : 0;
-  int rows[TILE_ROWS / 16];
+  int rows[TILE_ROWS / 16], scaled_row = min(unit.row + int(threadIdx.x % 128), unit.end - 1);
   if constexpr (GATHERS_A) load_indices(params.index, unit.row, unit.end, rows);
+  if constexpr (GATHERS_A && FP8) scaled_row = __ldg(params.index + scaled_row);
 #pragma unroll 1
   for (int k = 0; k < own_k; k += BLOCK_K, state.next()) {
     const Barrier ready = pipeline.ready[state.stage];
@@ -120,15 +140,16 @@ DEVICE void produce_m_grouped(
       if constexpr (GATED) params.gemm.b[1].load(b + TILE_COLS * 128, ready, {k, unit.col, unit.batch});
     }
     if constexpr (GATHERS_A) {
-      const char* first = params.a.values + 2 * (k + own_col());
+      const int byte = k * (128 / BLOCK_K) + own_byte();
 #pragma unroll
       for (int pass = 0; pass < TILE_ROWS / 16; pass++)
-        copy_async(a, pass, first + u64(u32(rows[pass])) * params.a.stride, k + own_col() < params.a.width);
-      ready.arrive_after_copies();
+        copy_async(a, pass, params.a.values + byte + u64(u32(rows[pass])) * params.a.stride, byte < params.a.width);
     }
+    if constexpr (FP8) copy_scales(params, unit, pipeline, state.stage, scaled_row, k / BLOCK_K);
+    if constexpr (COPIES) ready.arrive_after_copies();
   }
 #pragma unroll 1
-  for (int k = 0; own_k + k < unit.steps * BLOCK_K; k += BLOCK_K, state.next()) {
+  for (int k = 0; unit.steps && k < params.adapter_steps * 64; k += 64, state.next()) {
     const Barrier ready = pipeline.ready[state.stage];
     const u32 b = pipeline.b(state.stage);
     const TensorMap& factor = params.gemm.b[2];
@@ -141,7 +162,7 @@ DEVICE void produce_m_grouped(
       const int up_col = params.gemm.terms[0].cols + unit.col;
       if constexpr (GATED) factor.load(b + TILE_COLS * 128, ready, {k, up_col, unit.batch});
     }
-    if constexpr (GATHERS_A) ready.arrive_after_copies();
+    if constexpr (COPIES) ready.arrive_after_copies();
   }
 }
 
@@ -201,6 +222,11 @@ DEVICE void consumer(const GroupedParams& params, const GemmPipeline& pipeline, 
     RowSums none(params.gemm.terms[0], unit);
     const auto pass_turn = [&] { if (PINGPONG) pingpong_arrive(warpgroup); };
     if (PINGPONG && iteration > 0) pingpong_wait(warpgroup);
+    if constexpr (FP8) {
+      unit.steps -= params.adapter_steps;
+      main_loop_fp8(unit, pipeline, state, row, acc);
+      unit.steps = params.adapter_steps;
+    }
     if (unit.steps > 0) main_loop(unit, pipeline, state, row, acc, none, pass_turn);
     else pass_turn();
     run_epilogue(params.gemm, io, acc);

@@ -1,7 +1,8 @@
 """Packs the parameters of gemm.cu and launches it."""
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,8 +16,27 @@ from megawatt.runtime.cuda import TensorMap, TmaLayout
 from megawatt.runtime.device import device_info
 
 # The layout of `GemmParams` in params.cuh, after its tensor maps.
-TERM_FIELDS = 15
-PARAMS = struct.Struct("5P2q8i" * MAX_TERMS + "6P2f6i")
+_TERM, _TERM_FIELDS = "5P2q8i", 15
+PARAMS = struct.Struct(_TERM * MAX_TERMS + "6P2f6i")
+
+
+class TermParams(NamedTuple):
+    term: GemmTerm
+    out: Tensor
+    steps: int
+    tiles: int
+
+
+def term_fields(each: Iterable[TermParams]) -> list[Any]:
+    """Returns the fields of `GemmParams::terms`."""
+    fields: list[Any] = []
+    for term, out, steps, tiles in each:
+        fields += (
+            term.bias, term.row_sums, term.a_scales, term.b_scales, out, 2 * out.stride(0), 2 * out.stride(-2),
+            *out.shape[-2:], steps, tiles, _is_batched(term.a), _is_batched(term.b),
+            *(0 if scales is None else scales.stride(-2) for scales in (term.a_scales, term.b_scales)),
+        )  # fmt: skip
+    return fields + [0] * (MAX_TERMS * _TERM_FIELDS - len(fields))
 
 
 def run(terms: Sequence[GemmTerm], epilogue: Epilogue) -> Tensor | None:
@@ -61,15 +81,10 @@ def run(terms: Sequence[GemmTerm], epilogue: Epilogue) -> Tensor | None:
         *tensor_maps(outputs, (16 if fp32_output else 32, 16), 3),
         *tensor_maps(inputs, (32, 16), 2),
     )
-    fields: list[Tensor | float | None] = []
-    for index, term in enumerate(terms):
-        out = outputs[index if separate else 0]
-        fields += (
-            biases[index], term.row_sums, term.a_scales, term.b_scales, out, 2 * out.stride(0), 2 * out.stride(-2),
-            *out.shape[-2:], steps[index], plan.counts[index if separate else 0], *map(_is_batched, (term.a, term.b)),
-            *(0 if scales is None else scales.stride(0) for scales in (term.a_scales, term.b_scales)),
-        )  # fmt: skip
-    fields += [0] * (MAX_TERMS * TERM_FIELDS - len(fields))
+    fields = term_fields(
+        TermParams(term._replace(bias=biases[at]), outputs[at * separate], steps[at], plan.counts[at * separate])
+        for at, term in enumerate(terms)
+    )
     fields += _split_k_workspace(outputs[0], plan)
     softmax_partials = None
     if softmax is None:

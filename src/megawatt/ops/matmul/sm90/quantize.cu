@@ -18,6 +18,11 @@ struct Fp8Operand {
   long long stride;
   float* scales;
   long long stride_scales;
+
+  DEVICE Fp8Operand at(long long batch, int rows, int k) const {
+    return {values + batch * rows * stride, stride, scales + batch * ((k + TILE - 1) / TILE) * stride_scales,
+            stride_scales};
+  }
 };
 
 struct QuantizeParams {
@@ -29,6 +34,7 @@ struct QuantizeParams {
     Fp8Operand row_major, transposed;
     float* col_sums;
   } targets[3];
+  long long stride_batch;  // of a lone source
   const u64* seed;
   float dropout;
   int height, width;
@@ -98,8 +104,10 @@ DEVICE void apply_epilogue(Vector8* chunks, Dropout dropout, const u32* col_keys
 
 // Leaves the results in `tiles`, and each warp's largest magnitude of each result in `warp_amax`.
 DEVICE void load_tile(
-    const QuantizeParams& params, int first_row, int first_col, StagedTile* tiles, float (*warp_amax)[THREADS / 32]) {
+    const QuantizeParams& params, int batch, int first_row, int first_col, StagedTile* tiles,
+    float (*warp_amax)[THREADS / 32]) {
   const int chunk = threadIdx.x % 16, col = first_col + 8 * chunk;
+  const long long first = batch * params.stride_batch + col;
 #pragma unroll
   for (int pass = 0; pass < 8; pass++) {
     const int row = 16 * pass + threadIdx.x / 16;
@@ -108,7 +116,7 @@ DEVICE void load_tile(
     for (int i = 0; i < SOURCES; i++)
       asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
                    ::"r"(shared_address(&tiles[i].at(row, chunk))),
-                     "l"(params.sources[i].values + (inside ? (first_row + row) * params.sources[i].stride + col : 0)),
+                     "l"(params.sources[i].values + (inside ? first + (first_row + row) * params.sources[i].stride : 0)),
                      "r"(inside ? 16 : 0) : "memory");
   }
   const u64 seed = DROPOUT ? *params.seed : 0;
@@ -153,7 +161,8 @@ DEVICE void store_row_major(
 // A lane takes 16 rows of two columns, and also sums them for the bias's gradient.
 DEVICE void store_transposed(
     const QuantizeParams& params, int result, WantedLayouts want, StagedTile& from, float tile_amax,
-    int first_row, int first_col) {
+    int batch, int first_row, int first_col) {
+  const Fp8Operand to = params.targets[result].transposed.at(batch, params.width, params.height);
 #pragma unroll
   for (int pass = 0; pass < 2; pass++) {
     const int pair = pass * THREADS / 8 + threadIdx.x / 8;
@@ -169,8 +178,7 @@ DEVICE void store_transposed(
       for (int i = 0; i < 16; i++) sum += values[i] = Half::unpack(pairs[i], half);
       const float col_amax = want.transposed > 1 ? tile_amax : magnitude(amax, half);
       if (want.transposed)
-        store_group(params.targets[result].transposed, want.transposed, values, col_amax, col, first_row,
-                    params.width, params.height);
+        store_group(to, want.transposed, values, col_amax, col, first_row, params.width, params.height);
       if (want.col_sums) {
         for (int lane_mask = 1; lane_mask < 8; lane_mask *= 2) sum += __shfl_xor_sync(~0u, sum, lane_mask);
         if (lane() % 8 == 0 && col < params.width)
@@ -184,9 +192,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
 fp8_quantize_sm90_kernel(const __grid_constant__ QuantizeParams params) {
   extern __shared__ StagedTile tiles[];
   __shared__ float warp_amax[RESULTS][THREADS / 32];
-  const u32 col_tiles = (params.width + TILE - 1) / TILE;
-  const int first_row = blockIdx.x / col_tiles * TILE, first_col = blockIdx.x % col_tiles * TILE;
-  load_tile(params, first_row, first_col, tiles, warp_amax);
+  const u32 col_tiles = (params.width + TILE - 1) / TILE, row_tiles = (params.height + TILE - 1) / TILE;
+  const int batch = blockIdx.x / col_tiles / row_tiles;
+  const int first_row = blockIdx.x / col_tiles % row_tiles * TILE, first_col = blockIdx.x % col_tiles * TILE;
+  load_tile(params, batch, first_row, first_col, tiles, warp_amax);
   __syncthreads();
   constexpr WantedLayouts wants[] = {WANTS};
 #pragma unroll
@@ -194,9 +203,9 @@ fp8_quantize_sm90_kernel(const __grid_constant__ QuantizeParams params) {
     float tile_amax = 0;
     for (float each : warp_amax[i]) tile_amax = fmaxf(tile_amax, each);
     if (wants[i].row_major)
-      store_row_major(
-          params, params.targets[i].row_major, wants[i].row_major, tiles[i], tile_amax, first_row, first_col);
+      store_row_major(params, params.targets[i].row_major.at(batch, params.height, params.width), wants[i].row_major,
+                      tiles[i], tile_amax, first_row, first_col);
     if (wants[i].transposed || wants[i].col_sums)
-      store_transposed(params, i, wants[i], tiles[i], tile_amax, first_row, first_col);
+      store_transposed(params, i, wants[i], tiles[i], tile_amax, batch, first_row, first_col);
   }
 }

@@ -16,26 +16,26 @@ from megawatt.runtime.cuda import CudaKernel, config_lines
 
 _MAX_TENSORS = 3  # of sources, and of results
 # The layout of `QuantizeParams` in quantize.cu.
-_PARAMS = struct.Struct("Pq" * _MAX_TENSORS + "PqPqPqPqP" * _MAX_TENSORS + "Pf2i")
+_PARAMS = struct.Struct("Pq" * _MAX_TENSORS + "PqPqPqPqP" * _MAX_TENSORS + "qPf2i")
 
 
 def supports(accs: Sequence[Tensor], epilogue: Epilogue) -> bool:
-    vectorizable = accs[0].shape[1] % 8 == 0 and accs[0].numel() > 0
+    vectorizable = accs[0].shape[-1] % 8 == 0 and accs[0].numel() > 0
     return vectorizable and all(is_aligned(x) and x.itemsize == 2 for x in (*accs, *epilogue.inputs))
 
 
 def quantize(accs: Sequence[Tensor], epilogue: Epilogue, wants: Sequence[Fp8Layouts]) -> list[OperandLayouts]:
-    sources, (height, width) = (*accs, *epilogue.inputs), accs[0].shape
+    sources, (height, width) = (*accs, *epilogue.inputs), accs[0].shape[-2:]
     results = [want.empty_in_fp8(accs[0]) for want in wants]
-    fields: list[Tensor | int | None] = [field for x in sources for field in (x, x.stride(0))]
+    fields: list[Tensor | int | None] = [field for x in sources for field in (x, x.stride(-2))]
     fields += [0] * 2 * (_MAX_TENSORS - len(sources))
     for result in (*results, *[OperandLayouts()] * (_MAX_TENSORS - len(results))):
         for operand in (result.row_major, result.transposed):
             fields += [0] * 4 if operand is None else operand.as_arguments()
         fields.append(result.col_sums)
     kernel = _kernel(epilogue.kind, epilogue.activation, epilogue.dropout > 0, accs[0].dtype, len(sources), *wants)
-    blocks = ceil_div(height, FP8_BLOCK) * ceil_div(width, FP8_BLOCK)
-    kernel.run(blocks, _PARAMS, [*fields, epilogue.seed, epilogue.dropout, height, width])
+    blocks = accs[0].shape[:-2].numel() * ceil_div(height, FP8_BLOCK) * ceil_div(width, FP8_BLOCK)
+    kernel.run(blocks, _PARAMS, [*fields, accs[0].stride(0), epilogue.seed, epilogue.dropout, height, width])
     return results
 
 

@@ -30,7 +30,7 @@ struct RowSums {
     if (!wanted) return;
 #pragma unroll
     for (int i = 0; i < 2 * M_BLOCKS; i++) {
-      for (int lane_mask = 1; lane_mask <= 2; lane_mask++) totals[i] += __shfl_xor_sync(~0u, totals[i], lane_mask);
+      totals[i] = quad_sum(totals[i]);
       const int row = first_row + i / 2 * 64 + i % 2 * 8 + lane() / 4;
       if (lane() % 4 == 0 && row < term.rows) term.row_sums[row] = Half::pack(totals[i], 0);
     }

@@ -70,7 +70,7 @@ def expert_gate_kernel(
 
 def run_gate(z: Tensor, hidden: Tensor, routing: Routing, gate: ExpertGate, dz: Tensor | None = None) -> Tensor | None:
     """Fills `hidden`. Given `dz`, which has the strides of z, it is the backward, and returns the partial sums."""
-    (pairs, width), ends = hidden.shape, routing.groups.ends
+    (pairs, width), ends = hidden.shape, routing.ends
     tile = row_tile(width, max_cols=256, elements=2048, per_thread=8)
     col_blocks, limit = ceil_div(width, tile.cols), float("inf") if gate.limit is None else gate.limit
     partials = None if dz is None else z.new_empty((col_blocks, pairs), dtype=torch.float32)

@@ -61,7 +61,7 @@ def expert_sums_kernel(
 
 def expert_sums(x: Rows, routing: Routing, is_weighted: bool) -> Tensor:
     """Returns the sum of each expert's rows, which is a bias's gradient."""
-    ends, width = routing.groups.ends, x.values.shape[1]
+    ends, width = routing.ends, x.values.shape[1]
     out = x.values.new_empty((len(ends), width))
     launch(
         expert_sums_kernel, (len(ends) * ceil_div(width, 64),),
