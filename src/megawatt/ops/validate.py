@@ -45,6 +45,16 @@ def check_layer(name: str, weight: Any, bias_name: str, bias: Any, x: Tensor, wi
         check_tensor(bias_name, bias, same_device_as=x, shape=weight.shape[:1], dtypes=(x.dtype,))
 
 
+def check_offsets(name: str, offsets: Any, like: Tensor, tokens: int) -> None:
+    """Checks the bounds of packed sequences. On a GPU, a kernel must assert the same of their values."""
+    check_tensor(name, offsets, same_device_as=like, dtypes=INDEX_DTYPES)
+    if offsets.ndim != 1 or offsets.numel() == 0:
+        raise ValueError(f"{name} must have shape [sequences + 1], got {list(offsets.shape)}")
+    is_readable = offsets.is_cpu and not torch.compiler.is_compiling()
+    if is_readable and (offsets[0] < 0 or offsets[-1] > tokens or (offsets.diff() < 0).any()):
+        raise ValueError(f"{name} must be non-decreasing, and must stay within [0, {tokens}], got {offsets}")
+
+
 def check_number(name: str, value: object, *, low: float = -math.inf, high: float = math.inf) -> float:
     if isinstance(value, bool) or not isinstance(value, int | float):
         raise TypeError(f"{name} must be a number, got {type(value).__name__}")

@@ -12,7 +12,7 @@ from megawatt.runtime import private
 from megawatt.tiles.hopper.pipeline import barrier
 
 tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
-_tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
+tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
 
 _RAGGED_ROWS = gl.constexpr(1 << 30)
 _DTYPES = {torch.bfloat16: gl.bfloat16, torch.float16: gl.float16, torch.float32: gl.float32}
@@ -71,9 +71,15 @@ def as_matrix(buffer):
 
 
 @gluon.jit
-def load_ragged(desc, batch_head, start, end, ready, buffer, COL: gl.constexpr = 0):
+def load_ragged(desc, batch_head, start, end, ready, buffer, col=0):
     """Loads a tile whose rows from `end` on arrive as zeros. In memory they may be NaN, and 0 * NaN is NaN."""
-    tma_load(desc, [_RAGGED_ROWS, batch_head, end, _RAGGED_ROWS - end + start, COL], ready, buffer)
+    tma_load(desc, [_RAGGED_ROWS, batch_head, end, _RAGGED_ROWS - end + start, col], ready, buffer)
+
+
+@gluon.jit
+def store_ragged(desc, batch_head, start, end, buffer, col):
+    """Stores a tile's rows up to `end`, from a buffer that `write_to_smem` has filled."""
+    tma_store(desc, [_RAGGED_ROWS, batch_head, end, _RAGGED_ROWS - end + start, col], buffer)
 
 
 @private.gluon_builtin
@@ -85,10 +91,10 @@ def _tma_add(desc, coordinates, source, _semantic=None):
 
 
 @gluon.jit
-def _write_to_smem(buffer, tile, PENDING: gl.constexpr):
+def write_to_smem(buffer, tile, PENDING: gl.constexpr, TRANSPOSED: gl.constexpr = False):
     tma.store_wait(PENDING)  # TMA has read what this buffer held
     barrier()
-    as_matrix(buffer).store(tile.to(buffer.dtype))
+    (as_matrix(buffer).permute((1, 0)) if TRANSPOSED else as_matrix(buffer)).store(tile.to(buffer.dtype))
     fence_async_shared()  # TMA reads what these threads stored
     barrier()
 
@@ -102,12 +108,12 @@ def store_tile(desc, batch, head, row, buffer, tile, COL: gl.constexpr = 0):
     else:
         parts = tile.reshape([tile.shape[0], 2, WIDTH]).permute(0, 2, 1).split()
     for part in gl.static_range(len(parts)):
-        _write_to_smem(buffer, parts[part], 0)
-        _tma_store(desc, [batch, head, row, COL + part * WIDTH], buffer)
+        write_to_smem(buffer, parts[part], 0)
+        tma_store(desc, [batch, head, row, COL + part * WIDTH], buffer)
 
 
 @gluon.jit
 def add_tile(desc, coordinates, buffer, tile, PENDING: gl.constexpr):
     """Adds a tile to global memory. PENDING is the number of stores issued from other buffers since this one's last."""
-    _write_to_smem(buffer, tile, PENDING)
+    write_to_smem(buffer, tile, PENDING)
     _tma_add(desc, coordinates, buffer)

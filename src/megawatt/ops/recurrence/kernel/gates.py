@@ -1,0 +1,158 @@
+"""The gates within a chunk: their running sums, the decays that follow from those, and their gradients."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from megawatt.ops.recurrence.kernel.chunks import (
+    CHUNK,
+    by_token,
+    find_chunk,
+    load_chunk,
+    slot_count,
+    store_tokens,
+    token_ptrs,
+    vector_ptrs,
+)
+from megawatt.ops.recurrence.options import Recurrence
+from megawatt.runtime.arithmetic import ceil_div
+from megawatt.runtime.launch import launch
+
+# The rows of the gates, [slots, H, 4, CHUNK]. The sum of log2 decays since the state was last reset is _HIGH + _LOW.
+# _RESET is the position of that reset within the chunk, or -1.
+_HIGH, _LOW, _RESET, _BETA, _GATE_ROWS = (tl.constexpr(row) for row in range(5))
+# The rows of the partial gradients, [slots, H, parts, 3, CHUNK]: of the log decay from the chunk's start to a token, of
+# a token's beta over its decay to the chunk's end, and terms of the gradient of the whole chunk's log decay.
+FROM_START, TO_END, WHOLE, PARTIAL_ROWS = (tl.constexpr(row) for row in range(4))
+_UNDERFLOW = tl.constexpr(-104.0)  # below it exp(g) is zero in fp32
+_HEADS = 4
+
+
+@triton.jit
+def _add_since_reset(earlier_sum, earlier_reset, later_sum, later_reset):
+    return tl.where(later_reset >= 0, later_sum, earlier_sum + later_sum), tl.maximum(earlier_reset, later_reset)
+
+
+@triton.jit(do_not_specialize=["length", "sequences"])
+def chunk_gates_kernel(
+    table_ptr, gates_ptr, cu_seqlens_ptr, starts_ptr, g, beta, length, sequences, heads, HEADS: tl.constexpr
+):
+    """A program owns HEADS heads of one slot. It finds the slot's chunk, and sums the chunk's gates.
+
+    A sum starts again wherever the state is reset, so no document depends on an earlier one, even in its rounding.
+    It is made in fp64 and kept in two parts, since a decay is the exponential of a difference of two sums.
+    """
+    slot, own = tl.program_id(0), tl.program_id(1) * HEADS + tl.arange(0, HEADS)[None, :]
+    if cu_seqlens_ptr is not None:
+        checked = tl.minimum(slot, sequences - 1)
+        begin, end = tl.load(cu_seqlens_ptr + checked), tl.load(cu_seqlens_ptr + checked + 1)
+        in_order = (begin >= 0) & (begin <= end) & (end <= length)
+        tl.device_assert(in_order, "cu_seqlens must be non-decreasing, and must stay within the tokens")
+    chunk = find_chunk(cu_seqlens_ptr, length, sequences, slot)
+    tl.store(table_ptr + 3 * slot, chunk.batch)
+    tl.store(table_ptr + 3 * slot + 1, chunk.start)
+    tl.store(table_ptr + 3 * slot + 2, chunk.end)
+
+    rows = tl.arange(0, CHUNK)[:, None]
+    row_mask = chunk.start + rows < chunk.end
+    log_decay = tl.load(token_ptrs(g, chunk, own), row_mask & (own < heads), 0.0).to(tl.float32)  # [CHUNK, HEADS]
+    is_reset = log_decay < _UNDERFLOW
+    if starts_ptr is not None:
+        is_reset |= tl.load(starts_ptr + tl.cast(chunk.batch, tl.int64) * length + chunk.start + rows, row_mask, 0) != 0
+    terms = tl.where(is_reset, 0.0, log_decay).to(tl.float64), tl.where(is_reset, rows, -1)
+    sums, resets = tl.associative_scan(terms, 0, _add_since_reset)
+    sums *= tl.full([], 1.4426950408889634, tl.float64)
+    high, betas = sums.to(tl.float32), tl.load(token_ptrs(beta, chunk, own), row_mask & (own < heads), 0.0)
+    ptrs = gates_ptr + (tl.cast(slot, tl.int64) * heads + own) * (_GATE_ROWS * CHUNK) + rows
+    tl.store(ptrs + _HIGH * CHUNK, high, own < heads)
+    tl.store(ptrs + _LOW * CHUNK, (sums - high.to(tl.float64)).to(tl.float32), own < heads)
+    tl.store(ptrs + _RESET * CHUNK, resets.to(tl.float32), own < heads)
+    tl.store(ptrs + _BETA * CHUNK, betas.to(tl.float32), own < heads)
+
+
+def chunk_gates(given: Recurrence) -> tuple[Tensor, Tensor]:
+    """Returns the table of each slot's `Chunk`, int32 [slots, 3], and the gates."""
+    (batch, length, heads), (sequences, *_) = given.g.shape, given.state_shape
+    slots = slot_count(batch, length, given.cu_seqlens)
+    table = given.g.new_empty((slots, 3), dtype=torch.int32)
+    gates = given.g.new_empty((slots, heads, _GATE_ROWS.value, CHUNK.value), dtype=torch.float32)
+    launch(
+        chunk_gates_kernel, (slots, ceil_div(heads, _HEADS)),
+        table, gates, given.cu_seqlens, None if given.starts is None else given.starts.contiguous(),
+        by_token(given.g), by_token(given.beta), length, sequences, heads,
+        HEADS=_HEADS, num_warps=2, debug=given.cu_seqlens is not None, sanitize_overflow=False,
+    )  # fmt: skip
+    return table, gates
+
+
+@triton.jit
+def load_beta(gates_ptr, index):
+    return tl.load(vector_ptrs(gates_ptr, index, _GATE_ROWS, _BETA))
+
+
+@triton.jit
+def pairwise_decays(gates_ptr, index, TRANSPOSED: tl.constexpr, PRECISE: tl.constexpr):
+    """Returns the decay from each column's token to each row's, or its transpose. It is zero if the row is earlier."""
+    READER: tl.constexpr = 0 if TRANSPOSED else 1  # the axis along which a reader's values are broadcast
+    ptrs, each = vector_ptrs(gates_ptr, index, _GATE_ROWS, 0), tl.arange(0, CHUNK)
+    readers, writers = tl.expand_dims(ptrs, READER), tl.expand_dims(ptrs, 1 - READER)
+    exponents = tl.load(readers + _HIGH * CHUNK) - tl.load(writers + _HIGH * CHUNK)
+    if PRECISE:
+        exponents += tl.load(readers + _LOW * CHUNK) - tl.load(writers + _LOW * CHUNK)
+    written = tl.expand_dims(each, 1 - READER)
+    is_seen = (written <= tl.expand_dims(each, READER)) & (written >= tl.load(readers + _RESET * CHUNK).to(tl.int32))
+    return tl.where(is_seen, tl.exp2(exponents), 0.0)
+
+
+@triton.jit
+def end_decays(gates_ptr, index):
+    """Returns the decays from the chunk's start to each token, from each token to its end, and from start to end."""
+    ptrs = vector_ptrs(gates_ptr, index, _GATE_ROWS, 0)
+    last = gates_ptr + tl.cast(index, tl.int64) * (_GATE_ROWS * CHUNK) + CHUNK - 1
+    high, low, reset = tl.load(ptrs + _HIGH * CHUNK), tl.load(ptrs + _LOW * CHUNK), tl.load(ptrs + _RESET * CHUNK)
+    last_high, last_low = tl.load(last + _HIGH * CHUNK), tl.load(last + _LOW * CHUNK)
+    last_reset = tl.load(last + _RESET * CHUNK)
+    to_end = tl.where(reset == last_reset, tl.exp2(last_high - high + (last_low - low)), 0.0)
+    return tl.where(reset < 0, tl.exp2(high), 0.0), to_end, tl.where(last_reset < 0, tl.exp2(last_high), 0.0)
+
+
+@triton.jit
+def gate_gradients_kernel(table_ptr, gates_ptr, intra_ptr, partials_ptr, dg, dbeta, heads, PARTS: tl.constexpr):
+    """A program owns one head of one chunk. It adds what the states give the gates to what the chunk itself does.
+
+    A gate's gradient sums only terms that its decay is a factor of. As a difference of two sums it would be noise
+    wherever the decay is strong.
+    """
+    index = tl.program_id(0)
+    chunk, each = load_chunk(table_ptr, index // heads), tl.arange(0, CHUNK)
+    if chunk.start >= chunk.end:
+        return
+    from_start, to_end, whole = (
+        tl.zeros([CHUNK], tl.float32),
+        tl.zeros([CHUNK], tl.float32),
+        tl.zeros([CHUNK], tl.float32),
+    )
+    for part in tl.static_range(PARTS):
+        ptrs = vector_ptrs(partials_ptr, tl.cast(index, tl.int64) * PARTS + part, PARTIAL_ROWS, 0)
+        from_start += tl.load(ptrs + FROM_START * CHUNK)
+        to_end += tl.load(ptrs + TO_END * CHUNK)
+        whole += tl.load(ptrs + WHOLE * CHUNK)
+    _, decay_to_end, whole_decay = end_decays(gates_ptr, index)
+    to_end *= decay_to_end
+    written = tl.gather(to_end * load_beta(gates_ptr, index), tl.maximum(each - 1, 0), 0)
+    total = tl.cumsum(from_start, reverse=True) + tl.cumsum(tl.where(each > 0, written, 0.0))
+    total += whole_decay * tl.sum(whole) + tl.load(vector_ptrs(intra_ptr, index, 2, 0))
+    store_tokens(dg, chunk, index % heads, 0, 1, total[:, None])
+    store_tokens(dbeta, chunk, index % heads, 0, 1, (to_end + tl.load(vector_ptrs(intra_ptr, index, 2, 1)))[:, None])
+
+
+def gate_gradients(given: Recurrence, table: Tensor, gates: Tensor, intra: Tensor, partials: Tensor) -> list[Tensor]:
+    """Returns the gradients of g and beta. `intra` [slots, H, 2, CHUNK] holds each chunk's own share of the two."""
+    grads = [x.new_empty(x.shape) for x in (given.g, given.beta)]
+    slots, heads, parts = partials.shape[:3]
+    launch(
+        gate_gradients_kernel, (slots * heads,), table, gates, intra, partials, *map(by_token, grads), heads,
+        PARTS=int(parts), num_warps=1,
+    )  # fmt: skip
+    return grads
