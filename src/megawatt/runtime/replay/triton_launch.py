@@ -14,20 +14,22 @@ def described(
 ) -> tuple[Apply, list[Tensor]]:
     """Returns the launch, and the tensors whose addresses it takes."""
     tensors: list[Tensor] = []
-
-    def with_addresses(value: Any) -> Any:
-        if isinstance(value, Tensor):
-            tensors.append(value)
-            return Address(len(tensors) - 1)
-        if hasattr(value, "block_shape"):
-            fields = {name: each for name, each in vars(value).items() if name != "base"}
-            return Apply(_descriptor, (type(value), fields, with_addresses(value.base)))
-        return tuple(map(with_addresses, value)) if isinstance(value, tuple) else value
-
     values, hooks = (*args, *map(kwargs.get, kernel.arg_names[len(args) :])), (None, None, None)
     run, (x, y, z) = compiled.run, (*grid, 1, 1)[:3]
     head = x, y, z, STREAM, compiled.function, compiled.packed_metadata, *hooks
-    return Apply(run, (*head, *map(with_addresses, values))), tensors
+    return Apply(run, (*head, *_with_addresses(values, tensors))), tensors
+
+
+# A nested function that calls itself is a reference cycle, which would hold the tensors until a garbage collection.
+def _with_addresses(value: Any, tensors: list[Tensor]) -> Any:
+    """Returns `value` with an address for each tensor in it, and appends those to `tensors`."""
+    if isinstance(value, Tensor):
+        tensors.append(value)
+        return Address(len(tensors) - 1)
+    if hasattr(value, "block_shape"):
+        fields = {name: each for name, each in vars(value).items() if name != "base"}
+        return Apply(_descriptor, (type(value), fields, _with_addresses(value.base, tensors)))
+    return tuple(_with_addresses(each, tensors) for each in value) if isinstance(value, tuple) else value
 
 
 def _descriptor(kind: type, fields: Mapping[str, Any], address: int) -> Any:
