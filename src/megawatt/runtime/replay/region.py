@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.graph import saved_tensors_hooks
+from torch.autograd.graph import get_gradient_edge, saved_tensors_hooks
 
 from megawatt.runtime import private
 from megawatt.runtime.autograd import require_plain_backward
@@ -147,13 +147,15 @@ def _record(
     # Autograd knows an output by its identity, so two cannot be one tensor.
     if not recorder.is_valid or len(set(forward.outputs)) < len(outputs):
         return None
+    roots = [get_gradient_edge(x) for x in outputs if x.requires_grad]
 
     def differentiate(*given: Tensor) -> list[Tensor | None]:
         leaves = [x for x in aliases if isinstance(x, Tensor) and x.requires_grad]
-        found = iter(torch.autograd.grad([x for x in outputs if x.requires_grad], leaves, given, allow_unused=True))
+        found = iter(torch.autograd.grad(roots, leaves, given, allow_unused=True))
         return [_in_parameter_layout(next(found), x) if x.requires_grad else None for x in tensors]
 
     upstream = [torch.zeros_like(x) if x.requires_grad else None for x in outputs]
+    del outputs  # a real backward does not hold them either
     if given := [x for x in upstream if x is not None]:
         with torch.autograd.set_multithreading_enabled(False), private.no_autocast():
             program = recorder.take(recorder.record(differentiate, given)[1])
