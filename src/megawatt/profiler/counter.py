@@ -72,6 +72,7 @@ class OpCounter(private.DispatchMode):
         self._max_ops, self._when_full, self._owner_thread = max_ops, when_full, threading.get_ident()
         self._thread, self._producers = _CounterState(), dict[int, int]()
         self._deferred_flops: list[tuple[Op, Count]] = []
+        self._grouped_reads: dict[tuple[Op, int], Callable[[], float]] = {}  # the fraction read, by op and storage
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -83,10 +84,14 @@ class OpCounter(private.DispatchMode):
             yield
 
     def finish(self) -> list[Op]:
-        """Adds the deferred FLOP counts and returns the ops. Call it after the run and its trace have ended."""
+        """Adds the deferred counts and returns the ops. Call it after the run and its trace have ended."""
         while self._deferred_flops:
             op, count = self._deferred_flops.pop()
             op.flops += count() if callable(count) else count
+        while self._grouped_reads:
+            (op, storage), fraction = self._grouped_reads.popitem()
+            op.reads = [x._replace(bytes=round(x.bytes * fraction())) if x.storage == storage else x for x in op.reads]
+            op.bytes = sum(x.bytes for x in (*op.reads, *op.writes))
         return self.ops
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -115,6 +120,8 @@ class OpCounter(private.DispatchMode):
         self._record_accesses(op, index, work.reads, work.writes)
         if not op.kind.startswith("fused"):
             op.flops, op.unit = work.flops, work.unit
+        if work.grouped is not None:
+            self._grouped_reads[op, _storage_of(work.grouped.weight)] = work.grouped.fraction
         if info.kind == "gemm":
             op.unaligned_dim = _unaligned_dim(
                 [*op_costs.operands_of(info.name, args), *(x for x, _ in work.writes[:1])]
@@ -139,6 +146,11 @@ class OpCounter(private.DispatchMode):
             self._deferred_flops.append((op, count))
             op.unit = op_costs.unit_of(operands, "matmul")
             op.kind = "fused gemm" if op.kind == "fused" else op.kind
+
+    def add_grouped_reads(self, weights: Sequence[Tensor | None], ends: Tensor) -> None:
+        if (op := self._thread.op) is not None:
+            fraction = functools.partial(op_costs.nonempty_fraction, ends)
+            self._grouped_reads.update(((op, _storage_of(x)), fraction) for x in weights if x is not None)
 
     def _assumed_value(self, x: Tensor, line: str) -> bool | float:
         """Returns a stand-in for a meta tensor's value, as read by a check for padding or packing, or a logged loss."""

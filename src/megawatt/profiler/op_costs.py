@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -43,11 +44,19 @@ class TensorTraffic(NamedTuple):
     bytes: int  # which may be fewer than the tensor has
 
 
+class GroupedRead(NamedTuple):
+    """A weight [E, ...] whose groups without rows are not read."""
+
+    weight: Tensor
+    fraction: Callable[[], float]  # of the groups that are read. It is called after the run, so it may read a tensor
+
+
 class OpWork(NamedTuple):
     flops: float
     unit: str  # a key of Roofline.flops_per_second
     reads: list[TensorTraffic]
     writes: list[TensorTraffic]
+    grouped: GroupedRead | None = None
 
 
 @functools.cache
@@ -74,7 +83,8 @@ def work_of(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any
     if kind == "gemm":
         a, b = operands_of(name, args)
         n = b.shape[-1] if b.ndim > 1 else 1
-        return OpWork(2.0 * a.numel() * n, unit_of(a.dtype, "matmul"), reads, writes)
+        grouped = _grouped_read(a, b, arguments.get("offs"))
+        return OpWork(2.0 * a.numel() * n, unit_of(a.dtype, "matmul"), reads, writes, grouped)
     if kind == "attention":
         return OpWork(
             _attention_flops(arguments, "backward" in name), unit_of(arguments["query"].dtype, "matmul"), reads, writes
@@ -84,6 +94,20 @@ def work_of(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any
         return OpWork(float(flops), unit_of(inputs[0].dtype, "conv"), reads, writes)
     has_flops = kind in ("pointwise", "reduction")
     return OpWork(float(max((x.numel() for x in (*inputs, *outputs)), default=0) * has_flops), "fp32", reads, writes)
+
+
+def _grouped_read(a: Tensor, b: Tensor, ends: Tensor | None) -> GroupedRead | None:
+    if ends is None or a.ndim == b.ndim:  # two matrices are grouped along K, and read whole
+        return None
+    weight, rows = (b, len(a)) if b.ndim == 3 else (a, b.shape[1])
+    if ends.is_meta:  # as many groups as the rows can reach
+        return GroupedRead(weight, lambda: min(rows / max(len(ends), 1), 1))
+    return GroupedRead(weight, functools.partial(nonempty_fraction, ends))
+
+
+def nonempty_fraction(ends: Tensor) -> float:
+    """Returns the fraction of the groups that have a row, given the row at which each ends."""
+    return sum(start < end for start, end in itertools.pairwise([0, *ends.tolist()])) / max(len(ends), 1)
 
 
 def operands_of(name: str, args: Sequence[Any]) -> Sequence[Tensor]:
