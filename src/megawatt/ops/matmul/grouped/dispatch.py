@@ -10,7 +10,7 @@ from torch import Tensor
 from megawatt.ops.matmul.dispatch import engine_module
 from megawatt.ops.matmul.gemm import Epilogue, GemmTerm, Rows
 from megawatt.runtime.launch_modes import launches_skipped
-from megawatt.runtime.observer import count_gemm_flops
+from megawatt.runtime.observer import count_gemm_flops, count_grouped_reads
 
 _ENGINES = {"triton": "kernel.grouped", "sm90": "sm90.grouped"}
 
@@ -35,7 +35,9 @@ def m_grouped(
     if not terms[0].a.shape[1]:
         epilogue.outputs[0].zero_()
         return None
-    _count_flops(ends, sum(term.b.shape[1:].numel() for term in (*terms, adapter) if term), terms[0].a)
+    read = [term for term in (*terms, adapter) if term]
+    count_grouped_reads([x for term in read for x in (term.b, term.bias)], ends)
+    _count_flops(ends, sum(term.b.shape[1:].numel() for term in read), terms[0].a)
     run = engine_module(_ENGINES[engine]).run_m_grouped
     partials: Tensor | None = run(terms, sources, adapter, ends, epilogue, zeroes_rest)
     return partials
