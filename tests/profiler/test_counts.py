@@ -62,6 +62,49 @@ def test_the_experts_count_only_the_pairs_that_are_routed_to_them():
     assert (flops["megawatt.moe"], flops["megawatt.moe_backward"]) == (2 * 7 * 3 * 16 * 24, 4 * 7 * 3 * 16 * 24)
 
 
+def bytes_by_op(call):
+    return {op.name: op.bytes for op in megawatt.profile(call).ops}
+
+
+@pytest.mark.usefixtures("triton_forced")
+@pytest.mark.parametrize("compiles", [False, True])
+def test_the_experts_count_only_the_weights_of_those_that_got_a_token(compiles):
+    # The batch is as large as the number of experts, and is read whole all the same.
+    x, w1, w2, bias = (randn(*shape, grad=True) for shape in ((4, 1, 16), (4, 48, 16), (4, 16, 24), (4, 48)))
+    scores, moe = randn(4, 1, 1), torch.compile(ops.moe, backend="aot_eager") if compiles else ops.moe
+
+    def moved(*experts):
+        indices = torch.tensor(experts, device=DEVICE).view(4, 1, 1)
+        found = bytes_by_op(lambda: moe(x, indices, scores, w1, w2, b_gate_up=bias).sum().backward())
+        return found["megawatt.moe"], found["megawatt.moe_backward"]
+
+    moved(0, 0, 0, 0)  # compiles
+    weights = w1[0].nbytes + w2[0].nbytes
+    saved = [every - one for every, one in zip(moved(0, 1, 2, 3), moved(2, 2, 2, 4), strict=True)]
+    assert saved == [3 * (weights + bias[0].nbytes), 3 * weights]
+
+
+@pytest.mark.usefixtures("triton_forced")
+@pytest.mark.parametrize(
+    ("name", "call"),
+    [
+        ("megawatt.grouped_matmul", ops.grouped_matmul),
+        ("_grouped_mm", lambda a, b, ends: F.grouped_mm(a, b, offs=ends)),
+        ("_grouped_mm", lambda a, b, ends: F.grouped_mm(b.mT, a.T, offs=ends)),
+    ],
+)
+def test_a_grouped_matmul_counts_only_the_weights_of_groups_with_rows(name, call):
+    a, b = randn(32, 16, dtype=torch.bfloat16), randn(4, 16, 24, dtype=torch.bfloat16)
+    every, two = torch.tensor([[8, 16, 24, 32], [0, 8, 8, 32]], dtype=torch.int32, device=DEVICE)
+    assert bytes_by_op(lambda: call(a, b, every))[name] - bytes_by_op(lambda: call(a, b, two))[name] == 2 * b[0].nbytes
+
+
+@pytest.mark.parametrize(("rows", "groups_read"), [(8, 8), (512, 128)])
+def test_on_meta_tensors_a_grouped_matmul_reads_as_many_groups_as_its_rows_can(rows, groups_read):
+    total = megawatt.profile(F.grouped_mm, meta(rows, 16), meta(128, 16, 24), offs=meta(128, dtype=torch.int32)).total
+    assert total.bytes == 2 * (rows * (16 + 24) + groups_read * 16 * 24) + 4 * 128
+
+
 def test_a_checkpoint_counts_its_second_forward():
     layer, x = nn.Sequential(nn.Linear(32, 32, False, "meta"), nn.Tanh()), meta(8, 32, dtype=torch.float32, grad=True)
     report = megawatt.profile(lambda: torch.utils.checkpoint.checkpoint(layer, x, use_reentrant=False).sum().backward())
