@@ -415,10 +415,11 @@ def test_a_workload_with_no_selected_contender_builds_nothing(name):
     assert bench(name, "cuDNN") == {}
 
 
-def test_training_runs_only_the_selected_contenders(monkeypatch):
-    monkeypatch.setitem(workloads.JOBS, "train", workloads.JOBS["train"]._replace(batch=dict))
+@pytest.mark.parametrize("name", ["train", "moe-train"])
+def test_training_runs_only_the_selected_contenders(name, monkeypatch):
+    monkeypatch.setitem(workloads.JOBS, name, workloads.JOBS[name]._replace(batch=dict))
     monkeypatch.setattr(workloads, "_measure", lambda *_: None)
-    assert list(bench("train")) == ["stock", "megawatt", "megawatt, FP8"]
+    assert list(bench(name)) == ["stock", "megawatt", "megawatt, FP8"]
 
 
 def test_a_failed_checkpoint_is_unwound_on_the_thread_of_its_trainer():

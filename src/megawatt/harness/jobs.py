@@ -116,6 +116,7 @@ JOBS = {
         _MOE,
         lambda: _QWEN3_MOE.build("cuda").train(),
         lambda: _token_batch(4, 4096, _QWEN3_MOE.shape["vocab_size"]),
+        has_fp8_row=True,
     ),
     "moe-lora": TrainingJob(
         f"{_MOE}, fp32 adapters of rank 16 on the experts",
