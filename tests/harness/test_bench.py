@@ -1,13 +1,18 @@
 import dataclasses
+import functools
 import json
 
 import pytest
-from support import SPECS
+import torch
+from support import DEVICE, SPECS
+from torch._dynamo.testing import CompileCounterWithBackend
 
 from megawatt.cli import main
 from megawatt.harness.bench import bench_case
+from megawatt.harness.check import run_forward_backward
 from megawatt.harness.results import Results, Row, Table
 from megawatt.measure.roofline import published
+from megawatt.ops.moe.spec import GPT_OSS, moe_case
 from megawatt.ops.spec import Peer
 
 
@@ -41,6 +46,20 @@ def test_a_wrong_result_is_not_timed_and_a_missing_peer_is_named():
     assert ours.wrong
     assert ours.ms is None
     assert absent.note == "not installed: pip install no-such-package"
+
+
+@pytest.mark.parametrize("options", [{}, {"biased": True, "transposed": True, **GPT_OSS}])
+def test_the_compiled_peer_of_the_experts_is_one_graph_and_computes_them(options, monkeypatch):
+    counter = CompileCounterWithBackend("aot_eager")
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=counter, fullgraph=True))
+    spec, case = SPECS["moe"], moe_case("", (32,), 16, 24, 2, 4, **options)
+    peer, inputs = next(peer for peer in spec.peers if peer.name == "torch.compile"), case.inputs(case.timed_in, DEVICE)
+    call = peer.build(inputs)
+    call(**case.inputs(case.timed_in, DEVICE, seed=1))
+    found = run_forward_backward(call, inputs)
+    assert counter.frame_count == 1
+    for name, expected in run_forward_backward(spec.reference, case.inputs(case.timed_in, DEVICE)).items():
+        assert (found[name] - expected).norm() <= 0.05 * expected.norm(), name
 
 
 @pytest.mark.parametrize(

@@ -76,8 +76,9 @@ def _grouped_cost(inputs: Inputs, backward: bool) -> Cost:
     return Cost(2 * a.numel() * b.shape[2] * passes, (size_of(a, b) + len(a) * b.shape[2] * a.itemsize) * passes)
 
 
-def _transformers(_: Inputs) -> Callable[..., Tensor]:
+def _transformers(_: Inputs, compiles: bool = False) -> Callable[..., Tensor]:
     forward = importlib.import_module("transformers.integrations.moe").grouped_mm_experts_forward
+    forward = torch.compile(forward, dynamic=False) if compiles else forward
 
     def run(x: Tensor, indices: Tensor, weights: Tensor, w_gate_up: Tensor, w_down: Tensor, **options: Any) -> Any:
         biases = {f"{name}_proj_bias": options.pop(f"b_{name}", None) for name in ("gate_up", "down")}
@@ -128,7 +129,11 @@ SPECS = [
             moe_case("", (1024,), 2048, 768, 8, 128),
             moe_case("half on four", (16384,), 2048, 768, 8, 128, favoured=4),
         ],
-        peers=[Peer("transformers", _transformers, "transformers"), Peer("Liger", _liger, "liger_kernel")],
+        peers=[
+            Peer("transformers", _transformers, "transformers"),
+            Peer("torch.compile", lambda inputs: _transformers(inputs, compiles=True), "transformers"),
+            Peer("Liger", _liger, "liger_kernel"),
+        ],
         cost=_moe_cost,
         time_forward_alone=False,
     ),
