@@ -11,6 +11,7 @@ from megawatt.ops.matmul.op import linear, matmul, qkv
 from megawatt.ops.mlp.op import gated_mlp, mlp
 from megawatt.ops.moe.op import moe
 from megawatt.ops.norm.op import add_layer_norm, add_rms_norm, layer_norm, rms_norm
+from megawatt.ops.recurrence.op import gated_delta_rule, ssd
 from megawatt.ops.rope.op import rope
 from megawatt.ops.softmax.op import softmax
 
@@ -21,6 +22,7 @@ __all__ = [
     "attention_varlen",
     "conv_group_norm",
     "cross_entropy",
+    "gated_delta_rule",
     "gated_mlp",
     "geglu",
     "group_norm",
@@ -35,6 +37,7 @@ __all__ = [
     "rms_norm",
     "rope",
     "softmax",
+    "ssd",
     "swiglu",
     "token_logprobs",
 ]

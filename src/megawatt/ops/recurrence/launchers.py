@@ -19,7 +19,7 @@ from megawatt.runtime.autograd import Tensors
 from megawatt.runtime.launch_modes import launches_skipped
 from megawatt.runtime.observer import count_gemm_flops
 
-_ENGINES = {"triton": "kernel.scan", "sm90": "sm90"}
+_ENGINES = {"triton": "scan", "sm90": "sm90"}
 
 
 def recurrence_forward(*arguments: Any) -> Tensors:
@@ -40,9 +40,9 @@ def recurrence_forward(*arguments: Any) -> Tensors:
 
 def recurrence_backward(dout: Tensor | None, dfinal: Tensor | None, *rest: Any) -> Tensors:
     given, prepared = _addressable(Recurrence(*rest[:9])), Prepared(*rest[9:14])
-    maps, entries, needs, options = rest[14:]
+    maps, entries, all_needs, options = rest[14:]
     count_gemm_flops(lambda: 2 * recurrence_flops(given, options.delta_rule), given.v.dtype)
-    needs = Recurrence(*needs)
+    needs: Any = Recurrence(*all_needs)
     needs_chunks, v = needs.q or needs.k or needs.g or needs.beta or needs.skip, given.v
     dout, splits = (
         v.new_zeros(v.shape) if dout is None else _rows_contiguous(dout),
@@ -76,7 +76,9 @@ def recurrence_backward(dout: Tensor | None, dfinal: Tensor | None, *rest: Any) 
 
 def _scan(options: RecurrenceOptions, given: Recurrence, prepared: Prepared, scan: Scan) -> None:
     if not launches_skipped.value:
-        importlib.import_module(f"megawatt.ops.recurrence.{_ENGINES[options.engine]}").run_scan(given, prepared, scan)
+        importlib.import_module(f"megawatt.ops.recurrence.kernel.{_ENGINES[options.engine]}").run_scan(
+            given, prepared, scan
+        )
 
 
 def _empty_states(given: Recurrence, splits: int, extra_cols: int = 0) -> Tensor:

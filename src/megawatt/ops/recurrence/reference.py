@@ -47,7 +47,7 @@ def by_chunk(
     outputs = []
     for q_c, k_c, error, decay, write, scores_c, inverse_c in zip(*each, strict=True):
         if delta_rule:
-            error = inverse_c @ (error - decay * (k_c @ state.to(dtype))).to(dtype)  # noqa: PLW2901
+            error = inverse_c @ (error - decay * (k_c @ state.to(dtype))).to(dtype)
         outputs.append(decay * (q_c @ state.to(dtype)) + scores_c @ error)
         state = state * decay[..., -1:, :] + k_c.mT @ (write * error).to(dtype)
     return torch.cat(outputs, 2)[:, :, :length], state

@@ -87,7 +87,7 @@ def _cost(per_element: int, keys: str, values: str, inputs: Inputs, backward: bo
 
 
 def fla_op(module: str, name: str) -> Any:
-    """Returns an op of flash-linear-attention, without its refusal to run a gated backward on Hopper with Triton 3.6."""
+    """Returns an op of FLA, without its refusal to run a gated backward on Hopper with Triton 3.6."""
     importlib.import_module("fla.ops.common.chunk_o").TRITON_ABOVE_3_7_1 = True  # type: ignore[attr-defined]
     return getattr(importlib.import_module(f"fla.ops.{module}"), name)
 
@@ -117,7 +117,7 @@ SPECS = [
         op.gated_delta_rule,
         reference.gated_delta_rule,
         samples=[
-            delta_case("", (3, 5, 1, 2), 16, 24),
+            delta_case("", (2, 5, 1, 1), 16, 24),
             delta_case("packed", (1, 150, 2, 4), 16, 24, lengths=(65, 0, 1, 80), states=True),
             delta_case("documents", (2, 70, 1, 1), 13, 9, states=True, starts=0.05, normalize_qk=False, scale=0.7),
         ],
@@ -138,7 +138,7 @@ SPECS = [
         op.ssd,
         reference.ssd,
         samples=[
-            ssd_case("", (3, 5, 1, 2), 16, 24),
+            ssd_case("", (2, 5, 1, 1), 16, 24),
             ssd_case("packed", (1, 150, 2, 4), 16, 24, lengths=(65, 0, 1, 80), states=True, skip=True),
             ssd_case("documents", (1, 70, 1, 18), 13, 9, starts=0.05),
         ],

@@ -1,1 +1,1 @@
-"""The portable kernels of the chunked recurrence. docs/architecture.md derives their formulas."""
+"""The kernels of the chunked recurrence. docs/architecture.md derives their formulas."""

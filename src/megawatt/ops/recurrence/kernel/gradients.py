@@ -127,8 +127,8 @@ def intra_chunk_gradients(
     )
     launch(
         intra_chunk_gradients_kernel, (len(dqk),),
-        prepared.table, prepared.gates, *grads, *map(by_token, (given.q, given.k, scanned.dout, scanned.dv, scanned.errors)),
-        options.scale, heads, heads // given.k.shape[2],
+        prepared.table, prepared.gates, *grads,
+        *map(by_token, (given.q, given.k, scanned.dout, scanned.dv, scanned.errors)), options.scale, heads, heads // given.k.shape[2],
         HEADS=own_heads, NORMALIZE=options.normalize_qk, **shape_constants(given),
         BLOCK_K=tiles.keys, BLOCK_V=tiles.values, **tiles.options(),
     )  # fmt: skip
@@ -151,7 +151,7 @@ def inter_chunk_gradients_kernel(
     HEADS: tl.constexpr, K: tl.constexpr, V: tl.constexpr, NORMALIZE: tl.constexpr, PRECISION: tl.constexpr,
     BLOCK_K: tl.constexpr, BLOCK_V: tl.constexpr,
 ):  # fmt: skip
-    """A program owns BLOCK_K columns of dq and dk for the same chunk and heads, and streams the heads' states past them.
+    """A program owns BLOCK_K columns of dq and dk for the same chunk and heads, and streams their states.
 
     Each block of a state also gives the gates a partial gradient.
     """

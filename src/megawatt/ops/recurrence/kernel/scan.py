@@ -96,7 +96,7 @@ def chunk_scan_kernel(
         if states_ptr is not None:
             tl.store(states_ptr + (index * V + cols) * K + keys, rounded, (cols < V) & (keys < K))
         state *= tl.load(factors_ptr + (index * FACTOR_ROWS + CARRY) * CHUNK)
-        # A dot with the state is [BLOCK_V, BLOCK_K] @ [BLOCK_K, CHUNK], one into it [BLOCK_V, CHUNK] @ [CHUNK, BLOCK_K],
+        # A dot with the state is [BLOCK_V, BLOCK_K] @ [BLOCK_K, CHUNK], one into it [BLOCK_V, CHUNK] @ [CHUNK, BLOCK_K]
         # and any other [BLOCK_V, CHUNK] @ [CHUNK, CHUNK].
         if REVERSE:
             read = (value * tl.load(factor_ptrs + QUERY * CHUNK)).to(DTYPE)

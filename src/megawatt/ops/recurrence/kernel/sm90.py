@@ -1,4 +1,4 @@
-"""The scans on Hopper, warp-specialised. They compute what those of kernel/scan.py do."""
+"""The scans on Hopper, warp-specialised. They compute what those of scan.py do."""
 
 from typing import Any, NamedTuple
 
