@@ -1,8 +1,10 @@
 """Differentiable functions on fused kernels."""
 
 from megawatt.ops.attention.op import attention, attention_varlen
+from megawatt.ops.causal_conv.op import causal_conv1d, causal_conv1d_step
 from megawatt.ops.conv.op import conv_group_norm
 from megawatt.ops.gate.op import geglu, swiglu
+from megawatt.ops.gated_norm.op import gated_rms_norm
 from megawatt.ops.group_norm.op import group_norm
 from megawatt.ops.logprobs.op import token_logprobs
 from megawatt.ops.loss.op import cross_entropy, linear_cross_entropy
@@ -11,6 +13,7 @@ from megawatt.ops.matmul.op import linear, matmul, qkv
 from megawatt.ops.mlp.op import gated_mlp, mlp
 from megawatt.ops.moe.op import moe
 from megawatt.ops.norm.op import add_layer_norm, add_rms_norm, layer_norm, rms_norm
+from megawatt.ops.recurrence_step.op import gated_delta_rule_step, ssd_step
 from megawatt.ops.rope.op import rope
 from megawatt.ops.softmax.op import softmax
 
@@ -19,9 +22,13 @@ __all__ = [
     "add_rms_norm",
     "attention",
     "attention_varlen",
+    "causal_conv1d",
+    "causal_conv1d_step",
     "conv_group_norm",
     "cross_entropy",
+    "gated_delta_rule_step",
     "gated_mlp",
+    "gated_rms_norm",
     "geglu",
     "group_norm",
     "grouped_matmul",
@@ -35,6 +42,7 @@ __all__ = [
     "rms_norm",
     "rope",
     "softmax",
+    "ssd_step",
     "swiglu",
     "token_logprobs",
 ]

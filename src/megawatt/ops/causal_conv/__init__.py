@@ -1,0 +1,1 @@
+"""The short depthwise causal convolution of recurrent layers."""

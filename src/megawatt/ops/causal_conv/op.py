@@ -1,0 +1,145 @@
+"""The causal convolution and its one-token form: validation, autograd and the choice of backend."""
+
+from typing import Any, NamedTuple, cast
+
+import torch
+from torch import Tensor
+
+from megawatt.ops.causal_conv import reference
+from megawatt.ops.in_place import check_updatable, step_dispatcher
+from megawatt.ops.precision import cast_for_matmul
+from megawatt.ops.validate import INDEX_DTYPES, check_choice, check_tensor
+from megawatt.runtime.autograd import KernelOp, Tensors
+from megawatt.runtime.backends import Backend, Dispatcher
+from megawatt.runtime.device import why_no_kernel
+
+
+class CausalConvOptions(NamedTuple):
+    activation: str  # "silu" or "identity"
+    return_state: bool
+
+
+def causal_conv1d(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    activation: str | None = None,
+    initial_state: Tensor | None = None,
+    cu_seqlens: Tensor | None = None,
+    return_state: bool = False,
+    starts: Tensor | None = None,
+) -> Any:
+    """Returns activation(bias + sum over k of weight[:, k] * x[:, t - (W - 1) + k]), a depthwise causal convolution.
+
+    x is [B, T, D], weight [D, W] with W of 2 or more, and bias [D]. `activation` is None or "silu". Before a sequence
+    come zeros, or the last W - 1 columns of `initial_state` [N, D, W - 1 or more]. `return_state` also returns each
+    sequence's last W - 1 inputs, [N, D, W - 1]. The results have the dtype of x, which autocast lowers.
+
+    The sequences are the B rows, or with B = 1 those that `cu_seqlens` [N + 1] delimits. They may be empty, and tokens
+    outside all of them give zeros. `starts` (bool [B, T]) marks the tokens that begin a new document. Such a token
+    hides all that precedes it, the initial state included, from later outputs and from the final state.
+    """
+    x = _check_layer(x, ("B", "T", "D"), weight, bias, activation)
+    sequences = x.shape[0] if cu_seqlens is None else _count_sequences(cu_seqlens, x)
+    if initial_state is not None:
+        _check_state("initial_state", initial_state, sequences, weight)
+        if initial_state.shape[2] >= weight.shape[1]:
+            initial_state = initial_state[..., 1 - weight.shape[1] :]
+    if starts is not None:
+        check_tensor("starts", starts, same_device_as=x, shape=x.shape[:2], dtypes=(torch.bool,))
+    options = CausalConvOptions(activation or "identity", bool(return_state))
+    return _dispatch(x, weight, bias, initial_state, cu_seqlens, starts, options)
+
+
+def causal_conv1d_step(
+    x: Tensor, state: Tensor, weight: Tensor, bias: Tensor | None = None, *, activation: str | None = None
+) -> Tensor:
+    """Returns `causal_conv1d` of one token x [B, D], and shifts x into `state` [B, D, W - 1 or more] in place.
+
+    It has no backward.
+    """
+    x = _check_layer(x, ("B", "D"), weight, bias, activation)
+    _check_state("state", state, x.shape[0], weight)
+    check_updatable("causal_conv1d_step", state, x, weight, bias)
+    return cast(Tensor, _dispatch_step(state, x, weight, bias, activation))
+
+
+def _check_layer(x: Tensor, axes: tuple[str, ...], weight: Tensor, bias: Tensor | None, activation: object) -> Tensor:
+    """Returns x, cast as autocast would cast it. The kernels read the parameters in any dtype."""
+    check_tensor("x", x)
+    if x.ndim != len(axes):
+        raise ValueError(f"x must have shape [{', '.join(axes)}], got {list(x.shape)}")
+    check_tensor("weight", weight, same_device_as=x)
+    if weight.ndim != 2 or weight.shape[0] != x.shape[-1] or weight.shape[1] < 2:
+        raise ValueError(f"weight must have shape [{x.shape[-1]}, 2 or more], got {list(weight.shape)}")
+    if bias is not None:
+        check_tensor("bias", bias, same_device_as=x, shape=x.shape[-1:])
+    check_choice("activation", activation, (None, "silu"))
+    return cast(Tensor, cast_for_matmul(x))
+
+
+def _check_state(name: str, state: Tensor, sequences: int, weight: Tensor) -> None:
+    check_tensor(name, state, same_device_as=weight)
+    channels, taps = weight.shape
+    if state.ndim != 3 or state.shape[:2] != (sequences, channels) or state.shape[2] < taps - 1:
+        raise ValueError(
+            f"{name} must have shape [{sequences}, {channels}, {taps - 1} or more], got {list(state.shape)}"
+        )
+
+
+def _count_sequences(cu_seqlens: Tensor, x: Tensor) -> int:
+    check_tensor("cu_seqlens", cu_seqlens, same_device_as=x, dtypes=INDEX_DTYPES)
+    if cu_seqlens.ndim != 1 or cu_seqlens.numel() == 0:
+        raise ValueError(f"cu_seqlens must have shape [sequences + 1], got {list(cu_seqlens.shape)}")
+    if x.shape[0] != 1:
+        raise ValueError(f"x must have shape [1, T, D] with cu_seqlens, got {list(x.shape)}")
+    if x.is_cpu and not torch.compiler.is_compiling():  # on a GPU, the kernel asserts the same
+        _check_offsets(cu_seqlens, x.shape[1])
+    return cu_seqlens.shape[0] - 1
+
+
+def _check_offsets(cu_seqlens: Tensor, tokens: int) -> None:
+    if cu_seqlens[0] < 0 or cu_seqlens[-1] > tokens or (cu_seqlens.diff() < 0).any():
+        raise ValueError(f"cu_seqlens must be non-decreasing, and must stay within [0, {tokens}], got {cu_seqlens}")
+
+
+def _save_for_backward(inputs: Tensors, results: Tensors, options: CausalConvOptions) -> Tensors:
+    return inputs
+
+
+_kernel = KernelOp(
+    "megawatt.ops.causal_conv.kernel:causal_conv", CausalConvOptions, inputs=6, outputs=2, keep=_save_for_backward
+)
+
+
+def _run_kernel(*args: Any) -> Any:
+    y, state = _kernel(*args)
+    return y if state is None else (y, state)
+
+
+def _run_reference(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    initial_state: Tensor | None,
+    cu_seqlens: Tensor | None,
+    starts: Tensor | None,
+    options: CausalConvOptions,
+) -> Any:
+    if cu_seqlens is not None and not x.is_cpu:
+        _check_offsets(cu_seqlens, x.shape[1])
+    return reference.causal_conv1d(
+        x, weight, bias, activation=None if options.activation == "identity" else options.activation,
+        initial_state=initial_state, cu_seqlens=cu_seqlens, return_state=options.return_state, starts=starts,
+    )  # fmt: skip
+
+
+def _step_reference(state: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None) -> Tensor:
+    return reference.causal_conv1d_step(x, state, weight, bias, activation=activation)
+
+
+_dispatch = Dispatcher(
+    "causal_conv1d", Backend("triton", _run_kernel, why_no_kernel), Backend("reference", _run_reference)
+)
+_dispatch_step = step_dispatcher("causal_conv1d_step", "megawatt.ops.causal_conv.kernel.step", _step_reference)

@@ -1,0 +1,5 @@
+"""Samples, benchmarks and peers."""
+
+from megawatt.ops.spec import Spec
+
+SPECS: list[Spec] = []
