@@ -1,5 +1,7 @@
 """The gated RMSNorm in plain PyTorch."""
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -7,7 +9,7 @@ from torch import Tensor
 from megawatt.ops.norm.reference import normalize
 from megawatt.ops.precision import upcast
 
-GATES = {"silu": F.silu, "sigmoid": torch.sigmoid}
+GATES: dict[str, Callable[[Tensor], Tensor]] = {"silu": F.silu, "sigmoid": torch.sigmoid}
 
 
 def gated_rms_norm(

@@ -1,0 +1,83 @@
+"""The forward of the causal convolution."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from megawatt.ops.causal_conv.kernel import chunks
+from megawatt.ops.causal_conv.kernel.chunks import find_chunk
+from megawatt.ops.causal_conv.kernel.window import (
+    convolve,
+    load_parameters,
+    load_tokens,
+    load_window,
+    next_reach,
+    state_and_strides,
+    state_pointers,
+    token_pointers,
+)
+from megawatt.ops.causal_conv.op import CausalConvOptions
+from megawatt.ops.norm.kernel.affine import contiguous
+from megawatt.runtime.autograd import Tensors
+from megawatt.runtime.launch import launch
+from megawatt.tiles.gates import activate_gate
+from megawatt.tiles.rows import rows_and_stride
+
+
+@triton.jit(do_not_specialize=["n_sequences", "n_tokens"])
+def causal_conv_forward_kernel(
+    y_ptr, final_ptr, final_strides, x_ptr, stride_x, weight_ptr, bias_ptr, initial_ptr, initial_strides, starts_ptr,
+    cu_seqlens_ptr, n_sequences, n_tokens, n_cols,
+    ACTIVATION: tl.constexpr, TAPS: tl.constexpr, TOKENS: tl.constexpr, COLS: tl.constexpr, UNROLL: tl.constexpr,
+    STAGES: tl.constexpr,
+):  # fmt: skip
+    """A program owns COLS channels of a chunk of TOKENS tokens, and walks through the tokens in order.
+
+    A thread keeps its channels' weights and last inputs in registers, so it loads and converts each input once.
+    A sequence's first chunk also writes the final state.
+    """
+    DTYPE: tl.constexpr = y_ptr.dtype.element_ty
+    chunk = find_chunk(cu_seqlens_ptr, n_sequences, n_tokens, n_cols, TOKENS, COLS)
+    weights, bias = load_parameters(weight_ptr, bias_ptr, chunk.cols, chunk.read_mask, TAPS)
+    window, reach = load_window(x_ptr, stride_x, initial_ptr, initial_strides, starts_ptr, chunk, chunk.first, TAPS)
+    for start in tl.range(chunk.first, chunk.end, UNROLL, num_stages=STAGES):
+        inputs = load_tokens(x_ptr, stride_x, chunk, start, chunk.end, UNROLL)
+        y_pointers = token_pointers(y_ptr, n_cols, chunk, start)
+        for i in tl.static_range(UNROLL):
+            if starts_ptr is not None:
+                reach = next_reach(starts_ptr, chunk, start + i, reach)
+            window += (inputs[i].to(tl.float32),)
+            y = activate_gate(convolve(window, weights, bias, reach), ACTIVATION, DTYPE == tl.float32)[0]
+            tl.store(y_pointers, y.to(DTYPE), chunk.col_mask & (start + i < chunk.end))
+            y_pointers += n_cols
+            window = window[1:]
+    if final_ptr is not None:
+        if chunk.first == 0:
+            final, final_reach = load_window(
+                x_ptr, stride_x, initial_ptr, initial_strides, starts_ptr, chunk, chunk.length, TAPS
+            )
+            for i in tl.static_range(TAPS - 1):
+                pointers = state_pointers(final_ptr, final_strides, chunk.sequence, chunk.cols, i)
+                tl.store(pointers, tl.where(TAPS - 2 - i <= final_reach, final[i], 0.0).to(DTYPE), chunk.read_mask)
+
+
+def causal_conv_forward(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    initial_state: Tensor | None,
+    cu_seqlens: Tensor | None,
+    starts: Tensor | None,
+    options: CausalConvOptions,
+) -> Tensors:
+    n_cols, taps = weight.shape
+    plan = chunks.schedule(x, taps, cu_seqlens, chunks.TILES.forward)
+    y = x.new_empty(x.shape)
+    final_state = x.new_empty((plan.sequences, n_cols, taps - 1)) if options.return_state else None
+    launch(
+        causal_conv_forward_kernel, plan.grid,
+        y, *state_and_strides(final_state), *rows_and_stride(x), weight.contiguous(), contiguous(bias),
+        *state_and_strides(initial_state), contiguous(starts), *plan.arguments,
+        ACTIVATION=options.activation, **plan.constants,
+    )  # fmt: skip
+    return y, final_state
