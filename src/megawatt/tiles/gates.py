@@ -19,7 +19,7 @@ def activate_gate(x, ACTIVATION: tl.constexpr, PRECISE: tl.constexpr):
             gate = root * root
         if ACTIVATION == "silu":
             value = x * gate
-            derivative = gate + value * (1.0 - gate)
+            derivative = tl.fma(value, 1.0 - gate, gate)
         else:
             tl.static_assert(ACTIVATION == "sigmoid")
             value, derivative = gate, gate * (1.0 - gate)

@@ -23,12 +23,12 @@ class GatedNormTiles(NamedTuple):
     forward_per_thread: int
     backward_elements: int
     backward_per_thread: int
-    backward_warps_per_sm: int
+    backward_warps_per_sm: int  # all must be resident at once, which 8 are whatever their registers
     backward_stages: int
 
 
 # Chosen from the registers and instructions on sm_90, and not timed.
-TILES = GatedNormTiles(2048, 16, 2048, 16, 16, 3)
+TILES = GatedNormTiles(2048, 16, 2048, 16, 8, 3)
 _MAX_COLS = 8192  # the widest group that stays in registers
 
 
@@ -39,7 +39,9 @@ def _load_group(tensor, group, rows, cols, mask):
 
 
 @triton.jit
-def _load_weight(weight_ptr, cols, width):
+def _load_weight(weight_ptr, cols, width, ROWS: tl.constexpr):
+    """Loads a copy for each row. A single row would get a layout of its own, to which Triton converts whole tiles."""
+    cols = tl.broadcast_to(cols, [ROWS, cols.shape[1]])
     return tl.load(weight_ptr + cols, cols < width, 0.0).to(tl.float32)
 
 
@@ -53,7 +55,7 @@ def gated_norm_forward_kernel(
     y_ptr, x_rows, gate_rows, weight_ptr, stride_weight, n_rows: tl.int64, groups, width, eps,
     ACTIVATION: tl.constexpr, NORM_FIRST: tl.constexpr, WIDE: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
 ):  # fmt: skip
-    """A program owns one group of ROWS rows, and holds it in registers. A WIDE group does not fit, and is read twice."""
+    """A program owns one group of ROWS rows, in registers. A WIDE group does not fit, and is read twice."""
     PRECISE: tl.constexpr = y_ptr.dtype.element_ty == tl.float32
     rows, group = tile_rows(tl.program_id(0) // groups, ROWS), tl.cast(tl.program_id(0) % groups, tl.int64)
     tile_cols = tl.arange(0, COLS)[None, :]  # [1, COLS]
@@ -71,7 +73,7 @@ def gated_norm_forward_kernel(
         cols = start + tile_cols
         mask = (rows < n_rows) & (cols < width)
         x, gate = _load_group(x_rows, group, rows, cols, mask), _load_group(gate_rows, group, rows, cols, mask)
-        weight = _load_weight(weight_ptr + group * stride_weight, cols, width)
+        weight = _load_weight(weight_ptr + group * stride_weight, cols, width, ROWS)
         gated = x * activate_gate(gate, ACTIVATION, PRECISE)[0]
         rstd = wide_rstd if WIDE else _rstd(x * x if NORM_FIRST else gated * gated, width, eps)
         store_tile(y_ptr + group * width, groups * width, rows, cols, mask, gated * weight * rstd)
@@ -101,14 +103,16 @@ def _grouping(x: Tensor, gate: Tensor, group_size: int | None) -> _Grouping:
 
 def _arguments(x: Tensor, gate: Tensor, weight: Tensor, view: _Grouping, options: GatedNormOptions) -> tuple[Any, ...]:
     return (
-        view.strided(x), view.strided(gate), weight.contiguous(), view.stride_weight, view.rows, view.groups, view.width,
-        options.eps, options.activation, options.norm_before_gate, view.width > _MAX_COLS,
+        view.strided(x), view.strided(gate), weight.contiguous(), view.stride_weight, view.rows, view.groups,
+        view.width, options.eps, options.activation, options.norm_before_gate, view.width > _MAX_COLS,
     )  # fmt: skip
 
 
 def gated_norm_forward(x: Tensor, gate: Tensor, weight: Tensor, options: GatedNormOptions) -> Tensors:
     view, y = _grouping(x, gate, options.group_size), x.new_empty(x.shape, dtype=options.dtype)
-    tile = row_tile(view.width, max_cols=_MAX_COLS, elements=TILES.forward_elements, per_thread=TILES.forward_per_thread)
+    tile = row_tile(
+        view.width, max_cols=_MAX_COLS, elements=TILES.forward_elements, per_thread=TILES.forward_per_thread
+    )
     grid = (ceil_div(view.rows, tile.rows) * view.groups if view.width else 0,)
     launch(gated_norm_forward_kernel, grid, y, *_arguments(x, gate, weight, view, options), **tile.constants())
     return (y,)
@@ -120,7 +124,7 @@ def gated_norm_backward_kernel(
     width, eps, ACTIVATION: tl.constexpr, NORM_FIRST: tl.constexpr, WIDE: tl.constexpr, PRECISE: tl.constexpr,
     STAGES: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
 ):  # fmt: skip
-    """A persistent program owns COLS columns of one group, and strides over the tiles of ROWS rows.
+    """A persistent program owns COLS columns of one group, and strides over tiles of ROWS rows.
 
     With u the norm's input, y = x * a * weight * rstd(u) in either order, and u gets the gradient -u * c through rstd,
     where c = rstd³ * mean(dy * x * a * weight). The weight's gradient stays in registers, and then goes to `partials`.
@@ -131,7 +135,7 @@ def gated_norm_backward_kernel(
     weight_ptr += group * stride_weight
     tile_cols = tl.arange(0, COLS)[None, :]  # [1, COLS]
     cols = tl.program_id(1) * COLS + tile_cols
-    weight, dweight = _load_weight(weight_ptr, cols, width), tl.zeros([ROWS, COLS], tl.float32)
+    weight, dweight = _load_weight(weight_ptr, cols, width, ROWS), tl.zeros([ROWS, COLS], tl.float32)
     for block in tl.range(program, tl.cdiv(n_rows, ROWS).to(tl.int32), programs, num_stages=STAGES):
         rows = tile_rows(block, ROWS)  # [ROWS, 1]
         if WIDE:
@@ -144,7 +148,7 @@ def gated_norm_backward_kernel(
                 part_gated = part_x * activate_gate(part_gate, ACTIVATION, PRECISE)[0]
                 squares += part_x * part_x if NORM_FIRST else part_gated * part_gated
                 part_dy = _load_group(dy_rows, group, rows, part, part_mask)
-                products += part_dy * _load_weight(weight_ptr, part, width) * part_gated
+                products += part_dy * _load_weight(weight_ptr, part, width, ROWS) * part_gated
         mask = (rows < n_rows) & (cols < width)
         x, gate = _load_group(x_rows, group, rows, cols, mask), _load_group(gate_rows, group, rows, cols, mask)
         dy = _load_group(dy_rows, group, rows, cols, mask)
@@ -172,10 +176,14 @@ def gated_norm_backward_kernel(
 def gated_norm_backward(
     dy: Tensor, x: Tensor, gate: Tensor, weight: Tensor, needs: Sequence[bool], options: GatedNormOptions
 ) -> Tensors:
-    dx, dgate, dweight = (t.new_empty(t.shape) if needed else None for t, needed in zip((x, gate, weight), needs, strict=True))
+    dx, dgate, dweight = (
+        t.new_empty(t.shape) if needed else None for t, needed in zip((x, gate, weight), needs, strict=True)
+    )
     view, device = _grouping(x, gate, options.group_size), device_info(x)
     max_cols = _MAX_COLS if view.width <= _MAX_COLS else _MAX_COLS // 2
-    tile = row_tile(view.width, max_cols=max_cols, elements=TILES.backward_elements, per_thread=TILES.backward_per_thread)
+    tile = row_tile(
+        view.width, max_cols=max_cols, elements=TILES.backward_elements, per_thread=TILES.backward_per_thread
+    )
     col_blocks, per_sm = ceil_div(view.width, tile.cols), max(TILES.backward_warps_per_sm // tile.warps, 1)
     per_group = max(device.sm_count * per_sm // max(view.groups * col_blocks, 1), 1)
     programs = torch.sym_min(ceil_div(view.rows, tile.rows), per_group)

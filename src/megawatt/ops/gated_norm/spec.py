@@ -11,7 +11,11 @@ from megawatt.ops.spec import Case, Cost, Inputs, Peer, Spec, compiled, eager, n
 
 
 def _case(name: str, *shape: int, **changes: Any) -> Case:
-    arguments = {"x": normal(*shape, mean=0.5), "gate": normal(*shape, std=2), "weight": normal(shape[-1], mean=1, std=0.15)}
+    arguments = {
+        "x": normal(*shape, mean=0.5),
+        "gate": normal(*shape, std=2),
+        "weight": normal(shape[-1], mean=1, std=0.15),
+    }
     return Case(name, **arguments | changes)
 
 

@@ -1,6 +1,7 @@
 """The backward of the causal convolution."""
 
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -11,12 +12,12 @@ from megawatt.ops.causal_conv.kernel import chunks
 from megawatt.ops.causal_conv.kernel.chunks import find_chunk
 from megawatt.ops.causal_conv.kernel.window import (
     convolve,
+    iterations_with_starts,
     load_parameters,
     load_tokens,
     load_window,
     next_reach,
     state_and_strides,
-    state_pointers,
     token_pointers,
 )
 from megawatt.ops.causal_conv.op import CausalConvOptions
@@ -29,6 +30,13 @@ from megawatt.tiles.gates import activate_gate
 from megawatt.tiles.rows import load_tile, rows_and_stride, tile_rows
 
 
+class _Carry(NamedTuple):
+    window: Any
+    dwindow: Any  # the gradients so far of the inputs in `window`
+    dweights: Any
+    dbias: tl.tensor
+
+
 @triton.jit
 def _accumulate(totals, dpre, factors, reach):
     """Adds dpre * factors[tap] to totals[tap], for each tap within the reach."""
@@ -39,9 +47,46 @@ def _accumulate(totals, dpre, factors, reach):
     return sums
 
 
+@triton.jit
+def _backward_tokens(
+    dx_ptr, dfinal_ptr, dinitial_ptr, n_cols, chunk, start, inputs, dys, layer, carry, starts_ptr, reach,
+    ACTIVATION: tl.constexpr, MASKED: tl.constexpr,
+):  # fmt: skip
+    """Runs one iteration's tokens, and returns the carry and the reach."""
+    DTYPE: tl.constexpr = inputs[0].dtype
+    HISTORY: tl.constexpr = len(carry.window)
+    weights, bias = layer
+    window, dwindow, dweights, dbias = carry
+    for i in tl.static_range(len(inputs)):
+        token, at = start + i, start + i - HISTORY
+        if starts_ptr is not None:
+            reach = next_reach(starts_ptr, chunk, token, reach)
+        window += (inputs[i].to(tl.float32),)
+        derivative = activate_gate(convolve(window, weights, bias, reach), ACTIVATION, DTYPE.is_fp32())[1]
+        dpre = dys[i].to(tl.float32) * derivative
+        owned = tl.where(token < chunk.end, dpre, 0.0) if MASKED else dpre
+        dweights, dbias = _accumulate(dweights, owned, window, reach), dbias + owned
+        dwindow += (tl.zeros_like(dpre),)
+        dwindow = _accumulate(dwindow, dpre, weights, reach)
+        dx, dx_mask = dwindow[0], chunk.col_mask
+        window, dwindow = window[1:], dwindow[1:]
+        if MASKED:
+            dx_mask &= (at >= chunk.first) & (at < chunk.end)
+            state_offsets = (chunk.sequence * HISTORY + token) * n_cols + chunk.cols
+            if dfinal_ptr is not None:
+                in_state = (token >= chunk.length) & (at < chunk.length) & (reach >= HISTORY)
+                pointers = dfinal_ptr + state_offsets - tl.cast(chunk.length, tl.int64) * n_cols
+                dx += tl.load(pointers, chunk.read_mask & in_state, 0.0).to(tl.float32)
+            if dinitial_ptr is not None:
+                tl.store(dinitial_ptr + state_offsets, dx, chunk.read_mask & ((at < 0) & (chunk.first == 0)))
+        if dx_ptr is not None:
+            tl.store(token_pointers(dx_ptr, n_cols, chunk, at), dx.to(DTYPE), dx_mask)
+    return _Carry(window, dwindow, dweights, dbias), reach
+
+
 @triton.jit(do_not_specialize=["n_sequences", "n_tokens"])
 def causal_conv_backward_kernel(
-    dx_ptr, partials_ptr, dinitial_ptr, dinitial_strides, dy_ptr, stride_dy, dfinal_ptr, dfinal_strides,
+    dx_ptr, partials_ptr, dinitial_ptr, dy_ptr, stride_dy, dfinal_ptr,
     x_ptr, stride_x, weight_ptr, bias_ptr, initial_ptr, initial_strides, starts_ptr,
     cu_seqlens_ptr, n_sequences, n_tokens, n_cols,
     ACTIVATION: tl.constexpr, TAPS: tl.constexpr, TOKENS: tl.constexpr, COLS: tl.constexpr, UNROLL: tl.constexpr,
@@ -51,49 +96,40 @@ def causal_conv_backward_kernel(
 
     A second window in registers accumulates the inputs' gradients. A token completes that of the input TAPS - 1 before
     it, so the program runs that many tokens past its chunk. The inputs before a sequence are its initial state.
-    The chunk's sums for the weight and the bias go to `partials` [chunks, TAPS + 1, D].
+    Only the iterations at the chunk's ends or near a document's start need masks. The states' gradients are
+    [N, TAPS - 1, D]. The chunk's sums for the weight and the bias go to `partials` [chunks, TAPS + 1, D].
     """
-    DTYPE: tl.constexpr = x_ptr.dtype.element_ty
     chunk = find_chunk(cu_seqlens_ptr, n_sequences, n_tokens, n_cols, TOKENS, COLS)
-    weights, bias = load_parameters(weight_ptr, bias_ptr, chunk.cols, chunk.read_mask, TAPS)
+    layer = load_parameters(weight_ptr, bias_ptr, chunk.cols, chunk.read_mask, TAPS)
     window, reach = load_window(x_ptr, stride_x, initial_ptr, initial_strides, starts_ptr, chunk, chunk.first, TAPS)
     zeros = tl.zeros([COLS], tl.float32)
-    dwindow, dweights, dbias = (), (zeros,), zeros
+    dwindow, dweights = (), (zeros,)
     for _ in tl.static_range(TAPS - 1):
         dwindow += (zeros,)  # type: ignore[assignment]
         dweights += (zeros,)  # type: ignore[assignment]
     halo_end = chunk.end + TAPS - 1
     read_end = tl.minimum(halo_end, chunk.length)
+    carry = _Carry(window, dwindow, dweights, zeros)
+    with_starts = iterations_with_starts(starts_ptr, chunk, TOKENS, UNROLL)
     for start in tl.range(chunk.first, halo_end, UNROLL, num_stages=STAGES):
         inputs = load_tokens(x_ptr, stride_x, chunk, start, read_end, UNROLL)
         dys = load_tokens(dy_ptr, stride_dy, chunk, start, read_end, UNROLL)
-        for i in tl.static_range(UNROLL):
-            token = start + i
-            if starts_ptr is not None:
-                reach = next_reach(starts_ptr, chunk, token, reach)
-            window += (inputs[i].to(tl.float32),)
-            derivative = activate_gate(convolve(window, weights, bias, reach), ACTIVATION, DTYPE == tl.float32)[1]
-            dpre = dys[i].to(tl.float32) * derivative
-            owned = tl.where(token < chunk.end, dpre, 0.0)
-            dweights, dbias = _accumulate(dweights, owned, window, reach), dbias + owned
-            dwindow = _accumulate(dwindow + (zeros,), dpre, weights, reach)  # type: ignore[assignment]  # noqa: RUF005
-            dx, at = dwindow[0], token - (TAPS - 1)  # type: ignore[misc]
-            window, dwindow = window[1:], dwindow[1:]
-            if dfinal_ptr is not None:
-                in_state = (token >= chunk.length) & (at < chunk.length) & (reach >= TAPS - 1)
-                pointers = state_pointers(dfinal_ptr, dfinal_strides, chunk.sequence, chunk.cols, token - chunk.length)
-                dx += tl.load(pointers, chunk.read_mask & in_state, 0.0).to(tl.float32)
-            if dx_ptr is not None:
-                mask = chunk.col_mask & ((at >= chunk.first) & (at < chunk.end))
-                tl.store(token_pointers(dx_ptr, n_cols, chunk, at), dx.to(DTYPE), mask)
-            if dinitial_ptr is not None:
-                pointers = state_pointers(dinitial_ptr, dinitial_strides, chunk.sequence, chunk.cols, token)
-                tl.store(pointers, dx.to(dinitial_ptr.dtype.element_ty), chunk.read_mask & ((at < 0) & (chunk.first == 0)))
+        is_inside = (start >= chunk.first + TAPS - 1) & (start + UNROLL <= chunk.end)
+        if is_inside & (with_starts & 1 == 0) & (reach >= TAPS):
+            carry = _backward_tokens(
+                dx_ptr, None, None, n_cols, chunk, start, inputs, dys, layer, carry, None, TAPS, ACTIVATION, False
+            )[0]
+        else:
+            carry, reach = _backward_tokens(
+                dx_ptr, dfinal_ptr, dinitial_ptr, n_cols, chunk, start, inputs, dys, layer, carry, starts_ptr, reach,
+                ACTIVATION, True,
+            )  # fmt: skip
+        with_starts >>= 1
     if partials_ptr is not None:
         partials = partials_ptr + chunk.index.to(tl.int64) * (TAPS + 1) * n_cols + chunk.cols
         for tap in tl.static_range(TAPS):
-            tl.store(partials + tap * n_cols, dweights[tap], chunk.col_mask)
-        tl.store(partials + TAPS * n_cols, dbias, chunk.col_mask)
+            tl.store(partials + tap * n_cols, carry.dweights[tap], chunk.col_mask)
+        tl.store(partials + TAPS * n_cols, carry.dbias, chunk.col_mask)
 
 
 @triton.jit(do_not_specialize=["n_chunks"])
@@ -109,7 +145,9 @@ def causal_conv_backward_params_kernel(
         sums += load_tile(partials_ptr + tap * n_cols, (TAPS + 1) * n_cols, rows, cols[None, :], mask)
     total = tl.sum(sums, 0)
     if dweight_ptr is not None:
-        tl.store(dweight_ptr + cols * TAPS + tap, total.to(dweight_ptr.dtype.element_ty), (cols < n_cols) & (tap < TAPS))
+        tl.store(
+            dweight_ptr + cols * TAPS + tap, total.to(dweight_ptr.dtype.element_ty), (cols < n_cols) & (tap < TAPS)
+        )
     if dbias_ptr is not None:
         tl.store(dbias_ptr + cols, total.to(dbias_ptr.dtype.element_ty), (cols < n_cols) & (tap == TAPS))
 
@@ -145,7 +183,7 @@ def causal_conv_backward(
     partials = x.new_empty((plan.chunks, taps + 1, n_cols), dtype=torch.float32) if has_params else None
     launch(
         causal_conv_backward_kernel, plan.grid,
-        dx, partials, *state_and_strides(dinitial), *rows_and_stride(dy), *state_and_strides(dfinal),
+        dx, partials, dinitial, *rows_and_stride(dy), dfinal,
         *rows_and_stride(x), weight.contiguous(), contiguous(bias), *state_and_strides(initial_state),
         contiguous(starts), *plan.arguments, ACTIVATION=options.activation, **plan.constants,
     )  # fmt: skip

@@ -25,7 +25,7 @@ class ConvTiles(NamedTuple):
 
 
 # Chosen from the registers and instructions on sm_90, and not timed.
-TILES = ConvTiles(forward=ConvTile(64, 16, 1, 4, 3), backward=ConvTile(128, 8, 2, 4, 3))
+TILES = ConvTiles(forward=ConvTile(64, 16, 1, 4, 3), backward=ConvTile(128, 16, 1, 4, 3))
 
 
 class Chunk(NamedTuple):
@@ -79,7 +79,7 @@ def find_chunk(cu_seqlens_ptr, n_sequences, n_tokens, n_cols, TOKENS: tl.constex
     return Chunk(index, sequence.to(tl.int64), row, length, first, end, cols, col_mask, read_mask)
 
 
-class Schedule(NamedTuple):
+class ChunkSchedule(NamedTuple):
     sequences: int
     chunks: int
     grid: tuple[int]
@@ -87,7 +87,7 @@ class Schedule(NamedTuple):
     constants: dict[str, Any]
 
 
-def schedule(x: Tensor, taps: int, cu_seqlens: Tensor | None, tile: ConvTile) -> Schedule:
+def schedule(x: Tensor, taps: int, cu_seqlens: Tensor | None, tile: ConvTile) -> ChunkSchedule:
     batch, n_tokens, n_cols = x.shape
     if cu_seqlens is None:
         sequences, chunks = batch, batch * torch.sym_max(ceil_div(n_tokens, tile.tokens), 1)
@@ -100,8 +100,9 @@ def schedule(x: Tensor, taps: int, cu_seqlens: Tensor | None, tile: ConvTile) ->
     constants = {
         "TAPS": taps, "TOKENS": tile.tokens, "COLS": cols, "UNROLL": tile.unroll, "num_warps": tile.warps,
         "STAGES": tile.stages if device_info(x).capability else 1,
+        "enable_fp_fusion": False,  # or the masked and the unmasked iterations might round differently
     }  # fmt: skip
     if cu_seqlens is not None:
         constants |= {"debug": True, "sanitize_overflow": False}
     grid = (chunks * ceil_div(n_cols, cols),)
-    return Schedule(sequences, chunks, grid, (cu_seqlens, sequences, n_tokens, n_cols), constants)
+    return ChunkSchedule(sequences, chunks, grid, (cu_seqlens, sequences, n_tokens, n_cols), constants)

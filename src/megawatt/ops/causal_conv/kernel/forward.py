@@ -8,6 +8,7 @@ from megawatt.ops.causal_conv.kernel import chunks
 from megawatt.ops.causal_conv.kernel.chunks import find_chunk
 from megawatt.ops.causal_conv.kernel.window import (
     convolve,
+    iterations_with_starts,
     load_parameters,
     load_tokens,
     load_window,
@@ -24,6 +25,23 @@ from megawatt.tiles.gates import activate_gate
 from megawatt.tiles.rows import rows_and_stride
 
 
+@triton.jit
+def _forward_tokens(y_ptr, n_cols, chunk, start, inputs, layer, window, starts_ptr, reach, ACTIVATION: tl.constexpr):
+    """Stores the outputs of one iteration's tokens, and returns the window and the reach after them."""
+    DTYPE: tl.constexpr = y_ptr.dtype.element_ty
+    weights, bias = layer
+    y_pointers = token_pointers(y_ptr, n_cols, chunk, start)
+    for i in tl.static_range(len(inputs)):
+        if starts_ptr is not None:
+            reach = next_reach(starts_ptr, chunk, start + i, reach)
+        window += (inputs[i].to(tl.float32),)
+        y = activate_gate(convolve(window, weights, bias, reach), ACTIVATION, DTYPE.is_fp32())[0]
+        tl.store(y_pointers, y.to(DTYPE), chunk.col_mask & (start + i < chunk.end))
+        y_pointers += n_cols
+        window = window[1:]
+    return window, reach
+
+
 @triton.jit(do_not_specialize=["n_sequences", "n_tokens"])
 def causal_conv_forward_kernel(
     y_ptr, final_ptr, final_strides, x_ptr, stride_x, weight_ptr, bias_ptr, initial_ptr, initial_strides, starts_ptr,
@@ -34,23 +52,22 @@ def causal_conv_forward_kernel(
     """A program owns COLS channels of a chunk of TOKENS tokens, and walks through the tokens in order.
 
     A thread keeps its channels' weights and last inputs in registers, so it loads and converts each input once.
-    A sequence's first chunk also writes the final state.
+    Only the iterations near a document's start mask their taps. A sequence's first chunk also writes the final state.
     """
     DTYPE: tl.constexpr = y_ptr.dtype.element_ty
     chunk = find_chunk(cu_seqlens_ptr, n_sequences, n_tokens, n_cols, TOKENS, COLS)
-    weights, bias = load_parameters(weight_ptr, bias_ptr, chunk.cols, chunk.read_mask, TAPS)
+    layer = load_parameters(weight_ptr, bias_ptr, chunk.cols, chunk.read_mask, TAPS)
     window, reach = load_window(x_ptr, stride_x, initial_ptr, initial_strides, starts_ptr, chunk, chunk.first, TAPS)
+    with_starts = iterations_with_starts(starts_ptr, chunk, TOKENS, UNROLL)
     for start in tl.range(chunk.first, chunk.end, UNROLL, num_stages=STAGES):
         inputs = load_tokens(x_ptr, stride_x, chunk, start, chunk.end, UNROLL)
-        y_pointers = token_pointers(y_ptr, n_cols, chunk, start)
-        for i in tl.static_range(UNROLL):
-            if starts_ptr is not None:
-                reach = next_reach(starts_ptr, chunk, start + i, reach)
-            window += (inputs[i].to(tl.float32),)
-            y = activate_gate(convolve(window, weights, bias, reach), ACTIVATION, DTYPE == tl.float32)[0]
-            tl.store(y_pointers, y.to(DTYPE), chunk.col_mask & (start + i < chunk.end))
-            y_pointers += n_cols
-            window = window[1:]
+        if starts_ptr is None or ((with_starts & 1 == 0) & (reach >= TAPS)):
+            window = _forward_tokens(y_ptr, n_cols, chunk, start, inputs, layer, window, None, TAPS, ACTIVATION)[0]
+        else:
+            window, reach = _forward_tokens(
+                y_ptr, n_cols, chunk, start, inputs, layer, window, starts_ptr, reach, ACTIVATION
+            )
+        with_starts >>= 1
     if final_ptr is not None:
         if chunk.first == 0:
             final, final_reach = load_window(

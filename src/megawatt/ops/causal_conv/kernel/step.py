@@ -31,7 +31,7 @@ def causal_conv_step_kernel(
         column = tl.load(state_pointers(state_ptr, state_strides, row, cols, i), mask)
         window += (column.to(tl.float32),)  # type: ignore[assignment]
     window += (tl.load(x_ptr + row * stride_x + cols, mask).to(tl.float32),)  # type: ignore[assignment]
-    y = activate_gate(convolve(window[KEPT + 1 - TAPS :], weights, bias, TAPS), ACTIVATION, DTYPE == tl.float32)[0]
+    y = activate_gate(convolve(window[KEPT + 1 - TAPS :], weights, bias, TAPS), ACTIVATION, DTYPE.is_fp32())[0]
     tl.store(y_ptr + row * n_cols + cols, y.to(DTYPE), mask)
     tl.debug_barrier()  # another thread may still have to read what this one overwrites
     for i in tl.static_range(KEPT):

@@ -41,7 +41,12 @@ def load_tokens(ptr, stride, chunk, token, end, COUNT: tl.constexpr):
 @triton.jit
 def state_pointers(ptr, strides, sequence, cols, column):
     stride_sequence, stride_channel, stride_column = strides
-    return ptr + sequence * stride_sequence + cols.to(tl.int64) * stride_channel + tl.cast(column, tl.int64) * stride_column
+    return (
+        ptr
+        + sequence * stride_sequence
+        + cols.to(tl.int64) * stride_channel
+        + tl.cast(column, tl.int64) * stride_column
+    )
 
 
 @triton.jit
@@ -49,6 +54,19 @@ def next_reach(starts_ptr, chunk, token, reach):
     """Returns the reach of `token`, given that of the token before it."""
     is_start = tl.load(starts_ptr + chunk.row + token, (token >= 0) & (token < chunk.length), 0)
     return tl.where(is_start, 0, reach + 1)
+
+
+@triton.jit
+def iterations_with_starts(starts_ptr, chunk, TOKENS: tl.constexpr, UNROLL: tl.constexpr):
+    """Returns a bit for each iteration of the main loop, set if a document starts in it."""
+    tl.static_assert(TOKENS // UNROLL <= 32)
+    if starts_ptr is None:
+        return 0
+    else:
+        iterations = tl.arange(0, TOKENS // UNROLL)
+        tokens = chunk.first + iterations[:, None] * UNROLL + tl.arange(0, UNROLL)[None, :]
+        is_start = tl.load(starts_ptr + chunk.row + tokens, tokens < chunk.length, 0).to(tl.int32)
+        return tl.sum(tl.max(is_start, 1) << iterations)
 
 
 @triton.jit
