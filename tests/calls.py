@@ -169,6 +169,31 @@ def moe(pick, _):
     } | pick({}, {"activation": pick("gelu", "gelu_tanh", "relu2")}, {"alpha": 1.702, "up_offset": float(bool(gate))})
 
 
+def causal_conv(pick, _):
+    channels, taps, lengths = pick.size(), pick(2, 3, 4, 4, 8), [pick(0, 1, pick.size()) for _ in range(pick(1, 3))]
+    offsets = list(itertools.accumulate([pick(0, 0, 2), *lengths]))
+    cu_seqlens = pick(None, fixed(offsets, pick(torch.int32, torch.int64)))
+    rows = (len(lengths), pick(1, pick.size())) if cu_seqlens is None else (1, offsets[-1] + pick(1, 3))
+    return {
+        "x": pick.tensor(*rows, channels),
+        "weight": pick.weight(channels, taps),
+        "bias": pick.maybe(channels),
+        "activation": pick(None, "silu"),
+        "initial_state": pick.maybe(len(lengths), channels, taps - pick(0, 1)),
+        "cu_seqlens": cu_seqlens,
+        "return_state": pick(False, True),
+        "starts": pick(None, uniform(*rows).then(lambda x: x < 0.15)),
+    }
+
+
+def gated_norm(pick, _):
+    width, groups = pick.size() + 4, pick(1, 1, 3)
+    shape = (*pick.rows(), groups * width)
+    tensors = {"x": pick.tensor(*shape), "gate": pick.tensor(*shape, std=2), "weight": pick.tensor(shape[-1], mean=1)}
+    options = {"norm_before_gate": pick(False, True), "activation": pick("silu", "sigmoid")}
+    return tensors | options | {"group_size": pick(None, width)}
+
+
 BUILDERS = {
     **dict.fromkeys(("rms_norm", "add_rms_norm", "layer_norm", "add_layer_norm"), norm),
     **dict.fromkeys(("swiglu", "geglu"), gate),
@@ -181,6 +206,8 @@ BUILDERS = {
     "matmul": matmul,
     "grouped_matmul": grouped_matmul,
     "moe": moe,
+    "causal_conv1d": causal_conv,
+    "gated_rms_norm": gated_norm,
     "token_logprobs": logprobs,
 }
 

@@ -392,6 +392,9 @@ def test_every_kernel_builds_for_sm_90(monkeypatch, tmp_path):
         forward_backward(ROTATE_HEADS, CASES[0], torch.bfloat16, "triton")
         with torch.device("meta"):
             run_paged_decoding_step()
+            x, dt = torch.empty(1, 2, 16), torch.empty(1, 2)
+            megawatt.ops.ssd_step(x, dt, dt[0], x, x, torch.empty(1, 2, 16, 16))
+            megawatt.ops.causal_conv1d_step(dt, x, x[0])
             run_kernels_of_fused_programs()
             run_adapters(magnitudes=True)
             run_heads_of_trl(3000, 0.5, trains=False)
