@@ -131,4 +131,5 @@ def test_its_main_loops_keep_wide_accesses_and_do_not_spill(case, monkeypatch):
         y.backward(torch.empty_like(y))
     for build in builds[:2]:
         assert build.spilled_bytes == 0
+        assert "LDGSTS" in build.assembly  # the loads are pipelined
         assert set(re.findall(r"(?:LDGSTS|STG)\S*?(\.128)? ", build.assembly)) == {".128"}

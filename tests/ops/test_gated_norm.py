@@ -1,5 +1,7 @@
 """What is particular to the gated RMSNorm: its two orders, strided heads and recomputation."""
 
+import re
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -9,6 +11,7 @@ import megawatt
 from megawatt import ops
 from megawatt.ops.gated_norm import kernel
 from megawatt.ops.gated_norm.op import gated_norm
+from megawatt.runtime.offline import compiling_for
 
 pytestmark = pytest.mark.usefixtures("triton_forced")
 
@@ -59,3 +62,14 @@ def test_the_output_may_be_narrower_than_x():
 def test_bad_options_are_named(options, message):
     with pytest.raises(ValueError, match=message):
         ops.gated_rms_norm(randn(2, 16), randn(2, 16), randn(16), **options)
+
+
+@pytest.mark.compile
+def test_a_gate_whose_stride_is_a_multiple_of_only_8_gets_wide_loads():
+    x, projection = (
+        torch.empty(4096, n, dtype=torch.bfloat16, device="meta", requires_grad=True) for n in (1536, 3352)
+    )
+    with compiling_for("sm_90") as builds:
+        y = ops.gated_rms_norm(x, projection[:, :1536], x[0].detach(), norm_before_gate=False)
+        y.backward(torch.empty_like(y))
+    assert [set(re.findall(r" LDG(?!DEPBAR)\S*?(\.128)? ", build.assembly)) for build in builds] == [{".128"}] * 2

@@ -67,3 +67,13 @@ def store_tile(ptr, stride_row, rows, cols, mask, tile):
 @triton.jit
 def row_sum(tile):
     return tl.sum(tile, 1, keep_dims=True)
+
+
+def stride_multiple(stride: int) -> int:
+    """Returns the MULTIPLE for `aligned_stride`. Triton notes only multiples of 16, though 8 allow 128-bit loads."""
+    return 8 if stride % 8 == 0 else 1
+
+
+@triton.jit
+def aligned_stride(stride, MULTIPLE: tl.constexpr):
+    return stride // MULTIPLE * MULTIPLE

@@ -74,6 +74,7 @@ SPECS = [
             _case("4 x 2048 x 6144", 4, 2048, 6144),
             _case("packed 16384 x 8192", 1, 16384, 8192, bias=None, cu_seqlens=fixed(_OFFSETS)),
             _case("16384 x 8192, starts", 1, 16384, 8192, bias=None, starts=_starts(1, 16384, 0.001)),
+            _case("8192 x 1792 of 3352", 1, 8192, 1792, x=normal(1, 8192, 3352).then(lambda x: x[..., 1536:3328])),
         ],
         peers=[
             _unpacked("eager", lambda: _conv1d),

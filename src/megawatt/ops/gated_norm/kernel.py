@@ -15,7 +15,7 @@ from megawatt.runtime.autograd import Tensors
 from megawatt.runtime.device import device_info
 from megawatt.runtime.launch import launch
 from megawatt.tiles.gates import activate_gate
-from megawatt.tiles.rows import load_tile, row_sum, row_tile, store_tile, tile_rows
+from megawatt.tiles.rows import aligned_stride, load_tile, row_sum, row_tile, store_tile, stride_multiple, tile_rows
 
 
 class GatedNormTiles(NamedTuple):
@@ -39,6 +39,12 @@ def _load_group(tensor, group, rows, cols, mask):
 
 
 @triton.jit
+def _aligned(tensor, MULTIPLE: tl.constexpr):
+    ptr, stride_row, stride_group = tensor
+    return ptr, aligned_stride(stride_row, MULTIPLE), stride_group
+
+
+@triton.jit
 def _load_weight(weight_ptr, cols, width, ROWS: tl.constexpr):
     """Loads a copy for each row. A single row would get a layout of its own, to which Triton converts whole tiles."""
     cols = tl.broadcast_to(cols, [ROWS, cols.shape[1]])
@@ -53,11 +59,13 @@ def _rstd(squares, width, eps):
 @triton.jit(do_not_specialize=["n_rows"])
 def gated_norm_forward_kernel(
     y_ptr, x_rows, gate_rows, weight_ptr, stride_weight, n_rows: tl.int64, groups, width, eps,
-    ACTIVATION: tl.constexpr, NORM_FIRST: tl.constexpr, WIDE: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
+    ACTIVATION: tl.constexpr, NORM_FIRST: tl.constexpr, WIDE: tl.constexpr, GATE_MULTIPLE: tl.constexpr,
+    ROWS: tl.constexpr, COLS: tl.constexpr,
 ):  # fmt: skip
     """A program owns one group of ROWS rows, in registers. A WIDE group does not fit, and is read twice."""
     PRECISE: tl.constexpr = y_ptr.dtype.element_ty == tl.float32
     rows, group = tile_rows(tl.program_id(0) // groups, ROWS), tl.cast(tl.program_id(0) % groups, tl.int64)
+    gate_rows = _aligned(gate_rows, GATE_MULTIPLE)
     tile_cols = tl.arange(0, COLS)[None, :]  # [1, COLS]
     if WIDE:
         squares = tl.zeros([ROWS, COLS], tl.float32)
@@ -102,9 +110,11 @@ def _grouping(x: Tensor, gate: Tensor, group_size: int | None) -> _Grouping:
 
 
 def _arguments(x: Tensor, gate: Tensor, weight: Tensor, view: _Grouping, options: GatedNormOptions) -> tuple[Any, ...]:
+    gate, stride_row, stride_group = view.strided(gate)
     return (
-        view.strided(x), view.strided(gate), weight.contiguous(), view.stride_weight, view.rows, view.groups,
-        view.width, options.eps, options.activation, options.norm_before_gate, view.width > _MAX_COLS,
+        view.strided(x), (gate, stride_row, stride_group), weight.contiguous(), view.stride_weight,
+        view.rows, view.groups, view.width, options.eps,
+        options.activation, options.norm_before_gate, view.width > _MAX_COLS, stride_multiple(stride_row),
     )  # fmt: skip
 
 
@@ -121,8 +131,8 @@ def gated_norm_forward(x: Tensor, gate: Tensor, weight: Tensor, options: GatedNo
 @triton.jit(do_not_specialize=["n_rows"])
 def gated_norm_backward_kernel(
     dx_ptr, dgate_ptr, partials_ptr, dy_rows, x_rows, gate_rows, weight_ptr, stride_weight, n_rows: tl.int64, groups,
-    width, eps, ACTIVATION: tl.constexpr, NORM_FIRST: tl.constexpr, WIDE: tl.constexpr, PRECISE: tl.constexpr,
-    STAGES: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
+    width, eps, ACTIVATION: tl.constexpr, NORM_FIRST: tl.constexpr, WIDE: tl.constexpr, GATE_MULTIPLE: tl.constexpr,
+    PRECISE: tl.constexpr, STAGES: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
 ):  # fmt: skip
     """A persistent program owns COLS columns of one group, and strides over tiles of ROWS rows.
 
@@ -133,6 +143,7 @@ def gated_norm_backward_kernel(
     program, programs = tl.program_id(0) // groups, tl.num_programs(0) // groups
     group = tl.cast(tl.program_id(0) % groups, tl.int64)
     weight_ptr += group * stride_weight
+    gate_rows = _aligned(gate_rows, GATE_MULTIPLE)
     tile_cols = tl.arange(0, COLS)[None, :]  # [1, COLS]
     cols = tl.program_id(1) * COLS + tile_cols
     weight, dweight = _load_weight(weight_ptr, cols, width, ROWS), tl.zeros([ROWS, COLS], tl.float32)
@@ -155,10 +166,10 @@ def gated_norm_backward_kernel(
         a, derivative = activate_gate(gate, ACTIVATION, PRECISE)
         gated = x * a
         if not WIDE:
-            squares, products = x * x if NORM_FIRST else gated * gated, dy * weight * gated
+            squares, products = x * x if NORM_FIRST else gated * gated, dy * gated * weight
         rstd = tl.where(rows < n_rows, _rstd(squares, width, eps), 0.0)  # without eps, a masked row's is infinite
         c = row_sum(products) * (1.0 / width) * rstd * rstd * rstd
-        dweight += dy * rstd * gated
+        dweight += dy * gated * rstd
         dgated = dy * weight * rstd
         if not NORM_FIRST:
             dgated -= gated * c
@@ -166,7 +177,7 @@ def gated_norm_backward_kernel(
             dx = dgated * a - x * c if NORM_FIRST else dgated * a
             store_tile(dx_ptr + group * width, groups * width, rows, cols, mask, dx)
         if dgate_ptr is not None:
-            store_tile(dgate_ptr + group * width, groups * width, rows, cols, mask, dgated * x * derivative)
+            store_tile(dgate_ptr + group * width, groups * width, rows, cols, mask, dgated * (x * derivative))
     if partials_ptr is not None:
         # `sum_partials` takes [rows, 2, N]. Groups that share the weight each have a row, and others share one.
         partials = partials_ptr + tl.program_id(0).to(tl.int64) * 2 * width - group * stride_weight + cols

@@ -27,7 +27,7 @@ from megawatt.runtime.autograd import Tensors
 from megawatt.runtime.device import device_info
 from megawatt.runtime.launch import launch
 from megawatt.tiles.gates import activate_gate
-from megawatt.tiles.rows import load_tile, rows_and_stride, tile_rows
+from megawatt.tiles.rows import aligned_stride, load_tile, rows_and_stride, stride_multiple, tile_rows
 
 
 class _Carry(NamedTuple):
@@ -90,7 +90,7 @@ def causal_conv_backward_kernel(
     x_ptr, stride_x, weight_ptr, bias_ptr, initial_ptr, initial_strides, starts_ptr,
     cu_seqlens_ptr, n_sequences, n_tokens, n_cols,
     ACTIVATION: tl.constexpr, TAPS: tl.constexpr, TOKENS: tl.constexpr, COLS: tl.constexpr, UNROLL: tl.constexpr,
-    STAGES: tl.constexpr,
+    STAGES: tl.constexpr, X_MULTIPLE: tl.constexpr,
 ):  # fmt: skip
     """A program owns COLS channels of a chunk of TOKENS tokens, and recomputes their pre-activations in order.
 
@@ -100,6 +100,7 @@ def causal_conv_backward_kernel(
     [N, TAPS - 1, D]. The chunk's sums for the weight and the bias go to `partials` [chunks, TAPS + 1, D].
     """
     chunk = find_chunk(cu_seqlens_ptr, n_sequences, n_tokens, n_cols, TOKENS, COLS)
+    stride_x = aligned_stride(stride_x, X_MULTIPLE)
     layer = load_parameters(weight_ptr, bias_ptr, chunk.cols, chunk.read_mask, TAPS)
     window, reach = load_window(x_ptr, stride_x, initial_ptr, initial_strides, starts_ptr, chunk, chunk.first, TAPS)
     zeros = tl.zeros([COLS], tl.float32)
@@ -172,6 +173,7 @@ def causal_conv_backward(
 ) -> Tensors:
     needs_dx, needs_dweight, needs_dbias, needs_dinitial, *_ = needs
     n_cols, taps = weight.shape
+    x_rows, stride_x = rows_and_stride(x)
     plan = chunks.schedule(x, taps, cu_seqlens, chunks.TILES.backward)
     dy = torch.zeros_like(x) if dy is None else dy
     dfinal = None if dfinal is None else _token_major(dfinal).copy_(dfinal)
@@ -184,8 +186,9 @@ def causal_conv_backward(
     launch(
         causal_conv_backward_kernel, plan.grid,
         dx, partials, dinitial, *rows_and_stride(dy), dfinal,
-        *rows_and_stride(x), weight.contiguous(), contiguous(bias), *state_and_strides(initial_state),
-        contiguous(starts), *plan.arguments, ACTIVATION=options.activation, **plan.constants,
+        x_rows, stride_x, weight.contiguous(), contiguous(bias), *state_and_strides(initial_state),
+        contiguous(starts), *plan.arguments,
+        ACTIVATION=options.activation, X_MULTIPLE=stride_multiple(stride_x), **plan.constants,
     )  # fmt: skip
     if has_params:
         cols = 64 if device_info(x).sm_count > 16 else 1024  # narrow, to spread the channels over the SMs

@@ -22,7 +22,7 @@ from megawatt.ops.norm.kernel.affine import contiguous
 from megawatt.runtime.autograd import Tensors
 from megawatt.runtime.launch import launch
 from megawatt.tiles.gates import activate_gate
-from megawatt.tiles.rows import rows_and_stride
+from megawatt.tiles.rows import aligned_stride, rows_and_stride, stride_multiple
 
 
 @triton.jit
@@ -47,7 +47,7 @@ def causal_conv_forward_kernel(
     y_ptr, final_ptr, final_strides, x_ptr, stride_x, weight_ptr, bias_ptr, initial_ptr, initial_strides, starts_ptr,
     cu_seqlens_ptr, n_sequences, n_tokens, n_cols,
     ACTIVATION: tl.constexpr, TAPS: tl.constexpr, TOKENS: tl.constexpr, COLS: tl.constexpr, UNROLL: tl.constexpr,
-    STAGES: tl.constexpr,
+    STAGES: tl.constexpr, X_MULTIPLE: tl.constexpr,
 ):  # fmt: skip
     """A program owns COLS channels of a chunk of TOKENS tokens, and walks through the tokens in order.
 
@@ -56,6 +56,7 @@ def causal_conv_forward_kernel(
     """
     DTYPE: tl.constexpr = y_ptr.dtype.element_ty
     chunk = find_chunk(cu_seqlens_ptr, n_sequences, n_tokens, n_cols, TOKENS, COLS)
+    stride_x = aligned_stride(stride_x, X_MULTIPLE)
     layer = load_parameters(weight_ptr, bias_ptr, chunk.cols, chunk.read_mask, TAPS)
     window, reach = load_window(x_ptr, stride_x, initial_ptr, initial_strides, starts_ptr, chunk, chunk.first, TAPS)
     with_starts = iterations_with_starts(starts_ptr, chunk, TOKENS, UNROLL)
@@ -88,13 +89,14 @@ def causal_conv_forward(
     options: CausalConvOptions,
 ) -> Tensors:
     n_cols, taps = weight.shape
+    x_rows, stride_x = rows_and_stride(x)
     plan = chunks.schedule(x, taps, cu_seqlens, chunks.TILES.forward)
     y = x.new_empty(x.shape)
     final_state = x.new_empty((plan.sequences, n_cols, taps - 1)) if options.return_state else None
     launch(
         causal_conv_forward_kernel, plan.grid,
-        y, *state_and_strides(final_state), *rows_and_stride(x), weight.contiguous(), contiguous(bias),
+        y, *state_and_strides(final_state), x_rows, stride_x, weight.contiguous(), contiguous(bias),
         *state_and_strides(initial_state), contiguous(starts), *plan.arguments,
-        ACTIVATION=options.activation, **plan.constants,
+        ACTIVATION=options.activation, X_MULTIPLE=stride_multiple(stride_x), **plan.constants,
     )  # fmt: skip
     return y, final_state
