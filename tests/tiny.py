@@ -41,6 +41,17 @@ EXTRAS = {
     },
     "gpt2": {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0},
 }
+ROUTED = {"num_experts_per_tok": 2, "moe_intermediate_size": 16}
+GROUPED = ROUTED | {"n_routed_experts": 4, "n_group": 2, "topk_group": 1, "first_k_dense_replace": 0}
+LATENT = {"qk_nope_head_dim": 8, "qk_rope_head_dim": 8, "v_head_dim": 16, "kv_lora_rank": 16, "q_lora_rank": 16}
+MOE_FAMILIES = {
+    "qwen3_moe": ROUTED | {"num_experts": 4, "norm_topk_prob": True},
+    "qwen2_moe": ROUTED | {"num_experts": 4, "shared_expert_intermediate_size": 24},
+    "mixtral": {"num_local_experts": 3, "intermediate_size": 24},
+    "gpt_oss": {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 24, "swiglu_limit": 1.0},
+    "deepseek_v3": GROUPED | LATENT | {"head_dim": 8, "use_cache": False},
+    "glm4_moe": GROUPED,
+}
 
 
 def build(family="llama", dtype=torch.float32, **changes):
@@ -60,6 +71,10 @@ def twins(family="llama", dtype=torch.float32, **changes):
     """Returns (stock, optimized)."""
     stock = build(family, dtype, **changes)
     return stock, megawatt.optimize(copy.deepcopy(stock))
+
+
+def moe_twins(family="qwen3_moe", **changes):
+    return twins(family, **SMALL | MOE_FAMILIES[family] | changes)
 
 
 def with_adapters(model, **options):

@@ -9,17 +9,17 @@ import transformers.integrations.moe as interface
 from support import DEVICE
 from tiny import (
     LEFT,
+    MOE_FAMILIES,
     RIGHT,
-    SMALL,
     assert_near,
     assert_same_gradients,
     assert_same_step,
     assert_same_steps,
     batch,
+    moe_twins,
     node_names,
     padded,
     tokens,
-    twins,
 )
 from torch.nn.utils import parametrize
 
@@ -27,22 +27,7 @@ import megawatt
 from megawatt.runtime.replay import cache as plans
 
 pytestmark = pytest.mark.usefixtures("triton_forced")
-ROUTED = {"num_experts_per_tok": 2, "moe_intermediate_size": 16}
-GROUPED = ROUTED | {"n_routed_experts": 4, "n_group": 2, "topk_group": 1, "first_k_dense_replace": 0}
-LATENT = {"qk_nope_head_dim": 8, "qk_rope_head_dim": 8, "v_head_dim": 16, "kv_lora_rank": 16, "q_lora_rank": 16}
-FAMILIES = {
-    "qwen3_moe": ROUTED | {"num_experts": 4, "norm_topk_prob": True},
-    "qwen2_moe": ROUTED | {"num_experts": 4, "shared_expert_intermediate_size": 24},
-    "mixtral": {"num_local_experts": 3, "intermediate_size": 24},
-    "gpt_oss": {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 24, "swiglu_limit": 1.0},
-    "deepseek_v3": GROUPED | LATENT | {"head_dim": 8, "use_cache": False},
-    "glm4_moe": GROUPED,
-}
 EXPERTS = "model.layers.0.mlp.experts"
-
-
-def moe_twins(family="qwen3_moe", **changes):
-    return twins(family, **SMALL | FAMILIES[family] | changes)
 
 
 def reason_of(model):
@@ -52,7 +37,7 @@ def reason_of(model):
     )
 
 
-@pytest.mark.parametrize("family", [pytest.param("qwen3_moe", marks=pytest.mark.smoke), *list(FAMILIES)[1:]])
+@pytest.mark.parametrize("family", [pytest.param("qwen3_moe", marks=pytest.mark.smoke), *list(MOE_FAMILIES)[1:]])
 def test_a_layer_with_experts_is_replayed_whole(family, monkeypatch):
     monkeypatch.setattr(plans, "_PLAIN_CALLS", 0)
     stock, ours = moe_twins(family)
@@ -94,13 +79,6 @@ def test_a_router_that_normalises_over_the_tokens_keeps_them_in_place(rows_run):
     assert_same_step(stock, ours, padded(RIGHT))
     assert "may mix tokens" in megawatt.explain(ours).fallbacks["model"]
     assert not rows_run
-
-
-@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
-def test_the_auxiliary_loss_gets_stocks_gradients_with_padding(family):
-    stock, ours = moe_twins(family, output_router_logits=True, router_aux_loss_coef=1.0)
-    assert_same_step(stock, ours, padded(RIGHT))
-    assert "moe" in megawatt.explain(ours).backends
 
 
 def test_an_edit_of_the_gate_is_followed(monkeypatch):

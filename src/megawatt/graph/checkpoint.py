@@ -22,9 +22,10 @@ def can_recompute(program: Program) -> bool:
 
 
 class CheckpointedProgram:
+    """A program of one output, whose forward and backward are one autograd node."""
+
     def __init__(self, program: Program, axes: TokenAxes | None) -> None:
-        self._program, self._has_one_output = program, len(program.outputs) == 1
-        self._axes = axes if self._has_one_output else None
+        self._program, self._axes = program, axes
         # A seed is kept, which costs less than restoring the generator to draw it again.
         nodes = [node for node in program.nodes if not (node.is_eager or node.kind == "seed")]
         inside = set(nodes)
@@ -41,7 +42,6 @@ class CheckpointedProgram:
             return checkpoint(lambda x: self._tiled(held, (x, *others)), x, use_reentrant=False)  # type: ignore[no-any-return]
         _, *rest = arguments = self._arguments(*held, *inputs)
         graphs = self.sharers.graphs if with_graphs else None
-        replays &= self._has_one_output
         found = replays and replayed_checkpoint(self._body, self.sharers.identity, arguments, graphs, at_once)
         return found or checkpoint(lambda x: self._body(x, *rest), x, use_reentrant=False)
 

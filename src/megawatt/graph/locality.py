@@ -31,15 +31,16 @@ class TokenAxes(NamedTuple):
     num_sizes: int
     widest: int  # the most values of one token that any tensor holds
     has_masks: bool  # each attention takes its mask from an argument
+    routers: int  # how many of the outputs, the last ones, are router logits
 
     def sizes(self, given: Sequence[int], batch: int, length: int) -> list[int]:
         return [length if at == self.length else batch if at == self.batch else n for at, n in enumerate(given)]
 
 
-def token_axes(program: Program, sizes: Sizes, shares_kv: bool = False) -> TokenAxes | str:
+def token_axes(program: Program, sizes: Sizes, shares_kv: bool = False, routers: int = 0) -> TokenAxes | str:
     """Returns the token axes of a trace, or why its tokens must stay in place.
 
-    With `shares_kv`, any outputs after the first are keys and values for later layers.
+    With `shares_kv`, any outputs between the first and the router logits are keys and values for later layers.
     """
     first, primes = program.inputs[0], sizes.primes
     if not first.is_tensor or first.ndim != 3 or first.shape[1] not in primes or first.shape[0] == first.shape[1]:
@@ -49,9 +50,12 @@ def token_axes(program: Program, sizes: Sizes, shares_kv: bool = False) -> Token
     read = {at: x for at, x in enumerate(program.inputs) if _is_computed_with(x) and axes.is_dynamic(x)}
     if any(x.shape[:2] not in ((batch, length), (1, length)) or axes.of(x) is None for x in read.values()):
         return "an argument does not have its tokens in its first two axes"
-    has_tokens = [x.is_tensor and x.shape[:2] == (batch, length) for x in program.outputs]
+    states = len(program.outputs) - routers
+    has_tokens = [x.is_tensor and x.shape[:2] == (batch, length) for x in program.outputs[:states]]
     if has_tokens != [True] and not (shares_kv and all(has_tokens)):
         return "it returns more than its hidden states"
+    if not all(x.is_tensor and x.shape[:-1] in ((batch * length,), (batch, length)) for x in program.outputs[states:]):
+        return "its router logits do not have a row for each token"
     for node in program.nodes:
         if node.is_effect:
             if not axes.fills_a_cache(node):
@@ -66,6 +70,7 @@ def token_axes(program: Program, sizes: Sizes, shares_kv: bool = False) -> Token
         len(primes),
         max(x.shape.numel() // (batch * length) for x in tensors),
         all(isinstance(node.args[4], list) for node in program.nodes if node.kind == "attention"),
+        routers,
     )
 
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from megawatt.graph.call import methods_of
 from megawatt.graph.checkpoint import CheckpointedProgram, can_recompute
@@ -80,6 +81,9 @@ class Runner:
 
     def checkpointed(self, held: Sequence[Tensor], *inputs: Any) -> Sequence[Any]:
         """Runs the program as an activation checkpoint, which it must be able to: see `can_checkpoint`."""
+        if len(self.program.outputs) > 1:  # each needs a region of its own: see `runs_of`
+            first, *others = inputs
+            return checkpoint(lambda x: self(held, x, *others), first, use_reentrant=False)  # type: ignore[no-any-return]
         program, shape = self._checkpointed, inputs[0].shape
         is_host_bound, repeats = self.is_host_bound(shape[:-1].numel()), shape in self._recent
         self._recent.append(shape)

@@ -14,10 +14,10 @@ from torch import Tensor, nn
 from megawatt.graph import monitor
 from megawatt.graph.guard import HOOKS
 from megawatt.patch.deferred import computed
-from megawatt.patch.integrations import hooks
+from megawatt.patch.integrations import collector, hooks
 from megawatt.patch.stock_scope import runs_stock, scope_of_a_fallback, stock_scope
 from megawatt.runtime.backend_log import BackendLog
-from megawatt.runtime.modes import checkpointing, is_transformed
+from megawatt.runtime.modes import checkpoint_choices, checkpointing, is_transformed
 from megawatt.runtime.private import has_global_hooks, is_exporting
 from megawatt.runtime.refusal import Refusal
 
@@ -265,8 +265,7 @@ def why_not_bypassed(module: nn.Module) -> str | None:
     if has_global_hooks() or hooks.has_diffusers_hooks(module):
         return "hooked"
     for name in HOOKS:
-        # A checkpoint's recomputation would find idle what its forward found collecting.
-        if own[name] and (checkpointing() or not all(map(hooks.is_idle, own[name].values()))):
+        if own[name] and (_in_a_foreign_checkpoint() or not all(map(collector.is_skippable, own[name].values()))):
             return "hooked"
     if own.get("_compiled_call_impl") or hasattr(type(module), "_opt_mod_attributes"):
         return "compiled"
@@ -283,6 +282,11 @@ def why_a_part_must_be_called(root: nn.Module, with_root: bool = False) -> str |
 def is_plain(value: Any) -> bool:
     """Returns whether `value` is a floating-point tensor that is not sharded, quantised or otherwise wrapped."""
     return (type(value) is Tensor or type(value) is nn.Parameter) and value.is_floating_point() and not value.is_nested
+
+
+def _in_a_foreign_checkpoint() -> bool:
+    """Returns whether a checkpoint is on whose recomputation cannot learn what its forward was collecting."""
+    return checkpointing() and checkpoint_choices()[0] is None
 
 
 def _refuse(message: str) -> None:

@@ -4,6 +4,7 @@ The outermost module that can be traced does the work. Where one cannot, its for
 within take over.
 """
 
+import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Hashable, Sequence
@@ -26,7 +27,7 @@ from megawatt.patch import floor
 from megawatt.patch.base import ForwardPatch, is_plain, patch_of, record_of, why_a_part_must_be_called
 from megawatt.patch.flat.batch import FlatBatch, active_batch
 from megawatt.patch.flat.hidden import FlatHidden, plain
-from megawatt.patch.integrations import hooks
+from megawatt.patch.integrations import collector, hooks
 from megawatt.patch.stock_scope import runs_stock
 from megawatt.runtime.backend_log import BackendLog
 from megawatt.runtime.device import why_no_triton
@@ -36,6 +37,8 @@ from megawatt.runtime.private import has_global_hooks, no_dispatch_modes
 from megawatt.runtime.refusal import Refusal
 
 _MAX_KEYS = 64
+_NO_CONTEXT = contextlib.nullcontext()
+_LOGITS_ARE_SEEN = "your code may read the router logits"
 # (the call's key, may be under a reentrant checkpoint, is under a checkpoint). A plain tuple is the cheapest to build.
 TraceKey = tuple[Hashable, bool, bool]
 
@@ -44,6 +47,7 @@ class FusedTrace(NamedTuple):
     trace: Trace
     runner: Runner
     axes: TokenAxes | str  # or why its tokens must stay in place
+    routers: int  # how many of its outputs, the last ones, are router logits
 
 
 class FusedPatch(ForwardPatch):
@@ -90,8 +94,9 @@ class FusedPatch(ForwardPatch):
             return self.fall_back(floor.REASON, *args, **kwargs)
         try:
             call = self.call_of(args, kwargs)
-            key = call.key, may_be_reentrant(self.module.training), checkpointing()
-            replay = self.replay_of(key, call)
+            key = call.key, may_be_reentrant(self.module.training), (is_checkpointed := checkpointing())
+            with collector.as_in_the_forward(self) if is_checkpointed else _NO_CONTEXT:
+                replay = self.replay_of(key, call)
         except Refusal as refusal:
             reason = str(refusal)
         else:
@@ -124,7 +129,7 @@ class FusedPatch(ForwardPatch):
                 return None
         try:
             call = self.call_of(args, kwargs) if batch is None else self.flat_call_of(args, kwargs)
-            guard, _, (traced, runner, axes) = self.entry_for((call.key, False, checkpoints), call)
+            guard, _, (traced, runner, axes, routers) = self.entry_for((call.key, False, checkpoints), call)
         except Refusal as refusal:
             _note_not_flat(batch, str(refusal))
             return None
@@ -132,13 +137,17 @@ class FusedPatch(ForwardPatch):
             _note_not_flat(batch, "a layer cannot be its own checkpoint")
             return None
         BackendLog.note(set())
+        # The layer's own gradient would not pass through the logits that a flat row gives the caller.
+        if routers and batch is not None and batch.on_read is None:
+            axes = _LOGITS_ARE_SEEN
         if batch is not None and not isinstance(axes, str) and axes.has_masks:
             return self.output_of(traced, call, batch.run(runner, axes, traced.held(guard), call, checkpoints))
         if x.shape[0] != x.shape[1]:  # or it is this call alone that cannot
             _note_not_flat(batch, axes if isinstance(axes, str) else "its attention does not take the model's mask")
-        if not checkpoints or len(traced.program.outputs) > 1:
+        if not checkpoints or len(traced.program.outputs) > 1 + routers:
             return None
-        return traced.output_of(runner.checkpointed(traced.held(guard), *map(plain, call.inputs), *call.sizes))
+        results = runner.checkpointed(traced.held(guard), *map(plain, call.inputs), *call.sizes)
+        return self.output_of(traced, call, results)
 
     def monitored(self, *args: Any, **kwargs: Any) -> Any:
         if (tracer := active_tracer.value) is None:
@@ -164,11 +173,14 @@ class FusedPatch(ForwardPatch):
         return self.call_of(args, kwargs)
 
     def output_of(self, traced: Trace, call: Call, results: Sequence[Any]) -> Any:
-        return traced.output_of(results)
+        if type(result := traced.output_of(results)) is not collector.WithRouterLogits:
+            return result
+        collector.add_router_logits(result.logits)
+        return result.output
 
     def replay_of(self, key: TraceKey, call: Call) -> Callable[[], Any]:
         """Returns a function that gives the call's result. Raises Refusal if there is none."""
-        guard, _, (traced, runner, _) = self.entry_for(key, call)
+        guard, _, (traced, runner, *_) = self.entry_for(key, call)
         return lambda: self.output_of(traced, call, runner(traced.held(guard), *call.inputs, *call.sizes))
 
     def entry_for(self, key: TraceKey, call: Call) -> TraceEntry:
@@ -183,7 +195,9 @@ class FusedPatch(ForwardPatch):
 
     def _fuse(self, call: Call, keeps_rng_stream: bool, guard: Guard, sizes: Sizes) -> FusedTrace:
         require_bare_parts(self.module, guard)
-        traced = trace(self.monitored, call, guard, sizes, "proved")
+        traced = trace(collector.returning_router_logits(self.monitored), call, guard, sizes, "proved")
+        result = traced.output_of(traced.program.outputs)
+        routers = len(result.logits) if type(result) is collector.WithRouterLogits else 0
         options = Options(self.patterns & PATTERNS, self.precision, self.dynamic is not None, keeps_rng_stream)
         # A checkpoint's recomputation must find the same program, even if the hook has gone.
         is_hooked = hooks.hooks_see_output(self.module) and not checkpointing()
@@ -196,11 +210,11 @@ class FusedPatch(ForwardPatch):
                 elif isinstance(patch, FusedPatch):
                     is_idle = not patterns and patch.pattern not in ("graph", "projections", "experts")
                     patch.note_outcome("its forward has nothing that a rule knows" if is_idle else None)
-        axes = token_axes(traced.program, sizes, self.shares_kv)
+        axes = token_axes(traced.program, sizes, self.shares_kv, routers)
         runner = Runner(
             program, "graph" in self.patterns, self.dynamic is None, None if isinstance(axes, str) else axes
         )
-        return FusedTrace(traced._replace(program=program), runner, axes)
+        return FusedTrace(traced._replace(program=program), runner, axes, routers)
 
     def _note_refusal(self, reason: str) -> None:
         if self.has_run or self.dynamic is None:
@@ -222,7 +236,7 @@ def _note_not_flat(batch: FlatBatch | None, reason: str) -> None:
 def require_bare_parts(module: nn.Module, guard: Guard, with_root: bool = False) -> None:
     """Raises Refusal if a part is hooked or wrapped. A hook may have effects that a stopped trace would not undo."""
     guard.add_reader(lambda: bool(has_global_hooks()))
-    guard.add_reader(hooks.collected_outputs)
+    guard.add_reader(collector.collected_outputs)
     for registry in (vars(part)["_diffusers_hook"] for part in guard.modules if "_diffusers_hook" in vars(part)):
         guard.add_reader(registry.hooks.__len__)
     if hooks.has_diffusers_hooks(module):

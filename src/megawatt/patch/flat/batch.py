@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from megawatt.graph.call import OPAQUE, TENSOR_TYPES, Call, methods_of
 from megawatt.graph.locality import TokenAxes
 from megawatt.graph.runner import Runner
-from megawatt.patch.flat.hidden import FlatHidden, FlatResult, OnRead, PaddedCall, deferred_hidden, plain
+from megawatt.patch.flat.hidden import FlatHidden, FlatResult, OnRead, PaddedCall, deferred_outputs, plain
 from megawatt.patch.flat.layout import FlatLayout, Ranges, bucket_of, kept_of
 from megawatt.runtime.private import version_of
 from megawatt.runtime.settings import ThreadSetting
@@ -53,7 +53,7 @@ class FlatBatch:
     def run(
         self, runner: Runner, axes: TokenAxes, held: Sequence[Tensor], call: Call, checkpoints: bool
     ) -> list[Tensor]:
-        """Returns the hidden states, and then any keys and values, which are right only where they are not masked."""
+        """Returns the hidden states, any keys and values (right only where not masked), and any router logits."""
         layout, (x, *others) = self.layout, call.inputs
         assert layout is not None
         source, runner = self._flat_form_of(x), runner.with_an_empty_cache if any(map(is_cache, others)) else runner
@@ -65,18 +65,21 @@ class FlatBatch:
         inputs = _flat_inputs(layout, first, axes, call, self._flattened_once)
         # Without gradients a checkpoint saves nothing, and for a whole layer its replay is the cheapest.
         checkpoints = checkpoints or (bool(others) and not torch.is_grad_enabled() and runner.can_checkpoint)
-        flat, *shared = runner.checkpointed(held, *inputs) if checkpoints else runner(held, *inputs, varies=self.varies)
-        shared = list(map(layout.scatter, shared))
+        flats = runner.checkpointed(held, *inputs) if checkpoints else runner(held, *inputs, varies=self.varies)
+        states = len(flats) - axes.routers
+        shared = list(map(layout.scatter, flats[1:states]))
         if self.on_read is None or not layout.drops:
-            out = layout.scatter(flat)
-            self._last = out, version_of(out), flat
-            return [out, *shared]
+            out, *logits = map(layout.unflatten, (flats[0], *flats[states:]))
+            self._last = out, version_of(out), flats[0]
+            return [out, *shared, *logits]
         given = [at for at in axes.inputs if at]
         tensors = [*held, *(call.inputs[at] for at in given)]
         run = functools.partial(_run_padded, runner, len(held), [None, *others], given, call.sizes)
         before, twin = (x := plain(x), x) if source is None else (x.result.padded, x.result.twin)
         padded = PaddedCall(run, before.detach() if source is None else before, tensors, self.on_read)
-        return [deferred_hidden(FlatResult(flat, layout, padded), twin, tensors), *shared]
+        results = [FlatResult(flats[at], layout, padded, at) for at in (0, *range(states, len(flats)))]
+        out, *logits = deferred_outputs(results, twin, tensors)
+        return [out, *shared, *logits]
 
     def _flat_form_of(self, x: Any) -> Tensor | None:
         if type(x) is FlatHidden:
@@ -137,8 +140,7 @@ def _run_padded(
     sizes: Sequence[int],
     x: Tensor,
     *tensors: Tensor,
-) -> Tensor:
+) -> Sequence[Tensor]:
     given = dict(zip((0, *indices), (x, *tensors[num_held:]), strict=True))
     arguments = [given.get(at, each) for at, each in enumerate(inputs)]
-    out: Tensor = (runner.checkpointed if runner.can_checkpoint else runner)(tensors[:num_held], *arguments, *sizes)[0]
-    return out
+    return (runner.checkpointed if runner.can_checkpoint else runner)(tensors[:num_held], *arguments, *sizes)

@@ -5,7 +5,7 @@ nothing unless a value or a gradient at a dropped position is needed.
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,34 +13,41 @@ from torch import Tensor
 
 from megawatt.patch.deferred import Deferred
 from megawatt.patch.flat.layout import FlatLayout
+from megawatt.patch.integrations.collector import mask_of_the_auxiliary_loss
 from megawatt.runtime import private
 from megawatt.runtime.modes import autocast_as_now, forked_rng
 
 aten = torch.ops.aten
 _VIEWS = (aten.alias.default, aten.detach.default, aten.slice.Tensor)
 _Step = Callable[[Tensor], Tensor]
+_Layer = Callable[..., Sequence[Tensor]]
 OnRead = Callable[[], None]
 
 
 class PaddedCall:
     """A layer's call on the padded batch, which has yet to run. `run` takes its input and then its tensors."""
 
-    def __init__(
-        self, run: Callable[..., Tensor], source: "PaddedCall | Tensor", tensors: Sequence[Tensor], on_read: OnRead
-    ) -> None:
+    def __init__(self, run: _Layer, source: "PaddedCall | Tensor", tensors: Sequence[Tensor], on_read: OnRead) -> None:
         self._run, self._source, self._tensors, self._on_read = run, source, tensors, on_read
         self.device: torch.device = source.device
         self._versions, self._autocast = self._read_versions(), autocast_as_now(self.device)
-        self._graph: tuple[Tensor, list[Tensor]] | None = None
+        self._graph: tuple[Sequence[Tensor], list[Tensor]] | None = None
         self.needs: Sequence[bool] = (False,) * (1 + len(tensors))  # a gradient, for the input and each tensor
 
-    def output(self) -> Tensor:
-        return self._output_and_leaves()[0].detach()
+    @property
+    def has_run(self) -> bool:
+        return self._graph is not None
 
-    def gradients(self, grad: Tensor) -> list[Tensor | None]:
-        out, leaves = self._output_and_leaves()
-        wanted = [x for x in leaves if x.requires_grad]
-        found = iter(torch.autograd.grad(out, wanted, grad, retain_graph=private.keeps_graph(), allow_unused=True))
+    def output(self, at: int = 0) -> Tensor:
+        return self._output_and_leaves()[0][at].detach()
+
+    def gradients(self, grads: Mapping[int, Tensor]) -> list[Tensor | None]:
+        """Returns the gradients of the input and the tensors, given those of some outputs by index."""
+        outputs, leaves = self._output_and_leaves()
+        roots, wanted = [outputs[at] for at in grads], [x for x in leaves if x.requires_grad]
+        found = iter(
+            torch.autograd.grad(roots, wanted, [*grads.values()], retain_graph=private.keeps_graph(), allow_unused=True)
+        )
         return [next(found) if x.requires_grad else None for x in leaves]
 
     def release(self) -> None:
@@ -48,7 +55,7 @@ class PaddedCall:
         self._tensors, self._graph = (), None
         del self._run, self._source
 
-    def _output_and_leaves(self) -> tuple[Tensor, list[Tensor]]:
+    def _output_and_leaves(self) -> tuple[Sequence[Tensor], list[Tensor]]:
         if self._graph is None:
             # Only a debugger or the like gets here, since the callers keep nothing but the loss.
             if not hasattr(self, "_run") or self._read_versions() != self._versions:
@@ -71,22 +78,27 @@ class PaddedCall:
 
 
 class FlatResult:
-    """What a layer gave for the flat row. Only the hidden states that stand for it keep it alive."""
+    """One output of a layer for the flat row. Only the tensors that stand for it keep it alive."""
 
-    twin: Tensor  # the padded call's output, in autograd alone
+    twin: Tensor  # the padded call's hidden states, in autograd alone
 
-    def __init__(self, flat: Tensor, layout: FlatLayout, padded: PaddedCall) -> None:
-        self.flat, self.layout, self.padded = flat, layout, padded
+    def __init__(self, flat: Tensor, layout: FlatLayout, padded: PaddedCall, index: int) -> None:
+        self.flat, self.layout, self.padded, self.index = flat, layout, padded, index
+        self.is_kept = layout.is_kept.flatten() if flat.ndim == 2 else layout.is_kept
+        self.shape = *self.is_kept.shape, flat.shape[-1]
 
     def at_kept(self) -> Tensor:
-        return self.layout.scatter(self.flat.detach())
+        return self.layout.unflatten(self.flat.detach())
 
     def everywhere(self) -> Tensor:
-        return torch.where(self.layout.is_kept[..., None], self.at_kept(), self.padded.output())
+        return torch.where(self.is_kept[..., None], self.at_kept(), self.padded.output(self.index))
 
 
 class FlatHidden(Deferred):
-    """Hidden states of shape [batch, length, width]. They can be sliced, cast, and indexed at kept positions."""
+    """Hidden states [batch, length, width], or router logits [batch * length, experts].
+
+    They can be sliced, cast, and indexed at kept positions.
+    """
 
     result: FlatResult
     steps: tuple[tuple[Any, _Step], ...] = ()  # from the result to this, each with its op
@@ -107,10 +119,10 @@ class FlatHidden(Deferred):
         return self._after_steps(self.result.everywhere())
 
     def value_at(self, is_read: Tensor | None) -> Tensor:
-        """Returns values that are right at least where `is_read`, of shape [batch, length], is true."""
+        """Returns values that are right at least where `is_read`, which has one value for each token, is true."""
         if is_read is not None and self.is_unread:
             slices = (step for op, step in self.steps if op is aten.slice.Tensor)
-            is_kept = functools.reduce(lambda x, step: step(x), slices, self.result.layout.is_kept)
+            is_kept = functools.reduce(lambda x, step: step(x), slices, self.result.is_kept)
             if is_read.shape == is_kept.shape and not (is_read.to(is_kept.device) > is_kept).any():
                 return self._after_steps(self.result.at_kept())
         return self.value()
@@ -122,9 +134,13 @@ class FlatHidden(Deferred):
             kwargs = kwargs or {}
             if op is aten.index.Tensor and [getattr(x, "dtype", None) for x in rest[0]] == [torch.bool]:
                 return op(first.value_at(rest[0][0]), *rest)
+            if first.result.index and (mask := mask_of_the_auxiliary_loss()) is not None:
+                return op(first.value_at(mask.flatten() != 0), *rest, **kwargs)
             if op is aten.view.default and op(torch.empty(first.shape, device="meta"), *rest).shape == first.shape:
                 op, rest = aten.alias.default, []
-            is_view = op in _VIEWS and (op is not aten.slice.Tensor or rest[:1] in ([0], [1]))
+            is_view = op in _VIEWS and (
+                op is not aten.slice.Tensor or rest[:1] in [[axis] for axis in range(first.ndim - 1)]
+            )
             is_copy = op in (aten.clone.default, aten._to_copy.default)
             if is_view or (is_copy and kwargs.get("device") in (None, first.device)):
                 return first._then(op, rest, {name: x for name, x in kwargs.items() if name != "device"}, is_view)
@@ -134,7 +150,7 @@ class FlatHidden(Deferred):
         def step(x: Tensor) -> Tensor:
             return op(x, *args, **kwargs)  # type: ignore[no-any-return]
 
-        like = self._after_steps(torch.empty(_shape_of(self.result), dtype=self.result.flat.dtype, device="meta"))
+        like = self._after_steps(torch.empty(self.result.shape, dtype=self.result.flat.dtype, device="meta"))
         like = step(like)
         made = private.wrapper_subclass(
             FlatHidden, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=self.device
@@ -147,44 +163,48 @@ class FlatHidden(Deferred):
 
 
 class _Unflatten(torch.autograd.Function):
-    """Returns the hidden states and the twin, given the flat row, the twin before, and the call's other tensors."""
+    """Returns the twin and the deferred outputs, given the flat ones, the twin before, and the call's other tensors."""
 
     @staticmethod
-    def forward(ctx: Any, result: FlatResult, flat: Tensor, *_: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(ctx: Any, results: Sequence[FlatResult], *_: Tensor) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
-        ctx.layout, ctx.padded = result.layout, result.padded
-        hidden, twin = (kind.shell(_shape_of(result), flat.dtype, flat.device) for kind in (FlatHidden, Deferred))
-        vars(hidden)["result"] = result
-        return hidden, twin
+        first, outputs = results[0], [FlatHidden.shell(x.shape, x.flat.dtype, x.flat.device) for x in results]
+        ctx.layout, ctx.padded, ctx.indices = first.layout, first.padded, [result.index for result in results]
+        for output, result in zip(outputs, results, strict=True):
+            output.result = result
+        ctx.mark_non_differentiable(*(x for x in outputs[1:] if not x.result.flat.requires_grad))
+        return Deferred.shell(first.shape, first.flat.dtype, first.flat.device), *outputs
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor | None, twin_grad: Tensor | None) -> Any:
-        layout, padded, flat_grad = ctx.layout, ctx.padded, None
+    def backward(ctx: Any, twin_grad: Tensor | None, *grads: Tensor | None) -> Any:
+        layout, padded = ctx.layout, ctx.padded
         if padded is None:
             raise RuntimeError("Trying to backward through the graph a second time; specify retain_graph=True")
-        if grad is not None:
-            flat_grad = layout.gather_gradient(grad)
-            if (grad.any(-1) > layout.is_kept).any():
-                dropped = grad.masked_fill(layout.is_kept[..., None], 0)
-                twin_grad = dropped if twin_grad is None else twin_grad + dropped
-        is_needed = twin_grad is not None and any(padded.needs)
-        grads = padded.gradients(twin_grad) if is_needed else [None] * len(padded.needs)
+        flat_grads = [None if grad is None else layout.gather_gradient(grad) for grad in grads]
+        dropped = {} if twin_grad is None else {0: twin_grad}
+        for at, grad in zip(ctx.indices, grads, strict=True):
+            # Router logits whose padding was not read have no gradient there, and looking would wait for the GPU.
+            if grad is not None and (at == 0 or padded.has_run):
+                is_kept = layout.is_kept.view(grad.shape[:-1])
+                if (grad.any(-1) > is_kept).any():
+                    dropped[at] = grad.masked_fill(is_kept[..., None], 0) + dropped.get(at, 0)
+        found = padded.gradients(dropped) if dropped and any(padded.needs) else [None] * len(padded.needs)
         if not private.keeps_graph():
             padded.release()
             ctx.layout = ctx.padded = None
-        return None, flat_grad, *grads
+        return None, *flat_grads, *found
 
 
 _unflatten = private.bare_apply(_Unflatten)
 
 
-def deferred_hidden(result: FlatResult, x: Tensor, tensors: Sequence[Tensor]) -> Tensor:
-    """Returns the hidden states of a result. `x` is the padded call's input, or its twin."""
+def deferred_outputs(results: Sequence[FlatResult], x: Tensor, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    """Returns the hidden states and any router logits of a call. `x` is the padded call's input, or its twin."""
     if torch.is_grad_enabled():
-        result.padded.needs = [each.requires_grad for each in (x, *tensors)]
-    outputs: tuple[Tensor, Tensor] = _unflatten(result, result.flat, x, *tensors)
-    hidden, result.twin = outputs
-    return hidden
+        results[0].padded.needs = [each.requires_grad for each in (x, *tensors)]
+    outputs: tuple[Tensor, ...] = _unflatten(results, *(result.flat for result in results), x, *tensors)
+    results[0].twin = outputs[0]
+    return outputs[1:]
 
 
 class _Plain(torch.autograd.Function):
@@ -205,7 +225,3 @@ def plain(x: Any, is_read: Tensor | None = None) -> Any:
 def like_plain(x: Any) -> Any:
     """Returns an empty plain tensor in the place of hidden states, for checks of their dtype, device and width."""
     return torch.empty(0, x.shape[-1], dtype=x.dtype, device=x.device) if type(x) is FlatHidden else x
-
-
-def _shape_of(result: FlatResult) -> tuple[int, ...]:
-    return *result.layout.shape, *result.flat.shape[2:]

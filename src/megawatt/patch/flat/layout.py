@@ -53,15 +53,20 @@ class FlatLayout:
         return x.flatten(0, 1).index_select(0, index)[None]
 
     def gather_gradient(self, grad: Tensor) -> Tensor:
-        flat = self.gather(grad)
+        """Returns the gradient of the argument of `unflatten`."""
+        flat = self.gather(grad.reshape(*self.shape, -1))
         flat[:, self.count :].zero_()
-        return flat
+        return flat[0] if grad.ndim == 2 else flat
 
     def scatter(self, flat: Tensor) -> Tensor:
         """Maps [1, bucket, ...] to [batch, length, ...]. A position that was dropped gets some other token."""
         if not self.drops:
             return flat[0, : self.count].view(*self.shape, *flat.shape[2:])
         return flat[0, (torch.arange(self.shape[1], device=flat.device) + self._shifts).clamp_(0, self.count - 1)]
+
+    def unflatten(self, flat: Tensor) -> Tensor:
+        """Scatters a layer's output. A router's [bucket, experts] becomes [batch * length, experts]."""
+        return self.scatter(flat[None]).flatten(0, 1) if flat.ndim == 2 else self.scatter(flat)
 
     def gather_spans(self, spans: Tensor) -> Tensor:
         """Maps each query's interval of keys, [batch, 2, length], to [1, 2, bucket]. A copy sees only itself."""

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import inspect
-import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -11,6 +10,7 @@ import torch
 from torch import nn
 
 from megawatt.graph.guard import Proxy
+from megawatt.patch.integrations.collector import name_collected_by
 
 CHECKPOINT = "_gradient_checkpointing_func"
 
@@ -79,27 +79,10 @@ def has_diffusers_hooks(module: nn.Module) -> bool:
     return bool(getattr(vars(module).get("_diffusers_hook"), "hooks", None))
 
 
-def collected_outputs() -> str:
-    """Returns the names of the outputs, such as attentions, that transformers is collecting through hooks right now."""
-    capturing = sys.modules.get("transformers.utils.output_capturing")
-    return sys.intern(" ".join((capturing and capturing._active_collector.get()) or ()))
-
-
-def is_idle(hook: Any) -> bool:
-    """Returns whether a hook is one that transformers left behind, for an output that it is not collecting now."""
-    if not _is_collector(hook):
-        return False
-    return hook.__closure__[hook.__code__.co_freevars.index("key")].cell_contents not in collected_outputs().split()
-
-
 def hooks_see_output(module: nn.Module) -> bool:
     """Returns whether the module has a forward hook other than those that shard it or collect its outputs."""
-    return not all(_is_collector(hook) or is_sharding(hook) for hook in module._forward_hooks.values())
+    return not all(name_collected_by(hook) or is_sharding(hook) for hook in module._forward_hooks.values())
 
 
 def is_sharding(hook: Any) -> bool:
     return str(getattr(hook, "__module__", "")).startswith("torch.distributed")
-
-
-def _is_collector(hook: Any) -> bool:
-    return getattr(hook, "__module__", None) == "transformers.utils.output_capturing"

@@ -73,13 +73,13 @@ class DenoiserPatch(FusedPatch):
                 layout.move_back()
                 self._drop_stale_graphs()
                 raise
-            traced, runner, _ = entry.result
+            traced, runner, *_ = entry.result
             held = traced.held(entry.guard)
             if speculated is None or speculated.entry is not entry or not speculated.can_read(held):
                 self._drop_stale_graphs()
                 found = self._graph_for(key, entry, held, call)
                 results = runner(held, *call.inputs) if found is None else self._replay(found, call)
-        return lambda: traced.output_of(results)
+        return lambda: self.output_of(traced, call, results)
 
     def _replay_unchecked(self, key: TraceKey, call: Call) -> tuple[_DenoiserGraph | None, Sequence[Tensor]]:
         """Replays the graph speculatively, so the GPU works while the guard is checked. A miss drops the result."""
@@ -96,7 +96,7 @@ class DenoiserPatch(FusedPatch):
         self.graphs[:] = [each for each in self.graphs if each.has_current_weights()]
 
     def _graph_for(self, key: TraceKey, entry: TraceEntry, held: Sequence[Tensor], call: Call) -> _DenoiserGraph | None:
-        (traced, runner, _), device = entry.result, call.inputs[0].device
+        (traced, runner, *_), device = entry.result, call.inputs[0].device
         if any(value.requires_grad for value in traced.program.outputs):
             return None
         if is_offloaded(self.module):

@@ -61,7 +61,9 @@ def _kept_after(code: types.CodeType, offset: int) -> Kept | None:
 
 def _takes_the_loss(instructions: Sequence[_Instruction]) -> bool:
     first, *others = (each[1:] for each in itertools.islice(instructions, 2))
-    return first == ("LOAD_ATTR", "loss") or (first == ("LOAD_CONST", "loss") and others[0][0] == "BINARY_SUBSCR")
+    operation, name = first
+    is_lookup = operation == "LOAD_ATTR" or (operation == "LOAD_CONST" and others[0][0] == "BINARY_SUBSCR")
+    return is_lookup and name in ("loss", "aux_loss")
 
 
 def _instructions_of(code: types.CodeType) -> Iterator[_Instruction]:

@@ -14,6 +14,7 @@ from megawatt.graph.guard import Proxy
 from megawatt.graph.tracer import active_tracer
 from megawatt.patch.flat.hidden import plain
 from megawatt.patch.fused import FusedPatch
+from megawatt.patch.integrations import collector
 
 _OFFLOADING = re.compile(r"PreTrainedModel\.\w+\.<locals>\.checkpoint_func")
 
@@ -37,11 +38,14 @@ class LayerCheckpoint(Proxy):
             # The trace of a layer whose forward checkpoints gets here too.
             if not torch.is_grad_enabled() or active_tracer.value is not None:
                 return function(*args)
-            # A reentrant checkpoint whose input has no gradient gives its weights none.
-            if x.requires_grad or self.target.keywords.get("use_reentrant") is False:
-                with self._offloading(x):
-                    if (result := patch.checkpointed(args, function.keywords)) is not None:  # type: ignore[attr-defined]
-                        return result
+            # A reentrant checkpoint gives no gradient to router logits, nor to its weights if its input has none.
+            is_reentrant = self.target.keywords.get("use_reentrant") is not False
+            if x.requires_grad or not is_reentrant:
+                with self._offloading(x), collector.intercepting() as logits:
+                    result = patch.checkpointed(args, function.keywords)  # type: ignore[attr-defined]
+                collector.add_router_logits(each.detach() if is_reentrant else each for each in logits)
+                if result is not None:
+                    return result
         return self.target(function, *map(plain, args))
 
     def _offloading(self, x: Tensor) -> contextlib.AbstractContextManager[Any]:

@@ -89,7 +89,8 @@ class SharedKVPatch(FusedPatch):
         return _WithEntries(output, stored) if stored else output
 
     def output_of(self, traced: Trace, call: Call, results: Sequence[Any]) -> Any:
-        if not (type(result := traced.output_of(results)) is _WithEntries and isinstance(call, _SharingCall)):
+        result = super().output_of(traced, call, results)
+        if not (type(result) is _WithEntries and isinstance(call, _SharingCall)):
             return result
         call.shared.data.update({key: _from_rows(x) if call.as_rows else x for key, x in result.entries.items()})
         return result.output

@@ -12,7 +12,8 @@ from megawatt.graph.guard import target_of
 from megawatt.graph.origin import is_library
 from megawatt.patch.base import ForwardPatch, Patch, patch_of, why_not_bypassed
 from megawatt.patch.flat.batch import FlatBatch, active_batch, is_cache
-from megawatt.patch.integrations.hooks import CHECKPOINT, collected_outputs
+from megawatt.patch.integrations.collector import ROUTER_LOGITS, collected_outputs
+from megawatt.patch.integrations.hooks import CHECKPOINT
 from megawatt.patch.integrations.transformers import checkpoint, loss, shared_kv
 from megawatt.patch.integrations.transformers.callers import what_is_kept
 from megawatt.runtime.modes import checkpointing, may_be_reentrant
@@ -141,7 +142,9 @@ def _layers_of(module: nn.Module) -> list[nn.Module]:
 
 
 def _asks_for_more(model: Any, kwargs: dict[str, Any]) -> bool:
-    """Returns whether a call wants results from within its layers, which hooks that it has yet to add will collect."""
+    """Returns whether a call wants results that no replay supplies, which hooks that it has yet to add will collect."""
     settings = {**vars(target_of(model.config)), **{name: x for name, x in kwargs.items() if x is not None}}
-    wanted = (name.lstrip("_") for name, x in settings.items() if x is True)
-    return bool(collected_outputs()) or any(name.startswith("output_") and name != "output_past" for name in wanted)
+    flags = (name.lstrip("_") for name, x in settings.items() if x is True)
+    wanted = {name.removeprefix("output_") for name in flags if name.startswith("output_")}
+    selects_layers = not isinstance(settings.get("output_hidden_states"), bool | None)
+    return selects_layers or not wanted.union(collected_outputs().split()) <= {"past", ROUTER_LOGITS}
