@@ -182,8 +182,25 @@ def test_generate_gives_stocks_tokens():
     assert "moe" in megawatt.explain(ours).backends
 
 
-def test_fp8_says_that_it_leaves_the_experts_alone():
-    assert "stay in 16 bits" in reason_of(megawatt.optimize(moe_twins()[1], precision="fp8"))
+@pytest.mark.parametrize("path", ["model.layers.0.mlp.experts", ""], ids=["alone", "in a layer"])
+@pytest.mark.parametrize("prepare", [lambda model: model, lambda model: adapted(model).base_model.model], ids="01")
+def test_fp8_runs_the_experts_in_fp8(path, prepare):
+    def output_of(model):
+        torch.manual_seed(0)
+        x = torch.randn(6, 16, device=DEVICE, dtype=torch.bfloat16)
+        return model.get_submodule(path)(x, tokens(6, 1) % 4, x[:, :1]) if path else model(tokens(2, 3)).logits
+
+    stock, _ = moe_twins(dtype=torch.bfloat16)
+    # Without the patterns of the linear layers, only the experts can differ.
+    exact, lossy = (
+        prepare(megawatt.optimize(copy.deepcopy(stock), only=["experts", "block"], precision=precision))
+        for precision in (None, "fp8")
+    )
+    found, expected = output_of(lossy), output_of(exact)
+    assert not torch.equal(found, expected)
+    assert_near(found, expected, 0.15)
+    assert not reason_of(lossy)
+    assert torch.equal(output_of(megawatt.optimize(lossy, only=["experts", "block"])), expected)
 
 
 def test_skip_and_restore_leave_the_stock_experts():

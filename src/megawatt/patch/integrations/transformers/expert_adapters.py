@@ -19,10 +19,10 @@ class AdaptedExpertsPatch(ExpertsPatch):
     def traced(self, tracer: Tracer, args: Any, kwargs: Any) -> Any:
         tracer.guard.add_code(_adapters_of.__code__, {})
         module, adapters = _adapters_of(self.module)
-        if (inner := patch_of(module, "experts")) is None or not inner.enabled:
+        if not isinstance(inner := patch_of(module, "experts"), ExpertsPatch) or not inner.enabled:
             raise Refusal("the experts within it are not fused")
         tracer.visited[inner] = None
-        return self.trace_experts(tracer, module, adapters, args, kwargs)
+        return inner.trace_experts(tracer, adapters, args, kwargs)
 
 
 class NoticeAdaptersPatch(ForwardPatch):

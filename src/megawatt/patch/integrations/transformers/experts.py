@@ -55,25 +55,18 @@ class ExpertsPatch(FusedPatch):
             return self.stock(*args, **kwargs)
         return super().forward(*args, **kwargs)
 
-    def why_stock(self) -> set[str]:
-        return super().why_stock() | (
-            {"its GEMMs stay in 16 bits, since no FP8 kernel takes experts"} if self.precision else set()
-        )
-
     def traced(self, tracer: Tracer, args: Any, kwargs: Any) -> Any:
-        return self.trace_experts(tracer, self.module, {}, args, kwargs)
+        return self.trace_experts(tracer, {}, args, kwargs)
 
-    @staticmethod
-    def trace_experts(
-        tracer: Tracer, module: nn.Module, adapters: dict[str, Factors], args: Any, kwargs: Any
-    ) -> Tensor:
+    def trace_experts(self, tracer: Tracer, adapters: dict[str, Factors], args: Any, kwargs: Any) -> Tensor:
+        module = self.module
         tracer.guard.add_code(_add_node.__code__, {})
         if (reason := monitor.depends_on(functools.partial(_why_not_the_interface, module))) is not None:
             raise Refusal(reason)
         given = inspect.signature(type(module).forward).bind(module, *args, **kwargs).args[1:]
         if len(given) != 3 or not all(isinstance(x, Tensor) and x.ndim == 2 for x in given):
             raise Refusal("it is not given tokens, their experts and their weights as three matrices")
-        return _add_node(tracer, module, adapters, *given)
+        return _add_node(tracer, module, adapters, self.precision, *given)
 
 
 class ParallelExpertsPatch(ExpertsPatch):
@@ -103,7 +96,9 @@ def find(root: nn.Module) -> Findings:
     return each_module(root, "experts", match)
 
 
-def _add_node(tracer: Tracer, module: Any, adapters: dict[str, Factors], x: Tensor, *routing: Tensor) -> Tensor:
+def _add_node(
+    tracer: Tracer, module: Any, adapters: dict[str, Factors], precision: str | None, x: Tensor, *routing: Tensor
+) -> Tensor:
     """Traces the gate, and adds the experts as one node. The guard follows each attribute that this function names."""
     names = "gate_up_proj" if module.has_gate else "up_proj", "down_proj"
     weights = [getattr(module, name) for name in names]
@@ -123,12 +118,20 @@ def _add_node(tracer: Tracer, module: Any, adapters: dict[str, Factors], x: Tens
         raise Refusal("its gate or its activation is none that `ops.moe` has")
     operands = (operand_of(each, dtype) if type(each) is Mxfp4Weight else each for each in weights)
     layers = tuple(zip(operands, biases, map(adapters.get, names), strict=True))
-    return tracer.leaf(_run, _like_output, x, *routing, layers, is_transposed, gate, kind="experts")
+    return tracer.leaf(_run, _like_output, x, *routing, layers, is_transposed, gate, precision, kind="experts")
 
 
-def _run(x: Tensor, indices: Tensor, weights: Tensor, layers: Any, is_transposed: bool, gate: ExpertGate) -> Tensor:
+def _run(
+    x: Tensor,
+    indices: Tensor,
+    weights: Tensor,
+    layers: Any,
+    is_transposed: bool,
+    gate: ExpertGate,
+    precision: str | None,
+) -> Tensor:
     first, last = (_layer_of(is_transposed, *layer) for layer in layers)
-    return experts(x.to(matmul_dtype(first.weight)), indices, weights, first, last, gate).to(x.dtype)
+    return experts(x.to(matmul_dtype(first.weight)), indices, weights, first, last, gate, precision).to(x.dtype)
 
 
 def _layer_of(is_transposed: bool, weight: Any, bias: Tensor | None, factors: Factors | None) -> ExpertLayer:
