@@ -49,7 +49,7 @@ MOE_FAMILIES = {
     "qwen2_moe": ROUTED | {"num_experts": 4, "shared_expert_intermediate_size": 24},
     "mixtral": {"num_local_experts": 3, "intermediate_size": 24},
     "gpt_oss": {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 24, "swiglu_limit": 1.0},
-    "deepseek_v3": GROUPED | LATENT | {"head_dim": 8, "use_cache": False},
+    "deepseek_v3": GROUPED | LATENT | {"head_dim": 8},
     "glm4_moe": GROUPED,
 }
 

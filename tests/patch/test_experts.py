@@ -5,6 +5,7 @@ import copy
 import peft
 import pytest
 import torch
+import transformers
 import transformers.integrations.moe as interface
 from support import DEVICE
 from tiny import (
@@ -65,6 +66,24 @@ def test_a_checkpointed_layer_with_experts_skips_its_padding(family, ranges, kep
         model.gradient_checkpointing_enable()
     assert_same_step(stock, ours, padded(ranges))
     assert rows_run == [kept] * 2
+
+
+@pytest.mark.parametrize("lengths", [[5], [3, 4, 5]], ids=["in its shape", "flat"])
+def test_latent_attention_is_replayed_where_it_begins_its_cache(lengths, rows_run):
+    stock, ours = moe_twins("deepseek_v3", num_hidden_layers=2)
+    for length in lengths:
+        found, expected = outputs = [model(tokens(2, length)) for model in (ours, stock)]
+    caches = [next(x for x in output.values() if isinstance(x, transformers.Cache)) for output in outputs]
+    assert_near(found.logits, expected.logits, 1e-4)
+    assert "as a whole" not in str(megawatt.explain(ours))
+    assert rows_run == [10] * 3 * (len(lengths) > 1)
+    name = next(name for name, x in found.items() if x is caches[0])
+    later = [model(tokens(2, 5, 1), **{name: cache}).logits for model, cache in zip((ours, stock), caches, strict=True)]
+    assert_near(*later, 1e-4)
+    for logits in later:
+        logits.square().mean().backward()
+    assert_same_gradients(ours, stock)
+    assert "of a cached tensor" in str(megawatt.explain(ours))
 
 
 def test_a_router_that_normalises_over_the_tokens_keeps_them_in_place(rows_run):
@@ -182,16 +201,19 @@ def test_generate_gives_stocks_tokens():
     assert "moe" in megawatt.explain(ours).backends
 
 
-@pytest.mark.parametrize("path", ["model.layers.0.mlp.experts", ""], ids=["alone", "in a layer"])
-@pytest.mark.parametrize("prepare", [lambda model: model, lambda model: adapted(model).base_model.model], ids="01")
-def test_fp8_runs_the_experts_in_fp8(path, prepare):
+@pytest.mark.parametrize("is_alone", [True, False], ids=["alone", "in a layer"])
+@pytest.mark.parametrize(
+    "prepare", [lambda model: model, lambda model: adapted(model).base_model.model], ids=["plain", "adapted"]
+)
+def test_fp8_runs_the_experts_in_fp8(is_alone, prepare):
     def output_of(model):
         torch.manual_seed(0)
         x = torch.randn(6, 16, device=DEVICE, dtype=torch.bfloat16)
-        return model.get_submodule(path)(x, tokens(6, 1) % 4, x[:, :1]) if path else model(tokens(2, 3)).logits
+        logits = model(tokens(2, 3)).logits
+        return model.get_submodule(EXPERTS)(x, tokens(6, 1) % 4, x[:, :1]) if is_alone else logits
 
     stock, _ = moe_twins(dtype=torch.bfloat16)
-    # Without the patterns of the linear layers, only the experts can differ.
+    stock.model.layers[0].self_attn.o_proj.weight.data.zero_()  # so that only the experts can differ
     exact, lossy = (
         prepare(megawatt.optimize(copy.deepcopy(stock), only=["experts", "block"], precision=precision))
         for precision in (None, "fp8")

@@ -30,6 +30,8 @@ class DynamicSizes(NamedTuple):
 
 
 class Call:
+    empty_layer: int | None = None  # of its KV cache
+
     def __init__(self, args: Sequence[Any], kwargs: Mapping[str, Any], dynamic: DynamicSizes | None = None) -> None:
         self.args, self.kwargs, self.dynamic = args, kwargs, dynamic
         self.inputs: list[Any] = []  # the distinct tensors, and the opaque objects
@@ -41,6 +43,10 @@ class Call:
             self._dynamic_axis(x) if self._is_size(name, x) else self._key_of(x, name) for name, x in kwargs.items()
         ]
         self.key, self.sizes = (modes(), *positional, *kwargs, *named), tuple(self._sizes)
+
+    def begin_cache(self, layer: int) -> None:
+        """Notes that a layer of the KV cache is empty, so that its first update returns tensors like its arguments."""
+        self.empty_layer, self.key = layer, (*self.key, "begins its cache")
 
     def rebuilt(self, inputs: Sequence[Any], sizes: Sequence[Any]) -> tuple[Any, Any]:
         """Returns (args, kwargs) in new containers, with other inputs and sizes."""

@@ -75,14 +75,14 @@ def token_axes(program: Program, sizes: Sizes, shares_kv: bool = False, routers:
 
 
 def for_an_empty_cache(program: Program) -> Program:
-    """Returns a program whose attention reads the new keys and values, and which writes them to the cache last."""
+    """Returns a program which computes with the new keys and values, and writes them to the cache last."""
     program = program.copy()
     effects = [node for node in program.nodes if node.is_effect]
     items = [item for node in effects for item in node.readers]
     for item in items:
         effect, index = item.args
-        for attention in item.replace_all_uses_with(effect.args[2 + index]):
-            attention.note(is_eager=False)  # type: ignore[attr-defined]
+        for reader in item.replace_all_uses_with(effect.args[2 + index]):
+            reader.note(is_eager=False)  # type: ignore[attr-defined]
     return program._replace(
         nodes=[*(node for node in program.nodes if node not in (*effects, *items)), *effects]
     ).copy()
@@ -108,11 +108,12 @@ class _Axes(NamedTuple):
         return axis if list(dynamic.values()) == [self.length] and (axis == 1 or axis != x.ndim - 1) else None
 
     def fills_a_cache(self, node: Value) -> bool:
-        """Returns whether the node hands keys and values to a cache, whose result only attention reads."""
+        """Returns whether the node hands keys and values to a cache, whose result only the layer computes with."""
         tensors = [x for x in node.reads[1:] if not x.is_input or _is_computed_with(x) or not x.is_tensor]
         is_update = tensors == list(dict.fromkeys(node.args[2:4]))
         has_tokens = all(x.is_tensor and x.ndim == 4 and x.shape[::2] == (self.batch, self.length) for x in tensors)
-        return is_update and has_tokens and all(x.kind == "attention" for item in node.readers for x in item.readers)
+        is_passed_on = any(x.is_effect or x.op == "output" for item in node.readers for x in item.readers)
+        return is_update and has_tokens and not is_passed_on
 
     def keeps_tokens(self, node: Value) -> bool:
         sources = [x for x in node.reads if x.is_tensor and self.is_dynamic(x)]

@@ -92,6 +92,7 @@ class Tracer(TorchFunctionMode):
         self.scope: tuple[Any, ...] = ()
         self.visited: dict[Any, None] = {}  # all that has been in the scope
         self.refusal: str | None = None
+        self.empty_layer: int | None = None  # of the KV cache, until it is updated
         self.unshared: set[Value] = set()  # results that nothing else refers to, so that a clone of one is needless
         self._modes, self._indices, self._has_grad = modes(), dict[int, int](), torch.is_grad_enabled()
         self._values: dict[int, tuple[weakref.ref[Tensor], Value, int]] = {}  # by id; the int counts writes so far
@@ -157,7 +158,15 @@ class Tracer(TorchFunctionMode):
         with private.no_torch_functions():
             call: Any = (opaque, name, *args), kwargs
             node = self.graph.call(_call_method, *map_aggregate(call, self.value_of), is_effect=True, is_eager=True)
-            items = [self.graph.item(node, at, x, is_eager=True) for at, x in enumerate(fake(*args, **kwargs))]
+            results, layer, self.empty_layer = fake(*args, **kwargs), self.empty_layer, None
+            # A cache may promote its values to the dtype of its keys.
+            if layer is not None and args[2:3] == (layer,) and len({x.dtype for x in results}) == 1:
+                with private.no_dispatch_modes():
+                    copies = tuple(x.clone(memory_format=torch.contiguous_format) for x in results)
+                    self._add(node, copies)
+                    self.ops.foreign.update(map(aten.storage_of, copies))  # they are the cache's own
+                return copies
+            items = [self.graph.item(node, at, x, is_eager=True) for at, x in enumerate(results)]
         self.nodes += [node, *items]
         return tuple(Opaque(self, item, Tensor) for item in items)
 

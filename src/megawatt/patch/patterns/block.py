@@ -7,6 +7,7 @@ from torch import nn
 
 from megawatt.patch.base import Findings, Patch, each_module, require_class_forward
 from megawatt.patch.fused import FusedPatch
+from megawatt.patch.integrations.transformers.latent import LatentPatch, cache_index_of
 from megawatt.patch.integrations.transformers.shared_kv import SharedKVPatch, shares_kv
 from megawatt.patch.patterns import encoder_layer
 from megawatt.patch.patterns.norm import looks_like_norm
@@ -21,7 +22,9 @@ def find(root: nn.Module) -> Findings:
         if not (_sums_and_norms(module) or (module in stacked and _holds_blocks(module))):
             return None
         require_class_forward(module)
-        return (SharedKVPatch if shares_kv(module) else FusedPatch)(module, "block")
+        if shares_kv(module):
+            return SharedKVPatch(module, "block")
+        return (FusedPatch if cache_index_of(module) is None else LatentPatch)(module, "block")
 
     return each_module(root, "block", match)
 
