@@ -130,6 +130,20 @@ def test_an_implementation_of_the_users_is_called(monkeypatch):
     assert "another implementation" in reason_of(ours)
 
 
+def test_a_replaced_implementation_is_seen_without_checking_the_interface_in_each_call(monkeypatch):
+    stock, ours = moe_twins(experts_implementation="batched_mm")
+    assert_same_steps(stock, ours)
+    with monkeypatch.context() as checks:
+        checks.setattr("megawatt.patch.integrations.transformers.experts._dispatches_through", None)
+        assert_same_steps(stock, ours)
+    assert not reason_of(ours)
+    for mapping in (interface.ALL_EXPERTS_FUNCTIONS._local_mapping, interface.ExpertsInterface._global_mapping):
+        with monkeypatch.context() as replacing:
+            replacing.setitem(mapping, "batched_mm", lambda self, x, indices, weights: x * weights[:, :1])
+            assert_same_steps(stock, ours)
+    assert "has been replaced" in reason_of(ours)
+
+
 def adapted(model, names=("gate_up_proj", "down_proj"), **options):
     torch.manual_seed(0)
     options |= {"target_modules": ["q_proj"], "target_parameters": [f"experts.{name}" for name in names]}

@@ -117,28 +117,31 @@ class Guard:
         """Guards what the code may read, before it runs. Returns the names that it uses."""
         names = {code.co_name, *code.co_names, *(constant for constant in code.co_consts if type(constant) is str)}
         for space, name in bindings_of(code, scope):
-            if self._is_new((id(space), name), space):
-                self._add_binding(space, name)
+            self.add_binding(space, name)
         new, self._names = names - self._names, self._names | names
         for name in new:
             for add in self._unnamed.pop(name, ()):
                 add()
         return names
 
-    def _add_binding(self, space: dict[str, Any], name: str) -> None:
+    def add_binding(self, space: dict[str, Any], name: str) -> None:
+        if not self._is_new((id(space), name, "binding"), space):
+            return
         self._add_read(dict.get, space, name, _MISSING)
         # `bindings_of` finds what code names of an installed module. One of the user's may be passed around.
         if not (isinstance(value := space.get(name), types.ModuleType) and is_installed(value)):
             self._follow(value, name)
 
-    def add_reader(self, read: Callable[[], Any]) -> None:
-        self._add_read(operator.call, read)
+    def add_reader(self, read: Callable[[], Any]) -> Any:
+        """Guards what a function returns, and returns that."""
+        return self._add_read(operator.call, read)
 
-    def _add_read(self, read: Callable[..., Any], *arguments: Any) -> None:
+    def _add_read(self, read: Callable[..., Any], *arguments: Any) -> Any:
         columns, values = self._reads.setdefault(read, ([[] for _ in arguments], []))
         for column, argument in zip(columns, arguments, strict=True):
             column.append(argument)
         values.append(read(*arguments))
+        return values[-1]
 
     @contextlib.contextmanager
     def unchanging(self) -> Iterator[None]:
@@ -199,7 +202,7 @@ class Guard:
             self._add_builtin(value, name)
         elif isinstance(value, types.ModuleType):
             for key in list(vars(value)):
-                self._when_named(key, functools.partial(self._add_binding, vars(value), key))
+                self._when_named(key, functools.partial(self.add_binding, vars(value), key))
         elif isinstance(value, contextvars.ContextVar):
             self.opaque[name] = value
             self.add_reader(lambda: _summary(value.get(None)))
@@ -286,7 +289,7 @@ class Guard:
         self._add_container(attributes, lambda: [*map(attributes.__getitem__, names), *(attributes if tensors else ())])
         for name, value in attributes.items():
             if name in tensors:
-                self._when_named(name, functools.partial(self._add_binding, attributes, name))
+                self._when_named(name, functools.partial(self.add_binding, attributes, name))
             elif name not in unfollowed and not isinstance(value, _IMMUTABLE):
                 self._when_named(name, functools.partial(self._follow, value, name))
 

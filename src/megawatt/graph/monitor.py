@@ -70,9 +70,7 @@ def monitoring(guard: Guard, trust: Trust) -> Iterator[set[int]]:
 
 def depends_on(read: Callable[[], Any]) -> Any:
     """Guards and returns a value that our own code decides by, which the monitor does not look into."""
-    if active_guard.value is not None:
-        active_guard.value.add_reader(read)
-    return read()
+    return read() if active_guard.value is None else active_guard.value.add_reader(read)
 
 
 class Unmonitored(contextlib.ExitStack):

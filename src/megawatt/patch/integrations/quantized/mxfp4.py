@@ -72,8 +72,13 @@ def operand_of(weight: Mxfp4Weight, dtype: torch.dtype) -> QuantizedWeight:
     return QuantizedWeight(WeightFormat(experts * rows, cols, BLOCK, dtype, True), weight.blocks, weight.scales)
 
 
+def expanded(operand: QuantizedWeight) -> Tensor:
+    """Returns the dense weight [E, in, out] of an operand, with `in` innermost."""
+    return dequantize(operand).view(*operand.scales.shape[:2], -1).mT
+
+
 def _dense(weight: Mxfp4Weight) -> Tensor:
-    return dequantize(operand_of(weight, weight.dtype)).view(*weight.scales.shape[:2], -1).mT.contiguous()
+    return expanded(operand_of(weight, weight.dtype)).contiguous()
 
 
 def _refuse(tracer: Tracer, *_: Any) -> NoReturn:

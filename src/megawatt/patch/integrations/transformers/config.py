@@ -36,8 +36,8 @@ class ConfigView(Proxy):
     def _attn_implementation(self) -> str:
         if torch.compiler.is_compiling():
             return self.implementation()
-        monitor.depends_on(self.implementation)
-        name, reader = self.implementation(), sys._getframe(1)
+        name: str = monitor.depends_on(self.implementation)
+        reader = sys._getframe(1)
         if name == IMPLEMENTATION and not _only_looks_up(reader, stock := self.target._attn_implementation):
             return str(stock)
         return name

@@ -6,8 +6,9 @@ alone, and adds the whole of the experts to the trace as one node.
 
 import functools
 import inspect
+import itertools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -15,11 +16,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from megawatt.graph import monitor
 from megawatt.graph.origin import is_library
 from megawatt.graph.rules.experts import gate_between
 from megawatt.graph.tracer import Tracer
-from megawatt.ops.matmul.formats.op import dequantize
 from megawatt.ops.matmul.formats.weight import QuantizedWeight
 from megawatt.ops.moe.op import experts
 from megawatt.ops.moe.options import ExpertGate, ExpertLayer
@@ -28,7 +27,7 @@ from megawatt.patch.base import Findings, Patch, each_module, is_plain, record_o
 from megawatt.patch.fused import FusedPatch
 from megawatt.patch.integrations import hooks
 from megawatt.patch.integrations.layers import is_parameter_wrapper
-from megawatt.patch.integrations.quantized.mxfp4 import Mxfp4Weight, operand_of
+from megawatt.patch.integrations.quantized.mxfp4 import Mxfp4Weight, expanded, operand_of
 from megawatt.runtime.private import no_torch_functions
 from megawatt.runtime.refusal import Refusal
 
@@ -60,8 +59,11 @@ class ExpertsPatch(FusedPatch):
 
     def trace_experts(self, tracer: Tracer, adapters: dict[str, Factors], args: Any, kwargs: Any) -> Tensor:
         module = self.module
-        tracer.guard.add_code(_add_node.__code__, {})
-        if (reason := monitor.depends_on(functools.partial(_why_not_the_interface, module))) is not None:
+        for function in (_why_not_the_interface, _add_node):
+            tracer.guard.add_code(function.__code__, {})
+        for space, name in _skipped_bindings():
+            tracer.guard.add_binding(space, name)
+        if (reason := _why_not_the_interface(module)) is not None:
             raise Refusal(reason)
         given = inspect.signature(type(module).forward).bind(module, *args, **kwargs).args[1:]
         if len(given) != 3 or not all(isinstance(x, Tensor) and x.ndim == 2 for x in given):
@@ -136,7 +138,7 @@ def _run(
 
 def _layer_of(is_transposed: bool, weight: Any, bias: Tensor | None, factors: Factors | None) -> ExpertLayer:
     if type(weight) is QuantizedWeight:
-        weight = dequantize(weight).view(*weight.scales.shape[:2], -1).mT
+        weight = expanded(weight)
     if factors is None:
         return ExpertLayer(weight.mT if is_transposed else weight, bias)
     left, right = factors
@@ -148,7 +150,7 @@ def _like_output(x: Any, *_: Any) -> Tensor:
 
 
 def _why_not_the_interface(module: Any) -> str | None:
-    """Returns why the module's forward may compute something other than what the interface says."""
+    """Returns why the module's forward may not compute what the interface says. The guard follows what this names."""
     interface, forward = sys.modules[_INTERFACE], type(module).forward
     if not _dispatches_through(forward, interface.ALL_EXPERTS_FUNCTIONS):
         return "its forward is not that of transformers' experts interface"
@@ -156,8 +158,7 @@ def _why_not_the_interface(module: Any) -> str | None:
         return "it does more than the two GEMMs and the gate of an expert"
     if (name := module.config._experts_implementation) not in _IMPLEMENTATIONS:
         return "another implementation of the experts was chosen"
-    functions = vars(interface).get, vars(F).get
-    if not all(is_library(x) for each in _SKIPPED for read in functions if (x := read(each)) is not None):
+    if not all(is_library(space[each]) for space, each in _skipped_bindings() if each in space):
         return "a function that it calls has been rebound"
     if name not in _EAGER:
         return None if is_library(interface.ALL_EXPERTS_FUNCTIONS[name]) else "its implementation has been replaced"
@@ -166,6 +167,10 @@ def _why_not_the_interface(module: Any) -> str | None:
         is_library(forward.__wrapped__) and is_library(type(module)._apply_gate) and "_apply_gate" not in vars(module)
     )
     return None if is_own else "its eager loop or its gate is not a library's code"
+
+
+def _skipped_bindings() -> Iterator[tuple[dict[str, Any], str]]:
+    return itertools.product((vars(sys.modules[_INTERFACE]), vars(F)), _SKIPPED)
 
 
 def _dispatches_through(forward: Any, registry: Any) -> bool:
