@@ -41,7 +41,7 @@ _UNTRACEABLE = frozenset({
 _SIZES = frozenset({"shape", "size", "numel", "nelement", "__len__", "stride", "nbytes"})
 _UNFILLED = aten.ALLOCATIONS | {"new"}
 FILLED_UNSEEN = "it reads an empty tensor, which a kernel of its own may have filled"
-_OUT_OF_PLACE: dict[str, Any] = {"add_": torch.add, "sub_": torch.sub, "mul_": torch.mul, "div_": torch.div}
+_OUT_OF_PLACE = {f"{name}_": getattr(torch, name) for name in ("add", "sub", "mul", "div", "scatter")}
 _METADATA = frozenset({"device", "dim", "dtype", "is_cuda", "is_meta", "ndim", "requires_grad", "shape", "size"})
 _NOT_PLAIN = "a tensor is sharded, quantised, offloaded or not dense"
 active_tracer = ThreadSetting["Tracer | None"](None)
@@ -262,10 +262,9 @@ class Tracer(TorchFunctionMode):
         if not isinstance(target, Tensor) or written != {storage := aten.storage_of(target)}:
             self.refuse(f"it writes into several tensors with {name}")
         self._writes[storage] = self._writes.get(storage, 0) + 1
-        if name in _OUT_OF_PLACE and all(x.dtype == target.dtype for x in given if getattr(x, "is_tensor", False)):
+        # Out of place, a second operand of another dtype would promote the result.
+        if name in _OUT_OF_PLACE and all(x.dtype == target.dtype for x in given[:2] if getattr(x, "is_tensor", False)):
             return _OUT_OF_PLACE[name], name[:-1], named
-        if name == "scatter_":
-            return Tensor.scatter, "scatter", named
         if named.get("inplace"):
             return function, name, named | {"inplace": False}
         return functools.partial(_on_a_copy, function), "", named

@@ -136,9 +136,9 @@ def _is_bare(layer: nn.Module) -> bool:
 
 
 def _layers_of(module: nn.Module) -> list[nn.Module]:
-    """Returns the members of the model's lists, except the ropes that some models keep in one."""
-    listed = (member for child in module.children() if type(child) is nn.ModuleList for member in child)
-    return [member for member in listed if "inv_freq" not in member._buffers]
+    """Returns the members of the model's lists. A list without parameters, as of ropes, holds no layers."""
+    lists = (child for child in module.children() if type(child) is nn.ModuleList)
+    return [member for members in lists if next(members.parameters(), None) is not None for member in members]
 
 
 def _asks_for_more(model: Any, kwargs: dict[str, Any]) -> bool:
