@@ -4,7 +4,7 @@ import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -20,13 +20,31 @@ def forward_slot(module: nn.Module) -> str:
     return "_old_forward" if is_offloaded(module) and "_old_forward" in vars(module) else "forward"
 
 
-def forward_within_parallelism(module: nn.Module) -> Any:
-    """Returns the cell through which transformers' wrapper of a sharded module calls the class's forward, or None."""
+class Slot(NamedTuple):
+    owner: Any
+    name: str
+
+
+def forwards_within_parallelism(module: nn.Module) -> list[Slot]:
+    """Returns the places from which transformers' wrapper of a sharded module calls the class's forward.
+
+    Those are the wrapper's closure, and the objects in it that dispatch tokens to the experts.
+    """
     wrapper: Any = vars(module).get("forward")
-    if not str(getattr(wrapper, "__module__", "")).startswith("transformers.distributed."):
-        return None
-    forward, cells = type(module).forward.__get__(module), getattr(wrapper, "__closure__", None) or ()
-    return next((cell for cell in cells if inspect.ismethod(x := cell.cell_contents) and x == forward), None)
+    if not _is_of_parallelism(wrapper):
+        return []
+    forward, found = type(module).forward.__get__(module), []
+    slots = [Slot(cell, "cell_contents") for cell in getattr(wrapper, "__closure__", None) or ()]
+    for slot in slots:
+        if inspect.ismethod(value := getattr(*slot)) and value == forward:
+            found.append(slot)
+        elif _is_of_parallelism(type(value)) and not any(value is owner for owner, _ in slots):
+            slots += [Slot(value, name) for name in getattr(value, "__dict__", ())]
+    return found
+
+
+def _is_of_parallelism(definition: Any) -> bool:
+    return str(getattr(definition, "__module__", "")).startswith("transformers.distributed.")
 
 
 def is_offloaded(module: nn.Module) -> bool:

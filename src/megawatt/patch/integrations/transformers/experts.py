@@ -78,20 +78,23 @@ class ParallelExpertsPatch(ExpertsPatch):
 
     def install(self) -> None:
         Patch.install(self)
-        self._record, cell = record_of(self.module), hooks.forward_within_parallelism(self.module)
-        self.previous, cell.cell_contents = cell.cell_contents, self
-        self._cell: Callable[[], Any] = lambda: cell  # deepcopy fails on a cell, and leaves a function alone
+        self._record, slots = record_of(self.module), hooks.forwards_within_parallelism(self.module)
+        self.previous = getattr(*slots[0])
+        for owner, name in slots:
+            setattr(owner, name, self)
+        self._slots: Callable[[], Any] = lambda: slots  # deepcopy fails on a cell, and leaves a function alone
 
     def remove(self) -> None:
         Patch.remove(self)
-        self._cell().cell_contents = self.previous
+        for owner, name in self._slots():
+            setattr(owner, name, self.previous)
 
 
 def find(root: nn.Module) -> Findings:
     def match(module: nn.Module) -> Patch | None:
         if not (vars(module).keys() >= _FLAGS and _INTERFACE in sys.modules):
             return None
-        if not (is_sharded := hooks.forward_within_parallelism(module) is not None):
+        if not (is_sharded := bool(hooks.forwards_within_parallelism(module))):
             require_class_forward(module)
         if (reason := _why_not_the_interface(module)) is not None:
             raise Refusal(reason)
