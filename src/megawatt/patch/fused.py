@@ -59,7 +59,6 @@ class FusedPatch(ForwardPatch):
     patterns: frozenset[str] = frozenset()  # whose rules it applies
     traces: Traces | None = None
     shares_kv = False
-    needs_a_rule = True  # it gains nothing unless a rule fuses something within it
     has_floor = True  # stock code is the cheaper for a small input
 
     def __init__(self, module: nn.Module, pattern: str, width_axis: int | None = -1) -> None:
@@ -209,7 +208,7 @@ class FusedPatch(ForwardPatch):
                 if patch.pattern == "rope":
                     patch.note_outcome(None if "rope" in patterns else "its forward has no rotation that a rule knows")
                 elif isinstance(patch, FusedPatch):
-                    is_idle = patch.needs_a_rule and not patterns
+                    is_idle = not patterns and patch.pattern in PATTERNS  # the others gain without a rule
                     patch.note_outcome("its forward has nothing that a rule knows" if is_idle else None)
         axes = token_axes(traced.program, sizes, self.shares_kv, routers)
         runner = Runner(

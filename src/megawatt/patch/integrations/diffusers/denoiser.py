@@ -44,8 +44,6 @@ class _DenoiserGraph(NamedTuple):
 
 
 class DenoiserPatch(FusedPatch):
-    needs_a_rule = False
-
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         # The latest first. It is changed in place, since functools.wraps gives a wrapper a copy of our attributes.

@@ -52,8 +52,6 @@ class AttentionPatch(Patch):
 class ProjectionsPatch(FusedPatch):
     """A patch that traces an attention module, which may put its keys together in an empty tensor."""
 
-    needs_a_rule = False
-
     def monitored(self, *args: Any, **kwargs: Any) -> Any:
         if (tracer := active_tracer.value) is None:
             return super().monitored(*args, **kwargs)

@@ -42,8 +42,6 @@ Factors = tuple[Tensor, Tensor]  # whose product is added to a weight, in that w
 
 
 class ExpertsPatch(FusedPatch):
-    needs_a_rule = False
-
     def __init__(self, module: nn.Module) -> None:
         super().__init__(module, "experts")
         # Stock code copies all the weights in each call if they have adapters or are in MXFP4.
