@@ -208,8 +208,9 @@ def test_under_autocast_the_experts_take_its_dtype_and_return_their_inputs():
     assert_near(found, expected, 2e-2)
 
 
-def test_generate_gives_stocks_tokens():
-    stock, ours = (model.eval() for model in moe_twins())
+@pytest.mark.parametrize("family", ["qwen3_moe", "deepseek_v3"])
+def test_generate_gives_stocks_tokens(family):
+    stock, ours = (model.eval() for model in moe_twins(family))
     found, expected = (x.generate(tokens(2, 3), max_new_tokens=4, do_sample=False) for x in (ours, stock))
     assert torch.equal(found, expected)
     assert "moe" in megawatt.explain(ours).backends

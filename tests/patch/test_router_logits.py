@@ -2,8 +2,10 @@
 
 import sys
 
+import accelerate
 import pytest
 import torch
+from support import DEVICE
 from tiny import (
     LEFT,
     PYTORCHS_CHECKPOINT,
@@ -69,6 +71,16 @@ def test_a_checkpointed_layer_replays_regions_and_runs_no_python_of_the_model(mo
     monkeypatch.setattr(type(ours.model.layers[0]), "forward", None)
     assert "MegawattRegionBackward" in node_names(loss)
     loss.backward()
+
+
+def test_casting_the_outputs_as_accelerate_does_reads_no_padding(rows_run):
+    def aux_loss_of(model):
+        forward = accelerate.utils.convert_outputs_to_fp32(torch.autocast(DEVICE, torch.bfloat16)(model))
+        return forward(**padded()).aux_loss
+
+    stock, ours = collecting(experts_implementation="eager")
+    assert_near(aux_loss_of(ours), aux_loss_of(stock), 2e-2)
+    assert rows_run == [15] * 2
 
 
 def test_the_auxiliary_loss_alone_gives_the_last_experts_no_gradient(rows_run):

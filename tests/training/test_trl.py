@@ -12,6 +12,7 @@ from training.test_trainers import STEPS, assert_ran_on, assert_same_outcome, fl
 
 import megawatt
 from megawatt.harness import models
+from megawatt.patch.flat.batch import FlatBatch
 
 trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
 SFT_METRICS = ("mean_token_accuracy", "entropy")
@@ -67,6 +68,20 @@ def assert_adapters_are_fused(trainer):
 def test_sft_of_all_weights(options, tmp_path):
     config = settings(tmp_path, max_length=16, **options)
     assert_same_training(lambda model: trainer_of("SFT", model, TEXTS, config), *SFT_METRICS, interpret=True)
+
+
+def test_sft_of_experts_skips_the_padding_beside_its_auxiliary_loss(tmp_path, monkeypatch):
+    def trainer_for(model):
+        # TRL leaves the padding out of its head only where it uses Triton.
+        monkeypatch.setattr("trl.trainer.utils._use_triton", lambda _: DEVICE != "cpu" or "_megawatt" in vars(model))
+        return trainer_of("SFT", model, TEXTS, config)
+
+    routers, run = [], FlatBatch.run
+    monkeypatch.setattr(FlatBatch, "run", lambda self, *args: routers.append(args[1].routers) or run(self, *args))
+    config = settings(tmp_path, router_aux_loss_coef=1.0, pad_to_multiple_of=16)
+    ours = assert_same_training(trainer_for, "aux_loss", family="mixtral", interpret=True)
+    assert not megawatt.explain(ours.model).fallbacks
+    assert routers.count(1) == STEPS
 
 
 UNROUNDED = {"pad_to_multiple_of": None}
