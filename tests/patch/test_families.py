@@ -18,7 +18,7 @@ UNLISTED = {
     "granite": {"norm", "rope", "attention", "mlp", "block", "loss"},
     "cohere": {"norm", "rope", "attention", "mlp", "block", "loss"},
     "olmo2": {"norm", "rope", "attention", "mlp", "block", "loss"},
-    "mixtral": {"norm", "rope", "attention", "experts", "loss"},  # its router is hooked, for the auxiliary loss
+    "mixtral": {"norm", "rope", "attention", "experts", "block", "loss"},
     "gpt_neox": {"norm", "rope", "attention", "mlp", "block", "loss"},
     "doge": {"norm", "attention", "mlp", "loss"},  # computes with its mask
     "bloom": {"norm", "loss"},
