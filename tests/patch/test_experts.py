@@ -5,21 +5,22 @@ import copy
 import peft
 import pytest
 import torch
+import transformers
 import transformers.integrations.moe as interface
 from support import DEVICE
 from tiny import (
     LEFT,
+    MOE_FAMILIES,
     RIGHT,
-    SMALL,
     assert_near,
     assert_same_gradients,
     assert_same_step,
     assert_same_steps,
     batch,
+    moe_twins,
     node_names,
     padded,
     tokens,
-    twins,
 )
 from torch.nn.utils import parametrize
 
@@ -27,22 +28,7 @@ import megawatt
 from megawatt.runtime.replay import cache as plans
 
 pytestmark = pytest.mark.usefixtures("triton_forced")
-ROUTED = {"num_experts_per_tok": 2, "moe_intermediate_size": 16}
-GROUPED = ROUTED | {"n_routed_experts": 4, "n_group": 2, "topk_group": 1, "first_k_dense_replace": 0}
-LATENT = {"qk_nope_head_dim": 8, "qk_rope_head_dim": 8, "v_head_dim": 16, "kv_lora_rank": 16, "q_lora_rank": 16}
-FAMILIES = {
-    "qwen3_moe": ROUTED | {"num_experts": 4, "norm_topk_prob": True},
-    "qwen2_moe": ROUTED | {"num_experts": 4, "shared_expert_intermediate_size": 24},
-    "mixtral": {"num_local_experts": 3, "intermediate_size": 24},
-    "gpt_oss": {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 24, "swiglu_limit": 1.0},
-    "deepseek_v3": GROUPED | LATENT | {"head_dim": 8, "use_cache": False},
-    "glm4_moe": GROUPED,
-}
 EXPERTS = "model.layers.0.mlp.experts"
-
-
-def moe_twins(family="qwen3_moe", **changes):
-    return twins(family, **SMALL | FAMILIES[family] | changes)
 
 
 def reason_of(model):
@@ -52,7 +38,7 @@ def reason_of(model):
     )
 
 
-@pytest.mark.parametrize("family", [pytest.param("qwen3_moe", marks=pytest.mark.smoke), *list(FAMILIES)[1:]])
+@pytest.mark.parametrize("family", [pytest.param("qwen3_moe", marks=pytest.mark.smoke), *list(MOE_FAMILIES)[1:]])
 def test_a_layer_with_experts_is_replayed_whole(family, monkeypatch):
     monkeypatch.setattr(plans, "_PLAIN_CALLS", 0)
     stock, ours = moe_twins(family)
@@ -82,6 +68,24 @@ def test_a_checkpointed_layer_with_experts_skips_its_padding(family, ranges, kep
     assert rows_run == [kept] * 2
 
 
+@pytest.mark.parametrize("lengths", [[5], [3, 4, 5]], ids=["in its shape", "flat"])
+def test_latent_attention_is_replayed_where_it_begins_its_cache(lengths, rows_run):
+    stock, ours = moe_twins("deepseek_v3", num_hidden_layers=2)
+    for length in lengths:
+        found, expected = outputs = [model(tokens(2, length)) for model in (ours, stock)]
+    caches = [next(x for x in output.values() if isinstance(x, transformers.Cache)) for output in outputs]
+    assert_near(found.logits, expected.logits, 1e-4)
+    assert "as a whole" not in str(megawatt.explain(ours))
+    assert rows_run == [10] * 3 * (len(lengths) > 1)
+    name = next(name for name, x in found.items() if x is caches[0])
+    later = [model(tokens(2, 5, 1), **{name: cache}).logits for model, cache in zip((ours, stock), caches, strict=True)]
+    assert_near(*later, 1e-4)
+    for logits in later:
+        logits.square().mean().backward()
+    assert_same_gradients(ours, stock)
+    assert "of a cached tensor" in str(megawatt.explain(ours))
+
+
 def test_a_router_that_normalises_over_the_tokens_keeps_them_in_place(rows_run):
     def over_the_tokens(self, x):
         logits = torch.nn.functional.linear(x, self.weight)
@@ -94,13 +98,6 @@ def test_a_router_that_normalises_over_the_tokens_keeps_them_in_place(rows_run):
     assert_same_step(stock, ours, padded(RIGHT))
     assert "may mix tokens" in megawatt.explain(ours).fallbacks["model"]
     assert not rows_run
-
-
-@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
-def test_the_auxiliary_loss_gets_stocks_gradients_with_padding(family):
-    stock, ours = moe_twins(family, output_router_logits=True, router_aux_loss_coef=1.0)
-    assert_same_step(stock, ours, padded(RIGHT))
-    assert "moe" in megawatt.explain(ours).backends
 
 
 def test_an_edit_of_the_gate_is_followed(monkeypatch):
@@ -131,6 +128,20 @@ def test_an_implementation_of_the_users_is_called(monkeypatch):
     assert_same_steps(stock, ours)
     assert "has been rebound" in reason_of(ours)
     assert "another implementation" in reason_of(ours)
+
+
+def test_a_replaced_implementation_is_seen_without_checking_the_interface_in_each_call(monkeypatch):
+    stock, ours = moe_twins(experts_implementation="batched_mm")
+    assert_same_steps(stock, ours)
+    with monkeypatch.context() as checks:
+        checks.setattr("megawatt.patch.integrations.transformers.experts._dispatches_through", None)
+        assert_same_steps(stock, ours)
+    assert not reason_of(ours)
+    for mapping in (interface.ALL_EXPERTS_FUNCTIONS._local_mapping, interface.ExpertsInterface._global_mapping):
+        with monkeypatch.context() as replacing:
+            replacing.setitem(mapping, "batched_mm", lambda self, x, indices, weights: x * weights[:, :1])
+            assert_same_steps(stock, ours)
+    assert "has been replaced" in reason_of(ours)
 
 
 def adapted(model, names=("gate_up_proj", "down_proj"), **options):
@@ -197,15 +208,36 @@ def test_under_autocast_the_experts_take_its_dtype_and_return_their_inputs():
     assert_near(found, expected, 2e-2)
 
 
-def test_generate_gives_stocks_tokens():
-    stock, ours = (model.eval() for model in moe_twins())
+@pytest.mark.parametrize("family", ["qwen3_moe", "deepseek_v3"])
+def test_generate_gives_stocks_tokens(family):
+    stock, ours = (model.eval() for model in moe_twins(family))
     found, expected = (x.generate(tokens(2, 3), max_new_tokens=4, do_sample=False) for x in (ours, stock))
     assert torch.equal(found, expected)
     assert "moe" in megawatt.explain(ours).backends
 
 
-def test_fp8_says_that_it_leaves_the_experts_alone():
-    assert "stay in 16 bits" in reason_of(megawatt.optimize(moe_twins()[1], precision="fp8"))
+@pytest.mark.parametrize("is_alone", [True, False], ids=["alone", "in a layer"])
+@pytest.mark.parametrize(
+    "prepare", [lambda model: model, lambda model: adapted(model).base_model.model], ids=["plain", "adapted"]
+)
+def test_fp8_runs_the_experts_in_fp8(is_alone, prepare):
+    def output_of(model):
+        torch.manual_seed(0)
+        x = torch.randn(6, 16, device=DEVICE, dtype=torch.bfloat16)
+        logits = model(tokens(2, 3)).logits
+        return model.get_submodule(EXPERTS)(x, tokens(6, 1) % 4, x[:, :1]) if is_alone else logits
+
+    stock, _ = moe_twins(dtype=torch.bfloat16)
+    stock.model.layers[0].self_attn.o_proj.weight.data.zero_()  # so that only the experts can differ
+    exact, lossy = (
+        prepare(megawatt.optimize(copy.deepcopy(stock), only=["experts", "block"], precision=precision))
+        for precision in (None, "fp8")
+    )
+    found, expected = output_of(lossy), output_of(exact)
+    assert not torch.equal(found, expected)
+    assert_near(found, expected, 0.15)
+    assert not reason_of(lossy)
+    assert torch.equal(output_of(megawatt.optimize(lossy, only=["experts", "block"])), expected)
 
 
 def test_skip_and_restore_leave_the_stock_experts():

@@ -31,15 +31,16 @@ class TokenAxes(NamedTuple):
     num_sizes: int
     widest: int  # the most values of one token that any tensor holds
     has_masks: bool  # each attention takes its mask from an argument
+    routers: int  # how many of the outputs, the last ones, are router logits
 
     def sizes(self, given: Sequence[int], batch: int, length: int) -> list[int]:
         return [length if at == self.length else batch if at == self.batch else n for at, n in enumerate(given)]
 
 
-def token_axes(program: Program, sizes: Sizes, shares_kv: bool = False) -> TokenAxes | str:
+def token_axes(program: Program, sizes: Sizes, shares_kv: bool = False, routers: int = 0) -> TokenAxes | str:
     """Returns the token axes of a trace, or why its tokens must stay in place.
 
-    With `shares_kv`, any outputs after the first are keys and values for later layers.
+    With `shares_kv`, any outputs between the first and the router logits are keys and values for later layers.
     """
     first, primes = program.inputs[0], sizes.primes
     if not first.is_tensor or first.ndim != 3 or first.shape[1] not in primes or first.shape[0] == first.shape[1]:
@@ -49,9 +50,12 @@ def token_axes(program: Program, sizes: Sizes, shares_kv: bool = False) -> Token
     read = {at: x for at, x in enumerate(program.inputs) if _is_computed_with(x) and axes.is_dynamic(x)}
     if any(x.shape[:2] not in ((batch, length), (1, length)) or axes.of(x) is None for x in read.values()):
         return "an argument does not have its tokens in its first two axes"
-    has_tokens = [x.is_tensor and x.shape[:2] == (batch, length) for x in program.outputs]
+    states = len(program.outputs) - routers
+    has_tokens = [x.is_tensor and x.shape[:2] == (batch, length) for x in program.outputs[:states]]
     if has_tokens != [True] and not (shares_kv and all(has_tokens)):
         return "it returns more than its hidden states"
+    if not all(x.is_tensor and x.shape[:-1] in ((batch * length,), (batch, length)) for x in program.outputs[states:]):
+        return "its router logits do not have a row for each token"
     for node in program.nodes:
         if node.is_effect:
             if not axes.fills_a_cache(node):
@@ -66,18 +70,19 @@ def token_axes(program: Program, sizes: Sizes, shares_kv: bool = False) -> Token
         len(primes),
         max(x.shape.numel() // (batch * length) for x in tensors),
         all(isinstance(node.args[4], list) for node in program.nodes if node.kind == "attention"),
+        routers,
     )
 
 
 def for_an_empty_cache(program: Program) -> Program:
-    """Returns a program whose attention reads the new keys and values, and which writes them to the cache last."""
+    """Returns a program which computes with the new keys and values, and writes them to the cache last."""
     program = program.copy()
     effects = [node for node in program.nodes if node.is_effect]
     items = [item for node in effects for item in node.readers]
     for item in items:
         effect, index = item.args
-        for attention in item.replace_all_uses_with(effect.args[2 + index]):
-            attention.note(is_eager=False)  # type: ignore[attr-defined]
+        for reader in item.replace_all_uses_with(effect.args[2 + index]):
+            reader.note(is_eager=False)  # type: ignore[attr-defined]
     return program._replace(
         nodes=[*(node for node in program.nodes if node not in (*effects, *items)), *effects]
     ).copy()
@@ -103,11 +108,12 @@ class _Axes(NamedTuple):
         return axis if list(dynamic.values()) == [self.length] and (axis == 1 or axis != x.ndim - 1) else None
 
     def fills_a_cache(self, node: Value) -> bool:
-        """Returns whether the node hands keys and values to a cache, whose result only attention reads."""
+        """Returns whether the node hands keys and values to a cache, whose result only the layer computes with."""
         tensors = [x for x in node.reads[1:] if not x.is_input or _is_computed_with(x) or not x.is_tensor]
         is_update = tensors == list(dict.fromkeys(node.args[2:4]))
         has_tokens = all(x.is_tensor and x.ndim == 4 and x.shape[::2] == (self.batch, self.length) for x in tensors)
-        return is_update and has_tokens and all(x.kind == "attention" for item in node.readers for x in item.readers)
+        is_passed_on = any(x.is_effect or x.op == "output" for item in node.readers for x in item.readers)
+        return is_update and has_tokens and not is_passed_on
 
     def keeps_tokens(self, node: Value) -> bool:
         sources = [x for x in node.reads if x.is_tensor and self.is_dynamic(x)]

@@ -41,7 +41,7 @@ _UNTRACEABLE = frozenset({
 _SIZES = frozenset({"shape", "size", "numel", "nelement", "__len__", "stride", "nbytes"})
 _UNFILLED = aten.ALLOCATIONS | {"new"}
 FILLED_UNSEEN = "it reads an empty tensor, which a kernel of its own may have filled"
-_OUT_OF_PLACE: dict[str, Any] = {"add_": torch.add, "sub_": torch.sub, "mul_": torch.mul, "div_": torch.div}
+_OUT_OF_PLACE = {f"{name}_": getattr(torch, name) for name in ("add", "sub", "mul", "div", "scatter")}
 _METADATA = frozenset({"device", "dim", "dtype", "is_cuda", "is_meta", "ndim", "requires_grad", "shape", "size"})
 _NOT_PLAIN = "a tensor is sharded, quantised, offloaded or not dense"
 active_tracer = ThreadSetting["Tracer | None"](None)
@@ -92,6 +92,7 @@ class Tracer(TorchFunctionMode):
         self.scope: tuple[Any, ...] = ()
         self.visited: dict[Any, None] = {}  # all that has been in the scope
         self.refusal: str | None = None
+        self.empty_layer: int | None = None  # of the KV cache, until it is updated
         self.unshared: set[Value] = set()  # results that nothing else refers to, so that a clone of one is needless
         self._modes, self._indices, self._has_grad = modes(), dict[int, int](), torch.is_grad_enabled()
         self._values: dict[int, tuple[weakref.ref[Tensor], Value, int]] = {}  # by id; the int counts writes so far
@@ -157,7 +158,15 @@ class Tracer(TorchFunctionMode):
         with private.no_torch_functions():
             call: Any = (opaque, name, *args), kwargs
             node = self.graph.call(_call_method, *map_aggregate(call, self.value_of), is_effect=True, is_eager=True)
-            items = [self.graph.item(node, at, x, is_eager=True) for at, x in enumerate(fake(*args, **kwargs))]
+            results, layer, self.empty_layer = fake(*args, **kwargs), self.empty_layer, None
+            # A cache may promote its values to the dtype of its keys.
+            if layer is not None and args[2:3] == (layer,) and len({x.dtype for x in results}) == 1:
+                with private.no_dispatch_modes():
+                    copies = tuple(x.clone(memory_format=torch.contiguous_format) for x in results)
+                    self._add(node, copies)
+                    self.ops.foreign.update(map(aten.storage_of, copies))  # they are the cache's own
+                return copies
+            items = [self.graph.item(node, at, x, is_eager=True) for at, x in enumerate(results)]
         self.nodes += [node, *items]
         return tuple(Opaque(self, item, Tensor) for item in items)
 
@@ -253,10 +262,9 @@ class Tracer(TorchFunctionMode):
         if not isinstance(target, Tensor) or written != {storage := aten.storage_of(target)}:
             self.refuse(f"it writes into several tensors with {name}")
         self._writes[storage] = self._writes.get(storage, 0) + 1
-        if name in _OUT_OF_PLACE and all(x.dtype == target.dtype for x in given if getattr(x, "is_tensor", False)):
+        # Out of place, a second operand of another dtype would promote the result.
+        if name in _OUT_OF_PLACE and all(x.dtype == target.dtype for x in given[:2] if getattr(x, "is_tensor", False)):
             return _OUT_OF_PLACE[name], name[:-1], named
-        if name == "scatter_":
-            return Tensor.scatter, "scatter", named
         if named.get("inplace"):
             return function, name, named | {"inplace": False}
         return functools.partial(_on_a_copy, function), "", named

@@ -3,14 +3,14 @@
 import contextlib
 import functools
 import inspect
-import sys
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from megawatt.graph.guard import Proxy
+from megawatt.patch.integrations.collector import name_collected_by
 
 CHECKPOINT = "_gradient_checkpointing_func"
 
@@ -20,13 +20,31 @@ def forward_slot(module: nn.Module) -> str:
     return "_old_forward" if is_offloaded(module) and "_old_forward" in vars(module) else "forward"
 
 
-def forward_within_parallelism(module: nn.Module) -> Any:
-    """Returns the cell through which transformers' wrapper of a sharded module calls the class's forward, or None."""
+class Slot(NamedTuple):
+    owner: Any
+    name: str
+
+
+def forwards_within_parallelism(module: nn.Module) -> list[Slot]:
+    """Returns the places from which transformers' wrapper of a sharded module calls the class's forward.
+
+    Those are the wrapper's closure, and the objects in it that dispatch tokens to the experts.
+    """
     wrapper: Any = vars(module).get("forward")
-    if not str(getattr(wrapper, "__module__", "")).startswith("transformers.distributed."):
-        return None
-    forward, cells = type(module).forward.__get__(module), getattr(wrapper, "__closure__", None) or ()
-    return next((cell for cell in cells if inspect.ismethod(x := cell.cell_contents) and x == forward), None)
+    if not _is_of_parallelism(wrapper):
+        return []
+    forward, found = type(module).forward.__get__(module), []
+    slots = [Slot(cell, "cell_contents") for cell in getattr(wrapper, "__closure__", None) or ()]
+    for slot in slots:
+        if inspect.ismethod(value := getattr(*slot)) and value == forward:
+            found.append(slot)
+        elif _is_of_parallelism(type(value)) and not any(value is owner for owner, _ in slots):
+            slots += [Slot(value, name) for name in getattr(value, "__dict__", ())]
+    return found
+
+
+def _is_of_parallelism(definition: Any) -> bool:
+    return str(getattr(definition, "__module__", "")).startswith("transformers.distributed.")
 
 
 def is_offloaded(module: nn.Module) -> bool:
@@ -79,27 +97,10 @@ def has_diffusers_hooks(module: nn.Module) -> bool:
     return bool(getattr(vars(module).get("_diffusers_hook"), "hooks", None))
 
 
-def collected_outputs() -> str:
-    """Returns the names of the outputs, such as attentions, that transformers is collecting through hooks right now."""
-    capturing = sys.modules.get("transformers.utils.output_capturing")
-    return sys.intern(" ".join((capturing and capturing._active_collector.get()) or ()))
-
-
-def is_idle(hook: Any) -> bool:
-    """Returns whether a hook is one that transformers left behind, for an output that it is not collecting now."""
-    if not _is_collector(hook):
-        return False
-    return hook.__closure__[hook.__code__.co_freevars.index("key")].cell_contents not in collected_outputs().split()
-
-
 def hooks_see_output(module: nn.Module) -> bool:
     """Returns whether the module has a forward hook other than those that shard it or collect its outputs."""
-    return not all(_is_collector(hook) or is_sharding(hook) for hook in module._forward_hooks.values())
+    return not all(name_collected_by(hook) or is_sharding(hook) for hook in module._forward_hooks.values())
 
 
 def is_sharding(hook: Any) -> bool:
     return str(getattr(hook, "__module__", "")).startswith("torch.distributed")
-
-
-def _is_collector(hook: Any) -> bool:
-    return getattr(hook, "__module__", None) == "transformers.utils.output_capturing"
