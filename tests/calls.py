@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from support import DEVICE
 
 from megawatt.ops.moe.spec import choices
+from megawatt.ops.recurrence.spec import delta_case, ssd_case
 from megawatt.ops.spec import Case, fixed, normal, uniform
 
 ACTIVATIONS = ["relu", "gelu", "gelu_tanh", "silu", "mish"]
@@ -186,6 +187,18 @@ def causal_conv(pick, _):
     }
 
 
+def recurrence(pick, name):
+    key_heads, lengths = pick(1, 2), [pick(0, 1, pick.size(), 130) for _ in range(pick(1, 3))]
+    is_packed, widths = pick(False, True), pick((16, 8), (24, 72), (5, 17))
+    tokens = (1, sum(lengths) + pick(1, 3)) if is_packed else (len(lengths), pick(1, pick.size()))
+    options = {"lengths": lengths if is_packed else (), "states": pick(False, True), "starts": pick(0.0, 0.1)}
+    options |= {"skip": pick(False, True)} if name == "ssd" else {"normalize_qk": pick(False, True)}
+    case = (ssd_case if name == "ssd" else delta_case)(
+        "", (*tokens, key_heads, key_heads * pick(1, 3)), *widths, **options
+    )
+    return case.arguments
+
+
 def gated_norm(pick, _):
     width, groups = pick.size() + 4, pick(1, 1, 3)
     shape = (*pick.rows(), groups * width)
@@ -206,6 +219,7 @@ BUILDERS = {
     "matmul": matmul,
     "grouped_matmul": grouped_matmul,
     "moe": moe,
+    **dict.fromkeys(("gated_delta_rule", "ssd"), recurrence),
     "causal_conv1d": causal_conv,
     "gated_rms_norm": gated_norm,
     "token_logprobs": logprobs,

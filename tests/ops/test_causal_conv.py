@@ -107,7 +107,7 @@ def test_it_saves_only_x():
         ({"weight": randn(8, 1)}, r"weight must have shape \[8, 2 or more\]"),
         ({"activation": "gelu"}, "activation must be one of"),
         ({"initial_state": randn(1, 8, 2)}, r"initial_state must have shape \[1, 8, 3 or more\]"),
-        ({"x": randn(2, 5, 8), "cu_seqlens": tensor([0, 5], torch.int32)}, r"\[1, T, D\] with cu_seqlens"),
+        ({"x": randn(2, 5, 8), "cu_seqlens": tensor([0, 5], torch.int32)}, r"\[1, T, ...\] with cu_seqlens"),
         ({"starts": starts_at(4, 0)}, r"starts must have shape \[1, 5\]"),
     ],
 )

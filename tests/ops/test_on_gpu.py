@@ -158,6 +158,9 @@ def test_bad_values_on_the_gpu_trip_an_assertion():
         "ops.attention_varlen(*[torch.zeros(8, 1, 16).half()] * 3, torch.tensor([0, 9]))": (
             "cu_seqlens must be non-decreasing"
         ),
+        "x = torch.zeros(1, 8, 1, 8); ops.ssd(x, x[..., 0], x[0, 0, :, 0], x, x, cu_seqlens=torch.tensor([0, 9]))": (
+            "cu_seqlens must be non-decreasing"
+        ),
         "ops.grouped_matmul(torch.zeros(4, 8), torch.zeros(2, 8, 8), torch.tensor([3, 5]))": "offsets must be",
         "compat.flash_attn_with_kvcache(*[torch.zeros(1, 8, 1, 16)] * 5, cache_seqlens=torch.tensor([1]))": (
             "must stay within"

@@ -224,7 +224,10 @@ def test_offsets_past_two_to_the_31_equal_their_lone_run():
         (lambda x: {"v": x["v"][:, :, :3], "g": x["g"][..., :3]}, "2 heads of k must divide the 3 heads of v"),
         (lambda x: {"q": x["q"][..., :0]}, "q must have shape .* above 0"),
         (lambda x: {"initial_state": randn(2, 4, 24, 16)}, r"initial_state must have shape \[2, 4, 16, 24\]"),
-        (lambda x: {"cu_seqlens": torch.tensor([0, 9], device=DEVICE)}, "needs a batch of 1"),
+        (
+            lambda x: {"cu_seqlens": torch.tensor([0, 9], device=DEVICE)},
+            r"v must have shape \[1, T, ...\] with cu_seqlens",
+        ),
         (lambda x: {"scale": float("nan")}, "scale must be a finite number"),
     ],
 )

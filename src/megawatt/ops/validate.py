@@ -50,9 +50,25 @@ def check_offsets(name: str, offsets: Any, like: Tensor, tokens: int) -> None:
     check_tensor(name, offsets, same_device_as=like, dtypes=INDEX_DTYPES)
     if offsets.ndim != 1 or offsets.numel() == 0:
         raise ValueError(f"{name} must have shape [sequences + 1], got {list(offsets.shape)}")
-    is_readable = offsets.is_cpu and not torch.compiler.is_compiling()
-    if is_readable and (offsets[0] < 0 or offsets[-1] > tokens or (offsets.diff() < 0).any()):
+    if offsets.is_cpu and not torch.compiler.is_compiling():
+        check_offset_values(name, offsets, tokens)
+
+
+def check_offset_values(name: str, offsets: Tensor, tokens: int) -> None:
+    if offsets[0] < 0 or offsets[-1] > tokens or (offsets.diff() < 0).any():
         raise ValueError(f"{name} must be non-decreasing, and must stay within [0, {tokens}], got {offsets}")
+
+
+def count_sequences(name: str, x: Tensor, cu_seqlens: Tensor | None, starts: Tensor | None) -> int:
+    """Checks both ways of packing documents into x [B, T, ...], and returns the number of sequences."""
+    if starts is not None:
+        check_tensor("starts", starts, same_device_as=x, shape=x.shape[:2], dtypes=(torch.bool,))
+    if cu_seqlens is None:
+        return x.shape[0]
+    check_offsets("cu_seqlens", cu_seqlens, x, x.shape[1])
+    if x.shape[0] != 1:
+        raise ValueError(f"{name} must have shape [1, T, ...] with cu_seqlens, got {list(x.shape)}")
+    return cu_seqlens.shape[0] - 1
 
 
 def check_number(name: str, value: object, *, low: float = -math.inf, high: float = math.inf) -> float:

@@ -8,7 +8,7 @@ from torch import Tensor
 from megawatt.ops.attention.backends import solve
 from megawatt.ops.attention.problem import AttentionOptions, AttentionProblem, Window, window_sizes
 from megawatt.ops.precision import cast_for_matmul
-from megawatt.ops.validate import INDEX_DTYPES, check_number, check_softcap, check_tensor
+from megawatt.ops.validate import INDEX_DTYPES, check_number, check_offsets, check_softcap, check_tensor
 
 
 def attention(
@@ -165,19 +165,13 @@ def check_options(
 
 
 def check_sequences(q: Tensor, k: Tensor, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor | None) -> tuple[Tensor, Tensor]:
-    check_tensor("cu_seqlens_q", cu_seqlens_q, same_device_as=q, dtypes=INDEX_DTYPES)
-    if cu_seqlens_q.ndim != 1 or cu_seqlens_q.numel() == 0:
-        raise ValueError(f"cu_seqlens_q must have shape [sequences + 1], got {list(cu_seqlens_q.shape)}")
+    check_offsets("cu_seqlens_q", cu_seqlens_q, q, q.shape[0])
     if cu_seqlens_k is None:
         if k.shape[0] != q.shape[0]:
             raise ValueError(f"cu_seqlens_k must be given when k has {k.shape[0]} tokens and q {q.shape[0]}, got None")
         cu_seqlens_k = cu_seqlens_q
     check_tensor("cu_seqlens_k", cu_seqlens_k, same_device_as=q, shape=cu_seqlens_q.shape, dtypes=INDEX_DTYPES)
-    # On a GPU, the kernel asserts the same.
-    if q.is_cpu and not torch.compiler.is_compiling():
-        for name, offsets, tokens in (("cu_seqlens_q", cu_seqlens_q, len(q)), ("cu_seqlens_k", cu_seqlens_k, len(k))):
-            if offsets[0] < 0 or offsets[-1] > tokens or (offsets.diff() < 0).any():
-                raise ValueError(f"{name} must be non-decreasing, and must stay within [0, {tokens}], got {offsets}")
+    check_offsets("cu_seqlens_k", cu_seqlens_k, q, k.shape[0])
     return cu_seqlens_q, cu_seqlens_k
 
 

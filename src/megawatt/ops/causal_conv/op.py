@@ -2,13 +2,12 @@
 
 from typing import Any, NamedTuple, cast
 
-import torch
 from torch import Tensor
 
 from megawatt.ops.causal_conv import reference
 from megawatt.ops.in_place import check_updatable, step_dispatcher
 from megawatt.ops.precision import cast_for_matmul
-from megawatt.ops.validate import INDEX_DTYPES, check_choice, check_tensor
+from megawatt.ops.validate import check_choice, check_offset_values, check_tensor, count_sequences
 from megawatt.runtime.autograd import KernelOp, Tensors
 from megawatt.runtime.backends import Backend, Dispatcher
 from megawatt.runtime.device import why_no_kernel
@@ -41,13 +40,11 @@ def causal_conv1d(
     hides all that precedes it, the initial state included, from later outputs and from the final state.
     """
     x = _check_layer(x, ("B", "T", "D"), weight, bias, activation)
-    sequences = x.shape[0] if cu_seqlens is None else _count_sequences(cu_seqlens, x)
+    sequences = count_sequences("x", x, cu_seqlens, starts)
     if initial_state is not None:
         _check_state("initial_state", initial_state, sequences, weight)
         if initial_state.shape[2] >= weight.shape[1]:
             initial_state = initial_state[..., 1 - weight.shape[1] :]
-    if starts is not None:
-        check_tensor("starts", starts, same_device_as=x, shape=x.shape[:2], dtypes=(torch.bool,))
     options = CausalConvOptions(activation or "identity", bool(return_state))
     return _dispatch(x, weight, bias, initial_state, cu_seqlens, starts, options)
 
@@ -88,22 +85,6 @@ def _check_state(name: str, state: Tensor, sequences: int, weight: Tensor) -> No
         )
 
 
-def _count_sequences(cu_seqlens: Tensor, x: Tensor) -> int:
-    check_tensor("cu_seqlens", cu_seqlens, same_device_as=x, dtypes=INDEX_DTYPES)
-    if cu_seqlens.ndim != 1 or cu_seqlens.numel() == 0:
-        raise ValueError(f"cu_seqlens must have shape [sequences + 1], got {list(cu_seqlens.shape)}")
-    if x.shape[0] != 1:
-        raise ValueError(f"x must have shape [1, T, D] with cu_seqlens, got {list(x.shape)}")
-    if x.is_cpu and not torch.compiler.is_compiling():  # on a GPU, the kernel asserts the same
-        _check_offsets(cu_seqlens, x.shape[1])
-    return cu_seqlens.shape[0] - 1
-
-
-def _check_offsets(cu_seqlens: Tensor, tokens: int) -> None:
-    if cu_seqlens[0] < 0 or cu_seqlens[-1] > tokens or (cu_seqlens.diff() < 0).any():
-        raise ValueError(f"cu_seqlens must be non-decreasing, and must stay within [0, {tokens}], got {cu_seqlens}")
-
-
 def _save_for_backward(inputs: Tensors, results: Tensors, options: CausalConvOptions) -> Tensors:
     return inputs
 
@@ -128,7 +109,7 @@ def _run_reference(
     options: CausalConvOptions,
 ) -> Any:
     if cu_seqlens is not None and not x.is_cpu:
-        _check_offsets(cu_seqlens, x.shape[1])
+        check_offset_values("cu_seqlens", cu_seqlens, x.shape[1])
     return reference.causal_conv1d(
         x, weight, bias, activation=None if options.activation == "identity" else options.activation,
         initial_state=initial_state, cu_seqlens=cu_seqlens, return_state=options.return_state, starts=starts,

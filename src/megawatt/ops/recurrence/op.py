@@ -3,13 +3,12 @@
 import functools
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from megawatt.ops.precision import cast_for_matmul
 from megawatt.ops.recurrence import reference
 from megawatt.ops.recurrence.options import Recurrence, RecurrenceOptions, of_ssd
-from megawatt.ops.validate import check_number, check_offsets, check_tensor
+from megawatt.ops.validate import check_number, check_tensor, count_sequences
 from megawatt.runtime.autograd import KernelOp, Tensors
 from megawatt.runtime.backends import Backend, Dispatcher
 from megawatt.runtime.device import is_hopper, why_no_kernel
@@ -47,7 +46,7 @@ def gated_delta_rule(
     for name, gate in (("g", g), ("beta", beta)):
         check_tensor(name, gate, same_device_as=q, shape=v.shape[:3])
     given = Recurrence(q, k, v, g, beta, None, initial_state, cu_seqlens, starts)
-    _check_sequences(v, initial_state, (v.shape[2], k.shape[3], v.shape[3]), cu_seqlens, starts)
+    _check_state(initial_state, v, count_sequences("v", v, cu_seqlens, starts), v.shape[2], k.shape[3], v.shape[3])
     scale = q.shape[3] ** -0.5 if scale is None else check_number("scale", scale)
     out, state = _gated_delta_rule(given, RecurrenceOptions(scale, True, bool(normalize_qk), bool(return_state)))
     return (out, state) if return_state else out
@@ -79,7 +78,7 @@ def ssd(
     check_tensor("a", a, same_device_as=x, shape=x.shape[2:3])
     if d is not None:
         check_tensor("d", d, same_device_as=x, shape=x.shape[2:3])
-    _check_sequences(x, initial_state, (*x.shape[2:], b.shape[3]), cu_seqlens, starts)
+    _check_state(initial_state, x, count_sequences("x", x, cu_seqlens, starts), *x.shape[2:], b.shape[3])
     given = of_ssd(x, dt, a, b, c, d, initial_state, cu_seqlens, starts)
     out, state = _ssd(given, RecurrenceOptions(1.0, False, False, bool(return_state)))
     return (out, state.mT.contiguous()) if return_state else out
@@ -96,21 +95,11 @@ def _check_heads(q_name: str, q: Tensor, k_name: str, k: Tensor, v_name: str, v:
         raise ValueError(f"the {q.shape[2]} heads of {k_name} must divide the {v.shape[2]} heads of {v_name}")
 
 
-def _check_sequences(
-    v: Tensor, state: Tensor | None, state_shape: tuple[int, ...], cu_seqlens: Tensor | None, starts: Tensor | None
-) -> None:
-    sequences = len(v)
-    if cu_seqlens is not None:
-        check_offsets("cu_seqlens", cu_seqlens, v, v.shape[1])
-        if len(v) != 1 or len(cu_seqlens) < 2:
-            raise ValueError(
-                f"cu_seqlens needs a batch of 1 and at least one sequence, got {len(v)} and {len(cu_seqlens) - 1}"
-            )
-        sequences = len(cu_seqlens) - 1
+def _check_state(state: Tensor | None, like: Tensor, sequences: int, *shape: int) -> None:
+    if not sequences and len(like):
+        raise ValueError("cu_seqlens must hold at least one sequence")
     if state is not None:
-        check_tensor("initial_state", state, same_device_as=v, shape=(sequences, *state_shape))
-    if starts is not None:
-        check_tensor("starts", starts, same_device_as=v, shape=v.shape[:2], dtypes=(torch.bool,))
+        check_tensor("initial_state", state, same_device_as=like, shape=(sequences, *shape))
 
 
 def _keep(inputs: Tensors, results: Tensors, options: RecurrenceOptions) -> Tensors:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from megawatt.ops.precision import accumulator_dtype, cast_for_matmul, upcast
 from megawatt.ops.recurrence.options import NORM_EPS, Recurrence, RecurrenceOptions, of_ssd
+from megawatt.ops.validate import check_offset_values
 
 # Takes q, k, v, g and beta as [B, H, T, ...], the state, and whether it is the delta rule. Returns outputs and state.
 Scan = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, bool], tuple[Tensor, Tensor]]
@@ -66,6 +67,7 @@ def recurrence(given: Recurrence, options: RecurrenceOptions, scan: Scan = by_ch
         if given.cu_seqlens is None:
             out, state = _scan_any_length(scan, inputs, state, options.delta_rule)
         else:
+            check_offset_values("cu_seqlens", given.cu_seqlens, v.shape[2])
             out, state = _scan_packed(scan, inputs, state, options.delta_rule, given.cu_seqlens.tolist())
     out = out.transpose(1, 2) * options.scale
     if given.skip is not None:

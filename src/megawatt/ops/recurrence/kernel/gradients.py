@@ -128,7 +128,8 @@ def intra_chunk_gradients(
     launch(
         intra_chunk_gradients_kernel, (len(dqk),),
         prepared.table, prepared.gates, *grads,
-        *map(by_token, (given.q, given.k, scanned.dout, scanned.dv, scanned.errors)), options.scale, heads, heads // given.k.shape[2],
+        *map(by_token, (given.q, given.k, scanned.dout, scanned.dv, scanned.errors)),
+        options.scale, heads, heads // given.k.shape[2],
         HEADS=own_heads, NORMALIZE=options.normalize_qk, **shape_constants(given),
         BLOCK_K=tiles.keys, BLOCK_V=tiles.values, **tiles.options(),
     )  # fmt: skip
