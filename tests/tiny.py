@@ -52,6 +52,29 @@ MOE_FAMILIES = {
     "deepseek_v3": GROUPED | LATENT | {"head_dim": 8},
     "glm4_moe": GROUPED,
 }
+# Every recurrence has 4 heads with a state of 16 by 16, so that all share their kernels.
+DELTA = {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 16, "linear_value_head_dim": 16}
+DELTA |= {"layer_types": ["linear_attention", "full_attention"]}
+SHARED_EXPERT = ROUTED | {"num_experts": 4, "shared_expert_intermediate_size": 24}
+MAMBA = {"mamba_n_heads": 4, "mamba_d_head": 16, "mamba_d_state": 16, "mamba_n_groups": 2, "mamba_chunk_size": 4}
+RECURRENT_FAMILIES = {
+    "qwen3_5_text": DELTA,
+    "qwen3_5_moe_text": DELTA | SHARED_EXPERT,
+    "qwen3_next": DELTA | SHARED_EXPERT,
+    "olmo_hybrid": DELTA,
+    "nemotron_h": {
+        "layers_block_type": ["linear_attention", "full_attention"],
+        "mamba_num_heads": 4,
+        "mamba_head_dim": 16,
+        "ssm_state_size": 16,
+        "n_groups": 2,
+        "chunk_size": 4,
+    },
+    "granitemoehybrid": MAMBA
+    | {"layer_types": ["linear_attention", "full_attention"], "num_local_experts": 0, "shared_intermediate_size": 48},
+    "falcon_h1": MAMBA | {"mamba_d_ssm": 64, "mamba_rms_norm": True, "num_hidden_layers": 1},
+    "lfm2": {"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False},
+}
 
 
 def build(family="llama", dtype=torch.float32, **changes):
@@ -75,6 +98,10 @@ def twins(family="llama", dtype=torch.float32, **changes):
 
 def moe_twins(family="qwen3_moe", **changes):
     return twins(family, **SMALL | MOE_FAMILIES[family] | changes)
+
+
+def recurrent_twins(family="qwen3_5_text", **changes):
+    return twins(family, **RECURRENT_FAMILIES[family] | changes)
 
 
 def with_adapters(model, **options):

@@ -31,6 +31,7 @@ class DynamicSizes(NamedTuple):
 
 class Call:
     empty_layer: int | None = None  # of its KV cache
+    has_empty_states = False  # its cache holds nothing for its recurrent layers
 
     def __init__(self, args: Sequence[Any], kwargs: Mapping[str, Any], dynamic: DynamicSizes | None = None) -> None:
         self.args, self.kwargs, self.dynamic = args, kwargs, dynamic
@@ -47,6 +48,9 @@ class Call:
     def begin_cache(self, layer: int) -> None:
         """Notes that a layer of the KV cache is empty, so that its first update returns tensors like its arguments."""
         self.empty_layer, self.key = layer, (*self.key, "begins its cache")
+
+    def begin_states(self) -> None:
+        self.has_empty_states, self.key = True, (*self.key, "begins its states")
 
     def rebuilt(self, inputs: Sequence[Any], sizes: Sequence[Any]) -> tuple[Any, Any]:
         """Returns (args, kwargs) in new containers, with other inputs and sizes."""

@@ -13,7 +13,7 @@ from typing import Any, Literal, NamedTuple, NoReturn
 import numpy as np
 import torch.nn.functional as F
 
-from megawatt.graph.guard import Guard
+from megawatt.graph.guard import Guard, target_of
 from megawatt.graph.origin import Origin, bindings_of, is_users, origin_of, why_impure
 from megawatt.runtime import private
 from megawatt.runtime.refusal import Refusal
@@ -101,7 +101,7 @@ class _Monitor:
     def enter(self, frame: types.FrameType, event: str, _: Any) -> Any:
         if self._is_skipping:
             return None
-        code, scope, module = frame.f_code, frame.f_globals, str(frame.f_globals.get("__name__"))
+        code, scope, module = frame.f_code, target_of(frame.f_globals), str(frame.f_globals.get("__name__"))
         known = self._origins.get(key := (id(code), id(scope)))
         origin = origin_of(code, scope) if known is None else known.origin
         package = "namedtuple" if module.startswith("namedtuple_") else module.partition(".")[0]

@@ -51,6 +51,11 @@ def is_users(function: Any) -> bool:
     return isinstance(function, functools.partial) or not is_installed(sys.modules[type(function).__module__])
 
 
+def closure_of(function: Any) -> dict[str, Any]:
+    cells = (cell.cell_contents for cell in function.__closure__ or ())
+    return dict(zip(function.__code__.co_freevars, cells, strict=True))
+
+
 def with_inner_code(code: types.CodeType) -> Iterator[types.CodeType]:
     """Yields the code, and that of every function and lambda defined within it."""
     yield code

@@ -53,6 +53,9 @@ class Rewriter:
         """Replaces a value by one call of a PyTorch function, which later rules can match."""
         with self.graph.inserting_before(old):
             new = self.graph.call(function, args, kwargs, old, kind=function.__name__, scope=old.scope)
+        self.replace(old, new)
+
+    def replace(self, old: Value, new: Value) -> None:
         old.replace_all_uses_with(new)
         self._drop([old])
 

@@ -119,7 +119,7 @@ def _comparison(compare: Callable[[Any, Any], bool]) -> Callable[["Size", Any], 
 class Size(torch.SymInt):
     """A dynamic size, as a SymInt, which PyTorch takes without asking for its value.
 
-    Any use but a multiplication, an exact division or a comparison is refused.
+    Any use but a multiplication, an exact division, a subtraction of zero or a comparison is refused.
     """
 
     def __init__(self, sizes: Sizes, value: int) -> None:
@@ -137,6 +137,12 @@ class Size(torch.SymInt):
         quotient, rest = divmod(self.value, self._value_of(other))
         return self._refuse() if rest else self.sizes.wrap(quotient)
 
+    def __neg__(self) -> Any:
+        return self * -1
+
+    def __sub__(self, other: Any) -> Any:
+        return self if type(other) is int and other == 0 else self._refuse()
+
     def __bool__(self) -> bool:
         return True
 
@@ -152,6 +158,6 @@ class Size(torch.SymInt):
     def _refuse(self, *_: Any) -> NoReturn:
         raise Refusal(NEEDS_SIZES)
 
-    __hash__ = __add__ = __radd__ = __sub__ = __rsub__ = __mod__ = __neg__ = __truediv__ = __pow__ = _refuse
+    __hash__ = __add__ = __radd__ = __rsub__ = __mod__ = __truediv__ = __pow__ = _refuse
     __class__: Any = int  # for isinstance
     node = property(_refuse)  # which every other method of a SymInt reads

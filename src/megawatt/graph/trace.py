@@ -70,7 +70,7 @@ def trace(
 
 
 def _trace(function: Callable[..., Any], call: Call, tracer: Tracer, trust: Trust, keeps_layout: bool) -> Trace:
-    sizes, tracer.empty_layer = tracer.sizes, call.empty_layer
+    sizes, tracer.empty_layer, tracer.has_empty_states = tracer.sizes, call.empty_layer, call.has_empty_states
     placeholders = [
         _placeholder(x, axes, tracer, call.dynamic is not None) for x, axes in zip(call.inputs, call.axes, strict=True)
     ]

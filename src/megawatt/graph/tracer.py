@@ -11,7 +11,7 @@ import sys
 import types
 import weakref
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -30,6 +30,8 @@ from megawatt.runtime.modes import modes
 from megawatt.runtime.refusal import Refusal
 from megawatt.runtime.replay import aten
 from megawatt.runtime.settings import ThreadSetting
+
+Result = TypeVar("Result", bound=Tensor | tuple[Tensor, ...])
 
 _PLAIN = (type(None), type(...), numbers.Number, str, torch.dtype, torch.device, torch.memory_format, torch.layout)
 # They reach past PyTorch's functions, as a third-party kernel must.
@@ -93,6 +95,7 @@ class Tracer(TorchFunctionMode):
         self.visited: dict[Any, None] = {}  # all that has been in the scope
         self.refusal: str | None = None
         self.empty_layer: int | None = None  # of the KV cache, until it is updated
+        self.has_empty_states = False  # the cache holds nothing for recurrent layers
         self.unshared: set[Value] = set()  # results that nothing else refers to, so that a clone of one is needless
         self._modes, self._indices, self._has_grad = modes(), dict[int, int](), torch.is_grad_enabled()
         self._values: dict[int, tuple[weakref.ref[Tensor], Value, int]] = {}  # by id; the int counts writes so far
@@ -132,9 +135,9 @@ class Tracer(TorchFunctionMode):
         return value
 
     def leaf(
-        self, function: Callable[..., Tensor], fake: Callable[..., Tensor], *args: Any, once: Any = False, **facts: Any
-    ) -> Tensor:
-        """Adds a call of our own without running it. `fake` gets the arguments' nodes, and returns a fake result.
+        self, function: Callable[..., Any], fake: Callable[..., Result], *args: Any, once: Any = False, **facts: Any
+    ) -> Result:
+        """Adds a call of our own without running it. `fake` gets the arguments' nodes, and returns fake results.
 
         With `once`, calls with the same arguments are one node.
         """
@@ -142,10 +145,12 @@ class Tracer(TorchFunctionMode):
             node = self.graph.call(function, map_aggregate(args, self.value_of), scope=self.scope, **facts)
             node = self._cse.setdefault((function, repr(node.args)), node) if once else node
             trains = torch.is_grad_enabled() and any(x.is_tensor and x.requires_grad for x in node.reads)
-            result = fake(*node.args).requires_grad_(trains).clone()
+            result: Any = map_aggregate(
+                fake(*node.args), lambda x: x.requires_grad_(trains and x.is_floating_point()).clone()
+            )
             follows_effect = any(x.is_eager and x not in self.prologue for x in node.reads)
             self._add(node.note(is_eager=node.is_eager or follows_effect), result)
-        return result
+        return cast(Result, result)
 
     def unpack(self, opaque: Opaque, function: Callable[[Any], Sequence[Any]], count: int) -> list[Opaque]:
         """Returns the parts into which `function` splits an opaque argument, which a launch plan can then take."""

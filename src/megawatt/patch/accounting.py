@@ -72,7 +72,7 @@ def _why_stock(module: nn.Module, is_traced: bool) -> str | None:
     if experts is not None and not is_parameter_wrapper(experts) and any(map(widths_of, experts.modules())):
         return "experts: no fused kernel takes them as a whole"
     if isinstance(module, nn.RNNBase | nn.RNNCellBase) or names & {"A_log", "dt_bias", "time_decay", "recurrent_param"}:
-        return "recurrent: no fused kernel takes such a layer"
+        return None if patch_of(module, "recurrent") else "recurrent: no fused kernel takes such a layer"
     if is_parameter_wrapper(module) and patch_of(module.get_base_layer(), "experts"):  # type: ignore[operator]
         return None
     if is_adapted(module):

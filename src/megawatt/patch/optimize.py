@@ -24,6 +24,7 @@ from megawatt.patch.integrations.transformers import (
     stack,
     walks,
 )
+from megawatt.patch.integrations.transformers.recurrent import mixer, packing
 from megawatt.patch.patterns import block, fp8, mlp, multihead, norm
 
 Model = TypeVar("Model")
@@ -34,6 +35,7 @@ FINDERS = {
     "attention": [attention.find, multihead.find],
     "mlp": [mlp.find],
     "experts": [experts.find],
+    "recurrent": [mixer.find],
     "block": [block.find],
     "loss": [loss.find],
     "generate": [lambda root: generate.find(root, optimize, restore)],
@@ -43,6 +45,7 @@ PATTERNS = (*FINDERS, "resnet", "graph")
 HELPERS = (
     *attention.HELPERS,
     stack.StackPatch.pattern,
+    packing.PackingPatch.pattern,
     walks.WalksPatch.pattern,
     expert_adapters.NoticeAdaptersPatch.pattern,
     fp8.Fp8Patch.pattern,
@@ -94,6 +97,7 @@ def optimize(
     for helper in [
         *attention.helpers_in(root),
         *stack.helpers_in(root),
+        *packing.helpers_in(root),
         *walks.helpers_in(root),
         *expert_adapters.helpers_in(root),
         *fp8.find(patches if precision == "fp8" else ()),

@@ -14,6 +14,7 @@ from megawatt.ops.precision import matmul_dtype
 from megawatt.patch import floor
 from megawatt.patch.base import patch_of
 from megawatt.patch.integrations.transformers.experts_switch import experts_one_by_one
+from megawatt.patch.integrations.transformers.recurrent.packing import documents_one_by_one
 from megawatt.patch.optimize import optimize, patches_of, restore, suspended
 from megawatt.runtime.private import pytree
 
@@ -59,7 +60,8 @@ def verify(model: nn.Module, /, *args: Any, **kwargs: Any) -> Verification:
     """Runs `model(*args, **kwargs)` optimized, stock, and stock in higher precision, with dropout off.
 
     The optimized outputs and gradients may be two and three times as far from the third run as the stock ones
-    are. Weights, `.grad`, training modes and the random state are left as they were.
+    are. In the stock runs, recurrent layers take packed documents one by one. Weights, `.grad`, training modes and
+    the random state are left as they were.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
@@ -67,7 +69,7 @@ def verify(model: nn.Module, /, *args: Any, **kwargs: Any) -> Verification:
     working = min(map(matmul_dtype, floats), key=lambda dtype: dtype.itemsize, default=torch.float32)
     with _optimized(model), floor.ignored.set_to(True), without_dropout(model), torch.enable_grad():
         ours = _run(model, args, kwargs)
-        with suspended(model):
+        with suspended(model), documents_one_by_one(model):
             stock = _run(model, args, kwargs)
             with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False), experts_one_by_one(model):
                 exact = _run(model, args, kwargs, torch.float32 if working.itemsize == 2 else torch.float64)

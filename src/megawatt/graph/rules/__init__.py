@@ -5,10 +5,21 @@ from typing import Any
 
 from megawatt.graph.quantized import with_quantized_operands
 from megawatt.graph.rewriter import Options, Rewriter, is_float
-from megawatt.graph.rules import activations, adapters, attention, convolutions, layers, merged, norms, rope, rotations
+from megawatt.graph.rules import (
+    activations,
+    adapters,
+    attention,
+    convolutions,
+    layers,
+    merged,
+    norms,
+    recurrent,
+    rope,
+    rotations,
+)
 from megawatt.runtime.ir import Program
 
-_LINEAR = ("attention", "mlp", "block")
+_LINEAR = ("attention", "mlp", "block", "recurrent")
 # (the patterns that turn it on, the nodes at which it starts, rule). An earlier one has the first claim on a sum.
 _RULES = (
     (_LINEAR, ("addmm",), layers.addmm_as_linear),
@@ -18,6 +29,8 @@ _RULES = (
     (("resnet",), ("conv2d",), convolutions.conv2d),
     (("resnet",), ("interpolate",), convolutions.upsample),
     (_LINEAR, ("add",), adapters.adapter),
+    (("recurrent",), ("transpose",), recurrent.transposes),
+    (("norm", "recurrent"), norms.ROOTS, recurrent.gated_rms_norm),
     (("rope",), rotations.ENDS, rope.rotation),
     (("block",), norms.ROOTS, norms.with_sum_and_modulation),
     (("block",), norms.ROOTS, norms.before_residual),
@@ -29,6 +42,7 @@ _RULES = (
     (("mlp",), ("linear",), layers.with_epilogue),
     (("attention",), ("scaled_dot_product_attention",), attention.sdpa),
     (("attention",), ("linear",), attention.qkv),
+    (("recurrent",), ("linear",), recurrent.projections),
     (_LINEAR, ("linear",), layers.standalone),
     (("attention",), ("__getitem__",), merged.slices),
     (("block",), ("mul",), norms.addcmul),

@@ -8,10 +8,11 @@ from torch import Tensor
 
 from megawatt.compat.sdpa import scaled_dot_product_attention
 from megawatt.graph.rewriter import Rewriter
-from megawatt.graph.rules.layers import layer_of
+from megawatt.graph.rules.layers import LinearOperands, layer_of
 from megawatt.nn.linear import is_worth_calling
 from megawatt.nn.sdpa import why_sdpa_is_better
 from megawatt.ops.matmul.formats.op import plain_linear
+from megawatt.ops.matmul.gemm import MAX_TERMS
 from megawatt.ops.matmul.op import projections
 from megawatt.runtime.ir import Value
 
@@ -25,16 +26,24 @@ def sdpa(rewriter: Rewriter, node: Value) -> None:
 
 def qkv(rewriter: Rewriter, node: Value) -> None:
     """Runs the layers of one module that read the same tensor as one GEMM."""
-    if (layer := layer_of(rewriter, node)) is None:
-        return
-    found = {each: layer_of(rewriter, each) for each in sorted(layer.x.readers) if each.scope == node.scope}
-    group = [(each, *parts) for each, parts in found.items() if parts is not None and parts.x is layer.x][:3]
     # Only a Transformer's attention has its layers in a scope of their own. Others could be its router.
-    is_attention = not rewriter.options.has_dynamic_sizes or any(patch.pattern == "projections" for patch in node.scope)
-    if len(group) > 1 and is_attention:
-        outputs, _, weights, biases = zip(*group, strict=True)
+    if not rewriter.options.has_dynamic_sizes or any(patch.pattern == "projections" for patch in node.scope):
+        fuse_projections(rewriter, layers_beside(rewriter, node))
+
+
+def layers_beside(rewriter: Rewriter, node: Value) -> dict[Value, LinearOperands]:
+    """Returns the layers of a layer's module that read its input, by their outputs."""
+    if (layer := layer_of(rewriter, node)) is None:
+        return {}
+    found = {each: layer_of(rewriter, each) for each in sorted(layer.x.readers) if each.scope == node.scope}
+    return {each: parts for each, parts in found.items() if parts is not None and parts.x is layer.x}
+
+
+def fuse_projections(rewriter: Rewriter, group: dict[Value, LinearOperands]) -> None:
+    if len(outputs := list(group)[:MAX_TERMS]) > 1:
+        (x, *_), weights, biases = zip(*map(group.__getitem__, outputs), strict=True)
         run = _run_projections if rewriter.options.has_dynamic_sizes else projections
-        rewriter.fuse(outputs, run, layer.x, weights, biases, rewriter.precision)
+        rewriter.fuse(outputs, run, x, weights, biases, rewriter.precision)
 
 
 def _run_sdpa(query: Tensor, *args: Any, **kwargs: Any) -> Tensor:

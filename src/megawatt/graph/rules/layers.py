@@ -104,8 +104,8 @@ def standalone(rewriter: Rewriter, node: Value) -> None:
 
 
 def is_in_attention_or_mlp(node: Value) -> bool:
-    """Returns whether a layer belongs to attention or to an MLP, which a router does not."""
-    within = any(patch.pattern in ("projections", "mlp") for patch in node.scope)
+    """Returns whether a layer belongs to attention, a recurrent mixer or an MLP, which a router does not."""
+    within = any(patch.pattern in ("projections", "mlp", "recurrent") for patch in node.scope)
     return within or node.args[0].base.kind == "attention" or any(x.pattern == "block" for x in node.scope[1:])
 
 

@@ -127,7 +127,7 @@ def _norm_at(rewriter: Rewriter, node: Value) -> NormMatch | None:
         eps = torch.finfo(torch.float32).eps if eps is None else eps
         if not isinstance(shape, int) and len(shape) != 1:
             return None
-    elif (decomposed := _decomposed_norm(node)) is not None:
+    elif (decomposed := decomposed_norm(node)) is not None:
         x, center, eps, chain = decomposed
     else:
         return None
@@ -172,7 +172,7 @@ def norm_ending_at(rewriter: Rewriter, out: Value) -> NormMatch | None:
     return None
 
 
-def _decomposed_norm(root: Value) -> tuple[Value, bool, float, Chain] | None:
+def decomposed_norm(root: Value) -> tuple[Value, bool, float, Chain] | None:
     """Matches c * rsqrt(mean(c²) + eps), where c is x or x less its mean. Returns x, center, eps and the result."""
     if root.kind == "pow" and root.args[1:] != (-0.5,):
         return None

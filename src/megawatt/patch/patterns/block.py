@@ -8,6 +8,8 @@ from torch import nn
 from megawatt.patch.base import Findings, Patch, each_module, require_class_forward
 from megawatt.patch.fused import FusedPatch
 from megawatt.patch.integrations.transformers.latent import LatentPatch, cache_index_of
+from megawatt.patch.integrations.transformers.recurrent.cache import StatefulPatch
+from megawatt.patch.integrations.transformers.recurrent.routing import is_mixer
 from megawatt.patch.integrations.transformers.shared_kv import SharedKVPatch, shares_kv
 from megawatt.patch.patterns import encoder_layer
 from megawatt.patch.patterns.norm import looks_like_norm
@@ -24,7 +26,9 @@ def find(root: nn.Module) -> Findings:
         require_class_forward(module)
         if shares_kv(module):
             return SharedKVPatch(module, "block")
-        return (FusedPatch if cache_index_of(module) is None else LatentPatch)(module, "block")
+        if cache_index_of(module) is not None:
+            return LatentPatch(module, "block")
+        return (StatefulPatch if any(map(is_mixer, module.modules())) else FusedPatch)(module, "block")
 
     return each_module(root, "block", match)
 
@@ -37,7 +41,7 @@ def _sums_and_norms(module: nn.Module) -> bool:
     untraced = any(isinstance(part, nn.MultiheadAttention) for part in module.modules()) or hasattr(module, "is_causal")
     code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
     adds = code is not None and any(step.argrepr in ("+", "+=") for step in dis.get_instructions(code))
-    return adds and not untraced and any(x.ndim == 2 for x in module.parameters())
+    return adds and not (untraced or is_mixer(module)) and any(x.ndim == 2 for x in module.parameters())
 
 
 def _holds_blocks(layer: nn.Module) -> bool:

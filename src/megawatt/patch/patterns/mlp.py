@@ -7,6 +7,7 @@ from torch import nn
 from megawatt.patch.base import Findings, Patch, each_module, require_class_forward
 from megawatt.patch.fused import FusedPatch, Prover
 from megawatt.patch.integrations.layers import is_adapted, widths_of
+from megawatt.patch.integrations.transformers.recurrent.routing import is_mixer
 from megawatt.runtime.refusal import Refusal
 
 
@@ -16,7 +17,7 @@ def find(root: nn.Module) -> Findings:
     def match(module: nn.Module) -> Patch | None:
         layers = {name: widths for name, child in module.named_children() if (widths := widths_of(child))}
         is_flat = all(not child._modules or is_adapted(child) for child in module.children())
-        if len(layers) < 2 or not is_flat or is_adapted(module) or not _takes_one_argument(module):
+        if len(layers) < 2 or not is_flat or is_adapted(module) or is_mixer(module) or not _takes_one_argument(module):
             return None
         # Any two layers with an activation between them are no MLP in a Transformer's sense.
         width = min(inputs for inputs, _ in layers.values())

@@ -18,7 +18,8 @@ def find(root: nn.Module) -> Findings:
         if is_grouped:
             return FusedPatch(module, "norm", 1)
         patch = FusedPatch(module, "norm")
-        if not prover.fuses(patch, _width_of(module)):
+        # A gated norm is judged when it is called, with its gate.
+        if "gate" not in patch.parameters and not prover.fuses(patch, _width_of(module)):
             raise Refusal("its forward is neither RMSNorm nor LayerNorm")
         return patch
 

@@ -16,11 +16,13 @@ from megawatt.patch.integrations.collector import ROUTER_LOGITS, collected_outpu
 from megawatt.patch.integrations.hooks import CHECKPOINT
 from megawatt.patch.integrations.transformers import checkpoint, loss, shared_kv
 from megawatt.patch.integrations.transformers.callers import what_is_kept
+from megawatt.patch.integrations.transformers.recurrent.routing import is_mixer
 from megawatt.runtime.modes import checkpointing, may_be_reentrant
 
 _RECENT_CALLS = 8  # lengths vary if these had three shapes; a step may call the model several times on one
 _FIRST_PAUSE = 64  # calls after a layer could not run flat, or its padding was read; each pause is twice the last
 _STATES_ARE_SEEN = "a hook, an output or the user's own code sees the states between its layers"
+_IS_RECURRENT = "its recurrent layers carry a state through the padding"
 
 
 class StackPatch(ForwardPatch):
@@ -28,6 +30,7 @@ class StackPatch(ForwardPatch):
 
     def __init__(self, module: nn.Module) -> None:
         super().__init__(module)
+        self._is_recurrent = any(map(is_mixer, module.modules()))
         self._start_over()
 
     def _start_over(self) -> None:
@@ -80,7 +83,8 @@ class StackPatch(ForwardPatch):
             return None
         # A gradient does not pass through the hidden states that a flat layer hands to the next.
         is_seen = not layers or not is_library(type(self.module).forward)
-        if (reason := _STATES_ARE_SEEN if is_seen else shared_kv.why_not_flat(layers, kwargs)) is not None:
+        reason = _STATES_ARE_SEEN if is_seen else shared_kv.why_not_flat(layers, kwargs)
+        if (reason := _IS_RECURRENT if self._is_recurrent else reason) is not None:
             if _has_mask(kwargs):
                 self._note_padding(reason)
             return None
