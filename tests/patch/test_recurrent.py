@@ -131,8 +131,11 @@ def test_documents_see_each_other_where_attention_lets_them(change):
 
 def test_a_model_without_attention_goes_by_the_boundaries_that_it_is_given():
     sizes = {"num_heads": 4, "state_size": 16, "n_groups": 2, "chunk_size": 4, "num_hidden_layers": 1}
-    inputs = {"input_ids": packed()["input_ids"], "seq_idx": boundaries()["seq_idx"], "use_cache": False}
-    assert_equals_lone_runs(*twins("mamba2", **sizes), inputs)
+    (stock, ours), ids = (model.backbone for model in twins("mamba2", **sizes)), packed()["input_ids"]
+    with torch.no_grad():
+        lone = torch.cat([stock(each)[0] for each in ids.split(LENGTHS, 1)], 1)
+        for name in ("seq_idx", "cu_seq_lens_q"):
+            assert_near(ours(ids, **{name: boundaries()[name]})[0], lone)
 
 
 def test_verify_compares_with_the_documents_one_by_one(monkeypatch):
@@ -171,7 +174,7 @@ def test_a_rebound_function_is_called(name, monkeypatch):
     stock, ours = recurrent_twins(**ONE_LAYER)
     with torch.no_grad():
         before, original = ours(**batch(2, 5)).logits, getattr(file_of(stock), name)
-        monkeypatch.setattr(file_of(stock), name, lambda x, *args, **kwargs: original(x.flip(-1), *args, **kwargs))
+        monkeypatch.setattr(file_of(stock), name, lambda x, *args, **kwargs: original(x + 1, *args, **kwargs))
         assert_near(ours(**batch(2, 5)).logits, after := stock(**batch(2, 5)).logits)
         assert not torch.allclose(before, after, atol=1e-3)
         ours(**packed())

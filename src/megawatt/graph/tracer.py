@@ -145,9 +145,8 @@ class Tracer(TorchFunctionMode):
             node = self.graph.call(function, map_aggregate(args, self.value_of), scope=self.scope, **facts)
             node = self._cse.setdefault((function, repr(node.args)), node) if once else node
             trains = torch.is_grad_enabled() and any(x.is_tensor and x.requires_grad for x in node.reads)
-            result: Any = map_aggregate(
-                fake(*node.args), lambda x: x.requires_grad_(trains and x.is_floating_point()).clone()
-            )
+            made = fake(*node.args)
+            result = private.pytree.tree_map(lambda x: x.requires_grad_(trains and x.is_floating_point()).clone(), made)
             follows_effect = any(x.is_eager and x not in self.prologue for x in node.reads)
             self._add(node.note(is_eager=node.is_eager or follows_effect), result)
         return cast(Result, result)

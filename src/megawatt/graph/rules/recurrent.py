@@ -149,7 +149,7 @@ def _is_gate(value: Any, rows: Value) -> bool:
 def _is_weight(value: Any, normed: Value, rows: Value) -> bool:
     if not is_float(value, rows) or value.shape != normed.shape[rows.ndim - 1 :]:
         return False
-    return value.ndim == 1 or (value.kind == "reshape" and value.args[0].ndim == 1)
+    return bool(value.ndim == 1 or (value.kind == "reshape" and value.args[0].ndim == 1))
 
 
 def _run_gated_norm(x: Tensor, gate: Tensor, weight: Tensor, form: _GatedNormForm) -> Tensor:

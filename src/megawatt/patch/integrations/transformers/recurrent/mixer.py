@@ -48,7 +48,7 @@ class MixerPatch(StatefulPatch):
         """Runs under torch.compile. A packed call ends the graph, unless fullgraph=True forbids that."""
         if self._starts_in(kwargs) is None or compiles_one_graph():
             return self.stock(*args, **kwargs)
-        return torch.compiler.disable(self)(*args, **kwargs)  # type: ignore[no-untyped-call]
+        return torch.compiler.disable(self)(*args, **kwargs)
 
     def traced(self, tracer: Tracer, args: Any, kwargs: Any) -> Any:
         def seen(x: Any) -> Any:
