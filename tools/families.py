@@ -33,6 +33,7 @@ _TOLERANCE = 2e-4  # relative, in fp32
 # An op that shows that a pattern's kernels have run.
 _OP_OF_PATTERN = {
     "norm": "_norm", "rope": "rope", "attention": "attention", "mlp": "mlp", "loss": "cross_entropy", "experts": "moe",
+    "recurrent": "causal_conv1d",
 }  # fmt: skip
 
 

@@ -88,7 +88,7 @@ def scoreboard() -> str:
 def families() -> str:
     stored, patterns = (
         json.loads((ROOT / "benchmarks" / "families.json").read_bytes()),
-        ("norm", "rope", "attention", "mlp", "loss", "experts"),
+        ("norm", "rope", "attention", "mlp", "loss", "experts", "recurrent"),
     )
     groups, unbuilt = defaultdict(list), []
     for each in stored["types"]:
