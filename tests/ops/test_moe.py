@@ -102,7 +102,7 @@ def test_fp8_rounds_as_the_reference_does(name):
         assert key == "dweights" or apart <= (2e-3 if DEVICE == "cpu" else 0.015) * value.float().norm(), key
 
 
-@pytest.mark.parametrize("tokens", [33, 333], ids=["one block", "several"])
+@pytest.mark.parametrize("tokens", [9, 33, 333], ids=["a small block", "one block", "several"])
 def test_the_sort_is_stable(tokens):
     indices = torch.randint(7, (tokens, 3), generator=torch.Generator().manual_seed(0)).to(DEVICE)
     routing = route(indices, indices.float(), 6)

@@ -196,9 +196,7 @@ def test_keys_wider_than_one_block():
 def test_every_gradient_of_every_tile_configuration(name, case, backend, monkeypatch):
     """Triton 3.6 is known to miscompile kernels of this kind for some tile sizes. The specs' samples run the others."""
     if backend == "sm90":
-        monkeypatch.setattr(
-            "megawatt.ops.recurrence.kernel.sm90.warpgroups_for", lambda _, can_share, __: 1 + can_share
-        )
+        monkeypatch.setattr("megawatt.ops.recurrence.sm90.scan.warpgroups_for", lambda _, can_share, __: 1 + can_share)
     else:
         monkeypatch.setattr(configs, "_TILES", configs._SMALL_TILES)
     assert_accurate(name, case.inputs(BF16, DEVICE))

@@ -236,8 +236,19 @@ def test_fp8_runs_the_experts_in_fp8(is_alone, prepare):
     found, expected = output_of(lossy), output_of(exact)
     assert not torch.equal(found, expected)
     assert_near(found, expected, 0.15)
-    assert not reason_of(lossy)
+    assert "faster in 16 bits than in FP8" in reason_of(lossy)
     assert torch.equal(output_of(megawatt.optimize(lossy, only=["experts", "block"])), expected)
+
+
+def test_fp8_leaves_few_rows_in_16_bits_on_a_gpu(monkeypatch):
+    monkeypatch.setattr("megawatt.patch.floor.is_on_gpu", lambda _: True)
+    stock, _ = moe_twins(dtype=torch.bfloat16)
+    x, indices = torch.randn(6, 16, device=DEVICE, dtype=torch.bfloat16), tokens(6, 1) % 4
+    exact, lossy = (megawatt.optimize(copy.deepcopy(stock), precision=precision) for precision in (None, "fp8"))
+    with megawatt.use_backend("triton"):
+        found = [model.get_submodule(EXPERTS)(x, indices, x[:, :1]) for model in (exact, lossy)]
+    assert torch.equal(*found)
+    assert "moe" in megawatt.explain(lossy).backends
 
 
 def test_skip_and_restore_leave_the_stock_experts():

@@ -12,7 +12,7 @@ from megawatt.runtime.device import INTERPRETER, DeviceInfo, device_info
 from megawatt.runtime.tuning import tuned
 
 FEW_ROWS = 16
-FEW_GROUP_ROWS = 4  # on average, so that few groups have more than FEW_ROWS
+FEW_GROUP_ROWS = 8  # on average, so that few groups have more than FEW_ROWS
 _MIN_SPLIT_K = 256
 
 
@@ -54,7 +54,7 @@ def grouped_tiles(b: Tensor, m: int, n: int, k: int, epilogue: str) -> GemmTiles
     if device == INTERPRETER:
         return _interpreter_tiles(m, n, k, itemsize)
     if m <= FEW_GROUP_ROWS and _can_stream(device, b):
-        return _STREAMING[epilogue != "gate"]
+        return GemmTiles(16, 32, 128, 4, 5) if epilogue == "gate" else GemmTiles(16, 64, 128, 4, 4)  # on an H100
     if m <= 32 or n <= 32:
         rows, cols = (16 if size <= 16 else 32 if size <= 32 else 64 for size in (m, n))
         return GemmTiles(rows, cols, 128 // itemsize, 4, 3 if device.capability else 2)

@@ -12,20 +12,21 @@ class ChunkTiles(NamedTuple):
     values: int  # columns of a value
     warps: int
     stages: int
-    registers: int | None = None
+    registers: int | None = None  # a limit, so that another program fits the SM
 
     def options(self) -> dict[str, Any]:
         limit = {} if self.registers is None else {"maxnreg": self.registers}
         return {"num_warps": self.warps, "num_stages": self.stages} | limit
 
 
-_TILES = {
-    "prepare": ChunkTiles(128, 0, 4, 1),
-    "scan": ChunkTiles(256, 64, 4, 2),
+_MIN_PIECE = 512  # tokens
+_TILES = {  # measured on an H100, at heads of 128 and of 64
+    "prepare": ChunkTiles(128, 0, 4, 1, 168),
+    "scan": ChunkTiles(256, 32, 4, 2),
     "intra": ChunkTiles(128, 128, 4, 2),
     "inter": ChunkTiles(128, 64, 8, 2),
 }
-_SMALL_TILES = {
+_SMALL_TILES = {  # for fp32, and for GPUs with 99 KB of shared memory or less
     "prepare": ChunkTiles(64, 0, 4, 1),
     "scan": ChunkTiles(256, 32, 4, 1),
     "intra": ChunkTiles(64, 64, 4, 1),
@@ -64,6 +65,3 @@ def splits_for(given: Recurrence) -> int:
     scans = sequences * heads * ceil_div(value_width, 64)
     splits = min(device.sm_count // scans, tokens // sequences // _MIN_PIECE)
     return splits if splits >= 4 else 1
-
-
-_MIN_PIECE = 512

@@ -1,7 +1,6 @@
-"""The launchers of the chunked recurrence. Only the scans differ between the engines."""
+"""The launchers of the chunked recurrence. The engines differ in their scans and in the chunks' gradients."""
 
 import importlib
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,75 +9,74 @@ from torch import Tensor
 from megawatt.ops.recurrence.configs import splits_for
 from megawatt.ops.recurrence.kernel.chunks import zero_spare_tokens
 from megawatt.ops.recurrence.kernel.gates import gate_gradients
-from megawatt.ops.recurrence.kernel.gradients import Scanned, inter_chunk_gradients, intra_chunk_gradients
+from megawatt.ops.recurrence.kernel.gradients import Scanned
 from megawatt.ops.recurrence.kernel.pieces import join_pieces
 from megawatt.ops.recurrence.kernel.prepare import Prepared, prepare
 from megawatt.ops.recurrence.kernel.scan import Scan
-from megawatt.ops.recurrence.options import Recurrence, RecurrenceOptions, recurrence_flops
+from megawatt.ops.recurrence.options import Recurrence, RecurrenceOptions
 from megawatt.runtime.autograd import Tensors
 from megawatt.runtime.launch_modes import launches_skipped
 from megawatt.runtime.observer import count_gemm_flops
-
-_ENGINES = {"triton": "scan", "sm90": "sm90"}
 
 
 def recurrence_forward(*arguments: Any) -> Tensors:
     """Returns the output, the final state, the prepared chunks and, if split, the pieces' maps and first states."""
     given, options = _addressable(Recurrence(*arguments[:-1])), arguments[-1]
-    count_gemm_flops(lambda: recurrence_flops(given, options.delta_rule), given.v.dtype)
-    prepared, splits = prepare(given, options), splits_for(given)
+    _count_flops(given, options, 1)
+    run_scan, prepared, splits = _engine_of(options).run_scan, prepare(given, options), splits_for(given)
     out, final = given.v.new_empty(given.v.shape), _empty_states(given, 1) if options.return_state else None
     scan, maps = Scan(given.v, splits, reads_q=True, initial=given.initial_state, final=final, out=out), None
     if splits > 1:
         maps = _empty_states(given, splits, extra_cols=given.k.shape[3])
-        _scan(options, given, prepared, Scan(given.v, splits, final=maps))
+        run_scan(given, prepared, Scan(given.v, splits, final=maps))
         scan = scan._replace(initial=join_pieces(given, maps, maps, scan.initial, final, reverse=False), final=None)
-    _scan(options, given, prepared, scan)
+    run_scan(given, prepared, scan)
     zero_spare_tokens(given.cu_seqlens, [out])
     return out, final, *prepared, maps, None if maps is None else scan.initial
 
 
 def recurrence_backward(dout: Tensor | None, dfinal: Tensor | None, *rest: Any) -> Tensors:
-    given, prepared = _addressable(Recurrence(*rest[:9])), Prepared(*rest[9:14])
-    maps, entries, all_needs, options = rest[14:]
-    count_gemm_flops(lambda: 2 * recurrence_flops(given, options.delta_rule), given.v.dtype)
+    *tensors, maps, entries, all_needs, options = rest
+    given, prepared = _addressable(Recurrence(*tensors[:9])), Prepared(*tensors[9:])
+    _count_flops(given, options, 2)
     needs: Any = Recurrence(*all_needs)
-    needs_chunks, v = needs.q or needs.k or needs.g or needs.beta or needs.skip, given.v
-    dout, splits = (
-        v.new_zeros(v.shape) if dout is None else _rows_contiguous(dout),
-        1 if maps is None else len(maps) // given.state_shape[0],
-    )
-    states_shape = *prepared.gates.shape[:2], v.shape[3], given.k.shape[3]
+    engine, v, splits = _engine_of(options), given.v, 1 if maps is None else len(maps) // given.state_shape[0]
+    dout = v.new_zeros(v.shape) if dout is None else _rows_contiguous(dout)
     dv, dinitial = v.new_empty(v.shape), _empty_states(given, 1) if needs.initial_state else None
-    dstates = v.new_empty(states_shape) if needs_chunks else None
+    states_shape = *prepared.gates.shape[:2], v.shape[3], given.k.shape[3]
+    dstates = v.new_empty(states_shape) if needs.q or needs.k or needs.g or needs.beta or needs.skip else None
     scan = Scan(dout, splits, True, True, None if dfinal is None else dfinal.contiguous(), dinitial, dv, dstates)
     if maps is not None:
         sums = _empty_states(given, splits)
-        _scan(options, given, prepared, Scan(dout, splits, reverse=True, reads_q=True, final=sums))
+        engine.run_scan(given, prepared, Scan(dout, splits, reverse=True, reads_q=True, final=sums))
         scan = scan._replace(initial=join_pieces(given, maps, sums, scan.initial, dinitial, reverse=True), final=None)
-    _scan(options, given, prepared, scan)
+    engine.run_scan(given, prepared, scan)
+
     dq = dk = dg = dbeta = dskip = None
     if dstates is not None:
         errors, states = v.new_empty(v.shape) if options.delta_rule else None, v.new_empty(states_shape)
         initial = given.initial_state if entries is None else entries
-        _scan(options, given, prepared, Scan(v, splits, initial=initial, out=errors, states=states))
+        engine.run_scan(given, prepared, Scan(v, splits, initial=initial, out=errors, states=states))
         scanned = Scanned(dout, dv if options.delta_rule else None, v if errors is None else errors, states, dstates)
-        intra = intra_chunk_gradients(given, options, prepared, scanned, needs.skip)
-        (dq, dk), partials = inter_chunk_gradients(given, options, prepared, scanned, intra)
-        dg, dbeta = gate_gradients(given, prepared.table, prepared.gates, intra.gates, partials)
-        dskip = None if intra.skips is None else intra.skips.sum(0)
+        dq, dk, intra, partials, skips = engine.chunk_gradients(given, options, prepared, scanned, needs.skip)
+        dg, dbeta = gate_gradients(given, prepared.table, prepared.gates, intra, partials)
+        dskip = None if skips is None else skips.sum(0)
     zero_spare_tokens(given.cu_seqlens, [x for x in (dv, dq, dk, dg, dbeta) if x is not None])
     if dq is not None and dk is not None and dq.shape != given.q.shape:
         dq, dk = (x.unflatten(2, (given.q.shape[2], -1)).sum(3) for x in (dq, dk))
-    grads: Sequence[Tensor | None] = dq, dk, dv, dg, dbeta, dskip, dinitial
-    return tuple(x.to(like.dtype) if need else None for x, like, need in zip(grads, given, needs, strict=False))  # type: ignore[union-attr]
+    grads: Any = zip((dq, dk, dv, dg, dbeta, dskip, dinitial), given, needs, strict=False)
+    return tuple(grad.to(like.dtype) if is_needed else None for grad, like, is_needed in grads)
 
 
-def _scan(options: RecurrenceOptions, given: Recurrence, prepared: Prepared, scan: Scan) -> None:
-    if not launches_skipped.value:
-        importlib.import_module(f"megawatt.ops.recurrence.kernel.{_ENGINES[options.engine]}").run_scan(
-            given, prepared, scan
-        )
+def _engine_of(options: RecurrenceOptions) -> Any:
+    """Returns the engine's package. Fake tensors have no TMA descriptors, and the engines' results are alike."""
+    name = "sm90" if options.engine == "sm90" and not launches_skipped.value else "kernel"
+    return importlib.import_module(f"megawatt.ops.recurrence.{name}")
+
+
+def _count_flops(given: Recurrence, options: RecurrenceOptions, passes: int) -> None:
+    """Counts the FLOPs of the recurrence token by token. The chunked form does somewhat more."""
+    count_gemm_flops(passes * (6.0 if options.delta_rule else 4.0) * given.v.numel() * given.k.shape[3], given.v.dtype)
 
 
 def _empty_states(given: Recurrence, splits: int, extra_cols: int = 0) -> Tensor:

@@ -107,7 +107,7 @@ def _keep(inputs: Tensors, results: Tensors, options: RecurrenceOptions) -> Tens
 
 
 _kernel = KernelOp(
-    "megawatt.ops.recurrence.launchers:recurrence", RecurrenceOptions, inputs=9, outputs=2, extras=7, keep=_keep
+    "megawatt.ops.recurrence.launchers:recurrence", RecurrenceOptions, inputs=9, outputs=2, extras=8, keep=_keep
 )
 
 

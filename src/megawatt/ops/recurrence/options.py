@@ -45,8 +45,3 @@ def of_ssd(
 ) -> Recurrence:  # fmt: skip
     state = None if initial_state is None else initial_state.mT
     return Recurrence(c, b, x, dt * upcast(a), dt, d, state, cu_seqlens, starts)
-
-
-def recurrence_flops(given: Recurrence, delta_rule: bool) -> float:
-    """Returns the FLOPs of the forward, token by token. The chunked form does somewhat more."""
-    return (6.0 if delta_rule else 4.0) * given.v.numel() * given.k.shape[3]

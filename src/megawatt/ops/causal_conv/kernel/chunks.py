@@ -24,8 +24,8 @@ class ConvTiles(NamedTuple):
     backward: ConvTile
 
 
-# Chosen from the registers and instructions on sm_90, and not timed.
-TILES = ConvTiles(forward=ConvTile(64, 16, 1, 4, 3), backward=ConvTile(128, 16, 1, 4, 3))
+# Measured on an H100, at 6,144 and 8,192 channels.
+TILES = ConvTiles(forward=ConvTile(32, 8, 4, 8, 1), backward=ConvTile(128, 8, 4, 4, 3))
 
 
 class Chunk(NamedTuple):

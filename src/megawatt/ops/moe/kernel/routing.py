@@ -10,7 +10,8 @@ from torch import Tensor
 from megawatt.runtime.arithmetic import ceil_div
 from megawatt.runtime.launch import launch
 
-_BLOCK = 128
+_BLOCK, _SMALL_BLOCK = 128, 32
+_EXPERTS = tl.constexpr(128)
 
 
 class Routing(NamedTuple):
@@ -65,8 +66,8 @@ def place_pairs_kernel(
     tl.store(scores_ptr + rows, tl.load(weights_ptr + own, is_kept, 0.0).to(tl.float32), is_kept)
     tl.store(tokens_ptr + own, 0, (own >= kept) & (own < pairs))
     tl.store(scores_ptr + own, 0.0, (own >= kept) & (own < pairs))
-    for first in range(tl.program_id(0) * BLOCK, experts, tl.num_programs(0) * BLOCK):
-        each = first + tl.arange(0, BLOCK)
+    for first in range(tl.program_id(0) * _EXPERTS, experts, tl.num_programs(0) * _EXPERTS):
+        each = first + tl.arange(0, _EXPERTS)
         if running_ptr is None:
             ends = tl.sum((is_kept[None, :] & (chosen[None, :] <= each[:, None])).to(tl.int32), 1)
         else:
@@ -85,6 +86,7 @@ def route(indices: Tensor, weights: Tensor, experts: int) -> Routing:
     scores, rows = ends.new_empty(pairs, dtype=torch.float32), ends.new_empty((indices.shape[:-1].numel(), top_k))
     launch(
         place_pairs_kernel, (blocks,),
-        indices, weights.contiguous(), running, ends, tokens, scores, rows, pairs, experts, top_k, BLOCK=_BLOCK,
+        indices, weights.contiguous(), running, ends, tokens, scores, rows, pairs, experts, top_k,
+        BLOCK=_SMALL_BLOCK if isinstance(pairs, int) and pairs <= _SMALL_BLOCK else _BLOCK,
     )  # fmt: skip
     return Routing(ends, tokens, scores, rows)

@@ -1,1 +1,6 @@
-"""The kernels of the chunked recurrence. docs/architecture.md derives their formulas."""
+"""The portable kernels of the recurrence."""
+
+from megawatt.ops.recurrence.kernel.gradients import chunk_gradients
+from megawatt.ops.recurrence.kernel.scan import run_scan
+
+__all__ = ["chunk_gradients", "run_scan"]

@@ -1,7 +1,7 @@
 """Where each chunk of tokens lies, and how a kernel reads its tiles.
 
 Chunks begin where their sequence does. Whatever is kept for a chunk lies in a slot of a [slots, H, ...] tensor.
-Chunk i of a packed sequence n that begins at token t has slot t // CHUNK + n + i, so a few slots stay unused, and
+TokenChunk i of a packed sequence n that begins at token t has slot t // CHUNK + n + i, so a few slots stay unused, and
 their number does not depend on the lengths.
 """
 
@@ -18,7 +18,7 @@ from megawatt.runtime.launch import launch
 CHUNK = tl.constexpr(64)
 
 
-class Chunk(NamedTuple):
+class TokenChunk(NamedTuple):
     batch: tl.tensor
     start: tl.tensor
     end: tl.tensor  # of its sequence
@@ -53,6 +53,13 @@ def piece_of(cu_seqlens_ptr, length, sequence, split, splits):
 
 
 @triton.jit
+def chunk_in(piece, step, REVERSE: tl.constexpr):
+    """Returns the chunk that a scan takes in a step, and its slot."""
+    at = piece.chunks - 1 - step if REVERSE else step
+    return TokenChunk(piece.batch, piece.start + at * CHUNK, piece.end), piece.slot + at
+
+
+@triton.jit
 def find_chunk(cu_seqlens_ptr, length, sequences, slot):
     """Returns a slot's chunk. That of an unused slot does not start before its end."""
     if cu_seqlens_ptr is None:
@@ -65,12 +72,14 @@ def find_chunk(cu_seqlens_ptr, length, sequences, slot):
             sequence, after = tl.where(is_reached, middle, sequence), tl.where(is_reached, after, middle)
     whole = piece_of(cu_seqlens_ptr, length, sequence, 0, 1)
     start = tl.where(slot < whole.slot, whole.end, whole.start + (slot - whole.slot) * CHUNK)
-    return Chunk(whole.batch, start, whole.end)
+    return TokenChunk(whole.batch, start, whole.end)
 
 
 @triton.jit
 def load_chunk(table_ptr, slot):
-    return Chunk(tl.load(table_ptr + 3 * slot), tl.load(table_ptr + 3 * slot + 1), tl.load(table_ptr + 3 * slot + 2))
+    return TokenChunk(
+        tl.load(table_ptr + 3 * slot), tl.load(table_ptr + 3 * slot + 1), tl.load(table_ptr + 3 * slot + 2)
+    )
 
 
 def by_token(x: Tensor | None) -> tuple[Tensor | int, ...]:

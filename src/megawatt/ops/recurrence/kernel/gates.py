@@ -19,12 +19,14 @@ from megawatt.ops.recurrence.options import Recurrence
 from megawatt.runtime.arithmetic import ceil_div
 from megawatt.runtime.launch import launch
 
-# The rows of the gates, [slots, H, 4, CHUNK]. The sum of log2 decays since the state was last reset is _HIGH + _LOW.
-# _RESET is the position of that reset within the chunk, or -1.
-_HIGH, _LOW, _RESET, _BETA, _GATE_ROWS = (tl.constexpr(row) for row in range(5))
+# The rows of the gates, [slots, H, 4, CHUNK]. The sum of log2 decays since the state was last reset is HIGH + LOW.
+# RESET is the position of that reset within the chunk, or -1.
+HIGH, LOW, RESET, BETA, _GATE_ROWS = (tl.constexpr(row) for row in range(5))
 # The rows of the partial gradients, [slots, H, parts, 3, CHUNK]: of the log decay from the chunk's start to a token, of
 # a token's beta over its decay to the chunk's end, and terms of the gradient of the whole chunk's log decay.
 FROM_START, TO_END, WHOLE, PARTIAL_ROWS = (tl.constexpr(row) for row in range(4))
+# The rows of what a chunk's own tokens give the gradients, [slots, H, parts, 2, CHUNK].
+DG, DBETA, INTRA_ROWS = (tl.constexpr(row) for row in range(3))
 _UNDERFLOW = tl.constexpr(-104.0)  # below it exp(g) is zero in fp32
 _HEADS = 4
 
@@ -65,14 +67,14 @@ def chunk_gates_kernel(
     sums *= tl.full([], 1.4426950408889634, tl.float64)
     high, betas = sums.to(tl.float32), tl.load(token_ptrs(beta, chunk, own), row_mask & (own < heads), 0.0)
     ptrs = gates_ptr + (tl.cast(slot, tl.int64) * heads + own) * (_GATE_ROWS * CHUNK) + rows
-    tl.store(ptrs + _HIGH * CHUNK, high, own < heads)
-    tl.store(ptrs + _LOW * CHUNK, (sums - high.to(tl.float64)).to(tl.float32), own < heads)
-    tl.store(ptrs + _RESET * CHUNK, resets.to(tl.float32), own < heads)
-    tl.store(ptrs + _BETA * CHUNK, betas.to(tl.float32), own < heads)
+    tl.store(ptrs + HIGH * CHUNK, high, own < heads)
+    tl.store(ptrs + LOW * CHUNK, (sums - high.to(tl.float64)).to(tl.float32), own < heads)
+    tl.store(ptrs + RESET * CHUNK, resets.to(tl.float32), own < heads)
+    tl.store(ptrs + BETA * CHUNK, betas.to(tl.float32), own < heads)
 
 
 def chunk_gates(given: Recurrence) -> tuple[Tensor, Tensor]:
-    """Returns the table of each slot's `Chunk`, int32 [slots, 3], and the gates."""
+    """Returns the table of each slot's `TokenChunk`, int32 [slots, 3], and the gates."""
     (batch, length, heads), (sequences, *_) = given.g.shape, given.state_shape
     slots = slot_count(batch, length, given.cu_seqlens)
     table = given.g.new_empty((slots, 3), dtype=torch.int32)
@@ -88,7 +90,7 @@ def chunk_gates(given: Recurrence) -> tuple[Tensor, Tensor]:
 
 @triton.jit
 def load_beta(gates_ptr, index):
-    return tl.load(vector_ptrs(gates_ptr, index, _GATE_ROWS, _BETA))
+    return tl.load(vector_ptrs(gates_ptr, index, _GATE_ROWS, BETA))
 
 
 @triton.jit
@@ -97,11 +99,11 @@ def pairwise_decays(gates_ptr, index, TRANSPOSED: tl.constexpr, PRECISE: tl.cons
     READER: tl.constexpr = 0 if TRANSPOSED else 1  # the axis along which a reader's values are broadcast
     ptrs, each = vector_ptrs(gates_ptr, index, _GATE_ROWS, 0), tl.arange(0, CHUNK)
     readers, writers = tl.expand_dims(ptrs, READER), tl.expand_dims(ptrs, 1 - READER)
-    exponents = tl.load(readers + _HIGH * CHUNK) - tl.load(writers + _HIGH * CHUNK)
+    exponents = tl.load(readers + HIGH * CHUNK) - tl.load(writers + HIGH * CHUNK)
     if PRECISE:
-        exponents += tl.load(readers + _LOW * CHUNK) - tl.load(writers + _LOW * CHUNK)
+        exponents += tl.load(readers + LOW * CHUNK) - tl.load(writers + LOW * CHUNK)
     written = tl.expand_dims(each, 1 - READER)
-    is_seen = (written <= tl.expand_dims(each, READER)) & (written >= tl.load(readers + _RESET * CHUNK).to(tl.int32))
+    is_seen = (written <= tl.expand_dims(each, READER)) & (written >= tl.load(readers + RESET * CHUNK).to(tl.int32))
     return tl.where(is_seen, tl.exp2(exponents), 0.0)
 
 
@@ -110,15 +112,25 @@ def end_decays(gates_ptr, index):
     """Returns the decays from the chunk's start to each token, from each token to its end, and from start to end."""
     ptrs = vector_ptrs(gates_ptr, index, _GATE_ROWS, 0)
     last = gates_ptr + tl.cast(index, tl.int64) * (_GATE_ROWS * CHUNK) + CHUNK - 1
-    high, low, reset = tl.load(ptrs + _HIGH * CHUNK), tl.load(ptrs + _LOW * CHUNK), tl.load(ptrs + _RESET * CHUNK)
-    last_high, last_low = tl.load(last + _HIGH * CHUNK), tl.load(last + _LOW * CHUNK)
-    last_reset = tl.load(last + _RESET * CHUNK)
+    high, low, reset = tl.load(ptrs + HIGH * CHUNK), tl.load(ptrs + LOW * CHUNK), tl.load(ptrs + RESET * CHUNK)
+    last_high, last_low = tl.load(last + HIGH * CHUNK), tl.load(last + LOW * CHUNK)
+    last_reset = tl.load(last + RESET * CHUNK)
     to_end = tl.where(reset == last_reset, tl.exp2(last_high - high + (last_low - low)), 0.0)
     return tl.where(reset < 0, tl.exp2(high), 0.0), to_end, tl.where(last_reset < 0, tl.exp2(last_high), 0.0)
 
 
 @triton.jit
-def gate_gradients_kernel(table_ptr, gates_ptr, intra_ptr, partials_ptr, dg, dbeta, heads, PARTS: tl.constexpr):
+def _sum_parts(ptr, index, PARTS: tl.constexpr, ROWS: tl.constexpr, row):
+    total = tl.zeros([CHUNK], tl.float32)
+    for part in tl.static_range(PARTS):
+        total += tl.load(vector_ptrs(ptr, tl.cast(index, tl.int64) * PARTS + part, ROWS, row))
+    return total
+
+
+@triton.jit
+def gate_gradients_kernel(
+    table_ptr, gates_ptr, intra_ptr, partials_ptr, dg, dbeta, heads, INTRA_PARTS: tl.constexpr, PARTS: tl.constexpr
+):
     """A program owns one head of one chunk. It adds what the states give the gates to what the chunk itself does.
 
     A gate's gradient sums only terms that its decay is a factor of. As a difference of two sums it would be noise
@@ -128,31 +140,23 @@ def gate_gradients_kernel(table_ptr, gates_ptr, intra_ptr, partials_ptr, dg, dbe
     chunk, each = load_chunk(table_ptr, index // heads), tl.arange(0, CHUNK)
     if chunk.start >= chunk.end:
         return
-    from_start, to_end, whole = (
-        tl.zeros([CHUNK], tl.float32),
-        tl.zeros([CHUNK], tl.float32),
-        tl.zeros([CHUNK], tl.float32),
-    )
-    for part in tl.static_range(PARTS):
-        ptrs = vector_ptrs(partials_ptr, tl.cast(index, tl.int64) * PARTS + part, PARTIAL_ROWS, 0)
-        from_start += tl.load(ptrs + FROM_START * CHUNK)
-        to_end += tl.load(ptrs + TO_END * CHUNK)
-        whole += tl.load(ptrs + WHOLE * CHUNK)
     _, decay_to_end, whole_decay = end_decays(gates_ptr, index)
-    to_end *= decay_to_end
+    to_end = _sum_parts(partials_ptr, index, PARTS, PARTIAL_ROWS, TO_END) * decay_to_end
     written = tl.gather(to_end * load_beta(gates_ptr, index), tl.maximum(each - 1, 0), 0)
-    total = tl.cumsum(from_start, reverse=True) + tl.cumsum(tl.where(each > 0, written, 0.0))
-    total += whole_decay * tl.sum(whole) + tl.load(vector_ptrs(intra_ptr, index, 2, 0))
+    total = tl.cumsum(tl.where(each > 0, written, 0.0)) + _sum_parts(intra_ptr, index, INTRA_PARTS, INTRA_ROWS, DG)
+    total += tl.cumsum(_sum_parts(partials_ptr, index, PARTS, PARTIAL_ROWS, FROM_START), reverse=True)
+    total += whole_decay * tl.sum(_sum_parts(partials_ptr, index, PARTS, PARTIAL_ROWS, WHOLE))
     store_tokens(dg, chunk, index % heads, 0, 1, total[:, None])
-    store_tokens(dbeta, chunk, index % heads, 0, 1, (to_end + tl.load(vector_ptrs(intra_ptr, index, 2, 1)))[:, None])
+    total = to_end + _sum_parts(intra_ptr, index, INTRA_PARTS, INTRA_ROWS, DBETA)
+    store_tokens(dbeta, chunk, index % heads, 0, 1, total[:, None])
 
 
 def gate_gradients(given: Recurrence, table: Tensor, gates: Tensor, intra: Tensor, partials: Tensor) -> list[Tensor]:
-    """Returns the gradients of g and beta. `intra` [slots, H, 2, CHUNK] holds each chunk's own share of the two."""
+    """Returns the gradients of g and beta."""
     grads = [x.new_empty(x.shape) for x in (given.g, given.beta)]
     slots, heads, parts = partials.shape[:3]
     launch(
         gate_gradients_kernel, (slots * heads,), table, gates, intra, partials, *map(by_token, grads), heads,
-        PARTS=int(parts), num_warps=1,
+        INTRA_PARTS=intra.shape[2], PARTS=parts, num_warps=1,
     )  # fmt: skip
     return grads

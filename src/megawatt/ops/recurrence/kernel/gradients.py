@@ -20,17 +20,18 @@ from megawatt.ops.recurrence.kernel.chunks import (
     store_tokens,
     vector_ptrs,
 )
-from megawatt.ops.recurrence.kernel.gates import FROM_START, PARTIAL_ROWS, TO_END, WHOLE, load_beta, pairwise_decays
-from megawatt.ops.recurrence.kernel.prepare import (
-    FACTOR_ROWS,
-    KEY,
-    QUERY,
-    WRITE,
-    Prepared,
-    inverse_norms,
-    products,
-    sum_squares,
+from megawatt.ops.recurrence.kernel.gates import (
+    DBETA,
+    DG,
+    FROM_START,
+    INTRA_ROWS,
+    PARTIAL_ROWS,
+    TO_END,
+    WHOLE,
+    load_beta,
+    pairwise_decays,
 )
+from megawatt.ops.recurrence.kernel.prepare import FACTOR_ROWS, KEY, QUERY, WRITE, Prepared, load_norms, products
 from megawatt.ops.recurrence.options import Recurrence, RecurrenceOptions
 from megawatt.runtime.arithmetic import ceil_div
 from megawatt.runtime.launch import launch
@@ -44,111 +45,81 @@ class Scanned(NamedTuple):
     dstates: Tensor
 
 
-class IntraGradients(NamedTuple):
-    dqk: Tensor  # [programs, CHUNK, CHUNK]: of -k qᵀ
-    dkk: Tensor | None  # of -k kᵀ
-    gates: Tensor  # fp32 [slots, H, 2, CHUNK]: of g and beta
+class ChunkGradients(NamedTuple):
+    q: Tensor  # with a head for each of a chunk's programs; in fp32 if those are more than the key heads
+    k: Tensor
+    intra: Tensor  # fp32 [slots, H, parts, INTRA_ROWS, CHUNK]
+    partials: Tensor  # fp32 [slots, H, parts, PARTIAL_ROWS, CHUNK]
     skips: Tensor | None  # fp32 [slots, H]
+
+
+def empty_gradients(
+    given: Recurrence, prepared: Prepared, intra_parts: int, parts: int, needs_skip: bool
+) -> ChunkGradients:
+    (slots, heads), (batch, length, key_heads, key_width) = prepared.gates.shape[:2], given.k.shape
+    programs = heads // heads_per_program(given)
+    dtype = given.k.dtype if programs == key_heads else torch.float32
+    dq, dk = (given.k.new_empty((batch, length, programs, key_width), dtype=dtype) for _ in range(2))
+    intra = prepared.gates.new_empty((slots, heads, intra_parts, INTRA_ROWS.value, CHUNK.value))
+    partials = intra.new_empty((slots, heads, parts, PARTIAL_ROWS.value, CHUNK.value))
+    return ChunkGradients(dq, dk, intra, partials, intra.new_zeros((slots, heads)) if needs_skip else None)
 
 
 @triton.jit
 def intra_chunk_gradients_kernel(
-    table_ptr, gates_ptr, dqk_ptr, dkk_ptr, dgates_ptr, dskips_ptr, q, k, dout, dv, errors, scale, heads, group,
-    HEADS: tl.constexpr, K: tl.constexpr, V: tl.constexpr, NORMALIZE: tl.constexpr, PRECISION: tl.constexpr,
+    table_ptr, gates_ptr, norms_ptr, dqk_ptr, dkk_ptr, intra_ptr, dskips_ptr, q, k, dout, dv, errors,
+    scale, heads, group,
+    HEADS: tl.constexpr, K: tl.constexpr, V: tl.constexpr, PRECISION: tl.constexpr,
     BLOCK_K: tl.constexpr, BLOCK_V: tl.constexpr,
 ):  # fmt: skip
-    """A program owns one chunk of HEADS value heads that share a key head, and sums their gradients of k qᵀ and k kᵀ.
+    """A program owns one chunk of HEADS value heads that share a key head. It sums their gradients of -k qᵀ and -k kᵀ.
 
     In each tile a row is the token that writes, and a column the token that reads.
     """
     DTYPE: tl.constexpr = dqk_ptr.dtype.element_ty
-    slot, first_head = tl.program_id(0) // (heads // HEADS), tl.program_id(0) % (heads // HEADS) * HEADS
-    chunk = load_chunk(table_ptr, slot)
+    unit = tl.cast(tl.program_id(0), tl.int64)
+    chunk, first_head = load_chunk(table_ptr, unit // (heads // HEADS)), unit % (heads // HEADS) * HEADS
     if chunk.start >= chunk.end:
         return
-    qk, kk, q_squares, k_squares = products(q, k, chunk, first_head // group, K, BLOCK_K, True, PRECISION)
-    q_norms, k_norms = (
-        inverse_norms(q_squares, NORMALIZE) * tl.cast(scale, tl.float32),
-        inverse_norms(k_squares, NORMALIZE),
-    )
+    qk, kk, _, _ = products(q, k, chunk, first_head // group, K, BLOCK_K, True, PRECISION)
+    q_norms, k_norms = load_norms(norms_ptr, unit)
+    q_norms *= tl.cast(scale, tl.float32)
     rows, cols = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
     qk = (qk * k_norms[:, None] * q_norms[None, :]).to(DTYPE)
     kk = tl.where(rows < cols, kk * k_norms[:, None] * k_norms[None, :], 0.0).to(DTYPE)
     dqk, dkk = tl.zeros([CHUNK, CHUNK], tl.float32), tl.zeros([CHUNK, CHUNK], tl.float32)
     for own in range(HEADS):
-        head = first_head + own
-        index = tl.cast(slot, tl.int64) * heads + head
+        head, index = first_head + own, unit * HEADS + own
         by_query, by_key = tl.zeros([CHUNK, CHUNK], tl.float32), tl.zeros([CHUNK, CHUNK], tl.float32)
         for first in range(0, V, BLOCK_V):
             error = load_tokens(errors, chunk, head, first, V, BLOCK_V)
             # Each dot is [CHUNK, BLOCK_V] @ [BLOCK_V, CHUNK] -> [CHUNK, CHUNK].
-            by_query = tl.dot(
-                error, load_tokens(dout, chunk, head, first, V, BLOCK_V).T, by_query, input_precision=PRECISION
-            )
+            grads = load_tokens(dout, chunk, head, first, V, BLOCK_V)
+            by_query = tl.dot(error, grads.T, by_query, input_precision=PRECISION)
             if dkk_ptr is not None:
-                by_key = tl.dot(
-                    error, load_tokens(dv, chunk, head, first, V, BLOCK_V).T, by_key, input_precision=PRECISION
-                )
+                grads = load_tokens(dv, chunk, head, first, V, BLOCK_V)
+                by_key = tl.dot(error, grads.T, by_key, input_precision=PRECISION)
         if dskips_ptr is not None:
             tl.store(dskips_ptr + index, tl.sum(tl.where(rows == cols, by_query, 0.0)))
-        decays, beta = (
-            pairwise_decays(gates_ptr, index, True, tl.float32 == DTYPE),
-            load_beta(gates_ptr, index)[:, None],
-        )
-        by_query *= decays
-        dqk -= by_query * beta
-        terms = by_query * qk
+        decays = pairwise_decays(gates_ptr, index, True, tl.float32 == DTYPE)
+        by_query, beta = by_query * decays, load_beta(gates_ptr, index)[:, None]
+        dqk, terms = dqk - by_query * beta, by_query * qk
         if dkk_ptr is not None:
             by_key *= decays
-            dkk += by_key * beta
-            terms -= by_key * kk
-        tl.store(vector_ptrs(dgates_ptr, index, 2, 1), tl.sum(terms, 1))
+            dkk, terms = dkk + by_key * beta, terms - by_key * kk
+        tl.store(vector_ptrs(intra_ptr, index, INTRA_ROWS, DBETA), tl.sum(terms, 1))
         # A token's gate decays what is written before it and read from it on. [CHUNK, CHUNK] @ [CHUNK, CHUNK]
         read_later = tl.dot((terms * beta).to(DTYPE), (rows >= cols).to(DTYPE), input_precision=PRECISION)
-        tl.store(vector_ptrs(dgates_ptr, index, 2, 0), tl.sum(tl.where(rows < cols, read_later, 0.0), 0))
-    tl.store(matrix_ptrs(dqk_ptr, tl.program_id(0)), dqk * k_norms[:, None] * q_norms[None, :])
+        tl.store(vector_ptrs(intra_ptr, index, INTRA_ROWS, DG), tl.sum(tl.where(rows < cols, read_later, 0.0), 0))
+    tl.store(matrix_ptrs(dqk_ptr, unit), dqk * k_norms[:, None] * q_norms[None, :])
     if dkk_ptr is not None:
-        tl.store(
-            matrix_ptrs(dkk_ptr, tl.program_id(0)),
-            tl.where(rows < cols, dkk * k_norms[:, None] * k_norms[None, :], 0.0),
-        )
-
-
-def intra_chunk_gradients(
-    given: Recurrence, options: RecurrenceOptions, prepared: Prepared, scanned: Scanned, needs_skip: bool
-) -> IntraGradients:
-    (slots, heads), own_heads, tiles = prepared.gates.shape[:2], heads_per_program(given), tiles_for("intra", given)
-    dqk = given.q.new_empty((slots * heads // own_heads, CHUNK.value, CHUNK.value))
-    grads = IntraGradients(
-        dqk,
-        torch.empty_like(dqk) if options.delta_rule else None,
-        prepared.gates.new_empty((slots, heads, 2, CHUNK.value)),
-        prepared.gates.new_zeros((slots, heads)) if needs_skip else None,
-    )
-    launch(
-        intra_chunk_gradients_kernel, (len(dqk),),
-        prepared.table, prepared.gates, *grads,
-        *map(by_token, (given.q, given.k, scanned.dout, scanned.dv, scanned.errors)),
-        options.scale, heads, heads // given.k.shape[2],
-        HEADS=own_heads, NORMALIZE=options.normalize_qk, **shape_constants(given),
-        BLOCK_K=tiles.keys, BLOCK_V=tiles.values, **tiles.options(),
-    )  # fmt: skip
-    return grads
-
-
-@triton.jit
-def _through_norm(grad, x, NORMALIZE: tl.constexpr):
-    """Removes a gradient's component along x, which the norm cancels."""
-    if NORMALIZE:
-        norms = inverse_norms(sum_squares(x), True)
-        grad -= x * (tl.sum(grad * x, 1) * norms * norms)[:, None]
-    return grad
+        tl.store(matrix_ptrs(dkk_ptr, unit), tl.where(rows < cols, dkk * k_norms[:, None] * k_norms[None, :], 0.0))
 
 
 @triton.jit
 def inter_chunk_gradients_kernel(
-    table_ptr, factors_ptr, states_ptr, dstates_ptr, dqk_ptr, dkk_ptr, partials_ptr, q, k, dout, dv, errors, dq, dk,
-    heads, group,
+    table_ptr, factors_ptr, norms_ptr, states_ptr, dstates_ptr, dqk_ptr, dkk_ptr, partials_ptr, q, k, dout, dv, errors,
+    dq, dk, heads, group,
     HEADS: tl.constexpr, K: tl.constexpr, V: tl.constexpr, NORMALIZE: tl.constexpr, PRECISION: tl.constexpr,
     BLOCK_K: tl.constexpr, BLOCK_V: tl.constexpr,
 ):  # fmt: skip
@@ -157,18 +128,18 @@ def inter_chunk_gradients_kernel(
     Each block of a state also gives the gates a partial gradient.
     """
     V_BLOCKS: tl.constexpr = (V + BLOCK_V - 1) // BLOCK_V
-    slot, part = tl.program_id(0) // (heads // HEADS), tl.program_id(0) % (heads // HEADS)
-    chunk, first_key = load_chunk(table_ptr, slot), tl.program_id(1) * BLOCK_K
+    unit, first_key = tl.cast(tl.program_id(0), tl.int64), tl.program_id(1) * BLOCK_K
+    chunk, part = load_chunk(table_ptr, unit // (heads // HEADS)), unit % (heads // HEADS)
     if chunk.start >= chunk.end:
         return
     q_tile = load_tokens(q, chunk, part * HEADS // group, first_key, K, BLOCK_K)
     k_tile = load_tokens(k, chunk, part * HEADS // group, first_key, K, BLOCK_K)
-    k_norms = inverse_norms(sum_squares(k_tile), NORMALIZE)
+    q_norms, k_norms = load_norms(norms_ptr, unit)
     dq_tile, dk_tile = tl.zeros([CHUNK, BLOCK_K], tl.float32), tl.zeros([CHUNK, BLOCK_K], tl.float32)
     keys, each = first_key + tl.arange(0, BLOCK_K)[None, :], tl.arange(0, BLOCK_V)
     for step in range(HEADS * V_BLOCKS):
         head, first = part * HEADS + step // V_BLOCKS, step % V_BLOCKS * BLOCK_V
-        index, cols = tl.cast(slot, tl.int64) * heads + head, first + each[:, None]
+        index, cols = unit * HEADS + step // V_BLOCKS, first + each[:, None]
         offsets, mask = index * (V * K) + (cols * K + keys), (cols < V) & (keys < K)
         state, dstate = tl.load(states_ptr + offsets, mask, 0.0), tl.load(dstates_ptr + offsets, mask, 0.0)
         factor_ptrs = vector_ptrs(factors_ptr, index, FACTOR_ROWS, 0)[:, None]
@@ -190,34 +161,43 @@ def inter_chunk_gradients_kernel(
         whole_ptrs = partials_ptr + (own_part * PARTIAL_ROWS + WHOLE) * CHUNK + each
         for first_term in tl.static_range(0, CHUNK, BLOCK_V):
             tl.store(whole_ptrs + first_term, whole if first_term == 0 else 0.0)
+
     # Each dot is [CHUNK, CHUNK] @ [CHUNK, BLOCK_K] -> [CHUNK, BLOCK_K]. Triton would chain a dot that is added to its
     # accumulator, and then split the rows among eight warps, which leaves half of them idle.
-    dqk = tl.load(matrix_ptrs(dqk_ptr, tl.program_id(0)))
+    dqk = tl.load(matrix_ptrs(dqk_ptr, unit))
     if dkk_ptr is not None:
-        dkk = tl.load(matrix_ptrs(dkk_ptr, tl.program_id(0)))
+        dkk = tl.load(matrix_ptrs(dkk_ptr, unit))
         dk_tile -= tl.dot(dkk, k_tile, input_precision=PRECISION)
         dk_tile -= tl.dot(dkk.T, k_tile, input_precision=PRECISION)
     dq_tile -= tl.dot(dqk.T, k_tile, input_precision=PRECISION)
     dk_tile -= tl.dot(dqk, q_tile, input_precision=PRECISION)
-    store_tokens(dq, chunk, part, first_key, K, _through_norm(dq_tile, q_tile, NORMALIZE))
-    store_tokens(dk, chunk, part, first_key, K, _through_norm(dk_tile, k_tile, NORMALIZE))
+    if NORMALIZE:  # which cancels a gradient's component along its vector
+        dq_tile -= q_tile * (tl.sum(dq_tile * q_tile, 1) * q_norms * q_norms)[:, None]
+        dk_tile -= k_tile * (tl.sum(dk_tile * k_tile, 1) * k_norms * k_norms)[:, None]
+    store_tokens(dq, chunk, part, first_key, K, dq_tile)
+    store_tokens(dk, chunk, part, first_key, K, dk_tile)
 
 
-def inter_chunk_gradients(
-    given: Recurrence, options: RecurrenceOptions, prepared: Prepared, scanned: Scanned, intra: IntraGradients
-) -> tuple[list[Tensor], Tensor]:
-    """Returns dq and dk, with a head for each program of a chunk, and the gates' partial gradients."""
-    (slots, heads), own_heads, tiles = prepared.gates.shape[:2], heads_per_program(given), tiles_for("inter", given)
-    (batch, length, key_heads, key_width), parts = given.k.shape, heads // own_heads
-    dtype = given.k.dtype if parts == key_heads else torch.float32
-    grads = [given.k.new_empty((batch, length, parts, key_width), dtype=dtype) for _ in range(2)]
-    key_blocks, value_blocks = ceil_div(key_width, tiles.keys), ceil_div(given.v.shape[3], tiles.values)
-    partials = prepared.gates.new_empty((slots, heads, key_blocks * value_blocks, PARTIAL_ROWS.value, CHUNK.value))
+def chunk_gradients(
+    given: Recurrence, options: RecurrenceOptions, prepared: Prepared, scanned: Scanned, needs_skip: bool
+) -> ChunkGradients:
+    intra, inter = tiles_for("intra", given), tiles_for("inter", given)
+    (_, heads, key_width, value_width), units = given.state_shape, prepared.norms.shape[0]
+    key_blocks, group = ceil_div(key_width, inter.keys), heads // given.k.shape[2]
+    grads = empty_gradients(given, prepared, 1, key_blocks * ceil_div(value_width, inter.values), needs_skip)
+    dqk = given.q.new_empty((units, CHUNK.value, CHUNK.value))
+    dkk = torch.empty_like(dqk) if options.delta_rule else None
+    tokens = [by_token(x) for x in (given.q, given.k, scanned.dout, scanned.dv, scanned.errors)]
+    constants = shape_constants(given) | {"HEADS": heads_per_program(given)}
     launch(
-        inter_chunk_gradients_kernel, (slots * parts, key_blocks),
-        prepared.table, prepared.factors, scanned.states, scanned.dstates, intra.dqk, intra.dkk, partials,
-        *map(by_token, (given.q, given.k, scanned.dout, scanned.dv, scanned.errors, *grads)), heads, heads // key_heads,
-        HEADS=own_heads, NORMALIZE=options.normalize_qk, **shape_constants(given),
-        BLOCK_K=tiles.keys, BLOCK_V=tiles.values, **tiles.options(),
+        intra_chunk_gradients_kernel, (units,),
+        prepared.table, prepared.gates, prepared.norms, dqk, dkk, grads.intra, grads.skips, *tokens,
+        options.scale, heads, group, **constants, BLOCK_K=intra.keys, BLOCK_V=intra.values, **intra.options(),
     )  # fmt: skip
-    return grads, partials
+    launch(
+        inter_chunk_gradients_kernel, (units, key_blocks),
+        prepared.table, prepared.factors, prepared.norms, scanned.states, scanned.dstates, dqk, dkk, grads.partials,
+        *tokens, by_token(grads.q), by_token(grads.k), heads, group,
+        **constants, NORMALIZE=options.normalize_qk, BLOCK_K=inter.keys, BLOCK_V=inter.values, **inter.options(),
+    )  # fmt: skip
+    return grads

@@ -16,24 +16,32 @@ from megawatt.runtime.launch import launch
 # The rows of `Prepared.factors`: on what a query reads from the state, on what a key does (negated), on what a token
 # writes to it, and the whole chunk's decay, repeated. They include the norms of q and k, which are never normalised.
 QUERY, KEY, WRITE, CARRY, FACTOR_ROWS = (tl.constexpr(row) for row in range(5))
+Q_NORM, K_NORM, _NORM_ROWS = (tl.constexpr(row) for row in range(3))
 _EPS = tl.constexpr(NORM_EPS)
 
 
 class Prepared(NamedTuple):
     table: Tensor
     gates: Tensor
+    norms: Tensor  # fp32 [slots * H / `heads_per_program`, 2, CHUNK]: the inverse norms of q and k, or ones
     factors: Tensor  # fp32 [slots, H, FACTOR_ROWS, CHUNK]
     scores: Tensor  # [slots, H, CHUNK, CHUNK]: the weight of each token's error in each output
     inverses: Tensor | None  # the same shape: they give the errors under the delta rule
 
 
 @triton.jit
-def inverse_norms(squares, NORMALIZE: tl.constexpr):
+def load_norms(norms_ptr, unit):
+    ptrs = vector_ptrs(norms_ptr, unit, _NORM_ROWS, 0)
+    return tl.load(ptrs + Q_NORM * CHUNK), tl.load(ptrs + K_NORM * CHUNK)
+
+
+@triton.jit
+def _inverse_norms(squares, NORMALIZE: tl.constexpr):
     return tl.rsqrt(squares + _EPS) if NORMALIZE else tl.full(squares.shape, 1.0, tl.float32)
 
 
 @triton.jit
-def sum_squares(tile):
+def _sum_squares(tile):
     return tl.sum(tile.to(tl.float32) * tile.to(tl.float32), 1)
 
 
@@ -53,7 +61,7 @@ def products(
         else:
             qk = tl.dot(q_tile, k_tile.T, qk, input_precision=PRECISION)
         kk = tl.dot(k_tile, k_tile.T, kk, input_precision=PRECISION)
-        q_squares, k_squares = q_squares + sum_squares(q_tile), k_squares + sum_squares(k_tile)
+        q_squares, k_squares = q_squares + _sum_squares(q_tile), k_squares + _sum_squares(k_tile)
     return qk, kk, q_squares, k_squares
 
 
@@ -65,19 +73,18 @@ def _invert(lower, DTYPE: tl.constexpr, PRECISION: tl.constexpr):
     series, that has no large terms which cancel when a key repeats.
     """
     apart = tl.arange(0, CHUNK)[:, None] ^ tl.arange(0, CHUNK)[None, :]
-    inverse = tl.where(apart == 0, 1.0, tl.where(apart == 1, -lower, 0.0)).to(DTYPE)
+    inverse = tl.where(apart == 0, 1.0, tl.where(apart == 1, -lower, 0.0))
     negated = (-lower).to(DTYPE)
-    for level in range(1, 6):
+    for level in tl.range(1, 6, loop_unroll_factor=5 if DTYPE == tl.float16 else 1):
         # Each dot is [CHUNK, CHUNK] @ [CHUNK, CHUNK] -> [CHUNK, CHUNK].
-        left = tl.dot(inverse, negated, input_precision=PRECISION).to(DTYPE)
-        corners = tl.dot(left, inverse, input_precision=PRECISION).to(DTYPE)
-        inverse = tl.where(apart >> level == 1, corners, inverse)
+        left = tl.dot(inverse.to(DTYPE), negated, input_precision=PRECISION).to(DTYPE)
+        inverse = tl.where(apart >> level == 1, tl.dot(left, inverse.to(DTYPE), input_precision=PRECISION), inverse)
     return inverse
 
 
 @triton.jit
 def prepare_chunks_kernel(
-    table_ptr, gates_ptr, factors_ptr, scores_ptr, inverses_ptr, skip_ptr, q, k, scale, heads, group,
+    table_ptr, gates_ptr, norms_ptr, factors_ptr, scores_ptr, inverses_ptr, skip_ptr, q, k, scale, heads, group,
     HEADS: tl.constexpr, K: tl.constexpr, V: tl.constexpr, NORMALIZE: tl.constexpr, PRECISION: tl.constexpr,
     INVERSE_DTYPE: tl.constexpr, BLOCK_K: tl.constexpr,
 ):  # fmt: skip
@@ -87,15 +94,13 @@ def prepare_chunks_kernel(
     if chunk.start >= chunk.end:
         return
     qk, kk, q_squares, k_squares = products(q, k, chunk, first_head // group, K, BLOCK_K, False, PRECISION)
-    q_norms, k_norms = (
-        inverse_norms(q_squares, NORMALIZE) * tl.cast(scale, tl.float32),
-        inverse_norms(k_squares, NORMALIZE),
-    )
+    q_norms, k_norms = _inverse_norms(q_squares, NORMALIZE), _inverse_norms(k_squares, NORMALIZE)
+    tl.store(vector_ptrs(norms_ptr, tl.program_id(0), _NORM_ROWS, Q_NORM), q_norms)
+    tl.store(vector_ptrs(norms_ptr, tl.program_id(0), _NORM_ROWS, K_NORM), k_norms)
+    q_norms *= tl.cast(scale, tl.float32)
     rows, cols = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
-    qk, kk = (
-        qk * q_norms[:, None] * k_norms[None, :],
-        tl.where(cols < rows, kk * k_norms[:, None] * k_norms[None, :], 0.0),
-    )
+    qk = qk * q_norms[:, None] * k_norms[None, :]
+    kk = tl.where(cols < rows, kk * k_norms[:, None] * k_norms[None, :], 0.0)
     for own in range(HEADS):
         index = tl.cast(slot, tl.int64) * heads + first_head + own
         beta = load_beta(gates_ptr, index)
@@ -111,7 +116,7 @@ def prepare_chunks_kernel(
             scores += tl.where(rows == cols, tl.load(skip_ptr + first_head + own).to(tl.float32), 0.0)
         tl.store(matrix_ptrs(scores_ptr, index), scores)
         if inverses_ptr is not None:
-            tl.store(matrix_ptrs(inverses_ptr, index), _invert(kk * weights, INVERSE_DTYPE, PRECISION).to(tl.float32))
+            tl.store(matrix_ptrs(inverses_ptr, index), _invert(kk * weights, INVERSE_DTYPE, PRECISION))
 
 
 def prepare(given: Recurrence, options: RecurrenceOptions) -> Prepared:
@@ -123,11 +128,12 @@ def prepare(given: Recurrence, options: RecurrenceOptions) -> Prepared:
     # fp16 has the precision of TF32 at twice its speed, and unit keys keep the inverse within its range.
     is_bounded = v.dtype == torch.float16 or (v.dtype == torch.bfloat16 and options.normalize_qk)
     own_heads = heads_per_program(given)
+    norms = gates.new_empty((slots * (heads // own_heads), _NORM_ROWS.value, CHUNK.value))
     launch(
-        prepare_chunks_kernel, (slots * heads // own_heads,),
-        table, gates, factors, scores, inverses, None if given.skip is None else given.skip.contiguous(),
+        prepare_chunks_kernel, (norms.shape[0],),
+        table, gates, norms, factors, scores, inverses, None if given.skip is None else given.skip.contiguous(),
         by_token(given.q), by_token(given.k), options.scale, heads, heads // given.k.shape[2],
         HEADS=own_heads, NORMALIZE=options.normalize_qk, INVERSE_DTYPE=tl.float16 if is_bounded else tl.float32,
         **shape_constants(given), BLOCK_K=tiles.keys, **tiles.options(),
     )  # fmt: skip
-    return Prepared(table, gates, factors, scores, inverses)
+    return Prepared(table, gates, norms, factors, scores, inverses)

@@ -9,8 +9,8 @@ from torch import Tensor
 from megawatt.ops.recurrence.configs import shape_constants, tiles_for
 from megawatt.ops.recurrence.kernel.chunks import (
     CHUNK,
-    Chunk,
     by_token,
+    chunk_in,
     load_tokens,
     matrix_ptrs,
     piece_of,
@@ -26,10 +26,10 @@ from megawatt.runtime.launch import launch
 class Scan(NamedTuple):
     """One pass over all the pieces, and the buffers that it fills.
 
-    | Pass                | `values`   | `out`                         | `states`                              |
-    | forward, with q     | v          | the output                    |                                       |
-    | forward, without q  | v          | each token's error            | the state before each chunk           |
-    | reverse             | the output's gradient | v's gradient       | the state's gradient after each chunk |
+    | Pass               | `values`              | `out`              | `states`                              |
+    | forward, with q    | v                     | the output         |                                       |
+    | forward, without q | v                     | each token's error | the state before each chunk           |
+    | reverse            | the output's gradient | v's gradient       | the state's gradient after each chunk |
 
     `final` may be K columns wider than V. Those begin as the identity and meet no values, so they end as the matrix by
     which the piece multiplies any state.
@@ -49,23 +49,6 @@ class Scan(NamedTuple):
         return int((self.values if self.final is None else self.final).shape[3])
 
 
-@triton.jit
-def initial_state(initial_ptr, index, cols, keys, K: tl.constexpr, V: tl.constexpr):
-    """Returns some columns of a piece's first state, transposed. `cols` is [n, 1], and `keys` is [1, m]."""
-    if initial_ptr is None:
-        return tl.where((cols - V == keys) & (keys < K), 1.0, 0.0)
-    else:
-        ptrs = initial_ptr + tl.cast(index, tl.int64) * (K * V) + keys * V + cols
-        return tl.load(ptrs, (cols < V) & (keys < K), 0.0).to(tl.float32)
-
-
-@triton.jit
-def store_final_state(final_ptr, index, cols, keys, state, K: tl.constexpr, WIDTH: tl.constexpr):
-    if final_ptr is not None:
-        ptrs = final_ptr + tl.cast(index, tl.int64) * (K * WIDTH) + keys * WIDTH + cols
-        tl.store(ptrs, state, (cols < WIDTH) & (keys < K))
-
-
 @triton.jit(do_not_specialize=["length", "splits"])
 def chunk_scan_kernel(
     factors_ptr, scores_ptr, inverses_ptr, states_ptr, initial_ptr, final_ptr, cu_seqlens_ptr, q, k, values, out,
@@ -82,13 +65,14 @@ def chunk_scan_kernel(
     own, first_col = tl.program_id(0) // BLOCKS, tl.program_id(0) % BLOCKS * BLOCK_V
     head, piece = own % heads, piece_of(cu_seqlens_ptr, length, own // heads // splits, own // heads % splits, splits)
     cols, keys = first_col + tl.arange(0, BLOCK_V)[:, None], tl.arange(0, BLOCK_K)[None, :]
-    state = initial_state(initial_ptr, own, cols, keys, K, V)  # [BLOCK_V, BLOCK_K]
+    if initial_ptr is None:
+        state = tl.where((cols - V == keys) & (keys < K), 1.0, 0.0)  # [BLOCK_V, BLOCK_K]
+    else:
+        ptrs = initial_ptr + tl.cast(own, tl.int64) * (K * V) + (keys * V + cols)
+        state = tl.load(ptrs, (cols < V) & (keys < K), 0.0).to(tl.float32)
     for step in range(piece.chunks):
-        at = piece.chunks - 1 - step if REVERSE else step
-        chunk, index = (
-            Chunk(piece.batch, piece.start + at * CHUNK, piece.end),
-            tl.cast(piece.slot + at, tl.int64) * heads + head,
-        )
+        chunk, slot = chunk_in(piece, step, REVERSE)
+        index = tl.cast(slot, tl.int64) * heads + head
         factor_ptrs = vector_ptrs(factors_ptr, index, FACTOR_ROWS, 0)[None, :]
         k_tile = load_tokens(k, chunk, head // group, 0, K, BLOCK_K)
         value = load_tokens(values, chunk, head, first_col, V, BLOCK_V).T  # [BLOCK_V, CHUNK]
@@ -123,7 +107,9 @@ def chunk_scan_kernel(
                 result = tl.dot(result.to(DTYPE), scores.T, read, input_precision=PRECISION)
         if len(out) > 0:
             store_tokens(out, chunk, head, first_col, V, result.to(DTYPE).T)
-    store_final_state(final_ptr, own, cols, keys, state, K, WIDTH)
+    if final_ptr is not None:
+        ptrs = final_ptr + tl.cast(own, tl.int64) * (K * WIDTH) + (keys * WIDTH + cols)
+        tl.store(ptrs, state, (cols < WIDTH) & (keys < K))
 
 
 def run_scan(given: Recurrence, prepared: Prepared, scan: Scan) -> None:

@@ -23,6 +23,7 @@ from megawatt.ops.matmul.formats.weight import QuantizedWeight
 from megawatt.ops.moe.op import experts
 from megawatt.ops.moe.options import ExpertGate, ExpertLayer
 from megawatt.ops.precision import matmul_dtype
+from megawatt.patch import floor
 from megawatt.patch.base import Findings, Patch, each_module, is_plain, record_of, require_class_forward
 from megawatt.patch.fused import FusedPatch
 from megawatt.patch.integrations import hooks
@@ -37,6 +38,8 @@ _EAGER = ("eager", None)
 _IMPLEMENTATIONS = ("grouped_mm", "batched_mm", "auto", *_EAGER)
 # What those call, in the interface's file and in torch.nn.functional.
 _SKIPPED = ("_batched_linear", "_grouped_linear", "_grouped_mm", "grouped_mm", "linear")
+# With fewer rows for each expert, quantising the weights costs more than FP8 saves. Measured on an H100.
+_MIN_FP8_ROWS = 1024
 
 Factors = tuple[Tensor, Tensor]  # whose product is added to a weight, in that weight's own layout
 
@@ -53,6 +56,12 @@ class ExpertsPatch(FusedPatch):
             self._note_refusal("its weights are parametrised")
             return self.stock(*args, **kwargs)
         return super().forward(*args, **kwargs)
+
+    def why_stock(self) -> set[str]:
+        reason = (
+            f"with under {_MIN_FP8_ROWS:,} rows for each expert on a GPU, its GEMMs are faster in 16 bits than in FP8"
+        )
+        return super().why_stock() | ({reason} if self.precision else set())
 
     def traced(self, tracer: Tracer, args: Any, kwargs: Any) -> Any:
         return self.trace_experts(tracer, {}, args, kwargs)
@@ -136,6 +145,8 @@ def _run(
     precision: str | None,
 ) -> Tensor:
     first, last = (_layer_of(is_transposed, *layer) for layer in layers)
+    if indices.numel() < _MIN_FP8_ROWS * len(first.weight) and floor.is_on_gpu(x):
+        precision = None
     return experts(x.to(matmul_dtype(first.weight)), indices, weights, first, last, gate, precision).to(x.dtype)
 
 
