@@ -13,12 +13,25 @@ from megawatt.harness.training import Trainer
 pytestmark = pytest.mark.gpu
 
 
-def loss_curve(dtype, optimized):
-    model = models.llama(models.SMOLLM2_135M, "cuda", dtype)
+def smollm2(dtype):
+    return models.llama(models.SMOLLM2_135M, "cuda", dtype)
+
+
+def small_qwen3_5(dtype):
+    widths = {"hidden_size": 512, "intermediate_size": 1024, "num_attention_heads": 2, "vocab_size": 256}
+    shape = models.QWEN3_5_2B_8_LAYERS.shape | widths | {"num_hidden_layers": 4}
+    model = models.Architecture("qwen3_5_text", shape | {"linear_num_key_heads": 2, "linear_num_value_heads": 4})
+    model = model.build("cuda").to(dtype).train()
+    for layer in model.model.layers[:3]:  # as initialised, a state would hardly outlive one token
+        layer.linear_attn.A_log.data.copy_(torch.tensor([-6.0, -4.0, -2.0, 0.0]))
+    return model
+
+
+def loss_curve(model, optimized, steps=200):
     trainer = Trainer(megawatt.optimize(model) if optimized else model, 3e-4)
     warm_up = torch.optim.lr_scheduler.LinearLR(trainer.optimizer, 0.02, total_iters=50)
     losses = []
-    for tokens in models.byte_batches(200, 4, 500, "cuda"):
+    for tokens in models.byte_batches(steps, 4, 500, "cuda"):
         losses.append(trainer.step({"input_ids": tokens, "labels": tokens}))
         warm_up.step()
     return torch.stack(losses)
@@ -39,12 +52,23 @@ def settled_loss(optimized, precision=None):
 
 @pytest.mark.slow
 def test_200_steps_follow_stock_as_closely_as_bf16_follows_fp32():
-    exact, stock = loss_curve(torch.float32, False), loss_curve(torch.bfloat16, False)
+    exact, stock = (loss_curve(smollm2(dtype), False) for dtype in (torch.float32, torch.bfloat16))
     with megawatt.use_backend("triton"):
-        ours = loss_curve(torch.bfloat16, True)
+        ours = loss_curve(smollm2(torch.bfloat16), True)
     ours_off, bf16_off = (ours - stock).abs().mean().item(), (stock - exact).abs().mean().item()
     print(f"loss {stock[0]:.3f} to {stock[-10:].mean():.3f}; ours is {ours_off:.4f} off, and fp32 {bf16_off:.4f}")
     assert stock[-10:].mean() < 0.3 * stock[0]
+    assert ours_off <= bf16_off
+
+
+@pytest.mark.slow
+def test_300_steps_of_gated_deltanet_follow_stock_as_closely_as_bf16_follows_fp32():
+    exact, stock = (loss_curve(small_qwen3_5(dtype), False, 300) for dtype in (torch.float32, torch.bfloat16))
+    ours = loss_curve(model := small_qwen3_5(torch.bfloat16), True, 300)
+    ours_off, bf16_off = (ours - stock).abs().mean().item(), (stock - exact).abs().mean().item()
+    print(f"loss {stock[0]:.3f} to {stock[-10:].mean():.3f}; ours is {ours_off:.4f} off, and fp32 {bf16_off:.4f}")
+    assert "reference" not in megawatt.explain(model).backends["gated_delta_rule"]
+    assert stock[-10:].mean() < 0.4 * stock[0]
     assert ours_off <= bf16_off
 
 

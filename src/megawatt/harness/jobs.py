@@ -2,6 +2,7 @@
 
 import importlib
 from collections.abc import Callable
+from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +13,7 @@ from megawatt.harness import models
 from megawatt.harness.denoisers import NETWORKS, sd15_inputs
 from megawatt.harness.training import Trainer
 from megawatt.ops.attention.spec import document_lengths
+from megawatt.ops.recurrence.spec import allow_fla_backward
 
 
 class TrainingJob(NamedTuple):
@@ -71,6 +73,12 @@ def _with_lora_on_experts() -> Any:
     return peft.get_peft_model(_QWEN3_MOE.build("cuda").train(), config)
 
 
+def _qwen3_5() -> Any:
+    if find_spec("fla"):  # which transformers then uses, for stock and for Liger
+        allow_fla_backward()
+    return models.QWEN3_5_2B_8_LAYERS.build("cuda").train()
+
+
 def _gpt2() -> Any:
     torch.manual_seed(0)
     with torch.device("cuda"):
@@ -124,6 +132,11 @@ JOBS = {
         lambda: _token_batch(4, 4096, _QWEN3_MOE.shape["vocab_size"]),
         has_liger_row=False,
         package="peft",
+    ),
+    "hybrid-train": TrainingJob(
+        "8 layers of the Qwen3.5-2B shape, 2 x 4096 tokens, bf16",
+        _qwen3_5,
+        lambda: _token_batch(2, 4096, models.QWEN3_5_2B_8_LAYERS.shape["vocab_size"]),
     ),
     "gpt2": TrainingJob(
         "GPT-2 small, dropout 0.1, 32 x 1024 tokens, bf16",

@@ -27,7 +27,7 @@ def apply_liger(model: Any) -> None:
     """Applies Liger's default kernels to a model, which may have adapters. Call it within `IsolatedGlobals`."""
     base = _base_of(model)
     liger = importlib.import_module("liger_kernel.transformers")
-    getattr(liger, f"apply_liger_kernel_to_{base.config.model_type}")(model=base)
+    getattr(liger, f"apply_liger_kernel_to_{base.config.model_type.removesuffix('_text')}")(model=base)
 
 
 def _base_of(model: Any) -> Any:

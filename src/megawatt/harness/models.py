@@ -126,6 +126,20 @@ QWEN3_30B_A3B_6_LAYERS = Architecture(
         "tie_word_embeddings": False,
     },
 )
+QWEN3_5_2B_8_LAYERS = Architecture(
+    "qwen3_5_text",
+    {
+        "num_hidden_layers": 8,
+        "hidden_size": 2048,
+        "intermediate_size": 6144,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 2,
+        "head_dim": 256,
+        "linear_num_key_heads": 16,
+        "linear_num_value_heads": 16,
+        "vocab_size": 248_320,
+    },
+)
 
 
 def llama(shape: dict[str, int], device: str, dtype: torch.dtype, seed: int = 0) -> Any:

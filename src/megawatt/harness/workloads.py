@@ -126,11 +126,9 @@ def step_flops(model: Any, batch: dict[str, Any]) -> float:
         (batch_size, seq_len, hidden_size), layers = batch["src"].shape, len(model.layers)
         attended_pairs = batch_size * seq_len * seq_len
     else:
-        (batch_size, seq_len), hidden_size, layers = (
-            batch["input_ids"].shape,
-            model.config.hidden_size,
-            model.config.num_hidden_layers,
-        )
+        (batch_size, seq_len), hidden_size = batch["input_ids"].shape, model.config.hidden_size
+        recurrent = (getattr(model.config, "layer_types", None) or []).count("linear_attention")
+        layers = model.config.num_hidden_layers - recurrent
         attended_pairs = int((batch.get("position_ids", torch.arange(seq_len).expand(batch_size, -1)) + 1).sum())
     weights = {
         getattr(module, name, None)

@@ -86,14 +86,18 @@ def _cost(per_element: int, keys: str, values: str, inputs: Inputs, backward: bo
     return Cost(3 * flops, size_of(k, k, v) * 3 + size_of(v, v)) if backward else Cost(flops, size_of(k, k, v, v))
 
 
-def fla_op(module: str, name: str) -> Any:
-    """Returns an op of FLA, without its refusal to run a gated backward on Hopper with Triton 3.6."""
-    importlib.import_module("fla.ops.common.chunk_o").TRITON_ABOVE_3_7_1 = True  # type: ignore[attr-defined]
+def allow_fla_backward() -> None:
+    """Lifts FLA's refusal to run a gated backward on Hopper with Triton 3.6, for timing alone."""
+    vars(importlib.import_module("fla.ops.common.chunk_o"))["TRITON_ABOVE_3_7_1"] = True
+
+
+def _fla_op(module: str, name: str) -> Any:
+    allow_fla_backward()
     return getattr(importlib.import_module(f"fla.ops.{module}"), name)
 
 
 def _fla_delta_rule(inputs: Inputs) -> Callable[..., Tensor]:
-    function, offsets = fla_op("gated_delta_rule", "chunk_gated_delta_rule"), inputs.get("cu_seqlens")
+    function, offsets = _fla_op("gated_delta_rule", "chunk_gated_delta_rule"), inputs.get("cu_seqlens")
     offsets = None if offsets is None else offsets.long()
 
     def run(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, normalize_qk: bool, **_: Any) -> Any:
@@ -103,7 +107,7 @@ def _fla_delta_rule(inputs: Inputs) -> Callable[..., Tensor]:
 
 
 def _fla_ssd(_: Inputs) -> Callable[..., Tensor]:
-    function = fla_op("simple_gla", "chunk_simple_gla")
+    function = _fla_op("simple_gla", "chunk_simple_gla")
 
     def run(x: Tensor, dt: Tensor, a: Tensor, b: Tensor, c: Tensor) -> Any:
         q, k = (each.repeat_interleave(x.shape[2] // b.shape[2], 2) for each in (c, b))

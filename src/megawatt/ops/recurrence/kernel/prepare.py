@@ -75,7 +75,7 @@ def _invert(lower, DTYPE: tl.constexpr, PRECISION: tl.constexpr):
     apart = tl.arange(0, CHUNK)[:, None] ^ tl.arange(0, CHUNK)[None, :]
     inverse = tl.where(apart == 0, 1.0, tl.where(apart == 1, -lower, 0.0))
     negated = (-lower).to(DTYPE)
-    for level in tl.range(1, 6, loop_unroll_factor=5 if DTYPE == tl.float16 else 1):
+    for level in tl.range(1, 6, loop_unroll_factor=5 if DTYPE.is_fp16() else 1):
         # Each dot is [CHUNK, CHUNK] @ [CHUNK, CHUNK] -> [CHUNK, CHUNK].
         left = tl.dot(inverse.to(DTYPE), negated, input_precision=PRECISION).to(DTYPE)
         inverse = tl.where(apart >> level == 1, tl.dot(left, inverse.to(DTYPE), input_precision=PRECISION), inverse)
