@@ -15,6 +15,7 @@ _PACKAGES = (
     "torch",
     "triton",
     "transformers",
+    "fla-core",
     "diffusers",
     "trl",
     "peft",
