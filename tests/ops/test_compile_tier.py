@@ -57,7 +57,7 @@ def build(spec, case, arch, dtype=torch.bfloat16, backend="triton"):
 
 
 # Each of these launches a kernel of another op with some of its parts left out.
-SIMPLER = ("rms_norm", "add_rms_norm", "layer_norm", "swiglu", "geglu", "qkv", "matmul", "grouped_matmul")
+SIMPLER = ("rms_norm", "add_rms_norm", "layer_norm", "swiglu", "geglu", "qkv", "matmul", "grouped_matmul", "ssd")
 SIMPLER += ("token_logprobs",)  # whose own kernels are built for other targets by two tests below
 
 
@@ -77,6 +77,10 @@ def test_builds_for_each_target(name, arch):
         gemms = [b for b in builds if b.name.endswith("grouped_gemm_kernel")]
         assert len(gemms) == (6 if name == "moe" else 3)
         assert all(MMA_INSTRUCTION.get(arch, "HMMA") in b.assembly for b in gemms)
+    elif name in ("gated_delta_rule", "ssd"):
+        with_dots = [b for b in builds if not re.search("gates?_|join", b.name)]
+        assert len(with_dots) >= 6
+        assert all(re.search("HG?MMA|v_mfma", b.assembly) for b in with_dots)
     elif spec.notes:  # the ops that are built on GEMMs
         gemms = [b for b in builds if b.name in ("gemm_kernel", "narrow_mlp_forward_kernel")]
         assert gemms
@@ -425,3 +429,12 @@ def test_experts_in_fp8_run_four_of_their_gemms_on_fp8_tensor_cores(arch, backen
     gemms = [b for b in build(SPECS["moe"], case, arch, backend=backend) if "grouped_gemm" in b.name]
     assert [instruction in b.assembly for b in gemms] == [True, True, True, False, True, False]
     assert backend == "triton" or max(b.spilled_bytes for b in gemms) <= 32
+
+
+@pytest.mark.parametrize("case", [0, 2], ids=["one warpgroup", "two"])
+def test_the_hopper_scans_keep_their_state_in_registers(case):
+    builds = build(SPECS["gated_delta_rule"], SPECS["gated_delta_rule"].benchmarks[case], "sm_90", backend="sm90")
+    scans, warpgroups = [b for b in builds if b.name == "chunk_scan_sm90_kernel"], 1 + case // 2
+    assert [b.spilled_bytes for b in scans] == [0] * 3
+    # Only the waits that the source has: ptxas adds its own where it gives up on overlapping a wgmma.
+    assert [b.assembly.count("WARPGROUP.DEPBAR") for b in scans] == [warpgroups * count for count in (5, 3, 3)]

@@ -26,7 +26,7 @@ _TILES = {  # measured on an H100, at heads of 128 and of 64
     "intra": ChunkTiles(128, 128, 4, 2),
     "inter": ChunkTiles(128, 64, 8, 2),
 }
-_SMALL_TILES = {  # for fp32, and for GPUs with 99 KB of shared memory or less
+_SMALL_TILES = {  # for fp32, for AMD, and for GPUs with 99 KB of shared memory
     "prepare": ChunkTiles(64, 0, 4, 1),
     "scan": ChunkTiles(256, 32, 4, 1),
     "intra": ChunkTiles(64, 64, 4, 1),
@@ -36,7 +36,8 @@ _SMALL_TILES = {  # for fp32, and for GPUs with 99 KB of shared memory or less
 
 def tiles_for(kernel: str, given: Recurrence) -> ChunkTiles:
     device, (key_width, value_width) = device_info(given.v), (int(x.shape[3]) for x in (given.k, given.v))
-    is_tight = given.v.dtype.itemsize > 2 or device.shared_bytes < 160_000 or (kernel == "scan" and key_width > 128)
+    is_large = device.capability and device.shared_bytes > 160_000
+    is_tight = not is_large or given.v.dtype.itemsize > 2 or (kernel == "scan" and key_width > 128)
     tiles = (_SMALL_TILES if is_tight and device != INTERPRETER else _TILES)[kernel]
     return tiles._replace(
         keys=clamp(next_power_of_two(key_width), 16, tiles.keys),
