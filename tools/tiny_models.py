@@ -42,6 +42,7 @@ _SIZES = {
 }
 _OVERRIDES = {
     "gpt_neo": {"attention_types": [[["global", "local"], 1]]},
+    "lfm2": {"layer_types": ["conv", "full_attention"]},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
     "mamba2": {"num_heads": 4},
     "reformer": {"axial_pos_embds": False},

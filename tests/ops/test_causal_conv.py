@@ -11,6 +11,7 @@ from support import DEVICE, SPECS, assert_accurate, assert_values, randn, saved_
 import megawatt
 from megawatt import ops
 from megawatt.ops.causal_conv.kernel import chunks
+from megawatt.ops.causal_conv.op import causal_conv1d_in_parts
 from megawatt.runtime.offline import compiling_for
 from megawatt.runtime.replay import cache as plans
 
@@ -94,6 +95,30 @@ def test_silu_does_not_overflow(dtype):
     x = tensor([[[-8192, -100, 100, 8192]]], dtype)
     found = with_dx(x, torch.ones_like(x), tensor([[0, 1]] * 4, dtype))
     assert_values(found[:, 0], [[0, 0, 100, 8192], [0, 0, 1, 1]])
+
+
+@pytest.mark.parametrize("unit", [256, 8], ids=["whole blocks of columns", "concatenated"])
+def test_its_output_may_come_in_three_parts(unit):
+    widths, starts = [unit, 2 * unit, unit + 16], starts_at(19, 7)
+    inputs = [randn(*shape).requires_grad_() for shape in ((1, 19, sum(widths)), (sum(widths), 4), (sum(widths),))]
+    dys = [randn(1, 19, width) + at for at, width in enumerate(widths)]
+    expected = ops.causal_conv1d(*inputs, activation="silu", starts=starts).split(widths, -1)
+    found = causal_conv1d_in_parts(*inputs, "silu", starts, widths)
+    torch.testing.assert_close(*((*parts, *torch.autograd.grad(parts, inputs, dys)) for parts in (found, expected)))
+
+
+@pytest.mark.compile
+def test_gradients_in_parts_are_loaded_as_a_whole_one_is():
+    x = torch.empty(2, 512, 6144, dtype=BF16, device="meta", requires_grad=True)
+    weight, loads = x.new_empty(6144, 4), []
+    for run in (
+        lambda: causal_conv1d_in_parts(x, weight, None, None, None, [2048] * 3),
+        lambda: [ops.causal_conv1d(x, weight)],
+    ):
+        with compiling_for("sm_90") as builds:
+            torch.autograd.backward(parts := run(), [x.new_empty(part.shape) for part in parts])
+        loads.append(sorted(re.findall(r"LDG\S*", builds[1].assembly)))
+    assert loads[0] == loads[1]
 
 
 def test_it_saves_only_x():

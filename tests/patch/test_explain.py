@@ -74,8 +74,8 @@ def test_experts_that_stay_stock_are_named(name):
 @pytest.mark.parametrize(
     ("name", "path"), [("mamba2", "backbone.layers.0.mixer"), ("qwen3_next", f"{LAYER}.linear_attn")]
 )
-def test_recurrent_layers_are_named(name, path):
-    model = family(name)
+def test_recurrent_layers_that_stay_stock_are_named(name, path):
+    model = megawatt.optimize(family(name), skip="recurrent")
     for report in reports(model):
         assert_named(report, path, "recurrent:")
         assert report.share <= share_without(model, path.rpartition(".")[2])

@@ -11,7 +11,18 @@ import pytest
 import torch
 import transformers
 from support import DEVICE, randn
-from tiny import WORDS, assert_near, assert_ran, assert_same_gradients, batch, build, node_names, tokenizer, tokens
+from tiny import (
+    DELTA,
+    WORDS,
+    assert_near,
+    assert_ran,
+    assert_same_gradients,
+    batch,
+    build,
+    node_names,
+    tokenizer,
+    tokens,
+)
 from torch import nn
 
 import megawatt
@@ -253,6 +264,20 @@ class Rescaled(nn.Module):
         weight = self.gate_proj.weight
         dense = bnb.functional.dequantize_4bit(weight.data, weight.quant_state)
         return self.down_proj(nn.functional.silu(self.gate_proj(x) / dense.norm(dim=1)))
+
+
+def test_a_recurrent_layer_in_4_bits_is_traced_whole(triton_forced):
+    def make():
+        model = build("qwen3_5_text", **DELTA | {"layer_types": ["linear_attention"], "num_hidden_layers": 1})
+        replace_layers(
+            model.model, lambda *args: bnb.nn.Linear4bit(*args, quant_type="nf4", compute_dtype=torch.float32)
+        )
+        return model
+
+    stock, ours = pair(make)
+    assert_same_step(stock, ours)
+    report = megawatt.explain(ours)
+    assert (report.share, report.skipped, report.fallbacks) == (1, {}, {})
 
 
 def test_a_weight_that_the_forward_dequantises_is_traced(triton_forced):

@@ -86,6 +86,7 @@ def test_a_recurrent_layer_is_replayed_whole(family, monkeypatch):
     assert "recurrent" in report.patched.values()
     assert "as a whole" not in reasons_of(ours)
     assert program.count("_run_gated_norm") == len(scans)
+    assert ("_run_in_parts" in program) == bool(scans)
     assert not {"repeat_interleave", "rsqrt"} & set(program)
     assert "transpose" not in program or family == "falcon_h1"  # whose attention is in the same layer
     assert "MegawattRegionBackward" in node_names(ours(**batch(2, 5)).loss)
@@ -219,6 +220,36 @@ def test_under_autocast_it_is_as_accurate_as_stock(family):
     with torch.autocast(torch.device(DEVICE).type, torch.bfloat16):
         assert (report := megawatt.verify(ours, **batch(2, 9))).ok, report
     assert "as a whole" not in reasons_of(ours)
+
+
+@pytest.mark.slow
+def test_under_torch_compile_documents_stay_apart():
+    stock, ours = recurrent_twins(**ONE_LAYER)
+    assert_equals_lone_runs(stock, torch.compile(ours, backend="eager"), packed())
+    with torch.no_grad():
+        whole = torch.compile(ours, backend="eager", fullgraph=True)
+        assert_near(whole(tokens(1, 3)).logits, stock(tokens(1, 3)).logits)
+
+
+@pytest.mark.usefixtures("triton_forced")
+def test_the_gates_stay_out_of_fp8(monkeypatch):
+    monkeypatch.setattr("megawatt.patch.optimize.check_precision", lambda *_: None)
+    precisions = {}
+
+    def project(x, weight, bias, precision=None):
+        precisions[len(weight)] = precision
+        return x @ weight.T
+
+    def projections(x, weights, biases, precision):
+        return [project(x, weight, None, precision) for weight in weights]
+
+    for name in ("recurrent.project", "layers.project"):
+        monkeypatch.setattr(f"megawatt.graph.rules.{name}", project)
+    monkeypatch.setattr("megawatt.graph.rules.attention.projections", projections)
+    model = megawatt.optimize(recurrent_twins(**ONE_LAYER)[0], only="recurrent", precision="fp8")
+    with torch.no_grad():
+        model(tokens(1, 3))
+    assert precisions == {128: "fp8", 64: "fp8", 4: None, 32: "fp8"}
 
 
 def test_it_can_be_pickled_skipped_and_restored():

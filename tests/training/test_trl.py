@@ -7,12 +7,14 @@ import pytest
 import torch
 import transformers
 from support import DEVICE
-from tiny import SIZES, WORDS, build, tokenizer
+from tiny import DELTA, SIZES, WORDS, build, tokenizer
 from training.test_trainers import STEPS, assert_ran_on, assert_same_outcome, flattened, logged, settings, text
 
 import megawatt
 from megawatt.harness import models
 from megawatt.patch.flat.batch import FlatBatch
+from megawatt.patch.integrations.transformers.recurrent.packing import documents_one_by_one
+from megawatt.patch.optimize import suspended
 
 trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
 SFT_METRICS = ("mean_token_accuracy", "entropy")
@@ -82,6 +84,22 @@ def test_sft_of_experts_skips_the_padding_beside_its_auxiliary_loss(tmp_path, mo
     ours = assert_same_training(trainer_for, "aux_loss", family="mixtral", interpret=True)
     assert not megawatt.explain(ours.model).fallbacks
     assert routers.count(1) == STEPS
+
+
+@pytest.mark.parametrize("packing", [False, True])
+def test_sft_of_a_recurrent_model_keeps_its_documents_apart(packing, tmp_path):
+    def trainer_for(model):
+        return trainer_of("SFT", model, TEXTS, settings(tmp_path, max_length=16, packing=packing), peft_config=lora())
+
+    trainers = [trainer_for(prepare(build("qwen3_5_text", **DELTA))) for prepare in (megawatt.optimize,) * 2]
+    with megawatt.use_backend("reference"):
+        trainers[0].train()
+    with suspended(trainers[1].model), documents_one_by_one(trainers[1].model):
+        trainers[1].train()
+    torch.testing.assert_close(*(logged(trainer) for trainer in trainers), rtol=1e-4, atol=0)
+    report = megawatt.explain(trainers[0].model)
+    assert report.share == 1
+    assert not any("whole" in text or "leak" in text for text in report.fallbacks.values())
 
 
 UNROUNDED = {"pad_to_multiple_of": None}

@@ -30,6 +30,7 @@ _RULES = (
     (("resnet",), ("interpolate",), convolutions.upsample),
     (_LINEAR, ("add",), adapters.adapter),
     (("recurrent",), ("transpose",), recurrent.transposes),
+    (("recurrent",), ("recurrent",), recurrent.split_convolution),
     (("norm", "recurrent"), norms.ROOTS, recurrent.gated_rms_norm),
     (("rope",), rotations.ENDS, rope.rotation),
     (("block",), norms.ROOTS, norms.with_sum_and_modulation),
@@ -59,7 +60,7 @@ def fused(program: Program, options: Options) -> tuple[Program, set[tuple[str, A
             continue
         rewriter.pattern = patterns[0] if len(patterns) == 1 else "linear"
         for node in [node for node in rewriter.graph.nodes if node.kind in kinds]:
-            if node not in rewriter.erased and node.shape.numel() and is_float(node, node.reads[0]):
+            if node not in rewriter.erased and node.is_tensor and node.shape.numel() and is_float(node, node.reads[0]):
                 with contextlib.suppress(KeyError):  # from `bind_arguments`, for an option that the rule does not know
                     rule(rewriter, node)
     return with_quantized_operands(rewriter.finished()), rewriter.fused

@@ -1,4 +1,4 @@
-"""The rules for a recurrent layer's mixer: its projections, its transposes and its gated RMSNorm."""
+"""The rules for a recurrent layer's mixer: its projections, its convolution and its gated RMSNorm."""
 
 from typing import Any, NamedTuple
 
@@ -16,12 +16,15 @@ from megawatt.graph.rewriter import (
     operands,
 )
 from megawatt.graph.rules.attention import fuse_projections, layers_beside
+from megawatt.graph.rules.columns import columns_of
 from megawatt.graph.rules.norms import decomposed_norm
+from megawatt.nn.linear import project
+from megawatt.ops.causal_conv.op import causal_conv1d, causal_conv1d_in_parts
 from megawatt.ops.gated_norm.op import gated_norm
 from megawatt.ops.matmul.gemm import MAX_TERMS
 from megawatt.runtime.ir import Value
 
-_MAX_THIN = 128  # outputs of a gate's projection, which has one for each head
+_THIN = 16  # a gate's projection, with one output for each head, is at least this many times narrower than the others
 
 
 class _GatedNormForm(NamedTuple):
@@ -39,9 +42,12 @@ def projections(rewriter: Rewriter, node: Value) -> None:
     if not _is_in_a_mixer(node):
         return
     group = layers_beside(rewriter, node)
-    thin = {out: layer.weight for out, layer in group.items() if layer.bias is None and out.shape[-1] <= _MAX_THIN}
-    thin = dict(sorted(thin.items(), key=lambda item: item[0].shape[-1])[:2])
-    if len(group) > MAX_TERMS and len({weight.dtype for weight in thin.values()}) == 1 < len(thin):
+    widest = max((out.shape[-1] for out in group), default=0)
+    thin = {out: x.weight for out, x in group.items() if x.bias is None and out.shape[-1] * _THIN <= widest}
+    if rewriter.precision:  # the decay would compound the gates' error
+        for out in thin:
+            rewriter.fuse([out], project, *group.pop(out))
+    elif len(group) > MAX_TERMS and len({weight.dtype for weight in thin.values()}) == 1 < len(thin):
         widths, first = [out.shape[-1] for out in thin], min(thin)
         with rewriter.graph.inserting_before(first):
             weight = rewriter.graph.call(torch.cat, ([*thin.values()],), like=thin[first], kind="cat")
@@ -51,6 +57,20 @@ def projections(rewriter: Rewriter, node: Value) -> None:
         rewriter.fuse([*thin], torch.split, joined, widths, -1)
         group = layers_beside(rewriter, joined)
     fuse_projections(rewriter, group)
+
+
+def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None, starts: Tensor | None) -> Any:
+    return causal_conv1d(x, weight, bias, activation=activation, starts=starts).to(x.dtype)
+
+
+def split_convolution(rewriter: Rewriter, node: Value) -> None:
+    """Fuses a convolution with the split of its output into three, whose backward would be a concatenation."""
+    parts = split.readers if node.target is convolve and (split := only_user(node, "split")) else []
+    if len(parts) == 3 and all(columns_of(part)[0] is node and not is_returned(part) for part in parts):
+        parts.sort(key=lambda part: part.args[1])
+        widths = [part.shape[-1] for part in parts]
+        if sum(widths) == node.shape[-1] and all(widths):
+            rewriter.fuse(parts, _run_in_parts, *node.args, widths)
 
 
 def transposes(rewriter: Rewriter, node: Value) -> None:
@@ -150,6 +170,10 @@ def _is_weight(value: Any, normed: Value, rows: Value) -> bool:
     if not is_float(value, rows) or value.shape != normed.shape[rows.ndim - 1 :]:
         return False
     return bool(value.ndim == 1 or (value.kind == "reshape" and value.args[0].ndim == 1))
+
+
+def _run_in_parts(x: Tensor, *args: Any) -> list[Tensor]:
+    return [part.to(x.dtype) for part in causal_conv1d_in_parts(x, *args)]
 
 
 def _run_gated_norm(x: Tensor, gate: Tensor, weight: Tensor, form: _GatedNormForm) -> Tensor:

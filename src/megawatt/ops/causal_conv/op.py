@@ -1,5 +1,6 @@
 """The causal convolution and its one-token form: validation, autograd and the choice of backend."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple, cast
 
 from torch import Tensor
@@ -16,6 +17,8 @@ from megawatt.runtime.device import why_no_kernel
 class CausalConvOptions(NamedTuple):
     activation: str  # "silu" or "identity"
     return_state: bool
+    second: int = 0  # the first columns of the later parts, if the output comes in three
+    third: int = 0
 
 
 def causal_conv1d(
@@ -47,6 +50,16 @@ def causal_conv1d(
             initial_state = initial_state[..., 1 - weight.shape[1] :]
     options = CausalConvOptions(activation or "identity", bool(return_state))
     return _dispatch(x, weight, bias, initial_state, cu_seqlens, starts, options)
+
+
+def causal_conv1d_in_parts(
+    x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None, starts: Tensor | None, widths: Sequence[int]
+) -> Sequence[Tensor]:
+    """Returns `causal_conv1d` split into three, such as q, k and v. Its backward does not concatenate their gradients."""
+    x = _check_layer(x, ("B", "T", "D"), weight, bias, activation)
+    count_sequences("x", x, None, starts)
+    options = CausalConvOptions(activation or "identity", False, widths[0], widths[0] + widths[1])
+    return cast(Sequence[Tensor], _dispatch(x, weight, bias, None, None, starts, options))
 
 
 def causal_conv1d_step(
@@ -92,9 +105,14 @@ def _save_for_backward(inputs: Tensors, results: Tensors, options: CausalConvOpt
 _kernel = KernelOp(
     "megawatt.ops.causal_conv.kernel:causal_conv", CausalConvOptions, inputs=6, outputs=2, keep=_save_for_backward
 )
+_kernel_in_parts = KernelOp(
+    "megawatt.ops.causal_conv.kernel:causal_conv_parts", CausalConvOptions, inputs=6, outputs=3, keep=_save_for_backward
+)
 
 
 def _run_kernel(*args: Any) -> Any:
+    if args[-1].third:
+        return _kernel_in_parts(*args)
     y, state = _kernel(*args)
     return y if state is None else (y, state)
 
@@ -110,10 +128,11 @@ def _run_reference(
 ) -> Any:
     if cu_seqlens is not None and not x.is_cpu:
         check_offset_values("cu_seqlens", cu_seqlens, x.shape[1])
-    return reference.causal_conv1d(
+    y: Any = reference.causal_conv1d(
         x, weight, bias, activation=None if options.activation == "identity" else options.activation,
         initial_state=initial_state, cu_seqlens=cu_seqlens, return_state=options.return_state, starts=starts,
     )  # fmt: skip
+    return y.tensor_split((options.second, options.third), -1) if options.third else y
 
 
 def _step_reference(state: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None) -> Tensor:

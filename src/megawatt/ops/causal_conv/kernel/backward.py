@@ -86,7 +86,7 @@ def _backward_tokens(
 
 @triton.jit(do_not_specialize=["n_sequences", "n_tokens"])
 def causal_conv_backward_kernel(
-    dx_ptr, partials_ptr, dinitial_ptr, dy_ptr, stride_dy, dfinal_ptr,
+    dx_ptr, partials_ptr, dinitial_ptr, dy_ptr, stride_dy, dy_second_ptr, dy_third_ptr, second, third, dfinal_ptr,
     x_ptr, stride_x, weight_ptr, bias_ptr, initial_ptr, initial_strides, starts_ptr,
     cu_seqlens_ptr, n_sequences, n_tokens, n_cols,
     ACTIVATION: tl.constexpr, TAPS: tl.constexpr, TOKENS: tl.constexpr, COLS: tl.constexpr, UNROLL: tl.constexpr,
@@ -98,8 +98,15 @@ def causal_conv_backward_kernel(
     it, so the program runs that many tokens past its chunk. The inputs before a sequence are its initial state.
     Only the iterations at the chunk's ends or near a document's start need masks. The states' gradients are
     [N, TAPS - 1, D]. The chunk's sums for the weight and the bias go to `partials` [chunks, TAPS + 1, D].
+
+    dy may come in three contiguous parts, of which the later begin at the columns `second` and `third`.
     """
     chunk = find_chunk(cu_seqlens_ptr, n_sequences, n_tokens, n_cols, TOKENS, COLS)
+    if dy_second_ptr is not None:
+        first_col = tl.program_id(0) % tl.cdiv(n_cols, COLS) * COLS
+        is_first, is_third = first_col < second, first_col >= third
+        dy_ptr = tl.where(is_first, dy_ptr, tl.where(is_third, dy_third_ptr - third, dy_second_ptr - second))
+        stride_dy = tl.where(is_first, second, tl.where(is_third, n_cols - third, third - second))
     stride_x = aligned_stride(stride_x, X_MULTIPLE)
     layer = load_parameters(weight_ptr, bias_ptr, chunk.cols, chunk.read_mask, TAPS)
     window, reach = load_window(x_ptr, stride_x, initial_ptr, initial_strides, starts_ptr, chunk, chunk.first, TAPS)
@@ -170,6 +177,7 @@ def causal_conv_backward(
     starts: Tensor | None,
     needs: Sequence[bool],
     options: CausalConvOptions,
+    later_dys: Tensors = (None, None),
 ) -> Tensors:
     needs_dx, needs_dweight, needs_dbias, needs_dinitial, *_ = needs
     n_cols, taps = weight.shape
@@ -185,7 +193,7 @@ def causal_conv_backward(
     partials = x.new_empty((plan.chunks, taps + 1, n_cols), dtype=torch.float32) if has_params else None
     launch(
         causal_conv_backward_kernel, plan.grid,
-        dx, partials, dinitial, *rows_and_stride(dy), dfinal,
+        dx, partials, dinitial, *rows_and_stride(dy), *later_dys, options.second, options.third, dfinal,
         x_rows, stride_x, weight.contiguous(), contiguous(bias), *state_and_strides(initial_state),
         contiguous(starts), *plan.arguments,
         ACTIVATION=options.activation, X_MULTIPLE=stride_multiple(stride_x), **plan.constants,
@@ -197,3 +205,15 @@ def causal_conv_backward(
             partials, dweight, dbias, plan.chunks, n_cols, TAPS=taps, ROWS=4096 // cols, COLS=cols,
         )  # fmt: skip
     return dx, dweight, dbias, dinitial
+
+
+def causal_conv_parts_backward(*arguments: Any) -> Tensors:
+    """Takes the gradients of the three parts, and then the arguments of `causal_conv_backward` from x on."""
+    x, weight, *_, options = rest = arguments[3:]
+    parts = x.tensor_split((options.second, options.third), -1)
+    dys = [x.new_zeros(part.shape) if dy is None else dy for dy, part in zip(arguments, parts, strict=False)]
+    cols = chunks.schedule(x, weight.shape[1], None, chunks.TILES.backward).constants["COLS"]
+    if options.second % cols or options.third % cols:  # a program reads from one part
+        return causal_conv_backward(torch.cat(dys, -1), None, *rest)
+    first, *later = (dy.contiguous() for dy in dys)
+    return causal_conv_backward(first, None, *rest, later_dys=tuple(later))  # type: ignore[misc]

@@ -1,5 +1,7 @@
 """The forward of the causal convolution."""
 
+from typing import Any
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -100,3 +102,8 @@ def causal_conv_forward(
         ACTIVATION=options.activation, X_MULTIPLE=stride_multiple(stride_x), **plan.constants,
     )  # fmt: skip
     return y, final_state
+
+
+def causal_conv_parts_forward(*arguments: Any) -> Tensors:
+    y: Any = causal_conv_forward(*arguments)[0]
+    return tuple(y.tensor_split((arguments[-1].second, arguments[-1].third), -1))

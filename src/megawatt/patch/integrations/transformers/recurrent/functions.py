@@ -11,8 +11,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from megawatt.graph.rules.recurrent import convolve
 from megawatt.graph.tracer import active_tracer
-from megawatt.ops.causal_conv.op import causal_conv1d, causal_conv1d_step
+from megawatt.ops.causal_conv.op import causal_conv1d_step
 from megawatt.ops.precision import upcast
 from megawatt.ops.recurrence.op import gated_delta_rule, ssd
 from megawatt.ops.recurrence_step.op import gated_delta_rule_step, ssd_step
@@ -42,7 +43,9 @@ def causal_conv1d_fn(
         return library(hidden_states, weight, bias, activation, *[dilation] * (dilation != 1), **kwargs)
     x = hidden_states.transpose(1, 2)
     starts = starts_for(library, x, kwargs, "seq_idx")
-    return _call(_convolve, _like_first, x, weight, bias, _ACTIVATIONS[activation], starts).transpose(1, 2)
+    if starts is not None and starts.shape[1] != x.shape[1]:  # a cache has put its past tokens first
+        starts = F.pad(starts, (x.shape[1] - starts.shape[1], 0))
+    return _call(convolve, _like_first, x, weight, bias, _ACTIVATIONS[activation], starts).transpose(1, 2)
 
 
 def causal_conv1d_update(
@@ -194,12 +197,6 @@ def _before_repeats(q: Tensor, k: Tensor) -> Sequence[Any]:
 def _time_step(dt: Tensor, bias: Tensor | None, softplus: bool) -> Tensor:
     dt = upcast(dt) if bias is None else dt + upcast(bias)
     return F.softplus(dt) if softplus else dt
-
-
-def _convolve(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None, starts: Tensor | None) -> Any:
-    if starts is not None and starts.shape[1] < x.shape[1]:  # a cache has put its past tokens first
-        starts = F.pad(starts, (x.shape[1] - starts.shape[1], 0))
-    return causal_conv1d(x, weight, bias, activation=activation, starts=starts).to(x.dtype)
 
 
 def _delta_rule(

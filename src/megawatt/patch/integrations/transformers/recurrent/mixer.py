@@ -28,6 +28,8 @@ from megawatt.runtime.refusal import Refusal
 class MixerPatch(StatefulPatch):
     """A patch whose `stock` still runs our convolution and recurrence, which cost less than stock's at any size."""
 
+    has_run = True  # even a mixer that is never traced is ours
+
     def __init__(self, module: nn.Module) -> None:
         super().__init__(module, "recurrent")
         self.takes_keywords = inspect.getfullargspec(inspect.unwrap(type(module).forward)).varkw is not None
