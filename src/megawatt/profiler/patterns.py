@@ -13,6 +13,7 @@ _REMEDIED = {
     "rope": {"fusion"},
     "attention": {"attention", "layout", "padding"},
     "mlp": {"fusion", "padding"},
+    "recurrent": {"fusion", "layout"},
     "block": {"fusion"},
     "loss": {"fusion", "layout", "padding"},
 }

@@ -55,7 +55,7 @@ def causal_conv1d(
 def causal_conv1d_in_parts(
     x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None, starts: Tensor | None, widths: Sequence[int]
 ) -> Sequence[Tensor]:
-    """Returns `causal_conv1d` split into three, such as q, k and v. Its backward does not concatenate their gradients."""
+    """Returns `causal_conv1d` split into three, such as q, k and v, whose gradients then need no concatenation."""
     x = _check_layer(x, ("B", "T", "D"), weight, bias, activation)
     count_sequences("x", x, None, starts)
     options = CausalConvOptions(activation or "identity", False, widths[0], widths[0] + widths[1])

@@ -213,7 +213,8 @@ def causal_conv_parts_backward(*arguments: Any) -> Tensors:
     parts = x.tensor_split((options.second, options.third), -1)
     dys = [x.new_zeros(part.shape) if dy is None else dy for dy, part in zip(arguments, parts, strict=False)]
     cols = chunks.schedule(x, weight.shape[1], None, chunks.TILES.backward).constants["COLS"]
-    if options.second % cols or options.third % cols:  # a program reads from one part
+    # A program reads from one part, and Triton's AMD backend cannot choose between pointers.
+    if options.second % cols or options.third % cols or device_info(x).arch.startswith("gfx"):
         return causal_conv_backward(torch.cat(dys, -1), None, *rest)
     first, *later = (dy.contiguous() for dy in dys)
     return causal_conv_backward(first, None, *rest, later_dys=tuple(later))  # type: ignore[misc]

@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import re
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -19,6 +20,8 @@ from megawatt.patch.integrations.transformers.recurrent.boundaries import (
     starts_of_offsets,
 )
 
+_ATTENTION_MASK = re.compile(r"create_(?!recurrent_)\w*mask")
+
 
 class PackingPatch(ForwardPatch):
     pattern = "packing"
@@ -28,7 +31,7 @@ class PackingPatch(ForwardPatch):
         self._keyword = STARTS if all(mixer.takes_keywords for mixer in mixers) else "seq_idx"
         self._parameters = list(inspect.signature(type(module).forward).parameters)[1:]
         codes = list(with_inner_code(forward.__code__))
-        self._has_attention = any("create_causal_mask" in code.co_names for code in codes)
+        self._has_attention = any(_ATTENTION_MASK.fullmatch(name) for code in codes for name in code.co_names)
         self._masks_by_position = any(map(_names_positions_for_a_mask, (x for code in codes for x in code.co_consts)))
         defaults = sys.modules["transformers.utils.generic"].merge_with_config_defaults.__code__
         self._checkpoints_need_gradients = any("is_grad_enabled" in x.co_names for x in with_inner_code(defaults))

@@ -45,7 +45,7 @@ class Route:
                 replacements[name] = functools.partial(OURS[name], named)
             elif getattr(named, "__code__", None) and named.__code__.co_qualname.startswith(_DISPATCHER):
                 raise Refusal(f"no fused kernel computes its {name}")
-            elif _is_helper(name) and _calls(named, *OURS):
+            elif _is_helper(name) and any(each in OURS for _, each in _globals_of(named)):
                 self._helpers.append((scope, name, scope[name]))
                 replacements[name] = self._routed(named)
             elif _is_helper(name) and (type(named) is not types.FunctionType or not is_library(named)):
@@ -70,7 +70,7 @@ def require_route(module: nn.Module) -> None:
 
 
 def is_mixer(module: nn.Module) -> bool:
-    """Returns whether the module's class, or one that it inherits from, calls transformers' causal convolution."""
+    """Returns whether the module's class, or one that it inherits from, calls one of transformers' causal convolutions."""
     return _is_mixer(type(module))  # type: ignore[arg-type]
 
 
@@ -80,16 +80,12 @@ route_of = functools.lru_cache(64)(Route)
 @functools.lru_cache(1024)
 def _is_mixer(kind: type) -> bool:
     forwards = (vars(base).get("forward") for base in kind.__mro__)
-    return any(_calls(forward, _CONVOLUTION, "causal_conv1d_forward") for forward in forwards)
+    return any("causal_conv1d_f" in name for forward in forwards for _, name in _globals_of(forward))
 
 
 def _is_helper(name: str) -> bool:
     """Returns whether this may be one of the functions by which later releases choose between a step and a scan."""
     return name.endswith("_forward") and "attention" not in name
-
-
-def _calls(function: Any, *names: str) -> bool:
-    return any(name in names for _, name in _globals_of(function))
 
 
 def _globals_of(function: Any) -> Iterator[tuple[dict[str, Any], str]]:
