@@ -7,13 +7,14 @@ import pickle
 import pytest
 import torch
 from support import DEVICE, randn
-from tiny import PYTORCHS_CHECKPOINT, SMALL, assert_same_gradients, assert_same_step, batch, build, tokens, twins
+from tiny import DELTA, PYTORCHS_CHECKPOINT, SMALL, assert_same_gradients, assert_same_step, batch, build, tokens, twins
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import megawatt
 from megawatt.patch import floor
 from megawatt.patch.base import ForwardPatch
+from megawatt.patch.optimize import suspended
 from megawatt.runtime.backend_log import BackendLog
 
 
@@ -47,6 +48,15 @@ def test_small_inference_is_stock_s_bit_for_bit_and_soon_calls_no_patch_of_a_lay
     for model in (ours, copy.deepcopy(ours), pickle.loads(pickle.dumps(ours))):
         with floor.ignored.set_to(True):
             assert runs_ours(model, **padded(4))
+
+
+@torch.no_grad()
+def test_a_recurrence_is_ours_on_a_small_input_even_after_calls_in_which_it_was_not():
+    model = twins("qwen3_5_text", **DELTA)[1].eval()
+    with suspended(model):
+        assert not any(runs_ours(model, tokens(1, 4)) for _ in range(3))
+    assert runs_ours(model, tokens(1, 4))
+    assert list(megawatt.explain(model).backends) == ["causal_conv1d", "gated_delta_rule"]
 
 
 @torch.no_grad()

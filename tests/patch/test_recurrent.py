@@ -139,6 +139,20 @@ def test_a_model_without_attention_goes_by_the_boundaries_that_it_is_given():
             assert_near(ours(ids, **{name: boundaries()[name]})[0], lone)
 
 
+@pytest.mark.parametrize("keywords", [["position_ids"], ["cu_seq_lens_q"]], ids=str)
+def test_beside_flash_attention_it_goes_by_the_same_boundaries(keywords):
+    stock, ours = recurrent_twins(**ONE_LAYER)
+    vars(ours.config)["_attn_implementation_internal"] = "flash_attention_2"  # its one layer has no attention
+    given = packed() | boundaries()
+    assert_equals_lone_runs(stock, ours, {name: given[name] for name in ("input_ids", *keywords)})
+
+
+def test_profile_names_the_pattern_and_counts_the_recurrence():
+    stock, ours = (megawatt.profile(model, tokens(1, 5)) for model in recurrent_twins(**ONE_LAYER))
+    assert any("recurrent" in finding.text for finding in stock.findings)
+    assert [op.flops for op in ours.ops if "recurrence" in op.name] == [6 * 5 * 4 * 16 * 16]
+
+
 def test_verify_compares_with_the_documents_one_by_one(monkeypatch):
     _, ours = recurrent_twins(**ONE_LAYER)
     assert megawatt.verify(ours, **packed()).ok

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from megawatt.patch import floor
-from megawatt.patch.base import ForwardPatch, has_own_forward, peek_record
+from megawatt.patch.base import ForwardPatch, has_own_forward, patch_of, peek_record
 from megawatt.patch.stock_scope import EVERYWHERE, stock_scope
 from megawatt.runtime.backend_log import BackendLog
 from megawatt.runtime.modes import checkpointing, may_be_reentrant
@@ -31,7 +31,7 @@ class Bypass:
 
     def run(self, forward: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         tensors = [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor) and x.ndim > 1 and not x.is_nested]
-        if not tensors or not floor.is_on(tensors[0]):
+        if not (tensors and self._is_allowed and floor.is_on(tensors[0])):
             return forward(*args, **kwargs)
         if checkpointing() or may_be_reentrant(self._model.training):  # both of whose passes must take one path
             return forward(*args, **kwargs)
@@ -69,6 +69,11 @@ class Bypass:
                     own["forward"] = patch
                     if not patch.enabled and peek_record(patch.module) is None:  # it was restored within the call
                         del own["forward"]
+
+    @functools.cached_property
+    def _is_allowed(self) -> bool:
+        """Returns whether the model has no mixer's patch, which also keeps packed documents apart."""
+        return not any(patch_of(part, "recurrent") for part in self._model.modules())
 
     @functools.cached_property
     def _patches(self) -> list[tuple[nn.Module, dict[str, Any], ForwardPatch]]:

@@ -65,7 +65,7 @@ def optimize(
 
     `only` and `skip` take one or several pattern names; `skip` also undoes a pattern from an earlier call. With
     `strict`, a recognised part that has to be left alone is an error, and nothing is changed.
-    `precision="fp8"` runs the GEMMs of attention's layers, MLPs and experts in FP8, and `precision="int8"` has
+    `precision="fp8"` runs the GEMMs of attention, mixers, MLPs and experts in FP8, and `precision="int8"` has
     generate read its weights in int8; each call sets it anew.
     """
     skipped = _names("skip", skip or ())

@@ -31,7 +31,7 @@ _RULES = (
     (_LINEAR, ("add",), adapters.adapter),
     (("recurrent",), ("transpose",), recurrent.transposes),
     (("recurrent",), ("recurrent",), recurrent.split_convolution),
-    (("norm", "recurrent"), norms.ROOTS, recurrent.gated_rms_norm),
+    (("norm", "recurrent"), ("rsqrt", "sqrt", "pow"), recurrent.gated_rms_norm),
     (("rope",), rotations.ENDS, rope.rotation),
     (("block",), norms.ROOTS, norms.with_sum_and_modulation),
     (("block",), norms.ROOTS, norms.before_residual),

@@ -41,7 +41,7 @@ class MixerPatch(StatefulPatch):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or not (runs_stock() or not self.enabled or is_transformed()):
             return super().__call__(*args, **kwargs)
-        if monitor.active_guard.value is not None:
+        if self.enabled and monitor.active_guard.value is not None:
             return self.monitored(*args, **kwargs)
         with self.backend_log:
             return self.stock(*args, **kwargs)

@@ -19,6 +19,7 @@ from megawatt.patch.integrations.transformers.recurrent.boundaries import (
     starts_of_indices,
     starts_of_offsets,
 )
+from megawatt.runtime.modes import is_capturing
 
 _ATTENTION_MASK = re.compile(r"create_(?!recurrent_)\w*mask")
 
@@ -73,7 +74,8 @@ class PackingPatch(ForwardPatch):
         else:
             return None
         # The stock mask waits for the GPU here too.
-        return starts.expand(rows, -1).contiguous() if torch.compiler.is_compiling() or starts.any() else None
+        may_be_packed = torch.compiler.is_compiling() or is_capturing(starts) or starts.any()
+        return starts.expand(rows, -1).contiguous() if may_be_packed else None
 
     def _has_cache(self, given: dict[str, Any]) -> bool:
         """Returns whether the call has a cache or will make one, with which its masks ignore the positions."""

@@ -70,7 +70,7 @@ def require_route(module: nn.Module) -> None:
 
 
 def is_mixer(module: nn.Module) -> bool:
-    """Returns whether the module's class, or one that it inherits from, calls one of transformers' causal convolutions."""
+    """Returns whether the module's class, or a base of it, calls one of transformers' causal convolutions."""
     return _is_mixer(type(module))  # type: ignore[arg-type]
 
 
