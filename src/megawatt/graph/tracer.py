@@ -31,7 +31,7 @@ from megawatt.runtime.refusal import Refusal
 from megawatt.runtime.replay import aten
 from megawatt.runtime.settings import ThreadSetting
 
-Result = TypeVar("Result", Tensor, tuple[Tensor, ...])
+Result = TypeVar("Result", bound=Tensor | tuple[Tensor, ...])
 
 _PLAIN = (type(None), type(...), numbers.Number, str, torch.dtype, torch.device, torch.memory_format, torch.layout)
 # They reach past PyTorch's functions, as a third-party kernel must.

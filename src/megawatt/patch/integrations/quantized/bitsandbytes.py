@@ -109,7 +109,7 @@ def _trace_gemm_4bit(
     is_free = not (torch.is_grad_enabled() or may_be_reentrant(True) or forced_backend("dequantize"))
     if is_free and tracer.sizes.wrap(x.shape[:-1].numel()) <= _MAX_LIBRARY_ROWS:
         arguments = x, bias, weight.values, (rows, cols), absmax, blocksize, quant_type, nested
-        y = tracer.leaf(_library_gemm, lambda x, *_: cast_for_matmul(_like_result(rows, x)), *arguments)
+        y: Tensor = tracer.leaf(_library_gemm, lambda x, *_: cast_for_matmul(_like_result(rows, x)), *arguments)
         tracer.unshared.add(tracer.value_of(y))
         return y
     return trace_linear(tracer, x, weight, bias)
