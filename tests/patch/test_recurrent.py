@@ -27,6 +27,7 @@ from tiny import (
 )
 
 import megawatt
+from megawatt.graph import tiling
 from megawatt.patch import floor
 from megawatt.patch.integrations.transformers.recurrent import functions
 from megawatt.runtime.replay import cache as plans
@@ -100,6 +101,46 @@ def test_a_packed_document_equals_its_lone_run(family):
     else:
         assert_equals_lone_runs(stock, ours, packed() | boundaries())
         assert "leak" not in reasons_of(ours)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("checkpoints", [False, True])
+def test_right_padding_is_dropped(family, checkpoints, rows_run):
+    stock, ours = recurrent_twins(family)
+    if checkpoints:
+        ours.gradient_checkpointing_enable()
+    assert_same_step(stock, ours, padded())
+    assert rows_run == [15] * (1 + len(ours.model.layers))
+
+
+def test_padding_is_computed_on_the_left_and_where_it_has_a_label(rows_run):
+    stock, ours = recurrent_twins()
+    assert_same_step(stock, ours, padded(LEFT))
+    assert not rows_run
+    assert "have left padding" in reasons_of(ours)
+    assert_same_step(stock, ours, padded() | {"labels": padded()["input_ids"]})
+    assert rows_run[:4] == [15, 15, 15, "padded"]
+
+
+def test_packed_rows_whose_lengths_vary_run_in_buckets(rows_run):
+    stock, ours = recurrent_twins()
+    for length in (3, 4, 5):
+        ours(tokens(1, length), use_cache=False)
+    rows_run.clear()
+    ids = tokens(2, sum(LENGTHS))
+    assert_equals_lone_runs(stock, ours, packed() | {"input_ids": ids})
+    assert rows_run[:2] == [ids.numel()] * 2
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_long_checkpointed_layer_is_tiled_after_its_recurrence(family, monkeypatch):
+    calls, run = [], tiling.TiledProgram.__call__
+    monkeypatch.setattr(tiling, "MAX_UNTILED", 1024)
+    monkeypatch.setattr(tiling.TiledProgram, "__call__", lambda *given: calls.append(1) or run(*given))
+    stock, ours = recurrent_twins(family)
+    ours.gradient_checkpointing_enable()
+    assert_same_step(stock, ours, batch(2, 9))
+    assert len(calls) >= len(ours.model.layers)
 
 
 @pytest.mark.parametrize("path", ["hooked", "small", "no kernel", "own checkpoint", "pytorchs checkpoint", "reentrant"])

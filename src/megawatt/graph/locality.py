@@ -1,4 +1,4 @@
-"""Proves that a layer's trace treats each token alone, except in attention, so that its tokens may be rearranged."""
+"""Proves that a layer's trace treats each token alone, except in attention and recurrences."""
 
 import functools
 from collections.abc import Sequence
@@ -16,6 +16,7 @@ _TOKENWISE = frozenset({
     "gelu", "item", "layer_norm", "linear", "mean", "movedim", "norm", "linalg_norm", "permute",
     "repeat_interleave", "rms_norm", "split", "split_with_sizes", "squeeze", "stack", "sum", "transpose", "unbind",
     "unsqueeze", "var", "__rsub__", "__rtruediv__", "__rdiv__", "__invert__", "bool", "masked_fill", "zeros_like",
+    "gated_rms_norm",
 })  # fmt: skip
 # Each works along one axis, which must be the last. The numbers are the positions of `dim`.
 _ALONG_AN_AXIS = {"softmax": 1, "topk": 2, "gather": 1, "scatter": 1}
@@ -30,7 +31,7 @@ class TokenAxes(NamedTuple):
     length: int
     num_sizes: int
     widest: int  # the most values of one token that any tensor holds
-    has_masks: bool  # each attention takes its mask from an argument
+    has_masks: bool  # each attention takes its mask from an argument, and each recurrence its starts
     routers: int  # how many of the outputs, the last ones, are router logits
 
     def sizes(self, given: Sequence[int], batch: int, length: int) -> list[int]:
@@ -69,7 +70,8 @@ def token_axes(program: Program, sizes: Sizes, shares_kv: bool = False, routers:
         primes.index(length),
         len(primes),
         max(x.shape.numel() // (batch * length) for x in tensors),
-        all(isinstance(node.args[4], list) for node in program.nodes if node.kind == "attention"),
+        all(isinstance(node.args[4], list) for node in program.nodes if node.kind == "attention")
+        and all(any(map(_is_starts, node.reads)) for node in program.nodes if node.kind == "recurrent"),
         routers,
     )
 
@@ -123,6 +125,8 @@ class _Axes(NamedTuple):
             return not sources or node.kind in _TOKENWISE
         if node.kind == "experts":
             return sources == list(node.args[:3]) and all(self.of(x) == 0 for x in sources)
+        if node.kind == "recurrent":
+            return all(x.shape[:2] == (self.batch, self.length) for x in sources)
         if node.kind == "attention":
             return len(sources) == len({*node.args[1:4]}) and node.args[5].get("position_bias") is None
         is_item = node.kind == "item" and any(x.is_tensor and self.is_dynamic(x) for x in node.args[0].reads)
@@ -148,6 +152,10 @@ class _Axes(NamedTuple):
 
     def _keeps_batch(self, node: Value, sources: Sequence[Value]) -> bool:
         return node.shape[0] % self.batch == 0 or all(x.shape[0] % self.batch for x in sources)
+
+
+def _is_starts(x: Value) -> bool:
+    return x.is_input and x.is_tensor and x.dtype == torch.bool
 
 
 def _is_computed_with(argument: Value) -> bool:

@@ -31,13 +31,13 @@ class Rewriter:
         program = self._program._replace(nodes=nodes, outputs=list(end.args[0]))
         return program.between(program.inputs, program.outputs).copy()
 
-    def fuse(self, outputs: Sequence[Value], function: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
-        """Replaces the outputs by one call of `function`, which returns a tuple if they are several."""
+    def fuse(self, outputs: Sequence[Value], function: Callable[..., Any], *args: Any, **kwargs: Any) -> Value:
+        """Replaces the outputs by one call of `function`, which gives a tuple if they are several, and returns it."""
         with self.graph.inserting_before(max(outputs)):
             node = self.graph.call(function, args, kwargs, outputs[0] if len(outputs) == 1 else None)
             if len(outputs) > 1 and not upstream(node.reads).isdisjoint(outputs):
                 self.graph.erase_node(node)
-                return
+                return node
             replacements = (
                 [node] if len(outputs) == 1 else [self.graph.item(node, at, x) for at, x in enumerate(outputs)]
             )
@@ -48,6 +48,7 @@ class Rewriter:
             new.note(scope=outputs[0].scope)
         node.note(is_random=any(old.is_random for old in dropped))
         self.fused.update((self.pattern, patch) for old in dropped for patch in (None, *old.scope))
+        return node
 
     def restate(self, old: Value, function: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
         """Replaces a value by one call of a PyTorch function, which later rules can match."""

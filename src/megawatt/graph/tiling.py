@@ -23,11 +23,11 @@ class _Tail(NamedTuple):
 
 
 class TiledProgram:
-    """A program that is cut after its last attention. Its backward runs each tile's forward again."""
+    """A program that is cut after its last attention or recurrence. Its backward runs each tile's forward again."""
 
     def __init__(self, program: Program, axes: TokenAxes) -> None:
         first, self._axes, self._out = program.inputs[0], axes, program.outputs[0]
-        before = upstream(node for node in program.nodes if node.kind == "attention")
+        before = upstream(node for node in program.nodes if node.kind in ("attention", "recurrent"))
         after = {x for x in program.nodes if (x.args[0] if x.kind == "item" else x) not in before}
         live = dict.fromkeys(x for node in program.nodes if node in after for x in node.reads if x not in after)
         # Whatever else the tail reads, as a seed, each tile makes anew.

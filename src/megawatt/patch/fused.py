@@ -17,7 +17,7 @@ from megawatt.graph.call import Call, DynamicSizes
 from megawatt.graph.guard import Guard
 from megawatt.graph.locality import TokenAxes, token_axes
 from megawatt.graph.rewriter import Options
-from megawatt.graph.rules import PATTERNS, fused
+from megawatt.graph.rules import PATTERNS, fused, with_tokens_in_rows
 from megawatt.graph.runner import Runner
 from megawatt.graph.sizes import Sizes
 from megawatt.graph.trace import Trace, trace
@@ -210,7 +210,7 @@ class FusedPatch(ForwardPatch):
                 elif isinstance(patch, FusedPatch):
                     is_idle = not patterns and patch.pattern in PATTERNS  # the others gain without a rule
                     patch.note_outcome("its forward has nothing that a rule knows" if is_idle else None)
-        axes = token_axes(traced.program, sizes, self.shares_kv, routers)
+        axes = token_axes(with_tokens_in_rows(traced.program), sizes, self.shares_kv, routers)
         runner = Runner(
             program, "graph" in self.patterns, self.dynamic is None, None if isinstance(axes, str) else axes
         )

@@ -1,6 +1,7 @@
 """The fusion rules. A rule looks at one node, and fuses it with its neighbours if they match its pattern."""
 
 import contextlib
+from collections.abc import Sequence
 from typing import Any
 
 from megawatt.graph.quantized import with_quantized_operands
@@ -53,8 +54,21 @@ PATTERNS = frozenset(pattern for patterns, *_ in _RULES for pattern in patterns)
 
 def fused(program: Program, options: Options) -> tuple[Program, set[tuple[str, Any]]]:
     """Returns the fused program, and each pattern that fused something with None and each patch around that."""
+    rewriter = _rewritten(program, options, _RULES)
+    return with_quantized_operands(rewriter.finished()), rewriter.fused
+
+
+def with_tokens_in_rows(program: Program) -> Program:
+    """Returns a trace without the transposes and reshapes by which a recurrent mixer hides where its tokens are."""
+    if not any(node.kind == "recurrent" for node in program.nodes):
+        return program
+    rules = [each for each in _RULES if each[2] in (recurrent.transposes, recurrent.gated_rms_norm)]
+    return _rewritten(program, Options(frozenset(["recurrent"]), has_dynamic_sizes=True), rules).finished()
+
+
+def _rewritten(program: Program, options: Options, rules: Sequence[Any]) -> Rewriter:
     rewriter = Rewriter(program, options)
-    for patterns, kinds, rule in _RULES:
+    for patterns, kinds, rule in rules:
         # The rules of convolutions take sizes as fixed.
         if options.patterns.isdisjoint(patterns) or (patterns == ("resnet",) and options.has_dynamic_sizes):
             continue
@@ -63,4 +77,4 @@ def fused(program: Program, options: Options) -> tuple[Program, set[tuple[str, A
             if node not in rewriter.erased and node.is_tensor and node.shape.numel() and is_float(node, node.reads[0]):
                 with contextlib.suppress(KeyError):  # from `bind_arguments`, for an option that the rule does not know
                     rule(rewriter, node)
-    return with_quantized_operands(rewriter.finished()), rewriter.fused
+    return rewriter

@@ -70,7 +70,7 @@ def split_convolution(rewriter: Rewriter, node: Value) -> None:
         parts.sort(key=lambda part: part.args[1])
         widths = [part.shape[-1] for part in parts]
         if sum(widths) == node.shape[-1] and all(widths):
-            rewriter.fuse(parts, _run_in_parts, *node.args, widths)
+            rewriter.fuse(parts, _run_in_parts, *node.args, widths).note(kind=node.kind)
 
 
 def transposes(rewriter: Rewriter, node: Value) -> None:
@@ -110,6 +110,7 @@ def gated_rms_norm(rewriter: Rewriter, root: Value) -> None:
     ):
         return
     z, merged = before_widening(gate.args[0]), only_user(end, "reshape")
+    merged = merged and (only_user(merged, "reshape") or merged)
     heads = x.args[0] if x.kind == "reshape" and x.args[0].shape[-1] == x.shape[-1] else x
     # The GEMM recomputes only the very tensor that the norm returns.
     if flattens := merged is not None and merged.shape == (*heads.shape[:-2], heads.shape[-2:].numel()):
@@ -120,7 +121,7 @@ def gated_rms_norm(rewriter: Rewriter, root: Value) -> None:
     dtype = dtypes.pop() if len(dtypes) == 1 else end.dtype  # under autocast, that of the GEMMs
     may_recompute = not (rewriter.options.is_hooked and is_returned(end))
     form = _GatedNormForm(eps, groups.shape[-1], norm_before_gate, gate.kind, dtype, may_recompute, flattens)
-    rewriter.fuse([end], _run_gated_norm, x, z, weight, form)
+    rewriter.fuse([end], _run_gated_norm, x, z, weight, form).note(kind="gated_rms_norm")
 
 
 def _is_in_a_mixer(node: Value) -> bool:

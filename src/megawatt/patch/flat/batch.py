@@ -22,11 +22,15 @@ active_batch = ThreadSetting["FlatBatch | None"](None)
 class FlatBatch:
     """The state of one call. A mask that can be flattened has `ranges`, of its real tokens, and `flattened(layout)`."""
 
-    def __init__(self, parts: Container[nn.Module], on_read: OnRead | None, varies: bool) -> None:
+    def __init__(self, parts: Container[nn.Module], on_read: OnRead | None, varies: bool, is_recurrent: bool) -> None:
         """`parts` are the modules that only the model's own code calls. Without `on_read`, no padding is dropped."""
         self.parts, self.on_read, self.varies = parts, on_read, varies
+        self._is_recurrent = is_recurrent
+        self.mask: Any = None  # the model's for its attention, which its recurrent layers are not given
+        self.starts: Tensor | None = None  # of the rows and of their documents, for those layers
         self.why_not: str | None = None  # the reason that some layer could not run flat
         self.met_other_mask = False  # one that cannot be flattened, which says nothing about the next batch
+        self.keeps_state = False  # its recurrent layers need their padding
         self.layout: FlatLayout | None = None
         self._ranges: Ranges | None = None
         self._flat: dict[int, tuple[Any, int, Any]] = {}  # by id: an argument, its version and its flat form
@@ -35,6 +39,13 @@ class FlatBatch:
     def takes(self, x: Tensor, others: Sequence[Any], is_small: bool) -> bool:
         """Returns whether a call on x should run flat. If it `is_small`, a shape that repeats is worth more."""
         masks = [each for each in others if hasattr(each, "flattened")]
+        if self._is_recurrent:
+            masks = masks or [self.mask] * (self.mask is not None)
+            # A bias would carry left padding into the state, and a cache needs the state of each row.
+            is_left_padded = any(start for mask in masks for start, _ in mask.ranges or ())
+            if is_left_padded or any(map(is_cache, others)):
+                self.keeps_state = True
+                return False
         if not masks:
             self.met_other_mask |= any(type(each) is Tensor and each.shape[2:] == (x.shape[1],) * 2 for each in others)
             return self._flat_form_of(x) is not None

@@ -206,6 +206,8 @@ def describe_mask(
     mask = SpanMask(spans, unpadded, empty_rows, kv_length, options["dtype"] if is_eager else torch.bool)
     if not torch.compiler.is_compiling() and q_length == kv_length:
         mask.ranges = ranges
+    if batch is not None:
+        batch.mask = mask
     # For a query that sees no key, the eager function averages all values. A sink takes all the weight instead.
     return mask.compute() if is_eager and empty_rows and not getattr(options["config"], "has_sinks", False) else mask
 

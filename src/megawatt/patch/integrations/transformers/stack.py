@@ -22,7 +22,6 @@ from megawatt.runtime.modes import checkpointing, may_be_reentrant
 _RECENT_CALLS = 8  # lengths vary if these had three shapes; a step may call the model several times on one
 _FIRST_PAUSE = 64  # calls after a layer could not run flat, or its padding was read; each pause is twice the last
 _STATES_ARE_SEEN = "a hook, an output or the user's own code sees the states between its layers"
-_IS_RECURRENT = "its recurrent layers carry a state through the padding"
 
 
 class StackPatch(ForwardPatch):
@@ -61,6 +60,8 @@ class StackPatch(ForwardPatch):
             if batch is not None and batch.why_not is not None:
                 self._note_padding(batch.why_not)
                 self._calls_not_flat = self._pause()
+            elif batch is not None and batch.keeps_state and _has_mask(kwargs):
+                self._note_padding("its recurrent layers have left padding or a cache")
             elif batch is not None and batch.met_other_mask:
                 self._note_padding("a mask has holes, is dense, or has other padding than the first")
 
@@ -83,14 +84,14 @@ class StackPatch(ForwardPatch):
             return None
         # A gradient does not pass through the hidden states that a flat layer hands to the next.
         is_seen = not layers or not is_library(type(self.module).forward)
-        reason = _STATES_ARE_SEEN if is_seen else shared_kv.why_not_flat(layers, kwargs)
-        if (reason := _IS_RECURRENT if self._is_recurrent else reason) is not None:
+        if (reason := _STATES_ARE_SEEN if is_seen else shared_kv.why_not_flat(layers, kwargs)) is not None:
             if _has_mask(kwargs):
                 self._note_padding(reason)
             return None
         self._shapes.append(first.shape[:2])
         last = (x for x in self.module.children() if not x._modules and why_not_bypassed(x) is None)
-        return FlatBatch({*layers, *last}, self._note_read if self._may_drop() else None, len(set(self._shapes)) > 2)
+        on_read, varies = self._note_read if self._may_drop() else None, len(set(self._shapes)) > 2
+        return FlatBatch({*layers, *last}, on_read, varies, self._is_recurrent)
 
     def _may_drop(self) -> bool:
         """Returns whether the hidden states can be read only before the model's call returns, or in its backward."""

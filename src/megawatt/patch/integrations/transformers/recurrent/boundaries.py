@@ -1,19 +1,27 @@
-"""The boundaries of packed documents, as `starts`: a bool [B, T] that marks each document's first token but a row's."""
+"""The boundaries of packed documents, as `starts`: a bool [B, T] that marks the first token of each."""
 
-from collections.abc import Callable, Mapping
+import inspect
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from megawatt.graph.origin import closure_of
 from megawatt.graph.tracer import active_tracer
 from megawatt.runtime.settings import ThreadSetting
 
 STARTS = "document_starts"  # the keyword by which they go from the model to its layers, mixers and functions
+BOUNDARIES = ("cu_seq_lens_q", "seq_idx")  # the keywords of transformers for the same
 LEAKS = "so packed documents leak into each other there"
 is_packed = ThreadSetting(False)  # the model that is running has handed out starts
+
+
+def keyword_for(mixers: Iterable[nn.Module]) -> str:
+    """Returns the keyword by which the starts reach some mixers."""
+    forwards = (inspect.unwrap(type(mixer).forward) for mixer in mixers)
+    return STARTS if all(inspect.getfullargspec(forward).varkw for forward in forwards) else "seq_idx"
 
 
 def starts_of_indices(documents: Tensor) -> Tensor:

@@ -5,13 +5,17 @@ import sys
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
+import torch
 from torch import Tensor, nn
 
 from megawatt.graph.call import Call
 from megawatt.graph.origin import is_library
 from megawatt.graph.tracer import Opaque, Tracer
+from megawatt.patch.flat.batch import active_batch
 from megawatt.patch.fused import FusedPatch
+from megawatt.patch.integrations.transformers.recurrent.boundaries import BOUNDARIES, keyword_for
 from megawatt.patch.integrations.transformers.recurrent.routing import is_mixer
+from megawatt.runtime.refusal import Refusal
 
 _CACHES = "transformers.cache_utils"
 _METHODS = ("update_conv_state", "update_recurrent_state")
@@ -23,6 +27,7 @@ class StatefulPatch(FusedPatch):
     def __init__(self, module: nn.Module, pattern: str) -> None:
         super().__init__(module, pattern)
         self._mixers = list(filter(is_mixer, module.modules()))
+        self.keyword = keyword_for(self._mixers)
 
     def call_of(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Call:
         call, kind = super().call_of(args, kwargs), sys.modules[_CACHES].Cache
@@ -30,6 +35,21 @@ class StatefulPatch(FusedPatch):
         if caches and all(_is_empty(cache, vars(x).get("layer_idx")) for cache in caches for x in self._mixers):
             call.begin_states()
         return call
+
+    def flat_call_of(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Call:
+        """Adds the start of each row, where a flat batch must begin the state again."""
+        batch, x, given = active_batch.value, args[0], self.starts_in(kwargs)
+        assert batch is not None
+        if given is None and any(kwargs.get(name) is not None for name in BOUNDARIES):
+            raise Refusal("its recurrent layers have other documents than its attention")
+        if batch.starts is None:
+            starts = (torch.arange(x.shape[1], device=x.device) == 0).repeat(x.shape[0], 1)
+            batch.starts = starts if given is None else starts | given
+        return self.call_of(args, kwargs | {self.keyword: batch.starts})
+
+    def starts_in(self, kwargs: dict[str, Any]) -> Tensor | None:
+        starts = kwargs.get(self.keyword)
+        return starts if starts is not None and starts.dtype == torch.bool else None
 
 
 class EmptyCache:

@@ -1,6 +1,5 @@
 """The patch of a mixer, which runs the mixer's own forward with our functions in the place of the library's."""
 
-import inspect
 import itertools
 from collections.abc import Callable
 from typing import Any
@@ -14,7 +13,7 @@ from megawatt.graph.whole_slices import WholeSlices
 from megawatt.patch.base import Findings, Patch, each_module, require_class_forward
 from megawatt.patch.flat.batch import is_cache
 from megawatt.patch.integrations.transformers.config import register
-from megawatt.patch.integrations.transformers.recurrent.boundaries import LEAKS, STARTS, is_packed
+from megawatt.patch.integrations.transformers.recurrent.boundaries import BOUNDARIES, LEAKS, is_packed
 from megawatt.patch.integrations.transformers.recurrent.cache import EmptyCache, StatefulPatch
 from megawatt.patch.integrations.transformers.recurrent.routing import is_mixer, require_route, route_of
 from megawatt.patch.stock_scope import runs_stock
@@ -32,7 +31,6 @@ class MixerPatch(StatefulPatch):
 
     def __init__(self, module: nn.Module) -> None:
         super().__init__(module, "recurrent")
-        self.takes_keywords = inspect.getfullargspec(inspect.unwrap(type(module).forward)).varkw is not None
 
     def install(self) -> None:
         super().install()
@@ -48,7 +46,7 @@ class MixerPatch(StatefulPatch):
 
     def compiled(self, *args: Any, **kwargs: Any) -> Any:
         """Runs under torch.compile. A packed call ends the graph, unless fullgraph=True forbids that."""
-        if self._starts_in(kwargs) is None or compiles_one_graph():
+        if self.starts_in(kwargs) is None or compiles_one_graph():
             return self.stock(*args, **kwargs)
         return torch.compiler.disable(self)(*args, **kwargs)
 
@@ -64,7 +62,7 @@ class MixerPatch(StatefulPatch):
     def stock(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
             return self._library_forward(*args, **kwargs)
-        x, starts = args[0] if args else next(iter(kwargs.values())), self._starts_in(kwargs)
+        x, starts = args[0] if args else next(iter(kwargs.values())), self.starts_in(kwargs)
         reason = self._why_stock_forward() if self.enabled else None
         if self.enabled and reason is None:
             reason = "a transform sees its calls" if is_transformed() else None if any(forcing()) else why_no_kernel(x)
@@ -81,17 +79,13 @@ class MixerPatch(StatefulPatch):
         return self._library_forward(*args, **kwargs)
 
     def _run(self, *args: Any, **kwargs: Any) -> Any:
-        if is_packed.value and self._starts_in(kwargs) is None:
+        if is_packed.value and self.starts_in(kwargs) is None:
             self.note_fallback(f"its layer does not pass on its keywords, {LEAKS}")
         return route_of(type(self.module).forward).forward(self.module, *args, **kwargs)
 
     def _library_forward(self, *args: Any, **kwargs: Any) -> Any:
-        ours = STARTS if self.takes_keywords or self._starts_in(kwargs) is None else "seq_idx"
+        ours = None if self.starts_in(kwargs) is None else self.keyword
         return super().stock(*args, **{name: x for name, x in kwargs.items() if name != ours})
-
-    def _starts_in(self, kwargs: dict[str, Any]) -> Tensor | None:
-        starts = kwargs.get(STARTS if self.takes_keywords else "seq_idx")
-        return starts if starts is not None and starts.dtype == torch.bool else None
 
     def _why_stock_forward(self) -> str | None:
         try:
@@ -117,7 +111,7 @@ def find(root: nn.Module) -> Findings:
 
 def _one_by_one(forward: Callable[..., Tensor], x: Tensor, starts: Tensor, args: Any, kwargs: Any) -> Tensor:
     """Runs a mixer on each document alone."""
-    kwargs = {name: each for name, each in kwargs.items() if name not in ("cu_seq_lens_q", "seq_idx")}
+    kwargs = {name: each for name, each in kwargs.items() if name not in BOUNDARIES}
 
     def run(document: Tensor) -> Tensor:
         given = (document if each is x else each for each in args)

@@ -14,8 +14,8 @@ from megawatt.graph.guard import target_of
 from megawatt.graph.origin import with_inner_code
 from megawatt.patch.base import ForwardPatch, Patch, patch_of
 from megawatt.patch.integrations.transformers.recurrent.boundaries import (
-    STARTS,
     is_packed,
+    keyword_for,
     starts_of_indices,
     starts_of_offsets,
 )
@@ -27,9 +27,9 @@ _ATTENTION_MASK = re.compile(r"create_(?!recurrent_)\w*mask")
 class PackingPatch(ForwardPatch):
     pattern = "packing"
 
-    def __init__(self, module: nn.Module, mixers: list[Any], forward: Any) -> None:
+    def __init__(self, module: nn.Module, mixers: list[nn.Module], forward: Any) -> None:
         super().__init__(module)
-        self._keyword = STARTS if all(mixer.takes_keywords for mixer in mixers) else "seq_idx"
+        self._keyword = keyword_for(mixers)
         self._parameters = list(inspect.signature(type(module).forward).parameters)[1:]
         codes = list(with_inner_code(forward.__code__))
         self._has_attention = any(_ATTENTION_MASK.fullmatch(name) for code in codes for name in code.co_names)
@@ -89,7 +89,7 @@ class PackingPatch(ForwardPatch):
 def helpers_in(root: nn.Module) -> Iterator[Patch]:
     for module in root.modules():
         layers = [child for child in module.children() if type(child) is nn.ModuleList]
-        mixers = [patch for each in layers for part in each.modules() if (patch := patch_of(part, "recurrent"))]
+        mixers = [part for each in layers for part in each.modules() if patch_of(part, "recurrent")]
         forwards = (inspect.unwrap(vars(base)["forward"]) for base in type(module).__mro__ if "forward" in vars(base))
         own = next((x for x in forwards if x.__module__.startswith("transformers.models.")), None) if mixers else None
         if own is not None and inspect.getfullargspec(own).varkw is not None:
