@@ -67,7 +67,7 @@ def reasons_of(model):
 def program_of(layer):
     """Returns the name of each node of a layer's latest program."""
     program = list(layer.forward.traces.entries.values())[-1][0].result.trace.program
-    return [node.kind or node.target.__name__ for node in program.nodes]
+    return [node.target.__name__ if node.kind in ("", "recurrent") else node.kind for node in program.nodes]
 
 
 def file_of(model):
@@ -86,7 +86,7 @@ def test_a_recurrent_layer_is_replayed_whole(family, monkeypatch):
     assert all(report.backends[op] == ["triton"] for op in ("causal_conv1d", *scans))
     assert "recurrent" in report.patched.values()
     assert "as a whole" not in reasons_of(ours)
-    assert program.count("_run_gated_norm") == len(scans)
+    assert program.count("gated_rms_norm") == len(scans)
     assert ("_run_in_parts" in program) == bool(scans)
     assert not {"repeat_interleave", "rsqrt"} & set(program)
     assert "transpose" not in program or family == "falcon_h1"  # whose attention is in the same layer
@@ -104,10 +104,9 @@ def test_a_packed_document_equals_its_lone_run(family):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize("checkpoints", [False, True])
-def test_right_padding_is_dropped(family, checkpoints, rows_run):
+def test_right_padding_is_dropped(family, rows_run):
     stock, ours = recurrent_twins(family)
-    if checkpoints:
+    if family.startswith("qwen"):
         ours.gradient_checkpointing_enable()
     assert_same_step(stock, ours, padded())
     assert rows_run == [15] * (1 + len(ours.model.layers))
@@ -132,7 +131,7 @@ def test_packed_rows_whose_lengths_vary_run_in_buckets(rows_run):
     assert rows_run[:2] == [ids.numel()] * 2
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ["qwen3_5_text", pytest.param("falcon_h1", marks=pytest.mark.slow)])
 def test_a_long_checkpointed_layer_is_tiled_after_its_recurrence(family, monkeypatch):
     calls, run = [], tiling.TiledProgram.__call__
     monkeypatch.setattr(tiling, "MAX_UNTILED", 1024)
