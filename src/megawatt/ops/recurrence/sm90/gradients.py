@@ -48,7 +48,7 @@ from megawatt.tiles.hopper.pipeline import (
     wait_empty,
     wait_ready,
 )
-from megawatt.tiles.hopper.tma import make_descriptor, tma_load
+from megawatt.tiles.hopper.tma import as_matrix, make_descriptor, tma_load
 from megawatt.tiles.hopper.wgmma import accumulator
 
 _STAGES = gl.constexpr(3)
@@ -79,49 +79,71 @@ class GradientWork(NamedTuple):
     units: gl.tensor
     heads: gl.tensor
     group: gl.tensor
+    scale: gl.tensor
+
+
+class GradientOutputs(NamedTuple):
+    q: Any  # from `by_token`
+    k: Any
+    intra_ptr: Any
+    partials_ptr: Any
+
+
+@gluon.jit
+def _fetch_step(pipe, iteration, chunk, index, head, col):
+    each, ready = pipe.buffers, stage(pipe.ready, iteration)
+    TOKENS: gl.constexpr = each.dout.desc.block_type.nbytes * (3 if len(each.dv) > 0 else 2)
+    wait_empty(pipe, iteration)
+    mbarrier.expect(ready, TOKENS + 2 * (each.states.desc.block_type.nbytes + each.gates.desc.block_type.nbytes))
+    fetch_tokens(each.dout, iteration, ready, chunk, head, col)
+    fetch_tokens(each.dv, iteration, ready, chunk, head, col)
+    fetch_tokens(each.errors, iteration, ready, chunk, head, col)
+    tma_load(each.states.desc, [index, col, 0], ready, stage(each.states.smem, iteration))
+    tma_load(each.dstates.desc, [index, col, 0], ready, stage(each.dstates.smem, iteration))
+    tma_load(each.factors.desc, [index, 0], ready, stage(each.factors.smem, iteration))
+    tma_load(each.gates.desc, [index, 0], ready, stage(each.gates.smem, iteration))
+
+
+@gluon.jit
+def _fetch_unit(pipe, iteration, chunk, unit, key_head):
+    own, ready = pipe.buffers, pipe.ready.index(0)
+    wait_empty(pipe, iteration)
+    mbarrier.expect(ready, 2 * own.q.desc.block_type.nbytes + own.norms.desc.block_type.nbytes)
+    fetch_tokens(own.q, 0, ready, chunk, key_head, 0)
+    fetch_tokens(own.k, 0, ready, chunk, key_head, 0)
+    tma_load(own.norms.desc, [unit, 0], ready, own.norms.smem.index(0))
 
 
 @gluon.jit
 def _producer(work, unit_pipe, step_pipe, HEADS: gl.constexpr, V_BLOCKS: gl.constexpr):
-    own, each = unit_pipe.buffers, step_pipe.buffers
-    TOKEN_BYTES: gl.constexpr = each.dout.desc.block_type.nbytes * (3 if len(each.dv) > 0 else 2)
-    STEP_BYTES: gl.constexpr = TOKEN_BYTES + 2 * (
-        each.states.desc.block_type.nbytes + each.gates.desc.block_type.nbytes
-    )
     unit_iter, step_iter, parts = 0, 0, work.heads // HEADS
     for unit in range(gl.program_id(0), work.units, gl.num_programs(0)):
         chunk, first_head = load_chunk(work.table_ptr, unit // parts), unit % parts * HEADS
         if chunk.start < chunk.end:
             for step in range(HEADS * V_BLOCKS):
-                head, col, ready = (
-                    first_head + step // V_BLOCKS,
-                    step % V_BLOCKS * BLOCK_V,
-                    stage(step_pipe.ready, step_iter),
-                )
-                index = unit // parts * work.heads + head
-                wait_empty(step_pipe, step_iter)
-                mbarrier.expect(ready, STEP_BYTES)
-                fetch_tokens(each.dout, step_iter, ready, chunk, head, col)
-                fetch_tokens(each.dv, step_iter, ready, chunk, head, col)
-                fetch_tokens(each.errors, step_iter, ready, chunk, head, col)
-                tma_load(each.states.desc, [index, col, 0], ready, stage(each.states.smem, step_iter))
-                tma_load(each.dstates.desc, [index, col, 0], ready, stage(each.dstates.smem, step_iter))
-                tma_load(each.factors.desc, [index, 0], ready, stage(each.factors.smem, step_iter))
-                tma_load(each.gates.desc, [index, 0], ready, stage(each.gates.smem, step_iter))
+                own, col = step // V_BLOCKS, step % V_BLOCKS * BLOCK_V
+                _fetch_step(step_pipe, step_iter, chunk, unit * HEADS + own, first_head + own, col)
                 step_iter += 1
                 if step == min(HEADS * V_BLOCKS, _STAGES) - 1:  # the last unit frees its stages before its q and k
-                    unit_ready = unit_pipe.ready.index(0)
-                    wait_empty(unit_pipe, unit_iter)
-                    mbarrier.expect(unit_ready, 2 * own.q.desc.block_type.nbytes + own.norms.desc.block_type.nbytes)
-                    fetch_tokens(own.q, 0, unit_ready, chunk, first_head // work.group, 0)
-                    fetch_tokens(own.k, 0, unit_ready, chunk, first_head // work.group, 0)
-                    tma_load(own.norms.desc, [unit, 0], unit_ready, own.norms.smem.index(0))
+                    _fetch_unit(unit_pipe, unit_iter, chunk, unit, first_head // work.group)
             unit_iter += 1
 
 
 @gluon.jit
-def _half(source, iteration, WG: gl.constexpr):
-    return tile_of(source, iteration).slice(64 * WG, 64, dim=1)
+def _settled(x):
+    """Returns x, which the compiler must have computed by here, and cannot hoist from a loop. Either would spill."""
+    return gl.inline_asm_elementwise("", "=r,0", [x], x.dtype, False, 1)
+
+
+@gluon.jit
+def _fixed(buffers, INDEX: gl.constexpr = 0):
+    """Returns a buffer whose address, and so each of its wgmma descriptors, is computed where it is used."""
+    return as_matrix(buffers.index(_settled(gl.to_tensor(INDEX))))
+
+
+@gluon.jit
+def _half(tile, WG: gl.constexpr):
+    return tile.slice(64 * WG, 64, dim=1)
 
 
 @gluon.jit
@@ -131,9 +153,13 @@ def _product(a, b):
 
 
 @gluon.jit
-def _settled(x):
-    """Returns x, which the compiler must have computed by here, and cannot hoist from a loop. Either would spill."""
-    return gl.inline_asm_elementwise("", "=r,0", [x], x.dtype, False, 1)
+def _row_dots(tile, other_smem):
+    return gl.sum(tile * other_smem.load(TILE).to(gl.float32), 1)
+
+
+@gluon.jit
+def _add_rows(total, product, factors):
+    return _settled(total + product * factors[:, None])
 
 
 @gluon.jit
@@ -150,11 +176,6 @@ def _decays(gates, iteration, MIN_LAG: gl.constexpr):
 
 
 @gluon.jit
-def _row_dots(tile, other_smem):
-    return gl.sum(tile * other_smem.load(TILE).to(gl.float32), 1)
-
-
-@gluon.jit
 def _store_vector(ptr, index, ROWS: gl.constexpr, ROW: gl.constexpr, vector):
     gl.store(ptr + (index.to(gl.int64) * ROWS + ROW) * CHUNK + gl.arange(0, CHUNK, vector.type.layout), vector)
 
@@ -168,50 +189,72 @@ def _store_half(out, chunk, head, tile, WG: gl.constexpr, K: gl.constexpr):
 
 
 @gluon.jit
+def _finish_unit(own, exchange, iteration, dq, dk, WG: gl.constexpr, DELTA_RULE: gl.constexpr, NORMALIZE: gl.constexpr):
+    """Adds what the gradients of both warpgroups' scores give to dq and dk, and takes those through the norms."""
+    dscores_smem, dots_smem = exchange.buffers
+    q, k, dqk = _half(_fixed(own.q.smem), WG), _half(_fixed(own.k.smem), WG), _fixed(dscores_smem)
+    mark_ready(exchange, iteration)
+    wait_ready(exchange, iteration)
+    # Each wgmma is [CHUNK, CHUNK] @ [CHUNK, 64] -> [CHUNK, 64].
+    dq, dk = warpgroup_mma(dqk.permute((1, 0)), k, dq), warpgroup_mma(dqk, q, dk)
+    if DELTA_RULE:
+        dkk = _fixed(dscores_smem, 1)
+        dk = warpgroup_mma(dkk.permute((1, 0)), k, warpgroup_mma(dkk, k, dk))
+    if NORMALIZE:
+        dots_smem.index(WG).store(_row_dots(dq, q))
+        dots_smem.index(2 + WG).store(_row_dots(dk, k))
+    barrier()
+    mark_empty(exchange, iteration)
+    wait_empty(exchange, iteration + 1)  # the other warpgroup has read the scores' gradients, and stored its dots
+    if NORMALIZE:
+        q_norms, k_norms = by_row(own.norms, 0, Q_NORM), by_row(own.norms, 0, K_NORM)
+        along = (dots_smem.index(0).load(_BY_ROW) + dots_smem.index(1).load(_BY_ROW)) * q_norms * q_norms
+        dq -= q.load(TILE).to(gl.float32) * along[:, None]
+        along = (dots_smem.index(2).load(_BY_ROW) + dots_smem.index(3).load(_BY_ROW)) * k_norms * k_norms
+        dk -= k.load(TILE).to(gl.float32) * along[:, None]
+        barrier()  # before q and k are released
+    return dq, dk
+
+
+@gluon.jit
 def _consumer(
-    work, unit_pipe, step_pipe, exchange, outputs, dskips_ptr, scale,
+    work, pipelines, out, dskips_ptr,
     WG: gl.constexpr, HEADS: gl.constexpr, V_BLOCKS: gl.constexpr, K: gl.constexpr, NORMALIZE: gl.constexpr,
 ):  # fmt: skip
-    own, each = unit_pipe.buffers, step_pipe.buffers
-    dscores_smem, dots_smem = exchange.buffers
-    dq_out, dk_out, intra_ptr, partials_ptr = outputs
+    unit_pipe, step_pipe, exchange = pipelines
+    own, each, dscores_smem = unit_pipe.buffers, step_pipe.buffers, exchange.buffers[0]
     DTYPE: gl.constexpr = dscores_smem.dtype
     DELTA_RULE: gl.constexpr = len(each.dv) > 0
     HAS_READER: gl.constexpr = WG == 0 or DELTA_RULE
-    q, k, own_smem = _half(own.q, 0, WG), _half(own.k, 0, WG), dscores_smem.index(WG)
     unit_iter, step_iter, parts = 0, 0, work.heads // HEADS
     for unit in range(gl.program_id(0), work.units, gl.num_programs(0)):
         chunk = load_chunk(work.table_ptr, unit // parts)
         if chunk.start < chunk.end:
-            if HAS_READER:
-                own_smem.store(gl.where(_lags() <= 0, 1.0, 0.0).to(DTYPE))  # it sums a row from each column on
+            if HAS_READER:  # a product with this matrix sums a row from each column on
+                _fixed(dscores_smem, WG).store(gl.where(_lags() <= 0, 1.0, 0.0).to(DTYPE))
                 fence_async_shared()
                 barrier()
             wait_ready(unit_pipe, unit_iter)
-            k_norms, dq, dk, dscores = by_row(own.norms, 0, K_NORM), accumulator(64), accumulator(64), accumulator(64)
+            dq, dk, dscores = accumulator(64), accumulator(64), accumulator(64)
 
             for index in range(unit * HEADS, (unit + 1) * HEADS):
                 from_start = gl.zeros([CHUNK], gl.float32, _BY_ROW)
                 to_end, whole, dweights = from_start, from_start, accumulator(64)
                 for block in range(V_BLOCKS):
+                    q, k = _half(_fixed(own.q.smem), WG), _half(_fixed(own.k.smem), WG)
+                    state = _half(tile_of(each.states, step_iter), WG)
+                    dstate, errors = _half(tile_of(each.dstates, step_iter), WG), tile_of(each.errors, step_iter)
                     wait_ready(step_pipe, step_iter)
-                    errors, state = tile_of(each.errors, step_iter), _half(each.states, step_iter, WG)
-                    dstate, factors = _half(each.dstates, step_iter, WG), by_row(each.factors, step_iter, QUERY)
                     whole += _row_dots(state.load(TILE).to(gl.float32), dstate)
                     read = _product(tile_of(each.dout, step_iter), state)
-                    dq, from_start = _settled(dq + read * factors[:, None]), from_start + _row_dots(read, q) * factors
+                    factors = by_row(each.factors, step_iter, QUERY)
+                    dq, from_start = _add_rows(dq, read, factors), from_start + _row_dots(read, q) * factors
                     if DELTA_RULE:
-                        read, factors = (
-                            _product(tile_of(each.dv, step_iter), state),
-                            by_row(each.factors, step_iter, KEY),
-                        )
-                        dk, from_start = (
-                            _settled(dk + read * factors[:, None]),
-                            from_start + _row_dots(read, k) * factors,
-                        )
-                    written = _product(errors, dstate)
-                    dk = _settled(dk + written * by_row(each.factors, step_iter, WRITE)[:, None])
-                    to_end += _row_dots(written, k)
+                        read = _product(tile_of(each.dv, step_iter), state)
+                        factors = by_row(each.factors, step_iter, KEY)
+                        dk, from_start = _add_rows(dk, read, factors), from_start + _row_dots(read, k) * factors
+                    written, factors = _product(errors, dstate), by_row(each.factors, step_iter, WRITE)
+                    dk, to_end = _add_rows(dk, written, factors), to_end + _row_dots(written, k)
                     if HAS_READER:
                         grads = tile_of(each.dv if WG else each.dout, step_iter).permute((1, 0))
                         dweights = warpgroup_mma(errors, grads, dweights)
@@ -219,53 +262,36 @@ def _consumer(
                         barrier()
                         mark_empty(step_pipe, step_iter)
                     step_iter += 1
+
+                k_norms = by_row(own.norms, 0, K_NORM)
+                _store_vector(out.partials_ptr, 2 * index + WG, PARTIAL_ROWS, FROM_START, from_start)
+                _store_vector(out.partials_ptr, 2 * index + WG, PARTIAL_ROWS, TO_END, to_end * k_norms)
+                _store_vector(out.partials_ptr, 2 * index + WG, PARTIAL_ROWS, WHOLE, whole)
                 if HAS_READER:
                     if WG == 0 and dskips_ptr is not None:
                         gl.store(dskips_ptr + index, gl.sum(gl.sum(gl.where(_lags() == 0, dweights, 0.0), 1), 0))
                     dweights *= _decays(each.gates, step_iter - 1, WG) * by_col(own.norms, 0, K_NORM if WG else Q_NORM)
-                    row_factors = k_norms * (-1.0 if WG else scale)
-                    weighted = (row_factors * by_row(each.gates, step_iter - 1, BETA))[:, None]
+                    row_factors = k_norms * (-1.0 if WG else work.scale)
+                    weighted = row_factors * by_row(each.gates, step_iter - 1, BETA)
                 barrier()
                 mark_empty(step_pipe, step_iter - 1)
-                _store_vector(partials_ptr, 2 * index + WG, PARTIAL_ROWS, FROM_START, from_start)
-                _store_vector(partials_ptr, 2 * index + WG, PARTIAL_ROWS, TO_END, to_end * k_norms)
-                _store_vector(partials_ptr, 2 * index + WG, PARTIAL_ROWS, WHOLE, whole)
                 if HAS_READER:
-                    dscores, part = _settled(dscores + dweights * weighted), index * (2 if DELTA_RULE else 1) + WG
+                    dscores, part = _add_rows(dscores, dweights, weighted), index * (2 if DELTA_RULE else 1) + WG
                     # Keeping the scores for all the heads would spill.
-                    terms = dweights * _product(tile_of(own.k, 0), tile_of(own.k if WG else own.q, 0).permute((1, 0)))
-                    _store_vector(intra_ptr, part, INTRA_ROWS, DBETA, gl.sum(terms, 1) * row_factors)
-                    read_later = _product(to_operand(terms * weighted, DTYPE, CHUNK), own_smem)
-                    _store_vector(intra_ptr, part, INTRA_ROWS, DG, gl.sum(gl.where(_lags() > 0, read_later, 0.0), 0))
+                    readers = _fixed(own.k.smem if WG else own.q.smem).permute((1, 0))
+                    terms = dweights * _product(_fixed(own.k.smem), readers)
+                    _store_vector(out.intra_ptr, part, INTRA_ROWS, DBETA, gl.sum(terms, 1) * row_factors)
+                    later = _product(to_operand(terms * weighted[:, None], DTYPE, CHUNK), _fixed(dscores_smem, WG))
+                    _store_vector(out.intra_ptr, part, INTRA_ROWS, DG, gl.sum(gl.where(_lags() > 0, later, 0.0), 0))
 
             if HAS_READER:
                 barrier()  # the last wgmma has read this buffer
-                own_smem.store(dscores.to(DTYPE))
+                _fixed(dscores_smem, WG).store(dscores.to(DTYPE))
                 fence_async_shared()
-            mark_ready(exchange, unit_iter)
-            wait_ready(exchange, unit_iter)
-            # Each wgmma is [CHUNK, CHUNK] @ [CHUNK, 64] -> [CHUNK, 64].
-            dq = warpgroup_mma(dscores_smem.index(0).permute((1, 0)), k, dq)
-            dk = warpgroup_mma(dscores_smem.index(0), q, dk)
-            if DELTA_RULE:
-                dk = warpgroup_mma(dscores_smem.index(1), k, dk)
-                dk = warpgroup_mma(dscores_smem.index(1).permute((1, 0)), k, dk)
-            if NORMALIZE:
-                dots_smem.index(WG).store(_row_dots(dq, q))
-                dots_smem.index(2 + WG).store(_row_dots(dk, k))
-            barrier()
-            mark_empty(exchange, unit_iter)
-            wait_empty(exchange, unit_iter + 1)  # the other warpgroup has read the gradients of the scores
-            if NORMALIZE:
-                q_norms = by_row(own.norms, 0, Q_NORM)
-                along = (dots_smem.index(0).load(_BY_ROW) + dots_smem.index(1).load(_BY_ROW)) * q_norms * q_norms
-                dq -= q.load(TILE).to(gl.float32) * along[:, None]
-                along = (dots_smem.index(2).load(_BY_ROW) + dots_smem.index(3).load(_BY_ROW)) * k_norms * k_norms
-                dk -= k.load(TILE).to(gl.float32) * along[:, None]
-                barrier()
+            dq, dk = _finish_unit(own, exchange, unit_iter, dq, dk, WG, DELTA_RULE, NORMALIZE)
             mark_empty(unit_pipe, unit_iter)
-            _store_half(dq_out, chunk, unit % parts, dq, WG, K)
-            _store_half(dk_out, chunk, unit % parts, dk, WG, K)
+            _store_half(out.q, chunk, unit % parts, dq, WG, K)
+            _store_half(out.k, chunk, unit % parts, dk, WG, K)
             unit_iter += 1
 
 
@@ -276,7 +302,7 @@ def chunk_gradients_sm90_kernel(
     norms_desc, factors_desc, gates_desc, scale, units, heads, group,
     HEADS: gl.constexpr, K: gl.constexpr, V: gl.constexpr, NORMALIZE: gl.constexpr,
 ):  # fmt: skip
-    """Persistent and warp-specialised, and bound by reading the states. One producer warp streams them by TMA.
+    """Persistent and warp-specialised. One producer warp streams the states and the tokens' tiles by TMA.
 
     Each of two consumer warpgroups keeps half of the columns of dq and dk in registers. The first also sums the
     gradient of k qᵀ over the unit's heads, and under the delta rule the second that of k kᵀ. They exchange those
@@ -297,26 +323,14 @@ def chunk_gradients_sm90_kernel(
         gl.allocate_shared_memory(q_desc.dtype, [2, CHUNK, CHUNK], gl.NVMMASharedLayout(128, 16, 2)),
         gl.allocate_shared_memory(gl.float32, [4, CHUNK], UNSWIZZLED),
     )
-    unit_pipe, step_pipe, exchange = (
-        make_pipeline(own, 1, 1, 2),
-        make_pipeline(each, _STAGES, 1, 2),
-        make_pipeline(exchanged, 1, 2, 2),
-    )
-    work, out, scale = (
-        GradientWork(table_ptr, units, heads, group),
-        (dq, dk, intra_ptr, partials_ptr),
-        scale.to(gl.float32),
-    )
+    unit_pipe, step_pipe = make_pipeline(own, 1, 1, 2), make_pipeline(each, _STAGES, 1, 2)
+    pipelines = unit_pipe, step_pipe, make_pipeline(exchanged, 1, 2, 2)
+    work = GradientWork(table_ptr, units, heads, group, scale.to(gl.float32))
+    out = GradientOutputs(dq, dk, intra_ptr, partials_ptr)
     gl.warp_specialize(
         [
-            (
-                _consumer,
-                (work, unit_pipe, step_pipe, exchange, out, dskips_ptr, scale, 0, HEADS, V_BLOCKS, K, NORMALIZE),
-            ),
-            (
-                _consumer,
-                (work, unit_pipe, step_pipe, exchange, out, dskips_ptr, scale, 1, HEADS, V_BLOCKS, K, NORMALIZE),
-            ),
+            (_consumer, (work, pipelines, out, dskips_ptr, 0, HEADS, V_BLOCKS, K, NORMALIZE)),
+            (_consumer, (work, pipelines, out, dskips_ptr, 1, HEADS, V_BLOCKS, K, NORMALIZE)),
             (_producer, (work, unit_pipe, step_pipe, HEADS, V_BLOCKS)),
         ],
         [4, 1],

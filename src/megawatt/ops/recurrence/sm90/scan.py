@@ -77,9 +77,10 @@ def _producer(inputs, pipeline, position, HEADS: gl.constexpr, REVERSE: gl.const
 
 @gluon.jit
 def _consumer(
-    inputs, pipeline, position, out, states, initial_ptr, final_ptr,
+    inputs, pipeline, position, stores, initial_ptr, final_ptr,
     WG: gl.constexpr, HEADS: gl.constexpr, REVERSE: gl.constexpr, K: gl.constexpr, V: gl.constexpr, WIDTH: gl.constexpr,
 ):  # fmt: skip
+    out, states = stores
     DTYPE: gl.constexpr = inputs.k.smem.dtype
     BLOCK_K: gl.constexpr = inputs.k.smem.shape[-1]
     WARPGROUPS: gl.constexpr = inputs.v.smem.shape[0] // inputs.k.smem.shape[0]
@@ -191,15 +192,12 @@ def chunk_scan_sm90_kernel(
         buffered(scores_desc, heads, STAGES * HEADS),
         buffered(inverses_desc, heads, STAGES * HEADS),
     )
-    out, states = buffered(out_desc, out_per_batch, WARPGROUPS), buffered(states_desc, heads, WARPGROUPS)
+    stores = buffered(out_desc, out_per_batch, WARPGROUPS), buffered(states_desc, heads, WARPGROUPS)
     pipeline = make_pipeline((), STAGES, 1, WARPGROUPS)
     if WARPGROUPS == 1:
         gl.warp_specialize(
             [
-                (
-                    _consumer,
-                    (inputs, pipeline, at, out, states, initial_ptr, final_ptr, 0, HEADS, REVERSE, K, V, WIDTH),
-                ),
+                (_consumer, (inputs, pipeline, at, stores, initial_ptr, final_ptr, 0, HEADS, REVERSE, K, V, WIDTH)),
                 (_producer, (inputs, pipeline, at, HEADS, REVERSE, BYTES)),
             ],
             [1],
@@ -208,14 +206,8 @@ def chunk_scan_sm90_kernel(
     else:
         gl.warp_specialize(
             [
-                (
-                    _consumer,
-                    (inputs, pipeline, at, out, states, initial_ptr, final_ptr, 0, HEADS, REVERSE, K, V, WIDTH),
-                ),
-                (
-                    _consumer,
-                    (inputs, pipeline, at, out, states, initial_ptr, final_ptr, 1, HEADS, REVERSE, K, V, WIDTH),
-                ),
+                (_consumer, (inputs, pipeline, at, stores, initial_ptr, final_ptr, 0, HEADS, REVERSE, K, V, WIDTH)),
+                (_consumer, (inputs, pipeline, at, stores, initial_ptr, final_ptr, 1, HEADS, REVERSE, K, V, WIDTH)),
                 (_producer, (inputs, pipeline, at, HEADS, REVERSE, BYTES)),
             ],
             [4, 1],
