@@ -277,12 +277,24 @@ def test_under_autocast_it_is_as_accurate_as_stock(family):
 
 
 @pytest.mark.slow
-def test_under_torch_compile_documents_stay_apart():
+@pytest.mark.parametrize("family", MAIN)
+def test_in_one_compiled_graph_documents_stay_apart(family):
+    stock, ours = recurrent_twins(family)
+    assert_equals_lone_runs(stock, torch.compile(ours, backend="eager", fullgraph=True), packed())
+
+
+@pytest.mark.slow
+@torch.no_grad()
+def test_a_compiled_mixer_follows_a_rebound_function_and_can_be_copied(monkeypatch):
+    torch.compiler.reset()
     stock, ours = recurrent_twins(**ONE_LAYER)
-    assert_equals_lone_runs(stock, torch.compile(ours, backend="eager"), packed())
-    with torch.no_grad():
-        whole = torch.compile(ours, backend="eager", fullgraph=True)
-        assert_near(whole(tokens(1, 3)).logits, stock(tokens(1, 3)).logits)
+    whole, ids = torch.compile(ours, backend="eager", fullgraph=True), tokens(1, 3)
+    for _ in range(3):
+        assert_near(whole(ids).logits, stock(ids).logits)
+    monkeypatch.setattr(file_of(ours), "apply_mask_to_padding_states", lambda x, _: -x)
+    assert_near(whole(ids).logits, stock(ids).logits)
+    monkeypatch.undo()
+    assert_near(pickle.loads(pickle.dumps(ours))(ids).logits, stock(ids).logits)
 
 
 @pytest.mark.usefixtures("triton_forced")

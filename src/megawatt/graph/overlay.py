@@ -19,16 +19,20 @@ class _Overlay(dict[str, Any], Proxy):
         return self.target[name]
 
 
-def with_globals(function: Any, replacements: Mapping[str, Any]) -> Callable[..., Any] | None:
-    """Returns the function, within its decorators, with other globals. It is None if a decorator hides it."""
+def with_globals(function: Any, replacements: Mapping[str, Any], copies: bool = False) -> Callable[..., Any] | None:
+    """Returns the function, within its decorators, with other globals. It is None if a decorator hides it.
+
+    With `copies`, the rest are those of now, in a plain dict. Dynamo needs that, and would go by its `__name__`.
+    """
     if type(function) is not types.FunctionType:
         return None
     scope, cells = function.__globals__, function.__closure__
     if (inner := getattr(function, "__wrapped__", None)) is None:
-        scope = _Overlay(scope, replacements)
+        unnamed = {name: value for name, value in scope.items() if name != "__name__"}
+        scope = {**unnamed, **replacements} if copies else _Overlay(scope, replacements)
     else:
         holds = [cell == types.CellType(inner) for cell in cells or ()]
-        if not any(holds) or (new := with_globals(inner, replacements)) is None:
+        if not any(holds) or (new := with_globals(inner, replacements, copies)) is None:
             return None
         cells = tuple(types.CellType(new) if found else cell for cell, found in zip(cells or (), holds, strict=True))
     result = types.FunctionType(function.__code__, scope, function.__name__, function.__defaults__, cells)

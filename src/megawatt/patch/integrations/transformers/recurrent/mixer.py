@@ -1,6 +1,7 @@
 """The patch of a mixer, which runs the mixer's own forward with our functions in the place of the library's."""
 
 import itertools
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -15,12 +16,16 @@ from megawatt.patch.flat.batch import is_cache
 from megawatt.patch.integrations.transformers.config import register
 from megawatt.patch.integrations.transformers.recurrent.boundaries import BOUNDARIES, LEAKS, is_packed
 from megawatt.patch.integrations.transformers.recurrent.cache import EmptyCache, StatefulPatch
-from megawatt.patch.integrations.transformers.recurrent.routing import is_mixer, require_route, route_of
+from megawatt.patch.integrations.transformers.recurrent.routing import (
+    is_mixer,
+    require_route,
+    route_for_dynamo,
+    route_of,
+)
 from megawatt.patch.stock_scope import runs_stock
 from megawatt.runtime.device import why_no_kernel
 from megawatt.runtime.forcing import forcing
 from megawatt.runtime.modes import is_transformed
-from megawatt.runtime.private import compiles_one_graph
 from megawatt.runtime.refusal import Refusal
 
 
@@ -45,10 +50,14 @@ class MixerPatch(StatefulPatch):
             return self.stock(*args, **kwargs)
 
     def compiled(self, *args: Any, **kwargs: Any) -> Any:
-        """Runs under torch.compile. A packed call ends the graph, unless fullgraph=True forbids that."""
-        if self.starts_in(kwargs) is None or compiles_one_graph():
+        """Runs under torch.compile, with our convolution and recurrence as custom ops."""
+        x = args[0] if args else next(iter(kwargs.values()))
+        gains = self.starts_in(kwargs) is not None or why_no_kernel(x) is None
+        if not gains or (route := route_for_dynamo(type(self.module))) is None:
             return self.stock(*args, **kwargs)
-        return torch.compiler.disable(self)(*args, **kwargs)
+        for file, name in route.functions:
+            callable(getattr(sys.modules[file], name))  # so that Dynamo guards it, and compiles again if it is rebound
+        return route.forward(self.module, *args, **kwargs)
 
     def traced(self, tracer: Tracer, args: Any, kwargs: Any) -> Any:
         def seen(x: Any) -> Any:

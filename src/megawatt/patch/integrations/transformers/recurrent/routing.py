@@ -11,17 +11,21 @@ from torch import nn
 from megawatt.graph.origin import Stock, closure_of, is_library, with_inner_code
 from megawatt.graph.overlay import with_globals
 from megawatt.patch.integrations.transformers.recurrent.functions import OURS, SCANS
+from megawatt.runtime.private import constant_under_compile
 from megawatt.runtime.refusal import Refusal
 
 _CONVOLUTION = "causal_conv1d_fn"
 _DISPATCHER = "use_kernel_func_from_hub_with_fallback"  # transformers' decorator of a function that has a kernel
 _OF_A_SCAN = frozenset({"A_log", "dt_bias"})
+_COPIED_ROUTES = types.SimpleNamespace()
 
 
 class Route:
     """A mixer's forward with our functions among its globals, and among those of the helpers through which it calls."""
 
-    def __init__(self, forward: Callable[..., Any]) -> None:
+    def __init__(self, forward: Callable[..., Any], copies: bool = False) -> None:
+        self._copies = copies  # as `with_globals` takes it
+        self.functions: list[tuple[str, str]] = []  # the globals that it may call, by module and name
         self._stock: list[Stock] = []
         self._helpers: list[tuple[dict[str, Any], str, Any]] = []
         self.names: set[str] = set()  # of the functions that are replaced
@@ -39,6 +43,8 @@ class Route:
         replacements: dict[str, Any] = {}
         for scope, name in _globals_of(function):
             named = _function_of(scope[name])
+            if type(scope[name]) is types.FunctionType:
+                self.functions.append((scope["__name__"], name))
             if name in OURS:
                 self.names.add(name)
                 self._stock.append(Stock(name, functools.partial(_read, scope, name)))
@@ -52,7 +58,7 @@ class Route:
                 raise Refusal(f"{name} has been rebound")
             elif _is_helper(name):
                 self._routed(named)  # which refuses a kernel that we lack
-        if (routed := with_globals(function, replacements)) is None:
+        if (routed := with_globals(function, replacements, self._copies)) is None:
             raise Refusal("its forward has a decorator that hides it")
         return routed
 
@@ -72,6 +78,23 @@ def require_route(module: nn.Module) -> None:
 def is_mixer(module: nn.Module) -> bool:
     """Returns whether the module's class, or a base of it, calls one of transformers' causal convolutions."""
     return _is_mixer(type(module))  # type: ignore[arg-type]
+
+
+def route_for_dynamo(kind: type) -> Route | None:
+    """Returns a route that Dynamo can inline, unless the stock code must run."""
+    name = _copy_route(kind)
+    return None if name is None else getattr(_COPIED_ROUTES, name)
+
+
+@constant_under_compile
+def _copy_route(kind: Any) -> str | None:
+    """Runs as Dynamo traces, which lets it return only a constant. So it returns the name of a new attribute."""
+    try:
+        route = Route(kind.forward, copies=True)
+    except Refusal:
+        return None
+    setattr(_COPIED_ROUTES, name := f"route_{id(route)}", route)
+    return name if _CONVOLUTION in route.names else None
 
 
 route_of = functools.lru_cache(64)(Route)
