@@ -85,7 +85,7 @@ def test_builds_for_each_target(name, arch):
         gemms = [b for b in builds if b.name in ("gemm_kernel", "narrow_mlp_forward_kernel")]
         assert gemms
         assert all(MMA_INSTRUCTION.get(arch, "HMMA") in b.assembly for b in gemms)
-    elif arch == "sm_90" and name != "group_norm":
+    elif arch == "sm_90" and name not in ("group_norm", "causal_conv1d"):  # which have tests of their own
         assert all(b.spilled_bytes == 0 and re.search(r"LDG\S*\.128", b.assembly) for b in builds)
 
 
