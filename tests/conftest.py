@@ -33,7 +33,14 @@ def pytest_collection_modifyitems(config, items):
     items[:] = [item for item in items if item in kept]
 
 
-def pytest_collection_finish():
+def pytest_collection_finish(session):
+    from megawatt.runtime.threads import why_thread_unsafe
+
+    if (reason := why_thread_unsafe()) is not None:  # or every test of a CUDA graph would fail, far from the cause
+        message = f"{reason}; is pytest-xdist installed outside site-packages?"
+        session.config.hook.pytest_collectreport(
+            report=pytest.CollectReport("tests/conftest.py", "failed", message, [])
+        )
     if INTERPRETING:
         import interpreter_caches
 

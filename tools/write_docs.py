@@ -21,6 +21,7 @@ from megawatt.ops.spec import all_specs
 ROOT = Path(__file__).resolve().parent.parent
 RUN = Results.load(ROOT / "benchmarks" / "h200.json")
 TABLES = RUN.tables
+RECURRENT = Results.load(ROOT / "benchmarks" / "recurrent.json").tables
 SCOREBOARD = ROOT / "docs" / "scoreboard.svg"
 DENSE_SHAPES = 6  # the first of attention's benchmarks
 DECODING = (*decoding.JOBS, "first-call")
@@ -34,8 +35,8 @@ def grid(columns: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in (columns, ["---"] * len(columns), *rows))
 
 
-def fastest_peer(table: Table) -> Row:
-    return min((row for row in table.rows if row.role == "peer" and row.ms), key=lambda row: row.ms)
+def fastest_peer(table: Table) -> Row | None:
+    return min((row for row in table.rows if row.role == "peer" and row.ms), key=lambda row: row.ms, default=None)
 
 
 def named(table: Table, contender: str) -> Row | None:
@@ -140,18 +141,22 @@ def experts() -> str:
     return tables_in("experts.json")
 
 
+def recurrent() -> str:
+    return "\n\n".join(in_full(table) for table in RECURRENT if table.name in WORKLOADS)
+
+
 def op_tables() -> str:
     sections = []
     for name in all_specs():
         rows = []
-        for table in tables_of([name]):
+        for table in (table for table in (*TABLES, *RECURRENT) if table.name == name):
             peer, yardstick = fastest_peer(table), next((row for row in table.rows if row.role == "yardstick"), None)
             for row in table.rows:
                 if row.role == "ours" or (row.role == "vendor" and "default" in row.note):
                     _, ms, ratio, share, host_ms, gib, joules, note = table.cells(row)
                     mark = f"{yardstick.ms / row.ms:.0%}" if yardstick else ""
                     backend = row.contender.removeprefix("megawatt, ")
-                    best = f"{peer.contender}, {peer.ms:.3g}"
+                    best = f"{peer.contender}, {peer.ms:.3g}" if peer else ""
                     rows.append(
                         [table.shape, table.mode, backend, ms, best, ratio, share, mark, host_ms, gib, joules, note]
                     )
@@ -200,7 +205,7 @@ def op_reference() -> str:
 PARTS = {
     part.__name__: part
     for part in (
-        machine, headlines, workloads, finetuning, experts, beside_stock, decoding_tables, op_tables,
+        machine, headlines, workloads, finetuning, experts, recurrent, beside_stock, decoding_tables, op_tables,
         attention_means, op_reference, families,
     )
 }  # fmt: skip

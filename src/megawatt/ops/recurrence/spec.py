@@ -50,13 +50,13 @@ def delta_case(
 
 def ssd_case(
     name: str, shape: tuple[int, int, int, int], state_width: int = 128, head_width: int = 64, *,
-    lengths: Sequence[int] = (), states: bool = False, starts: float = 0.0, skip: bool = False,
+    lengths: Sequence[int] = (), states: bool = False, starts: float = 0.0, skip: bool = False, learns_a: bool = True,
 ) -> Case:  # fmt: skip
     batch, length, groups, heads = shape
     tensors: dict[str, RandomTensor] = {
         "x": normal(batch, length, heads, head_width),
         "dt": normal(batch, length, heads, mean=-1).then(F.softplus),
-        "a": normal(heads, dtype=torch.float32).then(lambda x: -2 * x.sigmoid() * _rates(heads, x)),
+        "a": normal(heads, learned=learns_a, dtype=torch.float32).then(lambda x: -2 * x.sigmoid() * _rates(heads, x)),
         **dict.fromkeys("bc", normal(batch, length, groups, state_width, std=state_width**-0.25)),
         **({"d": normal(heads)} if skip else {}),
     }
@@ -142,7 +142,7 @@ SPECS = [
         op.ssd,
         reference.ssd,
         samples=[
-            ssd_case("", (2, 5, 1, 1), 16, 24),
+            ssd_case("", (2, 5, 1, 1), 16, 24, learns_a=False),  # one number's error cannot be judged by another's
             ssd_case("packed", (1, 150, 2, 4), 16, 24, lengths=(65, 0, 1, 80), states=True, skip=True),
             ssd_case("documents", (1, 70, 1, 18), 13, 9, starts=0.05),
         ],

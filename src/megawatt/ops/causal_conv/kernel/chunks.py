@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from megawatt.runtime.arithmetic import ceil_div, next_power_of_two
-from megawatt.runtime.device import device_info
+from megawatt.runtime.device import INTERPRETER, device_info
 
 
 class ConvTile(NamedTuple):
@@ -26,6 +26,8 @@ class ConvTiles(NamedTuple):
 
 # Measured on an H100, at 6,144 and 8,192 channels.
 TILES = ConvTiles(forward=ConvTile(32, 8, 4, 8, 1), backward=ConvTile(128, 8, 4, 4, 3))
+# Fewer warps for each SM keep too few loads in flight, so a small input takes shorter chunks.
+_MIN_WARPS, _SHORT_CHUNK = 16, 32
 
 
 class Chunk(NamedTuple):
@@ -89,17 +91,20 @@ class ChunkSchedule(NamedTuple):
 
 def schedule(x: Tensor, taps: int, cu_seqlens: Tensor | None, tile: ConvTile) -> ChunkSchedule:
     batch, n_tokens, n_cols = x.shape
+    taps, device = int(taps), device_info(x)
+    per_thread = max(tile.thread_bytes // x.itemsize // next_power_of_two(ceil_div(taps, 4)), 1)  # taps take registers
+    cols = 32 * tile.warps * per_thread
+    warps = batch * ceil_div(n_tokens, tile.tokens) * ceil_div(n_cols, cols) * tile.warps
+    if isinstance(warps, int) and warps < _MIN_WARPS * device.sm_count and device != INTERPRETER:
+        tile = tile._replace(tokens=min(tile.tokens, _SHORT_CHUNK))
     if cu_seqlens is None:
         sequences, chunks = batch, batch * torch.sym_max(ceil_div(n_tokens, tile.tokens), 1)
     else:
         sequences, cu_seqlens = cu_seqlens.shape[0] - 1, cu_seqlens.contiguous()
         chunks = n_tokens // tile.tokens + sequences + 2
-    taps = int(taps)
-    per_thread = max(tile.thread_bytes // x.itemsize // next_power_of_two(ceil_div(taps, 4)), 1)  # taps take registers
-    cols = 32 * tile.warps * per_thread
     constants = {
         "TAPS": taps, "TOKENS": tile.tokens, "COLS": cols, "UNROLL": tile.unroll, "num_warps": tile.warps,
-        "STAGES": tile.stages if device_info(x).capability else 1,
+        "STAGES": tile.stages if device.capability else 1,
         "enable_fp_fusion": False,  # or the masked and the unmasked iterations might round differently
     }  # fmt: skip
     if cu_seqlens is not None:
