@@ -28,8 +28,10 @@ def with_globals(function: Any, replacements: Mapping[str, Any], copies: bool = 
         return None
     scope, cells = function.__globals__, function.__closure__
     if (inner := getattr(function, "__wrapped__", None)) is None:
-        unnamed = {name: value for name, value in scope.items() if name != "__name__"}
-        scope = {**unnamed, **replacements} if copies else _Overlay(scope, replacements)
+        if copies:
+            scope = {name: value for name, value in scope.items() if name != "__name__"} | dict(replacements)
+        else:
+            scope = _Overlay(scope, replacements)
     else:
         holds = [cell == types.CellType(inner) for cell in cells or ()]
         if not any(holds) or (new := with_globals(inner, replacements, copies)) is None:

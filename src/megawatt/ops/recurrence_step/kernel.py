@@ -4,11 +4,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from megawatt.ops.recurrence_step import reference
+from megawatt.ops.recurrence.options import NORM_EPS
 from megawatt.runtime.arithmetic import ceil_div, clamp, next_power_of_two
 from megawatt.runtime.launch import launch
 
-_L2_EPS = tl.constexpr(reference.L2_EPS)
+_L2_EPS = tl.constexpr(NORM_EPS)
 _TILE_ELEMENTS = 4096  # not timed
 
 

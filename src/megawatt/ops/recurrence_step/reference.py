@@ -1,11 +1,9 @@
 """One token of each recurrence in plain PyTorch. Sums stand in for matmuls, which autocast and TF32 would round."""
 
-import torch
 from torch import Tensor
 
 from megawatt.ops.precision import upcast
-
-L2_EPS = 1e-6
+from megawatt.ops.recurrence.reference import l2_normalize
 
 
 def gated_delta_rule_step(
@@ -21,7 +19,7 @@ def gated_delta_rule_step(
 ) -> Tensor:
     q, k = (_for_each_head(x, v.shape[1]) for x in (q, k))
     if normalize_qk:
-        q, k = (x * torch.rsqrt(x.square().sum(-1, keepdim=True) + L2_EPS) for x in (q, k))
+        q, k = l2_normalize(q), l2_normalize(k)
     decayed = state * upcast(g).exp()[..., None, None]
     delta = (v - (decayed * k[..., None]).sum(-2)) * beta[..., None]
     updated = decayed + k[..., None] * delta[..., None, :]

@@ -11,10 +11,10 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 from megawatt.ops.recurrence.kernel.chunks import CHUNK
 from megawatt.tiles.hopper.pipeline import stage
 from megawatt.tiles.hopper.tma import alloc_tiles, as_matrix, load_ragged, make_ragged_descriptor, tma_addressable
-from megawatt.tiles.hopper.wgmma import operand_layout
+from megawatt.tiles.hopper.wgmma import accumulator_layout, operand_layout
 
 BLOCK_V = gl.constexpr(64)
-TILE = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 64, 16]))  # a [64, 64] accumulator
+TILE = gl.constexpr(accumulator_layout(64))
 
 
 class Buffered(NamedTuple):

@@ -12,8 +12,7 @@ from torch import nn
 from megawatt.graph.call import Call
 from megawatt.graph.origin import is_library
 from megawatt.patch.fused import FusedPatch
-
-_CACHES = "transformers.cache_utils"
+from megawatt.patch.integrations.transformers.caches import CACHE_MODULE, caches_of
 
 
 class LatentPatch(FusedPatch):
@@ -22,8 +21,8 @@ class LatentPatch(FusedPatch):
         self._index = cache_index_of(module)
 
     def call_of(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Call:
-        call, kind = super().call_of(args, kwargs), sys.modules[_CACHES].Cache
-        caches = [x for x in call.inputs if isinstance(x, kind)]
+        call = super().call_of(args, kwargs)
+        caches = caches_of(call)
         if len(caches) == 1 and _is_empty(caches[0], self._index):
             call.begin_cache(self._index)
         return call
@@ -32,12 +31,12 @@ class LatentPatch(FusedPatch):
 def cache_index_of(module: nn.Module) -> Any:
     """Returns the cache's index of the latent attention within a module, or None if there is none."""
     found = (vars(x) for x in module.modules() if "kv_lora_rank" in vars(x))
-    return next((own.get("layer_idx") for own in found), None) if _CACHES in sys.modules else None
+    return next((own.get("layer_idx") for own in found), None) if CACHE_MODULE in sys.modules else None
 
 
 def _is_empty(cache: Any, index: int) -> bool:
     """Returns whether the cache's next update of a layer will return tensors like those that it is given."""
-    file = sys.modules[_CACHES]
+    file = sys.modules[CACHE_MODULE]
     if type(cache) is not file.DynamicCache or not is_library(cache.update):
         return False
     if index >= len(cache.layers):

@@ -1,7 +1,6 @@
 """Traces a mixer that begins its cache, as in training and for a prompt. It then only writes to the cache."""
 
 import functools
-import sys
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
@@ -13,11 +12,11 @@ from megawatt.graph.origin import is_library
 from megawatt.graph.tracer import Opaque, Tracer
 from megawatt.patch.flat.batch import active_batch
 from megawatt.patch.fused import FusedPatch
+from megawatt.patch.integrations.transformers.caches import CACHE_MODULE, caches_of
 from megawatt.patch.integrations.transformers.recurrent.boundaries import BOUNDARIES, keyword_for
 from megawatt.patch.integrations.transformers.recurrent.routing import is_mixer
 from megawatt.runtime.refusal import Refusal
 
-_CACHES = "transformers.cache_utils"
 _METHODS = ("update_conv_state", "update_recurrent_state")
 
 
@@ -30,8 +29,8 @@ class StatefulPatch(FusedPatch):
         self.keyword = keyword_for(self._mixers)
 
     def call_of(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Call:
-        call, kind = super().call_of(args, kwargs), sys.modules[_CACHES].Cache
-        caches = [x for x in call.inputs if isinstance(x, kind)]
+        call = super().call_of(args, kwargs)
+        caches = caches_of(call)
         if caches and all(_is_empty(cache, vars(x).get("layer_idx")) for cache in caches for x in self._mixers):
             call.begin_states()
         return call
@@ -88,10 +87,10 @@ def _store(cache: Any, method: str, x: Tensor, args: Sequence[Any], kwargs: dict
 
 def _is_empty(cache: Any, index: int | None) -> bool:
     """Returns whether a cache of transformers has no state for a layer, and will not record its past."""
-    if type(cache).__module__ != _CACHES or index is None or index >= len(cache.layers):
+    if type(cache).__module__ != CACHE_MODULE or index is None or index >= len(cache.layers):
         return False
     layer = cache.layers[index]
-    if type(layer).__module__ != _CACHES or getattr(layer, "record_past", True):
+    if type(layer).__module__ != CACHE_MODULE or getattr(layer, "record_past", True):
         return False
     is_stock = all(is_library(getattr(owner, name)) for owner in (cache, layer) for name in _METHODS)
     return not any(layer.has_previous_state.values()) and is_stock
