@@ -22,8 +22,9 @@ OFFSETS = [0, 1, 1, 3, 22, 26, 48]
 
 @pytest.fixture(autouse=True)
 def short_chunks(monkeypatch):
-    tiles = chunks.ConvTiles(*(tile._replace(tokens=16) for tile in chunks.TILES))
-    monkeypatch.setattr(chunks, "TILES", tiles)
+    for name in ("TILES", "SMALL_TILES"):
+        tiles = chunks.ConvTiles(*(tile._replace(tokens=16) for tile in getattr(chunks, name)))
+        monkeypatch.setattr(chunks, name, tiles)
     with plans.paused.set_to(True):
         yield
 

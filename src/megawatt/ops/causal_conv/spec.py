@@ -63,7 +63,7 @@ SPECS = [
             _case("strided", 2, 6, 32, x=normal(2, 6, 80).then(lambda x: x[..., 16:48])),
         ],
         large_samples=[
-            _case("2 x 2051 x 6144", 2, 2051, 6144, **_states(2, 6144)),
+            _case("3 x 2051 x 6144", 3, 2051, 6144, **_states(3, 6144)),
             _case("3 x 1031 x 1001, starts", 3, 1031, 1001, 3, starts=_starts(3, 1031, 0.1), **_states(3, 1001)),
             _case("4099 x 2048, starts", 1, 4099, 2048, starts=_starts(1, 4099, 0.01)),
             _case("packed 16400 x 528", 1, 16_400, 528, cu_seqlens=fixed(_OFFSETS), **_states(7, 528)),

@@ -182,7 +182,7 @@ def causal_conv_backward(
     needs_dx, needs_dweight, needs_dbias, needs_dinitial, *_ = needs
     n_cols, taps = weight.shape
     x_rows, stride_x = rows_and_stride(x)
-    plan = chunks.schedule(x, taps, cu_seqlens, chunks.TILES.backward)
+    plan = chunks.schedule(x, taps, cu_seqlens, backward=True)
     dy = torch.zeros_like(x) if dy is None else dy
     dfinal = None if dfinal is None else _token_major(dfinal).copy_(dfinal)
     dx = x.new_empty(x.shape) if needs_dx else None
@@ -199,7 +199,7 @@ def causal_conv_backward(
         ACTIVATION=options.activation, X_MULTIPLE=stride_multiple(stride_x), **plan.constants,
     )  # fmt: skip
     if has_params:
-        cols = 64 if device_info(x).sm_count > 16 else 1024  # narrow, to spread the channels over the SMs
+        cols = 16 if device_info(x).sm_count > 16 else 1024  # narrow, to spread the channels over the SMs
         launch(
             causal_conv_backward_params_kernel, (ceil_div(n_cols, cols), taps + 1),
             partials, dweight, dbias, plan.chunks, n_cols, TAPS=taps, ROWS=4096 // cols, COLS=cols,
@@ -212,7 +212,7 @@ def causal_conv_parts_backward(*arguments: Any) -> Tensors:
     x, weight, *_, options = rest = arguments[3:]
     parts = x.tensor_split((options.second, options.third), -1)
     dys = [x.new_zeros(part.shape) if dy is None else dy for dy, part in zip(arguments, parts, strict=False)]
-    cols = chunks.schedule(x, weight.shape[1], None, chunks.TILES.backward).constants["COLS"]
+    cols = chunks.schedule(x, weight.shape[1], None, backward=True).constants["COLS"]
     # A program reads from one part, and Triton's AMD backend cannot choose between pointers.
     if options.second % cols or options.third % cols or device_info(x).arch.startswith("gfx"):
         return causal_conv_backward(torch.cat(dys, -1), None, *rest)

@@ -26,8 +26,9 @@ class ConvTiles(NamedTuple):
 
 # Measured on an H100, at 6,144 and 8,192 channels.
 TILES = ConvTiles(forward=ConvTile(32, 8, 4, 8, 1), backward=ConvTile(128, 8, 4, 4, 3))
-# Fewer warps for each SM keep too few loads in flight, so a small input takes shorter chunks.
-_MIN_WARPS, _SHORT_CHUNK = 16, 32
+# Those leave a small input too few warps to keep loads in flight. Measured at 8,192 tokens of 1,792 channels.
+SMALL_TILES = ConvTiles(forward=ConvTile(32, 8, 4, 8, 1), backward=ConvTile(32, 8, 4, 4, 3))
+_SMALL_ELEMENTS_PER_SM = 1 << 18
 
 
 class Chunk(NamedTuple):
@@ -89,14 +90,14 @@ class ChunkSchedule(NamedTuple):
     constants: dict[str, Any]
 
 
-def schedule(x: Tensor, taps: int, cu_seqlens: Tensor | None, tile: ConvTile) -> ChunkSchedule:
+def schedule(x: Tensor, taps: int, cu_seqlens: Tensor | None, *, backward: bool) -> ChunkSchedule:
     batch, n_tokens, n_cols = x.shape
     taps, device = int(taps), device_info(x)
+    size = batch * n_tokens * n_cols
+    is_small = isinstance(size, int) and size < _SMALL_ELEMENTS_PER_SM * device.sm_count and device != INTERPRETER
+    tile = (SMALL_TILES if is_small else TILES)[backward]
     per_thread = max(tile.thread_bytes // x.itemsize // next_power_of_two(ceil_div(taps, 4)), 1)  # taps take registers
     cols = 32 * tile.warps * per_thread
-    warps = batch * ceil_div(n_tokens, tile.tokens) * ceil_div(n_cols, cols) * tile.warps
-    if isinstance(warps, int) and warps < _MIN_WARPS * device.sm_count and device != INTERPRETER:
-        tile = tile._replace(tokens=min(tile.tokens, _SHORT_CHUNK))
     if cu_seqlens is None:
         sequences, chunks = batch, batch * torch.sym_max(ceil_div(n_tokens, tile.tokens), 1)
     else:

@@ -92,7 +92,7 @@ def causal_conv_forward(
 ) -> Tensors:
     n_cols, taps = weight.shape
     x_rows, stride_x = rows_and_stride(x)
-    plan = chunks.schedule(x, taps, cu_seqlens, chunks.TILES.forward)
+    plan = chunks.schedule(x, taps, cu_seqlens, backward=False)
     y = x.new_empty(x.shape)
     final_state = x.new_empty((plan.sequences, n_cols, taps - 1)) if options.return_state else None
     launch(
