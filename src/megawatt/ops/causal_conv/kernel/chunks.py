@@ -26,8 +26,8 @@ class ConvTiles(NamedTuple):
 
 # Measured on an H100, at 6,144 and 8,192 channels.
 TILES = ConvTiles(forward=ConvTile(32, 8, 4, 8, 1), backward=ConvTile(128, 8, 4, 4, 3))
-# Those leave a small input too few warps to keep loads in flight. Measured at 8,192 tokens of 1,792 channels.
-SMALL_TILES = ConvTiles(forward=ConvTile(32, 8, 4, 8, 1), backward=ConvTile(32, 8, 4, 4, 3))
+# Narrower programs fill the SMs more evenly on a small input. Measured on an H200, at 8,192 x 1,792.
+SMALL_TILES = ConvTiles(forward=ConvTile(16, 8, 2, 8, 1), backward=ConvTile(128, 8, 2, 8, 3))
 _SMALL_ELEMENTS_PER_SM = 1 << 18
 
 
