@@ -60,5 +60,5 @@ def _dense(x: Any) -> Any:
 
 
 def _like_dense(weight: QuantizedWeight) -> Tensor:
-    rows, cols, _, dtype, _ = weight.format
+    rows, cols, _, dtype, *_ = weight.format
     return torch.zeros((rows, cols), dtype=dtype, device=weight.scales.device)

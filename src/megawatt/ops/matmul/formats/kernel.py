@@ -108,7 +108,7 @@ def dequantize_8bit_kernel(
 def dequantize(*fields: Any) -> tuple[Tensor]:
     """Takes the fields of a QuantizedWeight one by one, since a launch plan looks for tensors among its arguments."""
     weight = QuantizedWeight._make(flat(x) if isinstance(x, Tensor) else x for x in fields)
-    rows, cols, block, dtype, is_mxfp4 = weight.format
+    rows, cols, block, dtype, is_mxfp4, *_ = weight.format
     out, count, values = weight.scales.new_empty((rows, cols), dtype=dtype), rows * cols, weight.values
     grid = (ceil_div(count, _VECTORS_PER_PROGRAM * _VECTOR.value),)
     constants = {"BLOCK": block, "VECTORS": _VECTORS_PER_PROGRAM}

@@ -7,7 +7,7 @@ from megawatt.ops.matmul.formats.weight import NESTED_BLOCK, QuantizedWeight, fl
 
 
 def dequantize(weight: QuantizedWeight) -> Tensor:
-    rows, cols, block, dtype, is_mxfp4 = weight.format
+    rows, cols, block, dtype, is_mxfp4, *_ = weight.format
     count, scales = rows * cols, weight.scales.float()
     if is_mxfp4:
         pairs, scales = flat(weight.values), (scales - 127).exp2()

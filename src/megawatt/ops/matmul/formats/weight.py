@@ -27,6 +27,8 @@ class WeightFormat(NamedTuple):
     block: int  # consecutive elements, in row-major order, that share a scale
     dtype: torch.dtype  # in which the GEMM takes the weight
     is_mxfp4: bool = False
+    low_first: bool = False  # whether a byte's first index into the table is in its low bits
+    block_rows: int = 1  # with more, a scale serves that many rows of `block` columns, and edge blocks may be partial
 
 
 class QuantizedWeight(NamedTuple):

@@ -1,0 +1,80 @@
+"""What all stages share: the buffers that they pass to each other, and the norms that they apply on reading one."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    """A vector of activations for each column. One stage writes it, once in a step."""
+
+    width: int
+
+
+@dataclass
+class TwinRun:
+    """One whole sequence, as it goes through the twins."""
+
+    tokens: Tensor  # [T]
+    positions: Tensor  # [T], for ropes and tables of positions; windows count tokens
+    dtype: torch.dtype
+    values: dict[Buffer, Tensor] = field(default_factory=dict)  # [T, width]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Stage(ABC):
+    out: Buffer
+
+    @abstractmethod
+    def twin(self, run: TwinRun) -> Tensor:
+        """Returns what the stage writes to `out`, for each token."""
+
+
+class Norm(NamedTuple):
+    """RMSNorm, or LayerNorm if it `centers`. It multiplies by `weight + offset`, if it has a weight."""
+
+    eps: float
+    weight: Tensor | None = None
+    bias: Tensor | None = None
+    offset: float = 0.0
+    centers: bool = False
+
+    def apply(self, x: Tensor) -> Tensor:
+        x = x - x.mean(-1, keepdim=True) if self.centers else x
+        x = x * (x.square().mean(-1, keepdim=True) + self.eps).rsqrt()
+        x = x if self.weight is None else x * (self.weight.to(x) + self.offset)
+        return x if self.bias is None else x + self.bias.to(x)
+
+
+class Input(NamedTuple):
+    """A whole buffer, after a norm. Consecutive stages with the same one load it once."""
+
+    buffer: Buffer
+    norm: Norm | None = None
+
+    def read(self, run: TwinRun) -> Tensor:
+        x = run.values[self.buffer]
+        return x if self.norm is None else self.norm.apply(x)
+
+
+class Heads(NamedTuple):
+    """Heads within a buffer. They lie in runs of `group` adjacent ones, which begin `stride` apart from `start` on."""
+
+    buffer: Buffer
+    heads: int
+    width: int
+    start: int = 0
+    stride: int = 0  # 0 if there are no gaps
+    group: int = 1
+
+    def offset(self, head: int) -> int:
+        return self.start + head // self.group * (self.stride or self.group * self.width) + head % self.group * self.width
+
+    def read(self, run: TwinRun) -> Tensor:
+        """Returns [T, heads, width]."""
+        x = run.values[self.buffer]
+        return torch.stack([x.narrow(1, self.offset(head), self.width) for head in range(self.heads)], 1)

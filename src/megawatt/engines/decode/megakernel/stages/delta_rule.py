@@ -1,0 +1,39 @@
+"""Gated DeltaNet between its projections: the convolution, the recurrence and the gated norm."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from megawatt.engines.decode.megakernel.stages.base import Heads, Norm, Stage, TwinRun
+from megawatt.ops.causal_conv.reference import causal_conv1d
+from megawatt.ops.recurrence.reference import gated_delta_rule
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class DeltaRuleStage(Stage):
+    layer: int  # in the cache
+    q: Heads
+    k: Heads
+    v: Heads
+    z: Heads  # the output is multiplied by its SiLU, after the norm
+    a: Heads  # of width 1: the decay is exp(-exp(a_log) * softplus(a + dt_bias))
+    b: Heads  # of width 1: beta is its sigmoid
+    conv_weight: Tensor  # [channels, taps], for all of q, then k, then v; SiLU follows
+    a_log: Tensor
+    dt_bias: Tensor
+    norm: Norm  # of each head
+
+    def twin(self, run: TwinRun) -> Tensor:
+        parts = self.q, self.k, self.v
+        inputs = torch.cat([part.read(run).flatten(1) for part in parts], 1)[None]
+        mixed = causal_conv1d(inputs, self.conv_weight.to(inputs), activation="silu")
+        assert isinstance(mixed, Tensor)
+        pieces = mixed.split([part.heads * part.width for part in parts], 2)
+        q, k, v = (x.unflatten(2, (part.heads, part.width)) for x, part in zip(pieces, parts, strict=True))
+        a, b = (each.read(run)[None, :, :, 0] for each in (self.a, self.b))
+        g = -self.a_log.to(a).exp() * F.softplus(a + self.dt_bias.to(a))
+        out = gated_delta_rule(q, k, v, g, b.sigmoid(), normalize_qk=True)
+        assert isinstance(out, Tensor)
+        return (self.norm.apply(out[0]) * F.silu(self.z.read(run))).flatten(1)
