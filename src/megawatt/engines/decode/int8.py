@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from megawatt.ops.matmul.formats.weight import QuantizedWeight, WeightFormat
+
 
 def fake_quantize(weight: Tensor) -> Tensor:
     """Returns the weight quantised to int8 and dequantised again. This is the kernel's reference."""
@@ -12,17 +14,17 @@ def fake_quantize(weight: Tensor) -> Tensor:
 
 class Int8Weights:
     def __init__(self) -> None:
-        self._entries: dict[tuple[int, torch.Size], tuple[Tensor, Tensor, Tensor]] = {}
+        self._entries: dict[tuple[object, ...], tuple[Tensor, Tensor, Tensor]] = {}
 
-    def get(self, weight: Tensor) -> tuple[Tensor, Tensor]:
-        """Returns the int8 values and the scales of a weight [out, in]. Both keep their addresses."""
-        key = weight.data_ptr(), weight.shape
+    def get(self, weight: Tensor) -> QuantizedWeight:
+        """Returns a weight [out, in] in int8. Its values and scales keep their addresses."""
+        key, (rows, cols) = (weight.data_ptr(), weight.shape, weight.stride()), weight.shape
         if key not in self._entries:
             values = weight.new_empty(weight.shape, dtype=torch.int8)
-            entry = weight.detach(), values, weight.new_empty(len(weight), dtype=torch.float32)
+            entry = weight.detach(), values, weight.new_empty((rows, 1), dtype=torch.float32)
             _quantize(*entry)
             self._entries[key] = entry
-        return self._entries[key][1:]
+        return QuantizedWeight(WeightFormat(rows, cols, cols, weight.dtype), *self._entries[key][1:])
 
     def refresh(self) -> None:
         """Quantises all weights again, since merging an adapter changes them undetectably.

@@ -27,11 +27,13 @@ from megawatt.runtime.device import KERNEL_DTYPES
 from megawatt.runtime.forcing import forced_backend
 from megawatt.runtime.ir import Value
 from megawatt.runtime.modes import may_be_reentrant
+from megawatt.runtime.refusal import Refusal
 
 _MODULES = "bitsandbytes.nn.modules"
 _NESTED_SCALES = "dequantize_blockwise"  # the kind of a node
 # Up to this many rows, the library may multiply by the packed weight itself, which moves a ninth of the bytes.
 _MAX_LIBRARY_ROWS = 512
+_NO_KERNEL = "a 4-bit weight is trained, or has a dtype or a block size that no kernel takes"
 FEW_ROWS = "its 4-bit layers ran in the GEMM of bitsandbytes, which reads less memory for few rows"
 
 
@@ -47,6 +49,21 @@ def why_stock(layer: Any) -> str | None:
     if getattr(getattr(layer.weight, "quant_state", None), "packing_format_for_cpu", False):
         return "bitsandbytes has repacked its weight for the CPU"
     return None
+
+
+def operand_of(layer: Any) -> QuantizedWeight:
+    packed, state = layer.weight, getattr(layer.weight, "quant_state", None) or layer.quant_state
+    if state is None:
+        raise Refusal("a 4-bit layer has not been quantised yet, which moving it to a device does")
+    form = WeightFormat(*state.shape[-2:], state.blocksize, layer.compute_dtype or state.dtype)
+    fits = tuple(state.shape) == (layer.out_features, layer.in_features)
+    if not fits or not _has_kernel(packed, form) or (state.nested and state.state2.blocksize != NESTED_BLOCK):
+        raise Refusal(_NO_KERNEL)
+    values, table = packed.data, table_of(state.quant_type, packed.device)
+    if not state.nested:
+        return QuantizedWeight(form, values, state.absmax, None, table)
+    outer = state.state2
+    return QuantizedWeight(form, values, outer.absmax, None, table, state.absmax, outer.code, state.offset)
 
 
 class LibraryLayerPatch(ForwardPatch):
@@ -148,11 +165,15 @@ def _nested_scales(codes: Tensor, scales: Tensor, table: Tensor) -> Any:
     return torch.ops.bitsandbytes.dequantize_blockwise.default(codes, scales, table, NESTED_BLOCK, torch.float32)
 
 
+def _has_kernel(packed: Tensor, form: WeightFormat) -> bool:
+    return not packed.requires_grad and form.dtype in KERNEL_DTYPES and form.block % 8 == 0
+
+
 def _operand(
     tracer: Tracer, packed: Tensor, form: WeightFormat, quant_type: str, scales: Any, nested: Sequence[Any]
 ) -> QuantizedWeight:
-    if packed.requires_grad or form.dtype not in KERNEL_DTYPES or form.block % 8:
-        tracer.refuse("a 4-bit weight is trained, or has a dtype or a block size that no kernel takes")
+    if not _has_kernel(packed, form):
+        tracer.refuse(_NO_KERNEL)
     tracer.sizes.check_fixed(form.rows * form.cols)
     values = tracer.value_of(packed)
     while values.kind in ("reshape", "data"):

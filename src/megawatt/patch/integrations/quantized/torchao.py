@@ -36,6 +36,18 @@ def why_stock(weight: Any) -> str | None:
     return None
 
 
+def operand_of(layer: Any) -> QuantizedWeight:
+    return _operand(layer.weight, layer.weight.dtype)
+
+
+def _operand(weight: Any, dtype: torch.dtype) -> QuantizedWeight:
+    (rows, cols), block = weight.qdata.shape, _block_of(weight) or 0
+    # The linear of an Int8Tensor reads its zero points only if a row has several.
+    has_zero_points = type(weight).__name__ != "Int8Tensor" or block < cols
+    zero_points = vars(weight).get("zero_point") if has_zero_points else None
+    return QuantizedWeight(WeightFormat(rows, cols, block, dtype), weight.qdata, weight.scale, zero_points)
+
+
 def _block_of(weight: Any) -> int | None:
     """Returns how many consecutive elements share a scale, or None if those that do are not consecutive."""
     shape, scales = weight.qdata.shape, weight.scale.shape
@@ -51,11 +63,7 @@ def _trace_linear(tracer: Tracer, x: Tensor, weight: Any, bias: Tensor | None = 
     has_other_bias = bias is not None and matmul_dtype(bias) != dtype
     if why_stock(weight) is not None or dtype not in KERNEL_DTYPES or has_other_bias:
         return trace_library_call(tracer, F.linear, lambda *_: like, x, weight, bias)
-    (rows, cols), block = weight.qdata.shape, _block_of(weight) or 0
-    # The linear of an Int8Tensor reads its zero points only if a row has several.
-    has_zero_points = type(weight).__name__ != "Int8Tensor" or block < cols
-    zero_points = vars(weight).get("zero_point") if has_zero_points else None
-    operand = QuantizedWeight(WeightFormat(rows, cols, block, dtype), weight.qdata, weight.scale, zero_points)
+    operand = _operand(weight, dtype)
     y: Tensor = tracer.__torch_function__(Tensor.to, (), (trace_linear(tracer, x, operand, bias), like.dtype))
     return y
 

@@ -36,7 +36,7 @@ class Int8Linear(nn.Module):
         is_capture_check = monitor.active_guard.value is not None and active_tracer.value is None
         if x.ndim != 3 or x.shape[1] > 1 or is_capture_check:
             return F.linear(x, weight, self.bias)
-        return int8_linear(cast_for_matmul(x), *self.int8_weights.get(weight), self.bias)
+        return int8_linear(cast_for_matmul(x), *self.int8_weights.get(weight)[1:3], self.bias)
 
 
 def optimized_copy(model: nn.Module, patcher: Patcher, int8_weights: Int8Weights | None) -> nn.Module:
