@@ -1,60 +1,156 @@
-"""A batch's KV cache, in contiguous buffers that keep their addresses until they have to grow."""
+"""All that a batch carries from one token to the next: paged keys and values, and recurrent states."""
+
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
 
-from megawatt.runtime.arithmetic import ceil_div
+from megawatt.engines.decode.page_pool import PAGE_TOKENS, PagePool
 
-_CAPACITY_MULTIPLE = 256
+__all__ = ["PAGE_TOKENS", "DecodeCache"]
+
+_WINDOW_SLACK = 16  # tokens that stay after they leave a window, so that steps which ran ahead can be undone
 
 
-class KVCache:
-    def __init__(self, batch: int, device: torch.device) -> None:
-        # Where each sequence's left padding ends, on the host and on the device.
-        self.padding, self.starts = [0] * batch, torch.zeros(batch, dtype=torch.int64, device=device)
-        self.length = self.capacity = 0
-        self.layers: dict[int, list[Tensor]] = {}  # keys and values, [B, kv_heads, capacity, head_dim]
+class DecodeCache:
+    """A paged KV cache (PagedAttention) with a length for each row. Padding is never stored.
+
+    `windows` has the sliding window of each layer that has one. A row's recurrent state can be rolled back by up to
+    `history - 1` tokens. A layer's tensors are allocated when their shapes are first known.
+
+    - `pages[layer]` is keys and values, each [pages, kv_heads, PAGE_TOKENS, width]. Token p of row r is at
+      `[page_table(layer)[r, p // PAGE_TOKENS], :, p % PAGE_TOKENS]`. Whatever else a page holds may be NaN.
+    - `tails[layer]` is a convolution's last inputs, [history, rows, channels, kept], the newest last.
+    - `states[layer]` is a recurrent matrix, fp32 [history, rows, ...]. Both are at index n % history after n tokens.
+    - `version` changes whenever an address or a shape of these, or of a page table, does.
+    """
+
+    def __init__(
+        self, rows: int, device: torch.device, windows: Mapping[int, int] | None = None, history: int = 1
+    ) -> None:
+        self.device, self.windows, self.history = device, dict(windows or {}), history
+        self.lengths, self.version = [0] * rows, 0
+        self.pages: dict[int, tuple[Tensor, Tensor]] = {}
+        self.tails: dict[int, Tensor] = {}
+        self.states: dict[int, Tensor] = {}
+        slack = max(_WINDOW_SLACK, history - 1)
+        self.pools = {
+            window: PagePool(rows, window and window - 1 + slack, device) for window in (None, *self.windows.values())
+        }
+        self._oldest_states = [0] * rows  # no row has the recurrent state of a shorter length
 
     @property
     def nbytes(self) -> int:
-        return sum(x.nbytes for pair in self.layers.values() for x in pair)
+        return sum(x.nbytes for x in (*(x for pair in self.pages.values() for x in pair), *self._recurrent()))
 
-    @property
-    def is_padded(self) -> bool:
-        return any(self.padding)
+    def page_table(self, layer: int) -> Tensor:
+        """Returns int32 [rows, n]. An entry that its row does not hold names a page that belongs to no row."""
+        return self.pools[self.windows.get(layer)].table
 
-    @property
-    def max_seq_len(self) -> int:
-        return self.length - min(self.padding)
+    def allocate_pages(self, layer: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns a layer's pages, made on first use for tensors like these, [B, kv_heads, T, width]."""
+        if layer not in self.pages:
+            size = self.pools[self.windows.get(layer)].size
+            k, v = (x.new_zeros((size, x.shape[1], PAGE_TOKENS, x.shape[3])) for x in (keys, values))
+            self.pages[layer], self.version = (k, v), self.version + 1
+        return self.pages[layer]
 
-    def clear(self, padding: list[int]) -> None:
-        self.length, self.padding = 0, padding
-        self.starts.copy_(torch.tensor(padding, device="cpu"), non_blocking=True)
+    def allocate_tail(self, layer: int, channels: int, kept: int, dtype: torch.dtype) -> Tensor:
+        return self._allocate(self.tails, layer, (channels, kept), dtype)
 
-    def reserve(self, length: int) -> None:
-        """Makes room for `length` tokens. It grows by at least half, one buffer at a time to limit peak memory."""
-        if length > self.capacity:
-            capacity = ceil_div(max(length, self.capacity * 3 // 2), _CAPACITY_MULTIPLE) * _CAPACITY_MULTIPLE
-            for pair in self.layers.values():
-                for index, old in enumerate(pair):
-                    pair[index] = _padded_to(old[:, :, : self.length], capacity)
-            self.capacity = capacity
+    def allocate_state(self, layer: int, shape: Sequence[int], dtype: torch.dtype = torch.float32) -> Tensor:
+        return self._allocate(self.states, layer, shape, dtype)
 
-    def fill(self, layer: int, keys: Tensor, values: Tensor) -> None:
-        """Writes a prompt's keys and values, and allocates the layer's buffers on first use."""
-        if layer not in self.layers:
-            self.layers[layer] = [_padded_to(x, self.capacity) for x in (keys, values)]
-        else:
-            for buffer, x in zip(self.layers[layer], (keys, values), strict=True):
-                buffer[:, :, : x.shape[2]] = x
+    def begin(self, lengths: Mapping[int, int], new_tokens: int) -> None:
+        """Empties some rows, and gives them these lengths and room for more. The caller then writes their state."""
+        for pool in self.pools.values():
+            pool.assign(dict.fromkeys(lengths, range(0)))
+        for row, length in lengths.items():
+            self.lengths[row] = self._oldest_states[row] = length
+        self.reserve(list(lengths), new_tokens)
 
-    def append(self, layer: int, keys: Tensor, values: Tensor, slot: Tensor) -> list[Tensor]:
-        """Writes one token's keys and values at `slot`, a device tensor, and returns the layer's whole buffers."""
-        pairs = zip(self.layers[layer], (keys, values), strict=True)
-        return [buffer.index_copy_(2, slot, x) for buffer, x in pairs]
+    def has_room(self, rows: Sequence[int]) -> bool:
+        """Returns whether each of these rows can take one more token."""
+        lengths = self.lengths
+        return all(lengths[row] < pool.held[row].stop * PAGE_TOKENS for pool in self.pools.values() for row in rows)
+
+    def reserve(self, rows: Sequence[int], new_tokens: int) -> None:
+        """Makes room for more tokens in these rows, first in the pages that have fallen out of a window."""
+        for window, pool in self.pools.items():
+            wanted = {row: pool.needed(row, self.lengths[row], new_tokens) for row in rows}
+            if (shortfall := pool.shortfall(wanted)) > 0:
+                self._grow(window, max(shortfall, pool.size // 2))
+            if (width := max((entries.stop for entries in wanted.values()), default=0)) > pool.width:
+                self.version += 1
+                pool.widen(1 << (width - 1).bit_length())
+            pool.assign(wanted)
+            pool.upload()
+
+    def advance(self, rows: Sequence[int]) -> None:
+        """Counts one more token in each of these rows."""
+        for row in rows:
+            self.lengths[row] += 1
+
+    def rollback(self, counts: Sequence[int]) -> None:
+        """Forgets the last `counts[r]` tokens of each row r. Changes nothing if it raises ValueError."""
+        if len(counts) != len(self.lengths):
+            raise ValueError(f"counts must have {len(self.lengths)} entries, one for each row, got {len(counts)}")
+        for row, count in enumerate(counts):
+            limit, cause = self._max_rollback(row)
+            if not 0 <= count <= limit:
+                raise ValueError(f"row {row} can be rolled back by 0 to {limit} tokens, since {cause}; got {count}")
+        for row, count in enumerate(counts):
+            self._oldest_states[row] = self._oldest_state(row)
+            self.lengths[row] -= count
+
+    def reorder(self, order: Sequence[int]) -> None:
+        """Permutes the rows, so that row r is what row `order[r]` was. No page is copied, and no address changes."""
+        self.lengths[:], self._oldest_states = ([x[row] for row in order] for x in (self.lengths, self._oldest_states))
+        for pool in self.pools.values():
+            pool.reorder(order)
+            pool.upload()
+        index = torch.tensor(order, device="cpu").to(self.device, non_blocking=True)
+        for x in self._recurrent():
+            x.copy_(x.index_select(1, index))
+
+    def read(self, layer: int, positions: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns copies of the keys and values at `positions` [rows, T], each as [rows, kv_heads, T, width]."""
+        page = self.page_table(layer).gather(1, positions // PAGE_TOKENS)
+        keys, values = (x[page, :, positions % PAGE_TOKENS].transpose(1, 2) for x in self.pages[layer])
+        return keys, values
+
+    def _recurrent(self) -> list[Tensor]:
+        return [*self.tails.values(), *self.states.values()]
+
+    def _allocate(self, layers: dict[int, Tensor], layer: int, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        if layer not in layers:
+            layers[layer] = torch.zeros((self.history, len(self.lengths), *shape), dtype=dtype, device=self.device)
+            self.version += 1
+        return layers[layer]
+
+    def _grow(self, window: int | None, count: int) -> None:
+        """Adds pages, one layer at a time to limit peak memory. The cache stays valid if memory runs out."""
+        pool, self.version = self.pools[window], self.version + 1
+        for layer in [layer for layer in self.pages if self.windows.get(layer) == window]:
+            keys, values = (_extended(x[: pool.size], count) for x in self.pages[layer])
+            self.pages[layer] = keys, values
+        pool.add_pages(count)
+
+    def _oldest_state(self, row: int) -> int:
+        return max(self._oldest_states[row], self.lengths[row] - self.history + 1)
+
+    def _max_rollback(self, row: int) -> tuple[int, str]:
+        length = self.lengths[row]
+        limits = [(length, "that is its length")]
+        if self.tails or self.states:
+            limits.append((length - self._oldest_state(row), "no older recurrent state is kept"))
+        for window, pool in self.pools.items():
+            if window is not None and (first := pool.held[row].start * PAGE_TOKENS):
+                limits.append((length - first - window + 1, f"older keys have left the window of {window}"))
+        return min(limits)
 
 
-def _padded_to(x: Tensor, capacity: int) -> Tensor:
-    buffer = x.new_zeros((*x.shape[:2], capacity, x.shape[3]))
-    buffer[:, :, : x.shape[2]] = x
-    return buffer
+def _extended(pages: Tensor, count: int) -> Tensor:
+    extended = pages.new_zeros((len(pages) + count, *pages.shape[1:]))
+    extended[: len(pages)] = pages
+    return extended

@@ -1,0 +1,75 @@
+"""Assigns pages to rows, for all layers that have one window size."""
+
+from array import array
+from collections.abc import Iterable, Sequence
+
+import torch
+
+from megawatt.runtime.arithmetic import ceil_div
+
+PAGE_TOKENS = 64
+_MIN_TABLE_WIDTH = 8
+
+
+class PagePool:
+    """Row r holds the pages at `held[r]` of its line of the table. Every other entry is 0.
+
+    Page 0 belongs to no row. It takes the writes that must go nowhere, such as those of padding.
+    """
+
+    def __init__(self, rows: int, kept: int | None, device: torch.device) -> None:
+        self.kept = kept  # how many of a row's last tokens must stay, or None for all
+        self.size, self.width = 1, _MIN_TABLE_WIDTH
+        self.held = [range(0)] * rows
+        self.table = torch.zeros((rows, self.width), dtype=torch.int32, device=device)
+        self._free: list[int] = []
+        self._entries = array("i", bytes(4 * rows * self.width))  # the table, on the host
+
+    def needed(self, row: int, length: int, new_tokens: int) -> range:
+        """Returns the entries that a row must hold to take `new_tokens` more."""
+        first = 0 if self.kept is None else max(length - self.kept, 0) // PAGE_TOKENS
+        held = self.held[row]
+        return range(max(first, held.start), max(ceil_div(length + new_tokens, PAGE_TOKENS), held.stop))
+
+    def shortfall(self, wanted: dict[int, range]) -> int:
+        """Returns how many pages must be added before `assign`."""
+        return sum(len(entries) - len(self.held[row]) for row, entries in wanted.items()) - len(self._free)
+
+    def add_pages(self, count: int) -> None:
+        self._free[:0] = range(self.size + count - 1, self.size - 1, -1)
+        self.size += count
+
+    def widen(self, width: int) -> None:
+        self.table = self.table.new_zeros((len(self.held), width))
+        extra = array("i", bytes(4 * (width - self.width)))
+        self._entries, self.width = _joined(self._line(row) + extra for row in range(len(self.held))), width
+
+    def assign(self, wanted: dict[int, range]) -> None:
+        """Makes each row hold just these entries. Those that it already holds keep their pages."""
+        for row, entries in wanted.items():
+            for index in _without(self.held[row], entries, row * self.width):
+                self._free.append(self._entries[index])
+                self._entries[index] = 0
+        for row, entries in wanted.items():
+            for index in _without(entries, self.held[row], row * self.width):
+                self._entries[index] = self._free.pop()
+            self.held[row] = entries
+
+    def reorder(self, order: Sequence[int]) -> None:
+        self.held, self._entries = [self.held[row] for row in order], _joined(map(self._line, order))
+
+    def upload(self) -> None:
+        # The driver has read pageable memory by the time that the call returns, so the host may go on writing to it.
+        self.table.copy_(torch.frombuffer(self._entries, dtype=torch.int32).view_as(self.table), non_blocking=True)
+
+    def _line(self, row: int) -> "array[int]":
+        return self._entries[row * self.width : (row + 1) * self.width]
+
+
+def _joined(lines: Iterable["array[int]"]) -> "array[int]":
+    return array("i", b"".join(lines))
+
+
+def _without(a: range, b: range, offset: int) -> list[int]:
+    """Returns the members of `a` that are not in `b`, plus `offset`."""
+    return [offset + x for x in (*range(a.start, min(a.stop, b.start)), *range(max(a.start, b.stop), a.stop))]
