@@ -24,7 +24,7 @@ TABLES = RUN.tables
 RECURRENT = Results.load(ROOT / "benchmarks" / "recurrent.json").tables
 SCOREBOARD = ROOT / "docs" / "scoreboard.svg"
 DENSE_SHAPES = 6  # the first of attention's benchmarks
-DECODING = (*decoding.JOBS, "first-call")
+DECODING = (*decoding.JOBS, "decode-rows", "first-call")
 # The other decoding workloads have no compiled peer, and the stock loop alone would flatter them.
 AREAS = {"Training": [*jobs.JOBS], "Generating": ["decode"], "Diffusion": [*NETWORKS, "policy"]}
 MEASURES = {"ms": "speed", "gib": "less memory", "joules": "less energy"}

@@ -1,7 +1,6 @@
 """Benchmarks of `generate` on published model shapes with random weights, for a fixed number of new tokens."""
 
-import contextlib
-import copy
+import functools
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
@@ -9,9 +8,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from megawatt.harness import decoding_checks as checks
+from megawatt.harness import decoding_contenders as contenders
 from megawatt.harness import models
+from megawatt.harness.bench import why_missing
 from megawatt.harness.contenders import Selection, role_of
-from megawatt.harness.decoding_checks import CHECKED_STEPS, output_agrees, reference_logits, teacher_forced_logits_agree
+from megawatt.harness.decoding_contenders import COMPILED, OURS, STOCK, DecodeContender
 from megawatt.harness.interleaving import Budget, Meter, time_interleaved
 from megawatt.harness.results import Row, Table
 from megawatt.harness.training import release_memory
@@ -20,19 +22,8 @@ from megawatt.measure.timing import time_side_by_side, wall_ms
 from megawatt.patch.explain import explain
 from megawatt.patch.integrations.transformers.decoding.decoder import Decoder
 from megawatt.patch.optimize import optimize
-from megawatt.runtime.backends import use_backend
 
 NEW_TOKENS = 256
-
-
-class DecodeContender(NamedTuple):
-    name: str
-    options: Mapping[str, Any] = {}  # passed to generate
-    precision: str | None = None
-    backend: str | None = None
-
-    def backend_context(self) -> contextlib.AbstractContextManager[None]:
-        return use_backend(self.backend, ops="decode") if self.backend else contextlib.nullcontext()
 
 
 class DecodeJob(NamedTuple):
@@ -42,11 +33,24 @@ class DecodeJob(NamedTuple):
     prompt: int = 32
     cached: int = 0  # tokens before the prompt, in a KV cache that the caller passes
     new_tokens: int = NEW_TOKENS
+    max_stock_tokens: int = 32  # the stock loop is bound by the host, so more would only take longer
     options: Mapping[str, Any] = {}  # passed to generate
-    extra_contenders: tuple[DecodeContender, ...] = ()
+    contenders: tuple[DecodeContender, ...] = (STOCK, OURS)
     may_fall_back: bool = False  # to the stock loop; generate's output is then checked, and not Decoder's
-    budget: Budget = Budget(5, seconds=3)
+    times_whole_calls: bool = False
+    budget: Budget = Budget(5, seconds=2)
     device: str = "cuda"
+
+    @property
+    def has_experts(self) -> bool:
+        return "num_experts" in self.architecture.shape
+
+    @property
+    def checked_steps(self) -> int:
+        return checks.CHECKED_STEPS_WITH_EXPERTS if self.has_experts else checks.CHECKED_STEPS
+
+    def tokens_of(self, contender: DecodeContender) -> int:
+        return min(self.new_tokens, self.max_stock_tokens) if contender.name == STOCK.name else self.new_tokens
 
 
 def _never_stop(input_ids: Tensor, scores: object, **_: object) -> Tensor:
@@ -56,20 +60,36 @@ def _never_stop(input_ids: Tensor, scores: object, **_: object) -> Tensor:
 
 _1B, _LLAMA_1B = "Llama-3.2-1B shape", models.Architecture("llama", models.LLAMA_1B)
 _short = partial(DecodeJob, new_tokens=32, may_fall_back=True, budget=Budget(15, seconds=4.5))
+_beside_compiled = partial(DecodeJob, contenders=(STOCK, OURS, COMPILED))
+_VARIANTS = contenders.TOP_P, contenders.INT8, contenders.PORTABLE, contenders.MERGED, contenders.ADAPTERS
 JOBS = {
-    "decode": DecodeJob(
-        _1B,
-        _LLAMA_1B,
-        extra_contenders=(
-            DecodeContender("megawatt, top-p", {"do_sample": True, "top_p": 0.9, "top_k": 0}),
-            DecodeContender("megawatt, int8", precision="int8"),
-            DecodeContender("megawatt, portable engine", backend="triton"),
-            DecodeContender("torch.compile", {"cache_implementation": "static"}),  # which makes generate compile
-        ),
-    ),
-    "decode-long": DecodeJob(_1B, _LLAMA_1B, prompt=8192),
+    "decode": DecodeJob(_1B, _LLAMA_1B, contenders=(STOCK, OURS, *_VARIANTS, COMPILED)),
+    "decode-long": DecodeJob(_1B, _LLAMA_1B, prompt=8192, max_stock_tokens=NEW_TOKENS),  # to spread the prompt alike
     "decode-batch": DecodeJob(_1B, _LLAMA_1B, batch=8),
-    "decode-8b": DecodeJob("Llama-3-8B shape", models.Architecture("llama", models.LLAMA_8B)),
+    "decode-8b": DecodeJob(
+        "Llama-3-8B shape",
+        models.Architecture("llama", models.LLAMA_8B),
+        contenders=(STOCK, OURS, contenders.NF4, contenders.INT4),
+    ),
+    "gemma-decode": _beside_compiled("Gemma3-1B shape", models.GEMMA3_1B, new_tokens=128),
+    "moe-decode": DecodeJob(
+        "6 layers of the Qwen3-30B-A3B shape",
+        models.QWEN3_30B_A3B_6_LAYERS,
+        new_tokens=64,
+        contenders=(STOCK, OURS, contenders.COMPILED_WITH_EXPERTS),
+    ),
+    "moe-decode-30b": DecodeJob(
+        "Qwen3-30B-A3B shape", models.QWEN3_30B_A3B_6_LAYERS.with_layers(48), max_stock_tokens=8
+    ),
+    "hybrid-decode": _beside_compiled("Qwen3.5-2B shape", models.QWEN3_5_2B_8_LAYERS.with_layers(24), new_tokens=32),
+    "batch-decode": _beside_compiled(_1B, _LLAMA_1B, batch=64, new_tokens=128),
+    "nf4-decode": DecodeJob(
+        f"{_1B} in NF4 with nested scales",
+        _LLAMA_1B,
+        new_tokens=32,
+        contenders=tuple(contenders.NF4._replace(name=each.name, compared_with=None) for each in (STOCK, OURS)),
+    ),
+    "short-call": DecodeJob(_1B, _LLAMA_1B, new_tokens=8, times_whole_calls=True, budget=Budget(25, seconds=1)),
     "chat-turn": _short(
         f"{_1B}, a kept KV cache of 519 tokens, a Python stopping criterion, output_scores",
         _LLAMA_1B,
@@ -77,87 +97,162 @@ JOBS = {
         cached=519,
         options={"stopping_criteria": [_never_stop], "output_scores": True, "return_dict_in_generate": True},
     ),
-    "moe-decode": _short("6 layers of the Qwen3-30B-A3B shape", models.QWEN3_30B_A3B_6_LAYERS, new_tokens=64),
     "beam": _short(f"{_1B}, 4 beams", _LLAMA_1B, options={"num_beams": 4}),
 }
 
 
 def bench_decode(name: str, roofline: Roofline, selection: Selection) -> Table:
-    job = JOBS[name]
+    job, bench = JOBS[name], _DecodeBench(JOBS[name], roofline)
     shape = f"{job.label}, {job.batch} x {job.prompt} tokens in, {job.new_tokens} out, bf16"
-    table = Table(name, shape, "generate, for each step")
-    contenders = [
-        each
-        for each in (DecodeContender("stock"), DecodeContender("megawatt"), *job.extra_contenders)
-        if selection.selects(each.name)
-    ]
-    if not contenders:
-        return table
-    release_memory()
-    stock = job.architecture.build(job.device)
-    ids = random_prompt(stock, job.batch, job.cached + job.prompt + CHECKED_STEPS)
-    expected = None if job.may_fall_back else reference_logits(stock, ids, CHECKED_STEPS)
-    meters = []
-    for contender in contenders:
-        table.rows.append(row := Row(contender.name, role_of(contender.name)))
-        meters.append(meter := Meter(row))
-        with meter.active(), contender.backend_context():
-            table.rows += _prepare(job, contender, stock, ids, expected, meter)
-            release_memory()
-    time_interleaved(meters, job.budget, job.new_tokens)
-    for row in table.rows:
-        if row.ms is not None:
-            row.share = roofline.memory_ms(_bytes_per_step(stock) / (2 if "int8" in row.contender else 1)) / row.ms
-            row.note = "; ".join(filter(None, (f"{1e3 * job.batch / row.ms:,.0f} tokens per second", row.note)))
+    table = Table(name, shape, "a call of generate" if job.times_whole_calls else "generate, for each step")
+    if selected := [each for each in job.contenders if selection.selects(each.name)]:
+        release_memory()
+        table.rows += bench.measure(selected)
     return table
 
 
-def _prepare(
-    job: DecodeJob, contender: DecodeContender, stock: Any, ids: Tensor, expected: list[Tensor] | None, meter: Meter
-) -> list[Row]:
-    """Checks and warms up a contender on a copy of the model. Returns the row for one decode step alone, if any."""
-    model, row, step_rows = copy.deepcopy(stock), meter.row, []
-    generate = generation(model, ids[:, :-CHECKED_STEPS], {**job.options, **contender.options}, job.cached)
+class _DecodeBench:
+    """One run of a job. Contenders share the bf16 model's weights and its reference logits, made when first needed."""
 
-    def run() -> Any:
-        with contender.backend_context():
-            return generate(job.new_tokens)
+    def __init__(self, job: DecodeJob, roofline: Roofline) -> None:
+        self.job, self.roofline = job, roofline
+        self._limits_ms: dict[str, float] = {}  # for one step, by contender
+        self._steps_alone: dict[str, Row] = {}
 
-    if row.role == "ours":
-        optimize(model, precision=contender.precision)
-    if row.role == "ours" and expected is not None:
-        decoder = Decoder(model, precision=contender.precision)
-        if not teacher_forced_logits_agree(decoder, ids, expected, is_exact=contender.precision is None):
-            row.wrong, row.note = True, "WRONG, so not timed: its logits miss the accuracy rule"
-            return []
-        if not contender.options and contender.backend is None:
+    @functools.cached_property
+    def _shared_model(self) -> Any:
+        return self.job.architecture.build(self.job.device)
+
+    @functools.cached_property
+    def _shared_logits(self) -> list[Tensor]:
+        return self._reference_logits(self._shared_model)
+
+    def measure(self, selected: list[DecodeContender]) -> list[Row]:
+        meters = {each.name: self._meter(each) for each in selected}
+        time_interleaved(list(meters.values()), self.job.budget)
+        rows = []
+        for contender in selected:
+            rows.append(row := meters[contender.name].row)
+            if row.ms is not None:
+                if contender.compared_with is not None:
+                    row.add_note(_comparison(row, meters[contender.compared_with].row))
+                rows += self._complete(contender, row, row.ms)
+        return rows
+
+    def _meter(self, contender: DecodeContender) -> Meter:
+        """Returns a meter that is ready to be timed, or whose row says why it is not."""
+        job, shared_bytes = self.job, 0
+        row = Row(contender.name, role_of(contender.name), note=why_missing(contender.package) or "")
+        if row.note:
+            return Meter(row)
+        expected = None
+        if contender.build is None:  # outside the meter, which would charge them to the first contender
+            shared_bytes = sum(weight.nbytes for weight in self._shared_model.parameters())
+            expected = self._shared_logits if row.role == "ours" and not job.may_fall_back else None
+        meter = Meter(row, 1 if job.times_whole_calls else job.tokens_of(contender), shared_bytes)
+        with meter.active(), contender.backend_context():
+            self._prepare(contender, meter, expected)
+            release_memory()
+        return meter
+
+    def _prepare(self, contender: DecodeContender, meter: Meter, expected: list[Tensor] | None) -> None:
+        job, row, tokens = self.job, meter.row, self.job.tokens_of(contender)
+        if contender.build is None:
+            model = models.sharing_weights(self._shared_model)
+        else:
+            model = contender.build(job.architecture, job.device)
+            expected = self._reference_logits(model) if row.role == "ours" else None
+        prompt, options = self._ids(model)[:, : -job.checked_steps], {**job.options, **contender.options}
+        self._limits_ms[row.contender] = self.roofline.memory_ms(bytes_per_step(model, contender.precision))
+        if contender.inductor_options is not None:
+            torch.compiler.reset()
+            options |= contenders.compiling_options(model, job.prompt + tokens, contender.inductor_options)
+        generate = generation(model, prompt, options, job.cached)
+
+        def run() -> Any:
+            with contender.backend_context():
+                return generate(tokens)
+
+        if row.role == "ours":
+            optimize(model, precision=contender.precision)
+        output = run()  # in full, since cuDNN builds a plan for each sequence length in stock attention
+        if row.role == "ours":
+            row.note, fell_back = _describe_decode_loop(model)
+            if expected is None:
+                beams = job.options.get("num_beams", 1)
+                if not checks.output_agrees(self._shared_model, prompt, output, tokens, beams):
+                    mark_wrong(row, "its tokens or scores are not the stock model's")
+            elif fell_back:
+                mark_wrong(row, "generate fell back")
+            else:
+                self._check_and_time_steps(contender, model, expected, row)
+        meter.run = None if row.wrong else run
+
+    def _check_and_time_steps(self, contender: DecodeContender, model: Any, expected: list[Tensor], row: Row) -> None:
+        decoder, ids = Decoder(model, precision=contender.precision), self._ids(model)
+        logits = checks.teacher_forced_logits(decoder, ids, self.job.checked_steps)
+        is_int8 = contender.precision == "int8"
+        if not checks.logits_agree(logits, expected, is_int8=is_int8, has_experts=self.job.has_experts):
+            mark_wrong(row, "its logits miss the accuracy rule")
+        elif not contender.options and contender.backend is None:
             step = time_side_by_side({"": partial(decoder.step, ids[:, -1].contiguous())}, round_ms=60)[""]
-            step_rows = [Row(f"{contender.name}, one step alone", "yardstick", *step)]
-        del decoder
-    output = run()  # in full, since cuDNN builds a plan for each sequence length in stock attention
-    if row.role == "ours":
-        beams = job.options.get("num_beams", 1)
-        if job.may_fall_back and not output_agrees(stock, ids[:, :-CHECKED_STEPS], output, job.new_tokens, beams):
-            row.wrong, row.note = True, "WRONG, so not timed: its tokens or scores are not the stock model's"
+            self._steps_alone[row.contender] = Row(f"{row.contender}, one step alone", "yardstick", *step)
+
+    def _complete(self, contender: DecodeContender, row: Row, ms: float) -> list[Row]:
+        """Adds the rates to a timed row, and returns the rows that follow it."""
+        job, limit_ms, tokens = self.job, self._limits_ms[row.contender], self.job.tokens_of(contender)
+        add_rates(row, ms / tokens if job.times_whole_calls else ms, limit_ms, job.batch)
+        if tokens < job.new_tokens:
+            row.add_note(f"{tokens} out")
+        if (step := self._steps_alone.get(row.contender)) is None or step.ms is None:
             return []
-        row.note = _describe_decode_loop(model, job)
-    meter.run = run
-    return step_rows
+        add_rates(step, step.ms, limit_ms, job.batch)
+        note = f"the call less {tokens} steps, one of which stands for the prompt"
+        beyond = Row(f"{row.contender}, beyond its steps", "yardstick", ms - tokens * step.ms, note=note)
+        return [step, beyond] if job.times_whole_calls else [step]
+
+    def _ids(self, model: Any) -> Tensor:
+        return random_prompt(model, self.job.batch, self.job.cached + self.job.prompt + self.job.checked_steps)
+
+    def _reference_logits(self, model: Any) -> list[Tensor]:
+        return checks.reference_logits(_without_wrapper(model), self._ids(model), self.job.checked_steps)
 
 
-def _describe_decode_loop(model: Any, job: DecodeJob) -> str:
-    report = explain(model)
+def mark_wrong(row: Row, reason: str) -> None:
+    row.wrong, row.note = True, "; ".join(filter(None, (f"WRONG, so not timed: {reason}", row.note)))
+
+
+def add_rates(row: Row, step_ms: float, limit_ms: float, batch: int) -> None:
+    row.share = limit_ms / step_ms
+    row.note = "; ".join(filter(None, (f"{1e3 * batch / step_ms:,.0f} tokens per second", row.note)))
+
+
+def _comparison(row: Row, other: Row) -> str:
+    if not (row.ms and other.ms):
+        return ""
+    memory = f", in {row.gib / other.gib:.0%} of its memory" if row.gib and other.gib else ""
+    return f"{other.ms / row.ms:.2f}× the speed of `{other.contender}`{memory}"
+
+
+def _without_wrapper(model: Any) -> Any:
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+
+def _describe_decode_loop(model: Any) -> tuple[str, bool]:
+    """Returns what ran the model's generate, and whether that was the stock loop or steps without a graph."""
+    report = explain(_without_wrapper(model))
     fallback, engines = report.fallbacks.get("", ""), report.backends.get("decode", [])
-    if fallback and not job.may_fall_back:
-        raise RuntimeError(f"generate fell back to the stock loop: {fallback}")
-    return "; ".join(filter(None, (*(f"by the {name} engine" for name in engines), fallback))) or "by no decode engine"
+    words = [*(f"by the {name} engine" for name in engines), fallback]
+    return "; ".join(filter(None, words)) or "by no decode engine", bool(fallback or not engines)
 
 
-def _bytes_per_step(model: Any) -> float:
-    """Counts the linear layers' weights, and those of the experts that one token is routed to."""
-    dense = sum(layer.weight.nbytes for layer in model.modules() if isinstance(layer, torch.nn.Linear))
-    active_experts = getattr(model.config, "num_experts_per_tok", 0)
-    return float(dense + sum(active_experts * weight[0].nbytes for weight in model.parameters() if weight.ndim == 3))
+def bytes_per_step(model: Any, precision: str | None = None) -> float:
+    """Counts the weights that one token reads, as they are stored: no embedding table, and only its own experts."""
+    config = model.config
+    routed = config.num_experts_per_tok / config.num_experts if hasattr(config, "num_experts") else 1
+    weights = {name: weight for name, weight in model.state_dict().items() if ".embed_tokens." not in name}
+    total = sum(weight.nbytes * (routed if ".experts." in name else 1) for name, weight in weights.items())
+    return float(total / 2 if precision == "int8" else total)
 
 
 def random_prompt(model: Any, batch: int, length: int) -> Tensor:
@@ -176,6 +271,8 @@ def generation(model: Any, prompt: Tensor, options: dict[str, Any], cached: int 
     def generate(count: int = NEW_TOKENS) -> Any:
         if cached:
             cache.crop(cached - cache.get_seq_length())
+        elif "past_key_values" in options:
+            options["past_key_values"].reset()
         return model.generate(prompt, max_new_tokens=count, min_new_tokens=count, **options)
 
     return generate

@@ -28,15 +28,18 @@ class Budget(NamedTuple):
 
 
 class Meter:
-    """Measures one contender while the others' models are on the GPU too, and excludes their memory."""
+    """Measures one contender while the others' models are on the GPU too, and excludes their memory.
 
-    def __init__(self, row: Row) -> None:
-        self.row = row
+    Time and energy are for one of a run's `steps`. It is also charged the `shared_bytes` that it uses with others.
+    """
+
+    def __init__(self, row: Row, steps: int = 1, shared_bytes: int = 0) -> None:
+        self.row, self.steps = row, steps
         self.run: Run | None = None  # None until it is ready to be timed, and after a failure
         self.times: list[float] = []
         self._joules: list[float] = []
         self._peaks: list[int] = []
-        self._allocated = self._peak = 0
+        self._allocated = self._peak = shared_bytes
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -62,27 +65,31 @@ class Meter:
                 self._joules += [read_joules() - before] if read_joules else []
             self._peaks.append(self._peak)
 
-    def summarise(self, run: Run, steps: int) -> None:
-        ms = statistics.median(self.times)
+    @property
+    def step_times(self) -> list[float]:
+        return [ms / self.steps for ms in self.times]
+
+    def summarise(self, run: Run) -> None:
+        ms, steps = statistics.median(self.times), self.steps
         is_long = self._joules and ms > _LONG_RUN_MS
         joules = statistics.median(self._joules) if is_long else joules_per_call(run, _ENERGY_SECONDS)
         self.row.ms, self.row.gib, self.row.joules = ms / steps, max(self._peaks) / GIB, joules and joules / steps
 
 
-def time_interleaved(meters: Sequence[Meter], budget: Budget, steps: int = 1) -> None:
-    """Fills in the rows of the meters that have a run. Time and energy are for one of a run's `steps`."""
+def time_interleaved(meters: Sequence[Meter], budget: Budget) -> None:
+    """Fills in the rows of the meters that have a run."""
     read_joules = PowerMonitor().read  # read between runs, since a polling thread would slow a host-bound one
     for index in range(budget.runs):
         for meter in reversed(meters) if index % 2 else meters:
             if sum(meter.times) < 1e3 * budget.seconds:
                 meter.time_once(read_joules)
-    stock = next((meter.times for meter in meters if meter.row.contender == "stock"), [])
+    stock = next((meter.step_times for meter in meters if meter.row.contender == "stock"), [])
     for meter in meters:
         if meter.run is not None:
-            if meter.times is not stock:
-                meter.row.add_note(_paired_speedup_note(stock, meter.times))
+            if meter.row.contender != "stock":
+                meter.row.add_note(_paired_speedup_note(stock, meter.step_times))
             with meter.active():
-                meter.summarise(meter.run, steps)
+                meter.summarise(meter.run)
 
 
 def time_training(

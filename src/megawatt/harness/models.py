@@ -1,12 +1,13 @@
 """Language models with published shapes and random weights, and real text to train them on."""
 
+import copy
 import importlib
 import sysconfig
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 LLAMA_1B = {
     "num_hidden_layers": 16,
@@ -50,6 +51,9 @@ def transformers() -> Any:
 class Architecture(NamedTuple):
     model_type: str
     shape: dict[str, int]
+
+    def with_layers(self, count: int) -> "Architecture":
+        return self._replace(shape=self.shape | {"num_hidden_layers": count})
 
     def config(self) -> Any:
         defaults = {"tie_word_embeddings": True, "max_position_embeddings": 131_072}
@@ -140,6 +144,25 @@ QWEN3_5_2B_8_LAYERS = Architecture(
         "vocab_size": 248_320,
     },
 )
+GEMMA3_1B = Architecture(
+    "gemma3_text",
+    {
+        "num_hidden_layers": 26,
+        "hidden_size": 1152,
+        "intermediate_size": 6912,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 1,
+        "head_dim": 256,
+        "sliding_window": 512,
+        "vocab_size": 262_144,
+    },
+)
+
+
+def sharing_weights(model: Any) -> Any:
+    """Returns a copy of a model whose plain parameters are new objects over the same memory."""
+    plain = (weight for weight in model.parameters() if type(weight) is nn.Parameter)
+    return copy.deepcopy(model, {id(weight): nn.Parameter(weight.data, weight.requires_grad) for weight in plain})
 
 
 def llama(shape: dict[str, int], device: str, dtype: torch.dtype, seed: int = 0) -> Any:
