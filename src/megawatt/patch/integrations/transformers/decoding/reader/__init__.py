@@ -22,6 +22,7 @@ from megawatt.patch.integrations.transformers.decoding.reader.rope import ropes_
 from megawatt.patch.integrations.transformers.decoding.reader.shrink import shrink
 from megawatt.patch.integrations.transformers.experts import _why_not_the_interface
 from megawatt.runtime.refusal import Refusal
+from megawatt.runtime.replay.static_graph import gc_disabled
 
 __all__ = ["network_of"]
 
@@ -33,7 +34,7 @@ def network_of(model: Any, guard: Guard) -> Network:
     """
     on_cpu = contextlib.nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")
     try:
-        with on_cpu, torch.no_grad(), torch.autocast("cpu", enabled=False):
+        with gc_disabled(), on_cpu, torch.no_grad(), torch.autocast("cpu", enabled=False):
             return _read(parts_of(model), guard)
     except (ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
         cause = f"{type(error).__name__}: {error}".splitlines()[0]

@@ -26,7 +26,7 @@ def read_attention(builder: StageBuilder, parts: LayerParts, variant: LayerVaria
     heads = shape_of(matrix_of(require(module, *OUT_PROJECTIONS)))[1] // width
     q, k, v, gate = _project(builder, module, source, heads, width)
     rope = builder.ropes[parts.layer_type] if variant.rope_pairs else None
-    fields = {
+    fields: dict[str, Any] = {
         "out": Buffer(heads * width),
         "q": _normed(builder, q, find(module, "q_norm", "q_layernorm")),
         "scale": float(module.scaling),

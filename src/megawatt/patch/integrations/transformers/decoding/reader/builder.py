@@ -14,7 +14,7 @@ from megawatt.engines.decode.megakernel.stages import (
 )
 from megawatt.patch.integrations.transformers.decoding.reader.matrices import matrix_of, shape_of
 from megawatt.patch.integrations.transformers.decoding.reader.probes import PartProbes
-from megawatt.patch.integrations.transformers.decoding.reader.shrink import HIDDEN
+from megawatt.patch.integrations.transformers.decoding.reader.small_sizes import HIDDEN
 from megawatt.runtime.refusal import Refusal
 
 

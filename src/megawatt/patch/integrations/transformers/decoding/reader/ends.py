@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from megawatt.engines.decode.megakernel.stages import Buffer, EmbedStage, Input
@@ -14,9 +13,9 @@ from megawatt.runtime.refusal import Refusal
 
 
 def read_embedding(builder: StageBuilder, parts: ModelParts) -> Buffer:
-    table, positions = table_of(parts.embedding), parts.position_embedding
+    table, positions = _table_of(parts.embedding), parts.position_embedding
     scale = _scale_of(parts.embedding) * getattr(parts.body, "embedding_multiplier", 1.0)
-    position_table = None if positions is None else table_of(positions)
+    position_table = None if positions is None else _table_of(positions)
     hidden = builder.emit(
         EmbedStage(out=Buffer(table.shape[1]), table=table, scale=scale, position_table=position_table)
     )
@@ -34,9 +33,7 @@ def read_head(builder: StageBuilder, parts: ModelParts, hidden: Buffer) -> Buffe
     return logits
 
 
-def table_of(embedding: Any) -> Tensor:
-    if not isinstance(embedding, nn.Embedding):
-        raise Refusal(f"an embedding is a {type(embedding).__name__}, such as an adapter makes")
+def _table_of(embedding: nn.Embedding) -> Tensor:
     if embedding.max_norm is not None or not is_plain(embedding.weight):
         raise Refusal("an embedding is renormalised, sharded or quantised")
     return embedding.weight
@@ -45,14 +42,14 @@ def table_of(embedding: Any) -> Tensor:
 def _scale_of(embedding: Any) -> float:
     scale = getattr(embedding, "embed_scale", 1.0)
     # Gemma rounds it to the weights' dtype, and was trained so.
-    return float(scale.to(embedding.weight.dtype) if isinstance(scale, torch.Tensor) else scale)
+    return float(scale.to(embedding.weight.dtype) if isinstance(scale, Tensor) else scale)
 
 
 def _read_layer_inputs(builder: StageBuilder, body: Any, hidden: Buffer, count: int) -> None:
     """Reads Gemma 4's input for each layer: an embedding of its own, plus a projection of the main one."""
     width, embedding, source = body.hidden_size_per_layer_input, body.embed_tokens_per_layer, Input(hidden)
     spans = [slice(at * width, (at + 1) * width) for at in range(count)]
-    table, scale = table_of(embedding).detach(), _scale_of(embedding)
+    table, scale = _table_of(embedding).detach(), _scale_of(embedding)
     embedded = [builder.emit(EmbedStage(out=Buffer(width), table=table[:, span], scale=scale)) for span in spans]
     matrix, scale = matrix_of(body.per_layer_model_projection), body.per_layer_model_projection_scale
     if matrix.adapter is not None and matrix.adapter.dropout:

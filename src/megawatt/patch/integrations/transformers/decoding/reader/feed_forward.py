@@ -1,11 +1,9 @@
 """Reads an MLP, and a mixture of experts."""
 
-from typing import Any
-
 from megawatt.engines.decode.megakernel.stages import Buffer, ExpertsStage, Input, Nonlinearity, Router
 from megawatt.patch.integrations.transformers.decoding.reader.builder import LayerVariant, StageBuilder
 from megawatt.patch.integrations.transformers.decoding.reader.matrices import experts_matrix_of, matrix_of, shape_of
-from megawatt.patch.integrations.transformers.decoding.reader.parts import LayerParts, MlpParts, MoeParts, find, require
+from megawatt.patch.integrations.transformers.decoding.reader.parts import LayerParts, MlpParts, MoeParts
 from megawatt.runtime.refusal import Refusal
 
 
@@ -68,17 +66,14 @@ def read_experts(
     residual: Buffer | None = None,
     scale: float = 1.0,
 ) -> Buffer:
-    def setting(*names: str) -> Any:
-        found = find(moe.router, *names)
-        return find(moe.block, *names) if found is None else found
-
-    groups = setting("num_group", "n_group") or 1
-    if groups > 1 and setting("topk_group") != groups:
+    bias, factor = moe.setting("e_score_correction_bias"), moe.setting("routed_scaling_factor")
+    if moe.groups > 1 and moe.setting("topk_group") != moe.groups:
         raise Refusal("its router picks among groups of experts")
-    top_k, factor = setting("top_k") or require(builder.config, "top_k_experts"), setting("routed_scaling_factor")
+    if moe.top_k == 1 and bias is not None:  # whose weight is 1, whichever way it is scored
+        raise Refusal("its router picks one expert with a bias, and a few tokens do not show by which scores")
     router = Router(
-        logits, top_k, variant.router_normalizes, variant.router_sigmoid, setting("e_score_correction_bias"),
-        scale * (1.0 if factor is None else factor), setting("per_expert_scale"),
+        logits, moe.top_k, variant.router_normalizes, variant.router_sigmoid, bias,
+        scale * (1.0 if factor is None else factor), moe.setting("per_expert_scale"),
     )  # fmt: skip
     both, down = (experts_matrix_of(moe.experts, name) for name in ("gate_up_proj", "down_proj"))
     rows, width = shape_of(down, logits.width)

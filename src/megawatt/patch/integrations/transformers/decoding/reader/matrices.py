@@ -42,9 +42,10 @@ def is_transposed(layer: Any) -> bool:
 
 def shape_of(matrix: Matrix, experts: int = 1) -> tuple[int, int]:
     """Returns the number of outputs that are taken, and of inputs."""
-    weight = matrix.weight
-    is_packed = isinstance(weight, QuantizedWeight)
-    rows, cols = (weight.format.rows // experts, weight.format.cols) if is_packed else weight.shape[-2:]  # type: ignore[union-attr]
+    if isinstance(weight := matrix.weight, QuantizedWeight):
+        rows, cols = weight.format.rows // experts, weight.format.cols
+    else:
+        rows, cols = weight.shape[-2:]
     return len(range(rows)[matrix.rows or slice(None)]), cols
 
 

@@ -25,6 +25,19 @@ class MoeParts(NamedTuple):
     experts: Any
     shared_gate: Any
 
+    def setting(self, *names: str) -> Any:
+        """Returns an attribute that some families keep on the router, and others on the block."""
+        found = find(self.router, *names)
+        return find(self.block, *names) if found is None else found
+
+    @property
+    def top_k(self) -> int:
+        return int(self.setting("top_k") or self.router.config.top_k_experts)
+
+    @property
+    def groups(self) -> int:
+        return int(self.setting("num_group", "n_group") or 1)
+
 
 class LayerParts(NamedTuple):
     module: Any
@@ -63,7 +76,7 @@ def parts_of(model: Any) -> ModelParts:
     config, modules = target_of(body.config), list(find(body, "layers", "h"))
     types = _layer_types(config, len(modules))
     layers = [_layer_parts(module, types[at]) for at, module in enumerate(modules)]
-    slots = [layer.mixer.layer_idx for layer in layers]
+    slots = [require(layer.mixer, "layer_idx") for layer in layers]
     if len(set(slots)) < len(slots) or [types[slot] for slot in slots] != types[: len(slots)]:
         raise Refusal("its layers have been repeated or moved, and their places in the cache have not")
     final_norm = require(body, "norm", "ln_f", "final_layer_norm", "final_layernorm")
@@ -96,9 +109,9 @@ def _layer_types(config: Any, count: int) -> list[str]:
 
 def _layer_parts(layer: Any, layer_type: str) -> LayerParts:
     mixer = require(layer, "self_attn", "linear_attn", "attention", "attn", "mamba", "mixer")
-    if hasattr(mixer, "A_log"):
-        require(mixer, "in_proj_qkvz", "in_proj_qkv")
-    elif hasattr(mixer, "kv_b_proj"):
+    if hasattr(mixer, "A_log") and find(mixer, "in_proj_qkvz", "in_proj_qkv") is None:
+        raise Refusal(f"no stage computes the recurrence of its {type(mixer).__name__}")
+    if hasattr(mixer, "kv_b_proj"):
         raise Refusal("no stage computes latent attention")
     mlp, moe = _feed_forward_parts(layer)
     before_mixer, before_mlp = find(layer, "input_layernorm", "ln_1"), find(layer, "pre_feedforward_layernorm", "ln_2")

@@ -15,7 +15,7 @@ from megawatt.patch.integrations.transformers.decoding.reader.layer import read_
 from megawatt.patch.integrations.transformers.decoding.reader.parts import ModelParts
 from megawatt.patch.integrations.transformers.decoding.reader.probes import PartProbes
 from megawatt.patch.integrations.transformers.decoding.reader.rope import RopeFrequencies
-from megawatt.patch.integrations.transformers.decoding.reader.shrink import HIDDEN, VOCABULARY
+from megawatt.patch.integrations.transformers.decoding.reader.small_sizes import HIDDEN, VOCABULARY
 from megawatt.patch.integrations.transformers.decoding.reader.stock_run import Section, run_stock
 from megawatt.runtime.refusal import Refusal
 
@@ -56,10 +56,13 @@ def _match(builder: StageBuilder, parts: ModelParts, run: TwinRun, sections: lis
     if not _agrees(builder, run, sections[0], lambda _: read_embedding(builder, parts)):
         raise Refusal("its embedding is more than a scaled lookup, at least for the tokens that its config names")
     found: list[LayerVariant] = []
+    latest: dict[tuple[str, bool], LayerVariant] = {}  # for each kind of layer, to try first
     for index, (layer, section) in enumerate(zip(parts.layers, sections[1:-1], strict=True)):
-        for variant in sorted(variants_of(builder, layer), key=lambda each: each not in found):
+        kind = layer.layer_type, layer.moe is None
+        for variant in sorted(variants_of(builder, layer), key=lambda each: each != latest.get(kind)):
             if _agrees(builder, run, section, functools.partial(read_layer, builder, layer, variant, index)):
                 found.append(variant)
+                latest[kind] = variant
                 break
         else:
             raise Refusal(f"its layer {index} has parts that the stages know, and computes something else")

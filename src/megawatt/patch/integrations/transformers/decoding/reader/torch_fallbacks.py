@@ -1,0 +1,26 @@
+"""Has a copy of a recurrent layer call transformers' PyTorch functions, which run on the CPU.
+
+Their wrappers would call the GPU kernels of flash-linear-attention if that is installed, and warn if it is not.
+"""
+
+import inspect
+import types
+from typing import Any
+
+from megawatt.graph.overlay import with_globals
+from megawatt.patch.integrations.transformers.recurrent.routing import _DISPATCHER, _function_of, _is_helper
+
+
+def use_torch_fallbacks(mixer: Any) -> None:
+    vars(mixer)["forward"] = types.MethodType(_with_fallbacks(type(mixer).forward), mixer)
+
+
+def _with_fallbacks(function: Any) -> Any:
+    inner, replacements = inspect.unwrap(function), {}
+    for name in inner.__globals__.keys() & inner.__code__.co_names:
+        named = _function_of(inner.__globals__[name])
+        if type(named) is types.FunctionType and named.__code__.co_qualname.startswith(_DISPATCHER):
+            replacements[name] = vars(named)["__wrapped__"]
+        elif type(named) is types.FunctionType and _is_helper(name):
+            replacements[name] = _with_fallbacks(named)
+    return with_globals(function, replacements) or function
