@@ -2,18 +2,24 @@
 
 import functools
 import itertools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from torch import Tensor
 
-from megawatt.ops.matmul.gemm import FP8_BLOCK, GemmTerm
-from megawatt.runtime.arithmetic import clamp
+from megawatt.ops.matmul.gemm import FP8_BLOCK, Epilogue, GemmTerm
+from megawatt.runtime.arithmetic import ceil_div, clamp
 from megawatt.runtime.device import INTERPRETER, DeviceInfo, device_info
 from megawatt.runtime.tuning import tuned
 
 FEW_ROWS = 16
 FEW_GROUP_ROWS = 8  # on average, so that few groups have more than FEW_ROWS
 _MIN_SPLIT_K = 256
+_MAX_STREAMING_ROWS, _MIN_STREAMED_ELEMENTS = 256, 1 << 20
+# Estimates for Hopper, in bytes per microsecond: what one SM and all SMs read from L2, and what DRAM delivers.
+_SM_RATE, _L2_RATE, _DRAM_RATE = 45e3, 5.5e6, 4.2e6
+_REDUCTION_MICROSECONDS = 1.5
+_PIPELINE_BYTES = 192 << 10  # over half of an SM's shared memory, so that PDL cannot put two programs on one
 
 
 class GemmTiles(NamedTuple):
@@ -46,6 +52,61 @@ def portable_tiles(term: GemmTerm, epilogue: str) -> GemmTiles:
     if m <= 32 or m * n < 1 << 19:
         return GemmTiles(16 if m <= 32 else 64, 64, 128 // itemsize, 4, 3 if device.capability else 2)
     return _large_tiles(device, itemsize, epilogue)
+
+
+class StreamingPlan(NamedTuple):
+    """The launch of a GEMM that is bound by reading its weights, though it has more than FEW_ROWS."""
+
+    tiles: GemmTiles
+    splits: int
+    prefetched_bytes: int = 64 << 10  # of each program's weights, into L2 while the previous kernel runs
+
+
+def is_streaming(device: DeviceInfo, m: int, n: int, k: int) -> bool:
+    """Returns whether a 16-bit GEMM with K-major operands has a `StreamingPlan`."""
+    return device.capability == 90 and FEW_ROWS < m <= _MAX_STREAMING_ROWS and n * k >= _MIN_STREAMED_ELEMENTS
+
+
+def streaming_plan(terms: Sequence[GemmTerm], epilogue: Epilogue) -> StreamingPlan | None:
+    first, device = terms[0], device_info(terms[0].a)
+    (m, k), is_gated = first.a.shape[-2:], epilogue.kind == "gate"
+    is_forward = epilogue.kind in ("plain", "activate", "gate") and first.a.ndim == 2
+    has_layout = all(term.a.stride(-1) == 1 and term.a.itemsize == 2 and _can_stream(device, term.b) for term in terms)
+    if not (is_forward and has_layout and is_streaming(device, m, first.b.shape[-1], k)):
+        return None
+    widths = tuple(term.b.shape[-1] for term in (terms if epilogue.is_separate else terms[:1]))
+    return _fastest_streaming_plan(device.sm_count, m, widths, k, is_gated)
+
+
+@functools.lru_cache(4096)
+def _fastest_streaming_plan(sm_count: int, m: int, widths: tuple[int, ...], k: int, is_gated: bool) -> StreamingPlan:
+    """Each program reads its rows of x from L2, so narrow tiles fill the GPU but multiply that traffic.
+
+    Split-K lets wide tiles fill it, at the cost of a second kernel. A gate and separate outputs are never split.
+    """
+
+    def microseconds(plan: StreamingPlan) -> tuple[float, float]:
+        tiles, splits = plan.tiles, plan.splits
+        programs = splits * ceil_div(m, tiles.rows) * sum(ceil_div(n, tiles.cols) for n in widths)
+        loads = ceil_div(programs, sm_count) * (tiles.rows + tiles.cols * (1 + is_gated)) * 2 * k / splits / _SM_RATE
+        reduction = _REDUCTION_MICROSECONDS + 8 * splits * m * widths[0] / _L2_RATE if splits > 1 else 0
+        return max(loads, 2 * sum(widths) * (1 + is_gated) * k / _DRAM_RATE) + reduction, loads
+
+    all_tiles = (streaming_tiles(rows, cols, is_gated) for rows in (128, 64, 32) for cols in (16, 32, 64, 128))
+    plans = (
+        StreamingPlan(tiles, splits)
+        for tiles in all_tiles
+        for splits in ((1,) if is_gated or len(widths) > 1 else (1, 2, 4, 8))
+        if splits == 1 or k >= 2 * splits * tiles.depth
+    )
+    return min(plans, key=microseconds)
+
+
+def streaming_tiles(rows: int, cols: int, is_gated: bool) -> GemmTiles:
+    """Returns tiles with the longest K step that leaves the pipeline four stages."""
+    row_count = rows + cols * (1 + is_gated)
+    depth = next(depth for depth in (256, 128, 64) if 4 * 2 * depth * row_count <= _PIPELINE_BYTES)
+    return GemmTiles(rows, cols, depth, 8 if rows == 128 else 4, _PIPELINE_BYTES // (2 * depth * row_count))
 
 
 def grouped_tiles(b: Tensor, m: int, n: int, k: int, epilogue: str) -> GemmTiles:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from megawatt.ops.matmul.configs import FEW_ROWS
+from megawatt.ops.matmul.configs import FEW_ROWS, is_streaming
 from megawatt.runtime.autograd import needs_gradient
 from megawatt.runtime.backends import Backend, Unsupported
 from megawatt.runtime.cuda import why_no_hopper
@@ -21,6 +21,10 @@ _MIN_FLOPS_IN_GRAPH = 1 << 30  # a CUDA graph hides the launch, which leaves onl
 # Our tiles have a fixed M, whereas cuBLAS fits its tiles to the problem. The pass that an epilogue saves is worth about
 # this many multiply-adds for each element of the result.
 _TILE_M, _MACS_PER_SAVED_PASS = 256, 400
+
+# Up to this M, a graph's GEMM is bound by its weights, and our fewer kernels win. Past this N, one kernel is so long
+# that only its rate counts, and cuBLAS's multicast reads less from L2.
+_MAX_M_IN_GRAPH, _MAX_N_IN_GRAPH = 128, 1 << 15
 
 
 class GemmWork(NamedTuple):
@@ -37,6 +41,7 @@ class GemmWork(NamedTuple):
     narrow: bool = False  # an MLP whose forward can be one kernel
     pads: bool = False  # the op pads its columns for cuBLAS
     keeps_logits: bool = False  # a loss that chunking would slow down without saving memory
+    is_layer: bool = False  # B is a weight [N, K] with contiguous rows
 
     @property
     def first(self) -> Tensor:
@@ -102,8 +107,13 @@ def _why_no_cublas(work: GemmWork, *_: object) -> str | None:
     return why_no_kernel(*work.tensors) if work.first.is_cuda else "cuBLAS needs a GPU"
 
 
+def _streams_its_weights(work: GemmWork) -> bool:
+    is_small = work.is_layer and work.m <= _MAX_M_IN_GRAPH and work.n <= _MAX_N_IN_GRAPH
+    return is_small and is_streaming(device_info(work.first), work.m, work.n, work.k)
+
+
 def _why_cublas_is_slower(work: GemmWork, *_: object) -> str | None:
-    if work.m <= FEW_ROWS and work.dtype.itemsize == 2 and launches_are_free():
+    if work.dtype.itemsize == 2 and launches_are_free() and (work.m <= FEW_ROWS or _streams_its_weights(work)):
         return "ours streams the weights as fast, in fewer kernels"
     if work.flops < _MIN_FLOPS_MUCH_FASTER:
         return None

@@ -90,8 +90,8 @@ def projections(
 
 
 def work_of(x: Tensor, weight: Tensor, *others: Tensor | None, fused: bool, precision: str | None) -> GemmWork:
-    fp8 = check_precision(precision, x)
-    return GemmWork((x, weight, *others), x.dtype, x.shape[:-1].numel(), weight.shape[0], x.shape[-1], fused, fp8)
+    fp8, sizes = check_precision(precision, x), (x.shape[:-1].numel(), weight.shape[0], x.shape[-1])
+    return GemmWork((x, weight, *others), x.dtype, *sizes, fused, fp8, is_layer=weight.stride(-1) == 1)
 
 
 def split_residual(residual: Tensor | None, x: Tensor, width: int) -> tuple[Tensor | None, Tensor | None]:

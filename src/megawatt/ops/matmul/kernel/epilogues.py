@@ -13,6 +13,7 @@ from megawatt.runtime.device import INTERPRETER, device_info
 from megawatt.runtime.launch import launch
 from megawatt.tiles.activations import activate, tanh
 from megawatt.tiles.dropout import dropout_factor
+from megawatt.tiles.pdl import pdl_options, pdl_wait
 
 MatrixArgs = tuple[tuple[Tensor, int, int], ...]
 
@@ -111,6 +112,7 @@ def exp_epilogue(z, softmax, tile, tile_n, m, n, PRECISE: tl.constexpr):
 def gemm_epilogue_kernel(
     first_ptr, sources, outputs, inputs, dropout, stride_split: tl.int64, splits, m, n,
     KIND: tl.constexpr, ACTIVATION: tl.constexpr, ACCUMULATE: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
+    USE_PDL: tl.constexpr, UNROLL: tl.constexpr,
 ):  # fmt: skip
     """A program owns one tile of a GEMM's result that is already in memory, and applies the epilogue to it.
 
@@ -121,21 +123,30 @@ def gemm_epilogue_kernel(
     rows = tl.program_id(0) // tiles_n % tiles_m * ROWS + tl.arange(0, ROWS)[:, None]
     cols = tl.program_id(0) % tiles_n * COLS + tl.arange(0, COLS)[None, :]
     tile = OutputTileIndex(tl.program_id(0) // tiles_n // tiles_m, rows, cols, (rows < m) & (cols < n))
+    pdl_wait(USE_PDL)
     z = load_fp32(sources[0], tile)
-    for split in range(1, splits):
-        z += tl.load(tile_ptrs(sources[0], tile) + split * (stride_split // 16 * 16), tile.mask, 0.0)
+    for first_split in range(1, splits, UNROLL):
+        for offset in tl.static_range(UNROLL):  # so that the loads are in flight together
+            split = first_split + offset
+            ptrs = tile_ptrs(sources[0], tile) + split * (stride_split // 16 * 16)
+            z += tl.load(ptrs, tile.mask & (split < splits), 0.0)
     accs = (z, load_fp32(sources[-1], tile)) if KIND == "gate" else (z,)
     store_epilogue(accs, outputs, inputs, dropout, tile, KIND, ACTIVATION, ACCUMULATE)
 
 
-def run_epilogue(sources: Sequence[Tensor], epilogue: Epilogue, splits: Tensor | None = None) -> None:
+def run_epilogue(
+    sources: Sequence[Tensor], epilogue: Epilogue, splits: Tensor | None = None, *, with_pdl: bool = False
+) -> None:
     """Runs an epilogue as its own kernel. `splits` stacks split-K's partial results; the source is the first."""
     first, (tensors, constants) = sources[0], epilogue_args(epilogue)
     *batch, m, n = first.shape
     rows, cols = (128, 256) if device_info(first) == INTERPRETER else (64, 32) if n <= 32 else (8, 256)
+    options = {"USE_PDL": False, "UNROLL": 1}
+    if with_pdl:  # few rows, so its time is the latency of its loads
+        rows, options = rows // 2, pdl_options(first) | {"UNROLL": 7}
     launch(
         gemm_epilogue_kernel, ((batch[0] if batch else 1) * ceil_div(m, rows) * ceil_div(n, cols),),
         first, matrix_args(sources), matrix_args(epilogue.outputs), *tensors,
         *((0, 1) if splits is None else (splits.stride(0), len(splits))), m, n,
-        **constants, ACCUMULATE=epilogue.accumulate, ROWS=rows, COLS=cols, num_warps=8,
+        **constants, ACCUMULATE=epilogue.accumulate, ROWS=rows, COLS=cols, **options, num_warps=8,
     )  # fmt: skip

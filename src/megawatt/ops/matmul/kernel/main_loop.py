@@ -97,6 +97,16 @@ def main_loop(
 
 
 @triton.jit
+def prefetch_operand(operand, index, k, split, splits, BLOCK_K: tl.constexpr, LINES: tl.constexpr):
+    """Asks L2 for the first 128-byte LINES of each row that a split reads, of a 16-bit operand with no batch."""
+    ptr, _, stride = operand
+    ks = split * tl.cdiv(k // BLOCK_K, splits) * BLOCK_K + 64 * tl.arange(0, LINES)[None, :]
+    rows = tl.minimum(index.rows, index.row_count - 1).to(tl.int64)[:, None]
+    addresses = (ptr + rows * stride + tl.minimum(ks, k - 1)).to(tl.int64)
+    tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [addresses], tl.int32, is_pure=False, pack=1)
+
+
+@triton.jit
 def init_acc(biases, INDEX: tl.constexpr, cols, n, adds_bias, BLOCK_M: tl.constexpr):
     acc = tl.zeros([BLOCK_M, cols.shape[0]], tl.float32)
     if len(biases) > INDEX:

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from megawatt.ops.matmul.configs import portable_splits, portable_tiles
+from megawatt.ops.matmul.configs import portable_splits, portable_tiles, streaming_plan
 from megawatt.ops.matmul.gemm import Epilogue, GemmTerm, empty_matrix
 from megawatt.ops.matmul.kernel.align import is_transposed
 from megawatt.ops.matmul.kernel.epilogues import (
@@ -18,10 +18,18 @@ from megawatt.ops.matmul.kernel.epilogues import (
     run_epilogue,
     store_epilogue,
 )
-from megawatt.ops.matmul.kernel.main_loop import OperandTileIndex, init_acc, main_loop, operand_args, rasterise
+from megawatt.ops.matmul.kernel.main_loop import (
+    OperandTileIndex,
+    init_acc,
+    main_loop,
+    operand_args,
+    prefetch_operand,
+    rasterise,
+)
 from megawatt.runtime.arithmetic import ceil_div
 from megawatt.runtime.device import dot_precision
 from megawatt.runtime.launch import launch
+from megawatt.tiles.pdl import pdl_options, pdl_wait
 
 
 @triton.jit
@@ -39,6 +47,7 @@ def gemm_kernel(
     KIND: tl.constexpr, ACTIVATION: tl.constexpr, ACCUMULATE: tl.constexpr,
     A_TRANSPOSED: tl.constexpr, B_TRANSPOSED: tl.constexpr, PRECISION: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+    USE_PDL: tl.constexpr, PREFETCH_LINES: tl.constexpr,
 ):  # fmt: skip
     """A program owns one [BLOCK_M, BLOCK_N] tile of one output, which stays in fp32 registers through the epilogue.
 
@@ -48,6 +57,8 @@ def gemm_kernel(
 
     The grid's second axis is split-K. Its partial results are stored as [splits * batches, M, N], and
     `gemm_epilogue_kernel` reduces them. `first_ptr` only tells `launch` the device.
+
+    With USE_PDL it starts while the previous kernel runs, and meanwhile prefetches the start of its B into L2.
     """
     if only_if_ptr is not None:
         if tl.load(only_if_ptr) == 0:
@@ -75,6 +86,11 @@ def gemm_kernel(
     a_index, b_index = OperandTileIndex(batch, rows, m), OperandTileIndex(batch, cols, n)
 
     GATED: tl.constexpr = KIND == "gate"
+    if USE_PDL and PREFETCH_LINES:
+        prefetch_operand(b, b_index, k, split, splits, BLOCK_K, PREFETCH_LINES)
+        if GATED:
+            prefetch_operand(all_b[-1], b_index, k, split, splits, BLOCK_K, PREFETCH_LINES)
+    pdl_wait(USE_PDL)
     accs = init_acc(bias, 0, cols, n, split == 0, BLOCK_M), init_acc(biases, 1, cols, n, split == 0, BLOCK_M)
     accs = main_loop(
         accs, a, b, all_b[-1] if GATED else (), k, a_index, b_index, split, splits,
@@ -98,9 +114,15 @@ def gemm_kernel(
 def run(terms: Sequence[GemmTerm], epilogue: Epilogue) -> Tensor | None:
     first, outputs, softmax = terms[0], epilogue.outputs, epilogue.softmax
     shapes = [out.shape[-2:] for out in (outputs if epilogue.is_separate else outputs[:1])]
-    tiles, batches = portable_tiles(first, epilogue.kind), len(first.a) if first.a.ndim == 3 else 1
+    plan, batches = streaming_plan(terms, epilogue), len(first.a) if first.a.ndim == 3 else 1
+    tiles = portable_tiles(first, epilogue.kind) if plan is None else plan.tiles
     programs = batches * sum(ceil_div(m, tiles.rows) * ceil_div(n, tiles.cols) for m, n in shapes)
-    splits = 1 if epilogue.kind in ("gate", "exp") else portable_splits(first, programs)
+    if plan is None:
+        splits = 1 if epilogue.kind in ("gate", "exp") else portable_splits(first, programs)
+        pdl, prefetch_lines = {"USE_PDL": False}, 0
+    else:
+        splits, pdl = plan.splits, pdl_options(first.a)
+        prefetch_lines = plan.prefetched_bytes // (128 * tiles.cols * (2 if epilogue.kind == "gate" else 1))
     if splits > 1 and epilogue.is_separate:
         for term, output in zip(terms, outputs, strict=True):
             run([term], epilogue._replace(outputs=[output]))
@@ -125,11 +147,11 @@ def run(terms: Sequence[GemmTerm], epilogue: Epilogue) -> Tensor | None:
         tuple(map(tuple, shapes)), *tensors, softmax_args, batches,
         **constants, ACCUMULATE=fused.accumulate, A_TRANSPOSED=a_transposed, B_TRANSPOSED=b_transposed,
         PRECISION=dot_precision(torch.float32 if first.b.dtype == torch.float32 else first.a.dtype),
-        **tiles.constants(),
+        **tiles.constants(), **pdl, PREFETCH_LINES=prefetch_lines,
     )  # fmt: skip
     if splits > 1:
         split_results = workspace.unflatten(0, (splits, *outputs[0].shape[:-1]))
-        run_epilogue([split_results[0]], epilogue, split_results)
+        run_epilogue([split_results[0]], epilogue, split_results, with_pdl=plan is not None)
     return partials
 
 
