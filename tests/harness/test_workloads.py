@@ -420,7 +420,8 @@ def test_a_step_reads_the_head_but_no_embedding_and_only_its_own_experts():
 )
 def test_adapters_and_4_bit_weights_are_compared_with_the_plain_model(name, compared, monkeypatch):
     chosen = tuple(each for each in decoding.JOBS[name].contenders if each.build or each.name == "megawatt")
-    shrink_decode(monkeypatch, name, contenders=chosen)
+    wide = models.Architecture("llama", SMALL | {"hidden_size": 128, "head_dim": 64})  # int4 has groups of 128
+    shrink_decode(monkeypatch, name, contenders=chosen, architecture=wide)
     assert_timed(rows := bench(name))
     assert [row.contender for row in rows.values() if "× the speed of" in row.note] == compared
 

@@ -262,6 +262,7 @@ def random_prompt(model: Any, batch: int, length: int) -> Tensor:
 
 def generation(model: Any, prompt: Tensor, options: dict[str, Any], cached: int = 0) -> Callable[..., Any]:
     """Returns a call of generate. Each call starts from a KV cache of the prompt's first `cached` tokens."""
+    static_cache = options.get("past_key_values")
     options = {"do_sample": False, "attention_mask": torch.ones_like(prompt), "pad_token_id": 0} | options
     if cached:
         with torch.no_grad():
@@ -271,8 +272,8 @@ def generation(model: Any, prompt: Tensor, options: dict[str, Any], cached: int 
     def generate(count: int = NEW_TOKENS) -> Any:
         if cached:
             cache.crop(cached - cache.get_seq_length())
-        elif "past_key_values" in options:
-            options["past_key_values"].reset()
+        elif static_cache is not None:
+            static_cache.reset()
         return model.generate(prompt, max_new_tokens=count, min_new_tokens=count, **options)
 
     return generate

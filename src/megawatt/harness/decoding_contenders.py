@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from megawatt.harness import models
+from megawatt.harness.quantized_models import build_in_int4
 from megawatt.runtime.backends import use_backend
 
 Build = Callable[[models.Architecture, str], Any]
@@ -39,12 +40,6 @@ def _with_merged_adapters(architecture: models.Architecture, device: str) -> Any
     return _with_adapters(architecture, device).merge_and_unload()
 
 
-def _in_int4(architecture: models.Architecture, device: str) -> Any:
-    from megawatt.harness.quantized_models import build_in_int4
-
-    return build_in_int4(architecture, device)
-
-
 STOCK, OURS = DecodeContender("stock"), DecodeContender("megawatt")
 TOP_P = DecodeContender("megawatt, top-p", {"do_sample": True, "top_p": 0.9, "top_k": 0})
 INT8 = DecodeContender("megawatt, int8", precision="int8")
@@ -54,7 +49,7 @@ ADAPTERS = DecodeContender("megawatt, adapters", build=_with_adapters, package="
 NF4 = DecodeContender(
     "megawatt, NF4", build=models.Architecture.build_in_nf4, package="bitsandbytes", compared_with=OURS.name
 )
-INT4 = DecodeContender("megawatt, int4", build=_in_int4, package="compressed_tensors", compared_with=OURS.name)
+INT4 = DecodeContender("megawatt, int4", build=build_in_int4, package="compressed_tensors", compared_with=OURS.name)
 COMPILED = DecodeContender("torch.compile", inductor_options={"triton.cudagraphs": True})
 # With this option Inductor turns a one-row bmm into a reduction, which reads the chosen experts without copying them.
 COMPILED_WITH_EXPERTS = COMPILED._replace(
