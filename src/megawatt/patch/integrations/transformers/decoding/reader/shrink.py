@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from megawatt.graph.guard import target_of
 from megawatt.patch.base import is_plain, why_not_bypassed
 from megawatt.patch.integrations.layers import is_adapted
+from megawatt.patch.integrations.quantized import is_library_layer
 from megawatt.patch.integrations.transformers.decoding.reader.clone import bare_clone
 from megawatt.patch.integrations.transformers.decoding.reader.matrices import is_transposed, matrix_of
 from megawatt.patch.integrations.transformers.decoding.reader.noise import NoisePools
@@ -52,11 +53,13 @@ class _Shrinker:
     def copy_of(self, module: Any, path: str) -> Any:
         if module not in self._decoder and next(module.parameters(), None) is not None:
             return nn.Module()  # an encoder of images or sound, which text must not reach
+        if (state := why_not_bypassed(module)) is not None:
+            raise Refusal(f"{f'its part {path[:-1]}' if path else 'it'} is {state}")
         if (linear := self._sizes.linears.get(module)) is not None:
             matrix = matrix_of(module)
             if is_adapted(module):
                 self._add_adapters(module, linear)
-            elif isinstance(matrix.weight, Tensor):
+            elif isinstance(matrix.weight, Tensor) and not is_library_layer(module):
                 self._sizes.settings[module] |= self._linear_tensors(linear, matrix.bias, is_transposed(module))
             else:
                 dense = nn.Linear(1, 1, device="meta")
@@ -95,8 +98,6 @@ class _Shrinker:
         self._decoder.difference_update(layer._modules.get("lora_magnitude_vector", nn.Module()).children())
 
     def _clone(self, module: Any, path: str) -> Any:
-        if (state := why_not_bypassed(module)) is not None:
-            raise Refusal(f"{f'its part {path[:-1]}' if path else 'it'} is {state}")
         clone, lengths, settings = bare_clone(module), self._sizes.lengths.get(module), self._sizes.settings[module]
         own = vars(clone)
         own.update({name: self._config(target_of(own[name])) for name in own.keys() & {"config", "text_config"}})
@@ -131,6 +132,8 @@ class _Shrinker:
             is_eager = own.get("_experts_implementation_internal") in (None, "eager")
             own["_experts_implementation_internal"] = "eager" if is_eager else "batched_mm"  # which takes float64
             own["_attn_implementation_internal"] = "eager"
+            # A rope that follows the length calls this, which has been done, and would enter huggingface_hub's code.
+            own["standardize_rope_params"] = lambda: None
             for name, value in own.items():
                 if name in ("sliding_window", "clip_qkv") and value:
                     own[name] = _WINDOW if name == "sliding_window" else _CLIP
