@@ -17,9 +17,9 @@ from tiny import batch, build, tokenizer, tokens
 
 import megawatt
 from megawatt import cli
-from megawatt.engines.decode.megakernel.build import ModelShape
+from megawatt.engines.decode.megakernel.engine import why_not
 from megawatt.graph.guard import Guard
-from megawatt.patch.integrations.transformers.decoding.structure import network_of
+from megawatt.patch.integrations.transformers.decoding.reader import network_of
 from megawatt.runtime.device import is_hopper
 
 ROOT = Path(__file__).parent.parent
@@ -92,7 +92,7 @@ def test_the_python_blocks_run(page, tmp_path, monkeypatch):
 
 def test_the_megakernel_takes_the_model_that_the_snippets_force_it_on():
     model = generating()["model"]
-    assert ModelShape.of(network_of(model, Guard(model)), batch=1, blocks=132, int8=False).why_not() is None
+    assert why_not(network_of(model, Guard(model)), 1) is None
 
 
 @pytest.mark.parametrize("words", [words for page in PAGES for words in commands(page)], ids=" ".join)

@@ -1,4 +1,4 @@
-"""generate and Decoder against the stock loop. The models are in fp32, so they run on the portable engine."""
+"""generate and Decoder against the stock loop. The models are in fp32, so they run on the graph engine."""
 
 import copy
 import functools
@@ -14,16 +14,8 @@ from support import DEVICE
 from tiny import LISTED, assert_near, build, tokens, twins
 
 import megawatt
-from megawatt.engines.decode import cache, int8
-from megawatt.engines.decode.prefill import prefill
-from megawatt.graph.guard import Guard
-from megawatt.patch.integrations.transformers.decoding import analysis
-from megawatt.patch.integrations.transformers.decoding.structure import network_of as read_network
-from megawatt.runtime.refusal import Refusal
-
-
-def network_of(model):
-    return read_network(model, Guard(model))
+from megawatt.engines.decode import int8
+from megawatt.patch.integrations.transformers.decoding import analysis, support
 
 
 def padded(length=6):
@@ -57,11 +49,6 @@ class Collector:
         self.seen.append("end")
 
 
-@pytest.fixture(autouse=True)
-def _small_cache_growth(monkeypatch):
-    monkeypatch.setattr(cache, "_CAPACITY_MULTIPLE", 4)
-
-
 @pytest.mark.parametrize("family", [pytest.param("llama", marks=pytest.mark.smoke), *LISTED[1:], "granite", "gpt_neox"])
 def test_greedy_text_is_stock_s(family):
     stock, ours = (model.eval() for model in twins(family))
@@ -71,7 +58,7 @@ def test_greedy_text_is_stock_s(family):
 
 
 @pytest.mark.parametrize("family", ["mistral", "gpt2"])
-def test_steps_give_stock_s_logits_while_the_cache_grows(family):
+def test_a_decoder_steps_to_stock_s_logits_and_leaves_the_model_alone(family):
     model, inputs = build(family, num_hidden_layers=1).eval(), padded(11)
     ids, mask = inputs.values()
     expected = model(**inputs, position_ids=(mask.cumsum(1) - 1).clamp(min=0)).logits
@@ -161,15 +148,15 @@ def test_a_model_that_prepares_its_own_inputs_goes_to_the_stock_loop():
 @pytest.mark.smoke
 def test_a_cache_from_the_caller_goes_to_the_stock_loop():
     ours, given = twins(num_hidden_layers=1)[1], transformers.DynamicCache()
-    ours.generate(tokens(1, 3), max_new_tokens=1, **{analysis._cache_name(ours): given})
+    ours.generate(tokens(1, 3), max_new_tokens=1, **{support.cache_name(ours): given})
     assert given.get_seq_length() == 3
 
 
-@pytest.mark.parametrize("family", ["mamba", "rwkv", "jamba", "falcon_h1", "recurrent_gemma"])
-def test_a_decoder_refuses_a_recurrent_state(family):
+@pytest.mark.parametrize("family", ["mamba", "rwkv", "recurrent_gemma"])
+def test_a_decoder_refuses_a_state_that_its_cache_cannot_hold(family):
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family))
-    with pytest.raises(ValueError, match="another state"):
+    with pytest.raises(ValueError, match=r"another state|no cache"):
         megawatt.Decoder(model)
 
 
@@ -279,51 +266,6 @@ def test_a_shallow_copy_generates_with_its_own_settings():
     other.generation_config.max_new_tokens = 4
     assert [each.generate(tokens(1, 3)).shape[1] for each in (model, other)] == [5, 7]
     assert "shallow copy" in str(megawatt.explain(other))
-
-
-@pytest.mark.parametrize(
-    ("family", "changes"),
-    [
-        ("llama", {"rope_parameters": {"rope_type": "yarn", "factor": 4.0, "rope_theta": 1e4}, "mlp_bias": True}),
-        ("mistral", {}),
-        ("qwen2", {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}),
-        ("qwen3", {"tie_word_embeddings": True}),
-        ("granite", {"attention_multiplier": 0.1}),
-    ],
-)
-def test_the_megakernel_s_families_are_found_by_structure(family, changes):
-    windows = {"mistral": [5, 5], "qwen2": [1 << 30, 9]}.get(family, [1 << 30] * 2)
-    assert [layer.window for layer in network_of(build(family, **changes)).layers] == windows
-
-
-@pytest.mark.parametrize("family", ["mistral", "qwen2", "qwen3"])
-@torch.no_grad()
-def test_the_megakernel_s_prefill_gives_stock_s_logits_and_keys(family):
-    model, inputs = build(family, num_hidden_layers=4).eval(), padded(9)
-    expected = model(**inputs, position_ids=(inputs["attention_mask"].cumsum(1) - 1).clamp(min=0))
-    network, ours = network_of(model), cache.KVCache(2, DEVICE)
-    ours.clear([0, 3])
-    ours.reserve(9)
-    found = prefill(network, ours, inputs["input_ids"], network.rotary(torch.arange(9, device=DEVICE)))
-    assert_near(found, expected.logits[:, -1])
-    assert_near(ours.layers[3][0][:, :, 8], expected.past_key_values.layers[3].keys[:, :, -1])
-
-
-@pytest.mark.parametrize(
-    ("family", "changes"),
-    [
-        ("granite", {"residual_multiplier": 0.9}),
-        ("smollm3", {"no_rope_layers": [1, 0]}),
-        ("helium", {}),
-        ("gemma", {}),
-        ("olmo2", {}),
-        ("llama", {"attention_dropout": 0.1}),
-        ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}),
-    ],
-)
-def test_the_megakernel_refuses_models_that_only_look_like_a_llama(family, changes):
-    with pytest.raises(Refusal):
-        network_of(build(family, **changes))
 
 
 @pytest.mark.hub

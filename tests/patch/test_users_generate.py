@@ -71,7 +71,7 @@ def test_the_text_follows_a_steering_vector(wrap, engine):
         assert torch.equal(generate(prompt, **new_tokens(5)), texts[-1])
     assert not any(map(torch.equal, texts, texts[1:]))
     if engine == "generate":
-        assert_ran(ours, "attention")
+        assert_ran(ours, "attention_varlen" if wrap is Steering else "attention")
 
 
 @pytest.mark.gpu
@@ -151,7 +151,8 @@ def test_our_loop_switches_the_experts_for_decoding_as_the_stock_one_does(monkey
 
     expected = stock.generate(tokens(1, 3), **new_tokens(3))
     monkeypatch.setattr(type(ours), "_optimize_model_for_decode", switch)
-    assert torch.equal(ours.generate(tokens(1, 3), **new_tokens(3)), expected)
+    with megawatt.use_backend("reference", ops="decode"):  # which runs the model's Python, as stock experts need
+        assert torch.equal(ours.generate(tokens(1, 3), **new_tokens(3)), expected)
     assert switches
     assert ours.get_experts_implementation() == stock.get_experts_implementation()
-    assert_ran(ours, "decode")
+    assert megawatt.explain(ours).backends["decode"] == ["reference"]

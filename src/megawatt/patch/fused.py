@@ -28,6 +28,7 @@ from megawatt.patch.base import ForwardPatch, is_plain, patch_of, record_of, why
 from megawatt.patch.flat.batch import FlatBatch, active_batch
 from megawatt.patch.flat.hidden import FlatHidden, plain
 from megawatt.patch.integrations import collector, hooks
+from megawatt.patch.integrations.layers import is_compressed
 from megawatt.patch.stock_scope import runs_stock
 from megawatt.runtime.backend_log import BackendLog
 from megawatt.runtime.device import why_no_triton
@@ -71,6 +72,9 @@ class FusedPatch(ForwardPatch):
         self.patterns, self.traces = patterns, None
         # A layer with a rope is of the kind that decomposes its norms too, so fusing it saves most of its launches.
         self.floor.decodes = any(patch_of(part, "rope") for part in self.module.modules())
+        # Stock code expands every quantised expert, however few tokens there are.
+        if any(getattr(patch_of(part, "experts"), "is_packed", False) for part in self.module.modules()):
+            self.has_floor = False
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         x = args[0] if args else next(iter(kwargs.values()), None)
@@ -202,14 +206,7 @@ class FusedPatch(ForwardPatch):
         # A checkpoint's recomputation must find the same program, even if the hook has gone.
         is_hooked = hooks.hooks_see_output(self.module) and not checkpointing()
         program, found = fused(traced.program, options._replace(is_hooked=is_hooked))
-        for site in traced.visited:
-            patterns = {pattern for pattern, patch in found if patch is site}
-            for patch in record_of(site.module).patches.values():
-                if patch.pattern == "rope":
-                    patch.note_outcome(None if "rope" in patterns else "its forward has no rotation that a rule knows")
-                elif isinstance(patch, FusedPatch):
-                    is_idle = not patterns and patch.pattern in PATTERNS  # the others gain without a rule
-                    patch.note_outcome("its forward has nothing that a rule knows" if is_idle else None)
+        note_outcomes(traced.visited, found)
         axes = token_axes(with_tokens_in_rows(traced.program), sizes, self.shares_kv, routers)
         runner = Runner(
             program, "graph" in self.patterns, self.dynamic is None, None if isinstance(axes, str) else axes
@@ -226,6 +223,18 @@ class FusedPatch(ForwardPatch):
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"traces": None}
+
+
+def note_outcomes(visited: Sequence[FusedPatch], found: set[tuple[str, Any]]) -> None:
+    """Tells each patch that a trace passed through whether the rules fused something of it."""
+    for site in visited:
+        patterns = {pattern for pattern, patch in found if patch is site}
+        for patch in record_of(site.module).patches.values():
+            if patch.pattern == "rope":
+                patch.note_outcome(None if "rope" in patterns else "its forward has no rotation that a rule knows")
+            elif isinstance(patch, FusedPatch):
+                is_idle = not patterns and patch.pattern in PATTERNS  # the others gain without a rule
+                patch.note_outcome("its forward has nothing that a rule knows" if is_idle else None)
 
 
 def _note_not_flat(batch: FlatBatch | None, reason: str) -> None:
@@ -265,7 +274,10 @@ class Prover:
         """
         module = patch.module
         weights = list(module.parameters())
-        if why_a_part_must_be_called(module) or not all(is_plain(x) and not x.is_meta for x in weights):
+        are_plain = all(is_plain(x) and not x.is_meta for x in weights) and not any(
+            map(is_compressed, module.modules())
+        )
+        if why_a_part_must_be_called(module) or not are_plain:
             return True
         kind = tuple(map(_kind_of, module.modules()))
         if kind not in self._verdicts:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from megawatt.engines.decode.page_pool import PAGE_TOKENS, PagePool
+from megawatt.ops.precision import matmul_dtype
 
 __all__ = ["PAGE_TOKENS", "DecodeCache"]
 
@@ -31,6 +32,7 @@ class DecodeCache:
         self.device, self.windows, self.history = device, dict(windows or {}), history
         self.lengths, self.version = [0] * rows, 0
         self.pages: dict[int, tuple[Tensor, Tensor]] = {}
+        self.key_dtypes: dict[int, torch.dtype] = {}  # before autocast
         self.tails: dict[int, Tensor] = {}
         self.states: dict[int, Tensor] = {}
         slack = max(_WINDOW_SLACK, history - 1)
@@ -51,7 +53,9 @@ class DecodeCache:
         """Returns a layer's pages, made on first use for tensors like these, [B, kv_heads, T, width]."""
         if layer not in self.pages:
             size = self.pools[self.windows.get(layer)].size
-            k, v = (x.new_zeros((size, x.shape[1], PAGE_TOKENS, x.shape[3])) for x in (keys, values))
+            shapes = ((size, x.shape[1], PAGE_TOKENS, x.shape[3]) for x in (keys, values))
+            k, v = (keys.new_zeros(shape, dtype=matmul_dtype(keys)) for shape in shapes)  # as attention reads them
+            self.key_dtypes[layer] = keys.dtype
             self.pages[layer], self.version = (k, v), self.version + 1
         return self.pages[layer]
 

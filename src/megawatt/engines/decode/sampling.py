@@ -28,9 +28,17 @@ class TokenSampler:
     def __init__(self, options: SamplingOptions, prompt: Tensor, vocab_size: int) -> None:
         self.options, self.running = options, prompt.new_ones(len(prompt), dtype=torch.int32)
         self.eos_tokens = torch.tensor(options.eos_tokens, dtype=torch.int64).to(prompt.device, non_blocking=True)
+        self.uniforms: Tensor
         self.seen = None
         if options.repetition_penalty != 1:
             self.seen = prompt.new_zeros((len(prompt), vocab_size), dtype=torch.bool).scatter_(1, prompt, True)
+
+    def keep(self, rows: Tensor) -> None:
+        """Goes on with these rows alone, in this order."""
+        self.running = self.running[rows]
+        self.seen = None if self.seen is None else self.seen[rows]
+        if self.options.do_sample:
+            self.uniforms = self.uniforms[:, rows].contiguous()
 
     def __call__(self, logits: Tensor, step: int) -> Tensor:
         """Returns tokens [B] for contiguous fp32 logits [B, V]. Steps count from 0."""

@@ -48,7 +48,7 @@ def rotation(rewriter: Rewriter, node: Value) -> None:
         options = options._replace(q_in_fp32=dtypes[0] == torch.float32, k_in_fp32=dtypes[-1] == torch.float32)
     inputs, weights = [each.x for each in both], [each.weight for each in both]
     axes = first.x_head_axis, first.head_axis
-    rewriter.fuse([each.out for each in both], _run, inputs, weights, *_tables_of(first), options, axes, dtypes)
+    rewriter.fuse([each.out for each in both], run_rotation, inputs, weights, *_tables_of(first), options, axes, dtypes)
 
 
 def _heads_at(node: Value) -> RotatedHeads | None:
@@ -93,7 +93,7 @@ def _with_norm(rewriter: Rewriter, heads: RotatedHeads) -> RotatedHeads | None:
     normed, axis, inside = heads.x, heads.head_axis, upstream([heads.out], [heads.x])
     if not inside.issuperset(normed.readers) or normed.shape[3] > _MAX_NORMED_WIDTH:
         return None
-    if _swaps_heads_and_tokens(normed) and len(normed.args[0].users) == 1:
+    if swaps_heads_and_tokens(normed) and len(normed.args[0].users) == 1:
         normed, axis = normed.args[0], 3 - axis
     if (found := norm_ending_at(rewriter, normed)) is None:
         return None
@@ -104,7 +104,7 @@ def _with_norm(rewriter: Rewriter, heads: RotatedHeads) -> RotatedHeads | None:
     return heads._replace(x=x, x_head_axis=axis, weight=weight, options=options)
 
 
-def _swaps_heads_and_tokens(value: Value) -> bool:
+def swaps_heads_and_tokens(value: Value) -> bool:
     if value.kind == "transpose":
         return {axis % 4 for axis in value.bind_arguments(input=None, dim0=None, dim1=None)[1:]} == {1, 2}
     return value.kind == "permute" and value.args[1:] in ((0, 2, 1, 3), ((0, 2, 1, 3),))
@@ -126,7 +126,7 @@ def _rotary_dim(heads: RotatedHeads) -> int:
 def _needed_dtype(heads: RotatedHeads) -> torch.dtype:
     """Returns the output's dtype, or the input's if attention would only narrow again what fp32 operands widened."""
     out = heads.out
-    if len(out.users) == 1 and _swaps_heads_and_tokens(out.readers[0]):
+    if len(out.users) == 1 and swaps_heads_and_tokens(out.readers[0]):
         out = out.readers[0]
     is_narrowed = out.dtype.itemsize > heads.x.dtype.itemsize and all(x.kind in _ATTENTION for x in out.readers)
     return heads.x.dtype if is_narrowed else out.dtype
@@ -140,7 +140,12 @@ def _tables_of(heads: RotatedHeads) -> tuple[list[Value], int | None]:
     return tables, axis - 4 if heads.cos.ndim == 4 or (heads.cos.ndim, axis) == (3, 2) else None
 
 
-def _run(
+def tables_for_the_op(tables: Sequence[Tensor], head_axis: int | None, options: RopeOptions) -> Sequence[Tensor]:
+    cos, sin = tables if head_axis is None else [x.squeeze(head_axis) for x in tables]
+    return [torch.view_as_real(cos.resolve_conj()).flatten(-2)] * 2 if options.tables == "complex" else (cos, sin)
+
+
+def run_rotation(
     inputs: Sequence[Tensor],
     weights: Sequence[Tensor | None],
     tables: Sequence[Tensor],
@@ -149,9 +154,7 @@ def _run(
     head_axes: tuple[int, int],
     dtypes: Sequence[torch.dtype],
 ) -> Any:
-    cos, sin = tables if table_head_axis is None else [x.squeeze(table_head_axis) for x in tables]
-    if options.tables == "complex":
-        cos = sin = torch.view_as_real(cos.resolve_conj()).flatten(-2)
+    cos, sin = tables_for_the_op(tables, table_head_axis, options)
     q, *k = inputs if head_axes[0] == 1 else [x.transpose(1, 2) for x in inputs]
     k_weight = weights[1] if k else None
     outputs = rotate_heads(q, k[0] if k else q[:, :0].detach(), cos, sin, weights[0], k_weight, options)

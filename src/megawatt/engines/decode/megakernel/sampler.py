@@ -1,4 +1,4 @@
-"""The megakernel's token sampler, which launches sample.cu."""
+"""The token sampler of both engines on Hopper, which launches sample.cu."""
 
 import functools
 import struct

@@ -27,18 +27,18 @@ from megawatt.runtime.launch import launch
 
 
 @triton.jit
-def _rotate_tile(
-    x_ptr, x_strides, y_ptr, y_strides, weight_ptr, tables, place, mask, eps, offset, transposed,
+def rotate_tile(
+    x_rows, y_rows, weight_ptr, tables, place, mask, eps, offset, transposed,
     D: tl.constexpr, HALF: tl.constexpr, TABLES: tl.constexpr, AT_END: tl.constexpr, INTERLEAVED: tl.constexpr,
     INTERLEAVED_OUT: tl.constexpr,
 ):  # fmt: skip
-    a, b, rest = load_heads(rows_at(x_ptr, x_strides, place), mask, D, HALF, AT_END, INTERLEAVED)
+    a, b, rest = load_heads(x_rows, mask, D, HALF, AT_END, INTERLEAVED)
     if eps is not None:
         scale_a, scale_b, scale_rest = load_scales(weight_ptr, offset, a.shape[0], D, HALF, AT_END, INTERLEAVED)
         a, b, rest, _ = normalize(a, b, rest, eps, mask, D, HALF)
         a, b, rest = a * scale_a, b * scale_b, rest * scale_rest
     a, b = rotate(a, b, tables, place, mask, transposed, HALF, TABLES, INTERLEAVED)
-    store_heads(rows_at(y_ptr, y_strides, place), mask, a, b, rest, D, HALF, AT_END, INTERLEAVED_OUT)
+    store_heads(y_rows, mask, a, b, rest, D, HALF, AT_END, INTERLEAVED_OUT)
 
 
 @triton.jit(do_not_specialize=["seq_len", "q_heads", "k_heads", "transposed"])
@@ -59,14 +59,16 @@ def rope_kernel(
     tables = (cos_ptr, sin_ptr, stride_table_batch, stride_table_token)
     if head_block < q_blocks:
         place, mask = locate(token_block, head_block, seq_len, q_heads, TOKENS, HEADS)
-        _rotate_tile(
-            q_ptr, q_strides, q_out_ptr, q_out_strides, q_weight_ptr, tables, place, mask, eps, offset, transposed,
+        rotate_tile(
+            rows_at(q_ptr, q_strides, place), rows_at(q_out_ptr, q_out_strides, place), q_weight_ptr,
+            tables, place, mask, eps, offset, transposed,
             Q_DIM, HALF, TABLES, AT_END, INTERLEAVED, INTERLEAVED_OUT,
         )  # fmt: skip
     else:
         place, mask = locate(token_block, head_block - q_blocks, seq_len, k_heads, TOKENS, HEADS)
-        _rotate_tile(
-            k_ptr, k_strides, k_out_ptr, k_out_strides, k_weight_ptr, tables, place, mask, eps, offset, transposed,
+        rotate_tile(
+            rows_at(k_ptr, k_strides, place), rows_at(k_out_ptr, k_out_strides, place), k_weight_ptr,
+            tables, place, mask, eps, offset, transposed,
             K_DIM, HALF, TABLES, AT_END, INTERLEAVED, INTERLEAVED_OUT,
         )  # fmt: skip
 

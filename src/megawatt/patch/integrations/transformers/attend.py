@@ -17,8 +17,10 @@ from megawatt.nn.sdpa import causal_from_top_left, why_sdpa_is_better
 from megawatt.ops.attention.op import attention_with_spans
 from megawatt.ops.precision import matmul_dtype
 from megawatt.patch.base import Patch, is_plain, patch_of
+from megawatt.patch.deferred import computed
 from megawatt.patch.integrations.transformers.eager import NEEDS_EAGER, is_causal, run_eager, why_eager
 from megawatt.patch.integrations.transformers.mask import SpanMask
+from megawatt.patch.integrations.transformers.paged import PagedKV, attend_to_pages
 from megawatt.runtime.backend_log import FALLBACK, BackendLog
 from megawatt.runtime.forcing import forced_backend
 from megawatt.runtime.launch_modes import compile_pool, launches_are_free
@@ -87,6 +89,11 @@ def _attend(
     options: dict[str, Any],
     patch: Patch | None,
 ) -> Tensor:
+    if type(k) is PagedKV or type(v) is PagedKV:
+        with contextlib.nullcontext() if patch is None else patch.backend_log:
+            if (paged := attend_to_pages(q, k, v, mask, options)) is not None:
+                return paged
+        k, v = computed(k), computed(v)
     # SDPA would drop these two.
     beyond_sdpa = options.get("softcap") is not None or options.get("s_aux") is not None
     if (reason := None if beyond_sdpa else _why_sdpa(q, k, v, mask)) is not None:

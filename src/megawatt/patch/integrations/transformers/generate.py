@@ -6,27 +6,18 @@ from typing import Any
 
 from torch import nn
 
-from megawatt.engines.decode.portable import PortableEngine
-from megawatt.graph.origin import Stock, is_library
+from megawatt.engines.decode.graph_engine import GraphEngine
 from megawatt.patch.base import Findings, MethodPatch, Patch, each_module
 from megawatt.patch.integrations.transformers.decoding.analysis import AnalysisCache
 from megawatt.patch.integrations.transformers.decoding.generation import Generation
 from megawatt.patch.integrations.transformers.decoding.model_copy import Patcher
 from megawatt.patch.integrations.transformers.decoding.request import parse_request
+from megawatt.patch.integrations.transformers.decoding.support import is_stock, require_stock_loop
 from megawatt.runtime.backends import Unsupported
 from megawatt.runtime.device import why_no_triton
 from megawatt.runtime.forcing import forced_backend
 from megawatt.runtime.modes import is_transformed
 from megawatt.runtime.refusal import Refusal
-
-# A model that overrides one of these needs more from the loop than ours does.
-_LOOP_METHODS = (
-    "generate",
-    "prepare_inputs_for_generation",
-    "_update_model_kwargs_for_generation",
-    "_prefill",
-    "_sample",
-)
 
 
 class GeneratePatch(MethodPatch):
@@ -83,20 +74,17 @@ class GeneratePatch(MethodPatch):
         model: Any = self.module
         if forced_backend("decode") is None and (reason := why_no_triton(next(model.parameters()))) is not None:
             raise Refusal(reason)
-        for name in _LOOP_METHODS:
-            if not _is_stock(getattr(type(model) if name == "generate" else model, name, None), name):
-                raise Refusal(f"the model has a {name} of its own")
-            if (reason := _stock_method(name).why_rebound()) is not None:
-                raise Refusal(reason)
+        require_stock_loop(model)
         request = parse_request(model, options)
         if self.analyses is None or self.analyses.int8 != (self.precision == "int8"):
             self.analyses = AnalysisCache(model, self.precision == "int8", self._patcher)
-        return Generation(self.analyses.current(), request)
+        analysis = self.analyses.current()
+        return Generation(analysis, request, analysis.hard_max_length)
 
     def _note_engine(self, generation: Generation) -> None:
-        if isinstance(generation.engine, PortableEngine):
+        if isinstance(engine := generation.session.engine, GraphEngine):
             self.why_no_megakernel.add(str(generation.analysis.why_no_megakernel(len(generation.prompt))))
-            graph = generation.engine.graph
+            graph = engine.graph
             if generation.prompt.is_cuda and graph is not None and graph.why_not is not None:
                 self.note_fallback(f"its steps ran without a graph, since {graph.why_not}")
 
@@ -120,16 +108,5 @@ def find(root: nn.Module, optimize: Callable[..., nn.Module], restore: Callable[
 
 
 def _match(patcher: Patcher, module: Any) -> Patch | None:
-    generates = _is_stock(getattr(type(module), "generate", None), "generate") and "generate" not in vars(module)
+    generates = is_stock(getattr(type(module), "generate", None), "generate") and "generate" not in vars(module)
     return GeneratePatch(module, patcher) if generates and not module.config.is_encoder_decoder else None
-
-
-@functools.cache
-def _stock_method(name: str) -> Stock:
-    from transformers import GenerationMixin
-
-    return Stock.of(GenerationMixin, name)
-
-
-def _is_stock(method: Any, name: str) -> bool:
-    return getattr(method, "__qualname__", None) == f"GenerationMixin.{name}" and is_library(method)

@@ -17,6 +17,7 @@ from megawatt.patch.flat.layout import FlatLayout, Ranges
 from megawatt.runtime import private
 from megawatt.runtime.device import why_no_triton
 from megawatt.runtime.forcing import forcing
+from megawatt.runtime.refusal import Refusal
 
 
 class SpanMask(Deferred):
@@ -125,6 +126,16 @@ class MaskRule:
         return True
 
 
+class RowOffsets:
+    """Stands for the length of a cache whose rows each have their own. Only `describe_mask` can compute with it.
+
+    `mask_for` takes a causal mask's window, its dtype and the model's 2-D mask.
+    """
+
+    def __init__(self, mask_for: Callable[[int | None, torch.dtype, Tensor | None], Tensor]) -> None:
+        self.mask_for = mask_for
+
+
 _MAX_BUCKETED = 1 << 14  # tokens; more keep the GPU busy with no launch plan
 _STARTS = "_megawatt_starts"
 _FILE = masking_utils.and_masks.__code__.co_filename
@@ -157,6 +168,11 @@ def describe_mask(
     """Returns what `sdpa_mask` would, or `eager_mask` for a model of eager attention, so any attention can take it."""
     rule, is_eager = MaskRule(), target_of(options["config"])._attn_implementation == "eager"
     known = rule.narrow_by(mask_function) and (rule.documents is not None or not rule.by_position)
+    if type(q_offset) is RowOffsets:
+        if not known or rule.right != 0 or rule.documents is not None:
+            raise Refusal("its mask is not a causal one, with or without a sliding window")
+        window = None if rule.left == UNBOUNDED else rule.left + 1
+        return q_offset.mask_for(window, options["dtype"] if is_eager else torch.bool, attention_mask)
     on_device = torch.empty(0, device=options.get("device", "cpu")) if attention_mask is None else attention_mask
     no_kernel = why_no_triton(on_device) and not any(forcing())
     if options.get("use_vmap") or not known or 0 in (q_length, kv_length) or no_kernel:

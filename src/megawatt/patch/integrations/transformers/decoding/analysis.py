@@ -1,39 +1,70 @@
 """What is known of a model for as long as it is unchanged, and the choice of a decode engine for it."""
 
 import functools
-import inspect
+import operator
 import sys
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from megawatt.engines.decode.cache import KVCache
+from megawatt.engines.decode.cache import DecodeCache
+from megawatt.engines.decode.graph_engine import GraphEngine
 from megawatt.engines.decode.int8 import Int8Weights
-from megawatt.engines.decode.loop import Engine, run_prefill
-from megawatt.engines.decode.megakernel import engine as megakernel
-from megawatt.engines.decode.network import Network
-from megawatt.engines.decode.portable import ForwardFn, PortableEngine
+from megawatt.engines.decode.loop import MAX_RESERVED, Engine
+from megawatt.engines.decode.megakernel.network import Network
+from megawatt.engines.decode.prompts import Padding, PromptRunner
 from megawatt.graph.guard import Guard
-from megawatt.patch.base import is_plain, why_a_part_must_be_called
+from megawatt.patch.base import why_a_part_must_be_called
 from megawatt.patch.fused import require_bare_parts
-from megawatt.patch.integrations.transformers.attention import runs_our_attention
 from megawatt.patch.integrations.transformers.config import why_sdpa_is_rebound
-from megawatt.patch.integrations.transformers.decoding.capture_check import CaptureCheck, check_capture
-from megawatt.patch.integrations.transformers.decoding.model_copy import Patcher, optimized_copy
-from megawatt.patch.integrations.transformers.decoding.request import CACHE_NAMES
-from megawatt.patch.integrations.transformers.decoding.structure import has_static_rope, network_of
+from megawatt.patch.integrations.transformers.decoding.model_copy import Patcher
+from megawatt.patch.integrations.transformers.decoding.reader import network_of
+from megawatt.patch.integrations.transformers.decoding.reader.rope import has_static_rope
+from megawatt.patch.integrations.transformers.decoding.support import check_supported
 from megawatt.runtime.backends import Backend, Dispatcher, within_an_op
 from megawatt.runtime.cuda import why_no_hopper
 from megawatt.runtime.device import why_no_triton
 from megawatt.runtime.forcing import forced_backend
 from megawatt.runtime.modes import modes
+from megawatt.runtime.private import no_subclass_functions
 from megawatt.runtime.refusal import Refusal
 
-_LAYER_TYPES = {"full_attention", "sliding_attention"}
-_MAX_IDLE_CACHE_BYTES = 1 << 30  # a larger one is not kept between calls
+if TYPE_CHECKING:
+    from megawatt.patch.integrations.transformers.decoding.plans import ForwardPlans
+
+_MAX_IDLE_CACHE_BYTES = 1 << 30  # of all the caches that are kept between calls
+_MAX_IDLE_SESSIONS = 4
+
+
+class DecodeSession(NamedTuple):
+    """An engine, and the function that runs prompts into its cache. One call owns it at a time."""
+
+    engine: Engine
+    run_prompt: Callable[[Tensor, list[int], int, bool], tuple[Tensor, Padding]]
+
+    def prefill(self, prompt: Tensor, starts: list[int], steps: int, keeps_padding: bool) -> tuple[Tensor, Padding]:
+        with torch.inference_mode(False), torch.no_grad():
+            return self.run_prompt(prompt, starts, min(steps, MAX_RESERVED), keeps_padding)
+
+
+class _Addresses:
+    """The identity and the address of each tensor of a guard, which a graph assumes and the guard does not."""
+
+    def __init__(self, guard: Guard) -> None:
+        self._guard, self._tensors, self._addresses = guard, list[Tensor](), list[int]()
+        self.add_new()
+
+    def add_new(self) -> None:
+        new = self._guard.tensors()[len(self._tensors) :]
+        self._tensors += new
+        self._addresses += _addresses_of(new)
+
+    def hold(self) -> bool:
+        tensors = self._guard.tensors()
+        return all(map(operator.is_, tensors, self._tensors)) and _addresses_of(tensors) == self._addresses
 
 
 class ModelAnalysis:
@@ -51,97 +82,102 @@ class ModelAnalysis:
         self.int8_weights = Int8Weights() if int8 else None
         self.guard, self.why_hooked = Guard(model), None
         self.guard.add_reader(why_sdpa_is_rebound)
-        self._state = self._current_state()
+        self._modes, self._addresses = _current_modes(), _Addresses(self.guard)
         try:
             require_bare_parts(model, self.guard, with_root=True)
         except Refusal as refusal:
             self.why_hooked = str(refusal)
-        self.max_length = getattr(model.config, "max_position_embeddings", None) or sys.maxsize
-        # RoPE works at any position, whereas a learned position embedding ends.
-        rope = getattr(model.config, "rope_parameters", None)
-        self.hard_max_length = sys.maxsize if rope else self.max_length
+        config = model.config.get_text_config()
+        self.has_static_rope = has_static_rope(config)
+        self.max_length = getattr(config, "max_position_embeddings", None) or sys.maxsize
+        # RoPE works at any position, as do layers with no positions at all, whereas a learned position embedding ends.
+        rope = getattr(config, "rope_parameters", None)
+        self.hard_max_length = sys.maxsize if rope or getattr(model, "_is_stateful", False) else self.max_length
         if rope and rope.get("rope_type", "default") != "default":  # scaled RoPE extends the context
             self.max_length = int(self.max_length * max(rope.get("factor") or 1, 1))
-        self.idle: list[Engine] = []
+        self.idle: dict[int, DecodeSession] = {}  # by the number of rows, the latest last
         self._lock = threading.Lock()
 
     def is_current(self) -> bool:
-        return self.guard.holds() and self._current_state() == self._state
+        with self._lock:
+            return self.guard.holds() and self._addresses.hold() and _current_modes() == self._modes
 
     @functools.cached_property
     def network(self) -> Network | str:
         """Returns the model as the megakernel takes it, or the reason that the megakernel cannot."""
         try:
-            why_not = self.why_hooked or why_sdpa_is_rebound()
-            return why_not or network_of(self.model, self.guard)
+            return self.why_hooked or why_sdpa_is_rebound() or network_of(self.model, self.guard)
         except Refusal as refusal:
             return str(refusal)
+        finally:
+            self._addresses.add_new()
 
     @functools.cached_property
-    def forward(self) -> ForwardFn:
-        is_usable = self.int8_weights is None and runs_our_attention(self.model)
-        runner = self.model if is_usable else optimized_copy(self.model, self._patcher, self.int8_weights)
-        if not runs_our_attention(runner):
-            raise Refusal("its attention cannot be ours")
-        if not is_usable:
-            self.guard.add_root(runner)
-        return _forward_of(runner)
+    def plans(self) -> "ForwardPlans":
+        from megawatt.patch.integrations.transformers.decoding.plans import ForwardPlans
 
-    @functools.cached_property
-    def capture_check(self) -> CaptureCheck:
-        """Returns whether the portable engine may skip the model's Python, and capture a CUDA graph."""
         if self.why_hooked:
-            return CaptureCheck(self.why_hooked)
-        return check_capture(self.forward, self.guard, self.weight.device)
+            raise Refusal(self.why_hooked)
+        traces = forced_backend("decode") != "reference" and why_no_triton(self.weight) is None
+        try:
+            return ForwardPlans(
+                self.model, self.guard, self._patcher, self.int8_weights, traces, self._addresses.add_new
+            )
+        finally:
+            self._addresses.add_new()
 
     def require_cache_equivalence(self) -> None:
         """Raises Refusal if `use_cache=False`, which recomputes all tokens in each step, could give other results."""
         with self._lock, torch.inference_mode(False), torch.no_grad():
-            check = self.capture_check if isinstance(self.network, str) else None
-        has_user_code = check is not None and (check.why_stock or check.has_user_code)
-        if has_user_code or not has_static_rope(self.model.config):
+            check = None if self.why_hooked else self.plans.capture_check
+        if check is None or check.why_stock or check.has_user_code or not self.has_static_rope:
             raise Refusal("it was asked for use_cache=False, with which this model may compute something else")
 
-    def prefill(self, prompt: Tensor, starts: list[int], max_new_tokens: int) -> tuple[Engine, Tensor]:
-        """Returns an engine that the caller owns until `release`, and the prompt's last logits."""
+    def acquire(self, rows: int, length: int) -> DecodeSession:
+        """Returns a session for prompts of this shape, which the caller owns until `release`."""
         with self._lock, within_an_op.set_to(True), torch.inference_mode(False), torch.no_grad():
-            engine: Engine = _engines(self, len(prompt))
+            session: DecodeSession = _engines(self, rows, length)
             if self.int8_weights is not None:
                 self.int8_weights.refresh()
-        return engine, run_prefill(engine, prompt, starts, max_new_tokens)
+        return session
 
-    def release(self, engine: Engine) -> None:
-        """Keeps the engine for the next call, which may be on another stream."""
+    def release(self, session: DecodeSession) -> None:
+        """Keeps a session for the next call, which may be on another stream."""
         if self.weight.is_cuda:
             torch.cuda.current_stream(self.weight.device).synchronize()
-        with self._lock:
-            self.idle = [engine] if engine.is_healthy and engine.cache.nbytes <= _MAX_IDLE_CACHE_BYTES else []
+        if session.engine.is_healthy and isinstance(session.run_prompt, PromptRunner):
+            with self._lock:
+                self.idle[len(session.engine.cache.lengths)] = session
+                while len(self.idle) > _MAX_IDLE_SESSIONS or self._idle_bytes() > _MAX_IDLE_CACHE_BYTES:
+                    del self.idle[next(iter(self.idle))]
 
-    def engine(self, backend: str, batch: int) -> Engine:
-        if self.idle and len((idle := self.idle.pop()).cache.starts) == batch:
+    def session(self, backend: str, rows: int, length: int) -> DecodeSession:
+        if (idle := self.idle.pop(rows, None)) is not None:
             return idle
-        cache = KVCache(batch, self.weight.device)
-        if backend == "cuda" and isinstance(self.network, Network):
-            return megakernel.MegakernelEngine(self.network, cache, self.int8_weights)
-        why_stock, why_no_graph, _ = self.capture_check
-        if why_stock is None:
-            why_no_graph = "the reference backend has none" if backend == "reference" else why_no_graph
-            return PortableEngine(self.forward, cache, why_no_graph)
-        if not self._allow_eager or self.int8_weights is not None:  # int8 runs a copy, which would get the side effects
-            raise Refusal(why_stock)
-        return PortableEngine(_forward_of(self.model), cache, why_stock)
+        try:
+            cache = DecodeCache(rows, self.weight.device, self.plans.layout.windows)
+            prompts = PromptRunner(cache, self.plans.prompt)
+            prompts.plan_and_length(rows, length)
+            if backend == "cuda" and isinstance(self.network, Network):
+                from megawatt.engines.decode.megakernel.engine import MegakernelEngine
 
-    def why_no_megakernel(self, batch: int) -> str | None:
+                return DecodeSession(MegakernelEngine(self.network, cache, self.int8_weights), prompts)
+            return DecodeSession(GraphEngine(cache, self.plans.step), prompts)
+        except Refusal as refusal:
+            # int8 runs a copy of the model, which would get the side effects.
+            if not self._allow_eager or self.int8_weights is not None or backend == "cuda":
+                raise
+            from megawatt.patch.integrations.transformers.decoding.eager_engine import EagerEngine
+
+            engine = EagerEngine(self.model, DecodeCache(rows, self.weight.device), str(refusal))
+            return DecodeSession(engine, engine.prefill)
+
+    def why_no_megakernel(self, rows: int) -> str | None:
         forced = forced_backend("decode")
-        return _why_no_megakernel(self, batch) if forced in (None, "cuda") else f"the {forced} backend was forced"
+        return _why_no_megakernel(self, rows) if forced in (None, "cuda") else f"the {forced} backend was forced"
 
-    def _current_state(self) -> object:
-        """Returns what an engine assumes beyond the guard: the global modes, and each tensor's identity and address."""
-        tensors: list[Any] = [
-            x for module in self.guard.modules for x in (*module._parameters.values(), *module._buffers.values())
-        ]
-        with torch.inference_mode(False), torch.no_grad():
-            return modes(), [(id(x), is_plain(x) and x.data_ptr()) for x in tensors]
+    def _idle_bytes(self) -> int:
+        return sum(session.engine.cache.nbytes for session in self.idle.values())
 
 
 class AnalysisCache:
@@ -163,62 +199,36 @@ class AnalysisCache:
             return self._analysis
 
 
-def check_supported(model: Any) -> None:
-    """Raises Refusal for a kind of model that no engine runs."""
-    config = model.config
-    if config.is_encoder_decoder or config.get_text_config() is not config or getattr(config, "add_cross_attention", 0):
-        raise Refusal("it is not a decoder of text alone")
-    is_stateful = getattr(model, "_is_stateful", False) or not model._supports_default_dynamic_cache()
-    if is_stateful or not _LAYER_TYPES.issuperset(getattr(config, "layer_types", None) or ()):
-        raise Refusal("it has layers with another state than keys and values")
-    if any(vars(each).get("is_causal") is False for each in (config, *model.modules())):
-        raise Refusal("its attention is not causal")
-    masks_window = hasattr(sys.modules.get(type(model).__module__), "create_sliding_window_causal_mask")
-    if (
-        getattr(config, "sliding_window", None)
-        and not masks_window
-        and type(model).__module__.startswith("transformers")
-    ):
-        raise Refusal("its window is kept by the stock cache alone")
-    _cache_name(model)
-    devices = {weight.device for weight in model.parameters()}
-    if len(devices) > 1 or torch.device("meta") in devices:
-        raise Refusal("its weights are not all on one device")
-    if any(type(weight) is not nn.Parameter for weight in model.parameters()):
-        raise Refusal("its weights are sharded or quantised")
+def _current_modes() -> object:
+    with torch.inference_mode(False), torch.no_grad():
+        return modes()
 
 
-def _forward_of(model: Any) -> ForwardFn:
-    from megawatt.patch.integrations.transformers.decoding import forward
-
-    return forward.ModelForward(model, _cache_name(model))
-
-
-def _cache_name(model: Any) -> str:
-    arguments = inspect.signature(type(model).forward).parameters
-    name = next((name for name in CACHE_NAMES if name in arguments), None)
-    if name is None or "position_ids" not in arguments:
-        raise Refusal("its forward takes no positions, or no cache")
-    return name
+def _addresses_of(tensors: list[Tensor]) -> list[int]:
+    with no_subclass_functions():
+        return list(map(Tensor.data_ptr, tensors))
 
 
-def _why_no_megakernel(analysis: ModelAnalysis, batch: int) -> str | None:
+def _why_no_megakernel(analysis: ModelAnalysis, rows: int, _: int = 0) -> str | None:
     weight = analysis.weight
     if (reason := why_no_hopper(weight, weight.dtype)) is not None:
         return reason
     if torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda") != weight.dtype:
         return "autocast asks for another dtype than the weights have"
-    network = analysis.network
-    return network if isinstance(network, str) else megakernel.why_not(network, batch)
+    if rows in analysis.idle and not isinstance(analysis.idle[rows].engine, GraphEngine):
+        return None
+    from megawatt.engines.decode.megakernel.engine import why_not
+
+    return analysis.network if isinstance(analysis.network, str) else why_not(analysis.network, rows)
 
 
 def _backend(name: str, why_not: Callable[..., str | None]) -> Backend:
-    return Backend(name, lambda analysis, batch: analysis.engine(name, batch), why_not)
+    return Backend(name, lambda analysis, *shape: analysis.session(name, *shape), why_not)
 
 
 _engines = Dispatcher(
     "decode",
     _backend("cuda", _why_no_megakernel),
-    _backend("triton", lambda analysis, _: why_no_triton(analysis.weight)),
+    _backend("triton", lambda analysis, *_: why_no_triton(analysis.weight)),
     _backend("reference", lambda *_: None),
 )

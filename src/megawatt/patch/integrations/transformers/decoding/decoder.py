@@ -8,20 +8,30 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megawatt.engines.decode.loop import Engine, run_step
+from megawatt.engines.decode.loop import MAX_RESERVED, run_step
 from megawatt.ops.validate import INDEX_DTYPES, check_choice, check_tensor
-from megawatt.patch.integrations.transformers.decoding.analysis import AnalysisCache, ModelAnalysis, check_supported
+from megawatt.patch.integrations.transformers.decoding.analysis import AnalysisCache, DecodeSession, ModelAnalysis
 from megawatt.patch.integrations.transformers.decoding.generation import Generation
+from megawatt.patch.integrations.transformers.decoding.memory import freeing_on_out_of_memory
 from megawatt.patch.integrations.transformers.decoding.model_copy import Patcher
-from megawatt.patch.integrations.transformers.decoding.prompt import check_length, padding_lengths
+from megawatt.patch.integrations.transformers.decoding.prompt import check_length, check_shapes, padding_lengths
 from megawatt.patch.integrations.transformers.decoding.request import parse_request
+from megawatt.patch.integrations.transformers.decoding.support import check_supported
 from megawatt.patch.optimize import optimize, restore
 from megawatt.runtime.refusal import Refusal
 
 
 class _StepState(threading.local):
-    engine: Engine | None = None
+    session: DecodeSession | None = None
     analysis: ModelAnalysis
+
+    def free(self) -> None:
+        self.session = None
+        self.analysis.idle.clear()
+
+    def step(self, tokens: Tensor) -> Tensor:
+        assert self.session is not None
+        return run_step(self.session.engine, tokens, list(range(len(tokens)))).clone()
 
 
 class Decoder:
@@ -57,36 +67,41 @@ class Decoder:
         with _refusal_as_value_error():
             analysis = self._analyses.current()
             starts = padding_lengths(input_ids, attention_mask, len(analysis.weight), analysis.max_length)
-            previous, state.engine = state.engine, None
-            if previous is not None and state.analysis is analysis:
-                analysis.release(previous)
-            state.analysis = analysis
-            state.engine, logits = analysis.prefill(input_ids.to(analysis.weight.device, torch.int64), starts, 1)
-        return logits
+            if state.session is not None and state.analysis is analysis:
+                analysis.release(state.session)
+            state.session, state.analysis = None, analysis
+            prompt = input_ids.to(analysis.weight.device, torch.int64)
+            with freeing_on_out_of_memory(state.free, lambda: f"on prompts of shape {list(prompt.shape)}"):
+                return self._begin(prompt, starts)
 
     def step(self, tokens: Tensor) -> Tensor:
         """Adds a token to each row, [B]. Returns the next fp32 logits, [B, V]. It does not wait for the device."""
-        if (engine := self._step_state.engine) is None:
+        if (state := self._step_state).session is None:
             raise RuntimeError("step needs a prefill before it, in the same thread")
-        analysis, batch = self._step_state.analysis, len(engine.cache.starts)
+        analysis, lengths = state.analysis, state.session.engine.cache.lengths
+        batch, length = len(lengths), max(lengths)
         check_tensor("tokens", tokens, dtypes=INDEX_DTYPES)
         if tokens.shape not in ((batch,), (batch, 1)):
             raise ValueError(f"tokens must have shape [{batch}], got {list(tokens.shape)}")
         if tokens.is_cpu:
             padding_lengths(tokens.reshape(batch, 1), None, len(analysis.weight), 1)
-        check_length(engine.cache.max_seq_len + 1, analysis.hard_max_length)
-        return run_step(engine, tokens.to(analysis.weight.device, torch.int64).reshape(batch).contiguous())
+        check_length(length + 1, analysis.hard_max_length)
+        with freeing_on_out_of_memory(state.free, lambda: f"in a step of {batch} sequence(s), after {length} tokens"):
+            return state.step(tokens.to(analysis.weight.device, torch.int64).reshape(batch).contiguous())
+
+    def _begin(self, prompt: Tensor, starts: list[int]) -> Tensor:
+        session = self._step_state.analysis.acquire(*prompt.shape)
+        logits, _ = session.prefill(prompt, starts, MAX_RESERVED, False)
+        self._step_state.session = session
+        return logits.clone()
 
     def _start(self, prompt: Tensor, mask: Tensor | None, options: dict[str, Any]) -> Generation:
+        check_shapes(prompt, mask)
+        prompt = prompt.to(self._model.get_input_embeddings().weight.device, torch.int64)
+        options |= {"inputs": prompt, "attention_mask": torch.ones_like(prompt) if mask is None else mask.to(prompt)}
         with _refusal_as_value_error():
-            analysis = self._analyses.current()
-            padding_lengths(prompt, mask, len(analysis.weight), analysis.max_length)
-            prompt = prompt.to(analysis.weight.device, torch.int64)
-            options |= {
-                "inputs": prompt,
-                "attention_mask": torch.ones_like(prompt) if mask is None else mask.to(prompt),
-            }
-            return Generation(analysis, parse_request(self._model, options))
+            request, analysis = parse_request(self._model, options), self._analyses.current()
+            return Generation(analysis, request, analysis.max_length)
 
 
 @contextlib.contextmanager

@@ -4,11 +4,13 @@ import copy
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from megawatt.engines.decode.int8 import Int8Weights
 from megawatt.graph import monitor
+from megawatt.graph.sharing import Labelled
 from megawatt.graph.tracer import active_tracer
 from megawatt.ops.precision import cast_for_matmul
 from megawatt.patch.integrations.layers import is_adapted, is_linear
@@ -22,7 +24,7 @@ class Patcher(NamedTuple):
 
 
 class Int8Linear(nn.Module):
-    """Reads int8 weights in a decode step. A prompt is not memory-bound, and reads the original weights."""
+    """A layer that reads int8 weights, for steps. A prompt is not memory-bound, and runs on the original model."""
 
     def __init__(self, layer: Any, int8_weights: Int8Weights) -> None:
         super().__init__()
@@ -30,13 +32,24 @@ class Int8Linear(nn.Module):
         self.is_transposed = not isinstance(layer, nn.Linear)
 
     def forward(self, x: Tensor) -> Tensor:
-        from megawatt.engines.decode.int8_kernel import int8_linear
-
         weight = self.weight.t() if self.is_transposed else self.weight
-        is_capture_check = monitor.active_guard.value is not None and active_tracer.value is None
-        if x.ndim != 3 or x.shape[1] > 1 or is_capture_check:
+        if (tracer := active_tracer.value) is not None:
+            return tracer.leaf(_linear, _like_output, Labelled(self.int8_weights, ()), x, weight, self.bias)
+        if monitor.active_guard.value is not None:  # a capture check, which must quantise nothing
             return F.linear(x, weight, self.bias)
-        return int8_linear(cast_for_matmul(x), *self.int8_weights.get(weight)[1:3], self.bias)
+        return _linear(Labelled(self.int8_weights, ()), x, weight, self.bias)
+
+
+def _linear(weights: Labelled, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    from megawatt.engines.decode.int8_kernel import int8_linear
+
+    if x.ndim != 3:  # a router, or a few of the tokens
+        return F.linear(x, weight, bias)
+    return int8_linear(cast_for_matmul(x), *weights.value.get(weight)[1:3], bias)
+
+
+def _like_output(_: Any, x: Any, weight: Any, *rest: Any) -> Tensor:
+    return cast_for_matmul(torch.zeros((*x.shape[:-1], weight.shape[0]), dtype=x.dtype, device=x.device))
 
 
 def optimized_copy(model: nn.Module, patcher: Patcher, int8_weights: Int8Weights | None) -> nn.Module:

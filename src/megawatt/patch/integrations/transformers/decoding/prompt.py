@@ -12,13 +12,17 @@ def check_length(length: int, max_length: int) -> None:
         raise ValueError(f"the model takes at most {max_length} tokens (max_position_embeddings), and got {length}")
 
 
-def padding_lengths(prompt: Tensor, mask: Tensor | None, vocab_size: int, max_length: int) -> list[int]:
-    """Validates the prompt, and returns the length of each row's left padding. It synchronises with the device once."""
+def check_shapes(prompt: Tensor, mask: Tensor | None) -> None:
     check_tensor("input_ids", prompt, dtypes=INDEX_DTYPES)
     if prompt.ndim != 2 or prompt.numel() == 0:
         raise ValueError(f"input_ids must have shape [batch, tokens], and not be empty, got {list(prompt.shape)}")
     if mask is not None and (not isinstance(mask, Tensor) or mask.shape != prompt.shape):
         raise ValueError(f"attention_mask must have shape {list(prompt.shape)}, got {list(getattr(mask, 'shape', ()))}")
+
+
+def padding_lengths(prompt: Tensor, mask: Tensor | None, vocab_size: int, max_length: int) -> list[int]:
+    """Validates the prompt, and returns the length of each row's left padding. It synchronises with the device once."""
+    check_shapes(prompt, mask)
     tokens, is_token = torch.stack((prompt, torch.ones_like(prompt) if mask is None else mask.to(prompt))).cpu()
     if tokens.min() < 0 or tokens.max() >= vocab_size:
         raise IndexError(f"tokens must be in [0, {vocab_size - 1}], got {tokens.min()} to {tokens.max()}")

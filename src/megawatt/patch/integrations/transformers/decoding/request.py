@@ -8,9 +8,9 @@ from torch import Tensor
 
 from megawatt.engines.decode.sampling import SamplingOptions
 from megawatt.graph.origin import is_library
+from megawatt.patch.integrations.transformers.decoding.support import CACHE_NAMES, require_one_prompt
 from megawatt.runtime.refusal import Refusal
 
-CACHE_NAMES = ("cache", "past_key_values")  # the second is that of older releases of transformers
 # In the order in which transformers applies them, each with its field of SamplingOptions and its own attribute for it.
 _PROCESSORS = {
     "RepetitionPenaltyLogitsProcessor": ("repetition_penalty", "penalty"),
@@ -72,7 +72,7 @@ def _parse_prepared(
     if (mode := config.get_generation_mode().value) not in ("greedy_search", "sample"):
         raise Refusal(f"it was asked for {mode.replace('_', ' ')}")
     for name, value in model_kwargs.items():
-        if name not in _PREPARED and value is not None and value is not False:
+        if name not in _PREPARED and value is not None and value is not False and not _marks_text(model, name, value):
             raise Refusal(f"it was given {name}")
     for criterion in stopping_criteria:
         if type(criterion).__name__ not in ("MaxLengthCriteria", "EosTokenCriteria") or not _is_stock(criterion):
@@ -84,8 +84,15 @@ def _parse_prepared(
     )
     for processor in logits_processor:
         sampling = _with_processor(sampling, processor, length)
+    require_one_prompt(model, length, sampling.max_new_tokens)
     mask = model_kwargs.get("attention_mask")
     return Request(input_ids, mask, sampling, bool(config.return_dict_in_generate), bool(config.use_cache))
+
+
+def _marks_text(model: Any, name: str, value: Any) -> bool:
+    """Returns whether an argument only tells a model of text and images that every token is text."""
+    is_multimodal = name in ("token_type_ids", "mm_token_type_ids") and hasattr(model.config, "vision_config")
+    return is_multimodal and isinstance(value, Tensor) and not value.any()
 
 
 def _is_stock(processor: Callable[..., object]) -> bool:

@@ -24,6 +24,7 @@ from megawatt.runtime.private import no_torch_functions
 from megawatt.runtime.refusal import Refusal
 
 Library = Callable[..., Any]
+STEP = "recurrent_step"  # the kind of node that writes into its first argument
 _ACTIVATIONS = {None: None, "silu": "silu", "swish": "silu"}
 _NO_LIMIT = (0.0, math.inf)
 
@@ -60,8 +61,8 @@ def causal_conv1d_update(
     is_step = hidden_states.shape[2] == 1 < weight.shape[1] and activation in _ACTIVATIONS
     if not is_step or needs_gradient(hidden_states, conv_state, weight, bias):
         return library(hidden_states, conv_state, weight, bias, activation)
-    y = causal_conv1d_step(hidden_states.squeeze(2), conv_state, weight, bias, activation=_ACTIVATIONS[activation])
-    return y.unsqueeze(2).to(hidden_states.dtype)
+    x = hidden_states.squeeze(2)
+    return _step(_convolution_step, conv_state, x, weight, bias, _ACTIVATIONS[activation]).unsqueeze(2)
 
 
 def torch_chunk_gated_delta_rule(
@@ -101,10 +102,10 @@ def torch_recurrent_gated_delta_rule(
     if initial_state is None or value.shape[1] != 1 or needs_gradient(*given, initial_state):
         options = initial_state, output_final_state, use_qk_l2norm_in_kernel
         return torch_chunk_gated_delta_rule(library, *given, 64, *options, **kwargs)
-    state = initial_state.to(torch.float32, copy=True)  # a cache that can be rolled back keeps the old one
-    q, k, v, g, beta = (x.squeeze(1) for x in given)
-    out = gated_delta_rule_step(q, k, v, g, beta, state, normalize_qk=use_qk_l2norm_in_kernel)
-    return out.unsqueeze(1), state if output_final_state else None
+    # A cache that can be rolled back keeps the old one.
+    state = initial_state.clone() if initial_state.dtype == torch.float32 else initial_state.float()
+    out = _step(_delta_rule_step, state, value, *_before_repeats(query, key), g, beta, use_qk_l2norm_in_kernel)
+    return out, state if output_final_state else None
 
 
 def mamba2_split_conv1d_scan_combined(library: Library, /, *args: Any, **kwargs: Any) -> None:
@@ -159,7 +160,7 @@ def mamba2_selective_state_update(
     if not by_head or needs_gradient(state, hidden_states, dt, A, B, C, D, dt_bias):
         return library(state, hidden_states, dt, A, B, C, D, z=z, dt_bias=dt_bias, dt_softplus=dt_softplus, **kwargs)
     d, bias = (None if x is None else x[:, 0] for x in (D, dt_bias))
-    out = ssd_step(hidden_states, _time_step(dt[..., 0], bias, dt_softplus), A[:, 0, 0], B, C, state, d=d)
+    out = _step(_scan_step, state, hidden_states, _time_step(dt[..., 0], bias, dt_softplus), A[:, 0, 0], B, C, d)
     return out if z is None else out * F.silu(z)
 
 
@@ -175,6 +176,26 @@ def _call(function: Callable[..., Any], fake: Callable[..., Any], *args: Any) ->
     if (tracer := active_tracer.value) is None:
         return function(*args)
     return tracer.leaf(function, fake, *args, kind="recurrent")
+
+
+def _step(function: Callable[..., Tensor], state: Tensor, x: Tensor, *args: Any) -> Tensor:
+    """Runs a one-token op, which updates `state` in place and returns a tensor like `x`."""
+    if (tracer := active_tracer.value) is None:
+        return function(state, x, *args)
+    return tracer.leaf(function, lambda _, x, *__: _like_first(x), state, x, *args, kind=STEP, is_effect=True)
+
+
+def _convolution_step(state: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None) -> Tensor:
+    return causal_conv1d_step(x, state, weight, bias, activation=activation).to(x.dtype)
+
+
+def _delta_rule_step(state: Tensor, v: Tensor, q: Tensor, k: Tensor, g: Tensor, beta: Tensor, norms: bool) -> Tensor:
+    q, k, x, g, beta = (each.squeeze(1) for each in (q, k, v, g, beta))
+    return gated_delta_rule_step(q, k, x, g, beta, state, normalize_qk=norms).unsqueeze(1).to(v.dtype)
+
+
+def _scan_step(state: Tensor, x: Tensor, dt: Tensor, a: Tensor, b: Tensor, c: Tensor, d: Tensor | None) -> Tensor:
+    return ssd_step(x, dt, a, b, c, state, d=d).to(x.dtype)
 
 
 def _decline(reason: str, kwargs: dict[str, Any]) -> None:

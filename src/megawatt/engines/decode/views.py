@@ -1,0 +1,161 @@
+"""How one forward pass reads and writes a `DecodeCache`. A CUDA graph can hold all that these classes do."""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from megawatt.engines.decode.append import append
+from megawatt.engines.decode.append_inputs import NewRope, PageSlots
+from megawatt.engines.decode.cache import PAGE_TOKENS, DecodeCache
+from megawatt.ops.precision import accumulator_dtype
+
+
+class PromptView:
+    """Prompts that begin all rows. They are padded on the left to `length`, and row r starts at `starts[r]`."""
+
+    def __init__(self, cache: DecodeCache, starts: Tensor, length: int, longest: int) -> None:
+        self.cache, self.starts, self.length, self.longest = cache, starts, length, longest
+        self.kept_padding = slice(0)  # the columns whose keys and values are copied to `padding`
+        self.padding: dict[int, tuple[Tensor, Tensor]] = {}
+        self._columns = torch.arange(length, device=starts.device)
+        self._slots = self._columns - starts[:, None]
+        self._spans: dict[int | None, Tensor] = {}
+
+    @property
+    def positions(self) -> Tensor:
+        return self._slots.clamp(min=0)
+
+    @property
+    def mask(self) -> Tensor:
+        return self._slots >= 0
+
+    def spans(self, window: int | None) -> Tensor:
+        """Returns the first and the end column that each query sees, int32 [B, 2, T]."""
+        if window not in self._spans:
+            ends = self._columns + 1
+            bounds = torch.stack((ends - (window or self.length), ends))
+            self._spans[window] = torch.maximum(bounds, self.starts[:, None, None]).int()
+        return self._spans[window]
+
+    def append(self, layer: int, k: Tensor, v: Tensor) -> None:
+        pages = self.cache.allocate_pages(layer, k, v)
+        append(PageSlots(*pages, self._slots, self.cache.page_table(layer)), k, v)
+        if self.kept_padding.stop:
+            self.padding[layer] = k[:, :, self.kept_padding].clone(), v[:, :, self.kept_padding].clone()
+
+    def store_tail(self, layer: int, x: Tensor, kept: int) -> None:
+        """Keeps the last of a convolution's inputs, which are [B, T, channels]."""
+        last = x[:, -kept:].transpose(1, 2)
+        tail = last if last.shape[2] == kept else F.pad(last, (kept - last.shape[2], 0))
+        self._store(self.cache.allocate_tail(layer, x.shape[2], kept, x.dtype), tail)
+
+    def store_state(self, layer: int, state: Tensor) -> None:
+        self._store(self.cache.allocate_state(layer, state.shape[1:], accumulator_dtype(state.dtype)), state)
+
+    def _store(self, history: Tensor, x: Tensor) -> None:
+        if len(history) == 1:
+            history[0] = x
+        else:
+            rows = torch.arange(len(x), device=x.device)
+            history[(self.length - self.starts) % len(history), rows] = x.to(history.dtype)
+
+
+class StepColumns(NamedTuple):
+    """A step's inputs on the device, each [C]."""
+
+    rows: Tensor
+    positions: Tensor
+    running: Tensor  # int32; a column whose flag is 0 attends to nothing
+
+
+class StepView:
+    """One new token in each column. No row is longer than `longest` with it, nor needs more than `pages` pages.
+
+    With `in_order`, column i is row i.
+    """
+
+    def __init__(self, cache: DecodeCache, columns: StepColumns, pages: int, in_order: bool, longest: int) -> None:
+        self.cache, self.columns, self.pages, self.in_order, self.longest = cache, columns, pages, in_order, longest
+        self.positions, self.length = columns.positions[:, None], pages * PAGE_TOKENS
+        self._spans, self._tables = dict[int | None, Tensor](), dict[int | None, Tensor]()
+        self._copies: dict[int, tuple[Tensor, Tensor]] = {}  # each history that was read, and the columns' part of it
+
+    @functools.cached_property
+    def mask(self) -> Tensor:
+        return torch.arange(self.length, device=self.positions.device) <= self.positions
+
+    @functools.cached_property
+    def is_finished(self) -> Tensor:
+        return self.columns.running[:, None] == 0
+
+    def spans(self, window: int | None) -> Tensor:
+        """Returns the first and the end position that each query sees, int32 [C, 2, 1]."""
+        if window not in self._spans:
+            ends = torch.addcmul(self.columns.running, self.columns.running, self.columns.positions).int()
+            first = torch.zeros_like(ends) if window is None else (ends - window).clamp_(min=0)
+            self._spans[window] = torch.stack((first, ends), 1)[:, :, None]
+        return self._spans[window]
+
+    def spans_for(self, layer: int, spans: Tensor) -> Tensor:
+        """Narrows a mask's spans to the keys that a layer keeps, as a cache with a sliding window does."""
+        window = self.cache.windows.get(layer)
+        if window is None or spans is self._spans.get(window):
+            return spans
+        return torch.maximum(spans, self.spans(window)[:, :1])
+
+    def table(self, layer: int) -> Tensor:
+        if (window := self.cache.windows.get(layer)) not in self._tables:
+            rows = slice(len(self.positions)) if self.in_order else self.columns.rows
+            self._tables[window] = self.cache.page_table(layer)[rows, : self.pages].contiguous()
+        return self._tables[window]
+
+    def append(self, layer: int, k: Tensor, v: Tensor, rope: NewRope | None = None) -> Tensor | None:
+        return append(PageSlots(*self.cache.pages[layer], self.positions, self.table(layer)), k, v, rope)
+
+    def gather(self, layer: int, pages: Tensor) -> Tensor:
+        """Returns a dense copy of a layer's keys or values, [C, kv_heads, length, width], with zeros after each row."""
+        return torch.where(self.mask[:, None, :, None], pages[self.table(layer)].transpose(1, 2).flatten(2, 3), 0)
+
+    def tail(self, layer: int) -> Tensor:
+        """Returns the columns' convolution inputs, for the caller to update in place."""
+        return self._current(self.cache.tails[layer])
+
+    def state(self, layer: int) -> Tensor:
+        return self._current(self.cache.states[layer])
+
+    def store_state(self, layer: int, state: Tensor) -> None:
+        if (own := self.state(layer)).data_ptr() != state.data_ptr():
+            own.copy_(state)
+
+    def commit(self) -> None:
+        """Writes back the recurrent states that could not be updated where they lie, and advances the positions."""
+        rows, positions, _ = self.columns
+        positions += 1
+        for history, x in self._copies.values():
+            history[positions % len(history), rows] = x
+
+    def _current(self, history: Tensor) -> Tensor:
+        if self.in_order and len(history) == 1:
+            return history[0, : len(self.positions)]
+        if id(history) not in self._copies:
+            self._copies[id(history)] = history, history[self.columns.positions % len(history), self.columns.rows]
+        return self._copies[id(history)][1]
+
+
+CacheView = PromptView | StepView
+
+
+class ForwardPlan(NamedTuple):
+    """A model's forward for some sizes. It takes a view and tokens [B, T], and returns the last fp32 logits [B, V]."""
+
+    run: Callable[[CacheView, Tensor], Tensor]
+    why_no_graph: str | None
+    ignores_padding: bool = False  # more padding on the left changes no result
+    max_short_length: int | None = None  # a graph holds for rows up to this length, or for longer ones, but not both
+
+    def regime(self, longest: int) -> bool:
+        return self.max_short_length is not None and longest > self.max_short_length

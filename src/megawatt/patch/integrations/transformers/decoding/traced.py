@@ -1,0 +1,134 @@
+"""Traces a model's whole forward over our cache, so that the rules fuse across layers and its Python runs once."""
+
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from megawatt.engines.decode.views import CacheView, ForwardPlan, PromptView, StepView
+from megawatt.graph.call import Call, DynamicSizes
+from megawatt.graph.guard import Guard
+from megawatt.graph.rewriter import Options
+from megawatt.graph.rules import PATTERNS, fused
+from megawatt.graph.sizes import Condition, Sizes
+from megawatt.graph.trace import Trace, trace
+from megawatt.graph.tracer import Tracer, active_tracer
+from megawatt.graph.whole_slices import WholeSlices
+from megawatt.patch.fused import note_outcomes
+from megawatt.patch.integrations.transformers.decoding import passes
+from megawatt.patch.integrations.transformers.decoding.forward import ModelForward
+from megawatt.patch.integrations.transformers.decoding.rotary import RotaryNodes
+from megawatt.runtime import private
+from megawatt.runtime.backends import within_an_op
+from megawatt.runtime.launch_modes import launches_are_free
+from megawatt.runtime.refusal import Refusal
+from megawatt.runtime.replay.precompile import precompile
+
+_MASK, _VIEW = 2, 4  # among the inputs
+
+
+class _Traced(NamedTuple):
+    conditions: Sequence[Condition]
+    result: ForwardPlan | str  # or why there is no trace
+
+
+class TracedForward:
+    """The traces of a forward. One serves all batch sizes and lengths of 2 or more."""
+
+    def __init__(
+        self, forward: ModelForward, guard: Guard, device: torch.device, on_growth: Callable[[], None]
+    ) -> None:
+        self._on_growth = on_growth
+        self._forward, self._guard, self._rotary = forward, guard, RotaryNodes(forward.model)
+        self._last = torch.full((1,), -1, device=device)
+        self._traces: dict[Hashable, list[_Traced]] = {}
+
+    def plan(self, rows: int, length: int, is_step: bool) -> ForwardPlan | str:
+        """Returns the plan for prompts of this length, or for a step over as many keys; or why there is none."""
+        new = 1 if is_step else length
+        shapes = ((rows, new), torch.int64), ((rows, new), torch.int64), ((rows, length), torch.bool)
+        tensors = [self._last.new_empty(shape, dtype=dtype) for shape, dtype in shapes]
+        call = _call_of(*tensors, self._last, object.__new__(StepView if is_step else PromptView))
+        known = self._traces.setdefault(call.key, [])
+        for conditions, result in known:
+            if all(condition.holds(call.sizes) for condition in conditions):
+                return result
+        sizes = Sizes(call.sizes)
+        try:
+            result = self._fused(self._trace(call, sizes, is_step), is_step)
+        except Refusal as refusal:
+            result = str(refusal)
+            if torch.OutOfMemoryError.__name__ in result:
+                raise torch.OutOfMemoryError(result) from None
+        finally:
+            self._on_growth()
+        known.append(_Traced(list(sizes.conditions), result))
+        return result
+
+    def _trace(self, call: Call, sizes: Sizes, is_step: bool) -> Trace:
+        view: list[Any] = []
+        # The monitor must find the model as its guard knows it, and so the same before and after.
+        with private.no_dispatch_modes(), self._rotary.traced(view):
+            return trace(partial(self._run, is_step, view), call, self._guard, sizes, "proved")
+
+    def _run(self, is_step: bool, view: list[Any], *inputs: Any) -> Tensor:
+        tracer, (tokens, positions, mask, last, view[:]) = active_tracer.value, (*inputs[:_VIEW], inputs[_VIEW:])
+        assert tracer is not None
+        with WholeSlices(tracer), _MayHavePadding(tracer, mask):
+            return self._forward.logits(is_step, tokens, positions, mask, 1 if is_step else last, view[0])
+
+    def _fused(self, traced: Trace, is_step: bool) -> ForwardPlan:
+        patterns = PATTERNS.intersection(*(patch.patterns for patch in traced.visited))
+        if len(precisions := {patch.precision for patch in traced.visited}) != 1:
+            raise Refusal("its layers have no patches, or differ in their precision")
+        program, found = fused(traced.program, Options(patterns, precisions.pop(), has_dynamic_sizes=True))
+        note_outcomes(traced.visited, found)
+        program = passes.for_a_step(program, _VIEW) if is_step else program
+        eager = (node for node in program.nodes if node.is_eager and any(x.is_tensor for x in (node, *node.reads)))
+        return ForwardPlan(
+            _CompiledForward(
+                program.compile(), traced.held(self._guard), self._last, bool(program.inputs[_MASK].users)
+            ),
+            next((f"it needs the host for {node.kind}" for node in eager), None),
+            not is_step and passes.ignores_padding(traced.program, traced.program.inputs[_MASK]),
+            self._rotary.max_short_length,
+        )
+
+
+class _CompiledForward(NamedTuple):
+    function: Callable[..., Sequence[Tensor]]
+    held: Sequence[Tensor]
+    last: Tensor
+    reads_mask: bool
+
+    def __call__(self, view: CacheView, tokens: Tensor) -> Tensor:
+        sizes = dict.fromkeys(n for n in (*tokens.shape, view.length) if n > 1)  # in the order in which `Call` has them
+        arguments = *self.held, tokens, view.positions, view.mask if self.reads_mask else None, self.last, view, *sizes
+        with within_an_op.set_to(True):
+            kind = self.function.__code__, launches_are_free(), *((x.shape, x.dtype) for x in self.held)
+            precompile(kind, self.function, arguments)
+            (logits,) = self.function(*arguments)
+        return logits[:, -1].float().contiguous()
+
+
+class _MayHavePadding(TorchFunctionMode):
+    """Answers `torch.all(mask == 1)` with False. A model asks that only to drop a mask which would change nothing."""
+
+    def __init__(self, tracer: Tracer, mask: Tensor) -> None:
+        super().__init__()
+        self._tracer, self._mask = tracer, mask
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is torch.all and len(args) == 1 and not kwargs:
+            with private.no_torch_functions():
+                node, mask = map(self._tracer.value_of, (args[0], self._mask))
+            if node.kind in ("eq", "__eq__") and node.args[0] is mask and node.args[1] == 1:
+                return False
+        return function(*args, **kwargs or {})
+
+
+def _call_of(*inputs: Any) -> Call:
+    return Call(inputs, {}, DynamicSizes())
