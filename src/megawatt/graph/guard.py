@@ -11,7 +11,7 @@ import operator
 import sys
 import types
 from collections import ChainMap, OrderedDict, UserDict, UserList, defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -65,10 +65,12 @@ class Guard:
     it, so a reference to a trainer that the forward never reads is not followed. Parameters and buffers may be
     exchanged for others of the same shape and dtype, since a replay takes them from their modules. So may the parts of
     a composite parameter, such as a quantised weight's scales.
+
+    Attributes named in `ignored` may change freely. A trace that computes with a tensor in one is refused.
     """
 
-    def __init__(self, root: nn.Module) -> None:
-        self.root, self.modules = root, list(root.modules())
+    def __init__(self, root: nn.Module, ignored: Container[str] = ()) -> None:
+        self.root, self.modules, self._ignored = root, list(root.modules()), ignored
         self.opaque: dict[str, Any] = {}  # by name, the values whose state cannot be seen
         self.codes: set[int] = set()  # the ids of the code of the functions that it has reached
         self._containers: dict[int, Any] = {}
@@ -134,7 +136,7 @@ class Guard:
 
     def add_reader(self, read: Callable[[], Any]) -> Any:
         """Guards what a function returns, and returns that."""
-        return self._add_read(operator.call, read)
+        return self._add_read(operator.call, read) if self._is_new((read, "reader"), read) else read()
 
     def _add_read(self, read: Callable[..., Any], *arguments: Any) -> Any:
         columns, values = self._reads.setdefault(read, ([[] for _ in arguments], []))
@@ -284,10 +286,11 @@ class Guard:
 
     def _add_attributes(self, attributes: dict[str, Any], unfollowed: Iterable[str] = ()) -> None:
         # A hook may leave each call's activations on its module, so tensors are held only once some code names them.
-        tensors = [name for name, value in attributes.items() if _holds_tensors(value)]
-        names = [name for name in attributes if name not in _BOOKKEEPING and name not in tensors]
+        guarded = {name: value for name, value in attributes.items() if name not in self._ignored}
+        tensors = [name for name, value in guarded.items() if _holds_tensors(value)]
+        names = [name for name in guarded if name not in _BOOKKEEPING and name not in tensors]
         self._add_container(attributes, lambda: [*map(attributes.__getitem__, names), *(attributes if tensors else ())])
-        for name, value in attributes.items():
+        for name, value in guarded.items():
             if name in tensors:
                 self._when_named(name, functools.partial(self.add_binding, attributes, name))
             elif name not in unfollowed and not isinstance(value, _IMMUTABLE):
@@ -328,7 +331,8 @@ class Guard:
         for x in view:
             if x is not None:
                 self._ties.append(self._first_indices.setdefault(id(x), len(self._metadata)))
-                self._metadata.append(_METADATA(x))
+                with no_subclass_functions():  # as `holds` reads it
+                    self._metadata.append(_METADATA(x))
                 self._attribute_counts.append(len(vars(x)))
         for index, x in enumerate((x for x in view if x is not None), first):
             for name in () if id(x) in map(id, composites) else vars(x):

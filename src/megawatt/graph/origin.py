@@ -13,6 +13,7 @@ Origin = Literal["megawatt", "library", "python", "user"]
 LIBRARIES = frozenset({
     "accelerate", "bitsandbytes", "compressed_tensors", "diffusers", "peft", "torch", "torchao", "transformers", "trl",
     "kernels",  # whose decorators transformers puts on its layers
+    "huggingface_hub",  # which validates the configs of transformers
 })  # fmt: skip
 _STORES = {"STORE_ATTR": "sets an attribute", "DELETE_ATTR": "deletes an attribute", "IMPORT_NAME": "imports a module"}
 _REFLECTION = frozenset({"__dict__", "__getattr__", "__getattribute__", "__setattr__", "attrgetter", "methodcaller"})

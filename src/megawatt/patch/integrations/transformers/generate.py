@@ -1,6 +1,7 @@
 """The generate method of a causal language model of transformers."""
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +12,6 @@ from megawatt.patch.base import Findings, MethodPatch, Patch, each_module
 from megawatt.patch.integrations.transformers.decoding.analysis import AnalysisCache
 from megawatt.patch.integrations.transformers.decoding.generation import Generation
 from megawatt.patch.integrations.transformers.decoding.model_copy import Patcher
-from megawatt.patch.integrations.transformers.decoding.request import parse_request
 from megawatt.patch.integrations.transformers.decoding.support import is_stock, require_stock_loop
 from megawatt.runtime.backends import Unsupported
 from megawatt.runtime.device import why_no_triton
@@ -75,10 +75,9 @@ class GeneratePatch(MethodPatch):
         if forced_backend("decode") is None and (reason := why_no_triton(next(model.parameters()))) is not None:
             raise Refusal(reason)
         require_stock_loop(model)
-        request = parse_request(model, options)
         if self.analyses is None or self.analyses.int8 != (self.precision == "int8"):
             self.analyses = AnalysisCache(model, self.precision == "int8", self._patcher)
-        analysis = self.analyses.current()
+        analysis, request = self.analyses.with_request(options)
         return Generation(analysis, request, analysis.hard_max_length)
 
     def _note_engine(self, generation: Generation) -> None:
@@ -89,7 +88,7 @@ class GeneratePatch(MethodPatch):
                 self.note_fallback(f"its steps ran without a graph, since {graph.why_not}")
 
     def _as_keywords(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-        named = dict(zip(self.__signature__.parameters, args, strict=False)) if args else {}
+        named = dict(zip(_parameters_of(type(self.module).generate), args, strict=False)) if args else {}
         if named.keys() & kwargs.keys() or "kwargs" in named:
             raise Refusal("its arguments did not fit")
         return named | kwargs
@@ -110,3 +109,8 @@ def find(root: nn.Module, optimize: Callable[..., nn.Module], restore: Callable[
 def _match(patcher: Patcher, module: Any) -> Patch | None:
     generates = is_stock(getattr(type(module), "generate", None), "generate") and "generate" not in vars(module)
     return GeneratePatch(module, patcher) if generates and not module.config.is_encoder_decoder else None
+
+
+@functools.lru_cache(16)
+def _parameters_of(method: Callable[..., Any]) -> list[str]:
+    return list(inspect.signature(method).parameters)[1:]

@@ -23,6 +23,8 @@ from megawatt.patch.integrations.transformers.config import why_sdpa_is_rebound
 from megawatt.patch.integrations.transformers.decoding.model_copy import Patcher
 from megawatt.patch.integrations.transformers.decoding.reader import network_of
 from megawatt.patch.integrations.transformers.decoding.reader.rope import has_static_rope
+from megawatt.patch.integrations.transformers.decoding.request import Request, parse_request
+from megawatt.patch.integrations.transformers.decoding.request_cache import RequestCache
 from megawatt.patch.integrations.transformers.decoding.support import check_supported
 from megawatt.runtime.backends import Backend, Dispatcher, within_an_op
 from megawatt.runtime.cuda import why_no_hopper
@@ -37,6 +39,7 @@ if TYPE_CHECKING:
 
 _MAX_IDLE_CACHE_BYTES = 1 << 30  # of all the caches that are kept between calls
 _MAX_IDLE_SESSIONS = 4
+_SET_BY_EACH_CALL = {"rope_deltas"}  # in Qwen's models of text and images, for a forward that is given no positions
 
 
 class DecodeSession(NamedTuple):
@@ -80,7 +83,7 @@ class ModelAnalysis:
             raise Refusal(f"int8 runs only on our kernels, and {reason}")
         self._patcher = patcher
         self.int8_weights = Int8Weights() if int8 else None
-        self.guard, self.why_hooked = Guard(model), None
+        self.guard, self.why_hooked = Guard(model, _SET_BY_EACH_CALL), None
         self.guard.add_reader(why_sdpa_is_rebound)
         self._modes, self._addresses = _current_modes(), _Addresses(self.guard)
         try:
@@ -96,7 +99,11 @@ class ModelAnalysis:
         if rope and rope.get("rope_type", "default") != "default":  # scaled RoPE extends the context
             self.max_length = int(self.max_length * max(rope.get("factor") or 1, 1))
         self.idle: dict[int, DecodeSession] = {}  # by the number of rows, the latest last
-        self._lock = threading.Lock()
+        self._requests, self._lock = RequestCache(model, self.guard), threading.Lock()
+
+    def parse(self, options: dict[str, Any]) -> Request:
+        with self._lock:
+            return self._requests.parse(options)
 
     def is_current(self) -> bool:
         with self._lock:
@@ -190,13 +197,27 @@ class AnalysisCache:
 
     def current(self) -> ModelAnalysis:
         with self._lock:
-            if self._analysis is None or not self._analysis.is_current():
-                self._analysis = None  # frees its memory first
-                # A trainer's wrapper would invalidate each new guard, and making one takes as long as several steps.
-                if not self._allow_eager and (reason := why_a_part_must_be_called(self.model, with_root=True)):
-                    raise Refusal(reason)
-                self._analysis = ModelAnalysis(self.model, self.int8, self._patcher, self._allow_eager)
-            return self._analysis
+            return self._held() or self._analyse()
+
+    def with_request(self, options: dict[str, Any]) -> tuple[ModelAnalysis, Request]:
+        """Parses a call of generate. A call that is refused for its options costs no new analysis."""
+        with self._lock:
+            if (analysis := self._held()) is not None:
+                return analysis, analysis.parse(options)
+            request = parse_request(self.model, options)
+            return self._analyse(), request
+
+    def _held(self) -> ModelAnalysis | None:
+        if self._analysis is not None and not self._analysis.is_current():
+            self._analysis = None  # frees its memory before the next is made
+        return self._analysis
+
+    def _analyse(self) -> ModelAnalysis:
+        # A trainer's wrapper would invalidate each new guard, and making one takes as long as several steps.
+        if not self._allow_eager and (reason := why_a_part_must_be_called(self.model, with_root=True)):
+            raise Refusal(reason)
+        self._analysis = ModelAnalysis(self.model, self.int8, self._patcher, self._allow_eager)
+        return self._analysis
 
 
 def _current_modes() -> object:

@@ -15,7 +15,6 @@ from megawatt.patch.integrations.transformers.decoding.generation import Generat
 from megawatt.patch.integrations.transformers.decoding.memory import freeing_on_out_of_memory
 from megawatt.patch.integrations.transformers.decoding.model_copy import Patcher
 from megawatt.patch.integrations.transformers.decoding.prompt import check_length, check_shapes, padding_lengths
-from megawatt.patch.integrations.transformers.decoding.request import parse_request
 from megawatt.patch.integrations.transformers.decoding.support import check_supported
 from megawatt.patch.optimize import optimize, restore
 from megawatt.runtime.refusal import Refusal
@@ -100,7 +99,7 @@ class Decoder:
         prompt = prompt.to(self._model.get_input_embeddings().weight.device, torch.int64)
         options |= {"inputs": prompt, "attention_mask": torch.ones_like(prompt) if mask is None else mask.to(prompt)}
         with _refusal_as_value_error():
-            request, analysis = parse_request(self._model, options), self._analyses.current()
+            analysis, request = self._analyses.with_request(options)
             return Generation(analysis, request, analysis.max_length)
 
 

@@ -40,6 +40,7 @@ class Request(NamedTuple):
     sampling: SamplingOptions
     returns_dict: bool
     uses_cache: bool
+    reads_length: bool  # the least or the greatest length counts the prompt too
 
 
 def parse_request(model: Any, options: dict[str, Any]) -> Request:
@@ -86,7 +87,10 @@ def _parse_prepared(
         sampling = _with_processor(sampling, processor, length)
     require_one_prompt(model, length, sampling.max_new_tokens)
     mask = model_kwargs.get("attention_mask")
-    return Request(input_ids, mask, sampling, bool(config.return_dict_in_generate), bool(config.use_cache))
+    reads_length = config.max_new_tokens is None or bool(config.min_length and config.min_new_tokens is None)
+    return Request(
+        input_ids, mask, sampling, bool(config.return_dict_in_generate), bool(config.use_cache), reads_length
+    )
 
 
 def _marks_text(model: Any, name: str, value: Any) -> bool:

@@ -1,0 +1,85 @@
+"""Replays transformers' preparation of a call of generate, which takes as long as several steps."""
+
+import copy
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from megawatt.graph.guard import Guard
+from megawatt.graph.monitor import monitoring
+from megawatt.patch.integrations.transformers.decoding.request import Request, parse_request
+from megawatt.patch.integrations.transformers.decoding.support import require_one_prompt
+from megawatt.runtime.refusal import Refusal
+
+_MAX_ENTRIES = 16
+_SCALARS = (type(None), bool, int, float, str)
+_PROMPT_NAMES, _MASK = ("inputs", "input_ids"), "attention_mask"
+_SEEN, _NEVER = "seen once", "cannot be replayed"
+
+
+class _Prepared(NamedTuple):
+    guard: Guard  # of the configs and of the code that ran
+    request: Request  # without its tensors
+    length: int
+
+
+class RequestCache:
+    """The requests that recur, by their options. It is valid for as long as `guard`, the whole model's, holds."""
+
+    def __init__(self, model: Any, guard: Guard) -> None:
+        self._model, self._model_guard = model, guard
+        self._entries: dict[Hashable, _Prepared | str] = {}
+
+    def parse(self, options: dict[str, Any]) -> Request:
+        prompt, mask = next((options[name] for name in _PROMPT_NAMES if name in options), None), options.get(_MASK)
+        if (key := _key_of(options, prompt, mask)) is None:
+            return parse_request(self._model, options)
+        assert prompt is not None
+        entry = self._entries.get(key)
+        if isinstance(entry, _Prepared) and not entry.guard.holds():
+            entry = None
+        if entry is None:
+            self._entries = dict(list(self._entries.items())[1 - _MAX_ENTRIES :]) | {key: _SEEN}
+        elif entry == _SEEN:
+            entry = self._entries[key] = self._record(options, prompt)
+        if not (isinstance(entry, _Prepared) and _applies(entry, prompt, mask)):
+            return parse_request(self._model, options)
+        require_one_prompt(self._model, prompt.shape[1], entry.request.sampling.max_new_tokens)
+        return entry.request._replace(prompt=prompt, mask=mask)
+
+    def _record(self, options: dict[str, Any], prompt: Tensor) -> _Prepared | str:
+        # The model's guard covers its parts. Were the settings in it too, a change to one would cost new traces.
+        root = copy.copy(self._model)
+        root._modules = {}
+        guard = Guard(root)
+        try:
+            with self._model_guard.unchanging(), monitoring(guard, "none"):
+                request = parse_request(self._model, options)
+        except Refusal:
+            return _NEVER
+        is_expanded = request.prompt.shape != prompt.shape
+        return _NEVER if is_expanded else _Prepared(guard, request._replace(prompt=None, mask=None), prompt.shape[1])  # type: ignore[arg-type]
+
+
+def _key_of(options: dict[str, Any], prompt: Any, mask: Any) -> Hashable | None:
+    """Returns all that the preparation reads of a call, besides its length. Returns None if that is more than values."""
+    if type(prompt) is not Tensor or prompt.ndim != 2 or not prompt.numel():
+        return None
+    if mask is not None and (type(mask) is not Tensor or mask.shape != prompt.shape):
+        return None
+    settings = []
+    for name, value in options.items():
+        items = value if type(value) in (list, tuple) else [None if value is prompt or value is mask else value]
+        if not all(type(item) in _SCALARS for item in items):
+            return None
+        settings.append((name, type(value), repr(items)))
+    padding = None if mask is None else (mask.dtype, mask.device, bool(mask.all()))
+    return len(prompt), prompt.dtype, prompt.device, padding, *settings
+
+
+def _applies(entry: _Prepared, prompt: Tensor, mask: Tensor | None) -> bool:
+    if entry.request.reads_length and prompt.shape[1] != entry.length:
+        return False
+    # Without a mask, transformers may make one from the padding tokens.
+    return mask is not None or not (prompt == entry.request.sampling.pad_token).any()
