@@ -40,6 +40,7 @@ _TEST_TOOLS = (
     "trl",
     "bitsandbytes",
     "torchao",
+    "compressed_tensors",
     "hypothesis",
     "hatchling",
 )

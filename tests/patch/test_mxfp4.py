@@ -13,6 +13,8 @@ from tiny import assert_near, assert_same_gradients, batch, build, tokens
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 import megawatt
+from megawatt.patch import floor
+from megawatt.patch.integrations.quantized import mxfp4
 from megawatt.patch.integrations.quantized.mxfp4 import Mxfp4Weight
 
 pytestmark = pytest.mark.usefixtures("triton_forced")
@@ -56,6 +58,23 @@ def test_adapters_train_on_it(checkpoint, optimized):
     if optimized:
         assert {"moe", "dequantize"} <= megawatt.explain(ours).backends.keys()
         assert max(x.numel() for x in saved) < 3 * 32 * 64  # the smaller weight
+
+
+@pytest.mark.parametrize("adapted", [False, True])
+def test_few_tokens_read_the_packed_experts(checkpoint, adapted, monkeypatch):
+    monkeypatch.setattr(floor, "is_on", lambda x: True)  # as on a GPU, where a small call would run stock code
+    models = list(twins(checkpoint))
+    for at in range(2 * adapted):
+        torch.manual_seed(0)
+        names = ["experts.gate_up_proj", "experts.down_proj"]
+        config = peft.LoraConfig(r=2, target_modules=[], target_parameters=names, init_lora_weights=False)
+        models[at] = peft.get_peft_model(models[at], config).eval()
+    stock, ours = models[0], megawatt.optimize(models[1])
+    monkeypatch.setattr(mxfp4, "dequantize", None)
+    with torch.no_grad():
+        for shape in ((1, 1), (2, 5)):
+            assert_near(*(model(tokens(*shape), use_cache=False).logits for model in (ours, stock)), 1e-4)
+    assert megawatt.explain(ours).backends["quantized_linear"] == ["triton"]
 
 
 def test_it_generates_and_can_be_copied_and_cast(checkpoint):

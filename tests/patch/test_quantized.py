@@ -99,10 +99,10 @@ def assert_freed(storages):
     assert all(storage() is None for storage in storages)
 
 
-def assert_all_ours(model):
+def assert_all_ours(model, op="dequantize"):
     report = megawatt.explain(model)
     assert (report.share, report.stock, report.skipped) == (1, {}, {})
-    assert_ran(model, "dequantize", "rope")  # which is fused only within a trace
+    assert_ran(model, op, "rope")  # which is fused only within a trace
 
 
 @pytest.mark.parametrize(
@@ -183,7 +183,7 @@ def test_adapters_are_disabled_merged_and_unloaded(triton_forced):
         stock, ours = stock.merge_and_unload(), ours.merge_and_unload()
     assert_freed([packed])
     logits()
-    assert_all_ours(ours)
+    assert_all_ours(ours, "quantized_linear")
 
 
 CHANGES = {
@@ -235,15 +235,17 @@ def test_a_model_from_transformers_is_saved_copied_and_restored(tmp_path, triton
     assert [set(vars(module)) for module in ours.modules()] == [set(vars(module)) for module in stock.modules()]
 
 
-def test_few_rows_take_the_librarys_gemm_and_many_take_ours():
+def test_the_number_of_rows_chooses_the_gemm():
     stock, ours = (model.get_submodule(f"{LAYER}.mlp") for model in pair(in_4_bits))
     with torch.no_grad():
         for _ in range(5):
-            assert_near(ours(x := randn(2, 1, 32)), stock(x))
+            assert_near(ours(x := randn(1, 1, 32)), stock(x))
         assert FEW_ROWS in megawatt.explain(ours).fallbacks[""]
+        assert "quantized_linear" not in megawatt.explain(ours).backends
+        assert_near(ours(x := randn(2, 4, 32)), stock(x))
+        assert_ran(ours, "quantized_linear")
         assert "dequantize" not in megawatt.explain(ours).backends
-        for shape in ((2, 4, 32), (2, 257, 32)):  # which differ only in a dynamic size
-            assert_near(ours(x := randn(*shape)), stock(x))
+        assert_near(ours(x := randn(2, 257, 32)), stock(x))  # which differs only in a dynamic size
     assert_ran(ours, "dequantize")
 
 
@@ -312,7 +314,9 @@ def test_the_default_backends_train_and_decode_in_bfloat16():
         assert_same_step(stock, ours, 1e-1, shape=(4, 1024))
     with torch.no_grad():
         for seed in range(5):
-            assert_near(*(model(tokens(2, 1, seed), use_cache=False).logits for model in (ours, stock)), 5e-2)
+            assert_near(
+                *(model(tokens(1 + seed % 2, 1, seed), use_cache=False).logits for model in (ours, stock)), 5e-2
+            )
     assert "dequantize" in megawatt.explain(ours).backends
     assert FEW_ROWS in str(megawatt.explain(ours))
 
@@ -327,7 +331,7 @@ class Denoiser(nn.Module):
 
 
 def test_a_sampler_hoists_no_dense_weight(dense_weights, triton_forced):
-    diffusers, model, x = pytest.importorskip("diffusers"), Denoiser().to(DEVICE), randn(2, 3, 8)
+    diffusers, model, x = pytest.importorskip("diffusers"), Denoiser().to(DEVICE), randn(2, 65, 8)
     replace_layers(model.mix, lambda *args: bnb.nn.Linear4bit(*args, torch.float32))
     found = megawatt.Sampler(model, scheduler := diffusers.DDIMScheduler(), steps=2)(x)
     assert len(dense_weights) >= 4  # two layers, in each step or in the plain call and the capture

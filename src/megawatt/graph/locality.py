@@ -16,7 +16,7 @@ _TOKENWISE = frozenset({
     "gelu", "item", "layer_norm", "linear", "mean", "movedim", "norm", "linalg_norm", "permute",
     "repeat_interleave", "rms_norm", "split", "split_with_sizes", "squeeze", "stack", "sum", "transpose", "unbind",
     "unsqueeze", "var", "__rsub__", "__rtruediv__", "__rdiv__", "__invert__", "bool", "masked_fill", "zeros_like",
-    "gated_rms_norm",
+    "gated_rms_norm", "quantize_input",
 })  # fmt: skip
 # Each works along one axis, which must be the last. The numbers are the positions of `dim`.
 _ALONG_AN_AXIS = {"softmax": 1, "topk": 2, "gather": 1, "scatter": 1}

@@ -2,6 +2,7 @@
 
 In a trace, a node dequantises the weight and an ordinary linear node reads it, so that every rule applies. After the
 rules, the quantised weight becomes an operand of its reader, and its dense copy lasts for that one call.
+Without gradients, few rows are one node that reads the packed weight.
 """
 
 from collections.abc import Callable
@@ -13,17 +14,39 @@ from torch import Tensor
 
 from megawatt.graph.rewriter import CASTS, is_float
 from megawatt.graph.tracer import Tracer
-from megawatt.ops.matmul.formats.op import dequantize, plain_linear
-from megawatt.ops.matmul.formats.weight import QuantizedWeight
-from megawatt.runtime.ir import Program, substituted
+from megawatt.ops.matmul.formats.op import (
+    MAX_FEW_ROWS,
+    dequantize,
+    fits_packed,
+    may_read_packed,
+    packed_linear,
+    plain_linear,
+    quantize_input,
+)
+from megawatt.ops.matmul.formats.weight import InputQuantization, QuantizedWeight, table_of
+from megawatt.runtime.ir import Program, Value, substituted
+
+
+def trace_table(tracer: Tracer, name: str, device: torch.device) -> Tensor:
+    return tracer.leaf(table_of, table_of, name, device, once=True)
 
 
 def trace_dequantize(tracer: Tracer, weight: QuantizedWeight) -> Tensor:
     return tracer.leaf(dequantize, _like_dense, weight, once=True, kind="dequantize")
 
 
+def trace_quantize_input(tracer: Tracer, x: Tensor, quantization: InputQuantization) -> Tensor:
+    """Adds the rounding of a layer's input to a trace. Layers that round it alike share the node."""
+    return tracer.leaf(quantize_input, _like_rounded, x, quantization, once=True, kind="quantize_input")
+
+
 def trace_linear(tracer: Tracer, x: Tensor, weight: QuantizedWeight, bias: Tensor | None) -> Tensor:
     """Adds a linear layer with a quantised weight to a trace."""
+    is_free = may_read_packed(x) and fits_packed(x, weight, bias)
+    if is_free and tracer.sizes.wrap(x.shape[:-1].numel()) <= MAX_FEW_ROWS:
+        packed = tracer.leaf(packed_linear, _like_product, x, weight, bias)
+        tracer.unshared.add(tracer.value_of(packed))
+        return packed
     y: Tensor = tracer.__torch_function__(F.linear, (), (x, trace_dequantize(tracer, weight), bias))
     node, cast = tracer.value_of(y), tracer.value_of(x)
     # Autocast makes the same cast, and without this one the rules see that the layer and its adapter share an input.
@@ -62,3 +85,11 @@ def _dense(x: Any) -> Any:
 def _like_dense(weight: QuantizedWeight) -> Tensor:
     rows, cols, _, dtype, *_ = weight.format
     return torch.zeros((rows, cols), dtype=dtype, device=weight.scales.device)
+
+
+def _like_product(x: Value, weight: QuantizedWeight, _bias: Value | None) -> Tensor:
+    return torch.zeros((*x.shape[:-1], weight.format.rows), dtype=weight.format.dtype, device=x.device)
+
+
+def _like_rounded(x: Value, quantization: Any) -> Tensor:
+    return torch.zeros(x.shape, dtype=(quantization.static_scale or x).dtype, device=x.device)

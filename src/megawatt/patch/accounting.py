@@ -10,12 +10,14 @@ from megawatt.patch.base import Patch, is_plain, patch_of, peek_record, why_a_pa
 from megawatt.patch.fused import FusedPatch
 from megawatt.patch.integrations.layers import (
     is_adapted,
+    is_compressed,
     is_linear,
     is_parameter_wrapper,
     why_adapter_is_stock,
     widths_of,
 )
 from megawatt.patch.integrations.quantized import is_library_layer, why_layer_is_stock
+from megawatt.patch.integrations.quantized.compressed.formats import values_of
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 
@@ -83,6 +85,8 @@ def _why_stock(module: nn.Module, is_traced: bool) -> str | None:
     if is_library_layer(module):
         reason = why_layer_is_stock(module) if is_traced else "no traced module holds it, so its own forward runs"
         return reason and f"quantised: {reason}"
+    if widths_of(module) and is_compressed(module):
+        return "quantised: compressed-tensors has expanded it, or is yet to compress it, so its own forward runs"
     if widths_of(module) and not is_linear(module) and type(module).forward is not nn.Linear.forward:
         is_quantised = not all(map(is_plain, _weights_of(module))) or not _weights_of(module)
         return f"{'quantised: ' * is_quantised}it is a {kind}, so its own forward runs"
@@ -95,6 +99,8 @@ def _weights_of(module: nn.Module) -> list[Tensor]:
     """Returns the module's own matmul weights. Tables of embeddings or positions are not among them."""
     if isinstance(module, nn.Embedding | nn.EmbeddingBag):
         return []
+    if widths_of(module) and is_compressed(module):  # whose scales and zero points are named as weights are
+        return [values_of(module)]
     own = (*module.named_parameters(recurse=False), *(module.named_buffers(recurse=False) if widths_of(module) else ()))
     return [
         x

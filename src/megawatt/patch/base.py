@@ -245,13 +245,20 @@ def each_module(root: nn.Module, pattern: str, match: Callable[[nn.Module], Patc
                     yield patch
 
 
-def has_own_forward(module: nn.Module) -> bool:
-    """Returns whether someone other than megawatt or accelerate's hook has replaced the instance's forward."""
+def stock_forward_of(module: nn.Module) -> Any:
+    """Returns the instance's own forward, if it has one besides our patches and accelerate's hook."""
     forward = vars(module).get(hooks.forward_slot(module))
     while isinstance(forward, ForwardPatch):
         forward = forward.previous
+    return forward
+
+
+def has_own_forward(module: nn.Module) -> bool:
+    """Returns whether the instance's forward has been replaced by code that we do not know."""
+    if (forward := stock_forward_of(module)) is None or hooks.is_compressed_forward(module, forward):
+        return False
     is_class_forward = getattr(forward, "__func__", None) is type(module).forward
-    return forward is not None and not (is_class_forward and getattr(forward, "__self__", None) is module)
+    return not (is_class_forward and getattr(forward, "__self__", None) is module)
 
 
 def require_class_forward(module: nn.Module) -> None:
@@ -265,7 +272,7 @@ def why_not_bypassed(module: nn.Module) -> str | None:
     if has_global_hooks() or hooks.has_diffusers_hooks(module):
         return "hooked"
     for name in HOOKS:
-        if own[name] and (_in_a_foreign_checkpoint() or not all(map(collector.is_skippable, own[name].values()))):
+        if own[name] and (_in_a_foreign_checkpoint() or not all(map(_is_skippable, own[name].values()))):
             return "hooked"
     if own.get("_compiled_call_impl") or hasattr(type(module), "_opt_mod_attributes"):
         return "compiled"
@@ -282,6 +289,10 @@ def why_a_part_must_be_called(root: nn.Module, with_root: bool = False) -> str |
 def is_plain(value: Any) -> bool:
     """Returns whether `value` is a floating-point tensor that is not sharded, quantised or otherwise wrapped."""
     return (type(value) is Tensor or type(value) is nn.Parameter) and value.is_floating_point() and not value.is_nested
+
+
+def _is_skippable(hook: Any) -> bool:
+    return collector.is_skippable(hook) or hooks.is_decompression(hook)
 
 
 def _in_a_foreign_checkpoint() -> bool:

@@ -49,7 +49,7 @@ HELPERS = (
     walks.WalksPatch.pattern,
     expert_adapters.NoticeAdaptersPatch.pattern,
     fp8.Fp8Patch.pattern,
-    quantized.LibraryLayerPatch.pattern,
+    *quantized.HELPERS,
 )
 
 
@@ -101,7 +101,7 @@ def optimize(
         *walks.helpers_in(root),
         *expert_adapters.helpers_in(root),
         *fp8.find(patches if precision == "fp8" else ()),
-        *quantized.helpers_of(patches),
+        *quantized.helpers_in(root, patches),
     ]:
         helper.install()
     for patch in patches_of(root, helpers=True):

@@ -1,4 +1,4 @@
-"""Quantisation of weights to int8, and the portable engine's weight-only int8 GEMM."""
+"""Quantisation of weights to int8."""
 
 import triton
 import triton.language as tl
@@ -6,10 +6,10 @@ from torch import Tensor
 
 from megawatt.runtime.arithmetic import ceil_div
 from megawatt.runtime.autograd import Tensors
-from megawatt.runtime.device import INTERPRETER, device_info, dot_precision
+from megawatt.runtime.device import INTERPRETER, device_info
 from megawatt.runtime.launch import launch
 from megawatt.runtime.replay.cache import planned
-from megawatt.tiles.rows import as_rows, load_tile, row_tile, store_tile, tile_rows
+from megawatt.tiles.rows import load_tile, row_tile, store_tile, tile_rows
 
 
 @triton.jit
@@ -41,37 +41,3 @@ def quantize_weights(*triples: Tensor) -> Tensors:
         grid = (ceil_div(len(weight), tile.rows),)
         launch(int8_quantize_kernel, grid, values, scales, weight, weight.stride(), *weight.shape, **tile.constants())
     return ()
-
-
-@triton.jit(do_not_specialize=["m"])
-def int8_linear_kernel(
-    y_ptr, x_ptr, stride_x, values_ptr, scales_ptr, bias_ptr, m, n, k,
-    BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, PRECISION: tl.constexpr,
-):  # fmt: skip
-    """A program owns a [16, BLOCK_N] tile of y, which it accumulates in registers.
-
-    The int8 weights are converted to x's dtype after they are loaded, and the epilogue applies their scales.
-    """
-    offs_n, offs_m = tile_rows(tl.program_id(0), BLOCK_N), tile_rows(tl.program_id(1), 16)
-    acc = tl.zeros([16, BLOCK_N], tl.float32)
-    for start in range(0, k, BLOCK_K):
-        offs_k = start + tl.arange(0, BLOCK_K)[None, :]
-        x = tl.load(x_ptr + offs_m * stride_x + offs_k, (offs_m < m) & (offs_k < k), 0.0)
-        values = load_tile(values_ptr, k, offs_n, offs_k, (offs_n < n) & (offs_k < k), 0)
-        # [16, BLOCK_K] @ [BLOCK_K, BLOCK_N] -> [16, BLOCK_N]
-        acc = tl.dot(x, values.to(x.dtype).T, acc, input_precision=PRECISION)
-    y = acc * tl.load(scales_ptr + offs_n.T, n > offs_n.T)
-    if bias_ptr is not None:
-        y += tl.load(bias_ptr + offs_n.T, n > offs_n.T).to(tl.float32)
-    store_tile(y_ptr, n, offs_m, offs_n.T, (offs_m < m) & (n > offs_n.T), y)
-
-
-def int8_linear(x: Tensor, values: Tensor, scales: Tensor, bias: Tensor | None) -> Tensor:
-    rows, y = as_rows(x), x.new_empty((*x.shape[:-1], len(values)))
-    block_n = 512 if device_info(x) == INTERPRETER else 16
-    launch(
-        int8_linear_kernel, (ceil_div(len(values), block_n), ceil_div(len(rows), 16)),
-        y, rows, rows.stride(0), values, scales, bias, len(rows), *values.shape,
-        BLOCK_N=block_n, BLOCK_K=512 // x.itemsize, PRECISION=dot_precision(x.dtype), num_warps=2, num_stages=4,
-    )  # fmt: skip
-    return y

@@ -1,5 +1,8 @@
 """The experts: validation, autograd and the choice of backend."""
 
+import importlib
+from typing import Any
+
 from torch import Tensor
 
 from megawatt.ops.gate.reference import ACTIVATIONS
@@ -10,6 +13,7 @@ from megawatt.ops.moe.options import ExpertGate, ExpertLayer, MoeOptions
 from megawatt.ops.precision import cast_for_matmul
 from megawatt.ops.validate import INDEX_DTYPES, check_choice, check_number, check_tensor
 from megawatt.runtime.autograd import KernelOp, Tensors, needs_gradient
+from megawatt.runtime.backend_log import BackendLog
 from megawatt.runtime.backends import Dispatcher
 
 _MAX_PAIRS = 2**31 - 2**16  # rows are int32, and a last tile reaches past the end
@@ -86,6 +90,21 @@ def experts(
     widths = x.shape[-1], *last.weight.shape[1:]
     work = GroupedWork((x, indices, weights, *first, *last), widths, indices.numel() // count)
     out: Tensor = _moe(work, x, indices, weights, first, last, gate, precision)
+    return out
+
+
+def packed_experts(
+    x: Tensor, indices: Tensor, weights: Tensor, count: int, first: Any, last: Any, gate: ExpertGate
+) -> Tensor:
+    """Runs `count` experts with no gradient. Each layer is an `ExpertLayer` with a QuantizedWeight [E * out, in]."""
+    width = first.weight.format.cols
+    check_tensor("x", x, same_device_as=first.weight.scales, shape=(*indices.shape[:-1], width))
+    check_tensor("indices", indices, same_device_as=x, dtypes=INDEX_DTYPES)
+    check_tensor("weights", weights, same_device_as=x, shape=indices.shape)
+    BackendLog.note({("moe", "triton"), ("quantized_linear", "triton")})
+    fields = (each for layer in (first, last) for each in (*map(cast_for_matmul, layer[1:]), *layer.weight))
+    forward = importlib.import_module("megawatt.ops.moe.packed").packed_forward
+    out: Tensor = forward(x, indices, weights, count, gate, *fields)[0]
     return out
 
 

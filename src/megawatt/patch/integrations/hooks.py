@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import inspect
+import types
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -90,6 +91,24 @@ def _set(module: nn.Module, name: str, value: Any) -> Iterator[None]:
         yield
     finally:
         vars(module)[name] = before
+
+
+def is_decompression(hook: Any) -> bool:
+    """Returns whether this is the hook by which compressed-tensors expands a model's weights. It changes no result."""
+    return _is_of_compressed_tensors(hook, "ct_decompress_hook")
+
+
+def is_compressed_forward(module: nn.Module, forward: Any) -> bool:
+    """Returns whether this is the forward that compressed-tensors gives a linear layer of a quantised checkpoint."""
+    is_own = getattr(forward, "__self__", None) is module and type(module).forward is nn.Linear.forward
+    is_loaded = vars(module).get("quantization_status") in ("compressed", "decompressed")
+    return is_own and is_loaded and _is_of_compressed_tensors(getattr(forward, "__func__", None), "quantized_forward")
+
+
+def _is_of_compressed_tensors(function: Any, name: str) -> bool:
+    if not isinstance(function, types.FunctionType) or function.__code__.co_name != name:
+        return False
+    return str(function.__globals__.get("__name__")).startswith("compressed_tensors.")
 
 
 def has_diffusers_hooks(module: nn.Module) -> bool:

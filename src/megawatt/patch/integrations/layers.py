@@ -13,8 +13,14 @@ _LORA_LAYERS = frozenset(
 
 def is_linear(layer: Any) -> bool:
     """Returns whether `layer` is a plain linear layer, or GPT-2's, whose weight is transposed."""
-    kind = type(layer)
-    return kind in (nn.Linear, Linear) or (kind.__name__, kind.__module__) == ("Conv1D", "transformers.pytorch_utils")
+    if (kind := type(layer)) in (nn.Linear, Linear):
+        return not is_compressed(layer)
+    return (kind.__name__, kind.__module__) == ("Conv1D", "transformers.pytorch_utils")
+
+
+def is_compressed(layer: Any) -> bool:
+    """Returns whether compressed-tensors has quantised the layer, which keeps its class."""
+    return "quantization_scheme" in vars(layer)
 
 
 def widths_of(layer: Any) -> tuple[int, int] | None:

@@ -14,27 +14,28 @@ from torch import Tensor
 
 from megawatt.graph.composite import COMPOSITES, Composite
 from megawatt.graph.origin import origin_of
-from megawatt.graph.quantized import trace_dequantize, trace_linear
+from megawatt.graph.quantized import trace_dequantize, trace_linear, trace_table
 from megawatt.graph.tracer import DIFFERENTIABLE, STAND_INS, Tracer, active_tracer
+from megawatt.ops.matmul.formats.op import MAX_FEW_ROWS, may_read_packed
 from megawatt.ops.matmul.formats.weight import NESTED_BLOCK, QuantizedWeight, WeightFormat, table_of
 from megawatt.ops.precision import cast_for_matmul, matmul_dtype
 from megawatt.patch.base import ForwardPatch, Patch, has_own_forward
 from megawatt.patch.fused import FusedPatch
-from megawatt.patch.integrations.quantized.library_call import trace_library_call
+from megawatt.patch.integrations.quantized.library_call import like_linear, trace_library_call
 from megawatt.runtime import private
 from megawatt.runtime.backend_log import FALLBACK, BackendLog
 from megawatt.runtime.device import KERNEL_DTYPES
 from megawatt.runtime.forcing import forced_backend
 from megawatt.runtime.ir import Value
-from megawatt.runtime.modes import may_be_reentrant
 from megawatt.runtime.refusal import Refusal
 
 _MODULES = "bitsandbytes.nn.modules"
 _NESTED_SCALES = "dequantize_blockwise"  # the kind of a node
 # Up to this many rows, the library may multiply by the packed weight itself, which moves a ninth of the bytes.
+# It gets the calls that are too long for our GEMM of few rows, and single rows, for which it has a GEMV.
 _MAX_LIBRARY_ROWS = 512
 _NO_KERNEL = "a 4-bit weight is trained, or has a dtype or a block size that no kernel takes"
-FEW_ROWS = "its 4-bit layers ran in the GEMM of bitsandbytes, which reads less memory for few rows"
+FEW_ROWS = "its 4-bit layers ran in the GEMM of bitsandbytes, which is the better one for that many rows"
 
 
 def is_layer(layer: Any) -> bool:
@@ -79,7 +80,7 @@ class LibraryLayerPatch(ForwardPatch):
         with private.no_torch_functions():  # the weight is no part of the trace
             if layer.weight.requires_grad:
                 tracer.refuse("an 8-bit layer of it is trained")
-        fake = functools.partial(_like_result, layer.out_features)
+        fake = functools.partial(like_linear, layer.out_features)
         return trace_library_call(tracer, functools.partial(_run_layer, layer), fake, args[0], layer.bias)
 
 
@@ -101,10 +102,6 @@ def _run_layer(layer: Any, x: Tensor, _bias: Tensor | None) -> Any:
     return type(layer).forward(layer, x).to(x.dtype)
 
 
-def _like_result(width: int, x: Value, *_: Any) -> Tensor:
-    return torch.zeros((*x.shape[:-1], width), dtype=x.dtype, device=x.device)
-
-
 def _trace_gemm_4bit(
     tracer: Tracer,
     x: Tensor,
@@ -122,11 +119,14 @@ def _trace_gemm_4bit(
     if x.shape[-1] != cols:
         tracer.refuse("a 4-bit weight does not fit its input")
     weight = _operand(tracer, packed, WeightFormat(rows, cols, blocksize, matmul_dtype(x)), quant_type, absmax, nested)
-    # Both passes of a reentrant checkpoint must take the same path.
-    is_free = not (torch.is_grad_enabled() or may_be_reentrant(True) or forced_backend("dequantize"))
-    if is_free and tracer.sizes.wrap(x.shape[:-1].numel()) <= _MAX_LIBRARY_ROWS:
+    count = tracer.sizes.wrap(x.shape[:-1].numel())
+    if (
+        may_read_packed(x)
+        and not forced_backend("dequantize")
+        and (count <= 1 or MAX_FEW_ROWS < count <= _MAX_LIBRARY_ROWS)
+    ):
         arguments = x, bias, weight.values, (rows, cols), absmax, blocksize, quant_type, nested
-        y: Tensor = tracer.leaf(_library_gemm, lambda x, *_: cast_for_matmul(_like_result(rows, x)), *arguments)
+        y: Tensor = tracer.leaf(_library_gemm, lambda x, *_: cast_for_matmul(like_linear(rows, x)), *arguments)
         tracer.unshared.add(tracer.value_of(y))
         return y
     return trace_linear(tracer, x, weight, bias)
@@ -178,7 +178,7 @@ def _operand(
     values = tracer.value_of(packed)
     while values.kind in ("reshape", "data"):
         values = values.args[0]
-    table = tracer.leaf(table_of, table_of, quant_type, packed.device, once=True)
+    table = trace_table(tracer, quant_type, packed.device)
     return QuantizedWeight(form, values, scales, None, table, *nested)
 
 

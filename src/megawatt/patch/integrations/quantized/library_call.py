@@ -3,10 +3,12 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from megawatt.graph.sharing import Labelled
 from megawatt.graph.tracer import Tracer
+from megawatt.runtime.ir import Value
 from megawatt.runtime.launch_modes import compile_pool
 from megawatt.runtime.refusal import Refusal
 
@@ -16,6 +18,10 @@ def trace_library_call(
 ) -> Tensor:
     """Adds function(*args) as a node that no rule matches and no launch plan holds."""
     return tracer.leaf(_call, lambda _, *nodes: fake(*nodes), Labelled(function, None), *args, is_eager=True)
+
+
+def like_linear(width: int, x: Value, *_: Any) -> Tensor:
+    return torch.zeros((*x.shape[:-1], width), dtype=x.dtype, device=x.device)
 
 
 def _call(function: Labelled, *args: Any) -> Any:

@@ -21,7 +21,7 @@ _ACTIVATION_SETTINGS = ("act_quant_kwargs", "act_pre_scale", "activation_quantiz
 
 
 def is_layer(layer: Any) -> bool:
-    return type(layer).forward is nn.Linear.forward and composite_of(type(layer.weight)) is _COMPOSITE
+    return type(layer).forward is nn.Linear.forward and composite_of(type(getattr(layer, "weight", None))) is _COMPOSITE
 
 
 def why_stock(weight: Any) -> str | None:

@@ -19,8 +19,9 @@ from torch.nn.utils import parametrize
 from megawatt.graph.origin import is_library
 from megawatt.graph.rules.experts import gate_between
 from megawatt.graph.tracer import Tracer
+from megawatt.ops.matmul.formats.op import may_read_packed
 from megawatt.ops.matmul.formats.weight import QuantizedWeight
-from megawatt.ops.moe.op import experts
+from megawatt.ops.moe.op import experts, packed_experts
 from megawatt.ops.moe.options import ExpertGate, ExpertLayer
 from megawatt.ops.precision import matmul_dtype
 from megawatt.patch import floor
@@ -29,6 +30,7 @@ from megawatt.patch.fused import FusedPatch
 from megawatt.patch.integrations import hooks
 from megawatt.patch.integrations.layers import is_parameter_wrapper
 from megawatt.patch.integrations.quantized.mxfp4 import Mxfp4Weight, expanded, operand_of
+from megawatt.runtime.forcing import forced_backend
 from megawatt.runtime.private import no_torch_functions
 from megawatt.runtime.refusal import Refusal
 
@@ -40,6 +42,8 @@ _IMPLEMENTATIONS = ("grouped_mm", "batched_mm", "auto", *_EAGER)
 _SKIPPED = ("_batched_linear", "_grouped_linear", "_grouped_mm", "grouped_mm", "linear")
 # With fewer rows for each expert, quantising the weights costs more than FP8 saves. Measured on an H100.
 _MIN_FP8_ROWS = 1024
+# With up to so many rows for each expert, on average, widening its weight for each 64 beats dequantising it.
+_MAX_PACKED_ROWS = 64
 
 Factors = tuple[Tensor, Tensor]  # whose product is added to a weight, in that weight's own layout
 
@@ -47,8 +51,9 @@ Factors = tuple[Tensor, Tensor]  # whose product is added to a weight, in that w
 class ExpertsPatch(FusedPatch):
     def __init__(self, module: nn.Module) -> None:
         super().__init__(module, "experts")
+        self.is_packed = Mxfp4Weight in map(type, module.parameters())
         # Stock code copies all the weights in each call if they have adapters or are in MXFP4.
-        self.has_floor = not is_parameter_wrapper(module) and Mxfp4Weight not in map(type, module.parameters())
+        self.has_floor = not (is_parameter_wrapper(module) or self.is_packed)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         # PEFT makes a new class for each call, which no trace would outlive.
@@ -128,11 +133,14 @@ def _add_node(
     hidden = module._apply_gate(z) if module.has_gate else module.act_fn(z)
     with no_torch_functions():
         gate, dtype = gate_between(tracer.value_of(z), tracer.value_of(hidden)), matmul_dtype(weights[0])
+        may_stay_packed = set(map(type, weights)) == {Mxfp4Weight} and may_read_packed(x)
+        may_stay_packed &= forced_backend("moe") in (None, "triton")
     if gate is None:
         raise Refusal("its gate or its activation is none that `ops.moe` has")
     operands = (operand_of(each, dtype) if type(each) is Mxfp4Weight else each for each in weights)
     layers = tuple(zip(operands, biases, map(adapters.get, names), strict=True))
-    return tracer.leaf(_run, _like_output, x, *routing, layers, is_transposed, gate, precision, kind="experts")
+    options = is_transposed, gate, precision, may_stay_packed
+    return tracer.leaf(_run, _like_output, x, *routing, layers, *options, kind="experts")
 
 
 def _run(
@@ -143,20 +151,28 @@ def _run(
     is_transposed: bool,
     gate: ExpertGate,
     precision: str | None,
+    may_stay_packed: bool,
 ) -> Tensor:
     first, last = (_layer_of(is_transposed, *layer) for layer in layers)
+    if may_stay_packed and 0 < indices.numel() <= _MAX_PACKED_ROWS * (count := len(layers[0][0].scales)):
+        return packed_experts(x.to(layers[0][0].format.dtype), indices, weights, count, first, last, gate).to(x.dtype)
+    first, last = (_expanded(layer) for layer in (first, last))
     if indices.numel() < _MIN_FP8_ROWS * len(first.weight) and floor.is_on_gpu(x):
         precision = None
     return experts(x.to(matmul_dtype(first.weight)), indices, weights, first, last, gate, precision).to(x.dtype)
 
 
 def _layer_of(is_transposed: bool, weight: Any, bias: Tensor | None, factors: Factors | None) -> ExpertLayer:
-    if type(weight) is QuantizedWeight:
-        weight = expanded(weight)
+    if is_transposed and type(weight) is not QuantizedWeight:
+        weight = weight.mT
     if factors is None:
-        return ExpertLayer(weight.mT if is_transposed else weight, bias)
+        return ExpertLayer(weight, bias)
     left, right = factors
-    return ExpertLayer(weight.mT, bias, left.mT, right.mT) if is_transposed else ExpertLayer(weight, bias, right, left)
+    return ExpertLayer(weight, bias, left.mT, right.mT) if is_transposed else ExpertLayer(weight, bias, right, left)
+
+
+def _expanded(layer: Any) -> Any:
+    return layer._replace(weight=expanded(layer.weight).mT) if type(layer.weight) is QuantizedWeight else layer
 
 
 def _like_output(x: Any, *_: Any) -> Tensor:

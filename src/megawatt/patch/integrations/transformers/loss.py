@@ -23,6 +23,7 @@ from megawatt.patch import floor
 from megawatt.patch.base import Findings, ForwardPatch, Patch, each_module, has_own_forward, patch_of
 from megawatt.patch.flat.hidden import like_plain
 from megawatt.patch.integrations import hooks
+from megawatt.patch.integrations.layers import is_compressed
 from megawatt.patch.integrations.trl.binding import Lease
 from megawatt.patch.integrations.trl.heads import has_trl_forward
 from megawatt.patch.logits import DeferredLogits, Head, summed_loss
@@ -330,6 +331,8 @@ def _head_name(model: Any) -> str:
 
 
 def _why_not_plain(head: nn.Module) -> str | None:
+    if is_compressed(head):
+        return "the head is quantised"
     if type(head).forward is not nn.Linear.forward or has_own_forward(head) or is_parametrized(head):
         return f"the head is not a plain Linear ({type(head).__module__}.{type(head).__name__})"
     found = (*head._forward_hooks.values(), *head._backward_hooks.values(), *head._backward_pre_hooks.values())

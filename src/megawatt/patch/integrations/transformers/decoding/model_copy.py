@@ -12,6 +12,7 @@ from megawatt.engines.decode.int8 import Int8Weights
 from megawatt.graph import monitor
 from megawatt.graph.sharing import Labelled
 from megawatt.graph.tracer import active_tracer
+from megawatt.ops.matmul.formats.op import packed_linear
 from megawatt.ops.precision import cast_for_matmul
 from megawatt.patch.integrations.layers import is_adapted, is_linear
 
@@ -41,11 +42,9 @@ class Int8Linear(nn.Module):
 
 
 def _linear(weights: Labelled, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    from megawatt.engines.decode.int8_kernel import int8_linear
-
     if x.ndim != 3:  # a router, or a few of the tokens
         return F.linear(x, weight, bias)
-    return int8_linear(cast_for_matmul(x), *weights.value.get(weight)[1:3], bias)
+    return packed_linear(x, weights.value.get(weight), bias)
 
 
 def _like_output(_: Any, x: Any, weight: Any, *rest: Any) -> Tensor:

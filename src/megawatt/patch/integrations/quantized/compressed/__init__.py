@@ -1,0 +1,1 @@
+"""The checkpoints of compressed-tensors, which run from their packed weights."""
