@@ -21,7 +21,7 @@ from unittest import mock
 import torch
 
 from emulator.ptx import translate
-from megawatt.runtime.cuda import HEADERS, CudaKernel
+from megawatt.runtime.cuda import CudaKernel
 
 IS_AVAILABLE = platform.machine() == "x86_64" and platform.system() == "Linux" and bool(shutil.which("g++"))
 _HERE = Path(__file__).parent
@@ -37,36 +37,27 @@ class KernelError(RuntimeError):
 def emulating(seed=None):
     """Makes `CudaKernel.run` take CPU tensors. A seed shuffles and stalls lanes, warps, blocks and asynchronous copies.
 
-    Copies, `__ldg` and inline PTX may touch only live tensors whose `data_ptr()` was taken inside this context.
+    Copies, `__ldg` and inline PTX may touch only a launch's tensors, and those given to the function that is yielded.
     """
     storages = weakref.WeakValueDictionary()
 
-    def data_ptr(tensor):
-        if address := torch._C.TensorBase.data_ptr(tensor):
-            storage = tensor.untyped_storage()
-            storages[storage.data_ptr()] = storage
-        return address
+    def allow(tensor):
+        storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+        return tensor
 
     def run(kernel, blocks, layout, fields):
         nonlocal seed
-        packed = layout.pack(*(x.data_ptr() if isinstance(x, torch.Tensor) else 0 if x is None else x for x in fields))
+        packed = layout.pack(*(allow(x).data_ptr() if isinstance(x, torch.Tensor) else x or 0 for x in fields))
         bounds = sorted(each.data_ptr() + offset for each in storages.values() for offset in (0, each.nbytes()))
-        library = _library(kernel.source.name, kernel.name, tuple(sorted(_files(kernel).items())))
+        library = _library(kernel.source.name, kernel.name, tuple(sorted(kernel.files().items())))
         shape = blocks, kernel.threads, kernel.shared_bytes, -1 if seed is None else seed
         report = library.launch(packed, len(packed), *shape, (ctypes.c_uint64 * len(bounds))(*bounds), len(bounds))
         seed = None if seed is None else (seed * 48271 + 1) % (2**31 - 1)
         if report:
             raise KernelError(_with_source_lines(report.decode(), library._name))
 
-    with mock.patch.object(CudaKernel, "run", run), mock.patch.object(torch.Tensor, "data_ptr", data_ptr):
-        yield
-
-
-def _files(kernel):
-    if hasattr(kernel, "files"):
-        return kernel.files()
-    paths = [kernel.source, *kernel.source.parent.glob("*.cuh"), *HEADERS.glob("*.cuh")]
-    return {path.name: path.read_text() for path in paths} | dict(kernel.generated_headers)
+    with mock.patch.object(CudaKernel, "run", run):
+        yield allow
 
 
 @functools.cache
@@ -100,7 +91,7 @@ def _cached(suffix, *contents):
 def _call(command, folder=None):
     done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
     if done.returncode:
-        raise RuntimeError(f"{command[0]} failed:\n{done.stderr[:6000]}")
+        raise RuntimeError("\n".join([f"{command[0]} failed:", *re.findall(r".*error.*", done.stderr)[:20]]))
     return done.stdout
 
 

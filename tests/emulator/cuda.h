@@ -103,6 +103,7 @@ template <typename Argument> void call(void (*kernel)(Argument), const void* arg
 #define __launch_bounds__(...)
 #define __align__(bytes) __attribute__((aligned(bytes)))
 #define __builtin_assume(fact) ((fact) ? void() : emulator::fail("a false assumption: %s", #fact))
+#define __isGlobal(pointer) true
 #define threadIdx emulator::thread_index
 #define blockIdx emulator::block_index
 #define blockDim emulator::block_size

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from megawatt.engines.decode.int8_kernel import int8_linear, quantize_weights
-from megawatt.engines.decode.megakernel import build, sampler
+from megawatt.engines.decode.megakernel import sampler
 from megawatt.ops.matmul.configs import _STREAMING, FEW_ROWS, portable_tiles
 from megawatt.ops.matmul.dispatch import run_gemm
 from megawatt.ops.matmul.gemm import FP8_BLOCK, Epilogue, GemmTerm, empty_matrix
@@ -17,14 +17,6 @@ from megawatt.runtime.offline import TARGETS, Build, compiling_for
 pytestmark = pytest.mark.compile
 BF16, FP16 = torch.bfloat16, torch.float16
 HOPPER = TARGETS["sm_90"]
-LLAMA_1B = build.ModelShape(
-    batch=1, blocks=HOPPER.sm_count, layers=16, hidden=2048, intermediate=8192, heads=32, kv_heads=8, head_dim=64,
-    vocab_size=128_256, num_embeddings=128_256, qk_norm=False, has_bias=False, int8=False,
-)  # fmt: skip
-LLAMA_8B = LLAMA_1B._replace(layers=32, hidden=4096, intermediate=14336, head_dim=128)
-RAGGED = LLAMA_1B._replace(
-    hidden=896, intermediate=4864, heads=14, kv_heads=2, vocab_size=1001, qk_norm=True, has_bias=True
-)
 
 
 def empty(*shape, dtype=BF16):
@@ -43,27 +35,6 @@ def assert_fits_hopper(b, blocks=1):
     """Asserts that `blocks` blocks fit on one SM, counting the kernel's static shared memory."""
     assert blocks * (b.shared_bytes + b._resource("SHARED", "")) <= HOPPER.shared_bytes + 1024  # the driver's own
     assert blocks * b.kernel.threads * b.registers <= 65_536
-
-
-@pytest.mark.parametrize(
-    ("shape", "dtype", "max_spilled"),
-    [
-        pytest.param(LLAMA_1B, BF16, 0, id="1B"),
-        pytest.param(LLAMA_1B._replace(batch=8), FP16, 0, id="1B, fp16, batch 8"),
-        pytest.param(LLAMA_1B._replace(int8=True), FP16, 0, id="1B, fp16, int8"),
-        pytest.param(LLAMA_8B._replace(batch=8), BF16, 64, id="8B, batch 8"),
-        pytest.param(RAGGED._replace(batch=8, int8=True), BF16, 0, id="ragged, int8, batch 8"),
-    ],
-)
-def test_the_megakernel_uses_bulk_copies_and_tensor_cores_and_has_no_fence(shape, dtype, max_spilled):
-    assert shape.why_not() is None
-    b = built(build.kernel_for(shape, "silu", dtype, build.CONFIG))  # which asserts that shared memory suffices
-    assert_fits_hopper(b)
-    assert b.spilled_bytes <= max_spilled
-    assert missing(b, "UBLKCP", "LDSM", "LDG.E.128.STRONG.GPU", "STG.E.STRONG.GPU") == []
-    assert set(re.findall(r"HMMA\S*", b.assembly)) == {"HMMA.16816.F32" + ".BF16" * (dtype == BF16)}
-    # It has no fence and no atomic, and converts int8 by bit operations.
-    assert re.findall(r"\s(?:MEMBAR|ATOMG?|REDG?|I2F\S*\.S(?:8|16))\b", b.assembly) == []
 
 
 @pytest.mark.parametrize("vocab_size", [1001, sampler.MAX_VOCAB_SIZE])

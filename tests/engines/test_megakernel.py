@@ -6,36 +6,54 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from sanitizer import assert_clean, each_tool
+from stepping import assert_accurate, build, left_padded, sized, stepped_logits
 from support import randn
-from tiny import build
 
 import megawatt
 from megawatt.engines.decode import int8
 from megawatt.engines.decode.megakernel import build as megakernel_build
 from megawatt.harness import models
 from megawatt.harness.training import Trainer
-from megawatt.measure.accuracy import check_accuracy
 from megawatt.runtime.device import is_hopper
 
 pytestmark = pytest.mark.gpu
 BF16, FP16 = torch.bfloat16, torch.float16
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "rope_theta": 5e5}
-
-
-def sized(hidden, intermediate, heads, kv_heads, head_dim, **changes):
-    names = "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads", "head_dim"
-    sizes = dict(zip(names, (hidden, intermediate, heads, kv_heads, head_dim), strict=True))
-    return sizes | {"vocab_size": 1001, "max_position_embeddings": 4096, "initializer_range": hidden**-0.5} | changes
-
-
+WINDOWED = {"sliding_window": 500, "layer_types": ["sliding_attention", "full_attention"]}
+GEMMA4 = {"num_hidden_layers": 4, "layer_types": 2 * WINDOWED["layer_types"], "num_kv_shared_layers": 2}
+GEMMA4 |= {"global_head_dim": 512, "hidden_size_per_layer_input": 256, "vocab_size_per_layer_input": 1001}
+GRANITE = {"embedding_multiplier": 12.0, "residual_multiplier": 0.22, "attention_multiplier": 1 / 64}
+EXPERTS = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 256, "norm_topk_prob": True}
+DELTA = {
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 16,
+    "layer_types": ["linear_attention", "full_attention"],
+}
+NEXT = DELTA | EXPERTS | {"linear_num_value_heads": 32, "num_experts": 512, "num_experts_per_tok": 10}
+GPT_OSS = WINDOWED | {"sliding_window": 128, "num_local_experts": 8}
 CASES = {
     "llama 3": ("llama", BF16, 1, sized(2048, 8192, 32, 8, 64, rope_parameters=LLAMA3, tie_word_embeddings=True)),
     "8B layers": ("llama", BF16, 8, sized(4096, 14336, 32, 8, 128, num_hidden_layers=1)),
     "smollm2": ("llama", FP16, 3, sized(576, 1536, 9, 3, 64, tie_word_embeddings=True)),
     "mistral": ("mistral", BF16, 2, sized(256, 704, 8, 1, 96, sliding_window=500)),
     "qwen2": ("qwen2", FP16, 5, sized(896, 4864, 14, 2, 64)),
-    "qwen3": ("qwen3", BF16, 4, sized(1024, 3072, 16, 8, 128)),
+    "qwen3": ("qwen3", BF16, 16, sized(1024, 3072, 16, 8, 128)),
     "more groups than blocks": ("llama", BF16, 7, sized(64, 96, 32, 32, 16, mlp_bias=True)),
+    "gemma2": ("gemma2", BF16, 2, sized(2304, 2304, 8, 4, 256, query_pre_attn_scalar=256) | WINDOWED),
+    "gemma3": ("gemma3_text", BF16, 2, sized(1152, 6912, 4, 1, 256) | WINDOWED),
+    "gemma4": ("gemma4_text", BF16, 2, sized(1536, 3072, 8, 1, 256) | WINDOWED | GEMMA4),
+    "phi3": ("phi3", BF16, 2, sized(3072, 2048, 24, 8, 128, partial_rotary_factor=0.75, sliding_window=500)),
+    "glm4": ("glm4", BF16, 2, sized(1024, 2048, 32, 2, 128)),
+    "granite": ("granite", BF16, 2, sized(1024, 2048, 16, 4, 64) | GRANITE),
+    "olmo": ("olmo", BF16, 2, sized(1024, 2048, 8, 8, 128, clip_qkv=2.0)),
+    "olmo3": ("olmo3", BF16, 2, sized(1024, 2048, 8, 8, 128) | WINDOWED),
+    "gpt2": ("gpt2", FP16, 3, sized(768, 3072, 12, 12, 64)),
+    "gpt_neox": ("gpt_neox", FP16, 2, sized(1280, 5120, 16, 16, 80)),
+    "qwen3_moe": ("qwen3_moe", BF16, 2, sized(1024, 96, 32, 4, 128) | EXPERTS),
+    "mixtral": ("mixtral", BF16, 8, sized(1024, 3584, 8, 2, 128)),
+    "gpt_oss": ("gpt_oss", BF16, 2, sized(1440, 1440, 64, 8, 64) | GPT_OSS),
+    "qwen3_5": ("qwen3_5_text", BF16, 2, sized(2048, 2048, 8, 2, 256) | DELTA),
+    "qwen3_next": ("qwen3_next", BF16, 3, sized(1024, 96, 16, 2, 256) | NEXT | {"moe_intermediate_size": 64}),
 }
 
 
@@ -47,36 +65,19 @@ def _forced():
         yield
 
 
-def left_padded(batch, length):
-    mask = torch.arange(length, device="cuda") >= 3 * torch.arange(batch, device="cuda")[:, None]
-    return torch.randint(1001, (batch, length), device="cuda"), mask.long()
-
-
-def stock_logits(model, ids, mask):
-    return model(ids, mask, (mask.cumsum(1) - 1).clamp(min=0)).logits
-
-
-def stepped_logits(decoder, ids, mask, prompt):
-    decoder.prefill(ids[:, :prompt], mask[:, :prompt])
-    return torch.stack([decoder.step(ids[:, at]) for at in range(prompt, ids.shape[1])], 1)
-
-
 @pytest.mark.parametrize("case", CASES)
 @pytest.mark.slow
 def test_each_of_1000_steps_meets_the_accuracy_rule(case):
     family, dtype, batch, sizes = CASES[case]
-    model, (ids, mask) = build(family, dtype, **sizes).eval(), left_padded(batch, 1030)
-    found = stepped_logits(megawatt.Decoder(model), ids, mask, 30).to(dtype)
-    plain, exact = (stock_logits(each, ids, mask)[:, 30:] for each in (model, copy.deepcopy(model).double()))
-    errors = [check_accuracy(f"step {at}", found[:, at], plain[:, at], exact[:, at], 2) for at in range(1000)]
-    assert [error for error in errors if not error.ok] == []
+    model, (ids, mask) = build(family, dtype, sizes), left_padded(batch, 1030, "cuda")
+    assert_accurate(stepped_logits(megawatt.Decoder(model), ids, mask, 30), model, ids, mask)
 
 
 @pytest.mark.parametrize("case", ["llama 3", "qwen2", "smollm2"])
 @pytest.mark.slow
 def test_int8_is_the_model_with_its_weights_rounded(case):
     family, dtype, batch, sizes = CASES[case]
-    model, (ids, mask) = build(family, dtype, **sizes).eval(), left_padded(batch, 30)
+    model, (ids, mask) = build(family, dtype, sizes), left_padded(batch, 30, "cuda")
     decoder = megawatt.Decoder(model, precision="int8")
     for _ in range(4):
         found, rounded = stepped_logits(decoder, ids, mask, 29)[:, 0], copy.deepcopy(model).double()
@@ -106,7 +107,7 @@ def test_a_trained_model_gives_the_stock_text_to_each_of_two_threads():
 
 
 def test_it_repeats_bit_for_bit_and_sees_new_weights():
-    model, (ids, mask) = build("llama", BF16, **CASES["smollm2"][3]).eval(), left_padded(2, 700)
+    model, (ids, mask) = build("llama", BF16, CASES["smollm2"][3]), left_padded(2, 700, "cuda")
     decoder = megawatt.Decoder(model)
     first = stepped_logits(decoder, ids, mask, 300)
     assert torch.equal(first, stepped_logits(decoder, ids, mask, 300))
@@ -116,16 +117,15 @@ def test_it_repeats_bit_for_bit_and_sees_new_weights():
 
 def test_a_missing_block_ends_in_an_error_and_leaves_it_usable(monkeypatch):
     monkeypatch.setattr(megakernel_build, "CONFIG", megakernel_build.MegakernelConfig(max_polls=4096))
-    decoder, (ids, mask) = megawatt.Decoder(build("llama", BF16, **CASES["smollm2"][3]).eval()), left_padded(1, 9)
-    expected, engine = stepped_logits(decoder, ids, mask, 6), decoder._step_state.engine
-    engine.model_shape = engine.model_shape._replace(blocks=engine.model_shape.blocks - 1)
+    decoder, (ids, mask) = megawatt.Decoder(build("llama", BF16, CASES["smollm2"][3])), left_padded(1, 9, "cuda")
+    expected = stepped_logits(decoder, ids, mask, 6)
+    decoder._step_state.session.engine.launchers[1].blocks -= 1
     decoder.step(ids[:, 0])
     torch.cuda.synchronize()
     with pytest.raises(RuntimeError, match="gave up waiting"):
         decoder.step(ids[:, 0])
     assert torch.equal(stepped_logits(decoder, ids, mask, 6), expected)
-    engine = decoder._step_state.engine
-    engine.model_shape = engine.model_shape._replace(blocks=2 * engine.model_shape.blocks)
+    decoder._step_state.session.engine.launchers[1].blocks *= 2
     with pytest.raises(RuntimeError, match="TOO_LARGE"):
         decoder.step(ids[:, 0])
 

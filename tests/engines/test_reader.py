@@ -143,8 +143,9 @@ def test_the_text_decoder_of_a_model_of_images():
     assert_computes(read(model), model)
 
 
-def test_a_model_that_embeds_its_placeholders_as_padding_is_refused():
-    assert_refused(with_images("gemma4", GEMMA4 | PER_LAYER, None, image_token_id=50), "tokens that its config names")
+def test_a_model_that_embeds_its_placeholders_as_padding():
+    model = with_images("gemma4", GEMMA4 | PER_LAYER, None, image_token_id=int(tiny.tokens(1)[0, 4]))
+    assert_computes(read(model), model)
 
 
 @pytest.mark.parametrize("kind", ROPES)

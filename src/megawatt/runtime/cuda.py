@@ -82,7 +82,7 @@ _thread = _ContextState()
 
 @dataclass
 class CudaKernel:
-    """The kernel `name` of `source`, which may include headers from its folder, tiles/cuda and `written`."""
+    """The kernel `name` of `source`, which may include headers under its folder or tiles/cuda, or generated ones."""
 
     source: Path
     name: str
@@ -99,10 +99,15 @@ class CudaKernel:
     def cubin(self) -> bytes:
         return self._build() if self._pending_build is None else self._pending_build.result()
 
+    def files(self) -> dict[str, str]:
+        """Returns the source and all that it may include, by the names that it includes them under."""
+        folders = self.source.parent, HEADERS
+        paths = {path.relative_to(folder).as_posix(): path for folder in folders for path in folder.rglob("*.cuh")}
+        paths[self.source.name] = self.source
+        return {name: path.read_text(encoding="utf-8") for name, path in paths.items()} | dict(self.generated_headers)
+
     def _build(self) -> bytes:
-        paths = [self.source, *self.source.parent.glob("*.cuh"), *HEADERS.glob("*.cuh")]
-        files = {path.name: path.read_text(encoding="utf-8") for path in paths}
-        return compile_cubin(files | dict(self.generated_headers), self.source.name, self.arch)
+        return compile_cubin(self.files(), self.source.name, self.arch)
 
     def run(self, blocks: int, layout: struct.Struct, fields: Sequence[Any], maps: Sequence[TensorMap] = ()) -> None:
         """Launches on the current stream of the tensors' device.

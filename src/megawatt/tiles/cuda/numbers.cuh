@@ -11,6 +11,10 @@ struct BF16 {
     asm("sub.rn.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
     return a;
   }
+  static DEVICE u32 mul(u32 a, u32 b) {
+    asm("mul.rn.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+    return a;
+  }
   static DEVICE u32 pack(float low, float high) {
     u32 pair;
     asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
@@ -28,6 +32,10 @@ struct F16 {
 
   static DEVICE u32 sub(u32 a, u32 b) {
     asm("sub.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+    return a;
+  }
+  static DEVICE u32 mul(u32 a, u32 b) {
+    asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
     return a;
   }
   static DEVICE u32 pack(float low, float high) {
@@ -58,6 +66,10 @@ DEVICE float reciprocal(float x) {
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }
+
+// Maps floats to unsigned integers that have the same order.
+DEVICE u32 to_ordered_bits(float x) { return __float_as_uint(x + 0.f) ^ (x < 0 ? ~0u : 1u << 31); }
+DEVICE float from_ordered_bits(u32 bits) { return __uint_as_float(bits ^ (bits >> 31 ? 1u << 31 : ~0u)); }
 
 // Sums over the four lanes that hold one row of an MMA's accumulator.
 DEVICE float quad_sum(float x) {

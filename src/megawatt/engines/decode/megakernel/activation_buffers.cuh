@@ -5,18 +5,12 @@
 // resets the next step's buffer.
 #pragma once
 
-#include "schedule.cuh"
 #include "timeout.cuh"
 
 constexpr u32 SENTINEL = ~0u;
 
-// One layer's activations, as pairs of 16-bit numbers.
-struct alignas(16) LayerActivations {
-  u32 input[BATCH][HIDDEN / 2], qkv[BATCH][Q_DIM / 2 + KV_DIM], attention_out[BATCH][Q_DIM / 2];
-  u32 mlp_input[BATCH][HIDDEN / 2], intermediate[BATCH][INTERMEDIATE / 2];
-  uint4 split_out[TOTAL_SPLITS][GQA_GROUP][HEAD_DIM / 4];  // four values of a KV split's output, and its log-sum-exp
-};
-static_assert(sizeof(LayerActivations) == ACTIVATION_BYTES);
+// Returns the words from one column of a buffer to the next. A word holds two 16-bit numbers.
+constexpr __device__ int buffer_pitch(int width) { return round_up(width, 16) / 2; }
 
 DEVICE void store_relaxed(u32* dst, u32 word) {
   asm volatile("st.relaxed.gpu.global.u32 [%0], %1;" ::"l"(dst), "r"(word));
@@ -56,16 +50,22 @@ DEVICE void poll(T (&values)[COUNT], WaitTimeout& timeout, Address address) {
   }
 }
 
-DEVICE LayerActivations* activation_buffer(const DecodeArgs& args, int steps_ahead = 0) {
-  return args.activations + (args.length + steps_ahead) % 2 * (LAYERS + 1);
-}
+// One word that is probably written already. Its load starts early, and `wait` polls only if that came too soon.
+struct EarlyWord {
+  const u32* address;
+  u32 word = 0;
 
-// `split_out` needs no reset until the KV cache is long enough to be split.
-DEVICE void reset_next_buffer(const DecodeArgs& args) {
-  constexpr u32 FULL = sizeof(LayerActivations) / 16, UNSPLIT = FULL - sizeof(LayerActivations::split_out) / 16;
-  uint4* words = reinterpret_cast<uint4*>(activation_buffer(args, 1));
-  const u32 per_layer = args.length > MAX_UNSPLIT_KEYS ? FULL : UNSPLIT;
-  for (u32 i = blockIdx.x * CONSUMER_THREADS + threadIdx.x; i < per_layer * (LAYERS + 1);
-       i += BLOCKS * CONSUMER_THREADS)
-    words[i / per_layer * FULL + i % per_layer] = {SENTINEL, SENTINEL, SENTINEL, SENTINEL};
+  DEVICE void start() {
+    if (address) reload_if_unwritten(word = SENTINEL, address);
+  }
+
+  DEVICE u32 wait(WaitTimeout& timeout) {
+    for (int polls = 1; word == SENTINEL && timeout.keep_polling(polls); polls++) reload_if_unwritten(word, address);
+    return word;
+  }
+};
+
+DEVICE void reset_stale_buffers(const DecodeArgs& args) {
+  for (int i = blockIdx.x * CONSUMER_THREADS + threadIdx.x; i < args.stale_count; i += BLOCKS * CONSUMER_THREADS)
+    args.stale[i] = {SENTINEL, SENTINEL, SENTINEL, SENTINEL};
 }

@@ -1,106 +1,100 @@
-"""Builds step.cu for the shape of a model and a batch, and divides a block's shared memory."""
+"""Builds step.cu for a network and a number of columns, and divides a block's shared memory."""
 
 import functools
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-import torch
-
-from megawatt.engines.decode.megakernel.sampler import MAX_VOCAB_SIZE
-from megawatt.engines.decode.network import Network
-from megawatt.runtime.arithmetic import ceil_div, clamp
+from megawatt.engines.decode.cache import PAGE_TOKENS
+from megawatt.engines.decode.int8 import Int8Weights
+from megawatt.engines.decode.megakernel.lowering import CONSUMER_WARPS, Lowering, require
+from megawatt.engines.decode.megakernel.network import Network
+from megawatt.engines.decode.megakernel.passes import in_int8, with_low_rank_stages
+from megawatt.engines.decode.megakernel.stages import GemvStage
+from megawatt.runtime.arithmetic import ceil_div
 from megawatt.runtime.cuda import CudaKernel, config_lines
 
+MAX_COLUMNS = 16
 _SHARED_BYTES = 232_448
-_CONSUMER_WARPS = 8
-_MAX_INPUT_ELEMENTS = 32_768  # of a GEMV's input in shared memory, over the whole batch
-_MAX_BATCH = 8
+_SLOT_BYTES = 16 * (1024 + 16)
+_INPUT_ELEMENTS = 32_768  # of a GEMV's input in shared memory, over all columns, unless a norm needs more
+_SIZES = {"scratch_bytes": 16, "max_experts": 1, "max_top_k": 1, "whole_width": 0, "input_padding": 4}
 
 
 class MegakernelConfig(NamedTuple):
     """Tuned on an H200 with Llama-3.2-1B's shape. Each field is a C++ constant of the same name, in capitals."""
 
-    row_bytes: int = 1024  # of each of a stage's 16 rows
     producer_warps: int = 2
-    max_unsplit_keys: int = 384  # up to which one block is faster than a merge of splits
+    max_unsplit_slots: int = 6  # of keys and values, up to which one block is faster than a merge of splits
     max_polls: int = 1 << 22
-    max_in_flight: int = 3  # stages; int8 waits longer for its activations, and takes one less
+    max_in_flight: int = 3  # full slots
 
 
 CONFIG = MegakernelConfig()
 
 
-class ModelShape(NamedTuple):
-    """Each field is a C++ constant of the same name, in capitals."""
+class MegakernelBuild(NamedTuple):
+    lowering: Lowering
+    kernel: CudaKernel
 
-    batch: int
-    blocks: int
-    layers: int
-    hidden: int
-    intermediate: int
-    heads: int
-    kv_heads: int
-    head_dim: int
-    vocab_size: int
-    num_embeddings: int
-    qk_norm: bool
-    has_bias: bool
-    int8: bool
 
-    @classmethod
-    def of(cls, network: Network, batch: int, blocks: int, int8: bool) -> "ModelShape":
-        layer, (num_embeddings, hidden), head_dim = network.layers[0], network.embedding.shape, network.head_dim
-        return cls(
-            batch=batch, blocks=blocks, layers=len(network.layers), hidden=hidden, intermediate=len(layer.gate.weight),
-            heads=len(layer.q.weight) // head_dim, kv_heads=len(layer.k.weight) // head_dim, head_dim=head_dim,
-            vocab_size=len(network.lm_head.weight), num_embeddings=num_embeddings, qk_norm=layer.q_norm is not None,
-            has_bias=any(matrix.bias is not None for matrix in network.matrices()), int8=int8,
-        )  # fmt: skip
+def build_for(network: Network, columns: int, blocks: int, int8_weights: Int8Weights | None) -> MegakernelBuild:
+    """Raises Refusal if the kernel cannot run the network. It is compiled at its first launch."""
+    if (key := (columns, blocks, int8_weights, CONFIG)) not in network.builds:
+        lowering = _lower(network, columns, blocks, int8_weights)
+        network.builds[key] = MegakernelBuild(lowering, _kernel(_settings(lowering), _dispatch(lowering), CONFIG))
+    build: MegakernelBuild = network.builds[key]
+    return build
 
-    @property
-    def chunk_k(self) -> int:
-        """Returns how many columns of a GEMV's input are in shared memory at once."""
-        widest = max(self.hidden, self.intermediate, self.heads * self.head_dim)
-        budget = max(_MAX_INPUT_ELEMENTS // self.batch, self.hidden)
-        return min(ceil_div(widest, 64) * 64, ceil_div(budget, 2048) * 2048)
 
-    @property
-    def activation_bytes(self) -> int:
-        """Returns `sizeof(LayerActivations)`, which activation_buffers.cuh asserts."""
-        groups = self.batch * self.kv_heads
-        elements = 2 * self.hidden + 2 * (self.heads + self.kv_heads) * self.head_dim
-        split_out = self.batch * clamp(self.blocks // groups, 1, 16) * self.heads * self.head_dim
-        return 2 * self.batch * (elements + self.intermediate) + 4 * split_out
+def _lower(network: Network, columns: int, blocks: int, int8_weights: Int8Weights | None) -> Lowering:
+    lowering = Lowering(columns, blocks, network.dtype, network.device, CONFIG.max_unsplit_slots)
+    *body, head = network.stages if int8_weights is None else in_int8(network.stages, int8_weights)
+    assert isinstance(head, GemvStage)
+    for stage in with_low_rank_stages([*body, replace(head, writes_logits=True)]):
+        kind = type(stage)
+        lowering.add(kind.__module__.rpartition(".")[2], kind.__name__.removesuffix("Stage"), stage.lower)
+    return lowering
 
-    @property
-    def storage_bytes(self) -> int:
-        """Returns an upper bound on `sizeof(DecodeStorage)`."""
-        attention = (_CONSUMER_WARPS + 2) * (self.heads // self.kv_heads) * (self.head_dim + 4) * 4
-        per_sequence = 2 * _CONSUMER_WARPS * 18 * 4 + 64 * ceil_div(self.hidden, 16 * self.blocks) + 64
-        layer_table, gemv_input = 224 * self.layers, self.batch * (2 * self.chunk_k + 32)
-        return layer_table + max(attention, gemv_input) + self.batch * per_sequence + 512
 
-    def stages(self, config: MegakernelConfig) -> int:
-        return (_SHARED_BYTES - self.storage_bytes) // (16 * (config.row_bytes + 16))
+def _settings(lowering: Lowering) -> str:
+    columns, sizes = lowering.columns, _SIZES | lowering.sizes
+    # A part of an input ends where a slot does, and the widest slot has 2,048 weights of a row.
+    budget = ceil_div(max(_INPUT_ELEMENTS // columns, sizes["whole_width"]), 2048) * 2048
+    sizes["input_width"] = min(ceil_div(max(lowering.input_widths), 64) * 64, budget)
+    sizes |= {"table_words": len(lowering.words), "has_codebook": lowering.codebook is not None}
+    slots = (_SHARED_BYTES - _storage_bytes(columns, sizes)) // _SLOT_BYTES
+    fits_registers = columns <= 8 or columns * sizes["input_width"] <= _INPUT_ELEMENTS
+    require(slots > CONFIG.max_in_flight and fits_registers, "the model is too wide for it, at this batch")
+    constants = {"columns": columns, "blocks": lowering.blocks, "slots": slots, "shared_bytes": _SHARED_BYTES}
+    constants |= sizes | CONFIG._asdict() | {"page_tokens": PAGE_TOKENS, "low_first": lowering.low_first}
+    return "\n".join(config_lines(constants, "identity", lowering.dtype))
 
-    def why_not(self) -> str | None:
-        if self.batch > _MAX_BATCH:
-            return f"it takes batches of up to {_MAX_BATCH}, and got {self.batch}"
-        if self.head_dim % 16 or self.head_dim > 128 or self.heads > _CONSUMER_WARPS * self.kv_heads:
-            return f"it takes a head_dim that is a multiple of 16 up to 128, and GQA groups of up to {_CONSUMER_WARPS}"
-        if self.hidden % 32 or self.intermediate % 32 or self.heads * self.head_dim % 32:
-            return "it takes widths that are multiples of 32"
-        if self.vocab_size > MAX_VOCAB_SIZE or self.stages(CONFIG) <= CONFIG.max_in_flight:
-            return "the model is too wide for it, at this batch"
-        return None
+
+def _storage_bytes(columns: int, sizes: dict[str, int]) -> int:
+    """Returns an upper bound on `sizeof(DecodeStorage)`."""
+    gemv_input = columns * (2 * sizes["input_width"] + 4 * sizes["input_padding"])
+    per_column = CONSUMER_WARPS * (2 * 18 * 4 + 8) + 10 * sizes["max_top_k"] + sizes["max_experts"]
+    tables = 4 * sizes["table_words"] + 32_768 * sizes["has_codebook"]
+    return tables + max(gemv_input, sizes["scratch_bytes"]) + columns * per_column + 320
+
+
+def _dispatch(lowering: Lowering) -> str:
+    """Returns network.cuh, whose `run_stage` runs a role's part of one entry's stage, and returns the entry's size."""
+    headers = sorted({header for header, _, _ in lowering.kinds})
+    lines = [f'#include "stages/{header}.cuh"' for header in headers]
+    lines += ["template <typename Role>", "DEVICE int run_stage(Params params, Role& role) {"]
+    lines += ["  switch (params.words[0]) {"]
+    for (_, kind, words), number in lowering.kinds.items():
+        lines.append(f"    case {number}: role.run({kind}{{params}}); return {words};")
+    return "\n".join([*lines, "  }", "  __builtin_unreachable();", "}"])
 
 
 @functools.cache
-def kernel_for(shape: ModelShape, activation: str, dtype: torch.dtype, config: MegakernelConfig) -> CudaKernel:
-    constants = shape._asdict() | config._asdict() | {"stages": shape.stages(config), "shared_bytes": _SHARED_BYTES}
-    constants |= {"chunk_k": shape.chunk_k, "activation_bytes": shape.activation_bytes}
-    constants |= {"max_in_flight": config.max_in_flight - shape.int8}
-    headers = {"settings.cuh": "\n".join(config_lines(constants, activation, dtype))}
-    threads = 32 * (_CONSUMER_WARPS + config.producer_warps)
+def _kernel(settings: str, dispatch: str, config: MegakernelConfig) -> CudaKernel:
+    headers, threads = (
+        {"settings.cuh": settings, "network.cuh": dispatch},
+        32 * (CONSUMER_WARPS + config.producer_warps),
+    )
     source = Path(__file__).with_name("step.cu")
     return CudaKernel(source, "decode_megakernel", headers, "sm_90a", threads, _SHARED_BYTES, cooperative=True)

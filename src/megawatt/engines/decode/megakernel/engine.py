@@ -1,88 +1,108 @@
 """The decode engine that launches step.cu, over the model's own weights."""
 
-import math
+import array
 import struct
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from megawatt.engines.decode.cache import KVCache
+from megawatt.engines.decode.cache import DecodeCache
 from megawatt.engines.decode.int8 import Int8Weights
-from megawatt.engines.decode.megakernel import build
-from megawatt.engines.decode.megakernel.sampler import HopperSampler
-from megawatt.engines.decode.network import LinearWeights, Network
-from megawatt.engines.decode.prefill import prefill
+from megawatt.engines.decode.megakernel.build import MAX_COLUMNS, MegakernelBuild, build_for
+from megawatt.engines.decode.megakernel.lowering import Region, StepState, require, split_address
+from megawatt.engines.decode.megakernel.network import Network
+from megawatt.ops.seed import draw_seed
+from megawatt.runtime.arithmetic import next_power_of_two
 from megawatt.runtime.device import device_info
+from megawatt.runtime.refusal import Refusal
 
-_DECODE_ARGS = struct.Struct("14P2i2f")  # `DecodeArgs`, in model.cuh
+_DECODE_ARGS = struct.Struct(f"9P{2 + 2 * MAX_COLUMNS}i")  # `DecodeArgs`, in arguments.cuh
 _FAULTS = {
     1: (RuntimeError, "the decoding kernel gave up waiting for one of its own blocks; the results are not usable"),
     2: (IndexError, "tokens must be within the model's vocabulary"),
 }
 
 
-def why_not(network: Network, batch: int) -> str | None:
-    return build.ModelShape.of(network, batch, device_info(network.embedding).sm_count, int8=False).why_not()
+def why_not(network: Network, columns: int) -> str | None:
+    try:
+        _build(network, columns, None)
+    except Refusal as refusal:
+        return str(refusal)
+    return None
+
+
+def block_count(device: torch.device) -> int:
+    return device_info(torch.empty(0, device=device)).sm_count
+
+
+def _build(network: Network, columns: int, int8_weights: Int8Weights | None) -> MegakernelBuild:
+    require(columns <= MAX_COLUMNS, f"it takes batches of up to {MAX_COLUMNS}, and got {columns}")
+    return build_for(network, next_power_of_two(columns), block_count(network.device), int8_weights)
 
 
 class MegakernelEngine:
-    sampler = HopperSampler
-
-    def __init__(self, network: Network, cache: KVCache, int8_weights: Int8Weights | None) -> None:
-        embedding, self.network, self.cache, self.int8_weights = network.embedding, network, cache, int8_weights
-        batch, blocks = len(cache.starts), device_info(embedding).sm_count
-        self.model_shape = shape = build.ModelShape.of(network, batch, blocks, int8_weights is not None)
-        self.kernel = build.kernel_for(shape, network.activation, embedding.dtype, build.CONFIG)
-        self.activations = embedding.new_empty(2 * (shape.layers + 1) * shape.activation_bytes, dtype=torch.int8)
-        self.fault = torch.zeros(1, dtype=torch.int32, device="cpu", pin_memory=embedding.is_cuda)
-        self.capacity, self.rope_tables = 0, [embedding[:0]]
+    def __init__(self, network: Network, cache: DecodeCache, int8_weights: Int8Weights | None) -> None:
+        self.network, self.cache, self.int8_weights = network, cache, int8_weights
+        self.fault = torch.zeros(1, dtype=torch.int32, device="cpu", pin_memory=network.device.type == "cuda")
+        self.launchers: dict[int, _Launcher] = {}  # by the number of columns
 
     @property
     def is_healthy(self) -> bool:
         return not self.fault
-
-    def prefill(self, prompt: Tensor) -> Tensor:
-        self.activations.fill_(-1)  # the sentinel for an unwritten word
-        return prefill(self.network, self.cache, prompt, self._rope_tables())
-
-    def step(self, tokens: Tensor, running: Tensor | None) -> Tensor:
-        network, cache = self.network, self.cache
-        self.check()
-        if self.capacity != cache.capacity:
-            self._build_layer_table()
-        logits = tokens.new_empty((self.model_shape.batch, self.model_shape.vocab_size), dtype=torch.float32)
-        fields = (
-            logits, self.layer_table, *self._matrix_fields(network.lm_head), network.embedding, network.norm,
-            *self._rope_tables(), tokens, cache.starts, running, self.activations, self.fault,
-            cache.capacity, cache.length, network.eps, network.scale * math.log2(math.e),
-        )  # fmt: skip
-        self.kernel.run(self.model_shape.blocks, _DECODE_ARGS, fields)
-        return logits
 
     def check(self) -> None:
         if code := int(self.fault):
             error, message = _FAULTS[code]
             raise error(message)
 
-    def _build_layer_table(self) -> None:
-        """Builds the device's array of `LayerParams`, with the KV cache's current addresses."""
-        device, rows = self.activations.device, []
-        for index, layer in enumerate(self.network.layers):
-            matrices = [x for each in layer.matrices for x in self._matrix_fields(each)]
-            tensors = *matrices, *layer.norms, *self.cache.layers[index]
-            rows.append([*(0 if x is None else x.data_ptr() for x in tensors), layer.window])
-        self.layer_table = torch.tensor(rows, device="cpu").to(device, non_blocking=True)
-        self.capacity = self.cache.capacity
+    def step(self, tokens: Tensor, rows: Sequence[int], running: Tensor | None) -> Tensor:
+        """Feeds each token to its row, and returns fp32 logits. A column that is not running costs nothing."""
+        self.check()
+        if (columns := next_power_of_two(len(rows))) not in self.launchers:
+            self.launchers[columns] = _Launcher(_build(self.network, columns, self.int8_weights), self.fault)
+        logits = tokens.new_empty((len(rows), self.network.stages[-1].out.width), dtype=torch.float32)
+        self.launchers[columns].launch(self.cache, logits, tokens, rows, running)
+        return logits
 
-    def _rope_tables(self) -> list[Tensor]:
-        if len(self.rope_tables[0]) != self.cache.capacity:
-            positions = torch.arange(self.cache.capacity, device=self.activations.device)
-            self.rope_tables = [table.contiguous() for table in self.network.rotary(positions)]
-        return self.rope_tables
 
-    def _matrix_fields(self, matrix: LinearWeights) -> Sequence[Tensor | None]:
-        """Returns the fields of a `WeightMatrix`: values, scales and bias."""
-        if self.int8_weights is None:
-            return matrix.weight, None, matrix.bias
-        return *self.int8_weights.get(matrix.weight), matrix.bias
+class _Launcher:
+    """One build's activations, and its table on the device."""
+
+    def __init__(self, build: MegakernelBuild, fault: Tensor) -> None:
+        (self.lowering, self.kernel), self.fault = build, fault
+        self.blocks, nbytes = self.lowering.blocks, sum(self.lowering.region_bytes.values())
+        # All ones is the sentinel for an unwritten word.
+        self.activations, self.stale = torch.full((2, nbytes), -1, dtype=torch.int8, device=self.lowering.device)
+        self.stale_bytes = 0
+        self.state: StepState | None = None  # for which the table was made
+        self.key: object = None
+
+    def launch(
+        self, cache: DecodeCache, logits: Tensor, tokens: Tensor, rows: Sequence[int], running: Tensor | None
+    ) -> None:
+        lowering, unused = self.lowering, [0] * (MAX_COLUMNS - len(rows))
+        positions = [cache.lengths[row] for row in rows]
+        ropes = {tables: tables(max(positions) + 1) for tables in lowering.ropes}
+        if (key := (cache.version, [id(x) for pair in ropes.values() for x in pair])) != self.key:
+            self._upload_table(StepState(cache, ropes))
+            self.key = key
+        fields = (
+            logits, self.table, tokens, running, lowering.codebook, draw_seed(tokens) if lowering.has_dropout else None,
+            self.activations, self.stale, self.fault, self.stale_bytes // 16,
+            len(rows), *rows, *unused, *positions, *unused,
+        )  # fmt: skip
+        self.kernel.run(self.blocks, _DECODE_ARGS, fields)
+        may_split = max(positions) > lowering.longest_unsplit
+        self.stale_bytes = len(self.stale) if may_split else lowering.region_bytes[Region.EVERY_STEP]
+        self.activations, self.stale = self.stale, self.activations
+
+    def _upload_table(self, state: StepState) -> None:
+        words = array.array("I", [*self.lowering.words, 0, 0, 0])  # the kernel reads four at a time
+        for index, read in self.lowering.late:
+            if isinstance(value := read(state), Tensor):
+                words[index], words[index + 1] = split_address(value)
+            else:
+                words[index] = value
+        self.table = torch.frombuffer(words, dtype=torch.int32).to(self.lowering.device, non_blocking=True, copy=True)
+        self.state = state

@@ -1,87 +1,96 @@
-// The multi-stage pipeline in shared memory, and the producer warps that fill it by bulk asynchronous copies. They
-// never wait for activations, so the next op's weights arrive while the consumers still wait for its input.
+// The ring of slots in shared memory, and the producer warps that fill it by asynchronous copies. They wait for no
+// activation but a router's choice, so the next stage's weights arrive while the consumers still wait for its input.
 #pragma once
 
-#include "schedule.cuh"
+#include "storage.cuh"
 #include "timeout.cuh"
 
 struct LoadPipeline {
-  u32 base;  // the address of stage 0
+  u32 base;  // the address of slot 0
   Barrier ready, empty;
-  PipelineState<STAGES> state;
+  PipelineState<SLOTS> state;
 
-  // Waits for the next stage and returns its index. The consumer must release it.
+  // Waits for the next slot and returns its index. The consumer must release it.
   DEVICE int consumer_wait(WaitTimeout& timeout) {
-    const int stage = state.stage;
-    timeout.wait(ready[stage], state.phase);
+    const int slot = state.stage;
+    timeout.wait(ready[slot], state.phase);
     state.next();
-    return stage;
+    return slot;
   }
 
-  DEVICE void consumer_release(int stage) const {
+  DEVICE void consumer_release(int slot) const {
     __syncwarp();
-    if (lane() == 0) empty[stage].arrive();
+    if (lane() == 0) empty[slot].arrive();
   }
 
-  // Returns this lane's address for an ldmatrix of the stage's first 16 rows by 32 bytes.
-  DEVICE u32 ldmatrix_address(int stage) const {
-    return base + stage * STAGE_BYTES + lane() % 16 * ROW_PITCH + lane() / 16 * 16;
+  // Returns this lane's address for an ldmatrix of the slot's 16 rows by its first 32 bytes.
+  DEVICE u32 ldmatrix_address(int slot) const {
+    return base + slot * SLOT_BYTES + lane() % 16 * ROW_PITCH + lane() / 16 * 16;
   }
 };
 
-// A warp issues its copies one at a time, so the rows of each stage are divided among several warps.
-class DecodeProducer {
-  static constexpr int ROWS_PER_WARP = TILE_ROWS / PRODUCER_WARPS;
+// A warp issues its bulk copies one at a time, so the rows of each slot are divided among several warps.
+class Producer : public Block {
   LoadPipeline pipeline;
   WaitTimeout timeout;
-  const int row = (warp() - CONSUMER_WARPS) * ROWS_PER_WARP + lane() % ROWS_PER_WARP;
   u64 cache_policy;
-  int issued = 0;
-  PipelineState<STAGES> oldest;  // the oldest stage in flight
+  int in_flight = 0;
+  PipelineState<SLOTS> oldest;  // slot in flight
 
  public:
+  static constexpr int ROWS_PER_WARP = TILE_ROWS / PRODUCER_WARPS, LANES_PER_ROW = 32 / ROWS_PER_WARP;
+  const int row = (warp() - CONSUMER_WARPS) * ROWS_PER_WARP + lane() % ROWS_PER_WARP;
+
   // Weights and the KV cache are read once, and should not evict the activations from L2.
-  DEVICE DecodeProducer(const DecodeArgs& args, LoadPipeline pipeline) : pipeline(pipeline), timeout{args.fault} {
+  DEVICE Producer(Block block, LoadPipeline pipeline) : Block(block), pipeline(pipeline), timeout{block.args.fault} {
     asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(cache_policy));
   }
 
-  template <typename Gemv>
-  DEVICE void load_weights(Gemv op) {
-    constexpr int BYTES = Gemv::K * WEIGHT_BYTES;
-#pragma unroll 1
-    for (int tile = blockIdx.x; tile < Gemv::TILES; tile += BLOCKS) {
-      const WeightRow weights = op.weight_row(tile, row);
-      const char* src = weights.matrix.values + (long long)weights.index * BYTES;
-#pragma unroll 1
-      for (int start = 0; start < BYTES; start += ROW_BYTES) load_stage(src + start, min(BYTES - start, ROW_BYTES));
-    }
-  }
+  template <typename Stage>
+  DEVICE void run(Stage stage) { stage.load(*this); }
 
-  DEVICE void load_kv(const DecodeArgs& args, const LayerParams& layer, const DecodeSplit& split) {
-#pragma unroll 1
-    for (int start = split.first_key; start < split.end_key; start += KEYS_PER_STAGE) {
-      const int key = start + row * KEYS_PER_ROW, bytes = max(min(split.end_key - key, KEYS_PER_ROW), 0) * 2 * HEAD_DIM;
-      load_stage(layer.k_cache + split.cache_offset(args, key), bytes);
-      load_stage(layer.v_cache + split.cache_offset(args, key), bytes);
-    }
-  }
-
- private:
-  DEVICE void load_stage(const void* src, int bytes) {
+  // Fills the next slot. Each lane gives the source of its `row`, which has at most FULL_BYTES.
+  template <int FULL_BYTES>
+  DEVICE void load_rows(const void* src, int bytes) {
     bytes = lane() < ROWS_PER_WARP ? bytes : 0;
-    const int stage = pipeline.state.stage, warp_bytes = __reduce_add_sync(~0u, bytes);
-    timeout.wait(pipeline.empty[stage], pipeline.state.phase ^ 1);
-    pipeline.state.next();
-    // More copies in flight would be no faster, and the activations would queue behind them.
-    static_assert(MAX_IN_FLIGHT < STAGES);
-    if (issued++ >= MAX_IN_FLIGHT) timeout.wait(pipeline.ready[oldest.stage], oldest.phase), oldest.next();
-    if (__any_sync(~0u, timeout.barrier_expired)) return;
-    if (lane() == 0) pipeline.ready[stage].expect(warp_bytes);
+    const int warp_bytes = __reduce_add_sync(~0u, bytes), slot = acquire<FULL_BYTES>();
+    if (slot < 0) return;
+    if (lane() == 0) pipeline.ready[slot].expect(warp_bytes);
     __syncwarp();
     if (bytes)
       asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
                    " [%0], [%1], %2, [%3], %4;"
-                   ::"r"(pipeline.base + stage * STAGE_BYTES + row * ROW_PITCH), "l"(src), "r"(bytes),
-                     "r"(pipeline.ready[stage].address), "l"(cache_policy) : "memory");
+                   ::"r"(pipeline.base + slot * SLOT_BYTES + row * ROW_PITCH), "l"(src), "r"(bytes),
+                     "r"(pipeline.ready[slot].address), "l"(cache_policy) : "memory");
+  }
+
+  // Fills the next slot with 32 bytes of each of `count` rows, which are too short for bulk copies. Each 16 rows become
+  // 32 bytes of the slot's rows. Other blocks read the bytes beside them, so L2 fetches whole lines.
+  template <int FULL_BYTES>
+  DEVICE void load_columns(const char* src, int pitch, int count) {
+    const int slot = acquire<FULL_BYTES>(), thread = threadIdx.x - CONSUMER_THREADS;
+    if (slot < 0) return;
+    const u32 dst = pipeline.base + slot * SLOT_BYTES + thread % 2 * 16;
+#pragma unroll 4
+    for (int k = thread / 2; k < count; k += 16 * PRODUCER_WARPS)
+      asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;"
+                   ::"r"(dst + k % 16 * ROW_PITCH + k / 16 * 32), "l"(src + k * pitch + thread % 2 * 16) : "memory");
+    asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(pipeline.ready[slot].address) : "memory");
+    __syncwarp();
+    if (lane() == 0) pipeline.ready[slot].arrive();
+  }
+
+ private:
+  // Returns the next slot once it is free, or -1 after a timeout.
+  template <int FULL_BYTES>
+  DEVICE int acquire() {
+    const int slot = pipeline.state.stage;
+    timeout.wait(pipeline.empty[slot], pipeline.state.phase ^ 1);
+    pipeline.state.next();
+    // More bytes in flight would be no faster, and the activations would queue behind them.
+    constexpr int LIMIT = const_min(ceil_div(MAX_IN_FLIGHT * ROW_BYTES, FULL_BYTES), SLOTS - 1);
+    for (; in_flight >= LIMIT; in_flight--, oldest.next()) timeout.wait(pipeline.ready[oldest.stage], oldest.phase);
+    in_flight++;
+    return __any_sync(~0u, timeout.barrier_expired) ? -1 : slot;
   }
 };

@@ -1,6 +1,7 @@
 """A model as the list of stages that the megakernel runs."""
 
-from typing import NamedTuple
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,12 +10,14 @@ from megawatt.engines.decode.megakernel.stages import Stage
 from megawatt.engines.decode.megakernel.stages.base import TwinRun
 
 
-class Network(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Network:
     """Each stage reads only what earlier ones wrote, and the last writes the logits."""
 
     stages: tuple[Stage, ...]
     dtype: torch.dtype  # of the activations
     device: torch.device
+    builds: dict[object, Any] = field(default_factory=dict)  # kept here so that they are freed with the weights
 
     def twin_logits(self, tokens: Tensor, positions: Tensor, dtype: torch.dtype) -> Tensor:
         """Returns the logits [T, V] of one sequence, computed in `dtype` by the stages' twins."""

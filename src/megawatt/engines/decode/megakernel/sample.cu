@@ -37,10 +37,6 @@ DEVICE u32 load_remote(const u32& local, int block) {
   return value;
 }
 
-// Maps floats to unsigned integers that have the same order.
-DEVICE u32 to_ordered_bits(float x) { return __float_as_uint(x + 0.f) ^ (x < 0 ? ~0u : 1u << 31); }
-DEVICE float from_ordered_bits(u32 bits) { return __uint_as_float(bits ^ (bits >> 31 ? 1u << 31 : ~0u)); }
-
 struct SamplerStorage {
   u32 bins[2][THREADS], partials[2][2][32];
   u32 warp_sums[32], found[2];
@@ -163,6 +159,11 @@ sample_tokens_kernel(const __grid_constant__ SampleArgs args) {
   __shared__ SamplerStorage smem;
   ClusterReducer cluster = {smem};
   const long long row = blockIdx.x / CLUSTER;
+  // The whole cluster takes this branch or none of it, since the flag is cleared only after a cluster barrier.
+  if (!args.running[row]) {
+    if (blockIdx.x % CLUSTER == 0 && threadIdx.x == 0) args.tokens[row] = args.pad_token;
+    return;
+  }
   float scores[ITEMS];
 #pragma unroll
   for (int i = 0; i < ITEMS; i++) {
@@ -195,7 +196,7 @@ sample_tokens_kernel(const __grid_constant__ SampleArgs args) {
   if (blockIdx.x % CLUSTER == 0 && threadIdx.x == 0) {
     token = min(token, VOCAB_SIZE - 1ll);  // only a NaN score can lead out of range
     if (args.seen) args.seen[row * VOCAB_SIZE + token] = true;
-    args.tokens[row] = args.running[row] ? token : args.pad_token;
+    args.tokens[row] = token;
     for (int eos = 0; eos < args.num_eos; eos++) args.running[row] &= token != args.eos_tokens[eos];
   }
   sync_cluster();  // a block's shared memory must outlive the others' reads of it

@@ -1,7 +1,7 @@
 // Every wait has a timeout. A thread that times out tells the host, and runs to the end with whatever data it has.
 #pragma once
 
-#include "model.cuh"
+#include "arguments.cuh"
 
 // engine.py's `_FAULTS` has the same codes.
 enum Fault { TIMED_OUT = 1, BAD_TOKEN = 2 };

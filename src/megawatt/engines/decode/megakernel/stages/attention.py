@@ -2,12 +2,27 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from megawatt.engines.decode.cache import PAGE_TOKENS
+from megawatt.engines.decode.megakernel.lowering import (
+    CONSUMER_WARPS,
+    FLOATS,
+    Fields,
+    Lowering,
+    Region,
+    StepState,
+    expect,
+    require,
+)
 from megawatt.engines.decode.megakernel.stages.base import Heads, Norm, Stage, TwinRun
+from megawatt.runtime.arithmetic import ceil_div, clamp, next_power_of_two
+
+_MAX_SPLITS = 16
 
 
 class RopeTables(NamedTuple):
@@ -28,6 +43,16 @@ class RopeTables(NamedTuple):
         a, b = x[..., : self.width].unflatten(-1, shape).unbind(axis)
         rotated = torch.stack((a * cos - b * sin, b * cos + a * sin), axis).flatten(-2)
         return torch.cat((rotated, x[..., self.width :]), -1)
+
+    def lower(self, lowering: Lowering) -> Fields:
+        require(self.width % 4 == 0, "it takes a rope whose width is a multiple of 4")
+        lowering.ropes[self.tables] = None
+
+        def table(which: int, state: StepState) -> Tensor:
+            return expect(state.ropes[self.tables][which], torch.float32, self.width // 2)
+
+        cos, sin = (lowering.late_address(partial(table, which)) for which in range(2))
+        return {"width": self.width, "interleaved": self.interleaved, "cos": cos, "sin": sin}
 
 
 class HeadNorm(NamedTuple):
@@ -71,3 +96,42 @@ class AttentionStage(Stage):
         total = total if self.sinks is None else total.logaddexp(self.sinks.to(q)[:, None, None])
         out = torch.einsum("hqk,khd->qhd", (scores - total).exp(), v)
         return (out if self.gate is None else out * self.gate.read(run).sigmoid()).flatten(1)
+
+    def lower(self, lowering: Lowering) -> Fields:
+        _, heads, width, *_ = self.q.heads
+        kv_heads, team_warps = self.k.heads.heads, next_power_of_two(ceil_div(width, 128))
+        require(width <= 512 and width % (16 * team_warps) == 0, f"it takes no heads of {width}")
+        require(self.k.heads.width == self.v.heads.width == width, "its keys and values differ in width")
+        require(heads * width % 32 == 0, "it takes widths that are multiples of 32")
+        group = max(n for n in range(1, 9) if heads // kv_heads % n == 0)  # an MMA has 8 columns
+        teams, tasks = CONSUMER_WARPS // team_warps, lowering.columns * heads // group
+        lowering.at_least(scratch_bytes=teams * (4 * group * (width + 4) + 64) + (group + 2) * (2 * width + 16))
+        max_splits = clamp(lowering.blocks // tasks, 1, _MAX_SPLITS)
+        max_unsplit_keys = lowering.unsplit_slots * 4096 // next_power_of_two(width)
+        split_out = None
+        if max_splits > 1:
+            lowering.longest_unsplit = min(lowering.longest_unsplit, max_unsplit_keys)
+            offset = lowering.allocate(max_splits * tasks * group * width * 4, Region.SPLITS)
+            split_out = lowering.late_integer(lambda _: lowering.region_bytes[Region.EVERY_STEP] + offset)
+
+        def pages(which: int, state: StepState) -> Tensor:
+            return expect(state.cache.pages[self.layer][which], lowering.dtype, kv_heads, PAGE_TOKENS, width)
+
+        parts = {"q": self.q, "k": self.k, "v": self.v}
+        return {
+            "first_block": lowering.first_block(tasks),
+            "out": lowering.output(self.out),
+            "split_out": split_out,
+            **{name: part.heads.lower(lowering) for name, part in parts.items()},
+            "gate": self.gate and self.gate.lower(lowering),
+            **{f"{name}_norm": part.norm and part.norm.lower(lowering, width) for name, part in parts.items()},
+            "rope": self.rope and self.rope.lower(lowering),
+            "heads": heads, "kv_heads": kv_heads, "group": group, "max_splits": max_splits,
+            "max_unsplit_keys": max_unsplit_keys, "window": self.window and min(self.window, 1 << 30),
+            "scale": float(self.scale), "softcap": float(self.softcap or 0), "appends": self.appends,
+            "sinks": lowering.tensor(self.sinks, *FLOATS),
+            "keys": lowering.late_address(partial(pages, 0)),
+            "values": lowering.late_address(partial(pages, 1)),
+            "page_table": lowering.late_address(lambda state: state.cache.page_table(self.layer)),
+            "table_pitch": lowering.late_integer(lambda state: state.cache.page_table(self.layer).stride(0)),
+        }  # fmt: skip

@@ -7,6 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from megawatt.engines.decode.megakernel.lowering import Fields, Lowering, require
+
 
 @dataclass(frozen=True, eq=False)
 class Buffer:
@@ -33,6 +35,10 @@ class Stage(ABC):
     def twin(self, run: TwinRun) -> Tensor:
         """Returns what the stage writes to `out`, for each token."""
 
+    @abstractmethod
+    def lower(self, lowering: Lowering) -> Fields:
+        """Returns the fields of its C++ config. Raises Refusal if its struct cannot run it."""
+
 
 class Norm(NamedTuple):
     """RMSNorm, or LayerNorm if it `centers`. It multiplies by `weight + offset`, if it has a weight."""
@@ -49,6 +55,13 @@ class Norm(NamedTuple):
         x = x if self.weight is None else x * (self.weight.to(x) + self.offset)
         return x if self.bias is None else x + self.bias.to(x)
 
+    def lower(self, lowering: Lowering, width: int) -> Fields:
+        require(all(x is None or x.shape == (width,) for x in (self.weight, self.bias)), "a norm has another shape")
+        return {
+            "is_on": True, "centers": self.centers, "eps": float(self.eps), "offset": float(self.offset),
+            "weight": lowering.tensor(self.weight, align=16), "bias": lowering.tensor(self.bias, align=16),
+        }  # fmt: skip
+
 
 class Input(NamedTuple):
     """A whole buffer, after a norm. Consecutive stages with the same one load it once."""
@@ -59,6 +72,17 @@ class Input(NamedTuple):
     def read(self, run: TwinRun) -> Tensor:
         x = run.values[self.buffer]
         return x if self.norm is None else self.norm.apply(x)
+
+    def lower(self, lowering: Lowering) -> Fields:
+        width = self.buffer.width
+        require(width % 32 == 0, "it takes widths that are multiples of 32")
+        lowering.input_widths.add(width)
+        lowering.at_least(whole_width=0 if self.norm is None else width)
+        return {
+            "id": lowering.buffer(self.buffer, self.norm),
+            "width": width,
+            "norm": self.norm and self.norm.lower(lowering, width),
+        }
 
 
 class Heads(NamedTuple):
@@ -72,9 +96,18 @@ class Heads(NamedTuple):
     group: int = 1
 
     def offset(self, head: int) -> int:
-        return self.start + head // self.group * (self.stride or self.group * self.width) + head % self.group * self.width
+        return (
+            self.start + head // self.group * (self.stride or self.group * self.width) + head % self.group * self.width
+        )
 
     def read(self, run: TwinRun) -> Tensor:
         """Returns [T, heads, width]."""
         x = run.values[self.buffer]
         return torch.stack([x.narrow(1, self.offset(head), self.width) for head in range(self.heads)], 1)
+
+    def lower(self, lowering: Lowering) -> Fields:
+        require(self.width == 1 or not (self.start % 2 or self.stride % 2), "a head begins at an odd element")
+        return {
+            "buffer": lowering.buffer(self.buffer), "buffer_width": self.buffer.width, "width": self.width,
+            "start": self.start, "stride": self.offset(self.group) - self.start, "group": self.group,
+        }  # fmt: skip

@@ -6,8 +6,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from megawatt.engines.decode.megakernel.lowering import FLOATS, Fields, Lowering, require
 from megawatt.engines.decode.megakernel.stages.base import Buffer, Input, Stage, TwinRun
-from megawatt.engines.decode.megakernel.stages.matrix import Matrix, Nonlinearity
+from megawatt.engines.decode.megakernel.stages.matrix import Matrix, Nonlinearity, lower_matrices
+from megawatt.runtime.arithmetic import ceil_div
 
 
 class Router(NamedTuple):
@@ -30,6 +32,16 @@ class Router(NamedTuple):
         weights = (weights / weights.sum(1, keepdim=True) if self.normalizes else weights) * self.scale
         return weights if self.expert_scales is None else weights * self.expert_scales.to(weights)
 
+    def lower(self, lowering: Lowering) -> Fields:
+        require(self.logits.width <= 512 and self.top_k <= 32, "it takes up to 32 of up to 512 experts")
+        lowering.at_least(max_experts=self.logits.width, max_top_k=self.top_k)
+        return {
+            "logits": lowering.buffer(self.logits), "experts": self.logits.width, "top_k": self.top_k,
+            "normalizes": self.normalizes, "sigmoid": self.sigmoid, "scale": float(self.scale),
+            "choice_bias": lowering.tensor(self.choice_bias, *FLOATS),
+            "expert_scales": lowering.tensor(self.expert_scales, *FLOATS),
+        }  # fmt: skip
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class ExpertsStage(Stage):
@@ -49,3 +61,22 @@ class ExpertsStage(Stage):
             hidden = self.nonlinearity.apply(self.gate.apply(x, *where), self.up.apply(x, *where))
             y = y + weights[:, expert, None] * self.down.apply(hidden, *where)
         return y
+
+    def lower(self, lowering: Lowering) -> Fields:
+        experts, top_k = self.router.logits.width, self.router.top_k
+        intermediate = len(self.gate.outputs(experts))
+        require(intermediate % 32 == 0, "it takes widths that are multiples of 32")
+        lowering.input_widths.add(top_k * intermediate)
+        return {
+            "first_block": lowering.first_block(top_k * intermediate // 8),
+            "first_down_block": lowering.first_block(ceil_div(self.out.width, 16)),
+            "out": lowering.output(self.out),
+            "hidden": lowering.output(Buffer(top_k * intermediate)),
+            "input": self.input.lower(lowering),
+            "router": self.router.lower(lowering),
+            "gate_up": lower_matrices(lowering, self.gate, self.up, experts),
+            "down": lower_matrices(lowering, self.down, None, experts),
+            "nonlinearity": self.nonlinearity.lower(),
+            "width": self.out.width,
+            "residual": lowering.buffer(self.residual),
+        }

@@ -17,10 +17,12 @@ def read_embedding(builder: StageBuilder, parts: ModelParts) -> Buffer:
     scale = _scale_of(parts.embedding) * getattr(parts.body, "embedding_multiplier", 1.0)
     position_table = None if positions is None else _table_of(positions)
     hidden = builder.emit(
-        EmbedStage(out=Buffer(table.shape[1]), table=table, scale=scale, position_table=position_table)
+        EmbedStage(
+            out=Buffer(table.shape[1]), table=table, scale=scale, position_table=position_table, **_placeholders(parts)
+        )
     )
     if hasattr(parts.body, "embed_tokens_per_layer"):
-        _read_layer_inputs(builder, parts.body, hidden, len(parts.layers))
+        _read_layer_inputs(builder, parts, hidden)
     return hidden
 
 
@@ -31,6 +33,15 @@ def read_head(builder: StageBuilder, parts: ModelParts, hidden: Buffer) -> Buffe
     if any(isinstance(stage, EmbedStage) and len(stage.table) < logits.width for stage in builder.stages):
         raise Refusal("its head has tokens that its embedding has not")
     return logits
+
+
+def _placeholders(parts: ModelParts) -> dict[str, Any]:
+    """Returns the tokens of images and sound, which Gemma 4 embeds as padding."""
+    config = parts.root.config
+    if not hasattr(config, "audio_token_id"):
+        return {}
+    tokens = (find(config, f"{kind}_token_id") for kind in ("image", "video", "audio"))
+    return {"placeholders": tuple(each for each in tokens if each is not None), "padding": parts.config.pad_token_id}
 
 
 def _table_of(embedding: nn.Embedding) -> Tensor:
@@ -45,12 +56,16 @@ def _scale_of(embedding: Any) -> float:
     return float(scale.to(embedding.weight.dtype) if isinstance(scale, Tensor) else scale)
 
 
-def _read_layer_inputs(builder: StageBuilder, body: Any, hidden: Buffer, count: int) -> None:
+def _read_layer_inputs(builder: StageBuilder, parts: ModelParts, hidden: Buffer) -> None:
     """Reads Gemma 4's input for each layer: an embedding of its own, plus a projection of the main one."""
+    body, count = parts.body, len(parts.layers)
     width, embedding, source = body.hidden_size_per_layer_input, body.embed_tokens_per_layer, Input(hidden)
     spans = [slice(at * width, (at + 1) * width) for at in range(count)]
     table, scale = _table_of(embedding).detach(), _scale_of(embedding)
-    embedded = [builder.emit(EmbedStage(out=Buffer(width), table=table[:, span], scale=scale)) for span in spans]
+    embedded = [
+        builder.emit(EmbedStage(out=Buffer(width), table=table[:, span], scale=scale, **_placeholders(parts)))
+        for span in spans
+    ]
     matrix, scale = matrix_of(body.per_layer_model_projection), body.per_layer_model_projection_scale
     if matrix.adapter is not None and matrix.adapter.dropout:
         raise Refusal("the projection of its per-layer inputs has an adapter with dropout")  # one mask for all layers

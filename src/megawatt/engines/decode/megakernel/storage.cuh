@@ -1,0 +1,52 @@
+// A block's shared memory after the ring, and what its producers and consumers both know.
+#pragma once
+
+#include "arguments.cuh"
+
+// A slot of the ring holds 16 rows of weights or of the KV cache. The padding avoids bank conflicts.
+constexpr int TILE_ROWS = 16, ROW_BYTES = 1024, ROW_PITCH = ROW_BYTES + 16, SLOT_BYTES = TILE_ROWS * ROW_PITCH;
+
+// The experts that a layer's router chose.
+struct Routes {
+  float weights[COLUMNS][MAX_TOP_K];
+  u16 experts[COLUMNS][MAX_TOP_K];
+  signed char ranks[COLUMNS][MAX_EXPERTS];  // of each expert among the column's choices, or -1
+  // All that any column chose, in order. It is double-buffered, since the producers may still read the last layer's.
+  u16 chosen[2][COLUMNS * MAX_TOP_K], counts[2];
+};
+
+// build.py's `_storage_bytes` bounds its size.
+struct DecodeStorage {
+  // Each byte of 4-bit weights as two 16-bit numbers, with a copy for each lane, so that no lookups conflict.
+  alignas(16) u32 lookup[HAS_CODEBOOK ? 256 * 32 : 1];
+  // A stage ends with a barrier after its last read of this, so the next one may write it at once.
+  union {
+    alignas(16) u32 input[COLUMNS][INPUT_WIDTH / 2 + INPUT_PADDING];  // of a GEMV
+    alignas(16) char scratch[SCRATCH_BYTES];
+  };
+  alignas(16) u32 table[round_up(TABLE_WORDS, 4)];
+  float partial_sums[2][CONSUMER_WARPS][COLUMNS][TILE_ROWS + 2];  // double-buffered, so a tile needs only one barrier
+  float2 moments[COLUMNS][CONSUMER_WARPS];
+  Routes routes;
+  u64 barriers[2 * SLOTS];
+};
+
+struct Block {
+  const DecodeArgs& args;
+  DecodeStorage& smem;
+  u32 active;           // a bit for each column. Nobody reads the buffers of the others, so they need not be written.
+  int routes_done = 0;  // by this role
+
+  DEVICE bool is_active(int column) const { return COLUMNS == 1 || active >> column & 1; }
+  DEVICE u32* buffer(int offset) const { return reinterpret_cast<u32*>(args.activations + offset); }
+};
+
+DEVICE void fill_lookup_table(const DecodeArgs& args, DecodeStorage& smem) {
+  if constexpr (HAS_CODEBOOK) {
+    const float value = __ldg(args.codebook + lane() % 16);
+    for (int byte = warp_index(); byte < 256; byte += CONSUMER_WARPS + PRODUCER_WARPS) {
+      const float low = __shfl_sync(~0u, value, byte % 16), high = __shfl_sync(~0u, value, byte / 16);
+      smem.lookup[byte * 32 + lane()] = LOW_FIRST ? Half::pack(low, high) : Half::pack(high, low);
+    }
+  }
+}
