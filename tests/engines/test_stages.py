@@ -89,13 +89,37 @@ def test_steps_meet_the_accuracy_rule(case):
     assert_steps_follow(build(family, dtype, sizes), batch)
 
 
+def aligned(model):
+    for weight in model.parameters():
+        weight.data = weight.data.clone()  # on a CPU they lie in the checkpoint's file
+    return model
+
+
 @pytest.mark.parametrize("name", FORMATS)
 def test_quantised_weights_are_read_as_they_are_loaded(name):
     dtype, batch, quantise = FORMATS[name]
-    model = quantise(build("llama", dtype, WIDE))
-    for weight in model.parameters():
-        weight.data = weight.data.clone()  # on a CPU they lie in the checkpoint's file, and are not aligned
+    model = aligned(quantise(build("llama", dtype, WIDE)))
     assert_steps_follow(model, batch, quantised_models.dequantised(model), prompt=25)
+
+
+@pytest.mark.parametrize("strategy", ["token", "group", "tensor"])
+def test_an_input_is_rounded_to_fp8_where_the_checkpoint_says_so(strategy):
+    """The head alone is quantised, so that no earlier rounding decides where this one falls."""
+    model = build("llama", BF16, sized(256, 96, 2, 1, 16, num_hidden_layers=1, tie_word_embeddings=False))
+    for layer in (model.model.layers[0].self_attn.o_proj, model.model.layers[0].mlp.down_proj):
+        layer.weight.zero_()
+    model.model.norm.weight.fill_(1)
+    e4m3, how = quantised_models.E4M3, {"strategy": strategy, "dynamic": strategy != "tensor"}
+    inputs = e4m3 | how | ({"group_size": 64} if strategy == "group" else {})
+    model = quantised_models.compressed(
+        model, e4m3 | {"strategy": "channel"}, inputs, "float-quantized", ["lm_head"], []
+    )
+    ids, mask = left_padded(3, 12, DEVICE)
+    found = stepped_logits(megawatt.Decoder(aligned(model)), ids, mask, 9)
+    dense = quantised_models.dequantised(model)
+    expected = dense(ids).logits[:, 9:]
+    unrounded = dense.model(ids).last_hidden_state[:, 9:] @ dense.lm_head.weight.T
+    assert (found - expected).norm() < 0.2 * (unrounded - expected).norm()
 
 
 def test_mxfp4_experts_are_read_as_they_are_loaded():

@@ -74,7 +74,7 @@ def _settings(lowering: Lowering) -> str:
 def _storage_bytes(columns: int, sizes: dict[str, int]) -> int:
     """Returns an upper bound on `sizeof(DecodeStorage)`."""
     gemv_input = columns * (2 * sizes["input_width"] + 4 * sizes["input_padding"])
-    per_column = CONSUMER_WARPS * (2 * 18 * 4 + 8) + 10 * sizes["max_top_k"] + sizes["max_experts"]
+    per_column = CONSUMER_WARPS * (2 * 18 * 4 + 12) + 10 * sizes["max_top_k"] + sizes["max_experts"]
     tables = 4 * sizes["table_words"] + 32_768 * sizes["has_codebook"]
     return tables + max(gemv_input, sizes["scratch_bytes"]) + columns * per_column + 320
 

@@ -2,7 +2,7 @@
 
 import enum
 import struct
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -61,7 +61,7 @@ class Lowering:
         self.low_first = self.has_dropout = False
         self.longest_unsplit = 1 << 31  # of the rows for which no stage splits its keys
         self._offsets: dict[object, int] = {}
-        self._norms: dict[object, dict[int, int]] = {}
+        self._variants: dict[object, dict[Hashable, int]] = {}
         self._entry = self._next_block = 0
 
     def add(self, header: str, kind: str, lower: Callable[["Lowering"], Fields]) -> None:
@@ -119,12 +119,12 @@ class Lowering:
         self._offsets[buffer] = self.allocate(self.columns * ceil_div(buffer.width, 16) * 32)
         return self.integer(self._offsets[buffer])
 
-    def buffer(self, buffer: Any, norm: object = None) -> Cpp | None:
-        """Adds the offset of an earlier stage's output. A norm's number goes into its low bits."""
+    def buffer(self, buffer: Any, variant: Hashable = None) -> Cpp | None:
+        """Adds the offset of an earlier stage's output. Its low bits number the variants in which it is read."""
         if buffer is None:
             return None
-        norms = self._norms.setdefault(buffer, {id(None): 0})
-        require((number := norms.setdefault(id(norm), len(norms))) < 16, "too many norms read one buffer")
+        variants = self._variants.setdefault(buffer, {None: 0})
+        require((number := variants.setdefault(variant, len(variants))) < 16, "too many norms read one buffer")
         return self.integer(self._offsets[buffer] + number)
 
     def _param(self, *words: int, kind: str | None = None) -> Cpp:

@@ -27,6 +27,7 @@ struct DecodeStorage {
   alignas(16) u32 table[round_up(TABLE_WORDS, 4)];
   float partial_sums[2][CONSUMER_WARPS][COLUMNS][TILE_ROWS + 2];  // double-buffered, so a tile needs only one barrier
   float2 moments[COLUMNS][CONSUMER_WARPS];
+  float largest[COLUMNS][CONSUMER_WARPS];
   Routes routes;
   u64 barriers[2 * SLOTS];
 };

@@ -1,7 +1,7 @@
 // Reading buffers: as a GEMV's input, after a norm, or head by head.
 #pragma once
 
-#include "consumer.cuh"
+#include "stages/fp8_input.cuh"
 
 struct NormConfig {
   bool is_on = false, centers = false;
@@ -134,9 +134,10 @@ struct FragmentNorm {
 };
 
 struct InputConfig {
-  Param id;  // the buffer's offset, with a number for the norm in its four low bits
+  Param id;  // the buffer's offset, with a number for the norm and the rounding in its four low bits
   int width;
   NormConfig norm;
+  Fp8InputConfig fp8;
 };
 
 // Brings the input's elements from `start` on into shared memory, as many as fit, unless they are there.
@@ -144,14 +145,16 @@ template <InputConfig I>
 DEVICE void load_input(Consumer& consumer, Params params, int start = 0) {
   constexpr int WIDTH = const_min(I.width, INPUT_WIDTH);
   constexpr bool IS_WHOLE = WIDTH == I.width;
-  static_assert(IS_WHOLE || !I.norm.is_on);
+  static_assert(IS_WHOLE || !(I.norm.is_on || I.fp8.is_on));
   const int id = params.integer(I.id), offset = id & ~15;
   if (IS_WHOLE && consumer.resident == id) return;
   FragmentNorm<I.norm, WIDTH> norm(params);
+  const auto static_scale = Element<I.fp8.static_scale>::load(params, 0);
   InputFragment<WIDTH> x = {IS_WHOLE ? WIDTH : min(I.width - start, WIDTH)};
   if (I.norm.is_on && consumer.resident == offset) x.load_shared(consumer);
   else x.poll_buffer(consumer, consumer.buffer(offset) + start / 2, buffer_pitch(I.width));
   if constexpr (I.norm.is_on) norm.apply(consumer, x, [](int, int, float2 y) { return Half::pack(y.x, y.y); });
+  if constexpr (I.fp8.is_on) round_input<I.fp8>(consumer, x, static_scale);
   if constexpr (!IS_WHOLE) sync_consumers();  // another warp may still read the part before
   x.store_shared(consumer);
   sync_consumers();

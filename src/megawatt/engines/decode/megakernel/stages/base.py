@@ -1,13 +1,15 @@
 """What all stages share: the buffers that they pass to each other, and the norms that they apply on reading one."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from megawatt.engines.decode.megakernel.lowering import Fields, Lowering, require
+from megawatt.engines.decode.megakernel.lowering import FLOATS, Fields, Lowering, require
+from megawatt.ops.matmul.formats.weight import InputQuantization
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,16 +75,27 @@ class Input(NamedTuple):
         x = run.values[self.buffer]
         return x if self.norm is None else self.norm.apply(x)
 
-    def lower(self, lowering: Lowering) -> Fields:
-        width = self.buffer.width
+    def lower(self, lowering: Lowering, fp8: InputQuantization | None = None) -> Fields:
+        width, is_plain = self.buffer.width, self.norm is None and fp8 is None
         require(width % 32 == 0, "it takes widths that are multiples of 32")
         lowering.input_widths.add(width)
-        lowering.at_least(whole_width=0 if self.norm is None else width)
+        lowering.at_least(whole_width=0 if is_plain else width)
         return {
-            "id": lowering.buffer(self.buffer, self.norm),
+            "id": lowering.buffer(self.buffer, None if is_plain else (id(self.norm), rounding_key(fp8))),
             "width": width,
             "norm": self.norm and self.norm.lower(lowering, width),
+            "fp8": fp8 and _lower_rounding(lowering, fp8),
         }
+
+
+def rounding_key(fp8: InputQuantization | None) -> Hashable:
+    """Returns a key that is equal for two roundings with one result. A static scale is frozen with its weight."""
+    return fp8 and (fp8.group, None if fp8.static_scale is None else float(fp8.static_scale))
+
+
+def _lower_rounding(lowering: Lowering, fp8: InputQuantization) -> Fields:
+    require(fp8.group in (None, 8, 16, 32, 64, 128, 256), f"it rounds no input in groups of {fp8.group}")
+    return {"is_on": True, "group": fp8.group, "static_scale": lowering.tensor(fp8.static_scale, *FLOATS)}
 
 
 class Heads(NamedTuple):

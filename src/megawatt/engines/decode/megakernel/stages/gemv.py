@@ -38,7 +38,7 @@ class GemvStage(Stage):
             "first_block": lowering.first_block(ceil_div(self.out.width, 16 if self.up is None else 8)),
             "outputs": lowering.integer(self.out.width),
             "out": None if self.writes_logits else lowering.output(self.out),
-            "input": self.input.lower(lowering),
+            "input": self.input.lower(lowering, self.matrix.fp8_input),
             "matrix": lower_matrices(lowering, self.matrix, self.up),
             "nonlinearity": self.nonlinearity.lower(),
             "scale": float(self.scale),

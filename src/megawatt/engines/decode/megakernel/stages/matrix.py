@@ -8,10 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from megawatt.engines.decode.megakernel.lowering import FLOATS, Cpp, Fields, Lowering, require
-from megawatt.engines.decode.megakernel.stages.base import Buffer
+from megawatt.engines.decode.megakernel.stages.base import Buffer, rounding_key
 from megawatt.engines.decode.megakernel.stages.formats import format_of, lower_scales, lower_values, shape_of
-from megawatt.ops.matmul.formats.reference import dequantize
-from megawatt.ops.matmul.formats.weight import QuantizedWeight
+from megawatt.ops.matmul.formats.reference import dequantize, quantize_input
+from megawatt.ops.matmul.formats.weight import InputQuantization, QuantizedWeight
 from megawatt.ops.moe.reference import ACTIVATIONS
 
 
@@ -39,11 +39,15 @@ class Matrix(NamedTuple):
     bias: Tensor | None = None
     adapter: LoraFactors | None = None
     rows: slice | None = None  # the outputs that are taken
+    fp8_input: InputQuantization | None = None  # which the adapter does not see
 
     def apply(self, x: Tensor, expert: int = 0, experts: int = 1) -> Tensor:
         weight = dequantize(self.weight) if isinstance(self.weight, QuantizedWeight) else self.weight
         weight = weight if weight.ndim == 3 else weight.unflatten(0, (experts, -1))
-        y = F.linear(x, weight[expert].to(x), None if self.bias is None else self.bias.view(experts, -1)[expert].to(x))
+        bias = None if self.bias is None else self.bias.view(experts, -1)[expert].to(x)
+        y = F.linear(
+            x if self.fp8_input is None else quantize_input(x, self.fp8_input).to(x), weight[expert].to(x), bias
+        )
         if (adapter := self.adapter) is not None:
             y = y + adapter.project(x) @ adapter.b.to(x).T
         return y if self.rows is None else y[:, self.rows]
@@ -103,6 +107,7 @@ def lower_matrices(lowering: Lowering, matrix: Matrix, up: Matrix | None, expert
     fields = matrix.lower(lowering, experts)
     if up is None:
         return fields
+    require(rounding_key(up.fp8_input) == rounding_key(matrix.fp8_input), "its gate and up round their input apart")
     shift = len(lowering.words) - start
     require(_layout(up.lower(lowering, experts)) == _layout(fields), "its gate and up projections differ in format")
     return {**fields, "up_shift": shift}

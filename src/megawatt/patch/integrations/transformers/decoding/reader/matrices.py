@@ -4,11 +4,10 @@ from typing import Any
 
 from torch import nn
 
-from megawatt.engines.decode.megakernel.stages import LoraFactors, Matrix
-from megawatt.ops.matmul.formats.weight import QuantizedWeight
+from megawatt.engines.decode.megakernel.stages import LoraFactors, Matrix, formats
 from megawatt.patch.base import is_plain
 from megawatt.patch.integrations.layers import is_adapted, is_linear, why_adapter_is_stock
-from megawatt.patch.integrations.quantized import weight_operand
+from megawatt.patch.integrations.quantized import input_quantization, weight_operand
 from megawatt.runtime.refusal import Refusal
 
 
@@ -19,12 +18,13 @@ def matrix_of(layer: Any) -> Matrix:
         return matrix_of(layer.base_layer)._replace(adapter=_adapter_of(layer))
     if layer._modules:
         raise Refusal(f"a linear layer is a {type(layer).__name__}, which has parts of its own")
-    operand, bias = weight_operand(layer), getattr(layer, "bias", None)
+    operand, bias = weight_operand(layer, takes_quantized_input=True), getattr(layer, "bias", None)
     if bias is not None and not is_plain(bias):
         raise Refusal("a bias is sharded or quantised")
     if operand is not None:
-        return Matrix(operand, bias)
-    return Matrix(layer.weight.detach().t() if is_transposed(layer) else layer.weight, bias)
+        return Matrix(operand, bias, fp8_input=input_quantization(layer))
+    weight = layer.weight.detach().t() if is_transposed(layer) else layer.weight
+    return Matrix(weight, bias, fp8_input=input_quantization(layer))
 
 
 def experts_matrix_of(experts: Any, name: str) -> Matrix:
@@ -42,11 +42,7 @@ def is_transposed(layer: Any) -> bool:
 
 def shape_of(matrix: Matrix, experts: int = 1) -> tuple[int, int]:
     """Returns the number of outputs that are taken, and of inputs."""
-    if isinstance(weight := matrix.weight, QuantizedWeight):
-        rows, cols = weight.format.rows // experts, weight.format.cols
-    else:
-        rows, cols = weight.shape[-2:]
-    return len(range(rows)[matrix.rows or slice(None)]), cols
+    return len(matrix.outputs(experts)), formats.shape_of(matrix.weight, experts)[1]
 
 
 def _adapter_of(layer: Any) -> LoraFactors | None:
