@@ -319,3 +319,13 @@ def test_slices_that_fill_an_empty_tensor_are_a_cat():
 def test_other_ways_to_fill_it_are_refused(options):
     with pytest.raises(Refusal, match=FILLED_UNSEEN):
         fused_twin(lambda a, b: filled(a, b, **options), (2, 3, 4), (2, 3, 4))
+
+
+def test_the_first_use_of_an_op_s_overload_is_no_change():
+    library = torch.library.Library("first_use", "DEF")
+    library.define("same(Tensor x) -> Tensor")
+    guard = Guard(nn.Identity())
+    guard.add_binding({"op": torch.ops.first_use.same}, "op")
+    with guard.unchanging():
+        overload = torch.ops.first_use.same.default
+    assert torch.ops.first_use.same.default is overload

@@ -20,7 +20,7 @@ from torch import Tensor, nn
 
 from megawatt.graph.composite import CompositeParts, composite_of
 from megawatt.graph.origin import bindings_of, is_installed, with_inner_code
-from megawatt.runtime.private import dict_version, no_subclass_functions
+from megawatt.runtime.private import OpOverloadPacket, dict_version, no_subclass_functions
 from megawatt.runtime.refusal import Refusal
 
 HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
@@ -248,6 +248,10 @@ class Guard:
         return None
 
     def _add_object(self, value: Any, name: str) -> None:
+        if isinstance(value, OpOverloadPacket):
+            # It stores an overload at its first use, and PyTorch would crash if `unchanging` took that away again.
+            for overload in value.overloads():
+                getattr(value, overload)
         if isinstance(value, dict | list | set | deque):
             self._add_container(value)
         if isinstance(value, dict | list | set | deque | tuple | frozenset):
