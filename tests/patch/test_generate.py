@@ -152,7 +152,7 @@ def test_a_cache_from_the_caller_goes_to_the_stock_loop():
     assert given.get_seq_length() == 3
 
 
-@pytest.mark.parametrize("family", ["mamba", "rwkv", "recurrent_gemma"])
+@pytest.mark.parametrize("family", ["mamba", "rwkv"])
 def test_a_decoder_refuses_a_state_that_its_cache_cannot_hold(family):
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family))

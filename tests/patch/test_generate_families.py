@@ -9,6 +9,7 @@ import pytest
 import torch
 import transformers
 from decoding import GEMMA4, WINDOWED, exactly, idle_session, left_padded, model_of, stepped_logits, stock_logits
+from quantised_models import dequantised, in_int4, in_nf4
 from support import DEVICE
 from tiny import DELTA, SIZES, assert_near, tokens, with_adapters
 
@@ -19,6 +20,7 @@ from megawatt.engines.decode.graph_engine import GraphEngine
 from megawatt.patch.integrations.transformers.decoding import request_cache
 from megawatt.runtime import interpreter
 from megawatt.runtime.device import interpreting
+from megawatt.runtime.replay.cache import paused
 
 FAMILIES = [
     "gemma2", "gemma4_text", "deepseek_v3", "gpt_oss", "qwen3_5_text", "qwen3_next", "nemotron_h", "granitemoehybrid",
@@ -60,7 +62,7 @@ def test_a_fused_trace_gives_stock_s_logits_on_our_kernels(family):
     with megawatt.use_backend("triton", ops="decode"):
         plan = assert_steps_past_a_page_s_edge(family).plan
     assert plan.why_no_graph is None
-    assert type(plan.run).__name__ == "_CompiledForward"
+    assert plan.why_not_fused is None
 
 
 @pytest.mark.parametrize(
@@ -150,7 +152,7 @@ def test_rows_that_have_ended_leave_the_batch(family, monkeypatch):
 def test_a_layer_s_step_is_eight_kernels(monkeypatch):
     def launches(layers):
         model, counts = model_of("qwen3", torch.bfloat16, num_hidden_layers=layers), Counter()
-        with megawatt.use_backend("triton"), monkeypatch.context() as patch:
+        with megawatt.use_backend("triton"), paused.set_to(True), monkeypatch.context() as patch:
             (decoder := megawatt.Decoder(model)).prefill(tokens(2, 16))
             patch.setattr(interpreter, "interpret", lambda kernel, *_, **__: counts.update([kernel.fn.__name__]))
             with torch.profiler.profile() as profile:
@@ -175,19 +177,19 @@ def test_an_adapter_s_dropout_applies_in_training_mode():
     decoder, inputs = megawatt.Decoder(model), left_padded(6)
     first, second = (stepped_logits(decoder, 4, **inputs) for _ in range(2))
     assert (first != second).any(2).all()
-    assert decoder._step_state.session.engine.plan.why_no_graph is None
+    assert decoder._step_state.session.engine.plan.why_not_fused is None
     model.eval()
     assert_near(stepped_logits(decoder, 4, **inputs), stock_logits(model, **inputs)[:, 3:])
 
 
 @pytest.mark.usefixtures("reference_ops")
-def test_longrope_has_a_graph_on_both_sides_of_its_original_length():
+def test_longrope_is_traced_on_both_sides_of_its_original_length():
     rope = {"rope_type": "longrope", "rope_theta": 10.0, "short_factor": [1.0] * 8, "long_factor": [9.0] * 8}
     sizes = {"num_hidden_layers": 1, "original_max_position_embeddings": 8}
     stock, ours = with_ours(model_of("phi3", rope_parameters=rope, initializer_range=0.5, **sizes))
     for length in (4, 9, 5):
         assert torch.equal(*(x.generate(**left_padded(length), **exactly(4)) for x in (ours, stock)))
-        assert idle_session(ours).engine.plan.why_no_graph is None
+        assert idle_session(ours).engine.plan.why_not_fused is None
     assert_our_loop(ours)
     assert torch.equal(*(x.generate(**left_padded(6), **exactly(4)) for x in (ours, stock)))
     assert "may grow past 8 tokens" in megawatt.explain(ours).fallbacks[""]
@@ -206,6 +208,7 @@ MULTIMODAL = {
 def test_a_model_of_text_and_images_takes_our_loop_for_text(family):
     text, vision, kinds = MULTIMODAL[family]
     config = transformers.AutoConfig.for_model(family, text_config=SIZES | text, vision_config=vision)
+    config.image_token_id = 1  # within the vocabulary, as in a checkpoint
     stock, ours = with_ours(transformers.AutoModelForImageTextToText.from_config(config).to(DEVICE).eval())
     inputs, analyses = left_padded(6) | exactly(3), set()
     inputs[kinds] = torch.zeros_like(inputs["input_ids"])
@@ -214,7 +217,7 @@ def test_a_model_of_text_and_images_takes_our_loop_for_text(family):
         analyses.add(ours.generate.analyses.current())
     assert_our_loop(ours)
     assert len(analyses) == 1
-    assert idle_session(ours).engine.plan.why_no_graph is None
+    assert idle_session(ours).engine.plan.why_not_fused is None
 
 
 @pytest.mark.usefixtures("reference_ops")
@@ -222,7 +225,8 @@ def test_a_replayed_request_follows_the_settings_and_the_prompt(monkeypatch):
     stock, ours = with_ours(model_of("llama", num_hidden_layers=1))
 
     def assert_same(prompt, **options):
-        assert torch.equal(text := ours.generate(prompt, **options), stock.generate(prompt, **options))
+        text = ours.generate(prompt, **options)
+        assert torch.equal(text, stock.generate(prompt, **options))
         return text
 
     for length in (3, 3, 3, 5):
@@ -255,16 +259,43 @@ def test_running_out_of_memory_is_a_clear_error_that_frees_the_call_s_memory(own
     options = {"inputs": tokens(1, 63), **exactly(4)}
     gc.disable()
     try:
-        with (
-            monkeypatch.context() as patch,
-            pytest.raises(torch.OutOfMemoryError, match=r"1 sequence.*freed.*injected") as caught,
-        ):
+        with monkeypatch.context() as patch:
             patch.setattr(owner, name, fail)
-            ours.generate(**options)
-        assert caught.value is not None
-        assert [each() for each in made] == [None]
+            with pytest.raises(torch.OutOfMemoryError, match=r"1 sequence.*freed.*injected") as caught:
+                ours.generate(**options)
+        assert [each() for each in made] == [None], f"{caught.value} still holds the cache"
     finally:
         gc.enable()
     monkeypatch.undo()
     assert torch.equal(ours.generate(**options), stock.generate(**options))
     assert_our_loop(ours)
+
+
+@pytest.mark.parametrize("quantise", [in_nf4, lambda model: in_int4(model, group=16)], ids=["nf4", "int4"])
+def test_a_quantised_model_has_a_fused_trace(quantise):
+    model = quantise(model_of("llama", num_hidden_layers=1, hidden_size=64, intermediate_size=64, head_dim=32))
+    dense, inputs = dequantised(model), left_padded(6)
+    assert torch.equal(
+        megawatt.optimize(model).generate(**inputs, **exactly(3)), dense.generate(**inputs, **exactly(3))
+    )
+    assert_our_loop(model)
+    assert idle_session(model).engine.plan.why_not_fused is None
+
+
+@pytest.mark.usefixtures("reference_ops")
+def test_under_autocast_the_cache_has_attention_s_dtype():
+    stock, ours = with_ours(model_of("llama", num_hidden_layers=1))
+    with torch.autocast(DEVICE, torch.bfloat16):
+        decoder, inputs = megawatt.Decoder(ours), left_padded(6)
+        found, expected = stepped_logits(decoder, 4, **inputs), stock_logits(stock, **inputs)[:, 3:]
+    assert_near(found, expected.float(), 3e-2)
+    engine = decoder._step_state.session.engine
+    assert (engine.cache.pages[0][0].dtype, engine.plan.why_not_fused) == (torch.bfloat16, None)
+
+
+@pytest.mark.usefixtures("reference_ops")
+def test_a_forward_that_has_no_trace_runs_on_the_pages_and_says_so():
+    stock, ours = with_ours(model_of("doge", num_hidden_layers=1))  # which computes with its mask and its values
+    assert torch.equal(*(model.generate(**left_padded(6), **exactly(4)) for model in (ours, stock)))
+    assert_our_loop(ours)
+    assert "not as a whole" in megawatt.explain(ours).fallbacks[""]

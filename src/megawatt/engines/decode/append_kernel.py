@@ -18,6 +18,7 @@ from megawatt.ops.rope.kernel.heads import (
 from megawatt.ops.rope.kernel.rotation import rotate_tile
 from megawatt.runtime.arithmetic import ceil_div, next_power_of_two
 from megawatt.runtime.launch import launch
+from megawatt.tiles.pdl import pdl_options, pdl_wait
 
 _PAGE_TOKENS = tl.constexpr(PAGE_TOKENS)
 
@@ -45,7 +46,7 @@ def page_append_kernel(
     k_pages_ptr, v_pages_ptr, positions_ptr, table_ptr, stride_table, k_ptr, k_strides, v_ptr, v_strides,
     q_ptr, q_strides, q_out_ptr, q_out_strides, cos_ptr, sin_ptr, stride_cos_batch, stride_cos_token,
     q_weight_ptr, k_weight_ptr, eps, offset, seq_len, q_heads, kv_heads,
-    K_DIM: tl.constexpr, V_DIM: tl.constexpr, TOKENS: tl.constexpr, HEADS: tl.constexpr,
+    K_DIM: tl.constexpr, V_DIM: tl.constexpr, TOKENS: tl.constexpr, HEADS: tl.constexpr, USE_PDL: tl.constexpr,
     HALF: tl.constexpr = 0, TABLES: tl.constexpr = None, AT_END: tl.constexpr = False,
     INTERLEAVED: tl.constexpr = False, INTERLEAVED_OUT: tl.constexpr = False,
 ):  # fmt: skip
@@ -53,6 +54,7 @@ def page_append_kernel(
 
     With a q, the heads of q and k go through RoPE in registers, after an RMSNorm if there is an `eps`.
     """
+    pdl_wait(USE_PDL)
     kv_blocks = tl.cdiv(kv_heads, HEADS)
     head_blocks = kv_blocks + tl.cdiv(q_heads, HEADS)
     head_block, token_block = tl.program_id(0) % head_blocks, tl.program_id(0) // head_blocks
@@ -100,6 +102,7 @@ def append_to_pages(slots: PageSlots, k: Tensor, v: Tensor, rope: NewRope | None
         (batch * ceil_div(seq_len, tokens) * (ceil_div(kv_heads, heads) + ceil_div(q_heads, heads)),),
         *slots, slots.table.stride(0), *(x for each in (k, v, q, q_out) for x in head_arguments(each)),
         *rope_arguments, seq_len, q_heads, kv_heads,
-        K_DIM=k_dim, V_DIM=v.shape[3], TOKENS=tokens, HEADS=heads, **constants, num_warps=4 if seq_len > 1 else 2,
+        K_DIM=k_dim, V_DIM=v.shape[3], TOKENS=tokens, HEADS=heads, **constants, **pdl_options(k),
+        num_warps=4 if seq_len > 1 else 2,
     )  # fmt: skip
     return q_out

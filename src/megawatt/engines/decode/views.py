@@ -156,6 +156,7 @@ class ForwardPlan(NamedTuple):
     why_no_graph: str | None
     ignores_padding: bool = False  # more padding on the left changes no result
     max_short_length: int | None = None  # a graph holds for rows up to this length, or for longer ones, but not both
+    why_not_fused: str | None = None  # as a whole, so that it runs the model's Python
 
     def regime(self, longest: int) -> bool:
         return self.max_short_length is not None and longest > self.max_short_length

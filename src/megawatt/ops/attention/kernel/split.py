@@ -15,6 +15,7 @@ from megawatt.ops.attention.kernel.tiles import gather, padded, rows_of, scatter
 from megawatt.ops.attention.problem import AttentionOptions, Operands
 from megawatt.runtime.arithmetic import ceil_div
 from megawatt.runtime.launch import launch
+from megawatt.tiles.pdl import pdl_options, pdl_wait
 from megawatt.tiles.softmax import LOWEST
 
 _TAIL = tl.constexpr(16)  # floats after each partial output: row_max, row_sum, and padding for alignment
@@ -32,7 +33,7 @@ def attention_split_kv_kernel(
     block_table_ptr, stride_table, page_size, splits,
     spans_ptr, heads, group_size, stride_spans, seqlen_q, seqlen_k, first_offset, end_offset,
     D: tl.constexpr, DV: tl.constexpr, ALIGN: tl.constexpr, PRECISION: tl.constexpr,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, USE_PDL: tl.constexpr,
 ):  # fmt: skip
     """Flash-Decoding with GQA packing. One program owns BLOCK_M (query, head) pairs and one split of their keys.
 
@@ -40,6 +41,7 @@ def attention_split_kv_kernel(
     whose range is found on the device. The online softmax stays in registers. With several splits, the program stores
     its unnormalised output, row_max and row_sum for `attention_combine_kernel`.
     """
+    pdl_wait(USE_PDL)
     blocks = tl.cdiv(seqlen_q * group_size, BLOCK_M)
     tile, split = tl.program_id(0) // splits, tl.program_id(0) % splits
     batch, kv_head = tile // blocks // (heads // group_size), tile // blocks % (heads // group_size)
@@ -77,9 +79,10 @@ def attention_split_kv_kernel(
 @triton.jit(do_not_specialize=["heads", "seqlen_q", "splits"])
 def attention_combine_kernel(
     statistics_ptr, lse_ptr, sinks_ptr, partials_ptr, out, heads, seqlen_q, splits,
-    DV: tl.constexpr, BIASED: tl.constexpr, BLOCK: tl.constexpr,
+    DV: tl.constexpr, BIASED: tl.constexpr, BLOCK: tl.constexpr, USE_PDL: tl.constexpr,
 ):  # fmt: skip
     """Flash-Decoding's reduction. One program merges the splits of one query and head, in a fixed order."""
+    pdl_wait(USE_PDL)
     batch_head, row = tl.program_id(0) // seqlen_q, tl.program_id(0) % seqlen_q
     row_max, row_sum = tl.full([1], LOWEST, tl.float32), tl.zeros([1], tl.float32)
     acc = tl.zeros([1, padded(DV)], tl.float32)
@@ -115,9 +118,10 @@ def split_forward(operands: Operands, options: AttentionOptions, results: Attent
         *score_terms(operands, options),
         block_table, 0 if block_table is None else block_table.stride(0), k.shape[2], splits,
         *sizes(operands, options, operands.spans), **constants(operands, results.out), **config.constants(),
+        **pdl_options(q),
     )  # fmt: skip
     if partials is not None:
         launch(
             attention_combine_kernel, (batch * heads * seqlen_q,), *outputs, heads, seqlen_q, splits,
-            DV=v.shape[3], BIASED=operands.bias is not None, BLOCK=min(64, 8192 // head_dim),
+            DV=v.shape[3], BIASED=operands.bias is not None, BLOCK=min(64, 8192 // head_dim), **pdl_options(q),
         )  # fmt: skip

@@ -83,7 +83,9 @@ class GeneratePatch(MethodPatch):
     def _note_engine(self, generation: Generation) -> None:
         if isinstance(engine := generation.session.engine, GraphEngine):
             self.why_no_megakernel.add(str(generation.analysis.why_no_megakernel(len(generation.prompt))))
-            graph = engine.graph
+            graph, why_not_fused = engine.graph, engine.plan.why_not_fused
+            if why_not_fused is not None and forced_backend("decode") != "reference":
+                self.note_fallback(f"its steps were fused layer by layer and not as a whole, since {why_not_fused}")
             if generation.prompt.is_cuda and graph is not None and graph.why_not is not None:
                 self.note_fallback(f"its steps ran without a graph, since {graph.why_not}")
 

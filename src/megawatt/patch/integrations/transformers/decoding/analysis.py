@@ -1,7 +1,6 @@
 """What is known of a model for as long as it is unchanged, and the choice of a decode engine for it."""
 
 import functools
-import operator
 import sys
 import threading
 from collections.abc import Callable
@@ -16,11 +15,11 @@ from megawatt.engines.decode.int8 import Int8Weights
 from megawatt.engines.decode.loop import MAX_RESERVED, Engine
 from megawatt.engines.decode.megakernel.network import Network
 from megawatt.engines.decode.prompts import Padding, PromptRunner
-from megawatt.graph.guard import Guard
 from megawatt.patch.base import why_a_part_must_be_called
 from megawatt.patch.fused import require_bare_parts
 from megawatt.patch.integrations.transformers.config import why_sdpa_is_rebound
 from megawatt.patch.integrations.transformers.decoding.model_copy import Patcher
+from megawatt.patch.integrations.transformers.decoding.model_guard import ModelGuard
 from megawatt.patch.integrations.transformers.decoding.reader import network_of
 from megawatt.patch.integrations.transformers.decoding.reader.rope import has_static_rope
 from megawatt.patch.integrations.transformers.decoding.request import Request, parse_request
@@ -30,8 +29,6 @@ from megawatt.runtime.backends import Backend, Dispatcher, within_an_op
 from megawatt.runtime.cuda import why_no_hopper
 from megawatt.runtime.device import why_no_triton
 from megawatt.runtime.forcing import forced_backend
-from megawatt.runtime.modes import modes
-from megawatt.runtime.private import no_subclass_functions
 from megawatt.runtime.refusal import Refusal
 
 if TYPE_CHECKING:
@@ -39,7 +36,6 @@ if TYPE_CHECKING:
 
 _MAX_IDLE_CACHE_BYTES = 1 << 30  # of all the caches that are kept between calls
 _MAX_IDLE_SESSIONS = 4
-_SET_BY_EACH_CALL = {"rope_deltas"}  # in Qwen's models of text and images, for a forward that is given no positions
 
 
 class DecodeSession(NamedTuple):
@@ -51,23 +47,6 @@ class DecodeSession(NamedTuple):
     def prefill(self, prompt: Tensor, starts: list[int], steps: int, keeps_padding: bool) -> tuple[Tensor, Padding]:
         with torch.inference_mode(False), torch.no_grad():
             return self.run_prompt(prompt, starts, min(steps, MAX_RESERVED), keeps_padding)
-
-
-class _Addresses:
-    """The identity and the address of each tensor of a guard, which a graph assumes and the guard does not."""
-
-    def __init__(self, guard: Guard) -> None:
-        self._guard, self._tensors, self._addresses = guard, list[Tensor](), list[int]()
-        self.add_new()
-
-    def add_new(self) -> None:
-        new = self._guard.tensors()[len(self._tensors) :]
-        self._tensors += new
-        self._addresses += _addresses_of(new)
-
-    def hold(self) -> bool:
-        tensors = self._guard.tensors()
-        return all(map(operator.is_, tensors, self._tensors)) and _addresses_of(tensors) == self._addresses
 
 
 class ModelAnalysis:
@@ -83,9 +62,8 @@ class ModelAnalysis:
             raise Refusal(f"int8 runs only on our kernels, and {reason}")
         self._patcher = patcher
         self.int8_weights = Int8Weights() if int8 else None
-        self.guard, self.why_hooked = Guard(model, _SET_BY_EACH_CALL), None
+        self.guard, self.why_hooked = ModelGuard(model), None
         self.guard.add_reader(why_sdpa_is_rebound)
-        self._modes, self._addresses = _current_modes(), _Addresses(self.guard)
         try:
             require_bare_parts(model, self.guard, with_root=True)
         except Refusal as refusal:
@@ -99,39 +77,27 @@ class ModelAnalysis:
         if rope and rope.get("rope_type", "default") != "default":  # scaled RoPE extends the context
             self.max_length = int(self.max_length * max(rope.get("factor") or 1, 1))
         self.idle: dict[int, DecodeSession] = {}  # by the number of rows, the latest last
-        self._requests, self._lock = RequestCache(model, self.guard), threading.Lock()
+        self._requests, self._lock = RequestCache(model, self.guard), self.guard.lock
 
     def parse(self, options: dict[str, Any]) -> Request:
         with self._lock:
             return self._requests.parse(options)
 
-    def is_current(self) -> bool:
-        with self._lock:
-            return self.guard.holds() and self._addresses.hold() and _current_modes() == self._modes
-
     @functools.cached_property
     def network(self) -> Network | str:
         """Returns the model as the megakernel takes it, or the reason that the megakernel cannot."""
         try:
-            return self.why_hooked or why_sdpa_is_rebound() or network_of(self.model, self.guard)
+            with self.guard.growing():
+                return self.why_hooked or why_sdpa_is_rebound() or network_of(self.model, self.guard)
         except Refusal as refusal:
             return str(refusal)
-        finally:
-            self._addresses.add_new()
 
     @functools.cached_property
     def plans(self) -> "ForwardPlans":
         from megawatt.patch.integrations.transformers.decoding.plans import ForwardPlans
 
-        if self.why_hooked:
-            raise Refusal(self.why_hooked)
         traces = forced_backend("decode") != "reference" and why_no_triton(self.weight) is None
-        try:
-            return ForwardPlans(
-                self.model, self.guard, self._patcher, self.int8_weights, traces, self._addresses.add_new
-            )
-        finally:
-            self._addresses.add_new()
+        return ForwardPlans(self.guard, self._patcher, self.int8_weights, traces)
 
     def require_cache_equivalence(self) -> None:
         """Raises Refusal if `use_cache=False`, which recomputes all tokens in each step, could give other results."""
@@ -161,23 +127,29 @@ class ModelAnalysis:
     def session(self, backend: str, rows: int, length: int) -> DecodeSession:
         if (idle := self.idle.pop(rows, None)) is not None:
             return idle
+        if self.why_hooked:
+            return self._eager_session(rows, self.why_hooked)
+        cache = DecodeCache(rows, self.weight.device, self.plans.layout.windows)
+        prompts = PromptRunner(cache, self.plans.prompt)
         try:
-            cache = DecodeCache(rows, self.weight.device, self.plans.layout.windows)
-            prompts = PromptRunner(cache, self.plans.prompt)
             prompts.plan_and_length(rows, length)
-            if backend == "cuda" and isinstance(self.network, Network):
-                from megawatt.engines.decode.megakernel.engine import MegakernelEngine
-
-                return DecodeSession(MegakernelEngine(self.network, cache, self.int8_weights), prompts)
-            return DecodeSession(GraphEngine(cache, self.plans.step), prompts)
+            if backend != "cuda" or isinstance(self.network, str):
+                return DecodeSession(GraphEngine(cache, self.plans.step), prompts)
         except Refusal as refusal:
-            # int8 runs a copy of the model, which would get the side effects.
-            if not self._allow_eager or self.int8_weights is not None or backend == "cuda":
+            if backend == "cuda":
                 raise
-            from megawatt.patch.integrations.transformers.decoding.eager_engine import EagerEngine
+            return self._eager_session(rows, str(refusal))
+        from megawatt.engines.decode.megakernel.engine import MegakernelEngine
 
-            engine = EagerEngine(self.model, DecodeCache(rows, self.weight.device), str(refusal))
-            return DecodeSession(engine, engine.prefill)
+        return DecodeSession(MegakernelEngine(self.network, cache, self.int8_weights), prompts)
+
+    def _eager_session(self, rows: int, reason: str) -> DecodeSession:
+        from megawatt.patch.integrations.transformers.decoding.eager_engine import EagerEngine
+
+        if not self._allow_eager or self.int8_weights is not None:  # int8 runs a copy, which would get the side effects
+            raise Refusal(reason)
+        engine = EagerEngine(self.model, DecodeCache(rows, self.weight.device))
+        return DecodeSession(engine, engine.prefill)
 
     def why_no_megakernel(self, rows: int) -> str | None:
         forced = forced_backend("decode")
@@ -208,7 +180,7 @@ class AnalysisCache:
             return self._analyse(), request
 
     def _held(self) -> ModelAnalysis | None:
-        if self._analysis is not None and not self._analysis.is_current():
+        if self._analysis is not None and not self._analysis.guard.is_current():
             self._analysis = None  # frees its memory before the next is made
         return self._analysis
 
@@ -218,16 +190,6 @@ class AnalysisCache:
             raise Refusal(reason)
         self._analysis = ModelAnalysis(self.model, self.int8, self._patcher, self._allow_eager)
         return self._analysis
-
-
-def _current_modes() -> object:
-    with torch.inference_mode(False), torch.no_grad():
-        return modes()
-
-
-def _addresses_of(tensors: list[Tensor]) -> list[int]:
-    with no_subclass_functions():
-        return list(map(Tensor.data_ptr, tensors))
 
 
 def _why_no_megakernel(analysis: ModelAnalysis, rows: int, _: int = 0) -> str | None:

@@ -18,8 +18,8 @@ class EagerEngine:
 
     is_healthy = True
 
-    def __init__(self, model: Any, cache: DecodeCache, reason: str) -> None:
-        self._model, self.cache, self.reason = model, cache, reason
+    def __init__(self, model: Any, cache: DecodeCache) -> None:
+        self._model, self.cache = model, cache
         self._options = {"logits_to_keep": 1} if model._supports_logits_to_keep() else {}
 
     def prefill(self, prompt: Tensor, starts: list[int], room: int, _: bool) -> tuple[Tensor, Padding]:

@@ -1,8 +1,6 @@
 """Chooses how a model's forward runs over our cache: as a fused trace, or else as its own Python."""
 
 import functools
-import threading
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,84 +8,77 @@ from torch import nn
 
 from megawatt.engines.decode.int8 import Int8Weights
 from megawatt.engines.decode.views import ForwardPlan
-from megawatt.graph.guard import Guard
 from megawatt.patch.integrations.transformers.attention import runs_our_attention
 from megawatt.patch.integrations.transformers.decoding.capture_check import CaptureCheck, check_capture
 from megawatt.patch.integrations.transformers.decoding.forward import ModelForward
 from megawatt.patch.integrations.transformers.decoding.model_copy import Patcher, optimized_copy
+from megawatt.patch.integrations.transformers.decoding.model_guard import ModelGuard
 from megawatt.patch.integrations.transformers.decoding.traced import TracedForward
+from megawatt.runtime.forcing import forces_reference
 from megawatt.runtime.refusal import Refusal
-
-_NO_TRACE = "the reference backend has none"
 
 
 class ForwardPlans:
     """The plans of one model, made when first needed. Each method raises Refusal if its Python must run as it is.
 
-    Without `traces`, every plan runs the model's Python, and none is captured. `on_growth` is called after the guard
-    may have gained tensors.
+    Without `traces`, every plan runs the model's Python, and none is captured.
     """
 
-    def __init__(
-        self,
-        model: Any,
-        guard: Guard,
-        patcher: Patcher,
-        int8_weights: Int8Weights | None,
-        traces: bool,
-        on_growth: Callable[[], None],
-    ) -> None:
-        self._guard, self._traces, self._on_growth = guard, traces, on_growth
-        self._device = model.get_input_embeddings().weight.device
-        runner = model if _has_our_attention(model) else self._copy(model, patcher, None)
-        self._prompts = ModelForward(runner, {})
+    def __init__(self, guard: ModelGuard, patcher: Patcher, int8_weights: Int8Weights | None, traces: bool) -> None:
+        model: Any = guard.root
+        weight = model.get_input_embeddings().weight
+        self._guard, self._traces, self._device = guard, traces, weight.device
+        # Neither a trace nor the capture check looks into our ops, whose references may wait for the device.
+        has_references = weight.is_cuda and (forces_reference() or weight.dtype == torch.float64)
+        self._why_never = "some of its ops run as their references" if has_references or not traces else None
+        self._copy = functools.partial(optimized_copy, model, patcher)
+        runner = model if _has_our_attention(model) else self._guarded_copy(None)
+        self._prompts, self._int8_weights = ModelForward(runner, {}), int8_weights
         self.layout = self._prompts.layout
-        self._steps_runner = runner if int8_weights is None else None
-        self._int8_copy = functools.partial(optimized_copy, model, patcher, int8_weights)
         self._traced: dict[ModelForward, TracedForward] = {}
-        self._lock = threading.RLock()
 
     def prompt(self, rows: int, length: int) -> ForwardPlan:
-        with self._lock:
+        with self._guard.lock:
             if isinstance(plan := self._plan(self._prompts, rows, length, False), str):
                 self._require_replayable()
-                return ForwardPlan(self._prompts, plan)
-            return plan
+                return ForwardPlan(self._prompts, plan, why_not_fused=plan)
+            return plan._replace(why_no_graph=self._why_never or plan.why_no_graph)
 
     def step(self, columns: int, length: int) -> ForwardPlan:
         """Returns the plan for a step. A prompt's plan must have been made, which shows the recurrent states."""
-        with self._lock:
+        with self._guard.lock:
             plan = self._plan(self._steps, columns, length, True)
             if not isinstance(plan, str) and plan.why_no_graph is None:
-                return plan
+                return plan._replace(why_no_graph=self._why_never)
             self._require_replayable()
-            return ForwardPlan(self._steps, self.capture_check.why_no_graph if self._traces else _NO_TRACE)
+            why_no_graph = self._why_never or self.capture_check.why_no_graph
+            return ForwardPlan(
+                self._steps, why_no_graph, why_not_fused=plan if isinstance(plan, str) else plan.why_no_graph
+            )
 
     @functools.cached_property
     def capture_check(self) -> CaptureCheck:
-        with self._lock:
-            check = check_capture(self._steps, self._guard, self._device, self.layout.windows)
-            self._on_growth()
-            return check
+        with self._guard.growing():
+            return check_capture(self._steps, self._guard, self._device, self.layout.windows)
 
     @functools.cached_property
     def _steps(self) -> ModelForward:
-        if self._steps_runner is not None:
+        if self._int8_weights is None:
             return self._prompts
-        self._guard.add_root(runner := self._int8_copy())
-        return ModelForward(runner, self._prompts.shapes)
+        return ModelForward(self._guarded_copy(self._int8_weights), self._prompts.shapes)
 
-    def _copy(self, model: Any, patcher: Patcher, int8_weights: Int8Weights | None) -> nn.Module:
-        if not _has_our_attention(runner := optimized_copy(model, patcher, int8_weights)):
+    def _guarded_copy(self, int8_weights: Int8Weights | None) -> nn.Module:
+        if not _has_our_attention(runner := self._copy(int8_weights)):
             raise Refusal("its attention cannot be ours")
-        self._guard.add_root(runner)
+        with self._guard.growing():
+            self._guard.add_root(runner)
         return runner
 
     def _plan(self, forward: ModelForward, rows: int, length: int, is_step: bool) -> ForwardPlan | str:
         if not self._traces:
-            return _NO_TRACE
+            return "the reference backend has no trace"
         if forward not in self._traced:
-            self._traced[forward] = TracedForward(forward, self._guard, self._device, self._on_growth)
+            self._traced[forward] = TracedForward(forward, self._guard, self._device)
         with torch.inference_mode(False), torch.no_grad():
             return self._traced[forward].plan(rows, length, is_step)
 

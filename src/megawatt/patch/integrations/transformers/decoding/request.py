@@ -95,6 +95,8 @@ def _parse_prepared(
 
 def _marks_text(model: Any, name: str, value: Any) -> bool:
     """Returns whether an argument only tells a model of text and images that every token is text."""
+    if name == "mm_encoder_outputs":
+        return isinstance(value, dict) and not value
     is_multimodal = name in ("token_type_ids", "mm_token_type_ids") and hasattr(model.config, "vision_config")
     return is_multimodal and isinstance(value, Tensor) and not value.any()
 

@@ -63,7 +63,7 @@ class RequestCache:
 
 
 def _key_of(options: dict[str, Any], prompt: Any, mask: Any) -> Hashable | None:
-    """Returns all that the preparation reads of a call, besides its length. Returns None if that is more than values."""
+    """Returns all that the preparation reads of a call besides its length, or None if an option is an object."""
     if type(prompt) is not Tensor or prompt.ndim != 2 or not prompt.numel():
         return None
     if mask is not None and (type(mask) is not Tensor or mask.shape != prompt.shape):

@@ -79,7 +79,8 @@ def _max_short_length(module: Any) -> int | None:
 def _fixed_at(module: Any, length: int) -> nn.Module:
     """Returns a copy of a LongRoPE that keeps the frequencies of one length."""
     fixed: Any = copy.copy(module)
-    fixed._buffers, fixed._non_persistent_buffers_set = dict(module._buffers), set()
+    fixed._buffers = {name: x.clone() for name, x in module._buffers.items()}
+    fixed._non_persistent_buffers_set = set(module._non_persistent_buffers_set)
     like: Tensor = module.inv_freq
     type(module).forward(fixed, like, torch.full((1, 1), length - 1, device=like.device))
     fixed.rope_type = "default"

@@ -28,6 +28,12 @@ def stock_cache(config: Any, cache: DecodeCache, padding: Padding, length: int) 
     """Returns a copy of the cache as the stock loop would return it, with each row padded on the left to `length`."""
     stock = cache_utils.DynamicCache(config=config)
     lengths = torch.tensor(cache.lengths, device=cache.device)
+    for index, tails in cache.tails.items():
+        stock.update_conv_state(_latest(tails, lengths), index, conv_kernel_size=tails.shape[3])
+        if hasattr(stock.layers[index], "cumulative_length_linear"):
+            stock.layers[index].cumulative_length_linear.fill_(length)
+    for index, states in cache.states.items():
+        stock.update_recurrent_state(_latest(states, lengths), index)
     for index in cache.pages:
         first = max(length - cache.windows.get(index, length + 1) + 1, 0)
         columns = torch.arange(first, length, device=cache.device)
@@ -41,12 +47,6 @@ def stock_cache(config: Any, cache: DecodeCache, padding: Padding, length: int) 
         stock.update(*(x.to(cache.key_dtypes[index]) for x in pair), index)
         if index in cache.windows:
             stock.layers[index].cumulative_length = length
-    for index, tails in cache.tails.items():
-        stock.update_conv_state(_latest(tails, lengths), index, conv_kernel_size=tails.shape[3])
-        if hasattr(stock.layers[index], "cumulative_length_linear"):
-            stock.layers[index].cumulative_length_linear.fill_(length)
-    for index, states in cache.states.items():
-        stock.update_recurrent_state(_latest(states, lengths), index)
     return stock
 
 

@@ -10,7 +10,6 @@ from torch.overrides import TorchFunctionMode
 
 from megawatt.engines.decode.views import CacheView, ForwardPlan, PromptView, StepView
 from megawatt.graph.call import Call, DynamicSizes
-from megawatt.graph.guard import Guard
 from megawatt.graph.rewriter import Options
 from megawatt.graph.rules import PATTERNS, fused
 from megawatt.graph.sizes import Condition, Sizes
@@ -20,6 +19,7 @@ from megawatt.graph.whole_slices import WholeSlices
 from megawatt.patch.fused import note_outcomes
 from megawatt.patch.integrations.transformers.decoding import passes
 from megawatt.patch.integrations.transformers.decoding.forward import ModelForward
+from megawatt.patch.integrations.transformers.decoding.model_guard import ModelGuard
 from megawatt.patch.integrations.transformers.decoding.rotary import RotaryNodes
 from megawatt.runtime import private
 from megawatt.runtime.backends import within_an_op
@@ -38,10 +38,7 @@ class _Traced(NamedTuple):
 class TracedForward:
     """The traces of a forward. One serves all batch sizes and lengths of 2 or more."""
 
-    def __init__(
-        self, forward: ModelForward, guard: Guard, device: torch.device, on_growth: Callable[[], None]
-    ) -> None:
-        self._on_growth = on_growth
+    def __init__(self, forward: ModelForward, guard: ModelGuard, device: torch.device) -> None:
         self._forward, self._guard, self._rotary = forward, guard, RotaryNodes(forward.model)
         self._last = torch.full((1,), -1, device=device)
         self._traces: dict[Hashable, list[_Traced]] = {}
@@ -63,15 +60,12 @@ class TracedForward:
             result = str(refusal)
             if torch.OutOfMemoryError.__name__ in result:
                 raise torch.OutOfMemoryError(result) from None
-        finally:
-            self._on_growth()
         known.append(_Traced(list(sizes.conditions), result))
         return result
 
     def _trace(self, call: Call, sizes: Sizes, is_step: bool) -> Trace:
         view: list[Any] = []
-        # The monitor must find the model as its guard knows it, and so the same before and after.
-        with private.no_dispatch_modes(), self._rotary.traced(view):
+        with self._guard.growing(), private.no_dispatch_modes(), self._rotary.traced(view):
             return trace(partial(self._run, is_step, view), call, self._guard, sizes, "proved")
 
     def _run(self, is_step: bool, view: list[Any], *inputs: Any) -> Tensor:
