@@ -41,7 +41,7 @@ def in_fp8(model, block=None, inputs=None):
         scales = {"strategy": block or "channel"}
     else:
         scales = {"strategy": "block", "block_structure": [block] * 2 if isinstance(block, int) else list(block)}
-    return compressed(model, E4M3 | scales, inputs, "float-quantized")
+    return compressed(model, E4M3 | scales, inputs)
 
 
 def compressed(model, weights, inputs=None, form=None, targets=("Linear",), ignore=("lm_head",)):

@@ -110,7 +110,11 @@ def test_the_kernels_store_whole_vectors_and_round_twice(arch):
         dequantize(QuantizedWeight(form, empty(count // 2, torch.uint8), empty(64), None, empty(16), *nested))
         dequantize(QuantizedWeight(form, empty(count, torch.int8), empty(count // 64), empty(count // 64, torch.int8)))
         dequantize(QuantizedWeight(form, empty(count, torch.float8_e4m3fn), empty(count // 64)))
-    assert len(builds) == 3
+        grouped = empty(count // 64), empty(count // 64, torch.int8), empty(16)
+        dequantize(QuantizedWeight(form._replace(low_first=True), empty(count // 8, torch.int32), *grouped))
+        tiles = form._replace(block=128, block_rows=128)
+        dequantize(QuantizedWeight(tiles, empty(count, torch.float8_e4m3fn), empty(count // 128**2)))
+    assert len(builds) == 5
     for build in builds:
         assert (build.shared_bytes, build.spilled_bytes) == (0, 0)
         assert set(re.findall(r"STG\S*", build.assembly)) == {"STG.E.128"}

@@ -72,8 +72,8 @@ def test_few_tokens_read_the_packed_experts(checkpoint, adapted, monkeypatch):
     stock, ours = models[0], megawatt.optimize(models[1])
     monkeypatch.setattr(mxfp4, "dequantize", None)
     with torch.no_grad():
-        for shape in ((1, 1), (2, 5)):
-            assert_near(*(model(tokens(*shape), use_cache=False).logits for model in (ours, stock)), 1e-4)
+        for ids in (*(tokens(1, 1, seed) for seed in range(4)), tokens(2, 5)):  # the fourth replays a launch plan
+            assert_near(*(model(ids, use_cache=False).logits for model in (ours, stock)), 1e-4)
     assert megawatt.explain(ours).backends["quantized_linear"] == ["triton"]
 
 

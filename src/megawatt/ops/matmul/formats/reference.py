@@ -44,7 +44,7 @@ def quantize_input(x: Tensor, quantization: InputQuantization) -> Tensor:
     if scales is None:
         scales = groups.abs().amax(-1, keepdim=True) / E4M3_MAX
         scales = scales.masked_fill(scales == 0, torch.finfo(x.dtype).eps)
-    rounded = (groups / scales).clamp(-E4M3_MAX, E4M3_MAX).to(torch.float8_e4m3fn)
+    rounded: Tensor = (groups / scales).clamp(-E4M3_MAX, E4M3_MAX).to(torch.float8_e4m3fn)
     return (rounded.to(scales.dtype) * scales).flatten(-2)
 
 

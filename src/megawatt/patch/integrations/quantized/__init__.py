@@ -41,7 +41,7 @@ def weight_operand(
         if (reason := why_layer_is_stock(owner)) is not None:
             raise Refusal(reason)
         if not compressed.is_layer(owner):
-            return (bitsandbytes if bitsandbytes.is_layer(owner) else torchao).operand_of(owner)
+            return bitsandbytes.operand_of(owner) if bitsandbytes.is_layer(owner) else torchao.operand_of(owner)
         if input_quantization(owner) is not None and not takes_quantized_input:
             raise Refusal("its layers round their inputs to FP8")
         if compressed.is_packed(owner):

@@ -56,7 +56,7 @@ def operand_of(layer: Any) -> QuantizedWeight:
     packed, state = layer.weight, getattr(layer.weight, "quant_state", None) or layer.quant_state
     if state is None:
         raise Refusal("a 4-bit layer has not been quantised yet, which moving it to a device does")
-    form = WeightFormat(*state.shape[-2:], state.blocksize, layer.compute_dtype or state.dtype)
+    form = WeightFormat(layer.out_features, layer.in_features, state.blocksize, layer.compute_dtype or state.dtype)
     fits = tuple(state.shape) == (layer.out_features, layer.in_features)
     if not fits or not _has_kernel(packed, form) or (state.nested and state.state2.blocksize != NESTED_BLOCK):
         raise Refusal(_NO_KERNEL)

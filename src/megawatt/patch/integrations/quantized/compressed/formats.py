@@ -63,7 +63,7 @@ def format_of(layer: Any) -> WeightFormat:
     if not is_known or "weight_global_scale" in own or (is_int4 and (block % 8 or cols % 8)):
         raise _expands(f"no kernel reads its scales, which are by {args.strategy} over {cols} columns")
     is_whole = type(values) is torch.nn.Parameter and values.shape == (rows, cols // 8 if is_int4 else cols)
-    if not (is_whole and is_plain(scales) and scales.dtype in KERNEL_DTYPES) or hooks.is_offloaded(layer):
+    if not (is_whole and is_plain(scales) and scales.dtype in KERNEL_DTYPES) or values.is_meta:
         raise _expands("its weight is sharded or offloaded, or its scales have a dtype that no kernel takes")
     return WeightFormat(rows, cols, block, scales.dtype, low_first=is_int4, block_rows=block_rows)
 

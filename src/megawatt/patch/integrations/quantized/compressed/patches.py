@@ -62,7 +62,7 @@ class CompressedLayerPatch(ForwardPatch):
             with contextlib.suppress(Refusal):
                 self._format = formats.format_of(layer)
                 self._prepare()
-            if not hooks.is_offloaded(layer):  # accelerate reads the parameter by this name
+            if not layer.weight_scale.is_meta:  # accelerate reads an offloaded parameter by this name
                 shape = layer.out_features, layer.in_features
                 vars(layer)["weight"] = PackedLayerWeight(self, shape, layer.weight_scale)
 
