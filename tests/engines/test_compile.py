@@ -5,10 +5,12 @@ import re
 import pytest
 import torch
 
-from megawatt.engines.decode.int8_kernel import int8_linear, quantize_weights
+from megawatt.engines.decode.int8_kernel import quantize_weights
 from megawatt.engines.decode.megakernel import sampler
 from megawatt.ops.matmul.configs import _STREAMING, FEW_ROWS, portable_tiles
 from megawatt.ops.matmul.dispatch import run_gemm
+from megawatt.ops.matmul.formats.kernel.few_rows import quantized_gemm
+from megawatt.ops.matmul.formats.weight import QuantizedWeight, WeightFormat
 from megawatt.ops.matmul.gemm import FP8_BLOCK, Epilogue, GemmTerm, empty_matrix
 from megawatt.ops.matmul.operands import Fp8Layouts
 from megawatt.ops.matmul.sm90.quantize import quantize
@@ -73,8 +75,9 @@ def test_the_int8_kernels_build_for_each_gpu(arch, dtype):
     scales = empty(8192, dtype=torch.float32)
     with compiling_for(arch) as builds:
         quantize_weights(weight, values, scales)
-        int8_linear(weight[:8], values, scales, empty(8192, dtype=dtype))
-    quantizer, gemm = builds
+        operand = QuantizedWeight(WeightFormat(8192, 2048, 2048, dtype), values, scales)
+        quantized_gemm(weight[:8], operand, empty(8192, dtype=dtype))
+    quantizer, gemm, *_ = builds
     assert max(b.shared_bytes for b in builds) <= TARGETS[arch].shared_bytes
     if arch == "gfx942":
         assert missing(gemm, "v_mfma") == []

@@ -10,7 +10,7 @@ from torch import Tensor
 from megawatt.engines.decode.cache import DecodeCache
 from megawatt.engines.decode.int8 import Int8Weights
 from megawatt.engines.decode.megakernel.build import MAX_COLUMNS, MegakernelBuild, build_for
-from megawatt.engines.decode.megakernel.lowering import Region, StepState, require, split_address
+from megawatt.engines.decode.megakernel.lowering import BufferRegion, StepState, require, split_address
 from megawatt.engines.decode.megakernel.network import Network
 from megawatt.ops.seed import draw_seed
 from megawatt.runtime.arithmetic import next_power_of_two
@@ -94,7 +94,7 @@ class _Launcher:
         )  # fmt: skip
         self.kernel.run(self.blocks, _DECODE_ARGS, fields)
         may_split = max(positions) > lowering.longest_unsplit
-        self.stale_bytes = len(self.stale) if may_split else lowering.region_bytes[Region.EVERY_STEP]
+        self.stale_bytes = len(self.stale) if may_split else lowering.region_bytes[BufferRegion.EVERY_STEP]
         self.activations, self.stale = self.stale, self.activations
 
     def _upload_table(self, state: StepState) -> None:

@@ -33,7 +33,7 @@ class StepState(NamedTuple):
     ropes: Mapping[RopeFn, tuple[Tensor, Tensor]]
 
 
-class Region(enum.Enum):
+class BufferRegion(enum.Enum):
     """The buffers of split attention lie after the others, since a short cache leaves them unwritten."""
 
     EVERY_STEP = enum.auto()
@@ -53,7 +53,7 @@ class Lowering:
         self.late: list[tuple[int, Callable[[StepState], Tensor | int]]] = []  # by their index in `words`
         self.tensors: list[Tensor] = []  # whose addresses are in `words`
         self.kinds: dict[tuple[str, str, int], int] = {}  # header, C++ type and words, to their number
-        self.region_bytes = dict.fromkeys(Region, 0)
+        self.region_bytes = dict.fromkeys(BufferRegion, 0)
         self.ropes: dict[RopeFn, None] = {}
         self.sizes: dict[str, int] = {}
         self.input_widths: set[int] = set()
@@ -109,7 +109,7 @@ class Lowering:
         self.late.append((len(self.words), read))
         return self._param(0)
 
-    def allocate(self, nbytes: int, region: Region = Region.EVERY_STEP) -> int:
+    def allocate(self, nbytes: int, region: BufferRegion = BufferRegion.EVERY_STEP) -> int:
         """Returns an offset within the region. Each buffer begins a line of L2."""
         offset = self.region_bytes[region]
         self.region_bytes[region] += ceil_div(nbytes, 128) * 128

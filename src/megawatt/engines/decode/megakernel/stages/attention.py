@@ -14,7 +14,7 @@ from megawatt.engines.decode.megakernel.lowering import (
     FLOATS,
     Fields,
     Lowering,
-    Region,
+    BufferRegion,
     StepState,
     expect,
     require,
@@ -111,8 +111,8 @@ class AttentionStage(Stage):
         split_out = None
         if max_splits > 1:
             lowering.longest_unsplit = min(lowering.longest_unsplit, max_unsplit_keys)
-            offset = lowering.allocate(max_splits * tasks * group * width * 4, Region.SPLITS)
-            split_out = lowering.late_integer(lambda _: lowering.region_bytes[Region.EVERY_STEP] + offset)
+            offset = lowering.allocate(max_splits * tasks * group * width * 4, BufferRegion.SPLITS)
+            split_out = lowering.late_integer(lambda _: lowering.region_bytes[BufferRegion.EVERY_STEP] + offset)
 
         def pages(which: int, state: StepState) -> Tensor:
             return expect(state.cache.pages[self.layer][which], lowering.dtype, kv_heads, PAGE_TOKENS, width)
