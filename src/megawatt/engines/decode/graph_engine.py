@@ -57,8 +57,9 @@ class _StaticStep:
         self._running = torch.ones_like(like, dtype=torch.int32)
         self._next_places: list[list[int]] = []
         self._all_run = True
+        columns = StepColumns(self._places[0], self._places[1], self._running)
         # The function must not refer to this object, or a cycle would keep the cache's memory after an error.
-        run = partial(_run_step, plan, view_of, StepColumns(*self._places, self._running), self._tokens[:, None])
+        run = partial(_run_step, plan, view_of, columns, self._tokens[:, None])
         self.graph = StaticGraph(run, (), like.device, plan.why_no_graph)
 
     def __call__(self, tokens: Tensor, places: list[list[int]], running: Tensor | None) -> Tensor:

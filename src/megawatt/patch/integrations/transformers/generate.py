@@ -90,7 +90,7 @@ class GeneratePatch(MethodPatch):
                 self.note_fallback(f"its steps ran without a graph, since {graph.why_not}")
 
     def _as_keywords(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-        named = dict(zip(_parameters_of(type(self.module).generate), args, strict=False)) if args else {}
+        named = dict(zip(_parameters_of(self.stock_method.__func__), args, strict=False)) if args else {}
         if named.keys() & kwargs.keys() or "kwargs" in named:
             raise Refusal("its arguments did not fit")
         return named | kwargs

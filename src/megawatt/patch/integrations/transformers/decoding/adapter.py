@@ -1,7 +1,7 @@
 """Our cache as a model's forward sees it, for one prompt or one step. In a trace, each access becomes a node."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -61,7 +61,11 @@ class _CacheAdapter(cache_utils.Cache):  # type: ignore[misc]
 
     @property
     def layers(self) -> list[_AdaptedLayer]:
-        return list(self._layers())
+        tail, state = self.get_conv_state, self.get_recurrent_state
+        return [
+            _AdaptedLayer(is_sliding, _LayerStates(partial(tail, index)), _LayerStates(partial(state, index)))
+            for index, is_sliding in enumerate(self._sliding)
+        ]
 
     def check_use(self, layers: Sequence[int]) -> None:
         """Raises Refusal unless the forward has updated the keys of just these layers, once each."""
@@ -82,11 +86,6 @@ class _CacheAdapter(cache_utils.Cache):  # type: ignore[misc]
 
     def increase_count(self, *_: Any) -> None:
         pass
-
-    def _layers(self) -> Iterator[_AdaptedLayer]:
-        for index, is_sliding in enumerate(self._sliding):
-            readers = (partial(read, index) for read in (self.get_conv_state, self.get_recurrent_state))
-            yield _AdaptedLayer(is_sliding, *map(_LayerStates, readers))
 
     def _call(self, function: Callable[..., Any], fake: Callable[..., Any], *args: Any, **facts: Any) -> Any:
         if self._tracer is None:

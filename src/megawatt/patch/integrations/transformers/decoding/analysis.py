@@ -13,6 +13,8 @@ from megawatt.engines.decode.cache import DecodeCache
 from megawatt.engines.decode.graph_engine import GraphEngine
 from megawatt.engines.decode.int8 import Int8Weights
 from megawatt.engines.decode.loop import MAX_RESERVED, Engine
+from megawatt.engines.decode.megakernel import engine as megakernel
+from megawatt.engines.decode.megakernel.build import MAX_COLUMNS
 from megawatt.engines.decode.megakernel.network import Network
 from megawatt.engines.decode.prompts import Padding, PromptRunner
 from megawatt.patch.base import why_a_part_must_be_called
@@ -76,6 +78,7 @@ class ModelAnalysis:
         self.hard_max_length = sys.maxsize if rope or getattr(model, "_is_stateful", False) else self.max_length
         if rope and rope.get("rope_type", "default") != "default":  # scaled RoPE extends the context
             self.max_length = int(self.max_length * max(rope.get("factor") or 1, 1))
+        self.megakernel_verdicts: dict[int, str | None] = {}  # why not, by the number of rows
         self.idle: dict[int, DecodeSession] = {}  # by the number of rows, the latest last
         self._requests, self._lock = RequestCache(model, self.guard), self.guard.lock
 
@@ -139,9 +142,7 @@ class ModelAnalysis:
             if backend == "cuda":
                 raise
             return self._eager_session(rows, str(refusal))
-        from megawatt.engines.decode.megakernel.engine import MegakernelEngine
-
-        return DecodeSession(MegakernelEngine(self.network, cache, self.int8_weights), prompts)
+        return DecodeSession(megakernel.MegakernelEngine(self.network, cache, self.int8_weights), prompts)
 
     def _eager_session(self, rows: int, reason: str) -> DecodeSession:
         from megawatt.patch.integrations.transformers.decoding.eager_engine import EagerEngine
@@ -198,11 +199,12 @@ def _why_no_megakernel(analysis: ModelAnalysis, rows: int, _: int = 0) -> str | 
         return reason
     if torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda") != weight.dtype:
         return "autocast asks for another dtype than the weights have"
-    if rows in analysis.idle and not isinstance(analysis.idle[rows].engine, GraphEngine):
-        return None
-    from megawatt.engines.decode.megakernel.engine import why_not
-
-    return analysis.network if isinstance(analysis.network, str) else why_not(analysis.network, rows)
+    if rows > MAX_COLUMNS:  # which spares the reading of the model
+        return f"it takes batches of up to {MAX_COLUMNS}, and got {rows}"
+    if rows not in analysis.megakernel_verdicts:
+        network = analysis.network
+        analysis.megakernel_verdicts[rows] = network if isinstance(network, str) else megakernel.why_not(network, rows)
+    return analysis.megakernel_verdicts[rows]
 
 
 def _backend(name: str, why_not: Callable[..., str | None]) -> Backend:

@@ -13,7 +13,7 @@ from megawatt.graph import monitor
 from megawatt.graph.sharing import Labelled
 from megawatt.graph.tracer import active_tracer
 from megawatt.ops.matmul.formats.op import packed_linear
-from megawatt.ops.precision import cast_for_matmul
+from megawatt.ops.precision import matmul_dtype
 from megawatt.patch.integrations.layers import is_adapted, is_linear
 
 
@@ -48,7 +48,8 @@ def _linear(weights: Labelled, x: Tensor, weight: Tensor, bias: Tensor | None) -
 
 
 def _like_output(_: Any, x: Any, weight: Any, *rest: Any) -> Tensor:
-    return cast_for_matmul(torch.zeros((*x.shape[:-1], weight.shape[0]), dtype=x.dtype, device=x.device))
+    zeros = torch.zeros((*x.shape[:-1], weight.shape[0]), dtype=x.dtype, device=x.device)
+    return zeros.to(matmul_dtype(zeros))
 
 
 def optimized_copy(model: nn.Module, patcher: Patcher, int8_weights: Int8Weights | None) -> nn.Module:

@@ -68,14 +68,14 @@ def _key_of(options: dict[str, Any], prompt: Any, mask: Any) -> Hashable | None:
         return None
     if mask is not None and (type(mask) is not Tensor or mask.shape != prompt.shape):
         return None
-    settings = []
+    settings: list[tuple[str, Any, str]] = []
     for name, value in options.items():
         items = value if type(value) in (list, tuple) else [None if value is prompt or value is mask else value]
         if not all(type(item) in _SCALARS for item in items):
             return None
         settings.append((name, type(value), repr(items)))
     padding = None if mask is None else (mask.dtype, mask.device, bool(mask.all()))
-    return len(prompt), prompt.dtype, prompt.device, padding, *settings
+    return len(prompt), prompt.dtype, prompt.device, padding, tuple(settings)
 
 
 def _applies(entry: _Prepared, prompt: Tensor, mask: Tensor | None) -> bool:

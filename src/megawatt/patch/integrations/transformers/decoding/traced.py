@@ -1,6 +1,7 @@
 """Traces a model's whole forward over our cache, so that the rules fuse across layers and its Python runs once."""
 
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -92,7 +93,8 @@ class TracedForward:
         )
 
 
-class _CompiledForward(NamedTuple):
+@dataclass(frozen=True)
+class _CompiledForward:
     function: Callable[..., Sequence[Tensor]]
     held: Sequence[Tensor]
     last: Tensor
