@@ -12,9 +12,9 @@ from megawatt.engines.decode.cache import PAGE_TOKENS
 from megawatt.engines.decode.megakernel.lowering import (
     CONSUMER_WARPS,
     FLOATS,
+    BufferRegion,
     Fields,
     Lowering,
-    BufferRegion,
     StepState,
     expect,
     require,
