@@ -21,7 +21,7 @@ _ACTIVATION_SETTINGS = ("act_quant_kwargs", "act_pre_scale", "activation_quantiz
 
 
 def is_layer(layer: Any) -> bool:
-    return type(layer).forward is nn.Linear.forward and composite_of(type(layer.weight)) is _COMPOSITE
+    return type(layer).forward is nn.Linear.forward and composite_of(type(getattr(layer, "weight", None))) is _COMPOSITE
 
 
 def why_stock(weight: Any) -> str | None:
@@ -34,6 +34,18 @@ def why_stock(weight: Any) -> str | None:
     if weight.requires_grad or not weight.qdata.is_contiguous() or _block_of(weight) is None:
         return f"its {kind.__name__} is trained, transposed or scaled by tiles, so torchao multiplies"
     return None
+
+
+def operand_of(layer: Any) -> QuantizedWeight:
+    return _operand(layer.weight, layer.weight.dtype)
+
+
+def _operand(weight: Any, dtype: torch.dtype) -> QuantizedWeight:
+    (rows, cols), block = weight.qdata.shape, _block_of(weight) or 0
+    # The linear of an Int8Tensor reads its zero points only if a row has several.
+    has_zero_points = type(weight).__name__ != "Int8Tensor" or block < cols
+    zero_points = vars(weight).get("zero_point") if has_zero_points else None
+    return QuantizedWeight(WeightFormat(rows, cols, block, dtype), weight.qdata, weight.scale, zero_points)
 
 
 def _block_of(weight: Any) -> int | None:
@@ -51,11 +63,7 @@ def _trace_linear(tracer: Tracer, x: Tensor, weight: Any, bias: Tensor | None = 
     has_other_bias = bias is not None and matmul_dtype(bias) != dtype
     if why_stock(weight) is not None or dtype not in KERNEL_DTYPES or has_other_bias:
         return trace_library_call(tracer, F.linear, lambda *_: like, x, weight, bias)
-    (rows, cols), block = weight.qdata.shape, _block_of(weight) or 0
-    # The linear of an Int8Tensor reads its zero points only if a row has several.
-    has_zero_points = type(weight).__name__ != "Int8Tensor" or block < cols
-    zero_points = vars(weight).get("zero_point") if has_zero_points else None
-    operand = QuantizedWeight(WeightFormat(rows, cols, block, dtype), weight.qdata, weight.scale, zero_points)
+    operand = _operand(weight, dtype)
     y: Tensor = tracer.__torch_function__(Tensor.to, (), (trace_linear(tracer, x, operand, bias), like.dtype))
     return y
 

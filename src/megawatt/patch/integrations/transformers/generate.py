@@ -1,32 +1,23 @@
 """The generate method of a causal language model of transformers."""
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
 from torch import nn
 
-from megawatt.engines.decode.portable import PortableEngine
-from megawatt.graph.origin import Stock, is_library
+from megawatt.engines.decode.graph_engine import GraphEngine
 from megawatt.patch.base import Findings, MethodPatch, Patch, each_module
 from megawatt.patch.integrations.transformers.decoding.analysis import AnalysisCache
 from megawatt.patch.integrations.transformers.decoding.generation import Generation
 from megawatt.patch.integrations.transformers.decoding.model_copy import Patcher
-from megawatt.patch.integrations.transformers.decoding.request import parse_request
+from megawatt.patch.integrations.transformers.decoding.support import is_stock, require_stock_loop
 from megawatt.runtime.backends import Unsupported
 from megawatt.runtime.device import why_no_triton
 from megawatt.runtime.forcing import forced_backend
 from megawatt.runtime.modes import is_transformed
 from megawatt.runtime.refusal import Refusal
-
-# A model that overrides one of these needs more from the loop than ours does.
-_LOOP_METHODS = (
-    "generate",
-    "prepare_inputs_for_generation",
-    "_update_model_kwargs_for_generation",
-    "_prefill",
-    "_sample",
-)
 
 
 class GeneratePatch(MethodPatch):
@@ -83,25 +74,23 @@ class GeneratePatch(MethodPatch):
         model: Any = self.module
         if forced_backend("decode") is None and (reason := why_no_triton(next(model.parameters()))) is not None:
             raise Refusal(reason)
-        for name in _LOOP_METHODS:
-            if not _is_stock(getattr(type(model) if name == "generate" else model, name, None), name):
-                raise Refusal(f"the model has a {name} of its own")
-            if (reason := _stock_method(name).why_rebound()) is not None:
-                raise Refusal(reason)
-        request = parse_request(model, options)
+        require_stock_loop(model)
         if self.analyses is None or self.analyses.int8 != (self.precision == "int8"):
             self.analyses = AnalysisCache(model, self.precision == "int8", self._patcher)
-        return Generation(self.analyses.current(), request)
+        analysis, request = self.analyses.with_request(options)
+        return Generation(analysis, request, analysis.hard_max_length)
 
     def _note_engine(self, generation: Generation) -> None:
-        if isinstance(generation.engine, PortableEngine):
+        if isinstance(engine := generation.session.engine, GraphEngine):
             self.why_no_megakernel.add(str(generation.analysis.why_no_megakernel(len(generation.prompt))))
-            graph = generation.engine.graph
+            graph, why_not_fused = engine.graph, engine.plan.why_not_fused
+            if why_not_fused is not None and forced_backend("decode") != "reference":
+                self.note_fallback(f"its steps were fused layer by layer and not as a whole, since {why_not_fused}")
             if generation.prompt.is_cuda and graph is not None and graph.why_not is not None:
                 self.note_fallback(f"its steps ran without a graph, since {graph.why_not}")
 
     def _as_keywords(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-        named = dict(zip(self.__signature__.parameters, args, strict=False)) if args else {}
+        named = dict(zip(_parameters_of(self.stock_method.__func__), args, strict=False)) if args else {}
         if named.keys() & kwargs.keys() or "kwargs" in named:
             raise Refusal("its arguments did not fit")
         return named | kwargs
@@ -120,16 +109,10 @@ def find(root: nn.Module, optimize: Callable[..., nn.Module], restore: Callable[
 
 
 def _match(patcher: Patcher, module: Any) -> Patch | None:
-    generates = _is_stock(getattr(type(module), "generate", None), "generate") and "generate" not in vars(module)
+    generates = is_stock(getattr(type(module), "generate", None), "generate") and "generate" not in vars(module)
     return GeneratePatch(module, patcher) if generates and not module.config.is_encoder_decoder else None
 
 
-@functools.cache
-def _stock_method(name: str) -> Stock:
-    from transformers import GenerationMixin
-
-    return Stock.of(GenerationMixin, name)
-
-
-def _is_stock(method: Any, name: str) -> bool:
-    return getattr(method, "__qualname__", None) == f"GenerationMixin.{name}" and is_library(method)
+@functools.lru_cache(16)
+def _parameters_of(method: Callable[..., Any]) -> list[str]:
+    return list(inspect.signature(method).parameters)[1:]

@@ -1,39 +1,54 @@
 """What is known of a model for as long as it is unchanged, and the choice of a decode engine for it."""
 
 import functools
-import inspect
 import sys
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from megawatt.engines.decode.cache import KVCache
+from megawatt.engines.decode.cache import DecodeCache
+from megawatt.engines.decode.graph_engine import GraphEngine
 from megawatt.engines.decode.int8 import Int8Weights
-from megawatt.engines.decode.loop import Engine, run_prefill
+from megawatt.engines.decode.loop import MAX_RESERVED, Engine
 from megawatt.engines.decode.megakernel import engine as megakernel
-from megawatt.engines.decode.network import Network
-from megawatt.engines.decode.portable import ForwardFn, PortableEngine
-from megawatt.graph.guard import Guard
-from megawatt.patch.base import is_plain, why_a_part_must_be_called
+from megawatt.engines.decode.megakernel.build import MAX_COLUMNS
+from megawatt.engines.decode.megakernel.network import Network
+from megawatt.engines.decode.prompts import Padding, PromptRunner
+from megawatt.patch.base import why_a_part_must_be_called
 from megawatt.patch.fused import require_bare_parts
-from megawatt.patch.integrations.transformers.attention import runs_our_attention
 from megawatt.patch.integrations.transformers.config import why_sdpa_is_rebound
-from megawatt.patch.integrations.transformers.decoding.capture_check import CaptureCheck, check_capture
-from megawatt.patch.integrations.transformers.decoding.model_copy import Patcher, optimized_copy
-from megawatt.patch.integrations.transformers.decoding.request import CACHE_NAMES
-from megawatt.patch.integrations.transformers.decoding.structure import has_static_rope, network_of
+from megawatt.patch.integrations.transformers.decoding.model_copy import Patcher
+from megawatt.patch.integrations.transformers.decoding.model_guard import ModelGuard
+from megawatt.patch.integrations.transformers.decoding.reader import network_of
+from megawatt.patch.integrations.transformers.decoding.reader.rope import has_static_rope
+from megawatt.patch.integrations.transformers.decoding.request import Request, parse_request
+from megawatt.patch.integrations.transformers.decoding.request_cache import RequestCache
+from megawatt.patch.integrations.transformers.decoding.support import check_supported
 from megawatt.runtime.backends import Backend, Dispatcher, within_an_op
 from megawatt.runtime.cuda import why_no_hopper
 from megawatt.runtime.device import why_no_triton
 from megawatt.runtime.forcing import forced_backend
-from megawatt.runtime.modes import modes
 from megawatt.runtime.refusal import Refusal
 
-_LAYER_TYPES = {"full_attention", "sliding_attention"}
-_MAX_IDLE_CACHE_BYTES = 1 << 30  # a larger one is not kept between calls
+if TYPE_CHECKING:
+    from megawatt.patch.integrations.transformers.decoding.plans import ForwardPlans
+
+_MAX_IDLE_CACHE_BYTES = 1 << 30  # of all the caches that are kept between calls
+_MAX_IDLE_SESSIONS = 4
+
+
+class DecodeSession(NamedTuple):
+    """An engine, and the function that runs prompts into its cache. One call owns it at a time."""
+
+    engine: Engine
+    run_prompt: Callable[[Tensor, list[int], int, bool], tuple[Tensor, Padding]]
+
+    def prefill(self, prompt: Tensor, starts: list[int], steps: int, keeps_padding: bool) -> tuple[Tensor, Padding]:
+        with torch.inference_mode(False), torch.no_grad():
+            return self.run_prompt(prompt, starts, min(steps, MAX_RESERVED), keeps_padding)
 
 
 class ModelAnalysis:
@@ -49,99 +64,100 @@ class ModelAnalysis:
             raise Refusal(f"int8 runs only on our kernels, and {reason}")
         self._patcher = patcher
         self.int8_weights = Int8Weights() if int8 else None
-        self.guard, self.why_hooked = Guard(model), None
+        self.guard, self.why_hooked = ModelGuard(model), None
         self.guard.add_reader(why_sdpa_is_rebound)
-        self._state = self._current_state()
         try:
             require_bare_parts(model, self.guard, with_root=True)
         except Refusal as refusal:
             self.why_hooked = str(refusal)
-        self.max_length = getattr(model.config, "max_position_embeddings", None) or sys.maxsize
-        # RoPE works at any position, whereas a learned position embedding ends.
-        rope = getattr(model.config, "rope_parameters", None)
-        self.hard_max_length = sys.maxsize if rope else self.max_length
+        config = model.config.get_text_config()
+        self.has_static_rope = has_static_rope(config)
+        self.max_length = getattr(config, "max_position_embeddings", None) or sys.maxsize
+        # RoPE works at any position, as do layers with no positions at all, whereas a learned position embedding ends.
+        rope = getattr(config, "rope_parameters", None)
+        self.hard_max_length = sys.maxsize if rope or getattr(model, "_is_stateful", False) else self.max_length
         if rope and rope.get("rope_type", "default") != "default":  # scaled RoPE extends the context
             self.max_length = int(self.max_length * max(rope.get("factor") or 1, 1))
-        self.idle: list[Engine] = []
-        self._lock = threading.Lock()
+        self.megakernel_verdicts: dict[int, str | None] = {}  # why not, by the number of rows
+        self.idle: dict[int, DecodeSession] = {}  # by the number of rows, the latest last
+        self._requests, self._lock = RequestCache(model, self.guard), self.guard.lock
 
-    def is_current(self) -> bool:
-        return self.guard.holds() and self._current_state() == self._state
+    def parse(self, options: dict[str, Any]) -> Request:
+        with self._lock:
+            return self._requests.parse(options)
 
     @functools.cached_property
     def network(self) -> Network | str:
         """Returns the model as the megakernel takes it, or the reason that the megakernel cannot."""
         try:
-            why_not = self.why_hooked or why_sdpa_is_rebound()
-            return why_not or network_of(self.model, self.guard)
+            with self.guard.growing():
+                return self.why_hooked or why_sdpa_is_rebound() or network_of(self.model, self.guard)
         except Refusal as refusal:
             return str(refusal)
 
     @functools.cached_property
-    def forward(self) -> ForwardFn:
-        is_usable = self.int8_weights is None and runs_our_attention(self.model)
-        runner = self.model if is_usable else optimized_copy(self.model, self._patcher, self.int8_weights)
-        if not runs_our_attention(runner):
-            raise Refusal("its attention cannot be ours")
-        if not is_usable:
-            self.guard.add_root(runner)
-        return _forward_of(runner)
+    def plans(self) -> "ForwardPlans":
+        from megawatt.patch.integrations.transformers.decoding.plans import ForwardPlans
 
-    @functools.cached_property
-    def capture_check(self) -> CaptureCheck:
-        """Returns whether the portable engine may skip the model's Python, and capture a CUDA graph."""
-        if self.why_hooked:
-            return CaptureCheck(self.why_hooked)
-        return check_capture(self.forward, self.guard, self.weight.device)
+        traces = forced_backend("decode") != "reference" and why_no_triton(self.weight) is None
+        return ForwardPlans(self.guard, self._patcher, self.int8_weights, traces)
 
     def require_cache_equivalence(self) -> None:
         """Raises Refusal if `use_cache=False`, which recomputes all tokens in each step, could give other results."""
         with self._lock, torch.inference_mode(False), torch.no_grad():
-            check = self.capture_check if isinstance(self.network, str) else None
-        has_user_code = check is not None and (check.why_stock or check.has_user_code)
-        if has_user_code or not has_static_rope(self.model.config):
+            check = None if self.why_hooked else self.plans.capture_check
+        if check is None or check.why_stock or check.has_user_code or not self.has_static_rope:
             raise Refusal("it was asked for use_cache=False, with which this model may compute something else")
 
-    def prefill(self, prompt: Tensor, starts: list[int], max_new_tokens: int) -> tuple[Engine, Tensor]:
-        """Returns an engine that the caller owns until `release`, and the prompt's last logits."""
+    def acquire(self, rows: int, length: int) -> DecodeSession:
+        """Returns a session for prompts of this shape, which the caller owns until `release`."""
         with self._lock, within_an_op.set_to(True), torch.inference_mode(False), torch.no_grad():
-            engine: Engine = _engines(self, len(prompt))
+            session: DecodeSession = _engines(self, rows, length)
             if self.int8_weights is not None:
                 self.int8_weights.refresh()
-        return engine, run_prefill(engine, prompt, starts, max_new_tokens)
+        return session
 
-    def release(self, engine: Engine) -> None:
-        """Keeps the engine for the next call, which may be on another stream."""
+    def release(self, session: DecodeSession) -> None:
+        """Keeps a session for the next call, which may be on another stream."""
         if self.weight.is_cuda:
             torch.cuda.current_stream(self.weight.device).synchronize()
-        with self._lock:
-            self.idle = [engine] if engine.is_healthy and engine.cache.nbytes <= _MAX_IDLE_CACHE_BYTES else []
+        if session.engine.is_healthy and isinstance(session.run_prompt, PromptRunner):
+            with self._lock:
+                self.idle[len(session.engine.cache.lengths)] = session
+                while len(self.idle) > _MAX_IDLE_SESSIONS or self._idle_bytes() > _MAX_IDLE_CACHE_BYTES:
+                    del self.idle[next(iter(self.idle))]
 
-    def engine(self, backend: str, batch: int) -> Engine:
-        if self.idle and len((idle := self.idle.pop()).cache.starts) == batch:
+    def session(self, backend: str, rows: int, length: int) -> DecodeSession:
+        if (idle := self.idle.pop(rows, None)) is not None:
             return idle
-        cache = KVCache(batch, self.weight.device)
-        if backend == "cuda" and isinstance(self.network, Network):
-            return megakernel.MegakernelEngine(self.network, cache, self.int8_weights)
-        why_stock, why_no_graph, _ = self.capture_check
-        if why_stock is None:
-            why_no_graph = "the reference backend has none" if backend == "reference" else why_no_graph
-            return PortableEngine(self.forward, cache, why_no_graph)
+        if self.why_hooked:
+            return self._eager_session(rows, self.why_hooked)
+        cache = DecodeCache(rows, self.weight.device, self.plans.layout.windows)
+        prompts = PromptRunner(cache, self.plans.prompt)
+        try:
+            prompts.plan_and_length(rows, length)
+            if backend != "cuda" or isinstance(self.network, str):
+                return DecodeSession(GraphEngine(cache, self.plans.step), prompts)
+        except Refusal as refusal:
+            if backend == "cuda":
+                raise
+            return self._eager_session(rows, str(refusal))
+        return DecodeSession(megakernel.MegakernelEngine(self.network, cache, self.int8_weights), prompts)
+
+    def _eager_session(self, rows: int, reason: str) -> DecodeSession:
+        from megawatt.patch.integrations.transformers.decoding.eager_engine import EagerEngine
+
         if not self._allow_eager or self.int8_weights is not None:  # int8 runs a copy, which would get the side effects
-            raise Refusal(why_stock)
-        return PortableEngine(_forward_of(self.model), cache, why_stock)
+            raise Refusal(reason)
+        engine = EagerEngine(self.model, DecodeCache(rows, self.weight.device))
+        return DecodeSession(engine, engine.prefill)
 
-    def why_no_megakernel(self, batch: int) -> str | None:
+    def why_no_megakernel(self, rows: int) -> str | None:
         forced = forced_backend("decode")
-        return _why_no_megakernel(self, batch) if forced in (None, "cuda") else f"the {forced} backend was forced"
+        return _why_no_megakernel(self, rows) if forced in (None, "cuda") else f"the {forced} backend was forced"
 
-    def _current_state(self) -> object:
-        """Returns what an engine assumes beyond the guard: the global modes, and each tensor's identity and address."""
-        tensors: list[Any] = [
-            x for module in self.guard.modules for x in (*module._parameters.values(), *module._buffers.values())
-        ]
-        with torch.inference_mode(False), torch.no_grad():
-            return modes(), [(id(x), is_plain(x) and x.data_ptr()) for x in tensors]
+    def _idle_bytes(self) -> int:
+        return sum(session.engine.cache.nbytes for session in self.idle.values())
 
 
 class AnalysisCache:
@@ -154,71 +170,50 @@ class AnalysisCache:
 
     def current(self) -> ModelAnalysis:
         with self._lock:
-            if self._analysis is None or not self._analysis.is_current():
-                self._analysis = None  # frees its memory first
-                # A trainer's wrapper would invalidate each new guard, and making one takes as long as several steps.
-                if not self._allow_eager and (reason := why_a_part_must_be_called(self.model, with_root=True)):
-                    raise Refusal(reason)
-                self._analysis = ModelAnalysis(self.model, self.int8, self._patcher, self._allow_eager)
-            return self._analysis
+            return self._held() or self._analyse()
+
+    def with_request(self, options: dict[str, Any]) -> tuple[ModelAnalysis, Request]:
+        """Parses a call of generate. A call that is refused for its options costs no new analysis."""
+        with self._lock:
+            if (analysis := self._held()) is not None:
+                return analysis, analysis.parse(options)
+            request = parse_request(self.model, options)
+            return self._analyse(), request
+
+    def _held(self) -> ModelAnalysis | None:
+        if self._analysis is not None and not self._analysis.guard.is_current():
+            self._analysis = None  # frees its memory before the next is made
+        return self._analysis
+
+    def _analyse(self) -> ModelAnalysis:
+        # A trainer's wrapper would invalidate each new guard, and making one takes as long as several steps.
+        if not self._allow_eager and (reason := why_a_part_must_be_called(self.model, with_root=True)):
+            raise Refusal(reason)
+        self._analysis = ModelAnalysis(self.model, self.int8, self._patcher, self._allow_eager)
+        return self._analysis
 
 
-def check_supported(model: Any) -> None:
-    """Raises Refusal for a kind of model that no engine runs."""
-    config = model.config
-    if config.is_encoder_decoder or config.get_text_config() is not config or getattr(config, "add_cross_attention", 0):
-        raise Refusal("it is not a decoder of text alone")
-    is_stateful = getattr(model, "_is_stateful", False) or not model._supports_default_dynamic_cache()
-    if is_stateful or not _LAYER_TYPES.issuperset(getattr(config, "layer_types", None) or ()):
-        raise Refusal("it has layers with another state than keys and values")
-    if any(vars(each).get("is_causal") is False for each in (config, *model.modules())):
-        raise Refusal("its attention is not causal")
-    masks_window = hasattr(sys.modules.get(type(model).__module__), "create_sliding_window_causal_mask")
-    if (
-        getattr(config, "sliding_window", None)
-        and not masks_window
-        and type(model).__module__.startswith("transformers")
-    ):
-        raise Refusal("its window is kept by the stock cache alone")
-    _cache_name(model)
-    devices = {weight.device for weight in model.parameters()}
-    if len(devices) > 1 or torch.device("meta") in devices:
-        raise Refusal("its weights are not all on one device")
-    if any(type(weight) is not nn.Parameter for weight in model.parameters()):
-        raise Refusal("its weights are sharded or quantised")
-
-
-def _forward_of(model: Any) -> ForwardFn:
-    from megawatt.patch.integrations.transformers.decoding import forward
-
-    return forward.ModelForward(model, _cache_name(model))
-
-
-def _cache_name(model: Any) -> str:
-    arguments = inspect.signature(type(model).forward).parameters
-    name = next((name for name in CACHE_NAMES if name in arguments), None)
-    if name is None or "position_ids" not in arguments:
-        raise Refusal("its forward takes no positions, or no cache")
-    return name
-
-
-def _why_no_megakernel(analysis: ModelAnalysis, batch: int) -> str | None:
+def _why_no_megakernel(analysis: ModelAnalysis, rows: int, _: int = 0) -> str | None:
     weight = analysis.weight
     if (reason := why_no_hopper(weight, weight.dtype)) is not None:
         return reason
     if torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda") != weight.dtype:
         return "autocast asks for another dtype than the weights have"
-    network = analysis.network
-    return network if isinstance(network, str) else megakernel.why_not(network, batch)
+    if rows > MAX_COLUMNS:  # which spares the reading of the model
+        return f"it takes batches of up to {MAX_COLUMNS}, and got {rows}"
+    if rows not in analysis.megakernel_verdicts:
+        network = analysis.network
+        analysis.megakernel_verdicts[rows] = network if isinstance(network, str) else megakernel.why_not(network, rows)
+    return analysis.megakernel_verdicts[rows]
 
 
 def _backend(name: str, why_not: Callable[..., str | None]) -> Backend:
-    return Backend(name, lambda analysis, batch: analysis.engine(name, batch), why_not)
+    return Backend(name, lambda analysis, *shape: analysis.session(name, *shape), why_not)
 
 
 _engines = Dispatcher(
     "decode",
     _backend("cuda", _why_no_megakernel),
-    _backend("triton", lambda analysis, _: why_no_triton(analysis.weight)),
+    _backend("triton", lambda analysis, *_: why_no_triton(analysis.weight)),
     _backend("reference", lambda *_: None),
 )
