@@ -129,6 +129,20 @@ def backend(request):
 
 
 @pytest.fixture
+def dry_runs(monkeypatch):
+    """Precedes each prompt and step of our loop by a dry run, which otherwise only the first on a GPU has."""
+    from megawatt.runtime import launch_modes
+    from megawatt.runtime.replay.precompile import dry_run
+
+    def precompile(_, function, arguments):
+        with launch_modes.compile_pool.set_to(object()), launch_modes.launches_skipped.set_to(True):
+            dry_run(function, arguments)
+
+    if not HAS_GPU:
+        monkeypatch.setattr("megawatt.patch.integrations.transformers.decoding.traced.precompile", precompile)
+
+
+@pytest.fixture
 def repeatable():
     torch.use_deterministic_algorithms(True, warn_only=True)
     yield

@@ -185,6 +185,7 @@ def test_adapters_count_when_added_switched_off_and_merged():
 
 
 @pytest.mark.parametrize("family", ["qwen2", "gpt2"])
+@pytest.mark.usefixtures("dry_runs")
 @torch.no_grad()
 def test_int8_steps_follow_the_live_weights(family):
     model, ids = build(family, num_hidden_layers=1, tie_word_embeddings=False).eval(), tokens(2, 2)

@@ -115,7 +115,7 @@ def test_a_long_text_outgrows_its_first_pages_and_reuses_those_of_its_window(mon
     assert [int(table(layer)[0].count_nonzero()) for layer in (0, 1)] == [2, 7]
 
 
-@pytest.mark.usefixtures("reference_ops")
+@pytest.mark.usefixtures("reference_ops", "dry_runs")
 @torch.no_grad()
 def test_some_rows_step_and_roll_back_through_a_recurrent_state():
     (stock, ours), inputs = with_ours(model_of("qwen3_5_text")), left_padded(7, (0, 1))

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from megawatt.ops.matmul.formats.weight import QuantizedWeight, WeightFormat
+from megawatt.runtime.launch_modes import compile_pool
 
 
 def fake_quantize(weight: Tensor) -> Tensor:
@@ -19,12 +20,13 @@ class Int8Weights:
     def get(self, weight: Tensor) -> QuantizedWeight:
         """Returns a weight [out, in] in int8. Its values and scales keep their addresses."""
         key, (rows, cols) = (weight.data_ptr(), weight.shape, weight.stride()), weight.shape
-        if key not in self._entries:
+        if (entry := self._entries.get(key)) is None:
             values = weight.new_empty(weight.shape, dtype=torch.int8)
             entry = weight.detach(), values, weight.new_empty((rows, 1), dtype=torch.float32)
             _quantize(*entry)
-            self._entries[key] = entry
-        return QuantizedWeight(WeightFormat(rows, cols, cols, weight.dtype), *self._entries[key][1:])
+            if compile_pool.value is None:  # a dry run has launched nothing
+                self._entries[key] = entry
+        return QuantizedWeight(WeightFormat(rows, cols, cols, weight.dtype), *entry[1:])
 
     def refresh(self) -> None:
         """Quantises all weights again, since merging an adapter changes them undetectably.

@@ -138,6 +138,10 @@ class StepView:
         for history, x in self._copies.values():
             history[positions % len(history), rows] = x
 
+    def discard(self) -> None:
+        """Forgets the updates that `commit` would write back."""
+        self._copies.clear()
+
     def _current(self, history: Tensor) -> Tensor:
         if self.in_order and len(history) == 1:
             return history[0, : len(self.positions)]

@@ -106,6 +106,8 @@ class _CompiledForward:
         with within_an_op.set_to(True):
             kind = self.function.__code__, launches_are_free(), *((x.shape, x.dtype) for x in self.held)
             precompile(kind, self.function, arguments)
+            if isinstance(view, StepView):
+                view.discard()  # what the dry run did to its copies of recurrent states
             (logits,) = self.function(*arguments)
         return logits[:, -1].float().contiguous()
 
