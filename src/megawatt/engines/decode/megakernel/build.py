@@ -17,6 +17,7 @@ from megawatt.runtime.cuda import CudaKernel, config_lines
 MAX_COLUMNS = 16
 _SHARED_BYTES = 232_448
 _SLOT_BYTES = 16 * (1024 + 16)
+_MIN_SLOTS = 4
 _INPUT_ELEMENTS = 32_768  # of a GEMV's input in shared memory, over all columns, unless a norm needs more
 _SIZES = {"scratch_bytes": 16, "max_experts": 1, "max_top_k": 1, "whole_width": 0, "input_padding": 4}
 
@@ -24,10 +25,10 @@ _SIZES = {"scratch_bytes": 16, "max_experts": 1, "max_top_k": 1, "whole_width": 
 class MegakernelConfig(NamedTuple):
     """Tuned on an H200 with Llama-3.2-1B's shape. Each field is a C++ constant of the same name, in capitals."""
 
-    producer_warps: int = 2
+    producer_warps: int = 4
     max_unsplit_slots: int = 6  # of keys and values, up to which one block is faster than a merge of splits
     max_polls: int = 1 << 22
-    max_in_flight: int = 3  # full slots
+    max_in_flight: int = 6  # full slots
 
 
 CONFIG = MegakernelConfig()
@@ -65,7 +66,7 @@ def _settings(lowering: Lowering) -> str:
     sizes |= {"table_words": len(lowering.words), "has_codebook": lowering.codebook is not None}
     slots = (_SHARED_BYTES - _storage_bytes(columns, sizes)) // _SLOT_BYTES
     fits_registers = columns <= 8 or columns * sizes["input_width"] <= _INPUT_ELEMENTS
-    require(slots > CONFIG.max_in_flight and fits_registers, "the model is too wide for it, at this batch")
+    require(slots >= _MIN_SLOTS and fits_registers, "the model is too wide for it, at this batch")
     constants = {"columns": columns, "blocks": lowering.blocks, "slots": slots, "shared_bytes": _SHARED_BYTES}
     constants |= sizes | CONFIG._asdict() | {"page_tokens": PAGE_TOKENS, "low_first": lowering.low_first}
     return "\n".join(config_lines(constants, "identity", lowering.dtype))
@@ -74,9 +75,10 @@ def _settings(lowering: Lowering) -> str:
 def _storage_bytes(columns: int, sizes: dict[str, int]) -> int:
     """Returns an upper bound on `sizeof(DecodeStorage)`."""
     gemv_input = columns * (2 * sizes["input_width"] + 4 * sizes["input_padding"])
-    per_column = CONSUMER_WARPS * (2 * 18 * 4 + 12) + 10 * sizes["max_top_k"] + sizes["max_experts"]
+    partial_sums = 2 * CONSUMER_WARPS * max(columns, 8) * 18 * 4
+    per_column = CONSUMER_WARPS * 12 + 10 * sizes["max_top_k"] + sizes["max_experts"]
     tables = 4 * sizes["table_words"] + 32_768 * sizes["has_codebook"]
-    return tables + max(gemv_input, sizes["scratch_bytes"]) + columns * per_column + 320
+    return tables + max(gemv_input, sizes["scratch_bytes"]) + partial_sums + columns * per_column + 320
 
 
 def _dispatch(lowering: Lowering) -> str:

@@ -9,7 +9,7 @@
 struct Consumer : Block {
   LoadPipeline pipeline;
   WaitTimeout timeout;
-  int tiles_done = 0;
+  int batches_done = 0;
   int resident = -1;  // the id of what `smem.input` holds
 
   template <typename Stage>

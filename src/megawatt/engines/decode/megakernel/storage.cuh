@@ -6,6 +6,9 @@
 // A slot of the ring holds 16 rows of weights or of the KV cache. The padding avoids bank conflicts.
 constexpr int TILE_ROWS = 16, ROW_BYTES = 1024, ROW_PITCH = ROW_BYTES + 16, SLOT_BYTES = TILE_ROWS * ROW_PITCH;
 
+// The warps meet only after this many tiles of a GEMV. Until then they drift apart, and hide each other's latencies.
+constexpr int BATCH_TILES = const_max(8 / COLUMNS, 1);
+
 // The experts that a layer's router chose.
 struct Routes {
   float weights[COLUMNS][MAX_TOP_K];
@@ -25,7 +28,8 @@ struct DecodeStorage {
     alignas(16) char scratch[SCRATCH_BYTES];
   };
   alignas(16) u32 table[round_up(TABLE_WORDS, 4)];
-  float partial_sums[2][CONSUMER_WARPS][COLUMNS][TILE_ROWS + 2];  // double-buffered, so a tile needs only one barrier
+  // Double-buffered, so that a batch of tiles needs only one barrier.
+  float partial_sums[2][CONSUMER_WARPS][BATCH_TILES * COLUMNS][TILE_ROWS + 2];
   float2 moments[COLUMNS][CONSUMER_WARPS];
   float largest[COLUMNS][CONSUMER_WARPS];
   Routes routes;

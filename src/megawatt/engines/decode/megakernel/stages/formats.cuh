@@ -74,9 +74,9 @@ DEVICE u32 look_up(const Block& block, u32 four, int byte) {
 // A step is the weights that certainly share a scale: 16 of a row in 16 bits, and else 32.
 constexpr __device__ int step_width(Format format) { return bits_of(format) == 16 ? 16 : 32; }
 
-// Multiplies step `half` of the fragment by the input from `k` on. `sums`, if WITH_SUMS, gets the input's plain sum.
+// Multiplies step `half` of the fragment by the input from `word` on. `sums`, if WITH_SUMS, gets the input's plain sum.
 template <Format F, bool WITH_SUMS>
-DEVICE void multiply_step(const Block& block, MmaFragment a, int half, const InputPointers& input, int k,
+DEVICE void multiply_step(const Block& block, MmaFragment a, int half, const InputPointers& input, int word,
                           bool is_valid, Accumulator& acc, Accumulator& sums) {
   constexpr int MMAS = step_width(F) / 16;
   MmaFragment wide[MMAS];
@@ -95,10 +95,11 @@ DEVICE void multiply_step(const Block& block, MmaFragment a, int half, const Inp
 #pragma unroll
   for (int tile = 0; tile < COLUMN_TILES; tile++) {
     // The input is read in whatever order the lane holds the weights.
-    const u32* x = input.words[tile] + k / 2;
+    const u32* x = input.words[tile] + word;
     uint4 b = {};
     if constexpr (F == Format::codebook) {
-      b = reinterpret_cast<const uint4*>(x)[lane() % 4];
+      // Each quarter of a warp that reads 16 bytes takes a cycle from the lookups, even if it reads what the others do.
+      if (COLUMNS >= 8 || lane() < 4 * COLUMNS) b = reinterpret_cast<const uint4*>(x)[lane() % 4];
     } else if constexpr (bits_of(F) == 8) {
       const uint2* quads = reinterpret_cast<const uint2*>(x) + lane() % 4;
       const uint2 low = quads[0], high = quads[4];

@@ -55,60 +55,65 @@ struct Gemv {
   using Tile = MatrixTile<C.matrix>;
   Params params;
 
-  template <typename Visit>
-  DEVICE void for_each_tile(Visit visit) const {
+  DEVICE void load(Producer& producer) const {
     const int outputs = params.integer(C.outputs);
 #pragma unroll 1
-    for (int tile = first_tile(params.integer(C.first_block)); tile * Tile::OUTPUTS < outputs; tile += BLOCKS)
-      visit(Tile{params, outputs, tile});
-  }
-
-  DEVICE void load(Producer& producer) const {
-    for_each_tile([&](const Tile& tile) {
-      if (tile.tile == 0) prefetch_norm<C.input.norm>(params, C.input.width);
-      tile.load(producer);
-    });
+    for (int tile = first_tile(params.integer(C.first_block)); tile * Tile::OUTPUTS < outputs; tile += BLOCKS) {
+      if (tile == 0) prefetch_norm<C.input.norm>(params, C.input.width);
+      Tile{params, outputs, tile}.load(producer);
+    }
   }
 
   DEVICE void compute(Consumer& consumer) const {
-    const InputPointers input(consumer, [](int) { return 0; });
+    const int outputs = params.integer(C.outputs), tiles = ceil_div(outputs, Tile::OUTPUTS);
     AdapterUpdate<C.matrix> adapter;
-    for_each_tile([&](const Tile& tile) {
-      const bool has_word = Tile::has_word() && consumer.is_active(epilogue_column());
-      const int at = epilogue_column() * buffer_pitch(tile.outputs) + tile.word();
-      auto operand = [&](Param param, int word) {
-        return EarlyWord{param && has_word ? consumer.buffer(params.integer(param)) + word : nullptr};
-      };
-      EarlyWord times = operand(C.times, C.times_one_number ? epilogue_column() * buffer_pitch(1) : at);
-      EarlyWord residual = operand(C.residual, at);
-      const auto biases = tile.load_biases();
+#pragma unroll 1
+    for (int first = first_tile(params.integer(C.first_block)); first < tiles; first += BATCH_TILES * BLOCKS)
+      compute_batch(consumer, adapter, {params, outputs, first}, min(ceil_div(tiles - first, BLOCKS), BATCH_TILES));
+  }
+
+  // Computes `count` of the block's tiles, from `tile` on.
+  DEVICE void compute_batch(Consumer& consumer, AdapterUpdate<C.matrix>& adapter, Tile tile, int count) const {
+    const InputPointers input(consumer, [](int) { return 0; });
+    const Tile own = {params, tile.outputs, tile.tile + epilogue_tile() % BATCH_TILES * BLOCKS};
+    const bool has_word = Tile::has_word(count) && consumer.is_active(epilogue_column());
+    const int at = epilogue_column() * buffer_pitch(own.outputs) + own.word();
+    auto operand = [&](Param param, int word) {
+      return EarlyWord{param && has_word ? consumer.buffer(params.integer(param)) + word : nullptr};
+    };
+    EarlyWord times = operand(C.times, C.times_one_number ? epilogue_column() * buffer_pitch(1) : at);
+    EarlyWord residual = operand(C.residual, at);
+    const auto biases = own.load_biases();
+#pragma unroll 1
+    for (int i = 0; i < (BATCH_TILES == 1 ? 1 : count); i++, tile.tile += BLOCKS) {
       if constexpr (C.matrix.rank > 0) adapter.load_b(tile);
       Accumulator acc = tile.multiply(consumer, input, [&](int start) {
         load_input<C.input>(consumer, params, start);
-        times.start(), residual.start();
+        if (i == 0) times.start(), residual.start();
       });
       if constexpr (C.matrix.rank > 0) {
         if (tile.tile < BLOCKS) adapter.poll_low_rank(consumer, tile);
         adapter.add_to(acc);
       }
-      float2 y = reduce_tile(consumer, acc);
-      if (!is_epilogue_thread()) return;
-      y = Tile::template activate<C.nonlinearity>(biases.added_to(y));
-      y = {limited(y.x * C.scale), limited(y.y * C.scale)};
-      if constexpr (C.times) {
-        const float2 factors = unpack(times.wait(consumer.timeout));
-        y = {y.x * factors.x, y.y * (C.times_one_number ? factors.x : factors.y)};
-      }
-      const float2 other = unpack(C.residual ? residual.wait(consumer.timeout) : 0);
-      const u32 word = Half::pack(y.x + other.x, y.y + other.y);
-      if constexpr (C.out) {
-        if (has_word) store_relaxed(consumer.buffer(params.integer(C.out)) + at, word);
-      } else if (Tile::has_word() && epilogue_column() < consumer.args.columns) {
-        float* logits = consumer.args.logits + epilogue_column() * tile.outputs;  // rounded, like the model's own
-        if (2 * tile.word() < tile.outputs) logits[2 * tile.word()] = unpack(word).x;
-        if (2 * tile.word() + 1 < tile.outputs) logits[2 * tile.word() + 1] = unpack(word).y;
-      }
-    });
+      store_partial_sums(consumer, acc, i);
+    }
+    float2 y = reduce_batch(consumer, count);
+    if (!is_epilogue_thread(count)) return;
+    y = Tile::template activate<C.nonlinearity>(biases.added_to(y));
+    y = {limited(y.x * C.scale), limited(y.y * C.scale)};
+    if constexpr (C.times) {
+      const float2 factors = unpack(times.wait(consumer.timeout));
+      y = {y.x * factors.x, y.y * (C.times_one_number ? factors.x : factors.y)};
+    }
+    const float2 other = unpack(C.residual ? residual.wait(consumer.timeout) : 0);
+    const u32 word = Half::pack(y.x + other.x, y.y + other.y);
+    if constexpr (C.out) {
+      if (has_word) store_relaxed(consumer.buffer(params.integer(C.out)) + at, word);
+    } else if (Tile::has_word(count) && epilogue_column() < consumer.args.columns) {
+      float* logits = consumer.args.logits + epilogue_column() * own.outputs;  // rounded, like the model's own
+      if (2 * own.word() < own.outputs) logits[2 * own.word()] = unpack(word).x;
+      if (2 * own.word() + 1 < own.outputs) logits[2 * own.word() + 1] = unpack(word).y;
+    }
   }
 
   static DEVICE float limited(float y) {

@@ -30,7 +30,7 @@ struct LowRank {
       float sums[COLUMNS] = {};
 #pragma unroll 1
       for (int start = 0; start < K; start += INPUT_WIDTH) accumulate(consumer, row, start, sums);
-      auto& partials = consumer.smem.partial_sums[consumer.tiles_done++ % 2];
+      auto& partials = consumer.smem.partial_sums[consumer.batches_done++ % 2];
 #pragma unroll
       for (int column = 0; column < COLUMNS; column++)
         if (const float sum = warp_reduce_sum(sums[column]); lane() == 0) partials[warp_index()][column][0] = sum;
@@ -45,7 +45,6 @@ struct LowRank {
   }
 
   DEVICE void accumulate(Consumer& consumer, int row, int start, float (&sums)[COLUMNS]) const {
-    load_input<C.input>(consumer, params, start);
     uint4 a[Fragment::ITERS][VECTORS];
 #pragma unroll
     for (int i = 0; i < Fragment::ITERS; i++) {
@@ -53,6 +52,7 @@ struct LowRank {
 #pragma unroll
       for (int j = 0; j < VECTORS; j++) a[i][j] = load_vector(src + 16 * j);
     }
+    load_input<C.input>(consumer, params, start);
 #pragma unroll
     for (int column = 0; column < COLUMNS; column++) {
       // The buffer's offset tells this adapter's mask from the others'.

@@ -31,24 +31,35 @@ DEVICE float apply_activation(float x) {
 
 DEVICE float clip(float x, float limit) { return x > limit ? limit : x < -limit ? -limit : x; }  // which keeps a NaN
 
-// An epilogue thread holds two adjacent rows of a tile, for one column.
-DEVICE bool is_epilogue_thread() { return threadIdx.x < COLUMNS * TILE_ROWS / 2; }
-DEVICE int epilogue_column() { return threadIdx.x / (TILE_ROWS / 2); }
+// An epilogue thread holds two adjacent rows of one tile of a batch, for one column.
+DEVICE int epilogue_tile() { return threadIdx.x / (COLUMNS * TILE_ROWS / 2); }
+DEVICE int epilogue_column() { return threadIdx.x / (TILE_ROWS / 2) % COLUMNS; }
 DEVICE int epilogue_pair() { return threadIdx.x % (TILE_ROWS / 2); }
+DEVICE bool is_epilogue_thread(int tiles = 1) { return epilogue_tile() < tiles; }
 
-// Sums the warps' accumulators. The result is valid in the epilogue threads.
-DEVICE float2 reduce_tile(Consumer& consumer, Accumulator& acc) {
-  auto& partials = consumer.smem.partial_sums[consumer.tiles_done++ % 2];
+DEVICE void store_partial_sums(Consumer& consumer, Accumulator& acc, int in_batch) {
+  auto* partials = consumer.smem.partial_sums[consumer.batches_done % 2][warp_index()] + in_batch * COLUMNS;
   acc.for_each([&](float value, int tile, int i) {
-    if (acc.column(tile, i) < COLUMNS) partials[warp_index()][acc.column(tile, i)][lane() / 4 + i / 2 * 8] = value;
+    if (acc.column(tile, i) < COLUMNS) partials[acc.column(tile, i)][lane() / 4 + i / 2 * 8] = value;
   });
+}
+
+// Sums the warps' parts of a batch of tiles. The result is valid in the epilogue threads.
+DEVICE float2 reduce_batch(Consumer& consumer, int tiles) {
+  const auto& partials = consumer.smem.partial_sums[consumer.batches_done++ % 2];
   sync_consumers();
   float2 y = {};
-  if (is_epilogue_thread())
-    for (const auto& partial : partials)
-      y.x += partial[epilogue_column()][2 * epilogue_pair()],
-          y.y += partial[epilogue_column()][2 * epilogue_pair() + 1];
+  if (is_epilogue_thread(tiles))
+    for (const auto& partial : partials) {
+      const float* pair = partial[threadIdx.x / (TILE_ROWS / 2)] + 2 * epilogue_pair();
+      y.x += pair[0], y.y += pair[1];
+    }
   return y;
+}
+
+DEVICE float2 reduce_tile(Consumer& consumer, Accumulator& acc) {
+  store_partial_sums(consumer, acc, 0);
+  return reduce_batch(consumer, 1);
 }
 
 // With an up projection, its rows alternate with the gate's, so that one thread ends up with both factors.
@@ -62,6 +73,8 @@ struct MatrixTile {
       : round_up(ceil_div(BYTES, ceil_div(BYTES, ROW_BYTES)), 256);
   static constexpr int SLOT_K = SLOT_ROW * 8 / BITS, WARP_K = SLOT_K / CONSUMER_WARPS, FRAGMENT_K = 256 / BITS;
   static constexpr bool HAS_GROUPS = IS_QUANTIZED && M.block < M.k;
+  static constexpr int SCALE_WORDS = 2 + const_max(const_max(M.scales.index, M.zero_points.index),
+                                                   const_max(M.scale_codes.index, M.scale_offset.index));
   static_assert(M.k <= INPUT_WIDTH || INPUT_WIDTH % SLOT_K == 0);
 
   Params params;
@@ -102,8 +115,10 @@ struct MatrixTile {
       Element<M.zero_points>::prefetch(row.params, index(row, k));
     }
 
-    DEVICE float value(Row row) const {
-      return scale.value() * Element<M.scale_table>::load(row.params, code.bits).value(1) + offset.value();
+    // Reading the table's address from shared memory keeps the wait for the code behind the slot's release.
+    DEVICE float value(const MatrixTile& tile) const {
+      const auto factor = Element<M.scale_table>::load(tile.row(lane() / 4).params, code.bits);
+      return scale.value() * factor.value(1) + offset.value();
     }
   };
 
@@ -132,7 +147,8 @@ struct MatrixTile {
   // Returns this warp's part of the product. `load_input(start)` is called for each part of the input.
   template <typename LoadInput>
   DEVICE Accumulator multiply(Consumer& consumer, const InputPointers& input, LoadInput load_input) const {
-    const Row rows[2] = {row(lane() / 4), row(lane() / 4 + 8)};
+    const ParamsCopy<SCALE_WORDS> own = row(lane() / 4).params;  // or each slot would begin by waiting for them
+    const Row rows[2] = {{{own.words}, row(lane() / 4).index}, {{own.words}, row(lane() / 4 + 8).index}};
     Scale scales[2];
     if constexpr (IS_QUANTIZED && !HAS_GROUPS) scales[0] = Scale::load(rows[0], 0), scales[1] = Scale::load(rows[1], 0);
     Accumulator acc[2], sums[2];  // two, for independent MMAs
@@ -148,7 +164,7 @@ struct MatrixTile {
       if constexpr (!HAS_GROUPS) value += acc[1].values[tile][i];
       if constexpr (M.zero_points && !HAS_GROUPS)
         value -= scales[i / 2].zero.value() * (sums[0].values[tile][i] + sums[1].values[tile][i]);
-      if constexpr (IS_QUANTIZED && !HAS_GROUPS) value *= scales[i / 2].value(rows[i / 2]);
+      if constexpr (IS_QUANTIZED && !HAS_GROUPS) value *= scales[i / 2].value(*this);
     });
     return acc[0];
   }
@@ -166,7 +182,7 @@ struct MatrixTile {
   }
 
   // Which word of the output an epilogue thread finishes, if any. With a gate, the odd threads have none.
-  static DEVICE bool has_word() { return is_epilogue_thread() && !(IS_GATED && lane() % 2); }
+  static DEVICE bool has_word(int tiles = 1) { return is_epilogue_thread(tiles) && !(IS_GATED && lane() % 2); }
   DEVICE int word() const { return tile * OUTPUTS / 2 + epilogue_pair() / (IS_GATED ? 2 : 1); }
 
   // Returns that word's two numbers. All epilogue threads must call it.
@@ -197,7 +213,7 @@ struct MatrixTile {
           ldmatrix_x4<M.format == Format::transposed>(consumer.pipeline.ldmatrix_address(slot) + offset(i) * BITS / 8);
 #pragma unroll
     for (int step = 0; step < FRAGMENTS * STEPS; step++) {
-      const int i = step / STEPS, at = k + offset(i) + step % STEPS * step_width(M.format);
+      const int i = step / STEPS, at = k / 2 + offset(i) / 2 + step % STEPS * step_width(M.format) / 2;
       const int turn = step / RUN % COUNT;
       multiply_step<M.format, bool(M.zero_points)>(
           consumer, a[i], step % STEPS, input, at, !IS_RAGGED || unclamped(i) < left, acc[turn], sums[turn]);
@@ -218,17 +234,21 @@ struct MatrixTile {
     }
     Accumulator products[GROUPS], sums[GROUPS];
     multiply_slot<STEPS>(consumer, input, start, k, products, sums);
-    float values[2 * EACH];
+    // A scale is converted after its shuffle. ptxas would put an earlier conversion first, to wait there for the load.
+    using Shuffled = Element<M.scale_codes ? Param{1, Type::f32} : M.scales>;
+    u32 bits[2 * EACH];
 #pragma unroll
-    for (int i = 0; i < 2 * EACH; i++) values[i] = scales[i].value(rows[i % 2]);
+    for (int i = 0; i < 2 * EACH; i++)
+      bits[i] = M.scale_codes ? __float_as_uint(scales[i].value(*this)) : scales[i].scale.bits;
 #pragma unroll
     for (int group = 0; group < GROUPS; group++) {
-      auto shared = [&](float value) { return GROUPS == 1 ? value : __shfl_sync(~0u, value, group % 4, 4); };
+      auto shared = [&](u32 own) { return __shfl_sync(~0u, own, group % 4, 4); };
       float scale[2], zero[2] = {};
 #pragma unroll
       for (int i = 0; i < 2; i++) {
-        scale[i] = shared(values[group / 4 * 2 + i]);
-        if constexpr (M.zero_points) zero[i] = shared(scales[group / 4 * 2 + i].zero.value());
+        scale[i] = Shuffled{shared(bits[group / 4 * 2 + i])}.value();
+        if constexpr (M.zero_points)
+          zero[i] = Element<M.zero_points>{shared(scales[group / 4 * 2 + i].zero.bits)}.value();
       }
       acc.for_each([&](float& value, int tile, int i) {
         float product = products[group].values[tile][i];
