@@ -22,8 +22,8 @@ from megawatt.ops.conv.conv2d import add_bias_residual, channels_last, conv_by_i
 from megawatt.ops.logprobs.divergence import token_divergence
 from megawatt.ops.logprobs.op import token_statistics
 from megawatt.ops.logprobs.options import DivergenceOptions, LogprobOptions
-from megawatt.ops.matmul.formats.op import dequantize
-from megawatt.ops.matmul.formats.weight import QuantizedWeight, WeightFormat
+from megawatt.ops.matmul.formats.op import dequantize, packed_linear, quantize_input
+from megawatt.ops.matmul.formats.weight import InputQuantization, QuantizedWeight, WeightFormat
 from megawatt.ops.matmul.kernel import tiled
 from megawatt.ops.matmul.lora.dora import dora_linears
 from megawatt.ops.matmul.lora.op import adapted_linears
@@ -404,14 +404,16 @@ def test_every_kernel_builds_for_sm_90(monkeypatch, tmp_path):
             run_heads_of_trl(3000, 0.5, trains=False)
             for table in (None, torch.empty(16)):
                 form, values = WeightFormat(8, 64, 64, torch.bfloat16), torch.empty(512, dtype=torch.int8)
-                dequantize(QuantizedWeight(form, values, torch.empty(8), table=table))
+                dequantize(weight := QuantizedWeight(form, values, torch.empty(8), table=table))
+            packed_linear(quantize_input(torch.empty(1, 64).bfloat16(), InputQuantization(None, None)), weight, None)
         # The lab's verdicts mean nothing here, since no kernel runs. Without a GPU it compiles its CUDA C++ too.
         patch.setattr(torch.cuda, "is_available", lambda: False)
         patch.setattr(os, "environ", dict(os.environ))  # or the command would switch to the interpreter
         cli.main(["lab", "--output", str(tmp_path)])
     assert [b.name for b in builds if b.shared_bytes > TARGETS["sm_90"].shared_bytes] == []
     unseen = re.compile(r"megawatt\.(engines\.decode\.|lab\..*\.cu$)")  # the lab's CUDA C++ is not in `builds`
-    assert {b.name for b in builds} == {name for name, place in launched_kernels() if not unseen.match(place)}
+    built = {b.name for b in builds} - {"page_append_kernel"}  # which the lab's Decoder launches
+    assert built == {name for name, place in launched_kernels() if not unseen.match(place)}
 
 
 @pytest.mark.parametrize("case", SPECS["moe"].benchmarks[:3:2], ids=["fused gate", "biases and a gate of its own"])

@@ -18,7 +18,6 @@ from megawatt.engines.decode import cache, graph_engine, loop, prompts, views
 from megawatt.engines.decode.cache import DecodeCache
 from megawatt.engines.decode.graph_engine import GraphEngine
 from megawatt.patch.integrations.transformers.decoding import request_cache
-from megawatt.runtime import interpreter
 from megawatt.runtime.device import interpreting
 from megawatt.runtime.replay.cache import paused
 
@@ -154,7 +153,7 @@ def test_a_layer_s_step_is_eight_kernels(monkeypatch):
         model, counts = model_of("qwen3", torch.bfloat16, num_hidden_layers=layers), Counter()
         with megawatt.use_backend("triton"), paused.set_to(True), monkeypatch.context() as patch:
             (decoder := megawatt.Decoder(model)).prefill(tokens(2, 16))
-            patch.setattr(interpreter, "interpret", lambda kernel, *_, **__: counts.update([kernel.fn.__name__]))
+            patch.setattr("megawatt.runtime.interpreter.interpret", lambda k, *_, **__: counts.update([k.fn.__name__]))
             with torch.profiler.profile() as profile:
                 decoder.step(tokens(2, 1))
         return counts + Counter(x.name for x in profile.events() if x.name in ("aten::copy_", "aten::add", "aten::mul"))
