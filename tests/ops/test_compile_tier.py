@@ -32,6 +32,7 @@ from megawatt.ops.norm.op import NormOptions, modulated_norm
 from megawatt.ops.rope.op import rotate_heads
 from megawatt.ops.spec import Case, fixed, normal
 from megawatt.runtime.cuda import CudaKernel
+from megawatt.runtime.launch_modes import will_be_replayed
 from megawatt.runtime.offline import TARGETS, compiling_for, dry_running_on
 
 pytestmark = pytest.mark.compile
@@ -331,6 +332,8 @@ def run_adapters(rank=16, dtype=torch.bfloat16, magnitudes=False):
             outputs = dora_linears(adapted_linears, x, layers, given, Adapters(2.0), None)
         else:
             outputs = adapted_linears(x, layers, Adapters(2.0, 0.05, torch.empty(1).long()))
+        with torch.no_grad(), will_be_replayed.set_to(True):
+            adapted_linears(x[:, :32], layers, Adapters(2.0))
     torch.autograd.backward(outputs, list(map(torch.empty_like, outputs)))
 
 
@@ -339,7 +342,7 @@ def test_the_kernels_of_adapters_build(arch, rank, monkeypatch):
     monkeypatch.setattr(tiled, "run", lambda *_: None)
     with torch.device("meta"), compiling_for(arch) as builds:
         run_adapters(rank, magnitudes=arch == "sm_89")
-    assert len({b.name for b in builds if b.name.startswith("lora")}) == 4
+    assert len({b.name for b in builds if b.name.startswith("lora")}) == 5
     assert [b.name for b in builds if b.shared_bytes > TARGETS[arch].shared_bytes] == []
     assert arch != "sm_90" or all(b.spilled_bytes == 0 and re.search(r"LDG\S*\.128", b.assembly) for b in builds)
 

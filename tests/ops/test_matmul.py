@@ -10,10 +10,13 @@ from megawatt import ops
 from megawatt.harness.check import run_forward_backward
 from megawatt.ops.matmul import vendor
 from megawatt.ops.matmul.kernel import tiled
+from megawatt.ops.matmul.lora.kernel import thin
 from megawatt.ops.matmul.lora.op import adapted_linears
 from megawatt.ops.matmul.lora.reference import AdaptedLayer, Adapters
 from megawatt.ops.mlp.op import feed_forward
 from megawatt.ops.seed import draw_seed
+from megawatt.runtime.launch import launch
+from megawatt.runtime.launch_modes import will_be_replayed
 from megawatt.runtime.offline import TARGETS, dry_running_on
 
 BF16 = torch.bfloat16
@@ -162,6 +165,20 @@ def test_each_adapter_has_its_own_dropout_which_its_backward_replays(frozen):
     inputs = {name: x.detach() if name in frozen.split() else x for name, x in inputs.items()}
     found = run_forward_backward(lambda x, **rest: tuple(adapted_linears(x, grouped(rest), adapters)), inputs)
     assert_near(found, run_forward_backward(by_hand, inputs), 1e-5)
+
+
+@pytest.mark.usefixtures("triton_forced", "poisoned")
+@pytest.mark.parametrize(("adapter_dtype", "rank", "width"), [(torch.float32, 16, 2200), (BF16, 40, 136)], ids=str)
+@torch.no_grad()
+def test_in_a_graph_adapters_of_few_rows_split_their_input(adapter_dtype, rank, width, monkeypatch):
+    inputs = adapter_inputs((150, 24), rank, adapter_dtype=adapter_dtype, tokens=(35,), width=width)
+    x, adapters, launched = inputs.pop("x"), Adapters(2.0, 0.25, draw_seed(zeros(1))), []
+    expected = adapted_linears(x, grouped(inputs), adapters)
+    monkeypatch.setattr(thin, "launch", lambda *args, **kwargs: (launched.append(args[0]), launch(*args, **kwargs)))
+    with will_be_replayed.set_to(True):
+        found = adapted_linears(x, grouped(inputs), adapters)
+    assert launched == [thin.lora_project_kernel, thin.lora_sum_projections_kernel]
+    assert_near(dict(enumerate(found)), dict(enumerate(expected)), 1e-3)
 
 
 def in_fp8(x, w1, b1, w2, w_up=None):

@@ -17,6 +17,8 @@ from megawatt.ops.matmul.op import prequantized, route_residual, work_of
 from megawatt.ops.precision import cast_for_matmul, matmul_dtype
 from megawatt.runtime.autograd import KernelOp, Tensors
 from megawatt.runtime.backends import Dispatcher
+from megawatt.runtime.launch_modes import launches_are_free
+from megawatt.runtime.modes import may_be_reentrant
 
 _LAUNCHERS = "megawatt.ops.matmul.lora.launchers"
 # cuBLAS would take the adapter's term in another pass over the output, so our GEMM pays from less work than usual.
@@ -70,7 +72,8 @@ def _run(
     _: str | None,
 ) -> Any:
     scale, dropout, seed, first_mask = adapters
-    options = AdapterOptions(engine, work.fp8, scale, dropout, first_mask, matmul_dtype(layers[0].down))
+    may_split = launches_are_free() and not (torch.is_grad_enabled() or may_be_reentrant(True))
+    options = AdapterOptions(engine, work.fp8, scale, dropout, first_mask, matmul_dtype(layers[0].down), may_split)
     parameters = *itertools.chain(*layers), *[None] * 4 * (MAX_TERMS - len(layers))
     *results, inner = _kernel(x, residual, seed, *parameters, options)
     # A checkpoint stops recomputing once all is saved, and so skips a layer's last GEMM if it comes after that.

@@ -12,6 +12,7 @@ class AdapterOptions(NamedTuple):
     dropout: float
     first_mask: int  # of those that one seed gives; each layer takes the next
     dtype: torch.dtype  # of the adapters' GEMMs
+    may_split: bool  # few rows may take split-K, since a second launch costs the host nothing
 
 
 class DoraOptions(NamedTuple):

@@ -17,6 +17,7 @@ from megawatt.runtime.arithmetic import ceil_div, clamp
 from megawatt.runtime.device import device_info, exact_dot_precision
 from megawatt.runtime.launch import launch
 from megawatt.tiles.dropout import hash_cols, hash_rows, keep_threshold
+from megawatt.tiles.pdl import pdl_options, pdl_wait
 from megawatt.tiles.rows import tile_rows
 
 _DTYPES = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float32: tl.float32}
@@ -41,6 +42,7 @@ class ThinTiles(NamedTuple):
 PROJECT_TILES, SHORT_PROJECT_TILES = ThinTiles(64, 128, 4, 4), ThinTiles(32, 128, 4, 4)
 FACTOR_TILES, INPUT_TILES = ThinTiles(64, 64, 4, 4), ThinTiles(64, 64, 4, 1)
 PROGRAMS_PER_SM = 4  # of the factors' gradients, which split the tokens until there are so many
+_MAX_SPLIT_ROWS, _MAX_SPLITS = 256, 32
 
 
 @triton.jit
@@ -90,23 +92,30 @@ def _dropped(tile, seed, mask_index, rows, cols, rate):
 @triton.jit(do_not_specialize=["count", "first_mask"])
 def lora_project_kernel(
     out_ptr, narrow_ptr, seed_ptr, jobs, casts, count, rank, padded_rank, scale, rate, first_mask,
-    TRANSPOSED: tl.constexpr, DTYPE: tl.constexpr, PRECISION: tl.constexpr,
-    ROWS: tl.constexpr, COLS: tl.constexpr, RANKS: tl.constexpr,
+    TRANSPOSED: tl.constexpr, DTYPE: tl.constexpr, PRECISION: tl.constexpr, SPLIT: tl.constexpr,
+    ROWS: tl.constexpr, COLS: tl.constexpr, RANKS: tl.constexpr, USE_PDL: tl.constexpr = False,
 ):  # fmt: skip
     """A program owns [ROWS, RANKS] of one layer's scale * dropout(x) @ factor, and loops over the columns of x.
 
     A job is (x, its row stride, its width, factor). The factor is [rank, width], or [width, rank] if TRANSPOSED.
     `narrow_ptr` gets the result in 16 bits too. Each of `casts` is a (source, target, rows) of `rank` columns, which
     the layer's programs copy between them to save a launch.
+
+    With SPLIT (split-K), the grid's first axis also runs over splits, and each stores its own low-rank tensor in fp32.
     """
-    layer, rows = tl.program_id(1), tile_rows(tl.program_id(0), ROWS)
+    pdl_wait(USE_PDL)
+    layer, row_block, split, splits = tl.program_id(1), tl.program_id(0), 0, 1
+    if SPLIT:
+        splits = tl.num_programs(0) // tl.cdiv(count, ROWS)
+        row_block, split = row_block // splits, row_block % splits
+    rows = tile_rows(row_block, ROWS)
     ranks = tl.program_id(2) * RANKS + tl.arange(0, RANKS)[None, :]
     x_ptr, stride_x, width, factor_ptr = _choose(jobs, layer)
     if seed_ptr is not None:
         seed = tl.load(seed_ptr)
     acc = tl.zeros([ROWS, RANKS], tl.float32)
-    for start in range(0, width, COLS):
-        cols = start + tl.arange(0, COLS)
+    for start in range(split * COLS, width, splits * COLS):
+        cols = tl.multiple_of(start, COLS) + tl.arange(0, COLS)
         x = tl.load(x_ptr + rows * stride_x + cols[None, :], (rows < count) & (cols[None, :] < width), 0.0)
         if seed_ptr is not None:
             x = _dropped(x, seed, first_mask + layer, rows, cols[None, :], rate)
@@ -115,10 +124,10 @@ def lora_project_kernel(
         acc = _dot(x, factor.to(DTYPE), acc, PRECISION)  # [ROWS, COLS] @ [COLS, RANKS]
     acc *= tl.cast(scale, tl.float32)
     out_offsets, out_mask = (
-        (layer.to(tl.int64) * count + rows) * padded_rank + ranks,
+        ((split * tl.num_programs(1) + layer).to(tl.int64) * count + rows) * padded_rank + ranks,
         (rows < count) & (ranks < padded_rank),
     )
-    tl.store(out_ptr + out_offsets, acc.to(DTYPE), out_mask)
+    tl.store(out_ptr + out_offsets, acc.to(out_ptr.dtype.element_ty), out_mask)
     if narrow_ptr is not None:
         tl.store(narrow_ptr + out_offsets, acc.to(narrow_ptr.dtype.element_ty), out_mask)
     if len(casts) > 0:
@@ -128,6 +137,19 @@ def lora_project_kernel(
             mask = (own < height) & (ranks < rank)
             copied = tl.load(source_ptr + own * rank + ranks, mask).to(target_ptr.dtype.element_ty)
             tl.store(target_ptr + own * padded_rank + ranks, copied, mask)
+
+
+@triton.jit(do_not_specialize=["splits"])
+def lora_sum_projections_kernel(
+    out_ptr, narrow_ptr, partials_ptr, size, splits, SPLITS: tl.constexpr, BLOCK: tl.constexpr, USE_PDL: tl.constexpr
+):
+    """A program owns BLOCK elements of a low-rank tensor, and adds up their splits."""
+    pdl_wait(USE_PDL)
+    offsets, each = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), tl.arange(0, SPLITS)[:, None]
+    total = tl.sum(tl.load(partials_ptr + each * size + offsets, (each < splits) & (offsets < size), 0.0), 0)
+    tl.store(out_ptr + offsets, total.to(out_ptr.dtype.element_ty), offsets < size)
+    if narrow_ptr is not None:
+        tl.store(narrow_ptr + offsets, total.to(narrow_ptr.dtype.element_ty), offsets < size)
 
 
 @triton.jit(do_not_specialize=["count", "split_rows"])
@@ -212,14 +234,22 @@ def project(
     out = empty_low_rank(xs[0], len(xs), rank, options.dtype)
     tiles = PROJECT_TILES if seed is None and xs[0].dtype == torch.bfloat16 else SHORT_PROJECT_TILES
     constants = tiles.constants(xs[0], rank, options.dtype)
+    # With few rows, one program would read a whole factor, and copy all of `casts`.
+    is_split = options.may_split and count <= _MAX_SPLIT_ROWS
+    splits = min(ceil_div(xs[0].shape[1], constants["COLS"]), _MAX_SPLITS) if is_split else 1
+    partials = out.new_empty((splits, *out.shape), dtype=torch.float32) if splits > 1 else None
+    pdl = {} if partials is None else pdl_options(out)
     launch(
-        lora_project_kernel, (ceil_div(count, tiles.rows), len(xs), ceil_div(rank, constants["RANKS"])),
-        out, narrow, seed,
+        lora_project_kernel, (ceil_div(count, tiles.rows) * splits, len(xs), ceil_div(rank, constants["RANKS"])),
+        *((out, narrow) if partials is None else (partials, None)), seed,
         tuple((x, x.stride(0), x.shape[1], factor.contiguous()) for x, factor in zip(xs, factors, strict=True)),
         tuple((source.contiguous(), target, len(source)) for source, target in casts),
         count, rank, out.shape[2], options.scale / (1 - options.dropout), options.dropout, options.first_mask,
-        TRANSPOSED=transposed, DTYPE=_DTYPES[options.dtype], **constants,
+        TRANSPOSED=transposed, DTYPE=_DTYPES[options.dtype], SPLIT=splits > 1, **constants, **pdl,
     )  # fmt: skip
+    if partials is not None:
+        grid, sizes = (ceil_div(out.numel(), 128),), {"SPLITS": _MAX_SPLITS, "BLOCK": 128}
+        launch(lora_sum_projections_kernel, grid, out, narrow, partials, out.numel(), splits, **sizes, **pdl)
     return out
 
 
