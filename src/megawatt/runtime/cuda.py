@@ -8,7 +8,7 @@ import itertools
 import struct
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Executor, Future
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -106,6 +106,10 @@ class CudaKernel:
         paths[self.source.name] = self.source
         return {name: path.read_text(encoding="utf-8") for name, path in paths.items()} | dict(self.generated_headers)
 
+    def precompile(self, pool: Executor) -> None:
+        if self._pending_build is None and "cubin" not in vars(self):
+            self._pending_build = pool.submit(self._build)
+
     def _build(self) -> bytes:
         return compile_cubin(self.files(), self.source.name, self.arch)
 
@@ -116,7 +120,7 @@ class CudaKernel:
         stands for its address and None for a null pointer.
         """
         if (pool := compile_pool.value) is not None:
-            self._pending_build = self._pending_build or pool.submit(self._build)
+            self.precompile(pool)
             return
         tensors = [*(x for x in fields if isinstance(x, Tensor)), *(each[0] for each in maps if each is not None)]
         device, whole = tensors[0].get_device(), _with_tensor_maps(layout, len(maps))

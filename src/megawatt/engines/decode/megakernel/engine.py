@@ -3,12 +3,14 @@
 import array
 import struct
 from collections.abc import Sequence
+from concurrent.futures import Executor
 
 import torch
 from torch import Tensor
 
 from megawatt.engines.decode.cache import DecodeCache
 from megawatt.engines.decode.int8 import Int8Weights
+from megawatt.engines.decode.megakernel import sampler
 from megawatt.engines.decode.megakernel.build import MAX_COLUMNS, MegakernelBuild, build_for
 from megawatt.engines.decode.megakernel.lowering import BufferRegion, StepState, require, split_address
 from megawatt.engines.decode.megakernel.network import Network
@@ -55,6 +57,13 @@ class MegakernelEngine:
         if code := int(self.fault):
             error, message = _FAULTS[code]
             raise error(message)
+
+    def precompile(self, pool: Executor) -> None:
+        """Starts to build the kernels of a step of all rows, and of its sampler."""
+        if not self.launchers and self.network.device.type == "cuda":
+            _build(self.network, len(self.cache.lengths), self.int8_weights).kernel.precompile(pool)
+            if (vocab_size := self.network.stages[-1].out.width) <= sampler.MAX_VOCAB_SIZE:
+                sampler.kernel_for(vocab_size).precompile(pool)
 
     def step(self, tokens: Tensor, rows: Sequence[int], running: Tensor | None) -> Tensor:
         """Feeds each token to its row, and returns fp32 logits. A column that is not running costs nothing."""

@@ -4,6 +4,7 @@ import functools
 import sys
 import threading
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -47,7 +48,9 @@ class DecodeSession(NamedTuple):
     run_prompt: Callable[[Tensor, list[int], int, bool], tuple[Tensor, Padding]]
 
     def prefill(self, prompt: Tensor, starts: list[int], steps: int, keeps_padding: bool) -> tuple[Tensor, Padding]:
-        with torch.inference_mode(False), torch.no_grad():
+        with torch.inference_mode(False), torch.no_grad(), ThreadPoolExecutor() as pool:
+            if steps and isinstance(self.engine, megakernel.MegakernelEngine):
+                self.engine.precompile(pool)  # while the prompt's kernels compile
             return self.run_prompt(prompt, starts, min(steps, MAX_RESERVED), keeps_padding)
 
 
