@@ -470,14 +470,14 @@ def test_each_chat_turn_starts_from_the_same_cache():
 @pytest.mark.usefixtures("triton_forced")
 def test_decode_checks_our_decode_loop(monkeypatch):
     one_layer = models.Architecture("llama", SMALL | {"num_hidden_layers": 1})
-    chosen = decoding_contenders.OURS, decoding_contenders.PORTABLE, decoding_contenders.COMPILED
+    chosen = decoding_contenders.OURS, decoding_contenders.GRAPH_ENGINE, decoding_contenders.COMPILED
     shrink_decode(
         monkeypatch, "decode", architecture=one_layer, prompt=3, new_tokens=2, contenders=chosen, budget=Budget(1)
     )
     rows = bench("decode", "megawatt")
-    assert list(rows) == ["megawatt", "megawatt, one step alone", "megawatt, portable engine"]
+    assert list(rows) == ["megawatt", "megawatt, one step alone", "megawatt, graph engine"]
     assert_timed(rows)
-    assert "by the triton engine" in rows["megawatt, portable engine"].note
+    assert "by the triton engine" in rows["megawatt, graph engine"].note
 
 
 @pytest.fixture

@@ -119,14 +119,18 @@ def test_a_narrow_norm_has_read_everything_before_its_first_store(name):
     assert assembly.rindex("LDG") < assembly.index("STG")
 
 
+def assert_waits_before_touching_memory(builds):
+    with_pdl = [b for b in builds if hasattr(b.kernel, "metadata") and b.kernel.metadata.launch_pdl]
+    assert with_pdl
+    for each in with_pdl:
+        assert re.search(r"ACQBULK|LDG|STG|UTMA(LDG|STG)|ATOMG", each.assembly)[0] == "ACQBULK", each.name
+
+
 @pytest.mark.parametrize("name", ["layer_norm", "group_norm"])
 @pytest.mark.smoke
 def test_a_kernel_launched_with_pdl_touches_no_memory_until_it_has_waited(name):
-    builds = [b for case in SPECS[name].benchmarks[:4] for b in build(SPECS[name], case, "sm_90")]
-    with_pdl = [b for b in builds if b.kernel.metadata.launch_pdl]
-    assert with_pdl
-    for each in with_pdl:
-        assert re.search(r"ACQBULK|LDG|STG|UTMA(LDG|STG)|ATOMG", each.assembly)[0] == "ACQBULK"
+    spec = SPECS[name]
+    assert_waits_before_touching_memory([b for case in spec.benchmarks[:4] for b in build(spec, case, "sm_90")])
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
@@ -345,6 +349,8 @@ def test_the_kernels_of_adapters_build(arch, rank, monkeypatch):
     assert len({b.name for b in builds if b.name.startswith("lora")}) == 5
     assert [b.name for b in builds if b.shared_bytes > TARGETS[arch].shared_bytes] == []
     assert arch != "sm_90" or all(b.spilled_bytes == 0 and re.search(r"LDG\S*\.128", b.assembly) for b in builds)
+    if arch == "sm_90":
+        assert_waits_before_touching_memory(builds)
 
 
 def run_heads_of_trl(tokens, beta, trains):
@@ -414,6 +420,7 @@ def test_every_kernel_builds_for_sm_90(monkeypatch, tmp_path):
         patch.setattr(os, "environ", dict(os.environ))  # or the command would switch to the interpreter
         cli.main(["lab", "--output", str(tmp_path)])
     assert [b.name for b in builds if b.shared_bytes > TARGETS["sm_90"].shared_bytes] == []
+    assert_waits_before_touching_memory(builds)
     unseen = re.compile(r"megawatt\.(engines\.decode\.|lab\..*\.cu$)")  # the lab's CUDA C++ is not in `builds`
     built = {b.name for b in builds} - {"page_append_kernel"}  # which the lab's Decoder launches
     assert built == {name for name, place in launched_kernels() if not unseen.match(place)}

@@ -61,7 +61,7 @@ def _never_stop(input_ids: Tensor, scores: object, **_: object) -> Tensor:
 _1B, _LLAMA_1B = "Llama-3.2-1B shape", models.Architecture("llama", models.LLAMA_1B)
 _short = partial(DecodeJob, new_tokens=32, may_fall_back=True, budget=Budget(15, seconds=4.5))
 _beside_compiled = partial(DecodeJob, contenders=(STOCK, OURS, COMPILED))
-_VARIANTS = contenders.TOP_P, contenders.INT8, contenders.PORTABLE, contenders.MERGED, contenders.ADAPTERS
+_VARIANTS = contenders.TOP_P, contenders.INT8, contenders.GRAPH_ENGINE, contenders.MERGED, contenders.ADAPTERS
 JOBS = {
     "decode": DecodeJob(_1B, _LLAMA_1B, contenders=(STOCK, OURS, *_VARIANTS, COMPILED)),
     "decode-long": DecodeJob(_1B, _LLAMA_1B, prompt=8192, max_stock_tokens=NEW_TOKENS),  # to spread the prompt alike

@@ -43,7 +43,7 @@ def _with_merged_adapters(architecture: models.Architecture, device: str) -> Any
 STOCK, OURS = DecodeContender("stock"), DecodeContender("megawatt")
 TOP_P = DecodeContender("megawatt, top-p", {"do_sample": True, "top_p": 0.9, "top_k": 0})
 INT8 = DecodeContender("megawatt, int8", precision="int8")
-PORTABLE = DecodeContender("megawatt, portable engine", backend="triton")
+GRAPH_ENGINE = DecodeContender("megawatt, graph engine", backend="triton")
 MERGED = DecodeContender("megawatt, merged adapters", build=_with_merged_adapters, package="peft")
 ADAPTERS = DecodeContender("megawatt, adapters", build=_with_adapters, package="peft", compared_with=MERGED.name)
 NF4 = DecodeContender(

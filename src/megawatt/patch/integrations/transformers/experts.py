@@ -73,11 +73,11 @@ class ExpertsPatch(FusedPatch):
 
     def trace_experts(self, tracer: Tracer, adapters: dict[str, Factors], args: Any, kwargs: Any) -> Tensor:
         module = self.module
-        for function in (_why_not_the_interface, _add_node):
+        for function in (why_not_the_interface, _add_node):
             tracer.guard.add_code(function.__code__, {})
         for space, name in _skipped_bindings():
             tracer.guard.add_binding(space, name)
-        if (reason := _why_not_the_interface(module)) is not None:
+        if (reason := why_not_the_interface(module)) is not None:
             raise Refusal(reason)
         given = inspect.signature(type(module).forward).bind(module, *args, **kwargs).args[1:]
         if len(given) != 3 or not all(isinstance(x, Tensor) and x.ndim == 2 for x in given):
@@ -108,7 +108,7 @@ def find(root: nn.Module) -> Findings:
             return None
         if not (is_sharded := bool(hooks.forwards_within_parallelism(module))):
             require_class_forward(module)
-        if (reason := _why_not_the_interface(module)) is not None:
+        if (reason := why_not_the_interface(module)) is not None:
             raise Refusal(reason)
         return (ParallelExpertsPatch if is_sharded else ExpertsPatch)(module)
 
@@ -179,7 +179,7 @@ def _like_output(x: Any, *_: Any) -> Tensor:
     return torch.zeros(x.shape, dtype=x.dtype, device=x.device)
 
 
-def _why_not_the_interface(module: Any) -> str | None:
+def why_not_the_interface(module: Any) -> str | None:
     """Returns why the module's forward may not compute what the interface says. The guard follows what this names."""
     interface, forward = sys.modules[_INTERFACE], type(module).forward
     if not _dispatches_through(forward, interface.ALL_EXPERTS_FUNCTIONS):

@@ -15,7 +15,7 @@ from megawatt.runtime.private import constant_under_compile
 from megawatt.runtime.refusal import Refusal
 
 _CONVOLUTION = "causal_conv1d_fn"
-_DISPATCHER = "use_kernel_func_from_hub_with_fallback"  # transformers' decorator of a function that has a kernel
+DISPATCHER = "use_kernel_func_from_hub_with_fallback"  # transformers' decorator of a function that has a kernel
 _OF_A_SCAN = frozenset({"A_log", "dt_bias"})
 _COPIED_ROUTES = types.SimpleNamespace()
 
@@ -42,21 +42,21 @@ class Route:
     def _routed(self, function: Any) -> Callable[..., Any]:
         replacements: dict[str, Any] = {}
         for scope, name in _globals_of(function):
-            named = _function_of(scope[name])
+            named = function_of(scope[name])
             if type(scope[name]) is types.FunctionType:
                 self.functions.append((scope["__name__"], name))
             if name in OURS:
                 self.names.add(name)
                 self._stock.append(Stock(name, functools.partial(_read, scope, name)))
                 replacements[name] = functools.partial(OURS[name], named)
-            elif getattr(named, "__code__", None) and named.__code__.co_qualname.startswith(_DISPATCHER):
+            elif getattr(named, "__code__", None) and named.__code__.co_qualname.startswith(DISPATCHER):
                 raise Refusal(f"no fused kernel computes its {name}")
-            elif _is_helper(name) and any(each in OURS for _, each in _globals_of(named)):
+            elif is_helper(name) and any(each in OURS for _, each in _globals_of(named)):
                 self._helpers.append((scope, name, scope[name]))
                 replacements[name] = self._routed(named)
-            elif _is_helper(name) and (type(named) is not types.FunctionType or not is_library(named)):
+            elif is_helper(name) and (type(named) is not types.FunctionType or not is_library(named)):
                 raise Refusal(f"{name} has been rebound")
-            elif _is_helper(name):
+            elif is_helper(name):
                 self._routed(named)  # which refuses a kernel that we lack
         if (routed := with_globals(function, replacements, self._copies)) is None:
             raise Refusal("its forward has a decorator that hides it")
@@ -106,7 +106,7 @@ def _is_mixer(kind: type) -> bool:
     return any("causal_conv1d_f" in name for forward in forwards for _, name in _globals_of(forward))
 
 
-def _is_helper(name: str) -> bool:
+def is_helper(name: str) -> bool:
     """Returns whether this may be one of the functions by which later releases choose between a step and a scan."""
     return name.endswith("_forward") and "attention" not in name
 
@@ -118,10 +118,10 @@ def _globals_of(function: Any) -> Iterator[tuple[dict[str, Any], str]]:
 
 
 def _read(scope: dict[str, Any], name: str) -> Any:
-    return _function_of(scope.get(name))
+    return function_of(scope.get(name))
 
 
-def _function_of(value: Any) -> Any:
+def function_of(value: Any) -> Any:
     """Looks through the module in which the `kernels` package wraps a function."""
     if isinstance(value, nn.Module) and (forward := type(value).forward).__module__.startswith("kernels."):
         return closure_of(forward).get("func", value)

@@ -20,7 +20,7 @@ from megawatt.patch.integrations.transformers.decoding.reader.probes import Part
 from megawatt.patch.integrations.transformers.decoding.reader.proof import prove
 from megawatt.patch.integrations.transformers.decoding.reader.rope import ropes_of
 from megawatt.patch.integrations.transformers.decoding.reader.shrink import shrink
-from megawatt.patch.integrations.transformers.experts import _why_not_the_interface
+from megawatt.patch.integrations.transformers.experts import why_not_the_interface
 from megawatt.runtime.refusal import Refusal
 from megawatt.runtime.replay.static_graph import gc_disabled
 
@@ -70,7 +70,7 @@ def _check_implementations(parts: ModelParts, guard: Guard) -> None:
         if not is_known or not is_library(guard.add_reader(functools.partial(registry.get, name))):
             raise Refusal(f"its attention, {name}, is not one of transformers' own")
     experts = [layer.moe.experts for layer in parts.layers if layer.moe is not None]
-    if reason := next(filter(None, map(_why_not_the_interface, experts)), None):
+    if reason := next(filter(None, map(why_not_the_interface, experts)), None):
         raise Refusal(f"no stage computes its experts: {reason}")
     if experts:
-        guard.add_reader(functools.partial(_why_not_the_interface, experts[0]))
+        guard.add_reader(functools.partial(why_not_the_interface, experts[0]))

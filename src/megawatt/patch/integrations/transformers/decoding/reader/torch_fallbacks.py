@@ -8,7 +8,7 @@ import types
 from typing import Any
 
 from megawatt.graph.overlay import with_globals
-from megawatt.patch.integrations.transformers.recurrent.routing import _DISPATCHER, _function_of, _is_helper
+from megawatt.patch.integrations.transformers.recurrent.routing import DISPATCHER, function_of, is_helper
 
 
 def use_torch_fallbacks(mixer: Any) -> None:
@@ -18,9 +18,9 @@ def use_torch_fallbacks(mixer: Any) -> None:
 def _with_fallbacks(function: Any) -> Any:
     inner, replacements = inspect.unwrap(function), {}
     for name in inner.__globals__.keys() & inner.__code__.co_names:
-        named = _function_of(inner.__globals__[name])
-        if type(named) is types.FunctionType and named.__code__.co_qualname.startswith(_DISPATCHER):
+        named = function_of(inner.__globals__[name])
+        if type(named) is types.FunctionType and named.__code__.co_qualname.startswith(DISPATCHER):
             replacements[name] = vars(named)["__wrapped__"]
-        elif type(named) is types.FunctionType and _is_helper(name):
+        elif type(named) is types.FunctionType and is_helper(name):
             replacements[name] = _with_fallbacks(named)
     return with_globals(function, replacements) or function
