@@ -9,6 +9,7 @@ import sys
 import time
 
 import pytest
+from source_tree import SOURCE
 
 each_tool = pytest.mark.parametrize(
     "tool", [pytest.param(tool, marks=pytest.mark.sanitizer) for tool in ("memcheck", "racecheck")]
@@ -26,12 +27,29 @@ def both_ways(out):
 """
 # An autograd thread that drops a tensor while Python shuts down would abort the process.
 CODA = "torch.cuda.synchronize(); import os; os._exit(0)"
+
+
+def _idle_warps_word(kernel):
+    """Triton reads it in a warp-specialised kernel's first instructions."""
+    return rf".*Read access at (?P<kernel>{kernel})\+0x[0-3]?\w\w in .*\n(.*Write access at (?P=kernel).*\n)+"
+
+
+def _lines_with(text, file):
+    lines = (SOURCE / file).read_text(encoding="utf-8").splitlines()
+    return "|".join(str(number) for number, line in enumerate(lines, 1) if text in line)
+
+
 # Reports in which racecheck misses the synchronisation. docs/training.md explains them.
 FP8_SCALES = (r".*Write access at gemm_sm90_kernel\S+\n(.*Read access at gemm_sm90_kernel.*\n)+",)
 _ATTENTION = r"attention_(for|back)ward(_sm90)?_kernel"
 HOPPER_ATTENTION = (
     rf"(.*(Read|Write) access at {_ATTENTION}\S+ in schedule\.py.*\n)+",
-    rf".*Read access at (?P<kernel>{_ATTENTION})\+0x[0-3]\w\w in .*\n(.*Write access at (?P=kernel).*\n)+",
+    _idle_warps_word(_ATTENTION),
+)
+_KEY_DOTS = _lines_with("dots_smem.index(2", "ops/recurrence/sm90/gradients.py")
+HOPPER_RECURRENCE = (
+    rf"(.*(Read|Write) access at chunk_gradients_sm90_kernel\S+ in gradients\.py:({_KEY_DOTS})\b.*\n)+",
+    _idle_warps_word("chunk_(scan|gradients)_sm90_kernel"),
 )
 
 

@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from sanitizer import FP8_SCALES, HOPPER_ATTENTION, assert_clean
+from sanitizer import FP8_SCALES, HOPPER_ATTENTION, HOPPER_RECURRENCE, assert_clean
 from source_tree import SOURCE, launched_kernels
 
 TESTS = """
@@ -72,3 +72,13 @@ def test_the_explained_races_name_kernels_and_files_that_exist():
     attention = {"attention_forward_sm90_kernel", "attention_backward_sm90_kernel"}
     assert explained(in_a_file, "Read access at {0}+0x900 in {1}:1\n") >= attention
     assert explained(in_the_prologue, "Read access at {0}+0x100 in {1}:1\nWrite access at {0}+0x900\n") >= attention
+    recurrence = explained(HOPPER_RECURRENCE[1], "Read access at {0}+0xe0 in {1}:1\nWrite access at {0}+0x900\n")
+    assert recurrence == {"chunk_scan_sm90_kernel", "chunk_gradients_sm90_kernel"}
+
+
+def test_only_the_exchange_of_the_keys_dot_products_is_explained():
+    lines = (SOURCE / "ops" / "recurrence" / "sm90" / "gradients.py").read_text(encoding="utf-8").splitlines()
+    report = "Write access at chunk_gradients_sm90_kernel+0x900 in gradients.py:{} [8 hazards]\n"
+    store, load = (line for n, line in enumerate(lines, 1) if re.fullmatch(HOPPER_RECURRENCE[0], report.format(n)))
+    assert "_row_dots(dk, k)" in store
+    assert "k_norms" in load

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 import torch
-from sanitizer import HOPPER_ATTENTION, assert_clean, each_tool
+from sanitizer import HOPPER_ATTENTION, HOPPER_RECURRENCE, assert_clean, each_tool
 from support import SPECS, assert_values, every_op, randn, tensor, zeros
 
 import megawatt
@@ -193,7 +193,9 @@ for spec in all_specs().values():
                 break
         assert taken or backend != "triton"
 """
-    assert_clean(tool, program, HOPPER_ATTENTION if "attention" in family else ())
+    assert_clean(
+        tool, program, HOPPER_ATTENTION * ("attention" in family) + HOPPER_RECURRENCE * ("recurrence" in family)
+    )
 
 
 def test_four_processes_share_an_empty_cache(tmp_path):
