@@ -46,6 +46,7 @@ def pytest_collection_finish(session):
 
         interpreter_caches.install()
         gc.freeze()  # or every full collection walks all of torch and transformers
+        gc.set_threshold(20_000)
 
 
 def pytest_runtest_setup(item):

@@ -4,12 +4,16 @@ import functools
 import inspect
 
 import triton.language as tl
+from triton.language.semantic import TritonSemantic
 from triton.runtime import interpreter
 
 
 def install():
     _cache_numpy_dtypes()
+    _cache_block_types()
+    _cache_shapes_of_tensors()
     _cache_types_of_shapes()
+    _skip_broadcasts_within_a_type()
     _cache_names_of_builtins()
 
 
@@ -24,6 +28,31 @@ def _cache_numpy_dtypes():
     interpreter._get_np_dtype = numpy_dtype
 
 
+def _cache_block_types():
+    original, known = tl.block_type.__init__, {}
+
+    def init(self, element_ty, shape):
+        key = (element_ty.name, *[size.value if type(size) is tl.constexpr else size for size in shape])
+        if key not in known:
+            original(self, element_ty, shape)
+            known[key] = vars(self).copy()
+        vars(self).update(known[key])
+
+    tl.block_type.__init__ = init
+
+
+def _cache_shapes_of_tensors():
+    original, known = tl.tensor.__init__, {}
+
+    def init(self, handle, type):
+        if type.name not in known:
+            original(self, None, type)
+            known[type.name] = vars(self).copy()
+        vars(self).update(known[type.name], handle=handle)
+
+    tl.tensor.__init__ = init
+
+
 def _cache_types_of_shapes():
     original = tl.core._type_for_tuple_values
     type_of_shape = functools.cache(original)
@@ -33,6 +62,15 @@ def _cache_types_of_shapes():
         return type_of_shape(sizes) if fields is None and {*map(type, sizes)} <= {int} else original(values, fields)
 
     tl.core._type_for_tuple_values = type_of_tuple
+
+
+def _skip_broadcasts_within_a_type():
+    original = TritonSemantic.broadcast_impl_value
+
+    def broadcast(self, lhs, rhs):
+        return (lhs, rhs) if lhs.type.name == rhs.type.name else original(self, lhs, rhs)  # a name has the shape
+
+    TritonSemantic.broadcast_impl_value = broadcast
 
 
 def _cache_names_of_builtins():

@@ -83,9 +83,9 @@ def test_builds_for_each_target(name, arch):
         assert len(with_dots) >= 6
         assert all(re.search("HG?MMA|v_mfma", b.assembly) for b in with_dots)
     elif spec.notes:  # the ops that are built on GEMMs
-        gemms = [b for b in builds if b.name in ("gemm_kernel", "narrow_mlp_forward_kernel")]
+        gemms = {b.code: b for b in builds if b.name in ("gemm_kernel", "narrow_mlp_forward_kernel")}  # each once
         assert gemms
-        assert all(MMA_INSTRUCTION.get(arch, "HMMA") in b.assembly for b in gemms)
+        assert all(MMA_INSTRUCTION.get(arch, "HMMA") in b.assembly for b in gemms.values())
     elif arch == "sm_90" and name not in ("group_norm", "causal_conv1d"):  # which have tests of their own
         assert all(b.spilled_bytes == 0 and re.search(r"LDG\S*\.128", b.assembly) for b in builds)
 
