@@ -3,6 +3,7 @@
 import functools
 import inspect
 
+import torch
 import triton.language as tl
 from triton.language.semantic import TritonSemantic
 from triton.runtime import interpreter
@@ -15,6 +16,8 @@ def install():
     _cache_types_of_shapes()
     _skip_broadcasts_within_a_type()
     _cache_names_of_builtins()
+    if not torch.cuda.is_available():
+        _skip_copies_to_the_host()
 
 
 def _cache_numpy_dtypes():
@@ -71,6 +74,12 @@ def _skip_broadcasts_within_a_type():
         return (lhs, rhs) if lhs.type.name == rhs.type.name else original(self, lhs, rhs)  # a name has the shape
 
     TritonSemantic.broadcast_impl_value = broadcast
+
+
+def _skip_copies_to_the_host():
+    """They also leave a reference cycle, which would hold each argument's storage until the next collection."""
+    interpreter.GridExecutor._init_args_hst = lambda _, args, kwargs: (args, kwargs)
+    interpreter.GridExecutor._restore_args_dev = lambda *_: None
 
 
 def _cache_names_of_builtins():
