@@ -29,9 +29,9 @@ def both_ways(out):
 CODA = "torch.cuda.synchronize(); import os; os._exit(0)"
 
 
-def _idle_warps_word(kernel):
+def _idle_warps_word(kernel, offset):
     """Triton reads it in a warp-specialised kernel's first instructions."""
-    return rf".*Read access at (?P<kernel>{kernel})\+0x[0-3]?\w\w in .*\n(.*Write access at (?P=kernel).*\n)+"
+    return rf".*Read access at (?P<kernel>{kernel})\+0x{offset} in .*\n(.*Write access at (?P=kernel).*\n)+"
 
 
 def _lines_with(text, file):
@@ -44,12 +44,12 @@ FP8_SCALES = (r".*Write access at gemm_sm90_kernel\S+\n(.*Read access at gemm_sm
 _ATTENTION = r"attention_(for|back)ward(_sm90)?_kernel"
 HOPPER_ATTENTION = (
     rf"(.*(Read|Write) access at {_ATTENTION}\S+ in schedule\.py.*\n)+",
-    _idle_warps_word(_ATTENTION),
+    _idle_warps_word(_ATTENTION, r"[0-3]\w\w"),
 )
 _KEY_DOTS = _lines_with("dots_smem.index(2", "ops/recurrence/sm90/gradients.py")
 HOPPER_RECURRENCE = (
     rf"(.*(Read|Write) access at chunk_gradients_sm90_kernel\S+ in gradients\.py:({_KEY_DOTS})\b.*\n)+",
-    _idle_warps_word("chunk_(scan|gradients)_sm90_kernel"),
+    _idle_warps_word("chunk_(scan|gradients)_sm90_kernel", r"1?\w\w"),
 )
 
 
