@@ -26,6 +26,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import megawatt
 from megawatt.compat import flash_attn_func
+from megawatt.runtime.threads import why_thread_unsafe
 
 
 def warmed(**changes):
@@ -332,6 +333,17 @@ def in_another_thread(work):
         is_over.set()
         thread.join()
     assert errors == []
+
+
+def test_the_threads_that_torch_compile_leaves_behind_allow_cuda_graphs():
+    from torch._inductor.compile_worker.subproc_pool import SubprocPool
+
+    before, pool = threading.active_count(), SubprocPool(1)
+    try:
+        assert threading.active_count() > before
+        assert why_thread_unsafe() is None
+    finally:
+        pool.shutdown()
 
 
 @pytest.mark.gpu

@@ -28,6 +28,9 @@ raw_environment, raw_name = _environ._data, _environ.encodekey
 # It changes with every write to a plain dict: PEP 509's tag, and from Python 3.12 a count that a dict watcher keeps.
 dict_version: Callable[[dict[Any, Any]], int] = _C._dynamo.guards.dict_version
 
+# The package whose threads only pass messages to torch.compile's worker processes, for the rest of the process's life.
+COMPILE_WORKERS = "torch._inductor.compile_worker"
+
 # Global modes
 any_autocast: Callable[[], bool] = _C._is_any_autocast_enabled
 fp32_precision: Callable[[str, str], str] = _C._get_fp32_precision_getter

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from types import FrameType
 
 from megawatt.runtime.modes import in_backward
+from megawatt.runtime.private import COMPILE_WORKERS
 
 _INSTALL_PATHS = ("<frozen", *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib", "scripts")))
 _CONDITION_WAIT = threading.Condition.wait.__code__
@@ -36,6 +37,8 @@ def _may_use_cuda(innermost: FrameType) -> bool:
             return False
     frames = list(_stack(innermost))
     if any(frame.f_code.co_name == "_pin_memory_loop" for frame in frames):  # a DataLoader's, which only pins
+        return False
+    if any(frame.f_globals.get("__package__") == COMPILE_WORKERS for frame in frames):
         return False
     return any(_may_call_torch(frame) for frame in frames)
 
