@@ -75,6 +75,10 @@ inline U32 lop3(U32 a, U32 b, U32 c, U32 table) {
     if (table >> i & 1) result |= (i & 4 ? a : ~a) & (i & 2 ? b : ~b) & (i & 1 ? c : ~c);
   return result;
 }
+inline U32 dp4a(U32 a, U32 b, U32 sum) {
+  for (int shift = 0; shift < 32; shift += 8) sum += (a >> shift & 255) * (b >> shift & 255);
+  return sum;
+}
 inline U32 prmt(U32 a, U32 b, U32 selectors) {
   U32 result = 0;
   for (int i = 0; i < 4; i++, selectors >>= 4) {

@@ -12,7 +12,7 @@ OPCODES = {
     r"selp\..*": "{0} = {3} ? {1} : {2}",
     r"setp\.eq\.[bus](?P<bits>\d+)": "{0} = U{bits}({1}) == U{bits}({2})",
     r"setp\.ne\.[bus](?P<bits>\d+)": "{0} = U{bits}({1}) != U{bits}({2})",
-    r"mad\.lo\.u32": "{0} = {1} * {2} + {3}",
+    r"dp4a\.u32\.u32": "{0} = dp4a({1}, {2}, {3})",
     r"lop3\.b32": "{0} = lop3({1}, {2}, {3}, {4})",
     r"prmt\.b32": "{0} = prmt({1}, {2}, {3})",
     r"ex2\.approx.*\.f32": "{0} = __builtin_exp2f({1})",

@@ -39,9 +39,9 @@ def assert_fits_hopper(b, blocks=1):
     assert blocks * b.kernel.threads * b.registers <= 65_536
 
 
-@pytest.mark.parametrize("vocab_size", [1001, sampler.MAX_VOCAB_SIZE])
-def test_the_sampler_keeps_its_histograms_within_a_cluster(vocab_size):
-    b = built(sampler.kernel_for(vocab_size))
+@pytest.mark.parametrize(("vocab_size", "dtype"), [(1001, torch.float32), (sampler.MAX_VOCAB_SIZE, torch.bfloat16)])
+def test_the_sampler_keeps_its_histograms_within_a_cluster(vocab_size, dtype):
+    b = built(sampler.kernel_for(vocab_size, dtype))
     assert_fits_hopper(b)
     assert missing(b, "UCGABAR_WAIT", "ATOMS.ADD") == []
     # Atomics on floats would be loops of compare-and-swap, and would not repeat.

@@ -53,9 +53,12 @@ FORMATS = {
     "nf4": (BF16, 1, quantised_models.in_nf4),
     "nf4, not nested": (FP16, 9, lambda model: quantised_models.in_nf4(model, nested=False)),
     "int4": (BF16, 2, quantised_models.in_int4),
+    "int4, one row": (FP16, 1, quantised_models.in_int4),
     "int4 with zero points": (FP16, 3, lambda model: quantised_models.in_int4(model, 32, symmetric=False)),
+    "int4 with zero points, one row": (BF16, 1, lambda model: quantised_models.in_int4(model, 32, symmetric=False)),
     "fp8 by channel": (FP16, 1, quantised_models.in_fp8),
     "fp8 by block": (BF16, 2, lambda model: quantised_models.in_fp8(model, 128)),
+    "fp8 by block, one row": (FP16, 1, lambda model: quantised_models.in_fp8(model, 128)),
 }
 
 
@@ -122,7 +125,8 @@ def test_an_input_is_rounded_to_fp8_where_the_checkpoint_says_so(strategy):
     assert (found - expected).norm() < 0.2 * (unrounded - expected).norm()
 
 
-def test_mxfp4_experts_are_read_as_they_are_loaded():
+@pytest.mark.parametrize("batch", [1, 2])
+def test_mxfp4_experts_are_read_as_they_are_loaded(batch):
     stock = build("gpt_oss", BF16, GPT_OSS | {"intermediate_size": 128})
     model = copy.deepcopy(stock)
     for packed, dense in zip(*((x.mlp.experts for x in each.model.layers) for each in (model, stock)), strict=True):
@@ -134,7 +138,7 @@ def test_mxfp4_experts_are_read_as_they_are_loaded():
             weight = Mxfp4Weight(blocks, scales, BF16)
             setattr(packed, name, torch.nn.Parameter(weight, requires_grad=False))
             getattr(dense, name).copy_(weight)
-    assert_steps_follow(model, 2, stock, prompt=25)
+    assert_steps_follow(model, batch, stock, prompt=25)
 
 
 def test_int8_is_the_model_with_its_weights_rounded():

@@ -28,7 +28,7 @@ class Engine(Protocol):
         """Returns whether the device has reported no fault."""
 
     def step(self, tokens: Tensor, rows: list[int], running: Tensor | None) -> Tensor:
-        """Feeds `tokens[i]` to row `rows[i]`, and returns fp32 logits [C, V], which the next step may overwrite.
+        """Feeds `tokens[i]` to row `rows[i]`, and returns logits [C, V], which the next step may overwrite.
 
         A column whose flag in `running` is 0 gets meaningless logits, and its row's state may be anything after.
         """

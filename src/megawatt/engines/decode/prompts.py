@@ -12,24 +12,26 @@ from megawatt.engines.decode.views import ForwardPlan, PromptView
 from megawatt.runtime.launch_modes import will_be_replayed
 from megawatt.runtime.replay.static_graph import StaticGraph
 
-_BUCKETS = (16, 32, 64, 128, 256, 384, 512, 768, 1024)
-_MAX_CAPTURED_TOKENS = 1024  # over all rows; more keep the GPU busy for as long as the host needs to launch them
+_BUCKETS = (16, 32, 64, 128, 256, 384, 512, 768, 1024, 1536, 2048)
+# Over all rows. A graph holds its activations, and a wide model's GEMMs soon take longer than their launches.
+_MAX_CAPTURED_TOKENS, _MAX_CAPTURED_WIDE_TOKENS, _MIN_WIDE = 2048, 1024, 3072
 _MAX_GRAPHS = 8
 
 Padding = dict[int, tuple[Tensor, Tensor]]  # by layer, the keys and values of the columns that hold any padding
 
 
 class PromptRunner:
-    """`plan_for` takes the number of rows and their length."""
+    """`plan_for` takes the number of rows and their length, and `width` is the model's hidden size."""
 
-    def __init__(self, cache: DecodeCache, plan_for: Callable[[int, int], ForwardPlan]) -> None:
+    def __init__(self, cache: DecodeCache, plan_for: Callable[[int, int], ForwardPlan], width: int) -> None:
         self.cache, self._plan_for = cache, plan_for
+        self._max_tokens = _MAX_CAPTURED_TOKENS if width < _MIN_WIDE else _MAX_CAPTURED_WIDE_TOKENS
         self.graphs: dict[tuple[int, bool], StaticGraph] = {}
         self._seen: set[tuple[int, bool]] = set()
         self._version = cache.version
 
     def __call__(self, prompt: Tensor, starts: list[int], room: int, keeps_padding: bool) -> tuple[Tensor, Padding]:
-        """Begins every row, with room for more tokens. Returns the last fp32 logits, which the next call may reuse."""
+        """Begins every row, with room for more tokens. Returns the last logits, which the next call may reuse."""
         cache, (rows, given) = self.cache, prompt.shape
         plan, length = self.plan_and_length(rows, given)
         longest, extra = given - min(starts), length - given
@@ -39,7 +41,7 @@ class PromptRunner:
         tokens = F.pad(prompt, (extra, 0)) if extra else prompt
         on_host = torch.tensor([start + extra for start in starts], device="cpu")
         inputs, key = (tokens, on_host.to(cache.device, non_blocking=True)), (length, plan.regime(longest))
-        is_short = plan.why_no_graph is None and rows * length <= _MAX_CAPTURED_TOKENS
+        is_short = plan.why_no_graph is None and rows * length <= self._max_tokens
         kept = slice(extra, extra + max(starts)) if keeps_padding and any(starts) else slice(0)
         run = partial(_run_prompt, plan, cache, longest, is_short, kept)
         # The first prompt of a bucket runs the same kernels as its graph will, so that results repeat.
@@ -54,7 +56,7 @@ class PromptRunner:
         return result
 
     def plan_and_length(self, rows: int, given: int) -> tuple[ForwardPlan, int]:
-        bucket = next((each for each in _BUCKETS if given <= each <= _MAX_CAPTURED_TOKENS // rows), None)
+        bucket = next((each for each in _BUCKETS if given <= each <= self._max_tokens // rows), None)
         if bucket is not None and (plan := self._plan_for(rows, bucket)).ignores_padding and not plan.why_no_graph:
             return plan, bucket
         return self._plan_for(rows, given), given

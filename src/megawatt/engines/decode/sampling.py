@@ -41,7 +41,7 @@ class TokenSampler:
             self.uniforms = self.uniforms[:, rows].contiguous()
 
     def __call__(self, logits: Tensor, step: int) -> Tensor:
-        """Returns tokens [B] for contiguous fp32 logits [B, V]. Steps count from 0."""
+        """Returns tokens [B] for contiguous logits [B, V]. Steps count from 0."""
         if not self.options.do_sample:
             return self.select(logits, None, step >= self.options.min_new_tokens)
         if step % _UNIFORMS_PER_DRAW == 0:
@@ -49,7 +49,7 @@ class TokenSampler:
         return self.select(logits, self.uniforms[step % _UNIFORMS_PER_DRAW], step >= self.options.min_new_tokens)
 
     def select(self, scores: Tensor, uniforms: Tensor | None, allow_eos: bool) -> Tensor:
-        options = self.options
+        options, scores = self.options, scores.float()
         if self.seen is not None:
             penalty = options.repetition_penalty
             scores = torch.where(self.seen, torch.where(scores < 0, scores * penalty, scores / penalty), scores)

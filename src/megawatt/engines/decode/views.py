@@ -154,7 +154,7 @@ CacheView = PromptView | StepView
 
 
 class ForwardPlan(NamedTuple):
-    """A model's forward for some sizes. It takes a view and tokens [B, T], and returns the last fp32 logits [B, V]."""
+    """A model's forward for some sizes. It takes a view and tokens [B, T], and returns the last logits [B, V]."""
 
     run: Callable[[CacheView, Tensor], Tensor]
     why_no_graph: str | None

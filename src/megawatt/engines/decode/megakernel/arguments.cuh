@@ -17,12 +17,13 @@ constexpr __device__ int ceil_power_of_two(int a) { return a <= 1 ? 1 : 2 * ceil
 
 // engine.py packs this as `_DECODE_ARGS`.
 struct DecodeArgs {
-  float* logits;
-  const uint4* table;       // each stage's kind and parameters
-  const long long* tokens;  // of each column
-  const int* running;       // of each column, or null
-  const float* codebook;    // the 16 values of the 4-bit weights
-  const u64* seed;          // of the adapters' dropout
+  u16* logits;
+  const uint4* table;        // each stage's kind and parameters
+  const long long* tokens;   // of each column
+  const int* running;        // of each column, or null
+  const float* codebook;     // the 16 values of the 4-bit weights
+  const float* scale_table;  // the 256 values of nested scales
+  const u64* seed;           // of the adapters' dropout
   char* activations;
   uint4* stale;         // the step before's activations, which the next step will use
   volatile int* fault;  // in pinned host memory

@@ -64,6 +64,7 @@ def _settings(lowering: Lowering) -> str:
     budget = ceil_div(max(_INPUT_ELEMENTS // columns, sizes["whole_width"]), 2048) * 2048
     sizes["input_width"] = min(ceil_div(max(lowering.input_widths), 64) * 64, budget)
     sizes |= {"table_words": len(lowering.words), "has_codebook": lowering.codebook is not None}
+    sizes["has_scale_table"] = lowering.scale_table is not None
     slots = (_SHARED_BYTES - _storage_bytes(columns, sizes)) // _SLOT_BYTES
     fits_registers = columns <= 8 or columns * sizes["input_width"] <= _INPUT_ELEMENTS
     require(slots >= _MIN_SLOTS and fits_registers, "the model is too wide for it, at this batch")
@@ -77,7 +78,7 @@ def _storage_bytes(columns: int, sizes: dict[str, int]) -> int:
     gemv_input = columns * (2 * sizes["input_width"] + 4 * sizes["input_padding"])
     partial_sums = 2 * CONSUMER_WARPS * max(columns, 8) * 18 * 4
     per_column = CONSUMER_WARPS * 12 + 10 * sizes["max_top_k"] + sizes["max_experts"]
-    tables = 4 * sizes["table_words"] + 32_768 * sizes["has_codebook"]
+    tables = 4 * sizes["table_words"] + 32_768 * sizes["has_codebook"] + 1024 * sizes["has_scale_table"]
     return tables + max(gemv_input, sizes["scratch_bytes"]) + partial_sums + columns * per_column + 320
 
 

@@ -19,7 +19,7 @@ from megawatt.runtime.arithmetic import next_power_of_two
 from megawatt.runtime.device import device_info
 from megawatt.runtime.refusal import Refusal
 
-_DECODE_ARGS = struct.Struct(f"9P{2 + 2 * MAX_COLUMNS}i")  # `DecodeArgs`, in arguments.cuh
+_DECODE_ARGS = struct.Struct(f"10P{2 + 2 * MAX_COLUMNS}i")  # `DecodeArgs`, in arguments.cuh
 _FAULTS = {
     1: (RuntimeError, "the decoding kernel gave up waiting for one of its own blocks; the results are not usable"),
     2: (IndexError, "tokens must be within the model's vocabulary"),
@@ -62,15 +62,15 @@ class MegakernelEngine:
         """Starts to build the kernels of a step of all rows, and of its sampler."""
         if not self.launchers and self.network.device.type == "cuda":
             _build(self.network, len(self.cache.lengths), self.int8_weights).kernel.precompile(pool)
-            if (vocab_size := self.network.stages[-1].out.width) <= sampler.MAX_VOCAB_SIZE:
-                sampler.kernel_for(vocab_size).precompile(pool)
+            if sampler.takes(self.network.vocab_size, self.network.dtype):
+                sampler.kernel_for(self.network.vocab_size, self.network.dtype).precompile(pool)
 
     def step(self, tokens: Tensor, rows: Sequence[int], running: Tensor | None) -> Tensor:
-        """Feeds each token to its row, and returns fp32 logits. A column that is not running costs nothing."""
+        """Feeds each token to its row, and returns the logits. A column that is not running costs nothing."""
         self.check()
         if (columns := next_power_of_two(len(rows))) not in self.launchers:
             self.launchers[columns] = _Launcher(_build(self.network, columns, self.int8_weights), self.fault)
-        logits = tokens.new_empty((len(rows), self.network.stages[-1].out.width), dtype=torch.float32)
+        logits = tokens.new_empty((len(rows), self.network.vocab_size), dtype=self.network.dtype)
         self.launchers[columns].launch(self.cache, logits, tokens, rows, running)
         return logits
 
@@ -97,9 +97,9 @@ class _Launcher:
             self._upload_table(StepState(cache, ropes))
             self.key = key
         fields = (
-            logits, self.table, tokens, running, lowering.codebook, draw_seed(tokens) if lowering.has_dropout else None,
-            self.activations, self.stale, self.fault, self.stale_bytes // 16,
-            len(rows), *rows, *unused, *positions, *unused,
+            logits, self.table, tokens, running, lowering.codebook, lowering.scale_table,
+            draw_seed(tokens) if lowering.has_dropout else None, self.activations, self.stale, self.fault,
+            self.stale_bytes // 16, len(rows), *rows, *unused, *positions, *unused,
         )  # fmt: skip
         self.kernel.run(self.blocks, _DECODE_ARGS, fields)
         may_split = max(positions) > lowering.longest_unsplit

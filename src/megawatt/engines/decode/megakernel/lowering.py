@@ -58,6 +58,7 @@ class Lowering:
         self.sizes: dict[str, int] = {}
         self.input_widths: set[int] = set()
         self.codebook: Tensor | None = None
+        self.scale_table: Tensor | None = None
         self.low_first = self.has_dropout = False
         self.longest_unsplit = 1 << 31  # of the rows for which no stage splits its keys
         self._offsets: dict[object, int] = {}

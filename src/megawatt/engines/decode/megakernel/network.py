@@ -19,6 +19,10 @@ class Network:
     device: torch.device
     builds: dict[object, Any] = field(default_factory=dict)  # kept here so that they are freed with the weights
 
+    @property
+    def vocab_size(self) -> int:
+        return self.stages[-1].out.width
+
     def twin_logits(self, tokens: Tensor, positions: Tensor, dtype: torch.dtype) -> Tensor:
         """Returns the logits [T, V] of one sequence, computed in `dtype` by the stages' twins."""
         run = TwinRun(tokens, positions, dtype)

@@ -6,6 +6,8 @@
 // target, and histograms answer that one digit at a time. They hold integers, so the atomics are deterministic.
 #include "numbers.cuh"
 #include "settings.cuh"
+// It needs the macros of the settings.
+#include "number.cuh"
 
 constexpr int THREADS = 1024, CLUSTER = 8, ITEMS = (VOCAB_SIZE - 1) / (THREADS * CLUSTER) + 1;
 constexpr int DIGIT_BITS = 10, DIGITS = 4, INDEX_BITS = 18, LEVELS = 1 << (DIGITS * DIGIT_BITS - INDEX_BITS);
@@ -15,7 +17,7 @@ constexpr float MAX_GAP = 23;                 // a score this far below the maxi
 
 // sampler.py packs this as `_SAMPLE_ARGS`.
 struct SampleArgs {
-  const float* logits;
+  const Number* logits;
   long long* tokens;
   int* running;
   bool* seen;  // [rows, VOCAB_SIZE], or null
@@ -26,7 +28,7 @@ struct SampleArgs {
   float penalty, temperature, top_p, min_p;
 };
 
-DEVICE int token_id(int i) { return (i * CLUSTER + blockIdx.x % CLUSTER) * THREADS + threadIdx.x; }
+DEVICE int token_id(int i) { return (i * CLUSTER + blockIdx.x % CLUSTER) * THREADS + threadIdx.x % THREADS; }
 DEVICE void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
 
 // Loads the same variable from another block of the cluster.
@@ -154,6 +156,26 @@ DEVICE int sample_token(
   return MAX_INDEX - (key & MAX_INDEX);
 }
 
+// No loop that loads has a branch, so that all of its loads are in flight at once.
+DEVICE void load_scores(const SampleArgs& args, long long row, float (&scores)[ITEMS]) {
+  const int last = min(token_id(ITEMS - 1), VOCAB_SIZE - 1);
+  auto index = [&](int i) { return row * VOCAB_SIZE + (i + 1 < ITEMS ? token_id(i) : last); };
+#pragma unroll
+  for (int i = 0; i < ITEMS; i++) scores[i] = args.logits[index(i)];
+  if (token_id(ITEMS - 1) >= VOCAB_SIZE) scores[ITEMS - 1] = -infinity();
+  if (args.seen) {
+    u32 seen = 0;
+#pragma unroll
+    for (int i = 0; i < ITEMS; i++) seen |= u32(args.seen[index(i)]) << i;
+#pragma unroll
+    for (int i = 0; i < ITEMS; i++)
+      if (seen >> i & 1) scores[i] = scores[i] < 0 ? scores[i] * args.penalty : scores[i] / args.penalty;
+  }
+  for (int eos = 0; eos < (args.allow_eos ? 0 : args.num_eos); eos++)
+#pragma unroll
+    for (int i = 0; i < ITEMS; i++) scores[i] = token_id(i) == args.eos_tokens[eos] ? -infinity() : scores[i];
+}
+
 extern "C" __global__ void __cluster_dims__(CLUSTER, 1, 1) __launch_bounds__(THREADS, 1)
 sample_tokens_kernel(const __grid_constant__ SampleArgs args) {
   __shared__ SamplerStorage smem;
@@ -165,16 +187,7 @@ sample_tokens_kernel(const __grid_constant__ SampleArgs args) {
     return;
   }
   float scores[ITEMS];
-#pragma unroll
-  for (int i = 0; i < ITEMS; i++) {
-    const bool valid = token_id(i) < VOCAB_SIZE;
-    scores[i] = valid ? args.logits[row * VOCAB_SIZE + token_id(i)] : -infinity();
-    if (args.seen && valid && args.seen[row * VOCAB_SIZE + token_id(i)])
-      scores[i] = scores[i] < 0 ? scores[i] * args.penalty : scores[i] / args.penalty;
-  }
-  for (int eos = 0; eos < (args.allow_eos ? 0 : args.num_eos); eos++)
-#pragma unroll
-    for (int i = 0; i < ITEMS; i++) scores[i] = token_id(i) == args.eos_tokens[eos] ? -infinity() : scores[i];
+  load_scores(args, row, scores);
   uint2 extremes = {};  // the maximum score and the negated minimum, as ordered bits
   for (float& score : scores) {
     score *= 1 / args.temperature;

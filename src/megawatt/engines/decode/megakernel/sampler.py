@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from megawatt.engines.decode.sampling import TokenSampler
-from megawatt.runtime.cuda import CudaKernel
+from megawatt.runtime.cuda import NUMBER_TYPES, CudaKernel, number_macros
 
 MAX_VOCAB_SIZE = 1 << 18
 _CLUSTER = 8
@@ -24,11 +24,15 @@ class HopperSampler(TokenSampler):
             len(options.eos_tokens), allow_eos, options.top_k if options.top_k < vocab_size else 0,
             options.repetition_penalty, options.temperature, options.top_p, options.min_p,
         )  # fmt: skip
-        kernel_for(vocab_size).run(rows * _CLUSTER, _SAMPLE_ARGS, fields)
+        kernel_for(vocab_size, scores.dtype).run(rows * _CLUSTER, _SAMPLE_ARGS, fields)
         return tokens
 
 
+def takes(vocab_size: int, dtype: torch.dtype) -> bool:
+    return vocab_size <= MAX_VOCAB_SIZE and dtype in NUMBER_TYPES
+
+
 @functools.cache
-def kernel_for(vocab_size: int) -> CudaKernel:
-    headers = {"settings.cuh": f"constexpr int VOCAB_SIZE = {vocab_size};"}
+def kernel_for(vocab_size: int, dtype: torch.dtype) -> CudaKernel:
+    headers = {"settings.cuh": "\n".join([f"constexpr int VOCAB_SIZE = {vocab_size};", *number_macros(dtype)])}
     return CudaKernel(Path(__file__).with_name("sample.cu"), "sample_tokens_kernel", headers, "sm_90a", 1024, 0)

@@ -24,7 +24,7 @@ decode_megakernel(const __grid_constant__ DecodeArgs args) {
   if (threadIdx.x < 2 * SLOTS) barriers[threadIdx.x].init(threadIdx.x < SLOTS ? PRODUCER_WARPS : CONSUMER_WARPS);
   for (int i = threadIdx.x; i < ceil_div(TABLE_WORDS, 4); i += blockDim.x)
     reinterpret_cast<uint4*>(smem.table)[i] = __ldg(args.table + i);
-  fill_lookup_table(args, smem);
+  fill_lookup_tables(args, smem);
   publish_barriers<1>();
   const LoadPipeline pipeline = {shared_address(memory), barriers, barriers[SLOTS]};
   const Block block = {args, smem, __ballot_sync(~0u, is_running)};

@@ -22,6 +22,7 @@ struct Routes {
 struct DecodeStorage {
   // Each byte of 4-bit weights as two 16-bit numbers, with a copy for each lane, so that no lookups conflict.
   alignas(16) u32 lookup[HAS_CODEBOOK ? 256 * 32 : 1];
+  float scale_table[HAS_SCALE_TABLE ? 256 : 1];  // of nested scales
   // A stage ends with a barrier after its last read of this, so the next one may write it at once.
   union {
     alignas(16) u32 input[COLUMNS][INPUT_WIDTH / 2 + INPUT_PADDING];  // of a GEMV
@@ -46,7 +47,8 @@ struct Block {
   DEVICE u32* buffer(int offset) const { return reinterpret_cast<u32*>(args.activations + offset); }
 };
 
-DEVICE void fill_lookup_table(const DecodeArgs& args, DecodeStorage& smem) {
+DEVICE void fill_lookup_tables(const DecodeArgs& args, DecodeStorage& smem) {
+  if (HAS_SCALE_TABLE && threadIdx.x < 256) smem.scale_table[threadIdx.x] = __ldg(args.scale_table + threadIdx.x);
   if constexpr (HAS_CODEBOOK) {
     const float value = __ldg(args.codebook + lane() % 16);
     for (int byte = warp_index(); byte < 256; byte += CONSUMER_WARPS + PRODUCER_WARPS) {

@@ -63,11 +63,11 @@ DEVICE u32 widen_bytes(u32 four, bool odd) {
   }
 }
 
-// The asm keeps the address to one instruction, where the compiler would add the lane and the base apart.
+// A dot product of bytes picks the index, scales it and adds the base, in one instruction.
 DEVICE u32 look_up(const Block& block, u32 four, int byte) {
   u32 pair;
-  asm("{ .reg .b32 address; mad.lo.u32 address, %1, 128, %2; ld.shared.u32 %0, [address]; }"
-      : "=r"(pair) : "r"(__byte_perm(four, 0, 0x4440 + byte)), "r"(shared_address(block.smem.lookup + lane())));
+  asm("{ .reg .b32 address; dp4a.u32.u32 address, %1, %2, %3; ld.shared.u32 %0, [address]; }"
+      : "=r"(pair) : "r"(four), "r"(128u << 8 * byte), "r"(shared_address(block.smem.lookup + lane())));
   return pair;
 }
 
@@ -75,7 +75,7 @@ DEVICE u32 look_up(const Block& block, u32 four, int byte) {
 constexpr __device__ int step_width(Format format) { return bits_of(format) == 16 ? 16 : 32; }
 
 // Multiplies step `half` of the fragment by the input from `word` on. `sums`, if WITH_SUMS, gets the input's plain sum.
-template <Format F, bool WITH_SUMS>
+template <Format F, bool WITH_SUMS, int USED_COLUMNS>
 DEVICE void multiply_step(const Block& block, MmaFragment a, int half, const InputPointers& input, int word,
                           bool is_valid, Accumulator& acc, Accumulator& sums) {
   constexpr int MMAS = step_width(F) / 16;
@@ -99,7 +99,7 @@ DEVICE void multiply_step(const Block& block, MmaFragment a, int half, const Inp
     uint4 b = {};
     if constexpr (F == Format::codebook) {
       // Each quarter of a warp that reads 16 bytes takes a cycle from the lookups, even if it reads what the others do.
-      if (COLUMNS >= 8 || lane() < 4 * COLUMNS) b = reinterpret_cast<const uint4*>(x)[lane() % 4];
+      if (USED_COLUMNS >= 8 || lane() < 4 * USED_COLUMNS) b = reinterpret_cast<const uint4*>(x)[lane() % 4];
     } else if constexpr (bits_of(F) == 8) {
       const uint2* quads = reinterpret_cast<const uint2*>(x) + lane() % 4;
       const uint2 low = quads[0], high = quads[4];

@@ -8,6 +8,7 @@ from megawatt.ops.matmul.formats.weight import QuantizedWeight, table_of
 from megawatt.runtime.arithmetic import ceil_div
 
 _PACKED = (*FLOATS, torch.uint8, torch.int8, torch.int32, torch.float8_e4m3fn)
+_SEVERAL_FORMATS = "its 4-bit weights are in more than one format"
 _INPUT_PADDING = {16: 4, 8: 8, 4: 16}  # words after each column's input, with which that format's reads do not conflict
 
 
@@ -44,6 +45,8 @@ def lower_scales(lowering: Lowering, weight: Tensor | QuantizedWeight) -> Fields
     )
     require(is_by_row, "a block of quantised weights spans two rows")
     require(pitch <= 1 or (block >= 32 and block.bit_count() == 1), "it takes scales for a power of two of 32 or more")
+    if weight.scale_table is not None:
+        lowering.scale_table = _shared_table(lowering.scale_table, weight.scale_table)
     scale_types = (torch.uint8,) if form.is_mxfp4 else FLOATS
     return {
         "block": block,
@@ -52,16 +55,19 @@ def lower_scales(lowering: Lowering, weight: Tensor | QuantizedWeight) -> Fields
         "scales": lowering.tensor(weight.scales, *scale_types, kind="e8m0" if form.is_mxfp4 else None),
         "zero_points": lowering.tensor(weight.zero_points, torch.int8, *FLOATS),
         "scale_codes": lowering.tensor(weight.scale_codes, torch.uint8),
-        "scale_table": lowering.tensor(weight.scale_table, *FLOATS),
         "scale_offset": lowering.tensor(weight.scale_offset, *FLOATS),
     }
 
 
 def _use_codebook(lowering: Lowering, weight: QuantizedWeight) -> None:
-    """A block has one lookup table, so all 4-bit weights must have the same values."""
-    table = table_of("e2m1", lowering.device) if weight.table is None else weight.table.float().contiguous()
     low_first = weight.format.low_first or weight.format.is_mxfp4
-    if lowering.codebook is None:
-        lowering.codebook, lowering.low_first = table, low_first
-    is_same = table is lowering.codebook or table.is_meta or torch.equal(table, lowering.codebook)
-    require(is_same and low_first == lowering.low_first, "its 4-bit weights are in more than one format")
+    require(lowering.codebook is None or low_first == lowering.low_first, _SEVERAL_FORMATS)
+    table = table_of("e2m1", lowering.device) if weight.table is None else weight.table
+    lowering.codebook, lowering.low_first = _shared_table(lowering.codebook, table), low_first
+
+
+def _shared_table(known: Tensor | None, table: Tensor) -> Tensor:
+    """A block holds one table of each kind, so all weights must have the same values."""
+    table = table.float().contiguous()
+    require(known is None or known is table or table.is_meta or torch.equal(table, known), _SEVERAL_FORMATS)
+    return table if known is None else known

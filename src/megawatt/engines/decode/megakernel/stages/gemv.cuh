@@ -55,6 +55,12 @@ struct Gemv {
   using Tile = MatrixTile<C.matrix>;
   Params params;
 
+  // What one tile leaves in registers for the next.
+  struct Carried {
+    typename Tile::SlotScales scales;
+    AdapterUpdate<C.matrix> adapter;
+  };
+
   DEVICE void load(Producer& producer) const {
     const int outputs = params.integer(C.outputs);
 #pragma unroll 1
@@ -66,14 +72,17 @@ struct Gemv {
 
   DEVICE void compute(Consumer& consumer) const {
     const int outputs = params.integer(C.outputs), tiles = ceil_div(outputs, Tile::OUTPUTS);
-    AdapterUpdate<C.matrix> adapter;
+    int first = first_tile(params.integer(C.first_block));
+    if (first >= tiles) return;
+    Carried carried = {Tile{params, outputs, first}.load_first_scales()};
 #pragma unroll 1
-    for (int first = first_tile(params.integer(C.first_block)); first < tiles; first += BATCH_TILES * BLOCKS)
-      compute_batch(consumer, adapter, {params, outputs, first}, min(ceil_div(tiles - first, BLOCKS), BATCH_TILES));
+    for (; first < tiles; first += BATCH_TILES * BLOCKS)
+      compute_batch(consumer, carried, {params, outputs, first}, min(ceil_div(tiles - first, BLOCKS), BATCH_TILES));
   }
 
   // Computes `count` of the block's tiles, from `tile` on.
-  DEVICE void compute_batch(Consumer& consumer, AdapterUpdate<C.matrix>& adapter, Tile tile, int count) const {
+  DEVICE void compute_batch(Consumer& consumer, Carried& carried, Tile tile, int count) const {
+    auto& adapter = carried.adapter;
     const InputPointers input(consumer, [](int) { return 0; });
     const Tile own = {params, tile.outputs, tile.tile + epilogue_tile() % BATCH_TILES * BLOCKS};
     const bool has_word = Tile::has_word(count) && consumer.is_active(epilogue_column());
@@ -87,7 +96,7 @@ struct Gemv {
 #pragma unroll 1
     for (int i = 0; i < (BATCH_TILES == 1 ? 1 : count); i++, tile.tile += BLOCKS) {
       if constexpr (C.matrix.rank > 0) adapter.load_b(tile);
-      Accumulator acc = tile.multiply(consumer, input, [&](int start) {
+      Accumulator acc = tile.multiply(consumer, input, carried.scales, [&](int start) {
         load_input<C.input>(consumer, params, start);
         if (i == 0) times.start(), residual.start();
       });
@@ -110,9 +119,9 @@ struct Gemv {
     if constexpr (C.out) {
       if (has_word) store_relaxed(consumer.buffer(params.integer(C.out)) + at, word);
     } else if (Tile::has_word(count) && epilogue_column() < consumer.args.columns) {
-      float* logits = consumer.args.logits + epilogue_column() * own.outputs;  // rounded, like the model's own
-      if (2 * own.word() < own.outputs) logits[2 * own.word()] = unpack(word).x;
-      if (2 * own.word() + 1 < own.outputs) logits[2 * own.word() + 1] = unpack(word).y;
+      u16* logits = consumer.args.logits + epilogue_column() * own.outputs;  // an odd width misaligns the words
+      if (2 * own.word() < own.outputs) logits[2 * own.word()] = word;
+      if (2 * own.word() + 1 < own.outputs) logits[2 * own.word() + 1] = word >> 16;
     }
   }
 

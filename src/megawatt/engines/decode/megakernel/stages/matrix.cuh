@@ -11,7 +11,7 @@ struct MatrixConfig {
   int up_shift = 0;  // with an up projection, how far its parameters lie after the gate's
   Param values, first_row, bias;
   int block = 0, block_rows = 1, scale_pitch = 0;
-  Param scales, zero_points, scale_codes, scale_table, scale_offset;
+  Param scales, zero_points, scale_codes, scale_offset;
   int rank = 0;
   Param lora_b, low_rank;
 };
@@ -73,6 +73,10 @@ struct MatrixTile {
       : round_up(ceil_div(BYTES, ceil_div(BYTES, ROW_BYTES)), 256);
   static constexpr int SLOT_K = SLOT_ROW * 8 / BITS, WARP_K = SLOT_K / CONSUMER_WARPS, FRAGMENT_K = 256 / BITS;
   static constexpr bool HAS_GROUPS = IS_QUANTIZED && M.block < M.k;
+  static constexpr int GROUP_K = HAS_GROUPS ? const_min(M.block, WARP_K) : WARP_K, GROUPS = WARP_K / GROUP_K;
+  // A single column leaves seven of the MMA's free, so each group's input takes its own. One read of the input then
+  // serves all groups, and a group's product lands in the lane that holds its scale.
+  static constexpr bool GROUPS_ARE_COLUMNS = HAS_GROUPS && COLUMNS == 1;
   static constexpr int SCALE_WORDS = 2 + const_max(const_max(M.scales.index, M.zero_points.index),
                                                    const_max(M.scale_codes.index, M.scale_offset.index));
   static_assert(M.k <= INPUT_WIDTH || INPUT_WIDTH % SLOT_K == 0);
@@ -99,7 +103,7 @@ struct MatrixTile {
     Element<M.scale_offset> offset;
 
     static DEVICE int index(Row row, int k) {
-      return row.index / M.block_rows * M.scale_pitch + min(k, M.k - 1) / M.block;
+      return row.index / M.block_rows * M.scale_pitch + u32(min(k, M.k - 1)) / M.block;
     }
     static DEVICE int outer(int index) { return M.scale_codes ? u32(index) / 256 : index; }
 
@@ -115,12 +119,30 @@ struct MatrixTile {
       Element<M.zero_points>::prefetch(row.params, index(row, k));
     }
 
-    // Reading the table's address from shared memory keeps the wait for the code behind the slot's release.
-    DEVICE float value(const MatrixTile& tile) const {
-      const auto factor = Element<M.scale_table>::load(tile.row(lane() / 4).params, code.bits);
-      return scale.value() * factor.value(1) + offset.value();
+    DEVICE float value(const Block& block) const {
+      return M.scale_codes ? scale.value() * block.smem.scale_table[code.bits] + offset.value() : scale.value();
     }
   };
+
+  // The scales of a warp's part of one slot. The four lanes of a row hold its groups between them.
+  struct SlotScales {
+    static constexpr int COUNT = 2 * ceil_div(GROUPS, 4);
+    Scale scales[COUNT];  // the lane's two rows alternate
+
+    static DEVICE SlotScales load(Params params, int2 rows, int k) {
+      SlotScales result;
+      if constexpr (IS_QUANTIZED)
+#pragma unroll
+        for (int i = 0; i < COUNT; i++) {
+          const int group = warp_index() * GROUPS + (i / 2 * 4 + lane() % 4) % GROUPS;
+          result.scales[i] = Scale::load({params, i % 2 ? rows.y : rows.x}, k + group * GROUP_K);
+        }
+      return result;
+    }
+  };
+
+  DEVICE int2 lane_rows() const { return {row(lane() / 4).index, row(lane() / 4 + 8).index}; }
+  DEVICE SlotScales load_first_scales() const { return SlotScales::load(row(lane() / 4).params, lane_rows(), 0); }
 
   DEVICE void load(Producer& producer) const {
     const Row own = row(producer.row);
@@ -145,28 +167,49 @@ struct MatrixTile {
   }
 
   // Returns this warp's part of the product. `load_input(start)` is called for each part of the input.
+  //
+  // Scales load a whole slot ahead, since they queue behind the weights. `ahead` comes in with those of this tile's
+  // first slot, and goes out with those of the tile BLOCKS further on.
   template <typename LoadInput>
-  DEVICE Accumulator multiply(Consumer& consumer, const InputPointers& input, LoadInput load_input) const {
-    const ParamsCopy<SCALE_WORDS> own = row(lane() / 4).params;  // or each slot would begin by waiting for them
-    const Row rows[2] = {{{own.words}, row(lane() / 4).index}, {{own.words}, row(lane() / 4 + 8).index}};
-    Scale scales[2];
-    if constexpr (IS_QUANTIZED && !HAS_GROUPS) scales[0] = Scale::load(rows[0], 0), scales[1] = Scale::load(rows[1], 0);
+  DEVICE Accumulator multiply(
+      Consumer& consumer, const InputPointers& input, SlotScales& ahead, LoadInput load_input) const {
+    const ParamsCopy<SCALE_WORDS> copy = row(lane() / 4).params;  // or each slot would begin by waiting for them
+    const Params own = {copy.words};
+    const int2 rows = lane_rows(), next_rows = MatrixTile{params, outputs, tile + BLOCKS, expert}.lane_rows();
+    const SlotScales whole = ahead;
+    if constexpr (!HAS_GROUPS) ahead = SlotScales::load(own, next_rows, 0);
     Accumulator acc[2], sums[2];  // two, for independent MMAs
 #pragma unroll 1
     for (int start = 0; start < M.k; start += INPUT_WIDTH) {
       load_input(start);
 #pragma unroll 1
       for (int k = 0; k < min(M.k - start, INPUT_WIDTH); k += SLOT_K)
-        if constexpr (HAS_GROUPS) multiply_groups(consumer, rows, input, start, k, acc[0]);
-        else multiply_slot<1>(consumer, input, start, k, acc, sums);
+        if constexpr (HAS_GROUPS) {
+          const bool is_last = start + k + SLOT_K >= M.k;
+          multiply_groups(consumer, input, start, k, ahead, acc[0], [&] {
+            ahead = SlotScales::load(own, is_last ? next_rows : rows, is_last ? 0 : start + k + SLOT_K);
+          });
+        } else {
+          multiply_slot<1>(consumer, consumer.pipeline.consumer_wait(consumer.timeout), input, start, k, acc, sums);
+        }
     }
-    acc[0].for_each([&](float& value, int tile, int i) {
-      if constexpr (!HAS_GROUPS) value += acc[1].values[tile][i];
-      if constexpr (M.zero_points && !HAS_GROUPS)
-        value -= scales[i / 2].zero.value() * (sums[0].values[tile][i] + sums[1].values[tile][i]);
-      if constexpr (IS_QUANTIZED && !HAS_GROUPS) value *= scales[i / 2].value(*this);
-    });
+    if constexpr (GROUPS_ARE_COLUMNS)
+      acc[0].for_each([](float& value, int, int i) { value = i % 2 ? 0 : quad_sum(value); });
+    if constexpr (!HAS_GROUPS)
+      acc[0].for_each([&](float& value, int tile, int i) {
+        const Scale& scale = whole.scales[i / 2];
+        value += acc[1].values[tile][i];
+        if constexpr (M.zero_points) value -= scale.zero.value() * (sums[0].values[tile][i] + sums[1].values[tile][i]);
+        if constexpr (IS_QUANTIZED) value *= scale.value(consumer);
+      });
     return acc[0];
+  }
+
+  // The same, for a tile whose scales nobody has loaded ahead.
+  template <typename LoadInput>
+  DEVICE Accumulator multiply(Consumer& consumer, const InputPointers& input, LoadInput load_input) const {
+    SlotScales ahead = load_first_scales();
+    return multiply(consumer, input, ahead, load_input);
   }
 
   // The biases of an epilogue thread's two rows.
@@ -194,67 +237,64 @@ struct MatrixTile {
   }
 
  private:
-  // Multiplies this warp's part of the next slot, which begins `k` after the input's `start`. The accumulators take
-  // turns, of RUN steps each.
+  // Multiplies this warp's part of a slot, which begins `k` after the input's `start`, and releases the slot. The
+  // accumulators take turns, of RUN steps each.
   template <int RUN, int COUNT>
-  DEVICE void multiply_slot(Consumer& consumer, const InputPointers& input, int start, int k, Accumulator (&acc)[COUNT],
-                            Accumulator (&sums)[COUNT]) const {
-    constexpr int FRAGMENTS = WARP_K / FRAGMENT_K, STEPS = FRAGMENT_K / step_width(M.format);
+  DEVICE void multiply_slot(Consumer& consumer, int slot, const InputPointers& input, int start, int k,
+                            Accumulator (&acc)[COUNT], Accumulator (&sums)[COUNT]) const {
+    constexpr int FRAGMENTS = WARP_K / FRAGMENT_K, STEP_K = step_width(M.format), STEPS = FRAGMENT_K / STEP_K;
     constexpr bool IS_RAGGED = M.k % SLOT_K != 0;
-    const int left = M.k - start - k;
+    const int first = warp_index() * WARP_K, left = M.k - start - k - first;
     // Past the row's end, a fragment repeats the last one with an input of zeros.
-    auto unclamped = [](int i) { return warp_index() * WARP_K + i * FRAGMENT_K; };
-    auto offset = [&](int i) { return IS_RAGGED ? min(unclamped(i), left - FRAGMENT_K) : unclamped(i); };
-    const int slot = consumer.pipeline.consumer_wait(consumer.timeout);
+    auto clamped = [&](int at, int width) { return IS_RAGGED ? min(at, left - width) : at; };
+    const u32 weights = consumer.pipeline.ldmatrix_address(slot) + first * BITS / 8;
     MmaFragment a[FRAGMENTS];
 #pragma unroll
     for (int i = 0; i < FRAGMENTS; i++)
-      a[i] =
-          ldmatrix_x4<M.format == Format::transposed>(consumer.pipeline.ldmatrix_address(slot) + offset(i) * BITS / 8);
+      a[i] = ldmatrix_x4<M.format == Format::transposed>(weights + clamped(i * FRAGMENT_K, FRAGMENT_K) * BITS / 8);
+    const int own_group = (lane() / 4 % 2 * 4 + lane() / 8) % GROUPS;  // of the column that this lane supplies
 #pragma unroll
     for (int step = 0; step < FRAGMENTS * STEPS; step++) {
-      const int i = step / STEPS, at = k / 2 + offset(i) / 2 + step % STEPS * step_width(M.format) / 2;
-      const int turn = step / RUN % COUNT;
-      multiply_step<M.format, bool(M.zero_points)>(
-          consumer, a[i], step % STEPS, input, at, !IS_RAGGED || unclamped(i) < left, acc[turn], sums[turn]);
+      const int at = GROUPS_ARE_COLUMNS ? own_group * GROUP_K + step % RUN * STEP_K : step * STEP_K;
+      const int word = ((k + first) >> 1) + (clamped(at, STEP_K) >> 1), turn = step / RUN % COUNT;
+      multiply_step<M.format, bool(M.zero_points), GROUPS_ARE_COLUMNS ? 8 : COLUMNS>(
+          consumer, a[step / STEPS], step % STEPS, input, word, !IS_RAGGED || at < left, acc[turn], sums[turn]);
     }
     consumer.pipeline.consumer_release(slot);
   }
 
-  // The same, with a scale for each group. The four lanes of a row load its scales between them, during the MMAs.
-  DEVICE void multiply_groups(
-      Consumer& consumer, const Row (&rows)[2], const InputPointers& input, int start, int k, Accumulator& acc) const {
-    constexpr int GROUP_K = const_min(M.block, WARP_K), GROUPS = WARP_K / GROUP_K, EACH = ceil_div(GROUPS, 4);
-    constexpr int STEPS = GROUP_K / step_width(M.format);
-    Scale scales[2 * EACH];
+  // Multiplies the next slot, with a scale for each group. `load_next` may overwrite the scales. It runs after the
+  // wait, or ptxas would load into other registers and then stall on a move.
+  template <typename LoadNext>
+  DEVICE void multiply_groups(Consumer& consumer, const InputPointers& input, int start, int k, const SlotScales& held,
+                              Accumulator& acc, LoadNext load_next) const {
+    constexpr int COUNT = SlotScales::COUNT;
+    float scales[COUNT], zeros[COUNT];
 #pragma unroll
-    for (int i = 0; i < 2 * EACH; i++) {
-      const int group = (i / 2 * 4 + lane() % 4) % GROUPS;
-      scales[i] = Scale::load(rows[i % 2], start + k + warp_index() * WARP_K + group * GROUP_K);
-    }
+    for (int i = 0; i < COUNT; i++) scales[i] = held.scales[i].value(consumer), zeros[i] = held.scales[i].zero.value();
+    const int slot = consumer.pipeline.consumer_wait(consumer.timeout);
+    load_next();
     Accumulator products[GROUPS], sums[GROUPS];
-    multiply_slot<STEPS>(consumer, input, start, k, products, sums);
-    // A scale is converted after its shuffle. ptxas would put an earlier conversion first, to wait there for the load.
-    using Shuffled = Element<M.scale_codes ? Param{1, Type::f32} : M.scales>;
-    u32 bits[2 * EACH];
-#pragma unroll
-    for (int i = 0; i < 2 * EACH; i++)
-      bits[i] = M.scale_codes ? __float_as_uint(scales[i].value(*this)) : scales[i].scale.bits;
+    multiply_slot<GROUP_K / step_width(M.format)>(consumer, slot, input, start, k, products, sums);
 #pragma unroll
     for (int group = 0; group < GROUPS; group++) {
-      auto shared = [&](u32 own) { return __shfl_sync(~0u, own, group % 4, 4); };
-      float scale[2], zero[2] = {};
+      auto add = [&](float& value, int tile, int i, float scale, float zero) {
+        const float product = products[group].values[tile][i];
+        value += scale * (M.zero_points ? product - zero * sums[group].values[tile][i] : product);
+      };
 #pragma unroll
-      for (int i = 0; i < 2; i++) {
-        scale[i] = Shuffled{shared(bits[group / 4 * 2 + i])}.value();
-        if constexpr (M.zero_points)
-          zero[i] = Element<M.zero_points>{shared(scales[group / 4 * 2 + i].zero.bits)}.value();
+      for (int half = 0; half < 2; half++) {
+        const float scale = scales[group / 4 * 2 + half], zero = zeros[group / 4 * 2 + half];
+        if constexpr (GROUPS_ARE_COLUMNS) {
+          if (lane() % 4 == group % 4) add(acc.values[0][2 * half], 0, 2 * half + group / 4, scale, zero);
+        } else {
+          auto shared = [&](float own) { return __shfl_sync(~0u, own, group % 4, 4); };
+          const float row_scale = shared(scale), row_zero = M.zero_points ? shared(zero) : 0;
+          acc.for_each([&](float& value, int tile, int i) {
+            if (i / 2 == half) add(value, tile, i, row_scale, row_zero);
+          });
+        }
       }
-      acc.for_each([&](float& value, int tile, int i) {
-        float product = products[group].values[tile][i];
-        if constexpr (M.zero_points) product -= zero[i / 2] * sums[group].values[tile][i];
-        value += scale[i / 2] * product;
-      });
     }
   }
 };

@@ -136,7 +136,7 @@ class ModelAnalysis:
         if self.why_hooked:
             return self._eager_session(rows, self.why_hooked)
         cache = DecodeCache(rows, self.weight.device, self.plans.layout.windows)
-        prompts = PromptRunner(cache, self.plans.prompt)
+        prompts = PromptRunner(cache, self.plans.prompt, self.weight.shape[1])
         try:
             prompts.plan_and_length(rows, length)
             if backend != "cuda" or isinstance(self.network, str):

@@ -30,7 +30,7 @@ class _StepState(threading.local):
 
     def step(self, tokens: Tensor) -> Tensor:
         assert self.session is not None
-        return run_step(self.session.engine, tokens, list(range(len(tokens)))).clone()
+        return run_step(self.session.engine, tokens, list(range(len(tokens)))).to(torch.float32, copy=True)
 
 
 class Decoder:
@@ -92,7 +92,7 @@ class Decoder:
         session = self._step_state.analysis.acquire(*prompt.shape)
         logits, _ = session.prefill(prompt, starts, MAX_RESERVED, False)
         self._step_state.session = session
-        return logits.clone()
+        return logits.to(torch.float32, copy=True)
 
     def _start(self, prompt: Tensor, mask: Tensor | None, options: dict[str, Any]) -> Generation:
         check_shapes(prompt, mask)

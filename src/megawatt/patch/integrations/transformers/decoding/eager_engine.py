@@ -41,4 +41,4 @@ class EagerEngine:
         inputs = {"input_ids": tokens, "attention_mask": self._mask, "position_ids": positions}
         with within_an_op.set_to(True):
             logits: Tensor = self._model(**inputs, use_cache=True, return_dict=True, **self._options).logits
-        return logits[:, -1].float().contiguous()
+        return logits[:, -1].contiguous()

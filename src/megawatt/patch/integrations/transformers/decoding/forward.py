@@ -34,7 +34,7 @@ class ModelForward:
         experts = for_decoding(self.model) if is_step else contextlib.nullcontext()
         with self._lock, within_an_op.set_to(True), Unmonitored(experts):
             logits = self.logits(is_step, tokens, view.positions, mask, 1, view)
-        return logits[:, -1].float().contiguous()
+        return logits[:, -1].contiguous()
 
     def logits(
         self, is_step: bool, tokens: Tensor, positions: Tensor, mask: Tensor, last: Tensor | int, view: Any

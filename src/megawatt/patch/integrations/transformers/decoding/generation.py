@@ -9,7 +9,7 @@ from torch import Tensor
 
 from megawatt.engines.decode.graph_engine import GraphEngine
 from megawatt.engines.decode.loop import LoopOptions, generate_tokens
-from megawatt.engines.decode.megakernel.sampler import MAX_VOCAB_SIZE, HopperSampler
+from megawatt.engines.decode.megakernel import sampler
 from megawatt.engines.decode.prompts import PromptRunner
 from megawatt.engines.decode.sampling import SamplingOptions, TokenSampler
 from megawatt.patch.integrations.transformers.decoding.analysis import ModelAnalysis
@@ -88,8 +88,8 @@ class Generation:
             starts = torch.tensor(self._starts, device="cpu").to(prompt.device, non_blocking=True)
             is_padding = torch.arange(prompt.shape[1], device=prompt.device) < starts[:, None]
             prompt = torch.where(is_padding, prompt[:, -1:], prompt)
-        is_ours = forced_backend("decode") != "reference" and vocab_size <= MAX_VOCAB_SIZE
-        kind = HopperSampler if is_ours and why_no_hopper(self._logits) is None else TokenSampler
+        is_ours = forced_backend("decode") != "reference" and sampler.takes(vocab_size, self._logits.dtype)
+        kind = sampler.HopperSampler if is_ours and why_no_hopper(self._logits) is None else TokenSampler
         return kind(options, prompt, vocab_size)
 
     def _stock_cache(self, length: int) -> Any:

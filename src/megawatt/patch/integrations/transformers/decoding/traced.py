@@ -109,7 +109,7 @@ class _CompiledForward:
             if isinstance(view, StepView):
                 view.discard()  # what the dry run did to its copies of recurrent states
             (logits,) = self.function(*arguments)
-        return logits[:, -1].float().contiguous()
+        return logits[:, -1].contiguous()
 
 
 class _MayHavePadding(TorchFunctionMode):
