@@ -39,9 +39,15 @@ def assert_fits_hopper(b, blocks=1):
     assert blocks * b.kernel.threads * b.registers <= 65_536
 
 
+def test_four_blocks_of_the_greedy_sampler_share_an_sm():
+    b = built(sampler.kernel_for(128_256, torch.float16, True))
+    assert_fits_hopper(b, blocks=4)
+    assert missing(b, "UCGABAR_WAIT", "REDUX") == []
+
+
 @pytest.mark.parametrize(("vocab_size", "dtype"), [(1001, torch.float32), (sampler.MAX_VOCAB_SIZE, torch.bfloat16)])
 def test_the_sampler_keeps_its_histograms_within_a_cluster(vocab_size, dtype):
-    b = built(sampler.kernel_for(vocab_size, dtype))
+    b = built(sampler.kernel_for(vocab_size, dtype, False))
     assert_fits_hopper(b)
     assert missing(b, "UCGABAR_WAIT", "ATOMS.ADD") == []
     # Atomics on floats would be loops of compare-and-swap, and would not repeat.

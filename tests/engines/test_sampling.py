@@ -67,6 +67,17 @@ def test_a_draw_falls_where_its_uniform_number_does(sampler_class, options, voca
 
 
 @pytest.mark.parametrize("sampler_class", SAMPLERS)
+@pytest.mark.parametrize(("vocab_size", "dtype"), [(61, torch.float32), (151_937, torch.bfloat16)])
+def test_greedy_takes_the_best_after_the_processors(sampler_class, vocab_size, dtype):
+    logits = randn(70, vocab_size).to(dtype)
+    logits[1, -1] = 9
+    prompt = logits.topk(3).indices[:, :2].roll(1, 0).where(logits[:, :2] > 0, logits.topk(2).indices)
+    sampling = SamplingOptions(1, 1, (5, int(logits[0].argmax())), repetition_penalty=2.0)
+    expected = stock_probabilities(sampling, prompt, logits).argmax(1)
+    assert torch.equal(sampler_class(sampling, prompt, vocab_size)(logits, 0), expected)
+
+
+@pytest.mark.parametrize("sampler_class", SAMPLERS)
 def test_greedy_takes_the_first_best_and_pads_a_row_that_has_ended(sampler_class):
     logits = torch.zeros(2, 9000, device=DEVICE)
     logits[0, [8500, 17]], logits[1, 4], logits[1, 3] = 2, 3, 1
@@ -79,9 +90,10 @@ def test_greedy_takes_the_first_best_and_pads_a_row_that_has_ended(sampler_class
 
 @pytest.mark.parametrize("sampler_class", SAMPLERS)
 @pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
-def test_broken_logits_still_give_a_token_of_the_vocabulary(sampler_class, value):
+@pytest.mark.parametrize("do_sample", [True, False])
+def test_broken_logits_still_give_a_token_of_the_vocabulary(sampler_class, value, do_sample):
     logits = randn(2, 61)
     logits[0], logits[1, 7] = value, value
-    sampling = SamplingOptions(1, do_sample=True, top_k=5, top_p=0.5)
+    sampling = SamplingOptions(1, do_sample=do_sample, top_k=5, top_p=0.5)
     tokens = sampler_class(sampling, torch.zeros((2, 1), dtype=torch.int64, device=DEVICE), 61)(logits, 0)
     assert ((tokens >= 0) & (tokens < 61)).all()

@@ -28,7 +28,7 @@ class MegakernelConfig(NamedTuple):
     producer_warps: int = 4
     max_unsplit_slots: int = 6  # of keys and values, up to which one block is faster than a merge of splits
     max_polls: int = 1 << 22
-    max_in_flight: int = 6  # full slots
+    max_in_flight: int = 3  # full slots
 
 
 CONFIG = MegakernelConfig()

@@ -63,7 +63,8 @@ class MegakernelEngine:
         if not self.launchers and self.network.device.type == "cuda":
             _build(self.network, len(self.cache.lengths), self.int8_weights).kernel.precompile(pool)
             if sampler.takes(self.network.vocab_size, self.network.dtype):
-                sampler.kernel_for(self.network.vocab_size, self.network.dtype).precompile(pool)
+                for is_greedy in (True, False):
+                    sampler.kernel_for(self.network.vocab_size, self.network.dtype, is_greedy).precompile(pool)
 
     def step(self, tokens: Tensor, rows: Sequence[int], running: Tensor | None) -> Tensor:
         """Feeds each token to its row, and returns the logits. A column that is not running costs nothing."""

@@ -4,40 +4,13 @@
 // A token's key is its quantised distance below the maximum score, then its reversed index, so that keys ascend in the
 // order of a descending sort. Top-k, top-p and the sample all ask at which key a prefix sum of weights reaches a
 // target, and histograms answer that one digit at a time. They hold integers, so the atomics are deterministic.
-#include "numbers.cuh"
-#include "settings.cuh"
-// It needs the macros of the settings.
-#include "number.cuh"
+#include "sample_row.cuh"
 
-constexpr int THREADS = 1024, CLUSTER = 8, ITEMS = (VOCAB_SIZE - 1) / (THREADS * CLUSTER) + 1;
+constexpr int ITEMS = (VOCAB_SIZE - 1) / (THREADS * CLUSTER) + 1;
 constexpr int DIGIT_BITS = 10, DIGITS = 4, INDEX_BITS = 18, LEVELS = 1 << (DIGITS * DIGIT_BITS - INDEX_BITS);
 constexpr u32 MAX_INDEX = (1 << INDEX_BITS) - 1;
 constexpr float TOTAL_WEIGHT = 2147483648.f;  // the sum of a row's weights
 constexpr float MAX_GAP = 23;                 // a score this far below the maximum has a weight of zero
-
-// sampler.py packs this as `_SAMPLE_ARGS`.
-struct SampleArgs {
-  const Number* logits;
-  long long* tokens;
-  int* running;
-  bool* seen;  // [rows, VOCAB_SIZE], or null
-  const long long* eos_tokens;
-  const float* uniforms;  // [rows], or null for greedy decoding
-  long long pad_token;
-  int num_eos, allow_eos, top_k;
-  float penalty, temperature, top_p, min_p;
-};
-
-DEVICE int token_id(int i) { return (i * CLUSTER + blockIdx.x % CLUSTER) * THREADS + threadIdx.x % THREADS; }
-DEVICE void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
-
-// Loads the same variable from another block of the cluster.
-DEVICE u32 load_remote(const u32& local, int block) {
-  u32 value;
-  asm volatile("{ .reg .b32 remote; mapa.shared::cluster.u32 remote, %1, %2; ld.shared::cluster.u32 %0, [remote]; }"
-               : "=r"(value) : "r"(shared_address(&local)), "r"(block) : "memory");
-  return value;
-}
 
 struct SamplerStorage {
   u32 bins[2][THREADS], partials[2][2][32];
@@ -152,42 +125,17 @@ DEVICE int sample_token(
   if (args.top_k) row.keep_up_to(row.radix_select(cluster, args.top_k, true));
   if (args.top_p < 1) row.keep_up_to(row.radix_select(cluster, row.fraction_of_total(cluster, args.top_p), false));
   if (args.min_p > 0) row.keep_up_to(u64(fminf(-log_min_p * levels_per_unit, LEVELS - 1)) << INDEX_BITS | MAX_INDEX);
-  const u64 key = row.radix_select(cluster, row.fraction_of_total(cluster, args.uniforms[blockIdx.x / CLUSTER]), false);
+  const u64 key = row.radix_select(cluster, row.fraction_of_total(cluster, args.uniforms[own_row()]), false);
   return MAX_INDEX - (key & MAX_INDEX);
-}
-
-// No loop that loads has a branch, so that all of its loads are in flight at once.
-DEVICE void load_scores(const SampleArgs& args, long long row, float (&scores)[ITEMS]) {
-  const int last = min(token_id(ITEMS - 1), VOCAB_SIZE - 1);
-  auto index = [&](int i) { return row * VOCAB_SIZE + (i + 1 < ITEMS ? token_id(i) : last); };
-#pragma unroll
-  for (int i = 0; i < ITEMS; i++) scores[i] = args.logits[index(i)];
-  if (token_id(ITEMS - 1) >= VOCAB_SIZE) scores[ITEMS - 1] = -infinity();
-  if (args.seen) {
-    u32 seen = 0;
-#pragma unroll
-    for (int i = 0; i < ITEMS; i++) seen |= u32(args.seen[index(i)]) << i;
-#pragma unroll
-    for (int i = 0; i < ITEMS; i++)
-      if (seen >> i & 1) scores[i] = scores[i] < 0 ? scores[i] * args.penalty : scores[i] / args.penalty;
-  }
-  for (int eos = 0; eos < (args.allow_eos ? 0 : args.num_eos); eos++)
-#pragma unroll
-    for (int i = 0; i < ITEMS; i++) scores[i] = token_id(i) == args.eos_tokens[eos] ? -infinity() : scores[i];
 }
 
 extern "C" __global__ void __cluster_dims__(CLUSTER, 1, 1) __launch_bounds__(THREADS, 1)
 sample_tokens_kernel(const __grid_constant__ SampleArgs args) {
   __shared__ SamplerStorage smem;
   ClusterReducer cluster = {smem};
-  const long long row = blockIdx.x / CLUSTER;
-  // The whole cluster takes this branch or none of it, since the flag is cleared only after a cluster barrier.
-  if (!args.running[row]) {
-    if (blockIdx.x % CLUSTER == 0 && threadIdx.x == 0) args.tokens[row] = args.pad_token;
-    return;
-  }
+  if (pad_if_ended(args)) return;
   float scores[ITEMS];
-  load_scores(args, row, scores);
+  load_scores(args, 0, scores);
   uint2 extremes = {};  // the maximum score and the negated minimum, as ordered bits
   for (float& score : scores) {
     score *= 1 / args.temperature;
@@ -197,7 +145,7 @@ sample_tokens_kernel(const __grid_constant__ SampleArgs args) {
   extremes = cluster.reduce_max(extremes);
   const float max_score = from_ordered_bits(extremes.x);
   long long token;
-  if (args.uniforms && fabsf(max_score) < infinity()) {
+  if (fabsf(max_score) < infinity()) {
     token = sample_token(args, cluster, scores, max_score, -from_ordered_bits(extremes.y));
   } else {
     u32 first = 0;
@@ -206,11 +154,6 @@ sample_tokens_kernel(const __grid_constant__ SampleArgs args) {
       first = max(first, to_ordered_bits(scores[i]) == extremes.x ? MAX_INDEX - token_id(i) : 0);
     token = MAX_INDEX - cluster.reduce_max({first, 0}).x;
   }
-  if (blockIdx.x % CLUSTER == 0 && threadIdx.x == 0) {
-    token = min(token, VOCAB_SIZE - 1ll);  // only a NaN score can lead out of range
-    if (args.seen) args.seen[row * VOCAB_SIZE + token] = true;
-    args.tokens[row] = token;
-    for (int eos = 0; eos < args.num_eos; eos++) args.running[row] &= token != args.eos_tokens[eos];
-  }
+  if (is_first_thread()) store_token(args, token);
   sync_cluster();  // a block's shared memory must outlive the others' reads of it
 }

@@ -1,4 +1,4 @@
-"""The token sampler of both engines on Hopper, which launches sample.cu."""
+"""The token sampler of both engines on Hopper, which launches sample.cu or greedy.cu."""
 
 import functools
 import struct
@@ -12,7 +12,7 @@ from megawatt.runtime.cuda import NUMBER_TYPES, CudaKernel, number_macros
 
 MAX_VOCAB_SIZE = 1 << 18
 _CLUSTER = 8
-_SAMPLE_ARGS = struct.Struct("6Pq3i4f")  # `SampleArgs`, in sample.cu
+_SAMPLE_ARGS = struct.Struct("6Pq3i4f")  # `SampleArgs`, in sample_row.cuh
 
 
 class HopperSampler(TokenSampler):
@@ -24,7 +24,7 @@ class HopperSampler(TokenSampler):
             len(options.eos_tokens), allow_eos, options.top_k if options.top_k < vocab_size else 0,
             options.repetition_penalty, options.temperature, options.top_p, options.min_p,
         )  # fmt: skip
-        kernel_for(vocab_size, scores.dtype).run(rows * _CLUSTER, _SAMPLE_ARGS, fields)
+        kernel_for(vocab_size, scores.dtype, uniforms is None).run(rows * _CLUSTER, _SAMPLE_ARGS, fields)
         return tokens
 
 
@@ -33,6 +33,8 @@ def takes(vocab_size: int, dtype: torch.dtype) -> bool:
 
 
 @functools.cache
-def kernel_for(vocab_size: int, dtype: torch.dtype) -> CudaKernel:
-    headers = {"settings.cuh": "\n".join([f"constexpr int VOCAB_SIZE = {vocab_size};", *number_macros(dtype)])}
-    return CudaKernel(Path(__file__).with_name("sample.cu"), "sample_tokens_kernel", headers, "sm_90a", 1024, 0)
+def kernel_for(vocab_size: int, dtype: torch.dtype, is_greedy: bool) -> CudaKernel:
+    name, threads = ("greedy", 256) if is_greedy else ("sample", 1024)
+    settings = [f"constexpr int VOCAB_SIZE = {vocab_size}, THREADS = {threads};", *number_macros(dtype)]
+    source, headers = Path(__file__).with_name(f"{name}.cu"), {"settings.cuh": "\n".join(settings)}
+    return CudaKernel(source, f"{name}_tokens_kernel", headers, "sm_90a", threads, 0)
