@@ -133,7 +133,7 @@ def test_a_missing_block_ends_in_an_error_and_leaves_it_usable(monkeypatch):
 @each_tool
 def test_the_sanitizer_finds_nothing(tool):
     # A kernel whose warps poll each other is thousands of times slower under racecheck.
-    layers, prompts, precisions = (2, (3, 500), (None, "int8")) if tool == "memcheck" else (1, (1, 5), (None,))
+    layers, prompts, precision = (2, (3, 500), "int8") if tool == "memcheck" else (1, (1, 5), None)
     tokens = layers + 1
     program = f"""
 import transformers
@@ -143,7 +143,7 @@ config = transformers.Qwen3Config(
 )
 model, ids = transformers.Qwen3ForCausalLM(config).to("cuda", torch.bfloat16), torch.randint(1001, {prompts})
 with megawatt.use_backend("triton"), megawatt.use_backend("cuda", ops="decode"):
-    for precision in {precisions}:
-        megawatt.Decoder(model, precision=precision).generate(ids, do_sample=True, top_p=0.9, max_new_tokens={tokens})
+    megawatt.Decoder(model).generate(ids, do_sample=True, top_p=0.9, max_new_tokens={tokens})
+    megawatt.Decoder(model, precision={precision!r}).generate(ids, max_new_tokens={tokens})
 """
     assert_clean(tool, program)

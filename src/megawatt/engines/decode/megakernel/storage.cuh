@@ -6,7 +6,7 @@
 // A slot of the ring holds 16 rows of weights or of the KV cache. The padding avoids bank conflicts.
 constexpr int TILE_ROWS = 16, ROW_BYTES = 1024, ROW_PITCH = ROW_BYTES + 16, SLOT_BYTES = TILE_ROWS * ROW_PITCH;
 
-// The warps meet only after this many tiles of a GEMV. Until then they drift apart, and hide each other's latencies.
+// With grouped scales, the warps meet only after this many tiles. They drift apart, and hide each other's latencies.
 constexpr int BATCH_TILES = const_max(8 / COLUMNS, 1);
 
 // The experts that a layer's router chose.

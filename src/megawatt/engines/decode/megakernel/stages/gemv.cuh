@@ -53,6 +53,7 @@ struct AdapterUpdate {
 template <GemvConfig C>
 struct Gemv {
   using Tile = MatrixTile<C.matrix>;
+  static constexpr int BATCH = Tile::HAS_GROUPS ? BATCH_TILES : 1;  // other weights are slower in batches
   Params params;
 
   // What one tile leaves in registers for the next.
@@ -76,15 +77,15 @@ struct Gemv {
     if (first >= tiles) return;
     Carried carried = {Tile{params, outputs, first}.load_first_scales()};
 #pragma unroll 1
-    for (; first < tiles; first += BATCH_TILES * BLOCKS)
-      compute_batch(consumer, carried, {params, outputs, first}, min(ceil_div(tiles - first, BLOCKS), BATCH_TILES));
+    for (; first < tiles; first += BATCH * BLOCKS)
+      compute_batch(consumer, carried, {params, outputs, first}, min(ceil_div(tiles - first, BLOCKS), BATCH));
   }
 
   // Computes `count` of the block's tiles, from `tile` on.
   DEVICE void compute_batch(Consumer& consumer, Carried& carried, Tile tile, int count) const {
     auto& adapter = carried.adapter;
     const InputPointers input(consumer, [](int) { return 0; });
-    const Tile own = {params, tile.outputs, tile.tile + epilogue_tile() % BATCH_TILES * BLOCKS};
+    const Tile own = {params, tile.outputs, tile.tile + epilogue_tile() % BATCH * BLOCKS};
     const bool has_word = Tile::has_word(count) && consumer.is_active(epilogue_column());
     const int at = epilogue_column() * buffer_pitch(own.outputs) + own.word();
     auto operand = [&](Param param, int word) {
@@ -94,7 +95,7 @@ struct Gemv {
     EarlyWord residual = operand(C.residual, at);
     const auto biases = own.load_biases();
 #pragma unroll 1
-    for (int i = 0; i < (BATCH_TILES == 1 ? 1 : count); i++, tile.tile += BLOCKS) {
+    for (int i = 0; i < (BATCH == 1 ? 1 : count); i++, tile.tile += BLOCKS) {
       if constexpr (C.matrix.rank > 0) adapter.load_b(tile);
       Accumulator acc = tile.multiply(consumer, input, carried.scales, [&](int start) {
         load_input<C.input>(consumer, params, start);
