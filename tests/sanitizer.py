@@ -68,9 +68,10 @@ def assert_clean(tool, program, explained=()):
     if "Device not supported" in run.stdout:
         pytest.skip("compute-sanitizer does not support this machine")
     if run.returncode:
+        stderr = re.sub(r"(?m)^Extension modules: .*", "", run.stderr)  # faulthandler's list would fill the report
         pytest.fail(
             f"{tool} {describe_exit(run)}, after {time.monotonic() - started:.0f} s\n"
-            f"stderr:\n{run.stderr[-6000:]}\nstdout:\n{run.stdout[:12_000]}",
+            f"stderr:\n{stderr[-6000:]}\nstdout:\n{run.stdout[:12_000]}",
             pytrace=False,
         )
     assert unexplained(run.stdout, explained) == [], run.stdout[:12_000]

@@ -70,6 +70,19 @@ def test_generate_with_a_wrong_layer_is_not_timed(name, monkeypatch):
     assert "fell back" not in row.note
 
 
+def test_a_fallback_that_begins_during_the_timing_is_noted(monkeypatch):
+    shrink_decode(monkeypatch, "batch-decode")
+    optimized, time_interleaved = [], decoding.time_interleaved
+
+    def hook_and_time(*arguments):
+        optimized[0].lm_head.register_forward_hook(lambda *_: None)
+        time_interleaved(*arguments)
+
+    monkeypatch.setattr(decoding, "optimize", lambda model, **options: optimized.append(optimize(model, **options)))
+    monkeypatch.setattr(decoding, "time_interleaved", hook_and_time)
+    assert "while it was timed, the stock loop generated" in bench("batch-decode", "megawatt")["megawatt"].note
+
+
 def test_a_generate_that_is_not_ours_is_not_timed(monkeypatch):
     shrink_decode(monkeypatch, "batch-decode")
     monkeypatch.setattr(decoding, "optimize", partial(optimize, skip="generate"))

@@ -122,7 +122,7 @@ def test_some_rows_step_and_roll_back_through_a_recurrent_state():
     ours.generate(**inputs, max_new_tokens=1)
     plans, state = ours.generate.analyses.current().plans, DecodeCache(2, ids.device, history=4)
     engine = GraphEngine(state, plans.step)
-    prompts.PromptRunner(state, plans.prompt)(ids[:, :4], [0, 1], 8, False)
+    prompts.PromptRunner(state, plans.prompt, ours.config.hidden_size)(ids[:, :4], [0, 1], 8, False)
     for step_tokens in (ids[:, 4], ids[:, 0], ids[:, 1]):
         loop.run_step(engine, step_tokens, [0, 1])
     state.rollback([2, 3])

@@ -118,6 +118,7 @@ class _DecodeBench:
         self.job, self.roofline = job, roofline
         self._limits_ms: dict[str, float] = {}  # for one step, by contender
         self._steps_alone: dict[str, Row] = {}
+        self._on_our_loop: dict[str, Any] = {}  # the models that must stay on it, by contender
 
     @functools.cached_property
     def _shared_model(self) -> Any:
@@ -133,6 +134,9 @@ class _DecodeBench:
         rows = []
         for contender in selected:
             rows.append(row := meters[contender.name].row)
+            model = self._on_our_loop.get(contender.name)
+            if model is not None and (fallback := explain(_without_wrapper(model)).fallbacks.get("")):
+                row.add_note(f"while it was timed, {fallback}")
             if row.ms is not None:
                 if contender.compared_with is not None:
                     row.add_note(_comparison(row, meters[contender.compared_with].row))
@@ -185,6 +189,7 @@ class _DecodeBench:
             elif fell_back:
                 mark_wrong(row, "generate fell back")
             else:
+                self._on_our_loop[contender.name] = model
                 self._check_and_time_steps(contender, model, expected, row)
         meter.run = None if row.wrong else run
 
