@@ -1,6 +1,7 @@
 """The megakernel builds without a GPU at published shapes, fits Hopper, and has the intended instructions."""
 
 import dataclasses
+import itertools
 import re
 
 import pytest
@@ -91,3 +92,6 @@ def test_it_uses_bulk_copies_and_tensor_cores_and_has_no_fence(case):
     assert set(re.findall(r"HMMA\S*", b.assembly)) == {"HMMA.16816.F32" + ".BF16" * (dtype == BF16)}
     # It has no fence and no atomic, and converts int8 by bit operations.
     assert re.findall(r"\s(?:MEMBAR|ATOMG?|REDG?|I2F\S*\.S(?:8|16))\b", b.assembly) == []
+    # A fault's flag is not read back. Later loads would share that load's scoreboard, and be waited for too early.
+    accesses = re.findall(r"(?:LDG|STG)\.E\.STRONG\.SYS|BRA", b.assembly)
+    assert ("STG.E.STRONG.SYS", "LDG.E.STRONG.SYS") not in itertools.pairwise(accesses)

@@ -55,17 +55,6 @@ struct Params {
   }
 };
 
-// A copy of an entry's first words, of which those that are used stay in registers.
-template <int WORDS>
-struct ParamsCopy {
-  u32 words[WORDS];
-
-  DEVICE ParamsCopy(Params params) {
-#pragma unroll
-    for (int i = 0; i < WORDS; i++) words[i] = params.words[i];
-  }
-};
-
 DEVICE void sync_consumers() { asm volatile("bar.sync 1, %0;" ::"n"(CONSUMER_THREADS) : "memory"); }
 DEVICE float2 unpack(u32 pair) { return {Half::unpack(pair, 0), Half::unpack(pair, 1)}; }
 DEVICE u32& word_of(uint4& vector, int index) { return (&vector.x)[index]; }

@@ -56,3 +56,18 @@ struct Element {
     else return __uint_as_float(bits);
   }
 };
+
+// An element that is loaded again and again. It keeps its address, so that no load first waits for the parameters.
+template <Param P>
+struct ElementCursor {
+  const char* address;
+  Element<P> element;
+
+  DEVICE void load(Params params, int index) {
+    if constexpr (P) address = Element<P>::address(params, index), move_by(0);
+  }
+
+  DEVICE void move_by(int count) {
+    if constexpr (P) element.bits = load_bits<Element<P>::BYTES>(address += (long long)count * Element<P>::BYTES);
+  }
+};

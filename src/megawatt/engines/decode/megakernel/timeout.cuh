@@ -12,8 +12,7 @@ struct WaitTimeout {
 
   // Counts polls and not time, which would run on while another process has the GPU. MAX_POLLS take seconds.
   DEVICE bool keep_polling(int polls) {
-    if (!poll_expired && polls % 1024 == 0 && (*fault == TIMED_OUT || polls >= MAX_POLLS))
-      poll_expired = true, *fault = TIMED_OUT;
+    if (!poll_expired && polls % 1024 == 0 && (*fault == TIMED_OUT || polls >= MAX_POLLS)) expire(poll_expired);
     return !poll_expired;
   }
 
@@ -22,6 +21,13 @@ struct WaitTimeout {
   DEVICE void wait(Barrier barrier, int phase) {
     if (barrier.try_wait(phase)) return;
     for (const long long start = clock64(); !barrier_expired && !barrier.try_wait(phase);)
-      if (clock64() - start > 1ll << 37) barrier_expired = true, *fault = TIMED_OUT;
+      if (clock64() - start > 1ll << 37) expire(barrier_expired);
+  }
+
+ private:
+  // Within a comma expression the store would be read back, and ptxas would have the usual path wait for that load.
+  DEVICE void expire(bool& flag) {
+    flag = true;
+    *fault = TIMED_OUT;
   }
 };

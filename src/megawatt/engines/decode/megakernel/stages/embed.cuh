@@ -26,7 +26,10 @@ struct Embed {
       const int column = i / WORDS, word = i % WORDS;
       if (!consumer.is_active(column)) continue;
       u64 token = consumer.args.tokens[column];
-      if (token >= C.tokens) *consumer.args.fault = BAD_TOKEN, token = 0;
+      if (token >= C.tokens) {
+        *consumer.args.fault = BAD_TOKEN;
+        token = 0;
+      }
       constexpr auto P = C.placeholders;
       if (P.a >= 0 && (token == P.a || token == P.b || token == P.c || token == P.d)) token = C.padding;
       float2 x = unpack(__ldg(params.pointer<const u32>(C.table) + token * (C.pitch / 2) + word)), position = {};

@@ -58,7 +58,7 @@ struct Gemv {
 
   // What one tile leaves in registers for the next.
   struct Carried {
-    typename Tile::SlotScales scales;
+    typename Tile::Scales scales;
     AdapterUpdate<C.matrix> adapter;
   };
 

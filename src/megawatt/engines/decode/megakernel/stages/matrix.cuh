@@ -2,19 +2,7 @@
 // K, and reduce through shared memory. Scales multiply the fp32 sums of their groups, and not the weights.
 #pragma once
 
-#include "stages/formats.cuh"
-
-struct MatrixConfig {
-  Format format;
-  int k, rows_each = 0;  // the rows of one expert's whole matrix, where addresses need them
-  int row_step = 1;
-  int up_shift = 0;  // with an up projection, how far its parameters lie after the gate's
-  Param values, first_row, bias;
-  int block = 0, block_rows = 1, scale_pitch = 0;
-  Param scales, zero_points, scale_codes, scale_offset;
-  int rank = 0;
-  Param lora_b, low_rank;
-};
+#include "stages/scales.cuh"
 
 struct NonlinearityConfig {
   Activation activation = Activation::identity;
@@ -77,8 +65,6 @@ struct MatrixTile {
   // A single column leaves seven of the MMA's free, so each group's input takes its own. One read of the input then
   // serves all groups, and a group's product lands in the lane that holds its scale.
   static constexpr bool GROUPS_ARE_COLUMNS = HAS_GROUPS && COLUMNS == 1;
-  static constexpr int SCALE_WORDS = 2 + const_max(const_max(M.scales.index, M.zero_points.index),
-                                                   const_max(M.scale_codes.index, M.scale_offset.index));
   static_assert(M.k <= INPUT_WIDTH || INPUT_WIDTH % SLOT_K == 0);
 
   Params params;
@@ -95,54 +81,10 @@ struct MatrixTile {
     return {own, expert * M.rows_each + (M.first_row ? own.integer(M.first_row) : 0) + output * M.row_step};
   }
 
-  // The scale and the zero point of one row's group.
-  struct Scale {
-    Element<M.scales> scale;
-    Element<M.scale_codes> code;
-    Element<M.zero_points> zero;
-    Element<M.scale_offset> offset;
-
-    static DEVICE int index(Row row, int k) {
-      return row.index / M.block_rows * M.scale_pitch + u32(min(k, M.k - 1)) / M.block;
-    }
-    static DEVICE int outer(int index) { return M.scale_codes ? u32(index) / 256 : index; }
-
-    static DEVICE Scale load(Row row, int k) {
-      const int at = index(row, k);
-      return {Element<M.scales>::load(row.params, outer(at)), Element<M.scale_codes>::load(row.params, at),
-              Element<M.zero_points>::load(row.params, at), Element<M.scale_offset>::load(row.params, 0)};
-    }
-
-    static DEVICE void prefetch(Row row, int k) {
-      Element<M.scales>::prefetch(row.params, outer(index(row, k)));
-      Element<M.scale_codes>::prefetch(row.params, index(row, k));
-      Element<M.zero_points>::prefetch(row.params, index(row, k));
-    }
-
-    DEVICE float value(const Block& block) const {
-      return M.scale_codes ? scale.value() * block.smem.scale_table[code.bits] + offset.value() : scale.value();
-    }
-  };
-
-  // The scales of a warp's part of one slot. The four lanes of a row hold its groups between them.
-  struct SlotScales {
-    static constexpr int COUNT = 2 * ceil_div(GROUPS, 4);
-    Scale scales[COUNT];  // the lane's two rows alternate
-
-    static DEVICE SlotScales load(Params params, int2 rows, int k) {
-      SlotScales result;
-      if constexpr (IS_QUANTIZED)
-#pragma unroll
-        for (int i = 0; i < COUNT; i++) {
-          const int group = warp_index() * GROUPS + (i / 2 * 4 + lane() % 4) % GROUPS;
-          result.scales[i] = Scale::load({params, i % 2 ? rows.y : rows.x}, k + group * GROUP_K);
-        }
-      return result;
-    }
-  };
-
   DEVICE int2 lane_rows() const { return {row(lane() / 4).index, row(lane() / 4 + 8).index}; }
-  DEVICE SlotScales load_first_scales() const { return SlotScales::load(row(lane() / 4).params, lane_rows(), 0); }
+
+  using Scales = SlotScales<M, WARP_K, GROUPS>;
+  DEVICE Scales load_first_scales() const { return Scales(row(lane() / 4).params, lane_rows()); }
 
   DEVICE void load(Producer& producer) const {
     const Row own = row(producer.row);
@@ -162,7 +104,8 @@ struct MatrixTile {
                                      min(M.k - k, SLOT_K) * BITS / 8);
       }
       if constexpr (IS_QUANTIZED)
-        if (HAS_GROUPS || k == 0) Scale::prefetch(own, k + part * (SLOT_K - 1) / LAST_PART);
+        if (HAS_GROUPS || k == 0)
+          GroupScale<M>::prefetch(own.params, GroupScale<M>::index_of(own.index, k + part * (SLOT_K - 1) / LAST_PART));
     }
   }
 
@@ -172,12 +115,10 @@ struct MatrixTile {
   // first slot, and goes out with those of the tile BLOCKS further on.
   template <typename LoadInput>
   DEVICE Accumulator multiply(
-      Consumer& consumer, const InputPointers& input, SlotScales& ahead, LoadInput load_input) const {
-    const ParamsCopy<SCALE_WORDS> copy = row(lane() / 4).params;  // or each slot would begin by waiting for them
-    const Params own = {copy.words};
+      Consumer& consumer, const InputPointers& input, Scales& ahead, LoadInput load_input) const {
     const int2 rows = lane_rows(), next_rows = MatrixTile{params, outputs, tile + BLOCKS, expert}.lane_rows();
-    const SlotScales whole = ahead;
-    if constexpr (!HAS_GROUPS) ahead = SlotScales::load(own, next_rows, 0);
+    const Scales whole = ahead;
+    if constexpr (!HAS_GROUPS) ahead.move_to(next_rows, 0);
     Accumulator acc[2], sums[2];  // two, for independent MMAs
 #pragma unroll 1
     for (int start = 0; start < M.k; start += INPUT_WIDTH) {
@@ -187,7 +128,7 @@ struct MatrixTile {
         if constexpr (HAS_GROUPS) {
           const bool is_last = start + k + SLOT_K >= M.k;
           multiply_groups(consumer, input, start, k, ahead, acc[0], [&] {
-            ahead = SlotScales::load(own, is_last ? next_rows : rows, is_last ? 0 : start + k + SLOT_K);
+            ahead.move_to(is_last ? next_rows : rows, is_last ? 0 : start + k + SLOT_K);
           });
         } else {
           multiply_slot<1>(consumer, consumer.pipeline.consumer_wait(consumer.timeout), input, start, k, acc, sums);
@@ -197,10 +138,9 @@ struct MatrixTile {
       acc[0].for_each([](float& value, int, int i) { value = i % 2 ? 0 : quad_sum(value); });
     if constexpr (!HAS_GROUPS)
       acc[0].for_each([&](float& value, int tile, int i) {
-        const Scale& scale = whole.scales[i / 2];
         value += acc[1].values[tile][i];
-        if constexpr (M.zero_points) value -= scale.zero.value() * (sums[0].values[tile][i] + sums[1].values[tile][i]);
-        if constexpr (IS_QUANTIZED) value *= scale.value(consumer);
+        if constexpr (M.zero_points) value -= whole.zero(i / 2) * (sums[0].values[tile][i] + sums[1].values[tile][i]);
+        if constexpr (IS_QUANTIZED) value *= whole.scale(consumer, i / 2);
       });
     return acc[0];
   }
@@ -208,7 +148,7 @@ struct MatrixTile {
   // The same, for a tile whose scales nobody has loaded ahead.
   template <typename LoadInput>
   DEVICE Accumulator multiply(Consumer& consumer, const InputPointers& input, LoadInput load_input) const {
-    SlotScales ahead = load_first_scales();
+    Scales ahead = load_first_scales();
     return multiply(consumer, input, ahead, load_input);
   }
 
@@ -266,12 +206,12 @@ struct MatrixTile {
   // Multiplies the next slot, with a scale for each group. `load_next` may overwrite the scales. It runs after the
   // wait, or ptxas would load into other registers and then stall on a move.
   template <typename LoadNext>
-  DEVICE void multiply_groups(Consumer& consumer, const InputPointers& input, int start, int k, const SlotScales& held,
+  DEVICE void multiply_groups(Consumer& consumer, const InputPointers& input, int start, int k, const Scales& held,
                               Accumulator& acc, LoadNext load_next) const {
-    constexpr int COUNT = SlotScales::COUNT;
+    constexpr int COUNT = Scales::COUNT;
     float scales[COUNT], zeros[COUNT];
 #pragma unroll
-    for (int i = 0; i < COUNT; i++) scales[i] = held.scales[i].value(consumer), zeros[i] = held.scales[i].zero.value();
+    for (int i = 0; i < COUNT; i++) scales[i] = held.scale(consumer, i), zeros[i] = held.zero(i);
     const int slot = consumer.pipeline.consumer_wait(consumer.timeout);
     load_next();
     Accumulator products[GROUPS], sums[GROUPS];
