@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from sanitizer import assert_clean, each_tool
+from sanitizer import assert_clean
 from stepping import assert_accurate, build, left_padded, sized, stepped_logits
 from support import randn
 
@@ -130,20 +130,46 @@ def test_a_missing_block_ends_in_an_error_and_leaves_it_usable(monkeypatch):
         decoder.step(ids[:, 0])
 
 
-@each_tool
-def test_the_sanitizer_finds_nothing(tool):
-    # A kernel whose warps poll each other is thousands of times slower under racecheck.
-    layers, prompts, precision = (2, (3, 500), "int8") if tool == "memcheck" else (1, (1, 5), None)
-    tokens = layers + 1
-    program = f"""
+QWEN3 = """
 import transformers
 config = transformers.Qwen3Config(
     vocab_size=1001, hidden_size=96, intermediate_size=160, num_hidden_layers={layers},
     num_attention_heads=6, num_key_value_heads=2, head_dim=48, attention_bias=True,
 )
-model, ids = transformers.Qwen3ForCausalLM(config).to("cuda", torch.bfloat16), torch.randint(1001, {prompts})
-with megawatt.use_backend("triton"), megawatt.use_backend("cuda", ops="decode"):
-    megawatt.Decoder(model).generate(ids, do_sample=True, top_p=0.9, max_new_tokens={tokens})
-    megawatt.Decoder(model, precision={precision!r}).generate(ids, max_new_tokens={tokens})
+model = transformers.Qwen3ForCausalLM(config).to("cuda", torch.bfloat16).eval()
 """
-    assert_clean(tool, program)
+
+
+@pytest.mark.sanitizer
+def test_memcheck_finds_nothing():
+    program = """
+ids = torch.randint(1001, (3, 500))
+with megawatt.use_backend("triton"), megawatt.use_backend("cuda", ops="decode"):
+    megawatt.Decoder(model).generate(ids, do_sample=True, top_p=0.9, max_new_tokens=3)
+    megawatt.Decoder(model, precision="int8").generate(ids, max_new_tokens=3)
+"""
+    assert_clean("memcheck", QWEN3.format(layers=2) + program)
+
+
+@pytest.mark.sanitizer
+def test_racecheck_finds_nothing():
+    """One step, since polling is very slow under the tool; and no prompt, whose trace would run cuBLAS."""
+    program = """
+from megawatt.engines.decode.cache import DecodeCache
+from megawatt.engines.decode.megakernel.engine import MegakernelEngine
+from megawatt.engines.decode.megakernel.sampler import HopperSampler
+from megawatt.engines.decode.sampling import SamplingOptions
+from megawatt.graph.guard import Guard
+from megawatt.patch.integrations.transformers.decoding.reader import network_of
+
+network, ids = network_of(model, Guard(model)), torch.tensor([[7]], device="cuda")
+cache, like = DecodeCache(1, ids.device), randn(1, 2, 1, 48).detach()
+cache.begin({0: 5}, 1)
+cache.allocate_pages(0, like, like)
+engine = MegakernelEngine(network, cache, None)
+logits = engine.step(ids[0], [0], None)
+for do_sample in (True, False):
+    HopperSampler(SamplingOptions(1, do_sample=do_sample, top_p=0.9), ids, 1001)(logits, 0)
+assert logits.isfinite().all() and engine.is_healthy
+"""
+    assert_clean("racecheck", QWEN3.format(layers=1) + program)

@@ -58,6 +58,8 @@ class Meter:
         )
 
     def time_once(self, read_joules: Callable[[], float] | None) -> None:
+        if self.times and max(self.times) < _LONG_RUN_MS:
+            read_joules = None  # NVML would not be used, and a short run would start cold after its wait
         if (run := self.run) is not None:
             with self.active():
                 before = read_joules() if read_joules else 0.0
