@@ -8,6 +8,7 @@ import quantised_models
 import torch
 from stepping import assert_accurate, build, left_padded, sized, stepped_logits
 from support import DEVICE, randn
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import megawatt
 from megawatt.engines.decode import int8
@@ -20,6 +21,7 @@ from megawatt.patch.integrations.quantized.mxfp4 import Mxfp4Weight
 from megawatt.patch.integrations.transformers.decoding import analysis
 from megawatt.runtime.backends import registry
 from megawatt.runtime.device import is_hopper
+from megawatt.runtime.replay.static_graph import gc_disabled
 
 BF16, FP16 = torch.bfloat16, torch.float16
 SMALL = sized(64, 96, 4, 2, 16)
@@ -149,6 +151,26 @@ def test_int8_is_the_model_with_its_weights_rounded():
     found = stepped_logits(megawatt.Decoder(model, precision="int8"), ids, mask, 6)
     assert_accurate(found, model, ids, mask)
     assert not torch.equal(found, stepped_logits(megawatt.Decoder(model), ids, mask, 6))
+
+
+@pytest.mark.parametrize("backend", ["cuda", "triton"])
+def test_a_changed_model_does_not_keep_its_old_int8_weights(backend, monkeypatch):
+    model, ids = build("llama", BF16, SMALL | {"num_hidden_layers": 1}), left_padded(1, 3, DEVICE)[0]
+    made, quantize = [], int8._quantize
+
+    def note_and_quantize(*triples):
+        made.extend(StorageWeakRef(values.untyped_storage()) for values in triples[1::3])
+        quantize(*triples)
+
+    monkeypatch.setattr(int8, "_quantize", note_and_quantize)
+    decoder = megawatt.Decoder(model, precision="int8")
+    with gc_disabled(), megawatt.use_backend(backend, ops="decode"):
+        decoder.generate(ids, max_new_tokens=2, min_new_tokens=2)
+        old = made.copy()
+        assert not all(each.expired() for each in old)
+        model.model.norm.variance_epsilon *= 2
+        decoder.generate(ids, max_new_tokens=1)
+        assert all(each.expired() for each in old)
 
 
 def with_adapters(family, sizes, targets="all-linear", rank=12, **options):

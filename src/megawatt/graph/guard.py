@@ -76,7 +76,8 @@ class Guard:
         self._containers: dict[int, Any] = {}
         self._empty, self._sized, self._lengths = list[Any](), list[Any](), list[int]()
         self._objects, self._types = list[Any](), list[type]()
-        # For each container that is not empty: a function that reads its items, and what that read.
+        self._sequences, self._elements = list[Any](), list[Any]()  # the lists and sets, and all that they hold
+        # For each other container that is not empty: a function that reads its items, and what that read.
         self._items: list[tuple[Callable[[], Sequence[Any]], Sequence[Any]]] = []
         self._dicts, self._versions = list[dict[Any, Any]](), list[int | None]()
         # For each function that reads values: the columns of its arguments, and what it read.
@@ -101,6 +102,8 @@ class Guard:
         if list(map(len, self._sized)) != self._lengths or list(map(type, self._objects)) != self._types:
             return False
         if any(self._empty) or not self._items_hold():
+            return False
+        if not _are_same(list(itertools.chain.from_iterable(self._sequences)), self._elements):
             return False
         tensors, first_index = self.tensors(), dict[int, int]().setdefault
         attribute_counts = list(map(len, map(vars, tensors)))
@@ -290,9 +293,9 @@ class Guard:
 
     def _add_attributes(self, attributes: dict[str, Any], unfollowed: Iterable[str] = ()) -> None:
         # A hook may leave each call's activations on its module, so tensors are held only once some code names them.
-        guarded = {name: value for name, value in attributes.items() if name not in self._ignored}
+        guarded = {name: x for name, x in attributes.items() if name not in self._ignored and name not in _BOOKKEEPING}
         tensors = [name for name, value in guarded.items() if _holds_tensors(value)]
-        names = [name for name in guarded if name not in _BOOKKEEPING and name not in tensors]
+        names = [name for name in guarded if name not in tensors]
         self._add_container(attributes, lambda: [*map(attributes.__getitem__, names), *(attributes if tensors else ())])
         for name, value in guarded.items():
             if name in tensors:
@@ -324,6 +327,10 @@ class Guard:
         else:
             self._sized.append(container)
             self._lengths.append(len(container))
+            if type(container) in (list, set):
+                self._sequences.append(container)
+                self._elements += container
+                return
             read = read or functools.partial(_contents, container)
             self._dicts.append(container if type(container) is dict else _UNVERSIONED)
             self._versions.append(dict_version(container) if type(container) is dict else None)

@@ -137,6 +137,7 @@ class _DecodeBench:
                 with meter.active():
                     for _ in range(_WARM_UP_CALLS):
                         run()
+                    release_memory()
         time_interleaved(list(meters.values()), self.job.budget)
         rows = []
         for contender in selected:

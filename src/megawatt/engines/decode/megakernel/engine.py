@@ -1,9 +1,11 @@
 """The decode engine that launches step.cu, over the model's own weights."""
 
 import array
+import contextlib
 import struct
 from collections.abc import Sequence
-from concurrent.futures import Executor
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -58,13 +60,17 @@ class MegakernelEngine:
             error, message = _FAULTS[code]
             raise error(message)
 
-    def precompile(self, pool: Executor) -> None:
-        """Starts to build the kernels of a step of all rows, and of its sampler."""
-        if not self.launchers and self.network.device.type == "cuda":
-            _build(self.network, len(self.cache.lengths), self.int8_weights).kernel.precompile(pool)
-            if sampler.takes(self.network.vocab_size, self.network.dtype):
-                for is_greedy in (True, False):
-                    sampler.kernel_for(self.network.vocab_size, self.network.dtype, is_greedy).precompile(pool)
+    def precompiling(self) -> contextlib.AbstractContextManager[Any]:
+        """Builds the kernels of a step of all rows, and of its samplers, on threads that the context's end awaits."""
+        network = self.network
+        if self.launchers or network.device.type != "cuda":
+            return contextlib.nullcontext()
+        pool = ThreadPoolExecutor()
+        _build(network, len(self.cache.lengths), self.int8_weights).kernel.precompile(pool)
+        if sampler.takes(network.vocab_size, network.dtype):
+            for is_greedy in (True, False):
+                sampler.kernel_for(network.vocab_size, network.dtype, is_greedy).precompile(pool)
+        return pool
 
     def step(self, tokens: Tensor, rows: Sequence[int], running: Tensor | None) -> Tensor:
         """Feeds each token to its row, and returns the logits. A column that is not running costs nothing."""

@@ -1,10 +1,11 @@
 """What is known of a model for as long as it is unchanged, and the choice of a decode engine for it."""
 
+import contextlib
 import functools
+import gc
 import sys
 import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -48,9 +49,9 @@ class DecodeSession(NamedTuple):
     run_prompt: Callable[[Tensor, list[int], int, bool], tuple[Tensor, Padding]]
 
     def prefill(self, prompt: Tensor, starts: list[int], steps: int, keeps_padding: bool) -> tuple[Tensor, Padding]:
-        with torch.inference_mode(False), torch.no_grad(), ThreadPoolExecutor() as pool:
+        with torch.inference_mode(False), torch.no_grad(), contextlib.ExitStack() as stack:
             if steps and isinstance(self.engine, megakernel.MegakernelEngine):
-                self.engine.precompile(pool)  # while the prompt's kernels compile
+                stack.enter_context(self.engine.precompiling())  # while the prompt's kernels compile
             return self.run_prompt(prompt, starts, min(steps, MAX_RESERVED), keeps_padding)
 
 
@@ -185,7 +186,8 @@ class AnalysisCache:
 
     def _held(self) -> ModelAnalysis | None:
         if self._analysis is not None and not self._analysis.guard.is_current():
-            self._analysis = None  # frees its memory before the next is made
+            self._analysis = None
+            gc.collect()  # its cycles hold int8 copies and dropped weights, which must go before the next is made
         return self._analysis
 
     def _analyse(self) -> ModelAnalysis:

@@ -23,12 +23,13 @@ def check_shapes(prompt: Tensor, mask: Tensor | None) -> None:
 def padding_lengths(prompt: Tensor, mask: Tensor | None, vocab_size: int, max_length: int) -> list[int]:
     """Validates the prompt, and returns the length of each row's left padding. It synchronises with the device once."""
     check_shapes(prompt, mask)
-    tokens, is_token = torch.stack((prompt, torch.ones_like(prompt) if mask is None else mask.to(prompt))).cpu()
+    both = torch.stack((prompt, torch.ones_like(prompt) if mask is None else mask.to(prompt)))
+    tokens, is_token = both.cpu().numpy()  # whose small ops take a tenth of PyTorch's time
     if tokens.min() < 0 or tokens.max() >= vocab_size:
         raise IndexError(f"tokens must be in [0, {vocab_size - 1}], got {tokens.min()} to {tokens.max()}")
     if is_token.min() < 0 or is_token.max() > 1:  # the stock loop sums it for the positions
         raise Refusal("its attention_mask has other values than 0 and 1")
-    is_token = is_token.bool()
+    is_token = is_token.astype(bool)
     if not is_token[:, -1].all() or (is_token[:, :-1] & ~is_token[:, 1:]).any():
         raise Refusal("its attention_mask has padding elsewhere than on the left")
     starts: list[int] = (~is_token).sum(1).tolist()

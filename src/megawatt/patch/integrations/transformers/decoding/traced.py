@@ -25,6 +25,7 @@ from megawatt.patch.integrations.transformers.decoding.rotary import RotaryNodes
 from megawatt.runtime import private
 from megawatt.runtime.backends import within_an_op
 from megawatt.runtime.launch_modes import launches_are_free
+from megawatt.runtime.modes import modes
 from megawatt.runtime.refusal import Refusal
 from megawatt.runtime.replay.precompile import precompile
 
@@ -43,9 +44,15 @@ class TracedForward:
         self._forward, self._guard, self._rotary = forward, guard, RotaryNodes(forward.model)
         self._last = torch.full((1,), -1, device=device)
         self._traces: dict[Hashable, list[_Traced]] = {}
+        self._last_plan: tuple[Hashable, ForwardPlan | str] = None, ""
 
     def plan(self, rows: int, length: int, is_step: bool) -> ForwardPlan | str:
         """Returns the plan for prompts of this length, or for a step over as many keys; or why there is none."""
+        if (key := (rows, length, is_step, modes())) != self._last_plan[0]:
+            self._last_plan = key, self._find_or_trace(rows, length, is_step)
+        return self._last_plan[1]
+
+    def _find_or_trace(self, rows: int, length: int, is_step: bool) -> ForwardPlan | str:
         new = 1 if is_step else length
         shapes = ((rows, new), torch.int64), ((rows, new), torch.int64), ((rows, length), torch.bool)
         tensors = [self._last.new_empty(shape, dtype=dtype) for shape, dtype in shapes]
