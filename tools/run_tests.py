@@ -48,6 +48,12 @@ def pytest(title: str, python: Path, tier: Tier, *arguments: str) -> bool:
     variables = {"TRITON_INTERPRET": str(int(tier.interprets)), "OMP_NUM_THREADS": "1"}
     if tier.interprets:
         variables["CUDA_VISIBLE_DEVICES"] = ""
+    if tier.needs_gpu and tier.max_workers > 1:
+        # The slower launchers get a cache of their own, where no benchmark finds them.
+        variables |= {
+            "CC": str(ROOT / "tools" / "cc_unoptimized.sh"),
+            "TRITON_CACHE_DIR": str(ROOT / "build" / "triton"),
+        }
     if tier.max_workers > 1 and has(python, "xdist"):
         workers = min(tier.max_workers, available_cores())
         arguments = ("-n", str(workers), "--dist=worksteal", *arguments)

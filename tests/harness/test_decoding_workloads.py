@@ -53,6 +53,7 @@ def test_generate_is_timed_and_names_its_loop(name, monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["gemma-decode", "moe-decode-30b", "hybrid-decode", "batch-decode", "nf4-decode"])
+@pytest.mark.slow
 def test_each_kind_of_model_is_timed_on_a_decode_engine(name, monkeypatch):
     shrink_decode(monkeypatch, name, max_stock_tokens=2)
     rows = bench(name)
@@ -119,6 +120,7 @@ def test_a_step_reads_the_head_but_no_embedding_and_only_its_own_experts():
 @pytest.mark.parametrize(
     ("name", "compared"), [("decode", ["megawatt, adapters"]), ("decode-8b", ["megawatt, NF4", "megawatt, int4"])]
 )
+@pytest.mark.slow
 def test_adapters_and_4_bit_weights_are_compared_with_the_plain_model(name, compared, monkeypatch):
     chosen = tuple(each for each in decoding.JOBS[name].contenders if each.build or each.name == "megawatt")
     wide = models.Architecture("llama", SMALL | {"hidden_size": 128, "head_dim": 64})  # int4 has groups of 128

@@ -38,6 +38,7 @@ def shrink_trainer(monkeypatch, name):
 
 
 @pytest.mark.parametrize("name", finetuning.JOBS)
+@pytest.mark.slow
 def test_trainers_alternate_on_the_same_batches(name, monkeypatch, capsys):
     shrink_trainer(monkeypatch, name)
     seen, threads, step = [], set(), transformers.Trainer.training_step
@@ -77,6 +78,7 @@ def with_doubled_gradient(model):
 
 
 @pytest.mark.parametrize("name", finetuning.JOBS)
+@pytest.mark.slow
 def test_a_trainer_with_a_wrong_gradient_is_not_timed(name, monkeypatch):
     shrink_trainer(monkeypatch, name)
     monkeypatch.setattr(finetuning, "optimize", with_doubled_gradient)
@@ -92,6 +94,7 @@ def shrink_loop(monkeypatch, name):
 
 
 @pytest.mark.parametrize("name", loops.JOBS)
+@pytest.mark.slow
 def test_loops_alternate_on_the_same_fresh_batches_and_only_liger_sees_its_globals(name, monkeypatch, capsys):
     shrink_loop(monkeypatch, name)
     job, seen, loss = loops.JOBS[name], [], loops.LoopTrainer.loss

@@ -43,6 +43,7 @@ def test_each_hopper_configuration(backend, head, width, index):
 
 @pytest.mark.parametrize("backend", ["sm90"], indirect=True)
 @pytest.mark.parametrize("width", [64, 80, 128, 256])
+@pytest.mark.slow
 def test_the_hopper_kernels_drop_what_the_portable_ones_do(backend, width):
     inputs, results = heads(2, 4, 2, 333, width) | {"causal": True, "dropout": 0.3}, []
     for name in (backend, "triton"):

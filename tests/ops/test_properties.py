@@ -102,6 +102,7 @@ def test_any_call_is_right_and_stays_in_its_buffers(spec, backend, data):
 
 @every_op
 @pytest.mark.usefixtures("triton_forced")
+@pytest.mark.slow
 def test_its_custom_ops_pass_opcheck(spec):
     seen = {}
 
