@@ -9,7 +9,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from megawatt.harness import decoding, jobs
+from megawatt.harness import jobs
 from megawatt.harness.check import backends_of
 from megawatt.harness.denoisers import NETWORKS
 from megawatt.harness.results import COLUMNS, Results, Row, Table
@@ -20,13 +20,14 @@ from megawatt.ops.spec import all_specs
 
 ROOT = Path(__file__).resolve().parent.parent
 RUN = Results.load(ROOT / "benchmarks" / "h200.json")
-TABLES = RUN.tables
+DECODING = Results.load(ROOT / "benchmarks" / "decoding.json").tables
+TABLES = [*RUN.tables, *DECODING]
 RECURRENT = Results.load(ROOT / "benchmarks" / "recurrent.json").tables
 SCOREBOARD = ROOT / "docs" / "scoreboard.svg"
 DENSE_SHAPES = 6  # the first of attention's benchmarks
-DECODING = (*decoding.JOBS, "decode-rows", "first-call")
 # The other decoding workloads have no compiled peer, and the stock loop alone would flatter them.
-AREAS = {"Training": [*jobs.JOBS], "Generating": ["decode"], "Diffusion": [*NETWORKS, "policy"]}
+BESIDE_COMPILED = [table.name for table in DECODING if any(row.contender == "torch.compile" for row in table.rows)]
+AREAS = {"Training": [*jobs.JOBS], "Generating": BESIDE_COMPILED, "Diffusion": [*NETWORKS, "policy"]}
 MEASURES = {"ms": "speed", "gib": "less memory", "joules": "less energy"}
 LONGEST_BAR = 3
 
@@ -118,11 +119,11 @@ def in_full(table: Table) -> str:
 
 
 def workloads() -> str:
-    return "\n\n".join(map(in_full, tables_of(name for name in WORKLOADS if name not in DECODING)))
+    return "\n\n".join(map(in_full, (table for table in tables_of(WORKLOADS) if table not in DECODING)))
 
 
 def decoding_tables() -> str:
-    return "\n\n".join(map(in_full, tables_of(DECODING)))
+    return "\n\n".join(map(in_full, DECODING))
 
 
 def tables_in(file: str) -> str:

@@ -39,7 +39,7 @@ class Meter:
         self.times: list[float] = []
         self._joules: list[float] = []
         self._peaks: list[int] = []
-        self._allocated = self._peak = shared_bytes
+        self._allocated = self._peak = self._shared_bytes = shared_bytes
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -52,10 +52,9 @@ class Meter:
             if self.row.role == "ours":
                 raise
             self.run, self.row.note = None, first_line(error)
-        self._allocated, self._peak = (
-            torch.cuda.memory_allocated() - allocated_by_others,
-            torch.cuda.max_memory_allocated() - allocated_by_others,
-        )
+        # It may free what others allocated, as torch.compile does with cuBLAS's workspaces.
+        self._allocated = max(torch.cuda.memory_allocated() - allocated_by_others, self._shared_bytes)
+        self._peak = torch.cuda.max_memory_allocated() - allocated_by_others
 
     def time_once(self, read_joules: Callable[[], float] | None) -> None:
         if self.times and max(self.times) < _LONG_RUN_MS:
