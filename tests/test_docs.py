@@ -41,7 +41,7 @@ def test_tables_need_no_stock_row_no_peer_and_no_time_and_show_a_loss():
     ((_, ratios),) = writer["standings"](["train", "checkpointed"])
     assert ratios == [(2, "Liger"), (0.5, "Liger"), (2, "stock")]
     assert "0.50× Liger, a loss" in writer["scoreboard"]()
-    assert writer["decoding_tables"]().endswith("|  | ms |\n| --- | --- |\n| megawatt | 7000 |")
+    assert "|  | ms |\n| --- | --- |\n| megawatt | 7000 |" in writer["workloads"]()
     assert "out of memory" in writer["workloads"]()
 
 
