@@ -321,6 +321,15 @@ def test_other_ways_to_fill_it_are_refused(options):
         fused_twin(lambda a, b: filled(a, b, **options), (2, 3, 4), (2, 3, 4))
 
 
+def test_a_change_to_a_module_s_bookkeeping_is_refused_and_undone():
+    module, register = nn.Identity(), nn.Module.register_state_dict_pre_hook
+    guard = Guard(module)
+    guard.add_code(register.__code__, register.__globals__)
+    with pytest.raises(Refusal, match="changes the module"), guard.unchanging():
+        register(module, print)
+    assert not module._state_dict_pre_hooks
+
+
 def test_the_first_use_of_an_op_s_overload_is_no_change():
     library = torch.library.Library("first_use", "DEF")
     library.define("same(Tensor x) -> Tensor")

@@ -293,9 +293,9 @@ class Guard:
 
     def _add_attributes(self, attributes: dict[str, Any], unfollowed: Iterable[str] = ()) -> None:
         # A hook may leave each call's activations on its module, so tensors are held only once some code names them.
-        guarded = {name: x for name, x in attributes.items() if name not in self._ignored and name not in _BOOKKEEPING}
+        guarded = {name: value for name, value in attributes.items() if name not in self._ignored}
         tensors = [name for name, value in guarded.items() if _holds_tensors(value)]
-        names = [name for name in guarded if name not in tensors]
+        names = [name for name in guarded if name not in _BOOKKEEPING and name not in tensors]
         self._add_container(attributes, lambda: [*map(attributes.__getitem__, names), *(attributes if tensors else ())])
         for name, value in guarded.items():
             if name in tensors:
