@@ -41,7 +41,8 @@ def test_tables_need_no_stock_row_no_peer_and_no_time_and_show_a_loss():
     ((_, ratios),) = writer["standings"](["train", "checkpointed"])
     assert ratios == [(2, "Liger"), (0.5, "Liger"), (2, "stock")]
     assert "0.50× Liger, a loss" in writer["scoreboard"]()
-    assert "|  | ms |\n| --- | --- |\n| megawatt | 7000 |" in writer["workloads"]()
+    (first_call,) = (text for text in writer["workloads"]().split("\n\n**") if "7000" in text)
+    assert first_call.endswith("|  | ms |\n| --- | --- |\n| megawatt | 7000 |")
     assert "out of memory" in writer["workloads"]()
 
 

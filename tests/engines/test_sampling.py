@@ -51,10 +51,11 @@ def test_frequencies_pass_a_chi_square_test(sampler_class, options):
 @pytest.mark.gpu
 @pytest.mark.parametrize("sampler_class", SAMPLERS)
 @pytest.mark.parametrize("options", OPTIONS, ids=str)
-@pytest.mark.parametrize(("vocab_size", "dtype"), [(128_256, torch.float16), (151_937, torch.bfloat16)])
+@pytest.mark.parametrize("vocab_size", [128_256, 151_937])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
 def test_a_draw_falls_where_its_uniform_number_does(sampler_class, options, vocab_size, dtype):
-    """The logits have many ties, since they come in 16 bits."""
-    logits = (randn(64, vocab_size) * torch.linspace(0.2, 5, 64, device=DEVICE)[:, None]).to(dtype)
+    """The logits have many ties, since they come rounded to 16 bits."""
+    logits = (randn(64, vocab_size) * torch.linspace(0.2, 5, 64, device=DEVICE)[:, None]).bfloat16().to(dtype)
     prompt, uniforms = logits.topk(3).indices[:, 1:], torch.rand(64, device=DEVICE)
     sampling = SamplingOptions(1, eos_tokens=(5, int(logits[0].argmax())), do_sample=True, **options)
     tokens = sampler_class(sampling, prompt, vocab_size).select(logits, uniforms, not sampling.min_new_tokens)
