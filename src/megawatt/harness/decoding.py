@@ -132,12 +132,7 @@ class _DecodeBench:
     def measure(self, selected: list[DecodeContender]) -> list[Row]:
         meters = {each.name: self._meter(each) for each in selected}
         for meter in meters.values():
-            # Preparing a later contender may have patched torch or transformers, after which a model is read again.
-            if meter.row.role == "ours" and (run := meter.run) is not None:
-                with meter.active():
-                    for _ in range(_WARM_UP_CALLS):
-                        run()
-                    release_memory()
+            _warm_up_again(meter)
         time_interleaved(list(meters.values()), self.job.budget)
         rows = []
         for contender in selected:
@@ -229,6 +224,15 @@ class _DecodeBench:
 
     def _reference_logits(self, model: Any) -> list[Tensor]:
         return checks.reference_logits(_without_wrapper(model), self._ids(model), self.job.checked_steps)
+
+
+def _warm_up_again(meter: Meter) -> None:
+    """Preparing a later contender may have patched torch or transformers, after which our model is read again."""
+    if meter.row.role == "ours" and (run := meter.run) is not None:
+        with meter.active():
+            for _ in range(_WARM_UP_CALLS):
+                run()
+            release_memory()
 
 
 def mark_wrong(row: Row, reason: str) -> None:

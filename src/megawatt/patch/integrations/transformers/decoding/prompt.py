@@ -24,7 +24,7 @@ def padding_lengths(prompt: Tensor, mask: Tensor | None, vocab_size: int, max_le
     """Validates the prompt, and returns the length of each row's left padding. It synchronises with the device once."""
     check_shapes(prompt, mask)
     both = torch.stack((prompt, torch.ones_like(prompt) if mask is None else mask.to(prompt)))
-    tokens, is_token = both.cpu().numpy()  # whose small ops take a tenth of PyTorch's time
+    tokens, is_token = both.cpu().numpy()  # NumPy's small ops cost less than PyTorch's
     if tokens.min() < 0 or tokens.max() >= vocab_size:
         raise IndexError(f"tokens must be in [0, {vocab_size - 1}], got {tokens.min()} to {tokens.max()}")
     if is_token.min() < 0 or is_token.max() > 1:  # the stock loop sums it for the positions
