@@ -240,6 +240,34 @@ def test_a_replayed_request_follows_the_settings_and_the_prompt(monkeypatch):
         assert assert_same(tokens(1, length, 1), max_length=7, min_length=7).shape[1] == 7
 
 
+EDITS = {
+    "a hook": lambda model, calls: model.model.norm.register_forward_hook(lambda *_: calls.append(1)),
+    "an attribute": lambda model, _: setattr(model.model.norm, "variance_epsilon", 10.0),
+    "a setting": lambda model, _: setattr(model.generation_config, "temperature", 0.1),
+    "freed memory": lambda model, _: model.double(),
+}
+
+
+@pytest.mark.parametrize("edit", EDITS)
+@pytest.mark.parametrize("length", [3, 20], ids=["the same bucket", "another"])
+@pytest.mark.usefixtures("reference_ops")
+def test_a_call_that_starts_before_its_guards_fail_leaves_no_trace(edit, length, monkeypatch):
+    (_, fresh), (_, used) = (with_ours(model_of("llama", num_hidden_layers=1)) for _ in range(2))
+    options, started, begin = {"do_sample": True, **exactly(4)}, [], DecodeCache.begin
+    for _ in range(3):
+        used.generate(tokens(2, 3), **options)
+    cache = idle_session(used).engine.cache
+    monkeypatch.setattr(DecodeCache, "begin", lambda self, *args: (started.append(self), begin(self, *args))[1])
+
+    def outcome(model):
+        EDITS[edit](model, calls := [])
+        torch.manual_seed(1)
+        return model.generate(tokens(2, length), **options).tolist(), calls, torch.rand(1, device=cache.device).item()
+
+    assert outcome(used) == outcome(fresh)
+    assert (cache in started) == (edit != "freed memory")
+
+
 @pytest.mark.parametrize(
     ("owner", "name"),
     [(views, "append"), (cache, "_extended"), (views.StepView, "commit")],

@@ -20,7 +20,13 @@ from torch import Tensor, nn
 
 from megawatt.graph.composite import CompositeParts, composite_of
 from megawatt.graph.origin import bindings_of, is_installed, with_inner_code
-from megawatt.runtime.private import OpOverloadPacket, dict_version, no_subclass_functions
+from megawatt.runtime.private import (
+    OpOverloadPacket,
+    dict_version,
+    no_dispatch_modes,
+    no_subclass_functions,
+    no_torch_functions,
+)
 from megawatt.runtime.refusal import Refusal
 
 HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
@@ -90,6 +96,7 @@ class Guard:
         self._undo: list[tuple[Any, list[Any]]] | None = None
         self._class_attributes: list[tuple[type, str, Any]] = []
         self._composites: list[CompositeParts] = []
+        self._values: list[tuple[Tensor, str]] = []
         self.add_root(root)
 
     def add_root(self, root: nn.Module) -> None:
@@ -99,6 +106,13 @@ class Guard:
         return [x for x in itertools.chain.from_iterable(self._tensor_views) if x is not None]
 
     def holds(self) -> bool:
+        return self.holds_on_host() and self.values_hold()
+
+    def values_hold(self) -> bool:
+        """Checks what `add_values` guards, which waits for the device."""
+        return all(_values_of(x) == known for x, known in self._values)
+
+    def holds_on_host(self) -> bool:
         if list(map(len, self._sized)) != self._lengths or list(map(type, self._objects)) != self._types:
             return False
         if any(self._empty) or not self._items_hold():
@@ -140,6 +154,12 @@ class Guard:
     def add_reader(self, read: Callable[[], Any]) -> Any:
         """Guards what a function returns, and returns that."""
         return self._add_read(operator.call, read) if self._is_new((read, "reader"), read) else read()
+
+    def add_values(self, owner: Any, name: str) -> None:
+        """Guards the values of a small tensor, from which a replay has made numbers or tables."""
+        if self._is_new((id(owner), name, "values"), owner):
+            x = self._add_read(getattr, owner, name, None)
+            self._values.append((x, _values_of(x)))
 
     def _add_read(self, read: Callable[..., Any], *arguments: Any) -> Any:
         columns, values = self._reads.setdefault(read, ([[] for _ in arguments], []))
@@ -367,6 +387,11 @@ def _is_transparent(kind: type) -> bool:
     bases = [vars(base) for base in kind.__mro__ if base not in _TRANSPARENT]
     hides = any(isinstance(base.get("__new__"), types.BuiltinFunctionType) or base.get("__slots__") for base in bases)
     return not hides and (kind.__dictoffset__ != 0 or issubclass(kind, _TRANSPARENT[1:]) or kind is object)
+
+
+def _values_of(x: Tensor) -> str:
+    with no_torch_functions(), no_dispatch_modes():
+        return repr(x.tolist())
 
 
 def _holds_tensors(value: Any) -> bool:

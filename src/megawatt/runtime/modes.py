@@ -77,10 +77,13 @@ class RandomState:
         )
         self._state = self._generator.get_state()
 
+    def restore(self) -> None:
+        self._generator.set_state(self._state)
+
     @contextlib.contextmanager
     def restored(self) -> Iterator[None]:
         now = self._generator.get_state()
-        self._generator.set_state(self._state)
+        self.restore()
         try:
             yield
         finally:

@@ -1,7 +1,7 @@
 """The decode loop. Tokens are sampled on the device, and the host runs ahead and receives them asynchronously."""
 
 from collections import deque
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple, Protocol
 
 import torch
@@ -81,13 +81,15 @@ class _Batch:
         self._index: Tensor | None = None
         self.ended_at: dict[int, int] = {}  # the step of each sequence's EOS token
 
-    def note(self, step: int, tokens: list[int]) -> bool:
-        """Notes a step's tokens, and returns whether every sequence has ended."""
+    @property
+    def has_ended(self) -> bool:
+        return len(self.ended_at) == self._size
+
+    def note(self, step: int, tokens: list[int]) -> None:
         if not (eos_tokens := set(self._sampler.options.eos_tokens)).isdisjoint(tokens):
             for sequence, token in enumerate(tokens):
                 if token in eos_tokens:
                     self.ended_at.setdefault(sequence, step)
-        return len(self.ended_at) == self._size
 
     def of_all(self, steps: Sequence[Tensor]) -> Tensor:
         """Returns some steps' tokens as [steps, batch], with padding for the sequences that have left."""
@@ -113,34 +115,54 @@ class _Batch:
         return tokens[kept]
 
 
-def generate_tokens(
-    engine: Engine, sampler: TokenSampler, logits: Tensor, options: LoopOptions
-) -> Generator[tuple[Tensor, list[int]], None, bool]:
-    """Yields each step's tokens, on the device and on the host, starting from the prompt's logits.
+class DecodeLoop:
+    """Yields each step's tokens, on the device and on the host, starting from the prompt's logits."""
 
-    Returns whether every row reached an EOS token.
-    """
-    batch, steps, can_end = _Batch(engine.cache, sampler), sampler.options.max_new_tokens, sampler.options.eos_tokens
-    max_ahead = _MAX_STEPS_AHEAD if options.runs_ahead or not can_end else 0
-    steps_per_copy = _STEPS_PER_COPY if logits.is_cuda and max_ahead and not options.streams else 1
-    copies, sampled, received = deque[_TokenCopy](), [], 0
-    for step in range(steps):
-        sampled.append(tokens := sampler(logits, step))
-        steps_left = steps - step - 1
-        if len(sampled) == steps_per_copy or not steps_left:
-            copies.append(_TokenCopy(batch.of_all(sampled)))
-            sampled = []
-        while copies and (not steps_left or len(copies) * steps_per_copy > max_ahead or copies[0].is_done()):
+    def __init__(self, engine: Engine, sampler: TokenSampler, logits: Tensor, options: LoopOptions) -> None:
+        self._engine, self._sampler, self._options = engine, sampler, options
+        self._batch, self._steps_left = _Batch(engine.cache, sampler), sampler.options.max_new_tokens
+        self._max_ahead = _MAX_STEPS_AHEAD if options.runs_ahead or not sampler.options.eos_tokens else 0
+        self._steps_per_copy = _STEPS_PER_COPY if logits.is_cuda and self._max_ahead and not options.streams else 1
+        self._copies, self._uncopied, self._step = deque[_TokenCopy](), list[Tensor](), 0
+        self._sample(logits)
+
+    @property
+    def has_ended(self) -> bool:
+        """Returns whether every row has reached an EOS token."""
+        return self._batch.has_ended
+
+    def launch_ahead(self) -> None:
+        """Queues as many of the first steps as may run before the host sees a token."""
+        while self._steps_left and self._step <= self._max_ahead:
+            self._launch()
+
+    def __iter__(self) -> Iterator[tuple[Tensor, list[int]]]:
+        copies, received = self._copies, 0
+        while copies or self._steps_left:
+            is_far_ahead = not self._steps_left or len(copies) * self._steps_per_copy > self._max_ahead
+            if not (copies and (is_far_ahead or copies[0].is_done())):
+                self._launch()
+                continue
             arrived = copies.popleft().wait()
-            engine.check()
+            self._engine.check()
             for on_device, on_host in arrived:
                 yield on_device, on_host
-                if batch.note(received, on_host):
-                    return True
+                self._batch.note(received, on_host)
+                if self.has_ended:
+                    return
                 received += 1
-        if options.shrinks and (step + 1) % _SHRINK_INTERVAL == 0 and steps_left >= _MIN_STEPS_TO_SHRINK:
-            tokens = batch.shrink(step - _SHRINK_INTERVAL, tokens)
-        if steps_left:
-            running = sampler.running if can_end and not options.feeds_finished else None
-            logits = run_step(engine, tokens, batch.rows, running, steps_left)
-    return False
+
+    def _launch(self) -> None:
+        options, tokens = self._options, self._tokens
+        if options.shrinks and self._step % _SHRINK_INTERVAL == 0 and self._steps_left >= _MIN_STEPS_TO_SHRINK:
+            tokens = self._batch.shrink(self._step - 1 - _SHRINK_INTERVAL, tokens)
+        running = self._sampler.running if self._sampler.options.eos_tokens and not options.feeds_finished else None
+        self._sample(run_step(self._engine, tokens, self._batch.rows, running, self._steps_left))
+
+    def _sample(self, logits: Tensor) -> None:
+        self._tokens = self._sampler(logits, self._step)
+        self._uncopied.append(self._tokens)
+        self._step, self._steps_left = self._step + 1, self._steps_left - 1
+        if len(self._uncopied) == self._steps_per_copy or not self._steps_left:
+            self._copies.append(_TokenCopy(self._batch.of_all(self._uncopied)))
+            self._uncopied = []

@@ -12,6 +12,7 @@ from megawatt.patch.base import Findings, MethodPatch, Patch, each_module
 from megawatt.patch.integrations.transformers.decoding.analysis import AnalysisCache
 from megawatt.patch.integrations.transformers.decoding.generation import Generation
 from megawatt.patch.integrations.transformers.decoding.model_copy import Patcher
+from megawatt.patch.integrations.transformers.decoding.start import start_generation
 from megawatt.patch.integrations.transformers.decoding.support import is_stock, require_stock_loop
 from megawatt.runtime.backends import Unsupported
 from megawatt.runtime.device import why_no_triton
@@ -58,7 +59,7 @@ class GeneratePatch(MethodPatch):
                 options = self._as_keywords(args, kwargs)
                 streamer = options.pop("streamer", None)
                 with self.backend_log:
-                    generation = self._start(options)
+                    generation = self._start(options, streamer is not None)
             except Refusal as refusal:
                 if (forced := forced_backend("decode")) == "cuda":
                     raise Unsupported(f"decode cannot run on the {forced} backend: {refusal}") from None
@@ -70,15 +71,16 @@ class GeneratePatch(MethodPatch):
                 return result
         return self.stock_method(*args, **kwargs)
 
-    def _start(self, options: dict[str, Any]) -> Generation:
+    def _start(self, options: dict[str, Any], streams: bool) -> Generation:
         model: Any = self.module
         if forced_backend("decode") is None and (reason := why_no_triton(next(model.parameters()))) is not None:
             raise Refusal(reason)
         require_stock_loop(model)
         if self.analyses is None or self.analyses.int8 != (self.precision == "int8"):
             self.analyses = AnalysisCache(model, self.precision == "int8", self._patcher)
-        analysis, request = self.analyses.with_request(options)
-        return Generation(analysis, request, analysis.hard_max_length)
+        return start_generation(
+            self.analyses, options, lambda each, request: Generation(each, request, each.hard_max_length, streams)
+        )
 
     def _note_engine(self, generation: Generation) -> None:
         if isinstance(engine := generation.session.engine, GraphEngine):

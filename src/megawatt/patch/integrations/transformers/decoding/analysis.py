@@ -19,6 +19,7 @@ from megawatt.engines.decode.megakernel import engine as megakernel
 from megawatt.engines.decode.megakernel.build import MAX_COLUMNS
 from megawatt.engines.decode.megakernel.network import Network
 from megawatt.engines.decode.prompts import Padding, PromptRunner
+from megawatt.graph.guard import Guard
 from megawatt.patch.base import why_a_part_must_be_called
 from megawatt.patch.fused import require_bare_parts
 from megawatt.patch.integrations.transformers.config import why_sdpa_is_rebound
@@ -89,6 +90,14 @@ class ModelAnalysis:
     def parse(self, options: dict[str, Any]) -> Request:
         with self._lock:
             return self._requests.parse(options)
+
+    def unchecked_request(self, options: dict[str, Any]) -> tuple[Request, Guard] | None:
+        """Returns a recorded request and its guard, if the call may start before any guard has been checked."""
+        with self._lock:
+            if not self.idle or self.plans.run_python or not self.guard.defer_check():
+                return None
+            found = self._requests.unchecked(options)
+            return found if found and found[0].uses_cache and len(found[0].prompt) in self.idle else None
 
     @functools.cached_property
     def network(self) -> Network | str:
@@ -171,6 +180,11 @@ class AnalysisCache:
         self.model, self.int8, self._patcher, self._allow_eager = model, int8, patcher, allow_eager
         self._analysis: ModelAnalysis | None = None
         self._lock = threading.Lock()
+
+    @property
+    def last(self) -> ModelAnalysis | None:
+        """Returns the analysis of an earlier call, unchecked."""
+        return self._analysis
 
     def current(self) -> ModelAnalysis:
         with self._lock:

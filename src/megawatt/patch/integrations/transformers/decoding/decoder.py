@@ -15,6 +15,7 @@ from megawatt.patch.integrations.transformers.decoding.generation import Generat
 from megawatt.patch.integrations.transformers.decoding.memory import freeing_on_out_of_memory
 from megawatt.patch.integrations.transformers.decoding.model_copy import Patcher
 from megawatt.patch.integrations.transformers.decoding.prompt import check_length, check_shapes, padding_lengths
+from megawatt.patch.integrations.transformers.decoding.start import start_generation
 from megawatt.patch.integrations.transformers.decoding.support import check_supported
 from megawatt.patch.optimize import optimize, restore
 from megawatt.runtime.refusal import Refusal
@@ -54,11 +55,11 @@ class Decoder:
     def generate(self, input_ids: Tensor, attention_mask: Tensor | None = None, **options: Any) -> Any:
         """Returns the prompt and the new tokens, [B, T]. The options and defaults are those of the model's generate."""
         streamer = options.pop("streamer", None)
-        return self._start(input_ids, attention_mask, options).finish(streamer)
+        return self._start(input_ids, attention_mask, options, streamer is not None).finish(streamer)
 
     def stream(self, input_ids: Tensor, attention_mask: Tensor | None = None, **options: Any) -> Iterator[Tensor]:
         """Yields each step's tokens, [B]."""
-        return self._start(input_ids, attention_mask, options).stream()
+        return self._start(input_ids, attention_mask, options, True).stream()
 
     def prefill(self, input_ids: Tensor, attention_mask: Tensor | None = None) -> Tensor:
         """Begins a batch, padded on the left, for this thread's `step`. Returns the next fp32 logits, [B, V]."""
@@ -94,13 +95,14 @@ class Decoder:
         self._step_state.session = session
         return logits.to(torch.float32, copy=True)
 
-    def _start(self, prompt: Tensor, mask: Tensor | None, options: dict[str, Any]) -> Generation:
+    def _start(self, prompt: Tensor, mask: Tensor | None, options: dict[str, Any], streams: bool) -> Generation:
         check_shapes(prompt, mask)
         prompt = prompt.to(self._model.get_input_embeddings().weight.device, torch.int64)
         options |= {"inputs": prompt, "attention_mask": torch.ones_like(prompt) if mask is None else mask.to(prompt)}
         with _refusal_as_value_error():
-            analysis, request = self._analyses.with_request(options)
-            return Generation(analysis, request, analysis.max_length)
+            return start_generation(
+                self._analyses, options, lambda each, request: Generation(each, request, each.max_length, streams)
+            )
 
 
 @contextlib.contextmanager

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from megawatt.engines.decode.graph_engine import GraphEngine
-from megawatt.engines.decode.loop import LoopOptions, generate_tokens
+from megawatt.engines.decode.loop import DecodeLoop, LoopOptions
 from megawatt.engines.decode.megakernel import sampler
 from megawatt.engines.decode.prompts import PromptRunner
 from megawatt.engines.decode.sampling import SamplingOptions, TokenSampler
@@ -16,6 +16,7 @@ from megawatt.patch.integrations.transformers.decoding.analysis import ModelAnal
 from megawatt.patch.integrations.transformers.decoding.memory import freeing_on_out_of_memory
 from megawatt.patch.integrations.transformers.decoding.prompt import check_length, padding_lengths
 from megawatt.patch.integrations.transformers.decoding.request import Request
+from megawatt.patch.integrations.transformers.decoding.support import require_one_prompt
 from megawatt.runtime.cuda import why_no_hopper
 from megawatt.runtime.forcing import forced_backend
 
@@ -23,8 +24,9 @@ from megawatt.runtime.forcing import forced_backend
 class Generation:
     """Only the constructor raises Refusal. An interrupted call keeps its session, so no later call reuses it."""
 
-    def __init__(self, analysis: ModelAnalysis, request: Request, max_prompt_length: int) -> None:
+    def __init__(self, analysis: ModelAnalysis, request: Request, max_prompt_length: int, streams: bool) -> None:
         self.analysis, self.request = analysis, request
+        require_one_prompt(analysis.model, request.prompt.shape[1], request.sampling.max_new_tokens)
         if not request.uses_cache:
             analysis.require_cache_equivalence()
         self._starts = padding_lengths(request.prompt, request.mask, len(analysis.weight), max_prompt_length)
@@ -34,12 +36,18 @@ class Generation:
             self.session = analysis.acquire(*self.prompt.shape)
             steps = request.sampling.max_new_tokens - 1
             self._logits, self._padding = self.session.prefill(self.prompt, self._starts, steps, self._returns_cache)
-        if request.sampling.do_sample and not self._logits.amax(1).isfinite().all():  # as a diverged model's are
-            raise RuntimeError("cannot sample, since the prompt's logits contain nan or inf")
+            if request.sampling.do_sample and not self._logits.amax(1).isfinite().all():  # as a diverged model's are
+                raise RuntimeError("cannot sample, since the prompt's logits contain nan or inf")
+            with torch.inference_mode(False):  # a stream may be read in another mode
+                self._loop = self._new_loop(streams)
+
+    def launch_ahead(self) -> None:
+        with self._freeing_on_out_of_memory():
+            self._loop.launch_ahead()
 
     def stream(self) -> Iterator[Tensor]:
         with self._freeing_on_out_of_memory():
-            yield from (on_device for on_device, _ in self._steps(streams=True))
+            yield from (on_device for on_device, _ in self._steps())
         self.analysis.release(self.session)
 
     @torch.no_grad()
@@ -60,7 +68,7 @@ class Generation:
         prompt, steps = self.request.prompt, []
         if streamer is not None:
             streamer.put(prompt.cpu())
-        for on_device, on_host in self._steps(streams=streamer is not None):
+        for on_device, on_host in self._steps():
             steps.append(on_device)
             if streamer is not None:
                 streamer.put(torch.tensor(on_host, device="cpu"))
@@ -68,7 +76,13 @@ class Generation:
             streamer.end()
         return torch.cat((prompt, torch.stack(steps, 1).to(prompt.device)), 1)
 
-    def _steps(self, streams: bool) -> Iterator[tuple[Tensor, list[int]]]:
+    def _steps(self) -> Iterator[tuple[Tensor, list[int]]]:
+        yield from self._loop
+        if not self._loop.has_ended:
+            length, max_length = self.prompt.shape[1] - min(self._starts), self.analysis.hard_max_length
+            check_length(min(length + self.request.sampling.max_new_tokens - 1, max_length + 1), max_length)
+
+    def _new_loop(self, streams: bool) -> DecodeLoop:
         sampling, max_length, engine = self.request.sampling, self.analysis.hard_max_length, self.session.engine
         length, cache = self.prompt.shape[1] - min(self._starts), engine.cache
         capped = sampling._replace(max_new_tokens=min(sampling.max_new_tokens, max_length + 1 - length))
@@ -78,9 +92,7 @@ class Generation:
         # A column that has ended is free in the megakernel. A rope may depend on the longest row, ended or not.
         shrinks = isinstance(engine, GraphEngine) and not self._returns_cache and self.analysis.has_static_rope
         options = LoopOptions(streams, runs_ahead, self._returns_cache or not self.analysis.has_static_rope, shrinks)
-        steps = generate_tokens(engine, self._sampler(capped), self._logits, options)
-        if not (yield from steps):
-            check_length(min(length + sampling.max_new_tokens - 1, max_length + 1), max_length)
+        return DecodeLoop(engine, self._sampler(capped), self._logits, options)
 
     def _sampler(self, options: SamplingOptions) -> TokenSampler:
         prompt, vocab_size = self.prompt, self._logits.shape[1]
@@ -105,7 +117,7 @@ class Generation:
     def _freeing_on_out_of_memory(self) -> contextlib.AbstractContextManager[None]:
         def free() -> None:
             self.analysis.idle.clear()
-            for name in ("session", "_logits", "_padding"):
+            for name in ("session", "_logits", "_padding", "_loop"):
                 vars(self).pop(name, None)
 
         def describe() -> str:

@@ -36,6 +36,7 @@ class ForwardPlans:
         self._prompts, self._int8_weights = ModelForward(runner, {}), int8_weights
         self.layout = self._prompts.layout
         self._traced: dict[ModelForward, TracedForward] = {}
+        self.run_python = False  # some plan calls the model
 
     def prompt(self, rows: int, length: int) -> ForwardPlan:
         with self._guard.lock:
@@ -85,6 +86,7 @@ class ForwardPlans:
     def _require_replayable(self) -> None:
         if (reason := self.capture_check.why_stock) is not None:
             raise Refusal(reason)
+        self.run_python = True
 
 
 def _has_our_attention(model: Any) -> bool:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from megawatt.engines.decode.sampling import SamplingOptions
 from megawatt.graph.origin import is_library
-from megawatt.patch.integrations.transformers.decoding.support import CACHE_NAMES, require_one_prompt
+from megawatt.patch.integrations.transformers.decoding.support import CACHE_NAMES
 from megawatt.runtime.refusal import Refusal
 
 # In the order in which transformers applies them, each with its field of SamplingOptions and its own attribute for it.
@@ -85,7 +85,6 @@ def _parse_prepared(
     )
     for processor in logits_processor:
         sampling = _with_processor(sampling, processor, length)
-    require_one_prompt(model, length, sampling.max_new_tokens)
     mask = model_kwargs.get("attention_mask")
     reads_length = config.max_new_tokens is None or bool(config.min_length and config.min_new_tokens is None)
     return Request(

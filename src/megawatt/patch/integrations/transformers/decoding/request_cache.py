@@ -9,7 +9,6 @@ from torch import Tensor
 from megawatt.graph.guard import Guard
 from megawatt.graph.monitor import monitoring
 from megawatt.patch.integrations.transformers.decoding.request import Request, parse_request
-from megawatt.patch.integrations.transformers.decoding.support import require_one_prompt
 from megawatt.runtime.refusal import Refusal
 
 _MAX_ENTRIES = 16
@@ -31,11 +30,18 @@ class RequestCache:
         self._model, self._model_guard = model, guard
         self._entries: dict[Hashable, _Prepared | str] = {}
 
+    def unchecked(self, options: dict[str, Any]) -> tuple[Request, Guard] | None:
+        """Returns the request that was recorded for such a call, which is right if its guard holds."""
+        prompt, mask = _tensors_of(options)
+        entry = self._entries.get(_key_of(options, prompt, mask))
+        if isinstance(entry, _Prepared) and _applies(entry, prompt, mask):
+            return entry.request._replace(prompt=prompt, mask=mask), entry.guard
+        return None
+
     def parse(self, options: dict[str, Any]) -> Request:
-        prompt, mask = next((options[name] for name in _PROMPT_NAMES if name in options), None), options.get(_MASK)
+        prompt, mask = _tensors_of(options)
         if (key := _key_of(options, prompt, mask)) is None:
             return parse_request(self._model, options)
-        assert prompt is not None
         entry = self._entries.get(key)
         if isinstance(entry, _Prepared) and not entry.guard.holds():
             entry = None
@@ -45,7 +51,6 @@ class RequestCache:
             entry = self._entries[key] = self._record(options, prompt)
         if not (isinstance(entry, _Prepared) and _applies(entry, prompt, mask)):
             return parse_request(self._model, options)
-        require_one_prompt(self._model, prompt.shape[1], entry.request.sampling.max_new_tokens)
         return entry.request._replace(prompt=prompt, mask=mask)
 
     def _record(self, options: dict[str, Any], prompt: Tensor) -> _Prepared | str:
@@ -60,6 +65,10 @@ class RequestCache:
             return _NEVER
         is_expanded = request.prompt.shape != prompt.shape
         return _NEVER if is_expanded else _Prepared(guard, request._replace(prompt=None, mask=None), prompt.shape[1])  # type: ignore[arg-type]
+
+
+def _tensors_of(options: dict[str, Any]) -> tuple[Any, Any]:
+    return next((options[name] for name in _PROMPT_NAMES if name in options), None), options.get(_MASK)
 
 
 def _key_of(options: dict[str, Any], prompt: Any, mask: Any) -> Hashable | None:

@@ -11,7 +11,6 @@ from megawatt.engines.decode.megakernel.network import Network
 from megawatt.engines.decode.megakernel.stages import RopeTables
 from megawatt.graph.guard import Guard
 from megawatt.graph.origin import is_library
-from megawatt.patch.integrations.transformers.decoding.reader.buffers import guard_values
 from megawatt.patch.integrations.transformers.decoding.reader.builder import StageBuilder
 from megawatt.patch.integrations.transformers.decoding.reader.ends import read_embedding, read_head
 from megawatt.patch.integrations.transformers.decoding.reader.layer import read_layer
@@ -49,7 +48,7 @@ def _read(parts: ModelParts, guard: Guard) -> Network:
     variants = prove(parts_of(small.model), small.special_tokens, probes, ropes, guard)
     for module in parts.body.children():
         if "embed_scale" in module._buffers:
-            guard_values(guard, module, "embed_scale")
+            guard.add_values(module, "embed_scale")
     tables = {rope: RopeTables(rope.width, rope.tables) for rope in ropes.values()}
     builder = StageBuilder(parts.config, probes, {kind: tables[rope] for kind, rope in ropes.items()})
     hidden = read_embedding(builder, parts)

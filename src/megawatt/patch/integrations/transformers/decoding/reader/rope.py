@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from megawatt.graph.guard import Guard, target_of
-from megawatt.patch.integrations.transformers.decoding.reader.buffers import guard_values
 from megawatt.patch.integrations.transformers.decoding.reader.clone import bare_clone
 
 _MIN_ROWS = 2048
@@ -39,7 +38,7 @@ class RopeFrequencies:
             self._rotary.config = copy.deepcopy(target_of(rotary.config))
         self.width = 2 * len(getattr(rotary, f"{self._prefix}inv_freq"))
         self._held: _HeldTables | None = None
-        guard_values(guard, rotary, self._prefix + ("original_inv_freq" if self._kind == "longrope" else "inv_freq"))
+        guard.add_values(rotary, self._prefix + ("original_inv_freq" if self._kind == "longrope" else "inv_freq"))
 
     def tables(self, length: int) -> tuple[Tensor, Tensor]:
         if (held := self._held) is None or length not in held.lengths:
