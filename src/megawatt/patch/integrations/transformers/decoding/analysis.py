@@ -41,6 +41,7 @@ if TYPE_CHECKING:
 
 _MAX_IDLE_CACHE_BYTES = 1 << 30  # of all the caches that are kept between calls
 _MAX_IDLE_SESSIONS = 4
+_ANALYSES = "_megawatt_analyses"
 
 
 class DecodeSession(NamedTuple):
@@ -84,7 +85,7 @@ class ModelAnalysis:
         if rope and rope.get("rope_type", "default") != "default":  # scaled RoPE extends the context
             self.max_length = int(self.max_length * max(rope.get("factor") or 1, 1))
         self.megakernel_verdicts: dict[int, str | None] = {}  # why not, by the number of rows
-        self.idle: dict[int, DecodeSession] = {}  # by the number of rows, the latest last
+        self.idle: dict[tuple[int, int], DecodeSession] = {}  # by their rows and their history, the latest last
         self._requests, self._lock = RequestCache(model, self.guard), self.guard.lock
 
     def parse(self, options: dict[str, Any]) -> Request:
@@ -97,7 +98,7 @@ class ModelAnalysis:
             if not self.idle or self.plans.run_python or not self.guard.defer_check():
                 return None
             found = self._requests.unchecked(options)
-            return found if found and found[0].uses_cache and len(found[0].prompt) in self.idle else None
+            return found if found and found[0].uses_cache and (len(found[0].prompt), 1) in self.idle else None
 
     @functools.cached_property
     def network(self) -> Network | str:
@@ -122,10 +123,10 @@ class ModelAnalysis:
         if check is None or check.why_stock or check.has_user_code or not self.has_static_rope:
             raise Refusal("it was asked for use_cache=False, with which this model may compute something else")
 
-    def acquire(self, rows: int, length: int) -> DecodeSession:
+    def acquire(self, rows: int, length: int, history: int = 1) -> DecodeSession:
         """Returns a session for prompts of this shape, which the caller owns until `release`."""
         with self._lock, within_an_op.set_to(True), torch.inference_mode(False), torch.no_grad():
-            session: DecodeSession = _engines(self, rows, length)
+            session: DecodeSession = _engines(self, rows, length, history)
             if self.int8_weights is not None:
                 self.int8_weights.refresh()
         return session
@@ -136,16 +137,16 @@ class ModelAnalysis:
             torch.cuda.current_stream(self.weight.device).synchronize()
         if session.engine.is_healthy and isinstance(session.run_prompt, PromptRunner):
             with self._lock:
-                self.idle[len(session.engine.cache.lengths)] = session
+                self.idle[len(session.engine.cache.lengths), session.engine.cache.history] = session
                 while len(self.idle) > _MAX_IDLE_SESSIONS or self._idle_bytes() > _MAX_IDLE_CACHE_BYTES:
                     del self.idle[next(iter(self.idle))]
 
-    def session(self, backend: str, rows: int, length: int) -> DecodeSession:
-        if (idle := self.idle.pop(rows, None)) is not None:
+    def session(self, backend: str, rows: int, length: int, history: int) -> DecodeSession:
+        if (idle := self.idle.pop((rows, history), None)) is not None:
             return idle
         if self.why_hooked:
             return self._eager_session(rows, self.why_hooked)
-        cache = DecodeCache(rows, self.weight.device, self.plans.layout.windows)
+        cache = DecodeCache(rows, self.weight.device, self.plans.layout.windows, history)
         prompts = PromptRunner(cache, self.plans.prompt, self.weight.shape[1])
         try:
             prompts.plan_and_length(rows, length)
@@ -211,8 +212,24 @@ class AnalysisCache:
         self._analysis = ModelAnalysis(self.model, self.int8, self._patcher, self._allow_eager)
         return self._analysis
 
+    def __reduce__(self) -> Any:
+        """Leaves None in a model's pickle or deep copy."""
+        return type(None), ()
 
-def _why_no_megakernel(analysis: ModelAnalysis, rows: int, _: int = 0) -> str | None:
+
+def analyses_of(model: Any, int8: bool, patcher: Patcher) -> AnalysisCache:
+    """Returns the analyses of a model, optimized or not. The model holds them, so the two are collected together."""
+    known: AnalysisCache | None = vars(model).get(_ANALYSES)
+    if known is None or known.model is not model or known.int8 != int8:  # a shallow copy has the original's
+        known = vars(model)[_ANALYSES] = AnalysisCache(model, int8, patcher)
+    return known
+
+
+def drop_analyses(model: Any) -> None:
+    vars(model).pop(_ANALYSES, None)
+
+
+def _why_no_megakernel(analysis: ModelAnalysis, rows: int, *_: int) -> str | None:
     weight = analysis.weight
     if (reason := why_no_hopper(weight, weight.dtype)) is not None:
         return reason
