@@ -23,6 +23,7 @@ class DecodeCache:
       `[page_table(layer)[r, p // PAGE_TOKENS], :, p % PAGE_TOKENS]`. Whatever else a page holds may be NaN.
     - `tails[layer]` is a convolution's last inputs, [history, rows, channels, kept], the newest last.
     - `states[layer]` is a recurrent matrix, fp32 [history, rows, ...]. Both are at index n % history after n tokens.
+    - A token's position, for a rope or an embedding, is its index in its row plus `offsets[row]`.
     - `version` changes whenever an address or a shape of these, or of a page table, does.
     """
 
@@ -31,15 +32,25 @@ class DecodeCache:
     ) -> None:
         self.device, self.windows, self.history = device, dict(windows or {}), history
         self.lengths, self.version = [0] * rows, 0
+        self.free()
+
+    def free(self) -> None:
+        """Empties every row, and gives back all memory."""
+        rows, self.version = len(self.lengths), self.version + 1
+        self.lengths[:], self.offsets = [0] * rows, [0] * rows
         self.pages: dict[int, tuple[Tensor, Tensor]] = {}
         self.key_dtypes: dict[int, torch.dtype] = {}  # before autocast
         self.tails: dict[int, Tensor] = {}
         self.states: dict[int, Tensor] = {}
-        slack = max(_WINDOW_SLACK, history - 1)
-        self.pools = {
-            window: PagePool(rows, window and window - 1 + slack, device) for window in (None, *self.windows.values())
-        }
+        self.pools = {window: PagePool(rows, self.device) for window in (None, *self.windows.values())}
+        self.reuse_window_pages(True)
+        self._floors = [0] * rows  # the lengths at which rows were forked
         self._oldest_states = [0] * rows  # no row has the recurrent state of a shorter length
+
+    def reuse_window_pages(self, reuses: bool) -> None:
+        """Chooses whether keys that have left a window may be overwritten. Call it before the rows begin."""
+        for window, pool in self.pools.items():
+            pool.kept = window - 1 + max(_WINDOW_SLACK, self.history - 1) if window and reuses else None
 
     @property
     def nbytes(self) -> int:
@@ -71,12 +82,35 @@ class DecodeCache:
             pool.assign(dict.fromkeys(lengths, range(0)))
         for row, length in lengths.items():
             self.lengths[row] = self._oldest_states[row] = length
+            self.offsets[row] = self._floors[row] = 0
         self.reserve(list(lengths), new_tokens)
 
+    def fork(self, sources: Mapping[int, int], new_tokens: int = 1) -> None:
+        """Makes each row a copy of its source, which is none of them, with room for more. Full pages are shared."""
+        for pool in self.pools.values():
+            pool.assign(dict.fromkeys(sources, range(0)))
+            pool.share(sources, self.lengths)
+        for row, source in sources.items():
+            self.lengths[row], self.offsets[row] = self.lengths[source], self.offsets[source]
+            self._oldest_states[row] = self._oldest_states[source]
+            self._floors[row] = self._floors[source] = self.lengths[source]
+        self.reserve(list(sources), new_tokens)
+        entries = {pair: at // PAGE_TOKENS for pair in sources.items() if (at := self.lengths[pair[0]]) % PAGE_TOKENS}
+        for window, pool in self.pools.items() if entries else ():
+            pages = [[pool.page(row, entry) for row in pair] for pair, entry in entries.items()]
+            targets, origins = self._indices(pages).t()
+            for x in (x for layer, pair in self.pages.items() if self.windows.get(layer) == window for x in pair):
+                x[targets] = x[origins]
+        if recurrent := self._recurrent():
+            targets, origins = self._indices([list(sources), list(sources.values())])
+            for x in recurrent:
+                x[:, targets] = x[:, origins]
+
     def has_room(self, rows: Sequence[int]) -> bool:
-        """Returns whether each of these rows can take one more token."""
-        lengths = self.lengths
-        return all(lengths[row] < pool.held[row].stop * PAGE_TOKENS for pool in self.pools.values() for row in rows)
+        """Returns whether each of these rows can take one more token, for each time that it is named."""
+        lengths, count = self.lengths, len(rows) - len(set(rows)) + 1
+        held = (pool.held for pool in self.pools.values())
+        return all(lengths[row] + count <= entries[row].stop * PAGE_TOKENS for entries in held for row in rows)
 
     def reserve(self, rows: Sequence[int], new_tokens: int) -> None:
         """Makes room for more tokens in these rows, first in the pages that have fallen out of a window."""
@@ -109,11 +143,12 @@ class DecodeCache:
 
     def reorder(self, order: Sequence[int]) -> None:
         """Permutes the rows, so that row r is what row `order[r]` was. No page is copied, and no address changes."""
-        self.lengths[:], self._oldest_states = ([x[row] for row in order] for x in (self.lengths, self._oldest_states))
+        for each in (self.lengths, self.offsets, self._floors, self._oldest_states):
+            each[:] = [each[row] for row in order]
         for pool in self.pools.values():
             pool.reorder(order)
             pool.upload()
-        index = torch.tensor(order, device="cpu").to(self.device, non_blocking=True)
+        index = self._indices(order)
         for x in self._recurrent():
             x.copy_(x.index_select(1, index))
 
@@ -122,6 +157,9 @@ class DecodeCache:
         page = self.page_table(layer).gather(1, positions // PAGE_TOKENS)
         keys, values = (x[page, :, positions % PAGE_TOKENS].transpose(1, 2) for x in self.pages[layer])
         return keys, values
+
+    def _indices(self, values: Sequence[int] | Sequence[Sequence[int]]) -> Tensor:
+        return torch.tensor(values, device="cpu").to(self.device, non_blocking=True)
 
     def _recurrent(self) -> list[Tensor]:
         return [*self.tails.values(), *self.states.values()]
@@ -146,6 +184,8 @@ class DecodeCache:
     def _max_rollback(self, row: int) -> tuple[int, str]:
         length = self.lengths[row]
         limits = [(length, "that is its length")]
+        if self._floors[row]:
+            limits.append((length - self._floors[row], "earlier tokens are shared with another row"))
         if self.tails or self.states:
             limits.append((length - self._oldest_state(row), "no older recurrent state is kept"))
         for window, pool in self.pools.items():

@@ -50,7 +50,7 @@ def run_step(
     cache = engine.cache
     with torch.inference_mode(False), torch.no_grad():
         if not cache.has_room(rows):
-            cache.reserve(rows, min(steps_left, MAX_RESERVED))
+            cache.reserve(rows, max(min(steps_left, MAX_RESERVED), len(rows) - len(set(rows)) + 1))
         logits = engine.step(tokens, rows, running)
     cache.advance(rows)
     return logits

@@ -1,7 +1,8 @@
 """Assigns pages to rows, for all layers that have one window size."""
 
 from array import array
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 
@@ -14,15 +15,17 @@ _MIN_TABLE_WIDTH = 8
 class PagePool:
     """Row r holds the pages at `held[r]` of its line of the table. Every other entry is 0.
 
-    Page 0 belongs to no row. It takes the writes that must go nowhere, such as those of padding.
+    Page 0 belongs to no row. It takes the writes that must go nowhere, such as those of padding. Several rows may
+    hold a page that is full, and it is free when the last has let it go.
     """
 
-    def __init__(self, rows: int, kept: int | None, device: torch.device) -> None:
-        self.kept = kept  # how many of a row's last tokens must stay, or None for all
+    def __init__(self, rows: int, device: torch.device) -> None:
+        self.kept: int | None = None  # how many of a row's last tokens must stay, or None for all
         self.size, self.width = 1, _MIN_TABLE_WIDTH
         self.held = [range(0)] * rows
         self.table = torch.zeros((rows, self.width), dtype=torch.int32, device=device)
         self._free: list[int] = []
+        self._extra_holders = Counter[int]()  # of each shared page
         self._entries = array("i", bytes(4 * rows * self.width))  # the table, on the host
 
     def needed(self, row: int, length: int, new_tokens: int) -> range:
@@ -33,7 +36,11 @@ class PagePool:
 
     def shortfall(self, wanted: dict[int, range]) -> int:
         """Returns how many pages must be added before `assign`."""
-        return sum(len(entries) - len(self.held[row]) for row, entries in wanted.items()) - len(self._free)
+        count = sum(len(entries) - len(self.held[row]) for row, entries in wanted.items()) - len(self._free)
+        if self._extra_holders:
+            dropped = Counter(map(self._entries.__getitem__, self._dropped(wanted)))
+            count += (dropped & self._extra_holders).total()
+        return count
 
     def add_pages(self, count: int) -> None:
         self._free[:0] = range(self.size + count - 1, self.size - 1, -1)
@@ -46,14 +53,27 @@ class PagePool:
 
     def assign(self, wanted: dict[int, range]) -> None:
         """Makes each row hold just these entries. Those that it already holds keep their pages."""
-        for row, entries in wanted.items():
-            for index in _without(self.held[row], entries, row * self.width):
-                self._free.append(self._entries[index])
-                self._entries[index] = 0
+        for index in self._dropped(wanted):
+            page, self._entries[index] = self._entries[index], 0
+            if page not in self._extra_holders:
+                self._free.append(page)
+            elif (holders := self._extra_holders.pop(page)) > 1:
+                self._extra_holders[page] = holders - 1
         for row, entries in wanted.items():
             for index in _without(entries, self.held[row], row * self.width):
                 self._entries[index] = self._free.pop()
             self.held[row] = entries
+
+    def share(self, sources: Mapping[int, int], lengths: Sequence[int]) -> None:
+        """Makes each of some empty rows hold the full pages of its source."""
+        for row, source in sources.items():
+            self.held[row] = range(self.held[source].start, lengths[source] // PAGE_TOKENS)
+            for entry in self.held[row]:
+                self._entries[row * self.width + entry] = page = self.page(source, entry)
+                self._extra_holders[page] += 1
+
+    def page(self, row: int, entry: int) -> int:
+        return self._entries[row * self.width + entry]
 
     def reorder(self, order: Sequence[int]) -> None:
         self.held, self._entries = [self.held[row] for row in order], _joined(map(self._line, order))
@@ -61,6 +81,9 @@ class PagePool:
     def upload(self) -> None:
         # The driver has read pageable memory by the time that the call returns, so the host may go on writing to it.
         self.table.copy_(torch.frombuffer(self._entries, dtype=torch.int32).view_as(self.table), non_blocking=True)
+
+    def _dropped(self, wanted: dict[int, range]) -> list[int]:
+        return [at for row, entries in wanted.items() for at in _without(self.held[row], entries, row * self.width)]
 
     def _line(self, row: int) -> "array[int]":
         return self._entries[row * self.width : (row + 1) * self.width]
