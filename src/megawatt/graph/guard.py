@@ -46,6 +46,7 @@ _IMPURE_BUILTINS = frozenset({
 })  # fmt: skip
 _METADATA = operator.attrgetter("__class__", "dtype", "shape", "requires_grad", "device")
 _CODE, _DEFAULTS = operator.attrgetter("__code__"), operator.attrgetter("__defaults__")
+_AUTOCAST_SETTINGS = operator.attrgetter("device", "fast_dtype", "_enabled")
 _MISSING = object()
 _UNVERSIONED: dict[Any, Any] = {}  # stands for a container that is no plain dict
 
@@ -74,6 +75,8 @@ class Guard:
 
     Attributes named in `ignored` may change freely. A trace that computes with a tensor in one is refused.
     """
+
+    has_backward = True  # or else nobody sees whether a result of the traced code requires a gradient
 
     def __init__(self, root: nn.Module, ignored: Container[str] = ()) -> None:
         self.root, self.modules, self._ignored = root, list(root.modules()), ignored
@@ -228,6 +231,8 @@ class Guard:
         elif isinstance(value, types.ModuleType):
             for key in list(vars(value)):
                 self._when_named(key, functools.partial(self.add_binding, vars(value), key))
+        elif type(value) is torch.autocast:  # whose other attributes keep the modes to go back to
+            self._add_read(_AUTOCAST_SETTINGS, value)
         elif isinstance(value, contextvars.ContextVar):
             self.opaque[name] = value
             self.add_reader(lambda: _summary(value.get(None)))
@@ -300,6 +305,9 @@ class Guard:
             self._add_tensors(tensors.values(), [own["_parameters"][name] for name in composites]) if tensors else None
         for name, composite in composites.items():
             self._add_composite(CompositeParts(own["_parameters"], name, composite), composite.nested)
+        self._add_hooks(own)
+
+    def _add_hooks(self, own: dict[str, Any]) -> None:
         for name in HOOKS:  # what a hook holds is irrelevant, since a hooked part is not traced
             self._add_container(own[name])
 

@@ -184,6 +184,8 @@ class Tracer(TorchFunctionMode):
             return stand_in(self, *args, **kwargs)
         if name in _METADATA and args and composite_of(type(args[0])) is not None:
             return function(*args, **kwargs)
+        if name == "requires_grad_" and not self.guard.has_backward and self._is_intermediate(args[0]):
+            return args[0]
         if name in _UNTRACEABLE or kwargs.get("out") is not None or (name == "batch_norm" and kwargs.get("training")):
             self.refuse("it sets the data or another attribute of a tensor" if name == "__set__" else f"it uses {name}")
         if name == "_set_grad_enabled":
@@ -233,6 +235,9 @@ class Tracer(TorchFunctionMode):
     def _require_same_modes(self) -> None:
         if modes() != self._modes or private.pack_hook() is not drop:
             self.refuse("it checkpoints, or switches autocast or gradients")
+
+    def _is_intermediate(self, x: Tensor) -> bool:
+        return not self.value_of(x).is_input
 
     def _is_needless_clone(self, name: str, given: Any, named: Any) -> bool:
         if name != "clone" or named:

@@ -292,7 +292,9 @@ def is_plain(value: Any) -> bool:
 
 
 def _is_skippable(hook: Any) -> bool:
-    return collector.is_skippable(hook) or hooks.is_decompression(hook)
+    if collector.is_skippable(hook) or hooks.is_decompression(hook):
+        return True
+    return not torch.is_grad_enabled() and hooks.is_input_grad_hook(hook)
 
 
 def _in_a_foreign_checkpoint() -> bool:

@@ -242,7 +242,9 @@ def _note_not_flat(batch: FlatBatch | None, reason: str) -> None:
         batch.why_not = reason
 
 
-def require_bare_parts(module: nn.Module, guard: Guard, with_root: bool = False) -> None:
+def require_bare_parts(
+    module: nn.Module, guard: Guard, why_called: Callable[[nn.Module], str | None] = why_a_part_must_be_called
+) -> None:
     """Raises Refusal if a part is hooked or wrapped. A hook may have effects that a stopped trace would not undo."""
     guard.add_reader(lambda: bool(has_global_hooks()))
     guard.add_reader(collector.collected_outputs)
@@ -250,7 +252,7 @@ def require_bare_parts(module: nn.Module, guard: Guard, with_root: bool = False)
         guard.add_reader(registry.hooks.__len__)
     if hooks.has_diffusers_hooks(module):
         raise Refusal("it is hooked")
-    if (reason := why_a_part_must_be_called(module, with_root)) is not None:
+    if (reason := why_called(module)) is not None:
         raise Refusal(reason)
 
 

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from megawatt.graph.guard import Proxy
+from megawatt.graph.origin import origin_of
 from megawatt.patch.integrations.collector import name_collected_by
 
 CHECKPOINT = "_gradient_checkpointing_func"
@@ -91,6 +92,19 @@ def _set(module: nn.Module, name: str, value: Any) -> Iterator[None]:
         yield
     finally:
         vars(module)[name] = before
+
+
+def library_name_of(function: Any) -> str:
+    """Returns the name under which a library defined a function, whatever that wraps; or "" if none did."""
+    is_library = (
+        type(function) is types.FunctionType and origin_of(function.__code__, function.__globals__) == "library"
+    )
+    return function.__code__.co_qualname if is_library else ""
+
+
+def is_input_grad_hook(hook: Any) -> bool:
+    """Returns whether this is the hook of transformers or PEFT that makes an embedding's output require a gradient."""
+    return library_name_of(hook).removesuffix("s").endswith(".<locals>.make_inputs_require_grad")
 
 
 def is_decompression(hook: Any) -> bool:

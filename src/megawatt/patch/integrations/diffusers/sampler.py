@@ -18,6 +18,7 @@ from megawatt.graph.sizes import Sizes
 from megawatt.graph.trace import trace
 from megawatt.graph.traces import Traces
 from megawatt.ops.validate import check_count, check_number, check_tensor
+from megawatt.patch.base import why_a_part_must_be_called
 from megawatt.patch.fused import FusedPatch, require_bare_parts
 from megawatt.patch.integrations.diffusers import layout
 from megawatt.patch.integrations.diffusers.guidance import GuidedModel
@@ -124,7 +125,7 @@ class Sampler:
         return denoiser, call.inputs[2:]
 
     def _capture(self, call: Call, predict: GuidedModel, timesteps: Tensor, guard: Guard, sizes: Sizes) -> Denoiser:
-        require_bare_parts(self.model, guard, with_root=True)
+        require_bare_parts(self.model, guard, functools.partial(why_a_part_must_be_called, with_root=True))
         first = next((patch for patch in patches_of(self.model) if isinstance(patch, FusedPatch)), None)
         options = Options(PATTERNS) if first is None else Options(first.patterns, first.precision)
         if why_no_triton(call.inputs[0]) is not None and not any(forcing()):

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from megawatt.graph.guard import target_of
 from megawatt.graph.origin import is_library
+from megawatt.patch import idle_memory
 from megawatt.patch.base import ForwardPatch, Patch, patch_of, why_not_bypassed
 from megawatt.patch.flat.batch import FlatBatch, active_batch, is_cache
 from megawatt.patch.integrations.collector import ROUTER_LOGITS, collected_outputs
@@ -38,6 +39,8 @@ class StackPatch(ForwardPatch):
         self._paused_calls, self._next_pause, self._calls_not_flat = 0, _FIRST_PAUSE, 0
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if idle_memory.holders and torch.is_grad_enabled() and self.module.training:
+            idle_memory.free_for_training(self.module)
         if not (self.module.training or (kwargs.get("use_cache") is False and what_is_kept() == "logprobs")):
             return self.stock(*args, **kwargs)
         # Both passes of a checkpoint further out must take one path.

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from megawatt.engines.decode.cache import DecodeCache
 from megawatt.engines.decode.graph_engine import GraphEngine
@@ -20,12 +20,14 @@ from megawatt.engines.decode.megakernel.build import MAX_COLUMNS
 from megawatt.engines.decode.megakernel.network import Network
 from megawatt.engines.decode.prompts import Padding, PromptRunner
 from megawatt.graph.guard import Guard
-from megawatt.patch.base import why_a_part_must_be_called
+from megawatt.patch import idle_memory
 from megawatt.patch.fused import require_bare_parts
+from megawatt.patch.integrations.trainers import autocast_of, is_being_trained, why_decoding_must_call
 from megawatt.patch.integrations.transformers.config import why_sdpa_is_rebound
 from megawatt.patch.integrations.transformers.decoding.model_copy import Patcher
 from megawatt.patch.integrations.transformers.decoding.model_guard import ModelGuard
 from megawatt.patch.integrations.transformers.decoding.reader import network_of
+from megawatt.patch.integrations.transformers.decoding.reader.clone import bare_clone
 from megawatt.patch.integrations.transformers.decoding.reader.rope import has_static_rope
 from megawatt.patch.integrations.transformers.decoding.request import Request, parse_request
 from megawatt.patch.integrations.transformers.decoding.request_cache import RequestCache
@@ -41,6 +43,7 @@ if TYPE_CHECKING:
 
 _MAX_IDLE_CACHE_BYTES = 1 << 30  # of all the caches that are kept between calls
 _MAX_IDLE_SESSIONS = 4
+_MAX_ANALYSES = 4  # as for training and evaluation, each with adapters and without
 _ANALYSES = "_megawatt_analyses"
 
 
@@ -73,11 +76,12 @@ class ModelAnalysis:
         self.guard, self.why_hooked = ModelGuard(model), None
         self.guard.add_reader(why_sdpa_is_rebound)
         try:
-            require_bare_parts(model, self.guard, with_root=True)
+            require_bare_parts(model, self.guard, why_decoding_must_call)
         except Refusal as refusal:
             self.why_hooked = str(refusal)
         config = model.config.get_text_config()
         self.has_static_rope = has_static_rope(config)
+        self.autocast, self._is_being_trained = autocast_of(model), is_being_trained(model)
         self.max_length = getattr(config, "max_position_embeddings", None) or sys.maxsize
         # RoPE works at any position, as do layers with no positions at all, whereas a learned position embedding ends.
         rope = getattr(config, "rope_parameters", None)
@@ -105,16 +109,17 @@ class ModelAnalysis:
         """Returns the model as the megakernel takes it, or the reason that the megakernel cannot."""
         try:
             with self.guard.growing():
-                return self.why_hooked or why_sdpa_is_rebound() or network_of(self.model, self.guard)
+                # Of the wrappers that the model itself may have, only autocast changes a result.
+                return self.why_hooked or why_sdpa_is_rebound() or network_of(bare_clone(self.model), self.guard)
         except Refusal as refusal:
             return str(refusal)
 
     @functools.cached_property
     def plans(self) -> "ForwardPlans":
-        from megawatt.patch.integrations.transformers.decoding.plans import ForwardPlans
+        from megawatt.patch.integrations.transformers.decoding.trained_plans import TrainedPlans
 
         traces = forced_backend("decode") != "reference" and why_no_triton(self.weight) is None
-        return ForwardPlans(self.guard, self._patcher, self.int8_weights, traces)
+        return TrainedPlans(self.guard, self._patcher, self.int8_weights, traces)
 
     def require_cache_equivalence(self) -> None:
         """Raises Refusal if `use_cache=False`, which recomputes all tokens in each step, could give other results."""
@@ -138,8 +143,22 @@ class ModelAnalysis:
         if session.engine.is_healthy and isinstance(session.run_prompt, PromptRunner):
             with self._lock:
                 self.idle[len(session.engine.cache.lengths), session.engine.cache.history] = session
-                while len(self.idle) > _MAX_IDLE_SESSIONS or self._idle_bytes() > _MAX_IDLE_CACHE_BYTES:
+                if self._is_being_trained:
+                    self.free_idle_memory()
+                else:
+                    idle_memory.holders.add(self)
+                while len(self.idle) > _MAX_IDLE_SESSIONS or self.idle_bytes() > _MAX_IDLE_CACHE_BYTES:
                     del self.idle[next(iter(self.idle))]
+
+    def free_idle_memory(self) -> None:
+        """Gives back the idle sessions' pages and graphs. The plans stay."""
+        with self._lock:
+            idle_memory.holders.discard(self)
+            self.idle.clear()
+
+    def free_for_training(self, part: nn.Module) -> None:
+        if part in self.guard.modules:
+            self.free_idle_memory()
 
     def session(self, backend: str, rows: int, length: int, history: int) -> DecodeSession:
         if (idle := self.idle.pop((rows, history), None)) is not None:
@@ -147,7 +166,7 @@ class ModelAnalysis:
         if self.why_hooked:
             return self._eager_session(rows, self.why_hooked)
         cache = DecodeCache(rows, self.weight.device, self.plans.layout.windows, history)
-        prompts = PromptRunner(cache, self.plans.prompt, self.weight.shape[1])
+        prompts = self._prompt_runner(cache)
         try:
             prompts.plan_and_length(rows, length)
             if backend != "cuda" or isinstance(self.network, str):
@@ -157,6 +176,9 @@ class ModelAnalysis:
                 raise
             return self._eager_session(rows, str(refusal))
         return DecodeSession(megakernel.MegakernelEngine(self.network, cache, self.int8_weights), prompts)
+
+    def _prompt_runner(self, cache: DecodeCache) -> PromptRunner:
+        return PromptRunner(cache, self.plans.prompt, self.weight.shape[1])
 
     def _eager_session(self, rows: int, reason: str) -> DecodeSession:
         from megawatt.patch.integrations.transformers.decoding.eager_engine import EagerEngine
@@ -170,22 +192,22 @@ class ModelAnalysis:
         forced = forced_backend("decode")
         return _why_no_megakernel(self, rows) if forced in (None, "cuda") else f"the {forced} backend was forced"
 
-    def _idle_bytes(self) -> int:
+    def idle_bytes(self) -> int:
         return sum(session.engine.cache.nbytes for session in self.idle.values())
 
 
 class AnalysisCache:
-    """Keeps a model's analysis, and makes a new one whenever the model has changed."""
+    """Keeps an analysis for each of the last few states of a model, and makes one for any other."""
 
     def __init__(self, model: Any, int8: bool, patcher: Patcher, allow_eager: bool = False) -> None:
         self.model, self.int8, self._patcher, self._allow_eager = model, int8, patcher, allow_eager
-        self._analysis: ModelAnalysis | None = None
+        self._analyses: list[ModelAnalysis] = []  # the latest first
         self._lock = threading.Lock()
 
     @property
     def last(self) -> ModelAnalysis | None:
         """Returns the analysis of an earlier call, unchecked."""
-        return self._analysis
+        return next(iter(self._analyses), None)
 
     def current(self) -> ModelAnalysis:
         with self._lock:
@@ -200,17 +222,27 @@ class AnalysisCache:
             return self._analyse(), request
 
     def _held(self) -> ModelAnalysis | None:
-        if self._analysis is not None and not self._analysis.guard.is_current():
-            self._analysis = None
-            gc.collect()  # its cycles hold int8 copies and dropped weights, which must go before the next is made
-        return self._analysis
+        held = next((each for each in self._analyses if each.guard.is_current()), None)
+        if held is not self.last and self._put_first(held):
+            gc.collect()  # their cycles hold int8 copies and dropped weights, which must go before the next is made
+        return held
+
+    def _put_first(self, held: ModelAnalysis | None) -> bool:
+        """Keeps the others that may hold again and cost little memory. Returns whether it dropped any."""
+        first, count = [held] if held else [], len(self._analyses)
+        others = [each for each in self._analyses if each is not held and each.guard.holds_only_live_tensors()]
+        self._analyses = first + ([] if self.int8 else others[: _MAX_ANALYSES - 1])
+        if sum(each.idle_bytes() for each in self._analyses) > _MAX_IDLE_CACHE_BYTES // 2:
+            for each in others:
+                each.free_idle_memory()
+        return len(self._analyses) < count
 
     def _analyse(self) -> ModelAnalysis:
-        # A trainer's wrapper would invalidate each new guard, and making one takes as long as several steps.
-        if not self._allow_eager and (reason := why_a_part_must_be_called(self.model, with_root=True)):
+        # A hook may invalidate each new guard, and making one takes as long as several steps.
+        if not self._allow_eager and (reason := why_decoding_must_call(self.model)):
             raise Refusal(reason)
-        self._analysis = ModelAnalysis(self.model, self.int8, self._patcher, self._allow_eager)
-        return self._analysis
+        self._analyses.insert(0, analysis := ModelAnalysis(self.model, self.int8, self._patcher, self._allow_eager))
+        return analysis
 
     def __reduce__(self) -> Any:
         """Leaves None in a model's pickle or deep copy."""
@@ -233,7 +265,10 @@ def _why_no_megakernel(analysis: ModelAnalysis, rows: int, *_: int) -> str | Non
     weight = analysis.weight
     if (reason := why_no_hopper(weight, weight.dtype)) is not None:
         return reason
-    if torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda") != weight.dtype:
+    dtype, is_on = (analysis.autocast or ("cuda", torch.get_autocast_dtype("cuda"), torch.is_autocast_enabled("cuda")))[
+        1:
+    ]
+    if is_on and dtype != weight.dtype:
         return "autocast asks for another dtype than the weights have"
     if rows > MAX_COLUMNS:  # which spares the reading of the model
         return f"it takes batches of up to {MAX_COLUMNS}, and got {rows}"

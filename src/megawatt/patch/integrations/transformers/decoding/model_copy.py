@@ -56,6 +56,9 @@ def optimized_copy(model: nn.Module, patcher: Patcher, int8_weights: Int8Weights
     others = (x for module in model.modules() for x in vars(module).values() if isinstance(x, Tensor))
     shared = {id(x): x for x in (*model.parameters(), *model.buffers(), *others)}
     clone = patcher.restore(copy.deepcopy(model, shared))
+    vars(clone).pop("forward", None)  # a trainer's wrapper would call the original
+    for own in (vars(module) for module in clone.modules() if "gradient_checkpointing" in vars(module)):
+        own["gradient_checkpointing"] = False
     if int8_weights is not None:
         adapters = {part for layer in clone.modules() if is_adapted(layer) for part in layer.children()}
         for parent in set(clone.modules()) - adapters:

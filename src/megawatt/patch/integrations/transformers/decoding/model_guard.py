@@ -4,23 +4,33 @@ import contextlib
 import operator
 import threading
 from collections.abc import Iterator
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from megawatt.graph.guard import Guard
+from megawatt.graph.guard import HOOKS, Guard
+from megawatt.patch.integrations.hooks import CHECKPOINT, is_input_grad_hook
+from megawatt.patch.integrations.trainers import without_checkpointing
 from megawatt.runtime.modes import modes
 from megawatt.runtime.private import no_subclass_functions
 
-_SET_BY_EACH_CALL = {"rope_deltas"}  # in Qwen's models of text and images, for a forward that is given no positions
+_IGNORED = {
+    "rope_deltas",  # set by each call of Qwen's models of text and images, for a forward that is given no positions
+    "gradient_checkpointing", CHECKPOINT,  # which is off whenever we call the model
+    "_require_grads_hook", "_require_grads_hooks",  # handles, which a trainer replaces around each rollout
+}  # fmt: skip
 _NBYTES = operator.attrgetter("nbytes")
 
 
 class ModelGuard(Guard):
     """Also holds what a CUDA graph assumes: the global modes, and the identity and the address of each tensor."""
 
-    def __init__(self, model: nn.Module) -> None:
-        super().__init__(model, _SET_BY_EACH_CALL)
+    has_backward = False
+
+    def __init__(self, model: Any) -> None:
+        self._embedding_hooks = model.get_input_embeddings()._forward_hooks
+        super().__init__(model, _IGNORED)
         self.lock = threading.RLock()  # held to check or to extend the guard, and while a trace changes the model
         self._modes, self._held = _current_modes(), self.tensors()
         self._places, self._is_deferred = _places_of(self._held), False
@@ -42,6 +52,13 @@ class ModelGuard(Guard):
                 self._is_deferred = not (self.holds_on_host() and all(map(operator.is_, self.tensors(), self._held)))
             return not self._is_deferred
 
+    def holds_only_live_tensors(self) -> bool:
+        """Returns whether the model still has every module and tensor that the guard keeps alive."""
+        with self.lock:
+            tensors = self.tensors()
+            is_same = len(tensors) == len(self._held) and all(map(operator.is_, tensors, self._held))
+            return is_same and _places_of(tensors) == self._places and not self.is_obsolete()
+
     @contextlib.contextmanager
     def growing(self) -> Iterator[None]:
         """Surrounds each new reading of the model, and pins the tensors that the guard first reaches in it."""
@@ -49,11 +66,24 @@ class ModelGuard(Guard):
             if not self.finish_check():
                 raise RuntimeError("the model was changed while it was generating")
             try:
-                yield
+                with without_checkpointing(self.modules):
+                    yield
             finally:
                 new = self.tensors()[len(self._held) :]
                 self._held += new
                 self._places += _places_of(new)
+
+    def _add_hooks(self, own: dict[str, Any]) -> None:
+        for hooks in (own[name] for name in HOOKS):
+            # A trainer adds one more whenever it turns checkpointing on.
+            if hooks is self._embedding_hooks or any(map(is_input_grad_hook, hooks.values())):
+                self._add_read(_other_hooks, hooks)
+            else:
+                self._add_container(hooks)
+
+
+def _other_hooks(hooks: dict[int, Any]) -> tuple[Any, ...]:
+    return tuple(hook for hook in hooks.values() if not is_input_grad_hook(hook))
 
 
 def _current_modes() -> object:
