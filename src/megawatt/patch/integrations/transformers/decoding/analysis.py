@@ -151,10 +151,15 @@ class ModelAnalysis:
                     del self.idle[next(iter(self.idle))]
 
     def free_idle_memory(self) -> None:
-        """Gives back the idle sessions' pages and graphs. The plans stay."""
+        """Gives back the idle sessions' pages and graphs. The plans, and a megakernel's builds, stay."""
         with self._lock:
             idle_memory.holders.discard(self)
-            self.idle.clear()
+            for key, (engine, _) in list(self.idle.items()):
+                engine.cache.free()
+                if isinstance(engine, megakernel.MegakernelEngine):
+                    self.idle[key] = DecodeSession(engine, self._prompt_runner(engine.cache))
+                else:
+                    del self.idle[key]
 
     def free_for_training(self, part: nn.Module) -> None:
         if part in self.guard.modules:
