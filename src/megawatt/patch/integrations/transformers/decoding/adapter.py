@@ -1,14 +1,15 @@
-"""Our cache as a model's forward sees it, for one prompt or one step. In a trace, each access becomes a node."""
+"""Our cache as a model's forward sees it, for one prompt, chunk or step. In a trace, each access becomes a node."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
 from transformers import cache_utils
 
+from megawatt.engines.decode.chunks import ChunkView
 from megawatt.engines.decode.views import CacheView, PromptView, StepView
 from megawatt.graph.call import OPAQUE
 from megawatt.graph.tracer import Opaque, active_tracer
@@ -18,7 +19,7 @@ from megawatt.runtime import private
 from megawatt.runtime.refusal import Refusal
 from megawatt.runtime.replay.aten import storage_of
 
-OPAQUE[PromptView] = OPAQUE[StepView] = {}
+OPAQUE[PromptView] = OPAQUE[ChunkView] = OPAQUE[StepView] = {}
 APPEND, STATE = "append", "cached_state"  # kinds of node
 
 
@@ -166,8 +167,7 @@ class StepAdapter(_CacheAdapter):
 
     def update(self, key_states: Tensor, value_states: Tensor, layer_idx: int, *_: Any, **__: Any) -> Any:
         self._updates[layer_idx] += 1
-        if any((x.shape[0], x.shape[2]) != (self._mask.shape[0], 1) for x in (key_states, value_states)):
-            raise Refusal("a step of it makes more than one key for each row")
+        self._check_keys(key_states, value_states)
         pair = self._call(
             append_and_read, self._like_pair, layer_idx, key_states, value_states, kind=APPEND, is_effect=True
         )
@@ -183,14 +183,47 @@ class StepAdapter(_CacheAdapter):
         self._write(StepView.store_state, layer_idx, state)
         return state
 
+    def _check_keys(self, *pair: Tensor) -> None:
+        if any((x.shape[0], x.shape[2]) != (self._mask.shape[0], 1) for x in pair):
+            raise Refusal("a step of it makes more than one key for each row")
+
     def _like_pair(self, _view: Any, _layer: int, *new: Any) -> tuple[Tensor, ...]:
         length = self._mask.shape[1]
         return tuple(self._mask.new_zeros((*x.shape[:2], length, x.shape[3]), dtype=x.dtype) for x in new)
 
 
-def append_and_read(step: StepView, layer: int, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-    step.append(layer, k, v)
-    return paged_pair(step, layer, k, v)
+class ChunkAdapter(StepAdapter):
+    """Its one row holds the tokens of several, which only attention's spans keep apart."""
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self.mask_windows: set[int | None] = set()
+
+    def _read(self, *_: Any, **__: Any) -> NoReturn:
+        raise Refusal("it has recurrent layers")
+
+    update_conv_state = update_recurrent_state = _read
+
+    def _check_keys(self, *pair: Tensor) -> None:
+        if any(x.shape[0] != 1 for x in pair):
+            raise Refusal("it makes several rows of keys for one row of tokens")
+
+    def _span_mask(self, window: int | None, *args: Any) -> Any:
+        self.mask_windows.add(window)
+        return super()._span_mask(window, *args)
+
+
+def append_and_read(view: StepView | ChunkView, layer: int, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    view.append(layer, k, v)
+    return cached_pair(view, layer, k, v)
+
+
+def cached_pair(view: StepView | ChunkView, layer: int, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns all of a layer's keys and values, in the dtypes of `k` and `v`. A step reads them where they lie."""
+    if isinstance(view, StepView):
+        return paged_pair(view, layer, k, v)
+    keys, values = (view.gather(layer, pages) for pages in view.cache.pages[layer])
+    return keys.to(k.dtype), values.to(v.dtype)
 
 
 def _store_tail(step: StepView, layer: int, inputs: Tensor) -> None:

@@ -1,4 +1,4 @@
-"""What is rewritten or checked in the trace of a whole prompt or step, after the fusion rules."""
+"""What is rewritten or checked in the trace of a whole prompt, chunk or step, after the fusion rules."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,19 +7,22 @@ import torch
 from torch import Tensor
 
 from megawatt.engines.decode.append_inputs import NewRope
+from megawatt.engines.decode.chunks import ChunkView
 from megawatt.engines.decode.views import PromptView, StepView
 from megawatt.graph.rewriter import Options, Rewriter
 from megawatt.graph.rules import rope
 from megawatt.ops.rope.options import RopeOptions
-from megawatt.patch.integrations.transformers.decoding.adapter import APPEND, STATE, append_and_read
-from megawatt.patch.integrations.transformers.paged import paged_pair
+from megawatt.patch.integrations.transformers.decoding.adapter import APPEND, STATE, append_and_read, cached_pair
 from megawatt.patch.integrations.transformers.recurrent.functions import STEP
 from megawatt.runtime.forcing import forced_backend
 from megawatt.runtime.ir import Program, Value, upstream
 from megawatt.runtime.refusal import Refusal
 
+# They keep a tensor's shape, and move values along one of its axes.
+_MIXING = frozenset({"conv1d", "cummax", "cummin", "cumprod", "cumsum", "flip", "logcumsumexp", "roll"})
 
-def for_a_step(program: Program, view_index: int) -> Program:
+
+def for_a_step(program: Program, view_index: int, is_chunk: bool) -> Program:
     """Fuses RoPE with the append, gathers the keys that more than attention reads, and unroutes finished columns."""
     rewriter = Rewriter(program, Options(frozenset()))
     inputs = [node for node in rewriter.graph.nodes if node.is_input][len(program.held) :]
@@ -32,7 +35,7 @@ def for_a_step(program: Program, view_index: int) -> Program:
                 indices = rewriter.graph.call(_unrouted, (view, node.args[1]), like=node.args[1])
             node.args = node.args[0], indices, *node.args[2:]
         elif node.kind == APPEND:
-            if any(reader.kind != "attention" for item in node.readers for reader in item.readers):
+            if not is_chunk and any(reader.kind != "attention" for item in node.readers for reader in item.readers):
                 node.target = _append_and_gather
             else:
                 _fuse_rope(rewriter, node)
@@ -58,6 +61,17 @@ def ignores_padding(program: Program, mask: Value) -> bool:
         if biased - {torch.nn.Conv1d} or len(masked) < 1 + (bool(biased) and has_scan):
             return False
     return True
+
+
+def require_separate_tokens(program: Program, mask: Value, last: Value, tokens: int) -> None:
+    """Raises Refusal unless tokens meet only in attention, under its mask. `tokens` is their number in the trace."""
+    if mask.users or any(node.kind == "attention" and node.args[4] is None for node in program.nodes):
+        raise Refusal("it does not leave its mask to attention")
+    for node in program.nodes:
+        has_tokens = any(x.is_tensor and x.shape.numel() % tokens == 0 for x in (node, *node.reads))
+        reduces = node.is_tensor and node.shape.numel() % tokens and last not in node.reads
+        if (has_tokens and (reduces or node.kind in _MIXING)) or (node.kind == "arange" and node.reads):
+            raise Refusal(f"it may mix tokens outside attention, in {node.kind}")
 
 
 def _require_own_state(step: Value) -> None:
@@ -86,7 +100,7 @@ def _fuse_rope(rewriter: Rewriter, append: Value) -> None:
 
 
 def _rotate_and_append(
-    step: StepView,
+    view: StepView | ChunkView,
     layer: int,
     v: Tensor,
     inputs: Sequence[Tensor],
@@ -98,8 +112,8 @@ def _rotate_and_append(
 ) -> tuple[Any, ...]:
     q, k = inputs if head_axes[0] == 1 else [x.transpose(1, 2) for x in inputs]
     cos, sin = rope.tables_for_the_op(tables, table_head_axis, options)
-    rotated: Any = step.append(layer, k, v, NewRope(q, cos, sin, weights[0], weights[1], options))
-    return rotated if head_axes[1] == 1 else rotated.transpose(1, 2), *paged_pair(step, layer, k, v)
+    rotated: Any = view.append(layer, k, v, NewRope(q, cos, sin, weights[0], weights[1], options))
+    return rotated if head_axes[1] == 1 else rotated.transpose(1, 2), *cached_pair(view, layer, k, v)
 
 
 def _append_and_gather(step: StepView, layer: int, k: Tensor, v: Tensor) -> list[Tensor]:

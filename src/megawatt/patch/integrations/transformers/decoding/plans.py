@@ -6,11 +6,12 @@ from typing import Any
 import torch
 from torch import nn
 
+from megawatt.engines.decode.chunks import ChunkView
 from megawatt.engines.decode.int8 import Int8Weights
-from megawatt.engines.decode.views import ForwardPlan
+from megawatt.engines.decode.views import ForwardPlan, PromptView, StepView
 from megawatt.patch.integrations.transformers.attention import runs_our_attention
 from megawatt.patch.integrations.transformers.decoding.capture_check import CaptureCheck, check_capture
-from megawatt.patch.integrations.transformers.decoding.forward import ModelForward
+from megawatt.patch.integrations.transformers.decoding.forward import ModelForward, View
 from megawatt.patch.integrations.transformers.decoding.model_copy import Patcher, optimized_copy
 from megawatt.patch.integrations.transformers.decoding.model_guard import ModelGuard
 from megawatt.patch.integrations.transformers.decoding.traced import TracedForward
@@ -40,15 +41,29 @@ class ForwardPlans:
 
     def prompt(self, rows: int, length: int) -> ForwardPlan:
         with self._guard.lock:
-            if isinstance(plan := self._plan(self._prompts, rows, length, False), str):
+            if isinstance(plan := self._plan(self._prompts, PromptView, rows, length, length), str):
                 self._require_replayable()
                 return ForwardPlan(self._prompts, plan, why_not_fused=plan)
             return plan._replace(why_no_graph=self._why_never or plan.why_no_graph)
 
+    def chunk(self, rows: int, tokens: int, keys: int) -> ForwardPlan:
+        """Returns the plan for rows that are packed into one. It raises Refusal if their tokens could mix."""
+        if self._prompts.shapes or len(self.layout.keyed) < len(self.layout.sliding):
+            raise Refusal("it cannot take a prompt in chunks, since it has recurrent layers")
+        with self._guard.lock:
+            if not isinstance(plan := self._plan(self._prompts, ChunkView, rows, tokens, keys), str):
+                return plan._replace(why_no_graph=self._why_never or plan.why_no_graph)
+            if self._traces:
+                raise Refusal(f"it cannot take a prompt in chunks, since {plan}")
+            self._require_replayable()
+            if self._prompts.shapes or self.capture_check.has_user_code:
+                raise Refusal("it cannot take a prompt in chunks, since it has recurrent layers or code of yours")
+            return ForwardPlan(self._prompts, plan, why_not_fused=plan)
+
     def step(self, columns: int, length: int) -> ForwardPlan:
         """Returns the plan for a step. A prompt's plan must have been made, which shows the recurrent states."""
         with self._guard.lock:
-            plan = self._plan(self._steps, columns, length, True)
+            plan = self._plan(self._steps, StepView, columns, 1, length)
             if not isinstance(plan, str) and plan.why_no_graph is None:
                 return plan._replace(why_no_graph=self._why_never)
             self._require_replayable()
@@ -75,13 +90,13 @@ class ForwardPlans:
             self._guard.add_root(runner)
         return runner
 
-    def _plan(self, forward: ModelForward, rows: int, length: int, is_step: bool) -> ForwardPlan | str:
+    def _plan(self, forward: ModelForward, kind: type[View], *sizes: int) -> ForwardPlan | str:
         if not self._traces:
             return "the reference backend has no trace"
         if forward not in self._traced:
             self._traced[forward] = TracedForward(forward, self._guard, self._device)
         with torch.inference_mode(False), torch.no_grad():
-            return self._traced[forward].plan(rows, length, is_step)
+            return self._traced[forward].plan(kind, *sizes)
 
     def _require_replayable(self) -> None:
         if (reason := self.capture_check.why_stock) is not None:

@@ -34,6 +34,7 @@ class TrainedPlans(ForwardPlans):
     """
 
     prompt, step = _as_the_model_runs(ForwardPlans.prompt), _as_the_model_runs(ForwardPlans.step)
+    chunk = _as_the_model_runs(ForwardPlans.chunk)
 
     @functools.cached_property
     def autocast(self) -> tuple[str, torch.dtype, bool] | None:
