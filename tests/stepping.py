@@ -5,6 +5,9 @@ import copy
 import tiny
 import torch
 
+import megawatt
+from megawatt.engines.decode.columns import MAX_POSITIONS
+from megawatt.engines.decode.loop import run_step
 from megawatt.measure.accuracy import check_accuracy
 
 VOCAB_SIZE = 1001
@@ -69,6 +72,26 @@ def stock_logits(model, ids, mask):
 def stepped_logits(decoder, ids, mask, prompt):
     decoder.prefill(ids[:, :prompt], mask[:, :prompt])
     return torch.stack([decoder.step(ids[:, at]) for at in range(prompt, ids.shape[1])], 1)
+
+
+def prefilled(model, ids, mask=None, **options):
+    """Returns an engine whose cache holds the prompts, and can be rolled back over a draft."""
+    analysis = megawatt.Decoder(model, **options)._analyses.current()
+    session = analysis.acquire(*ids.shape, MAX_POSITIONS)
+    session.prefill(ids, [0] * len(ids) if mask is None else (1 - mask).sum(1).tolist(), 1, False)
+    return session.engine
+
+
+def drafted_logits(engine, ids, drafts):
+    """Returns the logits of a row's last tokens. Each draft is its number of right tokens, and of wrong ones after."""
+    logits, at = [], ids.shape[1] - sum(right for right, _ in drafts)
+    for right, wrong in drafts:
+        tokens = torch.cat((ids[0, at : at + right], ids[0, :wrong]))
+        logits.append(run_step(engine, tokens, [0] * len(tokens))[:right].clone())
+        engine.cache.rollback([wrong])
+        at += right
+    engine.check()
+    return torch.cat(logits)[None]
 
 
 def assert_accurate(found, stock, ids, mask):

@@ -119,13 +119,13 @@ def test_a_missing_block_ends_in_an_error_and_leaves_it_usable(monkeypatch):
     monkeypatch.setattr(megakernel_build, "CONFIG", megakernel_build.MegakernelConfig(max_polls=4096))
     decoder, (ids, mask) = megawatt.Decoder(build("llama", BF16, CASES["smollm2"][3])), left_padded(1, 9, "cuda")
     expected = stepped_logits(decoder, ids, mask, 6)
-    decoder._step_state.session.engine.launchers[1].blocks -= 1
+    decoder._step_state.session.engine.launchers[1, False].blocks -= 1
     decoder.step(ids[:, 0])
     torch.cuda.synchronize()
     with pytest.raises(RuntimeError, match="gave up waiting"):
         decoder.step(ids[:, 0])
     assert torch.equal(stepped_logits(decoder, ids, mask, 6), expected)
-    decoder._step_state.session.engine.launchers[1].blocks *= 2
+    decoder._step_state.session.engine.launchers[1, False].blocks *= 2
     with pytest.raises(RuntimeError, match="TOO_LARGE"):
         decoder.step(ids[:, 0])
 

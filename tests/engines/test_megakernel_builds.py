@@ -9,6 +9,7 @@ import torch
 import transformers
 
 from megawatt.engines.decode.megakernel import build
+from megawatt.engines.decode.megakernel.lowering import StepShape
 from megawatt.engines.decode.megakernel.stages import ExpertsStage, GemvStage, LoraFactors
 from megawatt.graph.guard import Guard
 from megawatt.harness.models import LLAMA_1B, LLAMA_8B, QWEN3_5_2B_8_LAYERS, QWEN3_30B_A3B_6_LAYERS
@@ -60,11 +61,13 @@ CASES = {
     "experts": (QWEN3_30B_A3B_6_LAYERS, BF16, 1, None, 0),
     "gpt-oss, mxfp4": (("gpt_oss", {"num_hidden_layers": 2, "num_local_experts": 32}), BF16, 2, packed("mxfp4"), 0),
     "hybrid": (QWEN3_5_2B_8_LAYERS, BF16, 1, None, 0),
+    "1B, a draft": (("llama", LLAMA_1B), BF16, StepShape(8, is_draft=True), None, 0),
+    "hybrid, a draft": (QWEN3_5_2B_8_LAYERS, BF16, StepShape(8, is_draft=True), None, 64),
     "gpt2": (("gpt2", {}), FP16, 4, None, 0),
 }
 
 
-def built(architecture, dtype, columns, convert):
+def built(architecture, dtype, shape, convert):
     config = transformers.AutoConfig.for_model(architecture[0], **architecture[1])
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
@@ -78,7 +81,8 @@ def built(architecture, dtype, columns, convert):
         if convert and isinstance(stage, kind):
             matrices = {name: getattr(stage, name, None) for name in ("matrix", "gate", "up", "down")}
             body[index] = dataclasses.replace(stage, **{name: convert(x) for name, x in matrices.items() if x})
-    kernel = build.build_for(dataclasses.replace(network, stages=(*body, head)), columns, HOPPER.sm_count, None).kernel
+    shape = StepShape(shape) if isinstance(shape, int) else shape
+    kernel = build.build_for(dataclasses.replace(network, stages=(*body, head)), shape, HOPPER.sm_count, None).kernel
     return Build(kernel, kernel.shared_bytes, kernel.cubin)  # which asserts that shared memory suffices
 
 

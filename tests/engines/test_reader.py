@@ -143,6 +143,15 @@ def test_the_text_decoder_of_a_model_of_images():
     assert_computes(read(model), model)
 
 
+@pytest.mark.parametrize("family", ["qwen3_vl", "qwen3_vl_moe", "qwen2_5_vl", "qwen2_vl"])
+def test_a_rope_of_three_axes_is_a_plain_one_for_text(family):
+    text = {"rope_parameters": {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 3, 3]}}
+    text |= tiny.MOE_FAMILIES["qwen3_moe"] if family.endswith("moe") else {}
+    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 1, "out_hidden_size": 32}
+    model = with_images(family, text, vision | {"embed_dim": 16, "deepstack_visual_indexes": [0]})
+    assert_computes(read(model), model)
+
+
 def test_a_model_that_embeds_its_placeholders_as_padding():
     model = with_images("gemma4", GEMMA4 | PER_LAYER, None, image_token_id=int(tiny.tokens(1)[0, 4]))
     assert_computes(read(model), model)

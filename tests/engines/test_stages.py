@@ -6,7 +6,7 @@ import emulator
 import pytest
 import quantised_models
 import torch
-from stepping import assert_accurate, build, left_padded, sized, stepped_logits
+from stepping import assert_accurate, build, drafted_logits, left_padded, prefilled, sized, stepped_logits
 from support import DEVICE, randn
 from torch.multiprocessing.reductions import StorageWeakRef
 
@@ -17,6 +17,7 @@ from megawatt.engines.decode.loop import run_step
 from megawatt.engines.decode.megakernel import build as megakernel_build
 from megawatt.engines.decode.megakernel import engine, lowering
 from megawatt.engines.decode.megakernel.lowering import split_address
+from megawatt.measure.accuracy import check_accuracy
 from megawatt.patch.integrations.quantized.mxfp4 import Mxfp4Weight
 from megawatt.patch.integrations.transformers.decoding import analysis
 from megawatt.runtime.backends import registry
@@ -49,6 +50,13 @@ CASES = {
     "gpt_oss": ("gpt_oss", BF16, 2, GPT_OSS),
     "qwen3_5": ("qwen3_5_text", BF16, 1, SMALL | DELTA),
     "qwen3_next": ("qwen3_next", FP16, 3, SMALL | DELTA | EXPERTS | {"shared_expert_intermediate_size": 32}),
+}
+# With no unsplit slots a row is split by its keys, and with many by its heads.
+DRAFTS = {
+    "three heads to a key": ("llama", BF16, 0, sized(96, 96, 3, 1, 96, num_hidden_layers=1)),
+    "gpt_oss": ("gpt_oss", BF16, 6, GPT_OSS | {"sliding_window": 5}),
+    "gemma4": ("gemma4_text", BF16, 0, CASES["gemma4"][3]),
+    "qwen3_next": ("qwen3_next", FP16, 0, CASES["qwen3_next"][3]),
 }
 WIDE = sized(128, 2304, 2, 1, 64, num_hidden_layers=1, mlp_bias=True)
 FORMATS = {
@@ -92,6 +100,36 @@ def assert_steps_follow(model, batch, stock=None, prompt=63):
 def test_steps_meet_the_accuracy_rule(case):
     family, dtype, batch, sizes = CASES[case]
     assert_steps_follow(build(family, dtype, sizes), batch)
+
+
+def assert_drafts_follow(model, stock=None, prompt=51):
+    ids, mask = left_padded(1, prompt + 15, DEVICE)
+    stepper = prefilled(model, ids[:, :prompt])
+    assert_accurate(drafted_logits(stepper, ids, [(8, 0), (1, 7), (1, 0), (3, 2), (2, 0)]), stock or model, ids, mask)
+    assert set(stepper.launchers) == {(1, False), (8, True)}
+
+
+@pytest.mark.parametrize("case", DRAFTS)
+def test_a_draft_is_verified_in_one_step_and_rolled_back(case, monkeypatch):
+    family, dtype, unsplit_slots, sizes = DRAFTS[case]
+    monkeypatch.setattr(megakernel_build, "CONFIG", megakernel_build.MegakernelConfig(max_unsplit_slots=unsplit_slots))
+    assert_drafts_follow(build(family, dtype, sizes))
+
+
+@pytest.mark.parametrize("case", ["gemma2", "gpt2"])
+def test_a_position_is_the_slot_plus_the_row_s_offset(case):
+    family, dtype, _, sizes = CASES[case]
+    model, (ids, _) = build(family, dtype, sizes), left_padded(2, 40, DEVICE)
+    positions, stepper = torch.arange(40, device=DEVICE).repeat(2, 1), prefilled(model, ids[:, :38])
+    positions[:, 38:] += ids.new_tensor([[-30], [2500]])
+    stepper.cache.offsets[:] = -30, 2500
+    found = torch.stack([run_step(stepper, column.contiguous(), [0, 1]) for column in ids.t()[38:]], 1)
+    inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "position_ids": positions}
+    plain, exact = (each(**inputs).logits[:, 38:] for each in (model, copy.deepcopy(model).double()))
+    assert check_accuracy("logits", found, plain, exact, 2).ok
+    stepper.cache.offsets[0] = -41
+    with pytest.raises(ValueError, match="positions must be in"):
+        run_step(stepper, ids[:, 0].contiguous(), [0, 1])
 
 
 def aligned(model):

@@ -1,8 +1,8 @@
 """How one forward pass reads and writes a `DecodeCache`. A CUDA graph can hold all that these classes do."""
 
 import functools
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -68,34 +68,39 @@ class StepColumns(NamedTuple):
     """A step's inputs on the device, each [C]."""
 
     rows: Tensor
-    positions: Tensor
+    slots: Tensor
     running: Tensor  # int32; a column whose flag is 0 attends to nothing
+    offsets: Tensor | None = None  # of the positions from the slots
 
 
 class StepView:
-    """One new token in each column. No row is longer than `longest` with it, nor needs more than `pages` pages.
+    """One new token in each column. No position reaches `longest`, and no row needs more than `pages` pages.
 
-    With `in_order`, column i is row i.
+    With `in_order`, column i is row i. With `is_draft`, the columns are consecutive tokens of one row.
     """
 
-    def __init__(self, cache: DecodeCache, columns: StepColumns, pages: int, in_order: bool, longest: int) -> None:
+    def __init__(
+        self, cache: DecodeCache, columns: StepColumns, pages: int, in_order: bool, longest: int, is_draft: bool = False
+    ) -> None:
         self.cache, self.columns, self.pages, self.in_order, self.longest = cache, columns, pages, in_order, longest
-        self.positions, self.length = columns.positions[:, None], pages * PAGE_TOKENS
+        self.is_draft = is_draft
+        self.slots, self.length = columns.slots[:, None], pages * PAGE_TOKENS
+        self.positions = self.slots if columns.offsets is None else self.slots + columns.offsets[:, None]
         self._spans, self._tables = dict[int | None, Tensor](), dict[int | None, Tensor]()
         self._copies: dict[int, tuple[Tensor, Tensor]] = {}  # each history that was read, and the columns' part of it
 
     @functools.cached_property
     def mask(self) -> Tensor:
-        return torch.arange(self.length, device=self.positions.device) <= self.positions
+        return torch.arange(self.length, device=self.slots.device) <= self.slots
 
     @functools.cached_property
     def is_finished(self) -> Tensor:
         return self.columns.running[:, None] == 0
 
     def spans(self, window: int | None) -> Tensor:
-        """Returns the first and the end position that each query sees, int32 [C, 2, 1]."""
+        """Returns the first and the end slot that each query sees, int32 [C, 2, 1]."""
         if window not in self._spans:
-            ends = torch.addcmul(self.columns.running, self.columns.running, self.columns.positions).int()
+            ends = torch.addcmul(self.columns.running, self.columns.running, self.columns.slots).int()
             first = torch.zeros_like(ends) if window is None else (ends - window).clamp_(min=0)
             self._spans[window] = torch.stack((first, ends), 1)[:, :, None]
         return self._spans[window]
@@ -109,12 +114,12 @@ class StepView:
 
     def table(self, layer: int) -> Tensor:
         if (window := self.cache.windows.get(layer)) not in self._tables:
-            rows = slice(len(self.positions)) if self.in_order else self.columns.rows
+            rows = slice(len(self.slots)) if self.in_order else self.columns.rows
             self._tables[window] = self.cache.page_table(layer)[rows, : self.pages].contiguous()
         return self._tables[window]
 
     def append(self, layer: int, k: Tensor, v: Tensor, rope: NewRope | None = None) -> Tensor | None:
-        return append(PageSlots(*self.cache.pages[layer], self.positions, self.table(layer)), k, v, rope)
+        return append(PageSlots(*self.cache.pages[layer], self.slots, self.table(layer)), k, v, rope)
 
     def gather(self, layer: int, pages: Tensor) -> Tensor:
         """Returns a dense copy of a layer's keys or values, [C, kv_heads, length, width], with zeros after each row."""
@@ -131,12 +136,25 @@ class StepView:
         if (own := self.state(layer)).data_ptr() != state.data_ptr():
             own.copy_(state)
 
+    def recur(self, update: Callable[..., Tensor], has_columns: Sequence[bool], state: Tensor, *args: Any) -> Tensor:
+        """Runs an op that updates the columns' states in place. In a draft, each begins as the one before it ends."""
+        if not self.is_draft:
+            return update(state, *args)
+        outputs = []
+        for at in range(len(state)):
+            if at:
+                state[at] = state[at - 1]
+            own = (x[at : at + 1] if is_split else x for x, is_split in zip(args, has_columns, strict=True))
+            outputs.append(update(state[at : at + 1], *own))
+        return torch.cat(outputs)
+
     def commit(self) -> None:
-        """Writes back the recurrent states that could not be updated where they lie, and advances the positions."""
-        rows, positions, _ = self.columns
-        positions += 1
+        """Writes back the recurrent states that could not be updated where they lie, and advances the slots."""
+        rows, slots, *_ = self.columns
+        slots += 1
         for history, x in self._copies.values():
-            history[positions % len(history), rows] = x
+            kept = slice(-len(history) if self.is_draft else 0, None)
+            history[slots[kept] % len(history), rows[kept]] = x[kept]
 
     def discard(self) -> None:
         """Forgets the updates that `commit` would write back."""
@@ -144,9 +162,9 @@ class StepView:
 
     def _current(self, history: Tensor) -> Tensor:
         if self.in_order and len(history) == 1:
-            return history[0, : len(self.positions)]
+            return history[0, : len(self.slots)]
         if id(history) not in self._copies:
-            self._copies[id(history)] = history, history[self.columns.positions % len(history), self.columns.rows]
+            self._copies[id(history)] = history, history[self.columns.slots % len(history), self.columns.rows]
         return self._copies[id(history)][1]
 
 
@@ -161,6 +179,7 @@ class ForwardPlan(NamedTuple):
     ignores_padding: bool = False  # more padding on the left changes no result
     max_short_length: int | None = None  # a graph holds for rows up to this length, or for longer ones, but not both
     why_not_fused: str | None = None  # as a whole, so that it runs the model's Python
+    chains_states: bool = False  # all updates of recurrent states go through `StepView.recur`
 
     def regime(self, longest: int) -> bool:
         return self.max_short_length is not None and longest > self.max_short_length

@@ -8,6 +8,8 @@ using u8 = unsigned char;
 using u16 = unsigned short;
 
 constexpr int CONSUMER_WARPS = 8, CONSUMER_THREADS = 32 * CONSUMER_WARPS, MAX_COLUMNS = 16;
+// A build that verifies a draft has consecutive tokens of one row in its columns.
+constexpr int ROWS = IS_DRAFT ? 1 : COLUMNS;
 
 constexpr __device__ int ceil_div(int a, int b) { return (a + b - 1) / b; }
 constexpr __device__ int round_up(int a, int b) { return ceil_div(a, b) * b; }
@@ -28,7 +30,9 @@ struct DecodeArgs {
   uint4* stale;         // the step before's activations, which the next step will use
   volatile int* fault;  // in pinned host memory
   int stale_count, columns;
-  int rows[MAX_COLUMNS], positions[MAX_COLUMNS];
+  int rows[MAX_COLUMNS];
+  int lengths[MAX_COLUMNS];    // of each column's row, before its token
+  int positions[MAX_COLUMNS];  // for ropes and tables of positions
 };
 
 enum class Type { bf16, f16, f32, i8, u8, e8m0 };

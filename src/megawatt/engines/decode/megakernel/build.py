@@ -1,4 +1,4 @@
-"""Builds step.cu for a network and a number of columns, and divides a block's shared memory."""
+"""Builds step.cu for a network and a shape of step, and divides a block's shared memory."""
 
 import functools
 from dataclasses import replace
@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from megawatt.engines.decode.cache import PAGE_TOKENS
 from megawatt.engines.decode.int8 import Int8Weights
-from megawatt.engines.decode.megakernel.lowering import CONSUMER_WARPS, Lowering, require
+from megawatt.engines.decode.megakernel.lowering import CONSUMER_WARPS, Lowering, StepShape, require
 from megawatt.engines.decode.megakernel.network import Network
 from megawatt.engines.decode.megakernel.passes import in_int8, with_low_rank_stages
 from megawatt.engines.decode.megakernel.stages import GemvStage
@@ -39,22 +39,24 @@ class MegakernelBuild(NamedTuple):
     kernel: CudaKernel
 
 
-def build_for(network: Network, columns: int, blocks: int, int8_weights: Int8Weights | None) -> MegakernelBuild:
+def build_for(network: Network, shape: StepShape, blocks: int, int8_weights: Int8Weights | None) -> MegakernelBuild:
     """Raises Refusal if the kernel cannot run the network. It is compiled at its first launch."""
-    if (key := (columns, blocks, int8_weights, CONFIG)) not in network.builds:
-        lowering = _lower(network, columns, blocks, int8_weights)
+    if (key := (shape, blocks, int8_weights, CONFIG)) not in network.builds:
+        lowering = _lower(network, shape, blocks, int8_weights)
         network.builds[key] = MegakernelBuild(lowering, _kernel(_settings(lowering), _dispatch(lowering), CONFIG))
     build: MegakernelBuild = network.builds[key]
     return build
 
 
-def _lower(network: Network, columns: int, blocks: int, int8_weights: Int8Weights | None) -> Lowering:
-    lowering = Lowering(columns, blocks, network.dtype, network.device, CONFIG.max_unsplit_slots)
+def _lower(network: Network, shape: StepShape, blocks: int, int8_weights: Int8Weights | None) -> Lowering:
+    lowering = Lowering(shape, blocks, network.dtype, network.device, CONFIG.max_unsplit_slots)
     *body, head = network.stages if int8_weights is None else in_int8(network.stages, int8_weights)
     assert isinstance(head, GemvStage)
     for stage in with_low_rank_stages([*body, replace(head, writes_logits=True)]):
-        kind = type(stage)
-        lowering.add(kind.__module__.rpartition(".")[2], kind.__name__.removesuffix("Stage"), stage.lower)
+        header, kind = type(stage).__module__.rpartition(".")[2], type(stage).__name__.removesuffix("Stage")
+        if shape.is_draft and stage.mixes_tokens:
+            header, kind = f"draft_{header}", f"Draft{kind}"
+        lowering.add(header, kind, stage.lower)
     return lowering
 
 
@@ -70,6 +72,7 @@ def _settings(lowering: Lowering) -> str:
     require(slots >= _MIN_SLOTS and fits_registers, "the model is too wide for it, at this batch")
     constants = {"columns": columns, "blocks": lowering.blocks, "slots": slots, "shared_bytes": _SHARED_BYTES}
     constants |= sizes | CONFIG._asdict() | {"page_tokens": PAGE_TOKENS, "low_first": lowering.low_first}
+    constants["is_draft"] = lowering.is_draft
     return "\n".join(config_lines(constants, "identity", lowering.dtype))
 
 

@@ -2,6 +2,7 @@
 
 import array
 import contextlib
+import functools
 import struct
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -11,17 +12,20 @@ import torch
 from torch import Tensor
 
 from megawatt.engines.decode.cache import DecodeCache
+from megawatt.engines.decode.columns import MAX_POSITIONS, Places, step_in_parts
 from megawatt.engines.decode.int8 import Int8Weights
 from megawatt.engines.decode.megakernel import sampler
 from megawatt.engines.decode.megakernel.build import MAX_COLUMNS, MegakernelBuild, build_for
-from megawatt.engines.decode.megakernel.lowering import BufferRegion, StepState, require, split_address
+from megawatt.engines.decode.megakernel.lowering import BufferRegion, StepShape, StepState, require, split_address
 from megawatt.engines.decode.megakernel.network import Network
+from megawatt.engines.decode.megakernel.stages import ExpertsStage
 from megawatt.ops.seed import draw_seed
 from megawatt.runtime.arithmetic import next_power_of_two
 from megawatt.runtime.device import device_info
 from megawatt.runtime.refusal import Refusal
 
-_DECODE_ARGS = struct.Struct(f"10P{2 + 2 * MAX_COLUMNS}i")  # `DecodeArgs`, in arguments.cuh
+_DECODE_ARGS = struct.Struct(f"10P{2 + 3 * MAX_COLUMNS}i")  # `DecodeArgs`, in arguments.cuh
+_POSITION_COST, _ROUTED_POSITION_COST = 0.01, 0.3  # each position brings some experts of its own
 _FAULTS = {
     1: (RuntimeError, "the decoding kernel gave up waiting for one of its own blocks; the results are not usable"),
     2: (IndexError, "tokens must be within the model's vocabulary"),
@@ -30,7 +34,7 @@ _FAULTS = {
 
 def why_not(network: Network, columns: int) -> str | None:
     try:
-        _build(network, columns, None)
+        _build(network, _batch_shape(columns), None)
     except Refusal as refusal:
         return str(refusal)
     return None
@@ -40,20 +44,42 @@ def block_count(device: torch.device) -> int:
     return device_info(torch.empty(0, device=device)).sm_count
 
 
-def _build(network: Network, columns: int, int8_weights: Int8Weights | None) -> MegakernelBuild:
+def _batch_shape(columns: int) -> StepShape:
     require(columns <= MAX_COLUMNS, f"it takes batches of up to {MAX_COLUMNS}, and got {columns}")
-    return build_for(network, next_power_of_two(columns), block_count(network.device), int8_weights)
+    return StepShape(next_power_of_two(columns))
+
+
+def _build(network: Network, shape: StepShape, int8_weights: Int8Weights | None) -> MegakernelBuild:
+    return build_for(network, shape, block_count(network.device), int8_weights)
 
 
 class MegakernelEngine:
     def __init__(self, network: Network, cache: DecodeCache, int8_weights: Int8Weights | None) -> None:
         self.network, self.cache, self.int8_weights = network, cache, int8_weights
         self.fault = torch.zeros(1, dtype=torch.int32, device="cpu", pin_memory=network.device.type == "cuda")
-        self.launchers: dict[int, _Launcher] = {}  # by the number of columns
+        self.launchers: dict[StepShape, _Launcher] = {}
 
     @property
     def is_healthy(self) -> bool:
         return not self.fault
+
+    @functools.cached_property
+    def position_cost(self) -> float:
+        """Returns about what one more position of a row adds to a step, in plain steps."""
+        if not self._draft_shape.is_draft:
+            return 1.0
+        has_experts = any(isinstance(stage, ExpertsStage) for stage in self.network.stages)
+        cost = _ROUTED_POSITION_COST if has_experts else _POSITION_COST
+        return cost if self._draft_shape.columns == MAX_POSITIONS else cost + 1 / self._draft_shape.columns
+
+    @functools.cached_property
+    def _draft_shape(self) -> StepShape:
+        """Returns the widest that fits. One build serves all drafts, since unused columns cost little."""
+        for columns in (MAX_POSITIONS, 4, 2):
+            with contextlib.suppress(Refusal):
+                _build(self.network, shape := StepShape(columns, is_draft=True), self.int8_weights)
+                return shape
+        return StepShape(1)
 
     def check(self) -> None:
         if code := int(self.fault):
@@ -66,7 +92,7 @@ class MegakernelEngine:
         if self.launchers or network.device.type != "cuda":
             return contextlib.nullcontext()
         pool = ThreadPoolExecutor()
-        _build(network, len(self.cache.lengths), self.int8_weights).kernel.precompile(pool)
+        _build(network, _batch_shape(len(self.cache.lengths)), self.int8_weights).kernel.precompile(pool)
         if sampler.takes(network.vocab_size, network.dtype):
             for is_greedy in (True, False):
                 sampler.kernel_for(network.vocab_size, network.dtype, is_greedy).precompile(pool)
@@ -75,10 +101,16 @@ class MegakernelEngine:
     def step(self, tokens: Tensor, rows: Sequence[int], running: Tensor | None) -> Tensor:
         """Feeds each token to its row, and returns the logits. A column that is not running costs nothing."""
         self.check()
-        if (columns := next_power_of_two(len(rows))) not in self.launchers:
-            self.launchers[columns] = _Launcher(_build(self.network, columns, self.int8_weights), self.fault)
-        logits = tokens.new_empty((len(rows), self.network.vocab_size), dtype=self.network.dtype)
-        self.launchers[columns].launch(self.cache, logits, tokens, rows, running)
+        if (places := Places.of(self.cache, rows)).repeats_a_row:
+            return step_in_parts(self._step, self._draft_shape.columns, tokens, places, running)
+        return self._step(tokens, places, running)
+
+    def _step(self, tokens: Tensor, places: Places, running: Tensor | None) -> Tensor:
+        shape = self._draft_shape if places.repeats_a_row else _batch_shape(len(tokens))
+        if shape not in self.launchers:
+            self.launchers[shape] = _Launcher(_build(self.network, shape, self.int8_weights), self.fault)
+        logits = tokens.new_empty((len(tokens), self.network.vocab_size), dtype=self.network.dtype)
+        self.launchers[shape].launch(self.cache, logits, tokens, places, running)
         return logits
 
 
@@ -95,10 +127,11 @@ class _Launcher:
         self.key: object = None
 
     def launch(
-        self, cache: DecodeCache, logits: Tensor, tokens: Tensor, rows: Sequence[int], running: Tensor | None
+        self, cache: DecodeCache, logits: Tensor, tokens: Tensor, places: Places, running: Tensor | None
     ) -> None:
-        lowering, unused = self.lowering, [0] * (MAX_COLUMNS - len(rows))
-        positions = [cache.lengths[row] for row in rows]
+        lowering, unused, (rows, slots, positions) = self.lowering, [0] * (MAX_COLUMNS - len(tokens)), places
+        if min(positions) < 0 or max(positions) >= lowering.position_count:
+            raise ValueError(f"positions must be in [0, {lowering.position_count - 1}], got {positions}")
         ropes = {tables: tables(max(positions) + 1) for tables in lowering.ropes}
         if (key := (cache.version, [id(x) for pair in ropes.values() for x in pair])) != self.key:
             self._upload_table(StepState(cache, ropes))
@@ -106,10 +139,10 @@ class _Launcher:
         fields = (
             logits, self.table, tokens, running, lowering.codebook, lowering.scale_table,
             draw_seed(tokens) if lowering.has_dropout else None, self.activations, self.stale, self.fault,
-            self.stale_bytes // 16, len(rows), *rows, *unused, *positions, *unused,
+            self.stale_bytes // 16, len(rows), *rows, *unused, *slots, *unused, *positions, *unused,
         )  # fmt: skip
         self.kernel.run(self.blocks, _DECODE_ARGS, fields)
-        may_split = max(positions) > lowering.longest_unsplit
+        may_split = max(slots) > lowering.longest_unsplit
         self.stale_bytes = len(self.stale) if may_split else lowering.region_bytes[BufferRegion.EVERY_STEP]
         self.activations, self.stale = self.stale, self.activations
 

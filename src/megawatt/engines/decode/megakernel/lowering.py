@@ -26,6 +26,13 @@ class Cpp(str):
     __slots__ = ()
 
 
+class StepShape(NamedTuple):
+    """What a build is compiled for. A step may leave its last columns unused."""
+
+    columns: int
+    is_draft: bool = False  # the columns are consecutive tokens of one row
+
+
 class StepState(NamedTuple):
     """What may change between the steps of one engine."""
 
@@ -41,13 +48,16 @@ class BufferRegion(enum.Enum):
 
 
 class Lowering:
-    """Collects one network's stages for a number of columns. Its methods raise Refusal for what the kernel cannot take.
+    """Collects one network's stages for a shape of step. Its methods raise Refusal for what the kernel cannot take.
 
     A method that returns `Cpp` adds a run-time parameter to the current stage's entry of the table.
     """
 
-    def __init__(self, columns: int, blocks: int, dtype: torch.dtype, device: torch.device, unsplit_slots: int) -> None:
-        self.columns, self.blocks, self.dtype, self.device = columns, blocks, dtype, device
+    def __init__(
+        self, shape: StepShape, blocks: int, dtype: torch.dtype, device: torch.device, unsplit_slots: int
+    ) -> None:
+        (self.columns, self.is_draft), self.blocks, self.dtype, self.device = shape, blocks, dtype, device
+        self.rows = 1 if self.is_draft else self.columns
         self.unsplit_slots = unsplit_slots
         self.words: list[int] = []
         self.late: list[tuple[int, Callable[[StepState], Tensor | int]]] = []  # by their index in `words`
@@ -61,6 +71,7 @@ class Lowering:
         self.scale_table: Tensor | None = None
         self.low_first = self.has_dropout = False
         self.longest_unsplit = 1 << 31  # of the rows for which no stage splits its keys
+        self.position_count = 1 << 31  # of the shortest table of positions
         self._offsets: dict[object, int] = {}
         self._variants: dict[object, dict[Hashable, int]] = {}
         self._entry = self._next_block = 0

@@ -70,6 +70,8 @@ class HeadNorm(NamedTuple):
 class AttentionStage(Stage):
     """A layer that shares an earlier one's keys repeats that one's `layer`, `k` and `v`, and does not append."""
 
+    mixes_tokens = True
+
     layer: int  # in the cache
     q: HeadNorm
     k: HeadNorm
@@ -103,15 +105,19 @@ class AttentionStage(Stage):
         require(width <= 512 and width % (16 * team_warps) == 0, f"it takes no heads of {width}")
         require(self.k.heads.width == self.v.heads.width == width, "its keys and values differ in width")
         require(heads * width % 32 == 0, "it takes widths that are multiples of 32")
-        group = max(n for n in range(1, 9) if heads // kv_heads % n == 0)  # an MMA has 8 columns
-        teams, tasks = CONSUMER_WARPS // team_warps, lowering.columns * heads // group
-        lowering.at_least(scratch_bytes=teams * (4 * group * (width + 4) + 64) + (group + 2) * (2 * width + 16))
+        # An MMA has 8 queries: a group's heads, or a draft's tokens, and then each head needs a team.
+        teams, tokens = CONSUMER_WARPS // team_warps, lowering.columns // lowering.rows
+        group = max(n for n in range(1, 1 + (teams if lowering.is_draft else 8)) if heads // kv_heads % n == 0)
+        tasks, queries = lowering.rows * heads // group, tokens if lowering.is_draft else group
+        lowering.at_least(
+            scratch_bytes=teams * (4 * queries * (width + 4) + 64) + tokens * (group + 2) * (2 * width + 16)
+        )
         max_splits = clamp(lowering.blocks // tasks, 1, _MAX_SPLITS)
         max_unsplit_keys = lowering.unsplit_slots * 4096 // next_power_of_two(width)
         split_out = None
         if max_splits > 1:
             lowering.longest_unsplit = min(lowering.longest_unsplit, max_unsplit_keys)
-            offset = lowering.allocate(max_splits * tasks * group * width * 4, BufferRegion.SPLITS)
+            offset = lowering.allocate(max_splits * tasks * group * tokens * width * 4, BufferRegion.SPLITS)
             split_out = lowering.late_integer(lambda _: lowering.region_bytes[BufferRegion.EVERY_STEP] + offset)
 
         def pages(which: int, state: StepState) -> Tensor:
@@ -119,7 +125,7 @@ class AttentionStage(Stage):
 
         parts = {"q": self.q, "k": self.k, "v": self.v}
         return {
-            "first_block": lowering.first_block(tasks),
+            "first_block": lowering.first_block(heads if lowering.is_draft else tasks),
             "out": lowering.output(self.out),
             "split_out": split_out,
             **{name: part.heads.lower(lowering) for name, part in parts.items()},

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Hashable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -32,6 +32,7 @@ class TwinRun:
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Stage(ABC):
     out: Buffer
+    mixes_tokens: ClassVar[bool] = False  # so that a draft's columns need a struct of their own, `Draft<Kind>`
 
     @abstractmethod
     def twin(self, run: TwinRun) -> Tensor:

@@ -18,11 +18,12 @@ template <DeltaRuleConfig C>
 struct DeltaRule {
   static constexpr int DK = C.k.width, DV = C.v.width, WARP_ROWS = DK / CONSUMER_WARPS, HEADS = C.key_heads * C.group;
   static constexpr int CHANNELS = 2 * DK + C.group * DV, ITERS = ceil_div(CHANNELS, 2 * CONSUMER_THREADS);
+  static constexpr int TOKENS = COLUMNS / ROWS;  // of a row
   Params params;
 
   // delta_rule.py bounds its size.
   struct Scratch {
-    alignas(16) float mixed[CHANNELS];  // q, k and v after the convolution
+    alignas(16) float mixed[TOKENS][CHANNELS];  // q, k and v after the convolution
     float4 partials[2][CONSUMER_WARPS][DV / 4];
   };
 
@@ -31,15 +32,18 @@ struct DeltaRule {
     long long before, after;  // which of all tails or states is the row's, before this token and after it
   };
 
+  DEVICE Task task_of(const Block& block, int column, int key_head) const {
+    const int row = block.args.rows[column], length = block.args.lengths[column];
+    const int history = params.integer(C.history), rows = params.integer(C.rows);
+    return {column, key_head, length % history * rows + row, (length + 1) % history * rows + row};
+  }
+
   template <typename Visit>
   DEVICE void for_each_task(const Block& block, Visit visit) const {
 #pragma unroll 1
-    for (int work = first_tile(params.integer(C.first_block)); work < COLUMNS * C.key_heads; work += BLOCKS) {
-      const int column = work / C.key_heads, row = block.args.rows[column], position = block.args.positions[column];
-      const int history = params.integer(C.history), rows = params.integer(C.rows);
-      if (block.is_active(column))
-        visit(Task{column, work % C.key_heads, position % history * rows + row, (position + 1) % history * rows + row});
-    }
+    for (int work = first_tile(params.integer(C.first_block)); work < ROWS * C.key_heads; work += BLOCKS)
+      if (const Task task = task_of(block, work / C.key_heads, work % C.key_heads); block.is_active(task.column))
+        visit(task);
   }
 
   DEVICE float4* state(long long which, int head) const {
@@ -71,6 +75,13 @@ struct DeltaRule {
     });
   }
 
+  // What a token gives a value head, besides q, k and v.
+  struct Gates {
+    EarlyWord a, b, z[2];
+
+    DEVICE void start() { a.start(), b.start(), z[0].start(), z[1].start(); }
+  };
+
   // All that a value head needs but q, k and v. Its loads start when it is made.
   struct ValueHead {
     int head;
@@ -78,12 +89,11 @@ struct DeltaRule {
     Element<C.a_log> a_log;
     Element<C.dt_bias> dt_bias;
     Element<C.norm_weight> weights[4];
-    EarlyWord a, b, z[2];
+    Gates gates;
 
     static DEVICE bool has_columns() { return lane() < DV / 4; }
     static DEVICE int quad() { return min(lane(), DV / 4 - 1); }
     static DEVICE int index(int i) { return (warp_index() * WARP_ROWS + i) * (DV / 4) + quad(); }
-    DEVICE void start_words() { a.start(), b.start(), z[0].start(), z[1].start(); }
   };
 
   DEVICE ValueHead load_head(const Block& block, const Task& task, int in_group) const {
@@ -93,11 +103,14 @@ struct DeltaRule {
     x.a_log = x.a_log.load(params, x.head), x.dt_bias = x.dt_bias.load(params, x.head);
 #pragma unroll
     for (int i = 0; i < 4; i++) x.weights[i] = x.weights[i].load(params, 4 * x.quad() + i);
-    x.a = {head_words<C.a>(block, params, task.column, x.head)},
-    x.b = {head_words<C.b>(block, params, task.column, x.head)};
-    const u32* z = head_words<C.z>(block, params, task.column, x.head) + 2 * x.quad();
-    x.z[0] = {z}, x.z[1] = {z + 1};
+    x.gates = gates_of(block, task.column, x.head);
     return x;
+  }
+
+  DEVICE Gates gates_of(const Block& block, int column, int head) const {
+    const u32 *a = head_words<C.a>(block, params, column, head), *b = head_words<C.b>(block, params, column, head);
+    const u32* z = head_words<C.z>(block, params, column, head) + 2 * ValueHead::quad();
+    return {{a}, {b}, {{z}, {z + 1}}};
   }
 
   DEVICE void compute(Consumer& consumer) const {
@@ -105,22 +118,22 @@ struct DeltaRule {
       Scratch& smem = consumer.scratch<Scratch>();
       ValueHead head = load_head(consumer, task, 0);
       convolve(consumer, task, smem);
-      head.start_words();
+      head.gates.start();
       sync_consumers();
 #pragma unroll 1
       for (int in_group = 0;;) {
         step(consumer, task, smem, head, in_group);
         sync_consumers();  // the next head or stage overwrites the partial sums
         if (++in_group == C.group) break;
-        head = load_head(consumer, task, in_group), head.start_words();
+        head = load_head(consumer, task, in_group), head.gates.start();
       }
     });
   }
 
-  // A thread takes pairs of channels.
+  // A thread takes pairs of channels, through all of the row's tokens. It alone reads and writes their tails.
   DEVICE void convolve(Consumer& consumer, const Task& task, Scratch& smem) const {
     auto own = [](int i) { return i / 2 * 2 * CONSUMER_THREADS + 2 * int(threadIdx.x) + i % 2; };
-    u32 window[2 * ITERS][C.taps], words[ITERS];
+    u32 window[2 * ITERS][C.taps], words[TOKENS * ITERS];
     Element<C.conv_weight> weights[2 * ITERS][C.taps];
 #pragma unroll
     for (int i = 0; i < 2 * ITERS; i++) {
@@ -131,30 +144,40 @@ struct DeltaRule {
       for (int j = 0; j < C.taps; j++) weights[i][j] = weights[i][j].load(params, channel(task, own(i)) * C.taps + j);
     }
     poll(words, consumer.timeout, [&](int i) -> const u32* {
-      const int at = own(2 * i), in_v = at - 2 * DK;
-      if (at < DK) return head_words<C.q>(consumer, params, task.column, task.key_head) + at / 2;
-      if (in_v < 0) return head_words<C.k>(consumer, params, task.column, task.key_head) + (at - DK) / 2;
+      const int at = own(i % ITERS * 2), in_v = at - 2 * DK, column = task.column + i / ITERS;
+      if (i >= ITERS && !consumer.is_active(column)) return nullptr;
+      if (at < DK) return head_words<C.q>(consumer, params, column, task.key_head) + at / 2;
+      if (in_v < 0) return head_words<C.k>(consumer, params, column, task.key_head) + (at - DK) / 2;
       if (at >= CHANNELS) return nullptr;
-      return head_words<C.v>(consumer, params, task.column, task.key_head * C.group + in_v / DV) + in_v % DV / 2;
+      return head_words<C.v>(consumer, params, column, task.key_head * C.group + in_v / DV) + in_v % DV / 2;
     });
+#pragma unroll 1
+    for (int token = 0; token < TOKENS; token++) {
+      if (token && !consumer.is_active(token)) break;
+      const long long after = token ? task_of(consumer, token, task.key_head).after : task.after;
 #pragma unroll
-    for (int i = 0; i < 2 * ITERS; i++) {
-      if (own(i) >= CHANNELS) continue;
-      window[i][C.taps - 1] = words[i / 2] >> i % 2 * 16;
-      float sum = 0;
+      for (int i = 0; i < 2 * ITERS; i++) {
+        if (own(i) >= CHANNELS) continue;
+        window[i][C.taps - 1] = words[i / 2] >> i % 2 * 16;
+        float sum = 0;
 #pragma unroll
-      for (int j = 0; j < C.taps; j++) sum += weights[i][j].value() * Half::unpack(window[i][j], 0);
-      smem.mixed[own(i)] = sum * sigmoid(sum);
+        for (int j = 0; j < C.taps; j++) sum += weights[i][j].value() * Half::unpack(window[i][j], 0);
+        smem.mixed[token][own(i)] = sum * sigmoid(sum);
 #pragma unroll
-      for (int j = 0; j < C.taps; j++)
-        if (j > 0 || params.integer(C.kept) == C.taps) tail(task.after, channel(task, own(i)))[j - 1] = window[i][j];
+        for (int j = 0; j < C.taps; j++) {
+          if (j > 0 || params.integer(C.kept) == C.taps) tail(after, channel(task, own(i)))[j - 1] = window[i][j];
+          if (j > 0) window[i][j - 1] = window[i][j];
+        }
+      }
+#pragma unroll
+      for (int i = ITERS; i < TOKENS * ITERS; i++) words[i - ITERS] = words[i];
     }
   }
 
   // With S the decayed state, delta = beta * (v - k S), the new state is S + k^T delta, and the output is
   // q S + (q . k) delta. So one reduction over the old state gives both.
   DEVICE void step(Consumer& consumer, const Task& task, Scratch& smem, ValueHead& head, int in_group) const {
-    const float *q = smem.mixed, *k = q + DK, *v = k + DK + in_group * DV + 4 * head.quad();
+    const float *q = smem.mixed[task.column % TOKENS], *k = q + DK, *v = k + DK + in_group * DV + 4 * head.quad();
     float4 q_state = {}, k_state = {};
 #pragma unroll
     for (int i = 0; i < WARP_ROWS; i++) {
@@ -167,9 +190,10 @@ struct DeltaRule {
     for (int i = lane(); i < DK; i += 32) q_q += q[i] * q[i], k_k += k[i] * k[i], q_k += q[i] * k[i];
     const float q_scale = rsqrtf((warp_reduce_sum(q_q) + L2_EPS) * DK), k_scale = rsqrtf(warp_reduce_sum(k_k) + L2_EPS);
     q_k = warp_reduce_sum(q_k) * q_scale * k_scale;
-    const float a = Half::unpack(head.a.wait(consumer.timeout), head_offset<C.a>(head.head) % 2) + head.dt_bias.value();
+    const float a =
+        Half::unpack(head.gates.a.wait(consumer.timeout), head_offset<C.a>(head.head) % 2) + head.dt_bias.value();
     const float decay = __expf(-__expf(head.a_log.value()) * (a > 20 ? a : log1pf(__expf(a))));
-    const float beta = sigmoid(Half::unpack(head.b.wait(consumer.timeout), head_offset<C.b>(head.head) % 2));
+    const float beta = sigmoid(Half::unpack(head.gates.b.wait(consumer.timeout), head_offset<C.b>(head.head) % 2));
     sync_consumers();
     q_state = k_state = {};
 #pragma unroll
@@ -182,7 +206,7 @@ struct DeltaRule {
 #pragma unroll
     for (int i = 0; i < WARP_ROWS; i++)
       if (head.has_columns())
-        state(task.after, head.head)[head.index(i)] =
+        state(task.after, head.head)[head.index(i)] = head.state[i] =
             scaled_sum(decay, head.state[i], k[warp_index() * WARP_ROWS + i] * k_scale, delta);
   }
 
@@ -193,7 +217,8 @@ struct DeltaRule {
     auto gated = [&](float x, int i, float z) {
       return x * rstd * (head.weights[i].value(1) + C.offset) * z * sigmoid(z);
     };
-    const float2 low = unpack(head.z[0].wait(consumer.timeout)), high = unpack(head.z[1].wait(consumer.timeout));
+    EarlyWord(&z)[2] = head.gates.z;
+    const float2 low = unpack(z[0].wait(consumer.timeout)), high = unpack(z[1].wait(consumer.timeout));
     if (!head.has_columns()) return;
     store_relaxed(dst, Half::pack(gated(y.x, 0, low.x), gated(y.y, 1, low.y)));
     store_relaxed(dst + 1, Half::pack(gated(y.z, 2, high.x), gated(y.w, 3, high.y)));

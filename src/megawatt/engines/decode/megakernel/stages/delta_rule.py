@@ -22,6 +22,8 @@ from megawatt.ops.recurrence.reference import gated_delta_rule
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class DeltaRuleStage(Stage):
+    mixes_tokens = True
+
     layer: int  # in the cache
     q: Heads
     k: Heads
@@ -52,8 +54,8 @@ class DeltaRuleStage(Stage):
         fits = k.width % 8 == 0 and v.width % 16 == 0 and max(k.width, v.width) <= 128
         require(fits, f"it takes no recurrent state of {k.width} x {v.width}")
         require(taps <= 8 and self.norm.bias is None and not self.norm.centers, "its recurrent layers have other parts")
-        group = v.heads // k.heads
-        lowering.at_least(scratch_bytes=4 * (2 * k.width + (group + 2 * CONSUMER_WARPS) * v.width))
+        group, tokens = v.heads // k.heads, lowering.columns // lowering.rows
+        lowering.at_least(scratch_bytes=4 * (tokens * (2 * k.width + group * v.width) + 2 * CONSUMER_WARPS * v.width))
 
         def tails(state: StepState) -> Tensor:
             x = state.cache.tails[self.layer]
@@ -63,7 +65,7 @@ class DeltaRuleStage(Stage):
             return expect(state.cache.states[self.layer], torch.float32, v.heads, k.width, v.width)
 
         return {
-            "first_block": lowering.first_block(lowering.columns * k.heads),
+            "first_block": lowering.first_block(lowering.rows * k.heads),
             "out": lowering.output(self.out),
             **{name: getattr(self, name).lower(lowering) for name in "qkvzab"},
             "key_heads": k.heads, "group": group, "taps": taps,

@@ -28,6 +28,8 @@ class EmbedStage(Stage):
         tokens, width = self.table.shape
         require(self.table.stride(1) == 1 and not (width % 2 or self.table.stride(0) % 2), "its embedding has gaps")
         require(len(self.placeholders) <= _MAX_PLACEHOLDERS, "it embeds too many tokens as padding")
+        if self.position_table is not None:
+            lowering.position_count = min(lowering.position_count, len(self.position_table))
         return {
             "first_block": lowering.first_block(ceil_div(lowering.columns * width, 512)),
             "out": lowering.output(self.out),

@@ -14,6 +14,12 @@ struct WarpSoftmax {
 
   // `q` points to this lane's head. Of the 16 keys, those in [first, end) are valid, and the others may hold anything.
   DEVICE void update(const u32* q, u32 k_smem, u32 v_smem, int first, int end) {
+    update(q, k_smem, v_smem, first, end, [](int) { return true; });
+  }
+
+  // The same, where this lane's head gets only the valid keys that it `sees`.
+  template <typename Sees>
+  DEVICE void update(const u32* q, u32 k_smem, u32 v_smem, int first, int end, Sees sees) {
     float scores[2][4] = {}, probs[4], new_max = row_max;
 #pragma unroll 8
     for (int i = 0; i < D / 16; i++) {
@@ -30,7 +36,7 @@ struct WarpSoftmax {
       float score = scores[i / 2][i % 2] * (SCALE * LOG2_E);
       if constexpr (SOFTCAP > 0) score = SOFTCAP * LOG2_E * fast_tanh(scores[i / 2][i % 2] * (SCALE / SOFTCAP));
       masks[i / 2] |= is_valid ? 0xffffu << 16 * (i % 2) : 0;
-      probs[i] = is_valid ? score : -infinity(), new_max = fmaxf(new_max, probs[i]);
+      probs[i] = is_valid && sees(key) ? score : -infinity(), new_max = fmaxf(new_max, probs[i]);
     }
     for (int offset = 1; offset <= 2; offset++) new_max = fmaxf(new_max, __shfl_xor_sync(~0u, new_max, offset));
     const float rescale = fast_exp2(row_max - new_max);

@@ -15,9 +15,25 @@ _MIN_ROWS = 2048
 
 def has_static_rope(config: Any) -> bool:
     """Returns whether the RoPE frequencies are independent of the sequence length, as some kinds' are not."""
-    settings = getattr(config.get_text_config(), "rope_parameters", None) or {}
-    kinds = [str(each.get("rope_type")) for each in (settings, *settings.values()) if isinstance(each, dict)]
+    kinds = [str(each.get("rope_type")) for each in _rope_settings(config.get_text_config())]
     return not any("dynamic" in kind or "longrope" in kind for kind in kinds)
+
+
+def has_one_rope(config: Any, first_length: int, last_length: int) -> bool:
+    """Returns whether the RoPE frequencies are the same at all lengths between these two."""
+    config = config.get_text_config()
+    for each in _rope_settings(config):
+        kind = str(each.get("rope_type"))
+        if kind == "longrope" and first_length <= each["original_max_position_embeddings"] < last_length:
+            return False
+        if "dynamic" in kind and last_length >= config.max_position_embeddings:
+            return False
+    return True
+
+
+def _rope_settings(config: Any) -> list[dict[str, Any]]:
+    settings = getattr(config, "rope_parameters", None) or {}
+    return [each for each in (settings, *settings.values()) if isinstance(each, dict)]
 
 
 class _HeldTables(NamedTuple):
