@@ -337,7 +337,8 @@ def run_adapters(rank=16, dtype=torch.bfloat16, magnitudes=False):
         else:
             outputs = adapted_linears(x, layers, Adapters(2.0, 0.05, torch.empty(1).long()))
         with torch.no_grad(), will_be_replayed.set_to(True):
-            adapted_linears(x[:, :32], layers, Adapters(2.0))
+            adapted_linears(x[:, :128], layers, Adapters(2.0))
+            adapted_linears(x[:, :32], layers, Adapters(2.0, 0.05, torch.empty(1).long()))
     torch.autograd.backward(outputs, list(map(torch.empty_like, outputs)))
 
 
@@ -346,7 +347,7 @@ def test_the_kernels_of_adapters_build(arch, rank, monkeypatch):
     monkeypatch.setattr(tiled, "run", lambda *_: None)
     with torch.device("meta"), compiling_for(arch) as builds:
         run_adapters(rank, magnitudes=arch == "sm_89")
-    assert len({b.name for b in builds if b.name.startswith("lora")}) == 5
+    assert len({b.name for b in builds if b.name.startswith("lora")}) == 5 + (arch == "sm_90")
     assert [b.name for b in builds if b.shared_bytes > TARGETS[arch].shared_bytes] == []
     assert arch != "sm_90" or all(b.spilled_bytes == 0 and re.search(r"LDG\S*\.128", b.assembly) for b in builds)
     if arch == "sm_90":

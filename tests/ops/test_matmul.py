@@ -10,7 +10,7 @@ from megawatt import ops
 from megawatt.harness.check import run_forward_backward
 from megawatt.ops.matmul import vendor
 from megawatt.ops.matmul.kernel import tiled
-from megawatt.ops.matmul.lora.kernel import thin
+from megawatt.ops.matmul.lora.kernel import streaming, thin
 from megawatt.ops.matmul.lora.op import adapted_linears
 from megawatt.ops.matmul.lora.reference import AdaptedLayer, Adapters
 from megawatt.ops.mlp.op import feed_forward
@@ -179,6 +179,31 @@ def test_in_a_graph_adapters_of_few_rows_split_their_input(adapter_dtype, rank, 
         found = adapted_linears(x, grouped(inputs), adapters)
     assert launched == [thin.lora_project_kernel, thin.lora_sum_projections_kernel]
     assert_near(dict(enumerate(found)), dict(enumerate(expected)), 1e-3)
+
+
+@pytest.mark.usefixtures("triton_forced", "poisoned")
+@pytest.mark.parametrize(
+    ("outs", "rank", "rows", "dtypes", "tiles"),
+    [
+        ((70, 24, 8), 16, 35, (BF16, torch.float32), streaming.AdapterTiles(32, 32, 1)),
+        ((24,), 4, 3, (torch.float16, torch.float16), streaming.AdapterTiles(16, 16, 1)),
+        ((70,), 20, 17, (BF16, torch.float32), streaming.AdapterTiles(16, 64, 2)),
+    ],
+    ids=str,
+)
+@torch.no_grad()
+def test_in_a_graph_a_step_s_adapted_layers_are_one_kernel(outs, rank, rows, dtypes, tiles, monkeypatch):
+    if DEVICE != "cpu" and torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("the kernel is for Hopper")
+    inputs = adapter_inputs(outs, rank, *dtypes, tokens=(rows, 1), width=528)
+    x, adapters = inputs.pop("x"), Adapters(2.0, 0.25, draw_seed(zeros(1)), first_mask=3)
+    residual = randn(rows, 1, outs[0], dtype=x.dtype) if len(outs) == 1 else None
+    expected = adapted_linears(x, grouped(inputs), adapters, residual)
+    monkeypatch.setattr(streaming, "fastest_tiles", lambda *_: tiles)
+    monkeypatch.setattr(thin, "launch", None)
+    with will_be_replayed.set_to(True):
+        found = adapted_linears(x, grouped(inputs), adapters, residual)
+    assert_near(dict(enumerate(found)), dict(enumerate(expected)), 4e-3)
 
 
 def in_fp8(x, w1, b1, w2, w_up=None):

@@ -16,6 +16,9 @@ from megawatt.runtime.threads import why_thread_unsafe
 
 # cuBLAS keeps a workspace for each stream forever, and a graph goes on using that of its capture.
 _spare_streams: dict[tuple[torch.device, int], list[torch.cuda.Stream]] = defaultdict(list)
+# PyTorch keeps the pool of a dropped graph until its cache is emptied, and a trainer's rollouts drop one in each step.
+_dropped_pools: dict[torch.device, list[int]] = defaultdict(list)  # their bytes
+_MAX_DROPPED_BYTES, _MIN_FREE_BYTES = 512 << 20, 1 << 30
 
 
 class StaticGraph:
@@ -68,10 +71,20 @@ class StaticGraph:
             # The eager call may have compiled for seconds, in which a thread may have started.
             self.why_not = why_thread_unsafe()
             if self.why_not is None:
-                self._graph, self._results = captured(lambda: self.function(*self.inputs))
+                self._capture()
         for x in tensors_in(results):
             x.record_stream(caller)
         return results
+
+    def _capture(self) -> None:
+        dropped = _dropped_pools[self.device]
+        # A capture cannot take memory from the allocator's cache, nor free that when the device is full.
+        if sum(dropped) > _MAX_DROPPED_BYTES or torch.cuda.mem_get_info(self.device)[0] < _MIN_FREE_BYTES:
+            torch.cuda.empty_cache()
+            dropped.clear()
+        before = torch.cuda.memory_reserved(self.device)
+        self._graph, self._results = captured(lambda: self.function(*self.inputs))
+        weakref.finalize(self, dropped.append, torch.cuda.memory_reserved(self.device) - before)
 
 
 def stream_for(owner: object, device: torch.device, priority: int = 0) -> torch.cuda.Stream:

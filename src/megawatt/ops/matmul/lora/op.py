@@ -20,7 +20,7 @@ from megawatt.runtime.backends import Dispatcher
 from megawatt.runtime.launch_modes import launches_are_free
 from megawatt.runtime.modes import may_be_reentrant
 
-_LAUNCHERS = "megawatt.ops.matmul.lora.launchers"
+_LAUNCHERS, _STREAMING = "megawatt.ops.matmul.lora.launchers", "megawatt.ops.matmul.lora.kernel.streaming"
 # cuBLAS would take the adapter's term in another pass over the output, so our GEMM pays from less work than usual.
 _WORTH_IN_GEMMS = 16
 
@@ -74,6 +74,12 @@ def _run(
     scale, dropout, seed, first_mask = adapters
     may_split = launches_are_free() and not (torch.is_grad_enabled() or may_be_reentrant(True))
     options = AdapterOptions(engine, work.fp8, scale, dropout, first_mask, matmul_dtype(layers[0].down), may_split)
+    if (
+        may_split
+        and engine == "triton"
+        and (streaming := importlib.import_module(_STREAMING)).takes(x, layers, options)
+    ):
+        return streaming.streamed_linears(x, layers, seed, residual, options)
     parameters = *itertools.chain(*layers), *[None] * 4 * (MAX_TERMS - len(layers))
     *results, inner = _kernel(x, residual, seed, *parameters, options)
     # A checkpoint stops recomputing once all is saved, and so skips a layer's last GEMM if it comes after that.

@@ -20,7 +20,7 @@ from megawatt.tiles.dropout import hash_cols, hash_rows, keep_threshold
 from megawatt.tiles.pdl import pdl_options, pdl_wait
 from megawatt.tiles.rows import tile_rows
 
-_DTYPES = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float32: tl.float32}
+DTYPES = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float32: tl.float32}
 
 
 class ThinTiles(NamedTuple):
@@ -46,7 +46,7 @@ _MAX_SPLIT_ROWS, _MAX_SPLITS = 256, 32
 
 
 @triton.jit
-def _choose(jobs, index):
+def choose(jobs, index):
     """Returns jobs[index], where each job is a tuple of scalars."""
     chosen = jobs[0]
     for other in tl.static_range(1, len(jobs)):
@@ -58,7 +58,7 @@ def _choose(jobs, index):
 
 
 @triton.jit
-def _find_columns(widths, COLS: tl.constexpr):
+def find_columns(widths, COLS: tl.constexpr):
     """Returns the matrix and its columns that a program owns, where the grid's first axis runs over all matrices."""
     block, index, first_block, end = tl.program_id(0), 0, 0, 0
     for earlier in tl.static_range(len(widths) - 1):
@@ -68,7 +68,7 @@ def _find_columns(widths, COLS: tl.constexpr):
 
 
 @triton.jit
-def _dot(a, b, acc, PRECISION: tl.constexpr):
+def mixed_dot(a, b, acc, PRECISION: tl.constexpr):
     """Returns acc + a @ b. Beside a bf16 operand, an fp32 one is the sum of two bf16 parts."""
     if a.dtype == tl.bfloat16 and b.dtype == tl.float32:
         high = b.to(tl.bfloat16)
@@ -83,7 +83,7 @@ def _dot(a, b, acc, PRECISION: tl.constexpr):
 
 
 @triton.jit
-def _dropped(tile, seed, mask_index, rows, cols, rate):
+def dropped(tile, seed, mask_index, rows, cols, rate):
     """Zeroes what dropout drops. The callers' scale makes up for it."""
     is_kept = hash_rows(seed, mask_index, rows) * hash_cols(seed, cols) >= keep_threshold(rate)
     return tl.where(is_kept, tile, tl.zeros_like(tile))
@@ -110,7 +110,7 @@ def lora_project_kernel(
         row_block, split = row_block // splits, row_block % splits
     rows = tile_rows(row_block, ROWS)
     ranks = tl.program_id(2) * RANKS + tl.arange(0, RANKS)[None, :]
-    x_ptr, stride_x, width, factor_ptr = _choose(jobs, layer)
+    x_ptr, stride_x, width, factor_ptr = choose(jobs, layer)
     if seed_ptr is not None:
         seed = tl.load(seed_ptr)
     acc = tl.zeros([ROWS, RANKS], tl.float32)
@@ -118,10 +118,10 @@ def lora_project_kernel(
         cols = tl.multiple_of(start, COLS) + tl.arange(0, COLS)
         x = tl.load(x_ptr + rows * stride_x + cols[None, :], (rows < count) & (cols[None, :] < width), 0.0)
         if seed_ptr is not None:
-            x = _dropped(x, seed, first_mask + layer, rows, cols[None, :], rate)
+            x = dropped(x, seed, first_mask + layer, rows, cols[None, :], rate)
         offsets = cols[:, None] * rank + ranks if TRANSPOSED else ranks * width + cols[:, None]
         factor = tl.load(factor_ptr + offsets, (cols[:, None] < width) & (ranks < rank), 0.0)
-        acc = _dot(x, factor.to(DTYPE), acc, PRECISION)  # [ROWS, COLS] @ [COLS, RANKS]
+        acc = mixed_dot(x, factor.to(DTYPE), acc, PRECISION)  # [ROWS, COLS] @ [COLS, RANKS]
     acc *= tl.cast(scale, tl.float32)
     out_offsets, out_mask = (
         ((split * tl.num_programs(1) + layer).to(tl.int64) * count + rows) * padded_rank + ranks,
@@ -131,7 +131,7 @@ def lora_project_kernel(
     if narrow_ptr is not None:
         tl.store(narrow_ptr + out_offsets, acc.to(narrow_ptr.dtype.element_ty), out_mask)
     if len(casts) > 0:
-        source_ptr, target_ptr, height = _choose(casts, layer)
+        source_ptr, target_ptr, height = choose(casts, layer)
         for first in range(tl.program_id(0) * 64, height, tl.num_programs(0) * 64):
             own = first + tl.arange(0, 64)[:, None]
             mask = (own < height) & (ranks < rank)
@@ -162,8 +162,8 @@ def lora_factor_grads_kernel(
     A job is (x, its row stride, its width, low_rank, the dropout's rate, its mask). `lora_sum_splits_kernel` adds up
     the splits, in a fixed order.
     """
-    index, cols = _find_columns(widths, COLS)
-    x_ptr, stride_x, width, low_rank_ptr, rate, mask_index = _choose(jobs, index)
+    index, cols = find_columns(widths, COLS)
+    x_ptr, stride_x, width, low_rank_ptr, rate, mask_index = choose(jobs, index)
     split, ranks = tl.program_id(1), tl.program_id(2) * RANKS + tl.arange(0, RANKS)
     if seed_ptr is not None:
         seed = tl.load(seed_ptr)
@@ -172,10 +172,10 @@ def lora_factor_grads_kernel(
         rows = tl.cast(start, tl.int64) + tl.arange(0, ROWS)[:, None]
         x = tl.load(x_ptr + rows * stride_x + cols, (rows < count) & (cols < width), 0.0)
         if seed_ptr is not None:
-            x = _dropped(x, seed, mask_index, rows, cols, rate)
+            x = dropped(x, seed, mask_index, rows, cols, rate)
         low_rank_mask = (rows < count) & (ranks[None, :] < padded_rank)
         low_rank = tl.load(low_rank_ptr + rows * padded_rank + ranks[None, :], low_rank_mask, 0.0)
-        acc = _dot(low_rank.T, x, acc, PRECISION)  # [RANKS, ROWS] @ [ROWS, COLS]
+        acc = mixed_dot(low_rank.T, x, acc, PRECISION)  # [RANKS, ROWS] @ [ROWS, COLS]
     tile = (tl.program_id(2) * tl.num_programs(0) + tl.program_id(0)) * tl.num_programs(1) + split
     tl.store(partials_ptr + tile_rows(tile, RANKS) * COLS + tl.arange(0, COLS)[None, :], acc)
 
@@ -183,8 +183,8 @@ def lora_factor_grads_kernel(
 @triton.jit(do_not_specialize=["splits"])
 def lora_sum_splits_kernel(partials_ptr, jobs, widths, rank, splits, COLS: tl.constexpr, RANKS: tl.constexpr):
     """A program owns [RANKS, COLS] of one factor's gradient. A job is (it, its two strides, its width)."""
-    index, cols = _find_columns(widths, COLS)
-    grad_ptr, stride_rank, stride_col, width = _choose(jobs, index)
+    index, cols = find_columns(widths, COLS)
+    grad_ptr, stride_rank, stride_col, width = choose(jobs, index)
     first_tile = (tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)) * splits
     acc = tl.zeros([RANKS, COLS], tl.float32)
     for split in range(splits):
@@ -212,9 +212,9 @@ def lora_input_grad_kernel(
             low_rank = tl.load(low_rank_ptr + offsets, (rows < count) & (ranks[None, :] < padded_rank), 0.0)
             factor_mask = (ranks[:, None] < rank) & (cols < width)
             factor = tl.load(factors[layer] + ranks[:, None] * width + cols, factor_mask, 0.0)
-            acc = _dot(low_rank.to(dtype), factor.to(dtype), acc, PRECISION)  # [ROWS, RANKS] @ [RANKS, COLS]
+            acc = mixed_dot(low_rank.to(dtype), factor.to(dtype), acc, PRECISION)  # [ROWS, RANKS] @ [RANKS, COLS]
         if seed_ptr is not None:
-            acc = _dropped(acc, tl.load(seed_ptr), first_mask + layer, rows, cols, rate)
+            acc = dropped(acc, tl.load(seed_ptr), first_mask + layer, rows, cols, rate)
         dx += acc
     tl.store(dx_ptr + rows * width + cols, dx.to(dtype), mask)
 
@@ -245,7 +245,7 @@ def project(
         tuple((x, x.stride(0), x.shape[1], factor.contiguous()) for x, factor in zip(xs, factors, strict=True)),
         tuple((source.contiguous(), target, len(source)) for source, target in casts),
         count, rank, out.shape[2], options.scale / (1 - options.dropout), options.dropout, options.first_mask,
-        TRANSPOSED=transposed, DTYPE=_DTYPES[options.dtype], SPLIT=splits > 1, **constants, **pdl,
+        TRANSPOSED=transposed, DTYPE=DTYPES[options.dtype], SPLIT=splits > 1, **constants, **pdl,
     )  # fmt: skip
     if partials is not None:
         grid, sizes = (ceil_div(out.numel(), 128),), {"SPLITS": _MAX_SPLITS, "BLOCK": 128}
