@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from sanitizer import assert_clean
-from stepping import assert_accurate, build, left_padded, sized, stepped_logits
+from stepping import assert_accurate, build, drafted_logits, left_padded, prefilled, sized, stepped_logits
 from support import randn
 
 import megawatt
@@ -71,6 +71,15 @@ def test_each_of_1000_steps_meets_the_accuracy_rule(case):
     family, dtype, batch, sizes = CASES[case]
     model, (ids, mask) = build(family, dtype, sizes), left_padded(batch, 1030, "cuda")
     assert_accurate(stepped_logits(megawatt.Decoder(model), ids, mask, 30), model, ids, mask)
+
+
+@pytest.mark.parametrize("case", CASES)
+@pytest.mark.slow
+def test_each_position_of_200_drafts_meets_the_accuracy_rule(case):
+    family, dtype, _, sizes = CASES[case]
+    model, (ids, mask) = build(family, dtype, sizes), left_padded(1, 750, "cuda")
+    drafts = [(8, 0), (1, 7), (1, 0), (3, 2), (5, 3)] * 40
+    assert_accurate(drafted_logits(prefilled(model, ids[:, :30]), ids, drafts), model, ids, mask)
 
 
 @pytest.mark.parametrize("case", ["llama 3", "qwen2", "smollm2"])

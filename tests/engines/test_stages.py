@@ -5,6 +5,7 @@ import copy
 import emulator
 import pytest
 import quantised_models
+import tiny
 import torch
 from stepping import assert_accurate, build, drafted_logits, left_padded, prefilled, sized, stepped_logits
 from support import DEVICE, randn
@@ -12,7 +13,6 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 import megawatt
 from megawatt.engines.decode import int8
-from megawatt.engines.decode.cache import DecodeCache
 from megawatt.engines.decode.loop import run_step
 from megawatt.engines.decode.megakernel import build as megakernel_build
 from megawatt.engines.decode.megakernel import engine, lowering
@@ -53,7 +53,7 @@ CASES = {
 }
 # With no unsplit slots a row is split by its keys, and with many by its heads.
 DRAFTS = {
-    "three heads to a key": ("llama", BF16, 0, sized(96, 96, 3, 1, 96, num_hidden_layers=1)),
+    "three heads to a key": ("llama", BF16, 0, sized(96, 96, 3, 1, 128, num_hidden_layers=1)),
     "gpt_oss": ("gpt_oss", BF16, 6, GPT_OSS | {"sliding_window": 5}),
     "gemma4": ("gemma4_text", BF16, 0, CASES["gemma4"][3]),
     "qwen3_next": ("qwen3_next", FP16, 0, CASES["qwen3_next"][3]),
@@ -233,6 +233,12 @@ def test_adapters_are_read_where_they_lie(family, targets, batch, dtype):
             x.data.add_(0.1 * torch.randn_like(x))  # as an optimizer's step
 
 
+def test_a_draft_goes_through_quantised_weights_and_their_adapters():
+    model = aligned(quantised_models.in_nf4(build("llama", BF16, SMALL | {"intermediate_size": 128, "head_dim": 32})))
+    model, dense = (tiny.with_adapters(each).eval() for each in (model, quantised_models.dequantised(model)))
+    assert_drafts_follow(model, dense.get_base_model(), prompt=5)
+
+
 def test_adapters_drop_out_in_training_mode_as_stock_s_do():
     model = with_adapters("llama", SMALL | {"num_hidden_layers": 1}, ["down_proj"], lora_dropout=0.3).train()
     ids, decoder = torch.full((16, 2), 5, device=DEVICE), megawatt.Decoder(model)
@@ -247,13 +253,13 @@ def test_adapters_drop_out_in_training_mode_as_stock_s_do():
 
 
 @pytest.mark.parametrize("count", [1, 2])
-def test_steps_repeat_after_a_rollback_of_any_count(count, monkeypatch):
-    monkeypatch.setattr(analysis, "DecodeCache", lambda *args: DecodeCache(*args, history=3))
+def test_steps_repeat_after_a_rollback_of_any_count(count):
     family, dtype, batch, sizes = CASES["qwen3_next"]
-    decoder, (ids, mask) = megawatt.Decoder(build(family, dtype, sizes)), left_padded(batch, 12, DEVICE)
-    expected = stepped_logits(decoder, ids, mask, 8)
-    decoder._step_state.session.engine.cache.rollback([count] * batch)
-    assert torch.equal(torch.stack([decoder.step(ids[:, at]) for at in range(-count, 0)], 1), expected[:, -count:])
+    (ids, mask), rows = left_padded(batch, 12, DEVICE), list(range(batch))
+    stepper, columns = prefilled(build(family, dtype, sizes), ids[:, :8], mask[:, :8]), ids.t().contiguous()
+    expected = torch.stack([run_step(stepper, tokens, rows) for tokens in columns[8:]])
+    stepper.cache.rollback([count] * batch)
+    assert torch.equal(torch.stack([run_step(stepper, tokens, rows) for tokens in columns[-count:]]), expected[-count:])
 
 
 def test_a_finished_row_changes_no_state_and_no_other_row():

@@ -1,4 +1,4 @@
-"""The benchmark of one decode step as the batch grows, across the change from the megakernel to a CUDA graph."""
+"""The benchmark of one decode step as the batch grows, across the change of engine, and as it verifies a draft."""
 
 from functools import partial
 from typing import Any
@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from megawatt.engines.decode.columns import MAX_POSITIONS
+from megawatt.engines.decode.loop import run_step
 from megawatt.harness import decoding, models
 from megawatt.harness.contenders import Selection
 from megawatt.harness.decoding_checks import CHECKED_STEPS, logits_agree, reference_logits, teacher_forced_logits
@@ -18,6 +20,7 @@ from megawatt.patch.optimize import optimize
 from megawatt.runtime.backend_log import BackendLog
 
 BATCHES = (1, 8, 16, 17, 32, 64, 128, 256)
+DRAFT_CONTEXTS = (32, 8192)
 
 
 def bench_rows(name: str, roofline: Roofline, selection: Selection) -> Table:
@@ -42,6 +45,7 @@ def bench_rows(name: str, roofline: Roofline, selection: Selection) -> Table:
             if row.ms is not None:
                 decoding.add_rates(row, row.ms, limit_ms, batch)
         table.rows += rows
+    table.rows += [_draft_row(stock, decoder, context) for context in DRAFT_CONTEXTS if has_ours]
     return table
 
 
@@ -54,6 +58,27 @@ def _our_row(decoder: Decoder, ids: Tensor, expected: list[Tensor]) -> Row:
         row.ms, row.host_ms = time_side_by_side({"": partial(decoder.step, ids[:, -1].contiguous())})[""]
     else:
         decoding.mark_wrong(row, "its logits miss the accuracy rule")
+    return row
+
+
+def _draft_row(stock: Any, decoder: Decoder, context: int) -> Row:
+    """Times a step that verifies a whole draft, beside a plain step of the same row."""
+    row = Row(f"megawatt, {MAX_POSITIONS} positions after {context:,} tokens", "yardstick")
+    ids = decoding.random_prompt(stock, 1, context + MAX_POSITIONS)
+    session = decoder._analyses.current().acquire(1, context, MAX_POSITIONS)
+    session.prefill(ids[:, :context], [0], MAX_POSITIONS, False)
+
+    def step(count: int) -> Tensor:
+        logits = run_step(session.engine, ids[0, context : context + count], [0] * count)
+        session.engine.cache.lengths[0] = context
+        return logits
+
+    if not logits_agree(step(MAX_POSITIONS)[None].clone(), reference_logits(stock, ids, MAX_POSITIONS)):
+        decoding.mark_wrong(row, "its logits miss the accuracy rule")
+        return row
+    times = time_side_by_side({"draft": partial(step, MAX_POSITIONS), "plain": partial(step, 1)})
+    (row.ms, row.host_ms), (plain_ms, _) = times["draft"], times["plain"]
+    row.note = f"{row.ms / plain_ms:.2f}× the time of a plain step"
     return row
 
 

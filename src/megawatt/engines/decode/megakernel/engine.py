@@ -87,12 +87,14 @@ class MegakernelEngine:
             raise error(message)
 
     def precompiling(self) -> contextlib.AbstractContextManager[Any]:
-        """Builds the kernels of a step of all rows, and of its samplers, on threads that the context's end awaits."""
+        """Builds the kernels of a step, a draft and the samplers, on threads that the context's end awaits."""
         network = self.network
         if self.launchers or network.device.type != "cuda":
             return contextlib.nullcontext()
         pool = ThreadPoolExecutor()
         _build(network, _batch_shape(len(self.cache.lengths)), self.int8_weights).kernel.precompile(pool)
+        if self.cache.history > 1 and self._draft_shape.is_draft:
+            _build(network, self._draft_shape, self.int8_weights).kernel.precompile(pool)
         if sampler.takes(network.vocab_size, network.dtype):
             for is_greedy in (True, False):
                 sampler.kernel_for(network.vocab_size, network.dtype, is_greedy).precompile(pool)

@@ -96,15 +96,20 @@ struct FragmentNorm {
   // Replaces word j of each vector i by `finish(i, j, its two normalised numbers)`. A barrier must follow.
   template <typename Finish>
   DEVICE void apply(Consumer& consumer, Fragment& x, Finish finish) {
-    if constexpr (N.is_on) share_moments(consumer, x);
+    float own_mean = 0, own_rstd = 1;  // of column lane % COLUMNS
+    if constexpr (N.is_on) {
+      share_moments(consumer, x);
+      float sum = 0, squares = 0;
+      for (float2 partial : consumer.smem.moments[lane() % COLUMNS]) sum += partial.x, squares += partial.y;
+      if (N.centers) own_mean = sum * (1.f / WIDTH);
+      own_rstd = rsqrtf(fmaxf(squares * (1.f / WIDTH) - own_mean * own_mean, 0) + N.eps);
+    }
 #pragma unroll
     for (int column = 0; column < COLUMNS; column++) {
       float mean = 0, rstd = 1;
       if constexpr (N.is_on) {
-        float sum = 0, squares = 0;
-        for (float2 partial : consumer.smem.moments[column]) sum += partial.x, squares += partial.y;
-        if (N.centers) mean = sum * (1.f / WIDTH);
-        rstd = rsqrtf(fmaxf(squares * (1.f / WIDTH) - mean * mean, 0) + N.eps);
+        mean = COLUMNS > 1 && N.centers ? __shfl_sync(~0u, own_mean, column) : own_mean;
+        rstd = COLUMNS > 1 ? __shfl_sync(~0u, own_rstd, column) : own_rstd;
       }
 #pragma unroll
       for (int i = 0; i < 4 * ITERS; i++) {
@@ -118,17 +123,16 @@ struct FragmentNorm {
 
  private:
   static DEVICE void share_moments(Consumer& consumer, Fragment& x) {
+    float sums[COLUMNS] = {}, squares[COLUMNS] = {};
 #pragma unroll
-    for (int column = 0; column < COLUMNS; column++) {
-      float sum = 0, squares = 0;
+    for (int column = 0; column < COLUMNS; column++)
 #pragma unroll
       for (int i = 0; i < 4 * ITERS; i++) {
         const float2 pair = unpack(word_of(x.values[column * ITERS + i / 4], i % 4));
-        sum += pair.x + pair.y, squares += pair.x * pair.x + pair.y * pair.y;
+        sums[column] += pair.x + pair.y, squares[column] += pair.x * pair.x + pair.y * pair.y;
       }
-      const float2 moments = {N.centers ? warp_reduce_sum(sum) : 0, warp_reduce_sum(squares)};
-      if (lane() == 0) consumer.smem.moments[column][warp_index()] = moments;
-    }
+    const float2 moments = {N.centers ? warp_reduce_scatter(sums) : 0, warp_reduce_scatter(squares)};
+    if (lane() < COLUMNS) consumer.smem.moments[lane()][warp_index()] = moments;
     sync_consumers();
   }
 };
