@@ -174,3 +174,13 @@ def no_users_ops():
     yield
     while user_specs:
         del registry[user_specs.popitem()[0]]
+
+
+@pytest.fixture
+def reference_ops():
+    """Leaves the decode engine and its traces as they are, and runs the ops in PyTorch, which is quick."""
+    import megawatt
+    from megawatt.runtime.backends import registry
+
+    with megawatt.use_backend("reference", ops=set(registry) - {"decode"}):
+        yield

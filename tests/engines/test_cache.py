@@ -39,7 +39,9 @@ def grow(cache, rows, count):
 
 def keys_of(cache, layer, row, count):
     positions = torch.arange(cache.lengths[row] - count, cache.lengths[row], device=DEVICE)
-    return cache.read(layer, positions.expand(len(cache.lengths), -1))[0][row].flatten().tolist()
+    return (
+        cache.pages[layer][0][cache.page_index(layer, positions.expand(len(cache.lengths), -1))][row].flatten().tolist()
+    )
 
 
 def two_layers(rows=2, **options):

@@ -1,7 +1,6 @@
 """generate and Decoder against the stock loop. The models are in fp32, so they run on the graph engine."""
 
 import copy
-import functools
 import pickle
 import re
 from concurrent.futures import ThreadPoolExecutor
@@ -15,7 +14,7 @@ from tiny import LISTED, assert_near, build, tokens, twins
 
 import megawatt
 from megawatt.engines.decode import int8
-from megawatt.patch.integrations.transformers.decoding import analysis, support
+from megawatt.patch.integrations.transformers.decoding import analysis
 
 
 def padded(length=6):
@@ -111,11 +110,7 @@ def test_seeds_repeat_and_a_stream_is_the_same_text(monkeypatch):
     ("options", "reason"),
     [
         ({"num_beams": 2}, "beam search"),
-        ({"no_repeat_ngram_size": 2}, "NoRepeatNGram"),
-        ({"logits_processor": [lambda _, scores: -scores]}, "logits_processor"),
-        ({"max_time": 100.0}, "MaxTime"),
-        ({"output_scores": True}, "output_scores"),
-        ({"attention_mask": torch.tensor([[1, 0, 1]], device=DEVICE)}, "elsewhere than on the left"),
+        ({"output_hidden_states": True}, "output_hidden_states"),
         ({"attention_mask": torch.tensor([[2, 2, 2]], device=DEVICE)}, "other values than 0 and 1"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -136,20 +131,6 @@ def test_an_unsupported_model_goes_to_the_stock_loop(family, reason):
     stock, ours = (model.eval() for model in twins(family, num_hidden_layers=1, **window))
     assert torch.equal(*(model.generate(tokens(1, 3), max_new_tokens=2) for model in (ours, stock)))
     assert re.search(reason, megawatt.explain(ours).fallbacks[""])
-
-
-def test_a_model_that_prepares_its_own_inputs_goes_to_the_stock_loop():
-    model = megawatt.optimize(build(num_hidden_layers=1))
-    model.prepare_inputs_for_generation = functools.partial(model.prepare_inputs_for_generation)
-    model.generate(tokens(1, 3), max_new_tokens=1)
-    assert "prepare_inputs_for_generation of its own" in megawatt.explain(model).fallbacks[""]
-
-
-@pytest.mark.smoke
-def test_a_cache_from_the_caller_goes_to_the_stock_loop():
-    ours, given = twins(num_hidden_layers=1)[1], transformers.DynamicCache()
-    ours.generate(tokens(1, 3), max_new_tokens=1, **{support.cache_name(ours): given})
-    assert given.get_seq_length() == 3
 
 
 @pytest.mark.parametrize("family", ["mamba", "rwkv"])

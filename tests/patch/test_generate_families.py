@@ -1,6 +1,5 @@
 """Each kind of model on the graph engine, against stock: its logits, its returned cache and its kernels."""
 
-import copy
 import gc
 import weakref
 from collections import Counter
@@ -8,7 +7,18 @@ from collections import Counter
 import pytest
 import torch
 import transformers
-from decoding import GEMMA4, WINDOWED, exactly, idle_session, left_padded, model_of, stepped_logits, stock_logits
+from decoding import (
+    GEMMA4,
+    WINDOWED,
+    assert_our_loop,
+    exactly,
+    idle_session,
+    left_padded,
+    model_of,
+    stepped_logits,
+    stock_logits,
+    with_ours,
+)
 from quantised_models import dequantised, in_int4, in_nf4
 from support import DEVICE
 from tiny import DELTA, SIZES, assert_near, tokens, with_adapters
@@ -26,21 +36,6 @@ FAMILIES = [
     "falcon_h1", "lfm2",
 ]  # fmt: skip
 ON_KERNELS = ["gemma4_text", "deepseek_v3", "gpt_oss", "qwen3_5_text", "nemotron_h"]
-
-
-def with_ours(stock):
-    return stock, megawatt.optimize(copy.deepcopy(stock))
-
-
-def assert_our_loop(model):
-    assert "stock loop" not in str(megawatt.explain(model))
-
-
-@pytest.fixture
-def reference_ops():
-    """Leaves the engine and its traces as they are, and runs the ops in PyTorch, which is quick."""
-    with megawatt.use_backend("reference", ops=set(megawatt.runtime.backends.registry) - {"decode"}):
-        yield
 
 
 def assert_steps_past_a_page_s_edge(family):
@@ -189,9 +184,11 @@ def test_longrope_is_traced_on_both_sides_of_its_original_length():
     for length in (4, 9, 5):
         assert torch.equal(*(x.generate(**left_padded(length), **exactly(4)) for x in (ours, stock)))
         assert idle_session(ours).engine.plan.why_not_fused is None
+    ends = {"max_new_tokens": 99, "eos_token_id": stock.generate(tokens(1, 4), **exactly(3))[0, -1].item()}
+    assert torch.equal(*(x.generate(tokens(1, 4), **ends) for x in (ours, stock)))
     assert_our_loop(ours)
     assert torch.equal(*(x.generate(**left_padded(6), **exactly(4)) for x in (ours, stock)))
-    assert "may grow past 8 tokens" in megawatt.explain(ours).fallbacks[""]
+    assert "drops or reads its cache" in megawatt.explain(ours).fallbacks[""]
 
 
 VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}

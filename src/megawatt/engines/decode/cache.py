@@ -68,6 +68,8 @@ class DecodeCache:
             k, v = (keys.new_zeros(shape, dtype=matmul_dtype(keys)) for shape in shapes)  # as attention reads them
             self.key_dtypes[layer] = keys.dtype
             self.pages[layer], self.version = (k, v), self.version + 1
+        if any(x.shape[1::2] != y.shape[1::2] for x, y in zip(self.pages[layer], (keys, values), strict=True)):
+            raise ValueError(f"layer {layer} of the cache has keys or values of another shape than the model's")
         return self.pages[layer]
 
     def allocate_tail(self, layer: int, channels: int, kept: int, dtype: torch.dtype) -> Tensor:
@@ -98,11 +100,11 @@ class DecodeCache:
         entries = {pair: at // PAGE_TOKENS for pair in sources.items() if (at := self.lengths[pair[0]]) % PAGE_TOKENS}
         for window, pool in self.pools.items() if entries else ():
             pages = [[pool.page(row, entry) for row in pair] for pair, entry in entries.items()]
-            targets, origins = self._indices(pages).t()
+            targets, origins = self.indices(pages).t()
             for x in (x for layer, pair in self.pages.items() if self.windows.get(layer) == window for x in pair):
                 x[targets] = x[origins]
         if recurrent := self._recurrent():
-            targets, origins = self._indices([list(sources), list(sources.values())])
+            targets, origins = self.indices([list(sources), list(sources.values())])
             for x in recurrent:
                 x[:, targets] = x[:, origins]
 
@@ -148,17 +150,15 @@ class DecodeCache:
         for pool in self.pools.values():
             pool.reorder(order)
             pool.upload()
-        index = self._indices(order)
+        index = self.indices(order)
         for x in self._recurrent():
             x.copy_(x.index_select(1, index))
 
-    def read(self, layer: int, positions: Tensor) -> tuple[Tensor, Tensor]:
-        """Returns copies of the keys and values at `positions` [rows, T], each as [rows, kv_heads, T, width]."""
-        page = self.page_table(layer).gather(1, positions // PAGE_TOKENS)
-        keys, values = (x[page, :, positions % PAGE_TOKENS].transpose(1, 2) for x in self.pages[layer])
-        return keys, values
+    def page_index(self, layer: int, slots: Tensor) -> tuple[Tensor, slice, Tensor]:
+        """Returns the index into a layer's pages that reads `slots` [rows, T], as [rows, T, kv_heads, width]."""
+        return self.page_table(layer).gather(1, slots // PAGE_TOKENS).long(), slice(None), slots % PAGE_TOKENS
 
-    def _indices(self, values: Sequence[int] | Sequence[Sequence[int]]) -> Tensor:
+    def indices(self, values: Sequence[int] | Sequence[Sequence[int]]) -> Tensor:
         return torch.tensor(values, device="cpu").to(self.device, non_blocking=True)
 
     def _recurrent(self) -> list[Tensor]:

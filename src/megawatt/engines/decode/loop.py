@@ -121,7 +121,8 @@ class DecodeLoop:
     def __init__(self, engine: Engine, sampler: TokenSampler, logits: Tensor, options: LoopOptions) -> None:
         self._engine, self._sampler, self._options = engine, sampler, options
         self._batch, self._steps_left = _Batch(engine.cache, sampler), sampler.options.max_new_tokens
-        self._max_ahead = _MAX_STEPS_AHEAD if options.runs_ahead or not sampler.options.eos_tokens else 0
+        may_end_early = options.streams or sampler.options.eos_tokens
+        self._max_ahead = _MAX_STEPS_AHEAD if options.runs_ahead or not may_end_early else 0
         self._steps_per_copy = _STEPS_PER_COPY if logits.is_cuda and self._max_ahead and not options.streams else 1
         self._copies, self._uncopied, self._step = deque[_TokenCopy](), list[Tensor](), 0
         self._sample(logits)

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from megawatt.engines.decode.cache import DecodeCache
+from megawatt.engines.decode.chunks import ChunkRunner
 from megawatt.engines.decode.views import ForwardPlan, PromptView
 from megawatt.runtime.launch_modes import will_be_replayed
 from megawatt.runtime.replay.static_graph import StaticGraph
@@ -26,12 +27,13 @@ class PromptRunner:
     def __init__(self, cache: DecodeCache, plan_for: Callable[[int, int], ForwardPlan], width: int) -> None:
         self.cache, self._plan_for = cache, plan_for
         self._max_tokens = _MAX_CAPTURED_TOKENS if width < _MIN_WIDE else _MAX_CAPTURED_WIDE_TOKENS
-        self.graphs: dict[tuple[int, bool], StaticGraph] = {}
-        self._seen: set[tuple[int, bool]] = set()
+        self.graphs: dict[tuple[int, int, bool], StaticGraph] = {}
+        self._seen: set[tuple[int, int, bool]] = set()
         self._version = cache.version
+        self.chunks: ChunkRunner | None = None  # for prompts that continue a row
 
     def __call__(self, prompt: Tensor, starts: list[int], room: int, keeps_padding: bool) -> tuple[Tensor, Padding]:
-        """Begins every row, with room for more tokens. Returns the last logits, which the next call may reuse."""
+        """Begins the first rows, with room for more tokens. Returns the last logits, which the next call may reuse."""
         cache, (rows, given) = self.cache, prompt.shape
         plan, length = self.plan_and_length(rows, given)
         longest, extra = given - min(starts), length - given
@@ -40,7 +42,7 @@ class PromptRunner:
             self.graphs, self._version = {}, cache.version
         tokens = F.pad(prompt, (extra, 0)) if extra else prompt
         on_host = torch.tensor([start + extra for start in starts], device="cpu")
-        inputs, key = (tokens, on_host.to(cache.device, non_blocking=True)), (length, plan.regime(longest))
+        inputs, key = (tokens, on_host.to(cache.device, non_blocking=True)), (rows, length, plan.regime(longest))
         is_short = plan.why_no_graph is None and rows * length <= self._max_tokens
         kept = slice(extra, extra + max(starts)) if keeps_padding and any(starts) else slice(0)
         run = partial(_run_prompt, plan, cache, longest, is_short, kept)

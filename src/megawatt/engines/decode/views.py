@@ -58,7 +58,7 @@ class PromptView:
 
     def _store(self, history: Tensor, x: Tensor) -> None:
         if len(history) == 1:
-            history[0] = x
+            history[0, : len(x)] = x
         else:
             rows = torch.arange(len(x), device=x.device)
             history[(self.length - self.starts) % len(history), rows] = x.to(history.dtype)

@@ -3,16 +3,15 @@
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
 from megawatt.engines.decode.graph_engine import GraphEngine
 from megawatt.patch.base import Findings, MethodPatch, Patch, each_module
-from megawatt.patch.integrations.transformers.decoding.analysis import AnalysisCache
-from megawatt.patch.integrations.transformers.decoding.generation import Generation
+from megawatt.patch.integrations.transformers.decoding.analysis import AnalysisCache, analyses_of, drop_analyses
+from megawatt.patch.integrations.transformers.decoding.call import GenerateCall
 from megawatt.patch.integrations.transformers.decoding.model_copy import Patcher
-from megawatt.patch.integrations.transformers.decoding.start import start_generation
 from megawatt.patch.integrations.transformers.decoding.support import is_stock, require_stock_loop
 from megawatt.runtime.backends import Unsupported
 from megawatt.runtime.device import why_no_triton
@@ -20,16 +19,22 @@ from megawatt.runtime.forcing import forced_backend
 from megawatt.runtime.modes import is_transformed
 from megawatt.runtime.refusal import Refusal
 
+if TYPE_CHECKING:
+    from megawatt.patch.integrations.transformers.decoding.generation import Generation
+
 
 class GeneratePatch(MethodPatch):
     """Replaces generate with our loop. A call with an option that we cannot honour falls back to the stock loop."""
 
     pattern = method = "generate"
-    analyses: AnalysisCache | None = None
 
     def __init__(self, module: nn.Module, patcher: Patcher) -> None:
         super().__init__(module)
         self._patcher = patcher
+
+    @property
+    def analyses(self) -> AnalysisCache:
+        return analyses_of(self.module, self.precision == "int8", self._patcher)
 
     def install(self) -> None:
         super().install()
@@ -39,7 +44,8 @@ class GeneratePatch(MethodPatch):
 
     def remove(self) -> None:
         super().remove()
-        self.analyses, self._is_installed = None, False
+        self._is_installed = False
+        drop_analyses(self.module)
         if vars(self.module).get("generate") is self:
             del vars(self.module)["generate"]
         vars(self.module).pop("__getstate__", None)
@@ -51,44 +57,47 @@ class GeneratePatch(MethodPatch):
     def _module_state(self) -> dict[str, Any]:
         """Leaves this patch out of the model's copies, since a shallow one would generate with the original."""
         state = type(self.module).__getstate__(self.module)
-        return {name: value for name, value in state.items() if value is not self and name != "__getstate__"}
+        ours = "__getstate__", "init_continuous_batching"
+        return {name: value for name, value in state.items() if value is not self and name not in ours}
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self.enabled and not is_transformed():
-            try:
-                options = self._as_keywords(args, kwargs)
-                streamer = options.pop("streamer", None)
-                with self.backend_log:
-                    generation = self._start(options, streamer is not None)
-            except Refusal as refusal:
-                if (forced := forced_backend("decode")) == "cuda":
-                    raise Unsupported(f"decode cannot run on the {forced} backend: {refusal}") from None
-                self.note_fallback(f"the stock loop generated, since {refusal}")
-            else:
-                with self.backend_log:
-                    result = generation.finish(streamer)
-                self._note_engine(generation)
-                return result
-        return self.stock_method(*args, **kwargs)
+        if not self.enabled or is_transformed():
+            return self.stock_method(*args, **kwargs)
+        call = None
+        try:
+            call = GenerateCall(self.module, self._as_keywords(args, kwargs))
+            with self.backend_log:
+                generation = self._start(call)
+        except Refusal as refusal:
+            if (forced := forced_backend("decode")) == "cuda":
+                raise Unsupported(f"decode cannot run on the {forced} backend: {refusal}") from None
+            self.note_fallback(f"the stock loop generated, since {refusal}")
+        else:
+            with self.backend_log:
+                result = generation.finish()
+            self._note_engine(generation)
+            return result
+        return call.run_stock_loop() if call and call.has_run_encoder else self.stock_method(*args, **kwargs)
 
-    def _start(self, options: dict[str, Any], streams: bool) -> Generation:
-        model: Any = self.module
-        if forced_backend("decode") is None and (reason := why_no_triton(next(model.parameters()))) is not None:
+    def _start(self, call: GenerateCall) -> "Generation":
+        from megawatt.patch.integrations.transformers.decoding.start import start_generation
+
+        if forced_backend("decode") is None and (reason := why_no_triton(next(call.model.parameters()))) is not None:
             raise Refusal(reason)
-        require_stock_loop(model)
-        if self.analyses is None or self.analyses.int8 != (self.precision == "int8"):
-            self.analyses = AnalysisCache(model, self.precision == "int8", self._patcher)
-        return start_generation(
-            self.analyses, options, lambda each, request: Generation(each, request, each.hard_max_length, streams)
-        )
+        require_stock_loop(call.model)
+        return start_generation(self.analyses, call)
 
-    def _note_engine(self, generation: Generation) -> None:
-        if isinstance(engine := generation.session.engine, GraphEngine):
-            self.why_no_megakernel.add(str(generation.analysis.why_no_megakernel(len(generation.prompt))))
+    def _note_engine(self, generation: "Generation") -> None:
+        if generation.drafting is not None and generation.drafting.why_not is not None:
+            self.note_fallback(f"it made no drafts, since {generation.drafting.why_not}")
+        if (reason := generation.sequences.why_stock) is not None:
+            self.note_fallback(f"the model's own Python ran its steps, since {reason}")
+        elif isinstance(engine := generation.session.engine, GraphEngine):
+            self.why_no_megakernel.add(str(generation.analysis.why_no_megakernel(generation.rows)))
             graph, why_not_fused = engine.graph, engine.plan.why_not_fused
             if why_not_fused is not None and forced_backend("decode") != "reference":
                 self.note_fallback(f"its steps were fused layer by layer and not as a whole, since {why_not_fused}")
-            if generation.prompt.is_cuda and graph is not None and graph.why_not is not None:
+            if engine.cache.device.type == "cuda" and graph is not None and graph.why_not is not None:
                 self.note_fallback(f"its steps ran without a graph, since {graph.why_not}")
 
     def _as_keywords(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -96,9 +105,6 @@ class GeneratePatch(MethodPatch):
         if named.keys() & kwargs.keys() or "kwargs" in named:
             raise Refusal("its arguments did not fit")
         return named | kwargs
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"analyses": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)

@@ -24,6 +24,7 @@ from megawatt.patch import idle_memory
 from megawatt.patch.fused import require_bare_parts
 from megawatt.patch.integrations.trainers import autocast_of, is_being_trained, why_decoding_must_call
 from megawatt.patch.integrations.transformers.config import why_sdpa_is_rebound
+from megawatt.patch.integrations.transformers.decoding.call import GenerateCall
 from megawatt.patch.integrations.transformers.decoding.model_copy import Patcher
 from megawatt.patch.integrations.transformers.decoding.model_guard import ModelGuard
 from megawatt.patch.integrations.transformers.decoding.reader import network_of
@@ -71,7 +72,7 @@ class ModelAnalysis:
         self.model, self.weight, self._allow_eager = model, model.get_input_embeddings().weight, allow_eager
         if int8 and (reason := why_no_triton(self.weight)) is not None:
             raise Refusal(f"int8 runs only on our kernels, and {reason}")
-        self._patcher = patcher
+        self.patcher = patcher
         self.int8_weights = Int8Weights() if int8 else None
         self.guard, self.why_hooked = ModelGuard(model), None
         self.guard.add_reader(why_sdpa_is_rebound)
@@ -92,16 +93,16 @@ class ModelAnalysis:
         self.idle: dict[tuple[int, int], DecodeSession] = {}  # by their rows and their history, the latest last
         self._requests, self._lock = RequestCache(model, self.guard), self.guard.lock
 
-    def parse(self, options: dict[str, Any]) -> Request:
+    def parse(self, call: GenerateCall) -> Request:
         with self._lock:
-            return self._requests.parse(options)
+            return self._requests.parse(call)
 
-    def unchecked_request(self, options: dict[str, Any]) -> tuple[Request, Guard] | None:
+    def unchecked_request(self, call: GenerateCall) -> tuple[Request, Guard] | None:
         """Returns a recorded request and its guard, if the call may start before any guard has been checked."""
         with self._lock:
             if not self.idle or self.plans.run_python or not self.guard.defer_check():
                 return None
-            found = self._requests.unchecked(options)
+            found = self._requests.unchecked(call)
             return found if found and found[0].uses_cache and (len(found[0].prompt), 1) in self.idle else None
 
     @functools.cached_property
@@ -119,7 +120,7 @@ class ModelAnalysis:
         from megawatt.patch.integrations.transformers.decoding.trained_plans import TrainedPlans
 
         traces = forced_backend("decode") != "reference" and why_no_triton(self.weight) is None
-        return TrainedPlans(self.guard, self._patcher, self.int8_weights, traces)
+        return TrainedPlans(self.guard, self.patcher, self.int8_weights, traces)
 
     def require_cache_equivalence(self) -> None:
         """Raises Refusal if `use_cache=False`, which recomputes all tokens in each step, could give other results."""
@@ -218,12 +219,12 @@ class AnalysisCache:
         with self._lock:
             return self._held() or self._analyse()
 
-    def with_request(self, options: dict[str, Any]) -> tuple[ModelAnalysis, Request]:
+    def with_request(self, call: GenerateCall) -> tuple[ModelAnalysis, Request]:
         """Parses a call of generate. A call that is refused for its options costs no new analysis."""
         with self._lock:
             if (analysis := self._held()) is not None:
-                return analysis, analysis.parse(options)
-            request = parse_request(self.model, options)
+                return analysis, analysis.parse(call)
+            request = parse_request(call)
             return self._analyse(), request
 
     def _held(self) -> ModelAnalysis | None:

@@ -3,7 +3,7 @@
 import contextlib
 import threading
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -11,14 +11,16 @@ from torch import Tensor
 from megawatt.engines.decode.loop import MAX_RESERVED, run_step
 from megawatt.ops.validate import INDEX_DTYPES, check_choice, check_tensor
 from megawatt.patch.integrations.transformers.decoding.analysis import AnalysisCache, DecodeSession, ModelAnalysis
-from megawatt.patch.integrations.transformers.decoding.generation import Generation
+from megawatt.patch.integrations.transformers.decoding.call import GenerateCall
 from megawatt.patch.integrations.transformers.decoding.memory import freeing_on_out_of_memory
 from megawatt.patch.integrations.transformers.decoding.model_copy import Patcher
 from megawatt.patch.integrations.transformers.decoding.prompt import check_length, check_shapes, padding_lengths
-from megawatt.patch.integrations.transformers.decoding.start import start_generation
 from megawatt.patch.integrations.transformers.decoding.support import check_supported
 from megawatt.patch.optimize import optimize, restore
 from megawatt.runtime.refusal import Refusal
+
+if TYPE_CHECKING:
+    from megawatt.patch.integrations.transformers.decoding.generation import Generation
 
 
 class _StepState(threading.local):
@@ -54,8 +56,7 @@ class Decoder:
 
     def generate(self, input_ids: Tensor, attention_mask: Tensor | None = None, **options: Any) -> Any:
         """Returns the prompt and the new tokens, [B, T]. The options and defaults are those of the model's generate."""
-        streamer = options.pop("streamer", None)
-        return self._start(input_ids, attention_mask, options, streamer is not None).finish(streamer)
+        return self._start(input_ids, attention_mask, options, False).finish()
 
     def stream(self, input_ids: Tensor, attention_mask: Tensor | None = None, **options: Any) -> Iterator[Tensor]:
         """Yields each step's tokens, [B]."""
@@ -95,14 +96,14 @@ class Decoder:
         self._step_state.session = session
         return logits.to(torch.float32, copy=True)
 
-    def _start(self, prompt: Tensor, mask: Tensor | None, options: dict[str, Any], streams: bool) -> Generation:
+    def _start(self, prompt: Tensor, mask: Tensor | None, options: dict[str, Any], streams: bool) -> "Generation":
+        from megawatt.patch.integrations.transformers.decoding.start import start_generation
+
         check_shapes(prompt, mask)
         prompt = prompt.to(self._model.get_input_embeddings().weight.device, torch.int64)
         options |= {"inputs": prompt, "attention_mask": torch.ones_like(prompt) if mask is None else mask.to(prompt)}
         with _refusal_as_value_error():
-            return start_generation(
-                self._analyses, options, lambda each, request: Generation(each, request, each.max_length, streams)
-            )
+            return start_generation(self._analyses, GenerateCall(self._model, options, streams, stays_in_context=True))
 
 
 @contextlib.contextmanager

@@ -24,7 +24,7 @@ class EagerEngine:
 
     def prefill(self, prompt: Tensor, starts: list[int], room: int, _: bool) -> tuple[Tensor, Padding]:
         self.cache.begin({row: prompt.shape[1] - start for row, start in enumerate(starts)}, room)
-        self.stock_cache = self._options[cache_name(self._model)] = DynamicCache(config=self._model.config)
+        self._options[cache_name(self._model)] = DynamicCache(config=self._model.config)
         columns = torch.arange(prompt.shape[1], device=prompt.device)
         self._mask = (columns >= torch.tensor(starts, device=prompt.device)[:, None]).long()
         return self._forward(prompt), {}

@@ -20,18 +20,37 @@ def check_shapes(prompt: Tensor, mask: Tensor | None) -> None:
         raise ValueError(f"attention_mask must have shape {list(prompt.shape)}, got {list(getattr(mask, 'shape', ()))}")
 
 
-def padding_lengths(prompt: Tensor, mask: Tensor | None, vocab_size: int, max_length: int) -> list[int]:
-    """Validates the prompt, and returns the length of each row's left padding. It synchronises with the device once."""
-    check_shapes(prompt, mask)
-    both = torch.stack((prompt, torch.ones_like(prompt) if mask is None else mask.to(prompt)))
-    tokens, is_token = both.cpu().numpy()  # NumPy's small ops cost less than PyTorch's
-    if tokens.min() < 0 or tokens.max() >= vocab_size:
+def on_host(prompt: Tensor | None, mask: Tensor | None, vocab_size: int) -> tuple[Tensor, list[bytes]]:
+    """Checks the tokens, and returns the mask as bool on the host, and a key for each row's prompt. It waits once."""
+    if prompt is not None:
+        check_shapes(prompt, None)
+        mask = torch.ones_like(prompt) if mask is None else mask
+    if mask is None or mask.ndim != 2 or not mask.numel() or (prompt is not None and len(prompt) != len(mask)):
+        raise Refusal("it has no attention_mask of shape [batch, tokens]")
+    both = (mask if prompt is None else torch.cat((mask.to(prompt), prompt), 1)).cpu().long().numpy()
+    is_token, tokens = both[:, : mask.shape[1]], both[:, mask.shape[1] :]  # NumPy's small ops cost less than PyTorch's
+    if tokens.size and (tokens.min() < 0 or tokens.max() >= vocab_size):
         raise IndexError(f"tokens must be in [0, {vocab_size - 1}], got {tokens.min()} to {tokens.max()}")
     if is_token.min() < 0 or is_token.max() > 1:  # the stock loop sums it for the positions
         raise Refusal("its attention_mask has other values than 0 and 1")
-    is_token = is_token.astype(bool)
-    if not is_token[:, -1].all() or (is_token[:, :-1] & ~is_token[:, 1:]).any():
+    return torch.from_numpy(is_token.astype(bool)), [row.tobytes() for row in both]
+
+
+def has_holes(is_token: Tensor) -> bool:
+    """Returns whether any padding follows a token."""
+    flags = is_token.numpy()
+    return bool(not flags[:, -1].all() or (flags[:, :-1] & ~flags[:, 1:]).any())
+
+
+def starts_of(is_token: Tensor) -> list[int] | None:
+    """Returns the length of each row's padding, if all of it is on the left."""
+    return None if has_holes(is_token) else (~is_token.numpy()).sum(1).tolist()
+
+
+def padding_lengths(prompt: Tensor, mask: Tensor | None, vocab_size: int, max_length: int) -> list[int]:
+    """Validates a prompt that must be padded on the left, and returns the length of each row's padding."""
+    check_shapes(prompt, mask)
+    if (starts := starts_of(on_host(prompt, mask, vocab_size)[0])) is None:
         raise Refusal("its attention_mask has padding elsewhere than on the left")
-    starts: list[int] = (~is_token).sum(1).tolist()
     check_length(prompt.shape[1] - min(starts), max_length)
     return starts

@@ -8,12 +8,15 @@ from torch import Tensor
 
 from megawatt.graph.guard import Guard
 from megawatt.graph.monitor import monitoring
+from megawatt.patch.integrations.transformers.decoding.call import GenerateCall
 from megawatt.patch.integrations.transformers.decoding.request import Request, parse_request
+from megawatt.patch.integrations.transformers.decoding.support import is_stock
 from megawatt.runtime.refusal import Refusal
 
 _MAX_ENTRIES = 16
 _SCALARS = (type(None), bool, int, float, str)
 _PROMPT_NAMES, _MASK = ("inputs", "input_ids"), "attention_mask"
+_POSITIONS = "_prepare_position_ids_for_generation"
 _SEEN, _NEVER = "seen once", "cannot be replayed"
 
 
@@ -30,41 +33,45 @@ class RequestCache:
         self._model, self._model_guard = model, guard
         self._entries: dict[Hashable, _Prepared | str] = {}
 
-    def unchecked(self, options: dict[str, Any]) -> tuple[Request, Guard] | None:
+    def unchecked(self, call: GenerateCall) -> tuple[Request, Guard] | None:
         """Returns the request that was recorded for such a call, which is right if its guard holds."""
-        prompt, mask = _tensors_of(options)
-        entry = self._entries.get(_key_of(options, prompt, mask))
+        prompt, mask = _tensors_of(call.options)
+        entry = self._entries.get(_key_of(call.options, prompt, mask))
         if isinstance(entry, _Prepared) and _applies(entry, prompt, mask):
             return entry.request._replace(prompt=prompt, mask=mask), entry.guard
         return None
 
-    def parse(self, options: dict[str, Any]) -> Request:
-        prompt, mask = _tensors_of(options)
-        if (key := _key_of(options, prompt, mask)) is None:
-            return parse_request(self._model, options)
+    def parse(self, call: GenerateCall) -> Request:
+        prompt, mask = _tensors_of(call.options)
+        if (key := _key_of(call.options, prompt, mask)) is None:
+            return parse_request(call)
         entry = self._entries.get(key)
         if isinstance(entry, _Prepared) and not entry.guard.holds():
             entry = None
         if entry is None:
             self._entries = dict(list(self._entries.items())[1 - _MAX_ENTRIES :]) | {key: _SEEN}
         elif entry == _SEEN:
-            entry = self._entries[key] = self._record(options, prompt)
+            entry = self._entries[key] = self._record(call, prompt)
         if not (isinstance(entry, _Prepared) and _applies(entry, prompt, mask)):
-            return parse_request(self._model, options)
+            return parse_request(call)
         return entry.request._replace(prompt=prompt, mask=mask)
 
-    def _record(self, options: dict[str, Any], prompt: Tensor) -> _Prepared | str:
+    def _record(self, call: GenerateCall, prompt: Tensor) -> _Prepared | str:
         # The model's guard covers its parts. Were the settings in it too, a change to one would cost new traces.
         root = copy.copy(self._model)
         root._modules = {}
         guard = Guard(root)
         try:
             with self._model_guard.unchanging(), monitoring(guard, "none"):
-                request = parse_request(self._model, options)
+                request = parse_request(call)
         except Refusal:
             return _NEVER
-        is_expanded = request.prompt.shape != prompt.shape
-        return _NEVER if is_expanded else _Prepared(guard, request._replace(prompt=None, mask=None), prompt.shape[1])  # type: ignore[arg-type]
+        # Qwen's models of text and images note how positions are shifted, for a call on the returned cache.
+        notes_positions = request.returns_dict and not is_stock(getattr(self._model, _POSITIONS), _POSITIONS)
+        needs_preparation = request.has_rules or request.has_other_inputs or call.has_drafts or notes_positions
+        if request.prompt.shape != prompt.shape or needs_preparation:
+            return _NEVER
+        return _Prepared(guard, request._replace(prompt=None, mask=None), prompt.shape[1])  # type: ignore[arg-type]
 
 
 def _tensors_of(options: dict[str, Any]) -> tuple[Any, Any]:

@@ -1,35 +1,42 @@
 """Starts a call of generate. Its guards take as long to check as several steps, so a repeated call overlaps the two."""
 
-from collections.abc import Callable
-from typing import Any
-
 from megawatt.patch.integrations.transformers.decoding.analysis import AnalysisCache, ModelAnalysis
+from megawatt.patch.integrations.transformers.decoding.call import GenerateCall
 from megawatt.patch.integrations.transformers.decoding.generation import Generation
-from megawatt.patch.integrations.transformers.decoding.request import Request
 from megawatt.runtime.modes import RandomState
+from megawatt.runtime.refusal import Refusal
 
-Start = Callable[[ModelAnalysis, Request], Generation]
 
-
-def start_generation(analyses: AnalysisCache, options: dict[str, Any], start: Start) -> Generation:
-    if analyses.last is not None and (generation := _start_unchecked(analyses.last, options, start)) is not None:
+def start_generation(analyses: AnalysisCache, call: GenerateCall) -> Generation:
+    if analyses.last is not None and (generation := _start_unchecked(analyses.last, call)) is not None:
         return generation
-    return start(*analyses.with_request(options))
+    analysis, request = analyses.with_request(call)
+    return Generation(analysis, call, request, lambda: None)
 
 
-def _start_unchecked(analysis: ModelAnalysis, options: dict[str, Any], start: Start) -> Generation | None:
+def _start_unchecked(analysis: ModelAnalysis, call: GenerateCall) -> Generation | None:
     """Returns None, having left no trace, if the call is new or a guard fails. No result has reached the caller yet."""
-    if (found := analysis.unchecked_request(options)) is None:
+    if (found := analysis.unchecked_request(call)) is None:
         return None
     (request, request_guard), random_state = found, RandomState(analysis.weight.device)
+    is_confirmed = False
+
+    def guards_hold() -> bool:
+        return is_confirmed or (analysis.guard.finish_check() and request_guard.holds())
+
+    def confirm() -> None:
+        nonlocal is_confirmed
+        if not (is_confirmed := guards_hold()):
+            raise Refusal("the model has changed")
+
     try:
-        generation = start(analysis, request)
+        generation = Generation(analysis, call, request, confirm)
         generation.launch_ahead()
     except Exception:
-        if analysis.guard.finish_check() and request_guard.holds():
+        if guards_hold():
             raise
     else:
-        if analysis.guard.finish_check() and request_guard.holds():
+        if guards_hold():
             return generation
         analysis.release(generation.session)
     random_state.restore()

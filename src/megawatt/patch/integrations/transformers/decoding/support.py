@@ -17,7 +17,7 @@ _RECURRENT_LAYERS = {"linear_attention", "conv", "hybrid", "hybrid_sliding"}
 _LAYER_TYPES = {"full_attention", "sliding_attention", "moe", "mlp", *_RECURRENT_LAYERS}
 _PREPARE = "prepare_inputs_for_generation"
 # A model that overrides one of these needs more from the loop than ours does.
-_LOOP_METHODS = ("generate", _PREPARE, "_update_model_kwargs_for_generation", "_prefill", "_sample")
+_LOOP_METHODS = ("generate", "_update_model_kwargs_for_generation", "_prefill", "_sample")
 # All that a library's own preparation may name, if it is only to choose how many logits are computed, or to drop inputs
 # that a call on text alone does not have.
 _IDLE_NAMES = frozenset({
@@ -64,20 +64,26 @@ def cache_name(model: Any) -> str:
 def require_stock_loop(model: Any) -> None:
     """Raises Refusal if the stock loop would run code of the model's own that ours has no equal of."""
     for name in _LOOP_METHODS:
-        method = getattr(type(model) if name == "generate" else model, name, None)
-        is_idle = name == _PREPARE and name not in vars(model) and all(map(_is_idle, _own_preparations(type(model))))
-        if not (is_idle or is_stock(method, name)):
+        if not is_stock(getattr(type(model) if name == "generate" else model, name, None), name):
             raise Refusal(f"the model has a {name} of its own")
         if (reason := _stock_method(name).why_rebound()) is not None:
             raise Refusal(reason)
 
 
-def require_one_prompt(model: Any, length: int, max_new_tokens: int) -> None:
-    """Raises Refusal if the stock loop could drop its cache in the course of this call."""
-    if any(_ORIGINAL_LENGTH in _names_in(method) for method in _own_preparations(type(model))):
-        original = getattr(model.config, _ORIGINAL_LENGTH, sys.maxsize)
-        if length <= original < length + max_new_tokens - 1:
-            raise Refusal(f"the text may grow past {original} tokens ({_ORIGINAL_LENGTH}), where the model starts anew")
+def has_users_preparation(model: Any) -> bool:
+    is_rebound = _PREPARE in vars(model) or _stock_method(_PREPARE).why_rebound() is not None
+    return is_rebound or not all(map(is_library, _own_preparations(type(model))))
+
+
+def has_idle_preparation(model: Any, first_length: int, last_length: int) -> bool:
+    """Returns whether `prepare_inputs_for_generation` does no more than stock's, for a text that grows so far."""
+    if has_users_preparation(model):
+        return False
+    names = set[str]().union(*map(_names_in, _own_preparations(type(model))))
+    if _ORIGINAL_LENGTH not in names:
+        return names <= _IDLE_NAMES
+    original = getattr(model.config, _ORIGINAL_LENGTH, sys.maxsize)
+    return names <= _IDLE_NAMES | _RESTART_NAMES and not first_length <= original < last_length - 1
 
 
 def is_stock(method: Any, name: str) -> bool:
@@ -94,13 +100,6 @@ def _stock_method(name: str) -> Stock:
 def _own_preparations(kind: type) -> Iterator[Any]:
     methods = (vars(base)[_PREPARE] for base in kind.__mro__ if _PREPARE in vars(base))
     return (method for method in methods if not is_stock(method, _PREPARE))
-
-
-def _is_idle(method: Any) -> bool:
-    if not is_library(method):
-        return False
-    names = _names_in(method)
-    return names <= (_IDLE_NAMES | _RESTART_NAMES if _ORIGINAL_LENGTH in names else _IDLE_NAMES)
 
 
 def _names_in(method: Any) -> set[str]:
