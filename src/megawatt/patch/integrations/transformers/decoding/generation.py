@@ -41,7 +41,8 @@ class Generation:
         with self._freeing_on_out_of_memory(), torch.no_grad():
             self.drafting = Drafting(analysis, call, request, route) if call.has_drafts else None
             self._drafts = self.drafting is not None and self.drafting.why_not is None
-            self.session = analysis.acquire(self.rows, route.is_token.shape[1], MAX_POSITIONS if self._drafts else 1)
+            history = MAX_POSITIONS + 1 if self._drafts else 1  # an interrupt may undo a whole step
+            self.session = analysis.acquire(self.rows, route.is_token.shape[1], history)
             self.sequences = Sequences(analysis, self.session, call, route, request.sampling.max_new_tokens - 1)
             self._loop = self._new_loop(self._prefill(confirm))
 
