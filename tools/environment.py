@@ -41,6 +41,9 @@ _TEST_TOOLS = (
     "bitsandbytes",
     "torchao",
     "compressed_tensors",
+    "fastapi",
+    "uvicorn",
+    "openai",
     "hypothesis",
     "hatchling",
 )

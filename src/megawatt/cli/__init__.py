@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from megawatt import __version__
-from megawatt.cli import diagnostics, kernels, models
+from megawatt.cli import diagnostics, kernels, models, serving
 from megawatt.cli.terminal import UsageError
 from megawatt.runtime.device import HAS_TRITON
 
@@ -17,12 +17,14 @@ from megawatt.runtime.device import HAS_TRITON
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     split = words.index("--") if words[:1] == ["profile"] and "--" in words else len(words)
-    arguments = _parser().parse_args(words[:split])
+    arguments = _parser().parse_args(words[:1] if words[:1] == ["serve"] else words[:split])
+    if arguments.run is serving.serve:  # whose options are parsed by transformers
+        arguments.rest = words[1:]
     if split < len(words):  # argparse takes no second run of positional arguments
         arguments.rest += words[split + 1 :]
     # Real weights would take the interpreter hours.
-    uses_interpreter = arguments.run not in (models.generate, models.sample, diagnostics.profile, diagnostics.doctor)
-    if not torch.cuda.is_available() and uses_interpreter:
+    without_interpreter = models.generate, serving.serve, models.sample, diagnostics.profile, diagnostics.doctor
+    if not torch.cuda.is_available() and arguments.run not in without_interpreter:
         os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported, which is why commands import late
     try:
         if not HAS_TRITON and arguments.run not in (diagnostics.profile, diagnostics.doctor):
@@ -67,6 +69,7 @@ def _parser() -> argparse.ArgumentParser:
     generate.add_argument("--top-p", type=float, metavar="P")
     generate.add_argument("--seed", type=int)
     generate.add_argument("--precision", choices=["int8"])
+    command(serving.serve)
     sample = command(models.sample)
     sample.add_argument("model", metavar="MODEL", help="the name or path of a pipeline of diffusers")
     sample.add_argument("prompt", metavar="PROMPT", nargs="?", help="text or a class, if the pipeline takes one")

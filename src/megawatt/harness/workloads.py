@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from megawatt.harness import decoding, decoding_rows, denoising, finetuning, longest, loops
+from megawatt.harness import batching, decoding, decoding_rows, denoising, finetuning, longest, loops
 from megawatt.harness.bench import first_line, why_missing
 from megawatt.harness.contenders import Selection, role_of
 from megawatt.harness.denoisers import NETWORKS
@@ -176,6 +176,7 @@ WORKLOADS: dict[str, Callable[[str, Roofline, Selection], Table]] = {
     "first-step": partial(_in_a_new_process, first_step_ms, JOBS["train"].shape, "one step"),
     **dict.fromkeys(decoding.JOBS, decoding.bench_decode),
     "decode-rows": decoding_rows.bench_rows,
+    **dict.fromkeys(batching.JOBS, batching.bench_batching),
     "first-call": partial(_in_a_new_process, decoding.first_call_ms, decoding.JOBS["decode"].label, "one generate"),
     **dict.fromkeys(NETWORKS, denoising.bench_network),
     "policy": denoising.bench_policy,

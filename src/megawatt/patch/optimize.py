@@ -24,6 +24,8 @@ from megawatt.patch.integrations.transformers import (
     stack,
     walks,
 )
+from megawatt.patch.integrations.transformers.batching import entry as batching
+from megawatt.patch.integrations.transformers.decoding.model_copy import Patcher
 from megawatt.patch.integrations.transformers.recurrent import mixer, packing
 from megawatt.patch.patterns import block, fp8, mlp, multihead, norm
 
@@ -47,6 +49,7 @@ HELPERS = (
     stack.StackPatch.pattern,
     packing.PackingPatch.pattern,
     walks.WalksPatch.pattern,
+    batching.BatchingPatch.pattern,
     expert_adapters.NoticeAdaptersPatch.pattern,
     fp8.Fp8Patch.pattern,
     *quantized.HELPERS,
@@ -99,6 +102,7 @@ def optimize(
         *stack.helpers_in(root),
         *packing.helpers_in(root),
         *walks.helpers_in(root),
+        *batching.helpers_in(patches, Patcher(optimize, restore)),
         *expert_adapters.helpers_in(root),
         *fp8.find(patches if precision == "fp8" else ()),
         *quantized.helpers_in(root, patches),

@@ -3,17 +3,22 @@
 A device-wide synchronisation ends a capture in any mode, and a draw from the default generator raises during one.
 """
 
+import contextlib
 import sys
 import sysconfig
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import FrameType
 
 from megawatt.runtime.modes import in_backward
 from megawatt.runtime.private import COMPILE_WORKERS
+from megawatt.runtime.settings import ThreadSetting
 
 _INSTALL_PATHS = ("<frozen", *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib", "scripts")))
 _CONDITION_WAIT = threading.Condition.wait.__code__
+
+# A background thread sets this to a context in which the threads that it serves stand still.
+holding_others = ThreadSetting[Callable[[], contextlib.AbstractContextManager[None]]](contextlib.nullcontext)
 
 
 def why_thread_unsafe() -> str | None:
@@ -51,4 +56,5 @@ def _may_call_torch(frame: FrameType) -> bool:
 def _stack(frame: FrameType | None) -> Iterator[FrameType]:
     while frame is not None:
         yield frame
-        frame = frame.f_back
+        is_spawned = frame.f_globals.get("__name__") == "multiprocessing.spawn"  # below it is multiprocessing's `-c`
+        frame = None if is_spawned else frame.f_back

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from megawatt.runtime.launch_modes import will_be_replayed
 from megawatt.runtime.replay.aten import tensors_in
-from megawatt.runtime.threads import why_thread_unsafe
+from megawatt.runtime.threads import holding_others, why_thread_unsafe
 
 # cuBLAS keeps a workspace for each stream forever, and a graph goes on using that of its capture.
 _spare_streams: dict[tuple[torch.device, int], list[torch.cuda.Stream]] = defaultdict(list)
@@ -60,7 +60,9 @@ class StaticGraph:
         if self._graph is not None:
             self._graph.replay()
             return self._results
-        self.why_not = self._why_never or why_thread_unsafe()
+        if self._why_never is None:
+            with holding_others.value():
+                self.why_not = why_thread_unsafe()
         if self.why_not is not None:
             return self.function(*self.inputs)
         # A graph would outlive autocast's cache of weights.
@@ -69,9 +71,10 @@ class StaticGraph:
         with on_side_stream(stream) as caller, will_be_replayed.set_to(True), uncached:
             results = self.function(*self.inputs)
             # The eager call may have compiled for seconds, in which a thread may have started.
-            self.why_not = why_thread_unsafe()
-            if self.why_not is None:
-                self._capture()
+            with holding_others.value():
+                self.why_not = why_thread_unsafe()
+                if self.why_not is None:
+                    self._capture()
         for x in tensors_in(results):
             x.record_stream(caller)
         return results

@@ -19,6 +19,7 @@ _IGNORED = {
     "rope_deltas",  # set by each call of Qwen's models of text and images, for a forward that is given no positions
     "gradient_checkpointing", CHECKPOINT,  # which is off whenever we call the model
     "_require_grads_hook", "_require_grads_hooks",  # handles, which a trainer replaces around each rollout
+    "_cached_continuous_batching_manager",
 }  # fmt: skip
 _NBYTES = operator.attrgetter("nbytes")
 

@@ -1,0 +1,1 @@
+"""Continuous batching on our engine, behind the manager and the scheduler of transformers."""

@@ -1,0 +1,35 @@
+"""The benchmarks of generate_batch, on a tiny shape."""
+
+import functools
+
+import pytest
+import transformers
+from tiny_benchmarks import assert_timed, assert_wrong, bench, shrink
+
+import megawatt
+from megawatt.harness import batching
+from megawatt.patch.integrations.transformers.batching.choice import TokenChoice
+from megawatt.runtime.backends import registry
+
+
+@pytest.fixture(autouse=True)
+def small(monkeypatch):
+    shrink(monkeypatch, batching.JOBS, "many-prompts", prompts=3, lengths=(2, 9), new_tokens=3)
+    job = batching.JOBS["many-prompts"]
+    monkeypatch.setitem(batching.JOBS, "many-prompts", job._replace(architecture=job.architecture.with_layers(1)))
+    # The stock cache would take most of the machine's memory.
+    config = transformers.ContinuousBatchingConfig(num_blocks=4, block_size=64, max_batch_tokens=64)
+    method = functools.partialmethod(transformers.GenerationMixin.generate_batch, continuous_batching_config=config)
+    monkeypatch.setattr(transformers.GenerationMixin, "generate_batch", method)
+    with megawatt.use_backend("reference", ops=set(registry) - {"decode"}):
+        yield
+
+
+def test_many_prompts_is_timed_beside_stock():
+    assert_timed(rows := bench("many-prompts"))
+    assert list(rows) == ["stock", "megawatt"]
+
+
+def test_wrong_tokens_are_not_timed(monkeypatch):
+    monkeypatch.setattr(TokenChoice, "__call__", lambda _, states, last, logits: (logits.argmin(1),))
+    assert_wrong(bench("many-prompts", "megawatt")["megawatt"])
