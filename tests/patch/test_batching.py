@@ -269,7 +269,7 @@ def test_the_stock_loop_takes_over_when_a_hook_comes():
 def test_the_engine_is_kept_without_a_large_cache_and_goes_with_restore(monkeypatch):
     monkeypatch.setattr(session, "_MAX_IDLE_CACHE_BYTES", 0)
     (stock, ours), engines = pair(), []
-    for lengths in ([3], [3], [200] * 70):
+    for lengths in ([3], [3], [3] * 300):
         with ours.continuous_batching_context_manager(greedy(2), persistent_manager=True) as manager:
             manager.add_requests(prompts_of(lengths))
             assert_greedy(stock, [manager.get_result(timeout=60) for _ in lengths][:2], 2)

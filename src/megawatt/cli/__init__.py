@@ -62,8 +62,11 @@ def _parser() -> argparse.ArgumentParser:
     )
     generate = command(models.generate)
     generate.add_argument("model", metavar="MODEL", help="the name or path of a causal language model of transformers")
-    generate.add_argument("prompt", metavar="PROMPT")
-    generate.add_argument("--chat", action="store_true", help="put the prompt into the model's chat template")
+    # With nargs="?", argparse would reject a prompt that follows an option.
+    generate.add_argument(
+        "prompt", metavar="[PROMPT]", help="without one, --chat holds a conversation"
+    ).required = False
+    generate.add_argument("--chat", action="store_true", help="use the model's chat template")
     generate.add_argument("--max-new-tokens", type=int, default=256, metavar="N", help="default: 256")
     generate.add_argument("--temperature", type=float, metavar="T", help="0 for greedy; default: the model's")
     generate.add_argument("--top-p", type=float, metavar="P")

@@ -2,6 +2,7 @@
 
 import random
 import statistics
+import time
 from typing import Any, NamedTuple
 
 import torch
@@ -15,7 +16,6 @@ from megawatt.harness.results import Row, Table
 from megawatt.harness.training import release_memory
 from megawatt.measure.accuracy import OUTPUT_FACTOR
 from megawatt.measure.roofline import Roofline
-from megawatt.measure.timing import wall_ms
 from megawatt.patch.explain import explain
 from megawatt.patch.optimize import optimize
 from megawatt.runtime.backends import Unsupported
@@ -82,15 +82,18 @@ def _measure(job: BatchingJob, stock: Any, row: Row) -> None:
         inputs, row.note = inputs[: job.stock_prompts], f"on the first {job.stock_prompts} prompts"
     results: list[Any] = []
 
-    def call(prompts: list[list[int]], new_tokens: int) -> None:
+    def call(prompts: list[list[int]], new_tokens: int) -> float:
+        """Returns its milliseconds. The tokens are on the host by then."""
+        start = time.perf_counter()
         config = models.transformers().GenerationConfig(max_new_tokens=new_tokens, do_sample=False, eos_token_id=-1)
         results[:] = model.generate_batch(prompts, config).values()
+        return 1e3 * (time.perf_counter() - start)
 
     # The stock loop keeps nothing from call to call, and takes long enough to be timed once.
     call(*(inputs, job.new_tokens) if is_ours else (inputs[:2], 2))
     if job.device == "cuda":
         torch.cuda.reset_peak_memory_stats()
-    times = [wall_ms(lambda: call(inputs, job.new_tokens)) for _ in range(job.budget.runs if is_ours else 1)]
+    times = [call(inputs, job.new_tokens) for _ in range(job.budget.runs if is_ours else 1)]
     gib = torch.cuda.max_memory_allocated() / 2**30 if job.device == "cuda" else None
     if is_ours and "stock loop" in (report := " ".join(explain(model).fallbacks.values())):
         mark_wrong(row, report)

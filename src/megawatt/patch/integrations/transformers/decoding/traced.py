@@ -20,6 +20,7 @@ from megawatt.graph.tracer import Tracer, active_tracer
 from megawatt.graph.whole_slices import WholeSlices
 from megawatt.patch.fused import note_outcomes
 from megawatt.patch.integrations.transformers.decoding import passes
+from megawatt.patch.integrations.transformers.decoding.draft_states import chain_states
 from megawatt.patch.integrations.transformers.decoding.forward import ModelForward, View, last_logits
 from megawatt.patch.integrations.transformers.decoding.model_guard import ModelGuard
 from megawatt.patch.integrations.transformers.decoding.rotary import RotaryNodes
@@ -92,6 +93,7 @@ class TracedForward:
         if kind is ChunkView:
             passes.require_separate_tokens(program, program.inputs[_MASK], program.inputs[_LAST], sizes.primes[0])
         program = program if kind is PromptView else passes.for_a_step(program, _VIEW, kind is ChunkView)
+        chains_states = kind is StepView and chain_states(program, program.inputs[_VIEW])
         eager = (node for node in program.nodes if node.is_eager and any(x.is_tensor for x in (node, *node.reads)))
         return ForwardPlan(
             _CompiledForward(
@@ -100,6 +102,7 @@ class TracedForward:
             next((f"it needs the host for {node.kind}" for node in eager), None),
             kind is PromptView and passes.ignores_padding(traced.program, traced.program.inputs[_MASK]),
             self._rotary.max_short_length,
+            chains_states=chains_states,
         )
 
 
