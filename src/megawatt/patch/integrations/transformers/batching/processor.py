@@ -35,6 +35,7 @@ class BatchProcessor:
     def __init__(self, session: BatchSession, config: Any, choice: TokenChoice, router: Any) -> None:
         self.session, self._config, self._choice, self._router = session, config, choice, router
         self.jobs, self._has_new_requests = dict[str, Job](), False
+        self._steady: list[Any] = []  # the last batch, if it was a step of all active requests
         self._engine, self._cache = session.engine, session.engine.cache
         self._blocks, self._launches = Blocks(self._cache, self.jobs), list[_Launch]()
         self._max_requests = min(config.max_requests_per_batch or MAX_ROWS, MAX_ROWS)
@@ -167,38 +168,41 @@ class BatchProcessor:
 
     def _launch_batch(self) -> bool:
         """Returns False if no request could be scheduled."""
-        scheduler, blocks, lengths = self.scheduler, self._blocks, self._cache.lengths
-        if self._has_new_requests or not self._cache.pages:
-            self._has_new_requests = False
-            self._make_room_for_waiting()
-        is_crowded = blocks.is_full or len(scheduler.active_requests) >= scheduler.max_requests_per_batch
-        scheduler.block_new_requests = is_crowded
-        if scheduler.waiting_requests and not is_crowded:
-            blocks.free_share = self._cache.free_share
-        batch = scheduler.schedule_batch(self._batch_tokens, sys.maxsize)[0] or ()
-        prompts, stepping, chosen = [], [], []
-        for future in batch:
-            job: Any = self.jobs[future.state.request_id]
-            future.state.position_offset += future.query_length
-            if lengths[job.row] < len(job.tokens):
-                prompts.append((job, future.query_length))
-            else:
-                stepping.append(job)
-            if future.has_new_token:
-                chosen.append(job)
+        prompts, stepping = self._next_batch()
         for chunk in self._chunks_of(prompts):
             self._prefill(chunk)
         if stepping:
             choose = functools.partial(self._choice, [job.state for job in stepping])
-            self._note(
-                stepping, self._engine.step([job.row for job in stepping], choose, self.session.takes_megakernel)
-            )
+            rows: list[Any] = [job.row for job in stepping]
+            self._note(stepping, self._engine.step(rows, choose, self.session.takes_megakernel))
             self.session.note_step()
-        for job in chosen:
+        for job in (*stepping, *(job for job, _ in prompts if not job.state.remaining_prefill_tokens)):
             job.launches_left -= 1
             if not job.launches_left:  # its row is free for the next batch, before its last token is known
-                scheduler.finish_request(job.state.request_id)
-        return bool(batch)
+                self.scheduler.finish_request(job.state.request_id)
+        return bool(prompts or stepping)
+
+    def _next_batch(self) -> tuple[list[tuple[Job, int]], list[Job]]:
+        """Returns the requests that run some of their prompt, with how much, and those that take a step."""
+        scheduler, cache, active = self.scheduler, self._cache, len(self.scheduler.active_requests)
+        if self._has_new_requests or not cache.pages:
+            self._has_new_requests = False
+            self._make_room_for_waiting()
+        scheduler.block_new_requests = self._blocks.is_full or active >= scheduler.max_requests_per_batch
+        if scheduler.waiting_requests and not scheduler.block_new_requests:
+            self._blocks.free_share = cache.free_share
+        elif len(self._steady) == active > 0 and all(cache.make_room(job.row, 1) for job in self._steady):
+            return [], self._steady  # which the scheduler would choose again, at more than the rest of a step's cost
+        prompts, stepping = [], []
+        for future in scheduler.schedule_batch(self._batch_tokens, sys.maxsize)[0] or ():
+            job: Any = self.jobs[future.state.request_id]
+            if cache.lengths[job.row] < len(job.tokens):
+                future.state.position_offset += future.query_length
+                prompts.append((job, future.query_length))
+            else:
+                stepping.append(job)
+        self._steady = stepping if len(stepping) == len(scheduler.active_requests) else []
+        return prompts, stepping
 
     def _chunks_of(self, prompts: list[tuple[Any, int]]) -> Iterator[list[tuple[Any, int]]]:
         first = keys = 0

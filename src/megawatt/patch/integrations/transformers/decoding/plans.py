@@ -48,7 +48,8 @@ class ForwardPlans:
 
     def chunk(self, rows: int, tokens: int, keys: int) -> ForwardPlan:
         """Returns the plan for rows that are packed into one. It raises Refusal if their tokens could mix."""
-        if self._prompts.shapes or len(self.layout.keyed) < len(self.layout.sliding):
+        kinds = getattr(self._prompts.model.config.get_text_config(), "layer_types", None) or ()
+        if not {"full_attention", "sliding_attention"}.issuperset(kinds):
             raise Refusal("it cannot take a prompt in chunks, since it has recurrent layers")
         with self._guard.lock:
             if not isinstance(plan := self._plan(self._prompts, ChunkView, rows, tokens, keys), str):
