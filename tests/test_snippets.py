@@ -46,6 +46,10 @@ def generating():
     return {"model": model, "input_ids": tokens(1), "tokenizer": tokenizer(), "x": randn(1, 3, 1024)}
 
 
+def serving():
+    return generating() | {"transformers": transformers, "prompts": [[5, 6, 7], [8]]}
+
+
 def sampling():
     pipe, words = pipeline(), tokenizer()
     words.model_max_length = 8
@@ -74,6 +78,7 @@ NAMES_BY_PAGE = {
     "README.md": training,
     "profiler.md": training,
     "api.md": generating,
+    "serving.md": serving,
     "diffusion.md": sampling,
 }
 

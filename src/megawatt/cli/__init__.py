@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -17,9 +18,7 @@ from megawatt.runtime.device import HAS_TRITON
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     split = words.index("--") if words[:1] == ["profile"] and "--" in words else len(words)
-    arguments = _parser().parse_args(words[:1] if words[:1] == ["serve"] else words[:split])
-    if arguments.run is serving.serve:  # whose options are parsed by transformers
-        arguments.rest = words[1:]
+    arguments = _parser().parse_args(words[:split])
     if split < len(words):  # argparse takes no second run of positional arguments
         arguments.rest += words[split + 1 :]
     # Real weights would take the interpreter hours.
@@ -42,8 +41,8 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"megawatt {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    def command(run: Callable[[argparse.Namespace], int]) -> argparse.ArgumentParser:
-        sub = commands.add_parser(run.__name__, help=run.__doc__, description=run.__doc__)
+    def command(run: Callable[[argparse.Namespace], int], **options: Any) -> argparse.ArgumentParser:
+        sub = commands.add_parser(run.__name__, help=run.__doc__, description=run.__doc__, **options)
         sub.set_defaults(run=run)
         return sub
 
@@ -72,7 +71,8 @@ def _parser() -> argparse.ArgumentParser:
     generate.add_argument("--top-p", type=float, metavar="P")
     generate.add_argument("--seed", type=int)
     generate.add_argument("--precision", choices=["int8"])
-    command(serving.serve)
+    # With another prefix, the options that are meant for transformers, --help among them, are plain words here.
+    command(serving.serve, prefix_chars="+", add_help=False).add_argument("rest", nargs="*", metavar="OPTION")
     sample = command(models.sample)
     sample.add_argument("model", metavar="MODEL", help="the name or path of a pipeline of diffusers")
     sample.add_argument("prompt", metavar="PROMPT", nargs="?", help="text or a class, if the pipeline takes one")
