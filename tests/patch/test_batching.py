@@ -15,7 +15,7 @@ from transformers.generation.continuous_batching import ContinuousBatchingManage
 
 import megawatt
 from megawatt.engines.decode.batch_engine import BatchEngine
-from megawatt.patch.integrations.transformers.batching import session
+from megawatt.patch.integrations.transformers.batching import scheduling, session
 from megawatt.runtime import pausing
 from megawatt.runtime.backends import registry
 from megawatt.runtime.threads import holding_others, why_thread_unsafe
@@ -250,6 +250,15 @@ def test_a_running_manager_follows_the_weights_and_the_adapters():
         assert_current()
         with stock.disable_adapter(), ours.disable_adapter():
             assert_current()
+
+
+def test_the_stock_loop_takes_over_from_an_unknown_scheduler(monkeypatch):
+    stock, ours = pair()
+    monkeypatch.delattr(scheduling.Blocks, "use_prefix_sharing")
+    monkeypatch.delattr(scheduling._OverOurCache, "_infer_request_tokens")
+    config = ContinuousBatchingConfig(num_blocks=8, block_size=16, max_batch_tokens=16)
+    assert_greedy(stock, ours.generate_batch([[5, 6], [7]], greedy(), config).values())
+    assert "asks its cache for use_prefix_sharing" in str(megawatt.explain(ours))
 
 
 def test_the_stock_loop_takes_over_when_a_hook_comes():

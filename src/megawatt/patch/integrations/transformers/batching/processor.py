@@ -32,6 +32,8 @@ class _Launch(NamedTuple):
 class BatchProcessor:
     """`config` is the user's `ContinuousBatchingConfig`, and `router` the manager's `OutputRouter`."""
 
+    _batch_tokens: int
+
     def __init__(self, session: BatchSession, config: Any, choice: TokenChoice, router: Any) -> None:
         self.session, self._config, self._choice, self._router = session, config, choice, router
         self.jobs, self._has_new_requests = dict[str, Job](), False
@@ -268,6 +270,6 @@ class BatchProcessor:
 
     def _lift_limits(self) -> None:
         default = _REFERENCE_BATCH_TOKENS if forces_reference() else _BATCH_TOKENS
-        self._batch_tokens: int = self._config.max_batch_tokens or default
+        self._batch_tokens = self._config.max_batch_tokens or default
         self.scheduler.max_requests_per_batch = self._max_requests
         self._cache.lift_limit()

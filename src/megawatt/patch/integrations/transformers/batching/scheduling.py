@@ -3,7 +3,7 @@
 import sys
 from array import array
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 from transformers.generation.continuous_batching.requests import RequestStatus
 from transformers.generation.continuous_batching.scheduler import SCHEDULER_MAPPING, FIFOScheduler
@@ -11,6 +11,7 @@ from transformers.generation.continuous_batching.scheduler import SCHEDULER_MAPP
 from megawatt.engines.decode.batch_cache import BatchCache
 from megawatt.engines.decode.cache import PAGE_TOKENS
 from megawatt.engines.decode.prefix_pool import page_keys
+from megawatt.runtime.refusal import Refusal
 
 
 class Job:
@@ -38,7 +39,7 @@ class Blocks:
     """What the scheduler takes for its `PagedAttentionCache`: the names of all supported releases, on our cache."""
 
     # Nothing limits the keys that a batch may read, and `tokens_to_run` does the sharing.
-    max_blocks_per_request = max_block_table_length = sys.maxsize
+    max_blocks_per_request = max_block_table_length = max_decode_fast_path_length = sys.maxsize
     block_size, num_full_attention_groups, read_cache_limit = PAGE_TOKENS, 1, None
     use_prefix_sharing = allow_block_sharing = False
     num_blocks = 1  # so that the number of free ones is their share
@@ -46,6 +47,9 @@ class Blocks:
     def __init__(self, cache: BatchCache, jobs: dict[str, Job]) -> None:
         self.cache, self.jobs = cache, jobs
         self.free_share, self.is_full = 1.0, False  # a request has been denied, and none has left since
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise Refusal(f"this release's scheduler asks its cache for {name}")
 
     def get_num_free_blocks(self) -> float:
         return self.free_share
