@@ -52,16 +52,21 @@ def demo(arguments: argparse.Namespace) -> int:
 
 
 def generate(arguments: argparse.Namespace) -> int:
-    """Stream a model's completion of a prompt, and report its speed and energy."""
+    """Stream a model's completion of a prompt, and report its speed and energy; or hold a conversation."""
+    from megawatt.harness.chat import converse
     from megawatt.harness.generate import TextGenerator
 
+    if arguments.prompt is None and not arguments.chat:
+        raise UsageError("give a prompt, or --chat to hold a conversation")
     sampling = {name: value for name in ("temperature", "top_p") if (value := getattr(arguments, name)) is not None}
     options = {"do_sample": False} if arguments.temperature == 0 else sampling | {"do_sample": True} if sampling else {}
+    options["max_new_tokens"] = arguments.max_new_tokens
     try:
-        generator = TextGenerator(arguments.model, arguments.precision)
-        cost = generator.generate(
-            arguments.prompt, arguments.chat, arguments.seed, max_new_tokens=arguments.max_new_tokens, **options
-        )
+        generator = TextGenerator(arguments.model, arguments.precision, arguments.chat)
+        if arguments.prompt is None:
+            converse(generator.model, generator.tokenizer, arguments.seed, **options)
+            return 0
+        cost = generator.generate(arguments.prompt, arguments.chat, arguments.seed, **options)
     except ValueError as error:
         raise UsageError(f"cannot generate with {arguments.model}: {error}") from error
     energy = "not measured" if cost.joules is None else f"{cost.joules / cost.tokens:.3g}"
