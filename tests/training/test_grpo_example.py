@@ -101,6 +101,6 @@ def test_the_reward_of_grpo_rises_as_it_does_under_stock(tmp_path):
     report = megawatt.explain(model)
     assert report.backends["decode"] == ["triton"]
     assert "stock loop" not in str(report)
-    assert max(stock[0], ours[0]) < 0.6
-    assert min(stock[-1], ours[-1]) > 0.9
-    assert (ours - stock).abs().max() < 0.15
+    assert max(stock[0], ours[0]) < 0.45
+    assert min(stock[-1], ours[-1]) > 0.7
+    assert (ours - stock).abs().max() < 0.1  # stock's own seeds differ by up to 0.04

@@ -57,7 +57,7 @@ def autocast_of(model: nn.Module) -> tuple[str, torch.dtype, bool] | None:
 
 
 def is_being_trained(model: nn.Module) -> bool:
-    return (model.training or bool(wrappers_of(model))) and any(x.requires_grad for x in model.parameters())
+    return model.training and any(x.requires_grad for x in model.parameters())
 
 
 @torch.no_grad()

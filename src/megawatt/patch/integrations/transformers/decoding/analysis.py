@@ -131,6 +131,8 @@ class ModelAnalysis:
 
     def acquire(self, rows: int, length: int, history: int = 1) -> DecodeSession:
         """Returns a session for prompts of this shape, which the caller owns until `release`."""
+        if self._is_being_trained:
+            idle_memory.free_for_training(self.model)  # as an evaluation's cache
         with self._lock, within_an_op.set_to(True), torch.inference_mode(False), torch.no_grad():
             session: DecodeSession = _engines(self, rows, length, history)
             if self.int8_weights is not None:
