@@ -1,4 +1,4 @@
-"""Teaches a chat model to answer sums with the number alone, with TRL's GRPOTrainer. One line of it is megawatt's.
+"""Teaches a chat model to answer sums briefly and correctly, with TRL's GRPOTrainer. One line of it is megawatt's.
 
     pip install trl peft
     python examples/grpo.py --output tuned
@@ -23,23 +23,19 @@ import trl
 
 import megawatt
 
+QUESTION = "I have {} apples and get {} more. How many do I have?"
 ANSWERS_PER_QUESTION, MAX_ANSWER_TOKENS, MAX_HELD_OUT = 8, 16, 64
 
 
 def make_questions(max_term: int) -> list[dict[str, Any]]:
     terms = list(itertools.product(range(max_term + 1), repeat=2))
     random.Random(0).shuffle(terms)
-    return [
-        {"prompt": [{"role": "user", "content": f"What is {a} + {b}? Answer with one number."}], "answer": str(a + b)}
-        for a, b in terms
-    ]
+    return [{"prompt": [{"role": "user", "content": QUESTION.format(a, b)}], "answer": str(a + b)} for a, b in terms]
 
 
 def score(text: str, answer: str) -> float:
-    """Returns 1 for the answer alone. A longer text that ends on it gets up to 0.5, which leads the way there."""
-    if re.findall(r"\d+", text)[-1:] != [answer]:
-        return 0.0
-    return 1.0 if text.strip() == answer else 0.25 + 0.25 * len(answer) / len(text.strip())
+    """Returns 1 if the last number in the text is the answer. A text that rambles is cut off before it gets there."""
+    return float(re.findall(r"\d+", text)[-1:] == [answer])
 
 
 def reward(completions: list[list[dict[str, str]]], answer: list[str], **_: Any) -> list[float]:
@@ -62,8 +58,8 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     parser.add_argument("--output", type=Path, required=True)
     parser.add_argument("--steps", type=int, default=60)
     parser.add_argument("--questions", type=int, default=8, help="in each step")
-    parser.add_argument("--max-term", type=int, default=9, help="the largest number in a question")
-    parser.add_argument("--learning-rate", type=float, default=5e-4)
+    parser.add_argument("--max-term", type=int, default=20, help="the largest number in a question")
+    parser.add_argument("--learning-rate", type=float, default=3e-4)
     options = parser.parse_args(argv)
     for name in ("steps", "questions", "learning_rate"):
         if not getattr(options, name) > 0:

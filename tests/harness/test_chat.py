@@ -12,17 +12,12 @@ import megawatt
 from megawatt.cli import main
 from megawatt.harness.chat import Conversation, TooLongError
 
+pytestmark = pytest.mark.usefixtures("reference_ops")
 APPENDS = "{% for turn in messages %}{{ turn.content }} {% endfor %}"
 # As templates that drop the reasoning of earlier replies do.
 REWRITES = "{% for turn in messages %}{{ turn.content if turn.role == 'user' else 'w60' }} {% endfor %}"
 MESSAGES = ("w5 w6 w7", "w8 w9", "w10 w11")
 NO_SPECIAL_TOKENS = {"suppress_tokens": [0, 1, 2]}
-
-
-@pytest.fixture(autouse=True)
-def _reference_ops():
-    with megawatt.use_backend("reference"):
-        yield
 
 
 def with_template(template):
@@ -58,6 +53,7 @@ def test_a_kept_cache_gives_the_replies_of_a_fresh_one(family, changes, template
     assert [conversation.reply(each, 3, **NO_SPECIAL_TOKENS).reused_tokens for each in MESSAGES] == reused
     expected = stock_replies(model_of(family, **changes), words, MESSAGES)
     assert [turn["content"] for turn in conversation.turns[1::2]] == expected
+    assert "stock loop" not in str(megawatt.explain(conversation.model))
 
 
 def test_an_interrupted_reply_is_kept_as_far_as_it_got():

@@ -30,18 +30,17 @@ def _in_a_folder_with_models(tmp_path, monkeypatch):
 def test_it_trains_adapters_on_our_rollouts(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(grpo, "MAX_ANSWER_TOKENS", 3)
     with megawatt.use_backend("reference") if DEVICE == "cpu" else contextlib.nullcontext():  # the interpreter is slow
-        assert grpo.main("chat --output out --steps 2 --questions 1 --max-term 3".split()) == (0, 0)
+        assert grpo.main(["chat", "--output=out", "--steps=2", "--questions=1", "--max-term=3"]) == (0, 0)
     printed = capsys.readouterr().out
     assert "decode" in printed
     assert "stock loop" not in printed
     assert json.loads((tmp_path / "out" / "adapter_config.json").read_text())["r"] == 16
 
 
-def test_the_number_alone_scores_best_and_a_wrong_one_nothing():
+def test_a_text_scores_if_its_last_number_is_the_answer():
     texts = (" 12\n", "It is 12.", "5 + 7 = 12, of course", "112", "12 or 13", "")
     scores = grpo.reward([[{"content": text}] for text in texts], ["12"] * len(texts))
-    assert 1 == scores[0] > scores[1] > scores[2] > 0
-    assert scores[3:] == [0, 0, 0]
+    assert scores == [1, 1, 1, 0, 0, 0]
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,5 @@
 """A model that a trainer has hooked or wrapped generates on our loop, and keeps its analysis from step to step."""
 
-import contextlib
 import gc
 import importlib
 import weakref
@@ -24,10 +23,9 @@ GREEDY = {"do_sample": False, "min_new_tokens": 3}
 
 
 @pytest.fixture(autouse=True)
-def _reference_ops(request):
-    ops = set(megawatt.runtime.backends.registry) - {"decode"}
-    with contextlib.nullcontext() if "gpu" in request.keywords else megawatt.use_backend("reference", ops=ops):
-        yield
+def _quick_ops(request):
+    if request.node.get_closest_marker("gpu") is None:
+        request.getfixturevalue("reference_ops")
 
 
 @pytest.fixture
@@ -155,6 +153,20 @@ def test_the_cache_is_freed_before_the_training_pass(in_training_mode, monkeypat
         assert pages[-1]() is None
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("given", ["a cache", "embeddings"])
+def test_a_prepared_model_continues_a_cache_and_takes_embeddings(given):
+    def run(model):
+        first = model.generate(tokens(1, 4), **exactly(3), return_dict_in_generate=True)
+        prompt, name = torch.cat((first.sequences, tokens(1, 2)), 1), list(first)[-1]
+        if given == "a cache":
+            return model.generate(prompt, **exactly(4), **{name: first[name]})
+        return model.generate(inputs_embeds=model.get_input_embeddings()(prompt).detach(), **exactly(4))
+
+    ours = checkpointed(with_fused_head(megawatt.optimize(llama())))
+    assert torch.equal(run(ours), run(llama()))
+    assert_ours_generated(ours)
 
 
 def test_an_analysis_neither_outlives_its_model_nor_keeps_replaced_weights():

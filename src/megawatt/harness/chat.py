@@ -1,7 +1,8 @@
 """`megawatt generate --chat` with no prompt: a conversation that keeps its KV cache between turns."""
 
 import inspect
-import os
+import itertools
+import operator
 import sys
 import time
 from collections.abc import Iterator
@@ -74,7 +75,8 @@ class Conversation:
     def _take_cache(self, prompt: list[int]) -> tuple[Any, int]:
         """Returns the cache, cut to the start that it shares with the prompt. A template may rewrite earlier turns."""
         cache, self._cache = self._cache, None
-        shared = len(os.path.commonprefix([self._cached_tokens, prompt[:-1]]))
+        are_equal = map(operator.eq, self._cached_tokens, prompt[:-1])
+        shared = sum(itertools.takewhile(bool, are_equal))
         if cache is None or not shared:
             return None, 0
         if stale := len(self._cached_tokens) - shared:

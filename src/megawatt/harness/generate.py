@@ -21,7 +21,9 @@ class TextGenerator:
         transformers, self.on_gpu = models.transformers(), torch.cuda.is_available()
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(name)
         if chat and self.tokenizer.chat_template is None:
-            raise ValueError("it has no chat template; choose an instruction-tuned model, or give a prompt without --chat")
+            raise ValueError(
+                "it has no chat template; choose an instruction-tuned model, or give a prompt without --chat"
+            )
         self.model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype="auto" if self.on_gpu else "float32")
         optimize(self.model.to("cuda" if self.on_gpu else "cpu"), precision=precision)
 
