@@ -273,9 +273,8 @@ def _why_no_megakernel(analysis: ModelAnalysis, rows: int, *_: int) -> str | Non
     weight = analysis.weight
     if (reason := why_no_hopper(weight, weight.dtype)) is not None:
         return reason
-    dtype, is_on = (analysis.autocast or ("cuda", torch.get_autocast_dtype("cuda"), torch.is_autocast_enabled("cuda")))[
-        1:
-    ]
+    callers = "cuda", torch.get_autocast_dtype("cuda"), torch.is_autocast_enabled("cuda")
+    dtype, is_on = (analysis.autocast or callers)[1:]
     if is_on and dtype != weight.dtype:
         return "autocast asks for another dtype than the weights have"
     if rows > MAX_COLUMNS:  # which spares the reading of the model
