@@ -3,6 +3,7 @@
 import itertools
 from functools import wraps
 
+import peft
 import pytest
 import torch
 import transformers
@@ -133,3 +134,11 @@ def test_a_model_s_own_preparation_runs_for_every_step(name):
         assert_our_loop(ours)
     else:
         assert reason in megawatt.explain(ours).fallbacks[""]
+
+
+@pytest.mark.parametrize("kind", [peft.PromptTuningConfig, peft.PrefixTuningConfig])
+def test_prompt_learning_is_left_to_the_stock_loop(kind):
+    config = kind(task_type="CAUSAL_LM", num_virtual_tokens=2)
+    pair = [(torch.manual_seed(0), peft.get_peft_model(each, config))[1] for each in with_ours(model_of("llama"))]
+    assert torch.equal(*(model.generate(**left_padded(5), **exactly(3)) for model in pair))
+    assert "a wrapper prepares its inputs" in str(megawatt.explain(pair[1]))

@@ -68,6 +68,8 @@ def require_stock_loop(model: Any) -> None:
             raise Refusal(f"the model has a {name} of its own")
         if (reason := _stock_method(name).why_rebound()) is not None:
             raise Refusal(reason)
+    if getattr(vars(model).get(_PREPARE), "__self__", model) is not model:  # as in PEFT's prompt learning
+        raise Refusal("a wrapper prepares its inputs")
 
 
 def has_users_preparation(model: Any) -> bool:
