@@ -33,7 +33,7 @@ def test_a_draft_is_verified_in_one_step_and_rolled_back(family, backend):
         engine = prefilled(model, ids[:, :55])
         found = drafted_logits(engine, ids, [(8, 0), (1, 7), (1, 0), (5, 3)])
     assert_near(found, model(ids, use_cache=False).logits[:, 55:], 1e-4)
-    assert {key[0] for key in engine._steps} == ({1, 8} if engine.position_cost < 1 else {1})
+    assert {key[0] for key in engine._steps} == {1, 8}
 
 
 @pytest.mark.parametrize(("family", "backend"), [("llama", "triton"), ("qwen3_5_text", "reference")])
