@@ -11,7 +11,7 @@ from decoding import model_of
 from support import DEVICE
 from tiny import tokens, with_adapters
 from transformers import ContinuousBatchingConfig, GenerationConfig
-from transformers.generation.continuous_batching import ContinuousBatchingManager
+from transformers.generation.continuous_batching import ContinuousBatchingManager, PagedAttentionCache
 
 import megawatt
 from megawatt.engines.decode.batch_engine import BatchEngine
@@ -299,7 +299,7 @@ def test_a_copy_batches_with_its_own_model(llamas, duplicate):
     assert other.init_continuous_batching.__self__ is other
 
 
-@pytest.mark.skipif(not hasattr(ContinuousBatchingManager, "pause"), reason="this release cannot pause")
+@pytest.mark.skipif(not hasattr(PagedAttentionCache, "release_memory"), reason="this release cannot do that")
 def test_a_paused_manager_gives_back_its_memory_and_goes_on(llamas):
     with llamas[1].continuous_batching_context_manager(greedy(30)) as manager:
         result_of(manager, [5, 6], "a", streaming=True)

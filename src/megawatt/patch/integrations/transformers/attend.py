@@ -43,6 +43,9 @@ def attend(
         options["is_causal"] = False  # the eager function knows only its mask
     patch = None if is_compiling else patch_of(module, "attention")
     is_monitored = not is_compiling and monitor.active_guard.value is not None
+    if not is_compiling and type(options.get("cache")).__name__ == "PagedAttentionCache":
+        # In some releases the stock loop of continuous batching leaves the update of its cache to this function.
+        return sdpa_attention_forward(module, query, key, value, mask, **options)
     if (reason := why_eager(module, mask, options, is_eager)) is None:
         if is_monitored:
             return _monitored(module, query, key, value, mask, options), None

@@ -8,6 +8,9 @@ import typer
 from transformers.cli.serve import Serve
 
 from megawatt.patch.optimize import optimize
+from megawatt.runtime import threads
+
+threads.bystanders.add("transformers.cli.serving")  # whose threads pass requests on and print statistics
 
 
 class OptimizingServer(Serve):  # type: ignore[misc]
