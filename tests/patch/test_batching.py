@@ -167,6 +167,7 @@ def test_a_request_streams_has_its_own_options_and_can_be_cancelled(llamas):
         assert "temperature must be positive" in result_of(manager, [5], temperature=0.0).error
         assert "Unknown logit_processor_kwargs" in result_of(manager, [5], min_p=0.1).error
         manager.cancel_request("endless")
+        assert len(result_of(manager, [5], "endless").generated_tokens) == 4
     assert manager.get_result(timeout=0) is None
     assert [part.generated_tokens for part in parts] == [parts[-1].generated_tokens[:n] for n in range(1, 6)]
     assert_greedy(stock, parts[-1:], 5)

@@ -153,8 +153,8 @@ class BatchManager(ContinuousBatchingManager):  # type: ignore[misc]
                 self.batch_processor.deliver()
                 status.pause_and_wait()
                 self._update()
-            # A cancellation must find its request, so it is read first.
-            cancelled = _drained(self.cancel_queue)
+            # A cancellation frees its id for a new request, or else it means one that is still in the queue.
+            cancelled = [each for each in _drained(self.cancel_queue) if not self.batch_processor.cancel(each)]
             if not self.input_queue.empty():
                 with self._intake:
                     self._update()
@@ -176,11 +176,8 @@ class BatchManager(ContinuousBatchingManager):  # type: ignore[misc]
 
     def _follow_model(self) -> None:
         """Moves the requests to another engine if the model has changed."""
-        analysis, earlier, config = (
-            current_analysis(self.model, self._patcher),
-            self.batch_processor,
-            self._given_config,
-        )
+        analysis = current_analysis(self.model, self._patcher)
+        earlier, config = self.batch_processor, self._given_config
         if earlier is None or earlier.session.analysis is not analysis:
             choice = TokenChoice(self.logit_processor, bool(self.generation_config.do_sample), config.return_logprobs)
             processor = BatchProcessor(BatchSession.acquire(analysis), config, choice, self.output_router)

@@ -85,12 +85,14 @@ class BatchProcessor:
                 self.scheduler.add_waiting_request(state)
         self._has_new_requests = True
 
-    def cancel(self, request_id: str) -> None:
+    def cancel(self, request_id: str) -> bool:
+        """Returns whether there was such a request."""
         if (job := self.jobs.get(request_id)) is not None:
             self.scheduler.set_request_cancellation(request_id)
             self.scheduler.clear_cancelled_requests()
             job.is_over = True
             del self.jobs[request_id]
+        return job is not None
 
     def fail(self, job: Job, error: Exception) -> None:
         self.cancel(job.state.request_id)
