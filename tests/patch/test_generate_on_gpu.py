@@ -20,7 +20,7 @@ LAYERS = {
 }
 
 
-@pytest.fixture(params=["cuda", "triton"], autouse=True)
+@pytest.fixture(params=["cuda", pytest.param("triton", marks=pytest.mark.slow)], autouse=True)
 def _engine(request):
     if request.param == "cuda" and not is_hopper(randn(1)):
         pytest.skip("needs a Hopper GPU")
