@@ -12,7 +12,7 @@ import megawatt
 from megawatt.cli import main
 from megawatt.harness.chat import Conversation, TooLongError
 
-pytestmark = pytest.mark.usefixtures("reference_ops")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("reference_ops")]
 APPENDS = "{% for turn in messages %}{{ turn.content }} {% endfor %}"
 # As templates that drop the reasoning of earlier replies do.
 REWRITES = "{% for turn in messages %}{{ turn.content if turn.role == 'user' else 'w60' }} {% endfor %}"

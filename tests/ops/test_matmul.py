@@ -185,9 +185,9 @@ def test_in_a_graph_adapters_of_few_rows_split_their_input(adapter_dtype, rank, 
 @pytest.mark.parametrize(
     ("outs", "rank", "rows", "dtypes", "tiles"),
     [
-        ((70, 24, 8), 16, 35, (BF16, torch.float32), streaming.AdapterTiles(32, 32, 1)),
-        ((24,), 4, 3, (torch.float16, torch.float16), streaming.AdapterTiles(16, 16, 1)),
-        ((70,), 20, 17, (BF16, torch.float32), streaming.AdapterTiles(16, 64, 2)),
+        ((70, 24, 8), 16, 35, (BF16, torch.float32), streaming.AdapterTiles(32, 1)),
+        ((24,), 4, 3, (torch.float16, torch.float16), streaming.AdapterTiles(128, 1)),
+        ((70,), 20, 17, (BF16, torch.float32), streaming.AdapterTiles(64, 2)),
     ],
     ids=str,
 )

@@ -27,6 +27,7 @@ def _in_a_folder_with_models(tmp_path, monkeypatch):
             part.save_pretrained(name)
 
 
+@pytest.mark.slow
 def test_it_trains_adapters_on_our_rollouts(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(grpo, "MAX_ANSWER_TOKENS", 3)
     with megawatt.use_backend("reference") if DEVICE == "cpu" else contextlib.nullcontext():  # the interpreter is slow

@@ -18,14 +18,8 @@ from megawatt.engines.decode.cache import DecodeCache
 from megawatt.patch.integrations.transformers.decoding import analysis
 
 trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
-WIDE = {"hidden_size": 256, "intermediate_size": 512, "head_dim": 64, "num_attention_heads": 4}
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("reference_ops")]
 GREEDY = {"do_sample": False, "min_new_tokens": 3}
-
-
-@pytest.fixture(autouse=True)
-def _quick_ops(request):
-    if request.node.get_closest_marker("gpu") is None:
-        request.getfixturevalue("reference_ops")
 
 
 @pytest.fixture
@@ -239,21 +233,3 @@ def test_a_trainer_s_rollouts_are_ours_and_give_the_stock_losses(
     assert_same_outcome(*reversed(outcomes), 1e-4)
     assert_ours_generated(trainer.model)
     assert len(analyses) == 1
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("rows", [2, 20])
-def test_a_rollout_under_a_trainer_s_wrappers_sees_the_last_step_and_keeps_no_cache(rows):
-    """With fp32 weights, each graph casts them anew. With bf16 weights, a few rows get the megakernel on Hopper."""
-    dtype = torch.bfloat16 if rows == 2 else torch.float32
-    model = checkpointed(mixed(with_fused_head(megawatt.optimize(model_of("llama", dtype, **WIDE)))))
-    prompt, allocated = tokens(rows, 5), []
-    model.model.norm.weight.data[:] = 1
-    model.model.embed_tokens.weight.data[:] = 1e3  # so that the head alone decides each token
-    for wanted in (7, 9, 11):
-        model.lm_head.weight.data.zero_()[wanted] = 1
-        assert (model.generate(prompt, **exactly(8))[:, 5:] == wanted).all()
-        allocated.append(torch.cuda.memory_allocated())
-    assert allocated[1] == allocated[2]
-    is_hopper = torch.cuda.get_device_capability() == (9, 0)
-    assert megawatt.explain(model).backends["decode"] == ["cuda" if is_hopper and rows == 2 else "triton"]

@@ -17,8 +17,8 @@ FEW_GROUP_ROWS = 8  # on average, so that few groups have more than FEW_ROWS
 _MIN_SPLIT_K = 256
 _MAX_STREAMING_ROWS, _MIN_STREAMED_ELEMENTS = 256, 1 << 20
 # Estimates for Hopper, in bytes per microsecond: what one SM and all SMs read from L2, and what DRAM delivers.
-SM_RATE, L2_RATE, DRAM_RATE = 70e3, 5.5e6, 4.2e6
-REDUCTION_MICROSECONDS = 3
+_SM_RATE, _L2_RATE, _DRAM_RATE = 70e3, 5.5e6, 4.2e6
+_REDUCTION_MICROSECONDS = 3
 _PIPELINE_BYTES = 192 << 10  # over half of an SM's shared memory, so that PDL cannot put two programs on one
 
 
@@ -88,9 +88,9 @@ def _fastest_streaming_plan(sm_count: int, m: int, widths: tuple[int, ...], k: i
     def microseconds(plan: StreamingPlan) -> tuple[float, float]:
         tiles, splits = plan.tiles, plan.splits
         programs = splits * ceil_div(m, tiles.rows) * sum(ceil_div(n, tiles.cols) for n in widths)
-        loads = ceil_div(programs, sm_count) * (tiles.rows + tiles.cols * (1 + is_gated)) * 2 * k / splits / SM_RATE
-        reduction = REDUCTION_MICROSECONDS + 8 * splits * m * widths[0] / L2_RATE if splits > 1 else 0
-        return max(loads, 2 * sum(widths) * (1 + is_gated) * k / DRAM_RATE) + reduction, loads
+        loads = ceil_div(programs, sm_count) * (tiles.rows + tiles.cols * (1 + is_gated)) * 2 * k / splits / _SM_RATE
+        reduction = _REDUCTION_MICROSECONDS + 8 * splits * m * widths[0] / _L2_RATE if splits > 1 else 0
+        return max(loads, 2 * sum(widths) * (1 + is_gated) * k / _DRAM_RATE) + reduction, loads
 
     heights = (128, 64) if m > 32 else (32,)  # under 64 rows there is no WGMMA, and a tile is slower for its bytes
     all_tiles = (streaming_tiles(rows, cols, is_gated) for rows in heights for cols in (16, 32, 64, 128))

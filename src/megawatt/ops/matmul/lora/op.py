@@ -74,12 +74,10 @@ def _run(
     scale, dropout, seed, first_mask = adapters
     may_split = launches_are_free() and not (torch.is_grad_enabled() or may_be_reentrant(True))
     options = AdapterOptions(engine, work.fp8, scale, dropout, first_mask, matmul_dtype(layers[0].down), may_split)
-    if (
-        may_split
-        and engine == "triton"
-        and (streaming := importlib.import_module(_STREAMING)).takes(x, layers, options)
-    ):
-        return streaming.streamed_linears(x, layers, seed, residual, options)
+    if may_split and engine == "triton":
+        streaming = importlib.import_module(_STREAMING)
+        if (tiles := streaming.tiles_for(x, layers, options)) is not None:
+            return streaming.streamed_linears(x, layers, seed, residual, options, tiles)
     parameters = *itertools.chain(*layers), *[None] * 4 * (MAX_TERMS - len(layers))
     *results, inner = _kernel(x, residual, seed, *parameters, options)
     # A checkpoint stops recomputing once all is saved, and so skips a layer's last GEMM if it comes after that.

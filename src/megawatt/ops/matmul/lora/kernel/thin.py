@@ -20,7 +20,7 @@ from megawatt.tiles.dropout import hash_cols, hash_rows, keep_threshold
 from megawatt.tiles.pdl import pdl_options, pdl_wait
 from megawatt.tiles.rows import tile_rows
 
-DTYPES = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float32: tl.float32}
+_DTYPES = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float32: tl.float32}
 
 
 class ThinTiles(NamedTuple):
@@ -68,7 +68,7 @@ def find_columns(widths, COLS: tl.constexpr):
 
 
 @triton.jit
-def mixed_dot(a, b, acc, PRECISION: tl.constexpr):
+def _dot(a, b, acc, PRECISION: tl.constexpr):
     """Returns acc + a @ b. Beside a bf16 operand, an fp32 one is the sum of two bf16 parts."""
     if a.dtype == tl.bfloat16 and b.dtype == tl.float32:
         high = b.to(tl.bfloat16)
@@ -121,7 +121,7 @@ def lora_project_kernel(
             x = dropped(x, seed, first_mask + layer, rows, cols[None, :], rate)
         offsets = cols[:, None] * rank + ranks if TRANSPOSED else ranks * width + cols[:, None]
         factor = tl.load(factor_ptr + offsets, (cols[:, None] < width) & (ranks < rank), 0.0)
-        acc = mixed_dot(x, factor.to(DTYPE), acc, PRECISION)  # [ROWS, COLS] @ [COLS, RANKS]
+        acc = _dot(x, factor.to(DTYPE), acc, PRECISION)  # [ROWS, COLS] @ [COLS, RANKS]
     acc *= tl.cast(scale, tl.float32)
     out_offsets, out_mask = (
         ((split * tl.num_programs(1) + layer).to(tl.int64) * count + rows) * padded_rank + ranks,
@@ -175,7 +175,7 @@ def lora_factor_grads_kernel(
             x = dropped(x, seed, mask_index, rows, cols, rate)
         low_rank_mask = (rows < count) & (ranks[None, :] < padded_rank)
         low_rank = tl.load(low_rank_ptr + rows * padded_rank + ranks[None, :], low_rank_mask, 0.0)
-        acc = mixed_dot(low_rank.T, x, acc, PRECISION)  # [RANKS, ROWS] @ [ROWS, COLS]
+        acc = _dot(low_rank.T, x, acc, PRECISION)  # [RANKS, ROWS] @ [ROWS, COLS]
     tile = (tl.program_id(2) * tl.num_programs(0) + tl.program_id(0)) * tl.num_programs(1) + split
     tl.store(partials_ptr + tile_rows(tile, RANKS) * COLS + tl.arange(0, COLS)[None, :], acc)
 
@@ -212,7 +212,7 @@ def lora_input_grad_kernel(
             low_rank = tl.load(low_rank_ptr + offsets, (rows < count) & (ranks[None, :] < padded_rank), 0.0)
             factor_mask = (ranks[:, None] < rank) & (cols < width)
             factor = tl.load(factors[layer] + ranks[:, None] * width + cols, factor_mask, 0.0)
-            acc = mixed_dot(low_rank.to(dtype), factor.to(dtype), acc, PRECISION)  # [ROWS, RANKS] @ [RANKS, COLS]
+            acc = _dot(low_rank.to(dtype), factor.to(dtype), acc, PRECISION)  # [ROWS, RANKS] @ [RANKS, COLS]
         if seed_ptr is not None:
             acc = dropped(acc, tl.load(seed_ptr), first_mask + layer, rows, cols, rate)
         dx += acc
@@ -245,7 +245,7 @@ def project(
         tuple((x, x.stride(0), x.shape[1], factor.contiguous()) for x, factor in zip(xs, factors, strict=True)),
         tuple((source.contiguous(), target, len(source)) for source, target in casts),
         count, rank, out.shape[2], options.scale / (1 - options.dropout), options.dropout, options.first_mask,
-        TRANSPOSED=transposed, DTYPE=DTYPES[options.dtype], SPLIT=splits > 1, **constants, **pdl,
+        TRANSPOSED=transposed, DTYPE=_DTYPES[options.dtype], SPLIT=splits > 1, **constants, **pdl,
     )  # fmt: skip
     if partials is not None:
         grid, sizes = (ceil_div(out.numel(), 128),), {"SPLITS": _MAX_SPLITS, "BLOCK": 128}
