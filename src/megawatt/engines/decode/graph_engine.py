@@ -14,7 +14,7 @@ from megawatt.runtime.launch_modes import will_be_replayed
 from megawatt.runtime.replay.static_graph import StaticGraph
 
 _MIN_PAGES = 4  # of a row, in a graph
-_POSITION_COST, _RECURRENT_POSITION_COST = 0.03, 0.2  # a recurrence takes the positions one by one
+_POSITION_COST, _RECURRENT_POSITION_COST = 0.03, 0.08  # measured on an H200
 
 
 def pages_for(length: int) -> int:

@@ -1,7 +1,7 @@
 """Chooses a draft's length from how often earlier guesses were right. No timing enters, so seeded runs repeat."""
 
 # Of a step that verifies, in plain steps: it has more columns, and the device idles while the host reads its result.
-_VERIFY_COST = 1.4
+_VERIFY_COST = 1.35
 _WEIGHT = 1 / 8  # of the latest guess in a rate
 
 

@@ -2,7 +2,7 @@
 //
 // Every word is written once in a step, and until then holds a sentinel: a NaN that no conversion produces. So a reader
 // polls the data itself, and has it one L2 round trip after the store. Activations are double-buffered, and each step
-// resets the next step's buffer.
+// resets the next step's buffer, but for the parts of split attention, which their readers reset.
 #pragma once
 
 #include "timeout.cuh"

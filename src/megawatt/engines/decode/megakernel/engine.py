@@ -18,14 +18,15 @@ from megawatt.engines.decode.megakernel import sampler
 from megawatt.engines.decode.megakernel.build import MAX_COLUMNS, MegakernelBuild, build_for
 from megawatt.engines.decode.megakernel.lowering import BufferRegion, StepShape, StepState, require, split_address
 from megawatt.engines.decode.megakernel.network import Network
-from megawatt.engines.decode.megakernel.stages import ExpertsStage
+from megawatt.engines.decode.megakernel.stages import DeltaRuleStage, ExpertsStage, Stage
 from megawatt.ops.seed import draw_seed
 from megawatt.runtime.arithmetic import next_power_of_two
 from megawatt.runtime.device import device_info
 from megawatt.runtime.refusal import Refusal
 
 _DECODE_ARGS = struct.Struct(f"10P{2 + 3 * MAX_COLUMNS}i")  # `DecodeArgs`, in arguments.cuh
-_POSITION_COST, _ROUTED_POSITION_COST = 0.01, 0.3  # each position brings some experts of its own
+# Measured on an H200. A position brings some experts of its own, and a recurrence takes positions one by one.
+_POSITION_COSTS = {Stage: 0.01, DeltaRuleStage: 0.05, ExpertsStage: 0.3}
 _FAULTS = {
     1: (RuntimeError, "the decoding kernel gave up waiting for one of its own blocks; the results are not usable"),
     2: (IndexError, "tokens must be within the model's vocabulary"),
@@ -68,8 +69,7 @@ class MegakernelEngine:
         """Returns about what one more position of a row adds to a step, in plain steps."""
         if not self._draft_shape.is_draft:
             return 1.0
-        has_experts = any(isinstance(stage, ExpertsStage) for stage in self.network.stages)
-        cost = _ROUTED_POSITION_COST if has_experts else _POSITION_COST
+        cost = max(_POSITION_COSTS.get(type(stage), _POSITION_COSTS[Stage]) for stage in self.network.stages)
         return cost if self._draft_shape.columns == MAX_POSITIONS else cost + 1 / self._draft_shape.columns
 
     @functools.cached_property
@@ -124,7 +124,6 @@ class _Launcher:
         self.blocks, nbytes = self.lowering.blocks, sum(self.lowering.region_bytes.values())
         # All ones is the sentinel for an unwritten word.
         self.activations, self.stale = torch.full((2, nbytes), -1, dtype=torch.int8, device=self.lowering.device)
-        self.stale_bytes = 0
         self.state: StepState | None = None  # for which the table was made
         self.key: object = None
 
@@ -141,11 +140,9 @@ class _Launcher:
         fields = (
             logits, self.table, tokens, running, lowering.codebook, lowering.scale_table,
             draw_seed(tokens) if lowering.has_dropout else None, self.activations, self.stale, self.fault,
-            self.stale_bytes // 16, len(rows), *rows, *unused, *slots, *unused, *positions, *unused,
+            lowering.region_bytes[BufferRegion.EVERY_STEP] // 16, len(rows), *rows, *unused, *slots, *unused, *positions, *unused,
         )  # fmt: skip
         self.kernel.run(self.blocks, _DECODE_ARGS, fields)
-        may_split = max(slots) > lowering.longest_unsplit
-        self.stale_bytes = len(self.stale) if may_split else lowering.region_bytes[BufferRegion.EVERY_STEP]
         self.activations, self.stale = self.stale, self.activations
 
     def _upload_table(self, state: StepState) -> None:

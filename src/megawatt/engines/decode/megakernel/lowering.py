@@ -41,7 +41,7 @@ class StepState(NamedTuple):
 
 
 class BufferRegion(enum.Enum):
-    """The buffers of split attention lie after the others, since a short cache leaves them unwritten."""
+    """The buffers of split attention lie after the others, since their readers reset them."""
 
     EVERY_STEP = enum.auto()
     SPLITS = enum.auto()
@@ -70,7 +70,6 @@ class Lowering:
         self.codebook: Tensor | None = None
         self.scale_table: Tensor | None = None
         self.low_first = self.has_dropout = False
-        self.longest_unsplit = 1 << 31  # of the rows for which no stage splits its keys
         self.position_count = 1 << 31  # of the shortest table of positions
         self._offsets: dict[object, int] = {}
         self._variants: dict[object, dict[Hashable, int]] = {}

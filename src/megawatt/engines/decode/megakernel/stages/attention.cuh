@@ -199,11 +199,15 @@ struct Attention {
     return parts + (index * TASKS + split.task) * PART + query * (D / 4) + quad;
   }
 
+  // A part has this one reader, which resets it for a later step. So a step pays only for the parts that it uses.
   DEVICE PartialAttention merge_splits(Consumer& consumer, const Split& split, int query, int quad) const {
     uint4 packed[C.max_splits];
-    const uint4* first = part(consumer, split, 0, query, quad);
+    uint4* first = part(consumer, split, 0, query, quad);
     __builtin_assume(first != nullptr);
     poll(packed, consumer.timeout, [&](int i) { return i < split.count ? first + i * TASKS * PART : nullptr; });
+#pragma unroll
+    for (int i = 0; i < C.max_splits; i++)
+      if (i < split.count) store_relaxed(first + i * TASKS * PART, {SENTINEL, SENTINEL, SENTINEL, SENTINEL});
     return PartialAttention::merge<C.max_splits>([&](int i) {
       return i < split.count ? PartialAttention::from_packed(packed[i]) : PartialAttention{};
     });

@@ -116,7 +116,6 @@ class AttentionStage(Stage):
         max_unsplit_keys = lowering.unsplit_slots * 4096 // next_power_of_two(width)
         split_out = None
         if max_splits > 1:
-            lowering.longest_unsplit = min(lowering.longest_unsplit, max_unsplit_keys)
             offset = lowering.allocate(max_splits * tasks * group * tokens * width * 4, BufferRegion.SPLITS)
             split_out = lowering.late_integer(lambda _: lowering.region_bytes[BufferRegion.EVERY_STEP] + offset)
 
