@@ -140,7 +140,8 @@ class _Launcher:
         fields = (
             logits, self.table, tokens, running, lowering.codebook, lowering.scale_table,
             draw_seed(tokens) if lowering.has_dropout else None, self.activations, self.stale, self.fault,
-            lowering.region_bytes[BufferRegion.EVERY_STEP] // 16, len(rows), *rows, *unused, *slots, *unused, *positions, *unused,
+            lowering.region_bytes[BufferRegion.EVERY_STEP] // 16,
+            len(rows), *rows, *unused, *slots, *unused, *positions, *unused,
         )  # fmt: skip
         self.kernel.run(self.blocks, _DECODE_ARGS, fields)
         self.activations, self.stale = self.stale, self.activations
