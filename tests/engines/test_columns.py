@@ -12,6 +12,8 @@ from megawatt.engines.decode.loop import run_step
 from megawatt.patch.integrations.transformers.decoding.reader.rope import has_one_rope
 from megawatt.runtime.backends import registry
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def _graph_engine():

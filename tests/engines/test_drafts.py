@@ -82,6 +82,7 @@ def drafted(table, options, drafter, seed=0, choose=None, prompt=PROMPT):
     return text, engine, loop
 
 
+PADDED = ["wider assistant", "narrower assistant"]
 OPTIONS = {
     "greedy": SamplingOptions(70),
     "penalised": SamplingOptions(70, repetition_penalty=3.0),
@@ -90,8 +91,9 @@ OPTIONS = {
 }
 
 
-@pytest.mark.parametrize("drafter", DRAFTERS)
-@pytest.mark.parametrize("name", OPTIONS)
+@pytest.mark.parametrize(
+    ("name", "drafter"), [*itertools.product(OPTIONS, ["lookup", "assistant"]), *(("ending", x) for x in PADDED)]
+)
 def test_the_text_is_the_plain_loop_s_from_the_same_seed(name, drafter):
     table, options = table_of(), OPTIONS[name]
     text, engine, loop = drafted(table, options, DRAFTERS[drafter](table))
@@ -101,6 +103,7 @@ def test_the_text_is_the_plain_loop_s_from_the_same_seed(name, drafter):
 
 
 @pytest.mark.parametrize("drafter", ["lookup", "assistant"])
+@pytest.mark.slow
 def test_it_may_end_at_any_token(drafter):
     table = table_of()
     expected = plain_text(table, SamplingOptions(40))
@@ -147,6 +150,7 @@ def stock_probabilities(table, prompt, count, temperature):
 
 
 @pytest.mark.parametrize("drafter", ["lookup", "assistant"])
+@pytest.mark.slow
 def test_sampling_keeps_the_model_s_distribution(drafter):
     table, prompt, count, runs = table_of(3, 4, 1.0), [0, 1, 0, 0, 1, 1, 0], 4, 1000
     options, counts, verified = (

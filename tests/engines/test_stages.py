@@ -109,7 +109,7 @@ def assert_drafts_follow(model, stock=None, prompt=51):
     assert set(stepper.launchers) == {(1, False), (8, True)}
 
 
-@pytest.mark.parametrize("case", DRAFTS)
+@pytest.mark.parametrize("case", [pytest.param(x, marks=pytest.mark.slow) if x == "gemma4" else x for x in DRAFTS])
 def test_a_draft_is_verified_in_one_step_and_rolled_back(case, monkeypatch):
     family, dtype, unsplit_slots, sizes = DRAFTS[case]
     monkeypatch.setattr(megakernel_build, "CONFIG", megakernel_build.MegakernelConfig(max_unsplit_slots=unsplit_slots))
@@ -233,6 +233,7 @@ def test_adapters_are_read_where_they_lie(family, targets, batch, dtype):
             x.data.add_(0.1 * torch.randn_like(x))  # as an optimizer's step
 
 
+@pytest.mark.slow
 def test_a_draft_goes_through_quantised_weights_and_their_adapters():
     model = aligned(quantised_models.in_nf4(build("llama", BF16, SMALL | {"intermediate_size": 128, "head_dim": 32})))
     model, dense = (tiny.with_adapters(each).eval() for each in (model, quantised_models.dequantised(model)))

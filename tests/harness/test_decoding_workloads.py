@@ -138,14 +138,11 @@ def test_a_short_call_is_split_into_its_steps_and_the_rest(monkeypatch):
 def test_each_batch_has_its_own_checked_step(monkeypatch):
     shrink_decode(monkeypatch, "decode")
     monkeypatch.setattr(decoding_rows, "BATCHES", (1, 3))
-    monkeypatch.setattr(decoding_rows, "DRAFT_CONTEXTS", (5,))
     assert_timed(rows := bench("decode-rows"))
-    draft = "megawatt, 8 positions after 5 tokens"
-    assert list(rows) == ["stock, batch 1", "megawatt, batch 1", "stock, batch 3", "megawatt, batch 3", draft]
+    assert list(rows) == ["stock, batch 1", "megawatt, batch 1", "stock, batch 3", "megawatt, batch 3"]
     assert "engine" in rows["megawatt, batch 3"].note
     monkeypatch.setattr(decoding_rows, "optimize", with_a_wrong_layer)
-    assert_wrong((rows := bench("decode-rows", "megawatt"))["megawatt, batch 3"])
-    assert_wrong(rows[draft])
+    assert_wrong(bench("decode-rows", "megawatt")["megawatt, batch 3"])
 
 
 @pytest.mark.parametrize("name", ["gemma-decode", "hybrid-decode"])

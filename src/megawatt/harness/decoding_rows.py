@@ -1,4 +1,4 @@
-"""The benchmark of one decode step as the batch grows, across the change of engine, and as it verifies a draft."""
+"""The benchmarks of one decode step as the batch grows, across the change of engine, and as it verifies a draft."""
 
 from functools import partial
 from typing import Any
@@ -45,7 +45,25 @@ def bench_rows(name: str, roofline: Roofline, selection: Selection) -> Table:
             if row.ms is not None:
                 decoding.add_rates(row, row.ms, limit_ms, batch)
         table.rows += rows
-    table.rows += [_draft_row(stock, decoder, context) for context in DRAFT_CONTEXTS if has_ours]
+    return table
+
+
+def bench_draft(name: str, roofline: Roofline, selection: Selection) -> Table:
+    """Times a step of one row, plain and with a whole draft. Every row is a yardstick."""
+    job = decoding.JOBS["decode"]
+    table = Table(name, f"{job.label}, one row, bf16", "one step, without sampling")
+    if selection.selects("stock") or selection.selects("megawatt"):
+        release_memory()
+        stock = job.architecture.build(job.device)
+        decoder = Decoder(optimize(models.sharing_weights(stock)))
+        for context in DRAFT_CONTEXTS:
+            ids = decoding.random_prompt(stock, 1, context + MAX_POSITIONS)
+            rows = [_stock_row(stock, ids, MAX_POSITIONS)] if selection.selects("stock") else []
+            for row in rows:
+                row.contender += f", {MAX_POSITIONS} positions"
+            for row in rows + (_draft_rows(stock, decoder, ids) if selection.selects("megawatt") else []):
+                row.contender += f" after {context:,} tokens"
+                table.rows.append(row)
     return table
 
 
@@ -61,33 +79,32 @@ def _our_row(decoder: Decoder, ids: Tensor, expected: list[Tensor]) -> Row:
     return row
 
 
-def _draft_row(stock: Any, decoder: Decoder, context: int) -> Row:
-    """Times a step that verifies a whole draft, beside a plain step of the same row."""
-    row = Row(f"megawatt, {MAX_POSITIONS} positions after {context:,} tokens", "yardstick")
-    ids = decoding.random_prompt(stock, 1, context + MAX_POSITIONS)
+def _draft_rows(stock: Any, decoder: Decoder, ids: Tensor) -> list[Row]:
+    plain, draft = Row("megawatt, 1 position", "yardstick"), Row(f"megawatt, {MAX_POSITIONS} positions", "yardstick")
+    context = ids.shape[1] - MAX_POSITIONS
     session = decoder._analyses.current().acquire(1, context, MAX_POSITIONS)
     session.prefill(ids[:, :context], [0], MAX_POSITIONS, False)
 
     def step(count: int) -> Tensor:
         logits = run_step(session.engine, ids[0, context : context + count], [0] * count)
-        session.engine.cache.lengths[0] = context
+        session.engine.cache.rollback([count])
         return logits
 
-    if not logits_agree(step(MAX_POSITIONS)[None].clone(), reference_logits(stock, ids, MAX_POSITIONS)):
-        decoding.mark_wrong(row, "its logits miss the accuracy rule")
-        return row
-    times = time_side_by_side({"draft": partial(step, MAX_POSITIONS), "plain": partial(step, 1)})
-    (row.ms, row.host_ms), (plain_ms, _) = times["draft"], times["plain"]
-    row.note = f"{row.ms / plain_ms:.2f}× the time of a plain step"
-    return row
+    if not logits_agree(step(MAX_POSITIONS)[None], reference_logits(stock, ids, MAX_POSITIONS)):
+        decoding.mark_wrong(draft, "its logits miss the accuracy rule")
+        return [draft]
+    times = time_side_by_side({"plain": partial(step, 1), "draft": partial(step, MAX_POSITIONS)})
+    (plain.ms, plain.host_ms), (draft.ms, draft.host_ms) = times["plain"], times["draft"]
+    draft.note = f"{draft.ms / plain.ms:.2f}× the time of a plain step"
+    return [plain, draft]
 
 
 @torch.no_grad()
-def _stock_row(model: Any, ids: Tensor) -> Row:
-    cache = model(ids[:, :-1], use_cache=True, logits_to_keep=1).past_key_values
+def _stock_row(model: Any, ids: Tensor, count: int = 1) -> Row:
+    cache = model(ids[:, :-count], use_cache=True, logits_to_keep=1).past_key_values
 
     def step() -> None:
-        model(ids[:, -1:], past_key_values=cache)
-        cache.crop(-1)  # since cuDNN builds a plan for each sequence length
+        model(ids[:, -count:], past_key_values=cache)
+        cache.crop(-count)  # since cuDNN builds a plan for each sequence length
 
     return Row("stock", "yardstick", sorted(wall_ms(step) for _ in range(5))[2])
