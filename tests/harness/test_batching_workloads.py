@@ -6,10 +6,10 @@ import pytest
 import transformers
 from tiny_benchmarks import assert_timed, assert_wrong, bench, shrink
 
-import megawatt
 from megawatt.harness import batching
 from megawatt.patch.integrations.transformers.batching.choice import TokenChoice
-from megawatt.runtime.backends import registry
+
+pytestmark = [pytest.mark.usefixtures("reference_ops"), pytest.mark.slow]
 
 
 @pytest.fixture(autouse=True)
@@ -21,8 +21,6 @@ def small(monkeypatch):
     config = transformers.ContinuousBatchingConfig(num_blocks=4, block_size=64, max_batch_tokens=64)
     method = functools.partialmethod(transformers.GenerationMixin.generate_batch, continuous_batching_config=config)
     monkeypatch.setattr(transformers.GenerationMixin, "generate_batch", method)
-    with megawatt.use_backend("reference", ops=set(registry) - {"decode"}):
-        yield
 
 
 def test_many_prompts_is_timed_beside_stock():

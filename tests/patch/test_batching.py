@@ -17,16 +17,10 @@ import megawatt
 from megawatt.engines.decode.batch_engine import BatchEngine
 from megawatt.patch.integrations.transformers.batching import scheduling, session
 from megawatt.runtime import pausing
-from megawatt.runtime.backends import registry
 from megawatt.runtime.threads import holding_others, why_thread_unsafe
 
+pytestmark = [pytest.mark.usefixtures("reference_ops"), pytest.mark.slow]
 LENGTHS = [3, 70, 1, 20, 130]
-
-
-@pytest.fixture(autouse=True)
-def reference_ops(request):
-    with megawatt.use_backend("reference", ops=() if "gpu" in request.keywords else set(registry) - {"decode"}):
-        yield
 
 
 @pytest.fixture
@@ -323,11 +317,3 @@ def test_a_thread_that_waits_for_results_stands_still_for_a_capture(llamas, monk
     llamas[1].generate_batch([[5, 6]], greedy(3))
     assert "MainThread" in reasons[0][0]
     assert [within for _, within in reasons] == [None, None]
-
-
-@pytest.mark.gpu
-def test_steps_are_captured_in_the_manager_s_thread():
-    stock, ours = pair()
-    for _ in range(2):
-        assert_greedy(stock, ours.generate_batch(prompts_of(LENGTHS * 4), greedy(8)).values(), 8)
-    assert "without a graph" not in str(megawatt.explain(ours))

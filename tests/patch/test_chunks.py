@@ -11,7 +11,6 @@ from megawatt.engines.decode.cache import DecodeCache
 from megawatt.engines.decode.chunks import ChunkRunner
 from megawatt.engines.decode.graph_engine import GraphEngine
 from megawatt.engines.decode.loop import run_step
-from megawatt.runtime.backends import registry
 from megawatt.runtime.refusal import Refusal
 
 CHUNKS = [{2: 70, 0: 1}, {0: 9}, {1: 3, 2: 20, 0: 2}, {2: 1}]
@@ -37,12 +36,13 @@ def assert_chunks_give_stock_s_logits(model, chunks=CHUNKS, offset=0):
     return runner, plans, text, expected
 
 
+@pytest.mark.slow
+@pytest.mark.usefixtures("reference_ops")
 @pytest.mark.parametrize("family", ["llama", "gpt2", "gemma4_text", "deepseek_v3", "gpt_oss"])
 def test_chunks_give_stock_s_logits_and_steps_go_on_from_them(family):
-    with megawatt.use_backend("reference", ops=set(registry) - {"decode"}):
-        runner, plans, text, expected = assert_chunks_give_stock_s_logits(model_of(family))
-        rows, lengths = [0, 1, 2], list(runner.cache.lengths)
-        logits = run_step(GraphEngine(runner.cache, plans.step), text[rows, lengths], rows)
+    runner, plans, text, expected = assert_chunks_give_stock_s_logits(model_of(family))
+    rows, lengths = [0, 1, 2], list(runner.cache.lengths)
+    logits = run_step(GraphEngine(runner.cache, plans.step), text[rows, lengths], rows)
     assert_near(logits, expected[rows, lengths], 1e-4)
 
 

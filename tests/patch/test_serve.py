@@ -48,6 +48,7 @@ def wait_for(server, port, log):
     pytest.fail(log.read_text())
 
 
+@pytest.mark.slow
 @pytest.mark.smoke
 def test_a_client_gets_stock_s_text_from_our_engine(tmp_path):
     stock, words, log = model_of("llama", eos_token_id=None).cpu(), tokenizer(), tmp_path / "log"

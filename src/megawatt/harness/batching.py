@@ -21,6 +21,7 @@ from megawatt.patch.optimize import optimize
 from megawatt.runtime.backends import Unsupported
 
 _CHECKED_PROMPTS = 4
+_WARM_UP_TOKENS = 12  # enough for all prompts to have joined before the first ends
 _FP8_SHORTFALL = 0.5  # of the logits' standard deviation; a random token falls short by about 4
 _PRECISIONS = {"megawatt": None, "megawatt, FP8": "fp8"}
 
@@ -50,60 +51,92 @@ JOBS = {
         (128, 128),
         128,
         contenders=("stock", *_PRECISIONS),
-        stock_prompts=128,
+        stock_prompts=64,
         budget=Budget(1),
     ),
 }
 
 
 def bench_batching(name: str, _: Roofline, selection: Selection) -> Table:
-    job = JOBS[name]
-    lengths = " to ".join(map(str, dict.fromkeys(job.lengths)))
-    shape = f"{job.label}, {job.prompts:,} prompts of {lengths} tokens, {job.new_tokens} out, bf16"
-    table = Table(name, shape, "generate_batch, for each 1,000 new tokens")
-    if selected := list(filter(selection.selects, job.contenders)):
-        release_memory()
-        stock = job.architecture.build(job.device)
-        for contender in selected:
-            table.rows.append(row := Row(contender, role_of(contender)))
+    release_memory()
+    bench = BatchingBench(name, selection)
+    bench.time()
+    return bench.checked_table()
+
+
+class BatchingBench:
+    """One run of a job. The constructor warms up each contender, and all share the same weights."""
+
+    def __init__(self, name: str, selection: Selection) -> None:
+        self.job = job = JOBS[name]
+        lengths = " to ".join(map(str, dict.fromkeys(job.lengths)))
+        shape = f"{job.label}, {job.prompts:,} prompts of {lengths} tokens, {job.new_tokens} out, bf16"
+        rows = [Row(each, role_of(each)) for each in job.contenders if selection.selects(each)]
+        self._table = Table(name, shape, "generate_batch, for each 1,000 new tokens", rows)
+        self._models, self._results = dict[str, Any](), dict[str, list[Any]]()
+        if rows:
+            self._stock = job.architecture.build(job.device)
+            self._inputs = job.inputs(self._stock.config.vocab_size)
+        for row in rows:
             try:
-                _measure(job, stock, row)
+                self._models[row.contender] = self._warmed_up(row.contender)
             except Unsupported as error:
                 row.note = str(error)
-            release_memory()
-    return table
+
+    def time(self) -> None:
+        job = self.job
+        for row in (row for row in self._table.rows if row.contender in self._models):
+            model, inputs, times, runs = self._models[row.contender], self._inputs, [], job.budget.runs
+            if row.role != "ours":  # it takes seconds, and keeps nothing from call to call
+                inputs, runs = inputs[: job.stock_prompts], 1
+                row.note = f"on the first {len(inputs)} prompts" if job.stock_prompts else ""
+            if job.device == "cuda":
+                torch.cuda.empty_cache()
+                torch.cuda.reset_peak_memory_stats()
+            for _ in range(runs):
+                start = time.perf_counter()
+                self._results[row.contender] = _generated(model, inputs, job.new_tokens)
+                times.append(time.perf_counter() - start)  # the tokens are on the host by now
+            row.ms = 1e6 * statistics.median(times) / (len(inputs) * job.new_tokens)
+            row.gib = torch.cuda.max_memory_allocated() / 2**30 if job.device == "cuda" else None
+
+    def checked_table(self) -> Table:
+        for row in self._table.rows:
+            if row.ms is None:
+                continue
+            if (fault := self._fault_of(row)) is None:
+                row.note = "; ".join(filter(None, (f"{1e6 / row.ms:,.0f} tokens per second", row.note)))
+            else:
+                mark_wrong(row, fault)
+                row.ms, row.gib, row.wrong = None, None, row.role == "ours"
+        return self._table
+
+    def _warmed_up(self, contender: str) -> Any:
+        model = models.sharing_weights(self._stock)
+        if contender in _PRECISIONS:
+            optimize(model, precision=_PRECISIONS[contender])
+            _generated(model, self._inputs, min(self.job.new_tokens, _WARM_UP_TOKENS))
+        else:
+            small = models.transformers().ContinuousBatchingConfig(num_blocks=8, max_batch_tokens=1024)
+            _generated(model, self._inputs[:2], 2, continuous_batching_config=small)
+        return model
+
+    def _fault_of(self, row: Row) -> str | None:
+        results, model = self._results[row.contender], self._models[row.contender]
+        if errors := {result.error for result in results} - {None}:
+            return str(errors.pop())
+        if row.role != "ours":
+            return None
+        if "stock loop" in (fallbacks := " ".join(explain(model).fallbacks.values())):
+            return fallbacks
+        is_fp8 = _PRECISIONS[row.contender] is not None
+        agree = _outputs_agree(self._stock, self._inputs, results, self.job.new_tokens, is_fp8)
+        return None if agree else "its tokens are not the most likely ones"
 
 
-def _measure(job: BatchingJob, stock: Any, row: Row) -> None:
-    model, inputs, is_ours = models.sharing_weights(stock), job.inputs(stock.config.vocab_size), row.role == "ours"
-    if is_ours:
-        optimize(model, precision=_PRECISIONS[row.contender])
-    elif job.stock_prompts is not None:
-        inputs, row.note = inputs[: job.stock_prompts], f"on the first {job.stock_prompts} prompts"
-    results: list[Any] = []
-
-    def call(prompts: list[list[int]], new_tokens: int) -> float:
-        """Returns its milliseconds. The tokens are on the host by then."""
-        start = time.perf_counter()
-        config = models.transformers().GenerationConfig(max_new_tokens=new_tokens, do_sample=False, eos_token_id=-1)
-        results[:] = model.generate_batch(prompts, config).values()
-        return 1e3 * (time.perf_counter() - start)
-
-    # The stock loop keeps nothing from call to call, and takes long enough to be timed once.
-    call(*(inputs, job.new_tokens) if is_ours else (inputs[:2], 2))
-    if job.device == "cuda":
-        torch.cuda.reset_peak_memory_stats()
-    times = [call(inputs, job.new_tokens) for _ in range(job.budget.runs if is_ours else 1)]
-    gib = torch.cuda.max_memory_allocated() / 2**30 if job.device == "cuda" else None
-    if is_ours and "stock loop" in (report := " ".join(explain(model).fallbacks.values())):
-        mark_wrong(row, report)
-    elif is_ours and not _outputs_agree(stock, inputs, results, job.new_tokens, _PRECISIONS[row.contender] is not None):
-        mark_wrong(row, "its tokens are not the most likely ones")
-    elif errors := {result.error for result in results} - {None}:
-        row.add_note(f"failed: {errors.pop()}")
-    else:
-        row.ms, row.gib = statistics.median(times) / (len(inputs) * job.new_tokens / 1e3), gib
-        row.note = "; ".join(filter(None, (f"{1e6 / row.ms:,.0f} tokens per second", row.note)))
+def _generated(model: Any, prompts: list[list[int]], new_tokens: int, **options: Any) -> list[Any]:
+    config = models.transformers().GenerationConfig(max_new_tokens=new_tokens, do_sample=False, eos_token_id=-1)
+    return list(model.generate_batch(prompts, config, **options).values())
 
 
 def _outputs_agree(stock: Any, inputs: list[list[int]], results: list[Any], new_tokens: int, is_fp8: bool) -> bool:

@@ -144,10 +144,12 @@ def split_tiles(operands: Operands, options: AttentionOptions) -> tuple[Attentio
     rows = 16 if pairs <= 32 or head_dim * q.itemsize > 512 else 64
     kind = "masked" if operands.bias is not None or operands.mask is not None else "plain"
     kind = "paged" if operands.block_table is not None and kind == "plain" else kind
+    programs, keys = q.shape[0] * k.shape[1] * ceil_div(pairs, rows), _max_visible_keys(operands, options)
+    if kind == "paged" and programs >= 4 * device.sm_count and keys < _LONG_LOOP_KEYS:
+        kind = "paged, short"  # whose loops hide their latency only by sharing an SM
     key = f"attention/split/{head_dim}/{rows} rows, {8 * q.itemsize} bits, {kind}"
     config = tuned(device, key, _split_candidates(device, head_dim * q.itemsize, rows, kind))
-    programs = q.shape[0] * k.shape[1] * ceil_div(pairs, rows)
-    useful = min(config.sharers * device.sm_count // programs, _max_visible_keys(operands, options) // _MIN_SPLIT_KEYS)
+    useful = min(config.sharers * device.sm_count // programs, keys // _MIN_SPLIT_KEYS)
     return config, clamp(options.splits or useful, 1, _MAX_SPLITS)
 
 

@@ -116,11 +116,12 @@ def _decoding(batch: int, heads: int, kv_heads: int, seqlen_k: int, head_dim: in
     return Case(name, q=q, k=k, v=k)
 
 
-def _paged(batch: int, head_dim: int, seqlen_q: int) -> Exercise:
-    pool = normal(batch * 32, 256, 8, head_dim, learned=False)
-    table = uniform(batch * 32).then(lambda x: x.argsort().view(batch, 32).int())
+def _paged(batch: int, head_dim: int, seqlen_q: int, pages: int = 32, page_size: int = 256) -> Exercise:
+    pool = normal(batch * pages, page_size, 8, head_dim, learned=False)
+    table = uniform(batch * pages).then(lambda x: x.argsort().view(batch, pages).int())
     case = Case("", q=normal(batch, seqlen_q, 32, head_dim, learned=False), k=pool, v=pool, table=table)
-    return Exercise(case, call=lambda q, k, v, table: cache.attend(q, KVCacheView(k, v, 8192, table=table))[0])
+    length = pages * page_size
+    return Exercise(case, call=lambda q, k, v, table: cache.attend(q, KVCacheView(k, v, length, table=table))[0])
 
 
 def _exercises() -> Iterator[Exercise]:
@@ -138,6 +139,7 @@ def _exercises() -> Iterator[Exercise]:
             _case("", 4, 16, 16, 2048, head_dim, mask=uniform(4, 1, 2048, 2048).then(lambda x: x.tril() > 0.5))
         )
         yield _paged(16, head_dim, seqlen_q=1)
+        yield _paged(512, head_dim, seqlen_q=1, pages=4, page_size=64)
     yield Exercise(_case("", 8, 8, 8, 512, 64, bias=normal(1, 8, 512, 512)), dtype=torch.float32)
     yield Exercise(_sized(1, 1, 1, 4096, 512))
     yield Exercise(_decoding(4, 32, 8, 8192, 128, seqlen_q=16))
