@@ -164,7 +164,8 @@ def fastest_tiles(sm_count: int, m: int, widths: tuple[int, ...], k: int, down_r
         programs = tiles.splits * ceil_div(m, _ROWS) * sum(ceil_div(n, tiles.cols) for n in widths)
         loop = (1.8 + tiles.cols / 40 + down_rows / 32) * tiles.split_k(k) / 1024
         reduction = 1 + tiles.splits / 4 if tiles.splits > 1 else 0
-        return max(ceil_div(programs, sm_count) * (4.5 + loop), 4.5 + from_memory) + reduction
+        waves = ceil_div(programs, sm_count)  # of which only the first has its weights prefetched
+        return max(waves * (4.5 + loop) + 3 * (waves - 1), 4.5 + from_memory) + reduction
 
     all_splits = (1,) if len(widths) > 1 else (1, 2, 4, 8)
     candidates = (AdapterTiles(cols, splits) for cols in (16, 32, 64, 128) for splits in all_splits)
