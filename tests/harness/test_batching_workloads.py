@@ -14,7 +14,8 @@ pytestmark = [pytest.mark.usefixtures("reference_ops"), pytest.mark.slow]
 
 @pytest.fixture(autouse=True)
 def small(monkeypatch):
-    shrink(monkeypatch, batching.JOBS, "many-prompts", prompts=3, lengths=(2, 9), new_tokens=3)
+    sizes = {"prompts": 3, "lengths": (2, 9), "new_tokens": 3}
+    shrink(monkeypatch, batching.JOBS, "many-prompts", **sizes, contenders=batching.JOBS["many-prompts-8b"].contenders)
     job = batching.JOBS["many-prompts"]
     monkeypatch.setitem(batching.JOBS, "many-prompts", job._replace(architecture=job.architecture.with_layers(1)))
     # The stock cache would take most of the machine's memory.
@@ -25,9 +26,10 @@ def small(monkeypatch):
 
 def test_many_prompts_is_timed_beside_stock():
     assert_timed(rows := bench("many-prompts"))
-    assert list(rows) == ["stock", "megawatt"]
+    assert list(rows) == ["stock", "megawatt", "megawatt, FP8"]
 
 
 def test_wrong_tokens_are_not_timed(monkeypatch):
     monkeypatch.setattr(TokenChoice, "__call__", lambda _, states, last, logits: (logits.argmin(1),))
-    assert_wrong(bench("many-prompts", "megawatt")["megawatt"])
+    for row in bench("many-prompts", "megawatt").values():
+        assert_wrong(row)

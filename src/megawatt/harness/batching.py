@@ -22,7 +22,6 @@ from megawatt.runtime.backends import Unsupported
 
 _CHECKED_PROMPTS = 4
 _WARM_UP_TOKENS = 12  # enough for all prompts to have joined before the first ends
-_FP8_SHORTFALL = 0.5  # of the logits' standard deviation; a random token falls short by about 4
 _PRECISIONS = {"megawatt": None, "megawatt, FP8": "fp8"}
 
 
@@ -52,7 +51,6 @@ JOBS = {
         128,
         contenders=("stock", *_PRECISIONS),
         stock_prompts=64,
-        budget=Budget(1),
     ),
 }
 
@@ -85,7 +83,10 @@ class BatchingBench:
 
     def time(self) -> None:
         job = self.job
-        for row in (row for row in self._table.rows if row.contender in self._models):
+        # Stock goes last, since it takes nearly all of the memory.
+        for row in sorted(self._table.rows, key=lambda row: row.role != "ours"):
+            if row.contender not in self._models:
+                continue
             model, inputs, times, runs = self._models[row.contender], self._inputs, [], job.budget.runs
             if row.role != "ours":  # it takes seconds, and keeps nothing from call to call
                 inputs, runs = inputs[: job.stock_prompts], 1
@@ -129,8 +130,8 @@ class BatchingBench:
             return None
         if "stock loop" in (fallbacks := " ".join(explain(model).fallbacks.values())):
             return fallbacks
-        is_fp8 = _PRECISIONS[row.contender] is not None
-        agree = _outputs_agree(self._stock, self._inputs, results, self.job.new_tokens, is_fp8)
+        in_fp8 = model if _PRECISIONS[row.contender] else None
+        agree = _outputs_agree(self._stock, self._inputs, results, self.job.new_tokens, in_fp8)
         return None if agree else "its tokens are not the most likely ones"
 
 
@@ -139,15 +140,21 @@ def _generated(model: Any, prompts: list[list[int]], new_tokens: int, **options:
     return list(model.generate_batch(prompts, config, **options).values())
 
 
-def _outputs_agree(stock: Any, inputs: list[list[int]], results: list[Any], new_tokens: int, is_fp8: bool) -> bool:
-    """Checks all lengths, and for some prompts how far the tokens fall short of the best, in the exact logits."""
+@torch.no_grad()
+def _outputs_agree(stock: Any, inputs: list[list[int]], results: list[Any], new_tokens: int, in_fp8: Any) -> bool:
+    """Checks all lengths, and for some prompts how far the tokens fall short of the best, in the exact logits.
+
+    That may be twice the RMS error of a plain forward pass in the same precision: stock's, or that of `in_fp8`.
+    """
     if [(each.prompt_ids, len(each.generated_tokens)) for each in results] != [(each, new_tokens) for each in inputs]:
         return False
     for result in results[:: -max((len(results) - 1) // (_CHECKED_PROMPTS - 1), 1)]:
         text = torch.tensor([result.prompt_ids + result.generated_tokens], device=stock.device)
         baseline, exact = reference_logits(stock, text[:, :-1], new_tokens)
+        if in_fp8 is not None:
+            baseline = in_fp8(text[:, :-1], logits_to_keep=new_tokens, use_cache=False).logits
         shortfall = (exact.amax(-1, keepdim=True) - exact.gather(-1, text[:, -new_tokens:, None])).mean()
         rounding = (baseline - exact).square().mean().sqrt()
-        if not shortfall <= (_FP8_SHORTFALL * exact.std() if is_fp8 else OUTPUT_FACTOR * rounding):
+        if not shortfall <= OUTPUT_FACTOR * rounding:
             return False
     return True

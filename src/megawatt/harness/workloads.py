@@ -176,6 +176,7 @@ WORKLOADS: dict[str, Callable[[str, Roofline, Selection], Table]] = {
     "first-step": partial(_in_a_new_process, first_step_ms, JOBS["train"].shape, "one step"),
     **dict.fromkeys(decoding.JOBS, decoding.bench_decode),
     "decode-rows": decoding_rows.bench_rows,
+    "decode-draft": decoding_rows.bench_draft,
     **dict.fromkeys(batching.JOBS, batching.bench_batching),
     "first-call": partial(_in_a_new_process, decoding.first_call_ms, decoding.JOBS["decode"].label, "one generate"),
     **dict.fromkeys(NETWORKS, denoising.bench_network),
