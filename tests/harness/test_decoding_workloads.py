@@ -145,6 +145,17 @@ def test_each_batch_has_its_own_checked_step(monkeypatch):
     assert_wrong(bench("decode-rows", "megawatt")["megawatt, batch 3"])
 
 
+@pytest.mark.slow
+def test_a_draft_s_step_is_checked_and_timed_beside_a_plain_one(monkeypatch):
+    shrink_decode(monkeypatch, "decode")
+    monkeypatch.setattr(decoding_rows, "DRAFT_CONTEXTS", (5,))
+    assert_timed(rows := bench("decode-draft"))
+    names = "stock, 8 positions", "megawatt, 1 position", "megawatt, 8 positions"
+    assert list(rows) == [f"{name} after 5 tokens" for name in names]
+    monkeypatch.setattr(decoding_rows, "optimize", with_a_wrong_layer)
+    assert_wrong(bench("decode-draft", "megawatt")["megawatt, 8 positions after 5 tokens"])
+
+
 @pytest.mark.parametrize("name", ["gemma-decode", "hybrid-decode"])
 def test_the_compiled_peer_is_one_graph_that_generates_what_stock_does(name, monkeypatch):
     shrink_decode(monkeypatch, name)
