@@ -24,6 +24,7 @@ GEMMA4 = {"num_hidden_layers": 4, "layer_types": 2 * WINDOWED["layer_types"], "n
 GEMMA4 |= {"global_head_dim": 512, "hidden_size_per_layer_input": 256, "vocab_size_per_layer_input": 1001}
 GRANITE = {"embedding_multiplier": 12.0, "residual_multiplier": 0.22, "attention_multiplier": 1 / 64}
 EXPERTS = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 256, "norm_topk_prob": True}
+EXPERTS_OF_768 = EXPERTS | {"moe_intermediate_size": 768}
 DELTA = {
     "linear_num_key_heads": 16,
     "linear_num_value_heads": 16,
@@ -50,6 +51,7 @@ CASES = {
     "gpt2": ("gpt2", FP16, 3, sized(768, 3072, 12, 12, 64)),
     "gpt_neox": ("gpt_neox", FP16, 2, sized(1280, 5120, 16, 16, 80)),
     "qwen3_moe": ("qwen3_moe", BF16, 2, sized(1024, 96, 32, 4, 128) | EXPERTS),
+    "qwen3_moe, 10 rows": ("qwen3_moe", BF16, 10, sized(2048, 96, 32, 4, 128, num_hidden_layers=1) | EXPERTS_OF_768),
     "mixtral": ("mixtral", BF16, 8, sized(1024, 3584, 8, 2, 128)),
     "gpt_oss": ("gpt_oss", BF16, 2, sized(1440, 1440, 64, 8, 64) | GPT_OSS),
     "qwen3_5": ("qwen3_5_text", BF16, 2, sized(2048, 2048, 8, 2, 256) | DELTA),

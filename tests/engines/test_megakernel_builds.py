@@ -59,12 +59,26 @@ CASES = {
     "8B, int4": (("llama", LLAMA_8B), BF16, 1, packed("int4"), 0),
     "gemma 4": (("gemma4_text", {"num_hidden_layers": 6}), BF16, 1, None, 0),
     "experts": (QWEN3_30B_A3B_6_LAYERS, BF16, 1, None, 0),
+    "experts, 16 columns": (QWEN3_30B_A3B_6_LAYERS, BF16, 16, None, 64),  # in which ptxas 13.0 misses a stall
     "gpt-oss, mxfp4": (("gpt_oss", {"num_hidden_layers": 2, "num_local_experts": 32}), BF16, 2, packed("mxfp4"), 0),
     "hybrid": (QWEN3_5_2B_8_LAYERS, BF16, 1, None, 0),
     "1B, a draft": (("llama", LLAMA_1B), BF16, StepShape(8, is_draft=True), None, 0),
     "hybrid, a draft": (QWEN3_5_2B_8_LAYERS, BF16, StepShape(8, is_draft=True), None, 64),
     "gpt2": (("gpt2", {}), FP16, 4, None, 0),
 }
+
+
+def early_reads(assembly):
+    """Returns the instructions that read a register within 8 cycles of the CS2R that zeroed it."""
+    zeroed_at, found, now = {}, [], 0
+    for text, high in re.findall(r"\*/\s+([^/]*?) ;\s+/\* 0x\w+ \*/\s+/\* 0x(\w+) \*/", assembly):
+        target, _, sources = text.partition(", ")
+        found += [text for each in re.findall(r"\bR(\d+)", sources) if now - zeroed_at.get(int(each), -8) < 8]
+        if written := re.fullmatch(r"(\w\S*) R(\d+)", target):
+            zeroed_at.pop(number := int(written[2]), None)
+            zeroed_at |= {number: now, number + 1: now} if (written[1], sources) == ("CS2R", "SRZ") else {}
+        now += 99 if text.startswith(("BRA", "EXIT")) else int(high, 16) >> 41 & 15
+    return found
 
 
 def built(architecture, dtype, shape, convert):
@@ -92,6 +106,7 @@ def test_it_uses_bulk_copies_and_tensor_cores_and_has_no_fence(case):
     b = built(architecture, dtype, columns, convert)
     assert b.kernel.threads * b.registers <= 65_536
     assert b.spilled_bytes <= max_spilled
+    assert early_reads(b.assembly) == []
     assert all(each in b.assembly for each in ("UBLKCP", "LDSM", "LDG.E.128.STRONG.GPU", "STG.E.STRONG.GPU"))
     assert set(re.findall(r"HMMA\S*", b.assembly)) == {"HMMA.16816.F32" + ".BF16" * (dtype == BF16)}
     # It has no fence and no atomic, and converts int8 by bit operations.

@@ -6,8 +6,10 @@ from collections.abc import Mapping
 from types import ModuleType
 
 from megawatt.runtime.cache import cache_folder, write_atomically
+from megawatt.runtime.stalls import with_missing_stalls
 
 _DIGEST_BYTES = 32
+_REVISION = 1  # of what is done to a cubin before it is cached
 
 
 def compile_cubin(files: Mapping[str, str], main: str, arch: str) -> bytes:
@@ -15,13 +17,15 @@ def compile_cubin(files: Mapping[str, str], main: str, arch: str) -> bytes:
     from cuda.bindings import nvrtc
 
     options = [f"--gpu-architecture={arch}", "--std=c++20"]
-    key = hashlib.sha256(repr((sorted(files.items()), main, options, nvrtc.nvrtcVersion()[1:])).encode()).hexdigest()
+    inputs = sorted(files.items()), main, options, nvrtc.nvrtcVersion()[1:], _REVISION
+    key = hashlib.sha256(repr(inputs).encode()).hexdigest()
     path = cache_folder() / "kernels" / key
     with contextlib.suppress(OSError):
         stored = path.read_bytes()
         if hashlib.sha256(stored[_DIGEST_BYTES:]).digest() == stored[:_DIGEST_BYTES]:
             return stored[_DIGEST_BYTES:]
     cubin = _build(nvrtc, files, main, options)
+    cubin = with_missing_stalls(cubin) if arch.startswith("sm_90") else cubin
     with contextlib.suppress(OSError):
         write_atomically(path, hashlib.sha256(cubin).digest() + cubin)
     return cubin
