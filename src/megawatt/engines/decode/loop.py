@@ -56,7 +56,7 @@ def run_step(
     return logits
 
 
-class _TokenCopy:
+class TokenCopy:
     """An asynchronous device-to-host copy of some steps' tokens, [steps, batch]."""
 
     def __init__(self, tokens: Tensor) -> None:
@@ -124,7 +124,7 @@ class DecodeLoop:
         may_end_early = options.streams or sampler.options.eos_tokens
         self._max_ahead = _MAX_STEPS_AHEAD if options.runs_ahead or not may_end_early else 0
         self._steps_per_copy = _STEPS_PER_COPY if logits.is_cuda and self._max_ahead and not options.streams else 1
-        self._copies, self._uncopied, self._step = deque[_TokenCopy](), list[Tensor](), 0
+        self._copies, self._uncopied, self._step = deque[TokenCopy](), list[Tensor](), 0
         self._sample(logits)
 
     @property
@@ -165,5 +165,5 @@ class DecodeLoop:
         self._uncopied.append(self._tokens)
         self._step, self._steps_left = self._step + 1, self._steps_left - 1
         if len(self._uncopied) == self._steps_per_copy or not self._steps_left:
-            self._copies.append(_TokenCopy(self._batch.of_all(self._uncopied)))
+            self._copies.append(TokenCopy(self._batch.of_all(self._uncopied)))
             self._uncopied = []

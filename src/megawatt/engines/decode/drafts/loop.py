@@ -9,7 +9,7 @@ from torch import Tensor
 
 from megawatt.engines.decode.columns import MAX_POSITIONS
 from megawatt.engines.decode.drafts.sampling import DraftSampler
-from megawatt.engines.decode.loop import Engine, _TokenCopy, run_step
+from megawatt.engines.decode.loop import Engine, TokenCopy, run_step
 from megawatt.engines.decode.sampling import TokenSampler
 
 Token = tuple[Tensor, list[int]]  # on the device, and on the host
@@ -51,7 +51,7 @@ class DraftLoop:
             raise ValueError(f"drafts need a batch of 1, got {rows}")
         self._engine, self._logits, self._drafter, self._choose = engine, logits, drafter, choose
         self._sampler, self._options, self._vocab_size = DraftSampler(sampler), sampler.options, logits.shape[1]
-        self._prompt_length, self._copies = engine.cache.lengths[0], deque[_TokenCopy]()
+        self._prompt_length, self._copies = engine.cache.lengths[0], deque[TokenCopy]()
         self._last: Tensor  # the newest token, which has not been fed
         self.has_ended = False  # at an EOS token, or because `choose` said so
 
@@ -88,7 +88,7 @@ class DraftLoop:
 
     def _sample(self, logits: Tensor) -> None:
         self._last = self._sampler.sample(logits)
-        self._copies.append(_TokenCopy(self._last[None]))
+        self._copies.append(TokenCopy(self._last[None]))
 
     def _verify(self, length: int) -> Iterator[Token]:
         fed = self._drafter.draft(self._last, length, self._vocab_size, self._sampler.guesser())

@@ -10,11 +10,9 @@ from torch import Tensor
 from transformers.generation.continuous_batching.requests import FutureRequestState
 
 from megawatt.engines.decode.batch_engine import MAX_ROWS
-from megawatt.engines.decode.megakernel import sampler
+from megawatt.engines.decode.samplers import sampler_for
 from megawatt.engines.decode.sampling import SamplingOptions, TokenSampler
 from megawatt.graph.origin import is_library
-from megawatt.runtime.cuda import why_no_hopper
-from megawatt.runtime.forcing import forced_backend
 
 # Those that our sampler applies itself, in its order. The prefix marks the form that takes a value from each request.
 _WARPERS = {
@@ -57,9 +55,7 @@ class TokenChoice:
 
     def _sampled(self, options: SamplingOptions, own: dict[str, Any], logits: Tensor) -> Tensor:
         if self._sampler is None:
-            is_ours = forced_backend("decode") != "reference" and sampler.takes(logits.shape[1], logits.dtype)
-            kind = sampler.HopperSampler if is_ours and why_no_hopper(logits) is None else TokenSampler
-            self._sampler = kind(options, logits.new_zeros((MAX_ROWS, 1), dtype=torch.int64), logits.shape[1])
+            self._sampler = sampler_for(options, logits.new_zeros((MAX_ROWS, 1), dtype=torch.int64), logits)
         own = {name: value for name, value in own.items() if name in _WARPERS.values()}
         if own.get("top_k", 2) <= 1 or own.get("top_p", 1) <= 0:  # one token is always kept
             own = {"do_sample": False}

@@ -10,7 +10,7 @@ import torch
 
 from megawatt.engines.decode.batch_engine import MAX_ROWS
 from megawatt.engines.decode.cache import PAGE_TOKENS
-from megawatt.engines.decode.loop import MAX_RESERVED, _TokenCopy
+from megawatt.engines.decode.loop import MAX_RESERVED, TokenCopy
 from megawatt.patch.integrations.transformers.batching.choice import TokenChoice
 from megawatt.patch.integrations.transformers.batching.scheduling import Blocks, Job, new_scheduler
 from megawatt.patch.integrations.transformers.batching.session import BatchSession
@@ -26,7 +26,7 @@ _ADVICE = "shorten it, or raise num_blocks or max_memory_percent"
 
 class _Launch(NamedTuple):
     jobs: Sequence[Job | None]  # None for a row whose prompt has not ended
-    copies: Sequence[_TokenCopy]  # of the tokens, and of any log-probabilities
+    copies: Sequence[TokenCopy]  # of the tokens, and of any log-probabilities
 
 
 class BatchProcessor:
@@ -228,7 +228,7 @@ class BatchProcessor:
         self._note([job if lengths[job.row] == len(job.tokens) else None for job in jobs], results)
 
     def _note(self, jobs: Sequence[Job | None], results: Sequence[torch.Tensor]) -> None:
-        self._launches.append(_Launch(jobs, [_TokenCopy(x[None]) for x in results]))
+        self._launches.append(_Launch(jobs, [TokenCopy(x[None]) for x in results]))
 
     def _evict(self) -> None:
         """Frees the pages of the newest request, which is computed again later, or fails one that is alone."""
