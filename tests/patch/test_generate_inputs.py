@@ -85,6 +85,9 @@ def test_images_go_through_the_stock_prompt_once_and_then_our_steps(family, monk
     assert_same_logits(pair, **inputs, **exactly(4))
     assert next(encodings) == 3
     assert_our_loop(pair[1])
+    pair[1].lm_head.register_forward_hook(lambda *_: None)  # which is found only after the call has been prepared
+    assert torch.equal(*(model.generate(**inputs, **exactly(2)) for model in pair))
+    assert next(encodings) == 6
 
 
 def test_a_second_turn_after_an_image_keeps_its_positions():
