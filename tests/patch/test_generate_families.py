@@ -89,7 +89,7 @@ def test_the_text_and_the_returned_cache_are_stock_s(family):
 
 @pytest.mark.usefixtures("reference_ops")
 def test_steps_that_ran_ahead_are_undone_in_the_returned_cache(monkeypatch):
-    monkeypatch.setattr(loop._TokenCopy, "is_done", lambda _: False)  # as on a GPU that is behind the host
+    monkeypatch.setattr(loop.TokenCopy, "is_done", lambda _: False)  # as on a GPU that is behind the host
     stock, ours = with_ours(model_of("mistral", num_hidden_layers=1))
     options = {"inputs": tokens(1, 62), "max_new_tokens": 30, "return_dict_in_generate": True}
     options["eos_token_id"] = int(stock.generate(options["inputs"], **exactly(2))[0, -1])
