@@ -1,5 +1,7 @@
 """Calls of generate that continue the caller's cache, and calls whose rows have equal prompts."""
 
+import random
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -42,6 +44,7 @@ def assert_same_conversation(pair, turns, kind="dynamic", **options):
         pytest.param("llama", "dynamic", marks=pytest.mark.smoke),
         *(("gemma3_text", kind) for kind in CACHES),
         *((family, "dynamic") for family in ("gpt2", "deepseek_v3", "gemma4_text")),
+        ("gemma4_text", "without a config"),
     ],
 )
 def test_a_conversation_runs_none_of_the_model_s_python(family, kind, monkeypatch):
@@ -56,6 +59,44 @@ def test_a_turn_with_padding_or_on_a_recurrent_state_is_continued_too(family, st
     pair = with_ours(model_of(family))
     assert_same_conversation(pair, [left_padded(5, (0, 2)), left_padded(4, starts, 1), left_padded(1, (0, 0), 2)])
     assert_our_loop(pair[1])
+
+
+RANDOM_OPTIONS = {
+    "eos_token_id": list(range(3, 61, 9)),
+    "repetition_penalty": 1.4,
+    "no_repeat_ngram_size": 2,
+    "stopping_criteria": [lambda ids, _: ids[:, -1] % 9 == 0],
+}
+
+
+@pytest.mark.parametrize("family", ["gemma3_text", "qwen3_5_text"])
+def test_any_conversation_with_any_options_is_stock_s(family):
+    (stock, ours), rng = with_ours(model_of(family)), random.Random(0)
+    for rows in (1, 3, 1, 2, 1):
+        caches, text = [CACHES["dynamic"](stock.config) for _ in range(2)], tokens(rows, 0)
+        for turn in range(3):
+            new = tokens(rows, rng.choice([1, 5, 61]), turn)[[rng.randrange(rows) for _ in range(rows)]]
+            text = torch.cat((text, new), 1)
+            options = {name: value for name, value in RANDOM_OPTIONS.items() if rng.random() < 0.4}
+            options |= {
+                "inputs": text,
+                "attention_mask": torch.ones_like(text),
+                "max_new_tokens": rng.choice([1, 2, 9]),
+            }
+            drafts = {"prompt_lookup_num_tokens": 4} if rows == 1 and rng.random() < 0.5 else {}
+            with torch.inference_mode(rows == 1):
+                text = ours.generate(**options, **drafts, **given(ours, caches[0]))
+                assert torch.equal(text, stock.generate(**options, **given(stock, caches[1]))), options
+            assert_same_caches(*caches)
+    assert_our_loop(ours)
+
+
+def test_a_static_cache_that_is_shorter_than_the_window_is_ours_until_it_may_overflow():
+    pair = with_ours(model_of("mistral", num_hidden_layers=1, sliding_window=200))
+    assert_same_conversation(pair, [left_padded(5), left_padded(3, (0, 0), 1)], "static", disable_compile=True)
+    assert_our_loop(pair[1])
+    assert_same_conversation(pair, [left_padded(119)], "static", disable_compile=True)
+    assert "may be too short" in megawatt.explain(pair[1]).fallbacks[""]
 
 
 def test_padding_within_a_window_is_left_to_the_stock_loop():

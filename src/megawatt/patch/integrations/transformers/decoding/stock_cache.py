@@ -44,21 +44,20 @@ class StockCache:
         if stock.offloading or any(getattr(layer, "record_past", False) for layer in stock.layers):
             raise Refusal("its cache offloads, or records its past")
         windows = {at: _window_of(layer) for at, layer in enumerate(stock.layers) if getattr(layer, "is_sliding", 0)}
-        if len(stock.layers) not in (0, len(layout.sliding)) or not windows.items() <= layout.windows.items():
+        # A static layer that is shorter than its window, or has none, limits the text.
+        sizes = {at: layer.max_cache_len for at, layer in enumerate(stock.layers) if hasattr(layer, "max_cache_len")}
+        limits = {at: size for at, size in sizes.items() if at not in windows or size < layout.windows.get(at, 0)}
+        has_its_windows = all(at in limits or layout.windows.get(at) == size for at, size in windows.items())
+        # A cache that was made without a config gains its layers as they are used.
+        if len(stock.layers) not in (0, len(layout.sliding), len(layout.keyed)) or not has_its_windows:
             raise Refusal("its cache has other layers than the model")
-        self.stock, self.columns = stock, int(stock.get_seq_length())
-        self.is_static = type(stock) is cache_utils.StaticCache
-        self._windows = {} if self.is_static else windows  # of the layers that need only their last keys
+        self.stock, self.columns, self.capacity = stock, int(stock.get_seq_length()), min(limits.values(), default=None)
+        self._windows = {} if sizes else windows  # of the layers that need only their last keys
         self.needs_all_keys = self._windows != layout.windows
         self._keyed = layout.keyed
 
-    @property
-    def capacity(self) -> int | None:
-        full = (layer.max_cache_len for layer in self.stock.layers if type(layer) is cache_utils.StaticLayer)
-        return min(full, default=None)
-
     def holds_rows(self, rows: int, device: torch.device) -> bool:
-        keys = (self.stock.layers[at].keys for at in self._keyed)
+        keys = (getattr(self.stock.layers[at], "keys", None) for at in self._keyed)
         return all(x is not None and x.ndim == 4 and (len(x), x.device) == (rows, device) for x in keys)
 
     def load(self, cache: DecodeCache, is_token: Tensor, room: int) -> None:
