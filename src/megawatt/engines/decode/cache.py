@@ -8,7 +8,7 @@ from torch import Tensor
 from megawatt.engines.decode.page_pool import PAGE_TOKENS, PagePool
 from megawatt.ops.precision import matmul_dtype
 
-__all__ = ["PAGE_TOKENS", "DecodeCache"]
+__all__ = ["PAGE_TOKENS", "DecodeCache", "max_repeats"]
 
 _WINDOW_SLACK = 16  # tokens that stay after they leave a window, so that steps which ran ahead can be undone
 
@@ -110,7 +110,7 @@ class DecodeCache:
 
     def has_room(self, rows: Sequence[int]) -> bool:
         """Returns whether each of these rows can take one more token, for each time that it is named."""
-        lengths, count = self.lengths, len(rows) - len(set(rows)) + 1
+        lengths, count = self.lengths, max_repeats(rows)
         held = (pool.held for pool in self.pools.values())
         return all(lengths[row] + count <= entries[row].stop * PAGE_TOKENS for entries in held for row in rows)
 
@@ -192,6 +192,11 @@ class DecodeCache:
             if window is not None and (first := pool.held[row].start * PAGE_TOKENS):
                 limits.append((length - first - window + 1, f"older keys have left the window of {window}"))
         return min(limits)
+
+
+def max_repeats(rows: Sequence[int]) -> int:
+    """Returns a bound on how often one row is named."""
+    return len(rows) - len(set(rows)) + 1
 
 
 def _extended(pages: Tensor, count: int) -> Tensor:

@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from megawatt.engines.decode.cache import DecodeCache
+from megawatt.engines.decode.cache import DecodeCache, max_repeats
 from megawatt.engines.decode.sampling import TokenSampler
 
 MAX_RESERVED = 256  # tokens of each row, ahead of its length
@@ -50,7 +50,7 @@ def run_step(
     cache = engine.cache
     with torch.inference_mode(False), torch.no_grad():
         if not cache.has_room(rows):
-            cache.reserve(rows, max(min(steps_left, MAX_RESERVED), len(rows) - len(set(rows)) + 1))
+            cache.reserve(rows, max(min(steps_left, MAX_RESERVED), max_repeats(rows)))
         logits = engine.step(tokens, rows, running)
     cache.advance(rows)
     return logits

@@ -1,6 +1,5 @@
 """Chooses each request's next token on the device, after the manager's logits processors."""
 
-import math
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
@@ -12,16 +11,9 @@ from transformers.generation.continuous_batching.requests import FutureRequestSt
 from megawatt.engines.decode.batch_engine import MAX_ROWS
 from megawatt.engines.decode.samplers import sampler_for
 from megawatt.engines.decode.sampling import SamplingOptions, TokenSampler
-from megawatt.graph.origin import is_library
+from megawatt.patch.integrations.transformers.decoding.request import WARPERS, has_stock_defaults
 
-# Those that our sampler applies itself, in its order. The prefix marks the form that takes a value from each request.
-_WARPERS = {
-    "TemperatureLogitsWarper": "temperature",
-    "TopKLogitsWarper": "top_k",
-    "TopPLogitsWarper": "top_p",
-    "MinPLogitsWarper": "min_p",
-}
-_PER_REQUEST = "ContinuousBatching"
+_PER_REQUEST = "ContinuousBatching"  # the prefix of a warper that takes a value from each request
 _MAX_GROUPS = 16  # of requests with equal options, each of which takes a launch
 
 
@@ -56,7 +48,7 @@ class TokenChoice:
     def _sampled(self, options: SamplingOptions, own: dict[str, Any], logits: Tensor) -> Tensor:
         if self._sampler is None:
             self._sampler = sampler_for(options, logits.new_zeros((MAX_ROWS, 1), dtype=torch.int64), logits)
-        own = {name: value for name, value in own.items() if name in _WARPERS.values()}
+        own = {name: value for name, value in own.items() if name in WARPERS.values()}
         if own.get("top_k", 2) <= 1 or own.get("top_p", 1) <= 0:  # one token is always kept
             own = {"do_sample": False}
         self._sampler.options = options = options._replace(**own)
@@ -78,11 +70,7 @@ class TokenChoice:
 def _as_options(processors: Sequence[Any], do_sample: bool) -> SamplingOptions | None:
     """Returns the options that do what these processors do, if there are any."""
     names = [type(each).__name__.removeprefix(_PER_REQUEST) for each in processors]
-    if names != [name for name in _WARPERS if name in names]:
+    if names != [name for name in WARPERS if name in names] or not all(map(has_stock_defaults, processors)):
         return None
-    for each in processors:
-        has_defaults = getattr(each, "min_tokens_to_keep", 1) == 1 and getattr(each, "filter_value", -math.inf) < -1e38
-        if not has_defaults or not is_library(type(each).__call__):
-            return None
-    values = {_WARPERS[name]: getattr(each, _WARPERS[name]) for name, each in zip(names, processors, strict=True)}
+    values = {WARPERS[name]: getattr(each, WARPERS[name]) for name, each in zip(names, processors, strict=True)}
     return SamplingOptions(1, do_sample=do_sample, **values)

@@ -1,7 +1,7 @@
 """What a prepared call of generate asks of our loop."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -17,12 +17,13 @@ _PENALTIES = {
     "MinLengthLogitsProcessor": ("min_new_tokens", "min_length"),
     "MinNewTokensLengthLogitsProcessor": ("min_new_tokens", "min_new_tokens"),
 }
-_WARPERS = {
-    "TemperatureLogitsWarper": ("temperature", "temperature"),
-    "TopKLogitsWarper": ("top_k", "top_k"),
-    "TopPLogitsWarper": ("top_p", "top_p"),
-    "MinPLogitsWarper": ("min_p", "min_p"),
+WARPERS = {
+    "TemperatureLogitsWarper": "temperature",
+    "TopKLogitsWarper": "top_k",
+    "TopPLogitsWarper": "top_p",
+    "MinPLogitsWarper": "min_p",
 }
+_PROCESSORS = _PENALTIES | {name: (field, field) for name, field in WARPERS.items()}
 _CRITERIA = ("MaxLengthCriteria", "EosTokenCriteria")
 
 
@@ -47,7 +48,7 @@ def parse_request(call: GenerateCall) -> Request:
     has_rules = (
         bool(config.return_dict_in_generate and (config.output_scores or config.output_logits))
         or not all(_is_known(each, _CRITERIA, given) for each in criteria)
-        or not all(_is_known(each, [*_PENALTIES, *_WARPERS], given) for each in processors)
+        or not all(_is_known(each, _PROCESSORS, given) for each in processors)
     )
     has_other_inputs = (
         first_extra_input(call.model, model_kwargs) is not None
@@ -69,20 +70,24 @@ def parse_request(call: GenerateCall) -> Request:
 def split_warpers(call: GenerateCall, sampling: SamplingOptions) -> tuple[list[Any], SamplingOptions]:
     """Returns the processors without their last ones that our sampler can apply, and the options with those."""
     rest, given = list(call.prepared.processors), call.callbacks
-    while rest and _is_known(rest[-1], list(_WARPERS), given):
+    while rest and _is_known(rest[-1], WARPERS, given):
         sampling = _with_processors(sampling, [rest.pop()], 0)
     return rest, sampling
 
 
-def _is_known(rule: Any, names: Sequence[str], given: Sequence[Any]) -> bool:
+def has_stock_defaults(rule: Any) -> bool:
+    """Returns whether a rule is a library's, and filters as our sampler does."""
+    filters_alike = getattr(rule, "min_tokens_to_keep", 1) == 1 and getattr(rule, "filter_value", -math.inf) < -1e38
+    return filters_alike and is_library(type(rule).__call__)
+
+
+def _is_known(rule: Any, names: Container[str], given: Sequence[Any]) -> bool:
     """Returns whether our sampler can stand for a rule. One of the caller's may change, or come in another order."""
     ignored = getattr(rule, "prompt_ignore_length", None)
     return (
         type(rule).__name__ in names
-        and is_library(type(rule).__call__)
+        and has_stock_defaults(rule)
         and all(rule is not each for each in given)
-        and getattr(rule, "min_tokens_to_keep", 1) == 1
-        and getattr(rule, "filter_value", -math.inf) < -1e38
         and (isinstance(ignored, Tensor) or not ignored)
     )
 
@@ -91,7 +96,7 @@ def _with_processors(sampling: SamplingOptions, processors: Sequence[Any], lengt
     for processor in processors:
         if isinstance(getattr(processor, "prompt_ignore_length", None), Tensor):  # each row's padding
             sampling = sampling._replace(penalises_padding=False)
-        field, attribute = (_PENALTIES | _WARPERS)[type(processor).__name__]
+        field, attribute = _PROCESSORS[type(processor).__name__]
         value = getattr(processor, attribute)
         if field == "min_new_tokens":
             value = max(sampling.min_new_tokens, value - length * (attribute == "min_length"))

@@ -38,8 +38,9 @@ def route_of(analysis: ModelAnalysis, call: GenerateCall, request: Request) -> C
     past, (is_token, row_keys) = kept.columns if kept else 0, _read_prompt(analysis, call, request)
     columns = is_token.shape[1]
     prepares, reach = not has_idle_preparation(model, past or columns, columns + new_tokens), reach_of(callbacks)
-    is_plain = not request.has_other_inputs and has_idle_preparation(model, past or columns, columns + 1)
-    checks_model = reach.model or has_users_preparation(model)
+    prepares_prompt = prepares and not has_idle_preparation(model, past or columns, columns + 1)
+    is_plain = not (request.has_other_inputs or prepares_prompt)
+    checks_model = reach.model or (prepares and has_users_preparation(model))
     starts = None if past or columns != request.prompt.shape[1] else starts_of(is_token)
     if starts is not None:
         check_length(columns - min(starts), analysis.max_length if call.stays_in_context else analysis.hard_max_length)
