@@ -9,15 +9,13 @@ from torch import Tensor
 
 from megawatt.engines.decode.append import append
 from megawatt.engines.decode.append_inputs import NewRope, PageSlots
+from megawatt.engines.decode.buckets import TOKEN_BUCKETS, max_captured_tokens
 from megawatt.engines.decode.cache import PAGE_TOKENS, DecodeCache
 from megawatt.engines.decode.views import ForwardPlan
 from megawatt.runtime.arithmetic import next_power_of_two
 from megawatt.runtime.launch_modes import will_be_replayed
 from megawatt.runtime.replay.static_graph import StaticGraph
 
-_BUCKETS = (16, 32, 64, 128, 256, 384, 512, 768, 1024, 1536, 2048)
-# A graph holds its activations, and a wide model's GEMMs soon take longer than their launches.
-_MAX_CAPTURED_TOKENS, _MAX_CAPTURED_WIDE_TOKENS, _MIN_WIDE = 2048, 1024, 3072
 _MIN_KEYS, _MAX_CAPTURED_KEYS = 1024, 1 << 15
 _MAX_GRAPHS = 12
 
@@ -84,7 +82,7 @@ class ChunkRunner:
 
     def __init__(self, cache: DecodeCache, plan_for: Callable[[int, int, int], ForwardPlan], width: int) -> None:
         self.cache, self._plan_for = cache, plan_for
-        self._max_tokens = _MAX_CAPTURED_TOKENS if width < _MIN_WIDE else _MAX_CAPTURED_WIDE_TOKENS
+        self._max_tokens = max_captured_tokens(width)
         self.graphs: dict[tuple[int, ...], StaticGraph] = {}
         self._seen: set[tuple[int, ...]] = set()
         self._version = cache.version
@@ -118,7 +116,7 @@ class ChunkRunner:
         They differ from each other and from 1, so that one trace serves all.
         """
         row_bucket = 2 if rows <= 2 else max(next_power_of_two(rows), 8)
-        bucket = next((each for each in _BUCKETS if max(tokens, row_bucket + 1) <= each <= self._max_tokens), None)
+        bucket = next((each for each in TOKEN_BUCKETS if max(tokens, row_bucket + 1) <= each <= self._max_tokens), None)
         if bucket is not None and keys <= _MAX_CAPTURED_KEYS:
             return (row_bucket, bucket, next_power_of_two(max(keys, bucket + 1, _MIN_KEYS))), True
         tokens = max(tokens, rows + 2)

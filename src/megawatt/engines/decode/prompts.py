@@ -7,15 +7,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from megawatt.engines.decode.buckets import TOKEN_BUCKETS, max_captured_tokens
 from megawatt.engines.decode.cache import DecodeCache
 from megawatt.engines.decode.chunks import ChunkRunner
 from megawatt.engines.decode.views import ForwardPlan, PromptView
 from megawatt.runtime.launch_modes import will_be_replayed
 from megawatt.runtime.replay.static_graph import StaticGraph
 
-_BUCKETS = (16, 32, 64, 128, 256, 384, 512, 768, 1024, 1536, 2048)
-# Over all rows. A graph holds its activations, and a wide model's GEMMs soon take longer than their launches.
-_MAX_CAPTURED_TOKENS, _MAX_CAPTURED_WIDE_TOKENS, _MIN_WIDE = 2048, 1024, 3072
 _MAX_GRAPHS = 8
 
 Padding = dict[int, tuple[Tensor, Tensor]]  # by layer, the keys and values of the columns that hold any padding
@@ -26,7 +24,7 @@ class PromptRunner:
 
     def __init__(self, cache: DecodeCache, plan_for: Callable[[int, int], ForwardPlan], width: int) -> None:
         self.cache, self._plan_for = cache, plan_for
-        self._max_tokens = _MAX_CAPTURED_TOKENS if width < _MIN_WIDE else _MAX_CAPTURED_WIDE_TOKENS
+        self._max_tokens = max_captured_tokens(width)
         self.graphs: dict[tuple[int, int, bool], StaticGraph] = {}
         self._seen: set[tuple[int, int, bool]] = set()
         self._version = cache.version
@@ -58,7 +56,7 @@ class PromptRunner:
         return result
 
     def plan_and_length(self, rows: int, given: int) -> tuple[ForwardPlan, int]:
-        bucket = next((each for each in _BUCKETS if given <= each <= self._max_tokens // rows), None)
+        bucket = next((each for each in TOKEN_BUCKETS if given <= each <= self._max_tokens // rows), None)
         if bucket is not None and (plan := self._plan_for(rows, bucket)).ignores_padding and not plan.why_no_graph:
             return plan, bucket
         return self._plan_for(rows, given), given
