@@ -11,7 +11,7 @@ import megawatt
 from megawatt import ops
 from megawatt.harness.check import run_forward_backward
 from megawatt.ops.attention.block_mask import cases, packing
-from megawatt.ops.attention.block_mask.states import to_dense
+from megawatt.ops.attention.block_mask.states import block_states, to_dense
 
 pytestmark = pytest.mark.usefixtures("poisoned")
 BF16 = torch.bfloat16
@@ -74,6 +74,16 @@ def test_mask_mod_applies_to_partial_blocks_alone_and_gets_the_real_head():
     assert torch.equal(whole(block_mask, 1, 2), expected)
 
 
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64], ids=str)
+def test_long_lists_with_stray_entries_give_the_same_table(dtype):
+    counts = tensor([[0, 290, 7], [400, 1, 300]], dtype)
+    indices = torch.randint(-2, 303, (2, 300, 3), dtype=dtype, device=DEVICE).mT
+    block_mask = BlockMask.from_kv_blocks(
+        counts, indices, counts.flip(1) // 2, indices.flip(2), 64, None, (192, 300 * 64), compute_q_blocks=False
+    )
+    assert torch.equal(packing.pack_blocks(block_mask, 1, 2).slots, block_states(block_mask).int())
+
+
 def test_only_partial_blocks_are_evaluated_and_only_once(monkeypatch):
     evaluated, bits_of = [], packing._bits_of
     monkeypatch.setattr(packing, "_bits_of", lambda *args: evaluated.append(len(args[1])) or bits_of(*args))
@@ -105,8 +115,8 @@ def test_a_change_to_anything_that_the_mask_reads_is_seen(inference):
 
 def test_a_write_that_no_version_shows_is_followed_or_refused():
     counts, indices, limit = (
-        torch.ones(1, 1, 2, dtype=torch.int32),
-        torch.zeros(1, 1, 2, 2, dtype=torch.int32),
+        torch.ones(1, 1, 2, dtype=torch.int32, device=DEVICE),
+        torch.zeros(1, 1, 2, 2, dtype=torch.int32, device=DEVICE),
         torch.tensor(9),
     )
     plain, with_mod = (
@@ -182,7 +192,7 @@ def test_the_result_is_flex_attentions(triton_forced):
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("width", "size", "deterministic"),
-    [(128, 128, False), slow(128, 64, True), slow(80, (128, 64), False), slow(256, 128, False)],
+    [(128, 128, False), (64, 128, False), slow(128, 64, True), slow(80, (128, 64), False), slow(256, 128, False)],
 )
 def test_many_blocks(backend, width, size, deterministic, request):
     request.addfinalizer(lambda: torch.use_deterministic_algorithms(False))

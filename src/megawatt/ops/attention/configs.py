@@ -39,6 +39,12 @@ class HopperForward(NamedTuple):
     keys: int  # BLOCK_N
     stages: int
     rotate: bool = False  # ping-pong scheduling
+    sharers: int = 1  # programs on each SM
+
+    @property
+    def registers(self) -> int:
+        """Returns each thread's share at launch, before the producer's warpgroup gives up most of its own."""
+        return 512 // (self.sharers * (self.warpgroups + 1)) // 8 * 8
 
 
 class HopperBackward(NamedTuple):
@@ -57,8 +63,16 @@ _DEFAULTS = {
     "queries": {64: AttentionTiles(64, 64, 4, 2), 128: AttentionTiles(64, 32, 4, 2), 256: AttentionTiles(32, 32, 8, 1)},
     "keys": {64: AttentionTiles(32, 64, 4, 2), 128: AttentionTiles(32, 64, 8, 2), 256: AttentionTiles(32, 32, 8, 1)},
 }
+# Small heads need a third warpgroup to hide their waits. A block mask rules that out, so they get a second program.
+_TWO_PROGRAMS = HopperForward(2, 64, 3, rotate=True, sharers=2)
 _HOPPER_FORWARD = {
-    64: (HopperForward(2, 128, 4), HopperForward(3, 128, 4), HopperForward(3, 64, 4), HopperForward(2, 64, 4)),
+    64: (
+        HopperForward(2, 128, 4),
+        HopperForward(3, 128, 4),
+        HopperForward(3, 64, 4),
+        HopperForward(2, 64, 4),
+        _TWO_PROGRAMS,
+    ),
     128: (
         HopperForward(2, 128, 2),
         HopperForward(3, 128, 2, rotate=True),
@@ -178,6 +192,8 @@ def _split_candidates(device: DeviceInfo, row_bytes: int, rows: int, kind: str) 
 def hopper_forward(operands: Operands, options: AttentionOptions) -> HopperForward:
     head_dim, kind = _max_tile_dim(operands), _loop_kind(operands, options)
     if operands.block_bits is not None:  # a tile may not span two blocks of keys, and gains nothing from more queries
+        if head_dim == 64 and not (options.softcap or options.dropout):
+            return _TWO_PROGRAMS
         keys = 64 * operands.block_bits.shape[2]
         return next(config for config in _HOPPER_FORWARD[head_dim] if config.warpgroups == 2 and config.keys <= keys)
     # Three warpgroups have neither the registers for a softcap or dropout, nor a use where tiles are few.
@@ -190,16 +206,6 @@ def hopper_forward(operands: Operands, options: AttentionOptions) -> HopperForwa
         if 1.03 * two < three:
             return _HOPPER_FORWARD[head_dim][0]
     return tuned(device_info(operands.q), f"attention/sm90 forward/{head_dim}/{kind}", _HOPPER_FORWARD[head_dim])
-
-
-def computes_scores_ahead(operands: Operands, options: AttentionOptions, config: HopperForward) -> bool:
-    """Returns whether the forward keeps two blocks of scores in registers.
-
-    A block mask rules out the third warpgroup that hides the waits of small heads. This gains 5% there on an H200, and
-    loses at head_dim 128.
-    """
-    is_plain = options.softcap is None and not options.dropout
-    return operands.block_bits is not None and _max_tile_dim(operands) == 64 and config.keys == 128 and is_plain
 
 
 def hopper_backward(operands: Operands, options: AttentionOptions) -> HopperBackward:

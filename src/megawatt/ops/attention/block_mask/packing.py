@@ -20,7 +20,6 @@ from megawatt.ops.attention.block_mask.states import (
     FULL,
     PARTIAL,
     MaskMod,
-    block_states,
     evaluate_grid,
     has_mask_mod,
     listed_tensors,
@@ -29,6 +28,8 @@ from megawatt.ops.attention.block_mask.states import (
     with_states,
 )
 from megawatt.runtime import private
+from megawatt.runtime.arithmetic import ceil_div
+from megawatt.runtime.autograd import KernelOp
 from megawatt.runtime.modes import is_capturing
 
 if TYPE_CHECKING:
@@ -49,6 +50,18 @@ class PackedBlocks(NamedTuple):
 
     slots: Tensor  # int32 [B or 1, H or 1, query blocks, key blocks]: each block's index in `bits`
     bits: Tensor  # int64 [slots, a block's queries, its keys / 64]
+
+
+class TableOptions(NamedTuple):
+    col_blocks: int
+    listed_state: int  # of the blocks in the first list
+    packed_rows: int
+    packed_cols: int
+
+
+_table_of_states = KernelOp(
+    "megawatt.ops.attention.kernel.block_states:block_states", TableOptions, inputs=4, outputs=2, keep=lambda *_: ()
+)
 
 
 def packed_size(block_mask: "BlockMask") -> tuple[int, int]:
@@ -86,28 +99,29 @@ def _may_change_unseen(lists: Sequence[Tensor]) -> bool:
 
 def _pack(block_mask: "BlockMask", batch: int, heads: int) -> PackedBlocks:
     own_size, size, lengths = tuple(block_mask.BLOCK_SIZE), packed_size(block_mask), block_mask.seq_lengths
-    states, mask_mod = block_states(block_mask), block_mask.mask_mod
+    lists, mask_mod = listed_tensors(block_mask), block_mask.mask_mod
+    options = TableOptions(ceil_div(lengths[1], own_size[1]), PARTIAL if has_mask_mod(block_mask) else FULL, *size)
+    states, uniform = _table_of_states(*lists, *[None] * (4 - len(lists)), options)
     straddles = own_size[0] % size[0] != 0 or own_size[1] % size[1] != 0
     if straddles:
         mask_mod = with_states(mask_mod, states, block_mask.BLOCK_SIZE)
     if own_size != size:
         states = resized(states, block_mask.BLOCK_SIZE, size, lengths)
-    uniform = -torch.arange(2, device=states.device)[:, None, None].expand(2, size[0], size[1] // 64)
     if not (straddles or has_mask_mod(block_mask)):
-        return PackedBlocks(states.int(), uniform.contiguous())
+        return PackedBlocks(states.int(), uniform)
 
     per_batch, per_head = _depends_on(mask_mod, states.device)
     states = states.expand(batch if per_batch else -1, heads if per_head else -1, -1, -1)
     partial_so_far = (states == PARTIAL).flatten().cumsum(0, dtype=torch.int32).view(states.shape)
     number = _number_slots_op if torch.compiler.is_compiling() else _number_slots
-    numbers = number(partial_so_far, listed_tensors(block_mask), [*own_size, int(has_mask_mod(block_mask))])
+    numbers = number(partial_so_far, lists, [*own_size, int(has_mask_mod(block_mask))])
     private.assert_async(
         partial_so_far[-1, -1, -1, -1] <= numbers.shape[0],
         "block_mask has more partial blocks than a CUDA graph or inference mode left room for: call attention once "
         "beforehand with this mask at its largest",
     )
     if not torch.compiler.is_compiling() and len(numbers) == 0:
-        return PackedBlocks(states.int(), uniform.contiguous())
+        return PackedBlocks(states.int(), uniform)
 
     # A spare slot repeats the last block.
     blocks = torch.searchsorted(partial_so_far.flatten(), numbers, right=True).clamp(max=states.numel() - 1)

@@ -150,10 +150,7 @@ def _dropout_and_pack(p, dropout, row_hashes, iteration, DTYPE: gl.constexpr):
 
 
 @gluon.jit
-def _consumer(
-    arguments, WG: gl.constexpr, WARPGROUPS: gl.constexpr, PINGPONG: gl.constexpr, QK_AHEAD: gl.constexpr,
-    BIASED: gl.constexpr,
-):  # fmt: skip
+def _consumer(arguments, WG: gl.constexpr, WARPGROUPS: gl.constexpr, PINGPONG: gl.constexpr, BIASED: gl.constexpr):
     """Runs consumer warpgroup WG, which computes the output of 64 queries of each work tile."""
     outputs, pipelines, mask_info, listed, heads, scale, softcap, dropout = arguments
     out_descs, out_smem, pointers = outputs
@@ -198,63 +195,42 @@ def _consumer(
         acc = [accumulator(part.shape[-1]) for part in v_pipe.buffers]
         row_hashes = rows if len(dropout) == 0 else hash_rows(dropout.seed, batch_head, rows)
 
-        if QK_AHEAD:
-            # At the top of this loop, `log_p` belongs to stage `kv_iter`. The last block's is finished below.
-            partial_sums = gl.zeros_like(thread_sums(log_p))
-            for block in range(first_block + 1, end_block):
-                next_keys, ahead = _advance(listed, records, tile, block, ahead, rows, BLOCK_N, WG)
-                wait_ready(k_pipe, kv_iter + 1)
-                qk_mma = _issue_qk(q, k_pipe, kv_iter + 1)
-                wait_ready(v_pipe, kv_iter)
-                block_p = gl.exp2(log_p)
-                partial_sums += thread_sums(block_p)
-                pv_mma = _issue_pv(pack_pairs(block_p, DTYPE), v_pipe, kv_iter, acc)
-                next_qk = warpgroup_mma_wait(len(v_pipe.buffers), deps=[qk_mma])
-                mark_empty(k_pipe, kv_iter + 1)
-                log_p, next_max = _softmax_step(next_qk, row_max, next_keys, edges, key_bias, scale, softcap, DTYPE)
-                row_max, rescale = next_max, gl.exp2(row_max - next_max)
-                partial_sums *= as_rows_of(partial_sums, rescale)
-                acc = _wait_pv(pv_mma)
-                mark_empty(v_pipe, kv_iter)
-                acc = [scale_rows(part_acc, rescale) for part_acc in acc]
-                kv_iter += 1
         p = gl.exp2(log_p)
-        partial_sums = partial_sums + thread_sums(p) if QK_AHEAD else thread_sums(p)
+        partial_sums = thread_sums(p)
         wait_ready(v_pipe, kv_iter)
         p_packed = _dropout_and_pack(p, dropout, row_hashes, kv_iter, DTYPE)
 
-        if not QK_AHEAD:
-            # At the top of this loop, `p_packed` belongs to stage `kv_iter`, whose v has arrived.
-            for block in range(first_block + 1, end_block):
-                next_keys, ahead = _advance(listed, records, tile, block, ahead, rows, BLOCK_N, WG)
-                if PINGPONG:
-                    pingpong_wait(WG)
-                    pv_mma = _issue_pv(p_packed, v_pipe, kv_iter, acc)
-                    wait_ready(k_pipe, kv_iter + 1)
-                    acc = _wait_pv(pv_mma)  # q @ kᵀ needs its registers
-                    qk_mma = _issue_qk(q, k_pipe, kv_iter + 1)
-                    pingpong_signal(WG, WARPGROUPS)
-                    mark_empty(v_pipe, kv_iter)
-                    wait_ready(v_pipe, kv_iter + 1)
-                else:
-                    wait_ready(k_pipe, kv_iter + 1)
-                    qk_mma = _issue_qk(q, k_pipe, kv_iter + 1)
-                    pv_mma = _issue_pv(p_packed, v_pipe, kv_iter, acc)
-                next_qk = warpgroup_mma_wait(0 if PINGPONG else len(v_pipe.buffers), deps=[qk_mma])
-                mark_empty(k_pipe, kv_iter + 1)
-                next_log, next_max = _softmax_step(next_qk, row_max, next_keys, edges, key_bias, scale, softcap, DTYPE)
-                next_p = gl.exp2(next_log)
-                row_max, rescale = next_max, gl.exp2(row_max - next_max)
-                partial_sums = partial_sums * as_rows_of(partial_sums, rescale) + thread_sums(next_p)
-                if not PINGPONG:
-                    # Without a barrier and a branch here, ptxas moves the softmax below the wait that it should hide.
-                    barrier()
-                    wait_ready(v_pipe, kv_iter + 1)
-                    acc = _wait_pv(pv_mma)
-                    mark_empty(v_pipe, kv_iter)
-                acc = [scale_rows(part_acc, rescale) for part_acc in acc]
-                p_packed = _dropout_and_pack(next_p, dropout, row_hashes, kv_iter + 1, DTYPE)
-                kv_iter += 1
+        # At the top of this loop, `p_packed` belongs to stage `kv_iter`, whose v has arrived.
+        for block in range(first_block + 1, end_block):
+            next_keys, ahead = _advance(listed, records, tile, block, ahead, rows, BLOCK_N, WG)
+            if PINGPONG:
+                pingpong_wait(WG)
+                pv_mma = _issue_pv(p_packed, v_pipe, kv_iter, acc)
+                wait_ready(k_pipe, kv_iter + 1)
+                acc = _wait_pv(pv_mma)  # q @ kᵀ needs its registers
+                qk_mma = _issue_qk(q, k_pipe, kv_iter + 1)
+                pingpong_signal(WG, WARPGROUPS)
+                mark_empty(v_pipe, kv_iter)
+                wait_ready(v_pipe, kv_iter + 1)
+            else:
+                wait_ready(k_pipe, kv_iter + 1)
+                qk_mma = _issue_qk(q, k_pipe, kv_iter + 1)
+                pv_mma = _issue_pv(p_packed, v_pipe, kv_iter, acc)
+            next_qk = warpgroup_mma_wait(0 if PINGPONG else len(v_pipe.buffers), deps=[qk_mma])
+            mark_empty(k_pipe, kv_iter + 1)
+            next_log, next_max = _softmax_step(next_qk, row_max, next_keys, edges, key_bias, scale, softcap, DTYPE)
+            next_p = gl.exp2(next_log)
+            row_max, rescale = next_max, gl.exp2(row_max - next_max)
+            partial_sums = partial_sums * as_rows_of(partial_sums, rescale) + thread_sums(next_p)
+            if not PINGPONG:
+                # Without a barrier and a branch here, ptxas moves the softmax below the wait that it should hide.
+                barrier()
+                wait_ready(v_pipe, kv_iter + 1)
+                acc = _wait_pv(pv_mma)
+                mark_empty(v_pipe, kv_iter)
+            acc = [scale_rows(part_acc, rescale) for part_acc in acc]
+            p_packed = _dropout_and_pack(next_p, dropout, row_hashes, kv_iter + 1, DTYPE)
+            kv_iter += 1
 
         last_pv_mma = _issue_pv(p_packed, v_pipe, kv_iter, acc)
         mark_empty(q_pipe, q_iter)
@@ -283,7 +259,7 @@ def attention_forward_sm90_kernel(
     v_desc, v_rest, v_per_batch, scale, softcap, seed_ptr, rate, block_lists, block_bits, key_bias,
     batch_heads, l2_heads,
     spans_ptr, heads, group_size, stride_spans, seqlen_q, seqlen_k, first_offset, end_offset,
-    WARPGROUPS: gl.constexpr, STAGES: gl.constexpr, PINGPONG: gl.constexpr, QK_AHEAD: gl.constexpr,
+    WARPGROUPS: gl.constexpr, STAGES: gl.constexpr, PINGPONG: gl.constexpr, SHARERS: gl.constexpr,
     BIASED: gl.constexpr,
 ):  # fmt: skip
     """FlashAttention-3's forward: persistent and warp-specialised. A work tile is 64 * WARPGROUPS queries of one head.
@@ -292,7 +268,7 @@ def attention_forward_sm90_kernel(
     consumer warpgroup owns 64 queries, whose output and online softmax stay in registers. It overlaps one block's
     softmax with the previous block's p @ v, and skips the blocks that it does not see. With PINGPONG, where the
     registers do not allow that overlap, ping-pong scheduling has the warpgroups take turns at the tensor cores instead.
-    With QK_AHEAD, where they hold two blocks of scores, the next block's q @ kᵀ also overlaps the exponentials.
+    SHARERS programs run on each SM, and divide its registers.
     """
     Q_STAGES: gl.constexpr = WARPGROUPS * (2 if q_desc.block_type.shape[3] == 64 and q_rest is None else 1)
     out, q, k, v = _parts(out_desc, out_rest), _parts(q_desc, q_rest), _parts(k_desc, k_rest), _parts(v_desc, v_rest)
@@ -312,19 +288,19 @@ def attention_forward_sm90_kernel(
     if WARPGROUPS == 2:
         gl.warp_specialize(
             [
-                (_consumer, (arguments, 0, 2, PINGPONG, QK_AHEAD, BIASED)),
-                (_consumer, (arguments, 1, 2, PINGPONG, QK_AHEAD, BIASED)),
+                (_consumer, (arguments, 0, 2, PINGPONG, BIASED)),
+                (_consumer, (arguments, 1, 2, PINGPONG, BIASED)),
                 (producer, (descs, pipelines, scheduler, mask_info, listed, group_size, dropout, 2)),
             ],
             [4, 1],
-            [240, 24],
+            [240, 24] if SHARERS == 1 else [104, 32],
         )
     else:
         gl.warp_specialize(
             [
-                (_consumer, (arguments, 0, 3, PINGPONG, QK_AHEAD, BIASED)),
-                (_consumer, (arguments, 1, 3, PINGPONG, QK_AHEAD, BIASED)),
-                (_consumer, (arguments, 2, 3, PINGPONG, QK_AHEAD, BIASED)),
+                (_consumer, (arguments, 0, 3, PINGPONG, BIASED)),
+                (_consumer, (arguments, 1, 3, PINGPONG, BIASED)),
+                (_consumer, (arguments, 2, 3, PINGPONG, BIASED)),
                 (producer, (descs, pipelines, scheduler, mask_info, listed, group_size, dropout, 3)),
             ],
             [4, 4, 1],
@@ -346,11 +322,11 @@ def forward(operands: Operands, options: AttentionOptions, results: AttentionRes
     qk_dims, v_dims = configs.head_dim_parts(q), configs.head_dim_parts(v)
     tiles = batch * heads * ceil_div(seqlen_q, 64 * config.warpgroups)
     # For a few equal tiles, dynamic scheduling does not repay the launch that zeroes its counter.
-    sm_count = device_info(q).sm_count
+    programs = device_info(q).sm_count * config.sharers
     is_dense = operands.spans is None and operands.block_slots is None
-    static_schedule = tiles <= 2 * sm_count and is_dense and min(options.left, options.right) == UNBOUNDED
+    static_schedule = tiles <= 2 * programs and is_dense and min(options.left, options.right) == UNBOUNDED
     launch(
-        attention_forward_sm90_kernel, (min(tiles, sm_count),),
+        attention_forward_sm90_kernel, (min(tiles, programs),),
         results.statistics, None if static_schedule else q.new_zeros(1, dtype=torch.int32), results.lse, operands.sinks,
         *(make_descriptor(results.out, 64, min(part_dim, 128)) if part_dim else None for part_dim in v_dims),
         *(make_descriptor(q, 64, part_dim) if part_dim else None for part_dim in qk_dims),
@@ -358,7 +334,6 @@ def forward(operands: Operands, options: AttentionOptions, results: AttentionRes
         options.scale, options.softcap, operands.seed, options.dropout,
         *listed_mask(operands, False, tile_rows=64 * config.warpgroups, step=config.keys),
         batch * heads, configs.heads_in_l2(operands, heads), *sizes(operands, options, operands.spans),
-        WARPGROUPS=config.warpgroups, STAGES=config.stages, PINGPONG=config.rotate,
-        QK_AHEAD=configs.computes_scores_ahead(operands, options, config), BIASED=operands.bias is not None,
-        num_warps=4, maxnreg=168 if config.warpgroups == 2 else 128,
+        WARPGROUPS=config.warpgroups, STAGES=config.stages, PINGPONG=config.rotate, SHARERS=config.sharers,
+        BIASED=operands.bias is not None, num_warps=4, maxnreg=config.registers,
     )  # fmt: skip
