@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import importlib
 from unittest import mock
 
 import accelerate
@@ -12,19 +13,23 @@ import torch
 from denoisers import ready
 from dits import DITS, TOKENS
 from support import DEVICE, randn, slow_on_a_gpu
-from tiny import assert_near
+from tiny import assert_near, node_names
 from torch.autograd.graph import saved_tensors_hooks
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import megawatt
+from megawatt.graph import runner
 from megawatt.graph.rules import adapters, attention
 from megawatt.measure.accuracy import GRADIENT_FACTOR, check_accuracy
 from megawatt.ops.attention import backends
 from megawatt.patch.fused import FusedPatch
 from megawatt.runtime import retention
 from megawatt.runtime.backends import registry
+from megawatt.runtime.private import pytree
+from megawatt.runtime.replay import region
 from megawatt.runtime.replay.aten import storage_of, tensors_in
+from megawatt.runtime.replay.checkpoint import MegawattCheckpoint
 from megawatt.runtime.replay.region import MegawattRegion
 
 ATTENTION = ["to_q", "to_k", "to_v", "to_out.0", "add_q_proj", "add_k_proj", "add_v_proj", "to_add_out"]
@@ -135,23 +140,101 @@ def test_nf4_weights_train_as_stock(name, tmp_path, monkeypatch):
     assert_blocks_are_fused(model)
 
 
+def dense_copy(x):
+    return x.detach().clone(memory_format=torch.contiguous_format)
+
+
 @slow_on_a_gpu
 @pytest.mark.usefixtures("triton_forced")
-def test_checkpointed_blocks_replay_regions_with_offloaded_inputs_too(monkeypatch):
+@pytest.mark.parametrize("node", [MegawattCheckpoint, MegawattRegion])
+def test_checkpointed_blocks_are_replayed_with_offloaded_inputs_too(node, monkeypatch):
     make, call = DITS["flux"]
     model, replays = ready(make), []
     inputs = {name: x if name.endswith("ids") else x[:1] for name, x in call(torch.float32).items()}
     stock, ours = prepared(copy.deepcopy(model)), prepared(model, "add_adapter")
-    backward = MegawattRegion.backward
-    monkeypatch.setattr(MegawattRegion, "backward", lambda *given: replays.append(1) or backward(*given))
-    dense = saved_tensors_hooks(lambda x: x.detach().clone(memory_format=torch.contiguous_format), lambda x: x)
-    for saving in (contextlib.nullcontext(), dense):
+    backward, hooked = node.backward, []
+    monkeypatch.setattr(node, "backward", lambda *given: replays.append(1) or backward(*given))
+    for block in blocks_of(model).values() if node is MegawattRegion else ():  # which then has PyTorch's checkpoint
+        block.register_forward_pre_hook(lambda *_: hooked.append(1))
+    for _ in range(2):  # so few blocks wait for their shape to repeat
+        ours(inputs), stock(inputs)
+    for saving in (contextlib.nullcontext(), saved_tensors_hooks(dense_copy, lambda x: x)):
         replays.clear()
         with saving:
             found = ours(inputs)
         assert len(replays) >= len(blocks_of(model))
         for pair in zip(found, stock(inputs), strict=True):
             assert_near(*pair, 1e-4 if DEVICE == "cpu" else 4e-3)
+    assert len(hooked) == 4 * 2 * len(blocks_of(model)) * (node is MegawattRegion)
+
+
+@pytest.fixture
+def recording_at_once(monkeypatch):
+    """Records each block's checkpoint in its first call. All ops run in PyTorch, which is quick."""
+    monkeypatch.setattr(runner, "_MIN_SHARERS", 1)
+    monkeypatch.setattr(region, "forces_reference", lambda: False)
+    with megawatt.use_backend("reference"), sdpa_kernel([SDPBackend.MATH]):
+        yield
+
+
+@pytest.mark.usefixtures("recording_at_once")
+@pytest.mark.parametrize("name", [name for name in DITS if name not in ("lumina", "z-image")])
+def test_every_weight_has_stocks_gradient_or_none_under_the_blocks_own_checkpoints(name):
+    """Qwen-Image and others never read their last block's text.
+
+    Lumina's reference cannot be recorded, and Z-Image takes no `timestep`, so both have PyTorch's checkpoint.
+    """
+    make, call = DITS[name]
+    stock, inputs = ready(make).train().requires_grad_(), call(torch.float32)
+    stock.enable_gradient_checkpointing()
+    model, losses = megawatt.optimize(copy.deepcopy(stock)), []
+    for each in (model, stock):
+        losses.append(pytree.tree_leaves(each(**inputs, return_dict=False))[0].sub(1).square().mean())
+    assert "MegawattCheckpointBackward" in node_names(losses[0])
+    torch.autograd.backward(losses)
+    pairs = [(x.grad, y.grad) for x, y in zip(model.parameters(), stock.parameters(), strict=True)]
+    assert [x is None for x, _ in pairs] == [y is None for _, y in pairs]
+    found, expected = (torch.cat([pair[at].flatten() for pair in pairs if pair[0] is not None]) for at in (0, 1))
+    assert_near(found, expected, 1e-4 if DEVICE == "cpu" else 4e-3)
+    assert vars(model)["_gradient_checkpointing_func"] is vars(stock)["_gradient_checkpointing_func"]
+
+
+@pytest.mark.usefixtures("recording_at_once")
+def test_a_checkpoint_function_of_the_users_is_called_for_every_block():
+    make, call = DITS["flux"]
+    model, called = megawatt.optimize(ready(make).train().requires_grad_()), []
+    model.enable_gradient_checkpointing(lambda block, *args: called.append(block) or block(*args))
+    model(**call(torch.float32))
+    assert called == list(blocks_of(model).values())
+
+
+@pytest.mark.usefixtures("recording_at_once")
+def test_an_input_that_changes_before_the_backward_is_an_error_as_in_stock():
+    make, call = DITS["flux"]
+    model, embeddings = megawatt.optimize(ready(make).train().requires_grad_()), []
+    model.enable_gradient_checkpointing()
+    model.context_embedder.register_forward_hook(lambda _, __, output: embeddings.append(output))
+    loss = model(**call(torch.float32)).sample.sum()
+    embeddings[0].detach().zero_()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+@slow_on_a_gpu
+@pytest.mark.usefixtures("triton_forced")
+def test_a_single_block_recomputes_neither_half_of_its_last_layer(monkeypatch):
+    monkeypatch.setattr(runner, "_MIN_SHARERS", 1)
+    for module in ("op", "launchers"):
+        monkeypatch.setattr(importlib.import_module(f"megawatt.ops.mlp.{module}"), "is_narrow", lambda *_: False)
+    make, call = DITS["flux"]
+    model, regions, record = megawatt.optimize(ready(make).train()), [], region._record
+    model.requires_grad_(False).x_embedder.requires_grad_()
+    model.enable_gradient_checkpointing()
+    monkeypatch.setattr(region, "_record", lambda *given: regions.append(record(*given)) or regions[-1])
+    model(**call(torch.float32))
+    forward, backward = (plan.program.nodes for plan in regions[-1][:2])
+    skipped = [node for node in forward if node not in backward and (node.kind == "launch" or "aten" in vars(node))]
+    assert [node.kind or str(node.aten) for node in skipped] == ["aten.mm.default", "launch", "launch"]  # and the sum
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""Runs a fused program as an activation checkpoint: it saves its first input, and recomputes in its backward."""
+"""Runs a fused program as an activation checkpoint: it saves its input, and recomputes in its backward."""
 
 import functools
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 from megawatt.graph import tiling
 from megawatt.graph.locality import TokenAxes
 from megawatt.graph.sharing import sharers_of
-from megawatt.runtime.ir import Program
+from megawatt.runtime.ir import Program, Value, upstream
 from megawatt.runtime.replay.checkpoint import replayed_checkpoint
 
 
@@ -21,17 +21,34 @@ def can_recompute(program: Program) -> bool:
     return is_plain and program.inputs[0].is_tensor and all(x.is_tensor and not x.is_input for x in program.outputs)
 
 
-class CheckpointedProgram:
-    """A program of one output, whose forward and backward are one autograd node."""
+def is_one_node(program: Program) -> bool:
+    """Returns whether the outputs can be those of one autograd node, since none is computed from another's memory."""
+    bases = [x.base for x in _results_of(program)]
+    earlier = upstream(value for x in bases for value in x.reads)
+    return len(bases) == 1 or (len(set(bases) - earlier) == len(bases) and not any(x.is_input for x in bases))
 
-    def __init__(self, program: Program, axes: TokenAxes | None) -> None:
-        self._program, self._axes = program, axes
+
+def _results_of(program: Program) -> list[Value]:
+    """Returns the outputs, or the one tensor that they are all cut from, as the text and the image may be."""
+    first, *others = outputs = list(program.outputs)
+    are_slices = all(x.kind == "__getitem__" and x.reads == first.reads[:1] and not x.base.is_input for x in outputs)
+    return first.reads if others and are_slices else outputs
+
+
+class CheckpointedProgram:
+    """A program whose forward and backward are one autograd node. It saves its first input, or all of them."""
+
+    def __init__(self, program: Program, axes: TokenAxes | None, saves_all: bool) -> None:
+        self._program, self._axes, results = program, axes if len(program.outputs) == 1 else None, _results_of(program)
+        slices = [x for x in program.outputs if x not in results]
+        saved = [x for x in program.inputs if x.is_tensor] if saves_all else program.inputs[:1]
         # A seed is kept, which costs less than restoring the generator to draw it again.
-        nodes = [node for node in program.nodes if not (node.is_eager or node.kind == "seed")]
+        nodes = [node for node in program.nodes if not (node.is_eager or node.kind == "seed" or node in slices)]
         inside = set(nodes)
-        reads = list(dict.fromkeys([program.inputs[0], *(x for node in nodes for x in node.reads if x not in inside)]))
+        reads = list(dict.fromkeys([*saved, *(x for node in nodes for x in node.reads if x not in inside)]))
         self._arguments = program.between(program.inputs, reads).compile()
-        self._body = Program((), reads, nodes, program.outputs).compile()
+        self._body = Program((), reads, nodes, results).compile()
+        self._outputs, self._saved = Program((), results, slices, program.outputs).compile(), len(saved)
         self.sharers = sharers_of(self._body)
 
     def __call__(
@@ -40,10 +57,11 @@ class CheckpointedProgram:
         x, *others = inputs
         if self.is_tiled(x):
             return checkpoint(lambda x: self._tiled(held, (x, *others)), x, use_reentrant=False)  # type: ignore[no-any-return]
-        _, *rest = arguments = self._arguments(*held, *inputs)
-        graphs = self.sharers.graphs if with_graphs else None
-        found = replays and replayed_checkpoint(self._body, self.sharers.identity, arguments, graphs, at_once)
-        return found or checkpoint(lambda x: self._body(x, *rest), x, use_reentrant=False)
+        arguments, body, count = self._arguments(*held, *inputs), self._body, self._saved
+        graphs, rest = self.sharers.graphs if with_graphs else None, arguments[count:]
+        found = replays and replayed_checkpoint(body, self.sharers.identity, arguments, count, graphs, at_once)
+        found = found or checkpoint(lambda *saved: body(*saved, *rest), *arguments[:count], use_reentrant=False)
+        return self._outputs(*found)
 
     def is_tiled(self, x: Tensor) -> bool:
         widest = 0 if self._axes is None else x.shape[:-1].numel() * self._axes.widest

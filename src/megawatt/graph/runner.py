@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from megawatt.graph.call import methods_of
-from megawatt.graph.checkpoint import CheckpointedProgram, can_recompute
+from megawatt.graph.checkpoint import CheckpointedProgram, can_recompute, is_one_node
 from megawatt.graph.locality import TokenAxes, for_an_empty_cache
 from megawatt.graph.memory import peak_bytes
 from megawatt.graph.ordering import with_eager_tail
@@ -84,16 +84,17 @@ class Runner:
 
     def checkpointed(self, held: Sequence[Tensor], *inputs: Any) -> Sequence[Any]:
         """Runs the program as an activation checkpoint, which it must be able to: see `can_checkpoint`."""
-        if len(self.program.outputs) > 1:  # each needs a region of its own: see `runs_of`
+        if not self._is_one_node:  # each output needs a region of its own: see `runs_of`
             first, *others = inputs
             return checkpoint(lambda x: self(held, x, *others), first, use_reentrant=False)  # type: ignore[no-any-return]
         program, shape = self._checkpointed, inputs[0].shape
-        is_host_bound, repeats = self.is_host_bound(shape[:-1].numel()), shape in self._recent
+        is_host_bound, repeats = self._is_host_bound_on(shape), shape in self._recent
         self._recent.append(shape)
         if False not in self._precompiled and not program.is_tiled(inputs[0]):  # a dry run has no tiles
             self._precompile(False, held, inputs)
         at_once = is_host_bound and len(program.sharers) >= _MIN_SHARERS
-        return program(held, inputs, is_host_bound or repeats, self._with_graphs and self._stages(shape), at_once)
+        replays = (is_host_bound or repeats) and not self._keeps_results
+        return program(held, inputs, replays, self._with_graphs and self._stages(shape) and not self._forks, at_once)
 
     def expect(self, held: Sequence[Tensor], calls: Iterator[Sequence[Any]]) -> None:
         """Precompiles for the inputs of several calls, once, so that no later length stalls a step."""
@@ -103,15 +104,27 @@ class Runner:
     def is_host_bound(self, tokens: int) -> bool:
         return tokens * self._weights < _MAX_HOST_BOUND_WORK
 
+    def _is_host_bound_on(self, shape: torch.Size) -> bool:
+        """A denoiser's block has twice a layer's Python: at 1024 px, Flux's takes as long as an H200 does."""
+        return self.is_host_bound(shape[:-1].numel() // (2 if self._forks else 1))
+
     @functools.cached_property
     def _is_checkpointed_block(self) -> bool:
-        """Returns whether this is a denoiser's block that should replay regions under its checkpoint.
+        """Returns whether this is a denoiser's block that should replay regions under a checkpoint of PyTorch's.
 
-        The program was traced under one or not, and for one shape. Each pass of a Flux block at 1024 px is about as
-        long on an H200 as its Python.
+        The program was traced under one or not, and for one shape.
         """
-        shape, keeps = self.program.inputs[self._first].shape, any(x.target is retaining for x in self.program.nodes)
-        return checkpointing() and len(shape) == 3 and not keeps and self.is_host_bound(shape[0] * shape[1] // 2)
+        shape = self.program.inputs[self._first].shape
+        return checkpointing() and len(shape) == 3 and not self._keeps_results and self._is_host_bound_on(shape)
+
+    @functools.cached_property
+    def _keeps_results(self) -> bool:
+        """Returns whether a checkpoint may keep an op's results, which a launch plan cannot."""
+        return any(node.target is retaining for node in self.program.nodes)
+
+    @functools.cached_property
+    def _is_one_node(self) -> bool:
+        return is_one_node(self.program)
 
     @functools.cached_property
     def with_an_empty_cache(self) -> "Runner":
@@ -144,7 +157,7 @@ class Runner:
 
     @functools.cached_property
     def _checkpointed(self) -> CheckpointedProgram:
-        return CheckpointedProgram(self.program, self._axes)
+        return CheckpointedProgram(self.program, self._axes, saves_all=self._forks)
 
     @functools.cached_property
     def _forked(self) -> Callable[..., Sequence[Any]]:

@@ -48,7 +48,7 @@ class Traces:
         entries = self.entries.get(key, [])
         for entry in entries:
             if all(condition.holds(call.sizes) for condition in entry.conditions) and entry.guard.holds():
-                self._credit = min(self._credit + _EARNED_BY_HIT, _MAX_CREDIT)
+                self.count_hit()
                 if entry is not entries[0]:
                     self._put_first(key, entry)
                 return entry
@@ -58,6 +58,9 @@ class Traces:
         if not self.spend(cost):
             return TraceEntry(None, (), CHANGES_TOO_OFTEN)  # type: ignore[arg-type]
         return self._add(key, call, make)
+
+    def count_hit(self) -> None:
+        self._credit = min(self._credit + _EARNED_BY_HIT, _MAX_CREDIT)
 
     def spend(self, cost: float = 1) -> bool:
         """Spends credit on one more trace or graph, and returns whether there was any."""

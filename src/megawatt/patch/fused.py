@@ -126,7 +126,10 @@ class FusedPatch(ForwardPatch):
         if runs_stock() or not self.enabled or (why_no_triton(args[0]) and not any(forcing())):
             return None
         with self.backend_log:
-            return self._within_stack(args, kwargs, True)
+            return self.as_checkpoint(args, kwargs)
+
+    def as_checkpoint(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        return self._within_stack(args, kwargs, True)
 
     def _within_stack(self, args: Sequence[Any], kwargs: dict[str, Any], checkpoints: bool) -> Any:
         """Runs a call flat, or as a checkpoint, or both. Returns None if it does neither."""

@@ -91,19 +91,19 @@ def checkpointing_around(forward: Callable[..., Any], module: nn.Module) -> cont
     """Makes the checkpoint that a class's forward begins run `forward`, in the place of the class's own code."""
 
     def inside(*args: Any, **kwargs: Any) -> Any:
-        with _set(module, "gradient_checkpointing", False):
+        with with_attribute(module, "gradient_checkpointing", False):
             return forward(*args, **kwargs)
 
     def checkpoint(function: functools.partial[Any], *args: Any) -> Any:
-        with _set(module, CHECKPOINT, target):
+        with with_attribute(module, CHECKPOINT, target):
             return target(functools.partial(inside, **function.keywords), *args)
 
     target = vars(module)[CHECKPOINT]
-    return _set(module, CHECKPOINT, checkpoint)
+    return with_attribute(module, CHECKPOINT, checkpoint)
 
 
 @contextlib.contextmanager
-def _set(module: nn.Module, name: str, value: Any) -> Iterator[None]:
+def with_attribute(module: nn.Module, name: str, value: Any) -> Iterator[None]:
     before, vars(module)[name] = vars(module)[name], value
     try:
         yield

@@ -11,8 +11,9 @@ from megawatt.runtime import private
 from megawatt.runtime.autograd import require_plain_backward
 from megawatt.runtime.backend_log import BackendLog
 from megawatt.runtime.forcing import forces_reference
+from megawatt.runtime.ir import Value
 from megawatt.runtime.modes import checkpoint_choices, forked_rng, is_capturing, is_transformed
-from megawatt.runtime.replay import cache
+from megawatt.runtime.replay import aten, cache
 from megawatt.runtime.replay.plan import LaunchPlan, Layout, layout_of
 from megawatt.runtime.replay.plan_graphs import PlanGraphs
 from megawatt.runtime.replay.recorder import Recorder
@@ -128,6 +129,22 @@ def _in_parameter_layout(grad: Tensor | None, x: Tensor) -> Tensor | None:
     return grad.new_empty(x.shape).copy_(grad)
 
 
+def _recomputed(nodes: Sequence[Value], before_last_save: int, read: set[Value]) -> list[Value]:
+    """Returns the forward's nodes up to the last tensor that is saved, as PyTorch's checkpoint runs them.
+
+    It leaves out a GEMM whose result only a later launch reads, as where two branches of a block end in one sum.
+    """
+    kept, needed = [node for node in nodes[before_last_save:] if node in read], set(read)
+    if any(node.kind != "allocation" or node.shape.numel() for node in kept):
+        return list(nodes)
+    for node in reversed(nodes[:before_last_save]):
+        op = vars(node).get("aten")
+        if node in needed or op is None or aten.name_of(op) not in aten.GEMMS or private.schema_of(op).is_mutable:
+            kept.append(node)
+            needed.update(node.reads)
+    return kept[::-1]
+
+
 def _record(
     function: Callable[..., Any], arguments: Sequence[Any], tensors: Sequence[Tensor], recomputes: bool
 ) -> Region | None:
@@ -161,9 +178,9 @@ def _record(
             program = recorder.take(recorder.record(differentiate, given)[1])
         read = {value for node in program.nodes for value in node.reads}
         saved = [value for value in (*forward.inputs[1:], *forward.nodes) if value in read]
-        if recomputes:  # up to the last tensor that is saved, as PyTorch's checkpoint does
-            count = before_last_save if read.isdisjoint(forward.nodes[before_last_save:]) else len(forward.nodes)
-            program, saved = program._replace(nodes=[*forward.nodes[:count], *program.nodes]), [*forward.inputs[1:]]
+        if recomputes:
+            recomputed = _recomputed(forward.nodes, before_last_save, read)
+            program, saved = program._replace(nodes=[*recomputed, *program.nodes]), [*forward.inputs[1:]]
         else:
             forward = forward._replace(outputs=[*forward.outputs, *saved])
         backward = LaunchPlan(program._replace(inputs=[*program.inputs, *saved]))

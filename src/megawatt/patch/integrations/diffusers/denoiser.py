@@ -19,6 +19,7 @@ from megawatt.patch.accounting import account_for
 from megawatt.patch.base import patch_of
 from megawatt.patch.fused import MAX_KEYS, TraceKey
 from megawatt.patch.integrations.diffusers import layout
+from megawatt.patch.integrations.diffusers.checkpoint import checkpoints_blocks, own_checkpoints
 from megawatt.patch.integrations.diffusers.part import PartPatch
 from megawatt.patch.integrations.hooks import is_group_offloaded, is_offloaded
 from megawatt.runtime.modes import is_capturing
@@ -73,6 +74,13 @@ class DenoiserPatch(PartPatch):
     def set_patterns(self, patterns: frozenset[str]) -> None:
         super().set_patterns(patterns)
         self.graphs.clear()
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if not checkpoints_blocks(self.module):
+            return super().forward(*args, **kwargs)
+        self.fallbacks.add("it was not fused as a whole, since it checkpoints its blocks")
+        with own_checkpoints(self.module):
+            return self.stock(*args, **kwargs)
 
     def call_of(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Call:
         """Returns the call with its timestep on the device, since each value would otherwise need its own graph."""

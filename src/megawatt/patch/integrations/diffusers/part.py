@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -14,6 +15,8 @@ from megawatt.graph.traces import Traces
 from megawatt.patch.base import why_a_part_must_be_called
 from megawatt.patch.fused import MAX_KEYS, FusedPatch, FusedTrace, require_bare_parts
 from megawatt.patch.integrations.diffusers import stand_ins
+from megawatt.runtime.backend_log import BackendLog
+from megawatt.runtime.refusal import Refusal
 
 
 class PartPatch(FusedPatch):
@@ -24,6 +27,18 @@ class PartPatch(FusedPatch):
         if self.family is None:
             return super().new_traces()
         return SharedTraces(self.module, MAX_KEYS, self.family, self.options, _for_others)
+
+    def as_checkpoint(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        try:
+            call = self.call_of(args, kwargs)
+            guard, _, (traced, runner, *_) = self.entry_for((call.key, False, True), call)
+        except Refusal:
+            return None
+        if self.traces is None or not runner.can_checkpoint:
+            return None
+        self.traces.count_hit()  # for the recomputation, which will not look the trace up
+        BackendLog.note(set())
+        return self.output_of(traced, call, runner.checkpointed(traced.held(guard), *call.inputs))
 
     def ready_to_trace(self, guard: Guard) -> contextlib.AbstractContextManager[Any]:
         found = stand_ins.for_attention(guard)
