@@ -10,7 +10,7 @@ from megawatt.ops.moe.spec import choices
 from megawatt.ops.recurrence.spec import delta_case, ssd_case
 from megawatt.ops.spec import Case, fixed, normal, uniform
 
-ACTIVATIONS = ["relu", "gelu", "gelu_tanh", "silu", "mish"]
+ACTIVATIONS = ["relu", "relu2", "gelu", "gelu_tanh", "silu", "mish"]
 EDGES = [2, 3, 8, 15, 16, 17, 31, 40, 64, 65, *([127, 128, 200, 257, 520, 1031] * (DEVICE == "cuda"))]
 size, few, flag = st.sampled_from(EDGES), st.integers(1, 3), st.booleans()
 

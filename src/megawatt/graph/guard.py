@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import enum
 import functools
 import gc
 import itertools
@@ -247,7 +248,7 @@ class Guard:
 
     def _follow(self, value: Any, name: str) -> None:
         value = target_of(value)
-        if isinstance(value, IMMUTABLE) or not self._is_new((id(value), name), value):
+        if isinstance(value, IMMUTABLE) or _is_constant_enum(value) or not self._is_new((id(value), name), value):
             return
         if isinstance(value, Tensor):
             self._add_tensors((value,))
@@ -412,6 +413,11 @@ class Guard:
 
 
 CHANGES_STATE = "its forward changes the module, or something else that outlives the call"
+
+
+def _is_constant_enum(value: Any) -> bool:
+    members = value.__members__.values() if isinstance(value, enum.EnumType) else ()
+    return bool(members) and all(isinstance(member.value, IMMUTABLE) for member in members)
 
 
 def _vars_of(kind: type) -> Any:

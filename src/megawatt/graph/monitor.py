@@ -14,8 +14,9 @@ import numpy as np
 import torch.nn.functional as F
 from torch import Tensor
 
-from megawatt.graph.guard import Guard, target_of
-from megawatt.graph.origin import Origin, bindings_of, is_users, origin_of, why_impure
+from megawatt.graph.guard import CHANGES_STATE, Guard, target_of
+from megawatt.graph.lines import line_changing_state, line_naming, raising_line
+from megawatt.graph.origin import Origin, bindings_of, is_users, names_its_attributes, origin_of, why_impure
 from megawatt.runtime import private
 from megawatt.runtime.refusal import Refusal
 from megawatt.runtime.replay.static_graph import gc_disabled
@@ -55,7 +56,7 @@ def monitoring(guard: Guard, trust: Trust) -> Iterator[set[int]]:
     monitor, previous = _Monitor(guard, trust), sys.gettrace()
     python_rng, numpy_rng = random.getstate(), np.random.get_state()
     # The collector would run finalizers, which are no part of the call.
-    with gc_disabled(), guard.unchanging(), active_guard.set_to(guard):
+    with gc_disabled(), _naming_the_line(monitor), guard.unchanging(), active_guard.set_to(guard):
         sys.settrace(monitor.enter)
         try:
             yield monitor.users_codes
@@ -68,6 +69,16 @@ def monitoring(guard: Guard, trust: Trust) -> Iterator[set[int]]:
             np.random.set_state(numpy_rng)
     if used_rng or monitor.refusal is not None:
         raise Refusal(monitor.refusal or "it draws random numbers in Python")
+
+
+@contextlib.contextmanager
+def _naming_the_line(monitor: "_Monitor") -> Iterator[None]:
+    try:
+        yield
+    except Refusal as refusal:
+        is_change = str(refusal) == CHANGES_STATE
+        refusal.line = refusal.line or (line_changing_state(monitor.codes()) if is_change else raising_line(refusal))
+        raise
 
 
 def depends_on(read: Callable[[], Any]) -> Any:
@@ -97,7 +108,7 @@ class _Monitor:
         self.refusal: str | None = None
         self._origins: dict[tuple[int, int], _Admitted] = {}  # by the ids of code and globals
         self.users_codes: set[int] = set()
-        self._users_names: dict[str, str] = {}  # each with a function that uses it
+        self._users_names: dict[str, types.CodeType] = {}  # each with a function that uses it
         self._is_skipping = False
 
     def enter(self, frame: types.FrameType, event: str, _: Any) -> Any:
@@ -128,6 +139,10 @@ class _Monitor:
             return self._leave_cache
         return None
 
+    def codes(self) -> list[types.CodeType]:
+        """Returns the user's code that has run, the latest first."""
+        return [each.code for each in reversed(self._origins.values()) if each.origin == "user"]
+
     def _leave_cache(self, frame: types.FrameType, event: str, _: Any) -> Any:
         self.guard.is_filling_a_cache = event != "return"
         return self._leave_cache
@@ -146,19 +161,22 @@ class _Monitor:
             if space is vars(F) and callable(space.get(name)) and is_users(space[name]):
                 self._refuse(f"torch.nn.functional.{name} has been rebound")
         if origin == "user":
-            who = f"{code.co_qualname} is not a library's code"
+            who = _not_a_librarys(code)
             if self.trust == "none":
                 self._refuse(who)
-            if (reason := why_impure(code, self.trust == "asked")) is not None:
-                self._refuse(f"{who}, and {reason}")
+            if (found := why_impure(code, self.trust == "asked")) is not None:
+                self._refuse(f"{who}, and {found[0]}", line_naming(code, found[1]))
             if id(code) not in self.guard.codes and self.trust == "proved":
                 self._refuse(f"{who}, and is called by a way that cannot be guarded")
             self.users_codes.add(id(code))
-            self._users_names |= dict.fromkeys((*names, *code.co_freevars), who)
+            names -= {"getattr"} if "getattr" in names and names_its_attributes(code) else set()
+            self._users_names |= dict.fromkeys((*names, *code.co_freevars), code)
         for name in self._users_names.keys() & self.guard.opaque.keys():
-            value = self.guard.opaque[name]
+            value, user = self.guard.opaque[name], self._users_names[name]
             if self.trust == "proved" or isinstance(value, _STATEFUL) or _is_extension(value):
-                self._refuse(f"{self._users_names[name]}, and uses {name}, which cannot be guarded")
+                self._refuse(
+                    f"{_not_a_librarys(user)}, and uses {name}, which cannot be guarded", line_naming(user, name)
+                )
 
     def _skip(self, frame: types.FrameType) -> Any:
         self._is_skipping, frame.f_trace_lines = True, False
@@ -168,9 +186,14 @@ class _Monitor:
         self._is_skipping = event != "return"
         return self._leave
 
-    def _refuse(self, reason: str) -> NoReturn:
-        self.refusal = reason
-        raise Refusal(reason)
+    def _refuse(self, reason: str, line: str = "") -> NoReturn:
+        self.refusal, refusal = reason, Refusal(reason)
+        refusal.line = line
+        raise refusal
+
+
+def _not_a_librarys(code: types.CodeType) -> str:
+    return f"{code.co_qualname} is not a library's code"
 
 
 def _interrupts(frame: types.FrameType) -> bool:

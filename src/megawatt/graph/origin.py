@@ -2,6 +2,7 @@
 
 import dis
 import functools
+import itertools
 import operator
 import sys
 import types
@@ -79,18 +80,42 @@ def with_inner_code(code: types.CodeType) -> Iterator[types.CodeType]:
             yield from with_inner_code(constant)
 
 
-def why_impure(code: types.CodeType, is_trusted: bool) -> str | None:
-    """Returns what the bytecode does that a guard cannot see or undo. Trusted code may set attributes."""
-    for instruction in dis.get_instructions(code):
+def why_impure(code: types.CodeType, is_trusted: bool) -> tuple[str, str] | None:
+    """Returns what the bytecode does that a guard cannot see or undo, and the name that it does it to.
+
+    Trusted code may set attributes. Any may assign to those of `self`, where the guard finds whether that changed one.
+    """
+    for earlier, instruction in itertools.pairwise(dis.get_instructions(code)):
         name, target = instruction.opname, instruction.argval
+        if name == "STORE_ATTR" and _loads_self(earlier, code):
+            continue
         if name in ("STORE_GLOBAL", "DELETE_GLOBAL") or (name == "STORE_DEREF" and target in code.co_freevars):
-            return f"assigns to {target}"
+            return f"assigns to {target}", target
         if (name, target) == ("LOAD_GLOBAL", "type") and not is_trusted:  # which would tell a dynamic size from an int
-            return "uses type"
+            return "uses type", target
         if name in _STORES and not is_trusted:
-            return f"{_STORES[name]} ({target})"
+            return f"{_STORES[name]} ({target})", target
     reflection = None if is_trusted else next(iter(_REFLECTION.intersection(code.co_names)), None)
-    return reflection and f"uses {reflection}"
+    return None if reflection is None else (f"uses {reflection}", reflection)
+
+
+def _loads_self(instruction: dis.Instruction, code: types.CodeType) -> bool:
+    loaded = instruction.argval[-1] if type(instruction.argval) is tuple else instruction.argval  # of a fused pair
+    is_rebound = any(x.opname == "STORE_FAST" and x.argval == "self" for x in dis.get_instructions(code))
+    is_load = instruction.opname.startswith(("LOAD_FAST", "LOAD_DEREF"))
+    return is_load and (loaded,) == code.co_varnames[:1] == ("self",) and not is_rebound
+
+
+def names_its_attributes(code: types.CodeType) -> bool:
+    """Returns whether each use of `getattr` is a call with a literal name, which the guard follows as any other."""
+    steps = [step for step in dis.get_instructions(code) if step.opname not in ("PUSH_NULL", "PRECALL", "EXTENDED_ARG")]
+    for at in (at for at, step in enumerate(steps) if step.argval == "getattr"):
+        rest = list(itertools.dropwhile(lambda step: step.opname == "LOAD_ATTR", steps[at + 2 :]))
+        name, *others = [*itertools.takewhile(lambda step: step.opname != "CALL", rest)] or [steps[at]]
+        is_literal = name.opname == "LOAD_CONST" and type(name.argval) is str and name.argval not in _REFLECTION
+        if not (is_literal and all(step.opname.startswith("LOAD_") for step in (*steps[at + 1 : at + 2], *others))):
+            return False
+    return True
 
 
 def bindings_of(code: types.CodeType, scope: dict[str, Any]) -> Iterator[tuple[dict[str, Any], str]]:

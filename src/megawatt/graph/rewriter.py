@@ -7,7 +7,7 @@ import torch
 
 from megawatt.runtime.ir import VIEWS, Graph, Program, Value
 
-ACTIVATIONS = ("silu", "mish", "relu", "gelu")
+ACTIVATIONS = ("silu", "mish", "relu", "relu2", "gelu")
 CASTS = ("to", "float", "half", "bfloat16", "type_as", "type")
 _RESHAPES = ("__getitem__", "unsqueeze", "squeeze", "reshape")
 
@@ -19,13 +19,20 @@ class Options(NamedTuple):
     keeps_rng_stream: bool = False  # dropout stays PyTorch's, so that the random stream is the same with and without us
     is_hooked: bool = False  # a forward hook gets the outputs
     attention_precision: str | None = None
+    is_users: bool = False  # the traced module is the user's own, whose parts may lie anywhere
+    casts_weights: bool = False  # under autocast, all in one launch
+
+    @property
+    def may_be_small(self) -> bool:
+        """Returns whether each fused layer should choose between PyTorch's call and ours by its input's size."""
+        return self.has_dynamic_sizes or self.is_users
 
 
 class Rewriter:
     def __init__(self, program: Program, options: Options) -> None:
         self._program, self.options, self.precision = program.copy(), options, options.precision
         self.graph: Graph = self._program.inputs[0].graph  # type: ignore[assignment]
-        self.erased: set[Value] = set()
+        self.erased, self._held = set[Value](), set(self._program.held)
         self.pattern = ""  # of the rule that is running
         self.fused = set[tuple[str, Any]]()  # each pattern that fused something, with None and each patch around it
         # The first and last output of each node that has several. Only within these may a node precede one it reads.
@@ -56,6 +63,10 @@ class Rewriter:
         self.fused.update((self.pattern, patch) for old in dropped for patch in (None, *old.scope))
         return node
 
+    def is_weight(self, value: Value) -> bool:
+        """Returns whether the value is one of the module's tensors, or a view of one."""
+        return value.base in self._held
+
     def reaches(self, sources: Sequence[Value], values: Sequence[Value | None]) -> bool:
         """Returns whether one of the values is a source, or is computed from one. It visits no earlier layer."""
         first = min(sources)
@@ -77,11 +88,12 @@ class Rewriter:
         trains = any(each.is_tensor and each.requires_grad for each in new.reads)
         return new.note(shape=torch.Size(shape or beside.shape), dtype=dtype or beside.dtype, requires_grad=trains)
 
-    def restate(self, old: Value, function: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+    def restate(self, old: Value, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Value:
         """Replaces a value by one call of a PyTorch function, which later rules can match."""
         with self.graph.inserting_before(old):
             new = self.graph.call(function, args, kwargs, old, kind=function.__name__, scope=old.scope)
         self.replace(old, new)
+        return new
 
     def replace(self, old: Value, new: Value) -> None:
         old.replace_all_uses_with(new)

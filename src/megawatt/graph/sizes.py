@@ -86,13 +86,22 @@ class Sizes:
             ):
                 raise Refusal(f"{NEEDS_SIZES} ({aten.name_of(op)})")
             return
+        if aten.name_of(op) == "slice" and self._takes_a_prefix(*args):
+            return
         before, after = (self.term_of(math.prod(filter(None, x.shape))).sizes for x in (first, results[0]))
         splits = aten.name_of(op) == "split" and self.is_dynamic(first.shape[args[2] if len(args) > 2 else 0])
         if splits or before != after:
             raise Refusal(f"{NEEDS_SIZES} ({aten.name_of(op)})")
 
+    def _takes_a_prefix(self, x: Tensor, axis: int = 0, start: Any = None, end: Any = None, step: int = 1) -> bool:
+        """Returns whether a slice takes a dynamic number of a table's first rows. `check_index` has its condition."""
+        return not (start or self.is_dynamic(x.shape[axis])) and step == 1 and self.is_dynamic(end or 0)
+
     def check_index(self, x: Tensor, index: Any) -> None:
-        """Refuses a slice of a dynamic axis, which may take all of it now and a part later."""
+        """Refuses a slice of a dynamic axis, which may take all of it now and a part later.
+
+        A fixed axis may be cut at a dynamic size, for as long as that fits.
+        """
         parts = [part for part in (index if type(index) is tuple else (index,)) if part is not None]
         split = next((at for at, part in enumerate(parts) if part is ...), len(parts))
         axes = [*enumerate(parts[:split]), *enumerate(parts[split + 1 :], split + 1 - len(parts))]
@@ -100,6 +109,10 @@ class Sizes:
             if type(part) is slice and self.is_dynamic(x.shape[axis]):
                 is_whole = part.stop is None or (type(part.stop) is Size and part.stop.value == x.shape[axis])
                 if not (is_whole and part.start in (None, 0) and part.step is None):
+                    raise Refusal(f"{NEEDS_SIZES} (a slice)")
+            elif type(part) is slice and Size in map(type, (part.start, part.stop, part.step)):
+                is_prefix = type(part.stop) is Size and part.start in (None, 0) and part.step is None
+                if not (is_prefix and 0 < part.stop.value < x.shape[axis] and part.stop <= x.shape[axis]):
                     raise Refusal(f"{NEEDS_SIZES} (a slice)")
 
 
@@ -119,7 +132,7 @@ def _comparison(compare: Callable[[Any, Any], bool]) -> Callable[["Size", Any], 
 class Size(torch.SymInt):
     """A dynamic size, as a SymInt, which PyTorch takes without asking for its value.
 
-    Any use but a multiplication, an exact division, a subtraction of zero or a comparison is refused.
+    Any use but a multiplication, an exact division, adding zero or a comparison is refused.
     """
 
     def __init__(self, sizes: Sizes, value: int) -> None:
@@ -143,6 +156,8 @@ class Size(torch.SymInt):
     def __sub__(self, other: Any) -> Any:
         return self if type(other) is int and other == 0 else self._refuse()
 
+    __add__ = __radd__ = __sub__
+
     def __bool__(self) -> bool:
         return True
 
@@ -158,6 +173,6 @@ class Size(torch.SymInt):
     def _refuse(self, *_: Any) -> NoReturn:
         raise Refusal(NEEDS_SIZES)
 
-    __hash__ = __add__ = __radd__ = __rsub__ = __mod__ = __truediv__ = __pow__ = _refuse
+    __hash__ = __rsub__ = __mod__ = __truediv__ = __pow__ = _refuse
     __class__: Any = int  # for isinstance
     node = property(_refuse)  # which every other method of a SymInt reads

@@ -152,5 +152,7 @@ def _folded(program: Program) -> tuple[Program, Sequence[Tensor]]:
     values = program.live_into(program.downstream((*program.held, *program.inputs, *identities)))
     with torch.no_grad():
         constants = Program((), (), program.between((), values).nodes, values).compile()()
+    for value, constant in zip(values, constants, strict=True):
+        value.note(constant=constant)
     rest = program.between([*program.inputs, *values], program.outputs)
     return Program([*program.held, *values], program.inputs, rest.nodes, program.outputs).copy(), constants

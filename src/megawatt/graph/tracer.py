@@ -23,6 +23,7 @@ from torch.overrides import TorchFunctionMode
 from megawatt.graph.call import methods_of, order_of
 from megawatt.graph.composite import composite_of
 from megawatt.graph.guard import Guard
+from megawatt.graph.lines import calling_line
 from megawatt.graph.sharing import Labelled
 from megawatt.graph.sizes import NEEDS_SIZES, Size, Sizes
 from megawatt.graph.slice_writes import after_writes
@@ -248,7 +249,8 @@ class Tracer(TorchFunctionMode):
             function, name, given, named = _for_any_layout(function, name, given, named, args, is_random)
         key = function, repr((given, named))
         if is_random or (node := self._cse.get(key)) is None:
-            node = self._cse[key] = self.graph.call(function, given, named, kind=name, scope=self.scope)
+            line = calling_line(sys._getframe())
+            node = self._cse[key] = self.graph.call(function, given, named, kind=name, scope=self.scope, line=line)
             # An operand of one element on the host goes to the kernel as a number.
             by_value = any(x.is_tensor and x.device.type == "cpu" and not x.ndim for x in node.reads)
             node.note(is_random=is_random, is_eager=self.ops.needs_host and not by_value)

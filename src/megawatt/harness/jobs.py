@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from megawatt.harness import models
+from megawatt.harness import models, own_models
 from megawatt.harness.denoisers import NETWORKS, BenchNetwork, sd15_inputs
 from megawatt.harness.dense_gradients import with_dense_gradients
 from megawatt.harness.training import Trainer
@@ -38,6 +38,27 @@ class _EncoderTrainer(Trainer):
 
     def update(self) -> None:
         self.optimizer.zero_grad()
+
+
+class _GptTrainer(Trainer):
+    def loss(self, batch: dict[str, Any]) -> Tensor:
+        with torch.autocast(batch["labels"].device.type, torch.bfloat16):
+            loss: Tensor = self.model(batch["input_ids"], batch["labels"])[1]
+        return loss
+
+
+class _LogitsTrainer(Trainer):
+    """Takes the loss in the training loop, from the logits of all tokens but the last."""
+
+    def loss(self, batch: dict[str, Any]) -> Tensor:
+        logits = self.model(batch["input_ids"])[:, :-1].float()
+        return F.cross_entropy(logits.reshape(-1, logits.shape[-1]), batch["labels"][:, 1:].flatten())
+
+
+class _ClassifierTrainer(_EncoderTrainer):
+    def loss(self, batch: dict[str, Any]) -> Tensor:
+        with torch.autocast(batch["images"].device.type, torch.bfloat16):
+            return F.cross_entropy(self.model(batch["images"]), batch["classes"])
 
 
 class _DenoisingTrainer(Trainer):
@@ -145,6 +166,21 @@ def _encoder_batch() -> dict[str, Any]:
     return {"src": src, "target": src.float()}
 
 
+def _by_hand(make: Callable[[], nn.Module]) -> nn.Module:
+    torch.manual_seed(0)
+    with torch.device("cuda"):
+        return make()
+
+
+def _images() -> dict[str, Any]:
+    generator = torch.Generator().manual_seed(0)
+    images, classes = (
+        torch.randn(128, 3, 224, 224, generator=generator),
+        torch.randint(1000, (128,), generator=generator),
+    )
+    return {"images": images.cuda(), "classes": classes.cuda()}
+
+
 _UNET = NETWORKS["unet"]._replace(dtype=torch.bfloat16, inputs=lambda randn: sd15_inputs(randn, 8))
 _QWEN3_MOE = models.Architecture("qwen3_moe", models.QWEN3_30B_A3B_6_LAYERS.shape | {"num_hidden_layers": 4})
 _VOCAB_SIZE = models.LLAMA_1B["vocab_size"]
@@ -202,6 +238,36 @@ JOBS = {
         "forward + backward",
         has_liger_row=False,
         has_dropout=True,
+    ),
+    "own-gpt": TrainingJob(
+        "GPT-2 small written by hand, 16 x 1024 tokens, fp32 weights under autocast",
+        lambda: _by_hand(own_models.Gpt),
+        lambda: _token_batch(16, 1024, 50257),
+        _GptTrainer,
+        has_liger_row=False,
+    ),
+    "own-llama": TrainingJob(
+        f"{_1B}, written by hand",
+        lambda: _by_hand(own_models.Llama).bfloat16(),
+        lambda: _token_batch(4, 4096, _VOCAB_SIZE),
+        _LogitsTrainer,
+        has_liger_row=False,
+    ),
+    "own-small": TrainingJob(
+        "two layers of 256 written by hand, 64 tokens, fp32 weights under autocast",
+        lambda: _by_hand(lambda: own_models.Gpt(2, 256, 4, 1024)),
+        lambda: _token_batch(1, 64, 1024),
+        _GptTrainer,
+        has_liger_row=False,
+    ),
+    "timm-vit": TrainingJob(
+        "timm's ViT-B/16, 128 images of 224 px, fp32 weights under autocast",
+        lambda: _by_hand(lambda: importlib.import_module("timm").create_model("vit_base_patch16_224")),
+        _images,
+        _ClassifierTrainer,
+        "forward + backward",
+        has_liger_row=False,
+        package="timm",
     ),
     "unet-train": TrainingJob(
         "Stable Diffusion 1.5 U-Net shape, 8 x 64 x 64 latents, bf16",

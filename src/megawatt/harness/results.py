@@ -17,6 +17,7 @@ _PACKAGES = (
     "transformers",
     "fla-core",
     "diffusers",
+    "timm",
     "trl",
     "peft",
     "bitsandbytes",

@@ -19,7 +19,7 @@ from megawatt.harness.jobs import JOBS, TrainingJob
 from megawatt.harness.liger import IsolatedGlobals, apply_liger
 from megawatt.harness.pipelines import PIPELINES
 from megawatt.harness.results import Row, Table
-from megawatt.harness.training import Trainer, release_memory, step_cost
+from megawatt.harness.training import release_memory, step_cost
 from megawatt.measure.roofline import Roofline
 from megawatt.measure.timing import wall_ms
 from megawatt.patch.explain import explain
@@ -118,7 +118,7 @@ def _measure(
                 patch.backend_log.entries.clear()
             trainer.step(batch)
         row.ms, row.gib, row.joules = step_cost(trainer, batch)
-    if job.package != "diffusers":
+    if "src" in batch or (job.package != "diffusers" and hasattr(model, "config")):
         row.share = roofline.compute_ms(step_flops(model, batch)) / row.ms
     row.note += ", ".join(f"{op} by a vendor" for op, names in explain(model).backends.items() if "vendor" in names)
 
@@ -147,28 +147,47 @@ def step_flops(model: Any, batch: dict[str, Any]) -> float:
     return float(14 * attended_pairs * hidden_size * layers + batch_size * seq_len * gemm_flops_per_token)
 
 
-def first_step_ms() -> float:
-    model, batch = JOBS["train"].model(), JOBS["train"].batch()
-    return wall_ms(lambda: Trainer(optimize(model)).step(batch))
+def first_step_ms(name: str = "train", prepare: Callable[[Any], Any] = optimize) -> float:
+    model, batch = JOBS[name].model(), JOBS[name].batch()
+    return wall_ms(lambda: JOBS[name].trainer(prepare(model)).step(batch))
+
+
+def first_own_step_ms() -> float:
+    return first_step_ms("own-gpt")
+
+
+def first_compiled_own_step_ms() -> float:
+    return first_step_ms("own-gpt", torch.compile)
 
 
 def _in_a_new_process(
-    function: Callable[[], float], shape: str, what: str, name: str, _: Roofline, selection: Selection
+    function: Callable[[], float],
+    shape: str,
+    what: str,
+    name: str,
+    _: Roofline,
+    selection: Selection,
+    compiled: Callable[[], float] | None = None,
 ) -> Table:
     table = Table(name, shape, f"optimize and {what}, in a new process with empty caches")
-    if not selection.selects("megawatt"):
-        return table
+    for contender, measure in (("megawatt", function), ("torch.compile", compiled)):
+        if measure is not None and selection.selects(contender):
+            table.rows.append(Row(contender, role_of(contender), _ms_in_a_new_process(measure)))
+    return table
+
+
+def _ms_in_a_new_process(function: Callable[[], float]) -> float:
     release_memory()
     with tempfile.TemporaryDirectory() as empty:
         caches = {
             "TRITON_CACHE_DIR": f"{empty}/triton",
             "CUDA_CACHE_PATH": f"{empty}/cuda",
+            "TORCHINDUCTOR_CACHE_DIR": f"{empty}/inductor",
             "MEGAWATT_CACHE_DIR": empty,
         }
         program = f"from {function.__module__} import {function.__name__} as measure; print(measure())"
         printed = subprocess.check_output([sys.executable, "-c", program], env=os.environ | caches, text=True)
-    table.rows.append(Row("megawatt", "ours", float(printed.split()[-1])))
-    return table
+    return float(printed.split()[-1])
 
 
 WORKLOADS: dict[str, Callable[[str, Roofline, Selection], Table]] = {
@@ -177,6 +196,9 @@ WORKLOADS: dict[str, Callable[[str, Roofline, Selection], Table]] = {
     **dict.fromkeys(loops.JOBS, loops.bench_loop),
     **dict.fromkeys(longest.JOBS, longest.bench_longest),
     "first-step": partial(_in_a_new_process, first_step_ms, JOBS["train"].shape, "one step"),
+    "first-own-step": partial(
+        _in_a_new_process, first_own_step_ms, JOBS["own-gpt"].shape, "one step", compiled=first_compiled_own_step_ms
+    ),
     **dict.fromkeys(decoding.JOBS, decoding.bench_decode),
     "decode-rows": decoding_rows.bench_rows,
     "decode-draft": decoding_rows.bench_draft,

@@ -17,8 +17,8 @@ from megawatt.patch.deferred import computed
 from megawatt.patch.integrations import collector, hooks
 from megawatt.patch.stock_scope import runs_stock, scope_of_a_fallback, stock_scope
 from megawatt.runtime.backend_log import BackendLog
-from megawatt.runtime.modes import checkpoint_choices, checkpointing, is_transformed
-from megawatt.runtime.private import has_global_hooks, is_exporting
+from megawatt.runtime.modes import checkpoint_choices, checkpointing, is_in_own_mode, is_transformed
+from megawatt.runtime.private import has_global_hooks, is_exporting, popped_function_mode
 from megawatt.runtime.refusal import Refusal
 
 _RECORD = "_megawatt"
@@ -145,7 +145,10 @@ class ForwardPatch(MethodPatch):
         if monitor.active_guard.value is not None:
             return self.monitored(*args, **kwargs)
         if is_transformed():
-            return self.stock(*args, **kwargs)
+            if not is_in_own_mode():
+                return self.stock(*args, **kwargs)
+            with popped_function_mode():
+                return self(*args, **kwargs)
         with self.backend_log:
             return self.forward(*args, **kwargs)
 

@@ -44,7 +44,7 @@ class Bypass:
         known = self._evidence.get(key)
         if known is not None and known.calls_left and all(map(operator.le, sizes, known.sizes)):
             self._evidence[key] = known._replace(calls_left=known.calls_left - 1)
-            return self._without_patches(forward, args, kwargs)
+            return self.without_patches(forward, args, kwargs)
         before = BackendLog.count()
         result = forward(*args, **kwargs)
         if BackendLog.count() == before:  # the first such call may be one whose shape the layers had yet to see
@@ -53,7 +53,7 @@ class Bypass:
             del self._evidence[key]
         return result
 
-    def _without_patches(self, forward: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    def without_patches(self, forward: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """Runs the stock forward. The patches stay in place if another thread, as in a checkpoint, could need them."""
         found = self._patches if why_thread_unsafe() is None else ()
         slots = [(own, type(x).forward.__get__(x), patch) for x, own, patch in found if own.get("forward") is patch]

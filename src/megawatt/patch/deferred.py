@@ -18,14 +18,18 @@ class Deferred(Tensor):
     _value: Tensor | None = None
 
     @classmethod
-    def shell(cls, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Self:
-        return private.wrapper_subclass(cls, shape, dtype=dtype, device=device)
+    def shell(cls, shape: Sequence[int], dtype: torch.dtype, device: torch.device, **layout: Any) -> Self:
+        return private.wrapper_subclass(cls, shape, dtype=dtype, device=device, **layout)
 
     def compute(self) -> Tensor:
         raise NotImplementedError
 
     def converted(self, dtype: torch.dtype, device: torch.device, alias: bool) -> "Deferred | None":
         """Returns the same values, still not computed, if the subclass can do that."""
+        return None
+
+    def without_values(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> "Deferred | None":
+        """Returns op(self, *args, **kwargs), still not computed, if the subclass can do that."""
         return None
 
     def value(self) -> Tensor:
@@ -44,6 +48,8 @@ class Deferred(Tensor):
         # autograd.Function; anywhere else, a clone is meant as a snapshot.
         first, kwargs = args[0], kwargs or {}
         if isinstance(first, Deferred) and first._value is None:
+            if (lazy := first.without_values(op, args[1:], kwargs)) is not None:
+                return lazy
             same_view = op is aten.view.default and first.shape == tuple(args[1])
             alias = same_view or op in (aten.detach.default, aten.alias.default)
             if (

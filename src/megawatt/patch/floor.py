@@ -30,17 +30,20 @@ class Floor:
     """
 
     def __init__(self, module: nn.Module, replays: bool) -> None:
-        self._weights = sum(x.numel() for x in module.parameters() if x.ndim > 1)
+        self.weights = sum(x.numel() for x in module.parameters() if x.ndim > 1)
         self.replays, self.decodes, self.is_rare = replays, False, False
         self._recent, self._backoff = deque[torch.Size](maxlen=3), 0
 
     def is_small(self, x: Tensor) -> bool:
         """Returns whether a call on x, of shape [..., tokens, width], would be host-bound."""
-        if x.is_nested or len(shape := x.shape) < 2:
+        if x.is_nested or len(shape := self.shape_of_tokens(x)) < 2:
             return False
-        work_per_element = max(self._weights // (shape[-1] or 1) + 2 * shape[-2], _MIN_WORK_OF_AN_ELEMENT)
+        work_per_element = max(self.weights // (shape[-1] or 1) + 2 * shape[-2], _MIN_WORK_OF_AN_ELEMENT)
         min_work = _MIN_WORK_OF_A_RARE_CALL if self.is_rare and not torch.is_grad_enabled() else _MIN_WORK
         return shape.numel() * work_per_element < min_work and is_on(x)
+
+    def shape_of_tokens(self, x: Tensor) -> torch.Size:
+        return x.shape
 
     def applies(self, x: Tensor, training: bool) -> bool:
         if not self.is_small(x):

@@ -16,6 +16,8 @@ from torch import Tensor, nn
 from megawatt.graph.call import Call, DynamicSizes
 from megawatt.graph.guard import Guard
 from megawatt.graph.locality import TokenAxes, token_axes
+from megawatt.graph.obstacles import Obstacle, near_misses, of_a_refusal
+from megawatt.graph.origin import is_library
 from megawatt.graph.rewriter import Options
 from megawatt.graph.rules import PATTERNS, fused, with_tokens_in_rows
 from megawatt.graph.runner import Runner
@@ -33,6 +35,7 @@ from megawatt.patch.stock_scope import runs_stock
 from megawatt.runtime.backend_log import BackendLog
 from megawatt.runtime.device import why_no_triton
 from megawatt.runtime.forcing import forcing
+from megawatt.runtime.ir import Program
 from megawatt.runtime.modes import checkpointing, may_be_reentrant
 from megawatt.runtime.private import has_global_hooks, no_dispatch_modes
 from megawatt.runtime.refusal import Refusal
@@ -67,6 +70,8 @@ class FusedPatch(ForwardPatch):
         self.pattern, self.floor = pattern, floor.Floor(module, replays=pattern == "block")
         self.parameters = list(inspect.signature(type(module).forward).parameters)[1:]
         self.dynamic = None if width_axis is None else DynamicSizes(width_axis, self.parameters)
+        self.is_users = self.dynamic is not None and not is_library(type(module).forward)
+        self.obstacles: set[Obstacle] = set()
 
     def set_patterns(self, patterns: frozenset[str]) -> None:
         self.patterns, self.traces = patterns, None
@@ -79,7 +84,8 @@ class FusedPatch(ForwardPatch):
     @property
     def options(self) -> Options:
         patterns, is_dynamic = self.patterns & PATTERNS, self.dynamic is not None
-        return Options(patterns, self.precision, is_dynamic, attention_precision=self.attention_precision)
+        options = Options(patterns, self.precision, is_dynamic, attention_precision=self.attention_precision)
+        return options._replace(is_users=self.is_users)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         x = args[0] if args else next(iter(kwargs.values()), None)
@@ -218,20 +224,26 @@ class FusedPatch(ForwardPatch):
         return _NO_CONTEXT
 
     def _fuse(self, call: Call, keeps_rng_stream: bool, guard: Guard, sizes: Sizes) -> FusedTrace:
-        with self.ready_to_trace(guard):
-            traced = trace(collector.returning_router_logits(self.monitored), call, guard, sizes, "proved")
+        try:
+            with self.ready_to_trace(guard):
+                traced = trace(collector.returning_router_logits(self.monitored), call, guard, sizes, "proved")
+        except Refusal as refusal:
+            self.obstacles.update(of_a_refusal(refusal))
+            raise
         result = traced.output_of(traced.program.outputs)
         routers = len(result.logits) if type(result) is collector.WithRouterLogits else 0
         # A checkpoint's recomputation must find the same program, even if the hook has gone.
         is_hooked = hooks.hooks_see_output(self.module) and not checkpointing()
         options = self.options._replace(keeps_rng_stream=keeps_rng_stream, is_hooked=is_hooked)
-        program, found = fused(traced.program, options)
+        program, found = fused(traced.program, options._replace(has_dynamic_sizes=call.dynamic is not None))
         note_outcomes(traced.visited, found)
+        self.obstacles.update(near_misses(traced.program) if self.is_users else ())
         axes = token_axes(with_tokens_in_rows(traced.program), sizes, self.shares_kv, routers)
-        runner = Runner(
-            program, "graph" in self.patterns, self.dynamic is None, None if isinstance(axes, str) else axes
-        )
+        runner = self.runner_of(program, None if isinstance(axes, str) else axes)
         return FusedTrace(traced._replace(program=program), runner, axes, routers)
+
+    def runner_of(self, program: Program, axes: TokenAxes | None) -> Runner:
+        return Runner(program, "graph" in self.patterns, self.dynamic is None, axes)
 
     def _note_refusal(self, reason: str) -> None:
         if self.has_run or self.dynamic is None:

@@ -5,7 +5,7 @@ Both take part in autograd as stock's do. If nothing reads either, the loss's ow
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -18,41 +18,23 @@ from megawatt.ops.precision import matmul_dtype
 from megawatt.patch.deferred import Deferred
 from megawatt.patch.flat.hidden import FlatHidden, plain
 from megawatt.patch.integrations.hooks import is_sharding
+from megawatt.patch.logit_formula import RESHAPES, VIEWS, Formula, Operands, after, aten
 from megawatt.runtime import private
 from megawatt.runtime.autograd import needs_gradient
+from megawatt.runtime.backend_log import BackendLog
+from megawatt.runtime.modes import checkpointing, is_transformed
 from megawatt.runtime.replay.aten import tensors_in
 
-Operands = Sequence[Any]  # the head's input, its weight, and its bias or None
 _TensorMetadata = tuple[torch.Size, torch.dtype, torch.device]
 _GRADIENT_READERS = ("backward", "grad", "register_hook", "retain_grad")
-
-
-class Formula(NamedTuple):
-    """The recipe for the logits: a GEMM of the operands in `dtype`, and then the model's own scaling and capping."""
-
-    dtype: torch.dtype
-    steps: tuple[tuple[str, Any], ...] = ()  # each a method of a tensor, and its argument
-
-    def __call__(self, operands: Operands) -> Tensor:
-        with torch.autocast(operands[0].device.type, enabled=False):
-            return _after(F.linear(*(None if x is None else x.to(self.dtype) for x in operands)), self.steps)  # type: ignore[arg-type]
-
-    def scale_and_cap(self) -> tuple[float, float | None] | None:
-        """Returns (scale, cap) if the steps come to cap * tanh(scale * x / cap), or to scale * x with no cap."""
-        inner, outer = 1.0, None
-        for name, argument in self.steps:
-            factor = argument if name == "mul" else 1 / argument if name == "div" else 1.0
-            if name == "tanh" and outer is not None:
-                return None
-            inner, outer = (
-                (inner * factor, 1.0 if name == "tanh" else None) if outer is None else (inner, outer * factor)
-            )
-        scale = inner * (outer or 1.0)
-        return None if outer is not None and outer < 0 else (1.0 if abs(scale - 1) < 1e-12 else scale, outer)
+_VIEW_BACKWARDS = (*VIEWS, aten.slice_backward.default, aten.select_backward.default)
 
 
 class Head:
     """One call of a head. `kept` is what its logits are computed from."""
+
+    # Given one, nothing else can write into the operands, and any cross entropy of the logits is fused and logged here.
+    backend_log: BackendLog | None = None
 
     def __init__(self, operands: Operands, dtype: torch.dtype, on_read: Callable[[], None] | None = None) -> None:
         self.operands = self.kept = operands
@@ -77,10 +59,9 @@ class DeferredLogits(Deferred):
     is_direct = False  # its gradient goes straight to the head, or to logits whose gradient does
 
     @classmethod
-    def of(cls, head: Head, formula: Formula, shared: list[Tensor]) -> "DeferredLogits":
-        hidden, weight, _ = head.operands
+    def of(cls, head: Head, formula: Formula, shared: list[Tensor], shape: Any, **layout: Any) -> "DeferredLogits":
         dtype = next((dtype for name, dtype in reversed(formula.steps) if name == "to"), formula.dtype)
-        logits = cls.shell((*hidden.shape[:-1], len(weight)), dtype, hidden.device)
+        logits = cls.shell(shape, dtype, head.operands[0].device, **layout)
         logits.head, logits.formula, logits.shared = head, formula, shared
         return logits
 
@@ -89,22 +70,46 @@ class DeferredLogits(Deferred):
         return not self.shared
 
     def compute(self) -> Tensor:
+        base = self.formula.before_views()
         if self.is_unread:
             with torch.no_grad():
-                self.shared.append(self.formula(self.head.kept))
+                self.shared.append(base(self.head.kept))
             if self.head.on_read is not None:
                 self.head.on_read()
         if not self.head.has_graph:  # so nothing will need the copy of the weight again
             with torch.no_grad():
                 self.head = Head(self.head.operands, self.head.dtype)
-        return self.shared[0]
+        return after(self.shared[0], self.formula.steps[len(base.steps) :])
 
     def converted(self, dtype: torch.dtype, device: torch.device, alias: bool) -> Deferred | None:
         if not self.is_unread or device != self.device or not dtype.is_floating_point:
             return None
-        return (
-            self.of(self.head, self.formula, self.shared) if alias else self.of(self.head, self._then("to", dtype), [])
-        )
+        if alias:
+            layout = {"strides": self.stride(), "storage_offset": self.storage_offset()}
+            return self.of(self.head, self.formula, self.shared, self.shape, **layout)
+        return self.of(self.head, self.formula.then("to", dtype), [], self.shape) if self._keeps_row_order() else None
+
+    def without_values(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Deferred | None:
+        if self.head.backend_log is None or not self.is_unread:
+            return None
+        if op is aten.clone.default and kwargs.get("memory_format") is torch.contiguous_format:
+            result = self.of(self.head, self.formula.then("contiguous", None), [], self.shape)
+        elif op in VIEWS and not kwargs:
+            view = op(self._on_meta(), *args)
+            formula = self.formula.then(op, (tuple(view.shape),) if op in RESHAPES else tuple(args))
+            layout = {"strides": view.stride(), "storage_offset": self.storage_offset() + view.storage_offset()}
+            result = self.of(self.head, formula, self.shared, view.shape, **layout)
+        else:
+            return None
+        result.is_direct = self.is_direct
+        return result
+
+    def _on_meta(self) -> Tensor:
+        return torch.empty_strided(self.shape, self.stride(), device="meta")
+
+    def _keeps_row_order(self) -> bool:
+        """Returns whether the result of an elementwise op on these logits is contiguous."""
+        return self.is_contiguous() or torch.empty_like(self._on_meta()).is_contiguous()
 
     def detach(self) -> Tensor:
         """Returns real values: detached logits are meant to be kept, and lazy ones would keep a copy of the weight."""
@@ -120,25 +125,26 @@ class DeferredLogits(Deferred):
                 for x in tensors_in((args, kwargs)):
                     if type(x) is cls:
                         x.head.for_gradient[:] = [x.head.kept]
-            if type(first) is cls and first.is_direct and first.is_unread and not kwargs:
+            is_lazy = type(first) is cls and first.is_direct and first.is_unread
+            if is_lazy and function is F.cross_entropy and (loss := _cross_entropy(*args, **kwargs or {})) is not None:
+                return loss
+            if is_lazy and not kwargs and first._keeps_row_order():
+                name = "float" if name == "to" and len(rest) == 1 and rest[0] is torch.float32 else name
                 if name in ("mul", "div") and len(rest) == 1 and type(rest[0]) in (int, float) and rest[0]:
                     return first._followed_by(name, rest[0])
                 if name == "tanh" or (name == "float" and first.dtype != torch.float32):
                     return first._followed_by(*(("tanh", None) if name == "tanh" else ("to", torch.float32)))
             return function(*args, **kwargs or {})
 
-    def _then(self, name: str, argument: Any) -> Formula:
-        return self.formula._replace(steps=(*self.formula.steps, (name, argument)))
-
     def _followed_by(self, name: str, argument: Any) -> Tensor:
-        logits: Tensor = _Logits.apply(self.head, self._then(name, argument), self)  # type: ignore[no-untyped-call]
+        logits: Tensor = _Logits.apply(self.head, self.formula.then(name, argument), self)  # type: ignore[no-untyped-call]
         return logits
 
 
 class _Gradient(Deferred):
-    """The loss's gradient by the logits after `num_steps` of the formula. `of_operands` skips it for the head's."""
+    """The loss's gradient by the logits after some steps of the formula. `of_operands` skips it for the head's."""
 
-    num_steps: int
+    make: Callable[[], Tensor]
     after_steps: Callable[[int], Tensor]
     of_operands: Callable[[], Operands]
 
@@ -146,16 +152,23 @@ class _Gradient(Deferred):
     def of(
         cls,
         like: _TensorMetadata,
-        num_steps: int,
+        make: Callable[[], Tensor],
         after_steps: Callable[[int], Tensor],
         of_operands: Callable[[], Operands],
     ) -> "_Gradient":
         gradient = cls.shell(*like)
-        gradient.num_steps, gradient.after_steps, gradient.of_operands = num_steps, after_steps, of_operands
+        gradient.make, gradient.after_steps, gradient.of_operands = make, after_steps, of_operands
         return gradient
 
     def compute(self) -> Tensor:
-        return self.after_steps(self.num_steps)
+        return self.make().contiguous()
+
+    def without_values(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Deferred | None:
+        """Passes through the backward of a view, which autograd runs itself."""
+        if op not in _VIEW_BACKWARDS or private.current_autograd_node() is None:
+            return None
+        like = op(torch.empty(self.shape, device="meta"), *args, **kwargs).shape, self.dtype, self.device
+        return self.of(like, lambda: op(self.value(), *args, **kwargs), self.after_steps, self.of_operands)
 
 
 class _Logits(torch.autograd.Function):
@@ -166,7 +179,8 @@ class _Logits(torch.autograd.Function):
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*head.operands)
         ctx.formula, ctx.like = formula, _like(inputs[0])
-        logits = DeferredLogits.of(head, formula, [])
+        shape = inputs[0].shape if formula.steps else (*inputs[0].shape[:-1], len(inputs[1]))
+        logits = DeferredLogits.of(head, formula, [], shape)
         logits.is_direct = True
         return logits
 
@@ -176,8 +190,10 @@ class _Logits(torch.autograd.Function):
         if grad is None:
             return (None,) * len(ctx.needs_input_grad)
         if type(grad) is _Gradient and grad._value is None:
-            earlier = [_Gradient.of(ctx.like, len(steps) - 1, grad.after_steps, grad.of_operands)] if steps else []
-            return None, None, *(earlier or grad.of_operands())
+            if not steps:
+                return None, None, *grad.of_operands()
+            make = functools.partial(grad.after_steps, len(steps) - 1)
+            return None, None, _Gradient.of(ctx.like, make, grad.after_steps, grad.of_operands)
         if steps:
             name, argument = steps[-1]
             if name == "tanh":
@@ -200,11 +216,11 @@ class _Loss(torch.autograd.Function):
         logits: DeferredLogits,
         fused: tuple[Tensor, Sequence[GradientEdge | None]],
         targets: Tensor,
-        ignore_index: int,
+        of_logits: Callable[[Tensor, Tensor], Tensor],
     ) -> Tensor:
         ctx.save_for_backward(targets, *logits.head.operands)
         ctx.fused, ctx.for_gradient = fused, logits.head.for_gradient
-        ctx.formula, ctx.ignore_index, ctx.like = logits.formula, ignore_index, _like(logits)
+        ctx.formula, ctx.of_logits, ctx.like = logits.formula, of_logits, _like(logits)
         total, _ = fused
         return total.detach().clone()
 
@@ -222,46 +238,77 @@ class _Loss(torch.autograd.Function):
         def after_steps(num_steps: int) -> Tensor:
             with torch.enable_grad(), private.above_autograd():
                 logits = Formula(dtype, steps[:num_steps])(operands).requires_grad_()
-                rows = _after(logits, steps[num_steps:]).float().flatten(0, -2)
-                loss = F.cross_entropy(rows, targets.flatten(), ignore_index=ctx.ignore_index, reduction="sum")
-                return differentiate(loss, logits)[0]
+                return differentiate(ctx.of_logits(after(logits, steps[num_steps:]), targets), logits)[0]
 
         def of_operands() -> Operands:
             found = iter(differentiate(total, list(filter(None, edges)), retain_graph=private.keeps_graph()))
             return [edge and next(found) for edge in edges]
 
-        return _Gradient.of(ctx.like, len(steps), after_steps, of_operands), None, None, None
+        return (
+            _Gradient.of(ctx.like, functools.partial(after_steps, len(steps)), after_steps, of_operands),
+            None,
+            None,
+            None,
+        )
 
 
-def summed_loss(
-    logits: DeferredLogits, targets: Tensor, ignore_index: int, live: int | None, expects_backward: bool = True
+def fused_loss(
+    logits: DeferredLogits,
+    targets: Tensor,
+    live: int | None = None,
+    expects_backward: bool = True,
+    class_axis: int = -1,
+    **options: Any,
 ) -> Tensor | None:
-    """Returns the cross entropy of logits that are still unread, or None. `live` targets are not ignored."""
+    """Returns the fp32 cross entropy of logits that are still unread, or None. `live` targets are not ignored.
+
+    The options are `ignore_index`, `reduction` and `label_smoothing`.
+    """
     is_fusable = logits.is_direct and logits.is_unread and matmul_dtype(logits.head.operands[0]) == logits.head.dtype
     if not is_fusable or (shaping := logits.formula.scale_and_cap()) is None:
         return None
     # Views, at which the gradients stop: a tied weight also lies behind the head's input.
     operands: Operands = [None if each is None else each.view_as(each) for each in logits.head.operands]
-    x, weight, bias = operands
-    x = plain(x, targets != ignore_index) if type(x) is FlatHidden else x
-    scale, softcap = shaping
-    rows, labels = (x, targets) if live is None else without_ignored(x, targets, ignore_index, live)
-    options: dict[str, Any] = {"bias": bias, "logit_scale": scale, "softcap": softcap, "ignore_index": ignore_index}
+    if (viewed := logits.formula.viewed(operands, class_axis)) is None:
+        return None
+    (x, weight, bias), (scale, softcap), ignored = viewed, shaping, options["ignore_index"]
+    x = plain(x, targets != ignored) if type(x) is FlatHidden else x
+    rows, labels = (x, targets) if live is None else without_ignored(x, targets, ignored, live)
+    loss_of = functools.partial(ops.linear_cross_entropy, rows, weight, labels, bias=bias, logit_scale=scale, **options)
     if expects_backward or not logits.head.has_graph:
-        total = ops.linear_cross_entropy(rows, weight, labels, reduction="sum", **options)
+        total = loss_of(softcap=softcap)
     else:  # a sum would compute its gradients at once
-        total = ops.linear_cross_entropy(rows, weight, labels, reduction="none", **options).sum()
+        total = loss_of(softcap=softcap, reduction="none").sum()
     if not total.requires_grad:
         return total
     edges = [get_gradient_edge(each) if each is not None and each.requires_grad else None for each in operands]
-    loss: Tensor = _Loss.apply(logits, (total, edges), targets, ignore_index)  # type: ignore[no-untyped-call]
+    of_logits = functools.partial(_plain_loss, class_axis, options)
+    loss: Tensor = _Loss.apply(logits, (total, edges), targets, of_logits)  # type: ignore[no-untyped-call]
     return loss
 
 
-def _after(logits: Tensor, steps: Sequence[tuple[str, Any]]) -> Tensor:
-    for name, argument in steps:
-        logits = getattr(logits, name)(*(() if argument is None else (argument,)))
-    return logits
+def _plain_loss(class_axis: int, options: dict[str, Any], logits: Tensor, targets: Tensor) -> Tensor:
+    losses = F.cross_entropy(logits.movedim(class_axis, -1).float().flatten(0, -2), targets.flatten(), **options)
+    return losses.view(targets.shape) if losses.ndim else losses
+
+
+def _cross_entropy(logits: DeferredLogits, target: Any, **options: Any) -> Tensor | None:
+    """Returns what F.cross_entropy does, or None if that must run. It passes all but two arguments by name."""
+    known = {name: options.pop(name) for name in ("ignore_index", "reduction", "label_smoothing")}
+    log, tokens = logits.head.backend_log, (*logits.shape[:1], *logits.shape[2:])
+    fits = type(target) is Tensor and (target.shape, target.dtype, target.device) == (
+        tokens,
+        torch.int64,
+        logits.device,
+    )
+    is_plain = known["reduction"] in ("mean", "sum", "none") and 0 <= known["label_smoothing"] <= 1
+    if log is None or not (fits and is_plain and logits.ndim > 1) or any(x is not None for x in options.values()):
+        return None
+    if is_transformed() or checkpointing():  # whose recomputation may find the logits read
+        return None
+    with log:
+        loss = fused_loss(logits, target, class_axis=1, **known)
+    return loss if loss is None or torch.is_autocast_enabled(logits.device.type) else loss.to(logits.dtype)
 
 
 def _like(x: Tensor) -> _TensorMetadata:

@@ -9,6 +9,7 @@ from torch import nn
 
 from megawatt.ops.matmul.engines import check_precision
 from megawatt.ops.validate import check_choice
+from megawatt.patch import own
 from megawatt.patch.base import Patch, Skipped, drop_record, patch_of, peek_record, record_of
 from megawatt.patch.fused import FusedPatch
 from megawatt.patch.integrations import quantized
@@ -27,6 +28,7 @@ from megawatt.patch.integrations.transformers import (
 from megawatt.patch.integrations.transformers.batching import entry as batching
 from megawatt.patch.integrations.transformers.decoding.model_copy import Patcher
 from megawatt.patch.integrations.transformers.recurrent import mixer, packing
+from megawatt.patch.own.functions import FunctionsPatch
 from megawatt.patch.patterns import block, fp8, mlp, multihead, norm
 
 Model = TypeVar("Model")
@@ -43,7 +45,7 @@ FINDERS = {
     "generate": [lambda root: generate.find(root, optimize, restore)],
 }
 _FP8 = ("fp8", "fp8+attention")
-PATTERNS = (*FINDERS, "resnet", "graph")
+PATTERNS = (*FINDERS, own.PATTERN, "resnet", "graph")
 # They serve the patterns, and are made anew by each call.
 HELPERS = (
     *attention.HELPERS,
@@ -117,8 +119,9 @@ def optimize(
         else:
             patch.precision = "fp8" if patch.module in in_fp8 else None
             patch.attention_precision = patch.precision if precision == "fp8+attention" else None
-        if isinstance(patch, FusedPatch):
+        if isinstance(patch, FusedPatch | FunctionsPatch):
             patch.set_patterns(frozenset(earlier.union(chosen).difference(skipped)))
+        if isinstance(patch, FusedPatch):
             patch.floor.is_rare = patch.module in others
     if root is not model:
         layout.mark_loops(model, True)
@@ -130,7 +133,7 @@ def optimize(
 def findings_in(root: nn.Module, patterns: Container[str]) -> list[Patch | Skipped]:
     """Returns what `optimize` would patch and leave, and changes nothing."""
     found = (each for name, finders in FINDERS.items() if name in patterns for find in finders for each in find(root))
-    return list(diffusion.find(root, patterns, found))
+    return list(own.find(root, patterns, diffusion.find(root, patterns, found)))
 
 
 def restore(model: Model) -> Model:

@@ -14,13 +14,13 @@ stock_scope = ThreadSetting[Any](None)
 
 def scope_of_a_fallback(training: bool) -> Any:
     """Returns a scope that ends at the next checkpoint, whose recomputation will not come through the fallback."""
-    return _checkpoint() if training or torch.is_grad_enabled() else EVERYWHERE
+    return current_checkpoint() if training or torch.is_grad_enabled() else EVERYWHERE
 
 
 def runs_stock() -> bool:
-    return (scope := stock_scope.value) is not None and (scope is EVERYWHERE or scope == _checkpoint())
+    return (scope := stock_scope.value) is not None and (scope is EVERYWHERE or scope == current_checkpoint())
 
 
-def _checkpoint() -> tuple[Any, bool]:
+def current_checkpoint() -> tuple[Any, bool]:
     """Returns a value that changes on entering a checkpoint, reentrant or not."""
     return private.pack_hook(), private.forward_grad_is_enabled()

@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+from megawatt.graph.obstacles import Obstacle
 from megawatt.measure.roofline import KERNEL_MS, LAUNCH_MS
 from megawatt.profiler.counter import Op
 from megawatt.profiler.dataflow import DataflowGraph
@@ -60,12 +61,32 @@ def findings_of(run: ProfileRun) -> list[Finding]:
                 claimed.update(opportunity.ops)
                 host_saving = opportunity.launches * host_ms / run.launches
                 opportunities.append(opportunity._replace(ms=max(opportunity.ms, host_saving)))
+    opportunities, stopped = _with_obstacles(run, opportunities, patterns)
     findings = _merge(run, [*_with_patterns(run, opportunities, patterns), *syncs])
     if run.launches >= _MIN_LAUNCHES and host_ms > 0.1 * run.busy_ms:
         text = f"The GPU waits for the host between {run.launches:,} launches"
         findings.append(Finding("launches", host_ms, text, "", _REMEDIES["launches"], run.launches))
     min_ms = max(_MIN_TIME_FRACTION * (run.wall_ms or run.busy_ms), KERNEL_MS)
-    return sorted((finding for finding in findings if finding.ms >= min_ms), key=lambda finding: -finding.ms)
+    return sorted([*(finding for finding in findings if finding.ms >= min_ms), *stopped], key=lambda each: -each.ms)
+
+
+def _with_obstacles(
+    run: ProfileRun, opportunities: Sequence[Opportunity], patterns: PatternLookup
+) -> tuple[list[Opportunity], list[Finding]]:
+    """Returns the opportunities that no line of the user's has stopped, and a finding for each line that has any."""
+    others, savings = [], defaultdict[Obstacle, float](float)
+    for opportunity in opportunities:
+        path = max((run.ops[index] for index in opportunity.ops), key=lambda op: op.ms).site.path
+        obstacle = patterns.obstacle_for(path) if opportunity.kind in ("attention", "fusion") else None
+        if obstacle is None:
+            others.append(opportunity)
+        else:
+            savings[obstacle] += opportunity.ms
+    counts = Counter(each for found in patterns.obstacles.values() for each in found)
+    return others, [
+        Finding("obstacle", savings[each], each.text[0].upper() + each.text[1:], each.line, f"{each.remedy}.", count)
+        for each, count in counts.items()
+    ]
 
 
 def _merge(run: ProfileRun, opportunities: Sequence[Opportunity]) -> list[Finding]:

@@ -1,10 +1,12 @@
-"""Looks up which of the profiled modules `optimize` would patch."""
+"""Looks up which of the profiled modules `optimize` would patch, and what has kept a patched one from being fused."""
 
 import functools
 
-from megawatt.patch.base import Patch
+from megawatt.graph.obstacles import Obstacle
+from megawatt.patch.base import Patch, peek_record
 from megawatt.patch.fused import FusedPatch
 from megawatt.patch.optimize import PATTERNS, findings_in
+from megawatt.patch.own.traced import OwnPatch
 from megawatt.profiler.sites import Sites
 
 # The findings that a pattern remedies in its own module, and in a child that is a leaf.
@@ -36,7 +38,24 @@ class PatternLookup:
                 is_denoiser = isinstance(patch, FusedPatch) and patch.dynamic is None
                 if is_denoiser or (module in near and finding in _REMEDIED.get(patch.pattern, ())):
                     return patch.pattern
+                if isinstance(patch, OwnPatch) and finding == "attention":
+                    return "attention"
         return None
+
+    def obstacle_for(self, path: str) -> Obstacle | None:
+        """Returns an obstacle of the innermost module around `path` that has one."""
+        parts = path.split(".")
+        around = (self.obstacles.get(".".join(parts[:end]), []) for end in range(len(parts), 0, -1))
+        return next((found[0] for found in around if found), None)
+
+    @functools.cached_property
+    def obstacles(self) -> dict[str, list[Obstacle]]:
+        """Maps each module's path to the obstacles that its patches have met."""
+        patches = {path: getattr(peek_record(module), "patches", {}) for path, module in self.sites.modules.items()}
+        return {
+            path: sorted(each for patch in own.values() for each in getattr(patch, "obstacles", ()))
+            for path, own in patches.items()
+        }
 
     @functools.cached_property
     def _patches(self) -> dict[int, list[Patch]]:

@@ -28,6 +28,11 @@ class BackendLog:
         _thread.stack.pop()
 
     @staticmethod
+    def current() -> "BackendLog":
+        """Returns the log that ops now go to, or a new one if there is none."""
+        return _thread.stack[-1] if _thread.stack else BackendLog()
+
+    @staticmethod
     def count() -> int:
         """Returns a number that grows whenever an op runs in this thread."""
         return _thread.op_count

@@ -35,6 +35,8 @@ class Value(fx.Node):
     is_effect = False  # it writes to something that outlives the call
     is_eager = False  # no launch plan can hold it
     scope: tuple[Any, ...] = ()  # the patches whose modules were running
+    line = ""  # of the model's code, as "file.py:12"
+    constant: Any = None  # the tensor, for a held value that is the same in every call
     target: Any
     args: Any
     kwargs: Any
@@ -78,7 +80,20 @@ class Value(fx.Node):
         return tuple((defaults | given).values())
 
 
-_COPIED_METADATA = ("kind", "is_tensor", *_TENSOR_METADATA, "strides", "is_random", "is_effect", "is_eager", "scope")
+_COPIED_METADATA = frozenset(
+    (
+        "kind",
+        "is_tensor",
+        *_TENSOR_METADATA,
+        "strides",
+        "is_random",
+        "is_effect",
+        "is_eager",
+        "scope",
+        "line",
+        "constant",
+    )
+)
 
 
 class Graph(fx.Graph):

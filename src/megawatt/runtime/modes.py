@@ -27,6 +27,15 @@ def modes() -> Hashable:
     )  # fmt: skip
 
 
+class OwnFunctionMode(torch.overrides.TorchFunctionMode):
+    """A mode of ours, which a patch within it may leave for the length of its call."""
+
+
+def is_in_own_mode() -> bool:
+    count = private.function_mode_count()
+    return count > 0 and isinstance(private.function_mode_at(count - 1), OwnFunctionMode)
+
+
 def is_transformed() -> bool:
     """Returns whether a compiler, torch.jit, torch.func or a torch function mode needs to see PyTorch's own calls."""
     if torch.compiler.is_compiling() or private.in_functorch() or private.in_forward_ad() or private.in_jit_trace():

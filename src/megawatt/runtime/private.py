@@ -39,6 +39,7 @@ allows_cudnn_attention: Callable[[], bool] = _C._get_cudnn_sdp_enabled
 dispatch_mode_count: Callable[[], int] = _C._len_torch_dispatch_stack
 function_mode_count: Callable[[], int] = _C._len_torch_function_stack
 function_mode_at: Callable[[int], Any] = _C._get_function_stack_at
+popped_function_mode: Any = torch.overrides._pop_mode_temporarily
 in_functorch: Callable[[], bool] = _C._are_functorch_transforms_active
 in_jit_trace: Callable[[], bool] = _C._is_tracing
 has_global_hooks: Callable[[], Any] = _module._has_any_global_hook

@@ -6,3 +6,5 @@ class Refusal(BaseException):
 
     It also ends a trace from within the traced code, where an `except Exception` must not stop it.
     """
+
+    line = ""  # of the user's code that caused it, as "file.py:12"

@@ -61,6 +61,8 @@ def activate(x, ACTIVATION: tl.constexpr, PRECISE: tl.constexpr):
         dgate = tl.where(x < 20.0, 4.0 * exp_x * (exp_x + 1.0) / (n + 2.0) / (n + 2.0), 0.0)
     elif ACTIVATION == "relu":
         gate, dgate = tl.where(x > 0.0, 1.0, 0.0), 0.0
+    elif ACTIVATION == "relu2":
+        gate, dgate = tl.where(x > 0.0, x, 0.0), tl.where(x > 0.0, 1.0, 0.0)
     else:
         tl.static_assert(ACTIVATION == "identity")
         gate, dgate = 1.0, 0.0

@@ -17,13 +17,16 @@ from megawatt.graph.rules import (
     joins,
     layers,
     merged,
+    merged_heads,
     modulation,
     norms,
     output_gemms,
     recurrent,
     rope,
     rotations,
+    softmax_attention,
     video,
+    weight_casts,
     weight_slices,
 )
 from megawatt.graph.rules.columns import CATS
@@ -34,9 +37,13 @@ _DENOISER = ("attention", "block")
 # (the patterns that turn it on, the nodes at which it starts, rule). An earlier one has the first claim on a sum.
 _RULES = (
     (_DENOISER, ("type_as",), copies.type_as),
+    (_DENOISER, ("new_empty", "new_full", "new_ones", "new_zeros"), copies.factory),
     (_DENOISER, ("swapaxes", "swapdims"), copies.swapaxes),
     (_DENOISER, CATS, copies.rejoined),
     (_DENOISER, ("repeat_interleave",), copies.repeated_once),
+    (_LINEAR, layers.MATMULS, layers.matmul_as_linear),
+    (("attention",), ("softmax",), softmax_attention.written_out),
+    (("attention",), ("scaled_dot_product_attention",), softmax_attention.causal_mask),
     (("attention",), ("scaled_dot_product_attention",), copies.repeated_heads),
     (_DENOISER, ("",), copies.interleaving_writes),
     (_DENOISER, ("",), copies.written_tokens),
@@ -46,6 +53,7 @@ _RULES = (
     (("block",), norms.ROOTS, modulation.narrow_for_gemms),
     (_LINEAR, ("addmm",), layers.addmm_as_linear),
     (("mlp",), ("tanh", "erf", "sigmoid"), activations.decomposed),
+    (("mlp",), ("square", "pow", "mul"), activations.squared_relu),
     (("resnet",), ("group_norm",), convolutions.group_norm),
     (("resnet",), ("conv1d", "conv_transpose1d"), convolutions.conv1d),
     (("resnet",), ("reshape", "flatten"), video.shuffle),
@@ -55,11 +63,14 @@ _RULES = (
     (("resnet",), ("interpolate",), convolutions.upsample),
     (("resnet",), ("conv2d",), convolutions.conv2d),
     (_LINEAR, ("add",), adapters.adapter),
+    (_LINEAR, ("linear",), weight_casts.at_once),
+    (("attention",), ("linear",), merged_heads.split_in_three),
     (("recurrent",), ("transpose",), recurrent.transposes),
     (("recurrent",), ("recurrent",), recurrent.split_convolution),
     (("norm", "recurrent"), ("rsqrt", "sqrt", "pow"), recurrent.gated_rms_norm),
     (("attention",), ("scaled_dot_product_attention",), heads.prepare),
     (("rope",), rotations.ENDS, rope.rotation),
+    (("block",), ("add",), modulation.layer_scale),
     (("block",), ("add",), output_gemms.claim),
     (("block",), norms.ROOTS, modulation.adaptive_norm),
     (("block",), norms.ROOTS, norms.with_sum),
@@ -83,6 +94,22 @@ _RULES = (
     (("block",), CATS, joins.norms),
 )
 _FOR_FIXED_SIZES = {module.__name__ for module in (copies, heads, modulation, output_gemms, weight_slices)}
+# The spellings of the user's code, and the rules for fixed sizes that it may have with dynamic ones too.
+_ONLY_FOR_USERS = {
+    copies.factory,
+    layers.matmul_as_linear,
+    softmax_attention.written_out,
+    softmax_attention.causal_mask,
+    merged_heads.split_in_three,
+    modulation.layer_scale,
+}
+_ALSO_FOR_USERS = {
+    copies.type_as,
+    copies.factory,
+    copies.repeated_once,
+    copies.repeated_heads,
+    modulation.narrow_for_gemms,
+}
 PATTERNS = frozenset(pattern for patterns, *_ in _RULES for pattern in patterns)
 
 
@@ -105,7 +132,11 @@ def _rewritten(program: Program, options: Options, rules: Sequence[Any]) -> Rewr
     rewriter = Rewriter(program, options)
     for patterns, kinds, rule in rules:
         needs_fixed_sizes = patterns == ("resnet",) or rule.__module__ in _FOR_FIXED_SIZES
-        if options.patterns.isdisjoint(patterns) or (needs_fixed_sizes and options.has_dynamic_sizes):
+        needs_fixed_sizes &= not (options.is_users and rule in _ALSO_FOR_USERS)
+        is_for_others = (needs_fixed_sizes and options.has_dynamic_sizes) or (
+            rule in _ONLY_FOR_USERS
+        ) > options.is_users
+        if is_for_others or options.patterns.isdisjoint(patterns):
             continue
         rewriter.pattern = patterns[0] if len(patterns) == 1 else "linear"
         for node in [node for node in rewriter.graph.nodes if node.kind in kinds]:

@@ -1,11 +1,12 @@
-"""The rule for a GELU or a SiLU that is decomposed into elementwise ops, as GPT-2's is."""
+"""The rules for activations that are written as several elementwise ops, as GPT-2's GELU is."""
 
 from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
 
-from megawatt.graph.rewriter import Rewriter, only_user
+from megawatt.graph.rewriter import Rewriter, only_user, single_use
+from megawatt.ops.gate.reference import relu2
 from megawatt.runtime.ir import Program, Value
 
 # Functions made of these alone are analytic, so two that agree at many points are the same, in their gradients too.
@@ -29,6 +30,19 @@ def decomposed(rewriter: Rewriter, node: Value) -> None:
                 rewriter.restate(end, function, *sources, **options)
                 return
         end = only_user(end, *_ANALYTIC)
+
+
+def squared_relu(rewriter: Rewriter, node: Value) -> None:
+    relu = single_use(node.args[0], "relu")
+    if relu is None or not is_square(node):
+        return
+    # Autocast widens a power, which a linear layer would only narrow again.
+    if node.dtype == relu.dtype or all(x.kind == "linear" and x.args[0] is node for x in node.readers):
+        rewriter.replace(node, rewriter.insert(node, relu2, relu.args[0], dtype=relu.dtype))
+
+
+def is_square(value: Value) -> bool:
+    return not value.kwargs and {"square": (), "pow": (2,), "mul": value.args[:1]}.get(value.kind) == value.args[1:]
 
 
 def _sources(value: Value, nodes: dict[Value, None]) -> tuple[Value, ...]:

@@ -23,12 +23,13 @@ _MIN_KEPT_KEYS = 8192
 
 def sdpa(rewriter: Rewriter, node: Value) -> None:
     may_replace = not (node.is_random and rewriter.options.keeps_rng_stream)
-    axes = 1 if node.kwargs.get("enable_gqa") and not rewriter.options.has_dynamic_sizes else 2
+    takes_gqa = rewriter.options.is_users or not rewriter.options.has_dynamic_sizes
+    axes = 1 if node.kwargs.get("enable_gqa") and takes_gqa else 2
     if node.ndim == 4 and may_replace and all(x.shape[:axes] == node.shape[:axes] for x in heads_of(node)):
         is_fp8 = rewriter.options.attention_precision and len({x.shape[1] for x in heads_of(node)[1:]}) == 1
         run = _run_fp8_sdpa if is_fp8 else _run_sdpa
         wrappers = (retaining, run) if _is_worth_keeping(rewriter, node) else (run,)
-        rewriter.fuse([node], *wrappers, *node.args, **node.kwargs)
+        rewriter.fuse([node], *wrappers, *node.args, **node.kwargs).note(kind="sdpa")
 
 
 def _is_worth_keeping(rewriter: Rewriter, node: Value) -> bool:
@@ -52,7 +53,8 @@ def heads_of(node: Value) -> list[Value]:
 def qkv(rewriter: Rewriter, node: Value) -> None:
     """Runs the layers of one module that read the same tensor as one GEMM."""
     # Only a Transformer's attention has its layers in a scope of their own. Others could be its router.
-    if not rewriter.options.has_dynamic_sizes or any(patch.pattern == "projections" for patch in node.scope):
+    has_scope = any(patch.pattern == "projections" for patch in node.scope)
+    if has_scope or not rewriter.options.has_dynamic_sizes or (rewriter.options.is_users and not rewriter.precision):
         fuse_projections(rewriter, layers_beside(rewriter, node))
 
 
@@ -67,7 +69,7 @@ def layers_beside(rewriter: Rewriter, node: Value) -> dict[Value, LinearOperands
 def fuse_projections(rewriter: Rewriter, group: dict[Value, LinearOperands]) -> None:
     if len(outputs := list(group)[:MAX_TERMS]) > 1:
         (x, *_), weights, biases = zip(*map(group.__getitem__, outputs), strict=True)
-        run = _run_projections if rewriter.options.has_dynamic_sizes else projections
+        run = _run_projections if rewriter.options.may_be_small else projections
         rewriter.fuse(outputs, run, x, weights, biases, precision_of(rewriter, outputs[0]))
 
 

@@ -12,9 +12,13 @@ _SPLITS = ("chunk", "split", "split_with_sizes")
 
 def columns_of(value: Any) -> tuple[Any, range]:
     """Returns the tensor of whose last axis `value` is a slice, and which columns. For anything else it is None."""
-    if not (isinstance(value, Value) and value.kind == "item" and (split := value.args[0]).kind == "unbind"):
+    kind = value.kind if isinstance(value, Value) else None
+    if kind == "item" and (split := value.args[0]).kind == "unbind":
+        pairs, index, axis = split.args[0], value.args[1], split.bind_arguments(input=None, dim=0)[1]
+    elif kind == "__getitem__" and len(value.reads) == 1 and repr(value.args[1]) in ("(Ellipsis, 0)", "(Ellipsis, 1)"):
+        pairs, index, axis = value.args[0], value.args[1][1], -1
+    else:
         return slice_of(value, -1)
-    pairs, index, axis = split.args[0], value.args[1], split.bind_arguments(input=None, dim=0)[1]
     if pairs.kind in ("reshape", "unflatten") and pairs.shape[:-2] == (whole := pairs.args[0]).shape[:-1]:
         if pairs.shape[-1] == 2 and _is_axis(axis, -1, pairs):
             return whole, range(index, whole.shape[-1], 2)

@@ -20,6 +20,12 @@ def type_as(rewriter: Rewriter, node: Value) -> None:
         rewriter.restate(node, Tensor.to, node.args[0], node.dtype)
 
 
+def factory(rewriter: Rewriter, node: Value) -> None:
+    """Restates `x.new_empty(...)` and its like without x, which would otherwise count as read."""
+    options = dict(node.kwargs) | {"dtype": node.dtype, "device": node.device}
+    rewriter.restate(node, getattr(torch, node.kind.removeprefix("new_")), *node.args[1:], **options)
+
+
 def swapaxes(rewriter: Rewriter, node: Value) -> None:
     if not node.kwargs:
         rewriter.restate(node, Tensor.transpose, *node.args)
@@ -46,13 +52,17 @@ def repeated_heads(rewriter: Rewriter, node: Value) -> None:
     q, *others = heads_of(node)
     found = [x for each in others if each.shape[:2] == q.shape[:2] and each.ndim == 4 and (x := _before_repeats(each))]
     # In fp32, PyTorch's fused kernels take no GQA.
-    if len(found) == 2 and not node.is_random and found[0].shape[2] == found[1].shape[2] and node.dtype.itemsize == 2:
-        k, v = (
-            rewriter.insert(node, Tensor.transpose, x, 1, 2, shape=_resized(old, 1, x.shape[2]), dtype=x.dtype)
-            for x, old in zip(found, others, strict=True)
-        )
+    counts = {x.shape[axis] for x, axis in found}
+    if len(found) == 2 and len(counts) == 1 and not node.is_random and node.dtype.itemsize == 2:
+        k, v = (x if axis == 1 else transposed(rewriter, node, x, 1, 2) for x, axis in found)
         options = {name: x for name, x in node.kwargs.items() if name not in ("query", "key", "value")}
         rewriter.restate(node, node.target, q, k, v, *node.args[3:], **options | {"enable_gqa": True})
+
+
+def transposed(rewriter: Rewriter, before: Value, x: Value, first: int, second: int) -> Value:
+    shape = list(x.shape)
+    shape[first], shape[second] = shape[second], shape[first]
+    return rewriter.insert(before, Tensor.transpose, x, first, second, shape=shape, dtype=x.dtype)
 
 
 def interleaving_writes(rewriter: Rewriter, node: Value) -> None:
@@ -98,20 +108,27 @@ def patch_embedding(rewriter: Rewriter, node: Value) -> None:
             rewriter.fuse([chain.end], _embed_patches, x, weight, bias)
 
 
-def _before_repeats(heads: Value) -> Value | None:
-    """Returns x [B, S, H, D], if the heads [B, H * n, S, D] repeat each of its own n times."""
-    repeated = heads.args[0] if swaps_heads_and_tokens(heads) else heads
-    if repeated is not heads and repeated.kind == "repeat_interleave":
-        x, repeats, axis, _ = repeated.bind_arguments(input=None, repeats=None, dim=None, output_size=None)
-        return x if isinstance(repeats, int) and axis in (2, -2) else None
-    if repeated is heads or repeated.kind not in ("flatten", "reshape"):
+def _before_repeats(heads: Value) -> tuple[Value, int] | None:
+    """Returns x and its axis of heads, if the heads [B, H * n, S, D] repeat each of its own n times."""
+    repeated, axis = (heads.args[0], 2) if swaps_heads_and_tokens(heads) else (heads, 1)
+    if repeated.kind == "repeat_interleave":
+        x, repeats, dim, _ = repeated.bind_arguments(input=None, repeats=None, dim=None, output_size=None)
+        return (x, axis) if isinstance(repeats, int) and dim in (axis, axis - 4) else None
+    if repeated.kind not in ("flatten", "reshape"):
         return None
     groups = repeated.args[0]
     single = groups.args[0] if groups.kind in ("repeat", "expand") and groups.ndim == 5 else None
-    x = single.args[0] if single and single.kind == "unsqueeze" else None
-    if not (x and single and single.shape == _resized(groups, 3, 1) == (*x.shape[:3], 1, *x.shape[3:])):
+    x = single.args[0] if single and _adds_an_axis(single) else None
+    if not (x and single):
         return None
-    return x if repeated.shape == _resized(x, 2, groups.shape[2] * groups.shape[3]) else None
+    has_groups = single.shape == _resized(groups, axis + 1, 1) == (*x.shape[: axis + 1], 1, *x.shape[axis + 1 :])
+    is_flattened = repeated.shape == _resized(x, axis, groups.shape[axis : axis + 2].numel())
+    return (x, axis) if has_groups and is_flattened else None
+
+
+def _adds_an_axis(value: Value) -> bool:
+    index = value.args[1] if value.kind == "__getitem__" and isinstance(value.args[1], tuple) else [0]
+    return value.kind == "unsqueeze" or all(part in (None, ..., slice(None)) for part in index)
 
 
 def _write_at(node: Any, axis: int) -> tuple[Value, range, Value] | None:

@@ -16,6 +16,7 @@ from megawatt.graph.rewriter import (
     dropout_of,
     is_float,
     only_user,
+    operands,
     single_use,
 )
 from megawatt.graph.rules.columns import columns_of
@@ -28,6 +29,7 @@ from megawatt.ops.mlp.op import feed_forward
 from megawatt.runtime.ir import Value
 from megawatt.runtime.private import any_autocast
 
+MATMULS = ("matmul", "__matmul__", "bmm", "mm")
 MLP = "fused_mlp"  # the kind of its node
 
 
@@ -47,7 +49,7 @@ def layer_of(rewriter: Rewriter, node: Any) -> LinearOperands | None:
     x, weight, bias = node.bind_arguments(input=None, weight=None, bias=None)
     fits = is_float(x, node) and is_float(weight, node) and weight.ndim == 2
     fits = fits and (bias is None or bias.shape == weight.shape[:1])
-    min_dims = 2 if rewriter.options.has_dynamic_sizes else 3
+    min_dims = 2 if rewriter.options.may_be_small else 3
     return LinearOperands(x, weight, bias) if fits and x.ndim >= min_dims else None
 
 
@@ -59,6 +61,32 @@ def addmm_as_linear(rewriter: Rewriter, node: Value) -> None:
         with rewriter.graph.inserting_before(out):
             transposed = rewriter.graph.call(Tensor.t, (weight,), like=weight, kind="t")
         rewriter.restate(out, F.linear, x, transposed.note(shape=weight.shape[::-1]), bias)
+
+
+def matmul_as_linear(rewriter: Rewriter, node: Value) -> None:
+    """Restates x @ weight, and a bias after it, as a linear layer."""
+    for x, matrix in operands(node, node.kind)[:1]:
+        if is_float(matrix, node) and matrix.ndim == 2 and x.ndim > 1 and rewriter.is_weight(matrix):
+            chain = Chain(node)
+            bias = chain.operand("add", lambda other: _is_bias(rewriter, other, node))
+            weight = matrix.args[0] if swaps_last_axes(matrix) else None
+            weight = weight or rewriter.insert(
+                chain.end, Tensor.t, matrix, shape=matrix.shape[::-1], dtype=matrix.dtype
+            )
+            weight.note(requires_grad=matrix.requires_grad)
+            rewriter.restate(chain.end, F.linear, x, weight, bias)
+
+
+def _is_bias(rewriter: Rewriter, other: Any, product: Value) -> bool:
+    is_vector = is_float(other, product) and other.shape == product.shape[-1:]
+    return is_vector and other.dtype == product.dtype and rewriter.is_weight(other)
+
+
+def swaps_last_axes(value: Value) -> bool:
+    if value.kind in ("transpose", "swapaxes"):
+        axes = (*value.args[1:], *value.kwargs.values())
+        return {axis % value.ndim for axis in axes} == {value.ndim - 2, value.ndim - 1}
+    return value.kind == "mT" or (value.kind in ("t", "T") and value.ndim == 2)
 
 
 def mlp(rewriter: Rewriter, node: Value) -> None:
@@ -80,14 +108,14 @@ def mlp(rewriter: Rewriter, node: Value) -> None:
         residual = chain.operand("add", chain.matches_end)
         precision = precision_of(rewriter, node)
         options = {"activation": kind, "dropout": rate, "residual": residual, "precision": precision}
-        arguments = first.x, layers, gate_half, rewriter.options.has_dynamic_sizes
+        arguments = first.x, layers, gate_half, rewriter.options.may_be_small
         rewriter.fuse([chain.end], _run_mlp, *arguments, **options).note(kind=MLP)
 
 
 def gate(rewriter: Rewriter, node: Value) -> None:
     """Fuses SwiGLU or GEGLU alone, as between layers with adapters."""
     chain = Chain(node)
-    if (node.kind == "gelu" or rewriter.options.has_dynamic_sizes) and (up := chain.operand("mul", chain.matches_end)):
+    if (node.kind == "gelu" or rewriter.options.may_be_small) and (up := chain.operand("mul", chain.matches_end)):
         options = {} if node.kind == "silu" else {"approximate": node.kwargs.get("approximate", "none")}
         rewriter.fuse([chain.end], geglu if options else swiglu, node.args[0], up, **options)
 
@@ -97,22 +125,30 @@ def with_epilogue(rewriter: Rewriter, node: Value) -> None:
     if (layer := layer_of(rewriter, node)) is not None:
         chain = Chain(node)
         epilogue = {"activation": chain.activation(), "residual": chain.operand("add", chain.matches_end)}
-        if chain.end is not node and not rewriter.options.has_dynamic_sizes:
+        if chain.end is not node and not rewriter.options.may_be_small:
             rewriter.fuse([chain.end], linear, *layer, precision=precision_of(rewriter, node), **epilogue)
-        elif chain.end is not node and is_in_attention_or_mlp(node):
-            rewriter.fuse([chain.end], _run_layer, *layer, rewriter.precision, **epilogue)
+        elif chain.end is not node and (rewriter.options.is_users or is_in_attention_or_mlp(node)):
+            rewriter.fuse([chain.end], _run_layer, *layer, _precision_alone(rewriter, node), **epilogue)
 
 
 def standalone(rewriter: Rewriter, node: Value) -> None:
     is_wanted = is_in_attention_or_mlp(node) if rewriter.options.has_dynamic_sizes else precision_of(rewriter, node)
-    if is_wanted and (layer := layer_of(rewriter, node)):
-        rewriter.fuse([node], project, *layer, rewriter.precision)
+    if (is_wanted or rewriter.options.is_users) and (layer := layer_of(rewriter, node)):
+        rewriter.fuse([node], project, *layer, _precision_alone(rewriter, node))
+
+
+def _precision_alone(rewriter: Rewriter, node: Value) -> str | None:
+    """Returns the precision of a layer that is fused by itself. A head or a router keeps its own."""
+    if rewriter.options.may_be_small and not is_in_attention_or_mlp(node):
+        return None
+    return precision_of(rewriter, node)
 
 
 def is_in_attention_or_mlp(node: Value) -> bool:
     """Returns whether a layer belongs to attention, a recurrent mixer or an MLP, which a router does not."""
     within = any(patch.pattern in ("projections", "mlp", "recurrent") for patch in node.scope)
-    return within or node.args[0].base.kind == "attention" or any(x.pattern == "block" for x in node.scope[1:])
+    attends = node.args[0].base.kind in ("attention", "sdpa")
+    return within or attends or any(x.pattern == "block" for x in node.scope[1:])
 
 
 def precision_of(rewriter: Rewriter, node: Value) -> str | None:

@@ -5,6 +5,7 @@ fp32, and our kernels always in fp32, so widening casts are left out.
 """
 
 import contextlib
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -43,7 +44,7 @@ class GatedSum(NamedTuple):
 
 def narrow_for_gemms(rewriter: Rewriter, node: Value) -> None:
     """Under autocast, casts a norm's fp32 output once for all the layers that read it, so its kernel can do that."""
-    if not (any_autocast() and (found := _norm_of_tokens(rewriter, node))):
+    if not (any_autocast() and (found := (norm_at if rewriter.options.is_users else _norm_of_tokens)(rewriter, node))):
         return
     out = found.out
     while (later := only_user(out, "mul", "add")) is not None:
@@ -53,6 +54,28 @@ def narrow_for_gemms(rewriter: Rewriter, node: Value) -> None:
         readers, cast = out.readers, rewriter.insert(out, Tensor.to, out, dtype, dtype=dtype)
         for reader in readers:
             reader.replace_input_with(out, cast)
+
+
+def layer_scale(rewriter: Rewriter, node: Value) -> None:
+    """Restates a branch's factors for each feature and for each sample, as of LayerScale and drop path, as a gate."""
+    for product, _ in operands(node, "add") if _holds_tokens(node) else ():
+        x, factors = product, list[Value]()
+        while pair := next((each for each in operands(single_use(x, "mul"), "mul") if _is_scaled(*each, node)), None):
+            x, factors = pair[0], [*factors, pair[1]]
+        if len(factors) > 1 or (factors and not _fits(factors[0], node)):
+            shape = torch.broadcast_shapes((1, 1, node.shape[2]), *(each.shape for each in factors))
+            gate = rewriter.insert(product, _as_gate, factors, shape, shape=shape)
+            rewriter.restate(product, torch.mul, x, gate)
+            return
+
+
+def _is_scaled(x: Any, factor: Any, total: Value) -> bool:
+    is_branch = is_float(x, total) and x.shape == total.shape
+    return is_branch and is_float(factor, total) and factor.shape[-2:-1] in ((), (1,)) and factor.shape != x.shape
+
+
+def _as_gate(factors: Sequence[Tensor], shape: torch.Size) -> Tensor:
+    return functools.reduce(torch.mul, factors).expand(shape).contiguous()
 
 
 def adaptive_norm(rewriter: Rewriter, node: Value) -> None:

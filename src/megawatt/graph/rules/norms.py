@@ -17,6 +17,7 @@ from megawatt.graph.rewriter import (
     operands,
     single_use,
 )
+from megawatt.graph.rules.activations import is_square
 from megawatt.nn.linear import is_worth_calling
 from megawatt.ops.group_norm.op import group_norm
 from megawatt.ops.norm.op import norm
@@ -60,7 +61,7 @@ def standalone_group_norm(rewriter: Rewriter, node: Value) -> None:
 
 def before_residual(rewriter: Rewriter, node: Value) -> None:
     """Has a norm's backward add, in passing, the gradient that its input gets from a residual sum."""
-    if not (rewriter.options.has_dynamic_sizes and (found := norm_at(rewriter, node)) and found.x.requires_grad):
+    if not (rewriter.options.may_be_small and (found := norm_at(rewriter, node)) and found.x.requires_grad):
         return
     sums = (each for each in found.x.readers if each.kind in ("add", "") and each.op != "output")
     if later := [each for each in sums if each > found.out and found.out in upstream(each.reads)]:
@@ -94,7 +95,7 @@ def addcmul(rewriter: Rewriter, node: Value) -> None:
 
     # Autocast would widen it.
     is_plain = operands(node, "mul") and all(map(fits, node.args)) and not any_autocast()
-    if is_plain and not rewriter.options.has_dynamic_sizes and (term := chain.operand("add", fits)) is not None:
+    if is_plain and not rewriter.options.may_be_small and (term := chain.operand("add", fits)) is not None:
         rewriter.fuse([chain.end], torch.addcmul, term, *node.args)
 
 
@@ -130,7 +131,7 @@ def norm_at(rewriter: Rewriter, node: Value) -> NormMatch | None:
         if value.dtype.itemsize < min(x.dtype.itemsize, out.dtype.itemsize):
             return None
         value = next(each for each in value.reads if each.shape == x.shape)
-    is_native &= out is node and x is node.args[0] and rewriter.options.has_dynamic_sizes
+    is_native &= out is node and x is node.args[0] and rewriter.options.may_be_small
     precision = rewriter.precision if rewriter.options.has_dynamic_sizes else None
     # A hook may write into the output through `.data`, which leaves no trace.
     may_recompute = not (rewriter.options.is_hooked and is_returned(out))
@@ -204,10 +205,7 @@ def _before_centering(value: Value) -> Any:
 
 
 def _before_squaring(value: Any) -> Any:
-    if not isinstance(value, Value) or value.kwargs:
-        return None
-    is_square = {"square": (), "pow": (2,), "mul": value.args[:1]}.get(value.kind) == value.args[1:]
-    return before_widening(value.args[0]) if is_square else None
+    return before_widening(value.args[0]) if isinstance(value, Value) and is_square(value) else None
 
 
 def split_offset(scale: Any) -> tuple[Any, float]:

@@ -1,6 +1,7 @@
 """Recognises four spellings of RoPE's rotation, which maps a pair (a, b) to (a cos - b sin, b cos + a sin)."""
 
 import functools
+import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -56,17 +57,29 @@ def _pair_by_pair(node: Value) -> Iterator[Rotation]:
     parts, interleaved_out = _joined_pairs(out)
     if out is None or len(parts) != 2:
         return
-    first, second = single_use(parts[0], "sub"), single_use(parts[1], "add")
-    terms = [set(_factors(term)) for term, _ in operands(second, "add")]
-    for cos_term, sin_term in operands(first, "sub")[:1]:
-        for a, cos in _factors(cos_term):
-            for b, sin in _factors(sin_term):
-                x, interleaved = _source_of(a, b)
-                is_second = any(
-                    (b, cos) in one and (a, sin) in other for one, other in zip(terms, terms[::-1], strict=True)
-                )
-                if x is not None and is_second and _are_tables(cos, sin, node) and cos.shape[-1:] == a.shape[-1:]:
-                    yield Rotation(x, cos, sin, RopeOptions(interleaved, interleaved_out, "pairs"), out)
+    first, second = map(_signed_terms, parts)
+    for (a, cos, sign), (b, sin, sin_sign) in itertools.permutations(first, 2):
+        x, interleaved = _source_of(a, b)
+        if x is None or sign < 0 or (b, cos, 1) not in second or (a, sin, -sin_sign) not in second:
+            continue
+        # Some models turn the other way, and have negated the table for it.
+        table: Any = (
+            sin if sin_sign < 0 else next((each for each in getattr(sin, "readers", ()) if each.kind == "neg"), 0)
+        )
+        if _are_tables(cos, table, node) and cos.shape[-1:] == a.shape[-1:]:
+            yield Rotation(x, cos, table, RopeOptions(interleaved, interleaved_out, "pairs"), out)
+
+
+def _signed_terms(value: Any) -> list[tuple[Any, Any, int]]:
+    """Returns the two products of a sum or a difference, each in both orders, with its sign taken out of them."""
+    total, terms = single_use(value, "add", "sub"), []
+    for pair in operands(total, total.kind)[:1] if total else ():
+        for term, sign in zip(pair, (1, 1 if total.kind == "add" else -1), strict=True):
+            for factors in _factors(term):
+                negated = [getattr(each, "kind", None) == "neg" for each in factors]
+                x, table = (each.args[0] if is_neg else each for each, is_neg in zip(factors, negated, strict=True))
+                terms.append((x, table, sign * (-1) ** sum(negated)))
+    return terms
 
 
 def _as_complex_product(node: Value) -> Iterator[Rotation]:

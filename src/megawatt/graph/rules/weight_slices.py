@@ -12,7 +12,7 @@ from megawatt.graph.rules.columns import CATS, columns_of, parts_of
 from megawatt.graph.rules.layers import LinearOperands, layer_of
 from megawatt.runtime.ir import Value
 
-_ALIGNMENT = 8  # elements; a GEMM would copy any other slice
+ALIGNMENT = 8  # elements; a GEMM would copy any other slice
 
 
 def joined_input(rewriter: Rewriter, node: Value) -> None:
@@ -20,8 +20,8 @@ def joined_input(rewriter: Rewriter, node: Value) -> None:
     if (layer := _sliceable(rewriter, node)) is None or node.dtype == torch.float16:  # in which a term may overflow
         return
     parts = parts_of(single_use(layer.x, *CATS), *CATS)
-    if len(parts) == 2 and all(x.dtype == layer.x.dtype and x.shape[-1] % _ALIGNMENT == 0 for x in parts):
-        weights = _split(rewriter, node, layer.weight, [x.shape[-1] for x in parts], 1)
+    if len(parts) == 2 and all(x.dtype == layer.x.dtype and x.shape[-1] % ALIGNMENT == 0 for x in parts):
+        weights = split_of(rewriter, node, layer.weight, [x.shape[-1] for x in parts], 1)
         first = rewriter.insert(node, F.linear, parts[0], weights[0], None)
         rewriter.restate(node, torch.add, rewriter.insert(node, F.linear, parts[1], weights[1], layer.bias), first)
 
@@ -32,9 +32,9 @@ def split_output(rewriter: Rewriter, node: Value) -> None:
         return
     parts = sorted(split.readers, key=lambda part: columns_of(part)[1].start)
     sizes = [len(columns_of(part)[1]) for part in parts]
-    if len(set(sizes)) == len(sizes) == 2 and sum(sizes) == node.shape[-1] and not any(n % _ALIGNMENT for n in sizes):
-        biases = _split(rewriter, node, layer.bias, sizes, 0) if layer.bias else (None, None)
-        for part, weight, bias in zip(parts, _split(rewriter, node, layer.weight, sizes, 0), biases, strict=True):
+    if len(set(sizes)) == len(sizes) == 2 and sum(sizes) == node.shape[-1] and not any(n % ALIGNMENT for n in sizes):
+        biases = split_of(rewriter, node, layer.bias, sizes, 0) if layer.bias else (None, None)
+        for part, weight, bias in zip(parts, split_of(rewriter, node, layer.weight, sizes, 0), biases, strict=True):
             rewriter.replace(part, rewriter.insert(node, F.linear, layer.x, weight, bias, shape=part.shape))
 
 
@@ -44,7 +44,7 @@ def _sliceable(rewriter: Rewriter, node: Value) -> LinearOperands | None:
     return layer if layer and is_in_block and layer.weight.is_input else None
 
 
-def _split(rewriter: Rewriter, before: Value, x: Value, sizes: list[int], axis: int) -> list[Value]:
+def split_of(rewriter: Rewriter, before: Value, x: Value, sizes: list[int], axis: int) -> list[Value]:
     with rewriter.graph.inserting_before(before):
         split = rewriter.graph.call(torch.split, (x, sizes, axis), kind="split", scope=before.scope)
         parts = [rewriter.graph.item(split, at, x, scope=before.scope) for at in range(len(sizes))]

@@ -6,9 +6,16 @@ from functools import partial
 import torch.nn.functional as F
 from torch import Tensor
 
+
+def relu2(x: Tensor) -> Tensor:
+    positive = F.relu(x)
+    return positive * positive  # autocast would widen a power
+
+
 ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
     None: lambda x: x,
     "relu": F.relu,
+    "relu2": relu2,
     "gelu": F.gelu,
     "gelu_tanh": partial(F.gelu, approximate="tanh"),
     "silu": F.silu,

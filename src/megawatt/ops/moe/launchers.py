@@ -28,7 +28,7 @@ class ExpertGemms(NamedTuple):
 
     @property
     def fuses_gate(self) -> bool:
-        return self.gate == ExpertGate(self.gate.activation) and self.gate.activation != "relu2"
+        return self.gate == ExpertGate(self.gate.activation)
 
     def term(self, a: Rows, b: Tensor, bias: Tensor | None = None) -> GemmTerm:
         """Returns the term of a and b [E, K, N]. In FP8, a token is quantised once, and gathered with its scales."""

@@ -42,16 +42,16 @@ def moe(
     that are stored transposed, pass `weight.mT`.
 
     `gate` says where the gate's and the up projection's rows lie in w_gate_up: in "halves", or "interleaved". With None
-    it is [E, H, N], and there is no up projection. `activation` may also be "relu2", ReLU's square. `limit` clamps the
-    gate from above and the up projection from both sides, `alpha` makes SiLU g sigmoid(alpha g), and `up_offset` is
-    added to the up projection; gpt-oss has 7, 1.702 and 1.
+    it is [E, H, N], and there is no up projection. `limit` clamps the gate from above and the up projection from both
+    sides, `alpha` makes SiLU g sigmoid(alpha g), and `up_offset` is added to the up projection; gpt-oss has 7, 1.702
+    and 1.
 
     With `precision="fp8"`, the GEMMs of the forward and of the input's gradient run in FP8. The weights' gradients
     do not.
 
     Nothing waits for the GPU, results repeat bit for bit, and only x and the first GEMM's result are saved.
     """
-    check_choice("activation", activation, (*ACTIVATIONS, "relu2"))
+    check_choice("activation", activation, tuple(ACTIVATIONS))
     check_choice("gate", gate, ("halves", "interleaved", None))
     limit = None if limit is None else check_number("limit", limit, low=0)
     alpha, up_offset = check_number("alpha", alpha), check_number("up_offset", up_offset)

@@ -13,8 +13,7 @@ from megawatt.ops.moe.options import ExpertGate, ExpertLayer
 from megawatt.ops.precision import matmul_dtype
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    **{name or "identity": function for name, function in gates.ACTIVATIONS.items()},
-    "relu2": lambda x: F.relu(x).square(),
+    name or "identity": function for name, function in gates.ACTIVATIONS.items()
 }
 
 

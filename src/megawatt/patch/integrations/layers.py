@@ -18,6 +18,12 @@ def is_linear(layer: Any) -> bool:
     return (kind.__name__, kind.__module__) == ("Conv1D", "transformers.pytorch_utils")
 
 
+def is_of_a_model_library(module: nn.Module) -> bool:
+    """Returns whether the module has children, and is of a class of transformers or diffusers, or of a subclass."""
+    is_theirs = any(kind.__module__.startswith(("transformers.", "diffusers.")) for kind in type(module).__mro__)
+    return is_theirs and bool(module._modules)
+
+
 def is_compressed(layer: Any) -> bool:
     """Returns whether compressed-tensors has quantised the layer, which keeps its class."""
     return "quantization_scheme" in vars(layer)

@@ -3,9 +3,12 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
+from megawatt.graph.monitor import depends_on
 from megawatt.graph.origin import Stock
+from megawatt.graph.tracer import active_tracer
 from megawatt.nn.masks import as_additive
 from megawatt.nn.multihead import AttentionCall, MultiheadAttention, attend, why_stock
 from megawatt.patch import floor
@@ -46,6 +49,27 @@ class MultiheadPatch(ForwardPatch):
             return attend(self.module, call, self.precision), None
         self.note_fallback(reason)
         return self.stock(*args, **kwargs)
+
+    def monitored(self, *args: Any, **kwargs: Any) -> Any:
+        """Gives a trace of the user's code functions that the rules know, or has that module call this one."""
+        if (tracer := active_tracer.value) is None or not any(patch.is_users for patch in tracer.scope):
+            return self.stock(*args, **kwargs)
+        call, module = AttentionCall(*args, **kwargs), self.module
+        has_extras = module.bias_k is not None or module.add_zero_attn or module.in_proj_weight is None
+        has_masks = call.key_padding_mask is not None or (call.attn_mask is not None) != call.is_causal
+        is_simple = call.query is call.key is call.value and call.query.ndim == 3 and not call.need_weights
+        if has_extras or has_masks or not is_simple or depends_on(_STOCK.why_rebound):
+            raise Refusal("its nn.MultiheadAttention has a mask or other options, and is fused by itself")
+        return _self_attention(module, call.query, call.is_causal), None
+
+
+def _self_attention(module: nn.MultiheadAttention, x: Tensor, is_causal: bool) -> Tensor:
+    x = x if module.batch_first else x.transpose(0, 1)
+    parts = F.linear(x, module.in_proj_weight, module.in_proj_bias).chunk(3, -1)
+    q, k, v = (part.unflatten(2, (module.num_heads, -1)).transpose(1, 2) for part in parts)
+    heads = F.scaled_dot_product_attention(q, k, v, None, module.dropout * module.training, is_causal)
+    out = F.linear(heads.transpose(1, 2).flatten(2), module.out_proj.weight, module.out_proj.bias)
+    return out if module.batch_first else out.transpose(0, 1).contiguous()
 
 
 class EncoderLayerPatch(ForwardPatch):

@@ -22,6 +22,7 @@ from megawatt.runtime.replay.cache import paused
 from megawatt.runtime.replay.shortcuts import run_for_layout
 from megawatt.runtime.replay.static_graph import gc_disabled
 
+_DRAWS_INTO = ("bernoulli_", "normal_", "uniform_")
 _precompiled: set[Hashable] = set()
 
 
@@ -81,6 +82,8 @@ class _UninitialisedGuard(private.DispatchMode):
         kwargs = kwargs or {}
         if op.is_view:
             return op(*args, **kwargs)
+        if aten.name_of(op) in _DRAWS_INTO and len(aten.tensors_in(args)) == 1:  # as drop path does, into a new tensor
+            self._uninitialised.discard(aten.storage_of(args[0]))
         uninitialised = [x for x in aten.tensors_in((args, kwargs)) if aten.storage_of(x) in self._uninitialised]
         is_risky = torch.Tag.nondeterministic_seeded in op.tags or aten.name_of(op).startswith(("linalg", "_linalg"))
         may_fail = bool(uninitialised) and (is_risky or not all(x.is_floating_point() for x in uninitialised))

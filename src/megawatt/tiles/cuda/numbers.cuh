@@ -94,7 +94,7 @@ DEVICE float normal_cdf(float x) {
   return x > 0 ? 1 - tail : tail;
 }
 
-enum class Activation { identity, relu, gelu, gelu_tanh, silu, mish };
+enum class Activation { identity, relu, relu2, gelu, gelu_tanh, silu, mish };
 
 struct Activated {
   float value, derivative;
@@ -106,7 +106,9 @@ DEVICE Activated activate(float x) {
   float gate = 1, dgate = 0;
   if (KIND == Activation::identity) return {x, 1};
   if (KIND == Activation::relu) return {x < 0 ? 0 : x, x > 0 ? 1.f : 0.f};
-  if constexpr (KIND == Activation::gelu) {
+  if constexpr (KIND == Activation::relu2) {
+    gate = fmaxf(x, 0), dgate = x > 0;
+  } else if constexpr (KIND == Activation::gelu) {
     gate = normal_cdf(x);
     dgate = 0.3989422804014327f * fast_exp2(x * x * (-0.5f * LOG2_E));
   } else if constexpr (KIND == Activation::gelu_tanh) {

@@ -21,12 +21,8 @@ def _gated(g, up, limit, alpha, up_offset, ACTIVATION: tl.constexpr, PRECISE: tl
     # A comparison keeps NaN, as torch.clamp does.
     is_g_clamped, is_up_clamped = g > limit, tl.abs(up) > limit
     g, up = tl.where(is_g_clamped, limit, g), tl.where(is_up_clamped, tl.where(up > 0, limit, -limit), up) + up_offset
-    if ACTIVATION == "relu2":
-        positive = tl.where(g < 0, 0.0, g)
-        value, derivative = positive * positive, 2 * positive
-    else:
-        value, derivative = activate(alpha * g, ACTIVATION, PRECISE)
-        value /= alpha
+    value, derivative = activate(alpha * g, ACTIVATION, PRECISE)
+    value /= alpha
     return value * up, tl.where(is_g_clamped, 0.0, derivative * up), tl.where(is_up_clamped, 0.0, value)
 
 

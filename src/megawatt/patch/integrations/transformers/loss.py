@@ -26,7 +26,7 @@ from megawatt.patch.integrations import hooks
 from megawatt.patch.integrations.layers import is_compressed
 from megawatt.patch.integrations.trl.binding import Lease
 from megawatt.patch.integrations.trl.heads import has_trl_forward
-from megawatt.patch.logits import DeferredLogits, Head, summed_loss
+from megawatt.patch.logits import DeferredLogits, Head, fused_loss
 from megawatt.patch.patterns.fp8 import takes
 from megawatt.runtime.backend_log import BackendLog
 from megawatt.runtime.device import why_no_triton
@@ -200,7 +200,7 @@ class LossPatch(ForwardPatch):
         targets = targets.to(logits.device)
         live = None if step.live is None else step.live.of(given, is_shifted, ignore_index)
         with self.backend_log:
-            total = summed_loss(logits, targets, ignore_index, live, expects_backward=step.on_read is None)
+            total = fused_loss(logits, targets, live, step.on_read is None, ignore_index=ignore_index, reduction="sum")
         if total is None:
             return None
         step.is_fused = True

@@ -1,0 +1,86 @@
+"""The patch that traces a module of the user's: for fixed sizes at first, and for dynamic ones once they vary."""
+
+import functools
+from collections import deque
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from megawatt.graph.call import Call
+from megawatt.graph.locality import TokenAxes
+from megawatt.graph.rewriter import Options
+from megawatt.graph.runner import Runner
+from megawatt.graph.traces import TraceEntry
+from megawatt.patch import floor
+from megawatt.patch.bypass import Bypass
+from megawatt.patch.fused import MAX_KEYS, FusedPatch, TraceKey
+from megawatt.patch.own.functions import Swaps
+from megawatt.patch.own.head import RunnerWithHead, head_of
+from megawatt.patch.own.sizes import OwnFloor, vocabulary_of
+from megawatt.runtime.ir import Program
+from megawatt.runtime.modes import checkpoint_choices, checkpointing, may_be_reentrant
+from megawatt.runtime.refusal import Refusal
+
+_FIRST_SHAPES = 3  # as of a batch, an epoch's last batch and an evaluation
+
+
+class OwnPatch(FusedPatch):
+    """More rules apply to fixed sizes, and any code can be traced for them, but each shape then costs a trace."""
+
+    def __init__(self, module: nn.Module, pattern: str, is_outermost: bool) -> None:
+        super().__init__(module, pattern)
+        self.floor, self.is_users, self._is_outermost = OwnFloor(module), True, is_outermost
+        self._fixed, self._refused = set[Hashable](), deque[Hashable](maxlen=_FIRST_SHAPES)
+        self._bypass = Bypass(module)
+
+    def set_patterns(self, patterns: frozenset[str]) -> None:
+        super().set_patterns(patterns)
+        vars(self).pop("_swaps", None)
+
+    @property
+    def options(self) -> Options:
+        return super().options._replace(casts_weights=True)
+
+    def call_of(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Call:
+        call, choices = Call(args, kwargs), checkpoint_choices()[0]
+        shapes = tuple(call.axes)
+        # Code that needs fixed sizes gets them for a shape that comes again.
+        if len(self._fixed) < (MAX_KEYS if shapes in self._refused else _FIRST_SHAPES):
+            self._fixed.add(shapes)
+        is_fixed = shapes in self._fixed
+        if is_fixed if choices is None else choices.setdefault((self, shapes), is_fixed):
+            return call
+        return Call(args, kwargs, self.dynamic)
+
+    def entry_for(self, key: TraceKey, call: Call) -> TraceEntry:
+        try:
+            return super().entry_for(key, call)
+        except Refusal:
+            if call.dynamic is not None:
+                self._refused.append(tuple(getattr(x, "shape", ()) for x in call.inputs))
+            raise
+
+    def runner_of(self, program: Program, axes: TokenAxes | None) -> Runner:
+        with_graphs, module = "graph" in self.patterns, self.module
+        vocabulary = vocabulary_of(module) if self._is_outermost and module.training else ()
+        # A recomputation may find the logits read, and would then save other tensors than its forward did.
+        may_defer = "loss" in self.patterns and not (checkpointing() or may_be_reentrant(module.training))
+        if may_defer and (head := head_of(program, vocabulary)) is not None:
+            return RunnerWithHead(program, head, with_graphs)
+        return Runner(program, with_graphs)
+
+    def fall_back(self, reason: str, /, *args: Any, **kwargs: Any) -> Any:
+        if reason != floor.REASON or not self._is_outermost or torch.is_grad_enabled() or self.module.training:
+            return super().fall_back(reason, *args, **kwargs)
+        self.fallbacks.add(reason)
+        return self._bypass.without_patches(self.stock, args, kwargs)
+
+    def after_refusal(self, reason: str, /, *args: Any, **kwargs: Any) -> Any:
+        with self._swaps.active():
+            return self.stock(*args, **kwargs)
+
+    @functools.cached_property
+    def _swaps(self) -> Swaps:
+        return Swaps(self.module, self.patterns, self._is_outermost)
