@@ -39,7 +39,7 @@ def programs(monkeypatch):
 
 
 def left_in(programs):
-    ours = {"", "adapter", "fused_mlp", "item", "joined_heads", "linear", "modulated_norm", *VIEWS}
+    ours = {"", "adapter", "fused_mlp", "item", "joined_heads", "linear", "modulated_norm", "sdpa", *VIEWS}
     return {
         node.kind
         for program in programs

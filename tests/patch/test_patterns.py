@@ -109,7 +109,8 @@ class FeedForward(nn.Module):
     ],
 )
 def test_a_gated_mlp_is_known_by_its_values(activation, bias, op):
-    assert list(optimized_twin(FeedForward(activation, bias), randn(3, 16)).backends) == ([op] if op else [])
+    backends = optimized_twin(FeedForward(activation, bias), randn(3, 16)).backends
+    assert list(backends) == ([op] if op else ["linear", "qkv"])
 
 
 class NormedFeedForward(FeedForward):
@@ -123,7 +124,8 @@ class NormedFeedForward(FeedForward):
 
 @pytest.mark.parametrize(("activation", "op"), [(F.silu, "swiglu"), (F.gelu, "geglu")])
 def test_a_gate_is_fused_alone_before_a_norm(activation, op):
-    assert set(optimized_twin(NormedFeedForward(activation), randn(3, 16)).backends) == {op, "rms_norm", "linear"}
+    backends = optimized_twin(NormedFeedForward(activation), randn(3, 16)).backends
+    assert set(backends) == {op, "rms_norm", "linear", "qkv"}
 
 
 class Block(nn.Module):
@@ -163,7 +165,7 @@ def test_a_trace_made_without_gradients_is_not_reused_with_them():
         (lambda block, x, _: x + block.mix(x) if x.sum() > 0 else x + x, False),
         (lambda block, x, _: x + (block.mix(x) if isinstance(x, torch.Tensor) else x), True),
         (lambda block, x, _: x + block.mix(x).flip(0), True),
-        (lambda block, x, _: x + block.mix(x) / len(x), False),
+        (lambda block, x, _: x + block.mix(x) / len(x), True),
         (without_gradient, False),
     ],
     ids=["a flag", "a scale", "a value", "a type", "another op", "a size", "no_grad"],

@@ -4,8 +4,10 @@ import contextlib
 import os
 from pathlib import Path
 
+import own_models
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 import transformers.distributed
 from support import DEVICE
 from tiny import assert_near, batch, build
@@ -86,6 +88,24 @@ def train(engine, mesh, optimized, steps):
     return torch.stack(figures), weights_of(model) - start, megawatt.explain(model)
 
 
+def train_own(engine, mesh, optimized):
+    """Trains a model that was written by hand, under autocast, with its loss in the loop."""
+    model = own_models.ready(own_models.MetaLlama)
+    model = megawatt.optimize(model) if optimized else model
+    for part in (*model.layers, model) if engine is fsdp else ():
+        fully_shard(part, mesh=mesh, reshard_after_forward=True)
+    wrapped = ddp(model, mesh) if engine is ddp else model
+    optimizer, start = torch.optim.SGD(model.parameters(), 0.05, foreach=False), weights_of(model)
+    for step in range(4):
+        torch.manual_seed(10 * step + dist.get_rank())
+        with torch.autocast(DEVICE, torch.bfloat16):
+            loss = F.cross_entropy(wrapped(own_models.ids()).transpose(1, 2), own_models.ids())
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return weights_of(model) - start, own_models.ops_of(model)
+
+
 def weights_of(model):
     state = get_model_state_dict(model, options=StateDictOptions(full_state_dict=True))
     return torch.cat([x.flatten() for x in state.values()])
@@ -116,5 +136,11 @@ if __name__ == "__main__":
         is_sharded = engine is tensor_parallel or (engine is expert_parallel and mesh.size() > 1)
         assert bool(report.skipped or report.fallbacks) == is_sharded, report
         print(f"{engine.__name__}, optimized {optimized}: the same on rank {dist.get_rank()}\n", end="", flush=True)
+    for engine in (ddp, fsdp):
+        with megawatt.use_backend("triton"):
+            change, ops = train_own(engine, mesh, True)
+        assert_near(change, train_own(engine, mesh, False)[0], 5e-2)
+        assert {"attention", "rope", "gated_mlp", "linear_cross_entropy"} <= ops, ops
+        print(f"{engine.__name__}, by hand: the same on rank {dist.get_rank()}\n", end="", flush=True)
     dist.destroy_process_group()
     os._exit(0)  # a thread of gloo's that drops a tensor while Python shuts down would abort the process

@@ -16,4 +16,4 @@ def test_ddp_fsdp_and_tensor_and_expert_parallelism_under_torchrun(tmp_path):
     command = [*torchrun, f"--nproc-per-node={ranks}", str(Path(__file__).with_name("on_each_rank.py"))]
     run = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
     assert run.returncode == 0, run.stdout + run.stderr[-8000:]
-    assert run.stdout.count("the same on rank") == 8 * ranks
+    assert run.stdout.count("the same on rank") == 10 * ranks

@@ -275,7 +275,7 @@ class Guard:
             self._add_object(value, name)
 
     def _add_builtin(self, value: Any, name: str) -> None:
-        module_name, owner = str(value.__module__), getattr(value, "__self__", None)
+        module_name, owner = str(value.__module__), None if value is super else getattr(value, "__self__", None)
         if not isinstance(owner, types.ModuleType | type | None) and not module_name.startswith("torch"):
             self._follow(owner, name)  # a method, as pure as its object is
         elif module_name.partition(".")[0] == "torch":
@@ -416,7 +416,7 @@ CHANGES_STATE = "its forward changes the module, or something else that outlives
 
 
 def _is_constant_enum(value: Any) -> bool:
-    members = value.__members__.values() if isinstance(value, enum.EnumType) else ()
+    members: Any = value.__members__.values() if isinstance(value, enum.EnumType) else ()
     return bool(members) and all(isinstance(member.value, IMMUTABLE) for member in members)
 
 

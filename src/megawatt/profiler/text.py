@@ -26,10 +26,11 @@ def render_text(profile: "Profile") -> str:
     for table in entry_tables(profile, _MAX_ROWS):
         lines += "", *_aligned(table)
     lines += "", "Findings, by estimated saving in ms" if profile.findings else "No findings."
-    for finding in profile.findings[:_MAX_FINDINGS]:
+    shown = [each for at, each in enumerate(profile.findings) if at < _MAX_FINDINGS or each.kind == "obstacle"]
+    for finding in shown:
         lines.append(f"{format_number(finding.ms):>8}  {finding.kind}: {finding.text}.")
         lines += (f"{'':10}{line}" for line in (finding.where and f"In {finding.where}.", finding.remedy) if line)
-    if (more := len(profile.findings) - _MAX_FINDINGS) > 0:
+    if (more := len(profile.findings) - len(shown)) > 0:
         lines.append(f"{'':10}And {more} smaller.")
     return "\n".join(map(printable, lines))
 

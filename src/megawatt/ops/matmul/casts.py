@@ -14,7 +14,7 @@ from megawatt.runtime.autograd import needs_gradient
 from megawatt.runtime.device import why_no_kernel
 from megawatt.runtime.forcing import forces_reference
 
-BLOCK = 4096  # each weight begins at a multiple of it
+BLOCK = 8192  # each weight begins at a multiple of it
 
 
 def offsets_of(sizes: Sequence[int]) -> list[int]:

@@ -5,7 +5,7 @@ from collections.abc import Container, Iterable, Iterator
 from torch import nn
 
 from megawatt.graph.origin import is_library
-from megawatt.patch.base import Findings, Patch, Skipped, has_own_forward, peek_record
+from megawatt.patch.base import Findings, ForwardPatch, Patch, Skipped, has_own_forward, peek_record
 from megawatt.patch.fused import FusedPatch
 from megawatt.patch.integrations.layers import is_of_a_model_library
 from megawatt.patch.own.functions import FunctionsPatch
@@ -28,13 +28,13 @@ def find(root: nn.Module, chosen: Container[str], others: Iterable[Patch | Skipp
 class _Finder:
     def __init__(self, chosen: Container[str], others: Iterable[Patch | Skipped]) -> None:
         self._chosen, self._patches = chosen, dict[nn.Module, list[Patch]]()
-        for patch in (each for each in others if isinstance(each, Patch)):
+        for patch in (each for each in others if isinstance(each, ForwardPatch)):
             self._patches.setdefault(patch.module, []).append(patch)
 
     def visit(
         self, module: nn.Module, is_outermost: bool = True, is_stacked: bool = False, in_library: bool = False
     ) -> Iterator[Patch]:
-        installed = list(getattr(peek_record(module), "patches", {}).values())
+        installed = [x for x in getattr(peek_record(module), "patches", {}).values() if isinstance(x, ForwardPatch)]
         patches = [*self._patches.get(module, ()), *installed]
         if any(patch.pattern == "resnet" for patch in patches):
             return
@@ -68,7 +68,9 @@ def _is_users(module: nn.Module, is_outermost: bool) -> bool:
 
 
 def _has_patches_of_its_own(part: nn.Module) -> bool:
-    return isinstance(part, _LAYERS) or is_of_a_model_library(part) or type(part).__module__.startswith("megawatt.nn")
+    is_attention = isinstance(part, nn.MultiheadAttention) and type(part).forward is not nn.MultiheadAttention.forward
+    is_ours = type(part).__module__.startswith("megawatt.nn")
+    return is_attention or is_ours or isinstance(part, _LAYERS) or is_of_a_model_library(part)
 
 
 def _has_stack(module: nn.Module) -> bool:

@@ -20,7 +20,9 @@ _CAPTURE_SAFE = ALLOCATIONS | GEMMS | _FILLS | {
     "native_layer_norm_backward", "promote_types", "rand", "randint", "randn", "scalar_tensor", "select_backward",
     "slice_backward", "stack", "topk", "upsample_nearest2d", "upsample_nearest2d_backward", "zero_",
 }  # fmt: skip
-_SIZE_PRESERVING = ALLOCATIONS | GEMMS | _FILLS | {"embedding", "expand", "gather", "index", "index_select"}
+_SIZE_PRESERVING = ALLOCATIONS | GEMMS | _FILLS | {
+    "embedding", "expand", "gather", "index", "index_select", "nll_loss_forward", "nll_loss2d_forward",
+}  # fmt: skip
 
 
 def name_of(op: Any) -> str:
