@@ -1,5 +1,7 @@
 """The head of the user's model: any cross entropy of its logits is fused, and any other use gets stock's values."""
 
+import collections
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -164,6 +166,32 @@ def test_bad_targets_raise_stocks_error(targets):
             flat(model(ids()), targets())
         errors.append(str(raised.value))
     assert errors[0] == errors[1]
+
+
+def test_a_compiled_loss_and_a_function_of_the_users_get_the_values():
+    class Doubled(torch.autograd.Function):
+        forward = staticmethod(lambda _, x: x * 2)
+        backward = staticmethod(lambda _, grad: grad * 2)
+
+    torch.compiler.reset()
+    for loss in (torch.compile(flat, backend="aot_eager"), lambda z, y: flat(Doubled.apply(z), y)):
+        assert_same_step(*with_stock(Tiny), lambda model, loss=loss: loss(model(ids()), ids()))
+
+
+class TakesABatch(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.model = Tiny()
+
+    def forward(self, batch):
+        return flat(self.model(batch["tokens"]), batch["targets"])
+
+
+@pytest.mark.parametrize("kind", [dict, collections.UserDict])
+def test_a_model_may_be_given_its_batch_in_a_container(kind, built):
+    ours, stock = with_stock(TakesABatch)
+    assert_same_step(ours, stock, lambda model: model(kind(tokens=ids(), targets=ids())))
+    assert ("linear_cross_entropy" in ops_of(ours), built) == (True, [])
 
 
 def test_the_kernel_takes_a_padded_vocabulary_and_shifted_rows(built):

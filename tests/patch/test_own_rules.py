@@ -13,6 +13,7 @@ from tiny import assert_near, node_names
 from torch import nn
 
 import megawatt
+from megawatt.graph.rules import weight_casts
 from megawatt.ops.matmul import casts
 from megawatt.ops.matmul.kernel import casts as cast_kernel
 
@@ -48,7 +49,7 @@ def checked(function, mask=None):
     """Returns the model, after its results and gradients have been compared with stock's."""
     ours, stock = with_stock(lambda: Layer(function))
     assert_same_step(ours, stock, lambda model: model(randn(3, LENGTH, WIDTH), padding() if mask is None else mask))
-    assert not megawatt.explain(ours).skipped
+    assert all("nothing that a rule knows" in reason for reason in megawatt.explain(ours).skipped.values())
     return ours
 
 
@@ -189,7 +190,8 @@ def test_a_merged_layer_is_split_only_where_its_parts_are_ranges_of_columns(is_b
     assert ("qkv" in ops_of(checked(attend))) != is_by_head
 
 
-def test_under_autocast_one_launch_casts_all_weights_and_each_has_its_own_node():
+def test_under_autocast_one_launch_casts_all_weights_and_a_few_cast_their_gradients(monkeypatch):
+    monkeypatch.setattr(weight_casts, "_GROUP_ELEMENTS", 13 * WIDTH * WIDTH)
     ours, stock = with_stock(NanoGpt)
     call = torch.autocast(DEVICE, torch.bfloat16)(lambda model: model(ids(), ids()))
     with megawatt.use_backend("triton"), mock.patch.object(cast_kernel, "launch", wraps=cast_kernel.launch) as launch:
@@ -197,7 +199,7 @@ def test_under_autocast_one_launch_casts_all_weights_and_each_has_its_own_node()
         launch.reset_mock()
         loss = call(ours)[1]
     assert [len(each.args[3]) for each in launch.call_args_list] == [2 * 8 + 1]
-    assert node_names(loss).count("_CastBackward") == 2 * 8 + 1
+    assert node_names(loss).count("_CastBackward") == 3
     assert all(x.dtype == torch.float32 for x in results_of(ours, call)[1])
     with torch.no_grad():
         for model in (ours, stock):
@@ -205,13 +207,34 @@ def test_under_autocast_one_launch_casts_all_weights_and_each_has_its_own_node()
     assert_same_step(ours, stock, call, 5e-2)
 
 
+def test_under_autocast_a_matrix_that_is_multiplied_as_it_is_stored_joins_the_cast():
+    ours, stock = with_stock(lambda: Layer(MLPS["square"][0]))
+    call = torch.autocast(DEVICE, torch.bfloat16)(lambda model: model(randn(3, LENGTH, WIDTH), None))
+    assert_same_step(ours, stock, call, 5e-2)
+    assert [len(node.args[0]) for node in nodes_of(ours) if node.target is casts.cast_at_once] == [2]
+
+
+def test_a_network_with_nothing_to_fuse_keeps_its_second_derivatives():
+    ours, x = with_stock(lambda: Layer(lambda m, x, _: m.qkv(m.out(x).tanh())))[0], randn(2, WIDTH, grad=True)
+    with megawatt.use_backend("triton"):
+        torch.autograd.grad(ours(x, None).sum(), x, create_graph=True)[0].square().sum().backward()
+    assert ours.out.weight.grad.any()
+
+
 def test_the_cast_takes_any_sizes_layouts_and_number_of_weights(monkeypatch):
     monkeypatch.setattr(cast_kernel, "_MAX_WEIGHTS", 3)
     weights = [randn(1), randn(casts.BLOCK), randn(70, 130).T, randn(casts.BLOCK + 2)[1:], randn(3, 5)]
     with megawatt.use_backend("triton"):
         buffer = casts.cast_at_once(weights, torch.float16)
-    for weight, offset in zip(weights, casts.offsets_of([x.numel() for x in weights]), strict=False):
-        assert torch.equal(casts.cast_from(weight, buffer, offset), weight.half())
+    found = casts.cast_from(buffer, casts.offsets_of([x.numel() for x in weights]), *weights)
+    assert all(torch.equal(cast, weight.half()) for cast, weight in zip(found, weights, strict=True))
+
+
+def test_under_autocast_the_weights_of_a_dropped_output_are_no_part_of_the_others_graph():
+    ours = with_stock(lambda: Layer(lambda m, x, _: (m.qkv(x), m.out(x))))[0]
+    with torch.autocast(DEVICE, torch.bfloat16):
+        _, second = ours(randn(3, LENGTH, WIDTH), None)
+    assert node_names(second).count("torch::autograd::AccumulateGrad") == 2
 
 
 def reads_a_value(m, x, _):
@@ -276,7 +299,7 @@ def test_profile_blames_no_line_of_a_model_that_is_fused():
 
 def test_an_attribute_that_getattr_names_is_followed_and_a_computed_name_is_not_traced():
     for function, is_traced in (
-        (lambda m, x, _: m.out(x) * getattr(m, "gain", 1.0), True),
+        (lambda m, x, _: m.out(x).relu() * getattr(m, "gain", 1.0), True),
         (lambda m, x, name: m.out(x) * getattr(m, "ga" + name, 1.0), False),
     ):
         ours, x = with_stock(lambda function=function: Layer(function))[0], randn(2, LENGTH, WIDTH)

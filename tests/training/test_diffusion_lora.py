@@ -178,11 +178,12 @@ def recording_at_once(monkeypatch):
 
 
 @pytest.mark.usefixtures("recording_at_once")
-@pytest.mark.parametrize("name", [name for name in DITS if name not in ("lumina", "z-image")])
+@pytest.mark.parametrize("name", [name for name in DITS if name not in ("cogview", "lumina", "z-image")])
 def test_every_weight_has_stocks_gradient_or_none_under_the_blocks_own_checkpoints(name):
     """Qwen-Image and others never read their last block's text.
 
-    Lumina's reference cannot be recorded, and Z-Image takes no `timestep`, so both have PyTorch's checkpoint.
+    CogView4's blocks copy tables from the host, Lumina's reference cannot be recorded, and Z-Image takes no `timestep`.
+    So those have PyTorch's checkpoint.
     """
     make, call = DITS[name]
     stock, inputs = ready(make).train().requires_grad_(), call(torch.float32)

@@ -89,7 +89,8 @@ class Llama(nn.Module):
         self.tokens, self.norm = nn.Embedding(vocab_size, width), RmsNorm(width)
         self.blocks = nn.ModuleList(LlamaBlock(width, 4 * width, heads, kv_heads) for _ in range(layers))
         angles = torch.outer(torch.arange(4096), 5e5 ** -(torch.arange(0, width // heads, 2) / (width // heads)))
-        self.turns = torch.polar(torch.ones_like(angles), angles)
+        self.turns: Tensor
+        self.register_buffer("turns", torch.polar(torch.ones_like(angles), angles))
         _initialise(self)
 
     def forward(self, ids: Tensor) -> Tensor:

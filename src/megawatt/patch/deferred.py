@@ -43,7 +43,8 @@ class Deferred(Tensor):
     __torch_function__ = private.disabled_torch_function
 
     @classmethod
-    def __torch_dispatch__(cls, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    @private.never_compiled  # a function that the user compiled may be given one
+    def __torch_dispatch__(cls, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         # Wrappers around a model walk its inputs and outputs with these, and want no values. DDP clones inside an
         # autograd.Function; anywhere else, a clone is meant as a snapshot.
         first, kwargs = args[0], kwargs or {}

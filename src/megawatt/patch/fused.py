@@ -42,6 +42,7 @@ from megawatt.runtime.refusal import Refusal
 
 MAX_KEYS = 64
 _NO_CONTEXT = contextlib.nullcontext()
+_NO_TENSOR = "its first argument is no tensor"
 _LOGITS_ARE_SEEN = "your code may read the router logits"
 # (the call's key, may be under a reentrant checkpoint, is under a checkpoint). A plain tuple is the cheapest to build.
 TraceKey = tuple[Hashable, bool, bool]
@@ -89,9 +90,9 @@ class FusedPatch(ForwardPatch):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         x = args[0] if args else next(iter(kwargs.values()), None)
-        if not isinstance(x, Tensor):
-            self._note_refusal("its first argument is no tensor")
-            return self.stock(*args, **kwargs)
+        if not isinstance(x, Tensor) and (x := self.tensor_within(args, kwargs)) is None:
+            self._note_refusal(_NO_TENSOR)
+            return self.after_refusal(_NO_TENSOR, *args, **kwargs)
         if (reason := why_no_triton(x)) is not None and not any(forcing()):
             return self.fall_back(reason, *args, **kwargs)
         if hooks.checkpoints_in_forward(self.module):
@@ -122,6 +123,10 @@ class FusedPatch(ForwardPatch):
             self.floor.back_off()
             return self.fall_back(floor.REASON, *args, **kwargs)
         return self.after_refusal(reason, *args, **kwargs)
+
+    def tensor_within(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor | None:
+        """Returns the tensor by which to judge a call whose first argument is none, if such a call can be traced."""
+        return None
 
     def after_refusal(self, reason: str, /, *args: Any, **kwargs: Any) -> Any:
         """Runs the module's own forward, in which the patches of its parts take over."""
@@ -236,10 +241,10 @@ class FusedPatch(ForwardPatch):
         is_hooked = hooks.hooks_see_output(self.module) and not checkpointing()
         options = self.options._replace(keeps_rng_stream=keeps_rng_stream, is_hooked=is_hooked)
         program, found = fused(traced.program, options._replace(has_dynamic_sizes=call.dynamic is not None))
-        note_outcomes(traced.visited, found)
         self.obstacles.update(near_misses(traced.program) if self.is_users else ())
         axes = token_axes(with_tokens_in_rows(traced.program), sizes, self.shares_kv, routers)
         runner = self.runner_of(program, None if isinstance(axes, str) else axes)
+        note_outcomes(traced.visited, found)
         return FusedTrace(traced._replace(program=program), runner, axes, routers)
 
     def runner_of(self, program: Program, axes: TokenAxes | None) -> Runner:

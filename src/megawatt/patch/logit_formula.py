@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 aten = torch.ops.aten
@@ -23,7 +22,8 @@ class Formula(NamedTuple):
 
     def __call__(self, operands: Operands) -> Tensor:
         with torch.autocast(operands[0].device.type, enabled=False):
-            return after(F.linear(*(None if x is None else x.to(self.dtype) for x in operands)), self.steps)  # type: ignore[arg-type]
+            # Not F.linear, which a function mode of ours may defer again.
+            return after(aten.linear(*(None if x is None else x.to(self.dtype) for x in operands)), self.steps)
 
     def scale_and_cap(self) -> tuple[float, float | None] | None:
         """Returns (scale, cap) if the steps come to cap * tanh(scale * x / cap), or to scale * x with no cap."""

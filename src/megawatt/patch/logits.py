@@ -118,6 +118,7 @@ class DeferredLogits(Deferred):
     data = property(detach, Tensor.data.__set__)  # type: ignore[attr-defined]
 
     @classmethod
+    @private.never_compiled
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, (first, *rest) = getattr(function, "__name__", None), args or [None]
         with private.no_subclass_functions():

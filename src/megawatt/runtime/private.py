@@ -87,6 +87,14 @@ class DispatchMode(_python_dispatch.TorchDispatchMode):
         return False  # skipping it would import the compiler
 
 
+def never_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Keeps torch.compile out of a function and all that it calls, without importing the compiler."""
+    frames = _C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
 def above_autograd() -> Any:
     """Returns a context in which autograd works again, within a tensor subclass's __torch_dispatch__."""
     keys = DispatchKey.AutogradFunctionality, DispatchKey.AutogradOther, DispatchKey.ADInplaceOrView

@@ -48,6 +48,7 @@ _RULES = (
     (_DENOISER, ("",), copies.interleaving_writes),
     (_DENOISER, ("",), copies.written_tokens),
     (("block",), ("conv3d",), copies.patch_embedding),
+    (("block",), ("conv2d",), copies.image_patches),
     (("block",), ("linear",), weight_slices.joined_input),
     (("block",), ("linear",), weight_slices.split_output),
     (("block",), norms.ROOTS, modulation.narrow_for_gemms),
@@ -97,6 +98,7 @@ _FOR_FIXED_SIZES = {module.__name__ for module in (copies, heads, modulation, ou
 # The spellings of the user's code, and the rules for fixed sizes that it may have with dynamic ones too.
 _ONLY_FOR_USERS = {
     copies.factory,
+    copies.image_patches,
     layers.matmul_as_linear,
     softmax_attention.written_out,
     softmax_attention.causal_mask,

@@ -11,7 +11,10 @@ from megawatt.graph.rewriter import Chain, Rewriter, is_float, is_returned
 from megawatt.graph.rules.attention import heads_of
 from megawatt.graph.rules.columns import CATS, indexed, parts_of, slice_of
 from megawatt.graph.rules.rope import swaps_heads_and_tokens
+from megawatt.ops.precision import matmul_dtype
 from megawatt.runtime.ir import Value
+
+_FEW_CHANNELS = 8
 
 
 def type_as(rewriter: Rewriter, node: Value) -> None:
@@ -108,6 +111,18 @@ def patch_embedding(rewriter: Rewriter, node: Value) -> None:
             rewriter.fuse([chain.end], _embed_patches, x, weight, bias)
 
 
+def image_patches(rewriter: Rewriter, node: Value) -> None:
+    """Restates a convolution of an image's separate patches as a linear layer. cuDNN is slow with so few channels."""
+    x, weight, bias, stride, *others = node.bind_arguments(
+        input=None, weight=None, bias=None, stride=None, padding=None, dilation=None, groups=None
+    )
+    if x.ndim != 4 or stride != tuple(weight.shape[2:]) or others != [(0, 0), (1, 1), 1]:
+        return
+    is_tiled = all(size == n * step for size, n, step in zip(x.shape[2:], node.shape[2:], stride, strict=True))
+    if is_tiled and x.shape[1] < _FEW_CHANNELS:
+        rewriter.fuse([node], _embed_image, x, weight, bias)
+
+
 def _before_repeats(heads: Value) -> tuple[Value, int] | None:
     """Returns x and its axis of heads, if the heads [B, H * n, S, D] repeat each of its own n times."""
     repeated, axis = (heads.args[0], 2) if swaps_heads_and_tokens(heads) else (heads, 1)
@@ -146,6 +161,14 @@ def _resized(x: Value, axis: int, size: int) -> tuple[int, ...]:
 
 
 def _embed_patches(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    sizes = (n for size, step in zip(x.shape[2:], weight.shape[2:], strict=True) for n in (size // step, step))
-    patches = x.reshape(*x.shape[:2], *sizes).permute(0, 2, 4, 6, 1, 3, 5, 7)
-    return F.linear(patches.flatten(4).flatten(1, 3), weight.flatten(1), bias)
+    sizes = [n for size, step in zip(x.shape[2:], weight.shape[2:], strict=True) for n in (size // step, step)]
+    end = 2 + len(sizes)
+    patches = x.reshape(*x.shape[:2], *sizes).permute(0, *range(2, end, 2), 1, *range(3, end, 2))
+    rows = patches.to(matmul_dtype(x), memory_format=torch.contiguous_format).reshape(len(x), -1, weight[0].numel())
+    return F.linear(rows, weight.flatten(1), bias)
+
+
+def _embed_image(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Returns the convolution's result, channels-last."""
+    tokens = _embed_patches(x, weight, bias)
+    return tokens.view(len(x), x.shape[2] // weight.shape[2], -1, len(weight)).permute(0, 3, 1, 2)

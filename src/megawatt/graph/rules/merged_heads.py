@@ -24,7 +24,7 @@ def split_in_three(rewriter: Rewriter, node: Value) -> None:
     parts = _parts_among_views(node, node, torch.empty(node.shape, device="meta")) or {}
     order = sorted(parts, key=lambda view: parts[view][0].start)
     columns, sizes = [parts[view][0] for view in order], [len(parts[view][0]) for view in order]
-    is_stored = rewriter.is_weight(layer.weight) or layer.weight.kind == weight_casts.KIND
+    is_stored = rewriter.is_weight(layer.weight) or weight_casts.is_cast(layer.weight)
     if len(order) != 3 or [*itertools.chain(*columns)] != [*range(node.shape[2])] or not is_stored:
         return
     if any(size % ALIGNMENT for size in sizes) or is_returned(node):

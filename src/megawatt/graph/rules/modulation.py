@@ -71,7 +71,8 @@ def layer_scale(rewriter: Rewriter, node: Value) -> None:
 
 def _is_scaled(x: Any, factor: Any, total: Value) -> bool:
     is_branch = is_float(x, total) and x.shape == total.shape
-    return is_branch and is_float(factor, total) and factor.shape[-2:-1] in ((), (1,)) and factor.shape != x.shape
+    is_factor = is_float(factor, total) and factor.ndim > 0 and factor.shape[-2:-1] in ((), (1,))
+    return is_branch and is_factor and factor.shape != x.shape
 
 
 def _as_gate(factors: Sequence[Tensor], shape: torch.Size) -> Tensor:

@@ -135,6 +135,8 @@ def norm_at(rewriter: Rewriter, node: Value) -> NormMatch | None:
     precision = rewriter.precision if rewriter.options.has_dynamic_sizes else None
     # A hook may write into the output through `.data`, which leaves no trace.
     may_recompute = not (rewriter.options.is_hooked and is_returned(out))
+    # Under autocast it would read twice the bytes that saving the output costs.
+    may_recompute &= not (rewriter.options.is_users and out.dtype.itemsize < x.dtype.itemsize)
     form = NormForm(center, eps, offset, out.dtype, is_native, may_recompute, precision)
     affine = before_widening(weight), before_widening(bias)
     return NormMatch(x, affine, form, out) if is_float(x, node) and x.ndim > 1 else None

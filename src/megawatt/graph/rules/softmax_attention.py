@@ -190,7 +190,7 @@ def _with_mask(rewriter: Rewriter, before: Value, q: Value, shape: Any, scores: 
         return q, None, bool(terms)
     with rewriter.graph.inserting_before(before):
         call = functools.partial(rewriter.graph.call, scope=before.scope)
-        pair = call(_query_and_mask, (q if scores.has_finite_fill else None, masks, biases))
+        pair = call(_query_and_mask, (q if scores.has_finite_fill else None, masks, biases, before.dtype))
         mask = rewriter.graph.item(pair, 1, before).note(requires_grad=any(x.requires_grad for x, _ in biases))
         mask.note(shape=torch.broadcast_shapes((1, 1), *(x.shape for x, _ in (*masks, *biases))))
         return rewriter.graph.item(pair, 0, q) if scores.has_finite_fill else q, mask, False
@@ -204,10 +204,11 @@ def _is_causal(mask: Value, is_seen: bool, lengths: Any) -> bool:
     return bool((x == (seen == is_seen) if x.dtype == torch.bool else torch.where(seen, x == 0, x <= _MAX_FILL)).all())
 
 
-def _query_and_mask(q: Tensor | None, masks: Any, biases: Any) -> tuple[Tensor | None, Tensor]:
+def _query_and_mask(q: Tensor | None, masks: Any, biases: Any, dtype: torch.dtype) -> tuple[Tensor | None, Tensor]:
     """Merges the masks and the biases. Given q, a query that sees no key weighs them all alike, as after a fill."""
     seen = functools.reduce(torch.logical_and, (x if is_seen else ~x for x, is_seen in masks)) if masks else None
     bias = functools.reduce(torch.add, (x if factor == 1 else x * factor for x, factor in biases)) if biases else None
+    bias = bias if bias is None or bias.dtype == dtype else bias.float()
     if q is not None and seen is not None:
         is_blind = ~seen.any(-1, keepdim=True)
         q, seen, bias = q.masked_fill(is_blind, 0), seen | is_blind, None if bias is None else bias.where(~is_blind, 0)

@@ -1,4 +1,4 @@
-"""Casts many weights into one buffer. Each has an autograd node of its own, so DDP gets its gradient as early."""
+"""Casts many weights into one buffer. Their gradients are cast back in groups, so that DDP can send them early."""
 
 import importlib
 import itertools
@@ -27,32 +27,36 @@ def cast_at_once(weights: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
     with torch.no_grad():
         buffer = weights[0].new_empty(total, dtype=dtype)
         if forces_reference() or why_no_kernel(*weights) is not None:
-            for weight, offset in zip(weights, offsets, strict=True):
-                _part_of(buffer, offset, weight).copy_(weight)
+            for part, weight in zip(_parts_of(buffer, offsets, *weights), weights, strict=True):
+                part.copy_(weight)
         else:
             importlib.import_module("megawatt.ops.matmul.kernel.casts").cast_into(buffer, *weights)
     return buffer
 
 
-def cast_from(weight: Tensor, buffer: Tensor, offset: int) -> Tensor:
-    """Returns the weight's part of the buffer, whose gradient goes to the weight."""
-    cast: Tensor = _apply(weight, buffer, offset) if needs_gradient(weight) else _part_of(buffer, offset, weight)
-    return cast
+def cast_from(buffer: Tensor, offsets: Sequence[int], *weights: Tensor) -> Sequence[Tensor]:
+    """Returns some weights' parts of the buffer, whose gradients go to those weights."""
+    casts: Sequence[Tensor] = (_apply if needs_gradient(*weights) else _parts_of)(buffer, offsets, *weights)
+    return casts
 
 
-def _part_of(buffer: Tensor, offset: int, like: Tensor) -> Tensor:
-    return buffer[offset : offset + like.numel()].view(like.shape)
+def _parts_of(buffer: Tensor, offsets: Sequence[int], *tensors: Tensor) -> tuple[Tensor, ...]:
+    return tuple(buffer[at : at + x.numel()].view(x.shape) for at, x in zip(offsets, tensors, strict=False))
 
 
 class _Cast(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, weight: Tensor, buffer: Tensor, offset: int) -> Tensor:
+    def forward(ctx: Any, buffer: Tensor, offsets: Sequence[int], *weights: Tensor) -> Any:
         ctx.set_materialize_grads(False)
-        return _part_of(buffer, offset, weight)
+        return _parts_of(buffer, offsets, *weights)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor | None) -> Any:
-        return None if grad is None else grad.float(), None, None
+    def backward(ctx: Any, *grads: Tensor | None) -> Any:
+        given = [x for x in grads if x is not None]
+        if len(given) < 2 or torch.is_grad_enabled() or any(map(private.is_batched, given)):
+            return None, None, *(None if x is None else x.float() for x in grads)
+        casts = iter(_parts_of(cast_at_once(given, torch.float32), offsets_of([x.numel() for x in given]), *given))
+        return None, None, *(None if x is None else next(casts) for x in grads)
 
 
 _apply = private.bare_apply(_Cast)

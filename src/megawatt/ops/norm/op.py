@@ -26,6 +26,7 @@ class NormOptions(NamedTuple):
     eps: float
     dtype: torch.dtype  # of the normed output
     sum_dtype: torch.dtype  # of x + residual, or of x alone
+    x_dtype: torch.dtype
     offset: float = 0.0  # added to the weight
     dropout: float = 0.0
     invertible: bool = False  # the backward reads the output, not the input
@@ -114,6 +115,7 @@ def norm(
         check_number("eps", eps, low=0),
         dtype,
         sum_dtype,
+        x.dtype,
         check_number("offset", offset),
         check_number("dropout", dropout, low=0, high=1),
         known_invertible,
@@ -132,10 +134,10 @@ def _save_for_backward(inputs: Tensors, results: Tensors, options: NormOptions) 
 
 
 def _route_gradients(grads: Tensors, needs: Sequence[bool], options: NormOptions, upstream: Tensors) -> Tensors:
-    """Gives the sum's gradient to the residual, and also to x unless there is dropout."""
-    dx_dropout, dtotal, *dparameters = grads
+    """Gives the sum's gradient to the residual, and also to x unless that has one of its own."""
+    dx_own, dtotal, *dparameters = grads
     needs_dx, needs_dresidual, *_others = needs
-    dx = dx_dropout if options.dropout else dtotal
+    dx = dtotal if dx_own is None else dx_own
     if upstream[0] is None:  # only the sum was used
         dparameters = [None] * len(dparameters)
     return dx if needs_dx else None, dtotal if needs_dresidual else None, *dparameters

@@ -48,7 +48,7 @@ class _Finder:
             ):
                 is_block = (is_stacked or patches) and "block" in self._chosen
                 yield OwnPatch(module, "block" if is_block else PATTERN, is_outermost)
-            elif is_free and not patches and is_outermost and vocabulary_of(module):
+            elif is_free and not patches and _has_head(module):
                 yield FunctionsPatch(module)
         for child in module.children():
             is_stack = isinstance(module, nn.ModuleList | nn.Sequential)
@@ -71,6 +71,11 @@ def _has_patches_of_its_own(part: nn.Module) -> bool:
     is_attention = isinstance(part, nn.MultiheadAttention) and type(part).forward is not nn.MultiheadAttention.forward
     is_ours = type(part).__module__.startswith("megawatt.nn")
     return is_attention or is_ours or isinstance(part, _LAYERS) or is_of_a_model_library(part)
+
+
+def _has_head(module: nn.Module) -> bool:
+    vocabulary = vocabulary_of(module)
+    return any(isinstance(child, nn.Linear) and child.out_features in vocabulary for child in module.children())
 
 
 def _has_stack(module: nn.Module) -> bool:

@@ -32,7 +32,7 @@ _FUNCTIONS = {"scaled_dot_product_attention": "attention", "layer_norm": "norm",
 class Swaps:
     """The functions to swap in one module's calls. A mode costs every op a few microseconds, so most have none."""
 
-    def __init__(self, module: nn.Module, patterns: Container[str], has_head: bool) -> None:
+    def __init__(self, module: nn.Module, patterns: Container[str]) -> None:
         methods = (
             inspect.unwrap(x)
             for kind in type(module).__mro__[:-2]
@@ -43,7 +43,7 @@ class Swaps:
         self._functions = {name for name, pattern in _FUNCTIONS.items() if name in names and pattern in patterns}
         # PyTorch's layers take another path under a mode.
         self._is_allowed = not any(isinstance(part, nn.TransformerEncoderLayer) for part in module.modules())
-        self._module, self._vocabulary = module, vocabulary_of(module) if has_head and "loss" in patterns else ()
+        self._module, self._vocabulary = module, vocabulary_of(module) if "loss" in patterns else ()
 
     def active(self) -> contextlib.AbstractContextManager[Any]:
         trains = self._module.training and torch.is_grad_enabled()
@@ -69,7 +69,7 @@ class FunctionsPatch(ForwardPatch):
 
     @functools.cached_property
     def _swaps(self) -> Swaps:
-        return Swaps(self.module, self.patterns, has_head=True)
+        return Swaps(self.module, self.patterns)
 
 
 class _Swapping(OwnFunctionMode):

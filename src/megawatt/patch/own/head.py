@@ -43,7 +43,7 @@ class RunnerWithHead(Runner):
     def __init__(self, program: Program, head: Value, with_graphs: bool) -> None:
         later = _downstream_of(head)
         head.target, head.args, head.kwargs = deferred_logits, (*head.args[:3], "output" in _uses_of(head)), {}
-        of_weights = {x for x in program.nodes if x.base.is_input or x.base.kind == weight_casts.KIND}
+        of_weights = {x for x in program.nodes if x.base.is_input or _is_cast_for(x, head)}
         earlier = {x for x in program.downstream(program.held) if not x.is_input and x.is_tensor} - later - of_weights
         rest = upstream(program.outputs, earlier)
         read = {*program.outputs, *(x for node in rest for x in node.reads)}
@@ -74,6 +74,11 @@ def head_of(program: Program, vocabulary: Container[int]) -> Value | None:
             if fits and (_has_dynamic_sizes(program) or _is_worth_deferring(*node.args[:2])):
                 return node
     return None
+
+
+def _is_cast_for(value: Value, head: Value) -> bool:
+    """Returns whether the value is a cast weight whose group only the head reads."""
+    return weight_casts.is_cast(value.base) and all(x.readers == [head] for x in value.base.args[0].readers)
 
 
 def _has_dynamic_sizes(program: Program) -> bool:

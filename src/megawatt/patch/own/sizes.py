@@ -7,9 +7,11 @@ from torch import Tensor, nn
 
 from megawatt.patch.floor import Floor
 from megawatt.runtime.arithmetic import ceil_div
+from megawatt.runtime.ir import Value
 
 _LAYER_MATRICES = 4
 _MIN_REPLAYED_MATRICES = 4  # with fewer, the guard costs a small call more than its replay saves
+_MAX_GRAPHED_WORK = 1 << 37  # multiply-adds in a layer's forward
 _PADDINGS = (1, 8, 64, 128)  # the multiples that a head's vocabulary is rounded up to
 
 
@@ -36,9 +38,13 @@ class OwnFloor(Floor):
         strides = (part.stride for part in module.modules() if isinstance(part, nn.Conv1d | nn.Conv2d | nn.Conv3d))
         self._patch_size = math.prod(next(strides, ()))
 
-    def shape_of_tokens(self, x: Tensor) -> torch.Size:
-        if not x.is_floating_point():
+    def gains_from_graphs(self, x: Value) -> bool:
+        """Returns whether a layer's launches cost the host more than a graph's copies would cost the GPU."""
+        return self.shape_of_tokens(x)[:-1].numel() * self.weights < _MAX_GRAPHED_WORK
+
+    def shape_of_tokens(self, x: Tensor | Value) -> torch.Size:
+        if not x.dtype.is_floating_point:
             return torch.Size((*x.shape, self._width))
         if x.ndim < 3 or (self._patch_size == 1 and x.shape[-1] in self._widths):
             return x.shape if x.ndim > 2 else torch.Size((*x.shape[:-1], 1, *x.shape[-1:]))
-        return torch.Size((len(x), x.shape[2:].numel() // self._patch_size, self._width))
+        return torch.Size((x.shape[0], x.shape[2:].numel() // self._patch_size, self._width))

@@ -6,28 +6,32 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from megawatt.graph.call import Call
 from megawatt.graph.locality import TokenAxes
 from megawatt.graph.rewriter import Options
 from megawatt.graph.runner import Runner
 from megawatt.graph.traces import TraceEntry
+from megawatt.ops.matmul import casts
 from megawatt.patch import floor
 from megawatt.patch.bypass import Bypass
 from megawatt.patch.fused import MAX_KEYS, FusedPatch, TraceKey
 from megawatt.patch.own.functions import Swaps
 from megawatt.patch.own.head import RunnerWithHead, head_of
 from megawatt.patch.own.sizes import OwnFloor, vocabulary_of
-from megawatt.runtime.ir import Program
+from megawatt.runtime.ir import Program, Value
 from megawatt.runtime.modes import checkpoint_choices, checkpointing, may_be_reentrant
 from megawatt.runtime.refusal import Refusal
+from megawatt.runtime.replay.aten import tensors_in
 
 _FIRST_SHAPES = 3  # as of a batch, an epoch's last batch and an evaluation
 
 
 class OwnPatch(FusedPatch):
     """More rules apply to fixed sizes, and any code can be traced for them, but each shape then costs a trace."""
+
+    floor: OwnFloor
 
     def __init__(self, module: nn.Module, pattern: str, is_outermost: bool) -> None:
         super().__init__(module, pattern)
@@ -42,6 +46,9 @@ class OwnPatch(FusedPatch):
     @property
     def options(self) -> Options:
         return super().options._replace(casts_weights=True)
+
+    def tensor_within(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor | None:
+        return next(iter(tensors_in((args, kwargs))), None)
 
     def call_of(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Call:
         call, choices = Call(args, kwargs), checkpoint_choices()[0]
@@ -63,12 +70,15 @@ class OwnPatch(FusedPatch):
             raise
 
     def runner_of(self, program: Program, axes: TokenAxes | None) -> Runner:
-        with_graphs, module = "graph" in self.patterns, self.module
-        vocabulary = vocabulary_of(module) if self._is_outermost and module.training else ()
+        x, module = next(x for x in program.inputs if x.is_tensor), self.module
+        with_graphs = "graph" in self.patterns and self.floor.gains_from_graphs(x)
+        vocabulary = vocabulary_of(module) if module.training else ()
         # A recomputation may find the logits read, and would then save other tensors than its forward did.
         may_defer = "loss" in self.patterns and not (checkpointing() or may_be_reentrant(module.training))
         if may_defer and (head := head_of(program, vocabulary)) is not None:
             return RunnerWithHead(program, head, with_graphs)
+        if not (self.precision or any(map(_is_fused, program.nodes))):
+            raise Refusal("its forward has nothing that a rule knows")
         return Runner(program, with_graphs)
 
     def fall_back(self, reason: str, /, *args: Any, **kwargs: Any) -> Any:
@@ -83,4 +93,10 @@ class OwnPatch(FusedPatch):
 
     @functools.cached_property
     def _swaps(self) -> Swaps:
-        return Swaps(self.module, self.patterns, self._is_outermost)
+        return Swaps(self.module, self.patterns)
+
+
+def _is_fused(node: Value) -> bool:
+    """Returns whether a node is an op of ours that does more than one linear layer or a cast."""
+    module = str(getattr(node.target, "__module__", ""))
+    return module.startswith(("megawatt.graph.rules", "megawatt.ops")) and module != casts.__name__

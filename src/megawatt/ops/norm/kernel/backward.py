@@ -70,7 +70,7 @@ def norm_backward_row_sums_kernel(
 @triton.jit(do_not_specialize=["n_rows"])
 def norm_backward_kernel(
     dy_ptr, stride_dy, saved_ptr, stride_saved, statistics_ptr, weight_ptr, bias_ptr, dsum_ptr, stride_dsum, seed_ptr,
-    row_sums_ptr, dx_ptr, dx_dropout_ptr, partials_ptr, n_rows: tl.int64, n_cols, offset, dropout,
+    row_sums_ptr, dx_ptr, dx_own_ptr, partials_ptr, n_rows: tl.int64, n_cols, offset, dropout,
     CENTER: tl.constexpr, INVERTIBLE: tl.constexpr, DWEIGHT: tl.constexpr, DBIAS: tl.constexpr,
     ROWS: tl.constexpr, COLS: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
@@ -110,9 +110,9 @@ def norm_backward_kernel(
             if dsum_ptr is not None:
                 dx += dsum
             store_tile(dx_ptr, n_cols, rows, cols, mask, dx)
-            if dx_dropout_ptr is not None:
-                factor = dropout_factor(tl.load(seed_ptr), 0, rows, cols, dropout)
-                store_tile(dx_dropout_ptr, n_cols, rows, cols, mask, dx * factor)
+            if dx_own_ptr is not None:
+                factor = 1.0 if seed_ptr is None else dropout_factor(tl.load(seed_ptr), 0, rows, cols, dropout)
+                store_tile(dx_own_ptr, n_cols, rows, cols, mask, dx * factor)
     partial_row = tl.cast(program, tl.int64) * 2
     if DWEIGHT:
         store_tile(partials_ptr, n_cols, partial_row, cols, cols < n_cols, tl.sum(dweight, 0, keep_dims=True))
@@ -171,12 +171,14 @@ def norm_backward(
     needs: Sequence[bool],
     options: NormOptions,
 ) -> Tensors:
-    """Returns the gradients of x before dropout, of the sum, of the weight and of the bias."""
+    """Returns the gradients of x if that is not the sum's, of the sum, of the weight and of the bias."""
     needs_dx, needs_dresidual, needs_dweight, needs_dbias, _ = needs
     n_rows, n_cols = statistics.shape[0], saved.shape[-1]
     dy = torch.zeros_like(saved) if dy is None else dy
     dx = saved.new_empty(saved.shape, dtype=options.sum_dtype) if needs_dx or needs_dresidual else None
-    dx_dropout = torch.empty_like(dx) if dx is not None and seed is not None and needs_dx else None
+    # Under autocast a branch is narrower than the residual, and autograd would take another pass to cast its gradient.
+    differs = seed is not None or options.x_dtype != options.sum_dtype
+    dx_own = saved.new_empty(saved.shape, dtype=options.x_dtype) if differs and needs_dx else None
     dweight = weight.new_empty(n_cols) if weight is not None and needs_dweight else None
     dbias = bias.new_empty(n_cols) if bias is not None and needs_dbias else None
 
@@ -198,10 +200,10 @@ def norm_backward(
         )  # fmt: skip
     launch(
         norm_backward_kernel, (programs, col_blocks),
-        *inputs, *rows_and_stride(dsum), seed, row_sums, dx, dx_dropout, partials,
+        *inputs, *rows_and_stride(dsum), seed, row_sums, dx, dx_own, partials,
         n_rows, n_cols, options.offset or None, options.dropout,
         **variant, DWEIGHT=dweight is not None, DBIAS=dbias is not None, STAGES=stages, **tile.constants(),
     )  # fmt: skip
     if partials is not None:
         sum_partials(partials, dweight, dbias)
-    return dx_dropout, dx, dweight, dbias
+    return dx_own, dx, dweight, dbias
