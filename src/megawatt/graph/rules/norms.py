@@ -80,7 +80,8 @@ def with_sum(rewriter: Rewriter, node: Value) -> None:
     # The norm's gradient would bypass a sum that the caller has, and may hook.
     is_hookable = total.requires_grad and is_returned(total)
     if operands(total, "add") and all(_is_like(term, total) for term in total.args) and not is_hookable:
-        x, residual = sorted(total.args, key=lambda term: single_use(term, "mul", "dropout") is None)
+        # The kernel drops x, and gives it a gradient in its own dtype.
+        x, residual = sorted(total.args, key=lambda x: (single_use(x, "mul", "dropout") is None, x.dtype.itemsize))
         dropped, rate = dropout_of(x, rewriter.options)
         if dropped is not residual:
             rewriter.fuse([out, total], _run_norm, dropped, residual, affine, form, rate)

@@ -1,5 +1,6 @@
 """The forward and backward GEMMs of linear layers that share one input, on any engine and in either precision."""
 
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -119,12 +120,15 @@ class LayerGemms(NamedTuple):
         return dx
 
     def parameter_gradients(
-        self, grads: Sequence[OperandLayouts], layers: Sequence[LinearLayer], x: Operand | None
+        self, grads: Sequence[OperandLayouts], layers: Sequence[LinearLayer], *inputs: Operand | None
     ) -> Tensors:
-        """Returns dweight and dbias of each layer in turn, from one grouped GEMM. `x` is the transposed input."""
+        """Returns dweight and dbias of each layer in turn, from one grouped GEMM.
+
+        `inputs` has the transposed input of each layer, or the one that they share.
+        """
         gradients: list[Tensor | None] = []
         terms, outputs = [], []
-        for dy, layer in zip(grads, layers, strict=True):
+        for dy, layer, x in zip(grads, layers, itertools.cycle(inputs), strict=False):
             dweight, dbias, weight = None, None, layer.weight
             if layer.needs_weight:
                 # Write dweight in the weight's own layout (GPT-2's is column-major), or autograd would copy it.

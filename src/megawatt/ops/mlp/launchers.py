@@ -15,6 +15,8 @@ from megawatt.ops.mlp.kernel import narrow_backward, narrow_forward
 from megawatt.ops.mlp.narrow import is_narrow
 from megawatt.runtime.autograd import Tensors
 
+_MAX_GROUPED_WEIGHT = 4 << 20  # a smaller gradient is under one wave of tiles, so those of both layers share a launch
+
 
 def _stays_on_chip(w1: Tensor, w_up: Tensor | None, w2: Tensor, options: LayerOptions) -> bool:
     return (
@@ -67,13 +69,19 @@ def mlp_backward(dy: Tensor, *rest: Any) -> Tensors:
     else:
         epilogue = _epilogue("activate" if up is None else "gate", (), seed, options)
         grads = gemms.epilogue_layouts(preactivations, epilogue, hidden_wants) if hidden_wants else []
-    # The recomputed hidden values are the epilogue's last result.
-    last_grads = gemms.parameter_gradients(upstream, [last], grads.pop().transposed if hidden_wants else None)
+    last_input = grads.pop().transposed if hidden_wants else None  # the epilogue's last result
     if not needs_dhidden:
-        return *[None] * 6, *last_grads
+        return *[None] * 6, *gemms.parameter_gradients(upstream, [last], last_input)
+    saved = gemms.saved_input(x, x_values, x_scales)
+    if options.engine == "sm90" and not options.fp8 and w2.numel() <= _MAX_GROUPED_WEIGHT:
+        every = gemms.parameter_gradients(grads + upstream, [*layers, last], *[saved] * len(layers), last_input)
+        of_first, last_grads = every[:-2], every[-2:]
+    else:
+        of_first, last_grads = (), gemms.parameter_gradients(upstream, [last], last_input)
+    del last_input
     dx = gemms.input_gradient(grads, layers, dy.shape[:-1]) if needs_x else None
-    first_grads = gemms.parameter_gradients(grads, layers, gemms.saved_input(x, x_values, x_scales))
-    return dx, None, *first_grads, *[None] * (4 - len(first_grads)), *last_grads
+    of_first = of_first or gemms.parameter_gradients(grads, layers, saved)
+    return dx, None, *of_first, *[None] * (4 - len(of_first)), *last_grads
 
 
 def _epilogue(kind: str, inputs: Sequence[Tensor], seed: Tensor | None, options: LayerOptions) -> Epilogue:
