@@ -142,6 +142,10 @@ def diffusion() -> str:
     return tables_in("diffusion.json")
 
 
+def own_models() -> str:
+    return tables_in("own-models.json")
+
+
 def experts() -> str:
     return tables_in("experts.json")
 
@@ -210,8 +214,8 @@ def op_reference() -> str:
 PARTS = {
     part.__name__: part
     for part in (
-        machine, headlines, workloads, finetuning, experts, recurrent, diffusion, beside_stock, decoding_tables,
-        op_tables, attention_means, op_reference, families,
+        machine, headlines, workloads, finetuning, experts, recurrent, diffusion, own_models, beside_stock,
+        decoding_tables, op_tables, attention_means, op_reference, families,
     )
 }  # fmt: skip
 
