@@ -156,8 +156,18 @@ def test_the_packed_forms():
     assert_close(compat.flash_attn_varlen_qkvpacked_func(qkv[0], offsets, 9, causal=True), expected)
     assert_close(compat.flash_attn_varlen_kvpacked_func(q[0], kv[0], offsets, offsets, 9, 9, causal=True), expected)
     assert_values(compat.flash_attn_qkvpacked_func(qkv, dropout_p=1.0), 0)
-    with pytest.raises(NotImplementedError, match="return_attn_probs"):
-        compat.flash_attn_qkvpacked_func(qkv, return_attn_probs=True)
+
+
+def test_return_attn_probs_gives_the_log_sum_exp():
+    qkv = randn(2, 9, 3, 2, 16)
+    scores = torch.einsum("bihd,bjhd->bhij", qkv[:, :, 0], qkv[:, :, 1]) / 4
+    expected = scores.masked_fill(torch.ones_like(scores).triu(1).bool(), -torch.inf).logsumexp(-1)
+    out, lse, probabilities = compat.flash_attn_qkvpacked_func(qkv, causal=True, return_attn_probs=True)
+    assert_close((out, lse), (compat.flash_attn_qkvpacked_func(qkv, causal=True), expected))
+    assert probabilities is None
+    packed = qkv.flatten(0, 1), ints(0, 9, 18), 9
+    found = compat.flash_attn_varlen_qkvpacked_func(*packed, causal=True, return_attn_probs=True)
+    assert_close(found[:2], (out.flatten(0, 1), expected.transpose(0, 1).flatten(1)))
 
 
 def rotated(x, angles, interleaved):
@@ -266,3 +276,46 @@ def test_a_bad_argument_is_named_and_the_cache_is_kept(change, message):
     with pytest.raises(ValueError, match=message):
         compat.flash_attn_with_kvcache(q, cache, cache, **{"k": q, "v": q, "cache_seqlens": 0} | change)
     assert_values(cache, 0, atol=0)
+
+
+@pytest.mark.parametrize("interleaved", [False, True])
+@pytest.mark.parametrize("offsets", [3, (4, 0)], ids=str)
+@pytest.mark.parametrize("form", ["batch", "in place", "packed"])
+def test_apply_rotary_emb_and_its_gradient(form, offsets, interleaved):
+    x, upstream, angles = randn(2, 5, 3, 16).requires_grad_(), randn(2, 5, 3, 16), randn(9, 6)
+    starts, given = ((offsets,) * 2, offsets) if isinstance(offsets, int) else (offsets, ints(*offsets))
+    source, lengths = (x.flatten(0, 1), ints(0, 5, 10)) if form == "packed" else (x * 1, None)
+    out = compat.apply_rotary_emb(source, angles.cos(), angles.sin(), interleaved, form == "in place", given, lengths)
+    assert (out is source) == (form == "in place")
+    out.backward(upstream.view_as(out))
+    for row, start in enumerate(starts):
+        assert_close(out.view_as(x)[row], rotated(x[row].detach(), angles[start : start + 5], interleaved))
+        assert_close(x.grad[row], rotated(upstream[row], -angles[start : start + 5], interleaved))
+
+
+def test_apply_rotary_emb_refuses_tables_that_are_too_short_or_too_wide():
+    with pytest.raises(ValueError, match="6 positions, and x needs 2 to 6"):
+        compat.apply_rotary_emb(randn(1, 5, 2, 16), randn(6, 8), randn(6, 8), seqlen_offsets=2)
+    with pytest.raises(ValueError, match=r"cos must have shape \[positions, 1 to 8\]"):
+        compat.apply_rotary_emb(randn(1, 5, 2, 16), randn(6, 16), randn(6, 16))
+
+
+def test_a_padded_batch_goes_through_varlen_attention_and_back():
+    qkv, mask = randn(3, 6, 3, 2, 16).requires_grad_(), ints([0, 0, 1, 1, 1, 1], [0] * 6, [1, 1, 1, 0, 0, 0])
+    packed, indices, offsets, longest, used = compat.unpad_input(qkv, mask)
+    assert (offsets.tolist(), longest, used.tolist(), offsets.dtype) == ([0, 4, 4, 7], 4, [4, 0, 3], torch.int32)
+    out = compat.pad_input(compat.flash_attn_varlen_qkvpacked_func(packed, offsets, longest), indices, 3, 6)
+    expected = torch.zeros_like(out)
+    expected[0, 2:], expected[2, :3] = documented(*qkv[0, 2:].unbind(1)), documented(*qkv[2, :3].unbind(1))
+    assert_close(out, expected)
+    assert_close(*(torch.autograd.grad(each.square().sum(), qkv) for each in (out, expected)))
+    with pytest.raises(ValueError, match=r"attention_mask must have shape \[3, 6\], got \[3, 5\]"):
+        compat.unpad_input(qkv, mask[:, 1:])
+
+
+def test_unpadding_keeps_unused_slots_and_splits_rows_of_several_sequences():
+    x = torch.arange(8.0, device=DEVICE).view(2, 4, 1)
+    tokens, _, offsets, longest, used = compat.unpad_input(x, x[..., 0] % 4 < 1, x[..., 0] == 5)
+    assert (tokens.flatten().tolist(), offsets.tolist(), longest, used.tolist()) == ([0, 4, 5], [0, 1, 3], 2, [1, 1])
+    _, indices, offsets, longest = compat.unpad_input_for_concatenated_sequences(x, ints([2, 1, 0, 0], [4, 0, 0, 0]))
+    assert (indices.tolist(), offsets.tolist(), longest) == ([0, 1, 2, 4, 5, 6, 7], [0, 2, 3, 7], 4)

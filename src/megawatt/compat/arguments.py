@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from megawatt.ops.validate import INDEX_DTYPES, check_number, check_tensor
@@ -50,3 +51,9 @@ def check_slopes(slopes: Tensor, q: Tensor, batch: int) -> Tensor:
     if slopes.shape not in ((heads,), (batch, heads)):
         raise ValueError(f"alibi_slopes must have shape [{heads}] or [{batch}, {heads}], got {list(slopes.shape)}")
     return slopes if slopes.ndim == 2 else slopes[None]
+
+
+def sequence_of_each(tokens: int, offsets: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns each token's index and its sequence's index. A padding token gets the nearest sequence."""
+    index = torch.arange(tokens, device=offsets.device, dtype=offsets.dtype)
+    return index, torch.searchsorted(offsets[1:-1].contiguous(), index, right=True)
