@@ -12,7 +12,8 @@ from megawatt.engines.decode.append_inputs import NewRope, PageSlots
 from megawatt.engines.decode.append_kernel import append_to_pages
 from megawatt.engines.decode.cache import PAGE_TOKENS, DecodeCache
 from megawatt.ops.rope.options import RopeOptions
-from megawatt.runtime.offline import TARGETS, compiling_for
+from megawatt.runtime.offline import compiling_for
+from megawatt.runtime.targets import TARGETS
 
 WINDOW = 70
 ROPES = {

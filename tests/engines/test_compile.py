@@ -14,7 +14,8 @@ from megawatt.ops.matmul.formats.weight import QuantizedWeight, WeightFormat
 from megawatt.ops.matmul.gemm import FP8_BLOCK, Epilogue, GemmTerm, empty_matrix
 from megawatt.ops.matmul.operands import Fp8Layouts
 from megawatt.ops.matmul.sm90.quantize import quantize
-from megawatt.runtime.offline import TARGETS, Build, compiling_for
+from megawatt.runtime.offline import Build, compiling_for
+from megawatt.runtime.targets import TARGETS
 
 pytestmark = pytest.mark.compile
 BF16, FP16 = torch.bfloat16, torch.float16

@@ -15,7 +15,8 @@ from megawatt.graph.guard import Guard
 from megawatt.harness.models import LLAMA_1B, LLAMA_8B, QWEN3_5_2B_8_LAYERS, QWEN3_30B_A3B_6_LAYERS
 from megawatt.ops.matmul.formats.weight import QuantizedWeight, WeightFormat
 from megawatt.patch.integrations.transformers.decoding.reader import network_of
-from megawatt.runtime.offline import TARGETS, Build
+from megawatt.runtime.offline import Build
+from megawatt.runtime.targets import TARGETS
 
 pytestmark = pytest.mark.compile
 BF16, FP16 = torch.bfloat16, torch.float16

@@ -13,7 +13,7 @@ import megawatt
 from megawatt.cli import main
 from megawatt.extend.files import ops_of
 from megawatt.harness.tune import Autotuner
-from megawatt.runtime.offline import TARGETS
+from megawatt.runtime.targets import TARGETS
 
 PAGE = Path(__file__).parents[2] / "docs" / "own-kernel.md"
 pytestmark = pytest.mark.usefixtures("no_users_ops")

@@ -9,7 +9,7 @@ from megawatt.harness.tune import Autotuner
 from megawatt.ops.spec import all_specs
 from megawatt.runtime import tuning
 from megawatt.runtime.device import device_info
-from megawatt.runtime.offline import TARGETS
+from megawatt.runtime.targets import TARGETS
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")

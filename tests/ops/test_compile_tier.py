@@ -8,6 +8,7 @@ import re
 
 import pytest
 import torch
+from builds import build, forward_backward, run_adapters
 from dit_cases import JOINED, JOINED_CASES, MODULATED, MODULATED_CASES, joined_case, modulated_case
 from rope_cases import CASES, heads_case
 from source_tree import launched_kernels
@@ -30,35 +31,17 @@ from megawatt.ops.logprobs.options import DivergenceOptions, LogprobOptions
 from megawatt.ops.matmul.formats.op import dequantize, packed_linear, quantize_input
 from megawatt.ops.matmul.formats.weight import InputQuantization, QuantizedWeight, WeightFormat
 from megawatt.ops.matmul.kernel import tiled
-from megawatt.ops.matmul.lora.dora import dora_linears
-from megawatt.ops.matmul.lora.op import adapted_linears
-from megawatt.ops.matmul.lora.reference import AdaptedLayer, Adapters
 from megawatt.ops.rope.op import rotate_heads
 from megawatt.ops.spec import Case, fixed, normal
 from megawatt.runtime.cuda import CudaKernel
-from megawatt.runtime.launch_modes import will_be_replayed
-from megawatt.runtime.offline import TARGETS, compiling_for, dry_running_on
+from megawatt.runtime.offline import compiling_for, dry_running_on
+from megawatt.runtime.targets import TARGETS
 
 pytestmark = pytest.mark.compile
 MMA_INSTRUCTION = {"sm_90": "HGMMA", "sm_100": "UTCHMMA", "gfx942": "v_mfma"}
 
 
 FP8_LINEAR = Case("", x=normal(4096, 1024), weight=normal(1024, 1024), precision="fp8")
-
-
-def forward_backward(spec, case, dtype, backend):
-    with megawatt.use_backend(backend):
-        outputs = outputs_of(spec.op(**case.inputs(dtype, "meta")))
-        if outputs[0].requires_grad:
-            torch.autograd.backward(outputs, [torch.empty_like(output) for output in outputs])
-
-
-def build(spec, case, arch, dtype=torch.bfloat16, backend="triton"):
-    with compiling_for(arch) as builds:
-        forward_backward(spec, case, dtype, backend)
-    assert builds
-    assert [(b.name, b.shared_bytes) for b in builds if b.shared_bytes > TARGETS[arch].shared_bytes] == []
-    return builds
 
 
 # Each of these launches a kernel of another op with some of its parts left out.
@@ -383,31 +366,13 @@ def test_the_kernel_between_3d_convolutions_builds_with_wide_stores(arch):
         assert all(".128" in access for access in re.findall(r"STG\S*", each.assembly))
 
 
-def run_adapters(rank=16, dtype=torch.bfloat16, magnitudes=False):
-    def layer(out):
-        down, up = torch.empty(rank, 1024, requires_grad=True), torch.empty(out, rank, requires_grad=True)
-        return AdaptedLayer(torch.empty(out, 1024, dtype=dtype), None, down, up)
-
-    x, layers = torch.empty(1, 3072, 1024, dtype=dtype, requires_grad=True), [layer(2048), layer(1024)]
-    with megawatt.use_backend("triton"):
-        if magnitudes:
-            given = [torch.empty(len(each.up), requires_grad=True) for each in layers]
-            outputs = dora_linears(adapted_linears, x, layers, given, Adapters(2.0), None)
-        else:
-            outputs = adapted_linears(x, layers, Adapters(2.0, 0.05, torch.empty(1).long()))
-        with torch.no_grad(), will_be_replayed.set_to(True):
-            adapted_linears(x[:, :128], layers, Adapters(2.0))
-            adapted_linears(x[:, :32], layers, Adapters(2.0, 0.05, torch.empty(1).long()))
-    torch.autograd.backward(outputs, list(map(torch.empty_like, outputs)))
-
-
 @pytest.mark.parametrize(("arch", "rank"), [("sm_90", 16), ("sm_89", 64), ("gfx942", 8)])
 def test_the_kernels_of_adapters_build(arch, rank, monkeypatch):
     monkeypatch.setattr(tiled, "run", lambda *_: None)
     with torch.device("meta"), compiling_for(arch) as builds:
         run_adapters(rank, magnitudes=arch == "sm_89")
     assert len({b.name for b in builds if b.name.startswith("lora")}) == 5 + (arch == "sm_90")
-    assert [b.name for b in builds if b.shared_bytes > TARGETS[arch].shared_bytes] == []
+    assert [b.name for b in builds if not b.fits(TARGETS[arch])] == []
     assert arch != "sm_90" or all(b.spilled_bytes == 0 and re.search(r"LDG\S*\.128", b.assembly) for b in builds)
     if arch == "sm_90":
         assert_waits_before_touching_memory(builds)

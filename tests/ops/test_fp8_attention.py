@@ -16,7 +16,8 @@ from megawatt.ops.attention.fp8.problem import STEP, Fp8Options
 from megawatt.ops.attention.fp8.sm90.quantize import quantize
 from megawatt.runtime.backend_log import FALLBACK, BackendLog
 from megawatt.runtime.device import is_hopper
-from megawatt.runtime.offline import TARGETS, compiling_for, dry_running_on
+from megawatt.runtime.offline import compiling_for, dry_running_on
+from megawatt.runtime.targets import TARGETS
 
 # P and V each round to 3 bits of mantissa, for 3.1% and 2.6%, and so 4.1% together. The scores add a little.
 LIMIT = 0.05

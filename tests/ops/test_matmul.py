@@ -19,7 +19,8 @@ from megawatt.ops.mlp.op import feed_forward
 from megawatt.ops.seed import draw_seed
 from megawatt.runtime.launch import launch
 from megawatt.runtime.launch_modes import will_be_replayed
-from megawatt.runtime.offline import TARGETS, dry_running_on
+from megawatt.runtime.offline import dry_running_on
+from megawatt.runtime.targets import TARGETS
 
 BF16 = torch.bfloat16
 

@@ -15,8 +15,9 @@ from megawatt.ops.matmul.gemm import Epilogue, GemmTerm, empty_matrix
 from megawatt.ops.matmul.op import work_of
 from megawatt.runtime.device import assuming_device, is_hopper
 from megawatt.runtime.launch_modes import will_be_replayed
-from megawatt.runtime.offline import TARGETS, compiling_for
+from megawatt.runtime.offline import compiling_for
 from megawatt.runtime.replay.static_graph import StaticGraph
+from megawatt.runtime.targets import TARGETS
 
 
 def empty(*shape):

@@ -13,7 +13,8 @@ from megawatt.ops.recurrence import configs, launchers, reference
 from megawatt.ops.recurrence.options import Recurrence
 from megawatt.ops.recurrence.spec import delta_case, ssd_case
 from megawatt.ops.spec import fixed
-from megawatt.runtime.offline import TARGETS, dry_running_on
+from megawatt.runtime.offline import dry_running_on
+from megawatt.runtime.targets import TARGETS
 
 pytestmark = pytest.mark.usefixtures("poisoned")
 BF16 = torch.bfloat16
@@ -193,6 +194,7 @@ def test_keys_wider_than_one_block():
     ],
     ids=lambda x: getattr(x, "name", x),
 )
+@pytest.mark.slow
 def test_every_gradient_of_every_tile_configuration(name, case, backend, monkeypatch):
     """Triton 3.6 is known to miscompile kernels of this kind for some tile sizes. The specs' samples run the others."""
     if backend == "sm90":

@@ -31,7 +31,7 @@ def _cases():
                 marks = [pytest.mark.gpu] if large or backend not in ("triton", "reference") else []
                 marks += [pytest.mark.smoke] if index == 0 and dtype == torch.bfloat16 else []
                 # Each dtype is a compilation of its own, so the gpu tier takes all samples only in bf16.
-                is_extra = index > 0 if dtype == torch.float16 else dtype == torch.float32 and index % 3
+                is_extra = index > 0 if dtype == torch.float16 else dtype == torch.float32 and (large or index % 3)
                 marks += [pytest.mark.slow] if is_extra and backend != "reference" else []
                 name = f"{spec.name}-{backend}-{case.name}-{str(dtype)[6:]}"
                 yield pytest.param(spec, case, backend, dtype, id=name, marks=marks)
@@ -64,9 +64,7 @@ def test_meets_the_accuracy_rule(spec, case, backend, dtype):
 
 
 @every_op
-@pytest.mark.parametrize(
-    "layout", [pytest.param(x, marks=[pytest.mark.slow] * (x not in ("transposed", "misaligned"))) for x in LAYOUTS]
-)
+@pytest.mark.parametrize("layout", [pytest.param(x, marks=[pytest.mark.slow] * (x != "transposed")) for x in LAYOUTS])
 def test_takes_any_strides(spec, layout):
     inputs = first_inputs(spec)
     strided = map_tensors(LAYOUTS[layout], inputs)

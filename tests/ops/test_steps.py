@@ -7,7 +7,8 @@ from support import COMPILER, LAYOUTS, assert_values, randn, tensor
 import megawatt
 from megawatt import ops
 from megawatt.measure.accuracy import OUTPUT_FACTOR, check_accuracy
-from megawatt.runtime.offline import TARGETS, compiling_for
+from megawatt.runtime.offline import compiling_for
+from megawatt.runtime.targets import TARGETS
 
 pytestmark = pytest.mark.usefixtures("triton_forced")
 BF16, FP32 = torch.bfloat16, torch.float32

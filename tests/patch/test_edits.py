@@ -25,7 +25,9 @@ from megawatt.graph.guard import Guard
 
 EXAMPLES = int(os.environ.get("EXAMPLES", 12 if DEVICE == "cuda" else 2))
 FIRST = int(os.environ.get("FIRST_EXAMPLE", 0))
-every_seed = pytest.mark.parametrize("seed", range(FIRST, FIRST + EXAMPLES))
+every_seed = pytest.mark.parametrize(
+    "seed", [pytest.param(FIRST + at, marks=[pytest.mark.slow] * (at >= 4)) for at in range(EXAMPLES)]
+)
 GAIN = 1.0
 
 

@@ -71,7 +71,7 @@ def test_the_text_follows_a_steering_vector(wrap, engine):
         assert torch.equal(generate(prompt, **new_tokens(5)), texts[-1])
     assert not any(map(torch.equal, texts, texts[1:]))
     if engine == "generate":
-        assert_ran(ours, "attention_varlen" if wrap is Steering else "attention")
+        assert_ran(ours, "attention_varlen")
 
 
 @pytest.mark.gpu

@@ -147,3 +147,18 @@ def test_a_plan_in_use_outlasts_many_shapes_that_come_once(monkeypatch):
         plans.look_up(shape)
         assert plans.look_up("used") == (used, False)
     assert plans.look_up("unused") == (None, False)
+
+
+@pytest.mark.gpu
+def test_a_call_on_another_gpu_than_the_current_one_is_replayed(replays, monkeypatch):
+    last = torch.cuda.device_count() - 1
+    if not last:  # the only GPU seems not to be current, except within torch.cuda.device
+        depth, enter, leave = [], torch.cuda.device.__enter__, torch.cuda.device.__exit__
+        monkeypatch.setattr(torch.cuda.device, "__enter__", lambda self: depth.append(enter(self)))
+        monkeypatch.setattr(torch.cuda.device, "__exit__", lambda *given: depth.pop() or leave(*given))
+        monkeypatch.setattr(plans.private, "current_device", lambda: 0 if depth else 1)
+    x = torch.randn(4, 64, device=f"cuda:{last}", requires_grad=True)
+    with megawatt.use_backend("triton"):
+        assert_replays_match(lambda: ops.rms_norm(x), [x])
+    assert replays
+    assert torch.cuda.current_device() == 0

@@ -16,7 +16,8 @@ from triton.runtime.jit import JITFunction
 import megawatt
 from megawatt.harness.check import outputs_of
 from megawatt.runtime import tuning
-from megawatt.runtime.offline import TARGETS, dry_running_on
+from megawatt.runtime.offline import dry_running_on
+from megawatt.runtime.targets import TARGETS
 
 pytestmark = [pytest.mark.compile, pytest.mark.filterwarnings("error:megawatt ignores")]
 FIXTURE = Path(__file__).with_name("tuning-v1.json")

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import pytest
 
 from megawatt.runtime import tuning
-from megawatt.runtime.device import DeviceInfo
+from megawatt.runtime.targets import DeviceInfo
 
 
 class Config(NamedTuple):
@@ -38,7 +38,7 @@ def test_a_stored_choice_is_taken_and_others_are_kept():
 WRITER = f"""
 import collections, sys, time
 from megawatt.runtime import tuning
-from megawatt.runtime.device import DeviceInfo
+from megawatt.runtime.targets import DeviceInfo
 write = tuning.write_atomically
 tuning.write_atomically = lambda *arguments: (time.sleep(0.5), write(*arguments))  # so that the two overlap
 print("ready", flush=True)

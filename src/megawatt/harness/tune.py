@@ -17,8 +17,8 @@ from megawatt.harness.check import differentiable_inputs, grad_outputs_for, outp
 from megawatt.measure.timing import time_side_by_side
 from megawatt.ops.spec import all_specs
 from megawatt.runtime.backends import Unsupported, use_backend
-from megawatt.runtime.device import DeviceInfo
 from megawatt.runtime.offline import compiling_for, dry_running_on
+from megawatt.runtime.targets import DeviceInfo
 from megawatt.runtime.tuning import Trial
 
 _MAX_WORKERS = 16
@@ -146,7 +146,7 @@ def _compiles_and_fits(gpu: DeviceInfo, build: tuple[TuningCase, str, Any]) -> b
             _run_with_configs({key: config}, run)
     except (TritonError, RuntimeError):  # Triton's passes raise the latter
         return False
-    return all(kernel.shared_bytes <= gpu.shared_bytes for kernel in kernels)
+    return all(kernel.fits(gpu) for kernel in kernels)
 
 
 def _check_agreement(key: str, runs: Mapping[Any, Pass]) -> None:

@@ -27,8 +27,9 @@ class PowerMonitor:
     NVML's counter updates about ten times a second, so power is taken between the first and last updates seen.
     """
 
-    def __init__(self) -> None:
-        self.read = _energy_counter(torch.cuda.current_device()) if torch.cuda.is_available() else None
+    def __init__(self, gpu: int | None = None) -> None:
+        has_gpu = torch.cuda.is_available()
+        self.read = _energy_counter(torch.cuda.current_device() if gpu is None else gpu) if has_gpu else None
         self._updates: list[tuple[float, float]] = []
         # On a thread, since one reading takes longer than many calls.
         self._poller, self._finished = threading.Thread(target=self._poll, daemon=True), threading.Event()

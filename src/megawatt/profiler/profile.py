@@ -1,10 +1,11 @@
 """The entry points: `profile` for a function, and `profile_once` for a script."""
 
+import contextlib
 import functools
 import statistics
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -40,13 +41,14 @@ def profile(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Profile:
     subject = getattr(call.func, "__name__", type(call.func).__name__)
     roofline = published()
     if torch.cuda.is_available():
+        before = _allocated_bytes()
         try:
             call()  # the warm-up compiles kernels and fills the allocator's cache
         except RuntimeError as error:
             if "meta tensor" not in str(error):  # the op counter can stand in for some values of meta tensors
                 raise
             return _estimate(subject, count_ops(call), roofline)
-        if torch.cuda.is_initialized() and (found := _measure(subject, call)) is not None:
+        if torch.cuda.is_initialized() and (found := _measure_on(_busiest_gpu(before), subject, call)) is not None:
             return found
     return _estimate(subject, count_ops(call), roofline)
 
@@ -62,14 +64,17 @@ def profile_once(subject: str, call: Call, roofline: Roofline) -> Profile:
     """Profiles a call that must not run twice. `roofline` is used for an estimate if nothing runs on a GPU."""
     if not torch.cuda.is_available():
         return _estimate(subject, count_ops(call), roofline)
-    with PowerMonitor() as power:
+    before = _allocated_bytes()
+    with contextlib.ExitStack() as stack:
+        monitors = [stack.enter_context(PowerMonitor(gpu)) for gpu in range(len(before))]
         start = time.perf_counter()
         counter, tracer = _trace(call, shapes=True)
         seconds = time.perf_counter() - start
     if not (timeline := tracer.timeline()).kernels:
         return _estimate(subject, counter, roofline)
-    gib = torch.cuda.max_memory_allocated() / GIB
-    run = traced_run(counter.finish(), counter.sites, _measured_roofline(), timeline)
+    with torch.cuda.device(gpu := _busiest_gpu(before)):
+        gib, power = torch.cuda.max_memory_allocated() / GIB, monitors[gpu]
+        run = traced_run(counter.finish(), counter.sites, _measured_roofline(), timeline)
     run.idle_ms, run.gib, run.joules = timeline.span_ms - timeline.busy_ms, gib, power.watts and power.watts * seconds
     return summarise(subject, run, [_SINGLE_RUN_NOTE, *[_TRUNCATED_NOTE] * counter.is_full])
 
@@ -81,6 +86,33 @@ def _estimate(subject: str, counter: OpCounter, roofline: Roofline) -> Profile:
         estimated_run(counter.finish(), counter.sites, roofline),
         [*notes, *[_TRUNCATED_NOTE] * counter.is_full],
     )
+
+
+def _allocated_bytes() -> list[int]:
+    """Returns what each GPU has allocated so far, freed memory included."""
+    stats = map(torch.cuda.memory_stats, range(torch.cuda.device_count()))
+    return [each.get("allocated_bytes.all.allocated", 0) for each in stats]
+
+
+def _busiest_gpu(before: Sequence[int]) -> int:
+    """Returns the GPU that has allocated most since `before`, or else the current one."""
+    gains, current = (
+        [now - then for now, then in zip(_allocated_bytes(), before, strict=True)],
+        torch.cuda.current_device(),
+    )
+    return max(range(len(gains)), key=lambda gpu: (gains[gpu], gpu == current))
+
+
+def _measure_on(gpu: int, subject: str, call: Call) -> Profile | None:
+    if gpu == (own := torch.cuda.current_device()):
+        return _measure(subject, call)
+
+    def on_its_own_gpu() -> object:
+        with torch.cuda.device(own):
+            return call()
+
+    with torch.cuda.device(gpu):
+        return _measure(subject, on_its_own_gpu)
 
 
 def _measure(subject: str, call: Call) -> Profile | None:

@@ -4,11 +4,13 @@ import contextlib
 import functools
 import importlib.util
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from megawatt.runtime import private
+from megawatt.runtime.emulation import as_emulated
+from megawatt.runtime.targets import DeviceInfo
 
 KERNEL_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 HAS_TRITON = importlib.util.find_spec("triton") is not None
@@ -16,18 +18,6 @@ _INTERPRET = private.raw_name("TRITON_INTERPRET")
 _TRUE_VALUES = tuple(
     {private.raw_name(case(word)) for word in ("1", "true", "on", "yes", "y") for case in (str, str.upper, str.title)}
 )
-
-
-class DeviceInfo(NamedTuple):
-    arch: str  # "sm_90", "gfx942" or "interpreter"
-    sm_count: int
-    shared_bytes: int  # per block
-    name: str = ""  # empty for an offline target
-
-    @property
-    def capability(self) -> int:
-        """Returns the compute capability, such as 90 for sm_90, or 0 if this is not an NVIDIA GPU."""
-        return int(self.arch[3:]) if self.arch.startswith("sm_") else 0
 
 
 # Few SMs, so that a small test still makes a persistent kernel loop.
@@ -90,6 +80,11 @@ def is_hopper(tensor: torch.Tensor) -> bool:
     return tensor.is_cuda and not interpreting() and _arch(tensor.get_device()) == "sm_90"
 
 
+def shared_bytes(tensor: torch.Tensor) -> int:
+    """Returns a block's limit on shared memory. Unlike `device_info`, this may be called under torch.compile."""
+    return _shared_bytes(tensor.get_device())
+
+
 def dot_precision(dtype: torch.dtype) -> str | None:
     """Returns the `input_precision` for `tl.dot`, which is TF32 where PyTorch's flag allows it."""
     return exact_dot_precision(dtype) if dtype == torch.float32 and not _allows_tf32() else None
@@ -115,7 +110,12 @@ def _query_device(index: int) -> DeviceInfo:
         arch, shared_bytes = properties.gcnArchName.split(":")[0], properties.shared_memory_per_block
     else:
         arch, shared_bytes = f"sm_{properties.major}{properties.minor}", properties.shared_memory_per_block_optin
-    return DeviceInfo(arch, properties.multi_processor_count, shared_bytes, properties.name)
+    return as_emulated(DeviceInfo(arch, properties.multi_processor_count, shared_bytes, properties.name))
+
+
+@private.constant_under_compile
+def _shared_bytes(index: int) -> int:
+    return (_assumed_device or (INTERPRETER if index < 0 else _query_device(index))).shared_bytes
 
 
 @private.constant_under_compile

@@ -15,20 +15,9 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from megawatt.runtime.cuda import CudaKernel
-from megawatt.runtime.device import DeviceInfo, assuming_device, interpreting
+from megawatt.runtime.device import assuming_device, interpreting
 from megawatt.runtime.replay.cache import paused
-
-TARGETS = {
-    device.arch: device
-    for device in (
-        DeviceInfo("sm_80", 108, 166_912),
-        DeviceInfo("sm_89", 128, 101_376),
-        DeviceInfo("sm_90", 132, 232_448),
-        DeviceInfo("sm_100", 148, 232_448),
-        DeviceInfo("sm_120", 170, 101_376),
-        DeviceInfo("gfx942", 304, 65_536),
-    )
-}
+from megawatt.runtime.targets import TARGETS, DeviceInfo
 
 
 @dataclass
@@ -46,6 +35,13 @@ class Build:
     @cached_property
     def assembly(self) -> str:
         return self.code if isinstance(self.code, str) else _cuobjdump(self.code, "-sass")
+
+    @property
+    def tensor_columns(self) -> int:
+        return getattr(getattr(self.kernel, "metadata", None), "tmem_size", None) or 0
+
+    def fits(self, device: DeviceInfo) -> bool:
+        return self.shared_bytes <= device.shared_bytes and self.tensor_columns <= device.tensor_columns
 
     @property
     def registers(self) -> int:

@@ -10,6 +10,8 @@ import importlib
 import re
 from typing import Any
 
+from megawatt.runtime.emulation import compile_as, emulated
+
 _FIXED_IN = (8, 8)  # the PTX version of ptxas 12.9
 _DESCRIPTOR = re.compile(r"\badd\.s64\s+(%rd\d+), (%rd\d+), (-?\d{10,});")
 
@@ -47,6 +49,8 @@ def install_workaround(kernel: Any) -> None:
 
 def _compile(source: Any, *, options: dict[str, Any], **rest: Any) -> Any:
     """Compiles an affected variant a second time, with its PTX overridden. Triton's disk cache keeps both."""
+    if (device := emulated()) is not None:
+        return compile_as(device, source, options=options, **rest)
     triton = importlib.import_module("triton")
     compiled = triton.compile(source, options=options, **rest)
     ptx = compiled.asm.get("ptx", "")

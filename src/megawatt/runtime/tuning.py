@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from megawatt.runtime.cache import cache_folder, locked, write_atomically
-from megawatt.runtime.device import DeviceInfo
 from megawatt.runtime.replay import cache as plans
+from megawatt.runtime.targets import DeviceInfo
 
 FORMAT_VERSION = 1
 _SHIPPED = Path(__file__).with_name("tables")

@@ -13,9 +13,10 @@ from megawatt.ops.seed import draw_seed
 from megawatt.runtime import private
 from megawatt.runtime.autograd import KernelOp, Tensors, needs_gradient
 from megawatt.runtime.backends import Backend, Dispatcher
-from megawatt.runtime.device import is_hopper, why_no_kernel
+from megawatt.runtime.device import is_hopper, shared_bytes, why_no_kernel
 
 MAX_HEAD_DIM = 512
+_WIDE_BACKWARD_BYTES = 4 * 16 * 512 * 4  # four fp32 tiles of the fewest rows
 _ROUND_LENGTH, _MANY_IMAGES = 512, 16
 _MIN_HOPPER_WORK = 1 << 31  # B * H * Sq * Sk * D
 _FEW_KEYS = 64 * 128  # B * H * Sk: a block of 128 for half of the SMs
@@ -75,7 +76,16 @@ def _why_no_kernel(problem: AttentionProblem) -> str | None:
     head_dim = max(problem.q.shape[3], problem.v.shape[3])
     if head_dim > MAX_HEAD_DIM:
         return f"it takes head sizes up to {MAX_HEAD_DIM}, and got {head_dim}"
+    if head_dim > 256 and problem.q.dtype == torch.float32 and (reason := _why_no_wide_backward(problem)):
+        return reason
     return why_no_kernel(*problem)
+
+
+def _why_no_wide_backward(problem: AttentionProblem) -> str | None:
+    learned = problem.q, problem.k, problem.v, problem.sinks, problem.bias, problem.slopes
+    if needs_gradient(*learned) and shared_bytes(problem.q) < _WIDE_BACKWARD_BYTES:
+        return "its backward for fp32 heads over 256 needs more shared memory than this GPU has"
+    return None
 
 
 def _why_no_hopper(problem: AttentionProblem) -> str | None:

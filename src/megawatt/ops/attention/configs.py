@@ -10,7 +10,8 @@ from torch import Tensor
 
 from megawatt.ops.attention.problem import UNBOUNDED, AttentionOptions, Operands
 from megawatt.runtime.arithmetic import ceil_div, clamp, next_power_of_two
-from megawatt.runtime.device import INTERPRETER, DeviceInfo, device_info
+from megawatt.runtime.device import INTERPRETER, device_info
+from megawatt.runtime.targets import DeviceInfo
 from megawatt.runtime.tuning import tuned
 
 _L2_SHARE_BYTES = 24 << 20
@@ -123,6 +124,8 @@ def _candidates(device: DeviceInfo, kernel: str, head_dim: int, kind: str) -> tu
     if head_dim > 256 or "fp32" in kind:
         side = 32 if head_dim <= 128 else 16
         default = AttentionTiles(side, side, 4 if head_dim <= 64 else 8, 1)
+    elif kind == "bias" and head_dim == 256 and device.shared_bytes < 112 << 10:
+        default = AttentionTiles(32, 32, 8, 1)
     elif kind == "bias":
         warps = 4 if head_dim <= 128 else 8
         default = AttentionTiles(32, 64, warps, 2) if kernel == "keys" else AttentionTiles(64, 32, warps, 2)
@@ -162,7 +165,8 @@ def split_tiles(operands: Operands, options: AttentionOptions) -> tuple[Attentio
     """Returns Flash-Decoding's tiles and its number of KV splits."""
     q, k = operands[:2]
     device, head_dim, pairs = device_info(q), _max_tile_dim(operands), q.shape[2] * q.shape[1] // k.shape[1]
-    rows = 16 if pairs <= 32 or head_dim * q.itemsize > 512 else 64
+    is_wide = head_dim * q.itemsize > 512 or (q.itemsize == 4 and device.tensor_columns)
+    rows = 16 if pairs <= 32 or is_wide else 64
     kind = "masked" if operands.bias is not None or operands.is_masked else "plain"
     kind = "paged" if operands.block_table is not None and kind == "plain" else kind
     programs, keys = q.shape[0] * k.shape[1] * ceil_div(pairs, rows), _max_visible_keys(operands, options)

@@ -11,9 +11,10 @@ from megawatt.ops.loss.labels import check_labels
 from megawatt.ops.loss.options import LossOptions
 from megawatt.runtime.arithmetic import ceil_div, clamp, next_power_of_two
 from megawatt.runtime.autograd import Tensors
-from megawatt.runtime.device import INTERPRETER, DeviceInfo, device_info
+from megawatt.runtime.device import INTERPRETER, device_info
 from megawatt.runtime.launch import launch
 from megawatt.runtime.launch_modes import launches_skipped
+from megawatt.runtime.targets import DeviceInfo
 from megawatt.tiles.activations import LOG2_E, exp, tanh
 from megawatt.tiles.rows import load_tile, row_sum, row_tile, rows_and_stride, store_tile, tile_rows
 from megawatt.tiles.softmax import LOWEST, online_softmax_step

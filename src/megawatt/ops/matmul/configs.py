@@ -9,7 +9,8 @@ from torch import Tensor
 
 from megawatt.ops.matmul.gemm import FP8_BLOCK, Epilogue, GemmTerm
 from megawatt.runtime.arithmetic import ceil_div, clamp
-from megawatt.runtime.device import INTERPRETER, DeviceInfo, device_info
+from megawatt.runtime.device import INTERPRETER, device_info
+from megawatt.runtime.targets import DeviceInfo
 from megawatt.runtime.tuning import tuned
 
 FEW_ROWS = 16
@@ -50,7 +51,8 @@ def portable_tiles(term: GemmTerm, epilogue: str) -> GemmTiles:
     if m <= FEW_ROWS and _can_stream(device, term.b):
         return _STREAMING[0] if n < 4096 or epilogue == "gate" else _STREAMING[1]
     if m <= 32 or m * n < 1 << 19:
-        return GemmTiles(16 if m <= 32 else 64, 64, 128 // itemsize, 4, 3 if device.capability else 2)
+        tiles = GemmTiles(16 if m <= 32 else 64, 64, 128 // itemsize, 4, 3 if device.capability else 2)
+        return _within_tensor_memory(tiles, device, itemsize, epilogue)
     return _large_tiles(device, itemsize, epilogue)
 
 
@@ -128,7 +130,14 @@ def _large_tiles(device: DeviceInfo, itemsize: int, epilogue: str) -> GemmTiles:
     # A compute-heavy epilogue needs a second program on the SM, to keep the tensor cores busy meanwhile.
     kind = "plain" if epilogue == "plain" or itemsize != 2 else "fused"
     tiles = tuned(device, f"matmul/{8 * itemsize} bits/{kind}", _candidates(device, itemsize, kind))
-    return tiles._replace(cols=tiles.cols // 2) if epilogue == "gate" or epilogue.endswith("_grad") else tiles
+    tiles = tiles._replace(cols=tiles.cols // 2) if epilogue == "gate" or epilogue.endswith("_grad") else tiles
+    return _within_tensor_memory(tiles, device, itemsize, epilogue)
+
+
+def _within_tensor_memory(tiles: GemmTiles, device: DeviceInfo, itemsize: int, epilogue: str) -> GemmTiles:
+    if not device.tensor_columns or itemsize < 4:
+        return tiles
+    return tiles._replace(cols=min(tiles.cols, 32 if epilogue == "gate" else 64))
 
 
 def _can_stream(device: DeviceInfo, b: Tensor) -> bool:

@@ -12,9 +12,10 @@ from torch import Tensor
 from megawatt.ops.matmul.gemm import empty_matrix
 from megawatt.runtime.arithmetic import ceil_div, next_power_of_two
 from megawatt.runtime.autograd import Tensors
-from megawatt.runtime.device import INTERPRETER, DeviceInfo, device_info, dot_precision
+from megawatt.runtime.device import INTERPRETER, device_info, dot_precision
 from megawatt.runtime.launch import launch
 from megawatt.runtime.observer import count_gemm_flops
+from megawatt.runtime.targets import DeviceInfo
 from megawatt.runtime.tuning import tuned
 from megawatt.tiles.activations import activate
 from megawatt.tiles.rows import load_tile, rows_and_stride, store_tile, tile_rows
@@ -128,7 +129,8 @@ def _launch(kernel: triton.JITFunction, tensors: tuple[object, ...], x: Tensor, 
     device, count, (out_width, hidden) = device_info(x), x.shape[:-1].numel(), w2.shape
     widths = [max(next_power_of_two(size), 16) for size in (x.shape[-1], out_width)]
     if device == INTERPRETER or x.itemsize == 4:
-        tiles = MlpTiles(64, 64 if device == INTERPRETER else 16, 4, 1)
+        is_tight = device.shared_bytes < 112 << 10 or device.tensor_columns
+        tiles = MlpTiles(32 if is_tight else 64, 64 if device == INTERPRETER else 16, 4, 1)
     else:
         max_width, backward = max(*widths, 64), kernel is narrow_mlp_backward_kernel
         tiles = tuned(

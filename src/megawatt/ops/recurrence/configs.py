@@ -39,6 +39,8 @@ def tiles_for(kernel: str, given: Recurrence) -> ChunkTiles:
     is_large = device.capability and device.shared_bytes > 160_000
     is_tight = not is_large or given.v.dtype.itemsize > 2 or (kernel == "scan" and key_width > 128)
     tiles = (_SMALL_TILES if is_tight and device != INTERPRETER else _TILES)[kernel]
+    if device.tensor_columns and given.v.dtype.itemsize > 2:
+        tiles = tiles._replace(warps=16)  # whose accumulators stay in registers
     return tiles._replace(
         keys=clamp(next_power_of_two(key_width), 16, tiles.keys),
         values=clamp(next_power_of_two(value_width), 16, tiles.values),

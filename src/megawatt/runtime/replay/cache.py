@@ -3,6 +3,7 @@
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from megawatt.runtime import private
@@ -29,11 +30,16 @@ def forget() -> None:
     _previous_generation.clear()
 
 
+def is_on_another_gpu(x: Tensor) -> bool:
+    """Returns whether its GPU must first be made the current one, as every launch plan assumes."""
+    return x.is_cuda and x.get_device() != private.current_device()
+
+
 def key_of(first: Tensor, arguments: Sequence[Any]) -> Hashable | None:
     """Returns None where no plan may run. `first` is the first of the tensors among the arguments."""
     if paused.value or launches_skipped.value or private.dispatch_mode_count():
         return None
-    if not (first.get_device() == private.current_device() if first.is_cuda else first.is_cpu and interpreting()):
+    if not (first.is_cuda or (first.is_cpu and interpreting())):
         return None
     layouts = [
         (x.shape, x.stride(), x.dtype, x.data_ptr() % 16, x.get_device()) if isinstance(x, Tensor) else x
@@ -67,6 +73,9 @@ def planned(launcher: Callable[..., Sequence[Tensor | None]]) -> Callable[..., A
 
     def run(*arguments: Any) -> Any:
         tensors = [x for x in arguments if isinstance(x, Tensor)]
+        if is_on_another_gpu(tensors[0]):
+            with torch.cuda.device(tensors[0].device):
+                return run(*arguments)
         if (key := key_of(tensors[0], arguments)) is None:
             return observed(launcher, arguments)
         plan, should_record = look_up((launcher, key))
