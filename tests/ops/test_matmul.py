@@ -17,6 +17,7 @@ from megawatt.ops.matmul.op import output_projection
 from megawatt.ops.matmul.options import OutputExtras
 from megawatt.ops.mlp.op import feed_forward
 from megawatt.ops.seed import draw_seed
+from megawatt.runtime.device import is_hopper
 from megawatt.runtime.launch import launch
 from megawatt.runtime.launch_modes import will_be_replayed
 from megawatt.runtime.offline import dry_running_on
@@ -196,7 +197,7 @@ def test_in_a_graph_adapters_of_few_rows_split_their_input(adapter_dtype, rank, 
 )
 @torch.no_grad()
 def test_in_a_graph_a_step_s_adapted_layers_are_one_kernel(outs, rank, rows, dtypes, tiles, monkeypatch):
-    if DEVICE != "cpu" and torch.cuda.get_device_capability() != (9, 0):
+    if DEVICE != "cpu" and not is_hopper(randn(1)):
         pytest.skip("the kernel is for Hopper")
     inputs = adapter_inputs(outs, rank, *dtypes, tokens=(rows, 1), width=528)
     x, adapters = inputs.pop("x"), Adapters(2.0, 0.25, draw_seed(zeros(1)), first_mask=3)

@@ -7,6 +7,7 @@ from tiny import tokens
 from training.test_rollouts import checkpointed, mixed, with_fused_head
 
 import megawatt
+from megawatt.runtime.device import is_hopper
 
 WIDE = {"hidden_size": 256, "intermediate_size": 512, "head_dim": 64, "num_attention_heads": 4}
 
@@ -25,5 +26,6 @@ def test_a_rollout_under_a_trainer_s_wrappers_sees_the_last_step_and_keeps_no_ca
         assert (model.generate(prompt, **exactly(8))[:, 5:] == wanted).all()
         allocated.append(torch.cuda.memory_allocated())
     assert allocated[1] == allocated[2]
-    is_hopper = torch.cuda.get_device_capability() == (9, 0)
-    assert megawatt.explain(model).backends["decode"] == ["cuda" if is_hopper and rows == 2 else "triton"]
+    assert megawatt.explain(model).backends["decode"] == [
+        "cuda" if is_hopper(model.lm_head.weight) and rows == 2 else "triton"
+    ]
