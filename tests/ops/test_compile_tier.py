@@ -28,6 +28,7 @@ from megawatt.ops.conv.options import FrameOptions, Padding
 from megawatt.ops.logprobs.divergence import token_divergence
 from megawatt.ops.logprobs.op import token_statistics
 from megawatt.ops.logprobs.options import DivergenceOptions, LogprobOptions
+from megawatt.ops.matmul.casts import cast_at_once
 from megawatt.ops.matmul.formats.op import dequantize, packed_linear, quantize_input
 from megawatt.ops.matmul.formats.weight import InputQuantization, QuantizedWeight, WeightFormat
 from megawatt.ops.matmul.kernel import tiled
@@ -435,6 +436,7 @@ def test_every_kernel_builds_for_sm_90(monkeypatch, tmp_path):
             megawatt.ops.causal_conv1d_step(dt, x, x[0])
             run_kernels_of_fused_programs()
             run_frames()
+            cast_at_once([torch.empty(64, 64), torch.empty(64)], torch.bfloat16)
             run_adapters(magnitudes=True)
             run_heads_of_trl(3000, 0.5, trains=False)
             for table in (None, torch.empty(16)):

@@ -37,6 +37,12 @@ def install(content):
     tuning.forget()
 
 
+def as_stored(key, config):
+    """Returns its fields, without those that were added since the release and have their defaults."""
+    stored, defaults = TABLE["entries"].get(key, {}), config._field_defaults.items()
+    return {name: x for name, x in config._asdict().items() if name in stored or (name, x) not in defaults}
+
+
 def dry_run(spec, exercise):
     """Returns the Triton launches of both directions as text, and the configuration chosen for each key."""
     case, backend, dtype, call, backward = exercise
@@ -46,7 +52,7 @@ def dry_run(spec, exercise):
         if backward and outputs[0].requires_grad:
             torch.autograd.backward(outputs, list(map(torch.empty_like, outputs)))
         launches = repr(JITFunction.run.call_args_list)  # a mock, during a dry run
-    return launches, {key: config._asdict() for (_, key), config in tuning._chosen.items()}
+    return launches, {key: as_stored(key, config) for (_, key), config in tuning._chosen.items()}
 
 
 def each_exercise():
