@@ -106,6 +106,14 @@ def _no_small_input_fallback(monkeypatch):
     monkeypatch.setattr(floor, "is_on_gpu", lambda _: False)
 
 
+@pytest.fixture(autouse=True)
+def _our_attention_in_fp32(monkeypatch):
+    """Keeps our kernel for the tests' fp32 models on every GPU. Off Hopper their attention would be left to SDPA."""
+    from megawatt.nn import sdpa
+
+    monkeypatch.setattr(sdpa, "is_hopper", lambda _: True)
+
+
 @pytest.fixture
 def triton_forced():
     """Forces the triton backend, so that no fallback can pass a kernel's test."""

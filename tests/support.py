@@ -7,6 +7,7 @@ import torch
 
 from megawatt.harness.check import check_inputs
 from megawatt.ops.spec import all_specs
+from megawatt.runtime.device import device_info
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 COMPILER = "inductor" if DEVICE == "cuda" else "aot_eager"
@@ -20,6 +21,14 @@ LAYOUTS = {
     "reversed axes": lambda x: x.permute(*range(x.ndim)[::-1]).contiguous().permute(*range(x.ndim)[::-1]),
     "misaligned": lambda x: torch.cat((x.flatten()[:1], x.flatten()))[1:].view(x.shape),
 }
+
+
+def has_megakernel():
+    return device_info(randn(1)).capability >= 80
+
+
+def has_fp8():
+    return DEVICE == "cpu" or device_info(randn(1)).capability >= 89
 
 
 def tensor(values, dtype=torch.float32, grad=False):

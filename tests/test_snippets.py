@@ -12,7 +12,7 @@ import transformers
 from denoisers import pipeline
 from diffusion_policy import NOISE_LEVELS, Policy
 from mxfp4_checkpoint import write_checkpoint
-from support import DEVICE, randn
+from support import DEVICE, has_megakernel, randn
 from tiny import batch, build, tokenizer, tokens
 
 import megawatt
@@ -20,7 +20,6 @@ from megawatt import cli
 from megawatt.engines.decode.megakernel.engine import why_not
 from megawatt.graph.guard import Guard
 from megawatt.patch.integrations.transformers.decoding.reader import network_of
-from megawatt.runtime.device import is_hopper
 
 ROOT = Path(__file__).parent.parent
 PAGES = {page.name: page for page in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))}
@@ -91,7 +90,7 @@ def test_the_python_blocks_run(page, tmp_path, monkeypatch):
     # Hundreds of steps would take the interpreter too long.
     with megawatt.use_backend("reference") if DEVICE == "cpu" else contextlib.nullcontext():
         for block in blocks(page, "python"):
-            refused = 'use_backend("cuda"' in block and not is_hopper(randn(1))
+            refused = 'use_backend("cuda"' in block and not has_megakernel()
             with pytest.raises(megawatt.Unsupported) if refused else contextlib.nullcontext():
                 exec(block, names)
 

@@ -49,7 +49,7 @@ def emulating(seed=None):
         nonlocal seed
         packed = layout.pack(*(allow(x).data_ptr() if isinstance(x, torch.Tensor) else x or 0 for x in fields))
         bounds = sorted(each.data_ptr() + offset for each in storages.values() for offset in (0, each.nbytes()))
-        library = _library(kernel.source.name, kernel.name, tuple(sorted(kernel.files().items())))
+        library = _library(kernel.source.name, kernel.name, kernel.arch, tuple(sorted(kernel.files().items())))
         shape = blocks, kernel.threads, kernel.shared_bytes, -1 if seed is None else seed
         report = library.launch(packed, len(packed), *shape, (ctypes.c_uint64 * len(bounds))(*bounds), len(bounds))
         seed = None if seed is None else (seed * 48271 + 1) % (2**31 - 1)
@@ -61,9 +61,9 @@ def emulating(seed=None):
 
 
 @functools.cache
-def _library(main, name, files):
+def _library(main, name, arch, files):
     own = [path.read_text() for path in sorted(_HERE.glob("*.*"))]
-    runtime, library = _cached("o", own), _cached("so", own, main, name, files)
+    runtime, library = _cached("o", own), _cached("so", own, main, name, arch, files)
     if not library.exists():
         with tempfile.TemporaryDirectory(dir=library.parent) as folder:
             for include, text in files:
@@ -72,7 +72,8 @@ def _library(main, name, files):
             if not runtime.exists():
                 _call([*_COMPILE, "-O2", _HERE / "runtime.cpp", "-o", "runtime.o"], folder)
                 os.replace(Path(folder, "runtime.o"), runtime)
-            source = translate(_call(["g++", "-std=c++20", "-E", "-nostdinc", "-I.", "-x", "c++", main], folder))
+            macro = f"-D__CUDA_ARCH__={arch.strip('sm_a')}0"
+            source = translate(_call(["g++", "-std=c++20", "-E", "-nostdinc", "-I.", macro, "-x", "c++", main], folder))
             Path(folder, "kernel.cpp").write_text(f'{source}\n#line 1 "entry"\nEMULATOR_ENTRY({name})\n')
             _call([*_COMPILE, *_KERNEL_FLAGS, "-include", _HERE / "cuda.h", "kernel.cpp"], folder)
             _call(["g++", "-shared", "-Wl,-z,defs", "kernel.o", runtime, "-o", "kernel.so"], folder)

@@ -7,7 +7,7 @@ import pytest
 import torch
 from sanitizer import assert_clean
 from stepping import assert_accurate, build, drafted_logits, left_padded, prefilled, sized, stepped_logits
-from support import randn
+from support import has_megakernel, randn
 
 import megawatt
 from megawatt.engines.decode import int8
@@ -61,8 +61,8 @@ CASES = {
 
 @pytest.fixture(autouse=True)
 def _forced():
-    if not is_hopper(randn(1)):
-        pytest.skip("needs a Hopper GPU")
+    if not has_megakernel():
+        pytest.skip("needs an NVIDIA GPU")
     with megawatt.use_backend("cuda"), torch.no_grad():
         yield
 
@@ -71,6 +71,7 @@ def _forced():
 @pytest.mark.slow
 def test_each_of_1000_steps_meets_the_accuracy_rule(case):
     family, dtype, batch, sizes = CASES[case]
+    batch = batch if is_hopper(randn(1)) else min(batch, 4)  # more may not fit in shared memory
     model, (ids, mask) = build(family, dtype, sizes), left_padded(batch, 1030, "cuda")
     assert_accurate(stepped_logits(megawatt.Decoder(model), ids, mask, 30), model, ids, mask)
 

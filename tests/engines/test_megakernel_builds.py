@@ -1,4 +1,4 @@
-"""The megakernel builds without a GPU at published shapes, fits Hopper, and has the intended instructions."""
+"""The megakernel builds without a GPU at published shapes, fits each GPU, and has the intended instructions."""
 
 import dataclasses
 import itertools
@@ -87,7 +87,7 @@ def unsynchronised_shuffles(assembly):
     return len(re.findall(r"YIELD(?:(?!WARPSYNC|BRA\.DIV|VOTE|SHFL|BAR\.).)*(?:SHFL|BAR\.)", assembly, re.DOTALL))
 
 
-def built(architecture, dtype, shape, convert):
+def built(architecture, dtype, shape, convert, gpu=HOPPER):
     config = transformers.AutoConfig.for_model(architecture[0], **architecture[1])
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
@@ -102,7 +102,7 @@ def built(architecture, dtype, shape, convert):
             matrices = {name: getattr(stage, name, None) for name in ("matrix", "gate", "up", "down")}
             body[index] = dataclasses.replace(stage, **{name: convert(x) for name, x in matrices.items() if x})
     shape = StepShape(shape) if isinstance(shape, int) else shape
-    kernel = build.build_for(dataclasses.replace(network, stages=(*body, head)), shape, HOPPER.sm_count, None).kernel
+    kernel = build.build_for(dataclasses.replace(network, stages=(*body, head)), shape, gpu, None).kernel
     return Build(kernel, kernel.shared_bytes, kernel.cubin)  # which asserts that shared memory suffices
 
 
@@ -121,3 +121,26 @@ def test_it_uses_bulk_copies_and_tensor_cores_and_has_no_fence(case):
     # A fault's flag is not read back. Later loads would share that load's scoreboard, and be waited for too early.
     accesses = re.findall(r"(?:LDG|STG)\.E\.STRONG\.SYS|BRA", b.assembly)
     assert ("STG.E.STRONG.SYS", "LDG.E.STRONG.SYS") not in itertools.pairwise(accesses)
+
+
+@pytest.mark.parametrize(
+    ("arch", "case"),
+    [
+        ("sm_80", "1B, 16 columns"),
+        ("sm_80", "experts"),
+        ("sm_89", "1B, a draft"),
+        ("sm_89", "8B, nf4"),
+        ("sm_89", "hybrid"),
+        ("sm_100", "1B"),
+        ("sm_120", "8B, int4"),
+    ],
+)
+def test_other_gpus_load_with_cp_async(arch, case):
+    architecture, dtype, columns, convert, _ = CASES[case]
+    b = built(architecture, dtype, columns, convert, TARGETS[arch])
+    assert b.fits(TARGETS[arch])
+    assert b.kernel.threads * b.registers <= 65_536
+    assert b.spilled_bytes <= 64
+    assert early_reads(b.assembly) == []
+    assert "LDGSTS" in b.assembly
+    assert "UBLKCP" not in b.assembly

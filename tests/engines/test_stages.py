@@ -1,4 +1,4 @@
-"""Each kind of the megakernel's stages, on small models: on Hopper, or else with its source run on the CPU."""
+"""Each kind of the megakernel's stages, on small models: on a GPU, or else with its source run on the CPU."""
 
 import copy
 
@@ -8,7 +8,7 @@ import quantised_models
 import tiny
 import torch
 from stepping import assert_accurate, build, drafted_logits, left_padded, prefilled, sized, stepped_logits
-from support import DEVICE, randn
+from support import DEVICE, has_megakernel
 from torch.multiprocessing.reductions import StorageWeakRef
 
 import megawatt
@@ -19,10 +19,10 @@ from megawatt.engines.decode.megakernel import engine, lowering
 from megawatt.engines.decode.megakernel.lowering import split_address
 from megawatt.measure.accuracy import check_accuracy
 from megawatt.patch.integrations.quantized.mxfp4 import Mxfp4Weight
-from megawatt.patch.integrations.transformers.decoding import analysis
 from megawatt.runtime.backends import registry
-from megawatt.runtime.device import is_hopper
+from megawatt.runtime.emulation import emulated
 from megawatt.runtime.replay.static_graph import gc_disabled
+from megawatt.runtime.targets import TARGETS
 
 BF16, FP16 = torch.bfloat16, torch.float16
 SMALL = sized(64, 96, 4, 2, 16)
@@ -77,18 +77,18 @@ def _forced(monkeypatch):
     # Even short rows are then split between blocks.
     monkeypatch.setattr(megakernel_build, "CONFIG", megakernel_build.MegakernelConfig(max_unsplit_slots=0))
     with megawatt.use_backend("cuda", ops="decode"), torch.no_grad():
-        if is_hopper(randn(1)):
+        if has_megakernel():
             yield
         elif DEVICE == "cpu" and emulator.IS_AVAILABLE:
-            monkeypatch.setattr(analysis, "why_no_hopper", lambda *_: None)
-            monkeypatch.setattr(engine, "block_count", lambda _: 5)
+            monkeypatch.setattr(engine, "why_not_on", lambda _: None)
+            monkeypatch.setattr(engine, "gpu_of", lambda _: (emulated() or TARGETS["sm_90"])._replace(sm_count=5))
             others = megawatt.use_backend("reference", ops=set(registry) - {"decode"})
             with emulator.emulating(seed=1) as allow, others:
                 for module in (lowering, engine):
                     monkeypatch.setattr(module, "split_address", lambda x: split_address(allow(x)))
                 yield
         else:
-            pytest.skip("needs a Hopper GPU, or g++ and no GPU")
+            pytest.skip("needs an NVIDIA GPU, or g++ and no GPU")
 
 
 def assert_steps_follow(model, batch, stock=None, prompt=63):
@@ -143,6 +143,23 @@ def test_quantised_weights_are_read_as_they_are_loaded(name):
     dtype, batch, quantise = FORMATS[name]
     model = aligned(quantise(build("llama", dtype, WIDE)))
     assert_steps_follow(model, batch, quantised_models.dequantised(model), prompt=25)
+
+
+@pytest.mark.parametrize(
+    ("case", "layout"), [("gemma4", 0), ("gpt2", 1), ("qwen3_next", 1), ("fp8 by block", 1), ("nf4", 2), ("int4", -1)]
+)
+def test_the_code_for_99_kb_and_no_tma_meets_the_accuracy_rule(case, layout, monkeypatch):
+    real_arch = "sm_{}{}".format(*torch.cuda.get_device_capability()) if DEVICE == "cuda" else ""
+    gpu = TARGETS["sm_80"]._replace(sm_count=5, shared_bytes=TARGETS["sm_89"].shared_bytes, real_arch=real_arch)
+    monkeypatch.setattr(engine, "gpu_of", lambda _: gpu)
+    monkeypatch.setattr(megakernel_build, "_LAYOUTS", megakernel_build._LAYOUTS[layout:])
+    if case in CASES:
+        family, dtype, batch, sizes = CASES[case]
+        assert_steps_follow(build(family, dtype, sizes), batch)
+    else:
+        dtype, batch, quantise = FORMATS[case]
+        model = aligned(quantise(build("llama", dtype, WIDE)))
+        assert_steps_follow(model, batch, quantised_models.dequantised(model), prompt=25)
 
 
 @pytest.mark.parametrize("strategy", ["token", "group", "tensor"])

@@ -13,6 +13,7 @@ import megawatt
 from megawatt import ops
 from megawatt.harness.check import run_forward_backward
 from megawatt.measure.roofline import fp32_matmul_precision
+from megawatt.runtime.device import is_hopper
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("triton_forced")]
 BF16 = torch.bfloat16
@@ -226,6 +227,8 @@ def test_attention_on_the_other_backends_compiles_and_takes_a_broadcast_gradient
             eager = run_forward_backward(call, inputs)
         except megawatt.Unsupported as refusal:
             pytest.skip(str(refusal))
+        if not is_hopper(inputs["q"]):
+            pytest.skip("under torch.compile cuDNN is offered only on Hopper")
         compiled = run_forward_backward(torch.compile(call, fullgraph=True), inputs)
     for found in (eager, compiled):
         assert all((found[name] - expected[name]).norm() < 0.02 * expected[name].norm() for name in ("dq", "dk", "dv"))

@@ -5,11 +5,11 @@ import copy
 import pytest
 import torch
 from stepping import VOCAB_SIZE, build, sized
+from support import has_megakernel
 from transformers import ContinuousBatchingConfig, GenerationConfig
 
 import megawatt
 from megawatt.measure.accuracy import OUTPUT_FACTOR
-from megawatt.runtime.device import is_hopper
 
 pytestmark = pytest.mark.gpu
 EXPERTS = {"num_experts": 16, "num_experts_per_tok": 4, "moe_intermediate_size": 64}
@@ -32,5 +32,5 @@ def test_requests_that_end_one_by_one_pass_from_graphs_to_the_megakernel():
         shortfall = exact.amax(1) - exact.gather(1, text[0, first:, None])[:, 0]
         assert shortfall.max() <= 2 * OUTPUT_FACTOR * (plain - exact).abs().max()  # either logit may be off
     report = megawatt.explain(ours)
-    assert report.backends["decode"] == ["cuda"] * is_hopper(text) + ["triton"]
+    assert report.backends["decode"] == ["cuda"] * has_megakernel() + ["triton"]
     assert not report.fallbacks

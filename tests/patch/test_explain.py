@@ -155,7 +155,7 @@ def test_it_says_why_the_megakernel_was_not_chosen():
     assert megawatt.explain(model).engines == {}
     model.generate(tokens(1, 3), max_new_tokens=2)
     report = megawatt.explain(model)
-    assert "bfloat16 and float16 on a Hopper GPU" in report.engines[""]
+    assert "bfloat16 and float16 on an NVIDIA GPU" in report.engines[""]
     assert report.engines[""] in str(report).partition("Not the megakernel")[2]
 
 

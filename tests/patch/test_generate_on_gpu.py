@@ -7,10 +7,9 @@ import torch
 import transformers
 from decoding import assert_our_loop, exactly, given
 from stepping import VOCAB_SIZE, assert_accurate, build, sized
-from support import randn
+from support import has_megakernel
 
 import megawatt
-from megawatt.runtime.device import is_hopper
 
 pytestmark = pytest.mark.gpu
 STEPS, WITH_LOGITS = 12, {"return_dict_in_generate": True, "output_logits": True}
@@ -22,7 +21,7 @@ LAYERS = {
 
 @pytest.fixture(params=["cuda", pytest.param("triton", marks=pytest.mark.slow)], autouse=True)
 def _engine(request):
-    if request.param == "cuda" and not is_hopper(randn(1)):
+    if request.param == "cuda" and not has_megakernel():
         pytest.skip("needs a Hopper GPU")
     with megawatt.use_backend(request.param, ops="decode"), torch.no_grad():
         yield

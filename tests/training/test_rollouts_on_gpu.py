@@ -3,11 +3,11 @@
 import pytest
 import torch
 from decoding import exactly, model_of
+from support import has_megakernel
 from tiny import tokens
 from training.test_rollouts import checkpointed, mixed, with_fused_head
 
 import megawatt
-from megawatt.runtime.device import is_hopper
 
 WIDE = {"hidden_size": 256, "intermediate_size": 512, "head_dim": 64, "num_attention_heads": 4}
 
@@ -26,6 +26,4 @@ def test_a_rollout_under_a_trainer_s_wrappers_sees_the_last_step_and_keeps_no_ca
         assert (model.generate(prompt, **exactly(8))[:, 5:] == wanted).all()
         allocated.append(torch.cuda.memory_allocated())
     assert allocated[1] == allocated[2]
-    assert megawatt.explain(model).backends["decode"] == [
-        "cuda" if is_hopper(model.lm_head.weight) and rows == 2 else "triton"
-    ]
+    assert megawatt.explain(model).backends["decode"] == ["cuda" if has_megakernel() and rows == 2 else "triton"]

@@ -14,7 +14,7 @@ from torch import Tensor
 from megawatt.runtime import private
 from megawatt.runtime.cuda import HEADERS, NUMBER_TYPES, checked, driver, ensure_context, load_function, number_macros
 from megawatt.runtime.device import device_info
-from megawatt.runtime.nvrtc import compile_cubin
+from megawatt.runtime.nvrtc import compile_cubin, nvrtc_arch
 
 _INTEGERS, _FLOATS = {1: "b", 2: "h", 4: "i", 8: "q"}, {4: "f", 8: "d"}
 
@@ -77,7 +77,7 @@ class CudaFunction:
     ) -> tuple[Any, list[_KernelParameter]]:
         """Builds and loads the kernel for the device of `tensor`. Returns its CUfunction and its parameters."""
         gpu = device_info(tensor)
-        cubin = self.build(gpu.arch + "a" * (gpu.capability == 90), dtype, **constants)
+        cubin = self.build(nvrtc_arch(gpu), dtype, **constants)
         if b"\0" + self.name.encode() + b"\0" not in cubin:
             raise ValueError(f'the source has no extern "C" __global__ function {self.name}')
         function = load_function(cubin, self.name, gpu.shared_bytes, subtract_static=True)

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from megawatt.runtime import private
-from megawatt.runtime.device import is_hopper
+from megawatt.runtime.device import device_info, is_hopper
 from megawatt.runtime.launch_modes import compile_pool
 from megawatt.runtime.nvrtc import compile_cubin
 from megawatt.runtime.replay.launch_code import STREAM, Address, Apply
@@ -42,7 +42,7 @@ def why_no_hopper(tensor: Tensor, dtype: torch.dtype | None = None) -> str | Non
 
 
 def why_no_nvrtc(tensor: Tensor) -> str | None:
-    if (tensor.is_cpu and not is_hopper(tensor)) or torch.version.hip:
+    if (tensor.is_cpu and not device_info(tensor).capability) or torch.version.hip:
         return "it takes tensors on an NVIDIA GPU"
     return None if _HAS_BINDINGS else "it needs NVRTC (pip install cuda-bindings)"
 

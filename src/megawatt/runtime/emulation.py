@@ -1,6 +1,6 @@
 """Runs an older GPU's code on a newer one, which shows that it is right and says little of its speed.
 
-With MEGAWATT_EMULATE=sm_80 or sm_89, every choice is taken as for that GPU. Its PTX is what the driver then loads.
+With MEGAWATT_EMULATE=sm_80 or sm_89, every choice is taken as for that GPU. Its PTX is then compiled for the real one.
 """
 
 import functools
@@ -30,7 +30,8 @@ def as_emulated(real: DeviceInfo) -> DeviceInfo:
         return real
     if real.capability < device.capability or real.shared_bytes < device.shared_bytes:
         raise ValueError(f"{real.name} cannot run the code of {device.arch}, which MEGAWATT_EMULATE names")
-    return device._replace(sm_count=min(device.sm_count, real.sm_count), name=f"{real.name} as {device.arch}")
+    name = f"{real.name} as {device.arch}"
+    return device._replace(sm_count=min(device.sm_count, real.sm_count), name=name, real_arch=real.arch)
 
 
 def compile_as(device: DeviceInfo, source: Any, *, options: dict[str, Any], target: Any, **rest: Any) -> Any:

@@ -7,16 +7,27 @@ from types import ModuleType
 
 from megawatt.runtime.cache import cache_folder, write_atomically
 from megawatt.runtime.stalls import with_missing_stalls
+from megawatt.runtime.targets import DeviceInfo
 
 _DIGEST_BYTES = 32
-_REVISION = 1  # of what is done to a cubin before it is cached
+_REVISION = 2  # of what is done to a cubin before it is cached
+
+
+def nvrtc_arch(gpu: DeviceInfo) -> str:
+    """Returns the architecture to compile for. Under emulation it is two: that of the PTX, and that of the cubin."""
+    return f"{gpu.arch},{gpu.real_arch}" if gpu.real_arch else gpu.arch + "a" * (gpu.capability == 90)
 
 
 def compile_cubin(files: Mapping[str, str], main: str, arch: str) -> bytes:
     """Compiles `main`, which `files` holds with all that it includes. The cubin is cached on disk if possible."""
     from cuda.bindings import nvrtc
 
-    options = [f"--gpu-architecture={arch}", "--std=c++20"]
+    archs = arch.split(",")
+    options = [
+        f"--gpu-architecture={archs[0]}",
+        *(f"--ptxas-options=-arch={each}" for each in archs[1:]),
+        "--std=c++20",
+    ]
     inputs = sorted(files.items()), main, options, nvrtc.nvrtcVersion()[1:], _REVISION
     key = hashlib.sha256(repr(inputs).encode()).hexdigest()
     path = cache_folder() / "kernels" / key
@@ -25,7 +36,7 @@ def compile_cubin(files: Mapping[str, str], main: str, arch: str) -> bytes:
         if hashlib.sha256(stored[_DIGEST_BYTES:]).digest() == stored[:_DIGEST_BYTES]:
             return stored[_DIGEST_BYTES:]
     cubin = _build(nvrtc, files, main, options)
-    cubin = with_missing_stalls(cubin) if arch.startswith("sm_90") else cubin
+    cubin = with_missing_stalls(cubin) if archs[-1].startswith(("sm_8", "sm_90")) else cubin
     with contextlib.suppress(OSError):
         write_atomically(path, hashlib.sha256(cubin).digest() + cubin)
     return cubin

@@ -1,4 +1,4 @@
-"""Repairs a missing stall in the Hopper code of NVRTC 13.0's ptxas.
+"""Repairs a missing stall in the code of NVRTC 13.0's ptxas, for sm_80 to sm_90.
 
 `CS2R Rn, SRZ` zeroes two registers, and takes longer than other instructions of fixed latency. If a predicated write
 to them follows, ptxas lets their readers wait for that write alone. A thread whose predicate is false may then read

@@ -8,6 +8,7 @@ class DeviceInfo(NamedTuple):
     sm_count: int
     shared_bytes: int  # per block
     name: str = ""  # empty for an offline target
+    real_arch: str = ""  # of the newer GPU that runs its PTX, under emulation
 
     @property
     def capability(self) -> int:

@@ -2,6 +2,11 @@
 
 import triton
 import triton.language as tl
+from triton.language.target_info import cuda_capability_geq
+
+from megawatt.runtime.emulation import emulated
+
+_IS_EMULATED = tl.constexpr(emulated() is not None)
 
 
 @triton.jit
@@ -12,7 +17,12 @@ def fp8_scale(amax):
 
 @triton.jit
 def to_fp8(x, scale):
-    return (x * (1.0 / scale)).to(tl.float8e4nv)
+    x *= 1.0 / scale
+    if _IS_EMULATED or not cuda_capability_geq(9):
+        # For sm_89 Triton first truncates to fp16, which can make a tie. Rounding to odd there keeps the result exact.
+        bits = x.to(tl.int32, bitcast=True)
+        x = (bits | (((bits & 0x1FFF) + 0x1FFF) & 0x2000)).to(tl.float32, bitcast=True)
+    return x.to(tl.float8e4nv)
 
 
 @triton.jit

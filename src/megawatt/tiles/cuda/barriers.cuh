@@ -1,4 +1,4 @@
-// Hopper's mbarriers, named barriers and register reallocation. Shared memory addresses are 32-bit.
+// mbarriers, named barriers and register reallocation. Shared memory addresses are 32-bit.
 #pragma once
 
 #define DEVICE __device__ __forceinline__
@@ -47,11 +47,16 @@ struct Barrier {
                  "  mbarrier.arrive.shared::cluster.b64 _, [remote]; }" ::"r"(address), "r"(block) : "memory");
   }
 
-  // Tries once to wait for the phase, up to a time limit that the hardware sets.
+  // Tries once to wait for the phase, up to a time limit that the hardware sets. Before sm_90 it only tests.
   DEVICE bool try_wait(int phase) const {
     u32 passed;
+#if __CUDA_ARCH__ >= 900
     asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
                  : "=r"(passed) : "r"(address), "r"(phase) : "memory");
+#else
+    asm volatile("{ .reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+                 : "=r"(passed) : "r"(address), "r"(phase) : "memory");
+#endif
     return passed;
   }
 
@@ -79,7 +84,9 @@ struct PipelineState {
 // No block may touch a barrier before its owner has initialised it.
 template <int CLUSTER>
 DEVICE void publish_barriers() {
+#if __CUDA_ARCH__ >= 900
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+#endif
   if constexpr (CLUSTER == 1) __syncthreads();
   else asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory");
 }

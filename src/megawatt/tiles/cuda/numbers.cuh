@@ -7,6 +7,7 @@
 struct BF16 {
   static constexpr u32 MAGIC_BIAS = 0x43004300;
 
+#if __CUDA_ARCH__ >= 900
   static DEVICE u32 sub(u32 a, u32 b) {
     asm("sub.rn.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
     return a;
@@ -15,6 +16,14 @@ struct BF16 {
     asm("mul.rn.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
     return a;
   }
+#else
+  static DEVICE u32 fma(u32 a, u32 b, u32 c) {
+    asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+    return a;
+  }
+  static DEVICE u32 sub(u32 a, u32 b) { return fma(b, 0xbf80bf80, a); }  // b * -1 + a
+  static DEVICE u32 mul(u32 a, u32 b) { return fma(a, b, 0x80008000); }  // a * b + -0
+#endif
   static DEVICE u32 pack(float low, float high) {
     u32 pair;
     asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));

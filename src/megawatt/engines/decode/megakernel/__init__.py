@@ -1,1 +1,1 @@
-"""A whole decode step as one persistent kernel, for Hopper. step.cu opens with the plan."""
+"""A whole decode step as one persistent kernel. step.cu opens with the plan."""

@@ -10,6 +10,8 @@ using u16 = unsigned short;
 constexpr int CONSUMER_WARPS = 8, CONSUMER_THREADS = 32 * CONSUMER_WARPS, MAX_COLUMNS = 16;
 // A build that verifies a draft has consecutive tokens of one row in its columns.
 constexpr int ROWS = IS_DRAFT ? 1 : COLUMNS;
+// Other GPUs copy with cp.async. Later ones have TMA too, but this is the path that has run in their shared memory.
+constexpr bool USES_TMA = __CUDA_ARCH__ == 900;
 
 constexpr __device__ int ceil_div(int a, int b) { return (a + b - 1) / b; }
 constexpr __device__ int round_up(int a, int b) { return ceil_div(a, b) * b; }

@@ -13,13 +13,32 @@ from megawatt.engines.decode.megakernel.passes import in_int8, with_low_rank_sta
 from megawatt.engines.decode.megakernel.stages import GemvStage
 from megawatt.runtime.arithmetic import ceil_div
 from megawatt.runtime.cuda import CudaKernel, config_lines
+from megawatt.runtime.nvrtc import nvrtc_arch
+from megawatt.runtime.targets import DeviceInfo
 
 MAX_COLUMNS = 16
-_SHARED_BYTES = 232_448
-_SLOT_BYTES = 16 * (1024 + 16)
-_MIN_SLOTS = 4
-_INPUT_ELEMENTS = 32_768  # of a GEMV's input in shared memory, over all columns, unless a norm needs more
-_SIZES = {"scratch_bytes": 16, "max_experts": 1, "max_top_k": 1, "whole_width": 0, "input_padding": 4}
+_MIN_SLOTS, _MAX_SLOTS = 4, 13
+_SIZES = {"scratch_bytes": 16, "max_experts": 1, "max_top_k": 1, "whole_width": 0, "input_padding": 4, "head_bytes": 0}
+
+
+class _Layout(NamedTuple):
+    """A division of a block's shared memory. The ring gets what is left."""
+
+    row_bytes: int  # of each of a slot's 16 rows
+    lookup_copies: int  # of the table of 4-bit weights; with fewer than 32, lookups have bank conflicts
+    input_elements: int  # of a GEMV's input, over all columns, unless a norm needs more
+
+
+# The first that fits is taken. An input that is not whole in shared memory is read again for each tile.
+_LAYOUTS = (
+    _Layout(1024, 32, 32_768),
+    _Layout(512, 32, 32_768),
+    _Layout(512, 16, 32_768),
+    _Layout(512, 16, 16_384),
+    _Layout(512, 16, 8192),
+    _Layout(1024, 8, 8192),  # for heads over 256
+    _Layout(512, 8, 4096),
+)
 
 
 class MegakernelConfig(NamedTuple):
@@ -39,11 +58,11 @@ class MegakernelBuild(NamedTuple):
     kernel: CudaKernel
 
 
-def build_for(network: Network, shape: StepShape, blocks: int, int8_weights: Int8Weights | None) -> MegakernelBuild:
+def build_for(network: Network, shape: StepShape, gpu: DeviceInfo, int8_weights: Int8Weights | None) -> MegakernelBuild:
     """Raises Refusal if the kernel cannot run the network. It is compiled at its first launch."""
-    if (key := (shape, blocks, int8_weights, CONFIG)) not in network.builds:
-        lowering = _lower(network, shape, blocks, int8_weights)
-        network.builds[key] = MegakernelBuild(lowering, _kernel(_settings(lowering), _dispatch(lowering), CONFIG))
+    if (key := (shape, gpu, int8_weights, CONFIG)) not in network.builds:
+        lowering = _lower(network, shape, gpu.sm_count, int8_weights)
+        network.builds[key] = MegakernelBuild(lowering, _kernel(_settings(lowering, gpu), _dispatch(lowering), gpu))
     build: MegakernelBuild = network.builds[key]
     return build
 
@@ -60,20 +79,29 @@ def _lower(network: Network, shape: StepShape, blocks: int, int8_weights: Int8We
     return lowering
 
 
-def _settings(lowering: Lowering) -> str:
-    columns, sizes = lowering.columns, _SIZES | lowering.sizes
-    # A part of an input ends where a slot does, and the widest slot has 2,048 weights of a row.
-    budget = ceil_div(max(_INPUT_ELEMENTS // columns, sizes["whole_width"]), 2048) * 2048
-    sizes["input_width"] = min(ceil_div(max(lowering.input_widths), 64) * 64, budget)
-    sizes |= {"table_words": len(lowering.words), "has_codebook": lowering.codebook is not None}
-    sizes["has_scale_table"] = lowering.scale_table is not None
-    slots = (_SHARED_BYTES - _storage_bytes(columns, sizes)) // _SLOT_BYTES
-    fits_registers = columns <= 8 or columns * sizes["input_width"] <= _INPUT_ELEMENTS
-    require(slots >= _MIN_SLOTS and fits_registers, "the model is too wide for it, at this batch")
-    constants = {"columns": columns, "blocks": lowering.blocks, "slots": slots, "shared_bytes": _SHARED_BYTES}
-    constants |= sizes | CONFIG._asdict() | {"page_tokens": PAGE_TOKENS, "low_first": lowering.low_first}
+def _settings(lowering: Lowering, gpu: DeviceInfo) -> str:
+    sizes = _SIZES | lowering.sizes | {"table_words": len(lowering.words)}
+    sizes |= {"has_codebook": lowering.codebook is not None, "has_scale_table": lowering.scale_table is not None}
+    # Hopper is too fast for the leaner ones: they would bound it by the consumers, and not by its memory.
+    layouts = _LAYOUTS[:1] if gpu.capability == 90 else _LAYOUTS
+    found = next(filter(None, (_divided(lowering, sizes, layout, gpu.shared_bytes) for layout in layouts)), {})
+    require(found, "the model is too wide for it, at this batch")
+    constants = {"columns": lowering.columns, "blocks": lowering.blocks, "shared_bytes": gpu.shared_bytes}
+    constants |= found | CONFIG._asdict() | {"page_tokens": PAGE_TOKENS, "low_first": lowering.low_first}
     constants["is_draft"] = lowering.is_draft
     return "\n".join(config_lines(constants, "identity", lowering.dtype))
+
+
+def _divided(lowering: Lowering, sizes: dict[str, int], layout: _Layout, shared_bytes: int) -> dict[str, int] | None:
+    """Returns `sizes` with those of the ring and the input, or None if the layout leaves too few slots."""
+    part = 2 * layout.row_bytes  # a part of an input ends where a slot does, even one of 4-bit weights
+    budget = ceil_div(max(layout.input_elements // lowering.columns, sizes["whole_width"]), part) * part
+    width = min(ceil_div(max(lowering.input_widths), 64) * 64, budget)
+    sizes = sizes | {"input_width": width, "row_bytes": layout.row_bytes, "lookup_copies": layout.lookup_copies}
+    slots = (shared_bytes - _storage_bytes(lowering.columns, sizes)) // (16 * (layout.row_bytes + 16))
+    fits_registers = lowering.columns <= 8 or lowering.columns * width <= _LAYOUTS[0].input_elements
+    fits = slots >= _MIN_SLOTS and fits_registers and layout.row_bytes >= sizes["head_bytes"]
+    return sizes | {"slots": min(slots, _MAX_SLOTS)} if fits else None
 
 
 def _storage_bytes(columns: int, sizes: dict[str, int]) -> int:
@@ -81,7 +109,8 @@ def _storage_bytes(columns: int, sizes: dict[str, int]) -> int:
     gemv_input = columns * (2 * sizes["input_width"] + 4 * sizes["input_padding"])
     partial_sums = 2 * CONSUMER_WARPS * max(columns, 8) * 18 * 4
     per_column = CONSUMER_WARPS * 12 + 10 * sizes["max_top_k"] + sizes["max_experts"]
-    tables = 4 * sizes["table_words"] + 32_768 * sizes["has_codebook"] + 1024 * sizes["has_scale_table"]
+    lookup = 1024 * sizes["lookup_copies"] * sizes["has_codebook"]
+    tables = 4 * sizes["table_words"] + lookup + 1024 * sizes["has_scale_table"]
     return tables + max(gemv_input, sizes["scratch_bytes"]) + partial_sums + columns * per_column + 320
 
 
@@ -97,10 +126,7 @@ def _dispatch(lowering: Lowering) -> str:
 
 
 @functools.cache
-def _kernel(settings: str, dispatch: str, config: MegakernelConfig) -> CudaKernel:
-    headers, threads = (
-        {"settings.cuh": settings, "network.cuh": dispatch},
-        32 * (CONSUMER_WARPS + config.producer_warps),
-    )
-    source = Path(__file__).with_name("step.cu")
-    return CudaKernel(source, "decode_megakernel", headers, "sm_90a", threads, _SHARED_BYTES, cooperative=True)
+def _kernel(settings: str, dispatch: str, gpu: DeviceInfo) -> CudaKernel:
+    source, headers = Path(__file__).with_name("step.cu"), {"settings.cuh": settings, "network.cuh": dispatch}
+    arch, threads = nvrtc_arch(gpu), 32 * (CONSUMER_WARPS + CONFIG.producer_warps)
+    return CudaKernel(source, "decode_megakernel", headers, arch, threads, gpu.shared_bytes, cooperative=True)

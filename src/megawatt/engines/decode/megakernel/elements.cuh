@@ -5,10 +5,15 @@
 
 DEVICE void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
-// Prefetches whole units of 16 bytes, from an address that is aligned to them.
+// Prefetches whole units of 16 bytes, from an address that is aligned to them. All producers must call it.
 DEVICE void prefetch_range(const void* address, int bytes) {
-  if (threadIdx.x == CONSUMER_THREADS)
+  if constexpr (!USES_TMA) {
+#pragma unroll 1
+    for (int at = 128 * (threadIdx.x - CONSUMER_THREADS); at < bytes; at += 128 * 32 * PRODUCER_WARPS)
+      prefetch(static_cast<const char*>(address) + at);
+  } else if (threadIdx.x == CONSUMER_THREADS) {
     asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes / 16 * 16));
+  }
 }
 
 // The asm keeps a load where it is written, ahead of a wait, where the compiler would sink it to its use.

@@ -21,8 +21,10 @@ from megawatt.engines.decode.megakernel.network import Network
 from megawatt.engines.decode.megakernel.stages import DeltaRuleStage, ExpertsStage, Stage
 from megawatt.ops.seed import draw_seed
 from megawatt.runtime.arithmetic import next_power_of_two
+from megawatt.runtime.cuda import why_no_nvrtc
 from megawatt.runtime.device import device_info
 from megawatt.runtime.refusal import Refusal
+from megawatt.runtime.targets import DeviceInfo
 
 _DECODE_ARGS = struct.Struct(f"10P{2 + 3 * MAX_COLUMNS}i")  # `DecodeArgs`, in arguments.cuh
 # Measured on an H200. A position brings some experts of its own, and a recurrence takes positions one by one.
@@ -33,6 +35,12 @@ _FAULTS = {
 }
 
 
+def why_not_on(weight: Tensor) -> str | None:
+    if device_info(weight).capability < 80 or weight.dtype not in (torch.bfloat16, torch.float16):
+        return "it takes bfloat16 and float16 on an NVIDIA GPU from sm_80 on"
+    return why_no_nvrtc(weight)
+
+
 def why_not(network: Network, columns: int) -> str | None:
     try:
         _build(network, _batch_shape(columns), None)
@@ -41,8 +49,8 @@ def why_not(network: Network, columns: int) -> str | None:
     return None
 
 
-def block_count(device: torch.device) -> int:
-    return device_info(torch.empty(0, device=device)).sm_count
+def gpu_of(network: Network) -> DeviceInfo:
+    return device_info(torch.empty(0, device=network.device))
 
 
 def _batch_shape(columns: int) -> StepShape:
@@ -51,7 +59,7 @@ def _batch_shape(columns: int) -> StepShape:
 
 
 def _build(network: Network, shape: StepShape, int8_weights: Int8Weights | None) -> MegakernelBuild:
-    return build_for(network, shape, block_count(network.device), int8_weights)
+    return build_for(network, shape, gpu_of(network), int8_weights)
 
 
 class MegakernelEngine:

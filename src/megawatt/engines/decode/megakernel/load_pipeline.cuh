@@ -5,6 +5,9 @@
 #include "storage.cuh"
 #include "timeout.cuh"
 
+// The arrivals that complete a slot: each producer warp's with TMA, and else each thread's.
+constexpr int READY_COUNT = USES_TMA ? PRODUCER_WARPS : 32 * PRODUCER_WARPS;
+
 struct LoadPipeline {
   u32 base;  // the address of slot 0
   Barrier ready, empty;
@@ -39,7 +42,7 @@ class Producer : public Block {
 
  public:
   static constexpr int ROWS_PER_WARP = TILE_ROWS / PRODUCER_WARPS, LANES_PER_ROW = 32 / ROWS_PER_WARP;
-  const int row = (warp() - CONSUMER_WARPS) * ROWS_PER_WARP + lane() % ROWS_PER_WARP;
+  const int row = (warp() - CONSUMER_WARPS) * ROWS_PER_WARP + lane() / LANES_PER_ROW, part = lane() % LANES_PER_ROW;
 
   // Weights and the KV cache are read once, and should not evict the activations from L2.
   DEVICE Producer(Block block, LoadPipeline pipeline) : Block(block), pipeline(pipeline), timeout{block.args.fault} {
@@ -52,16 +55,24 @@ class Producer : public Block {
   // Fills the next slot. Each lane gives the source of its `row`, which has at most FULL_BYTES.
   template <int FULL_BYTES>
   DEVICE void load_rows(const void* src, int bytes) {
-    bytes = lane() < ROWS_PER_WARP ? bytes : 0;
-    const int warp_bytes = __reduce_add_sync(~0u, bytes), slot = acquire<FULL_BYTES>();
+    const int warp_bytes = USES_TMA ? __reduce_add_sync(~0u, part ? 0 : bytes) : 0, slot = acquire<FULL_BYTES>();
     if (slot < 0) return;
-    if (lane() == 0) pipeline.ready[slot].expect(warp_bytes);
-    __syncwarp();
-    if (bytes)
-      asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-                   " [%0], [%1], %2, [%3], %4;"
-                   ::"r"(pipeline.base + slot * SLOT_BYTES + row * ROW_PITCH), "l"(src), "r"(bytes),
-                     "r"(pipeline.ready[slot].address), "l"(cache_policy) : "memory");
+    const u32 dst = pipeline.base + slot * SLOT_BYTES + row * ROW_PITCH;
+    if constexpr (USES_TMA) {
+      if (lane() == 0) pipeline.ready[slot].expect(warp_bytes);
+      __syncwarp();
+      if (part == 0 && bytes)
+        asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+                     " [%0], [%1], %2, [%3], %4;"
+                     ::"r"(dst), "l"(src), "r"(bytes), "r"(pipeline.ready[slot].address), "l"(cache_policy) : "memory");
+    } else {
+#pragma unroll
+      for (int start = 0; start < FULL_BYTES; start += 16 * LANES_PER_ROW)
+        if (const int at = start + 16 * part; at < bytes)
+          asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;"
+                       ::"r"(dst + at), "l"(static_cast<const char*>(src) + at), "l"(cache_policy) : "memory");
+      arrive_after_copies(slot);
+    }
   }
 
   // Fills the next slot with 32 bytes of each of `count` rows, which are too short for bulk copies. Each 16 rows become
@@ -75,12 +86,20 @@ class Producer : public Block {
     for (int k = thread / 2; k < count; k += 16 * PRODUCER_WARPS)
       asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;"
                    ::"r"(dst + k % 16 * ROW_PITCH + k / 16 * 32), "l"(src + k * pitch + thread % 2 * 16) : "memory");
-    asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(pipeline.ready[slot].address) : "memory");
-    __syncwarp();
-    if (lane() == 0) pipeline.ready[slot].arrive();
+    arrive_after_copies(slot);
   }
 
  private:
+  DEVICE void arrive_after_copies(int slot) const {
+    if constexpr (USES_TMA) {  // each thread adds an arrival for its copies to make, and then the warp arrives
+      asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(pipeline.ready[slot].address) : "memory");
+      __syncwarp();
+      if (lane() == 0) pipeline.ready[slot].arrive();
+    } else {
+      pipeline.ready[slot].arrive_after_copies();
+    }
+  }
+
   // Returns the next slot once it is free, or -1 after a timeout.
   template <int FULL_BYTES>
   DEVICE int acquire() {

@@ -21,7 +21,7 @@ decode_megakernel(const __grid_constant__ DecodeArgs args) {
   DecodeStorage& smem = *reinterpret_cast<DecodeStorage*>(memory + SLOTS * SLOT_BYTES);
   const Barrier barriers = {shared_address(smem.barriers)};
   const bool is_running = lane() < args.columns && (!args.running || args.running[IS_DRAFT ? 0 : lane()]);
-  if (threadIdx.x < 2 * SLOTS) barriers[threadIdx.x].init(threadIdx.x < SLOTS ? PRODUCER_WARPS : CONSUMER_WARPS);
+  if (threadIdx.x < 2 * SLOTS) barriers[threadIdx.x].init(threadIdx.x < SLOTS ? READY_COUNT : CONSUMER_WARPS);
   for (int i = threadIdx.x; i < ceil_div(TABLE_WORDS, 4); i += blockDim.x)
     reinterpret_cast<uint4*>(smem.table)[i] = __ldg(args.table + i);
   fill_lookup_tables(args, smem);

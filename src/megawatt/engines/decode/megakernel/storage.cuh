@@ -4,7 +4,7 @@
 #include "arguments.cuh"
 
 // A slot of the ring holds 16 rows of weights or of the KV cache. The padding avoids bank conflicts.
-constexpr int TILE_ROWS = 16, ROW_BYTES = 1024, ROW_PITCH = ROW_BYTES + 16, SLOT_BYTES = TILE_ROWS * ROW_PITCH;
+constexpr int TILE_ROWS = 16, ROW_PITCH = ROW_BYTES + 16, SLOT_BYTES = TILE_ROWS * ROW_PITCH;
 
 // With grouped scales, the warps meet only after this many tiles. They drift apart, and hide each other's latencies.
 constexpr int BATCH_TILES = const_max(8 / COLUMNS, 1);
@@ -20,8 +20,8 @@ struct Routes {
 
 // build.py's `_storage_bytes` bounds its size.
 struct DecodeStorage {
-  // Each byte of 4-bit weights as two 16-bit numbers, with a copy for each lane, so that no lookups conflict.
-  alignas(16) u32 lookup[HAS_CODEBOOK ? 256 * 32 : 1];
+  // Each byte of 4-bit weights as two 16-bit numbers. With a copy for each lane, no lookups conflict.
+  alignas(16) u32 lookup[HAS_CODEBOOK ? 256 * LOOKUP_COPIES : 1];
   float scale_table[HAS_SCALE_TABLE ? 256 : 1];  // of nested scales
   // A stage ends with a barrier after its last read of this, so the next one may write it at once.
   union {
@@ -53,7 +53,8 @@ DEVICE void fill_lookup_tables(const DecodeArgs& args, DecodeStorage& smem) {
     const float value = __ldg(args.codebook + lane() % 16);
     for (int byte = warp_index(); byte < 256; byte += CONSUMER_WARPS + PRODUCER_WARPS) {
       const float low = __shfl_sync(~0u, value, byte % 16), high = __shfl_sync(~0u, value, byte / 16);
-      smem.lookup[byte * 32 + lane()] = LOW_FIRST ? Half::pack(low, high) : Half::pack(high, low);
+      if (lane() < LOOKUP_COPIES)
+        smem.lookup[byte * LOOKUP_COPIES + lane()] = LOW_FIRST ? Half::pack(low, high) : Half::pack(high, low);
     }
   }
 }

@@ -109,9 +109,8 @@ class AttentionStage(Stage):
         teams, tokens = CONSUMER_WARPS // team_warps, lowering.columns // lowering.rows
         group = max(n for n in range(1, 1 + (teams if lowering.is_draft else 8)) if heads // kv_heads % n == 0)
         tasks, queries = lowering.rows * heads // group, tokens if lowering.is_draft else group
-        lowering.at_least(
-            scratch_bytes=teams * (4 * queries * (width + 4) + 64) + tokens * (group + 2) * (2 * width + 16)
-        )
+        scratch_bytes = teams * (4 * queries * (width + 4) + 64) + tokens * (group + 2) * (2 * width + 16)
+        lowering.at_least(scratch_bytes=scratch_bytes, head_bytes=2 * width)
         max_splits = clamp(lowering.blocks // tasks, 1, _MAX_SPLITS)
         max_unsplit_keys = lowering.unsplit_slots * 4096 // next_power_of_two(width)
         split_out = None

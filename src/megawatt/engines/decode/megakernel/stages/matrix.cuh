@@ -88,7 +88,7 @@ struct MatrixTile {
 
   DEVICE void load(Producer& producer) const {
     const Row own = row(producer.row);
-    const int part = lane() / Producer::ROWS_PER_WARP;  // the lanes of a row spread their prefetches
+    const int part = producer.part;  // the lanes of a row spread their prefetches
     constexpr int LAST_PART = Producer::LANES_PER_ROW - 1;
     Element<M.bias>::prefetch(own.params, own.index);
     Element<M.lora_b>::prefetch(own.params, own.index * M.rank + part * (M.rank - 1) / LAST_PART);

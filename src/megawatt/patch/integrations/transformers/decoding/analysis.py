@@ -34,7 +34,6 @@ from megawatt.patch.integrations.transformers.decoding.request import Request, p
 from megawatt.patch.integrations.transformers.decoding.request_cache import RequestCache
 from megawatt.patch.integrations.transformers.decoding.support import check_supported
 from megawatt.runtime.backends import Backend, Dispatcher, within_an_op
-from megawatt.runtime.cuda import why_no_hopper
 from megawatt.runtime.device import why_no_triton
 from megawatt.runtime.forcing import forced_backend
 from megawatt.runtime.refusal import Refusal
@@ -271,7 +270,7 @@ def drop_analyses(model: Any) -> None:
 
 def _why_no_megakernel(analysis: ModelAnalysis, rows: int, *_: int) -> str | None:
     weight = analysis.weight
-    if (reason := why_no_hopper(weight, weight.dtype)) is not None:
+    if (reason := megakernel.why_not_on(weight)) is not None:
         return reason
     callers = "cuda", torch.get_autocast_dtype("cuda"), torch.is_autocast_enabled("cuda")
     dtype, is_on = (analysis.autocast or callers)[1:]
