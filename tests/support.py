@@ -8,6 +8,7 @@ import torch
 from megawatt.harness.check import check_inputs
 from megawatt.ops.spec import all_specs
 from megawatt.runtime.device import device_info
+from megawatt.runtime.targets import TARGETS
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 COMPILER = "inductor" if DEVICE == "cuda" else "aot_eager"
@@ -25,6 +26,12 @@ LAYOUTS = {
 
 def has_megakernel():
     return device_info(randn(1)).capability >= 80
+
+
+def as_older_gpu():
+    """Returns a target with sm_80's instructions and sm_89's shared memory, whose code this machine can run."""
+    real_arch = "sm_{}{}".format(*torch.cuda.get_device_capability()) if DEVICE == "cuda" else ""
+    return TARGETS["sm_80"]._replace(shared_bytes=TARGETS["sm_89"].shared_bytes, real_arch=real_arch)
 
 
 def has_fp8():

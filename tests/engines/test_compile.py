@@ -41,18 +41,26 @@ def assert_fits_hopper(b, blocks=1):
 
 
 def test_four_blocks_of_the_greedy_sampler_share_an_sm():
-    b = built(sampler.kernel_for(128_256, torch.float16, True))
+    b = built(sampler.kernel_for(128_256, torch.float16, True, HOPPER))
     assert_fits_hopper(b, blocks=4)
     assert missing(b, "UCGABAR_WAIT", "REDUX") == []
 
 
 @pytest.mark.parametrize(("vocab_size", "dtype"), [(1001, torch.float32), (sampler.MAX_VOCAB_SIZE, torch.bfloat16)])
 def test_the_sampler_keeps_its_histograms_within_a_cluster(vocab_size, dtype):
-    b = built(sampler.kernel_for(vocab_size, dtype, False))
+    b = built(sampler.kernel_for(vocab_size, dtype, False, HOPPER))
     assert_fits_hopper(b)
     assert missing(b, "UCGABAR_WAIT", "ATOMS.ADD") == []
     # Atomics on floats would be loops of compare-and-swap, and would not repeat.
     assert re.findall(r"\s(?:ATOMG?|REDG?|ATOMS\.CAS\w*)\b", b.assembly) == []
+
+
+@pytest.mark.parametrize(("arch", "is_greedy"), [("sm_80", True), ("sm_89", False), ("sm_120", False)])
+def test_without_clusters_all_of_a_launch_s_sampling_blocks_are_resident(arch, is_greedy):
+    b = built(sampler.kernel_for(151_936, torch.bfloat16, is_greedy, TARGETS[arch]))
+    assert b.kernel.cooperative
+    assert 1024 * b.registers <= 65_536
+    assert "UCGABAR" not in b.assembly
 
 
 @pytest.mark.parametrize(

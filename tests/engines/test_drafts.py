@@ -5,14 +5,13 @@ import itertools
 import pytest
 import torch
 import transformers
-from support import DEVICE
+from support import DEVICE, has_megakernel
 
 from megawatt.engines.decode.cache import DecodeCache
 from megawatt.engines.decode.drafts import MAX_POSITIONS, Assistant, DraftLoop, PromptLookup
 from megawatt.engines.decode.loop import DecodeLoop, LoopOptions
-from megawatt.engines.decode.megakernel.sampler import HopperSampler
+from megawatt.engines.decode.megakernel.sampler import CudaSampler
 from megawatt.engines.decode.sampling import SamplingOptions, TokenSampler
-from megawatt.runtime.cuda import why_no_hopper
 
 VOCAB = 12
 PROMPT = [3, 1, 4, 1, 5, 9, 2, 6, 5, 3, 5]
@@ -49,7 +48,7 @@ class TableEngine:
 
 
 def sampler_of(engine, options):
-    kind = TokenSampler if why_no_hopper(engine.logits) else HopperSampler
+    kind = CudaSampler if has_megakernel() else TokenSampler
     return kind(options, torch.tensor([engine.tokens], device=DEVICE), len(engine.table))
 
 

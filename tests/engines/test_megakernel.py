@@ -169,7 +169,7 @@ def test_racecheck_finds_nothing():
     program = """
 from megawatt.engines.decode.cache import DecodeCache
 from megawatt.engines.decode.megakernel.engine import MegakernelEngine
-from megawatt.engines.decode.megakernel.sampler import HopperSampler
+from megawatt.engines.decode.megakernel.sampler import CudaSampler
 from megawatt.engines.decode.sampling import SamplingOptions
 from megawatt.graph.guard import Guard
 from megawatt.patch.integrations.transformers.decoding.reader import network_of
@@ -181,7 +181,7 @@ cache.allocate_pages(0, like, like)
 engine = MegakernelEngine(network, cache, None)
 logits = engine.step(ids[0], [0], None)
 for do_sample in (True, False):
-    HopperSampler(SamplingOptions(1, do_sample=do_sample, top_p=0.9), ids, 1001)(logits, 0)
+    CudaSampler(SamplingOptions(1, do_sample=do_sample, top_p=0.9), ids, 1001)(logits, 0)
 assert logits.isfinite().all() and engine.is_healthy
 """
     assert_clean("racecheck", QWEN3.format(layers=1) + program)

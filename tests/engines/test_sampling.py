@@ -1,15 +1,22 @@
-"""Both samplers, against the processors of transformers."""
+"""The samplers, against the processors of transformers."""
 
 import pytest
 import torch
-from support import DEVICE, randn
+from support import DEVICE, as_older_gpu, has_megakernel, randn
 from transformers import generation
 
-from megawatt.engines.decode.megakernel.sampler import HopperSampler
+from megawatt.engines.decode.megakernel.sampler import CudaSampler
 from megawatt.engines.decode.sampling import SamplingOptions, TokenSampler
-from megawatt.runtime.device import is_hopper
+from megawatt.runtime.device import assuming_device, is_hopper
 
-SAMPLERS = [TokenSampler, *[HopperSampler] * is_hopper(randn(1))]
+
+class WithoutClusters(CudaSampler):
+    def select(self, *args):
+        with assuming_device(as_older_gpu()):
+            return super().select(*args)
+
+
+SAMPLERS = [TokenSampler, *[CudaSampler] * has_megakernel(), *[WithoutClusters] * is_hopper(randn(1))]
 OPTIONS = [
     {},
     {"temperature": 0.6, "top_k": 7},

@@ -8,7 +8,7 @@ import quantised_models
 import tiny
 import torch
 from stepping import assert_accurate, build, drafted_logits, left_padded, prefilled, sized, stepped_logits
-from support import DEVICE, has_megakernel
+from support import DEVICE, as_older_gpu, has_megakernel
 from torch.multiprocessing.reductions import StorageWeakRef
 
 import megawatt
@@ -106,7 +106,8 @@ def assert_drafts_follow(model, stock=None, prompt=51):
     ids, mask = left_padded(1, prompt + 15, DEVICE)
     stepper = prefilled(model, ids[:, :prompt])
     assert_accurate(drafted_logits(stepper, ids, [(8, 0), (1, 7), (1, 0), (3, 2), (2, 0)]), stock or model, ids, mask)
-    assert set(stepper.launchers) == {(1, False), (8, True)}
+    widest = 8 if engine.gpu_of(stepper.network).capability == 90 else stepper._draft_shape.columns
+    assert set(stepper.launchers) == {(1, False), (widest, True)}
 
 
 @pytest.mark.parametrize("case", [pytest.param(x, marks=pytest.mark.slow) if x == "gemma4" else x for x in DRAFTS])
@@ -149,9 +150,7 @@ def test_quantised_weights_are_read_as_they_are_loaded(name):
     ("case", "layout"), [("gemma4", 0), ("gpt2", 1), ("qwen3_next", 1), ("fp8 by block", 1), ("nf4", 2), ("int4", -1)]
 )
 def test_the_code_for_99_kb_and_no_tma_meets_the_accuracy_rule(case, layout, monkeypatch):
-    real_arch = "sm_{}{}".format(*torch.cuda.get_device_capability()) if DEVICE == "cuda" else ""
-    gpu = TARGETS["sm_80"]._replace(sm_count=5, shared_bytes=TARGETS["sm_89"].shared_bytes, real_arch=real_arch)
-    monkeypatch.setattr(engine, "gpu_of", lambda _: gpu)
+    monkeypatch.setattr(engine, "gpu_of", lambda _: as_older_gpu()._replace(sm_count=5))
     monkeypatch.setattr(megakernel_build, "_LAYOUTS", megakernel_build._LAYOUTS[layout:])
     if case in CASES:
         family, dtype, batch, sizes = CASES[case]

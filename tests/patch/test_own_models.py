@@ -309,9 +309,17 @@ def test_small_inference_calls_no_patch_within_and_small_training_is_replayed(mo
     (ours, stock), called, call = with_stock(NanoGpt), [], ForwardPatch.__call__
     monkeypatch.setattr(ForwardPatch, "__call__", lambda *a, **k: called.append(a[0].module) or call(*a, **k))
     with torch.no_grad():
-        assert torch.equal(*(model.eval()(ids(1, 4).zero_())[0] for model in (ours, stock)))
-    assert called == [ours]
-    monkeypatch.setattr(ForwardPatch, "__call__", call)
+        for _ in range(2):  # the second takes the shortcut
+            assert torch.equal(*(model.eval()(ids(1, 4).zero_())[0] for model in (ours, stock)))
+        assert called == [ours, ours]
+        monkeypatch.setattr(ForwardPatch, "__call__", call)
+        for each in (copy.deepcopy(ours), pickle.loads(pickle.dumps(ours))):
+            next(each.parameters()).zero_()
+            assert not torch.equal(*(model(ids(1, 4).zero_())[0] for model in (each, stock)))
+        before = BackendLog.count()
+        with floor.ignored.set_to(True):
+            ours(ids(1, 4))
+        assert BackendLog.count() > before
     before = BackendLog.count()
     with_targets(ours.train())
     assert BackendLog.count() > before

@@ -107,6 +107,9 @@ class _ClassForward:
 class ForwardPatch(MethodPatch):
     """A patch that replaces its module's forward."""
 
+    # Returns the result of a call that is known to be stock's, or NotImplemented. It comes before all other checks.
+    shortcut: Callable[[Any, Any], Any] | None = None
+
     def install(self) -> None:
         super().install()
         self._record, self._class_forward = record_of(self.module), _ClassForward(type(self.module))
@@ -138,6 +141,8 @@ class ForwardPatch(MethodPatch):
         owner = caller.f_locals.get("self") if caller.f_code.co_name in _CALLERS else None
         if owner is not self.module and isinstance(owner, nn.Module) and peek_record(owner) is self._record:
             return self._call_on(owner, *args, **kwargs)
+        if self.shortcut is not None and (result := self.shortcut(args, kwargs)) is not NotImplemented:
+            return result
         if runs_stock() or not self.enabled:
             if self.previous is None:  # as `stock` would, with no call between
                 return type(self.module).forward(self.module, *args, **kwargs)

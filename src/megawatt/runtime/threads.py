@@ -25,6 +25,8 @@ holding_others = ThreadSetting[Callable[[], contextlib.AbstractContextManager[No
 
 def why_thread_unsafe() -> str | None:
     """Returns the reason not to capture now, if there is one."""
+    if len(sys._current_frames()) == 1:
+        return None
     this_ident = threading.get_ident()
     others = {
         ident: frame for ident, frame in sys._current_frames().items() if ident != this_ident and _may_use_cuda(frame)

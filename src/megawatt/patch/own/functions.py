@@ -43,6 +43,7 @@ class Swaps:
         self._functions = {name for name, pattern in _FUNCTIONS.items() if name in names and pattern in patterns}
         # PyTorch's layers take another path under a mode.
         self._is_allowed = not any(isinstance(part, nn.TransformerEncoderLayer) for part in module.modules())
+        self.patterns = patterns
         self._module, self._vocabulary = module, vocabulary_of(module) if "loss" in patterns else ()
 
     def active(self) -> contextlib.AbstractContextManager[Any]:
@@ -53,23 +54,27 @@ class Swaps:
         return _Swapping(functions, vocabulary) if functions or vocabulary else contextlib.nullcontext()
 
 
-class FunctionsPatch(ForwardPatch):
-    """The patch for a model around a library's layers, which keep their own patches. It finds the head."""
+class SwapsFunctions(ForwardPatch):
+    """A patch that can run its module's own forward with the functions of its patterns swapped."""
 
-    pattern = "own"
     patterns: frozenset[str] = frozenset()
+    _swaps: Swaps | None = None
 
-    def set_patterns(self, patterns: frozenset[str]) -> None:
-        self.patterns = patterns
-        vars(self).pop("_swaps", None)
-
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
+    def stock_with_swaps(self, *args: Any, **kwargs: Any) -> Any:
+        if self._swaps is None or self._swaps.patterns is not self.patterns:
+            self._swaps = Swaps(self.module, self.patterns)
         with self._swaps.active():
             return self.stock(*args, **kwargs)
 
-    @functools.cached_property
-    def _swaps(self) -> Swaps:
-        return Swaps(self.module, self.patterns)
+
+class FunctionsPatch(SwapsFunctions):
+    """The patch for a model around a library's layers, which keep their own patches. It finds the head."""
+
+    pattern = "own"
+    forward = SwapsFunctions.stock_with_swaps
+
+    def set_patterns(self, patterns: frozenset[str]) -> None:
+        self.patterns = patterns
 
 
 class _Swapping(OwnFunctionMode):

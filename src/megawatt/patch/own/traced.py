@@ -1,6 +1,5 @@
 """The patch that traces a module of the user's: for fixed sizes at first, and for dynamic ones once they vary."""
 
-import functools
 from collections import deque
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from megawatt.graph import monitor
 from megawatt.graph.call import Call
 from megawatt.graph.locality import TokenAxes
 from megawatt.graph.rewriter import Options
@@ -17,7 +17,7 @@ from megawatt.ops.matmul import casts
 from megawatt.patch import floor
 from megawatt.patch.bypass import Bypass
 from megawatt.patch.fused import MAX_KEYS, FusedPatch, TraceKey
-from megawatt.patch.own.functions import Swaps
+from megawatt.patch.own.functions import SwapsFunctions
 from megawatt.patch.own.head import RunnerWithHead, head_of
 from megawatt.patch.own.sizes import OwnFloor, vocabulary_of
 from megawatt.runtime.ir import Program, Value
@@ -26,9 +26,10 @@ from megawatt.runtime.refusal import Refusal
 from megawatt.runtime.replay.aten import tensors_in
 
 _FIRST_SHAPES = 3  # as of a batch, an epoch's last batch and an evaluation
+_MAX_SMALL_INPUTS = 4096
 
 
-class OwnPatch(FusedPatch):
+class OwnPatch(SwapsFunctions, FusedPatch):
     """More rules apply to fixed sizes, and any code can be traced for them, but each shape then costs a trace."""
 
     floor: OwnFloor
@@ -37,11 +38,7 @@ class OwnPatch(FusedPatch):
         super().__init__(module, pattern)
         self.floor, self.is_users, self._is_outermost = OwnFloor(module), True, is_outermost
         self._fixed, self._refused = set[Hashable](), deque[Hashable](maxlen=_FIRST_SHAPES)
-        self._bypass = Bypass(module)
-
-    def set_patterns(self, patterns: frozenset[str]) -> None:
-        super().set_patterns(patterns)
-        vars(self).pop("_swaps", None)
+        self._bypass, self._small_inputs = Bypass(module), set[Hashable]()
 
     @property
     def options(self) -> Options:
@@ -85,15 +82,23 @@ class OwnPatch(FusedPatch):
         if reason != floor.REASON or not self._is_outermost or torch.is_grad_enabled() or self.module.training:
             return super().fall_back(reason, *args, **kwargs)
         self.fallbacks.add(reason)
+        if args and type(x := args[0]) is Tensor and len(self._small_inputs) < _MAX_SMALL_INPUTS:
+            self._small_inputs.add((x.shape, x.dtype, x.get_device()))
+            self.shortcut = self._infer_as_stock
+        return self._bypass.without_patches(self.stock, args, kwargs)
+
+    def _infer_as_stock(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Skips the checks that a small input has passed before. With cold caches they cost a tiny model a tenth."""
+        if torch.is_grad_enabled() or self.module.training or not args or type(x := args[0]) is not Tensor:
+            return NotImplemented
+        if x.is_nested or (x.shape, x.dtype, x.get_device()) not in self._small_inputs or not floor.is_on(x):
+            return NotImplemented
+        if self.precision or not self.enabled or monitor.active_guard.value is not None:
+            return NotImplemented
         return self._bypass.without_patches(self.stock, args, kwargs)
 
     def after_refusal(self, reason: str, /, *args: Any, **kwargs: Any) -> Any:
-        with self._swaps.active():
-            return self.stock(*args, **kwargs)
-
-    @functools.cached_property
-    def _swaps(self) -> Swaps:
-        return Swaps(self.module, self.patterns)
+        return self.stock_with_swaps(*args, **kwargs)
 
 
 def _is_fused(node: Value) -> bool:

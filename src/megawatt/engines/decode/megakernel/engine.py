@@ -103,9 +103,9 @@ class MegakernelEngine:
         _build(network, _batch_shape(len(self.cache.lengths)), self.int8_weights).kernel.precompile(pool)
         if self.cache.history > 1 and self._draft_shape.is_draft:
             _build(network, self._draft_shape, self.int8_weights).kernel.precompile(pool)
-        if sampler.takes(network.vocab_size, network.dtype):
+        if sampler.takes(network.vocab_size, torch.empty(0, dtype=network.dtype, device=network.device)):
             for is_greedy in (True, False):
-                sampler.kernel_for(network.vocab_size, network.dtype, is_greedy).precompile(pool)
+                sampler.kernel_for(network.vocab_size, network.dtype, is_greedy, gpu_of(network)).precompile(pool)
         return pool
 
     def step(self, tokens: Tensor, rows: Sequence[int], running: Tensor | None) -> Tensor:

@@ -12,7 +12,7 @@ DEVICE Best best_in_warp(Best own) {
   return {score, __reduce_min_sync(~0u, own.score == score ? own.token : ~0u)};
 }
 
-extern "C" __global__ void __cluster_dims__(CLUSTER, 1, 1) __launch_bounds__(THREADS, 4)
+extern "C" __global__ void CLUSTER_DIMS __launch_bounds__(THREADS, 4)
 greedy_tokens_kernel(const __grid_constant__ SampleArgs args) {
   __shared__ Best of_warps[WARPS], of_block;
   if (pad_if_ended(args)) return;
@@ -30,10 +30,12 @@ greedy_tokens_kernel(const __grid_constant__ SampleArgs args) {
   __syncthreads();
   best = best_in_warp(of_warps[lane() % WARPS]);
   if (threadIdx.x == 0) of_block = best;
-  sync_cluster();
+  Cluster cluster(args.workspace);
+  cluster.publish(&of_block.score, 2);
   if (blockIdx.x % CLUSTER == 0 && warp_index() == 0) {
-    best = best_in_warp({load_remote(of_block.score, lane() % CLUSTER), load_remote(of_block.token, lane() % CLUSTER)});
+    const int block = lane() % CLUSTER;
+    best = best_in_warp({cluster.load(&of_block.score, 0, block), cluster.load(&of_block.score, 1, block)});
     if (lane() == 0) store_token(args, best.token);
   }
-  sync_cluster();  // a block's shared memory must outlive the others' reads of it
+  cluster.finish();
 }

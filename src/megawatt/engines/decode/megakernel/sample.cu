@@ -1,5 +1,5 @@
 // Samples a token from each row of logits, as sampling.py does, by radix select instead of a sort. A cluster of eight
-// blocks owns a row and holds it in registers. The blocks combine their histograms through distributed shared memory.
+// blocks owns a row and holds it in registers. The blocks combine their histograms through cluster.cuh.
 //
 // A token's key is its quantised distance below the maximum score, then its reversed index, so that keys ascend in the
 // order of a descending sort. Top-k, top-p and the sample all ask at which key a prefix sum of weights reaches a
@@ -19,7 +19,7 @@ struct SamplerStorage {
 
 // Reductions and scans across a cluster. Rounds are double-buffered: a block leaves a round only when all have left the
 // one before.
-struct ClusterReducer {
+struct ClusterReducer : Cluster {
   SamplerStorage& smem;
   int round = 0;
 
@@ -31,10 +31,9 @@ struct ClusterReducer {
     __syncthreads();
     value = warp_reduce(uint2{partials[0][lane()], partials[1][lane()]});
     __syncthreads();
-    if (threadIdx.x == 0) partials[0][0] = value.x, partials[1][0] = value.y;
-    sync_cluster();
-    return warp_reduce(
-        lane() < CLUSTER ? uint2{load_remote(partials[0][0], lane()), load_remote(partials[1][0], lane())} : uint2{});
+    if (threadIdx.x == 0) partials[0][0] = value.x, partials[0][1] = value.y;
+    publish(partials[0], 2);
+    return warp_reduce(lane() < CLUSTER ? uint2{load(partials[0], 0, lane()), load(partials[0], 1, lane())} : uint2{});
   }
 
   DEVICE uint2 reduce_max(uint2 value) {
@@ -52,10 +51,10 @@ struct ClusterReducer {
     bins[threadIdx.x] = 0;
     __syncthreads();
     fill(bins);
-    sync_cluster();
+    publish(bins, THREADS);
     u32 value = 0;
 #pragma unroll
-    for (int block = 0; block < CLUSTER; block++) value += load_remote(bins[threadIdx.x], block);
+    for (int block = 0; block < CLUSTER; block++) value += load(bins, threadIdx.x, block);
     u32 inclusive = value;
 #pragma unroll
     for (int offset = 1; offset < 32; offset *= 2)
@@ -125,14 +124,14 @@ DEVICE int sample_token(
   if (args.top_k) row.keep_up_to(row.radix_select(cluster, args.top_k, true));
   if (args.top_p < 1) row.keep_up_to(row.radix_select(cluster, row.fraction_of_total(cluster, args.top_p), false));
   if (args.min_p > 0) row.keep_up_to(u64(fminf(-log_min_p * levels_per_unit, LEVELS - 1)) << INDEX_BITS | MAX_INDEX);
-  const u64 key = row.radix_select(cluster, row.fraction_of_total(cluster, args.uniforms[own_row()]), false);
+  const u64 key = row.radix_select(cluster, row.fraction_of_total(cluster, args.uniforms[own_row(args)]), false);
   return MAX_INDEX - (key & MAX_INDEX);
 }
 
-extern "C" __global__ void __cluster_dims__(CLUSTER, 1, 1) __launch_bounds__(THREADS, 1)
+extern "C" __global__ void CLUSTER_DIMS __launch_bounds__(THREADS, 1)
 sample_tokens_kernel(const __grid_constant__ SampleArgs args) {
   __shared__ SamplerStorage smem;
-  ClusterReducer cluster = {smem};
+  ClusterReducer cluster = {args.workspace, smem};
   if (pad_if_ended(args)) return;
   float scores[ITEMS];
   load_scores(args, 0, scores);
@@ -155,5 +154,5 @@ sample_tokens_kernel(const __grid_constant__ SampleArgs args) {
     token = MAX_INDEX - cluster.reduce_max({first, 0}).x;
   }
   if (is_first_thread()) store_token(args, token);
-  sync_cluster();  // a block's shared memory must outlive the others' reads of it
+  cluster.finish();
 }

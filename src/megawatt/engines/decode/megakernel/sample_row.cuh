@@ -1,12 +1,10 @@
 // What both sampling kernels do with a row of logits, which a cluster of eight blocks owns.
 #pragma once
 
+#include "cluster.cuh"
 #include "numbers.cuh"
-#include "settings.cuh"
 // It needs the macros of the settings.
 #include "number.cuh"
-
-constexpr int CLUSTER = 8;
 
 // sampler.py packs this as `_SAMPLE_ARGS`.
 struct SampleArgs {
@@ -16,29 +14,20 @@ struct SampleArgs {
   bool* seen;  // [rows, VOCAB_SIZE], or null
   const long long* eos_tokens;
   const float* uniforms;  // [rows], unless it is greedy
+  u32* workspace;
   long long pad_token;
-  int num_eos, allow_eos, top_k;
+  int first_row, num_eos, allow_eos, top_k;
   float penalty, temperature, top_p, min_p;
 };
 
-DEVICE void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
-
-// Loads the same variable from another block of the cluster.
-DEVICE u32 load_remote(const u32& local, int block) {
-  u32 value;
-  asm volatile("{ .reg .b32 remote; mapa.shared::cluster.u32 remote, %1, %2; ld.shared::cluster.u32 %0, [remote]; }"
-               : "=r"(value) : "r"(shared_address(&local)), "r"(block) : "memory");
-  return value;
-}
-
-DEVICE long long own_row() { return blockIdx.x / CLUSTER; }
+DEVICE long long own_row(const SampleArgs& args) { return args.first_row + blockIdx.x / CLUSTER; }
 DEVICE bool is_first_thread() { return blockIdx.x % CLUSTER == 0 && threadIdx.x == 0; }
 DEVICE int token_id(int i) { return (i * CLUSTER + blockIdx.x % CLUSTER) * THREADS + threadIdx.x % THREADS; }
 
 // The whole cluster gets one answer, since the flag is cleared only after a cluster barrier.
 DEVICE bool pad_if_ended(const SampleArgs& args) {
-  if (args.running[own_row()]) return false;
-  if (is_first_thread()) args.tokens[own_row()] = args.pad_token;
+  if (args.running[own_row(args)]) return false;
+  if (is_first_thread()) args.tokens[own_row(args)] = args.pad_token;
   return true;
 }
 
@@ -46,7 +35,7 @@ DEVICE bool pad_if_ended(const SampleArgs& args) {
 template <int COUNT>
 DEVICE void load_scores(const SampleArgs& args, int first, float (&scores)[COUNT]) {
   static_assert(COUNT <= 32);
-  auto index = [&](int i) { return own_row() * VOCAB_SIZE + min(token_id(first + i), VOCAB_SIZE - 1); };
+  auto index = [&](int i) { return own_row(args) * VOCAB_SIZE + min(token_id(first + i), VOCAB_SIZE - 1); };
 #pragma unroll
   for (int i = 0; i < COUNT; i++) scores[i] = args.logits[index(i)];
   if (args.seen) {
@@ -67,8 +56,8 @@ DEVICE void load_scores(const SampleArgs& args, int first, float (&scores)[COUNT
 
 DEVICE void store_token(const SampleArgs& args, long long token) {
   token = min(token, VOCAB_SIZE - 1ll);  // only a NaN score can lead out of range
-  if (args.seen) args.seen[own_row() * VOCAB_SIZE + token] = true;
-  args.tokens[own_row()] = token;
+  if (args.seen) args.seen[own_row(args) * VOCAB_SIZE + token] = true;
+  args.tokens[own_row(args)] = token;
   for (int eos = 0; eos < args.num_eos; eos++)
-    if (token == args.eos_tokens[eos]) args.running[own_row()] = 0;
+    if (token == args.eos_tokens[eos]) args.running[own_row(args)] = 0;
 }
