@@ -2,7 +2,9 @@ import pytest
 import torch
 from support import DEVICE, assert_values, randn, tensor, zeros
 
+import megawatt
 from megawatt import ops
+from megawatt.runtime.backend_log import BackendLog
 
 pytestmark = pytest.mark.usefixtures("triton_forced", "poisoned")
 
@@ -160,3 +162,18 @@ def test_dropout_is_replayed_and_follows_the_seed():
 def test_a_bad_argument_is_named(change, message):
     with pytest.raises(ValueError, match=message):
         ops.attention(**dict.fromkeys("qkv", zeros(1, 4, 4, 16)) | change)
+
+
+def test_a_repeated_call_still_follows_its_modes_and_its_options():
+    q, k, v = (randn(1, 2, 9, 16) for _ in range(3))
+    expected = [ops.attention(q, k, v, causal=causal) for causal in (False, True)]
+    for _ in range(5):
+        with BackendLog() as log:
+            assert all(torch.equal(ops.attention(q, k, v, causal=bool(i)), out) for i, out in enumerate(expected))
+        assert log.entries == {("attention", "triton")}
+        with torch.autocast(q.device.type, torch.bfloat16):
+            assert ops.attention(q, k, v).dtype == torch.bfloat16
+        with megawatt.use_backend("reference"), BackendLog() as log:
+            ops.attention(q, k, v)
+        assert log.entries == {("attention", "reference")}
+        assert ops.attention(q.detach().requires_grad_(), k, v).requires_grad

@@ -23,7 +23,7 @@ def emulate(monkeypatch):
 
 def test_a_gpu_is_taken_for_an_older_one_and_never_for_a_newer(emulate):
     emulate("sm_89")
-    assert emulation.as_emulated(HOPPER) == TARGETS["sm_89"]._replace(name="H100 as sm_89")
+    assert emulation.as_emulated(HOPPER) == TARGETS["sm_89"]._replace(name="H100 as sm_89", real_arch="sm_90")
     with pytest.raises(ValueError, match="A100 cannot run the code of sm_89"):
         emulation.as_emulated(TARGETS["sm_80"]._replace(name="A100"))
 

@@ -4,8 +4,9 @@ import functools
 import importlib
 import inspect
 import os
+import sys
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -67,7 +68,7 @@ empty_on_gpu, empty_on_cpu = _C._dynamo.guards._empty_strided_cuda, _C._dynamo.g
 foreach_copy_, foreach_zero_ = torch._foreach_copy_, torch._foreach_zero_
 assert_async, scaled_mm, nested_from_buffer = torch._assert_async, torch._scaled_mm, torch._nested_view_from_buffer
 _aten = torch.ops.aten
-flash_attention, cudnn_attention = _aten._flash_attention_forward, _aten._scaled_dot_product_cudnn_attention
+flash_attention, cudnn_attention = _aten._flash_attention_forward, torch._scaled_dot_product_cudnn_attention
 flash_attention_on_cpu = _aten._scaled_dot_product_flash_attention_for_cpu
 wrapper_subclass = Tensor._make_wrapper_subclass
 
@@ -134,6 +135,27 @@ def checkpoint_frame(hook: Any) -> tuple[Any, bool]:
 
 def schema_of(op: Any) -> Any:
     return op._schema
+
+
+class BareLauncher(NamedTuple):
+    launch: Callable[..., None]
+    options: tuple[Any, ...]  # which it takes between the function and the kernel's metadata
+    descriptors: list[Callable[[Any], list[Any]]]  # each turns one into its tensor map, its shape and its strides
+
+
+def bare_launcher(compiled: Any) -> BareLauncher | None:
+    """Returns the C function that launches a kernel of Triton 3.6, whose Python costs more than the launch does."""
+    run, triton = compiled.run, sys.modules["triton"]
+    if type(run).__name__ != "CudaLauncher" or not triton.__version__.startswith("3.6."):
+        return None
+    wrapped = inspect.getclosurevars(run.launch).nonlocals if inspect.isfunction(run.launch) else {}
+    layouts = wrapped.get("tensordesc_meta", ())
+    if run.global_scratch_size or run.profile_scratch_size or None in layouts:
+        return None
+    expand = sys.modules[type(run).__module__].make_tensordesc_arg
+    options = run.launch_cooperative_grid, run.launch_pdl, None, None
+    descriptors: list[Any] = [functools.partial(expand, metadata=each) for each in layouts]
+    return BareLauncher(wrapped.get("launcher", run.launch), options, descriptors)
 
 
 def unwrapped(op: Any) -> Any:

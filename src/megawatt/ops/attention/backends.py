@@ -27,7 +27,7 @@ def solve(problem: AttentionProblem) -> tuple[Tensor, Any]:
     if problem.options.scale <= 0:
         # Kernels take the maximum of the scores before they scale them.
         problem = problem._replace(q=problem.q * problem.options.scale, options=problem.options._replace(scale=1.0))
-    dispatch = _dense if problem.spans is None and problem.sequences is None else _varlen
+    dispatch = dense if problem.spans is None and problem.sequences is None else _varlen
     out, lse = dispatch(problem)
     return out, lse
 
@@ -185,5 +185,5 @@ _OWN_BACKENDS = (
     Backend("triton", lambda problem: _portable(*_arguments(problem)), _why_no_kernel),
     Backend("reference", reference.solve),
 )
-_dense = Dispatcher("attention", Backend("vendor", _run_cudnn, _why_no_cudnn, _why_cudnn_is_slower), *_OWN_BACKENDS)
+dense = Dispatcher("attention", Backend("vendor", _run_cudnn, _why_no_cudnn, _why_cudnn_is_slower), *_OWN_BACKENDS)
 _varlen = Dispatcher("attention_varlen", *_OWN_BACKENDS)

@@ -9,6 +9,7 @@ from megawatt.ops.attention.backends import solve
 from megawatt.ops.attention.block_mask.states import check_block_mask
 from megawatt.ops.attention.fp8.backends import solve_in_fp8
 from megawatt.ops.attention.problem import AttentionOptions, AttentionProblem, Window, window_sizes
+from megawatt.ops.attention.repeats import as_before
 from megawatt.ops.precision import cast_for_matmul
 from megawatt.ops.validate import INDEX_DTYPES, check_number, check_offsets, check_softcap, check_tensor
 
@@ -46,6 +47,9 @@ def attention(
     `precision="fp8"` allows 8-bit matmuls, for an error of about 4%. It applies to inference with heads of up to 128,
     with no option but `causal`, `scale` and a mask of keys. Other calls, and those that it would slow down, ignore it.
     """
+    is_plain = dropout == 0 and all(x is None for x in (window, softcap, sinks, bias, mask, block_mask, precision))
+    if is_plain and not return_lse and (out := as_before(dense_problem, q, k, v, causal, scale)) is not None:
+        return out
     return attention_with_spans(
         q, k, v, None, causal=causal, scale=scale, window=window, softcap=softcap, sinks=sinks, bias=bias, mask=mask,
         block_mask=block_mask, dropout=dropout, return_lse=return_lse, precision=precision,

@@ -10,7 +10,8 @@ from megawatt.runtime.private import pytree, schema_of
 
 ALLOCATIONS = frozenset({"empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided"})
 GEMMS = frozenset({"addmm", "baddbmm", "bmm", "mm"})
-_FILLS = frozenset({"full", "full_like", "new_ones", "new_zeros", "ones", "ones_like", "zeros", "zeros_like"})
+ZEROS = frozenset({"new_zeros", "zeros", "zeros_like"})
+_FILLS = ZEROS | {"full", "full_like", "new_ones", "ones", "ones_like"}
 _INDEXING = frozenset({"index", "index_put", "index_put_"})
 _ELEMENTWISE = frozenset({torch.Tag.pointwise, torch.Tag.reduction})
 _CAPTURE_SAFE = ALLOCATIONS | GEMMS | _FILLS | {

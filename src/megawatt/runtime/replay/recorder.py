@@ -74,9 +74,11 @@ class Recorder(private.DispatchMode):
         }
         if aten.reads_values(op, args) or torch.Tag.inplace_view in op.tags:
             self.is_valid = False
-        elif aten.name_of(op) in aten.ALLOCATIONS and new:
+        elif (name := aten.name_of(op)) in aten.ALLOCATIONS | aten.ZEROS and new:
             allocate = private.empty_on_gpu if results.is_cuda else private.empty_on_cpu
-            self._track(results, self._add(allocate, layout_of(results), like=results, kind="allocation"))
+            self._track(results, memory := self._add(allocate, layout_of(results), like=results, kind="allocation"))
+            if name in aten.ZEROS:  # the op's own call, with its options to parse, costs the host several times more
+                self._add(Tensor.zero_, (memory,)).note(aten=torch.ops.aten.zero_.default)
         elif new or private.schema_of(op).is_mutable:
             given: Any = map_aggregate((args, kwargs or {}), self.value_of)
             like = results if isinstance(results, Tensor) else None
