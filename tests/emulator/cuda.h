@@ -135,6 +135,7 @@ float fabsf(float), fminf(float, float), fmaxf(float, float), fmaf(float, float,
 int abs(int), printf(const char*, ...);
 }
 inline float rsqrtf(float x) { return 1 / sqrtf(x); }
+inline float normcdff(float x) { return (1 + erff(x * 0.70710678f)) / 2; }
 inline float __expf(float x) { return expf(x); }
 inline float __logf(float x) { return logf(x); }
 inline float __log2f(float x) { return log2f(x); }

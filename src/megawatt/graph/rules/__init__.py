@@ -11,6 +11,7 @@ from megawatt.graph.rules import (
     activations,
     adapters,
     attention,
+    conv_chains,
     convolutions,
     copies,
     heads,
@@ -93,6 +94,7 @@ _RULES = (
     (("block",), ("mul",), norms.addcmul),
     (("attention",), (heads.KIND,), joins.values),
     (("block",), CATS, joins.norms),
+    (("resnet",), (convolutions.CONV1D,), conv_chains.conv1d_chain),
 )
 _FOR_FIXED_SIZES = {module.__name__ for module in (copies, heads, modulation, output_gemms, weight_slices)}
 # The spellings of the user's code, and the rules for fixed sizes that it may have with dynamic ones too.

@@ -28,6 +28,7 @@ from megawatt.runtime.forcing import forced_backend
 from megawatt.runtime.ir import Program, Value
 from megawatt.runtime.private import fp32_precision
 
+CONV1D = "fused_conv1d"  # the kind of a node that holds a `Convolution`
 _CONVOLUTIONS = ("conv1d", "conv2d", "conv3d")
 _FILTERS_PER_PIXEL = 2  # from which im2col pays; the best of 0.5, 2 and 8 for the SD 1.5 U-Net on an H200
 _MIN_PIXELS_PER_FILTER = 128  # from which summing a weight's taps costs less than it saves
@@ -39,10 +40,10 @@ def group_norm(rewriter: Rewriter, node: Value) -> None:
     chain, embedding = Chain(node), None
     x = before_reshapes(x)
     for main, other in operands(single_use(x, "add"), "add"):
-        if embedding is None and is_float(main, x) and main.shape == x.shape and _is_per_channel(other, x):
+        if embedding is None and is_float(main, x) and main.shape == x.shape and is_per_channel(other, x):
             x, embedding = main, other
     chain.reshapes()
-    scale, shift = (chain.operand(name, lambda other: _is_per_channel(other, chain.end)) for name in ("mul", "add"))
+    scale, shift = (chain.operand(name, lambda other: is_per_channel(other, chain.end)) for name in ("mul", "add"))
     kind, conv = chain.activation() or "identity", single_use(x, *_CONVOLUTIONS)
     chain.reshapes()
     terms = GroupNormTerms(None, embedding, weight, bias, scale, shift)
@@ -125,11 +126,11 @@ def _fuse_conv1d(
 
     after = chain.operand("mul", fits), chain.operand("add", fits)
     whole = Convolution(x, weight, (stride,), (padding,), terms._replace(conv_bias=bias), norm, after, transposed)
-    rewriter.fuse([chain.end], _run_conv1d, whole, conv.shape, chain.end.shape)
+    rewriter.fuse([chain.end], _run_conv1d, whole, conv.shape, chain.end.shape).note(kind=CONV1D)
     return True
 
 
-def _is_per_channel(other: Any, x: Value) -> bool:
+def is_per_channel(other: Any, x: Value) -> bool:
     return is_float(other, x) and other.ndim == x.ndim > 2 and other.shape[2:].numel() == 1
 
 

@@ -5,9 +5,8 @@
 // straight to registers from L2, into which they are prefetched while the previous kernel still runs (PDL). The first
 // warp of each tile runs the epilogue, one output to a lane. Blocks exchange the norm's moments through distributed
 // shared memory.
-#include "numbers.cuh"
+#include "epilogue.cuh"
 #include "pdl.cuh"
-#include "settings.cuh"
 #include "number.cuh"
 
 constexpr int THREADS = 512, TILE_THREADS = THREADS / TILES, TILE_C = 32 / TILE_L;
@@ -45,24 +44,6 @@ struct Conv1dSharedStorage {
 
   DEVICE Barrier ready() { return {shared_address(&moments_ready)}; }
 };
-
-DEVICE float warp_reduce_sum(float value) {
-  for (int offset = 16; offset; offset /= 2) value += __shfl_xor_sync(~0u, value, offset);
-  return value;
-}
-
-// Lane i gets the warp's sum of acc[i]. At each step a lane hands over half of what it still holds.
-template <int HALF = 16>
-DEVICE float warp_reduce_scatter(float (&acc)[32]) {
-  bool upper = lane() & HALF;
-#pragma unroll
-  for (int i = 0; i < HALF; i++) {
-    float kept = upper ? acc[i + HALF] : acc[i], sent = upper ? acc[i] : acc[i + HALF];
-    acc[i] = kept + __shfl_xor_sync(~0u, sent, HALF);
-  }
-  if constexpr (HALF > 1) return warp_reduce_scatter<HALF / 2>(acc);
-  else return acc[0];
-}
 
 // The TILE_C filters of a tile. Rows past the last channel repeat it, and their results are dropped.
 struct FilterTile {
@@ -156,11 +137,6 @@ DEVICE float2 group_statistics(float value, bool valid, bool epilogue_warp, Conv
   float pivot = shared.moments[0].y, count = warp_reduce_sum(part.x);
   float mean = pivot + warp_reduce_sum(part.x * (part.y - pivot)) / count;
   return {mean, rsqrtf(warp_reduce_sum(part.z + part.x * (part.y - mean) * (part.y - mean)) / count + eps)};
-}
-
-// The approximate GELU of numbers.cuh is accurate enough only for 16-bit results.
-DEVICE float precise_activation(float x) {
-  return ACTIVATION == Activation::gelu ? x * normcdff(x) : activate<ACTIVATION>(x).value;
 }
 
 extern "C" __global__ void __cluster_dims__(CLUSTER, 1, 1) __launch_bounds__(THREADS, 1)

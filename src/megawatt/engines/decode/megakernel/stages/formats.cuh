@@ -67,8 +67,8 @@ DEVICE u32 widen_bytes(u32 four, bool odd) {
 DEVICE u32 look_up(const Block& block, u32 four, int byte) {
   u32 pair;
   asm("{ .reg .b32 address; dp4a.u32.u32 address, %1, %2, %3; ld.shared.u32 %0, [address]; }"
-      : "=r"(pair)
-      : "r"(four), "r"(4u * LOOKUP_COPIES << 8 * byte), "r"(shared_address(block.smem.lookup + lane() % LOOKUP_COPIES)));
+      : "=r"(pair) : "r"(four), "r"(4u * LOOKUP_COPIES << 8 * byte),
+        "r"(shared_address(block.smem.lookup + lane() % LOOKUP_COPIES)));
   return pair;
 }
 
