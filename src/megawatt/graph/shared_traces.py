@@ -11,6 +11,7 @@ from megawatt.graph.guard import Guard
 from megawatt.graph.outline import Outline
 from megawatt.graph.sizes import Sizes
 from megawatt.graph.traces import TraceEntry, Traces
+from megawatt.runtime.bounded import newest
 
 
 class _Group(weakref.WeakSet[Traces]):
@@ -67,7 +68,7 @@ class SharedTraces(Traces):
         group = self._groups.setdefault((self._settings, outline.key), _Group())
         if (result := group.results.get(key) or self._for_others(entry.result)) is not None:
             group.add(self)
-            group.results = dict([*group.results.items(), (key, result)][-self._max_keys :])
+            group.results = newest(group.results | {key: result}, self._max_keys)
             self._memberships = self._memberships | {entry.guard: _Membership(group, outline)}
 
     def _put_first(self, key: Hashable, entry: TraceEntry) -> None:

@@ -8,6 +8,7 @@ from torch import nn
 from megawatt.graph.call import Call
 from megawatt.graph.guard import CHANGES_STATE, Guard
 from megawatt.graph.sizes import Condition, Sizes
+from megawatt.runtime.bounded import newest
 from megawatt.runtime.modes import checkpoint_choices, checkpointing, in_backward
 from megawatt.runtime.private import no_dispatch_modes
 from megawatt.runtime.refusal import Refusal
@@ -92,4 +93,4 @@ class Traces:
         obsolete = set(filter(Guard.is_obsolete, {old.guard for found in self.entries.values() for old in found}))
         kept = {each: [old for old in found if old.guard not in obsolete] for each, found in self.entries.items()}
         kept[key] = [entry, *(other for other in kept.pop(key, ()) if other is not entry)][: self._max_guards]
-        self.entries = dict([(each, found) for each, found in kept.items() if found][-self._max_keys :])
+        self.entries = newest({each: found for each, found in kept.items() if found}, self._max_keys)

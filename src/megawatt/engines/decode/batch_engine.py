@@ -11,6 +11,7 @@ from megawatt.engines.decode.chunks import ChunkRunner
 from megawatt.engines.decode.graph_engine import GraphEngine, pages_for
 from megawatt.engines.decode.loop import Engine
 from megawatt.engines.decode.views import ForwardPlan
+from megawatt.runtime.bounded import newest
 
 MAX_ROWS = 1024
 _COLUMN_BUCKETS = (1, 8, 16, 32, 64, 128, 192, 256, 384, 512, 768, MAX_ROWS)
@@ -77,7 +78,7 @@ class BatchEngine:
 
     def _graph_engine(self, columns: int, longest: int) -> GraphEngine:
         if (engine := self._graph_engines.pop(key := (columns, pages_for(longest)), None)) is None:
-            self._graph_engines = dict(list(self._graph_engines.items())[1 - _MAX_GRAPHS :])
+            self._graph_engines = newest(self._graph_engines, _MAX_GRAPHS - 1)
             engine = GraphEngine(self.cache, self._plan_step)
         self._graph_engines[key] = engine
         return engine

@@ -22,6 +22,7 @@ from megawatt.patch.integrations.diffusers import layout
 from megawatt.patch.integrations.diffusers.checkpoint import checkpoints_blocks, own_checkpoints
 from megawatt.patch.integrations.diffusers.part import PartPatch
 from megawatt.patch.integrations.hooks import is_group_offloaded, is_offloaded
+from megawatt.runtime.bounded import newest
 from megawatt.runtime.modes import is_capturing
 from megawatt.runtime.refusal import Refusal
 from megawatt.runtime.replay.precompile import starting_triton
@@ -124,7 +125,7 @@ class DenoiserPatch(PartPatch):
     def entry_for(self, key: TraceKey, call: Call) -> TraceEntry:
         if self.traces and key not in self.traces.entries and self._has_large_blocks and self._is_new(call):
             calls = self._calls_by_blocks.pop(key, 0) + 1
-            self._calls_by_blocks = dict([*self._calls_by_blocks.items(), (key, calls)][-MAX_KEYS:])
+            self._calls_by_blocks = newest(self._calls_by_blocks | {key: calls}, MAX_KEYS)
             if calls <= _CALLS_BY_BLOCKS:
                 raise Refusal(_NEW_SHAPES)
         return super().entry_for(key, call)

@@ -11,6 +11,7 @@ from megawatt.graph.monitor import monitoring
 from megawatt.patch.integrations.transformers.decoding.call import GenerateCall
 from megawatt.patch.integrations.transformers.decoding.request import Request, parse_request
 from megawatt.patch.integrations.transformers.decoding.support import is_stock
+from megawatt.runtime.bounded import newest
 from megawatt.runtime.refusal import Refusal
 
 _MAX_ENTRIES = 16
@@ -49,7 +50,7 @@ class RequestCache:
         if isinstance(entry, _Prepared) and not entry.guard.holds():
             entry = None
         if entry is None:
-            self._entries = dict(list(self._entries.items())[1 - _MAX_ENTRIES :]) | {key: _SEEN}
+            self._entries = newest(self._entries, _MAX_ENTRIES - 1) | {key: _SEEN}
         elif entry == _SEEN:
             entry = self._entries[key] = self._record(call, prompt)
         if not (isinstance(entry, _Prepared) and _applies(entry, prompt, mask)):
