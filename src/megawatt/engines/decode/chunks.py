@@ -9,12 +9,11 @@ from torch import Tensor
 
 from megawatt.engines.decode.append import append
 from megawatt.engines.decode.append_inputs import NewRope, PageSlots
-from megawatt.engines.decode.buckets import TOKEN_BUCKETS, max_captured_tokens
+from megawatt.engines.decode.buckets import TOKEN_BUCKETS, BucketRunner
 from megawatt.engines.decode.cache import PAGE_TOKENS, DecodeCache
 from megawatt.engines.decode.views import ForwardPlan
 from megawatt.runtime.arithmetic import next_power_of_two
 from megawatt.runtime.launch_modes import will_be_replayed
-from megawatt.runtime.replay.static_graph import StaticGraph
 
 _MIN_KEYS, _MAX_CAPTURED_KEYS = 1024, 1 << 15
 _MAX_GRAPHS = 12
@@ -77,15 +76,12 @@ class ChunkView:
         return torch.flatten((page * heads + head) * PAGE_TOKENS + slots % PAGE_TOKENS)
 
 
-class ChunkRunner:
-    """`plan_for` takes the numbers of rows, tokens and keys, and `width` is the model's hidden size."""
+class ChunkRunner(BucketRunner):
+    """Appends chunks to rows of a cache. `plan_for` takes the numbers of rows, tokens and keys."""
 
     def __init__(self, cache: DecodeCache, plan_for: Callable[[int, int, int], ForwardPlan], width: int) -> None:
-        self.cache, self._plan_for = cache, plan_for
-        self._max_tokens = max_captured_tokens(width)
-        self.graphs: dict[tuple[int, ...], StaticGraph] = {}
-        self._seen: set[tuple[int, ...]] = set()
-        self._version = cache.version
+        super().__init__(cache, width, _MAX_GRAPHS)
+        self._plan_for = plan_for
 
     def __call__(self, tokens: Tensor, rows: Sequence[int], counts: Sequence[int]) -> Tensor:
         """Appends `counts[i]` tokens to row `rows[i]`. Returns each row's last logits, which the next call may reuse.
@@ -124,15 +120,12 @@ class ChunkRunner:
 
     def _replayed(self, run: Callable[..., Tensor], inputs: Sequence[Tensor], key: tuple[int, ...]) -> Tensor:
         """Captures the second chunk of a bucket. The first runs the same kernels, so that results repeat."""
-        if self._version != self.cache.version:
-            self.graphs, self._version = {}, self.cache.version
+        self._drop_stale_graphs()
         if key not in self._seen or not self.cache.pages:
             self._seen.add(key)
             return run(*inputs)
-        if (graph := self.graphs.pop(key, None)) is None:
-            self.graphs = dict(list(self.graphs.items())[1 - _MAX_GRAPHS :])
-            graph = StaticGraph(run, [torch.empty_like(x) for x in inputs], self.cache.device)
-        self.graphs[key] = graph  # the latest last
+        graph = self._graph_for(key, run, inputs)
+        self.graphs[key] = self.graphs.pop(key)  # so that the least recently used is evicted
         return graph(*inputs)  # type: ignore[no-any-return]
 
 

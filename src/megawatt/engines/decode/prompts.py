@@ -7,27 +7,23 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from megawatt.engines.decode.buckets import TOKEN_BUCKETS, max_captured_tokens
+from megawatt.engines.decode.buckets import TOKEN_BUCKETS, BucketRunner
 from megawatt.engines.decode.cache import DecodeCache
 from megawatt.engines.decode.chunks import ChunkRunner
 from megawatt.engines.decode.views import ForwardPlan, PromptView
 from megawatt.runtime.launch_modes import will_be_replayed
-from megawatt.runtime.replay.static_graph import StaticGraph
 
 _MAX_GRAPHS = 8
 
 Padding = dict[int, tuple[Tensor, Tensor]]  # by layer, the keys and values of the columns that hold any padding
 
 
-class PromptRunner:
-    """`plan_for` takes the number of rows and their length, and `width` is the model's hidden size."""
+class PromptRunner(BucketRunner):
+    """Runs prompts into empty rows of a cache. `plan_for` takes the number of rows and their length."""
 
     def __init__(self, cache: DecodeCache, plan_for: Callable[[int, int], ForwardPlan], width: int) -> None:
-        self.cache, self._plan_for = cache, plan_for
-        self._max_tokens = max_captured_tokens(width)
-        self.graphs: dict[tuple[int, int, bool], StaticGraph] = {}
-        self._seen: set[tuple[int, int, bool]] = set()
-        self._version = cache.version
+        super().__init__(cache, width, _MAX_GRAPHS)
+        self._plan_for = plan_for
         self.chunks: ChunkRunner | None = None  # for prompts that continue a row
 
     def __call__(self, prompt: Tensor, starts: list[int], room: int, keeps_padding: bool) -> tuple[Tensor, Padding]:
@@ -36,8 +32,7 @@ class PromptRunner:
         plan, length = self.plan_and_length(rows, given)
         longest, extra = given - min(starts), length - given
         cache.begin({row: given - start for row, start in enumerate(starts)}, room)
-        if self._version != cache.version:
-            self.graphs, self._version = {}, cache.version
+        self._drop_stale_graphs()
         tokens = F.pad(prompt, (extra, 0)) if extra else prompt
         on_host = torch.tensor([start + extra for start in starts], device="cpu")
         inputs, key = (tokens, on_host.to(cache.device, non_blocking=True)), (rows, length, plan.regime(longest))
@@ -46,10 +41,7 @@ class PromptRunner:
         run = partial(_run_prompt, plan, cache, longest, is_short, kept)
         # The first prompt of a bucket runs the same kernels as its graph will, so that results repeat.
         if is_short and key in self._seen and not kept.stop:
-            if key not in self.graphs:
-                self.graphs = dict(list(self.graphs.items())[1 - _MAX_GRAPHS :])
-                self.graphs[key] = StaticGraph(run, [torch.empty_like(x) for x in inputs], cache.device)
-            return self.graphs[key](*inputs)  # type: ignore[no-any-return]
+            return self._graph_for(key, run, inputs)(*inputs)  # type: ignore[no-any-return]
         result = run(*inputs)
         if is_short:
             self._seen.add(key)
