@@ -68,7 +68,7 @@ class BatchCache(DecodeCache):
         """Returns whether a row can now take more tokens."""
         if self.lengths[row] + new_tokens <= self._room[row]:
             return True
-        wanted = {window: pool.needed(self.lengths[row], new_tokens) for window, pool in self.pools.items()}
+        wanted = {window: pool.entries_for(self.lengths[row], new_tokens) for window, pool in self.pools.items()}
         for window, pool in self.pools.items():
             pool.trim(row, wanted[window].start)
             count = len(wanted[window]) - len(pool.held[row])

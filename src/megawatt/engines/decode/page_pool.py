@@ -12,27 +12,41 @@ PAGE_TOKENS = 64
 _MIN_TABLE_WIDTH = 8
 
 
-class PagePool:
-    """Row r holds the pages at `held[r]` of its line of the table. Every other entry is 0.
+class BasePool:
+    """A page table and a free list. Row r holds the pages at entries `held[r]` of `table[r]`, whose others are 0.
 
-    Page 0 belongs to no row. It takes the writes that must go nowhere, such as those of padding. Several rows may
-    hold a page that is full, and it is free when the last has let it go.
+    Page 0 belongs to no row. It takes the writes that must go nowhere, such as those of padding.
     """
 
-    def __init__(self, rows: int, device: torch.device) -> None:
+    def __init__(self, rows: int, width: int, device: torch.device) -> None:
         self.kept: int | None = None  # how many of a row's last tokens must stay, or None for all
-        self.size, self.width = 1, _MIN_TABLE_WIDTH
         self.held = [range(0)] * rows
-        self.table = torch.zeros((rows, self.width), dtype=torch.int32, device=device)
-        self._free: list[int] = []
+        self.table = torch.zeros((rows, width), dtype=torch.int32, device=device)
+        self.size, self._free = 1, list[int]()
+
+    def entries_for(self, length: int, new_tokens: int) -> range:
+        """Returns the entries that a row of this length must hold to take `new_tokens` more."""
+        first = 0 if self.kept is None else max(length - self.kept, 0) // PAGE_TOKENS
+        return range(first, ceil_div(length + new_tokens, PAGE_TOKENS))
+
+    def add_pages(self, count: int) -> None:
+        self._free[:0] = range(self.size + count - 1, self.size - 1, -1)
+        self.size += count
+
+
+class PagePool(BasePool):
+    """A pool in which several rows may hold a page that is full. It is free when the last has released it."""
+
+    def __init__(self, rows: int, device: torch.device) -> None:
+        super().__init__(rows, _MIN_TABLE_WIDTH, device)
+        self.width = _MIN_TABLE_WIDTH
         self._extra_holders = Counter[int]()  # of each shared page
         self._entries = array("i", bytes(4 * rows * self.width))  # the table, on the host
 
     def needed(self, row: int, length: int, new_tokens: int) -> range:
-        """Returns the entries that a row must hold to take `new_tokens` more."""
-        first = 0 if self.kept is None else max(length - self.kept, 0) // PAGE_TOKENS
-        held = self.held[row]
-        return range(max(first, held.start), max(ceil_div(length + new_tokens, PAGE_TOKENS), held.stop))
+        """Returns the entries that a row must hold to take `new_tokens` more, with any that it has reserved."""
+        entries, held = self.entries_for(length, new_tokens), self.held[row]
+        return range(max(entries.start, held.start), max(entries.stop, held.stop))
 
     def shortfall(self, wanted: dict[int, range]) -> int:
         """Returns how many pages must be added before `assign`."""
@@ -41,10 +55,6 @@ class PagePool:
             dropped = Counter(map(self._entries.__getitem__, self._dropped(wanted)))
             count += (dropped & self._extra_holders).total()
         return count
-
-    def add_pages(self, count: int) -> None:
-        self._free[:0] = range(self.size + count - 1, self.size - 1, -1)
-        self.size += count
 
     def widen(self, width: int) -> None:
         self.table = self.table.new_zeros((len(self.held), width))

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import torch
 
-from megawatt.engines.decode.page_pool import PAGE_TOKENS
-from megawatt.runtime.arithmetic import ceil_div, next_power_of_two
+from megawatt.engines.decode.page_pool import PAGE_TOKENS, BasePool
+from megawatt.runtime.arithmetic import next_power_of_two
 
 _MIN_TABLE_WIDTH = 16
 
@@ -20,13 +20,12 @@ def page_keys(tokens: "array[int]") -> list[bytes]:
     return keys
 
 
-class PrefixPool:
-    """Has the `size` and the `table` of a `PagePool`. A page with a key outlives its rows, until it is evicted."""
+class PrefixPool(BasePool):
+    """A pool in which a page with a key outlives its rows, until it is evicted."""
 
     def __init__(self, rows: int, kept: int | None, device: torch.device) -> None:
-        self.kept = kept  # how many of a row's last tokens must stay, or None for all
-        self.table = torch.zeros((rows, _MIN_TABLE_WIDTH), dtype=torch.int32, device=device)
-        self.held = [range(0)] * rows
+        super().__init__(rows, _MIN_TABLE_WIDTH, device)
+        self.kept = kept
         self._entries, self._is_uploaded = torch.zeros_like(self.table, device="cpu").numpy(), True
         self.reset(1)
 
@@ -44,21 +43,12 @@ class PrefixPool:
         self._pages, self._keys, self._idle = dict[bytes, int](), dict[int, bytes](), dict[int, None]()
         self.add_pages(size - 1)
 
-    def add_pages(self, count: int) -> None:
-        self._free[:0] = range(self.size + count - 1, self.size - 1, -1)
-        self.size += count
-
     def forget_keys(self) -> None:
         self._free += self._idle
         self._pages, self._keys, self._idle = {}, {}, {}
 
-    def needed(self, length: int, new_tokens: int) -> range:
-        """Returns the entries that a row of this length must hold to take `new_tokens` more."""
-        first = 0 if self.kept is None else max(length - self.kept, 0) // PAGE_TOKENS
-        return range(first, ceil_div(length + new_tokens, PAGE_TOKENS))
-
     def has_prefix(self, keys: Sequence[bytes], pages: int) -> bool:
-        return all(keys[entry] in self._pages for entry in self.needed(pages * PAGE_TOKENS, 0))
+        return all(keys[entry] in self._pages for entry in self.entries_for(pages * PAGE_TOKENS, 0))
 
     def known_pages(self, keys: Sequence[bytes]) -> int:
         """Returns how many of the first keys have a page."""
@@ -66,7 +56,7 @@ class PrefixPool:
 
     def share(self, row: int, keys: Sequence[bytes], pages: int) -> None:
         """Gives an empty row what it needs of a prefix that the pool has."""
-        self._hold(row, entries := self.needed(pages * PAGE_TOKENS, 0))
+        self._hold(row, entries := self.entries_for(pages * PAGE_TOKENS, 0))
         for entry in entries:
             self._entries[row, entry] = page = self._pages[keys[entry]]
             self._users[page] = self._users.get(page, 0) + 1
