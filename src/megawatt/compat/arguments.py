@@ -44,6 +44,14 @@ def check_table(table: Tensor, beside: Tensor, batch: int) -> None:
         raise ValueError(f"block_table must have shape [{batch}, pages of a sequence], got {list(table.shape)}")
 
 
+def check_rotary_tables(cos: Tensor, sin: Tensor, x: Tensor, prefix: str = "") -> None:
+    """Checks the tables that rotate the last axis of `x`. Errors put `prefix` before their names."""
+    check_tensor(f"{prefix}cos", cos, same_device_as=x)
+    if cos.ndim != 2 or not 0 < 2 * cos.shape[1] <= x.shape[-1]:
+        raise ValueError(f"{prefix}cos must have shape [positions, 1 to {x.shape[-1] // 2}], got {list(cos.shape)}")
+    check_tensor(f"{prefix}sin", sin, same_device_as=x, shape=cos.shape)
+
+
 def check_slopes(slopes: Tensor, q: Tensor, batch: int) -> Tensor:
     """Returns the ALiBi slopes as [B or 1, H], for a `q` whose heads are its second to last dimension."""
     check_tensor("alibi_slopes", slopes, same_device_as=q)

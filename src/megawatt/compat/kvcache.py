@@ -4,7 +4,14 @@ from typing import Any
 
 from torch import Tensor
 
-from megawatt.compat.arguments import WindowSize, check_axes, check_slopes, check_table, shared_options
+from megawatt.compat.arguments import (
+    WindowSize,
+    check_axes,
+    check_rotary_tables,
+    check_slopes,
+    check_table,
+    shared_options,
+)
 from megawatt.ops.attention.cache import attend
 from megawatt.ops.attention.cache_inputs import OUT_OF_RANGE, KVCacheView, NewTokens
 from megawatt.ops.validate import INDEX_DTYPES, check_number, check_tensor
@@ -89,8 +96,5 @@ def _check_new_tokens(q: Tensor, cache: KVCacheView, k: Any, v: Any, cos: Any, s
     check_tensor("k", k, same_device_as=q, dtypes=(q.dtype,))
     check_tensor("v", v, same_device_as=q, dtypes=(q.dtype,))
     if cos is not None or sin is not None:
-        check_tensor("rotary_cos", cos, same_device_as=q)
-        if cos.ndim != 2 or not 0 < 2 * cos.shape[1] <= q.shape[3]:
-            raise ValueError(f"rotary_cos must have shape [positions, 1 to {q.shape[3] // 2}], got {list(cos.shape)}")
-        check_tensor("rotary_sin", sin, same_device_as=q, shape=cos.shape)
+        check_rotary_tables(cos, sin, q, prefix="rotary_")
     return NewTokens(k, v, cos, sin)

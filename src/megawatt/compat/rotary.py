@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from megawatt.compat.arguments import check_axes, sequence_of_each
+from megawatt.compat.arguments import check_axes, check_rotary_tables, sequence_of_each
 from megawatt.ops.rope.op import rotate_heads
 from megawatt.ops.rope.options import RopeOptions
 from megawatt.ops.validate import INDEX_DTYPES, check_tensor
@@ -24,10 +24,7 @@ def apply_rotary_emb(
     cos and sin are [positions, rotated columns / 2], and get no gradient. Each sequence starts at its offset in them.
     """
     check_axes("x", x, ("batch", "tokens", "heads", "D") if cu_seqlens is None else ("tokens", "heads", "D"))
-    check_tensor("cos", cos, same_device_as=x)
-    if cos.ndim != 2 or not 0 < 2 * cos.shape[1] <= x.shape[-1]:
-        raise ValueError(f"cos must have shape [positions, 1 to {x.shape[-1] // 2}], got {list(cos.shape)}")
-    check_tensor("sin", sin, same_device_as=x, shape=cos.shape)
+    check_rotary_tables(cos, sin, x)
     cos, sin = _rows_for(x, (cos.detach(), sin.detach()), seqlen_offsets, cu_seqlens)
     heads = (x if cu_seqlens is None else x[None]).transpose(1, 2)
     options = RopeOptions(bool(interleaved), bool(interleaved), "pairs")
