@@ -1,7 +1,7 @@
 """The cache of launch plans, keyed by all that a call's launches can depend on."""
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -14,6 +14,8 @@ from megawatt.runtime.observer import observed
 from megawatt.runtime.replay.plan import LaunchPlan
 from megawatt.runtime.replay.recorder import Recorder
 from megawatt.runtime.settings import ProcessSetting
+
+Result = TypeVar("Result")
 
 # A recording costs a few plain calls, so a shape must first be seen this often.
 _PLAIN_CALLS = 2
@@ -33,6 +35,12 @@ def forget() -> None:
 def is_on_another_gpu(x: Tensor) -> bool:
     """Returns whether its GPU must first be made the current one, as every launch plan assumes."""
     return x.is_cuda and x.get_device() != private.current_device()
+
+
+def on_gpu_of(x: Tensor, function: Callable[..., Result], *arguments: Any) -> Result:
+    """Calls the function with the GPU of `x` as the current one. It is slow, so ask `is_on_another_gpu` first."""
+    with torch.cuda.device(x.device):
+        return function(*arguments)
 
 
 def key_of(first: Tensor, arguments: Sequence[Any]) -> Hashable | None:
@@ -74,8 +82,7 @@ def planned(launcher: Callable[..., Sequence[Tensor | None]]) -> Callable[..., A
     def run(*arguments: Any) -> Any:
         tensors = [x for x in arguments if isinstance(x, Tensor)]
         if is_on_another_gpu(tensors[0]):
-            with torch.cuda.device(tensors[0].device):
-                return run(*arguments)
+            return on_gpu_of(tensors[0], run, *arguments)
         if (key := key_of(tensors[0], arguments)) is None:
             return observed(launcher, arguments)
         plan, should_record = look_up((launcher, key))

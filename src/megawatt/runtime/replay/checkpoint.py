@@ -11,7 +11,7 @@ from megawatt.runtime import private
 from megawatt.runtime.autograd import require_plain_backward
 from megawatt.runtime.backend_log import BackendLog
 from megawatt.runtime.modes import RandomState, autocast_as_now
-from megawatt.runtime.replay.cache import is_on_another_gpu
+from megawatt.runtime.replay.cache import is_on_another_gpu, on_gpu_of
 from megawatt.runtime.replay.plan import LaunchPlan, layout_of
 from megawatt.runtime.replay.plan_graphs import PlanGraphs
 from megawatt.runtime.replay.region import Region, region_for, with_layout
@@ -39,8 +39,7 @@ def replayed_checkpoint(
         return None
     tensors = [x for x in arguments if isinstance(x, Tensor)]
     if is_on_another_gpu(tensors[0]):
-        with torch.cuda.device(tensors[0].device):
-            return replayed_checkpoint(function, identity, arguments, num_saved, graphs, at_once)
+        return on_gpu_of(tensors[0], replayed_checkpoint, function, identity, arguments, num_saved, graphs, at_once)
     identity = identity, "checkpoint", torch.is_grad_enabled() and tuple([x.requires_grad for x in tensors])
     if (region := region_for(function, identity, arguments, tensors, at_once, recomputes=True)) is None:
         return None

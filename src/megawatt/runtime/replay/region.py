@@ -46,8 +46,7 @@ def replayed(
         return None
     tensors = [x for x in arguments if isinstance(x, Tensor)]
     if cache.is_on_another_gpu(tensors[0]):
-        with torch.cuda.device(tensors[0].device):
-            return replayed(function, identity, arguments, graphs, at_once)
+        return cache.on_gpu_of(tensors[0], replayed, function, identity, arguments, graphs, at_once)
     identity = identity, torch.is_grad_enabled() and tuple([x.requires_grad for x in tensors])
     choices, recomputes = checkpoint_choices()
     if choices is None:
