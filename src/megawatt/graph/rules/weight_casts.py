@@ -14,14 +14,11 @@ _GROUP_ELEMENTS = 6 << 20
 
 
 def at_once(rewriter: Rewriter, node: Value) -> None:
-    """At the first linear layer, has every layer read its weight and its bias from one buffer."""
-    if not rewriter.options.casts_weights or node.dtype.itemsize != 2:
+    """Makes every linear layer read its weight and its bias from one buffer. It acts only at the first layer."""
+    if not rewriter.options.casts_weights or node.dtype.itemsize != 2 or not _is_first_layer(node):
         return
-    layers = [
-        x for x in rewriter.graph.nodes if x.kind == "linear" and (x.dtype, x.device) == (node.dtype, node.device)
-    ]
     readers: dict[Value, list[Value]] = {}
-    for layer in layers if node is layers[0] else ():
+    for layer in (x for x in rewriter.graph.nodes if _is_layer_like(x, node)):
         for x in layer.bind_arguments(input=None, weight=None, bias=None)[1:]:
             reader = layer
             if x is not None and x.kind == "t" and x.readers == [layer]:  # as `x @ weight` has become
@@ -49,6 +46,18 @@ def at_once(rewriter: Rewriter, node: Value) -> None:
 
 def is_cast(value: Value) -> bool:
     return bool(value.kind == "item" and value.args[0].kind == KIND)
+
+
+def _is_layer_like(value: Value, layer: Value) -> bool:
+    return value.kind == "linear" and (value.dtype, value.device) == (layer.dtype, layer.device)
+
+
+def _is_first_layer(layer: Value) -> bool:
+    """Returns whether no such layer precedes it. It looks backward, so that all layers together take linear time."""
+    earlier = layer.prev
+    while isinstance(earlier, Value) and not _is_layer_like(earlier, layer):
+        earlier = earlier.prev
+    return not isinstance(earlier, Value)  # the list of nodes ends in a sentinel
 
 
 def _groups(readers: Mapping[Value, Sequence[Value]], outputs: Sequence[Value]) -> Iterator[list[Value]]:
