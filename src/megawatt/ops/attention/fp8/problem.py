@@ -10,7 +10,6 @@ from megawatt.ops.attention.problem import UNBOUNDED, AttentionProblem
 from megawatt.runtime import private
 from megawatt.runtime.arithmetic import ceil_div
 from megawatt.runtime.autograd import needs_gradient
-from megawatt.runtime.observer import count_gemm_flops
 
 BLOCK = 128  # keys that share a scale for k
 STEP = 256  # keys that share a scale for v and a row maximum, and are summed on the tensor cores
@@ -111,8 +110,3 @@ def padded_head_dim(head_dim: int) -> int:
 def visible_pairs(seqlen_q: int, seqlen_k: int, causal: bool) -> int:
     seeing = min(seqlen_q, seqlen_k)  # the causal queries that see any key
     return seeing * seqlen_k - seeing * (seeing - 1) // 2 if causal else seqlen_q * seqlen_k
-
-
-def count_flops(q: Tensor, v: Tensor, options: Fp8Options) -> None:
-    pairs = q.shape[:2].numel() * visible_pairs(q.shape[2], v.shape[2], options.causal)
-    count_gemm_flops(2 * pairs * (q.shape[3] + v.shape[3]), torch.float8_e4m3fn)

@@ -1,23 +1,17 @@
 """FP8 attention in portable Triton."""
 
+from typing import Any
+
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from megawatt.ops.attention.fp8.kernel.launcher import quantize_and_attend
 from megawatt.ops.attention.fp8.kernel.quantize import fragment_order, quantize, to_int8, value_offsets
-from megawatt.ops.attention.fp8.problem import (
-    BLOCK,
-    SCORE_UNIT,
-    STEP,
-    TOP_CODE,
-    Fp8Options,
-    QuantizedHeads,
-    count_flops,
-)
-from megawatt.ops.attention.kernel.arguments import by_head, empty_in_layout_of
+from megawatt.ops.attention.fp8.problem import BLOCK, SCORE_UNIT, STEP, TOP_CODE, QuantizedHeads
+from megawatt.ops.attention.kernel.arguments import by_head
 from megawatt.runtime.arithmetic import ceil_div
 from megawatt.runtime.launch import launch
-from megawatt.runtime.launch_modes import launches_skipped
 from megawatt.tiles.softmax import LOWEST
 
 _ROWS = 64
@@ -85,11 +79,5 @@ def attend(heads: QuantizedHeads, out: Tensor, seqlen_k: int, causal: bool) -> N
     )  # fmt: skip
 
 
-def fp8_attention_forward(
-    q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None, options: Fp8Options
-) -> tuple[Tensor]:
-    out = empty_in_layout_of(q, v.shape[3])
-    if not launches_skipped.value:
-        count_flops(q, v, options)
-        attend(quantize(q, k, v, key_mask, options), out, k.shape[2], options.causal)
-    return (out,)
+def fp8_attention_forward(*arguments: Any) -> tuple[Tensor]:
+    return quantize_and_attend(quantize, attend, *arguments)
