@@ -15,6 +15,11 @@ class DeviceInfo(NamedTuple):
         return int(self.arch[3:]) if self.arch.startswith("sm_") else 0
 
     @property
+    def has_little_shared_memory(self) -> bool:
+        """Returns whether a block gets 99 KiB or less, as on sm_86, sm_89, sm_120 and gfx942."""
+        return self.shared_bytes < 112 << 10
+
+    @property
     def tensor_columns(self) -> int:
         """Returns the columns of tensor memory, which holds the accumulators of tiles with 64 rows and 4 or 8 warps.
 

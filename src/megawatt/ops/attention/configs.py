@@ -124,7 +124,7 @@ def _candidates(device: DeviceInfo, kernel: str, head_dim: int, kind: str) -> tu
     if head_dim > 256 or "fp32" in kind:
         side = 32 if head_dim <= 128 else 16
         default = AttentionTiles(side, side, 4 if head_dim <= 64 else 8, 1)
-    elif kind == "bias" and head_dim == 256 and device.shared_bytes < 112 << 10:
+    elif kind == "bias" and head_dim == 256 and device.has_little_shared_memory:
         default = AttentionTiles(32, 32, 8, 1)
     elif kind == "bias":
         warps = 4 if head_dim <= 128 else 8
