@@ -30,11 +30,12 @@ class Formula(NamedTuple):
         inner, outer = 1.0, None
         for name, argument in self.steps:
             factor = argument if name == "mul" else 1 / argument if name == "div" else 1.0
-            if name == "tanh" and outer is not None:
+            if outer is None:
+                inner, outer = inner * factor, 1.0 if name == "tanh" else None
+            elif name == "tanh":
                 return None
-            inner, outer = (
-                (inner * factor, 1.0 if name == "tanh" else None) if outer is None else (inner, outer * factor)
-            )
+            else:
+                outer *= factor
         scale = inner * (outer or 1.0)
         return None if outer is not None and outer < 0 else (1.0 if abs(scale - 1) < 1e-12 else scale, outer)
 

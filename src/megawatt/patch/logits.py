@@ -245,12 +245,8 @@ class _Loss(torch.autograd.Function):
             found = iter(differentiate(total, list(filter(None, edges)), retain_graph=private.keeps_graph()))
             return [edge and next(found) for edge in edges]
 
-        return (
-            _Gradient.of(ctx.like, functools.partial(after_steps, len(steps)), after_steps, of_operands),
-            None,
-            None,
-            None,
-        )
+        make = functools.partial(after_steps, len(steps))
+        return _Gradient.of(ctx.like, make, after_steps, of_operands), None, None, None
 
 
 def fused_loss(
@@ -297,11 +293,7 @@ def _cross_entropy(logits: DeferredLogits, target: Any, **options: Any) -> Tenso
     """Returns what F.cross_entropy does, or None if that must run. It passes all but two arguments by name."""
     known = {name: options.pop(name) for name in ("ignore_index", "reduction", "label_smoothing")}
     log, tokens = logits.head.backend_log, (*logits.shape[:1], *logits.shape[2:])
-    fits = type(target) is Tensor and (target.shape, target.dtype, target.device) == (
-        tokens,
-        torch.int64,
-        logits.device,
-    )
+    fits = type(target) is Tensor and _like(target) == (tokens, torch.int64, logits.device)
     is_plain = known["reduction"] in ("mean", "sum", "none") and 0 <= known["label_smoothing"] <= 1
     if log is None or not (fits and is_plain and logits.ndim > 1) or any(x is not None for x in options.values()):
         return None

@@ -96,10 +96,8 @@ def _allocated_bytes() -> list[int]:
 
 def _busiest_gpu(before: Sequence[int]) -> int:
     """Returns the GPU that has allocated most since `before`, or else the current one."""
-    gains, current = (
-        [now - then for now, then in zip(_allocated_bytes(), before, strict=True)],
-        torch.cuda.current_device(),
-    )
+    gains = [now - then for now, then in zip(_allocated_bytes(), before, strict=True)]
+    current = torch.cuda.current_device()
     return max(range(len(gains)), key=lambda gpu: (gains[gpu], gpu == current))
 
 

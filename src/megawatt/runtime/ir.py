@@ -19,6 +19,10 @@ VIEWS = frozenset({
     "unbind", "unflatten", "unsqueeze", "view",
 })  # fmt: skip
 _TENSOR_METADATA = ("shape", "dtype", "device", "requires_grad")
+_COPIED_METADATA = frozenset({
+    *_TENSOR_METADATA, "kind", "is_tensor", "strides", "is_random", "is_effect", "is_eager", "scope", "line",
+    "constant",
+})  # fmt: skip
 
 
 class Value(fx.Node):
@@ -78,22 +82,6 @@ class Value(fx.Node):
         if len(self.args) > len(defaults) or given.keys() - defaults.keys():
             raise KeyError(self.kind)
         return tuple((defaults | given).values())
-
-
-_COPIED_METADATA = frozenset(
-    (
-        "kind",
-        "is_tensor",
-        *_TENSOR_METADATA,
-        "strides",
-        "is_random",
-        "is_effect",
-        "is_eager",
-        "scope",
-        "line",
-        "constant",
-    )
-)
 
 
 class Graph(fx.Graph):

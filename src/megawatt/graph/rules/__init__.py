@@ -95,7 +95,7 @@ _RULES = (
     (("block",), CATS, joins.norms),
 )
 _FOR_FIXED_SIZES = {module.__name__ for module in (copies, heads, modulation, output_gemms, weight_slices)}
-# The spellings of the user's code, and the rules for fixed sizes that it may have with dynamic ones too.
+# The rules for spellings that only the user's code has.
 _ONLY_FOR_USERS = {
     copies.factory,
     copies.image_patches,
@@ -105,6 +105,7 @@ _ONLY_FOR_USERS = {
     merged_heads.split_in_three,
     modulation.layer_scale,
 }
+# The rules for fixed sizes that the user's code gets with dynamic sizes too.
 _ALSO_FOR_USERS = {
     copies.type_as,
     copies.factory,
@@ -130,15 +131,18 @@ def with_tokens_in_rows(program: Program) -> Program:
     return _rewritten(program, Options(frozenset(["recurrent"]), has_dynamic_sizes=True), rules).finished()
 
 
+def _applies(rule: Any, patterns: Sequence[str], options: Options) -> bool:
+    if options.patterns.isdisjoint(patterns) or (rule in _ONLY_FOR_USERS and not options.is_users):
+        return False
+    if not options.has_dynamic_sizes or (rule in _ALSO_FOR_USERS and options.is_users):
+        return True
+    return patterns != ("resnet",) and rule.__module__ not in _FOR_FIXED_SIZES
+
+
 def _rewritten(program: Program, options: Options, rules: Sequence[Any]) -> Rewriter:
     rewriter = Rewriter(program, options)
     for patterns, kinds, rule in rules:
-        needs_fixed_sizes = patterns == ("resnet",) or rule.__module__ in _FOR_FIXED_SIZES
-        needs_fixed_sizes &= not (options.is_users and rule in _ALSO_FOR_USERS)
-        is_for_others = (needs_fixed_sizes and options.has_dynamic_sizes) or (
-            rule in _ONLY_FOR_USERS
-        ) > options.is_users
-        if is_for_others or options.patterns.isdisjoint(patterns):
+        if not _applies(rule, patterns, options):
             continue
         rewriter.pattern = patterns[0] if len(patterns) == 1 else "linear"
         for node in [node for node in rewriter.graph.nodes if node.kind in kinds]:
