@@ -21,6 +21,7 @@ from megawatt.graph.rules import PATTERNS, fused
 from megawatt.graph.sizes import Sizes
 from megawatt.graph.trace import trace
 from megawatt.graph.tracer import FILLED_UNSEEN, active_tracer
+from megawatt.graph.undo import unchanging
 from megawatt.ops.rope.reference import rotate_half
 from megawatt.patch.base import patch_of
 from megawatt.runtime.refusal import Refusal
@@ -325,7 +326,7 @@ def test_a_change_to_a_module_s_bookkeeping_is_refused_and_undone():
     module, register = nn.Identity(), nn.Module.register_state_dict_pre_hook
     guard = Guard(module)
     guard.add_code(register.__code__, register.__globals__)
-    with pytest.raises(Refusal, match="changes the module"), guard.unchanging():
+    with pytest.raises(Refusal, match="changes the module"), unchanging(guard):
         register(module, print)
     assert not module._state_dict_pre_hooks
 
@@ -335,6 +336,6 @@ def test_the_first_use_of_an_op_s_overload_is_no_change():
     library.define("same(Tensor x) -> Tensor")
     guard = Guard(nn.Identity())
     guard.add_binding({"op": torch.ops.first_use.same}, "op")
-    with guard.unchanging():
+    with unchanging(guard):
         overload = torch.ops.first_use.same.default
     assert torch.ops.first_use.same.default is overload

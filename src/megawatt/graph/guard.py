@@ -1,12 +1,10 @@
 """The guard, which records all that traced code may have read besides its arguments, and detects changes to it."""
 
-import contextlib
 import contextvars
 import enum
 import functools
 import gc
 import itertools
-import math
 import numbers
 import operator
 import sys
@@ -20,7 +18,9 @@ import torch
 from torch import Tensor, nn
 
 from megawatt.graph.composite import CompositeParts, composite_of
+from megawatt.graph.equality import are_same, contents_of, is_same
 from megawatt.graph.origin import bindings_of, is_installed, is_library, is_library_hook, with_inner_code
+from megawatt.graph.proxy import target_of
 from megawatt.runtime.private import (
     OpOverloadPacket,
     dict_version,
@@ -28,7 +28,6 @@ from megawatt.runtime.private import (
     no_subclass_functions,
     no_torch_functions,
 )
-from megawatt.runtime.refusal import Refusal
 
 HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _IMPLICIT = ("forward", "__call__", "__getattr__", "__getattribute__", "_modules")  # read without being named
@@ -54,17 +53,6 @@ _MISSING = object()
 _UNVERSIONED: dict[Any, Any] = {}  # stands for a container that is no plain dict
 
 
-class Proxy:
-    """A wrapper of `target`, which a guard treats as the target itself."""
-
-    target: Any
-
-
-def target_of(value: Any) -> Any:
-    """Returns what a proxy wraps, and any other value as it is."""
-    return value.target if isinstance(value, Proxy) else value
-
-
 class Guard:
     """A snapshot of the state that a trace depends on.
 
@@ -88,6 +76,8 @@ class Guard:
         self.names = set(_IMPLICIT)  # all that the traced code has named
         self.codes: set[int] = set()  # the ids of the code of the functions that it has reached
         self.caches: dict[int, Any] = {}  # the libraries' `lru_cache`s that it has reached, by the id of their code
+        self.class_attributes: list[tuple[type, str, Any]] = []  # each class, name and value that it has reached
+        self.on_new_container: Callable[[Any], None] | None = None
         self._containers: dict[int, Any] = {}
         self._empty, self._sized, self._lengths = list[Any](), list[Any](), list[int]()
         self._objects, self._types = list[Any](), list[type]()
@@ -102,8 +92,6 @@ class Guard:
         self._first_indices, self._ties = dict[int, int](), list[int]()
         self._seen: dict[Any, Any] = {}
         self._unnamed: dict[str, list[Callable[[], None]]] = defaultdict(list)
-        self._undo: list[tuple[Any, list[Any]]] | None = None
-        self._class_attributes: list[tuple[type, str, Any]] = []
         self._composites: list[CompositeParts] = []
         self._values: list[tuple[Tensor, str]] = []
         self.add_root(root)
@@ -139,7 +127,7 @@ class Guard:
             return False
         if any(self._empty) or not self._items_hold():
             return False
-        if not _are_same(list(itertools.chain.from_iterable(self._sequences)), self._elements):
+        if not are_same(list(itertools.chain.from_iterable(self._sequences)), self._elements):
             return False
         tensors, first_index = self.tensors(), dict[int, int]().setdefault
         attribute_counts = list(map(len, map(vars, tensors)))
@@ -147,7 +135,13 @@ class Guard:
             metadata = list(map(METADATA, tensors))
         if metadata != self._metadata or attribute_counts != self._attribute_counts:
             return False
-        return list(map(first_index, map(id, tensors), itertools.count())) == self._ties and self._reads_hold()
+        return list(map(first_index, map(id, tensors), itertools.count())) == self._ties and self.reads_hold()
+
+    def reads_hold(self) -> bool:
+        for read, (columns, values) in self._reads.items():
+            if not (all(map(operator.is_, map(read, *columns), values)) or are_same([*map(read, *columns)], values)):
+                return False
+        return True
 
     def is_obsolete(self) -> bool:
         """Returns whether the guard keeps alive a module that the model has dropped."""
@@ -200,23 +194,6 @@ class Guard:
         values.append(read(*arguments))
         return values[-1]
 
-    @contextlib.contextmanager
-    def unchanging(self) -> Iterator[None]:
-        """Undoes what a call changes among the guarded values, and then refuses it."""
-        self._undo = [(container, _contents(container)) for container in self.containers()]
-        try:
-            yield
-        finally:
-            changed = [(each, before) for each, before in self._undo if not _are_same(_contents(each), before)]
-            self._undo, is_changed = None, bool(changed) or not self._reads_hold()
-            for container, before in changed:
-                _refill(container, before)
-            for kind, name, value in self._class_attributes:
-                if vars(kind).get(name) is not value:
-                    setattr(kind, name, value)
-        if is_changed:
-            raise Refusal(CHANGES_STATE)
-
     def _items_hold(self) -> bool:
         """Returns whether the containers' items are unchanged. A dict that kept its version need not be read."""
         versions = list(map(dict_version, self._dicts))
@@ -226,16 +203,10 @@ class Guard:
                 replaced = [pair for pair in zip(read(), known, strict=False) if pair[0] is not pair[1]]
             except KeyError:  # an attribute has gone, and another has come
                 return False
-            if not all(itertools.starmap(_is_same, replaced)):
+            if not all(itertools.starmap(is_same, replaced)):
                 return False
             if not replaced and self._dicts[at] is not _UNVERSIONED:  # an equal list could yet be edited in place
                 self._versions[at] = versions[at]
-        return True
-
-    def _reads_hold(self) -> bool:
-        for read, (columns, values) in self._reads.items():
-            if not (all(map(operator.is_, map(read, *columns), values)) or _are_same([*map(read, *columns)], values)):
-                return False
         return True
 
     def _is_new(self, key: Any, kept: Any) -> bool:
@@ -371,15 +342,15 @@ class Guard:
 
     def _add_class_attribute(self, kind: type, name: str) -> None:
         self._add_read(dict.get, _vars_of(kind), name, _MISSING)
-        self._class_attributes.append((kind, name, vars(kind).get(name)))
+        self.class_attributes.append((kind, name, vars(kind).get(name)))
         self._follow(vars(kind).get(name), name)
 
     def _add_container(self, container: Any, read: Callable[[], Sequence[Any]] | None = None) -> None:
         if id(container) in self._containers:
             return
         self._containers[id(container)] = container
-        if self._undo is not None:
-            self._undo.append((container, _contents(container)))
+        if self.on_new_container is not None:
+            self.on_new_container(container)
         if not container:
             self._empty.append(container)
         else:
@@ -389,7 +360,7 @@ class Guard:
                 self._sequences.append(container)
                 self._elements += container
                 return
-            read = read or functools.partial(_contents, container)
+            read = read or functools.partial(contents_of, container)
             self._dicts.append(container if type(container) is dict else _UNVERSIONED)
             self._versions.append(dict_version(container) if type(container) is dict else None)
             self._items.append((read, read()))
@@ -410,9 +381,6 @@ class Guard:
     def _add_attributes_of_tensor(self, index: int) -> None:
         self.add_reader(lambda: self.tensors()[index])
         self._add_attributes(vars(self.tensors()[index]))
-
-
-CHANGES_STATE = "its forward changes the module, or something else that outlives the call"
 
 
 def _is_constant_enum(value: Any) -> bool:
@@ -451,27 +419,6 @@ def _holds_tensors(value: Any) -> bool:
     return isinstance(value[0] if type(value) in (tuple, list) and value else value, Tensor)
 
 
-def _are_same(now: list[Any], known: list[Any]) -> bool:
-    return len(now) == len(known) and (all(map(operator.is_, now, known)) or all(map(_is_same, now, known)))
-
-
-def _is_same(now: Any, known: Any) -> bool:
-    """Returns whether two values are identical, or equal up to rounding.
-
-    A LoRA's scale is multiplied for a call and divided again, and a trainer rebuilds some settings in each step.
-    """
-    now, known = target_of(now), target_of(known)
-    if now is known or type(now) is not type(known):
-        return now is known
-    if is_library_hook(now) and is_library_hook(known):  # as offloading makes anew after each image
-        return True
-    if type(now) is functools.partial:
-        return _is_same(*((each.func, each.args, each.keywords) for each in (now, known)))
-    if type(now) in (tuple, list, dict):
-        return _are_same(_contents(now), _contents(known))
-    return math.isclose(now, known, rel_tol=1e-12) if type(now) is float else type(now) in (int, str) and now == known
-
-
 def _summary(value: Any) -> Any:
     """Reduces a context variable's mapping to its keys, since each call may set a new one to collect outputs in."""
     return sys.intern(repr(sorted(map(str, value)))) if isinstance(value, Mapping) else value
@@ -482,15 +429,3 @@ def cell_contents(cell: types.CellType) -> Any:
         return cell.cell_contents
     except ValueError:  # a variable that is not assigned
         return None
-
-
-def _contents(container: Any) -> list[Any]:
-    return [*container, *container.values()] if isinstance(container, dict) else list(container)
-
-
-def _refill(container: Any, contents: list[Any]) -> None:
-    container.clear()
-    if isinstance(container, dict):
-        container.update(zip(contents[: len(contents) // 2], contents[len(contents) // 2 :], strict=True))
-    else:
-        (container.update if isinstance(container, set) else container.extend)(contents)

@@ -14,9 +14,11 @@ import numpy as np
 import torch.nn.functional as F
 from torch import Tensor
 
-from megawatt.graph.guard import CHANGES_STATE, Guard, target_of
+from megawatt.graph.guard import Guard
 from megawatt.graph.lines import line_changing_state, line_naming, raising_line
 from megawatt.graph.origin import Origin, bindings_of, is_users, names_its_attributes, origin_of, why_impure
+from megawatt.graph.proxy import target_of
+from megawatt.graph.undo import CHANGES_STATE, unchanging
 from megawatt.runtime import private
 from megawatt.runtime.refusal import Refusal
 from megawatt.runtime.replay.static_graph import gc_disabled
@@ -56,7 +58,7 @@ def monitoring(guard: Guard, trust: Trust) -> Iterator[set[int]]:
     monitor, previous = _Monitor(guard, trust), sys.gettrace()
     python_rng, numpy_rng = random.getstate(), np.random.get_state()
     # The collector would run finalizers, which are no part of the call.
-    with gc_disabled(), _naming_the_line(monitor), guard.unchanging(), active_guard.set_to(guard):
+    with gc_disabled(), _naming_the_line(monitor), unchanging(guard), active_guard.set_to(guard):
         sys.settrace(monitor.enter)
         try:
             yield monitor.users_codes

@@ -3,10 +3,10 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from megawatt.graph.guard import CHANGES_STATE
 from megawatt.graph.rewriter import ACTIVATIONS, CASTS
 from megawatt.graph.rules.softmax_attention import PRODUCTS
 from megawatt.graph.sizes import NEEDS_SIZES
+from megawatt.graph.undo import CHANGES_STATE
 from megawatt.runtime.ir import VIEWS, Program, Value
 from megawatt.runtime.refusal import Refusal
 

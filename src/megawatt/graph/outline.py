@@ -7,8 +7,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from megawatt.graph.guard import CONTAINERS, IMMUTABLE, METADATA, Guard, cell_contents, target_of
+from megawatt.graph.guard import CONTAINERS, IMMUTABLE, METADATA, Guard, cell_contents
 from megawatt.graph.origin import is_hook_registry, is_library_hook
+from megawatt.graph.proxy import target_of
 from megawatt.runtime.private import no_subclass_functions
 
 

@@ -4,7 +4,7 @@ import types
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from megawatt.graph.guard import Proxy
+from megawatt.graph.proxy import Proxy
 
 
 class _Overlay(dict[str, Any], Proxy):

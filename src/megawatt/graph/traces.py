@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from megawatt.graph.call import Call
-from megawatt.graph.guard import CHANGES_STATE, Guard
+from megawatt.graph.guard import Guard
 from megawatt.graph.sizes import Condition, Sizes
+from megawatt.graph.undo import CHANGES_STATE
 from megawatt.runtime.bounded import newest
 from megawatt.runtime.modes import checkpoint_choices, checkpointing, in_backward
 from megawatt.runtime.private import no_dispatch_modes

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from megawatt.graph.guard import Proxy
 from megawatt.graph.origin import closure_of, is_library_hook, origin_of
+from megawatt.graph.proxy import Proxy
 from megawatt.patch.integrations.collector import name_collected_by
 
 CHECKPOINT = "_gradient_checkpointing_func"

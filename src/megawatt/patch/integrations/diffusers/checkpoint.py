@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from megawatt.graph.guard import Proxy
+from megawatt.graph.proxy import Proxy
 from megawatt.patch.base import why_not_bypassed
 from megawatt.patch.integrations import hooks
 from megawatt.patch.integrations.diffusers.part import PartPatch

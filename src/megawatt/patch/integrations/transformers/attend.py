@@ -10,7 +10,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from megawatt.graph import monitor
 from megawatt.graph.call import OPAQUE
-from megawatt.graph.guard import target_of
+from megawatt.graph.proxy import target_of
 from megawatt.graph.sharing import Labelled
 from megawatt.graph.tracer import Opaque, active_tracer
 from megawatt.nn.sdpa import causal_from_top_left, why_sdpa_is_better

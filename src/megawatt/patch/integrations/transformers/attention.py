@@ -9,8 +9,8 @@ import torch
 from torch import nn
 
 from megawatt.graph.filling import SliceFilling
-from megawatt.graph.guard import target_of
 from megawatt.graph.origin import with_inner_code
+from megawatt.graph.proxy import target_of
 from megawatt.graph.tracer import active_tracer
 from megawatt.patch.base import Findings, ForwardPatch, Patch, each_module, has_own_forward, patch_of
 from megawatt.patch.bypass import Bypass

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from megawatt.graph.guard import Proxy
+from megawatt.graph.proxy import Proxy
 from megawatt.graph.tracer import active_tracer
 from megawatt.patch.flat.hidden import plain
 from megawatt.patch.fused import FusedPatch

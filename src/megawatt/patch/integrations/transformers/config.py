@@ -14,8 +14,8 @@ import torch
 import torch.nn.functional as F
 
 from megawatt.graph import monitor
-from megawatt.graph.guard import Proxy
 from megawatt.graph.origin import Stock, origin_of
+from megawatt.graph.proxy import Proxy
 from megawatt.patch.stock_scope import runs_stock
 from megawatt.runtime import private
 from megawatt.runtime.modes import is_transformed

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from transformers import masking_utils
 
-from megawatt.graph.guard import target_of
+from megawatt.graph.proxy import target_of
 from megawatt.ops.attention.problem import UNBOUNDED
 from megawatt.ops.attention.reference import spans_to_mask
 from megawatt.patch.deferred import Deferred

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from megawatt.graph.call import Call
-from megawatt.graph.guard import target_of
 from megawatt.graph.origin import is_library
+from megawatt.graph.proxy import target_of
 from megawatt.graph.trace import Trace
 from megawatt.graph.tracer import Tracer, active_tracer
 from megawatt.patch.base import patch_of, why_not_bypassed

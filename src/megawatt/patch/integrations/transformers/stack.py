@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from megawatt.graph.guard import target_of
 from megawatt.graph.origin import is_library
+from megawatt.graph.proxy import target_of
 from megawatt.patch import idle_memory
 from megawatt.patch.base import ForwardPatch, Patch, patch_of, why_not_bypassed
 from megawatt.patch.flat.batch import FlatBatch, active_batch, is_cache

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from megawatt.graph.guard import Guard
 from megawatt.graph.monitor import monitoring
+from megawatt.graph.undo import unchanging
 from megawatt.patch.integrations.transformers.decoding.call import GenerateCall
 from megawatt.patch.integrations.transformers.decoding.request import Request, parse_request
 from megawatt.patch.integrations.transformers.decoding.support import is_stock
@@ -63,7 +64,7 @@ class RequestCache:
         root._modules = {}
         guard = Guard(root)
         try:
-            with self._model_guard.unchanging(), monitoring(guard, "none"):
+            with unchanging(self._model_guard), monitoring(guard, "none"):
                 request = parse_request(call)
         except Refusal:
             return _NEVER

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from megawatt.graph.guard import target_of
 from megawatt.graph.origin import with_inner_code
+from megawatt.graph.proxy import target_of
 from megawatt.patch.base import ForwardPatch, Patch, patch_of
 from megawatt.patch.integrations.transformers.recurrent.boundaries import (
     is_packed,

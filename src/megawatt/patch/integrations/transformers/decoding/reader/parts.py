@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from megawatt.graph.guard import target_of
+from megawatt.graph.proxy import target_of
 from megawatt.runtime.refusal import Refusal
 
 SLIDING = "sliding_attention"

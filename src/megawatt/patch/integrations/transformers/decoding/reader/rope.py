@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from megawatt.graph.guard import Guard, target_of
+from megawatt.graph.guard import Guard
+from megawatt.graph.proxy import target_of
 from megawatt.patch.integrations.transformers.decoding.reader.clone import bare_clone
 
 _MIN_ROWS = 2048

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from megawatt.graph.guard import target_of
+from megawatt.graph.proxy import target_of
 from megawatt.patch.base import is_plain, why_not_bypassed
 from megawatt.patch.integrations.layers import is_adapted
 from megawatt.patch.integrations.quantized import is_library_layer
