@@ -12,9 +12,10 @@ from torch.autograd.graph import saved_tensors_hooks
 from megawatt.graph.call import TENSOR_TYPES, Call, order_of
 from megawatt.graph.composite import composite_of
 from megawatt.graph.guard import Guard
+from megawatt.graph.layouts import in_order
 from megawatt.graph.monitor import Trust, monitoring
 from megawatt.graph.sizes import PrimeCollision, Size, Sizes
-from megawatt.graph.tracer import FILLED_UNSEEN, Opaque, Tracer, active_tracer, drop, in_order, is_unfilled
+from megawatt.graph.tracer import FILLED_UNSEEN, Opaque, Tracer, active_tracer, drop, is_unfilled
 from megawatt.runtime.ir import Program, Value
 from megawatt.runtime.modes import is_capturing
 from megawatt.runtime.private import no_subclass_functions, pytree

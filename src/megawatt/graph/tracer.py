@@ -20,19 +20,20 @@ from torch.fx.node import map_aggregate
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import TorchFunctionMode
 
-from megawatt.graph.call import methods_of, order_of
+from megawatt.graph.call import methods_of
 from megawatt.graph.composite import composite_of
 from megawatt.graph.guard import Guard
+from megawatt.graph.layouts import for_any_layout
 from megawatt.graph.lines import calling_line
 from megawatt.graph.sharing import Labelled
 from megawatt.graph.sizes import NEEDS_SIZES, Size, Sizes
 from megawatt.graph.slice_writes import after_writes
+from megawatt.graph.traced_ops import TracedOps
 from megawatt.runtime import private
 from megawatt.runtime.ir import Graph, Value, values_in
 from megawatt.runtime.modes import modes
 from megawatt.runtime.refusal import Refusal
 from megawatt.runtime.replay import aten
-from megawatt.runtime.replay.shortcuts import run_in_a_trace
 from megawatt.runtime.settings import ThreadSetting
 
 Result = TypeVar("Result", bound=Tensor | tuple[Tensor, ...])
@@ -91,7 +92,7 @@ class Tracer(TorchFunctionMode):
     def __init__(self, guard: Guard, sizes: Sizes, takes_any_op: bool) -> None:
         super().__init__()
         self.graph, self.guard, self.sizes = Graph(), guard, sizes
-        self.ops = _TracedOps(self.refuse, guard, sizes, takes_any_op)
+        self.ops = TracedOps(self.refuse, guard, sizes, takes_any_op)
         self.held: dict[int, Value] = {}  # by index among the guard's tensors
         self.size_inputs = [self.graph.input() for _ in sizes.primes]
         self.prologue, self.nodes = list[Value](), list[Value]()  # the prologue works on sizes and opaque inputs
@@ -246,7 +247,7 @@ class Tracer(TorchFunctionMode):
             self.bind(result, given[0])
             return result
         else:
-            function, name, given, named = _for_any_layout(function, name, given, named, args, is_random)
+            function, name, given, named = for_any_layout(function, name, given, named, args, is_random)
         key = function, repr((given, named))
         if is_random or (node := self._cse.get(key)) is None:
             line = calling_line(sys._getframe())
@@ -345,46 +346,6 @@ class Tracer(TorchFunctionMode):
         return self.value_of(x)
 
 
-class _TracedOps(private.DispatchMode):
-    """A dispatch mode that checks the ATen ops behind each traced function."""
-
-    def __init__(self, refuse: Callable[[str], NoReturn], guard: Guard, sizes: Sizes, takes_any_op: bool) -> None:
-        super().__init__()
-        self.refuse, self.guard, self.sizes, self.takes_any_op = refuse, guard, sizes, takes_any_op
-        self.foreign, self._is_running = set[StorageWeakRef](), False
-
-    def run(self, function: Any, args: Any, kwargs: Any) -> Any:
-        self.written, self.is_random, self.needs_host, self._is_running = set[StorageWeakRef](), False, False, True
-        try:
-            return function(*args, **kwargs)
-        except (RuntimeError, IndexError) as error:  # which the code may catch, and the real sizes may not cause
-            self.refuse(f"its trace failed with {type(error).__name__}: {error}")
-        finally:
-            self._is_running = False
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, composite = kwargs or {}, private.DispatchKey.CompositeImplicitAutograd
-        if self.guard.is_filling_a_cache:
-            return op(*args, **kwargs)
-        if not self._is_running or not (op.namespace in ("aten", "prim", "prims") or self.takes_any_op):
-            self.refuse(f"it runs code of its own outside PyTorch's functions ({op.name()})")
-        # In inference mode, ops that are made of others arrive whole.
-        if torch.is_inference_mode_enabled() and private.has_kernel_for(op.name(), composite):
-            with self:
-                return private.decompose(op, *args, **kwargs)
-        if aten.reads_values(op, args):
-            self.refuse(f"it depends on the values in a tensor, through {aten.name_of(op)}")
-        if not (written := aten.written_by(op, args, kwargs)).isdisjoint(self.foreign):
-            self.refuse("it writes into an argument or a part of the module")
-        result = run_in_a_trace(op, args, kwargs)
-        if self.sizes.primes:
-            self.sizes.check_op(op, args, result)
-        self.written |= written
-        self.is_random |= torch.Tag.nondeterministic_seeded in op.tags
-        self.needs_host |= aten.needs_host(op, args, result)
-        return result
-
-
 def is_unfilled(value: Value) -> bool:
     return value.kind in _UNFILLED and value.shape.numel() > 0
 
@@ -392,11 +353,6 @@ def is_unfilled(value: Value) -> bool:
 def drop(_: Any) -> Any:
     """Discards a tensor that autograd would save, since no backward follows a trace."""
     return None
-
-
-def in_order(x: Tensor, order: Sequence[int]) -> Tensor:
-    """Returns x with its axes in memory in that order."""
-    return x.permute(*order).contiguous().movedim(tuple(range(x.ndim)), tuple(order))
 
 
 def _stand_in_for(function: Any, name: str, args: Sequence[Any]) -> Callable[..., Tensor] | None:
@@ -417,25 +373,6 @@ def _scales_by_one(name: str, given: Any, named: Any, result: Any) -> bool:
     if name not in ("mul", "div") or len(given) != 2 or named:
         return False
     return isinstance(given[0], Value) and given[0].dtype == result.dtype and given[1] == 1
-
-
-def _for_any_layout(function: Any, name: str, given: Any, named: Any, args: Any, is_random: bool) -> Any:
-    """Makes a call independent of its input's layout, which rules may change.
-
-    A view becomes a reshape, and an op that depends on the layout first restores it.
-    """
-    rest = (*given[1:], *named.values())
-    reinterprets = name in ("view", "view_as_complex") and all(isinstance(each, torch.dtype) for each in rest)
-    if reinterprets or (is_random and name.endswith("_like")):  # a random op fills memory in its order
-        return functools.partial(_in_its_order, function, order_of(args[0])), "", given, named
-    if name in ("view", "view_as"):
-        name = name.replace("view", "reshape")
-        return getattr(Tensor, name), name, (given[0], *rest), {}
-    return function, name, given, named
-
-
-def _in_its_order(function: Callable[..., Any], order: Sequence[int], x: Tensor, *args: Any, **kwargs: Any) -> Any:
-    return function(in_order(x, order), *args, **kwargs)
 
 
 def _on_a_copy(function: Callable[..., Any], target: Tensor, *args: Any, **kwargs: Any) -> Tensor:
