@@ -1,7 +1,4 @@
-"""The logits that a fused loss does not build, and their gradient, for code that turns out to want them.
-
-Both take part in autograd as stock's do. If nothing reads either, the loss's own kernels give the head's gradients.
-"""
+"""The logits that a fused loss does not build, for code that turns out to want them. They join autograd as usual."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -10,24 +7,17 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd.graph import GradientEdge, get_gradient_edge
 
-from megawatt import ops
-from megawatt.ops.loss.op import without_ignored
-from megawatt.ops.precision import matmul_dtype
 from megawatt.patch.deferred import Deferred
-from megawatt.patch.flat.hidden import FlatHidden, plain
 from megawatt.patch.integrations.hooks import is_sharding
 from megawatt.patch.logit_formula import RESHAPES, VIEWS, Formula, Operands, after, aten
+from megawatt.patch.logit_loss import DeferredGradient, as_fused_loss, metadata_of
 from megawatt.runtime import private
 from megawatt.runtime.autograd import needs_gradient
 from megawatt.runtime.backend_log import BackendLog
-from megawatt.runtime.modes import checkpointing, is_transformed
 from megawatt.runtime.replay.aten import tensors_in
 
-_TensorMetadata = tuple[torch.Size, torch.dtype, torch.device]
 _GRADIENT_READERS = ("backward", "grad", "register_hook", "retain_grad")
-_VIEW_BACKWARDS = (*VIEWS, aten.slice_backward.default, aten.select_backward.default)
 
 
 class Head:
@@ -127,7 +117,7 @@ class DeferredLogits(Deferred):
                     if type(x) is cls:
                         x.head.for_gradient[:] = [x.head.kept]
             is_lazy = type(first) is cls and first.is_direct and first.is_unread
-            if is_lazy and function is F.cross_entropy and (loss := _cross_entropy(*args, **kwargs or {})) is not None:
+            if is_lazy and function is F.cross_entropy and (loss := as_fused_loss(*args, **kwargs or {})) is not None:
                 return loss
             if is_lazy and not kwargs and first._keeps_row_order():
                 name = "float" if name == "to" and len(rest) == 1 and rest[0] is torch.float32 else name
@@ -142,36 +132,6 @@ class DeferredLogits(Deferred):
         return logits
 
 
-class _Gradient(Deferred):
-    """The loss's gradient by the logits after some steps of the formula. `of_operands` skips it for the head's."""
-
-    make: Callable[[], Tensor]
-    after_steps: Callable[[int], Tensor]
-    of_operands: Callable[[], Operands]
-
-    @classmethod
-    def of(
-        cls,
-        like: _TensorMetadata,
-        make: Callable[[], Tensor],
-        after_steps: Callable[[int], Tensor],
-        of_operands: Callable[[], Operands],
-    ) -> "_Gradient":
-        gradient = cls.shell(*like)
-        gradient.make, gradient.after_steps, gradient.of_operands = make, after_steps, of_operands
-        return gradient
-
-    def compute(self) -> Tensor:
-        return self.make().contiguous()
-
-    def without_values(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Deferred | None:
-        """Passes through the backward of a view, which autograd runs itself."""
-        if op not in _VIEW_BACKWARDS or private.current_autograd_node() is None:
-            return None
-        like = op(torch.empty(self.shape, device="meta"), *args, **kwargs).shape, self.dtype, self.device
-        return self.of(like, lambda: op(self.value(), *args, **kwargs), self.after_steps, self.of_operands)
-
-
 class _Logits(torch.autograd.Function):
     """The autograd node of the head's GEMM, given the operands, or of the formula's last step, given logits."""
 
@@ -179,7 +139,7 @@ class _Logits(torch.autograd.Function):
     def forward(ctx: Any, head: Head, formula: Formula, *inputs: Any) -> Tensor:
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*head.operands)
-        ctx.formula, ctx.like = formula, _like(inputs[0])
+        ctx.formula, ctx.like = formula, metadata_of(inputs[0])
         shape = inputs[0].shape if formula.steps else (*inputs[0].shape[:-1], len(inputs[1]))
         logits = DeferredLogits.of(head, formula, [], shape)
         logits.is_direct = True
@@ -190,11 +150,11 @@ class _Logits(torch.autograd.Function):
         (dtype, steps), needs = ctx.formula, ctx.needs_input_grad[2:]
         if grad is None:
             return (None,) * len(ctx.needs_input_grad)
-        if type(grad) is _Gradient and grad._value is None:
+        if type(grad) is DeferredGradient and grad._value is None:
             if not steps:
                 return None, None, *grad.of_operands()
             make = functools.partial(grad.after_steps, len(steps) - 1)
-            return None, None, _Gradient.of(ctx.like, make, grad.after_steps, grad.of_operands)
+            return None, None, DeferredGradient.of(ctx.like, make, grad.after_steps, grad.of_operands)
         if steps:
             name, argument = steps[-1]
             if name == "tanh":
@@ -206,103 +166,3 @@ class _Logits(torch.autograd.Function):
         dhidden = grad @ weight.to(dtype) if needs[0] else None
         dweight = rows.t() @ hidden.reshape(len(rows), -1).to(dtype) if needs[1] else None
         return None, None, dhidden, dweight, rows.sum(0) if needs[2] else None
-
-
-class _Loss(torch.autograd.Function):
-    """The autograd node that attaches a fused loss to the logits, so that their hooks take part in its backward."""
-
-    @staticmethod
-    def forward(
-        ctx: Any,
-        logits: DeferredLogits,
-        fused: tuple[Tensor, Sequence[GradientEdge | None]],
-        targets: Tensor,
-        of_logits: Callable[[Tensor, Tensor], Tensor],
-    ) -> Tensor:
-        ctx.save_for_backward(targets, *logits.head.operands)
-        ctx.fused, ctx.for_gradient = fused, logits.head.for_gradient
-        ctx.formula, ctx.of_logits, ctx.like = logits.formula, of_logits, _like(logits)
-        total, _ = fused
-        return total.detach().clone()
-
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> Any:
-        (targets, *operands), (dtype, steps), (total, edges) = ctx.saved_tensors, ctx.formula, ctx.fused
-        if ctx.for_gradient and not torch.is_grad_enabled():  # it may first be read after the optimizer's step
-            operands = ctx.for_gradient[0]
-        if not private.keeps_graph():  # a loss that is kept must not keep the head's gradient, if nothing takes that
-            ctx.fused = ctx.for_gradient = None
-        differentiate = functools.partial(
-            torch.autograd.grad, grad_outputs=upstream, create_graph=torch.is_grad_enabled()
-        )
-
-        def after_steps(num_steps: int) -> Tensor:
-            with torch.enable_grad(), private.above_autograd():
-                logits = Formula(dtype, steps[:num_steps])(operands).requires_grad_()
-                return differentiate(ctx.of_logits(after(logits, steps[num_steps:]), targets), logits)[0]
-
-        def of_operands() -> Operands:
-            found = iter(differentiate(total, list(filter(None, edges)), retain_graph=private.keeps_graph()))
-            return [edge and next(found) for edge in edges]
-
-        make = functools.partial(after_steps, len(steps))
-        return _Gradient.of(ctx.like, make, after_steps, of_operands), None, None, None
-
-
-def fused_loss(
-    logits: DeferredLogits,
-    targets: Tensor,
-    live: int | None = None,
-    expects_backward: bool = True,
-    class_axis: int = -1,
-    **options: Any,
-) -> Tensor | None:
-    """Returns the fp32 cross entropy of logits that are still unread, or None. `live` targets are not ignored.
-
-    The options are `ignore_index`, `reduction` and `label_smoothing`.
-    """
-    is_fusable = logits.is_direct and logits.is_unread and matmul_dtype(logits.head.operands[0]) == logits.head.dtype
-    if not is_fusable or (shaping := logits.formula.scale_and_cap()) is None:
-        return None
-    # Views, at which the gradients stop: a tied weight also lies behind the head's input.
-    operands: Operands = [None if each is None else each.view_as(each) for each in logits.head.operands]
-    if (viewed := logits.formula.viewed(operands, class_axis)) is None:
-        return None
-    (x, weight, bias), (scale, softcap), ignored = viewed, shaping, options["ignore_index"]
-    x = plain(x, targets != ignored) if type(x) is FlatHidden else x
-    rows, labels = (x, targets) if live is None else without_ignored(x, targets, ignored, live)
-    loss_of = functools.partial(ops.linear_cross_entropy, rows, weight, labels, bias=bias, logit_scale=scale, **options)
-    if expects_backward or not logits.head.has_graph:
-        total = loss_of(softcap=softcap)
-    else:  # a sum would compute its gradients at once
-        total = loss_of(softcap=softcap, reduction="none").sum()
-    if not total.requires_grad:
-        return total
-    edges = [get_gradient_edge(each) if each is not None and each.requires_grad else None for each in operands]
-    of_logits = functools.partial(_plain_loss, class_axis, options)
-    loss: Tensor = _Loss.apply(logits, (total, edges), targets, of_logits)  # type: ignore[no-untyped-call]
-    return loss
-
-
-def _plain_loss(class_axis: int, options: dict[str, Any], logits: Tensor, targets: Tensor) -> Tensor:
-    losses = F.cross_entropy(logits.movedim(class_axis, -1).float().flatten(0, -2), targets.flatten(), **options)
-    return losses.view(targets.shape) if losses.ndim else losses
-
-
-def _cross_entropy(logits: DeferredLogits, target: Any, **options: Any) -> Tensor | None:
-    """Returns what F.cross_entropy does, or None if that must run. It passes all but two arguments by name."""
-    known = {name: options.pop(name) for name in ("ignore_index", "reduction", "label_smoothing")}
-    log, tokens = logits.head.backend_log, (*logits.shape[:1], *logits.shape[2:])
-    fits = type(target) is Tensor and _like(target) == (tokens, torch.int64, logits.device)
-    is_plain = known["reduction"] in ("mean", "sum", "none") and 0 <= known["label_smoothing"] <= 1
-    if log is None or not (fits and is_plain and logits.ndim > 1) or any(x is not None for x in options.values()):
-        return None
-    if is_transformed() or checkpointing():  # whose recomputation may find the logits read
-        return None
-    with log:
-        loss = fused_loss(logits, target, class_axis=1, **known)
-    return loss if loss is None or torch.is_autocast_enabled(logits.device.type) else loss.to(logits.dtype)
-
-
-def _like(x: Tensor) -> _TensorMetadata:
-    return x.shape, x.dtype, x.device

@@ -26,7 +26,8 @@ from megawatt.patch.integrations import hooks
 from megawatt.patch.integrations.layers import is_compressed
 from megawatt.patch.integrations.trl.binding import Lease
 from megawatt.patch.integrations.trl.heads import has_trl_forward
-from megawatt.patch.logits import DeferredLogits, Head, fused_loss
+from megawatt.patch.logit_loss import fused_loss
+from megawatt.patch.logits import DeferredLogits, Head
 from megawatt.patch.patterns.fp8 import takes
 from megawatt.runtime.backend_log import BackendLog
 from megawatt.runtime.device import why_no_triton
