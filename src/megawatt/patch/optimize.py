@@ -27,6 +27,7 @@ from megawatt.patch.integrations.transformers import (
 )
 from megawatt.patch.integrations.transformers.batching import entry as batching
 from megawatt.patch.integrations.transformers.decoding.model_copy import Patcher
+from megawatt.patch.integrations.transformers.head import HeadPatch
 from megawatt.patch.integrations.transformers.recurrent import mixer, packing
 from megawatt.patch.own.functions import FunctionsPatch
 from megawatt.patch.patterns import block, fp8, mlp, multihead, norm
@@ -143,7 +144,7 @@ def restore(model: Model) -> Model:
         _undo(module, (*HELPERS, *PATTERNS))
     for module in modules:
         # A copy of a head, as PEFT makes, has the head's patch and no pattern that owns it.
-        _undo(module, (loss.HeadPatch.pattern,))
+        _undo(module, (HeadPatch.pattern,))
         drop_record(module)
         attention.drop_view(module)
     if root is not model:

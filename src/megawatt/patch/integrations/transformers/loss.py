@@ -1,4 +1,4 @@
-"""The head and the loss of a causal language model, fused so that the model need not build its logits.
+"""The loss of a causal language model, fused with its head so that the model need not build its logits.
 
 The model's own forward stays in charge. While it is given labels, its head returns deferred logits, and its
 `loss_function` takes the fused path if nothing has read them on the way.
@@ -7,107 +7,30 @@ The model's own forward stays in charge. While it is given labels, its head retu
 import functools
 import inspect
 import sys
-import threading
-from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.utils.parametrize import is_parametrized
 
 from megawatt.graph.origin import Stock
-from megawatt.ops.precision import matmul_dtype
 from megawatt.patch import floor
 from megawatt.patch.base import Findings, ForwardPatch, Patch, each_module, has_own_forward, patch_of
-from megawatt.patch.flat.hidden import like_plain
 from megawatt.patch.integrations import hooks
-from megawatt.patch.integrations.layers import is_compressed
+from megawatt.patch.integrations.transformers.head import HeadPatch, LossStep, this_thread, why_not_plain
+from megawatt.patch.integrations.transformers.label_count import IGNORED, LabelCount
 from megawatt.patch.integrations.trl.binding import Lease
 from megawatt.patch.integrations.trl.heads import has_trl_forward
 from megawatt.patch.logit_loss import fused_loss
-from megawatt.patch.logits import DeferredLogits, Head
-from megawatt.patch.patterns.fp8 import takes
+from megawatt.patch.logits import DeferredLogits
 from megawatt.runtime.backend_log import BackendLog
 from megawatt.runtime.device import why_no_triton
 from megawatt.runtime.forcing import forced_backend
 from megawatt.runtime.modes import is_capturing
-from megawatt.runtime.private import compiles_one_graph, version_of
+from megawatt.runtime.private import compiles_one_graph
 from megawatt.runtime.refusal import Refusal
 
-_IGNORED = -100
 _LINEAR = Stock.of(nn.Linear, "forward")
-
-
-class LabelCount:
-    """The number of labels that count, sent to the host while the layers before the head are being queued.
-
-    Reading it waits only until the GPU has begun this forward, so the GPU never idles for it.
-    """
-
-    def __init__(self, labels: Tensor, is_shifted: bool) -> None:
-        self._source, self._version, self._is_shifted = labels, version_of(labels), is_shifted
-        self._count = ((labels if is_shifted else labels[..., 1:]) != _IGNORED).sum().to("cpu", non_blocking=True)
-        self._arrived = torch.cuda.current_stream(labels.device).record_event()
-
-    def of(self, labels: Tensor, is_shifted: bool, ignore_index: int) -> int | None:
-        """Returns the count, or None if the loss was given other labels than the forward."""
-        is_same = labels is self._source and version_of(labels) == self._version
-        if not is_same or (is_shifted, ignore_index) != (self._is_shifted, _IGNORED):
-            return None
-        self._arrived.synchronize()
-        return int(self._count)
-
-
-@dataclass
-class _LossStep:
-    patch: "HeadPatch"
-    live: LabelCount | None
-    ops_before: int | None  # BackendLog.count() at the start, if the loss is so small that it follows the layers
-    on_read: Callable[[], None] | None
-    head: Head | None = None
-    is_fused: bool = False
-
-
-class _LossState(threading.local):
-    step: _LossStep | None = None
-
-
-_thread = _LossState()
-
-
-def head_reads_only_labels() -> bool:
-    """Returns whether a forward is running whose loss is fused, and whose head shows its input to no hook."""
-    return _thread.step is not None and not _thread.step.patch.module._forward_pre_hooks
-
-
-class HeadPatch(ForwardPatch):
-    pattern = "head"
-    steps = 0  # that are running in any thread. torch.compile can guard on this, and not on a thread's own state.
-
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        step, layer = _thread.step, self.module
-        if (
-            step is None
-            or step.patch is not self
-            or step.head
-            or len(args) != 1
-            or not takes(layer, like_plain(args[0]))
-        ):
-            return self.stock(*args, **kwargs)
-        if step.ops_before == BackendLog.count():  # every layer fell back to stock code
-            return self.stock(*args, **kwargs)
-        parameters: Any = layer.weight, layer.bias
-        if layer._forward_hooks:  # FSDP's, which frees the weight before the loss needs it
-            parameters = (None if x is None else x.clone() for x in parameters)
-        # The caller gets the input too, as the last hidden state, and may write into it.
-        step.head = Head((args[0].clone(), *parameters), matmul_dtype(args[0]), step.on_read)
-        return step.head.logits()
-
-    def compiled(self, *args: Any, **kwargs: Any) -> Any:
-        run = torch.compiler.disable(self.forward) if self.steps else self.stock
-        return run(*args, **kwargs)
 
 
 class LossPatch(ForwardPatch):
@@ -126,7 +49,7 @@ class LossPatch(ForwardPatch):
         forwards = (inspect.unwrap(vars(kind)["forward"]) for kind in type(model).__mro__ if "forward" in vars(kind))
         if not any("loss_function" in forward.__code__.co_names for forward in forwards):
             raise Refusal("its forward does not call loss_function")
-        if (reason := _why_not_plain(self.site)) is not None:
+        if (reason := why_not_plain(self.site)) is not None:
             raise Refusal(reason)
         names = list(self.__signature__.parameters)
         self.labels_position = names.index("labels") if "labels" in names else None
@@ -158,7 +81,7 @@ class LossPatch(ForwardPatch):
     def note_head_ran(self) -> None:
         """Notes that our op ran in the place of TRL's head, on the model's current head."""
         self.note_outcome(None)
-        if (head := self.current_head()) is not None and head is not self.site and _why_not_plain(head) is None:
+        if (head := self.current_head()) is not None and head is not self.site and why_not_plain(head) is None:
             self._adopt(head)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -188,12 +111,12 @@ class LossPatch(ForwardPatch):
         labels: Any,
         vocab_size: int,
         num_items_in_batch: Any = None,
-        ignore_index: int = _IGNORED,
+        ignore_index: int = IGNORED,
         shift_labels: Any = None,
         **_: Any,
     ) -> Tensor | None:
         """Returns the fused loss for the arguments of ForCausalLMLoss, or None if the stock one must run."""
-        step, is_shifted = _thread.step, shift_labels is not None
+        step, is_shifted = this_thread.step, shift_labels is not None
         given = shift_labels if is_shifted else labels
         if step is None or logits.head is not step.head or (*given.shape, vocab_size) != logits.shape:
             return None
@@ -227,10 +150,10 @@ class LossPatch(ForwardPatch):
     def _note_read(self) -> None:
         self.logits_were_read = True
 
-    def _begin(self, labels: Tensor, shift_labels: Any) -> _LossStep | None:
+    def _begin(self, labels: Tensor, shift_labels: Any) -> LossStep | None:
         """Starts a step in this thread, and returns the step that was running."""
-        layer, outer, step = getattr(self.module, self.head_name), _thread.step, None
-        reason = _why_not_plain(layer) if self._has_our_loss() else "the loss function has been replaced"
+        layer, outer, step = getattr(self.module, self.head_name), this_thread.step, None
+        reason = why_not_plain(layer) if self._has_our_loss() else "the loss function has been replaced"
         reason = reason or _stock_of(getattr(self.module, "loss_type", None)).why_rebound() or _LINEAR.why_rebound()
         if reason is None and forced_backend("linear_cross_entropy") is None:
             reason = why_no_triton(layer.weight) if not layer.weight.is_meta else None
@@ -244,12 +167,12 @@ class LossPatch(ForwardPatch):
             self.heads[0].steps += 1
             live = LabelCount(given, given is not labels) if can_count else None
             on_read = self._note_read if self._evaluates() else None
-            step = _LossStep(self.heads[0], live, BackendLog.count() if is_small else None, on_read)
-        _thread.step = step
+            step = LossStep(self.heads[0], live, BackendLog.count() if is_small else None, on_read)
+        this_thread.step = step
         return outer
 
-    def _end(self, outer: _LossStep | None) -> None:
-        step, _thread.step = _thread.step, outer
+    def _end(self, outer: LossStep | None) -> None:
+        step, this_thread.step = this_thread.step, outer
         if step is None:
             return
         step.patch.steps -= 1
@@ -329,12 +252,3 @@ def _head_name(model: Any) -> str:
         if child is head:
             return str(name)
     raise Refusal("its head is not a direct child")
-
-
-def _why_not_plain(head: nn.Module) -> str | None:
-    if is_compressed(head):
-        return "the head is quantised"
-    if type(head).forward is not nn.Linear.forward or has_own_forward(head) or is_parametrized(head):
-        return f"the head is not a plain Linear ({type(head).__module__}.{type(head).__name__})"
-    found = (*head._forward_hooks.values(), *head._backward_hooks.values(), *head._backward_pre_hooks.values())
-    return None if all(map(hooks.is_sharding, found)) else "a hook on the head wants its logits"

@@ -15,8 +15,9 @@ from megawatt.patch.base import ForwardPatch, Patch, patch_of, why_not_bypassed
 from megawatt.patch.flat.batch import FlatBatch, active_batch, is_cache
 from megawatt.patch.integrations.collector import ROUTER_LOGITS, collected_outputs
 from megawatt.patch.integrations.hooks import CHECKPOINT
-from megawatt.patch.integrations.transformers import checkpoint, loss, shared_kv
+from megawatt.patch.integrations.transformers import checkpoint, shared_kv
 from megawatt.patch.integrations.transformers.callers import what_is_kept
+from megawatt.patch.integrations.transformers.head import head_reads_only_labels
 from megawatt.patch.integrations.transformers.recurrent.routing import is_mixer
 from megawatt.runtime.modes import checkpointing, may_be_reentrant
 
@@ -103,7 +104,7 @@ class StackPatch(ForwardPatch):
         if self._paused_calls or any(map(why_not_bypassed, later)):
             return False
         kept = what_is_kept()
-        return kept == "logprobs" or (kept == "loss" and loss.head_reads_only_labels())
+        return kept == "logprobs" or (kept == "loss" and head_reads_only_labels())
 
     def _note_read(self) -> None:
         self._paused_calls = self._paused_calls or self._pause()
