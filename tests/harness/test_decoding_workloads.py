@@ -16,6 +16,7 @@ from megawatt.harness import (
     interleaving,
     models,
 )
+from megawatt.harness.decoding_jobs import JOBS
 from megawatt.harness.interleaving import Budget
 from megawatt.patch.optimize import optimize
 
@@ -24,16 +25,16 @@ pytestmark = pytest.mark.usefixtures("benchmarks_on_any_device")
 
 def shrink_decode(monkeypatch, name, **changes):
     """Also leaves the GPU's timer out, so that a step alone takes 1 ms."""
-    job = decoding.JOBS[name]
-    shrink(monkeypatch, decoding.JOBS, name, **{"new_tokens": 4, "batch": min(job.batch, 2)} | changes)
+    job = JOBS[name]
+    shrink(monkeypatch, JOBS, name, **{"new_tokens": 4, "batch": min(job.batch, 2)} | changes)
     if name == "hybrid-decode":
-        job = decoding.JOBS[name]
+        job = JOBS[name]
         heads = {"linear_num_key_heads": 2, "linear_num_value_heads": 2, "full_attention_interval": 2}
-        decoding.JOBS[name] = job._replace(architecture=job.architecture._replace(shape=job.architecture.shape | heads))
+        JOBS[name] = job._replace(architecture=job.architecture._replace(shape=job.architecture.shape | heads))
     for module in (decoding, decoding_rows):
         monkeypatch.setattr(module, "time_side_by_side", lambda runs, **_: dict.fromkeys(runs, (1.0, 1.0)))
     monkeypatch.setattr(interleaving, "joules_per_call", lambda *_: None)
-    for contender in decoding.JOBS[name].contenders:
+    for contender in JOBS[name].contenders:
         pytest.importorskip(contender.package)
         if contender.package == "bitsandbytes":  # or some CPUs would repack the weights, which stock code then runs
             monkeypatch.setattr("bitsandbytes.nn.modules.has_avx512bf16", lambda: False)
@@ -114,7 +115,7 @@ def test_reference_logits_are_those_of_a_whole_fp32_copy_and_leave_the_model_alo
 
 def test_a_step_reads_the_head_but_no_embedding_and_only_its_own_experts():
     with torch.device("meta"):
-        model = transformers.AutoModelForCausalLM.from_config(decoding.JOBS["moe-decode-30b"].architecture.config())
+        model = transformers.AutoModelForCausalLM.from_config(JOBS["moe-decode-30b"].architecture.config())
     layer = 2048 * (2 * 4096 + 2 * 512 + 128 + 8 * 3 * 768)
     assert decoding.bytes_per_step(model.bfloat16()) == pytest.approx(2 * (48 * layer + 2048 * 151_936), rel=1e-3)
 
@@ -124,7 +125,7 @@ def test_a_step_reads_the_head_but_no_embedding_and_only_its_own_experts():
 )
 @pytest.mark.slow
 def test_adapters_and_4_bit_weights_are_compared_with_the_plain_model(name, compared, monkeypatch):
-    chosen = tuple(each for each in decoding.JOBS[name].contenders if each.build or each.name == "megawatt")
+    chosen = tuple(each for each in JOBS[name].contenders if each.build or each.name == "megawatt")
     wide = models.Architecture("llama", SMALL | {"hidden_size": 128, "head_dim": 64})  # int4 has groups of 128
     shrink_decode(monkeypatch, name, contenders=chosen, architecture=wide)
     assert_timed(rows := bench(name))
@@ -161,7 +162,7 @@ def test_a_draft_s_step_is_checked_and_timed_beside_a_plain_one(monkeypatch):
 @pytest.mark.parametrize("name", ["gemma-decode", "hybrid-decode"])
 def test_the_compiled_peer_is_one_graph_that_generates_what_stock_does(name, monkeypatch):
     shrink_decode(monkeypatch, name)
-    model, graphs = decoding.JOBS[name].architecture.build(DEVICE).float(), []
+    model, graphs = JOBS[name].architecture.build(DEVICE).float(), []
     prompt, options = decoding.random_prompt(model, 1, 5), decoding_contenders.compiling_options(model, 11, {})
     config = options["compile_config"]
     config.backend, config.options, config._compile_all_devices = (

@@ -9,7 +9,6 @@ import torch
 
 from megawatt.harness import models
 from megawatt.harness.contenders import Selection, role_of
-from megawatt.harness.decoding import mark_wrong
 from megawatt.harness.decoding_checks import reference_logits
 from megawatt.harness.interleaving import Budget
 from megawatt.harness.results import Row, Table
@@ -108,7 +107,7 @@ class BatchingBench:
             if (fault := self._fault_of(row)) is None:
                 row.note = "; ".join(filter(None, (f"{1e6 / row.ms:,.0f} tokens per second", row.note)))
             else:
-                mark_wrong(row, fault)
+                row.mark_wrong(fault)
                 row.ms, row.gib, row.wrong = None, None, row.role == "ours"
         return self._table
 

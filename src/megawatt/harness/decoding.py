@@ -1,9 +1,9 @@
 """Benchmarks of `generate` on published model shapes with random weights, for a fixed number of new tokens."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,8 +13,9 @@ from megawatt.harness import decoding_contenders as contenders
 from megawatt.harness import models
 from megawatt.harness.bench import why_missing
 from megawatt.harness.contenders import Selection, role_of
-from megawatt.harness.decoding_contenders import COMPILED, OURS, STOCK, DecodeContender
-from megawatt.harness.interleaving import Budget, Meter, time_interleaved
+from megawatt.harness.decoding_contenders import DecodeContender
+from megawatt.harness.decoding_jobs import JOBS, LLAMA_1B, NEW_TOKENS, DecodeJob
+from megawatt.harness.interleaving import Meter, time_interleaved
 from megawatt.harness.results import Row, Table
 from megawatt.harness.training import release_memory
 from megawatt.measure.roofline import Roofline
@@ -23,83 +24,7 @@ from megawatt.patch.explain import explain
 from megawatt.patch.integrations.transformers.decoding.decoder import Decoder
 from megawatt.patch.optimize import optimize
 
-NEW_TOKENS = 256
 _WARM_UP_CALLS = 2  # the second captures the prompt and records the preparation
-
-
-class DecodeJob(NamedTuple):
-    label: str
-    architecture: models.Architecture
-    batch: int = 1
-    prompt: int = 32
-    cached: int = 0  # tokens before the prompt, in a KV cache that the caller passes
-    new_tokens: int = NEW_TOKENS
-    max_stock_tokens: int = 32  # the stock loop is bound by the host, so more would only take longer
-    options: Mapping[str, Any] = {}  # passed to generate
-    contenders: tuple[DecodeContender, ...] = (STOCK, OURS)
-    may_fall_back: bool = False  # to the stock loop; generate's output is then checked, and not Decoder's
-    times_whole_calls: bool = False
-    budget: Budget = Budget(5, seconds=2)
-    device: str = "cuda"
-
-    @property
-    def has_experts(self) -> bool:
-        return "num_experts" in self.architecture.shape
-
-    @property
-    def checked_steps(self) -> int:
-        return checks.CHECKED_STEPS_WITH_EXPERTS if self.has_experts else checks.CHECKED_STEPS
-
-    def tokens_of(self, contender: DecodeContender) -> int:
-        return min(self.new_tokens, self.max_stock_tokens) if contender.name == STOCK.name else self.new_tokens
-
-
-def _never_stop(input_ids: Tensor, scores: object, **_: object) -> Tensor:
-    """Acts as a stopping criterion that reads the last tokens on the host, as a user's does."""
-    return torch.tensor([token < 0 for token in input_ids[:, -1].tolist()], device=input_ids.device)
-
-
-_1B, _LLAMA_1B = "Llama-3.2-1B shape", models.Architecture("llama", models.LLAMA_1B)
-_short = partial(DecodeJob, new_tokens=32, may_fall_back=True, budget=Budget(15, seconds=4.5))
-_beside_compiled = partial(DecodeJob, contenders=(STOCK, OURS, COMPILED))
-_VARIANTS = contenders.TOP_P, contenders.INT8, contenders.GRAPH_ENGINE, contenders.MERGED, contenders.ADAPTERS
-JOBS = {
-    "decode": DecodeJob(_1B, _LLAMA_1B, contenders=(STOCK, OURS, *_VARIANTS, COMPILED)),
-    "decode-long": DecodeJob(_1B, _LLAMA_1B, prompt=8192, max_stock_tokens=NEW_TOKENS),  # to spread the prompt alike
-    "decode-batch": DecodeJob(_1B, _LLAMA_1B, batch=8),
-    "decode-8b": DecodeJob(
-        "Llama-3-8B shape",
-        models.Architecture("llama", models.LLAMA_8B),
-        contenders=(STOCK, OURS, contenders.NF4, contenders.INT4),
-    ),
-    "gemma-decode": _beside_compiled("Gemma3-1B shape", models.GEMMA3_1B, new_tokens=128),
-    "moe-decode": DecodeJob(
-        "6 layers of the Qwen3-30B-A3B shape",
-        models.QWEN3_30B_A3B_6_LAYERS,
-        new_tokens=64,
-        contenders=(STOCK, OURS, contenders.COMPILED_WITH_EXPERTS),
-    ),
-    "moe-decode-30b": DecodeJob(
-        "Qwen3-30B-A3B shape", models.QWEN3_30B_A3B_6_LAYERS.with_layers(48), max_stock_tokens=8
-    ),
-    "hybrid-decode": _beside_compiled("Qwen3.5-2B shape", models.QWEN3_5_2B_8_LAYERS.with_layers(24), new_tokens=32),
-    "batch-decode": _beside_compiled(_1B, _LLAMA_1B, batch=64, new_tokens=128),
-    "nf4-decode": DecodeJob(
-        f"{_1B} in NF4 with nested scales",
-        _LLAMA_1B,
-        new_tokens=32,
-        contenders=tuple(contenders.NF4._replace(name=each.name, compared_with=None) for each in (STOCK, OURS)),
-    ),
-    "short-call": DecodeJob(_1B, _LLAMA_1B, new_tokens=8, times_whole_calls=True, budget=Budget(25, seconds=1)),
-    "chat-turn": _short(
-        f"{_1B}, a kept KV cache of 519 tokens, a Python stopping criterion, output_scores",
-        _LLAMA_1B,
-        prompt=33,
-        cached=519,
-        options={"stopping_criteria": [_never_stop], "output_scores": True, "return_dict_in_generate": True},
-    ),
-    "beam": _short(f"{_1B}, 4 beams", _LLAMA_1B, options={"num_beams": 4}),
-}
 
 
 def bench_decode(name: str, roofline: Roofline, selection: Selection) -> Table:
@@ -188,9 +113,9 @@ class _DecodeBench:
             if expected is None:
                 beams = job.options.get("num_beams", 1)
                 if not checks.output_agrees(self._shared_model, prompt, output, tokens, beams):
-                    mark_wrong(row, "its tokens or scores are not the stock model's")
+                    row.mark_wrong("its tokens or scores are not the stock model's")
             elif fell_back:
-                mark_wrong(row, "generate fell back")
+                row.mark_wrong("generate fell back")
             else:
                 self._on_our_loop[contender.name] = model
                 self._check_and_time_steps(contender, model, expected, row)
@@ -201,7 +126,7 @@ class _DecodeBench:
         logits = checks.teacher_forced_logits(decoder, ids, self.job.checked_steps)
         is_int8 = contender.precision == "int8"
         if not checks.logits_agree(logits, expected, is_int8=is_int8, has_experts=self.job.has_experts):
-            mark_wrong(row, "its logits miss the accuracy rule")
+            row.mark_wrong("its logits miss the accuracy rule")
         elif not contender.options and contender.backend is None:
             step = time_side_by_side({"": partial(decoder.step, ids[:, -1].contiguous())}, round_ms=60)[""]
             self._steps_alone[row.contender] = Row(f"{row.contender}, one step alone", "yardstick", *step)
@@ -233,10 +158,6 @@ def _warm_up_again(meter: Meter) -> None:
             for _ in range(_WARM_UP_CALLS):
                 run()
             release_memory()
-
-
-def mark_wrong(row: Row, reason: str) -> None:
-    row.wrong, row.note = True, "; ".join(filter(None, (f"WRONG, so not timed: {reason}", row.note)))
 
 
 def add_rates(row: Row, step_ms: float, limit_ms: float, batch: int) -> None:
@@ -297,5 +218,5 @@ def generation(model: Any, prompt: Tensor, options: dict[str, Any], cached: int 
 
 
 def first_call_ms() -> float:
-    model = _LLAMA_1B.build("cuda")
+    model = LLAMA_1B.build("cuda")
     return wall_ms(lambda: generation(optimize(model), random_prompt(model, 1, 32), {})())

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from megawatt.engines.decode.columns import MAX_POSITIONS
 from megawatt.engines.decode.loop import run_step
-from megawatt.harness import decoding, models
+from megawatt.harness import decoding, decoding_jobs, models
 from megawatt.harness.contenders import Selection
 from megawatt.harness.decoding_checks import CHECKED_STEPS, logits_agree, reference_logits, teacher_forced_logits
 from megawatt.harness.results import Row, Table
@@ -25,7 +25,7 @@ DRAFT_CONTEXTS = (32, 8192)
 
 def bench_rows(name: str, roofline: Roofline, selection: Selection) -> Table:
     """Every row is a yardstick, since a ratio between different batches would mean nothing."""
-    job = decoding.JOBS["decode"]
+    job = decoding_jobs.JOBS["decode"]
     table = Table(name, f"{job.label}, after {job.prompt} tokens, bf16", "one step, without sampling")
     has_stock, has_ours = selection.selects("stock"), selection.selects("megawatt")
     if not (has_stock or has_ours):
@@ -50,7 +50,7 @@ def bench_rows(name: str, roofline: Roofline, selection: Selection) -> Table:
 
 def bench_draft(name: str, roofline: Roofline, selection: Selection) -> Table:
     """Times a step of one row, plain and with a whole draft. Every row is a yardstick."""
-    job = decoding.JOBS["decode"]
+    job = decoding_jobs.JOBS["decode"]
     table = Table(name, f"{job.label}, one row, bf16", "one step, without sampling")
     if selection.selects("stock") or selection.selects("megawatt"):
         release_memory()
@@ -75,7 +75,7 @@ def _our_row(decoder: Decoder, ids: Tensor, expected: list[Tensor]) -> Row:
     if logits_agree(logits, expected):
         row.ms, row.host_ms = time_side_by_side({"": partial(decoder.step, ids[:, -1].contiguous())})[""]
     else:
-        decoding.mark_wrong(row, "its logits miss the accuracy rule")
+        row.mark_wrong("its logits miss the accuracy rule")
     return row
 
 
@@ -91,7 +91,7 @@ def _draft_rows(stock: Any, decoder: Decoder, ids: Tensor) -> list[Row]:
         return logits
 
     if not logits_agree(step(MAX_POSITIONS)[None], reference_logits(stock, ids, MAX_POSITIONS)):
-        decoding.mark_wrong(draft, "its logits miss the accuracy rule")
+        draft.mark_wrong("its logits miss the accuracy rule")
         return [draft]
     times = time_side_by_side({"plain": partial(step, 1), "draft": partial(step, MAX_POSITIONS)})
     (plain.ms, plain.host_ms), (draft.ms, draft.host_ms) = times["plain"], times["draft"]

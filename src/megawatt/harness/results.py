@@ -41,6 +41,9 @@ class Row:
     def add_note(self, text: str) -> None:
         self.note = "; ".join(filter(None, (self.note, text)))
 
+    def mark_wrong(self, reason: str) -> None:
+        self.wrong, self.note = True, "; ".join(filter(None, (f"WRONG, so not timed: {reason}", self.note)))
+
 
 @dataclass
 class Table:

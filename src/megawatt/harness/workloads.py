@@ -11,7 +11,17 @@ from typing import Any, NamedTuple
 
 import torch
 
-from megawatt.harness import batching, decoding, decoding_rows, denoising, finetuning, longest, loops, sampling
+from megawatt.harness import (
+    batching,
+    decoding,
+    decoding_jobs,
+    decoding_rows,
+    denoising,
+    finetuning,
+    longest,
+    loops,
+    sampling,
+)
 from megawatt.harness.bench import first_line, why_missing
 from megawatt.harness.contenders import Selection, role_of
 from megawatt.harness.denoisers import NETWORKS
@@ -199,11 +209,13 @@ WORKLOADS: dict[str, Callable[[str, Roofline, Selection], Table]] = {
     "first-own-step": partial(
         _in_a_new_process, first_own_step_ms, JOBS["own-gpt"].shape, "one step", compiled=first_compiled_own_step_ms
     ),
-    **dict.fromkeys(decoding.JOBS, decoding.bench_decode),
+    **dict.fromkeys(decoding_jobs.JOBS, decoding.bench_decode),
     "decode-rows": decoding_rows.bench_rows,
     "decode-draft": decoding_rows.bench_draft,
     **dict.fromkeys(batching.JOBS, batching.bench_batching),
-    "first-call": partial(_in_a_new_process, decoding.first_call_ms, decoding.JOBS["decode"].label, "one generate"),
+    "first-call": partial(
+        _in_a_new_process, decoding.first_call_ms, decoding_jobs.JOBS["decode"].label, "one generate"
+    ),
     **dict.fromkeys(NETWORKS, denoising.bench_network),
     "policy": denoising.bench_policy,
     "first-denoise": partial(_in_a_new_process, denoising.first_call_ms, NETWORKS["unet"].label, "one call"),
