@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from torch import nn
 
 from megawatt.engines.decode.graph_engine import GraphEngine
+from megawatt.patch.attached import AttachedPatch
 from megawatt.patch.base import Findings, MethodPatch, Patch, each_module
 from megawatt.patch.integrations.transformers.decoding.analysis import AnalysisCache, analyses_of, drop_analyses
 from megawatt.patch.integrations.transformers.decoding.call import GenerateCall
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
     from megawatt.patch.integrations.transformers.decoding.generation import Generation
 
 
-class GeneratePatch(MethodPatch):
+class GeneratePatch(AttachedPatch, MethodPatch):
     """Replaces generate with our loop. A call with an option that we cannot honour falls back to the stock loop."""
 
     pattern = method = "generate"
@@ -37,14 +38,11 @@ class GeneratePatch(MethodPatch):
         return analyses_of(self.module, self.precision == "int8", self._patcher)
 
     def install(self) -> None:
-        super().install()
         self.why_no_megakernel: set[str] = set()
-        self._is_installed = True
-        self._attach()
+        super().install()
 
     def remove(self) -> None:
         super().remove()
-        self._is_installed = False
         drop_analyses(self.module)
         if vars(self.module).get("generate") is self:
             del vars(self.module)["generate"]
@@ -105,11 +103,6 @@ class GeneratePatch(MethodPatch):
         if named.keys() & kwargs.keys() or "kwargs" in named:
             raise Refusal("its arguments did not fit")
         return named | kwargs
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        if self._is_installed:
-            self._attach()
 
 
 def find(root: nn.Module, optimize: Callable[..., nn.Module], restore: Callable[[nn.Module], nn.Module]) -> Findings:

@@ -12,6 +12,7 @@ from torch import nn
 
 from megawatt.graph import monitor
 from megawatt.graph.origin import is_library
+from megawatt.patch.attached import AttachedPatch
 from megawatt.patch.base import Patch
 from megawatt.patch.integrations.transformers import stack
 
@@ -21,19 +22,13 @@ _TRAIN_READS = frozenset({*_TRAIN_CALLS, "training", "_modules", "__getattribute
 _TORCH = {name: vars(nn.Module)[name] for name in (*_METHODS, *_TRAIN_CALLS)}
 
 
-class WalksPatch(Patch):
+class WalksPatch(AttachedPatch):
     pattern = "walks"
-
-    def install(self) -> None:
-        super().install()
-        self._is_installed = True
-        self._attach()
 
     def remove(self) -> None:
         super().remove()
-        self._is_installed, own = False, vars(self.module)
         for name in self._attached_names():
-            del own[name]
+            del vars(self.module)[name]
 
     def _attach(self) -> None:
         for name, method in self._methods().items():
@@ -49,11 +44,6 @@ class WalksPatch(Patch):
         """Leaves the methods out of the list's copies, since a shallow one would walk the original."""
         attached = self._attached_names()
         return {name: x for name, x in type(self.module).__getstate__(self.module).items() if name not in attached}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        if self._is_installed:
-            self._attach()
 
     def _applies(self) -> bool:
         return (

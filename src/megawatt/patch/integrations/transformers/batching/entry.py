@@ -6,6 +6,7 @@ from typing import Any
 from torch import nn
 
 from megawatt.graph.origin import is_library
+from megawatt.patch.attached import AttachedPatch
 from megawatt.patch.base import MethodPatch, Patch
 from megawatt.patch.integrations.transformers.decoding.model_copy import Patcher
 from megawatt.runtime.modes import is_transformed
@@ -14,7 +15,7 @@ from megawatt.runtime.refusal import Refusal
 _CACHED_MANAGER = "_cached_continuous_batching_manager"
 
 
-class BatchingPatch(MethodPatch):
+class BatchingPatch(AttachedPatch, MethodPatch):
     """Returns our manager, or the stock one for a model that our engine cannot run. It serves the generate pattern."""
 
     pattern, method = "batching", "init_continuous_batching"
@@ -25,14 +26,11 @@ class BatchingPatch(MethodPatch):
 
     def install(self) -> None:
         super().install()
-        self._is_installed = True
-        vars(self.module).setdefault(self.method, self)
         vars(self.module).setdefault(_CACHED_MANAGER, None)  # a guard fails when the model gains an attribute
 
     def remove(self) -> None:
-        """A manager that is kept or running goes on, with the stock loop unless the model is optimized again."""
+        """Leaves a kept or running manager alive. It uses the stock loop until the model is optimized again."""
         super().remove()
-        self._is_installed = False
         for name, ours in ((self.method, self), (_CACHED_MANAGER, None)):
             if vars(self.module).get(name, False) is ours:
                 del vars(self.module)[name]
@@ -48,10 +46,8 @@ class BatchingPatch(MethodPatch):
                 self.note_fallback(f"the stock loop batched its requests, since {refusal}")
         return self.stock_method(*args, **kwargs)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        if self._is_installed:
-            vars(self.module).setdefault(self.method, self)
+    def _attach(self) -> None:
+        vars(self.module).setdefault(self.method, self)
 
 
 def helpers_in(patches: Iterable[Patch], patcher: Patcher) -> Iterator[BatchingPatch]:
