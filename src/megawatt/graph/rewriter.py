@@ -154,10 +154,18 @@ class Chain:
         return None
 
     def matches_end(self, other: Any) -> bool:
-        return is_float(other, self.end) and (other.shape, other.dtype) == (self.end.shape, self.end.dtype)
+        return is_float_of_shape(other, self.end) and other.dtype == self.end.dtype
 
     def activation(self) -> str | None:
         return None if (node := self.take(*ACTIVATIONS)) is None else activation_of(node)
+
+    def dropout(self, options: Options) -> float:
+        """Matches a dropout that we may fuse, and returns its rate, or else 0."""
+        node = only_user(self.end, "dropout")
+        if node is None or not (rate := dropout_of(node, options)[1]):
+            return 0.0
+        self.end = node
+        return rate
 
     def casts(self) -> None:
         while (
@@ -213,6 +221,11 @@ def is_float(value: Any, like: Value) -> bool:
     if not (isinstance(value, Value) and value.is_tensor):
         return False
     return value.dtype.is_floating_point and value.dtype.itemsize in (2, 4) and value.device == like.device
+
+
+def is_float_of_shape(value: Any, like: Value) -> bool:
+    """Returns whether `value` passes `is_float` and has the shape of `like`."""
+    return is_float(value, like) and value.shape == like.shape
 
 
 def _only_reshapes(node: Value) -> bool:

@@ -3,7 +3,16 @@
 from collections.abc import Callable
 from typing import Any
 
-from megawatt.graph.rewriter import ACTIVATIONS, CASTS, Rewriter, activation_of, is_float, operands, single_use
+from megawatt.graph.rewriter import (
+    ACTIVATIONS,
+    CASTS,
+    Rewriter,
+    activation_of,
+    is_float,
+    is_float_of_shape,
+    operands,
+    single_use,
+)
 from megawatt.graph.rules.norms import norm_ending_at
 from megawatt.ops.conv.frames import FrameTerms
 from megawatt.ops.conv.options import FrameOptions
@@ -50,7 +59,7 @@ def ending_at(rewriter: Rewriter, end: Value, options: FrameOptions) -> tuple[Va
         return is_float(other, end) and other.shape[-4:] == (end.shape[1], 1, 1, 1)
 
     def is_per_pixel(other: Any) -> bool:
-        return is_float(other, end) and other.shape == end.shape
+        return is_float_of_shape(other, end)
 
     if node := cursor.at(*ACTIVATIONS):
         options = options._replace(activation=activation_of(node))

@@ -98,29 +98,30 @@ def written_tokens(rewriter: Rewriter, node: Value) -> None:
 
 def patch_embedding(rewriter: Rewriter, node: Value) -> None:
     """Restates a convolution of separate patches as a linear layer, whose tokens then need no transposing."""
-    x, weight, bias, stride, *others = node.bind_arguments(
-        input=None, weight=None, bias=None, stride=None, padding=None, dilation=None, groups=None
-    )
-    chain, patch = Chain(node), tuple(weight.shape[2:])
-    if x.ndim != 5 or stride != patch or others != [(0, 0, 0), (1, 1, 1), 1] or not chain.take("flatten"):
+    layer, chain = _convolution_of_patches(node, 3), Chain(node)
+    if layer is None or not chain.take("flatten"):
         return
-    is_tiled = all(size == n * step for size, n, step in zip(x.shape[2:], node.shape[2:], patch, strict=True))
-    if is_tiled and chain.end.shape == (*node.shape[:2], node.shape[2:].numel()) and chain.take("transpose"):
+    if chain.end.shape == (*node.shape[:2], node.shape[2:].numel()) and chain.take("transpose"):
         axes = chain.end.bind_arguments(input=None, dim0=None, dim1=None)[1:]
         if {axis % 3 for axis in axes} == {1, 2}:
-            rewriter.fuse([chain.end], _embed_patches, x, weight, bias)
+            rewriter.fuse([chain.end], _embed_patches, *layer)
 
 
 def image_patches(rewriter: Rewriter, node: Value) -> None:
     """Restates a convolution of an image's separate patches as a linear layer. cuDNN is slow with so few channels."""
+    if (layer := _convolution_of_patches(node, 2)) is not None and layer[0].shape[1] < _FEW_CHANNELS:
+        rewriter.fuse([node], _embed_image, *layer)
+
+
+def _convolution_of_patches(node: Value, axes: int) -> tuple[Value, Value, Value | None] | None:
+    """Returns the input, weight and bias of a convolution over `axes` axes, if its windows tile the input exactly."""
     x, weight, bias, stride, *others = node.bind_arguments(
         input=None, weight=None, bias=None, stride=None, padding=None, dilation=None, groups=None
     )
-    if x.ndim != 4 or stride != tuple(weight.shape[2:]) or others != [(0, 0), (1, 1), 1]:
-        return
+    if x.ndim != 2 + axes or stride != tuple(weight.shape[2:]) or others != [(0,) * axes, (1,) * axes, 1]:
+        return None
     is_tiled = all(size == n * step for size, n, step in zip(x.shape[2:], node.shape[2:], stride, strict=True))
-    if is_tiled and x.shape[1] < _FEW_CHANNELS:
-        rewriter.fuse([node], _embed_image, x, weight, bias)
+    return (x, weight, bias) if is_tiled else None
 
 
 def _before_repeats(heads: Value) -> tuple[Value, int] | None:

@@ -13,7 +13,6 @@ from megawatt.graph.rewriter import (
     Chain,
     Rewriter,
     before_widening,
-    dropout_of,
     is_float,
     only_user,
     operands,
@@ -100,8 +99,8 @@ def mlp(rewriter: Rewriter, node: Value) -> None:
         kind, gate_half = _gate_of_halves(chain)
     elif other := chain.operand("mul", lambda other: _is_sibling(rewriter, other, first)):
         up = _before_result_cast(other).bind_arguments(input=None, weight=None, bias=None)[1:]
-    elif (dropout := only_user(chain.end, "dropout")) and (rate := dropout_of(dropout, rewriter.options)[1]):
-        chain.end = dropout
+    else:
+        rate = chain.dropout(rewriter.options)
     hidden = chain.end
     if kind is not None and (last := layer_of(rewriter, chain.take("linear"))) is not None and last.x is hidden:
         layers = (first.weight, first.bias), up, (last.weight, last.bias)

@@ -13,6 +13,7 @@ from megawatt.graph.rewriter import (
     before_widening,
     dropout_of,
     is_float,
+    is_float_of_shape,
     is_returned,
     operands,
     single_use,
@@ -79,7 +80,7 @@ def with_sum(rewriter: Rewriter, node: Value) -> None:
     total, affine, form, out = found
     # The norm's gradient would bypass a sum that the caller has, and may hook.
     is_hookable = total.requires_grad and is_returned(total)
-    if operands(total, "add") and all(_is_like(term, total) for term in total.args) and not is_hookable:
+    if operands(total, "add") and all(is_float_of_shape(term, total) for term in total.args) and not is_hookable:
         # The kernel drops x, and gives it a gradient in its own dtype.
         x, residual = sorted(total.args, key=lambda x: (single_use(x, "mul", "dropout") is None, x.dtype.itemsize))
         dropped, rate = dropout_of(x, rewriter.options)
@@ -216,10 +217,6 @@ def split_offset(scale: Any) -> tuple[Any, float]:
     sums = operands(scale.args[0] if scale and scale.kind in CASTS else scale, "add")
     found = (w for w, one in sums if isinstance(one, int | float) and one == 1 and is_float(w, scale))
     return next(((w, 1.0) for w in found), (scale, 0.0))
-
-
-def _is_like(other: Any, total: Value) -> bool:
-    return is_float(other, total) and other.shape == total.shape
 
 
 def _run_norm(

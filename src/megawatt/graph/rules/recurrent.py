@@ -11,6 +11,7 @@ from megawatt.graph.rewriter import (
     Rewriter,
     before_widening,
     is_float,
+    is_float_of_shape,
     is_returned,
     only_user,
     operands,
@@ -87,7 +88,8 @@ def gated_rms_norm(rewriter: Rewriter, root: Value) -> None:
     groups, _, eps, chain = found
     is_grouped = groups.kind == "reshape" and groups.args[0].shape[:-1] == groups.shape[:-2]
     x = rows = before_widening(groups.args[0]) if is_grouped else groups
-    gate = next((gate for other, gate in operands(rows, "mul") if _is_gate(gate, rows) and _is_like(other, rows)), None)
+    gates = (gate for other, gate in operands(rows, "mul") if _is_gate(gate, rows) and is_float_of_shape(other, rows))
+    gate = next(gates, None)
     if not (norm_before_gate := gate is None):
         x = before_widening(rows.args[rows.args[0] is gate])
     weight, narrowest = None, chain.end.dtype.itemsize
@@ -159,12 +161,9 @@ def _transposed(rewriter: Rewriter, value: Value) -> Any:
     return new.note(shape=torch.Size(value.shape[at] for at in (0, 2, 1)), scope=value.scope)
 
 
-def _is_like(value: Any, rows: Value) -> bool:
-    return is_float(value, rows) and value.shape == rows.shape
-
-
 def _is_gate(value: Any, rows: Value) -> bool:
-    return _is_like(value, rows) and value.kind in ("silu", "sigmoid") and _is_like(value.args[0], rows)
+    is_activation = is_float_of_shape(value, rows) and value.kind in ("silu", "sigmoid")
+    return is_activation and is_float_of_shape(value.args[0], rows)
 
 
 def _is_weight(value: Any, normed: Value, rows: Value) -> bool:

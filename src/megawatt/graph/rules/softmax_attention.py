@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from megawatt.graph.rewriter import CASTS, Chain, Rewriter, before_widening, dropout_of, is_float, only_user, operands
+from megawatt.graph.rewriter import CASTS, Chain, Rewriter, before_widening, is_float, only_user, operands
 from megawatt.graph.rules.attention import heads_of
 from megawatt.graph.rules.copies import transposed
 from megawatt.graph.rules.layers import MATMULS, swaps_last_axes
@@ -42,10 +42,9 @@ class _Scores(NamedTuple):
 def written_out(rewriter: Rewriter, node: Value) -> None:
     """Restates softmax(q kᵀ scale + bias, masked) v. `node` is the softmax, whose result nothing else may read."""
     x, axis, *_ = node.bind_arguments(input=None, dim=None, dtype=None, _stacklevel=None)
-    chain, rate = Chain(node), 0.0
+    chain = Chain(node)
     chain.casts()
-    if (dropout := only_user(chain.end, "dropout")) and (rate := dropout_of(dropout, rewriter.options)[1]):
-        chain.end = dropout
+    if rate := chain.dropout(rewriter.options):
         chain.casts()
     out, scores = only_user(chain.end, *PRODUCTS), _scores_before(x)
     if out is None or scores is None or axis not in (-1, node.ndim - 1) or node.ndim not in (3, 4) or not 0 <= rate < 1:
