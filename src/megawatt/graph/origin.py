@@ -2,6 +2,7 @@
 
 import dis
 import functools
+import inspect
 import itertools
 import operator
 import sys
@@ -65,6 +66,11 @@ def is_users(function: Any) -> bool:
     if isinstance(function, types.FunctionType):
         return origin_of(function.__code__, function.__globals__) == "user"
     return isinstance(function, functools.partial) or not is_installed(sys.modules[type(function).__module__])
+
+
+def forwards_of(kind: type) -> Iterator[Any]:
+    """Yields the undecorated `forward` of a class and of each base that defines one, nearest first."""
+    return (inspect.unwrap(vars(base)["forward"]) for base in kind.__mro__ if "forward" in vars(base))
 
 
 def closure_of(function: Any) -> dict[str, Any]:

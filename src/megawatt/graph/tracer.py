@@ -350,6 +350,11 @@ def is_unfilled(value: Value) -> bool:
     return value.kind in _UNFILLED and value.shape.numel() > 0
 
 
+def zeros_like(x: Any, *_: Any) -> Tensor:
+    """Returns a fake result for `Tracer.leaf` with the shape, dtype and device of the call's first argument."""
+    return torch.zeros(x.shape, dtype=x.dtype, device=x.device)
+
+
 def drop(_: Any) -> Any:
     """Discards a tensor that autograd would save, since no backward follows a trace."""
     return None

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from megawatt.measure.charts import Axis, Bar, BarSegment, Dot, Series, bars, format_number, plot
+from megawatt.measure.charts import Axis, Bar, BarSegment, Dot, Series, bars, format_cell, format_number, plot
 from megawatt.runtime.cache import save_file
 
 FORMAT_VERSION = 1
@@ -41,7 +41,7 @@ class Figure:
                 p.series,
                 *[f"{p.x:,.10g}" for _ in self.across[:1]],
                 format_number(p.predicted),
-                _cell(p.measured),
+                format_cell(p.measured),
                 p.verdict,
             ]
             for p in self.points
@@ -91,10 +91,6 @@ class LabResults:
             raise ValueError(f"{path} has format version {version}, and this release reads {FORMAT_VERSION}")
         figures = [Figure(**each | {"points": [Point(**p) for p in each["points"]]}) for each in stored["figures"]]
         return cls(**stored | {"figures": figures})
-
-
-def _cell(value: float | None) -> str:
-    return "" if value is None else format_number(value)
 
 
 def _bars_of(point: Point, colour: int, unit: str) -> list[Bar]:

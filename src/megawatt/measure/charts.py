@@ -71,6 +71,10 @@ def escaped(text: str) -> str:
     return html.escape(printable(text))
 
 
+def format_cell(value: float | None) -> str:
+    return "" if value is None else format_number(value)
+
+
 def format_number(value: float) -> str:
     """Formats a number to three significant digits, with an SI suffix from a million up."""
     for suffix, size in (("P", 1e15), ("T", 1e12), ("G", 1e9), ("M", 1e6)):

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from megawatt.measure.charts import format_number
+from megawatt.measure.charts import format_cell, format_number
 from megawatt.profiler.entries import Entry, fold_layer_indices, kind_label
 
 if TYPE_CHECKING:
@@ -49,7 +49,7 @@ def comparison_table(before: "Profile", after: "Profile") -> ReportTable:
     )
     pairs = {name: (old.get(name, 0.0), new.get(name, 0.0)) for name in old | new}
     rows = [
-        [name, _cell(a), _cell(b), f"{b / a:.0%}" if a and b is not None else ""]
+        [name, format_cell(a), format_cell(b), f"{b / a:.0%}" if a and b is not None else ""]
         for name, (a, b) in pairs.items()
         if a is not None or b is not None
     ]
@@ -75,7 +75,7 @@ def entry_tables(profile: "Profile", max_rows: int) -> list[ReportTable]:
 def _row(entry: Entry, total_ms: float) -> list[str]:
     of_time = f"{entry.ms / total_ms:.1%}"
     of_roofline = "" if entry.share is None else f"{entry.share:.0%}"
-    counts = _cell(entry.flops or None), _cell(entry.bytes)
+    counts = format_cell(entry.flops or None), format_cell(entry.bytes)
     return [
         entry.name,
         entry.detail,
@@ -98,7 +98,3 @@ def _merge_layers(modules: Iterable[Entry]) -> list[Entry]:
             for name in ("calls", "ms", "flops", "bytes", "floor_ms"):
                 setattr(line, name, (getattr(line, name) or 0) + (getattr(entry, name) or 0))
     return sorted(lines.values(), key=lambda entry: -entry.ms)
-
-
-def _cell(value: float | None) -> str:
-    return "" if value is None else format_number(value)

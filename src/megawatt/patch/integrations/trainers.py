@@ -21,9 +21,9 @@ from megawatt.runtime.private import has_global_hooks
 
 _AUTOCAST = "autocast_decorator.<locals>.decorate_autocast"
 _TO_FP32 = "convert_outputs_to_fp32.<locals>.forward"
-_FUSED_HEAD = "add_fused_lm_head.<locals>._fused_forward"
+TRL_FUSED_FORWARD = "add_fused_lm_head.<locals>._fused_forward"
 # By the name of a wrapper of the model's forward: the variable in its closure that holds what it calls.
-_INNER = {_AUTOCAST: "func", _TO_FP32: "model_forward", _FUSED_HEAD: "original_forward"}
+_INNER = {_AUTOCAST: "func", _TO_FP32: "model_forward", TRL_FUSED_FORWARD: "original_forward"}
 # What TRL's `cast_lm_head_to_fp32` puts on the head, and on an embedding that is tied to it.
 _FP32_HEAD, _FP32_EMBEDDING = ".<locals>.cast_forward_to_fp32", ".<locals>.cast_outputs_to_original_dtype"
 

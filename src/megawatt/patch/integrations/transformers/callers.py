@@ -14,10 +14,10 @@ from collections.abc import Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
 from megawatt.graph.origin import origin_of
+from megawatt.patch.integrations.trainers import TRL_FUSED_FORWARD
 
 Kept = Literal["logprobs", "loss", "all"]
 
-_TRL_FORWARD = "add_fused_lm_head.<locals>._fused_forward"
 _READERS_OF_LOCALS = frozenset({"eval", "exec", "locals", "vars"})
 
 
@@ -29,7 +29,7 @@ def what_is_kept() -> Kept:
         if origin_of(frame.f_code, frame.f_globals) == "user":
             if (kept := _kept_after(frame.f_code, frame.f_lasti)) is not None:
                 return kept
-        elif name == _TRL_FORWARD and frame.f_locals.get("fused_lm_head") is True:
+        elif name == TRL_FUSED_FORWARD and frame.f_locals.get("fused_lm_head") is True:
             return "logprobs"
         elif name == "Trainer.compute_loss":
             return "loss" if frame.f_locals.get("return_outputs") is False else "all"

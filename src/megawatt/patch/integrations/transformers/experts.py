@@ -11,14 +11,13 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from megawatt.graph.origin import is_library
 from megawatt.graph.rules.experts import gate_between
-from megawatt.graph.tracer import Tracer
+from megawatt.graph.tracer import Tracer, zeros_like
 from megawatt.ops.matmul.formats.op import may_read_packed
 from megawatt.ops.matmul.formats.weight import QuantizedWeight
 from megawatt.ops.moe.op import experts, packed_experts
@@ -140,7 +139,7 @@ def _add_node(
     operands = (operand_of(each, dtype) if type(each) is Mxfp4Weight else each for each in weights)
     layers = tuple(zip(operands, biases, map(adapters.get, names), strict=True))
     options = is_transposed, gate, precision, may_stay_packed
-    return tracer.leaf(_run, _like_output, x, *routing, layers, *options, kind="experts")
+    return tracer.leaf(_run, zeros_like, x, *routing, layers, *options, kind="experts")
 
 
 def _run(
@@ -173,10 +172,6 @@ def _layer_of(is_transposed: bool, weight: Any, bias: Tensor | None, factors: Fa
 
 def _expanded(layer: Any) -> Any:
     return layer._replace(weight=expanded(layer.weight).mT) if type(layer.weight) is QuantizedWeight else layer
-
-
-def _like_output(x: Any, *_: Any) -> Tensor:
-    return torch.zeros(x.shape, dtype=x.dtype, device=x.device)
 
 
 def why_not_the_interface(module: Any) -> str | None:

@@ -5,7 +5,6 @@ The model's own forward stays in charge. While it is given labels, its head retu
 """
 
 import functools
-import inspect
 import sys
 from typing import Any
 
@@ -13,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from megawatt.graph.origin import Stock
+from megawatt.graph.origin import Stock, forwards_of
 from megawatt.patch import floor
 from megawatt.patch.base import Findings, ForwardPatch, Patch, each_module, has_own_forward, patch_of
 from megawatt.patch.integrations import hooks
@@ -46,8 +45,7 @@ class LossPatch(ForwardPatch):
             raise Refusal("it has a loss function of its own")
         if has_own_forward(model) and not (hooks.has_mixed_precision_wrapper(model) or has_trl_forward(model)):
             raise Refusal("its forward has been replaced")
-        forwards = (inspect.unwrap(vars(kind)["forward"]) for kind in type(model).__mro__ if "forward" in vars(kind))
-        if not any("loss_function" in forward.__code__.co_names for forward in forwards):
+        if not any("loss_function" in forward.__code__.co_names for forward in forwards_of(type(model))):
             raise Refusal("its forward does not call loss_function")
         if (reason := why_not_plain(self.site)) is not None:
             raise Refusal(reason)

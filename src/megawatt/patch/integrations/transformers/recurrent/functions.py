@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from megawatt.graph.rules.recurrent import convolve
-from megawatt.graph.tracer import active_tracer
+from megawatt.graph.tracer import active_tracer, zeros_like
 from megawatt.ops.causal_conv.op import causal_conv1d_step
 from megawatt.ops.precision import upcast
 from megawatt.ops.recurrence.op import gated_delta_rule, ssd
@@ -46,7 +46,7 @@ def causal_conv1d_fn(
     starts = starts_for(library, x, kwargs, "seq_idx")
     if starts is not None and starts.shape[1] != x.shape[1]:  # a cache has put its past tokens first
         starts = F.pad(starts, (x.shape[1] - starts.shape[1], 0))
-    return _call(convolve, _like_first, x, weight, bias, _ACTIVATIONS[activation], starts).transpose(1, 2)
+    return _call(convolve, zeros_like, x, weight, bias, _ACTIVATIONS[activation], starts).transpose(1, 2)
 
 
 def causal_conv1d_update(
@@ -182,7 +182,7 @@ def _step(function: Callable[..., Tensor], state: Tensor, x: Tensor, *args: Any)
     """Runs a one-token op, which updates `state` in place and returns a tensor like `x`."""
     if (tracer := active_tracer.value) is None:
         return function(state, x, *args)
-    return tracer.leaf(function, lambda _, x, *__: _like_first(x), state, x, *args, kind=STEP, is_effect=True)
+    return tracer.leaf(function, lambda _, x, *__: zeros_like(x), state, x, *args, kind=STEP, is_effect=True)
 
 
 def _convolution_step(state: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None) -> Tensor:
@@ -245,10 +245,6 @@ def _in_dtype(result: Any, dtype: torch.dtype) -> Any:
     return result.to(dtype) if isinstance(result, Tensor) else (result[0].to(dtype), result[1])
 
 
-def _like_first(x: Any, *_: Any) -> Tensor:
-    return torch.zeros(x.shape, dtype=x.dtype, device=x.device)
-
-
 def _like_delta_rule(q: Any, k: Any, v: Any, *rest: Any) -> Any:
     return _like_results(v, (k.shape[3], v.shape[3]), rest[-1])
 
@@ -259,4 +255,4 @@ def _like_scan(x: Any, dt: Any, a: Any, b: Any, *rest: Any) -> Any:
 
 def _like_results(v: Any, state_shape: tuple[int, int], return_state: bool) -> Any:
     state = torch.zeros(v.shape[0], v.shape[2], *state_shape, dtype=torch.float32, device=v.device)
-    return (_like_first(v), state) if return_state else _like_first(v)
+    return (zeros_like(v), state) if return_state else zeros_like(v)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from megawatt.graph.origin import with_inner_code
+from megawatt.graph.origin import forwards_of, with_inner_code
 from megawatt.graph.proxy import target_of
 from megawatt.patch.base import ForwardPatch, Patch, patch_of
 from megawatt.patch.integrations.transformers.recurrent.boundaries import (
@@ -90,7 +90,7 @@ def helpers_in(root: nn.Module) -> Iterator[Patch]:
     for module in root.modules():
         layers = [child for child in module.children() if type(child) is nn.ModuleList]
         mixers = [part for each in layers for part in each.modules() if patch_of(part, "recurrent")]
-        forwards = (inspect.unwrap(vars(base)["forward"]) for base in type(module).__mro__ if "forward" in vars(base))
+        forwards = forwards_of(type(module))
         own = next((x for x in forwards if x.__module__.startswith("transformers.models.")), None) if mixers else None
         if own is not None and inspect.getfullargspec(own).varkw is not None:
             yield PackingPatch(module, mixers, own)
