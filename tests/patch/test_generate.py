@@ -14,7 +14,7 @@ from tiny import LISTED, assert_near, build, tokens, twins
 
 import megawatt
 from megawatt.engines.decode import int8
-from megawatt.patch.integrations.transformers.decoding import analysis
+from megawatt.patch.integrations.transformers.decoding import analysis_cache
 
 
 def padded(length=6):
@@ -100,7 +100,7 @@ def test_seeds_repeat_and_a_stream_is_the_same_text(monkeypatch):
         {"do_sample": True, "top_p": 0.9, "max_new_tokens": 4},
     )
     texts = [(torch.manual_seed(seed), decoder.generate(tokens(2, 3), **options))[1] for seed in (1, 2)]
-    monkeypatch.setattr(analysis, "ModelAnalysis", None)  # the model has not changed, so it is not analysed again
+    monkeypatch.setattr(analysis_cache, "ModelAnalysis", None)  # the model is unchanged, so it is not analysed again
     torch.manual_seed(1)
     assert torch.equal(torch.stack(list(decoder.stream(tokens(2, 3), **options)), 1), texts[0][:, 3:])
     assert not torch.equal(*texts)

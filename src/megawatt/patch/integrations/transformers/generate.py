@@ -10,7 +10,7 @@ from torch import nn
 from megawatt.engines.decode.graph_engine import GraphEngine
 from megawatt.patch.attached import AttachedPatch
 from megawatt.patch.base import Findings, MethodPatch, Patch, each_module
-from megawatt.patch.integrations.transformers.decoding.analysis import AnalysisCache, analyses_of, drop_analyses
+from megawatt.patch.integrations.transformers.decoding.analysis_cache import AnalysisCache, analyses_of, drop_analyses
 from megawatt.patch.integrations.transformers.decoding.call import GenerateCall
 from megawatt.patch.integrations.transformers.decoding.model_copy import Patcher
 from megawatt.patch.integrations.transformers.decoding.support import is_stock, require_stock_loop

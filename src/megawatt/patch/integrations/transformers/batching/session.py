@@ -12,7 +12,8 @@ from megawatt.engines.decode.megakernel.engine import MegakernelEngine
 from megawatt.engines.decode.megakernel.network import Network
 from megawatt.patch import idle_memory
 from megawatt.patch.base import patch_of
-from megawatt.patch.integrations.transformers.decoding.analysis import ModelAnalysis, analyses_of
+from megawatt.patch.integrations.transformers.decoding.analysis import ModelAnalysis
+from megawatt.patch.integrations.transformers.decoding.analysis_cache import analyses_of
 from megawatt.patch.integrations.transformers.decoding.model_copy import Patcher
 from megawatt.runtime.backend_log import BackendLog
 from megawatt.runtime.device import why_no_triton

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from megawatt.engines.decode.loop import MAX_RESERVED, run_step
 from megawatt.ops.validate import INDEX_DTYPES, check_choice, check_tensor
-from megawatt.patch.integrations.transformers.decoding.analysis import AnalysisCache, DecodeSession, ModelAnalysis
+from megawatt.patch.integrations.transformers.decoding.analysis import DecodeSession, ModelAnalysis
+from megawatt.patch.integrations.transformers.decoding.analysis_cache import AnalysisCache
 from megawatt.patch.integrations.transformers.decoding.call import GenerateCall
 from megawatt.patch.integrations.transformers.decoding.memory import freeing_on_out_of_memory
 from megawatt.patch.integrations.transformers.decoding.model_copy import Patcher

@@ -3,7 +3,8 @@
 import torch
 
 from megawatt.engines.decode.drafts import MAX_POSITIONS, Assistant, PromptLookup
-from megawatt.patch.integrations.transformers.decoding.analysis import DecodeSession, ModelAnalysis, analyses_of
+from megawatt.patch.integrations.transformers.decoding.analysis import DecodeSession, ModelAnalysis
+from megawatt.patch.integrations.transformers.decoding.analysis_cache import analyses_of
 from megawatt.patch.integrations.transformers.decoding.call import GenerateCall
 from megawatt.patch.integrations.transformers.decoding.reader.rope import has_one_rope
 from megawatt.patch.integrations.transformers.decoding.request import Request

@@ -1,6 +1,7 @@
 """Starts a call of generate. Its guards take as long to check as several steps, so a repeated call overlaps the two."""
 
-from megawatt.patch.integrations.transformers.decoding.analysis import AnalysisCache, ModelAnalysis
+from megawatt.patch.integrations.transformers.decoding.analysis import ModelAnalysis
+from megawatt.patch.integrations.transformers.decoding.analysis_cache import AnalysisCache
 from megawatt.patch.integrations.transformers.decoding.call import GenerateCall
 from megawatt.patch.integrations.transformers.decoding.generation import Generation
 from megawatt.runtime.modes import RandomState
