@@ -6,12 +6,19 @@ from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from megawatt.harness import models, own_models
 from megawatt.harness.denoisers import NETWORKS, BenchNetwork, sd15_inputs
 from megawatt.harness.dense_gradients import with_dense_gradients
+from megawatt.harness.job_trainers import (
+    ClassifierTrainer,
+    DenoisingTrainer,
+    EncoderTrainer,
+    FlowMatchingTrainer,
+    GptTrainer,
+    LogitsTrainer,
+)
 from megawatt.harness.training import Trainer
 from megawatt.ops.attention.spec import document_lengths
 from megawatt.ops.recurrence.spec import allow_fla_backward
@@ -28,57 +35,6 @@ class TrainingJob(NamedTuple):
     has_fp8_row: bool = False
     package: str = "torch"
     for_peers: Callable[[Any], None] = lambda _: None  # mends what would make stock PyTorch fail
-
-
-class _EncoderTrainer(Trainer):
-    """Runs forward and backward without an optimizer step."""
-
-    def loss(self, batch: dict[str, Any]) -> Tensor:
-        return F.mse_loss(self.model(batch["src"]).float(), batch["target"])
-
-    def update(self) -> None:
-        self.optimizer.zero_grad()
-
-
-class _GptTrainer(Trainer):
-    def loss(self, batch: dict[str, Any]) -> Tensor:
-        with torch.autocast(batch["labels"].device.type, torch.bfloat16):
-            loss: Tensor = self.model(batch["input_ids"], batch["labels"])[1]
-        return loss
-
-
-class _LogitsTrainer(Trainer):
-    """Takes the loss in the training loop, from the logits of all tokens but the last."""
-
-    def loss(self, batch: dict[str, Any]) -> Tensor:
-        logits = self.model(batch["input_ids"])[:, :-1].float()
-        return F.cross_entropy(logits.reshape(-1, logits.shape[-1]), batch["labels"][:, 1:].flatten())
-
-
-class _ClassifierTrainer(_EncoderTrainer):
-    def loss(self, batch: dict[str, Any]) -> Tensor:
-        with torch.autocast(batch["images"].device.type, torch.bfloat16):
-            return F.cross_entropy(self.model(batch["images"]), batch["classes"])
-
-
-class _DenoisingTrainer(Trainer):
-    def loss(self, batch: dict[str, Any]) -> Tensor:
-        return F.mse_loss(self.model(**batch).sample.float(), batch["sample"].float())
-
-
-class _FlowMatchingTrainer(Trainer):
-    """Takes a step as the LoRA scripts of diffusers do: under autocast, and with clipped gradients."""
-
-    def loss(self, batch: dict[str, Any]) -> Tensor:
-        inputs = dict(batch)
-        target = inputs.pop("target")
-        with torch.autocast(target.device.type, torch.bfloat16):
-            (prediction,) = self.model(**inputs, return_dict=False)
-        return F.mse_loss(prediction.float(), target.float())
-
-    def update(self) -> None:
-        nn.utils.clip_grad_norm_(self.optimizer.param_groups[0]["params"], 1.0)
-        super().update()
 
 
 def lora_job(network: BenchNetwork, shape: str) -> TrainingJob:
@@ -102,7 +58,7 @@ def lora_job(network: BenchNetwork, shape: str) -> TrainingJob:
         label,
         model,
         batch,
-        _FlowMatchingTrainer,
+        FlowMatchingTrainer,
         has_liger_row=False,
         package="diffusers",
         for_peers=with_dense_gradients,
@@ -174,10 +130,8 @@ def _by_hand(make: Callable[[], nn.Module]) -> nn.Module:
 
 def _images() -> dict[str, Any]:
     generator = torch.Generator().manual_seed(0)
-    images, classes = (
-        torch.randn(128, 3, 224, 224, generator=generator),
-        torch.randint(1000, (128,), generator=generator),
-    )
+    images = torch.randn(128, 3, 224, 224, generator=generator)
+    classes = torch.randint(1000, (128,), generator=generator)
     return {"images": images.cuda(), "classes": classes.cuda()}
 
 
@@ -234,7 +188,7 @@ JOBS = {
         "nn.TransformerEncoder, 24 x (1024, 16 heads, 4096, GELU, dropout 0.1), 32 x 512 tokens, bf16",
         _encoder,
         _encoder_batch,
-        _EncoderTrainer,
+        EncoderTrainer,
         "forward + backward",
         has_liger_row=False,
         has_dropout=True,
@@ -243,28 +197,28 @@ JOBS = {
         "GPT-2 small written by hand, 16 x 1024 tokens, fp32 weights under autocast",
         lambda: _by_hand(own_models.Gpt),
         lambda: _token_batch(16, 1024, 50257),
-        _GptTrainer,
+        GptTrainer,
         has_liger_row=False,
     ),
     "own-llama": TrainingJob(
         f"{_1B}, written by hand",
         lambda: _by_hand(own_models.Llama).bfloat16(),
         lambda: _token_batch(4, 4096, _VOCAB_SIZE),
-        _LogitsTrainer,
+        LogitsTrainer,
         has_liger_row=False,
     ),
     "own-small": TrainingJob(
         "two layers of 256 written by hand, 64 tokens, fp32 weights under autocast",
         lambda: _by_hand(lambda: own_models.Gpt(2, 256, 4, 1024)),
         lambda: _token_batch(1, 64, 1024),
-        _GptTrainer,
+        GptTrainer,
         has_liger_row=False,
     ),
     "timm-vit": TrainingJob(
         "timm's ViT-B/16, 128 images of 224 px, fp32 weights under autocast",
         lambda: _by_hand(lambda: importlib.import_module("timm").create_model("vit_base_patch16_224")),
         _images,
-        _ClassifierTrainer,
+        ClassifierTrainer,
         "forward + backward",
         has_liger_row=False,
         package="timm",
@@ -273,7 +227,7 @@ JOBS = {
         "Stable Diffusion 1.5 U-Net shape, 8 x 64 x 64 latents, bf16",
         lambda: _UNET.model().train(),
         _UNET.arguments,
-        _DenoisingTrainer,
+        DenoisingTrainer,
         has_liger_row=False,
         package="diffusers",
     ),
