@@ -9,7 +9,7 @@ from torch import Tensor
 
 
 class Composite(NamedTuple):
-    """What a guard and a tracer must know of one class of tensor."""
+    """The facts that a guard and a tracer need about one class of composite tensor."""
 
     nested: tuple[str, ...] = ()  # the path of attributes through the objects that hold more of its state
     # For a wrapper, which has no memory of its own: what to trace in the place of F.linear with it as the weight.

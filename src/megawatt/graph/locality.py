@@ -24,7 +24,7 @@ _RESHAPES = frozenset({"flatten", "reshape", "reshape_as", "unflatten"})
 
 
 class TokenAxes(NamedTuple):
-    """Where a call has its tokens: in inputs of shape [batch or 1, length, ...], and among its dynamic sizes."""
+    """The places of a call's tokens: its inputs of shape [batch or 1, length, ...], and its dynamic sizes."""
 
     inputs: Sequence[int]
     batch: int | None  # None for a batch of one

@@ -11,7 +11,7 @@ def bytes_of(value: Value) -> int:
 
 
 def peak_bytes(program: Program) -> int:
-    """Returns twice the most that the nodes' results hold at once. An op's temporaries, as an MLP's, are as much."""
+    """Returns the peak size of the live results, doubled to allow for an op's temporaries, such as an MLP's."""
     last_read = {value.base: node for node in program.nodes for value in (*node.reads, node)}
     freed, kept = dict.fromkeys(program.nodes, 0), {value.base for value in program.outputs}
     for value, node in last_read.items():

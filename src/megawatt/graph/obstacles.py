@@ -53,7 +53,7 @@ _FUSIONS = (
 
 
 def of_a_refusal(refusal: Refusal) -> list[Obstacle]:
-    """Returns nothing for one that no line caused, or that only sends the call to a trace of fixed sizes."""
+    """Returns the obstacle behind a refusal, unless no line caused it or it only asks for a trace of fixed sizes."""
     if not refusal.line or NEEDS_SIZES in (reason := str(refusal)):
         return []
     remedy = next(remedy for words, remedy in _REMEDIES.items() if words in reason)

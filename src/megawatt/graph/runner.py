@@ -105,7 +105,10 @@ class Runner:
         return tokens * self._weights < _MAX_HOST_BOUND_WORK
 
     def _is_host_bound_on(self, shape: torch.Size) -> bool:
-        """A denoiser's block has twice a layer's Python: at 1024 px, Flux's takes as long as an H200 does."""
+        """Returns whether the host limits a call on an input of this shape.
+
+        A denoiser's block has twice a layer's Python: at 1024 px, Flux's takes as long as an H200 does.
+        """
         return self.is_host_bound(shape[:-1].numel() // (2 if self._forks else 1))
 
     @functools.cached_property

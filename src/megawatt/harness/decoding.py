@@ -152,7 +152,7 @@ class _DecodeBench:
 
 
 def _warm_up_again(meter: Meter) -> None:
-    """Preparing a later contender may have patched torch or transformers, after which our model is read again."""
+    """Repeats our warm-up, since a later contender may have patched a library, which invalidates our guards."""
     if meter.row.role == "ours" and (run := meter.run) is not None:
         with meter.active():
             for _ in range(_WARM_UP_CALLS):

@@ -24,7 +24,7 @@ DRAFT_CONTEXTS = (32, 8192)
 
 
 def bench_rows(name: str, roofline: Roofline, selection: Selection) -> Table:
-    """Every row is a yardstick, since a ratio between different batches would mean nothing."""
+    """Times a step at several batch sizes. Every row is a yardstick, since ratios between batches mean nothing."""
     job = decoding_jobs.JOBS["decode"]
     table = Table(name, f"{job.label}, after {job.prompt} tokens, bf16", "one step, without sampling")
     has_stock, has_ours = selection.selects("stock"), selection.selects("megawatt")

@@ -80,7 +80,7 @@ class LlamaBlock(nn.Module):
 
 
 class Llama(nn.Module):
-    """Its default sizes are those of Llama-3.2-1B. It leaves the loss to the training loop."""
+    """A Llama that leaves the loss to the training loop. Its default sizes are those of Llama-3.2-1B."""
 
     def __init__(
         self, layers: int = 16, width: int = 2048, heads: int = 32, kv_heads: int = 8, vocab_size: int = 128256

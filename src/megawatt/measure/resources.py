@@ -44,7 +44,7 @@ class PowerMonitor:
 
     @property
     def watts(self) -> float | None:
-        """The mean power is None if NVML has no energy counter, or has not yet updated it twice."""
+        """Returns the mean power, or None if NVML has no energy counter or has not yet updated it twice."""
         if len(updates := self._updates) < 2:
             return None
         (first_time, first_joules), (last_time, last_joules) = updates[0], updates[-1]

@@ -140,7 +140,7 @@ def _plain_loss(class_axis: int, options: dict[str, Any], logits: Tensor, target
 
 
 def as_fused_loss(logits: "DeferredLogits", target: Any, **options: Any) -> Tensor | None:
-    """Returns what F.cross_entropy does, or None if that must run. It passes all but two arguments by name."""
+    """Returns what F.cross_entropy would, or None if it must run itself. It names all but its first two arguments."""
     known = {name: options.pop(name) for name in ("ignore_index", "reduction", "label_smoothing")}
     log, tokens = logits.head.backend_log, (*logits.shape[:1], *logits.shape[2:])
     fits = type(target) is Tensor and metadata_of(target) == (tokens, torch.int64, logits.device)

@@ -21,7 +21,7 @@ class Entry:
 
     @property
     def share(self) -> float | None:
-        """The fraction of the roofline that was reached. It can exceed 1 for data that stays in L2."""
+        """Returns the fraction of the roofline that was reached. It can exceed 1 for data that stays in L2."""
         return self.floor_ms / self.ms if self.ms and self.bytes else None
 
 

@@ -31,7 +31,7 @@ class ProfileRun:
 
     @property
     def steady_idle_ms(self) -> float:
-        """The idle time in steady state, which is taken as zero if the only call was slowed by op counting."""
+        """Returns the idle time in steady state, or zero if the only call was slowed by op counting."""
         return 0.0 if self.wall_ms is None else self.idle_ms or 0.0
 
     def floor_ms(self, op: Op, unit: str | None = None) -> float:

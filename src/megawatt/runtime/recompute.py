@@ -12,7 +12,7 @@ from megawatt.runtime.private import base_of
 
 
 class Recipe(NamedTuple):
-    """`make(*sources)` recomputes a tensor."""
+    """A way to recompute a tensor, as `make(*sources)`."""
 
     make: Callable[..., Tensor]
     sources: tuple[Tensor | None, ...]

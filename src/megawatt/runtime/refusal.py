@@ -2,7 +2,7 @@
 
 
 class Refusal(BaseException):
-    """Its message is the reason that `explain` shows. Whoever catches it runs the stock code.
+    """Declines a module or a call, for a reason that `explain` shows. Whoever catches it runs the stock code.
 
     It also ends a trace from within the traced code, where an `except Exception` must not stop it.
     """

@@ -27,7 +27,7 @@ class _Block(Generic[Setting]):
 
 
 class ProcessSetting(Generic[Setting]):
-    """Has the value of the latest block that is still open, since the blocks of several threads end in any order."""
+    """A setting with the value of the latest block that is still open, since threads end their blocks in any order."""
 
     def __init__(self, default: Setting) -> None:
         self._open = [_Block(default)]

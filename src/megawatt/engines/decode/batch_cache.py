@@ -13,7 +13,10 @@ _MIN_BYTES, _MIN_PAGES = 256 << 20, 256  # it starts at the lesser, since each g
 
 
 class BatchCache(DecodeCache):
-    """The first `spare_rows` rows stay empty, for the columns that pad a step. Its layers must have run once."""
+    """A paged KV cache whose rows are opened and closed one by one. Its layers must have run once.
+
+    The first `spare_rows` rows stay empty, for the columns that pad a step.
+    """
 
     pools: dict[int | None, Any]
 
@@ -33,7 +36,7 @@ class BatchCache(DecodeCache):
 
     @property
     def free_share(self) -> float:
-        """Returns the part that no row holds of the most that it is known to be able to grow to."""
+        """Returns the fraction of the cache's largest known capacity that no row holds."""
         used = self._bytes_of({window: pool.used for window, pool in self.pools.items()})
         return 1 - max(used / self._max_bytes, self.pools[None].used / self.max_pages)
 
@@ -84,7 +87,7 @@ class BatchCache(DecodeCache):
         self.version += sum(pool.upload() for pool in self.pools.values())
 
     def expect(self, pages: int, rows: int, chunk_tokens: int) -> None:
-        """Grows at once for rows that will need this many pages without a window, as far as it may."""
+        """Grows the pools in one go, within the budget, for rows that need `pages` pages of full attention."""
         wanted, least = {}, min(_MIN_BYTES // max(sum(map(self._page_bytes, self.pools)), 1), _MIN_PAGES)
         for window, pool in self.pools.items():
             in_windows = (rows * ((pool.kept or 0) + 2 * PAGE_TOKENS) + chunk_tokens) // PAGE_TOKENS
@@ -110,7 +113,7 @@ class BatchCache(DecodeCache):
         return nbytes
 
     def limit_to_less(self) -> bool:
-        """Drops the pages, and lowers their limit if they were, or were to be, many. Returns whether it did."""
+        """Drops the pages, and lowers the memory limit by a third unless it is small. Returns whether it fell."""
         self.drop_pages()
         if is_large := self._asked_bytes > _MIN_BYTES:
             self._max_bytes = self._asked_bytes = self._asked_bytes * 2 // 3
@@ -148,7 +151,10 @@ class BatchCache(DecodeCache):
         return False
 
     def _allocate_again(self, wanted: dict[int | None, int]) -> None:
-        """Takes the dropped sizes if they suit. PyTorch then tends to return the same addresses, so graphs hold."""
+        """Allocates the dropped pages again, in their old sizes if those suit.
+
+        PyTorch then tends to return the same addresses, so the CUDA graphs stay valid.
+        """
         sizes = {window: pool.size for window, pool in self.pools.items()}
         if self._bytes_of(sizes) > self._budget() or not all(n <= sizes[at] <= 2 * n for at, n in wanted.items()):
             sizes = wanted

@@ -23,7 +23,10 @@ Choose = Callable[[Tensor, Tensor], Sequence[Tensor]]
 
 
 class BatchEngine:
-    """The constructor runs one token, so it raises Refusal for a model that cannot take chunks or steps."""
+    """Runs the prefill chunks and the decode steps of a changing set of rows.
+
+    The constructor runs one token, so it raises Refusal for a model that cannot take chunks or steps.
+    """
 
     def __init__(
         self,

@@ -195,7 +195,7 @@ class DecodeCache:
 
 
 def max_repeats(rows: Sequence[int]) -> int:
-    """Returns a bound on how often one row is named."""
+    """Returns an upper bound on how often one row occurs in `rows`."""
     return len(rows) - len(set(rows)) + 1
 
 

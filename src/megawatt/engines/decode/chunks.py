@@ -20,7 +20,7 @@ _MAX_GRAPHS = 12
 
 
 class ChunkView:
-    """Several rows' new tokens, one row after another, as [1, tokens]. Their keys are packed likewise, to `length`.
+    """A view of the cache for several rows' new tokens, packed as [1, tokens]. Their keys are packed to `length`.
 
     `segments` is int64 [4, n]: each row's index, its length so far, its count of new tokens and the offset of its
     positions. Rows that pad it have a length and a count of 0. No position reaches `longest`.

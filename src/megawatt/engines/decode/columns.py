@@ -13,7 +13,7 @@ MAX_POSITIONS = 8  # of one row, that a step of the megakernel takes at once
 
 
 class Places(NamedTuple):
-    """Where each column's token goes. Its slot counts the row's tokens before it, and its position is the rope's."""
+    """The place of each column's token: its slot, which counts the row's earlier tokens, and its RoPE position."""
 
     rows: list[int]
     slots: list[int]

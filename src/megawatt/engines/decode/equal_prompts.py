@@ -16,7 +16,10 @@ Prefill = Callable[[Tensor, list[int]], tuple[Tensor, Padding]]
 def prefill_once_each(
     prefill: Prefill, cache: DecodeCache, prompt: Tensor, starts: list[int], keys: Sequence[Hashable], room: int
 ) -> tuple[Tensor, Padding]:
-    """Rows with equal `keys` have equal prompts. `prefill` begins as many of the cache's first rows as it is given."""
+    """Prefills each distinct prompt once, and forks its row for the repeats.
+
+    Rows with equal `keys` have equal prompts. `prefill` begins as many of the cache's first rows as it is given.
+    """
     first_rows: dict[Hashable, int] = {}
     repeats = [row for row, key in enumerate(keys) if first_rows.setdefault(key, row) != row]
     if len(repeats) * prompt.shape[1] < _MIN_SAVED_TOKENS:

@@ -23,7 +23,7 @@ def pages_for(length: int) -> int:
 
 
 class GraphEngine:
-    """`plan_for` takes the number of columns and the most keys that one may have."""
+    """Runs each step as a CUDA graph. `plan_for` takes the number of columns and their maximum number of keys."""
 
     is_healthy = True
 

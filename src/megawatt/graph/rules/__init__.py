@@ -117,7 +117,10 @@ PATTERNS = frozenset(pattern for patterns, *_ in _RULES for pattern in patterns)
 
 
 def fused(program: Program, options: Options) -> tuple[Program, set[tuple[str, Any]]]:
-    """Returns the fused program, and each pattern that fused something with None and each patch around that."""
+    """Returns the fused program, and a set of (pattern, patch) for the patterns that fused something.
+
+    Each such pattern is paired with None, and with every patch whose module ran a fused node.
+    """
     rewriter = _rewritten(program, options, _RULES)
     program = rewriter.finished() if options.has_dynamic_sizes else largest_output_last(rewriter.finished())
     return with_quantized_operands(program), rewriter.fused

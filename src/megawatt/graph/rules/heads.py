@@ -27,7 +27,7 @@ _SWAPPED = {"BHSD": "BSHD", "BSHD": "BHSD"}  # the third layout is "BSN", with t
 
 
 class _Tokens(NamedTuple):
-    """Some tokens of a tensor."""
+    """A range of the tokens of a tensor."""
 
     value: Any
     layout: str
@@ -35,7 +35,7 @@ class _Tokens(NamedTuple):
 
 
 class _Path(NamedTuple):
-    """What happens to one stream."""
+    """The tokens of one stream, with the norm and the rotation that they pass through."""
 
     x: _Tokens
     norm: NormMatch | None = None

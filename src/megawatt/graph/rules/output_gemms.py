@@ -22,7 +22,7 @@ MIN_ELEMENTS = 1 << 23  # a smaller result stays in L2 for the norm
 
 
 def claim(rewriter: Rewriter, node: Value) -> None:
-    """Makes residual + gate * layer one node, which no norm takes."""
+    """Turns residual + gate * layer into one node, so that no norm's rule takes the sum."""
     total = after_narrowing(node)
     if total.requires_grad or total.ndim != 3 or total.shape.numel() < MIN_ELEMENTS or _is_two_layers(rewriter, node):
         return

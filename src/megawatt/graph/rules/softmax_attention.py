@@ -20,7 +20,7 @@ _MAX_FILL = -1e4  # a score at or below which has no weight beside any that a mo
 
 
 class _Product(NamedTuple):
-    """`(a.permute(a_axes) @ b.permute(b_axes)).permute(out_axes)`"""
+    """A matmul or an einsum in the form `(a.permute(a_axes) @ b.permute(b_axes)).permute(out_axes)`."""
 
     a: Value
     a_axes: list[int]
@@ -30,7 +30,7 @@ class _Product(NamedTuple):
 
 
 class _Scores(NamedTuple):
-    """What lies between the product of q and k and the softmax."""
+    """The scale, the biases and the masks that lie between q kᵀ and the softmax."""
 
     product: Value
     scale: float = 1.0

@@ -106,7 +106,7 @@ def _is_merged(value: Value) -> bool:
 
 
 def _geometry_of(conv: Value) -> Geometry | None:
-    """Returns None for a convolution that stays stock's."""
+    """Returns a convolution's stride, padding, dilation and groups, or None if it stays stock's."""
     _, _, _, stride, padding, dilation, groups = arguments_of(conv)
     is_ours = _is_ours(conv) and not isinstance(padding, str)
     return Geometry(_triple(stride), _triple(padding), _triple(dilation), groups) if is_ours else None

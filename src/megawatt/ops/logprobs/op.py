@@ -15,7 +15,7 @@ from megawatt.runtime.autograd import Tensors
 
 
 class TokenStatistics(NamedTuple):
-    """What a trainer reads of each token's distribution. Only the first two have gradients."""
+    """The statistics that a trainer reads of each token's distribution. Only the first two have gradients."""
 
     logprobs: Tensor
     entropy: Tensor | None

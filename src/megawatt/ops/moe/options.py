@@ -15,7 +15,7 @@ class ExpertLayer(NamedTuple):
 
 
 class LayerNeeds(NamedTuple):
-    """Which of an `ExpertLayer`'s tensors need a gradient."""
+    """A flag for each tensor of an `ExpertLayer`, which says whether it needs a gradient."""
 
     weight: bool
     bias: bool
@@ -24,7 +24,7 @@ class LayerNeeds(NamedTuple):
 
 
 class ExpertGate(NamedTuple):
-    """What an expert computes between its two GEMMs. `ops.moe` documents the fields."""
+    """The activation that an expert computes between its two GEMMs. `ops.moe` documents the fields."""
 
     activation: str = "silu"
     layout: str = "halves"  # or "interleaved", or "none" for an expert that has no up projection

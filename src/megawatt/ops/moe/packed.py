@@ -18,7 +18,7 @@ from megawatt.tiles.rows import as_rows
 
 @planned
 def packed_forward(x: Tensor, indices: Tensor, weights: Tensor, experts: int, gate: ExpertGate, *fields: Any) -> Any:
-    """Takes, for each of the two layers, the fields of its `ExpertLayer` but the weight, and then the weight's."""
+    """Runs the experts. For each layer, `fields` has those of its `ExpertLayer` but the weight, then the weight's."""
     gemms = ExpertGemms("triton", False, routing := route(indices, weights, experts), gate)
     z = _product(gemms, Rows(as_rows(x), routing.tokens), *fields[: len(fields) // 2])
     hidden = empty_matrix(z, len(z), z.shape[1] // (1 if gate.layout == "none" else 2))

@@ -22,7 +22,10 @@ MAX_WIDTH = 16384  # of a token, which stays in registers, with each head padded
 
 
 class Stream(NamedTuple):
-    """x is [B, S, H, D], with D even. The tables are [B or 1, S, H or 1, R], and get no gradient."""
+    """The heads of one stream, such as the text or the image, with their norm's parameters and RoPE tables.
+
+    x is [B, S, H, D], with D even. The tables are [B or 1, S, H or 1, R], and get no gradient.
+    """
 
     x: Any = None
     weight: Any = None  # [D], or [H * D] for a norm across heads

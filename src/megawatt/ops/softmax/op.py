@@ -30,7 +30,7 @@ def softmax(x: Tensor, dim: int = -1) -> Tensor:
 
 
 def _save_for_backward(inputs: Tensors, results: Tensors, options: SoftmaxOptions) -> Tensors:
-    """The backward needs only y."""
+    """Keeps y, which is all that the backward needs."""
     return results
 
 

@@ -23,7 +23,10 @@ class FlatBatch:
     """The state of one call. A mask that can be flattened has `ranges`, of its real tokens, and `flattened(layout)`."""
 
     def __init__(self, parts: Container[nn.Module], on_read: OnRead | None, varies: bool, is_recurrent: bool) -> None:
-        """`parts` are the modules that only the model's own code calls. Without `on_read`, no padding is dropped."""
+        """Begins a call.
+
+        `parts` are the modules that only the model's own code calls. Without `on_read`, no padding is dropped.
+        """
         self.parts, self.on_read, self.varies = parts, on_read, varies
         self._is_recurrent = is_recurrent
         self.mask: Any = None  # the model's for its attention, which its recurrent layers are not given

@@ -95,7 +95,7 @@ class FlatResult:
 
 
 class FlatHidden(Deferred):
-    """Hidden states [batch, length, width], or router logits [batch * length, experts].
+    """Deferred hidden states [batch, length, width], or router logits [batch * length, experts].
 
     They can be sliced, cast, and indexed at kept positions.
     """

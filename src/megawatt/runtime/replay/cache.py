@@ -33,7 +33,7 @@ def forget() -> None:
 
 
 def is_on_another_gpu(x: Tensor) -> bool:
-    """Returns whether its GPU must first be made the current one, as every launch plan assumes."""
+    """Returns whether `x` is not on the current GPU. Every launch plan assumes that its tensors are."""
     return x.is_cuda and x.get_device() != private.current_device()
 
 
@@ -44,7 +44,7 @@ def on_gpu_of(x: Tensor, function: Callable[..., Result], *arguments: Any) -> Re
 
 
 def key_of(first: Tensor, arguments: Sequence[Any]) -> Hashable | None:
-    """Returns None where no plan may run. `first` is the first of the tensors among the arguments."""
+    """Returns the key of a call's plan, or None where no plan may run. `first` is its first tensor."""
     if paused.value or launches_skipped.value or private.dispatch_mode_count():
         return None
     if not (first.is_cuda or (first.is_cpu and interpreting())):

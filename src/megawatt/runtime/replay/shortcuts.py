@@ -29,7 +29,7 @@ def run_for_layout(op: Any, args: Any, kwargs: Any) -> Any:
 
 
 def run_in_a_trace(op: Any, args: Any, kwargs: Any) -> Any:
-    """Like `run_for_layout`, and spares cuDNN half a second of planning for attention that a rule may replace."""
+    """Runs an op for its layout alone. It spares cuDNN half a second of planning attention that a rule may replace."""
     if aten.name_of(op) != "_scaled_dot_product_cudnn_attention":
         return run_for_layout(op, args, kwargs)
     on_meta, named = pytree.tree_map_only(Tensor, partial(torch.empty_like, device="meta"), (args, kwargs))

@@ -6,7 +6,7 @@ _WEIGHT = 1 / 8  # of the latest guess in a rate
 
 
 class Acceptance:
-    """Right guesses come in runs, so there is a rate for a guess after none, after one, and after more."""
+    """Estimates a guess's acceptance rate after none, one and more accepted guesses, since those come in runs."""
 
     def __init__(self, *rates: float) -> None:
         self._rates, self._run = list(rates), 0

@@ -15,7 +15,9 @@ _TRIAL_LENGTH, _MIN_PAUSE, _MAX_PAUSE = 2, 4, 128
 
 
 class Assistant:
-    """The engine's cache holds the prompt, and may grow to `max_length`. Its step takes `cost` of the model's.
+    """Drafts tokens with the engine of a smaller model, whose step takes the fraction `cost` of the main model's.
+
+    The engine's cache holds the prompt, and may grow to `max_length`.
 
     Its embedding has `vocab_size` tokens, which may be more or fewer than the model's.
     """

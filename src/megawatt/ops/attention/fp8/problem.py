@@ -36,7 +36,7 @@ class Fp8Options(NamedTuple):
 
 
 class Moments(NamedTuple):
-    """Each channel's mean, and then its variance."""
+    """The mean and then the variance of each channel of q, k and v."""
 
     q: Tensor  # [B * H, 2, D]
     k: Tensor  # [B * Hkv, 2, D]

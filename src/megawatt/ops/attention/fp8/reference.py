@@ -33,7 +33,7 @@ from megawatt.runtime.arithmetic import ceil_div
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None, options: Fp8Options) -> Tensor:
-    """Takes q [..., H, Sq, D], k [..., Hkv, Sk, D], v [..., Hkv, Sk, Dv] and a boolean mask [..., Sk]."""
+    """Returns attention for q [..., H, Sq, D], k [..., Hkv, Sk, D], v [..., Hkv, Sk, Dv] and a bool mask [..., Sk]."""
     with torch.autocast(q.device.type, enabled=False):
         grouped = q.float().unflatten(-3, (k.shape[-3], -1))
         visible = k.new_ones(k.shape[-2], dtype=torch.bool) if key_mask is None else key_mask

@@ -71,7 +71,7 @@ _KV_IN_REGISTERS = gl.constexpr(triton.__version__.startswith(("3.6.", "3.7.", "
 
 
 class QueryBuffers(NamedTuple):
-    """What the producer streams for each block of queries."""
+    """The buffers that the producer fills for each block of queries."""
 
     q: gl.shared_memory_descriptor
     dout: gl.shared_memory_descriptor

@@ -208,7 +208,7 @@ def causal_conv_backward(
 
 
 def causal_conv_parts_backward(*arguments: Any) -> Tensors:
-    """Takes the gradients of the three parts, and then the arguments of `causal_conv_backward` from x on."""
+    """Runs `causal_conv_backward`, given the gradients of the three parts and then its arguments from x on."""
     x, weight, *_, options = rest = arguments[3:]
     parts = x.tensor_split((options.second, options.third), -1)
     dys = [x.new_zeros(part.shape) if dy is None else dy for dy, part in zip(arguments, parts, strict=False)]

@@ -15,7 +15,7 @@ _EXPERTS = tl.constexpr(128)
 
 
 class Routing(NamedTuple):
-    """Each pair that is not skipped has a row, and each expert's rows are consecutive."""
+    """The (token, expert) pairs, sorted by expert. Each that is not skipped has a row in the grouped GEMMs."""
 
     ends: Tensor  # int32 [experts]: the row after each expert's last
     tokens: Tensor  # int32 [pairs]: each row's token

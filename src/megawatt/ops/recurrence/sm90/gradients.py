@@ -73,7 +73,10 @@ class StepInputs(NamedTuple):
 
 
 class GradientWork(NamedTuple):
-    """A unit is one chunk of HEADS value heads that share a key head. A step is BLOCK_V columns of one of them."""
+    """The kernel's work, in units of one chunk of HEADS value heads that share a key head.
+
+    A step takes BLOCK_V columns of one of those heads.
+    """
 
     table_ptr: Any
     units: gl.tensor

@@ -43,7 +43,7 @@ class ScanInputs(NamedTuple):
 
 
 class ScanPosition(NamedTuple):
-    """What a block's first warpgroup owns."""
+    """The piece, the head and the columns that a block's first warpgroup owns."""
 
     piece: Any
     own: gl.tensor  # its piece times the number of heads, plus its head

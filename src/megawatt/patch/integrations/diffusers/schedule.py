@@ -22,7 +22,7 @@ _TOLERANCE = 2e-4  # schedulers compute in fp32
 
 
 class Steps(NamedTuple):
-    """What a scheduler's `set_timesteps` is told."""
+    """The arguments of a scheduler's `set_timesteps`."""
 
     number: int
     sigmas: tuple[float, ...] | None = None

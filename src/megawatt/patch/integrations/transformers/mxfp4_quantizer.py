@@ -16,7 +16,10 @@ _WEIGHTS = ("gate_up_proj", "down_proj")
 
 
 class Mxfp4Config(transformers.Mxfp4Config):  # type: ignore[misc]
-    """transformers keeps the checkpoint's own config, and takes loading attributes from one of the same name."""
+    """Our quantization config, which has the name of transformers' own.
+
+    transformers keeps the checkpoint's config, and takes loading attributes from one of the same name.
+    """
 
     def __init__(self) -> None:
         super().__init__()

@@ -32,7 +32,7 @@ class _SharingCall(Call):
 
 
 class _TracedMapping:
-    """What traced code gets in the mapping's place. It can look up an entry or store one, and nothing else."""
+    """The mapping's stand-in in a trace. Traced code can look up an entry or store one, and nothing else."""
 
     def __init__(self, tracer: Tracer, given: dict[Any, Any], as_rows: bool, is_decode_step: bool) -> None:
         self._tracer, self._given, self._as_rows, self._is_decode_step = tracer, given, as_rows, is_decode_step

@@ -33,7 +33,10 @@ def sampled_rows(length, mask, batch, SAMPLES: tl.constexpr):
 
 @triton.jit
 def store_moments(x, moments_ptr, index, heads, rows, D: tl.constexpr, MIN_MEAN: tl.constexpr, CHANNELS: tl.constexpr):
-    """With MIN_MEAN, a mean of at most so many standard deviations becomes zero, and others round to the dtype of x."""
+    """Stores the mean and the variance of some channels of one head, over the sampled `rows`.
+
+    With MIN_MEAN, a mean of at most so many standard deviations becomes zero, and others round to the dtype of x.
+    """
     x_ptr, stride_batch, stride_head, stride_row = x
     PADDED: tl.constexpr = 64 if D <= 64 else 128
     batch, head, cols = index // heads, index % heads, tl.program_id(1) * CHANNELS + tl.arange(0, CHANNELS)

@@ -18,7 +18,7 @@ _MAX_GROUPS = 16  # of requests with equal options, each of which takes a launch
 
 
 class TokenChoice:
-    """`processors` is the manager's `ContinuousBatchingLogitsProcessorList`."""
+    """Samples each request's next token. `processors` is the manager's `ContinuousBatchingLogitsProcessorList`."""
 
     def __init__(self, processors: Any, do_sample: bool, returns_logprobs: bool) -> None:
         self._processors, self._do_sample, self._returns_logprobs = processors, do_sample, returns_logprobs

@@ -28,7 +28,10 @@ _logger = logging.getLogger("ContinuousBatchingLogger")  # the stock manager's
 def new_manager(
     model: Any, patcher: Patcher, generation_config: Any = None, continuous_batching_config: Any = None, **others: Any
 ) -> "BatchManager":
-    """Takes the arguments of `init_continuous_batching`. Raises Refusal for a model that our engine cannot run."""
+    """Returns our manager, given the arguments of `init_continuous_batching`.
+
+    Raises Refusal for a model that our engine cannot run.
+    """
     generation = model.generation_config if generation_config is None else generation_config
     if generation is None:
         raise Refusal("it has no generation config")
@@ -42,7 +45,10 @@ def new_manager(
 
 
 class BatchManager(ContinuousBatchingManager):  # type: ignore[misc]
-    """If the model is changed into one that our engine cannot run, the stock loop takes over its requests."""
+    """A manager of continuous batching that runs our engine.
+
+    If the model is changed into one that our engine cannot run, the stock loop takes over its requests.
+    """
 
     batch_processor: Any
 

@@ -30,7 +30,10 @@ class _Launch(NamedTuple):
 
 
 class BatchProcessor:
-    """`config` is the user's `ContinuousBatchingConfig`, and `router` the manager's `OutputRouter`."""
+    """Schedules the requests, launches each batch and delivers its tokens.
+
+    `config` is the user's `ContinuousBatchingConfig`, and `router` the manager's `OutputRouter`.
+    """
 
     _batch_tokens: int
 
@@ -86,7 +89,7 @@ class BatchProcessor:
         self._has_new_requests = True
 
     def cancel(self, request_id: str) -> bool:
-        """Returns whether there was such a request."""
+        """Cancels a request, and returns whether there was one."""
         if (job := self.jobs.get(request_id)) is not None:
             self.scheduler.set_request_cancellation(request_id)
             self.scheduler.clear_cancelled_requests()
@@ -171,7 +174,7 @@ class BatchProcessor:
         self._cache.expect(len(shared) + own, len(jobs), self._batch_tokens)
 
     def _launch_batch(self) -> bool:
-        """Returns False if no request could be scheduled."""
+        """Launches the next batch. Returns False if no request could be scheduled."""
         prompts, stepping = self._next_batch()
         for chunk in self._chunks_of(prompts):
             self._prefill(chunk)

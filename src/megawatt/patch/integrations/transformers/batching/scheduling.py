@@ -36,7 +36,7 @@ class Job:
 
 
 class Blocks:
-    """What the scheduler takes for its `PagedAttentionCache`: the names of all supported releases, on our cache."""
+    """Our cache as the scheduler's `PagedAttentionCache`, with the names that each supported release uses."""
 
     # Nothing limits the keys that a batch may read, and `tokens_to_run` does the sharing.
     max_blocks_per_request = max_block_table_length = max_decode_fast_path_length = sys.maxsize

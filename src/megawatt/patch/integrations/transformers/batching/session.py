@@ -27,7 +27,7 @@ _MIN_ROW_BYTES = 256
 
 
 def current_analysis(model: Any, patcher: Patcher) -> ModelAnalysis:
-    """Raises Refusal if the requests of this model cannot share a batch on our engine."""
+    """Returns the model's analysis. Raises Refusal if its requests cannot share a batch on our engine."""
     if (patch := patch_of(model, "generate")) is None or not patch.enabled:
         raise Refusal("the model has been restored")
     if forced_backend("decode") is None and (reason := why_no_triton(next(model.parameters()))) is not None:

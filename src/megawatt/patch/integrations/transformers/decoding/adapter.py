@@ -50,7 +50,7 @@ class _AdaptedLayer(NamedTuple):
 
 
 class _CacheAdapter(cache_utils.Cache):  # type: ignore[misc]
-    """`view` is a view of the cache or, in the trace of a whole model, its placeholder."""
+    """Our cache with the interface of transformers'. `view` is a view of it or, in a trace, a placeholder for one."""
 
     is_compileable = offloading = False
     is_initialized: bool  # every layer holds the state of earlier tokens
@@ -193,7 +193,7 @@ class StepAdapter(_CacheAdapter):
 
 
 class ChunkAdapter(StepAdapter):
-    """Its one row holds the tokens of several, which only attention's spans keep apart."""
+    """The cache of a chunk, whose one row holds the tokens of several. Only attention's spans keep them apart."""
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)

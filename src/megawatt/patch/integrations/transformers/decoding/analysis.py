@@ -58,7 +58,7 @@ class DecodeSession(NamedTuple):
 
 
 class ModelAnalysis:
-    """Which engines can run a model. The constructor raises Refusal if none can.
+    """Finds which engines can run a model, and keeps their sessions. The constructor raises Refusal if none can.
 
     With `allow_eager`, a model with code that no replay may skip still gets an engine, whose steps call that code.
     """

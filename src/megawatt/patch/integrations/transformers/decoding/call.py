@@ -29,7 +29,7 @@ class PreparedCall(NamedTuple):
 
 
 class GenerateCall:
-    """Its preparation may run an image encoder or the user's code, and so runs once.
+    """A call of generate. It is prepared only once, since that may run an image encoder or the user's code.
 
     With `stays_in_context`, a prompt may be no longer than the model's stated context.
     """

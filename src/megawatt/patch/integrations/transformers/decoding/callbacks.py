@@ -22,7 +22,10 @@ class Reach(NamedTuple):
 
 
 def reach_of(callbacks: Sequence[Any]) -> Reach:
-    """Errs toward True. An attribute of an object of the user's counts only if some code that is reached names it."""
+    """Returns whether the callbacks could touch the model or the cache. In doubt, it says that they could.
+
+    An attribute of an object of the user's counts only if some code that is reached names it.
+    """
     if not callbacks:
         return Reach()
     from transformers import Cache, PreTrainedConfig, PreTrainedTokenizerBase

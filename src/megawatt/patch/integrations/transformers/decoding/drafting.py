@@ -16,7 +16,7 @@ _STEP_OVERHEAD, _MAX_COST = 0.1, 0.5  # of an assistant's step, in the model's s
 
 
 class Drafting:
-    """Drafts change no text, so a call that cannot have them takes plain steps, and `why_not` says why.
+    """The drafts of one call. They change no text, so a call that cannot have them takes plain steps: see `why_not`.
 
     The constructor raises Refusal for what only the stock loop can run, or refuses with an error of its own.
     """

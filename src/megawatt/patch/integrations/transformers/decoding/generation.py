@@ -25,7 +25,9 @@ from megawatt.patch.integrations.transformers.decoding.stepwise import Rules, st
 
 
 class Generation:
-    """Only the constructor raises Refusal. An interrupted call keeps its session, so no later call reuses it.
+    """Runs one call of generate on our loop.
+
+    Only the constructor raises Refusal. An interrupted call keeps its session, so no later call reuses it.
 
     `confirm` is called before any of the model's own Python runs, and raises if that must not.
     """

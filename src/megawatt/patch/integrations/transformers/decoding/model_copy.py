@@ -18,7 +18,7 @@ from megawatt.patch.integrations.layers import is_adapted, is_linear
 
 
 class Patcher(NamedTuple):
-    """`optimize` and `restore`. They are passed in, since their module imports this one."""
+    """The functions `optimize` and `restore`, which are passed in since their module imports this one."""
 
     optimize: Callable[..., nn.Module]
     restore: Callable[[nn.Module], nn.Module]

@@ -25,7 +25,7 @@ _NBYTES = operator.attrgetter("nbytes")
 
 
 class ModelGuard(Guard):
-    """Also holds what a CUDA graph assumes: the global modes, and the identity and the address of each tensor."""
+    """A guard that also holds what a CUDA graph assumes: the global modes, and each tensor's identity and address."""
 
     has_backward = False
 

@@ -24,7 +24,10 @@ MODEL_CHANGED = "the model changed in the course of the call"
 
 
 class Sequences:
-    """One of the `begin` methods runs the prompt and returns its last logits. `steps` is how many may follow."""
+    """The state of one call's sequences.
+
+    One of the `begin` methods runs the prompt and returns its last logits. `steps` is how many may follow.
+    """
 
     def __init__(
         self, analysis: ModelAnalysis, session: DecodeSession, call: GenerateCall, route: CallRoute, steps: int

@@ -16,7 +16,10 @@ def start_generation(analyses: AnalysisCache, call: GenerateCall) -> Generation:
 
 
 def _start_unchecked(analysis: ModelAnalysis, call: GenerateCall) -> Generation | None:
-    """Returns None, having left no trace, if the call is new or a guard fails. No result has reached the caller yet."""
+    """Starts a repeated call, and checks its guards while the GPU runs.
+
+    Returns None, with no effect left, if the call is new or a guard fails. No result has reached the caller yet.
+    """
     if (found := analysis.unchecked_request(call)) is None:
         return None
     (request, request_guard), random_state = found, RandomState(analysis.weight.device)

@@ -37,7 +37,7 @@ class StockCache:
     """A cache of transformers that ours continues. Its columns count padding too, and `columns` of them are filled."""
 
     def __init__(self, stock: Any, layout: CacheLayout) -> None:
-        """Raises Refusal for a cache that may do more than store what it is given."""
+        """Wraps the caller's cache. Raises Refusal for a cache that may do more than store what it is given."""
         kinds, known = set(map(type, stock.layers)), {getattr(cache_utils, name, None) for name in _KNOWN_LAYERS}
         if type(stock) not in (cache_utils.DynamicCache, cache_utils.StaticCache) or not kinds <= known:
             raise Refusal(f"it was given a cache of another kind ({type(stock).__name__})")

@@ -52,7 +52,7 @@ class StatefulPatch(FusedPatch):
 
 
 class EmptyCache:
-    """What a traced mixer gets in the place of a cache that has no state for it. Its writes become nodes."""
+    """A traced mixer's stand-in for a cache that has no state for it. Its writes become nodes."""
 
     def __init__(self, tracer: Tracer, cache: Opaque) -> None:
         if not tracer.has_empty_states:

@@ -19,7 +19,7 @@ from megawatt.runtime.refusal import Refusal
 
 
 class LayerVariant(NamedTuple):
-    """What only a layer's code says. The proof finds it, by trying each variant on the small copy."""
+    """The choices that only a layer's code shows. The proof finds them by trying each variant on the small copy."""
 
     rope_pairs: Literal["halves", "neighbours"] | None = None
     is_parallel: bool = False  # the MLP reads the layer's input

@@ -18,7 +18,7 @@ _GATE = 1.5  # for a gated norm
 
 
 class PartProbes:
-    """Takes a module of the model or of its small copy. Modules of one class with equal settings are probed once."""
+    """Probes modules of the model or of its small copy. Those of one class with equal settings are probed once."""
 
     def __init__(self, copies: dict[nn.Module, nn.Module]) -> None:
         self._copies = copies

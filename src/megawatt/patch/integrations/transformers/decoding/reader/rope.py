@@ -43,7 +43,7 @@ class _HeldTables(NamedTuple):
 
 
 class RopeFrequencies:
-    """What a rotary module computes for one type of layer. It works on a snapshot, and never calls the model."""
+    """The frequencies of a rotary module for one type of layer. It works on a snapshot, and never calls the model."""
 
     def __init__(self, rotary: Any, layer_type: str | None, device: torch.device, guard: Guard) -> None:
         self._layer_type, self._prefix, self._device = layer_type, f"{layer_type}_" if layer_type else "", device

@@ -30,7 +30,10 @@ class SmallCopy(NamedTuple):
 
 
 def shrink(parts: ModelParts) -> SmallCopy:
-    """Raises Refusal if a part is hooked or wrapped, or if the decoder has parameters in an unknown part."""
+    """Returns the model's small copy.
+
+    Raises Refusal if a part is hooked or wrapped, or if the decoder has parameters in an unknown part.
+    """
     shrinker = _Shrinker(parts)
     model = shrinker.copy_of(parts.root, "")
     for layer in parts.layers:

@@ -41,7 +41,7 @@ class SmallLinear(NamedTuple):
 
 
 class SmallSizes:
-    """A part with parameters that none of the three tables names is one that no stage computes."""
+    """The size of each part in the small copy. No stage computes a part whose parameters are in none of the tables."""
 
     def __init__(self, parts: ModelParts, noise: NoisePools) -> None:
         self._noise = noise
