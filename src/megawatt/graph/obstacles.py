@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from megawatt.graph.rewriter import ACTIVATIONS, CASTS
-from megawatt.graph.rules.softmax_attention import PRODUCTS
+from megawatt.graph.rules.softmax_attention import CONTRACTIONS
 from megawatt.graph.sizes import NEEDS_SIZES
 from megawatt.graph.undo import CHANGES_STATE
 from megawatt.runtime.ir import VIEWS, Program, Value
@@ -45,7 +45,7 @@ _SCORES = (*CASTS, "add", "div", "dropout", "masked_fill", "mul", "where", "")
 _LOGITS = (*CASTS, *VIEWS - {"data", "detach"}, "div", "mul", "tanh")
 _STATISTICS = (*CASTS, "add", "mul", "pow", "square", "sub")
 _FUSIONS = (
-    _Fusion("attention", PRODUCTS, ("softmax",), PRODUCTS, _SCORES, True),
+    _Fusion("attention", CONTRACTIONS, ("softmax",), CONTRACTIONS, _SCORES, True),
     _Fusion("MLP", ("linear",), ACTIVATIONS, ("linear",), (*CASTS, "chunk", "dropout", "mul", "pow", "square"), True),
     _Fusion("loss", ("linear",), ("cross_entropy",), (), _LOGITS, False),
     _Fusion("norm", ("mean", "var"), ("rsqrt", "sqrt"), ("div", "mul"), _STATISTICS, False),
@@ -91,7 +91,8 @@ def _within(fusion: _Fusion, path: Sequence[Value]) -> Iterator[Obstacle]:
 def _path_back(node: Value, kinds: Sequence[str]) -> list[Value] | None:
     """Returns the nodes from one of the kinds up to `node`, through first arguments and no other GEMM."""
     path = [node]
-    while len(path) <= _MAX_STEPS and path[0].reads and (len(path) == 1 or path[0].kind not in ("linear", *PRODUCTS)):
+    gemms = "linear", *CONTRACTIONS
+    while len(path) <= _MAX_STEPS and path[0].reads and (len(path) == 1 or path[0].kind not in gemms):
         path.insert(0, path[0].reads[0])
         if path[0].kind in kinds:
             return path[:-1]

@@ -44,7 +44,7 @@ def trace_linear(tracer: Tracer, x: Tensor, weight: QuantizedWeight, bias: Tenso
     """Adds a linear layer with a quantised weight to a trace."""
     is_free = may_read_packed(x) and fits_packed(x, weight, bias)
     if is_free and tracer.sizes.wrap(x.shape[:-1].numel()) <= MAX_FEW_ROWS:
-        packed = tracer.leaf(packed_linear, _like_product, x, weight, bias)
+        packed = tracer.leaf(packed_linear, _like_matmul, x, weight, bias)
         tracer.unshared.add(tracer.value_of(packed))
         return packed
     y: Tensor = tracer.__torch_function__(F.linear, (), (x, trace_dequantize(tracer, weight), bias))
@@ -87,7 +87,7 @@ def _like_dense(weight: QuantizedWeight) -> Tensor:
     return torch.zeros((rows, cols), dtype=dtype, device=weight.scales.device)
 
 
-def _like_product(x: Value, weight: QuantizedWeight, _bias: Value | None) -> Tensor:
+def _like_matmul(x: Value, weight: QuantizedWeight, _bias: Value | None) -> Tensor:
     return torch.zeros((*x.shape[:-1], weight.format.rows), dtype=weight.format.dtype, device=x.device)
 
 

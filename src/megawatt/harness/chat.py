@@ -106,9 +106,9 @@ class _Recorder:
 def converse(model: Any, tokenizer: Any, seed: int | None, **options: Any) -> None:
     """Replies on stdout to each line of stdin. All else goes to stderr."""
     if model.device.type == "cuda":  # keeps compilation out of the first replies
-        rehearsal = Conversation(model, tokenizer)
+        warm_up = Conversation(model, tokenizer)
         for message in ("Hello", "Go on"):
-            rehearsal.reply(message, **options | {"max_new_tokens": 2})
+            warm_up.reply(message, **options | {"max_new_tokens": 2})
     torch.manual_seed(torch.seed() if seed is None else seed)
     conversation = Conversation(model, tokenizer)
     for message in _messages():

@@ -22,7 +22,7 @@ class CaptureGate:
         self._next_attempt = 0.0
 
     def pass_through(self) -> None:
-        self._is_open.wait()  # with no timeout, which is what `why_thread_unsafe` takes for harmless
+        self._is_open.wait()  # with no timeout, which is what `why_thread_unsafe` takes to be capture-safe
 
     def note_event_loop(self) -> None:
         with contextlib.suppress(RuntimeError):  # this thread runs none

@@ -24,7 +24,7 @@ def dora_of(rewriter: Rewriter, main: Value, base: LinearOperands, change: Any) 
     """Returns the adapter, if `change` is what DoRA adds to the base layer's output."""
     for of_base, of_adapter in operands(change, "add")[:1]:
         of_adapter, scale = scaled(of_adapter)
-        for (less_one, product), (ratio, low_rank) in zip(
+        for (less_one, matmul), (ratio, low_rank) in zip(
             operands(of_base, "mul")[:1], operands(of_adapter, "mul")[:1], strict=False
         ):
             chain = low_rank_of(rewriter, low_rank)
@@ -36,7 +36,7 @@ def dora_of(rewriter: Rewriter, main: Value, base: LinearOperands, change: Any) 
             if (
                 magnitude
                 and before_casts(x) is before_casts(base.x)
-                and _is_product(rewriter, product, main, base, dropped)
+                and _is_base_matmul(rewriter, matmul, main, base, dropped)
             ):
                 return Adapter(down, up, magnitude, scale, rate)
     return None
@@ -49,7 +49,7 @@ def low_rank_of(rewriter: Rewriter, value: Any) -> tuple[Value, Value, Value] | 
     return None if not up or not down or up.bias or down.bias else (down.x, down.weight, up.weight)
 
 
-def _is_product(rewriter: Rewriter, value: Any, main: Value, base: LinearOperands, dropped: Value) -> bool:
+def _is_base_matmul(rewriter: Rewriter, value: Any, main: Value, base: LinearOperands, dropped: Value) -> bool:
     """Returns whether the value is dropped Wᵀ, which without dropout is the base layer's output less its bias."""
     if dropped.kind != "dropout":
         minuend, bias = next(iter(operands(value, "sub")), (value, None))
@@ -66,8 +66,8 @@ def _magnitude_of(rewriter: Rewriter, ratio: Any, weight: Value, factors: tuple[
             return None
         for whole, change in operands(norm.args[0], "add")[:1]:
             change, own_scale = scaled(change)
-            product, is_transposed = _root(change)
-            chain = low_rank_of(rewriter, product)
+            matmul, is_transposed = _root(change)
+            chain = low_rank_of(rewriter, matmul)
             is_adapter = chain is not None and chain[0].kind == "eye" and chain[1:] == factors and is_transposed
             if is_adapter and own_scale == scale and _root(whole) == _root(weight):
                 return magnitude if getattr(magnitude, "shape", None) == norm.shape else None

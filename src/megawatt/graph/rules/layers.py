@@ -76,9 +76,9 @@ def matmul_as_linear(rewriter: Rewriter, node: Value) -> None:
             rewriter.restate(chain.end, F.linear, x, weight, bias)
 
 
-def _is_bias(rewriter: Rewriter, other: Any, product: Value) -> bool:
-    is_vector = is_float(other, product) and other.shape == product.shape[-1:]
-    return is_vector and other.dtype == product.dtype and rewriter.is_weight(other)
+def _is_bias(rewriter: Rewriter, other: Any, matmul: Value) -> bool:
+    is_vector = is_float(other, matmul) and other.shape == matmul.shape[-1:]
+    return is_vector and other.dtype == matmul.dtype and rewriter.is_weight(other)
 
 
 def swaps_last_axes(value: Value) -> bool:

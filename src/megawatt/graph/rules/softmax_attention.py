@@ -15,11 +15,11 @@ from megawatt.graph.rules.layers import MATMULS, swaps_last_axes
 from megawatt.runtime.ir import Value
 from megawatt.runtime.private import any_autocast
 
-PRODUCTS = (*MATMULS, "einsum")
+CONTRACTIONS = (*MATMULS, "einsum")
 _MAX_FILL = -1e4  # a score at or below which has no weight beside any that a model computes
 
 
-class _Product(NamedTuple):
+class _Matmul(NamedTuple):
     """A matmul or an einsum in the form `(a.permute(a_axes) @ b.permute(b_axes)).permute(out_axes)`."""
 
     a: Value
@@ -32,7 +32,7 @@ class _Product(NamedTuple):
 class _Scores(NamedTuple):
     """The scale, the biases and the masks that lie between q kᵀ and the softmax."""
 
-    product: Value
+    matmul: Value
     scale: float = 1.0
     biases: tuple[tuple[Value, float], ...] = ()  # each with its factor
     masks: tuple[tuple[Value, bool], ...] = ()  # each with whether it is true for the keys that are seen
@@ -46,16 +46,16 @@ def written_out(rewriter: Rewriter, node: Value) -> None:
     chain.casts()
     if rate := chain.dropout(rewriter.options):
         chain.casts()
-    out, scores = only_user(chain.end, *PRODUCTS), _scores_before(x)
+    out, scores = only_user(chain.end, *CONTRACTIONS), _scores_before(x)
     if out is None or scores is None or axis not in (-1, node.ndim - 1) or node.ndim not in (3, 4) or not 0 <= rate < 1:
         return
-    first, second, in_order = _product_at(scores.product), _product_at(out), list(range(node.ndim))
+    first, second, in_order = _matmul_at(scores.matmul), _matmul_at(out), list(range(node.ndim))
     if not (first and second and second.a is chain.end and first.out_axes == second.a_axes == in_order):
         return
     (q, q_scale), (k, k_scale), v = _before_scale(first.a), _before_scale(first.b), second.b
     # Our kernel multiplies 16-bit heads exactly, and sums in fp32.
     q, k = (each if each.dtype == v.dtype else before_widening(each) for each in (q, k))
-    if not (any_autocast() or q.dtype == k.dtype == v.dtype) or _is_narrowed(scores.product, chain.end, out):
+    if not (any_autocast() or q.dtype == k.dtype == v.dtype) or _is_narrowed(scores.matmul, chain.end, out):
         return
     k_axes = [*first.b_axes[:-2], *first.b_axes[:-3:-1]]
     heads = [_permuted(rewriter, out, *each) for each in ((q, first.a_axes), (k, k_axes), (v, second.b_axes))]
@@ -86,7 +86,7 @@ def causal_mask(rewriter: Rewriter, node: Value) -> None:
 
 def _scores_before(value: Value) -> _Scores | None:
     found = _Scores(value)
-    while len((value := found.product).users) == 1 and value.kind not in PRODUCTS:
+    while len((value := found.matmul).users) == 1 and value.kind not in CONTRACTIONS:
         source, factor = _before_scale(value, once=True)
         if source is not value or (value.kind in CASTS and is_float(source := value.args[0], value)):
             found = found._replace(scale=found.scale * factor)
@@ -103,7 +103,7 @@ def _scores_before(value: Value) -> _Scores | None:
             return None
         if not is_float(source, value) or source.shape != value.shape:
             return None
-        found = found._replace(product=source)
+        found = found._replace(matmul=source)
     return found if len(value.users) == 1 else None
 
 
@@ -141,9 +141,9 @@ def _filled_at(value: Value) -> tuple[Value, Value, bool, float] | None:
     return None if number is None or mask.device != value.device else (scores, mask, is_seen, number)
 
 
-def _is_narrowed(product: Value, weights: Value, out: Value) -> bool:
+def _is_narrowed(matmul: Value, weights: Value, out: Value) -> bool:
     """Returns whether the scores are rounded to fewer bits than the result has, which is deliberate."""
-    while weights is not product:
+    while weights is not matmul:
         if weights.dtype.itemsize < out.dtype.itemsize:
             return True
         sources = (x for x in weights.reads if is_float(x, weights) and x.shape == weights.shape)
@@ -151,11 +151,11 @@ def _is_narrowed(product: Value, weights: Value, out: Value) -> bool:
     return False
 
 
-def _product_at(node: Value) -> _Product | None:
+def _matmul_at(node: Value) -> _Matmul | None:
     in_order = list(range(node.ndim))
     if node.kind != "einsum":
         pairs = [pair for pair in operands(node, node.kind)[:1] if all(x.ndim == node.ndim for x in pair)]
-        return _Product(pairs[0][0], in_order, pairs[0][1], in_order, in_order) if pairs else None
+        return _Matmul(pairs[0][0], in_order, pairs[0][1], in_order, in_order) if pairs else None
     equation, *tensors = node.args
     given, _, out = str(equation).replace(" ", "").partition("->")
     (a, _, b), tensors = given.partition(","), tensors[0] if len(tensors) == 1 else tensors
@@ -165,7 +165,7 @@ def _product_at(node: Value) -> _Product | None:
     if not (is_plain and len(tensors) == 2 and len(rows) == len(summed) == len(cols) == 1 and summed != rows):
         return None
     a_axes, b_axes = [*map(a.index, batch + rows + summed)], [*map(b.index, batch + summed + cols)]
-    return _Product(tensors[0], a_axes, tensors[1], b_axes, [*map((batch + rows + cols).index, out)])
+    return _Matmul(tensors[0], a_axes, tensors[1], b_axes, [*map((batch + rows + cols).index, out)])
 
 
 def _permuted(rewriter: Rewriter, before: Value, x: Value, axes: list[int]) -> Value:

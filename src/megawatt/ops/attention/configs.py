@@ -183,10 +183,10 @@ def _split_candidates(device: DeviceInfo, row_bytes: int, rows: int, kind: str) 
     default = AttentionTiles(
         rows, clamp(8192 // row_bytes, 16, 64), 4, 3 if row_bytes <= 256 else 2 if row_bytes <= 512 else 1, sharers=4
     )
-    depths = (2, 3) if kind == "paged, short" else (3, 5)
+    stage_counts = (2, 3) if kind == "paged, short" else (3, 5)
     others = [
         AttentionTiles(rows, block_n, 4, stages, sharers=sharers)
-        for block_n, stages, sharers in itertools.product((32, 64, 128), depths, (1, 2, 3, 4, 8))
+        for block_n, stages, sharers in itertools.product((32, 64, 128), stage_counts, (1, 2, 3, 4, 8))
         if (block_n <= 64 or kind != "masked")
         and (stages - 1) * block_n * 2 * row_bytes <= device.shared_bytes * 2 // 3
     ]

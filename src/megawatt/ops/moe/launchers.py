@@ -37,16 +37,16 @@ class ExpertGemms(NamedTuple):
         gemms = LayerGemms(self.engine, True)
         return term_of(gemms.layouts(a.values, Fp8Layouts(row_major=1)).row_major, gemms.grouped_operand(b), bias)
 
-    def product(self, a: Rows, b: Tensor, bias: Tensor | None = None, adapter: GemmTerm | None = None) -> Tensor:
+    def matmul(self, a: Rows, b: Tensor, bias: Tensor | None = None, adapter: GemmTerm | None = None) -> Tensor:
         out = empty_matrix(a.values, a.length, b.shape[2])
         m_grouped(self.engine, [self.term(a, b, bias)], self.routing.ends, Epilogue("plain", [out]), a.sources, adapter)
         return out
 
     def adapter_term(self, rows: Rows, inner: Tensor | None, outer: Tensor | None) -> GemmTerm | None:
-        """Returns the term (rows innerᵀ) outerᵀ of an adapter, with its first product computed."""
+        """Returns the term (rows innerᵀ) outerᵀ of an adapter, with its first matmul computed."""
         if inner is None or outer is None:
             return None
-        return GemmTerm(self._replace(engine=_THIN_ENGINE, fp8=False).product(rows, inner.mT), outer.mT)
+        return GemmTerm(self._replace(engine=_THIN_ENGINE, fp8=False).matmul(rows, inner.mT), outer.mT)
 
     def backward_term(self, dy: Rows, layer: ExpertLayer) -> GemmTerm | None:
         """Returns the adapter's share of the gradient of a layer's input."""
@@ -62,7 +62,7 @@ class ExpertGemms(NamedTuple):
         hidden = empty_matrix(x.values, x.length, width)
         # The epilogue takes the two halves of a weight that is contiguous along K, if they share no FP8 scale.
         if not self.fuses_gate or (width % FP8_BLOCK if self.fp8 else weight.stride(2) != 1):
-            z = self.product(x, weight.mT, bias, adapter)
+            z = self.matmul(x, weight.mT, bias, adapter)
             run_gate(z, hidden, self.routing, self.gate)
             return hidden, z if saves else None
         saved = empty_matrix(hidden, x.length, 2 * width) if saves else None
@@ -86,7 +86,7 @@ class ExpertGemms(NamedTuple):
             epilogue = epilogue._replace(scores=self.routing.scores)
             partials = m_grouped(self.engine, [self.term(dy, weight)], self.routing.ends, epilogue, dy.sources, adapter)
         else:
-            hidden = self.product(dy, weight, None, adapter)
+            hidden = self.matmul(dy, weight, None, adapter)
             partials = run_gate(z, hidden, self.routing, self.gate, dz)
         partials = z.new_empty((0, 0), dtype=torch.float32) if partials is None else partials
         return dz, hidden if wants_hidden else None, partials
@@ -108,14 +108,14 @@ class ExpertGemms(NamedTuple):
 
 
 def moe_forward(x: Tensor, indices: Tensor, weights: Tensor, *rest: Any) -> Tensors:
-    """Returns the output, the first GEMM's result if it is saved, each adapter's first product, and the routing."""
+    """Returns the output, the first GEMM's result if it is saved, each adapter's first matmul, and the routing."""
     (first, last), options = _layers_in(rest), rest[-1]
     routing = route(indices, weights, len(first.weight))
     gemms, rows = ExpertGemms(options.engine, options.fp8, routing, options.gate), Rows(as_rows(x), routing.tokens)
     first_adapter = gemms.adapter_term(rows, first.lora_a, first.lora_b)
     hidden, z = gemms.hidden(rows, first, first_adapter, options.saves_preactivation)
     last_adapter = gemms.adapter_term(Rows(hidden), last.lora_a, last.lora_b)
-    y = gemms.product(Rows(hidden), last.weight.mT, last.bias, last_adapter)
+    y = gemms.matmul(Rows(hidden), last.weight.mT, last.bias, last_adapter)
     del hidden
     reduced = (None if term is None else term.a for term in (first_adapter, last_adapter))
     return combine(y, routing, x.shape[:-1], is_weighted=True), z, *reduced, *routing
@@ -140,7 +140,7 @@ def moe_backward(dout: Tensor, x: Tensor | None, indices: Tensor, weights: Tenso
     # The gradient of x's rows is freed before that of the larger weight is allocated.
     adapter, dx = gemms.backward_term(Rows(dz), first), None
     if needs_x:
-        dx = combine(gemms.product(Rows(dz), first.weight, None, adapter), routing, dout.shape[:-1], is_weighted=False)
+        dx = combine(gemms.matmul(Rows(dz), first.weight, None, adapter), routing, dout.shape[:-1], is_weighted=False)
     gathered = None if x is None else Rows(as_rows(x), tokens)
     first_grads = gemms.parameter_gradients(first, first_needs, Rows(dz), gathered, first_reduced, adapter)
     return dx, None, dweights, *first_grads, *last_grads

@@ -20,16 +20,16 @@ from megawatt.tiles.rows import as_rows
 def packed_forward(x: Tensor, indices: Tensor, weights: Tensor, experts: int, gate: ExpertGate, *fields: Any) -> Any:
     """Runs the experts. For each layer, `fields` has those of its `ExpertLayer` but the weight, then the weight's."""
     gemms = ExpertGemms("triton", False, routing := route(indices, weights, experts), gate)
-    z = _product(gemms, Rows(as_rows(x), routing.tokens), *fields[: len(fields) // 2])
+    z = _linear(gemms, Rows(as_rows(x), routing.tokens), *fields[: len(fields) // 2])
     hidden = empty_matrix(z, len(z), z.shape[1] // (1 if gate.layout == "none" else 2))
     run_gate(z, hidden, routing, gate)
-    y = _product(gemms, Rows(hidden), *fields[len(fields) // 2 :])
+    y = _linear(gemms, Rows(hidden), *fields[len(fields) // 2 :])
     return (combine(y, routing, x.shape[:-1], is_weighted=True),)
 
 
-def _product(
+def _linear(
     gemms: ExpertGemms, rows: Rows, bias: Tensor | None, lora_a: Tensor | None, lora_b: Tensor | None, *weight: Any
 ) -> Tensor:
     y = quantized_gemm(rows.values, QuantizedWeight(*weight), bias, gemms.routing.ends, rows.sources)
     adapter = gemms.adapter_term(rows, lora_a, lora_b)
-    return y if adapter is None else y.add_(gemms.product(Rows(adapter.a), adapter.b))
+    return y if adapter is None else y.add_(gemms.matmul(Rows(adapter.a), adapter.b))

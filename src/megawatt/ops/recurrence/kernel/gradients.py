@@ -31,7 +31,7 @@ from megawatt.ops.recurrence.kernel.gates import (
     load_beta,
     pairwise_decays,
 )
-from megawatt.ops.recurrence.kernel.prepare import FACTOR_ROWS, KEY, QUERY, WRITE, Prepared, load_norms, products
+from megawatt.ops.recurrence.kernel.prepare import FACTOR_ROWS, KEY, QUERY, WRITE, Prepared, gram_matrices, load_norms
 from megawatt.ops.recurrence.options import Recurrence, RecurrenceOptions
 from megawatt.runtime.arithmetic import ceil_div
 from megawatt.runtime.launch import launch
@@ -81,7 +81,7 @@ def intra_chunk_gradients_kernel(
     chunk, first_head = load_chunk(table_ptr, unit // (heads // HEADS)), unit % (heads // HEADS) * HEADS
     if chunk.start >= chunk.end:
         return
-    qk, kk, _, _ = products(q, k, chunk, first_head // group, K, BLOCK_K, True, PRECISION)
+    qk, kk, _, _ = gram_matrices(q, k, chunk, first_head // group, K, BLOCK_K, True, PRECISION)
     q_norms, k_norms = load_norms(norms_ptr, unit)
     q_norms *= tl.cast(scale, tl.float32)
     rows, cols = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]

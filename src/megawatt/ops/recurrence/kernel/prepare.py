@@ -46,7 +46,7 @@ def _sum_squares(tile):
 
 
 @triton.jit
-def products(
+def gram_matrices(
     q, k, chunk, key_head, K: tl.constexpr, BLOCK_K: tl.constexpr, TRANSPOSED: tl.constexpr, PRECISION: tl.constexpr
 ):
     """Returns q kᵀ or its transpose, k kᵀ, and each query's and key's sum of squares."""
@@ -93,7 +93,7 @@ def prepare_chunks_kernel(
     chunk = load_chunk(table_ptr, slot)
     if chunk.start >= chunk.end:
         return
-    qk, kk, q_squares, k_squares = products(q, k, chunk, first_head // group, K, BLOCK_K, False, PRECISION)
+    qk, kk, q_squares, k_squares = gram_matrices(q, k, chunk, first_head // group, K, BLOCK_K, False, PRECISION)
     q_norms, k_norms = _inverse_norms(q_squares, NORMALIZE), _inverse_norms(k_squares, NORMALIZE)
     tl.store(vector_ptrs(norms_ptr, tl.program_id(0), _NORM_ROWS, Q_NORM), q_norms)
     tl.store(vector_ptrs(norms_ptr, tl.program_id(0), _NORM_ROWS, K_NORM), k_norms)

@@ -150,7 +150,7 @@ def _half(tile, WG: gl.constexpr):
 
 
 @gluon.jit
-def _product(a, b):
+def _matmul(a, b):
     """Returns [64, K] @ [K, 64] -> [64, 64]."""
     return warpgroup_mma(a, b, accumulator(64), use_acc=False)
 
@@ -233,7 +233,7 @@ def _consumer(
     for unit in range(gl.program_id(0), work.units, gl.num_programs(0)):
         chunk = load_chunk(work.table_ptr, unit // parts)
         if chunk.start < chunk.end:
-            if HAS_READER:  # a product with this matrix sums a row from each column on
+            if HAS_READER:  # a matmul with this matrix sums a row from each column on
                 _fixed(dscores_smem, WG).store(gl.where(_lags() <= 0, 1.0, 0.0).to(DTYPE))
                 fence_async_shared()
                 barrier()
@@ -249,14 +249,14 @@ def _consumer(
                     dstate, errors = _half(tile_of(each.dstates, step_iter), WG), tile_of(each.errors, step_iter)
                     wait_ready(step_pipe, step_iter)
                     whole += _row_dots(state.load(TILE).to(gl.float32), dstate)
-                    read = _product(tile_of(each.dout, step_iter), state)
+                    read = _matmul(tile_of(each.dout, step_iter), state)
                     factors = by_row(each.factors, step_iter, QUERY)
                     dq, from_start = _add_rows(dq, read, factors), from_start + _row_dots(read, q) * factors
                     if DELTA_RULE:
-                        read = _product(tile_of(each.dv, step_iter), state)
+                        read = _matmul(tile_of(each.dv, step_iter), state)
                         factors = by_row(each.factors, step_iter, KEY)
                         dk, from_start = _add_rows(dk, read, factors), from_start + _row_dots(read, k) * factors
-                    written, factors = _product(errors, dstate), by_row(each.factors, step_iter, WRITE)
+                    written, factors = _matmul(errors, dstate), by_row(each.factors, step_iter, WRITE)
                     dk, to_end = _add_rows(dk, written, factors), to_end + _row_dots(written, k)
                     if HAS_READER:
                         grads = tile_of(each.dv if WG else each.dout, step_iter).permute((1, 0))
@@ -282,9 +282,9 @@ def _consumer(
                     dscores, part = _add_rows(dscores, dweights, weighted), index * (2 if DELTA_RULE else 1) + WG
                     # Keeping the scores for all the heads would spill.
                     readers = _fixed(own.k.smem if WG else own.q.smem).permute((1, 0))
-                    terms = dweights * _product(_fixed(own.k.smem), readers)
+                    terms = dweights * _matmul(_fixed(own.k.smem), readers)
                     _store_vector(out.intra_ptr, part, INTRA_ROWS, DBETA, gl.sum(terms, 1) * row_factors)
-                    later = _product(to_operand(terms * weighted[:, None], DTYPE, CHUNK), _fixed(dscores_smem, WG))
+                    later = _matmul(to_operand(terms * weighted[:, None], DTYPE, CHUNK), _fixed(dscores_smem, WG))
                     _store_vector(out.intra_ptr, part, INTRA_ROWS, DG, gl.sum(gl.where(_lags() > 0, later, 0.0), 0))
 
             if HAS_READER:

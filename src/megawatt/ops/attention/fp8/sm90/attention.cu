@@ -147,8 +147,8 @@ struct Scores {
   DEVICE void to_probabilities(u32 maxima, u32 (&probs)[SCORES / 4]) const {
 #pragma unroll
     for (int i = 0; i < SCORES / 4; i++) {
-      const u32 top = __byte_perm(maxima, 0, i % 2 ? 0x3232 : 0x1010), *own = pairs[i / 2][i % 2];
-      probs[i] = __byte_perm(to_codes(F16::sub(own[0], top)), to_codes(F16::sub(own[1], top)), 0x6420);
+      const u32 max_twice = __byte_perm(maxima, 0, i % 2 ? 0x3232 : 0x1010), *own = pairs[i / 2][i % 2];
+      probs[i] = __byte_perm(to_codes(F16::sub(own[0], max_twice)), to_codes(F16::sub(own[1], max_twice)), 0x6420);
     }
   }
 };
@@ -172,11 +172,11 @@ struct Totals {
   float out[OUTPUTS] = {}, sums[2] = {}, reference[2] = {LOWEST_SCORE, LOWEST_SCORE};
 
   DEVICE void rebase(u32 maxima) {
-    const float top[2] = {F16::unpack(maxima, 0) * SCORE_UNIT, F16::unpack(maxima, 1) * SCORE_UNIT};
-    if (!__any_sync(~0u, fmaxf(top[0] - reference[0], top[1] - reference[1]) > 16)) return;
+    const float step_max[2] = {F16::unpack(maxima, 0) * SCORE_UNIT, F16::unpack(maxima, 1) * SCORE_UNIT};
+    if (!__any_sync(~0u, fmaxf(step_max[0] - reference[0], step_max[1] - reference[1]) > 16)) return;
 #pragma unroll
     for (int row = 0; row < 2; row++) {
-      const float raised = fmaxf(reference[row], top[row]), factor = fast_exp2(reference[row] - raised);
+      const float raised = fmaxf(reference[row], step_max[row]), factor = fast_exp2(reference[row] - raised);
       reference[row] = raised, sums[row] *= factor;
 #pragma unroll
       for (int i = 2 * row; i < OUTPUTS; i += 4) out[i] *= factor, out[i + 1] *= factor;
