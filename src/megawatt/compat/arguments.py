@@ -32,9 +32,8 @@ def _on_host(value: Any) -> Any:
 def check_axes(name: str, x: Tensor, axes: Sequence[str | int]) -> None:
     """Checks a tensor's shape. `axes` has an int for each fixed size, and a name for each free one."""
     check_tensor(name, x)
-    if x.ndim != len(axes) or any(
-        size != axis for size, axis in zip(x.shape, axes, strict=True) if not isinstance(axis, str)
-    ):
+    fixed = [(at, size) for at, size in enumerate(axes) if not isinstance(size, str)]
+    if x.ndim != len(axes) or any(x.shape[at] != size for at, size in fixed):
         raise ValueError(f"{name} must have shape [{', '.join(map(str, axes))}], got {list(x.shape)}")
 
 

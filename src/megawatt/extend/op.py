@@ -141,8 +141,6 @@ def _one_pass(reference: Callable[..., Any], inputs: Inputs, backward: bool) -> 
     The backward reads the inputs again, and moves a gradient for each tensor.
     """
     with torch.no_grad():
-        read, written = (
-            size_of(*(x for x in inputs.values() if isinstance(x, Tensor))),
-            size_of(*as_tuple(reference(**inputs))),
-        )
+        read = size_of(*(x for x in inputs.values() if isinstance(x, Tensor)))
+        written = size_of(*as_tuple(reference(**inputs)))
     return Cost(0, read + written + backward * (2 * read + written))

@@ -69,11 +69,9 @@ class SliceFilling(TorchFunctionMode):
     def _copy(self, into: _Slice, source: Tensor) -> None:
         tracer, (view, target, columns) = self._tracer, into
         with private.no_torch_functions():
-            fits, dtype, width = (
-                (source.shape, source.device) == (view.shape, view.device),
-                view.dtype,
-                target.shape[-1],
-            )
+            fits = (source.shape, source.device) == (view.shape, view.device)
+            dtype = view.dtype
+            width = target.shape[-1]
         if not fits:
             tracer.refuse(FILLED_UNSEEN)
         source, parts = source.to(dtype), self._parts[id(target)]

@@ -43,9 +43,8 @@ class FirstStepCheck:
         if self._stock is None:
             row.add_note("not checked, since stock did not run")
             return True
-        if abs(first.loss - self._stock.loss) <= self._tolerance.loss and math.isclose(
-            first.grad_norm, self._stock.grad_norm, rel_tol=self._tolerance.grad_norm
-        ):
+        norms_agree = math.isclose(first.grad_norm, self._stock.grad_norm, rel_tol=self._tolerance.grad_norm)
+        if abs(first.loss - self._stock.loss) <= self._tolerance.loss and norms_agree:
             return True
         row.wrong, row.note = row.role == "ours", f"WRONG, so not timed: {row.note}"
         return False

@@ -27,10 +27,8 @@ class _ResidualBlock(nn.Module):
 class _UNetLevel(nn.Module):
     def __init__(self, in_channels: int, out_channels: int, cond_dim: int, resample: nn.Module) -> None:
         super().__init__()
-        self.first, self.second = (
-            _ResidualBlock(in_channels, out_channels, cond_dim),
-            _ResidualBlock(out_channels, out_channels, cond_dim),
-        )
+        self.first = _ResidualBlock(in_channels, out_channels, cond_dim)
+        self.second = _ResidualBlock(out_channels, out_channels, cond_dim)
         self.resample = resample
 
     def forward(self, x: Tensor, condition: Tensor) -> tuple[Tensor, Tensor]:

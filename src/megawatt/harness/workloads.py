@@ -5,7 +5,7 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -115,9 +115,7 @@ def _measure(
                 stock_metrics.append(metrics)
             elif not stock_metrics:
                 row.note = "not checked, since stock did not run; "
-            elif not (
-                (metrics - stock_metrics[0]).abs() <= torch.tensor(contender.tolerances) * stock_metrics[0].abs()
-            ).all():
+            elif not _are_close(metrics, stock_metrics[0], contender.tolerances):
                 row.wrong = row.role == "ours"
                 row.note = (
                     f"WRONG, so not timed: loss and gradient norm {metrics.tolist()}, stock {stock_metrics[0].tolist()}"
@@ -131,6 +129,10 @@ def _measure(
     if "src" in batch or (job.package != "diffusers" and hasattr(model, "config")):
         row.share = roofline.compute_ms(step_flops(model, batch)) / row.ms
     row.note += ", ".join(f"{op} by a vendor" for op, names in explain(model).backends.items() if "vendor" in names)
+
+
+def _are_close(metrics: torch.Tensor, stock: torch.Tensor, tolerances: Sequence[float]) -> bool:
+    return bool(((metrics - stock).abs() <= torch.tensor(tolerances) * stock.abs()).all())
 
 
 def step_flops(model: Any, batch: dict[str, Any]) -> float:

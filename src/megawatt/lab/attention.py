@@ -40,10 +40,8 @@ def experiment(lab: Lab) -> Iterator[Figure]:
             q, k, v = lab.randn(3, *shape, dtype=torch.bfloat16)
             scores, output = _BATCH * _HEADS * seq_len**2, 2 * _BATCH * _HEADS * seq_len * _HEAD_DIM
             predicted = lab.ms(flops=4 * scores * _HEAD_DIM, moved=moved * scores + 4 * output)
-            run, expected = (
-                partial(attend, q, k, v),
-                naive(q[-1, -1, -16:].float(), k[-1, -1].float(), v[-1, -1].float()),
-            )
+            run = partial(attend, q, k, v)
+            expected = naive(q[-1, -1, -16:].float(), k[-1, -1].float(), v[-1, -1].float())
             name, gib = attend.__name__, (peak * scores + output) / GIB
             time = lab.point(name, seq_len, predicted, run, expected, tolerance=2e-2, view=lambda y: y[-1, -1, -16:])
             times.append(time)

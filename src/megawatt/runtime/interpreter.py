@@ -24,9 +24,7 @@ _interpreter_lock = threading.Lock()
 
 
 def interpret(kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> None:
-    if not isinstance(kernel, triton_interpreter.InterpretedFunction) or not isinstance(
-        tl.zeros, triton_interpreter.InterpretedFunction
-    ):
+    if not all(isinstance(each, triton_interpreter.InterpretedFunction) for each in (kernel, tl.zeros)):
         raise RuntimeError("TRITON_INTERPRET=1 was set after Triton was imported; set it before Python starts")
     # Masked lanes overflow and divide by zero, as they do on a GPU.
     with _interpreter_lock, np.errstate(all="ignore"), _without_repeated_work():

@@ -164,9 +164,9 @@ def _with_sum(rewriter: Rewriter, x: Value, end: Value, terms: FrameTerms) -> tu
 
 
 def _is_read_elsewhere(x: Value, end: Value, before_end: set[Value]) -> bool:
-    return x is not end and any(
-        each not in before_end or _is_read_elsewhere(each, end, before_end) for each in x.readers
-    )
+    if x is end:
+        return False
+    return any(each not in before_end or _is_read_elsewhere(each, end, before_end) for each in x.readers)
 
 
 def _convolution_behind(clip: Value) -> Value | None:

@@ -56,11 +56,9 @@ def _packed(
     seqlen_k = sum(lengths if key_lengths is None else key_lengths)
     if key_lengths is not None:
         options["cu_seqlens_k"] = fixed([0, *itertools.accumulate(key_lengths)])
-    q, k, v = (
-        normal(sum(lengths), heads, head_dim),
-        normal(seqlen_k, kv_heads, head_dim),
-        normal(seqlen_k, kv_heads, head_dim),
-    )
+    q = normal(sum(lengths), heads, head_dim)
+    k = normal(seqlen_k, kv_heads, head_dim)
+    v = normal(seqlen_k, kv_heads, head_dim)
     return Case(name, q=q, k=k, v=v, cu_seqlens_q=fixed([0, *itertools.accumulate(lengths)]), **options)
 
 
@@ -121,10 +119,8 @@ def _key_padding(batch: int, seqlen_k: int, first: int, end: int) -> Any:
 
 def _decoding(batch: int, heads: int, kv_heads: int, seqlen_k: int, head_dim: int, seqlen_q: int = 1) -> Case:
     name = f"{batch} x {heads}/{kv_heads} x {head_dim}, {seqlen_q} query against {seqlen_k} keys"
-    q, k = (
-        normal(batch, heads, seqlen_q, head_dim, learned=False),
-        normal(batch, kv_heads, seqlen_k, head_dim, learned=False),
-    )
+    q = normal(batch, heads, seqlen_q, head_dim, learned=False)
+    k = normal(batch, kv_heads, seqlen_k, head_dim, learned=False)
     return Case(name, q=q, k=k, v=k)
 
 

@@ -30,10 +30,8 @@ class GuidedModel:
         """
         if unconditional is None:
             return [self._predict(x, t, conditioning, named)]
-        (leaves, tree), (other_leaves, other_tree) = (
-            pytree.tree_flatten(conditioning),
-            pytree.tree_flatten(unconditional),
-        )
+        leaves, tree = pytree.tree_flatten(conditioning)
+        other_leaves, other_tree = pytree.tree_flatten(unconditional)
         pairs = [*zip(other_leaves, leaves, strict=False), *((leaf, leaf) for leaf in pytree.tree_leaves(named))]
         if tree != other_tree or not all(_can_batch(*pair, len(x)) for pair in pairs):
             return [self._predict(x, t, each, named) for each in (conditioning, unconditional)]

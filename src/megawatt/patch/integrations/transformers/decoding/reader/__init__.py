@@ -60,10 +60,8 @@ def _read(parts: ModelParts, guard: Guard) -> Network:
 
 def _check_implementations(parts: ModelParts, guard: Guard) -> None:
     """Refuses attention or experts of the user's, which the proof would not run."""
-    registry, name = (
-        sys.modules["transformers.modeling_utils"].ALL_ATTENTION_FUNCTIONS,
-        parts.config._attn_implementation,
-    )
+    registry = sys.modules["transformers.modeling_utils"].ALL_ATTENTION_FUNCTIONS
+    name = parts.config._attn_implementation
     if name != "eager":
         is_known = name in ("sdpa", "flex_attention") or name.startswith("flash_attention")
         if not is_known or not is_library(guard.add_reader(functools.partial(registry.get, name))):

@@ -38,10 +38,8 @@ def read_attention(builder: StageBuilder, parts: LayerParts, variant: LayerVaria
     }
     if k is None or v is None:
         return dataclasses.replace(builder.shared_keys[parts.layer_type], appends=False, **fields)
-    keys, values = (
-        _normed(builder, k, find(module, "k_norm", "k_layernorm")),
-        _normed(builder, v, find(module, "v_norm")),
-    )
+    keys = _normed(builder, k, find(module, "k_norm", "k_layernorm"))
+    values = _normed(builder, v, find(module, "v_norm"))
     stage = AttentionStage(layer=module.layer_idx, k=keys, v=values, **fields)
     if getattr(module, "store_full_length_kv", False):
         builder.shared_keys[parts.layer_type] = stage
