@@ -32,9 +32,8 @@ def _on_host(value: Any) -> Any:
 def check_axes(name: str, x: Tensor, axes: Sequence[str | int]) -> None:
     """Checks a tensor's shape. `axes` has an int for each fixed size, and a name for each free one."""
     check_tensor(name, x)
-    if x.ndim != len(axes) or any(
-        size != axis for size, axis in zip(x.shape, axes, strict=True) if not isinstance(axis, str)
-    ):
+    fixed = [(at, size) for at, size in enumerate(axes) if not isinstance(size, str)]
+    if x.ndim != len(axes) or any(x.shape[at] != size for at, size in fixed):
         raise ValueError(f"{name} must have shape [{', '.join(map(str, axes))}], got {list(x.shape)}")
 
 
@@ -42,6 +41,14 @@ def check_table(table: Tensor, beside: Tensor, batch: int) -> None:
     check_tensor("block_table", table, same_device_as=beside, dtypes=INDEX_DTYPES)
     if table.ndim != 2 or len(table) != batch:
         raise ValueError(f"block_table must have shape [{batch}, pages of a sequence], got {list(table.shape)}")
+
+
+def check_rotary_tables(cos: Tensor, sin: Tensor, x: Tensor, prefix: str = "") -> None:
+    """Checks the tables that rotate the last axis of `x`. Errors put `prefix` before their names."""
+    check_tensor(f"{prefix}cos", cos, same_device_as=x)
+    if cos.ndim != 2 or not 0 < 2 * cos.shape[1] <= x.shape[-1]:
+        raise ValueError(f"{prefix}cos must have shape [positions, 1 to {x.shape[-1] // 2}], got {list(cos.shape)}")
+    check_tensor(f"{prefix}sin", sin, same_device_as=x, shape=cos.shape)
 
 
 def check_slopes(slopes: Tensor, q: Tensor, batch: int) -> Tensor:

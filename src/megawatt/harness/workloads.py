@@ -5,13 +5,23 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 
-from megawatt.harness import batching, decoding, decoding_rows, denoising, finetuning, longest, loops, sampling
+from megawatt.harness import (
+    batching,
+    decoding,
+    decoding_jobs,
+    decoding_rows,
+    denoising,
+    finetuning,
+    longest,
+    loops,
+    sampling,
+)
 from megawatt.harness.bench import first_line, why_missing
 from megawatt.harness.contenders import Selection, role_of
 from megawatt.harness.denoisers import NETWORKS
@@ -105,9 +115,7 @@ def _measure(
                 stock_metrics.append(metrics)
             elif not stock_metrics:
                 row.note = "not checked, since stock did not run; "
-            elif not (
-                (metrics - stock_metrics[0]).abs() <= torch.tensor(contender.tolerances) * stock_metrics[0].abs()
-            ).all():
+            elif not _are_close(metrics, stock_metrics[0], contender.tolerances):
                 row.wrong = row.role == "ours"
                 row.note = (
                     f"WRONG, so not timed: loss and gradient norm {metrics.tolist()}, stock {stock_metrics[0].tolist()}"
@@ -121,6 +129,10 @@ def _measure(
     if "src" in batch or (job.package != "diffusers" and hasattr(model, "config")):
         row.share = roofline.compute_ms(step_flops(model, batch)) / row.ms
     row.note += ", ".join(f"{op} by a vendor" for op, names in explain(model).backends.items() if "vendor" in names)
+
+
+def _are_close(metrics: torch.Tensor, stock: torch.Tensor, tolerances: Sequence[float]) -> bool:
+    return bool(((metrics - stock).abs() <= torch.tensor(tolerances) * stock.abs()).all())
 
 
 def step_flops(model: Any, batch: dict[str, Any]) -> float:
@@ -199,11 +211,13 @@ WORKLOADS: dict[str, Callable[[str, Roofline, Selection], Table]] = {
     "first-own-step": partial(
         _in_a_new_process, first_own_step_ms, JOBS["own-gpt"].shape, "one step", compiled=first_compiled_own_step_ms
     ),
-    **dict.fromkeys(decoding.JOBS, decoding.bench_decode),
+    **dict.fromkeys(decoding_jobs.JOBS, decoding.bench_decode),
     "decode-rows": decoding_rows.bench_rows,
     "decode-draft": decoding_rows.bench_draft,
     **dict.fromkeys(batching.JOBS, batching.bench_batching),
-    "first-call": partial(_in_a_new_process, decoding.first_call_ms, decoding.JOBS["decode"].label, "one generate"),
+    "first-call": partial(
+        _in_a_new_process, decoding.first_call_ms, decoding_jobs.JOBS["decode"].label, "one generate"
+    ),
     **dict.fromkeys(NETWORKS, denoising.bench_network),
     "policy": denoising.bench_policy,
     "first-denoise": partial(_in_a_new_process, denoising.first_call_ms, NETWORKS["unet"].label, "one call"),

@@ -13,7 +13,6 @@ from megawatt.graph.rewriter import (
     Chain,
     Rewriter,
     before_widening,
-    dropout_of,
     is_float,
     only_user,
     operands,
@@ -77,9 +76,9 @@ def matmul_as_linear(rewriter: Rewriter, node: Value) -> None:
             rewriter.restate(chain.end, F.linear, x, weight, bias)
 
 
-def _is_bias(rewriter: Rewriter, other: Any, product: Value) -> bool:
-    is_vector = is_float(other, product) and other.shape == product.shape[-1:]
-    return is_vector and other.dtype == product.dtype and rewriter.is_weight(other)
+def _is_bias(rewriter: Rewriter, other: Any, matmul: Value) -> bool:
+    is_vector = is_float(other, matmul) and other.shape == matmul.shape[-1:]
+    return is_vector and other.dtype == matmul.dtype and rewriter.is_weight(other)
 
 
 def swaps_last_axes(value: Value) -> bool:
@@ -100,8 +99,8 @@ def mlp(rewriter: Rewriter, node: Value) -> None:
         kind, gate_half = _gate_of_halves(chain)
     elif other := chain.operand("mul", lambda other: _is_sibling(rewriter, other, first)):
         up = _before_result_cast(other).bind_arguments(input=None, weight=None, bias=None)[1:]
-    elif (dropout := only_user(chain.end, "dropout")) and (rate := dropout_of(dropout, rewriter.options)[1]):
-        chain.end = dropout
+    else:
+        rate = chain.dropout(rewriter.options)
     hidden = chain.end
     if kind is not None and (last := layer_of(rewriter, chain.take("linear"))) is not None and last.x is hidden:
         layers = (first.weight, first.bias), up, (last.weight, last.bias)

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from megawatt.graph.call import Call
-from megawatt.graph.guard import target_of
 from megawatt.graph.origin import is_library
+from megawatt.graph.proxy import target_of
 from megawatt.graph.trace import Trace
 from megawatt.graph.tracer import Tracer, active_tracer
 from megawatt.patch.base import patch_of, why_not_bypassed
@@ -32,7 +32,7 @@ class _SharingCall(Call):
 
 
 class _TracedMapping:
-    """What traced code gets in the mapping's place. It can look up an entry or store one, and nothing else."""
+    """The mapping's stand-in in a trace. Traced code can look up an entry or store one, and nothing else."""
 
     def __init__(self, tracer: Tracer, given: dict[Any, Any], as_rows: bool, is_decode_step: bool) -> None:
         self._tracer, self._given, self._as_rows, self._is_decode_step = tracer, given, as_rows, is_decode_step

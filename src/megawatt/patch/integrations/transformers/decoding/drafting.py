@@ -3,7 +3,8 @@
 import torch
 
 from megawatt.engines.decode.drafts import MAX_POSITIONS, Assistant, PromptLookup
-from megawatt.patch.integrations.transformers.decoding.analysis import DecodeSession, ModelAnalysis, analyses_of
+from megawatt.patch.integrations.transformers.decoding.analysis import DecodeSession, ModelAnalysis
+from megawatt.patch.integrations.transformers.decoding.analysis_cache import analyses_of
 from megawatt.patch.integrations.transformers.decoding.call import GenerateCall
 from megawatt.patch.integrations.transformers.decoding.reader.rope import has_one_rope
 from megawatt.patch.integrations.transformers.decoding.request import Request
@@ -15,7 +16,7 @@ _STEP_OVERHEAD, _MAX_COST = 0.1, 0.5  # of an assistant's step, in the model's s
 
 
 class Drafting:
-    """Drafts change no text, so a call that cannot have them takes plain steps, and `why_not` says why.
+    """The drafts of one call. They change no text, so a call that cannot have them takes plain steps: see `why_not`.
 
     The constructor raises Refusal for what only the stock loop can run, or refuses with an error of its own.
     """

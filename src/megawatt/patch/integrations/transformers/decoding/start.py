@@ -1,6 +1,7 @@
 """Starts a call of generate. Its guards take as long to check as several steps, so a repeated call overlaps the two."""
 
-from megawatt.patch.integrations.transformers.decoding.analysis import AnalysisCache, ModelAnalysis
+from megawatt.patch.integrations.transformers.decoding.analysis import ModelAnalysis
+from megawatt.patch.integrations.transformers.decoding.analysis_cache import AnalysisCache
 from megawatt.patch.integrations.transformers.decoding.call import GenerateCall
 from megawatt.patch.integrations.transformers.decoding.generation import Generation
 from megawatt.runtime.modes import RandomState
@@ -15,7 +16,10 @@ def start_generation(analyses: AnalysisCache, call: GenerateCall) -> Generation:
 
 
 def _start_unchecked(analysis: ModelAnalysis, call: GenerateCall) -> Generation | None:
-    """Returns None, having left no trace, if the call is new or a guard fails. No result has reached the caller yet."""
+    """Starts a repeated call, and checks its guards while the GPU runs.
+
+    Returns None, with no effect left, if the call is new or a guard fails. No result has reached the caller yet.
+    """
     if (found := analysis.unchecked_request(call)) is None:
         return None
     (request, request_guard), random_state = found, RandomState(analysis.weight.device)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from megawatt.graph.guard import target_of
+from megawatt.graph.proxy import target_of
 from megawatt.patch.base import is_plain, why_not_bypassed
 from megawatt.patch.integrations.layers import is_adapted
 from megawatt.patch.integrations.quantized import is_library_layer
@@ -30,7 +30,10 @@ class SmallCopy(NamedTuple):
 
 
 def shrink(parts: ModelParts) -> SmallCopy:
-    """Raises Refusal if a part is hooked or wrapped, or if the decoder has parameters in an unknown part."""
+    """Returns the model's small copy.
+
+    Raises Refusal if a part is hooked or wrapped, or if the decoder has parameters in an unknown part.
+    """
     shrinker = _Shrinker(parts)
     model = shrinker.copy_of(parts.root, "")
     for layer in parts.layers:
