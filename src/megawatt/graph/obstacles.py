@@ -42,12 +42,12 @@ class _Fusion(NamedTuple):
 
 
 _SCORES = (*CASTS, "add", "div", "dropout", "masked_fill", "mul", "where", "")
-_LOGITS = (*CASTS, *VIEWS - {"data", "detach"}, "div", "mul", "tanh")
+DEFERRABLE = (*CASTS, *VIEWS - {"data", "detach"}, "div", "mul", "tanh")  # between a head and its loss
 _STATISTICS = (*CASTS, "add", "mul", "pow", "square", "sub")
 _FUSIONS = (
     _Fusion("attention", CONTRACTIONS, ("softmax",), CONTRACTIONS, _SCORES, True),
     _Fusion("MLP", ("linear",), ACTIVATIONS, ("linear",), (*CASTS, "chunk", "dropout", "mul", "pow", "square"), True),
-    _Fusion("loss", ("linear",), ("cross_entropy",), (), _LOGITS, False),
+    _Fusion("loss", ("linear",), ("cross_entropy",), (), DEFERRABLE, False),
     _Fusion("norm", ("mean", "var"), ("rsqrt", "sqrt"), ("div", "mul"), _STATISTICS, False),
 )
 

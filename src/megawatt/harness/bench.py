@@ -118,7 +118,7 @@ def _checked_backend(spec: Spec, backend: str, case: Case, reference: ReferenceR
         error.name for error in reference.check_accuracy(run_forward_backward(call, _inputs(case))) if not error.ok
     ]
     if failures:
-        row.wrong, row.note = True, f"WRONG, so not timed: {', '.join(failures)}"
+        row.mark_wrong(", ".join(failures))
     return None if failures else call
 
 

@@ -125,6 +125,7 @@ NETWORKS = {
         torch.bfloat16,
         lambda: diffusers().DiTTransformer2DModel(out_channels=8, sample_size=64),
         lambda randn: {"hidden_states": randn(2, 4, 64, 64), "timestep": _indices(2), "class_labels": _indices(2)},
+        has_sampler_row=True,
     ),
     "flux": BenchNetwork(
         "3 double and 6 single blocks of Flux.1, 4096 + 512 tokens, bf16",

@@ -18,7 +18,7 @@ from megawatt.harness.training import release_memory
 from megawatt.measure.accuracy import OUTPUT_FACTOR, check_accuracy
 from megawatt.measure.resources import GIB, STEADY_STATE_SECONDS, joules_per_call
 from megawatt.measure.roofline import Roofline
-from megawatt.measure.timing import wall_ms
+from megawatt.measure.timing import time_side_by_side, wall_ms
 from megawatt.patch.integrations.diffusers.sampler import Sampler
 from megawatt.patch.optimize import optimize
 from megawatt.runtime.backends import Unsupported
@@ -27,6 +27,7 @@ from megawatt.runtime.private import pytree
 Run = Callable[[], Any]
 POLICY_STEPS = 100
 SAMPLER_STEPS = 50
+_MAX_HOST_BOUND_MS = 15
 _LOOP_ERROR = 0.02  # against the stock loop, whose convolutions are TF32 or fp16
 FP8_ERROR = 0.1  # against fp32. Rounding both operands to e4m3 costs one GEMM about 0.04
 FP8_ROWS = {"megawatt, FP8": "fp8", "megawatt, FP8 with attention": "fp8+attention"}
@@ -77,15 +78,16 @@ def _step_in_sampler(network: BenchNetwork) -> Row:
     """Times a whole Sampler call on the batch of the other rows, and returns the row for one step of it."""
     release_memory()
     model, conditioning = network.model(), network.arguments()
-    noise, _ = conditioning.pop("sample"), conditioning.pop("timestep")
+    noise, _ = conditioning.pop(next(iter(conditioning))), conditioning.pop("timestep")
     # Stable Diffusion's schedule.
     scheduler = diffusers().DDIMScheduler(
         beta_start=0.00085, beta_end=0.012, beta_schedule="scaled_linear", clip_sample=False, steps_offset=1
     )
     scheduler.set_timesteps(SAMPLER_STEPS)
-    expected = noise
+    expected = noise.float()
     for t in scheduler.timesteps:
-        expected = scheduler.step(model(expected, t, **conditioning).sample, t, expected).prev_sample
+        prediction = model(expected.to(noise.dtype), timestep=t.to(noise.device).expand(len(noise)), **conditioning)
+        expected = scheduler.step(prediction.sample[:, : noise.shape[1]].float(), t, expected).prev_sample
     sampler = Sampler(optimize(model), scheduler, steps=SAMPLER_STEPS)
     row = Row("megawatt, in a Sampler", "ours", note=f"a call of {SAMPLER_STEPS} DDIM steps, for each step")
     _measure(lambda: sampler(noise, **conditioning), row, partial(is_close, expected), SAMPLER_STEPS)
@@ -161,6 +163,8 @@ def _measure(run: Run, row: Row, is_correct: Callable[[Tensor], bool], steps: in
     row.ms = statistics.median(wall_ms(run) for _ in range(5)) / steps
     row.gib, joules = torch.cuda.max_memory_reserved() / GIB, joules_per_call(run, STEADY_STATE_SECONDS)
     row.joules = joules and joules / steps
+    if row.contender == "torch.compile" and row.ms < _MAX_HOST_BOUND_MS:
+        row.add_note(f"{time_side_by_side({'': run})[''].ms:.3g} ms on the GPU alone, as with the fastest host")
 
 
 @torch.no_grad()

@@ -129,7 +129,7 @@ def _launch(kernel: triton.JITFunction, tensors: tuple[object, ...], x: Tensor, 
     device, count, (out_width, hidden) = device_info(x), x.shape[:-1].numel(), w2.shape
     widths = [max(next_power_of_two(size), 16) for size in (x.shape[-1], out_width)]
     if device == INTERPRETER or x.itemsize == 4:
-        is_tight = device.shared_bytes < 112 << 10 or device.tensor_columns
+        is_tight = device.has_little_shared_memory or device.tensor_columns
         tiles = MlpTiles(32 if is_tight else 64, 64 if device == INTERPRETER else 16, 4, 1)
     else:
         max_width, backward = max(*widths, 64), kernel is narrow_mlp_backward_kernel

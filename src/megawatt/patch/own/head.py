@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from megawatt.graph.rewriter import CASTS
+from megawatt.graph.obstacles import DEFERRABLE
 from megawatt.graph.rules import weight_casts
 from megawatt.graph.runner import Runner
 from megawatt.nn.linear import project
@@ -16,10 +16,9 @@ from megawatt.ops.precision import matmul_dtype
 from megawatt.patch.logits import Head
 from megawatt.runtime.backend_log import BackendLog
 from megawatt.runtime.forcing import forced_backend
-from megawatt.runtime.ir import VIEWS, Program, Value, upstream
+from megawatt.runtime.ir import Program, Value, upstream
 
 _MIN_LOGITS = 1 << 24  # fewer cost the GPU less than deferring them costs the host
-_LAZY = frozenset({*CASTS, *VIEWS, "div", "mul", "tanh"}) - {"data", "detach"}
 
 
 def _is_worth_deferring(x: Tensor | Value, weight: Tensor | Value) -> bool:
@@ -89,7 +88,9 @@ def _uses_of(logits: Value) -> set[str]:
     """Returns the kinds of node that need the values, after views, casts, scaling and capping."""
     uses = set()
     for reader in logits.readers:
-        is_lazy = reader.kind in _LAZY and [x for x in reader.reads if x.is_tensor] == [logits] and reader.is_tensor
+        is_lazy = (
+            reader.kind in DEFERRABLE and [x for x in reader.reads if x.is_tensor] == [logits] and reader.is_tensor
+        )
         uses |= _uses_of(reader) if is_lazy else {"output" if reader.op == "output" else reader.kind}
     return uses
 
