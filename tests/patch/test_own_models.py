@@ -36,6 +36,7 @@ from megawatt.harness import own_models
 from megawatt.measure.accuracy import GRADIENT_FACTOR, check_accuracy
 from megawatt.patch import floor
 from megawatt.patch.base import ForwardPatch
+from megawatt.patch.own import traced
 from megawatt.runtime.backend_log import BackendLog
 from megawatt.runtime.replay.region import MegawattRegion
 
@@ -323,6 +324,54 @@ def test_small_inference_calls_no_patch_within_and_small_training_is_replayed(mo
     before = BackendLog.count()
     with_targets(ours.train())
     assert BackendLog.count() > before
+
+
+def replays_of(model, monkeypatch):
+    """Returns a list that grows with each replay of the model's graphs, which begin at its third small call."""
+    monkeypatch.setattr(floor, "is_on_gpu", lambda _: True)
+    monkeypatch.setattr(traced, "_CALLS_BEFORE_A_GRAPH", 1)
+    monkeypatch.setattr(traced, "_CALLS_AFTER_A_REFUSAL", 1)
+    replays, run = [], model.forward._graphs.run
+    monkeypatch.setattr(model.forward._graphs, "run", lambda *args: (run(*args), replays.append(1))[0])
+    return replays
+
+
+@torch.no_grad()
+def test_repeated_small_inference_is_replayed_bit_for_bit_and_follows_every_change(monkeypatch):
+    models = [model.eval() for model in with_stock(NanoGpt)]
+    replays, seen, kept = replays_of(models[0], monkeypatch), [], []
+    for change, is_replayed in (
+        (lambda _: None, True),
+        (lambda model: next(model.parameters()).data.neg_(), True),
+        (lambda model: [setattr(x, "data", x.data * 2) for x in model.parameters()], True),
+        (lambda model: [setattr(x, "eps", 1.0) for x in model.modules() if hasattr(x, "eps")], True),
+        (lambda model: next(model.children()).register_forward_hook(lambda *_: seen.append(1)), False),
+    ):
+        replays.clear()
+        for model in models:
+            change(model)
+        for _ in range(4):
+            tokens = ids(2, 5).random_(8)
+            kept.append([model(tokens)[0] for model in models])
+        assert bool(replays) == is_replayed
+    assert all(torch.equal(*pair) for pair in kept)
+
+
+class Counting(NanoGpt):
+    calls = 0
+
+    def forward(self, *args):
+        self.calls += 1
+        return super().forward(*args)
+
+
+@torch.no_grad()
+def test_small_inference_with_a_side_effect_runs_its_python_every_time(monkeypatch):
+    model = megawatt.optimize(ready(Counting)).eval()
+    replays = replays_of(model, monkeypatch)
+    for _ in range(12):
+        model(ids(1, 4))
+    assert (model.calls, replays) == (12, [])
 
 
 class TwoLayers(nn.Module):

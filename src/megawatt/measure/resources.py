@@ -8,9 +8,12 @@ from collections.abc import Callable
 import torch
 
 from megawatt.measure.timing import Run
+from megawatt.runtime import threads
 
 GIB = 1 << 30
 STEADY_STATE_SECONDS = 1.2  # a GPU that was idle draws more than its power limit at first
+
+threads.bystanders.add(__name__)  # or the monitor's thread would stop the captures of the call that it measures
 
 
 def peak_gib(run: Run) -> float:

@@ -17,7 +17,7 @@ from megawatt.runtime.settings import ThreadSetting
 _INSTALL_PATHS = ("<frozen", *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib", "scripts")))
 _CONDITION_WAIT = threading.Condition.wait.__code__
 
-# Packages that import torch, but reach CUDA only through other code, which a stack would show.
+# Packages and modules that import torch, but reach CUDA only through other code, which a stack would show.
 bystanders: set[str] = set()
 # A background thread sets this to a context in which the threads that it serves stand still.
 holding_others = ThreadSetting[Callable[[], contextlib.AbstractContextManager[None]]](contextlib.nullcontext)
@@ -53,7 +53,7 @@ def _may_use_cuda(innermost: FrameType) -> bool:
 
 
 def _may_call_torch(frame: FrameType) -> bool:
-    if frame.f_globals.get("__package__") in bystanders:
+    if not bystanders.isdisjoint(map(frame.f_globals.get, ("__package__", "__name__"))):
         return False
     file = frame.f_code.co_filename
     return "torch" in frame.f_globals or not (file.startswith(_INSTALL_PATHS) or "-packages" in file)

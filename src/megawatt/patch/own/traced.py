@@ -20,13 +20,15 @@ from megawatt.patch.fused import MAX_KEYS, FusedPatch, TraceKey
 from megawatt.patch.own.functions import SwapsFunctions
 from megawatt.patch.own.head import RunnerWithHead, head_of
 from megawatt.patch.own.sizes import OwnFloor, vocabulary_of
+from megawatt.patch.own.stock_graphs import StockGraphs
 from megawatt.runtime.ir import Program, Value
-from megawatt.runtime.modes import checkpoint_choices, checkpointing, may_be_reentrant
+from megawatt.runtime.modes import checkpoint_choices, checkpointing, is_capturing, may_be_reentrant
 from megawatt.runtime.refusal import Refusal
 from megawatt.runtime.replay.aten import tensors_in
 
 _FIRST_SHAPES = 3  # as of a batch, an epoch's last batch and an evaluation
 _MAX_SMALL_INPUTS = 4096
+_CALLS_BEFORE_A_GRAPH, _CALLS_AFTER_A_REFUSAL = 32, 1024  # a trace and a capture cost about a hundred
 
 
 class OwnPatch(SwapsFunctions, FusedPatch):
@@ -38,7 +40,8 @@ class OwnPatch(SwapsFunctions, FusedPatch):
         super().__init__(module, pattern)
         self.floor, self.is_users, self._is_outermost = OwnFloor(module), True, is_outermost
         self._fixed, self._refused = set[Hashable](), deque[Hashable](maxlen=_FIRST_SHAPES)
-        self._bypass, self._small_inputs = Bypass(module), set[Hashable]()
+        self._bypass, self._graphs = Bypass(module), StockGraphs(module)
+        self._calls_left: dict[Hashable, int] = {}  # for each small input, before a graph is tried
 
     @property
     def options(self) -> Options:
@@ -82,19 +85,34 @@ class OwnPatch(SwapsFunctions, FusedPatch):
         if reason != floor.REASON or not self._is_outermost or torch.is_grad_enabled() or self.module.training:
             return super().fall_back(reason, *args, **kwargs)
         self.fallbacks.add(reason)
-        if args and type(x := args[0]) is Tensor and len(self._small_inputs) < _MAX_SMALL_INPUTS:
-            self._small_inputs.add((x.shape, x.dtype, x.get_device()))
-            self.shortcut = self._infer_as_stock
+        if args and type(x := args[0]) is Tensor:
+            if len(self._calls_left) < _MAX_SMALL_INPUTS:
+                self._calls_left.setdefault((x.shape, x.dtype, x.get_device()), _CALLS_BEFORE_A_GRAPH)
+                self.shortcut = self._infer_as_stock
+            if self._calls_left.get(key := (x.shape, x.dtype, x.get_device())) == 0 and not is_capturing(x):
+                try:
+                    return self._replay_stock(args, kwargs)
+                except Refusal as refusal:
+                    self.fallbacks.add(f"it ran without a graph, since {refusal}")
+                    self._calls_left[key] = _CALLS_AFTER_A_REFUSAL
         return self._bypass.without_patches(self.stock, args, kwargs)
 
+    def _replay_stock(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if "graph" not in self.patterns:
+            raise Refusal("the graph pattern is off")
+        result = self._graphs.run(self.stock, args, kwargs)
+        self.fallbacks.add("for a small input, stock's own kernels were replayed as a CUDA graph")
+        return result
+
     def _infer_as_stock(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        """Skips the checks that a small input has passed before. With cold caches they cost a tiny model a tenth."""
+        """Skips the checks that a small input has passed before. They would cost a tiny model a tenth."""
         if torch.is_grad_enabled() or self.module.training or not args or type(x := args[0]) is not Tensor:
             return NotImplemented
-        if x.is_nested or (x.shape, x.dtype, x.get_device()) not in self._small_inputs or not floor.is_on(x):
+        if x.is_nested or not (calls_left := self._calls_left.get(key := (x.shape, x.dtype, x.get_device()))):
             return NotImplemented
-        if self.precision or not self.enabled or monitor.active_guard.value is not None:
+        if self.precision or not self.enabled or monitor.active_guard.value is not None or not floor.is_on(x):
             return NotImplemented
+        self._calls_left[key] = calls_left - 1
         return self._bypass.without_patches(self.stock, args, kwargs)
 
     def after_refusal(self, reason: str, /, *args: Any, **kwargs: Any) -> Any:
