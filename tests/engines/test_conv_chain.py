@@ -6,6 +6,7 @@ import emulator
 import pytest
 import torch
 import torch.nn.functional as F
+from sanitizer import assert_clean, each_tool
 from support import DEVICE, randn
 from torch import nn
 
@@ -92,3 +93,23 @@ def test_a_chain_gives_what_others_read_and_ends_at_any_other_op(between, length
 
 def test_too_many_positions_leave_each_layer_its_own_kernel():
     assert chains_in(Branches(lambda x: x), randn(1, 6, 40), randn(1, 6, 1)) == ([], 8)
+
+
+@pytest.mark.gpu
+@each_tool
+def test_the_sanitizer_finds_nothing(tool):
+    program = """
+from megawatt.ops.conv.sm90.chain import run_chain
+from megawatt.ops.conv.sm90.chain_plan import ChainLayer, ConvChain
+
+layers = (
+    ChainLayer((0,), None, 5, 1, 2, False, 4, 1e-5, True, False),
+    ChainLayer((1, 1), 1, 3, 1, 1, False, 4, 1e-5, True, True),
+    ChainLayer((2,), None, 4, 2, 1, True, 0, 0.0, False, True),
+)
+chain, tensors = ConvChain(2, ((7, 4), (140, 4), (140, 4), (9, 8)), layers, "mish"), [torch.randn(2, 7, 4).cuda()]
+for shape, channels in (((140, 7, 5), 140), ((140, 280, 3), 140), ((140, 9, 4), 9)):
+    tensors += [torch.randn(shape).cuda(), *(torch.randn(2, channels).cuda() for _ in range(8))]
+assert all(y.isfinite().all() for y in run_chain(*tensors, chain))
+"""
+    assert_clean(tool, program)

@@ -152,8 +152,13 @@ model = transformers.Qwen3ForCausalLM(config).to("cuda", torch.bfloat16).eval()
 """
 
 
+each_gpu = pytest.mark.parametrize("emulated", ["", "sm_80"], ids=["this GPU", "sm_80"])
+
+
+@each_gpu
 @pytest.mark.sanitizer
-def test_memcheck_finds_nothing():
+def test_memcheck_finds_nothing(emulated, monkeypatch):
+    monkeypatch.setenv("MEGAWATT_EMULATE", emulated)
     program = """
 ids = torch.randint(1001, (3, 500))
 with megawatt.use_backend("triton"), megawatt.use_backend("cuda", ops="decode"):
@@ -163,9 +168,11 @@ with megawatt.use_backend("triton"), megawatt.use_backend("cuda", ops="decode"):
     assert_clean("memcheck", QWEN3.format(layers=2) + program)
 
 
+@each_gpu
 @pytest.mark.sanitizer
-def test_racecheck_finds_nothing():
+def test_racecheck_finds_nothing(emulated, monkeypatch):
     """One step, since polling is very slow under the tool; and no prompt, whose trace would run cuBLAS."""
+    monkeypatch.setenv("MEGAWATT_EMULATE", emulated)
     program = """
 from megawatt.engines.decode.cache import DecodeCache
 from megawatt.engines.decode.megakernel.engine import MegakernelEngine

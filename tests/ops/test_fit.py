@@ -5,6 +5,7 @@ import random
 import pytest
 import torch
 from builds import build, run_adapters
+from calls import BUILDERS, Picker
 from support import SPECS
 
 import megawatt
@@ -65,3 +66,26 @@ def test_attention_with_drawn_options_fits(arch, seed):
     options = dict(draw.sample(sorted(every.items()), draw.randrange(4)))
     case = attention(draw.choice([40, 64, 96, 128, 160, 256]), queries, keys, draw.choice([1, 4]), **options)
     build(SPECS["attention"], case, arch, draw.choice([BF16, FP32]))
+
+
+class LargePicker(Picker):
+    """Picks sizes at which launchers take their largest tiles."""
+
+    def __call__(self, *choices):
+        return self.draw.choice(choices)
+
+    def size(self):
+        return self(64, 128, 520, 2048)
+
+    def rows(self):
+        return (self(8, 100, 8192),)
+
+
+@pytest.mark.parametrize("arch", TARGETS)
+@pytest.mark.parametrize(
+    "names", [("linear", "qkv", "matmul"), ("mlp", "gated_mlp", "linear_cross_entropy"), ("moe", "grouped_matmul")]
+)
+def test_a_gemm_with_drawn_options_fits(names, arch):
+    pick = LargePicker(random.Random(f"{arch} {names}"))
+    name = pick(*names)
+    build(SPECS[name], Case(name, **BUILDERS[name](pick, name)), arch, pick(BF16, FP32))

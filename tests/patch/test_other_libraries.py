@@ -26,6 +26,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import megawatt
 from megawatt.compat import flash_attn_func
+from megawatt.measure.resources import PowerMonitor
 from megawatt.runtime.threads import why_thread_unsafe
 
 
@@ -333,6 +334,14 @@ def in_another_thread(work):
         is_over.set()
         thread.join()
     assert errors == []
+
+
+def test_the_power_monitor_s_thread_allows_cuda_graphs():
+    monitor, polling = PowerMonitor(), threading.Event()
+    monitor.read = polling.set
+    with monitor:
+        polling.wait()
+        assert why_thread_unsafe() is None
 
 
 def test_the_threads_that_torch_compile_leaves_behind_allow_cuda_graphs():

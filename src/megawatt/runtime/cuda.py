@@ -61,6 +61,12 @@ def number_macros(dtype: torch.dtype) -> list[str]:
     return [f"#define NUMBER_BITS {8 * dtype.itemsize}", f'#define NUMBER_TYPE "{NUMBER_TYPES[dtype]}"']
 
 
+def wgmma_accumulators(cols: int, constraint: str) -> tuple[str, str, int]:
+    """Returns a wgmma's registers, their operands and their count. Inline assembly must name each one."""
+    indices = range(cols // 2)
+    return ", ".join(f"%{i}" for i in indices), ", ".join(f'"+{constraint}"(acc[{i}])' for i in indices), len(indices)
+
+
 class TmaLayout(NamedTuple):
     """The layout of a TMA descriptor, swizzled over its box's whole width. The contiguous axis comes first."""
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from megawatt.runtime.arithmetic import ceil_div
-from megawatt.runtime.cuda import CudaKernel, config_lines
+from megawatt.runtime.cuda import CudaKernel, config_lines, wgmma_accumulators
 
 _SHARED_BYTES = 232_448
 _BUFFER_BYTES = _SHARED_BYTES - 3072  # the rest is for barriers and FP8's scales
@@ -78,11 +78,8 @@ def kernel_for(variant: GemmVariant, tiles: HopperGemmTiles) -> CudaKernel:
 
 
 def _wgmma(name: str, variant: GemmVariant, cols: int) -> str:
-    """Returns the C++ of a wgmma. Inline assembly must name each accumulator register, which a C++ loop cannot do."""
-    count, kind = cols // 2, _PTX_TYPES[variant.operands]
+    (registers, outputs, count), kind = wgmma_accumulators(cols, "f"), _PTX_TYPES[variant.operands]
     k, layouts = (32, "") if kind == "e4m3" else (16, f", {variant.a_transposed:d}, {variant.b_transposed:d}")
-    registers = ", ".join(f"%{index}" for index in range(count))
-    outputs = ", ".join(f'"+f"(acc[{index}])' for index in range(count))
     return f"""DEVICE void {name}(float* acc, u64 a, u64 b, int add) {{
   asm volatile("{{ .reg .pred add; setp.ne.b32 add, %{count + 2}, 0;"
                "  wgmma.mma_async.sync.aligned.m64n{cols}k{k}.f32.{kind}.{kind}"

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from megawatt.ops.attention.fp8.problem import BLOCK, SCORE_UNIT, STEP, TOP_CODE, QuantizedHeads
 from megawatt.runtime.arithmetic import ceil_div
-from megawatt.runtime.cuda import CudaKernel, TensorMap, TmaLayout, config_lines
+from megawatt.runtime.cuda import CudaKernel, TensorMap, TmaLayout, config_lines, wgmma_accumulators
 from megawatt.runtime.device import device_info
 
 _PARAMS = struct.Struct("5P3q8i")  # `AttentionParams`, after its TMA descriptors
@@ -46,14 +46,8 @@ def _kernel(head_dim: int, head_dim_v: int, causal: bool, half: torch.dtype) -> 
     return CudaKernel(source, "fp8_attention_sm90_kernel", headers, "sm_90a", 384, shared_bytes, pdl=True)
 
 
-def _accumulators(cols: int, constraint: str) -> tuple[str, str, int]:
-    """Returns a wgmma's registers, their operands and their count. Inline assembly must name each one."""
-    indices = range(cols // 2)
-    return ", ".join(f"%{i}" for i in indices), ", ".join(f'"+{constraint}"(acc[{i}])' for i in indices), len(indices)
-
-
 def _wgmma_qk(cols: int) -> str:
-    registers, outputs, n = _accumulators(cols, "r")
+    registers, outputs, n = wgmma_accumulators(cols, "r")
     return f"""DEVICE void wgmma_qk(int* acc, u64 a, u64 b, int add) {{
   asm volatile("{{ .reg .pred add; setp.ne.b32 add, %{n}, 0; wgmma.mma_async.sync.aligned.m64n{cols}k32.s32.s8.s8"
                "  {{{registers}}}, %{n + 1}, %{n + 2}, add; }}"
@@ -62,7 +56,7 @@ def _wgmma_qk(cols: int) -> str:
 
 
 def _wgmma_pv(cols: int) -> str:
-    registers, outputs, n = _accumulators(cols, "f")
+    registers, outputs, n = wgmma_accumulators(cols, "f")
     return f"""DEVICE void wgmma_pv(float* acc, const u32* a, u64 b, int add) {{
   asm volatile("{{ .reg .pred add; setp.ne.b32 add, %{n}, 0; wgmma.mma_async.sync.aligned.m64n{cols}k32.f32.e4m3.e4m3"
                "  {{{registers}}}, {{%{n + 1}, %{n + 2}, %{n + 3}, %{n + 4}}}, %{n + 5}, add, 1, 1; }}"
