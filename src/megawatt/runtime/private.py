@@ -20,6 +20,7 @@ _C: Any = torch._C
 pytree = _pytree
 OpOverload, OpOverloadPacket, Operator = torch._ops.OpOverload, torch._ops.OpOverloadPacket, torch._ops.OperatorBase
 DispatchKey = torch._C.DispatchKey
+FLAT_PARAMETER = "_flat_param"  # its name among the parameters of a module that FSDP1 wraps
 SDPA = _C._nn.scaled_dot_product_attention  # whatever torch.nn.functional's name for it has been rebound to
 
 # Each op reads the environment, and os.environ.get takes 30 times as long as the dict behind it.
@@ -175,6 +176,20 @@ def version_of(x: Tensor) -> int:
 def base_of(x: Tensor) -> Tensor:
     """Returns the tensor that x is a view of, or x itself."""
     return x if x._base is None else x._base
+
+
+def is_fsdp1_unit(module: torch.nn.Module) -> bool:
+    return "_fsdp_wrapped_module" in module._modules
+
+
+def flattened_by(unit: Any) -> list[tuple[list[tuple[torch.nn.Module, str]], torch.Size, Tensor]]:
+    """Returns (places, shape, flat parameter) for each parameter of a unit of FSDP1. A tied one has several places."""
+    if (flat := unit._flat_param) is None:
+        return []
+    places = {(x.module, x.param_name): [(x.module, x.param_name)] for x in flat._param_infos}
+    for x in flat._shared_param_infos:
+        places[x.prim_module, x.prim_param_name].append((x.module, x.param_name))
+    return [(each, shape, flat) for each, shape in zip(places.values(), flat._shapes, strict=True)]
 
 
 def storage_id(x: Tensor) -> int:
