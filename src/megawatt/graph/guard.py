@@ -22,7 +22,9 @@ from megawatt.graph.equality import are_same, contents_of, is_same
 from megawatt.graph.origin import bindings_of, is_installed, is_library, is_library_hook, with_inner_code
 from megawatt.graph.proxy import target_of
 from megawatt.runtime.private import (
+    FLAT_PARAMETER,
     OpOverloadPacket,
+    base_of,
     dict_version,
     no_dispatch_modes,
     no_subclass_functions,
@@ -51,6 +53,16 @@ _AUTOCAST_SETTINGS = operator.attrgetter("device", "fast_dtype", "_enabled")
 _LRU_CACHE: Any = type(functools.lru_cache(len))
 _MISSING = object()
 _UNVERSIONED: dict[Any, Any] = {}  # stands for a container that is no plain dict
+
+
+class _Attributes:
+    """A live view of the tensors that some attributes hold."""
+
+    def __init__(self, attributes: dict[str, Any], names: Sequence[str]) -> None:
+        self._attributes, self._names = attributes, names
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return (x for x in map(self._attributes.get, self._names) if isinstance(x, Tensor))
 
 
 class Guard:
@@ -300,10 +312,15 @@ class Guard:
         composites = {name: found for name, x in own["_parameters"].items() if (found := composite_of(type(x)))}
         # A layer may keep a second reference to its weight's state.
         nested = [name for composite in composites.values() for name in composite.nested]
-        self._add_attributes(own, ("_parameters", "_buffers", *HOOKS, *nested))
+        # A view of a parameter may be exchanged too. FSDP1 sets each weight to a new one in every call.
+        views = [name for name, x in own.items() if type(x) is Tensor and isinstance(base_of(x), nn.Parameter)]
+        self._add_attributes(own, ("_parameters", "_buffers", *HOOKS, *nested, *views))
+        self._add_tensors(_Attributes(own, views)) if views else None
+        # No forward reads the attributes of FSDP1's flat parameter, which change in every step.
+        closed = [x for name, x in own["_parameters"].items() if name in composites or name == FLAT_PARAMETER]
         for tensors in (own["_parameters"], own["_buffers"]):
             self._add_container(tensors, functools.partial(list, tensors))
-            self._add_tensors(tensors.values(), [own["_parameters"][name] for name in composites]) if tensors else None
+            self._add_tensors(tensors.values(), closed) if tensors else None
         for name, composite in composites.items():
             self._add_composite(CompositeParts(own["_parameters"], name, composite), composite.nested)
         self._add_hooks(own)
@@ -327,9 +344,11 @@ class Guard:
         names = [name for name in guarded if name not in _BOOKKEEPING and name not in tensors]
         self._add_container(attributes, lambda: [*map(attributes.__getitem__, names), *(attributes if tensors else ())])
         for name, value in guarded.items():
+            if name in unfollowed:
+                continue
             if name in tensors:
                 self._when_named(name, functools.partial(self.add_binding, attributes, name))
-            elif name not in unfollowed and not isinstance(value, IMMUTABLE) and not is_library_hook(value):
+            elif not isinstance(value, IMMUTABLE) and not is_library_hook(value):
                 self._when_named(name, functools.partial(self._follow, value, name))
 
     def _add_class(self, kind: type) -> None:
@@ -365,7 +384,7 @@ class Guard:
             self._versions.append(dict_version(container) if type(container) is dict else None)
             self._items.append((read, read()))
 
-    def _add_tensors(self, view: Iterable[Any], composites: Sequence[Tensor] = ()) -> None:
+    def _add_tensors(self, view: Iterable[Any], closed: Sequence[Tensor] = ()) -> None:
         self._tensor_views.append(view)
         first = len(self._metadata)
         for x in view:
@@ -375,7 +394,7 @@ class Guard:
                     self._metadata.append(METADATA(x))
                 self._attribute_counts.append(len(vars(x)))
         for index, x in enumerate((x for x in view if x is not None), first):
-            for name in () if id(x) in map(id, composites) else vars(x):
+            for name in () if id(x) in map(id, closed) else vars(x):
                 self._when_named(name, functools.partial(self._add_attributes_of_tensor, index))
 
     def _add_attributes_of_tensor(self, index: int) -> None:
