@@ -18,6 +18,7 @@ from megawatt.patch.integrations.layers import (
 )
 from megawatt.patch.integrations.quantized import is_library_layer, why_layer_is_stock
 from megawatt.patch.integrations.quantized.compressed.formats import values_of
+from megawatt.patch.integrations.sharding import ONE_BY_ONE, ZERO_3, gatherer_of
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 
@@ -36,7 +37,7 @@ def account_for(root: nn.Module) -> WeightAccount:
     def visit(module: nn.Module, path: str, is_ours: bool, around: Sequence[Patch], is_explained: bool) -> None:
         owners, is_traced = _owners_of(module), any(isinstance(patch, FusedPatch) for patch in around)
         reason = None if is_explained else _why_stock(module, is_traced)
-        if around and (state := why_not_bypassed(module)) is not None:
+        if around and gatherer_of(module) != ZERO_3 and (state := why_not_bypassed(module)) is not None:
             notable[path] = f"{state}: the modules around it run their own code on every call"
         if reason is not None:
             notable[path], is_ours, is_explained = reason, False, True
@@ -67,6 +68,8 @@ def _takes_layers(patch: Patch) -> bool:
 
 
 def _why_stock(module: nn.Module, is_traced: bool) -> str | None:
+    if (library := gatherer_of(module)) is not None:
+        return f"sharded: {ONE_BY_ONE}" if library == ZERO_3 and _weights_of(module) else None
     names, kind = set(module._parameters) | set(module._modules), type(module).__name__
     if any(x.ndim == 3 for x in _weights_of(module)) and not isinstance(module, _CONVOLUTIONS):
         return None if patch_of(module, "experts") else "experts: no fused kernel takes them"

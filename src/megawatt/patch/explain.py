@@ -7,6 +7,7 @@ from typing import Any
 
 from megawatt.patch.accounting import account_for
 from megawatt.patch.base import peek_record
+from megawatt.patch.integrations.sharding import whole_shapes
 from megawatt.patch.optimize import PATTERNS, as_module, patches_of
 from megawatt.runtime.backend_log import FALLBACK
 
@@ -64,7 +65,8 @@ def explain(model: Any) -> Explanation:
         if (record := peek_record(module)) is not None:
             for pattern, reason in record.refusals.items():
                 skipped[path].add(f"{pattern}: {reason}")
-    account = account_for(root)
+    with whole_shapes(root):
+        account = account_for(root)
     for path, reason in account.notable.items() if patches else ():
         skipped[path].add(reason)
     by_op = {op: sorted(names) for op, names in sorted(backends.items())}

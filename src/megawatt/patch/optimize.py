@@ -12,7 +12,7 @@ from megawatt.ops.validate import check_choice
 from megawatt.patch import own
 from megawatt.patch.base import Patch, Skipped, drop_record, patch_of, peek_record, record_of
 from megawatt.patch.fused import FusedPatch
-from megawatt.patch.integrations import quantized
+from megawatt.patch.integrations import quantized, sharding
 from megawatt.patch.integrations.diffusers import layout
 from megawatt.patch.integrations.diffusers import patterns as diffusion
 from megawatt.patch.integrations.transformers import (
@@ -103,16 +103,18 @@ def optimize(
             record_of(finding.module).refusals.pop(finding.pattern, None)
     patches, others = patches_of(root), set() if model is root else diffusion.beside_denoisers(root)
     in_fp8 = set(root.modules()) - others if precision in _FP8 else set()
-    for helper in [
-        *attention.helpers_in(root),
-        *stack.helpers_in(root),
-        *packing.helpers_in(root),
-        *walks.helpers_in(root),
-        *batching.helpers_in(patches, Patcher(optimize, restore)),
-        *expert_adapters.helpers_in(root),
-        *fp8.find([patch for patch in patches if patch.module in in_fp8]),
-        *quantized.helpers_in(root, patches),
-    ]:
+    with sharding.as_before_sharding(root):
+        helpers = [
+            *attention.helpers_in(root),
+            *stack.helpers_in(root),
+            *packing.helpers_in(root),
+            *walks.helpers_in(root),
+            *batching.helpers_in(patches, Patcher(optimize, restore)),
+            *expert_adapters.helpers_in(root),
+            *fp8.find([patch for patch in patches if patch.module in in_fp8]),
+            *quantized.helpers_in(root, patches),
+        ]
+    for helper in helpers:
         helper.install()
     for patch in patches_of(root, helpers=True):
         if patch.pattern == "generate":
@@ -134,7 +136,8 @@ def optimize(
 def findings_in(root: nn.Module, patterns: Container[str]) -> list[Patch | Skipped]:
     """Returns what `optimize` would patch and leave, and changes nothing."""
     found = (each for name, finders in FINDERS.items() if name in patterns for find in finders for each in find(root))
-    return list(own.find(root, patterns, diffusion.find(root, patterns, found)))
+    with sharding.as_before_sharding(root):
+        return list(own.find(root, patterns, diffusion.find(root, patterns, found)))
 
 
 def restore(model: Model) -> Model:

@@ -13,6 +13,7 @@ from megawatt.measure.accuracy import GRADIENT_FACTOR, OUTPUT_FACTOR, Error, che
 from megawatt.ops.precision import matmul_dtype
 from megawatt.patch import floor
 from megawatt.patch.base import patch_of
+from megawatt.patch.integrations.sharding import has_shapeless_weights
 from megawatt.patch.integrations.transformers.experts_switch import experts_one_by_one
 from megawatt.patch.integrations.transformers.recurrent.packing import documents_one_by_one
 from megawatt.patch.optimize import optimize, patches_of, restore, suspended
@@ -65,6 +66,8 @@ def verify(model: nn.Module, /, *args: Any, **kwargs: Any) -> Verification:
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
+    if has_shapeless_weights(model):
+        raise ValueError("verify needs whole weights; call it before FSDP1 or ZeRO-3 shards the model")
     floats = [parameter for parameter in model.parameters() if parameter.is_floating_point()]
     working = min(map(matmul_dtype, floats), key=lambda dtype: dtype.itemsize, default=torch.float32)
     with _optimized(model), floor.ignored.set_to(True), without_dropout(model), torch.enable_grad():

@@ -12,7 +12,7 @@ from torch.nn.utils.parametrize import is_parametrized
 from megawatt.ops.precision import matmul_dtype
 from megawatt.patch.base import ForwardPatch, has_own_forward
 from megawatt.patch.flat.hidden import like_plain
-from megawatt.patch.integrations import hooks
+from megawatt.patch.integrations import hooks, sharding
 from megawatt.patch.integrations.layers import is_compressed
 from megawatt.patch.integrations.transformers.label_count import LabelCount
 from megawatt.patch.logits import Head
@@ -73,6 +73,8 @@ class HeadPatch(ForwardPatch):
 def why_not_plain(head: nn.Module) -> str | None:
     if is_compressed(head):
         return "the head is quantised"
+    if (library := sharding.gatherer_of(head)) is not None:
+        return f"{library} frees the head's weight before the loss needs it"
     if type(head).forward is not nn.Linear.forward or has_own_forward(head) or is_parametrized(head):
         return f"the head is not a plain Linear ({type(head).__module__}.{type(head).__name__})"
     found = (*head._forward_hooks.values(), *head._backward_hooks.values(), *head._backward_pre_hooks.values())

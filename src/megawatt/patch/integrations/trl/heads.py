@@ -18,6 +18,7 @@ from megawatt.ops.logprobs.options import DivergenceOptions, LogprobOptions, tem
 from megawatt.ops.precision import matmul_dtype
 from megawatt.patch.base import is_plain
 from megawatt.patch.integrations import hooks
+from megawatt.patch.integrations.sharding import is_partitioned
 from megawatt.patch.stock_scope import runs_stock
 from megawatt.runtime.backend_log import BackendLog
 from megawatt.runtime.device import why_no_kernel
@@ -91,7 +92,7 @@ class HeadDispatcher:
     ) -> tuple[Tensor, Tensor, Tensor | None]:
         """Returns the operands without a padded head's last rows. Raises Refusal if no kernel takes them."""
         tensors = [x, weight, *([] if bias is None else [bias])]
-        if any(hasattr(each, "ds_id") for each in tensors):
+        if any(map(is_partitioned, tensors)):
             raise Refusal("DeepSpeed has partitioned the head")
         if not all(is_plain(each) and each.device == x.device for each in tensors):
             raise Refusal("the head is quantised, or on another device than its input")
