@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from megawatt.graph import monitor
 from megawatt.graph.guard import HOOKS
 from megawatt.patch.deferred import computed
-from megawatt.patch.integrations import collector, hooks
+from megawatt.patch.integrations import collector, hooks, sharding
 from megawatt.patch.stock_scope import runs_stock, scope_of_a_fallback, stock_scope
 from megawatt.runtime.backend_log import BackendLog
 from megawatt.runtime.modes import checkpoint_choices, checkpointing, is_in_own_mode, is_transformed
@@ -285,6 +285,8 @@ def why_not_bypassed(module: nn.Module) -> str | None:
 def why_not_bare_within_hooks(module: nn.Module) -> str | None:
     """Returns what calling the module does besides its class's forward and the hooks of diffusers and accelerate."""
     own = vars(module)
+    if (library := sharding.gatherer_of(module)) is not None:
+        return f"sharded by {library}"
     if has_global_hooks():
         return "hooked"
     for name in HOOKS:

@@ -29,7 +29,7 @@ from megawatt.patch import floor
 from megawatt.patch.base import ForwardPatch, is_plain, patch_of, record_of, why_a_part_must_be_called
 from megawatt.patch.flat.batch import FlatBatch, active_batch
 from megawatt.patch.flat.hidden import FlatHidden, plain
-from megawatt.patch.integrations import collector, hooks
+from megawatt.patch.integrations import collector, hooks, sharding
 from megawatt.patch.integrations.layers import is_compressed
 from megawatt.patch.stock_scope import runs_stock
 from megawatt.runtime.backend_log import BackendLog
@@ -283,6 +283,8 @@ def require_bare_parts(
     module: nn.Module, guard: Guard, why_called: Callable[[nn.Module], str | None] = why_a_part_must_be_called
 ) -> None:
     """Raises Refusal if a part is hooked or wrapped. A hook may have effects that a stopped trace would not undo."""
+    if sharding.gatherer_of(module) == sharding.ZERO_3:
+        raise Refusal(sharding.ONE_BY_ONE)
     guard.add_reader(lambda: bool(has_global_hooks()))
     guard.add_reader(collector.collected_outputs)
     for part in guard.modules:
