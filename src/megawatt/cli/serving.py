@@ -11,7 +11,7 @@ _PACKAGES = ("transformers", "accelerate", "fastapi", "uvicorn", "openai")
 def serve(arguments: argparse.Namespace) -> int:
     """Run transformers serve, with its options, on optimized models."""
     if missing := [name for name in _PACKAGES if importlib.util.find_spec(name) is None]:
-        raise UsageError(f"this needs {', '.join(missing)}: pip install 'megawatt[serve]'")
+        raise UsageError(f"this needs {', '.join(missing)}: pip install {' '.join(missing)}")
     from megawatt.patch.integrations.transformers.batching.server import run_server
 
     run_server(arguments.rest)
