@@ -47,6 +47,17 @@ def test_tables_need_no_stock_row_no_peer_and_no_time_and_show_a_loss():
     assert "out of memory" in writer["workloads"]()
 
 
+def test_a_job_names_its_best_peers_and_shows_a_loss():
+    writer, ours = runpy.run_path(WRITER), Row("megawatt", "ours", 9, gib=2)
+    stock, liger = Row("stock", "peer", 27, gib=1, joules=2), Row("Liger", "peer", 18, gib=8)
+
+    def row(gpu, *peers):
+        return writer["job_row"]("Train", Table("train", "1B shape, bf16", "", [*peers, ours]), gpu)[1:-1]
+
+    assert row(writer["RUN"].card, stock, liger) == ["1B", "Liger", "2.00×", "**0.50×, a loss** (stock)", ""]
+    assert row("L4", stock)[:3] == ["1B, on an L4", "stock (the only one run)", "3.00×"]
+
+
 def documented_names(text):
     """Returns the names that a page defines. A mention in prose or in an example defines nothing.
 

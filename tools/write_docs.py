@@ -30,6 +30,23 @@ BESIDE_COMPILED = [table.name for table in DECODING if any(row.contender == "tor
 AREAS = {"Training": [*jobs.JOBS], "Generating": BESIDE_COMPILED, "Diffusion": [*NETWORKS, "policy"]}
 MEASURES = {"ms": "speed", "gib": "less memory", "joules": "less energy"}
 LONGEST_BAR = 3
+HEADLINE_FILES = ("h200", "decoding", "finetuning", "experts", "recurrent", "diffusion", "own-models")
+# Where a job has several workloads, this takes one that ran beside more than stock.
+HEADLINE_JOBS = {
+    "sft": "[Fine-tune](docs/finetuning.md) with TRL and LoRA",
+    "qlora-8b": "Fine-tune in [4 bits](docs/quantised.md)",
+    "checkpointed": "[Train](docs/training.md) all weights",
+    "own-gpt": "Train [your own model](docs/own-models.md)",
+    "grpo": "[RL](docs/finetuning.md#rollouts) with GRPO",
+    "decode": "[Chat](docs/generation.md)",
+    "moe-train": "Train a [sparse model](docs/experts.md)",
+    "moe-decode": "Chat with one",
+    "hybrid-train": "Train a [hybrid model](docs/recurrent.md)",
+    "hybrid-decode": "Chat with one",
+    "sdxl": "Denoise an [image](docs/diffusion.md), U-Net",
+    "flux": "Denoise an image, Transformer",
+    "wan": "Denoise a video",
+}
 
 
 def grid(columns: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
@@ -55,23 +72,41 @@ def tables_of(names: Iterable[str]) -> list[Table]:
     return [table for name in names for table in TABLES if table.name == name]
 
 
+def leads(table: Table) -> list[tuple[float, str] | None]:
+    """Returns, for each measure, the best peer's figure over ours and that peer; or None if it was not measured."""
+    ours, peers = named(table, "megawatt"), [row for row in table.rows if row.role == "peer" and row.ms]
+    return [
+        min(((getattr(p, f) / own, p.contender) for p in peers if getattr(p, f)), default=None)
+        if (own := getattr(ours, f))
+        else None
+        for f in MEASURES
+    ]
+
+
 def standings(names: Iterable[str]) -> Iterator[tuple[Table, list[tuple[float, str]]]]:
-    """Yields each table that has a peer, with the best peer and its figure over ours for each measure."""
-    for table in tables_of(names):
-        ours, peers = named(table, "megawatt"), [row for row in table.rows if row.role == "peer" and row.ms]
-        if ours.ms and peers:
-            yield table, [min((getattr(p, f) / getattr(ours, f), p.contender) for p in peers) for f in MEASURES]
+    """Yields each table that has a peer in every measure, with its leads."""
+    return ((table, found) for table in tables_of(names) if all(found := leads(table)))
+
+
+def job_row(job: str, table: Table, gpu: str) -> list[str]:
+    def cell(lead: tuple[float, str] | None) -> str:
+        if lead is None:
+            return ""
+        ratio, peer = lead
+        text = f"{ratio:.2f}×" if round(ratio, 2) >= 1 else f"**{ratio:.2f}×, a loss**"
+        return text if peer == fastest else f"{text} ({peer})"
+
+    fastest, peers = fastest_peer(table).contender, sum(row.role == "peer" for row in table.rows)
+    model = table.shape.partition(",")[0].replace(" shape", "").replace(" of the ", " of ")
+    model += f", on an {gpu}" * (gpu != RUN.card)
+    return [job, model, fastest + " (the only one run)" * (peers == 1), *map(cell, leads(table)), f"`{table.name}`"]
 
 
 def headlines() -> str:
-    def span(found: Sequence[tuple[float, str]]) -> str:
-        return " to ".join(dict.fromkeys(f"{ratio:.2f}×" for ratio, _ in (min(found), max(found))))
-
-    lines = []
-    for area, names in AREAS.items():
-        tables, ratios = zip(*standings(names), strict=True)
-        lines.append([area, *map(span, zip(*ratios, strict=True)), ", ".join(f"`{table.name}`" for table in tables)])
-    return grid([RUN.card, *MEASURES.values(), "`megawatt bench`"], lines)
+    runs = [Results.load(ROOT / "benchmarks" / f"{file}.json") for file in HEADLINE_FILES]
+    stored = {table.name: (table, run.card) for run in runs for table in run.tables}
+    columns = [f"On an {RUN.card}", "model", "best peer", *MEASURES.values(), "`megawatt bench`"]
+    return grid(columns, (job_row(job, *stored[name]) for name, job in HEADLINE_JOBS.items()))
 
 
 def scoreboard() -> str:
