@@ -1,6 +1,7 @@
 """FSDP1 and DeepSpeed's ZeRO-3, which leave a weight without its shape and its values between calls."""
 
 import contextlib
+import sys
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
@@ -17,7 +18,7 @@ ONE_BY_ONE = f"{ZERO_3} gathers the weights one module at a time"
 
 def gatherer_of(module: nn.Module) -> str | None:
     """Returns the library that gathers weights when the module is called. A trace must not start that collective."""
-    if "ds_id" in vars(module):
+    if "ds_id" in vars(module) and "deepspeed" in sys.modules:
         return ZERO_3
     return "FSDP1" if is_fsdp1_unit(module) else None
 
