@@ -10,6 +10,8 @@ from pathlib import Path
 
 import pytest
 
+from megawatt import cli
+
 ROOT = Path(__file__).parent.parent
 CLEAN = {name: value for name, value in os.environ.items() if name not in ("PYTHONPATH", "TRITON_INTERPRET")}
 
@@ -73,6 +75,13 @@ def without(packages, *arguments, **variables):
 def test_a_missing_package_is_named(package, command, advice):
     status, printed = without([package], *command)
     assert (status, advice in printed, "Traceback" in printed) == (2, True, False), printed
+
+
+@pytest.mark.parametrize("command", ["demo --model ./absent", "generate ./absent hello", "sample ./absent"])
+def test_a_missing_folder_is_named(command, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    assert cli.main(command.split()) == 2
+    assert "there is no folder ./absent" in capsys.readouterr().err
 
 
 def test_the_doctor_needs_nothing_and_names_what_is_wrong(tmp_path):

@@ -2,6 +2,7 @@
 
 import argparse
 import io
+from pathlib import Path
 
 import torch
 
@@ -15,6 +16,7 @@ def demo(arguments: argparse.Namespace) -> int:
     """Train a model with and without megawatt, and compare the two runs."""
     from megawatt.harness.demo import run_demo
 
+    _check_folder(arguments.model or "")
     with new_progress() as progress:
         task = progress.add_task("", total=None)
         try:
@@ -56,6 +58,7 @@ def generate(arguments: argparse.Namespace) -> int:
     from megawatt.harness.chat import converse
     from megawatt.harness.generate import TextGenerator
 
+    _check_folder(arguments.model)
     if arguments.prompt is None and not arguments.chat:
         raise UsageError("give a prompt, or --chat to hold a conversation")
     sampling = {name: value for name in ("temperature", "top_p") if (value := getattr(arguments, name)) is not None}
@@ -80,6 +83,7 @@ def sample(arguments: argparse.Namespace) -> int:
     """Sample one image from a diffusion pipeline, and save it as a PNG."""
     from megawatt.harness.sample import sample_image
 
+    _check_folder(arguments.model)
     output = arguments.output or unused_path("sample-{}.png")
     if not can_write(output):
         raise UsageError(f"--output needs a file that can be written, and got {str(output)!r}")
@@ -96,3 +100,9 @@ def sample(arguments: argparse.Namespace) -> int:
     if not torch.cuda.is_available():
         print(_NO_GPU)
     return 0
+
+
+def _check_folder(model: str) -> None:
+    """Raises for a path that does not exist, which the loaders would report as a malformed name on the Hub."""
+    if model.startswith((".", "/")) and not Path(model).exists():
+        raise UsageError(f"there is no folder {model}")
