@@ -41,6 +41,7 @@ _TEST_TOOLS = (
     "bitsandbytes",
     "torchao",
     "compressed_tensors",
+    "deepspeed",
     "timm",
     "fastapi",
     "uvicorn",
