@@ -15,6 +15,7 @@ from torch import nn
 import megawatt
 from megawatt.engines.denoise import hoisting
 from megawatt.graph import memory
+from megawatt.graph.rules.convolutions import CONV1D
 from megawatt.harness.policy import Policy
 from megawatt.runtime.device import is_hopper
 
@@ -146,7 +147,7 @@ def test_a_policy_is_fused_and_its_film_leaves_the_loop(room, monkeypatch):
     assert_same_sample(sampler, DDPM, randn(1, 4, 2), randn(1, 10))
     denoiser = denoiser_of(sampler)
     names = {node.kind for node in denoiser.program.nodes}
-    assert (names == {"", "mT", "cat"}) == room
+    assert (names == {"", "mT", *([] if is_hopper(randn(1)) else ["cat", CONV1D])}) == room
     assert denoiser.step.is_captured == (DEVICE == "cuda")
 
 
