@@ -25,6 +25,8 @@ from megawatt.ops.conv.conv2d import add_bias_residual, channels_last, conv_by_i
 from megawatt.ops.conv.frames import FrameTerms
 from megawatt.ops.conv.kernel.frames import frames_forward
 from megawatt.ops.conv.options import FrameOptions, Padding
+from megawatt.ops.conv.sm90.chain import run_chain
+from megawatt.ops.conv.sm90.chain_plan import ChainLayer, ConvChain
 from megawatt.ops.logprobs.divergence import token_divergence
 from megawatt.ops.logprobs.op import token_statistics
 from megawatt.ops.logprobs.options import DivergenceOptions, LogprobOptions
@@ -436,6 +438,9 @@ def test_every_kernel_builds_for_sm_90(monkeypatch, tmp_path):
             megawatt.ops.causal_conv1d_step(dt, x, x[0])
             run_kernels_of_fused_programs()
             run_frames()
+            layer = ChainLayer((0,), None, 5, 1, 2, False, 8, 1e-5, True, True)
+            chain = ConvChain(1, ((256, 16), (256, 16)), (layer,), "mish")
+            run_chain(torch.empty(1, 256, 16), torch.empty(256, 256, 5), *[None] * 8, chain)
             cast_at_once([torch.empty(64, 64), torch.empty(64)], torch.bfloat16)
             run_adapters(magnitudes=True)
             run_heads_of_trl(3000, 0.5, trains=False)
