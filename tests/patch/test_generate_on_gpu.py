@@ -22,7 +22,7 @@ LAYERS = {
 @pytest.fixture(params=["cuda", pytest.param("triton", marks=pytest.mark.slow)], autouse=True)
 def _engine(request):
     if request.param == "cuda" and not has_megakernel():
-        pytest.skip("needs a Hopper GPU")
+        pytest.skip("needs an NVIDIA GPU")
     with megawatt.use_backend(request.param, ops="decode"), torch.no_grad():
         yield
 

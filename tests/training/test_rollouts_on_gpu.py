@@ -15,7 +15,7 @@ WIDE = {"hidden_size": 256, "intermediate_size": 512, "head_dim": 64, "num_atten
 @pytest.mark.gpu
 @pytest.mark.parametrize("rows", [2, 20])
 def test_a_rollout_under_a_trainer_s_wrappers_sees_the_last_step_and_keeps_no_cache(rows):
-    """With fp32 weights, each graph casts them anew. With bf16 weights, a few rows get the megakernel on Hopper."""
+    """With fp32 weights, each graph casts them anew. With bf16 weights, a few rows get the megakernel."""
     dtype = torch.bfloat16 if rows == 2 else torch.float32
     model = checkpointed(mixed(with_fused_head(megawatt.optimize(model_of("llama", dtype, **WIDE)))))
     prompt, allocated = tokens(rows, 5), []

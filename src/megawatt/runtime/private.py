@@ -69,7 +69,8 @@ empty_on_gpu, empty_on_cpu = _C._dynamo.guards._empty_strided_cuda, _C._dynamo.g
 foreach_copy_, foreach_zero_ = torch._foreach_copy_, torch._foreach_zero_
 assert_async, scaled_mm, nested_from_buffer = torch._assert_async, torch._scaled_mm, torch._nested_view_from_buffer
 _aten = torch.ops.aten
-flash_attention, cudnn_attention = _aten._flash_attention_forward, torch._scaled_dot_product_cudnn_attention
+flash_attention, cudnn_attention = _aten._flash_attention_forward, _aten._scaled_dot_product_cudnn_attention
+eager_cudnn_attention = torch._scaled_dot_product_cudnn_attention  # cheaper to call, but Dynamo fails on it
 flash_attention_on_cpu = _aten._scaled_dot_product_flash_attention_for_cpu
 wrapper_subclass = Tensor._make_wrapper_subclass
 

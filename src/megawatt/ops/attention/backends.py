@@ -108,9 +108,8 @@ def _why_no_hopper(problem: AttentionProblem) -> str | None:
 
 def _run_cudnn(problem: AttentionProblem) -> Tensors:
     q, k, v, options = problem[:4]
-    out = private.cudnn_attention(
-        q, k, v, None, needs_gradient(q, k, v), 0.0, _is_causal(problem), False, scale=options.scale
-    )[0]
+    attend = private.cudnn_attention if torch.compiler.is_compiling() else private.eager_cudnn_attention
+    out = attend(q, k, v, None, needs_gradient(q, k, v), 0.0, _is_causal(problem), False, scale=options.scale)[0]
     return out, None
 
 
