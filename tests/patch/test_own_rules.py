@@ -132,6 +132,20 @@ def test_dropout_of_the_weights_keeps_their_mean():
     assert abs(sums.mean() - 1) < 0.03 < sums.std()
 
 
+@pytest.mark.parametrize("as_bias", [False, True])
+def test_a_query_whose_keys_are_all_minus_infinity_is_nan_as_in_stock(as_bias):
+    def attend(m, q, k, v, mask):
+        return (q @ k.mT + mask if as_bias else (q @ k.mT).masked_fill(~mask, -INF)).softmax(-1) @ v
+
+    x, mask = randn(3, LENGTH, WIDTH), padding().float().log() if as_bias else padding()
+    ours, stock = with_stock(lambda: Layer(attention(attend)))
+    with megawatt.use_backend("triton", ops="attention"):
+        found, expected = ours(x, mask), stock(x, mask)
+    assert expected.isnan().flatten(1).all(1).tolist() == [False, True, False]
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4, equal_nan=True)
+    assert "attention" in ops_of(ours)
+
+
 def test_the_lowest_number_as_a_bias_leaves_a_blind_query_all_keys_under_autocast():
     def attend(m, q, k, v, bias):
         return (q @ k.mT + bias).softmax(-1) @ v

@@ -189,10 +189,10 @@ def _with_mask(rewriter: Rewriter, before: Value, q: Value, shape: Any, scores: 
         return q, None, bool(terms)
     with rewriter.graph.inserting_before(before):
         call = functools.partial(rewriter.graph.call, scope=before.scope)
-        pair = call(_query_and_mask, (q if scores.has_finite_fill else None, masks, biases, before.dtype))
+        pair = call(_query_and_mask, (q, masks, biases, before.dtype, scores.has_finite_fill))
         mask = rewriter.graph.item(pair, 1, before).note(requires_grad=any(x.requires_grad for x, _ in biases))
         mask.note(shape=torch.broadcast_shapes((1, 1), *(x.shape for x, _ in (*masks, *biases))))
-        return rewriter.graph.item(pair, 0, q) if scores.has_finite_fill else q, mask, False
+        return rewriter.graph.item(pair, 0, q), mask, False
 
 
 def _is_causal(mask: Value, is_seen: bool, lengths: Any) -> bool:
@@ -203,13 +203,22 @@ def _is_causal(mask: Value, is_seen: bool, lengths: Any) -> bool:
     return bool((x == (seen == is_seen) if x.dtype == torch.bool else torch.where(seen, x == 0, x <= _MAX_FILL)).all())
 
 
-def _query_and_mask(q: Tensor | None, masks: Any, biases: Any, dtype: torch.dtype) -> tuple[Tensor | None, Tensor]:
-    """Merges the masks and the biases. Given q, a query that sees no key weighs them all alike, as after a fill."""
+def _query_and_mask(
+    q: Tensor, masks: Any, biases: Any, dtype: torch.dtype, has_finite_fill: bool
+) -> tuple[Tensor, Tensor]:
+    """Merges the masks and the biases.
+
+    SDPA gives zeros for a query that sees no key. A softmax weighs all keys alike after a finite fill, and else is NaN.
+    """
     seen = functools.reduce(torch.logical_and, (x if is_seen else ~x for x, is_seen in masks)) if masks else None
     bias = functools.reduce(torch.add, (x if factor == 1 else x * factor for x, factor in biases)) if biases else None
     bias = bias if bias is None or bias.dtype == dtype else bias.float()
-    if q is not None and seen is not None:
+    if has_finite_fill and seen is not None:
         is_blind = ~seen.any(-1, keepdim=True)
         q, seen, bias = q.masked_fill(is_blind, 0), seen | is_blind, None if bias is None else bias.where(~is_blind, 0)
     merged: Any = seen if bias is None else bias if seen is None else bias.where(seen, -math.inf)
-    return q, merged if merged.ndim > 1 else merged.reshape(1, -1)
+    merged = merged if merged.ndim > 1 else merged.reshape(1, -1)
+    if has_finite_fill and bias is None:
+        return q, merged
+    is_blind = (~merged if bias is None else merged.isneginf()).all(-1, keepdim=True)
+    return q.masked_fill(is_blind, math.nan), merged.masked_fill(is_blind, True if bias is None else 0)
