@@ -86,10 +86,11 @@ class OwnPatch(SwapsFunctions, FusedPatch):
             return super().fall_back(reason, *args, **kwargs)
         self.fallbacks.add(reason)
         if args and type(x := args[0]) is Tensor:
+            key = x.shape, x.dtype, x.get_device()
             if len(self._calls_left) < _MAX_SMALL_INPUTS:
-                self._calls_left.setdefault((x.shape, x.dtype, x.get_device()), _CALLS_BEFORE_A_GRAPH)
+                self._calls_left.setdefault(key, _CALLS_BEFORE_A_GRAPH)
                 self.shortcut = self._infer_as_stock
-            if self._calls_left.get(key := (x.shape, x.dtype, x.get_device())) == 0 and not is_capturing(x):
+            if self._calls_left.get(key) == 0 and not is_capturing(x):
                 try:
                     return self._replay_stock(args, kwargs)
                 except Refusal as refusal:

@@ -80,6 +80,29 @@ DEVICE float reciprocal(float x) {
 DEVICE u32 to_ordered_bits(float x) { return __float_as_uint(x + 0.f) ^ (x < 0 ? ~0u : 1u << 31); }
 DEVICE float from_ordered_bits(u32 bits) { return __uint_as_float(bits ^ (bits >> 31 ? 1u << 31 : ~0u)); }
 
+template <int LANES = 32>
+DEVICE float warp_reduce_sum(float value) {
+#pragma unroll
+  for (int offset = 1; offset < LANES; offset *= 2) value += __shfl_xor_sync(~0u, value, offset);
+  return value;
+}
+
+// Returns the warp's sum of `values[lane % COUNT]`. Each exchange halves the values that a lane still holds.
+template <int COUNT>
+DEVICE float warp_reduce_scatter(float (&values)[COUNT]) {
+#pragma unroll
+  for (int half = COUNT / 2; half > 0; half /= 2)
+#pragma unroll
+    for (int i = 0; i < COUNT / 2; i++) {
+      if (i >= half) continue;
+      const float low = values[i], high = values[i + half];
+      values[i] = (lane() & half ? high : low) + __shfl_xor_sync(~0u, lane() & half ? low : high, half);
+    }
+#pragma unroll
+  for (int offset = COUNT; offset < 32; offset *= 2) values[0] += __shfl_xor_sync(~0u, values[0], offset);
+  return values[0];
+}
+
 // Sums over the four lanes that hold one row of an MMA's accumulator.
 DEVICE float quad_sum(float x) {
   x += __shfl_xor_sync(~0u, x, 1);

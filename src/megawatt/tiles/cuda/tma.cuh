@@ -46,6 +46,19 @@ DEVICE void load_bulk(u32 buffer, Barrier ready, const void* source, int bytes) 
                ::"r"(buffer), "l"(source), "r"(bytes), "r"(ready.address) : "memory");
 }
 
+// For bytes that are read once, and so should not evict others from L2.
+DEVICE u64 evict_first_policy() {
+  u64 policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  return policy;
+}
+
+DEVICE void load_bulk(u32 buffer, Barrier ready, const void* source, int bytes, u64 policy) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+               " [%0], [%1], %2, [%3], %4;"
+               ::"r"(buffer), "l"(source), "r"(bytes), "r"(ready.address), "l"(policy) : "memory");
+}
+
 DEVICE float load_shared(u32 address) {
   float value;
   asm volatile("ld.shared.f32 %0, [%1];" : "=f"(value) : "r"(address) : "memory");

@@ -65,29 +65,6 @@ DEVICE void sync_consumers() { asm volatile("bar.sync 1, %0;" ::"n"(CONSUMER_THR
 DEVICE float2 unpack(u32 pair) { return {Half::unpack(pair, 0), Half::unpack(pair, 1)}; }
 DEVICE u32& word_of(uint4& vector, int index) { return (&vector.x)[index]; }
 
-template <int LANES = 32>
-DEVICE float warp_reduce_sum(float value) {
-#pragma unroll
-  for (int offset = 1; offset < LANES; offset *= 2) value += __shfl_xor_sync(~0u, value, offset);
-  return value;
-}
-
-// Returns the warp's sum of `values[lane % COUNT]`. Each exchange halves the values that a lane still holds.
-template <int COUNT>
-DEVICE float warp_reduce_scatter(float (&values)[COUNT]) {
-#pragma unroll
-  for (int half = COUNT / 2; half > 0; half /= 2)
-#pragma unroll
-    for (int i = 0; i < COUNT / 2; i++) {
-      if (i >= half) continue;
-      const float low = values[i], high = values[i + half];
-      values[i] = (lane() & half ? high : low) + __shfl_xor_sync(~0u, lane() & half ? low : high, half);
-    }
-#pragma unroll
-  for (int offset = COUNT; offset < 32; offset *= 2) values[0] += __shfl_xor_sync(~0u, values[0], offset);
-  return values[0];
-}
-
 // The static schedule, which producers and consumers both follow: tile t of a stage belongs to block `first_block` + t.
 DEVICE int first_tile(int first_block) {
   return blockIdx.x - first_block + (int(blockIdx.x) < first_block ? BLOCKS : 0);

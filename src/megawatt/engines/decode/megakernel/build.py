@@ -17,7 +17,7 @@ from megawatt.runtime.nvrtc import nvrtc_arch
 from megawatt.runtime.targets import DeviceInfo
 
 MAX_COLUMNS = 16
-_MIN_SLOTS, _MAX_SLOTS = 4, 13
+_MIN_SLOTS, _MAX_SLOTS = 4, 13  # `_storage_bytes` leaves room for the barriers of so many
 _SIZES = {"scratch_bytes": 16, "max_experts": 1, "max_top_k": 1, "whole_width": 0, "input_padding": 4, "head_bytes": 0}
 
 

@@ -2,15 +2,14 @@
 #pragma once
 
 #include "arguments.cuh"
-
-DEVICE void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+#include "pdl.cuh"
 
 // Prefetches whole units of 16 bytes, from an address that is aligned to them. All producers must call it.
 DEVICE void prefetch_range(const void* address, int bytes) {
   if constexpr (!USES_TMA) {
 #pragma unroll 1
     for (int at = 128 * (threadIdx.x - CONSUMER_THREADS); at < bytes; at += 128 * 32 * PRODUCER_WARPS)
-      prefetch(static_cast<const char*>(address) + at);
+      prefetch_to_l2(static_cast<const char*>(address) + at);
   } else if (threadIdx.x == CONSUMER_THREADS) {
     asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes / 16 * 16));
   }
@@ -49,7 +48,7 @@ struct Element {
   }
 
   static DEVICE void prefetch(Params params, int index) {
-    if constexpr (P) ::prefetch(address(params, index));
+    if constexpr (P) prefetch_to_l2(address(params, index));
   }
 
   DEVICE float value(float if_absent = 0) const {

@@ -4,6 +4,7 @@
 
 #include "storage.cuh"
 #include "timeout.cuh"
+#include "tma.cuh"
 
 // The arrivals that complete a slot: each producer warp's with TMA, and else each thread's.
 constexpr int READY_COUNT = USES_TMA ? PRODUCER_WARPS : 32 * PRODUCER_WARPS;
@@ -46,7 +47,7 @@ class Producer : public Block {
 
   // Weights and the KV cache are read once, and should not evict the activations from L2.
   DEVICE Producer(Block block, LoadPipeline pipeline) : Block(block), pipeline(pipeline), timeout{block.args.fault} {
-    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(cache_policy));
+    cache_policy = evict_first_policy();
   }
 
   template <typename Stage>
@@ -61,10 +62,7 @@ class Producer : public Block {
     if constexpr (USES_TMA) {
       if (lane() == 0) pipeline.ready[slot].expect(warp_bytes);
       __syncwarp();
-      if (part == 0 && bytes)
-        asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-                     " [%0], [%1], %2, [%3], %4;"
-                     ::"r"(dst), "l"(src), "r"(bytes), "r"(pipeline.ready[slot].address), "l"(cache_policy) : "memory");
+      if (part == 0 && bytes) load_bulk(dst, pipeline.ready[slot], src, bytes, cache_policy);
     } else {
 #pragma unroll
       for (int start = 0; start < FULL_BYTES; start += 16 * LANES_PER_ROW)

@@ -24,10 +24,8 @@ class CudaSampler(TokenSampler):
 
     def select(self, scores: Tensor, uniforms: Tensor | None, allow_eos: bool) -> Tensor:
         options, (rows, vocab_size), gpu = self.options, scores.shape, device_info(scores)
-        tokens, kernel = (
-            scores.new_empty(rows, dtype=torch.int64),
-            kernel_for(vocab_size, scores.dtype, uniforms is None, gpu),
-        )
+        tokens = scores.new_empty(rows, dtype=torch.int64)
+        kernel = kernel_for(vocab_size, scores.dtype, uniforms is None, gpu)
         at_once = gpu.sm_count * _THREADS_PER_SM // kernel.threads // _CLUSTER if kernel.cooperative else max(rows, 1)
         if kernel.cooperative and self._workspace is None:
             self._workspace = scores.new_zeros((at_once, 32 + 2 * _CLUSTER * kernel.threads), dtype=torch.int32)

@@ -4,6 +4,8 @@
 #pragma once
 
 #include "chain_params.cuh"
+#include "pdl.cuh"
+#include "tma.cuh"
 
 struct FilterRing {
   float* slots;
@@ -12,15 +14,6 @@ struct FilterRing {
 
   DEVICE float* slot() const { return slots + state.stage * SLOT_FLOATS; }
 };
-
-// A hint keeps the filters, which are read once, from evicting the sums and the code from L2.
-DEVICE void copy_in_bulk(u32 dst, const float* src, int bytes, Barrier ready) {
-  u64 policy;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-               " [%0], [%1], %2, [%3], %4;"
-               ::"r"(dst), "l"(src), "r"(bytes), "r"(ready.address), "l"(policy) : "memory");
-}
 
 DEVICE void load_slot(const ChainLayer& layer, const FilterRing& ring, int first_row, int first_channel) {
   const int taps = layer.taps, rows = min(layer.rows, layer.result.channels - first_row);
@@ -34,7 +27,8 @@ DEVICE void load_slot(const ChainLayer& layer, const FilterRing& ring, int first
   if (is_aligned && !layer.is_transposed) {
     if (lane() == 0) ready.expect(4 * rows * channels * taps);
     __syncwarp();
-    if (lane() < rows) copy_in_bulk(dst + lane() * pitch, src + lane() * stride_row, 4 * channels * taps, ready);
+    if (lane() < rows)
+      load_bulk(dst + lane() * pitch, ready, src + lane() * stride_row, 4 * channels * taps, evict_first_policy());
     return;
   }
 #pragma unroll 1
@@ -59,7 +53,7 @@ DEVICE void prefetch_operands(const ChainLayer& layer) {
 #pragma unroll 1
   for (int i = 0; i < 8; i++)
     if (const int channel = 32 * blockIdx.x + lane(); operands[i].data && channel < layer.result.channels)
-      asm volatile("prefetch.global.L2 [%0];" ::"l"(operands[i].data + channel * operands[i].stride_c));
+      prefetch_to_l2(operands[i].data + channel * operands[i].stride_c);
 }
 
 DEVICE void load_filters(const ChainParams& params, FilterRing ring) {

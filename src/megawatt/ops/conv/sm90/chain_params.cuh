@@ -1,7 +1,7 @@
 // The arguments of chain.cu, which chain.py packs. It also writes "settings.cuh".
 #pragma once
 
-#include "epilogue.cuh"
+#include "activation.cuh"
 
 constexpr int CONSUMER_WARPS = 8, CONSUMER_THREADS = 32 * CONSUMER_WARPS;
 

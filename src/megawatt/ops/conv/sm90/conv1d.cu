@@ -5,7 +5,7 @@
 // straight to registers from L2, into which they are prefetched while the previous kernel still runs (PDL). The first
 // warp of each tile runs the epilogue, one output to a lane. Blocks exchange the norm's moments through distributed
 // shared memory.
-#include "epilogue.cuh"
+#include "activation.cuh"
 #include "pdl.cuh"
 #include "number.cuh"
 

@@ -66,7 +66,7 @@ struct DeltaRule {
     for_each_task(producer, [&](const Task& task) {
       prefetch_range(state(task.before, task.key_head * C.group), C.group * DK * DV * 4);
       for (int own = 4 * (threadIdx.x - CONSUMER_THREADS); own < CHANNELS; own += 128 * PRODUCER_WARPS) {
-        prefetch(tail(task.before, channel(task, own)));
+        prefetch_to_l2(tail(task.before, channel(task, own)));
         Element<C.conv_weight>::prefetch(params, channel(task, own) * C.taps);
       }
       Element<C.norm_weight>::prefetch(params, min(4 * lane(), DV - 1));
