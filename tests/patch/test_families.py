@@ -220,6 +220,15 @@ def test_torch_compile_before_or_after(optimize_first):
     assert_near(compiled(**batch()).logits, stock(**batch()).logits)
 
 
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
+def test_a_compiled_model_builds_no_logits(family, reference_ops):
+    torch.compiler.reset()
+    stock, ours = twins(family, num_hidden_layers=1)
+    found = torch.compile(ours, backend="eager")(**batch())
+    assert_near(found.loss, stock(**batch()).loss)
+    assert found.logits.is_unread
+
+
 def test_training_compiles_as_one_graph_if_asked():
     torch.compiler.reset()
     stock, ours = twins("mistral", num_hidden_layers=1)

@@ -7,7 +7,7 @@ from collections import Counter
 
 import pytest
 import torch
-from support import DEVICE
+from support import COMPILER, DEVICE
 from tiny import (
     BOTH,
     LEFT,
@@ -133,6 +133,19 @@ def test_what_a_caller_keeps_outlives_an_edit_of_the_weights_that_leaves_no_trac
             weight.data.mul_(2)
         found.append(kept + 0)
     assert_near(*found)
+
+
+def test_a_function_compiled_as_one_graph_takes_the_logits():
+    torch.compiler.reset()
+    penalty, (stock, ours) = (
+        torch.compile(lambda x: x.square().mean(), backend=COMPILER, fullgraph=True),
+        twins(**SMALL),
+    )
+    for model in (stock, ours):
+        out = model(**padded())
+        (out.loss + penalty(out.logits)).backward()
+    assert type(out.logits) is not torch.Tensor
+    assert_same_gradients(ours, stock)
 
 
 def test_a_debugger_gets_stocks_logits_before_the_backward_and_an_error_after_it(rows_run):

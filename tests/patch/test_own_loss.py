@@ -168,14 +168,36 @@ def test_bad_targets_raise_stocks_error(targets):
     assert errors[0] == errors[1]
 
 
-def test_a_compiled_loss_and_a_function_of_the_users_get_the_values():
+def test_a_function_of_the_users_gets_the_values():
     class Doubled(torch.autograd.Function):
         forward = staticmethod(lambda _, x: x * 2)
         backward = staticmethod(lambda _, grad: grad * 2)
 
+    assert_same_step(*with_stock(Tiny), lambda model: flat(Doubled.apply(model(ids())), ids()))
+
+
+# A function to compile, and its use.
+COMPILED = {
+    "whole": (flat, lambda f, z, y: f(z, y)),
+    "a scaled view": (flat, lambda f, z, y: f((z * 2)[:, 1:], y[:, 1:])),
+    "a view once read": (flat, lambda f, z, y: z.mean() + f(z[:, 1:], y[:, 1:])),
+    "written in place": (lambda z, y: flat(z.div_(3), y), lambda f, z, y: f(z[1:], y[1:]) + z.square().mean()),
+    "passed twice": (lambda d, y: flat(d["a"] * d["b"], y), lambda f, z, y: f({"a": z, "b": z}, y)),
+    "returned": (lambda z: (z, z * 2), lambda f, z, y: flat(sum(f(z)), y)),
+    "without a gradient": (flat, lambda f, z, y: torch.no_grad()(f)(z, y) * flat(z, y)),
+}
+
+
+@pytest.mark.smoke
+@pytest.mark.parametrize("name", COMPILED)
+def test_a_function_compiled_as_one_graph_takes_the_logits(name):
     torch.compiler.reset()
-    for loss in (torch.compile(flat, backend="aot_eager"), lambda z, y: flat(Doubled.apply(z), y)):
-        assert_same_step(*with_stock(Tiny), lambda model, loss=loss: loss(model(ids()), ids()))
+    (function, use), (ours, stock) = COMPILED[name], with_stock(Tiny)
+    compiled = torch.compile(function, backend="aot_eager", fullgraph=True)
+    assert type(ours(ids())) is not torch.Tensor
+    for length, stance in ((12, "default"), (10, "default"), (9, "fail_on_recompile")):
+        with torch.compiler.set_stance(stance):
+            assert_same_step(ours, stock, lambda model, n=length: use(compiled, model(ids(2, n)), ids(2, n)))
 
 
 class TakesABatch(nn.Module):

@@ -51,6 +51,7 @@ class DeferredLogits(Deferred):
     @classmethod
     def of(cls, head: Head, formula: Formula, shared: list[Tensor], shape: Any, **layout: Any) -> "DeferredLogits":
         dtype = next((dtype for name, dtype in reversed(formula.steps) if name == "to"), formula.dtype)
+        private.compile_as_attribute(cls, "plain_view", cls._is_for_compiler)
         logits = cls.shell(shape, dtype, head.operands[0].device, **layout)
         logits.head, logits.formula, logits.shared = head, formula, shared
         return logits
@@ -58,6 +59,19 @@ class DeferredLogits(Deferred):
     @property
     def is_unread(self) -> bool:
         return not self.shared
+
+    def _is_for_compiler(self) -> bool:
+        """Returns False where a graph break is better: a library's model has its loss, and its logits are passed on."""
+        return self.head.backend_log is not None or private.compiles_one_graph()
+
+    @property
+    @private.never_compiled
+    def plain_view(self) -> Tensor:
+        """The values, for a compiled function. They are a view to autograd too, so a write to either shows in both."""
+        self.value()
+        with torch.enable_grad(), private.no_subclass_functions():
+            view: Tensor = aten.alias.default(self)
+        return view
 
     def compute(self) -> Tensor:
         base = self.formula.before_views()

@@ -209,6 +209,24 @@ def constant_under_compile(function: Function) -> Function:
     return function
 
 
+@functools.cache
+def compile_as_attribute(kind: type, name: str, when: Callable[[Any], bool]) -> None:
+    """Has torch.compile take an attribute of an input of that type in the input's place, and not break the graph."""
+    builder, sources = (importlib.import_module(f"torch._dynamo.{x}") for x in ("variables.builder", "source"))
+    guards = builder.GuardBuilder
+
+    def wrap(given: Any, value: Any) -> Any:
+        if not when(value):
+            return given.wrap_user_defined(value)
+        given.install_guards(guards.TYPE_MATCH)
+        variable = builder.VariableBuilder(given.tx, sources.AttrSource(given.source, name))(getattr(value, name))
+        variable.source = given.source  # for its identity, as when it is passed twice or returned
+        return variable
+
+    for traces_numpy in (False, True):
+        builder.VariableBuilder._type_dispatch_impl(traces_numpy)[kind] = wrap
+
+
 @constant_under_compile
 def compiles_one_graph() -> bool:
     """Returns whether the running torch.compile was given fullgraph=True."""
