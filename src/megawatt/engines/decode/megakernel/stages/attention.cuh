@@ -142,27 +142,34 @@ struct Attention {
     const int team = warp_index() / TEAM_WARPS, first_dim = warp_index() % TEAM_WARPS * SLICE;
     const u32* q = smem.q[min(lane() / 4, C.group - 1)];
     Softmax softmax;
-    LoadPipeline& pipeline = consumer.pipeline;
     if (split.index == 0 && team == TEAMS - 1) {  // the new token, as 16 rows that are all the same
       const int half = lane() / 16 * 16;
       softmax.update(q, shared_address(smem.new_key) + half, shared_address(smem.new_value) + half + 2 * first_dim, 0,
                      1);
     }
-    int next = team;  // of the sets of 16 keys, counted from the slot's first
+    attend_to_cache(consumer, split, softmax, q, first_dim, team, TEAMS, [](int) { return true; });
+    store_team<C.group>(smem, softmax, team, first_dim);
+  }
+
+  // This warp takes one in `turns` of the sets of 16 keys, from set `next` on. Its lane's query gets the keys it `sees`.
+  template <typename Sees>
+  static DEVICE void attend_to_cache(Consumer& consumer, const Split& split, Softmax& softmax, const u32* q,
+                                     int first_dim, int next, int turns, Sees sees) {
+    LoadPipeline& pipeline = consumer.pipeline;
 #pragma unroll 1
     for (int start = split.first_key; start < split.end_key; start += KEYS_PER_SLOT, next -= KEYS_PER_ROW) {
       const int k_slot = pipeline.consumer_wait(consumer.timeout), v_slot = pipeline.consumer_wait(consumer.timeout);
 #pragma unroll 1
-      for (; next < KEYS_PER_ROW; next += TEAMS) {
+      for (; next < KEYS_PER_ROW; next += turns) {
         const int key = start + next, offset = next * 2 * D;
         if (key < split.end_key)
           softmax.update(q, pipeline.ldmatrix_address(k_slot) + offset,
                          pipeline.ldmatrix_address(v_slot) + offset + 2 * first_dim, key < split.oldest,
-                         ceil_div(split.end_key - key, KEYS_PER_ROW));
+                         ceil_div(split.end_key - key, KEYS_PER_ROW),
+                         [&](int row) { return sees(key + row * KEYS_PER_ROW); });
       }
       pipeline.consumer_release(k_slot), pipeline.consumer_release(v_slot);
     }
-    store_team<C.group>(smem, softmax, team, first_dim);
   }
 
   template <int QUERIES, typename Shared>

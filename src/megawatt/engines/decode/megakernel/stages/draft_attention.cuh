@@ -12,7 +12,7 @@ using DraftAttentionConfig = AttentionConfig;
 template <AttentionConfig C>
 struct DraftAttention : Attention<C> {
   using Base = Attention<C>;
-  using Base::D, Base::GROUPS, Base::KEYS_PER_ROW, Base::KEYS_PER_SLOT, Base::SLICE, Base::TEAMS, Base::params;
+  using Base::D, Base::GROUPS, Base::SLICE, Base::TEAMS, Base::params;
   using Head = typename Base::Head;
   using Words = typename Base::Words;
   static constexpr int QUADS = D / 4, PITCH = D / 2 + 4;
@@ -113,28 +113,14 @@ struct DraftAttention : Attention<C> {
     const int oldest = C.window ? split.length + column + 1 - C.window : 0;  // of the keys that this lane's query sees
     const u32* q = smem.q[head][column];
     typename Base::Softmax softmax;
-    LoadPipeline& pipeline = consumer.pipeline;
     if (split.index == 0 && turn == turns - 1) {
       const int row = lane() % COLUMNS, half = lane() / 16 * 16;
       softmax.update(q, shared_address(smem.new_keys[row]) + half,
                      shared_address(smem.new_values[row]) + half + 2 * first_dim, 0, consumer.args.columns,
                      [&](int key) { return key <= column && split.length + key >= oldest; });
     }
-    int next = turn < turns ? turn : 1 << 30;  // of the sets of 16 keys, counted from the slot's first
-#pragma unroll 1
-    for (int start = split.first_key; start < split.end_key; start += KEYS_PER_SLOT, next -= KEYS_PER_ROW) {
-      const int k_slot = pipeline.consumer_wait(consumer.timeout), v_slot = pipeline.consumer_wait(consumer.timeout);
-#pragma unroll 1
-      for (; next < KEYS_PER_ROW; next += turns) {
-        const int key = start + next, offset = next * 2 * D;
-        if (key < split.end_key)
-          softmax.update(q, pipeline.ldmatrix_address(k_slot) + offset,
-                         pipeline.ldmatrix_address(v_slot) + offset + 2 * first_dim, key < split.oldest,
-                         ceil_div(split.end_key - key, KEYS_PER_ROW),
-                         [&](int row) { return !C.window || key + row * KEYS_PER_ROW >= oldest; });
-      }
-      pipeline.consumer_release(k_slot), pipeline.consumer_release(v_slot);
-    }
+    Base::attend_to_cache(consumer, split, softmax, q, first_dim, turn < turns ? turn : 1 << 30, turns,
+                          [&](int key) { return !C.window || key >= oldest; });
     Base::template store_team<COLUMNS>(smem, softmax, team, first_dim);
   }
 
