@@ -15,6 +15,8 @@ COMPILER = "inductor" if DEVICE == "cuda" else "aot_eager"
 SPECS = all_specs()
 every_op = pytest.mark.parametrize("spec", SPECS.values(), ids=SPECS)
 slow_on_a_gpu = pytest.mark.slow if DEVICE == "cuda" else lambda test: test  # where it compiles many kernels
+HAS_FP8 = DEVICE == "cpu" or device_info(torch.empty(0, device=DEVICE)).capability >= 89
+needs_fp8 = pytest.mark.skipif(not HAS_FP8, reason="needs FP8")
 LAYOUTS = {
     "transposed": lambda x: x.mT.contiguous().mT if x.ndim > 1 else x,
     "every other": lambda x: x.repeat_interleave(2, -1)[..., ::2],
@@ -32,10 +34,6 @@ def as_older_gpu():
     """Returns a target with sm_80's instructions and sm_89's shared memory, whose code this machine can run."""
     real_arch = "sm_{}{}".format(*torch.cuda.get_device_capability()) if DEVICE == "cuda" else ""
     return TARGETS["sm_80"]._replace(shared_bytes=TARGETS["sm_89"].shared_bytes, real_arch=real_arch)
-
-
-def has_fp8():
-    return DEVICE == "cpu" or device_info(randn(1)).capability >= 89
 
 
 def tensor(values, dtype=torch.float32, grad=False):

@@ -12,7 +12,7 @@ import transformers
 from denoisers import pipeline
 from diffusion_policy import NOISE_LEVELS, Policy
 from mxfp4_checkpoint import write_checkpoint
-from support import DEVICE, has_megakernel, randn
+from support import DEVICE, HAS_FP8, has_megakernel, randn
 from tiny import batch, build, tokenizer, tokens
 
 import megawatt
@@ -91,6 +91,7 @@ def test_the_python_blocks_run(page, tmp_path, monkeypatch):
     with megawatt.use_backend("reference") if DEVICE == "cpu" else contextlib.nullcontext():
         for block in blocks(page, "python"):
             refused = 'use_backend("cuda"' in block and not has_megakernel()
+            refused |= 'precision="fp8+' in block and not HAS_FP8
             with pytest.raises(megawatt.Unsupported) if refused else contextlib.nullcontext():
                 exec(block, names)
 

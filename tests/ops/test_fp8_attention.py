@@ -5,7 +5,7 @@ import re
 import emulator
 import pytest
 import torch
-from support import COMPILER, DEVICE, LAYOUTS, fenced, randn
+from support import COMPILER, DEVICE, LAYOUTS, fenced, needs_fp8, randn
 from torch.nn.attention.flex_attention import create_block_mask
 
 import megawatt
@@ -23,7 +23,9 @@ from megawatt.runtime.targets import TARGETS
 LIMIT = 0.05
 
 
-@pytest.fixture(params=[pytest.param("triton", marks=pytest.mark.slow), pytest.param("sm90", marks=pytest.mark.gpu)])
+@pytest.fixture(
+    params=[pytest.param("triton", marks=[pytest.mark.slow, needs_fp8]), pytest.param("sm90", marks=pytest.mark.gpu)]
+)
 def backend(request):
     """Forces each kernel. The portable one takes long to compile, and is no GPU's default."""
     if request.param == "sm90" and not is_hopper(randn(1)):

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import DEVICE, assert_accurate, assert_values, randn, saved_bytes, tensor, zeros
+from support import DEVICE, assert_accurate, assert_values, needs_fp8, randn, saved_bytes, tensor, zeros
 
 import megawatt
 from megawatt import ops
@@ -222,6 +222,7 @@ FP8_CALLS = {
 }
 
 
+@needs_fp8
 @pytest.mark.parametrize("name", FP8_CALLS)
 @pytest.mark.usefixtures("poisoned")
 def test_all_three_gemms_round_to_fp8_as_the_reference_does(backend, name):
@@ -233,7 +234,7 @@ def test_all_three_gemms_round_to_fp8_as_the_reference_does(backend, name):
     )
 
 
-@pytest.mark.parametrize("precision", [None, "fp8"])
+@pytest.mark.parametrize("precision", [None, pytest.param("fp8", marks=needs_fp8)])
 @pytest.mark.parametrize(("samples", "gate_dtype"), [(3, torch.float32), (1, torch.float16)])
 @pytest.mark.usefixtures("poisoned")
 @torch.no_grad()
@@ -254,6 +255,7 @@ def test_an_output_gemm_takes_a_gate_and_a_second_input(backend, precision, samp
         ).norm()
 
 
+@needs_fp8
 def test_fp8_takes_zeros_and_rows_of_any_size(backend):
     x, weight = randn(16, 128, dtype=BF16), randn(32, 128, dtype=BF16, grad=True)
     x *= tensor([0, *(10.0**power for power in range(-7, 8))], BF16)[:, None]

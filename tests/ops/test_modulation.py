@@ -13,7 +13,7 @@ from dit_cases import (
     MODULATED_CASES,
     modulated_case,
 )
-from support import DEVICE, has_fp8, randn, saved_bytes
+from support import DEVICE, needs_fp8, randn, saved_bytes
 
 import megawatt
 from megawatt.harness.check import ReferenceResults, run_forward_backward
@@ -55,7 +55,7 @@ def test_a_frozen_gate_does_not_save_what_it_multiplies():
     assert saved == 2 * 64 * (48 + 2) * 4  # the sum, and each row's mean and rstd
 
 
-@pytest.mark.skipif(not has_fp8(), reason="it needs FP8")
+@needs_fp8
 def test_a_modulated_norm_quantises_its_output_as_a_gemm_would():
     case = modulated_case("", (2, 5, 384), "residual gate scale shift", settings={"fp8": True})
     with megawatt.use_backend("triton"), torch.no_grad():

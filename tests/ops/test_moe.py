@@ -4,7 +4,7 @@ import dataclasses
 
 import pytest
 import torch
-from support import DEVICE, SPECS, randn
+from support import DEVICE, SPECS, needs_fp8, randn
 
 import megawatt
 from megawatt import ops
@@ -78,6 +78,7 @@ FP8_CASES = {
 }
 
 
+@needs_fp8
 @pytest.mark.parametrize("name", FP8_CASES)
 @pytest.mark.usefixtures("backend", "poisoned")
 def test_fp8_rounds_as_the_reference_does(name):

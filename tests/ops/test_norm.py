@@ -1,7 +1,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import DEVICE, assert_accurate, assert_values, randn, tensor, zeros
+from support import DEVICE, assert_accurate, assert_values, needs_fp8, randn, tensor, zeros
 
 from megawatt import ops
 from megawatt.ops.matmul.operands import quantized
@@ -110,6 +110,7 @@ def test_dropout_is_replayed_in_the_backward_and_follows_the_seed(width):
     assert_values(ops.add_layer_norm(x, residual, dropout=1.0)[1], 0, atol=0)
 
 
+@needs_fp8
 @pytest.mark.parametrize("width", [256, 520, 768, 1151, 1536, 2560])
 def test_the_fp8_copy_is_the_output_rounded_with_a_scale_for_each_128(width):
     x = (randn(19, width) * torch.linspace(0.1, 9, width, device=DEVICE)).bfloat16()

@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 import torch
-from support import COMPILER, DEVICE, LAYOUTS, SPECS, every_op
+from support import COMPILER, DEVICE, LAYOUTS, SPECS, every_op, needs_fp8
 
 import megawatt
 from megawatt.harness.check import (
@@ -33,6 +33,7 @@ def _cases():
                 # Each dtype is a compilation of its own, so the gpu tier takes all samples only in bf16.
                 is_extra = index > 0 if dtype == torch.float16 else dtype == torch.float32 and (large or index % 3)
                 marks += [pytest.mark.slow] if is_extra and backend != "reference" else []
+                marks += [needs_fp8] if case.arguments.get("precision") else []
                 name = f"{spec.name}-{backend}-{case.name}-{str(dtype)[6:]}"
                 yield pytest.param(spec, case, backend, dtype, id=name, marks=marks)
 

@@ -6,7 +6,7 @@ import pickle
 import pytest
 import torch
 import transformers
-from support import DEVICE, randn, saved_bytes
+from support import DEVICE, needs_fp8, randn, saved_bytes
 from tiny import assert_near, assert_same_gradients, assert_same_step, batch, build, node_names, twins
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -138,11 +138,14 @@ def test_lora_layers_keep_their_adapters(family):
         assert_near(ours.merge_and_unload()(**batch()).loss, stock(**batch()).loss)
 
 
+@needs_fp8
 @pytest.mark.parametrize("norm_first", [False, True])
 def test_a_norm_quantises_its_output_as_the_gemm_would(norm_first, monkeypatch):
     ours = encoder_layer(megawatt.nn.TransformerBlock, norm_first=norm_first, precision="fp8")
     unfused, x, found = copy.deepcopy(ours), randn(2, 70, WIDTH, grad=True), []
     lookup = quantized.get
+    # A recomputed output is summed in another order, and a last bit can change its rounding to FP8.
+    monkeypatch.setattr("megawatt.runtime.recompute.offer", lambda *_: None)
     monkeypatch.setattr(quantized, "get", lambda x: found.append(lookup(x)) or found[-1])
     ours(x).backward(x)
     assert sum(each is not None for each in found) == 1 + norm_first
@@ -151,6 +154,7 @@ def test_a_norm_quantises_its_output_as_the_gemm_would(norm_first, monkeypatch):
     assert_same_gradients(ours, unfused, 1e-6)
 
 
+@needs_fp8
 @pytest.mark.parametrize("compiled", [False, True])
 def test_fp8_is_close_lasts_through_a_pickle_and_can_be_switched_off(compiled):
     stock = build(num_hidden_layers=1)

@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 import transformers.integrations.moe as interface
-from support import DEVICE
+from support import DEVICE, needs_fp8
 from tiny import (
     LEFT,
     MOE_FAMILIES,
@@ -216,6 +216,7 @@ def test_generate_gives_stocks_tokens(family):
     assert "moe" in megawatt.explain(ours).backends
 
 
+@needs_fp8
 @pytest.mark.parametrize("is_alone", [True, False], ids=["alone", "in a layer"])
 @pytest.mark.parametrize(
     "prepare", [lambda model: model, lambda model: adapted(model).base_model.model], ids=["plain", "adapted"]
@@ -240,6 +241,7 @@ def test_fp8_runs_the_experts_in_fp8(is_alone, prepare):
     assert torch.equal(output_of(megawatt.optimize(lossy, only=["experts", "block"])), expected)
 
 
+@needs_fp8
 def test_fp8_leaves_few_rows_in_16_bits_on_a_gpu(monkeypatch):
     monkeypatch.setattr("megawatt.patch.floor.is_on_gpu", lambda _: True)
     stock, _ = moe_twins(dtype=torch.bfloat16)

@@ -5,7 +5,7 @@ import pytest
 import torch
 import transformers
 import triton
-from support import has_fp8
+from support import needs_fp8
 
 import megawatt
 from megawatt.harness import models
@@ -73,7 +73,7 @@ def test_300_steps_of_gated_deltanet_follow_stock_as_closely_as_bf16_follows_fp3
     assert ours_off <= bf16_off
 
 
-@pytest.mark.skipif(not has_fp8(), reason="needs FP8")
+@needs_fp8
 @pytest.mark.slow
 def test_after_300_steps_fp8_is_within_a_percent_of_bf16():
     stock, bf16, fp8 = settled_loss(False), settled_loss(True), settled_loss(True, "fp8")
