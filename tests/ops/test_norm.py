@@ -5,6 +5,7 @@ from support import DEVICE, assert_accurate, assert_values, needs_fp8, randn, te
 
 from megawatt import ops
 from megawatt.ops.matmul.operands import quantized
+from megawatt.ops.norm import op as norm_op
 from megawatt.ops.norm.op import norm
 
 pytestmark = pytest.mark.usefixtures("triton_forced")
@@ -108,6 +109,13 @@ def test_dropout_is_replayed_in_the_backward_and_follows_the_seed(width):
     torch.manual_seed(1)
     assert torch.equal(ops.add_layer_norm(x, residual, dropout=0.25)[1], total)
     assert_values(ops.add_layer_norm(x, residual, dropout=1.0)[1], 0, atol=0)
+
+
+def test_without_a_backward_no_statistics_are_stored(monkeypatch):
+    x, forward, calls = randn(19, 70, grad=True), norm_op._kernel.forward, []
+    monkeypatch.setattr(norm_op._kernel, "forward", lambda *given: calls.append(forward(*given)) or calls[-1])
+    assert torch.equal(ops.layer_norm(x), ops.layer_norm(x.detach()))
+    assert [len(results[-1]) for results in calls] == [19, 0]
 
 
 @needs_fp8

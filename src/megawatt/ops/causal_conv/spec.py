@@ -75,6 +75,7 @@ SPECS = [
             _case("packed 16384 x 8192", 1, 16384, 8192, bias=None, cu_seqlens=fixed(_OFFSETS)),
             _case("16384 x 8192, starts", 1, 16384, 8192, bias=None, starts=_starts(1, 16384, 0.001)),
             _case("8192 x 1792 of 3352", 1, 8192, 1792, x=normal(1, 8192, 3352).then(lambda x: x[..., 1536:3328])),
+            _case("3 x 2501 x 5376", 3, 2501, 5376),
         ],
         peers=[
             _unpacked("eager", lambda: _conv1d),

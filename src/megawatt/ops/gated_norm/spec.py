@@ -73,6 +73,7 @@ SPECS = [
             _sliced_heads("16384 x 16 x 128, sliced", 16384, 16, 128),
             _mamba("16384 x 8192 in groups of 1024", 16384, 8192, 1024),
             _mamba("16384 x 3072", 16384, 3072, None),
+            _case("7001 x 24 x 192", 7001, 24, 192),
         ],
         peers=[eager(reference.gated_rms_norm), compiled(reference.gated_rms_norm), Peer("FLA", _fla, "fla")],
     )

@@ -52,6 +52,7 @@ SPECS = [
             _frozen("3000 x 1024 x 151936, frozen", (3000,), 1024, 151_936, ignored=0),
             linear_case("3000 x 1024 x 151936", (3000,), 1024, 151_936, ignored=0),
             _frozen("4096 x 4096 x 128256, frozen", (4096,), 4096, 128_256, ignored=0),
+            _frozen("1777 x 2304 x 100352, frozen", (1777,), 2304, 100_352, ignored=0),
         ],
         peers=[
             eager(reference.token_logprobs),

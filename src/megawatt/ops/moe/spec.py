@@ -128,6 +128,7 @@ SPECS = [
             moe_case("", (16384,), 4096, 14336, 2, 8),
             moe_case("", (1024,), 2048, 768, 8, 128),
             moe_case("half on four", (16384,), 2048, 768, 8, 128, favoured=4),
+            moe_case("", (7001,), 2560, 1408, 6, 64),
         ],
         peers=[
             Peer("transformers", _transformers, "transformers"),

@@ -33,6 +33,7 @@ class NormOptions(NamedTuple):
     fork: bool = False  # x is returned too, and the backward adds its gradient
     recompute_output: bool = False
     fp8: bool = False  # the kernel also writes an FP8 copy of the output
+    has_backward: bool = True  # or the rows' statistics are not stored
 
 
 def rms_norm(x: Tensor, weight: Tensor | None = None, *, eps: float = 1e-6, offset: float = 0.0) -> Tensor:
@@ -108,7 +109,8 @@ def norm(
         check_tensor("bias", bias, same_device_as=x, shape=x.shape[-1:])
     name = "layer_norm" if center else "rms_norm"
     dtype, eager = dtype or result_dtype(name, sum_dtype, x), not torch.compiler.is_compiling()
-    if invertible and not known_invertible and needs_gradient(x, residual, weight, bias):
+    has_backward = needs_gradient(x, residual, weight, bias)
+    if invertible and not known_invertible and has_backward:
         known_invertible = why_no_kernel(x, weight, bias) is None and is_invertible(weight, bias, dtype)
     options = NormOptions(
         center,
@@ -122,6 +124,7 @@ def norm(
         fork and residual is None and eager,  # a custom op may not return its input
         recompute_output and not known_invertible and eager,
         precision is not None and eager and check_precision(precision, x),
+        has_backward or not eager,
     )
     normed, total = DISPATCHERS[name if residual is None else f"add_{name}"](x, residual, weight, bias, options)
     return normed, x if total is None else total
@@ -171,7 +174,7 @@ def _run_kernel(
 
 
 def _recompute(options: NormOptions, x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Any:
-    return _kernel.forward(x, None, weight, bias, None, options._replace(fp8=False))[0]
+    return _kernel.forward(x, None, weight, bias, None, options._replace(fp8=False, has_backward=False))[0]
 
 
 def _run_reference(

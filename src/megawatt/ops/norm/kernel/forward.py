@@ -58,18 +58,19 @@ def _store_output(outputs, total, x_hat, affine, rows, start, mask):
 
 
 @triton.jit
-def _store_statistics(statistics_ptr, squares, mean, rows, row_mask, n_cols, eps):
-    """Stores each row's rstd and mean for the backward, and returns rstd."""
+def _store_statistics(statistics, squares, mean, rows, n_cols, eps):
+    """Stores each row's rstd and mean if there is a backward, and returns rstd."""
+    statistics_ptr, n_statistics = statistics
     rstd = tl.rsqrt(row_sum(squares) / n_cols + tl.cast(eps, tl.float32))
-    tl.store(statistics_ptr + 2 * rows, rstd, row_mask)
-    tl.store(statistics_ptr + 2 * rows + 1, mean, row_mask)
+    tl.store(statistics_ptr + 2 * rows, rstd, rows < n_statistics)
+    tl.store(statistics_ptr + 2 * rows + 1, mean, rows < n_statistics)
     return rstd
 
 
-@triton.jit(do_not_specialize=["n_rows"])
+@triton.jit(do_not_specialize=["n_rows", "n_statistics"])
 def norm_forward_kernel(
     y_ptr, sum_ptr, statistics_ptr, x_ptr, stride_x, residual_ptr, stride_residual, weight_ptr, bias_ptr, seed_ptr,
-    fp8, n_rows: tl.int64, n_cols, eps, offset, dropout,
+    fp8, n_rows: tl.int64, n_statistics: tl.int64, n_cols, eps, offset, dropout,
     CENTER: tl.constexpr, PARTS: tl.constexpr, PRELOAD_AFFINE: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
     USE_PDL: tl.constexpr,
 ):  # fmt: skip
@@ -85,6 +86,7 @@ def norm_forward_kernel(
     SUM_DTYPE: tl.constexpr = x_ptr.dtype.element_ty if sum_ptr is None else sum_ptr.dtype.element_ty
     inputs = (x_ptr, stride_x, residual_ptr, stride_residual, seed_ptr, dropout)
     outputs = (y_ptr, sum_ptr, weight_ptr, bias_ptr, offset, fp8, n_rows, n_cols)
+    statistics = (statistics_ptr, n_statistics)
     rows = tile_rows(tl.program_id(0), ROWS)
     row_mask = rows < n_rows
     tile_cols = tl.arange(0, COLS)[None, :]
@@ -99,7 +101,7 @@ def norm_forward_kernel(
             mask = row_mask & (start + tile_cols < n_cols)
             centered = tl.where(mask, _load_input(inputs, rows, start + tile_cols, mask, SUM_DTYPE) - mean, 0.0)
             squares += centered * centered
-        rstd = _store_statistics(statistics_ptr, squares, mean, rows, row_mask, n_cols, eps)
+        rstd = _store_statistics(statistics, squares, mean, rows, n_cols, eps)
         for start in range(0, n_cols, COLS):
             mask = row_mask & (start + tile_cols < n_cols)
             x = _load_input(inputs, rows, start + tile_cols, mask, SUM_DTYPE)
@@ -118,7 +120,7 @@ def norm_forward_kernel(
         for i in tl.static_range(PARTS):
             deviations += (parts[i] - tl.where(masks[i], mean, 0.0) if CENTER else parts[i],)  # type: ignore[assignment]
             squares += deviations[i] * deviations[i]
-        rstd = _store_statistics(statistics_ptr, squares, mean, rows, row_mask, n_cols, eps)
+        rstd = _store_statistics(statistics, squares, mean, rows, n_cols, eps)
         for i in tl.static_range(PARTS):
             _store_output(outputs, parts[i], deviations[i] * rstd, affines[i], rows, i * COLS, masks[i])
 
@@ -149,7 +151,7 @@ def norm_forward(
     n_rows, n_cols = x.shape[:-1].numel(), x.shape[-1]
     y = x.new_empty(x.shape, dtype=options.dtype)
     total = None if residual is None else x.new_empty(x.shape, dtype=options.sum_dtype)
-    statistics = x.new_empty((n_rows, 2), dtype=torch.float32)  # rstd, mean
+    statistics = x.new_empty((n_rows * options.has_backward, 2), dtype=torch.float32)  # rstd, mean
     tile = _forward_tile(n_cols)
     parts = ceil_div(n_cols, tile.cols) if n_cols <= _MAX_REGISTER_COLS else 0
     # Preloading takes registers. That slows wider rows with a bias, and with a residual it gains nothing.
@@ -159,7 +161,7 @@ def norm_forward(
         norm_forward_kernel, (ceil_div(n_rows, tile.rows) if n_cols else 0,),
         y, total, statistics, *rows_and_stride(x), *rows_and_stride(residual),
         contiguous(weight), contiguous(bias), seed, () if fp8 is None else fp8.as_arguments(),
-        n_rows, n_cols, options.eps, options.offset or None, options.dropout,
+        n_rows, statistics.shape[0], n_cols, options.eps, options.offset or None, options.dropout,
         CENTER=options.center, PARTS=parts, PRELOAD_AFFINE=preload, **tile.constants(), **pdl_options(x),
     )  # fmt: skip
     return y, x if total is None and options.fork else total, *(fp8 or (None, None)), statistics
