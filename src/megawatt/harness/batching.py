@@ -108,7 +108,7 @@ class BatchingBench:
                 row.note = "; ".join(filter(None, (f"{1e6 / row.ms:,.0f} tokens per second", row.note)))
             else:
                 row.mark_wrong(fault)
-                row.ms, row.gib, row.wrong = None, None, row.role == "ours"
+                row.ms = row.gib = None
         return self._table
 
     def _warmed_up(self, contender: str) -> Any:

@@ -155,7 +155,7 @@ def _rows(
 def _measure(run: Run, row: Row, is_correct: Callable[[Tensor], bool], steps: int = 1) -> None:
     for _ in range(3):  # torch.compile captures its graph in the second call
         if not (is_correct(run()) if row.role == "ours" else run() is not None):
-            row.wrong, row.note = True, "WRONG, so not timed: its result misses the accuracy rule"
+            row.mark_wrong("its result misses the accuracy rule")
             return
     # Reserved memory is reported, since a CUDA graph's buffers do not count as allocated.
     release_memory()

@@ -46,5 +46,5 @@ class FirstStepCheck:
         norms_agree = math.isclose(first.grad_norm, self._stock.grad_norm, rel_tol=self._tolerance.grad_norm)
         if abs(first.loss - self._stock.loss) <= self._tolerance.loss and norms_agree:
             return True
-        row.wrong, row.note = row.role == "ours", f"WRONG, so not timed: {row.note}"
+        row.mark_wrong("its first step is not stock's")
         return False

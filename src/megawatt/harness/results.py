@@ -42,7 +42,8 @@ class Row:
         self.note = "; ".join(filter(None, (self.note, text)))
 
     def mark_wrong(self, reason: str) -> None:
-        self.wrong, self.note = True, "; ".join(filter(None, (f"WRONG, so not timed: {reason}", self.note)))
+        self.wrong = self.role != "peer"  # it fails the run, which a peer's fault must not
+        self.note = "; ".join(filter(None, (f"WRONG, so not timed: {reason}", self.note)))
 
 
 @dataclass

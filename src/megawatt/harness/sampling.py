@@ -40,7 +40,7 @@ def bench_pipeline(name: str, _: Roofline, selection: Selection) -> Table:
 def _measure(sample: Callable[..., Tensor], expected: Tensor, row: Row) -> None:
     first_ms = wall_ms(sample)
     if not (error := _error_of(sample().cpu(), expected)) <= _MAX_ERROR:
-        row.wrong, row.note = row.role == "ours", f"WRONG, so not timed: it is {error:.2g} away from stock's image"
+        row.mark_wrong(f"it is {error:.2g} away from stock's image")
         return
     release_memory()
     torch.cuda.reset_peak_memory_stats()

@@ -116,10 +116,7 @@ def _measure(
             elif not stock_metrics:
                 row.note = "not checked, since stock did not run; "
             elif not _are_close(metrics, stock_metrics[0], contender.tolerances):
-                row.wrong = row.role == "ours"
-                row.note = (
-                    f"WRONG, so not timed: loss and gradient norm {metrics.tolist()}, stock {stock_metrics[0].tolist()}"
-                )
+                row.mark_wrong(f"loss and gradient norm {metrics.tolist()}, stock {stock_metrics[0].tolist()}")
                 return
         if job.has_dropout:
             for patch in patches_of(model, helpers=True):  # other backends ran without dropout

@@ -14,6 +14,7 @@ from megawatt.graph.rewriter import (
     before_reshapes,
     before_widening,
     is_float,
+    is_float_of_shape,
     only_user,
     operands,
     single_use,
@@ -40,7 +41,7 @@ def group_norm(rewriter: Rewriter, node: Value) -> None:
     chain, embedding = Chain(node), None
     x = before_reshapes(x)
     for main, other in operands(single_use(x, "add"), "add"):
-        if embedding is None and is_float(main, x) and main.shape == x.shape and is_per_channel(other, x):
+        if embedding is None and is_float_of_shape(main, x) and is_per_channel(other, x):
             x, embedding = main, other
     chain.reshapes()
     scale, shift = (chain.operand(name, lambda other: is_per_channel(other, chain.end)) for name in ("mul", "add"))

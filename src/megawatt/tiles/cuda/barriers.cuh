@@ -41,6 +41,13 @@ struct Barrier {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address) : "memory");
   }
 
+  // Arrives once for the whole warp, and holds the phase open until its threads' earlier cp.async copies have landed.
+  DEVICE void arrive_after_warp_copies() const {
+    asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(address) : "memory");
+    __syncwarp();
+    if (lane() == 0) arrive();
+  }
+
   // Arrives at the barrier with this address in another block of the cluster.
   DEVICE void arrive_remote(int block) const {
     asm volatile("{ .reg .b32 remote; mapa.shared::cluster.u32 remote, %0, %1;"

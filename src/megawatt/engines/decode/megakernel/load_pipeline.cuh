@@ -89,13 +89,8 @@ class Producer : public Block {
 
  private:
   DEVICE void arrive_after_copies(int slot) const {
-    if constexpr (USES_TMA) {  // each thread adds an arrival for its copies to make, and then the warp arrives
-      asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(pipeline.ready[slot].address) : "memory");
-      __syncwarp();
-      if (lane() == 0) pipeline.ready[slot].arrive();
-    } else {
-      pipeline.ready[slot].arrive_after_copies();
-    }
+    if constexpr (USES_TMA) pipeline.ready[slot].arrive_after_warp_copies();
+    else pipeline.ready[slot].arrive_after_copies();
   }
 
   // Returns the next slot once it is free, or -1 after a timeout.

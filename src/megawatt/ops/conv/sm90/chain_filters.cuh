@@ -42,9 +42,7 @@ DEVICE void load_slot(const ChainLayer& layer, const FilterRing& ring, int first
         if (is_aligned) asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
         else asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");
       }
-  asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(ready.address) : "memory");
-  __syncwarp();
-  if (lane() == 0) ready.arrive();
+  ready.arrive_after_warp_copies();
 }
 
 // Every block reads all of a layer's operands, so each prefetches a part of them into L2.
