@@ -1,6 +1,7 @@
 """Sorts tests into tiers. Most run on the GPU if there is one, and else in Triton's interpreter."""
 
 import gc
+import logging
 import os
 
 import pytest
@@ -11,6 +12,8 @@ os.environ.setdefault("TRITON_INTERPRET", "0" if HAS_GPU else "1")
 INTERPRETING = os.environ["TRITON_INTERPRET"] == "1"
 BROKEN_CONTEXT = pytest.StashKey[str]()
 MAX_CACHED_BYTES = 1 << 30
+
+logging.getLogger("DeepSpeed").disabled = True  # it logs to stdout in whichever test first imports it
 
 
 def pytest_addoption(parser):
