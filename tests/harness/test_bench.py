@@ -7,6 +7,7 @@ import torch
 from support import DEVICE, SPECS
 from torch._dynamo.testing import CompileCounterWithBackend
 
+from megawatt import use_backend
 from megawatt.cli import main
 from megawatt.harness.bench import bench_case
 from megawatt.harness.check import run_forward_backward
@@ -46,6 +47,19 @@ def test_a_wrong_result_is_not_timed_and_a_missing_peer_is_named():
     assert ours.wrong
     assert ours.ms is None
     assert absent.note == "not installed: pip install no-such-package"
+
+
+@pytest.mark.gpu
+def test_each_direction_notes_its_own_default():
+    right = SPECS["linear"]
+
+    def linear(**inputs):
+        with use_backend("triton" if inputs["x"].requires_grad else "vendor"):
+            return right.op(**inputs)
+
+    tables = bench_case(dataclasses.replace(right, op=linear, peers=[]), right.samples[0], published())
+    defaults = {table.mode: [row.contender for row in table.rows if "default" in row.note] for table in tables}
+    assert defaults == {"forward": ["megawatt, vendor"], "forward + backward": ["megawatt, triton"]}
 
 
 @pytest.mark.parametrize("options", [{}, {"biased": True, "transposed": True, **GPT_OSS}])

@@ -43,6 +43,7 @@ def bench_case(spec: Spec, case: Case, roofline: Roofline, selection: Selection 
         # Each contender gets separate inputs, since some peers modify theirs in place.
         runs = {row.contender: as_run(call, _inputs(case), backward) for row, call in contenders if call is not None}
         table.rows = [Row(**vars(row)) for row, _ in contenders]
+        _note_the_default(spec, _inputs(case), backward, table)
         if roofline.compute_ms(cost.flops) < roofline.memory_ms(cost.bytes) / 4:
             table.rows.append(Row("a copy of as many bytes", "yardstick"))
             runs[table.rows[-1].contender] = device_copy(cost.bytes)
@@ -58,18 +59,10 @@ def bench_case(spec: Spec, case: Case, roofline: Roofline, selection: Selection 
 def checked_contenders(spec: Spec, case: Case, selection: Selection) -> list[tuple[Row, Call | None]]:
     """Returns a row for each contender, paired with its call, or with None if it must not be timed."""
     reference = ReferenceResults(spec, _inputs(case))
-    with BackendLog() as default_log:
-        spec.op(**_inputs(case))
     contenders = []
     for backend in backends_of(spec):
         if backend != "reference" and selection.selects("megawatt"):
-            notes = [
-                "default" if (spec.name, backend) in default_log.entries else "",
-                spec.notes.get(backend, ""),
-            ]
-            row = Row(
-                f"megawatt, {backend}", "vendor" if backend == "vendor" else "ours", note="; ".join(filter(None, notes))
-            )
+            row = Row(_row_name(backend), "vendor" if backend == "vendor" else "ours", note=spec.notes.get(backend, ""))
             try:
                 contenders.append((row, _checked_backend(spec, backend, case, reference, row)))
             except Unsupported:
@@ -107,6 +100,20 @@ def first_line(error: Exception) -> str:
 
 def _inputs(case: Case) -> Inputs:
     return case.inputs(case.timed_in, "cuda")
+
+
+def _row_name(backend: str) -> str:
+    return f"megawatt, {backend}"
+
+
+def _note_the_default(spec: Spec, inputs: Inputs, backward: bool, table: Table) -> None:
+    """Notes which row a call takes when no backend is forced, which may depend on whether a backward follows."""
+    with BackendLog() as log:
+        as_run(spec.op, inputs, backward)()
+    defaults = {_row_name(backend) for op, backend in log.entries if op == spec.name}
+    for row in table.rows:
+        if row.contender in defaults:
+            row.note = "; ".join(filter(None, ("default", row.note)))
 
 
 def _checked_backend(spec: Spec, backend: str, case: Case, reference: ReferenceResults, row: Row) -> Call | None:
