@@ -12,7 +12,9 @@ from megawatt.cli import main
 from megawatt.harness.bench import bench_case
 from megawatt.harness.check import run_forward_backward
 from megawatt.harness.results import Results, Row, Table
+from megawatt.harness.workloads import WORKLOADS
 from megawatt.measure.roofline import published
+from megawatt.ops.attention import spec as attention_spec
 from megawatt.ops.moe.spec import GPT_OSS, moe_case
 from megawatt.ops.spec import Peer
 
@@ -74,6 +76,35 @@ def test_the_compiled_peer_of_the_experts_is_one_graph_and_computes_them(options
     assert counter.frame_count == 1
     for name, expected in run_forward_backward(spec.reference, case.inputs(case.timed_in, DEVICE)).items():
         assert (found[name] - expected).norm() <= 0.05 * expected.norm(), name
+
+
+def test_a_job_that_does_not_fit_is_named_and_the_run_goes_on(monkeypatch, capsys):
+    def too_large(*_):
+        raise torch.OutOfMemoryError
+
+    fits = Table("small", "", "", [Row("megawatt", "ours", 1.0)])
+    monkeypatch.setitem(WORKLOADS, "train", too_large)
+    monkeypatch.setitem(WORKLOADS, "small", lambda *_: fits)
+    monkeypatch.setattr("megawatt.measure.roofline.measured", lambda _: published())
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+    assert main(["bench", "train", "small", "--json"]) == 0
+    printed = capsys.readouterr()
+    assert "train: left out" in printed.err
+    assert [table["name"] for table in json.loads(printed.out)["tables"]] == ["small"]
+
+
+@pytest.mark.parametrize(
+    "options", [{"causal": True}, {"mask": attention_spec._key_padding(2, 24, 3, 9)}], ids=["causal", "mask"]
+)
+def test_the_reference_by_heads_is_the_reference(options, monkeypatch):
+    monkeypatch.setattr(attention_spec, "_MAX_SCORES", 0)
+    spec, case = SPECS["attention"], attention_spec._case("", 2, 4, 2, 24, 16, **options)
+    found, expected = (
+        run_forward_backward(function, case.inputs(torch.float64, DEVICE))
+        for function in (spec.chunked_reference, spec.reference)
+    )
+    torch.testing.assert_close(found, expected)
 
 
 @pytest.mark.parametrize(

@@ -46,6 +46,16 @@ def test_a_wrong_gradient_is_caught():
     assert [error.name for error in outcome.failures] == ["dx"]
 
 
+@pytest.mark.parametrize("last", [1.5, 9.0, torch.nan, torch.inf])
+def test_the_accuracy_rule_is_the_same_in_chunks(last, monkeypatch):
+    exact = torch.linspace(1, 1.5, 1000, dtype=torch.float64).index_fill(0, torch.tensor([3]), -torch.inf)
+    arguments = "y", exact.bfloat16().index_fill(0, torch.tensor([999]), last), exact.bfloat16(), exact, 2
+    whole = check_accuracy(*arguments)
+    monkeypatch.setattr("megawatt.measure.accuracy._CHUNK", 64)
+    assert check_accuracy(*arguments)[1:] == pytest.approx(whole[1:], nan_ok=True)
+    assert whole.ok == (last == 1.5)
+
+
 @pytest.mark.parametrize(
     "corrupt",
     [

@@ -2,15 +2,21 @@
 
 import argparse
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch
 
 from megawatt.cli.terminal import UsageError, announce, can_write, grid, new_console, new_progress, select_names
 from megawatt.runtime.cache import save_file
 from megawatt.runtime.device import interpreting
+
+if TYPE_CHECKING:
+    from rich.console import Console
+
+    from megawatt.harness.results import Table
 
 
 def check(arguments: argparse.Namespace) -> int:
@@ -51,7 +57,7 @@ def bench(arguments: argparse.Namespace) -> int:
     """Benchmark ops and whole-model workloads against each installed peer library."""
     from megawatt.harness.bench import bench_case
     from megawatt.harness.contenders import Selection, known_names
-    from megawatt.harness.results import COLUMNS, Results, Table, installed_versions
+    from megawatt.harness.results import COLUMNS, Results, installed_versions
     from megawatt.harness.workloads import WORKLOADS
     from megawatt.measure.roofline import measured
     from megawatt.ops.spec import all_specs
@@ -85,7 +91,7 @@ def bench(arguments: argparse.Namespace) -> int:
         task = progress.add_task("", total=len(jobs))
         for label, job in jobs:
             announce(progress, task, label)
-            for table in (table for table in job() if table.rows):
+            for table in (table for table in _until_out_of_memory(job, label, console) if table.rows):
                 results.tables.append(table)
                 progress.stop()
                 console.print(f"\n{table.name}, {table.shape}: {table.mode}", style="bold", soft_wrap=True)
@@ -97,6 +103,18 @@ def bench(arguments: argparse.Namespace) -> int:
     if arguments.json == "-":
         print(results.to_json())
     return 1 if any(row.wrong for table in results.tables for row in table.rows) else 0
+
+
+def _until_out_of_memory(job: "Callable[[], Iterable[Table]]", label: str, console: "Console") -> "Iterator[Table]":
+    """Yields a job's tables. The shapes are sized for an H200, so on a smaller GPU the run must go on without some."""
+    from megawatt.harness.training import release_memory
+
+    try:
+        yield from job()
+        return
+    except torch.OutOfMemoryError:
+        console.print(f"\n{label}: left out, since it does not fit in this GPU's free memory", soft_wrap=True)
+    release_memory()  # only here, since the exception's traceback held the job's tensors
 
 
 def tune(arguments: argparse.Namespace) -> int:

@@ -1,6 +1,7 @@
 """The accuracy rule: a result's error against float64 may be a small multiple of plain PyTorch's error."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 
 OUTPUT_FACTOR = 2.0
 GRADIENT_FACTOR = 3.0
+_CHUNK = 1 << 24  # elements at a time, since float64 copies of a whole benchmark would not fit most GPUs
 
 
 class Error(NamedTuple):
@@ -36,16 +38,13 @@ def check_accuracy(
         return Error(name, 0.0, 0.0, 0.0) if agree else _mismatch(name)
     if ours.shape != baseline.shape or ours.dtype != baseline.dtype:
         return _mismatch(name)
-    exact = exact.detach().double()
-    finite = exact.isfinite()
-    non_finite = torch.where(finite, 0, exact)
-    if not torch.allclose(torch.where(finite, 0, ours.detach().double()), non_finite, equal_nan=True):
+    chunks = zip(*(x.detach().flatten().split(_CHUNK) for x in (ours, baseline, exact)), strict=True)
+    norms = [_norms_of_chunk(*chunk) for chunk in chunks]
+    if None in norms:
         return _mismatch(name)
-    exact = torch.where(finite, exact, 0)
-    our_errors = _rms_and_max(torch.where(finite, ours.detach() - exact, 0))
-    # Where plain PyTorch overflows, it gives no baseline.
-    baseline_errors = _rms_and_max(torch.where(finite & baseline.isfinite(), baseline.detach() - exact, 0))
-    magnitudes = _rms_and_max(exact)
+    our_errors, baseline_errors, magnitudes = (
+        _rms_and_max(each, ours.numel()) for each in zip(*filter(None, norms), strict=True)
+    )
     used = max(
         _fraction_of_tolerance(error, factor * baseline_error + rounding_floor(ours.dtype, size) + slack)
         for error, baseline_error, size in zip(our_errors, baseline_errors, magnitudes, strict=True)
@@ -60,10 +59,26 @@ def rounding_floor(dtype: torch.dtype, size: float) -> float:
     return (1 if dtype.itemsize == 2 else 4) * finfo.eps * max(size, finfo.tiny)
 
 
-def _rms_and_max(x: Tensor) -> tuple[float, float]:
+def _norms_of_chunk(ours: Tensor, baseline: Tensor, exact: Tensor) -> list[tuple[float, float]] | None:
+    """Returns the L2 and max norms of our error, the baseline's and `exact`; or None if non-finite values differ."""
+    exact = exact.double()
+    finite = exact.isfinite()
+    if not torch.allclose(torch.where(finite, 0, ours.double()), torch.where(finite, 0, exact), equal_nan=True):
+        return None
+    # Where plain PyTorch overflows, it gives no baseline.
+    terms = (finite, ours - exact), (finite & baseline.isfinite(), baseline - exact), (finite, exact)
+    return [_l2_and_max(torch.where(counts, x, 0)) for counts, x in terms]
+
+
+def _l2_and_max(x: Tensor) -> tuple[float, float]:
     if x.numel() == 0:
         return 0.0, 0.0
-    return float(torch.linalg.vector_norm(x)) / math.sqrt(x.numel()), float(torch.linalg.vector_norm(x, math.inf))
+    return float(torch.linalg.vector_norm(x)), float(torch.linalg.vector_norm(x, math.inf))
+
+
+def _rms_and_max(chunks: Sequence[tuple[float, float]], count: int) -> tuple[float, float]:
+    l2_norms, maxima = zip(*chunks, strict=True)
+    return math.hypot(*l2_norms) / math.sqrt(count or 1), max(maxima)
 
 
 def _fraction_of_tolerance(error: float, tolerance: float) -> float:

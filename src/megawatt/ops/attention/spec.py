@@ -15,6 +15,8 @@ from megawatt.ops.attention.cache_inputs import KVCacheView
 from megawatt.ops.attention.problem import window_sizes
 from megawatt.ops.spec import Case, Cost, Exercise, Inputs, Spec, fixed, in_fp16, normal, size_of, uniform
 
+_MAX_SCORES = 1 << 28  # that the reference builds at once
+
 
 def _case(
     name: str,
@@ -71,14 +73,14 @@ def document_lengths(tokens: int, seed: int = 0) -> list[int]:
 
 
 def _by_heads(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:
-    """Runs the reference one head at a time where the whole score matrix would be too large."""
-    if q.shape[:3].numel() * k.shape[2] < 1 << 28:
+    """Runs the reference by heads where the whole score matrix would be too large. All heads must share any mask."""
+    if q.shape[:3].numel() * k.shape[2] < _MAX_SCORES:
         return reference.attention(q, k, v, **options)
     if "block_mask" in options:
         return sparse.reference_by_rows(q, k, v, **options)
-    heads = (x.repeat_interleave(q.shape[1] // x.shape[1], 1).flatten(0, 1).split(1) for x in (q, k, v))
+    heads = (x.repeat_interleave(q.shape[1] // x.shape[1], 1).split(1, 1) for x in (q, k, v))
     outs = [checkpoint(reference.attention, *head, use_reentrant=False, **options) for head in zip(*heads, strict=True)]
-    return torch.cat(outs).unflatten(0, q.shape[:2])
+    return torch.cat(outs, 1)
 
 
 def _visible_pairs(seqlen_q: int, seqlen_k: int, inputs: Inputs) -> int:
