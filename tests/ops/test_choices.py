@@ -29,10 +29,11 @@ def test_cudnn_takes_an_odd_length_only_where_it_will_repeat(batch, causal, expe
     assert backend_of(ops.attention, q, q, q, causal=bool(causal)) == expected
 
 
-@pytest.mark.parametrize(("width", "trains", "expected"), [(128, 1, "vendor"), (128, 0, "sm90"), (64, 1, "sm90")])
-def test_cudnn_takes_causal_attention_only_to_train_wide_heads(width, trains, expected):
-    q = randn(1, 32, 4096, width, dtype=torch.bfloat16, grad=bool(trains))
-    assert backend_of(ops.attention, q, q, q, causal=True) == expected
+@pytest.mark.parametrize("change", [{}, {"length": 2048}, {"kv_heads": 8}, {"width": 64}, {"trains": False}], ids=str)
+def test_cudnn_takes_causal_attention_only_to_train_wide_heads_on_short_rows_without_gqa(change):
+    length, kv_heads, width, trains = ({"length": 1024, "kv_heads": 32, "width": 128, "trains": True} | change).values()
+    q, k = (randn(16, heads, length, width, dtype=torch.bfloat16, grad=trains) for heads in (32, kv_heads))
+    assert backend_of(ops.attention, q, k, k, causal=True) == ("sm90" if change else "vendor")
 
 
 @pytest.mark.parametrize(("queries", "keys"), [(4608, 4608), (65536, 512)])

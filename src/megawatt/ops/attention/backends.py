@@ -164,8 +164,8 @@ def _why_cudnn_is_slower(problem: AttentionProblem) -> str | None:
         return None
     if trains and q.shape[:2].numel() * k.shape[2] <= _FEW_KEYS:
         return "its backward leaves most SMs idle with so few keys"
-    if trains and 64 < q.shape[3] <= 128 and k.shape[2] < 2048:  # its backward gains more than our forward does
-        return None
+    if trains and 64 < q.shape[3] <= 128 and k.shape[2] < 2048 and k.shape[1] == q.shape[1]:
+        return None  # without GQA it is within 2% of our kernel, and its call is cheaper
     if _is_causal(problem) or (k.shape[2] >= 2048 and (q.shape[3] <= 128 or not trains)):
         return "our Hopper kernel is faster"
     return None
