@@ -109,11 +109,14 @@ def norm_forward_kernel(
     else:
         masks, parts, affines, deviations = (), (), (), ()
         for i in tl.static_range(PARTS):
+            affine = load_affine(weight_ptr, bias_ptr, offset, i * COLS + tile_cols, n_cols) if PRELOAD_AFFINE else ()
+            affines += (affine,)  # type: ignore[assignment]
+        if PRELOAD_AFFINE:
+            tl.debug_barrier()  # or ptxas issues the weight's loads only once the rows have arrived
+        for i in tl.static_range(PARTS):
             cols = i * COLS + tile_cols
             masks += (row_mask & (cols < n_cols) if i == PARTS - 1 else row_mask,)  # type: ignore[assignment]
             parts += (_load_input(inputs, rows, cols, masks[i], SUM_DTYPE),)  # type: ignore[assignment]
-            affine = load_affine(weight_ptr, bias_ptr, offset, cols, n_cols) if PRELOAD_AFFINE else ()
-            affines += (affine,)  # type: ignore[assignment]
             sums = parts[i] if i == 0 else sums + parts[i]
         if CENTER:
             mean = tl.div_rn(row_sum(sums), tl.cast(n_cols, tl.float32))
