@@ -22,7 +22,7 @@ ROOT = Path(__file__).resolve().parent.parent
 RUN = Results.load(ROOT / "benchmarks" / "h200.json")
 DECODING = Results.load(ROOT / "benchmarks" / "decoding.json").tables
 TABLES = [*RUN.tables, *DECODING]
-RECURRENT = Results.load(ROOT / "benchmarks" / "recurrent.json").tables
+OPS = Results.load(ROOT / "benchmarks" / "ops.json").tables
 SCOREBOARD = ROOT / "docs" / "scoreboard.svg"
 DENSE_SHAPES = 6  # the first of attention's benchmarks
 # The other decoding workloads have no compiled peer, and the stock loop alone would flatter them.
@@ -186,14 +186,14 @@ def experts() -> str:
 
 
 def recurrent() -> str:
-    return "\n\n".join(in_full(table) for table in RECURRENT if table.name in WORKLOADS)
+    return tables_in("recurrent.json")
 
 
 def op_tables() -> str:
     sections = []
     for name in all_specs():
         rows = []
-        for table in (table for table in (*TABLES, *RECURRENT) if table.name == name):
+        for table in (table for table in OPS if table.name == name):
             peer, yardstick = fastest_peer(table), next((row for row in table.rows if row.role == "yardstick"), None)
             for row in table.rows:
                 if row.role == "ours" or (row.role == "vendor" and "default" in row.note):
@@ -225,7 +225,7 @@ def op_tables() -> str:
 
 def attention_means() -> str:
     def mean(backend: str, peer: str, mode: str) -> str:
-        tables = [t for t in TABLES if t.name == "attention" and t.mode == mode][:DENSE_SHAPES]
+        tables = [t for t in OPS if t.name == "attention" and t.mode == mode][:DENSE_SHAPES]
         ratios = [named(table, peer).ms / named(table, f"megawatt, {backend}").ms for table in tables]
         return f"{statistics.geometric_mean(ratios):.2f}×"
 
