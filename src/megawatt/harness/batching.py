@@ -105,7 +105,7 @@ class BatchingBench:
             if row.ms is None:
                 continue
             if (fault := self._fault_of(row)) is None:
-                row.note = "; ".join(filter(None, (f"{1e6 / row.ms:,.0f} tokens per second", row.note)))
+                row.prepend_note(f"{1e6 / row.ms:,.0f} tokens per second")
             else:
                 row.mark_wrong(fault)
                 row.ms = row.gib = None

@@ -77,7 +77,7 @@ def checked_contenders(spec: Spec, case: Case, selection: Selection) -> list[tup
 
 def as_run(call: Call, inputs: Inputs, backward: bool) -> Run:
     if not backward:
-        detached = {name: value.detach() if isinstance(value, Tensor) else value for name, value in inputs.items()}
+        detached = _detached(inputs)
         return lambda: call(**detached)
     if (first := call(**inputs)) is None:  # a yardstick whose one call includes the backward's work
         return lambda: call(**inputs)
@@ -102,6 +102,10 @@ def _inputs(case: Case) -> Inputs:
     return case.inputs(case.timed_in, "cuda")
 
 
+def _detached(inputs: Inputs) -> Inputs:
+    return {name: value.detach() if isinstance(value, Tensor) else value for name, value in inputs.items()}
+
+
 def _row_name(backend: str) -> str:
     return f"megawatt, {backend}"
 
@@ -109,11 +113,11 @@ def _row_name(backend: str) -> str:
 def _note_the_default(spec: Spec, inputs: Inputs, backward: bool, table: Table) -> None:
     """Notes which row a call takes when no backend is forced, which may depend on whether a backward follows."""
     with BackendLog() as log:
-        as_run(spec.op, inputs, backward)()
+        spec.op(**(inputs if backward else _detached(inputs)))
     defaults = {_row_name(backend) for op, backend in log.entries if op == spec.name}
     for row in table.rows:
         if row.contender in defaults:
-            row.note = "; ".join(filter(None, ("default", row.note)))
+            row.prepend_note("default")
 
 
 def _checked_backend(spec: Spec, backend: str, case: Case, reference: ReferenceResults, row: Row) -> Call | None:

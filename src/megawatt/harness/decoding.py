@@ -162,7 +162,7 @@ def _warm_up_again(meter: Meter) -> None:
 
 def add_rates(row: Row, step_ms: float, limit_ms: float, batch: int) -> None:
     row.share = limit_ms / step_ms
-    row.note = "; ".join(filter(None, (f"{1e3 * batch / step_ms:,.0f} tokens per second", row.note)))
+    row.prepend_note(f"{1e3 * batch / step_ms:,.0f} tokens per second")
 
 
 def _comparison(row: Row, other: Row) -> str:

@@ -41,9 +41,12 @@ class Row:
     def add_note(self, text: str) -> None:
         self.note = "; ".join(filter(None, (self.note, text)))
 
+    def prepend_note(self, text: str) -> None:
+        self.note = "; ".join(filter(None, (text, self.note)))
+
     def mark_wrong(self, reason: str) -> None:
         self.wrong = self.role != "peer"  # it fails the run, which a peer's fault must not
-        self.note = "; ".join(filter(None, (f"WRONG, so not timed: {reason}", self.note)))
+        self.prepend_note(f"WRONG, so not timed: {reason}")
 
 
 @dataclass

@@ -38,6 +38,8 @@ def check_accuracy(
         return Error(name, 0.0, 0.0, 0.0) if agree else _mismatch(name)
     if ours.shape != baseline.shape or ours.dtype != baseline.dtype:
         return _mismatch(name)
+    if ours.numel() == 0:
+        return Error(name, 0.0, 0.0, 0.0)
     chunks = zip(*(x.detach().flatten().split(_CHUNK) for x in (ours, baseline, exact)), strict=True)
     norms = [_norms_of_chunk(*chunk) for chunk in chunks]
     if None in norms:
@@ -71,14 +73,12 @@ def _norms_of_chunk(ours: Tensor, baseline: Tensor, exact: Tensor) -> list[tuple
 
 
 def _l2_and_max(x: Tensor) -> tuple[float, float]:
-    if x.numel() == 0:
-        return 0.0, 0.0
     return float(torch.linalg.vector_norm(x)), float(torch.linalg.vector_norm(x, math.inf))
 
 
 def _rms_and_max(chunks: Sequence[tuple[float, float]], count: int) -> tuple[float, float]:
     l2_norms, maxima = zip(*chunks, strict=True)
-    return math.hypot(*l2_norms) / math.sqrt(count or 1), max(maxima)
+    return math.hypot(*l2_norms) / math.sqrt(count), max(maxima)
 
 
 def _fraction_of_tolerance(error: float, tolerance: float) -> float:
