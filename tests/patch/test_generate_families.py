@@ -265,6 +265,18 @@ def test_a_call_that_starts_before_its_guards_fail_leaves_no_trace(edit, length,
     assert (cache in started) == (edit != "freed memory")
 
 
+@pytest.mark.usefixtures("reference_ops")
+def test_a_state_of_the_model_keeps_its_cache_only_once_it_has_come_back():
+    stock, ours = with_ours(model_of("llama", num_hidden_layers=1))
+    options, analyses, holding = {"inputs": tokens(2, 3), **exactly(4)}, set(), []
+    for eps in (1e-6, 10.0) * 2:
+        stock.model.norm.variance_epsilon = ours.model.norm.variance_epsilon = eps
+        assert torch.equal(ours.generate(**options), stock.generate(**options))
+        analyses.add(ours.generate.analyses.current())
+        holding.append(sum(each.idle_bytes() > 0 for each in analyses))
+    assert holding == [1, 1, 2, 2]
+
+
 @pytest.mark.parametrize(
     ("owner", "name"),
     [(views, "append"), (cache, "_extended"), (views.StepView, "commit")],

@@ -60,6 +60,8 @@ class AnalysisCache:
         # A hook may invalidate each new guard, and making one takes as long as several steps.
         if not self._allow_eager and (reason := why_decoding_must_call(self.model)):
             raise Refusal(reason)
+        for each in self._analyses:  # most changes are never undone, and one that is costs a single capture
+            each.free_idle_memory()
         self._analyses.insert(0, analysis := ModelAnalysis(self.model, self.int8, self._patcher, self._allow_eager))
         return analysis
 
