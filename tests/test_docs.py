@@ -6,6 +6,7 @@ import pytest
 
 import megawatt
 from megawatt.harness.results import Row, Table
+from megawatt.harness.workloads import WORKLOADS
 
 ROOT = Path(__file__).parent.parent
 WRITER = str(ROOT / "tools" / "write_docs.py")
@@ -31,31 +32,36 @@ def test_the_scoreboard_is_current():
     assert writer["SCOREBOARD"].read_text(encoding="utf-8") == writer["scoreboard"](), "run `make docs`"
 
 
+def test_each_workload_is_shown_once():
+    text = (ROOT / "docs" / "benchmarks.md").read_text(encoding="utf-8")
+    assert sorted(re.findall(r"^\*\*([\w-]+)\*\*: ", text, re.MULTILINE)) == sorted(WORKLOADS)
+
+
 def test_tables_need_no_stock_row_no_peer_and_no_time_and_show_a_loss():
     writer, ours = runpy.run_path(WRITER), Row("megawatt", "ours", 9, gib=2, joules=1)
-    peers = Row("stock", "peer", 27, gib=8, joules=2), Row("Liger", "peer", 18, gib=1, joules=3)
-    writer["TABLES"][:] = [
-        Table("train", "1B", "", [*peers, ours]),
-        Table("checkpointed", "8B", "", [Row("Liger", "peer", note="out of memory"), ours]),
-        Table("first-call", "1B", "", [Row("megawatt", "ours", 7000)]),
+    stock, liger = Row("stock", "peer", 27, gib=8, joules=2), Row("Liger", "peer", 18, gib=1, joules=3)
+    rows = {
+        "train": [stock, liger, ours],
+        "checkpointed": [Row("Liger", "peer", note="out of memory"), ours],
+        "beam": [stock, ours],
+        "first-call": [Row("megawatt", "ours", 7000)],
+    }
+    writer["TABLES"].clear()
+    writer["TABLES"].update({name: Table(name, "1B", "", each) for name, each in rows.items()})
+    assert re.findall(r">(\d\.\d\d×.*?)<", writer["scoreboard"]()) == [
+        "2.00× Liger",
+        "0.50× Liger, a loss",
+        "2.00× stock",
     ]
-    ((_, ratios),) = writer["standings"](["train", "checkpointed"])
-    assert ratios == [(2, "Liger"), (0.5, "Liger"), (2, "stock")]
-    assert "0.50× Liger, a loss" in writer["scoreboard"]()
-    (first_call,) = (text for text in writer["workloads"]().split("\n\n**") if "7000" in text)
-    assert first_call.endswith("|  | ms |\n| --- | --- |\n| megawatt | 7000 |")
-    assert "out of memory" in writer["workloads"]()
+    assert writer["tables"]("first-call").endswith("|  | ms |\n| --- | --- |\n| megawatt | 7000 |")
+    assert "out of memory" in writer["tables"]("checkpointed")
 
 
 def test_a_job_names_its_best_peers_and_shows_a_loss():
-    writer, ours = runpy.run_path(WRITER), Row("megawatt", "ours", 9, gib=2)
-    stock, liger = Row("stock", "peer", 27, gib=1, joules=2), Row("Liger", "peer", 18, gib=8)
-
-    def row(gpu, *peers):
-        return writer["job_row"]("Train", Table("train", "1B shape, bf16", "", [*peers, ours]), gpu)[1:-1]
-
-    assert row(writer["RUN"].card, stock, liger) == ["1B", "Liger", "2.00×", "**0.50×, a loss** (stock)", ""]
-    assert row("L4", stock)[:3] == ["1B, on an L4", "stock (the only one run)", "3.00×"]
+    peers = Row("stock", "peer", 27, gib=1, joules=2), Row("Liger", "peer", 18, gib=8)
+    table = Table("train", "1B shape, bf16", "", [*peers, Row("megawatt", "ours", 9, gib=2)])
+    row = runpy.run_path(WRITER)["job_row"]("Train", table)
+    assert row == ["Train", "1B", "Liger", "2.00×", "**0.50×, a loss** (stock)", "", "`train`"]
 
 
 def documented_names(text):

@@ -6,32 +6,23 @@ import json
 import re
 import statistics
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from megawatt.harness import jobs
 from megawatt.harness.check import backends_of
-from megawatt.harness.denoisers import NETWORKS
 from megawatt.harness.results import COLUMNS, Results, Row, Table
-from megawatt.harness.workloads import WORKLOADS
 from megawatt.lab.figures import LabResults
 from megawatt.measure.charts import GREY, Bar, BarSegment, bars
 from megawatt.ops.spec import all_specs
 
 ROOT = Path(__file__).resolve().parent.parent
 RUN = Results.load(ROOT / "benchmarks" / "h200.json")
-DECODING = Results.load(ROOT / "benchmarks" / "decoding.json").tables
-TABLES = [*RUN.tables, *DECODING]
+TABLES = {table.name: table for table in RUN.tables}
 OPS = Results.load(ROOT / "benchmarks" / "ops.json").tables
 SCOREBOARD = ROOT / "docs" / "scoreboard.svg"
 DENSE_SHAPES = 6  # the first of attention's benchmarks
-# The other decoding workloads have no compiled peer, and the stock loop alone would flatter them.
-BESIDE_COMPILED = [table.name for table in DECODING if any(row.contender == "torch.compile" for row in table.rows)]
-AREAS = {"Training": [*jobs.JOBS], "Generating": BESIDE_COMPILED, "Diffusion": [*NETWORKS, "policy"]}
 MEASURES = {"ms": "speed", "gib": "less memory", "joules": "less energy"}
 LONGEST_BAR = 3
-HEADLINE_FILES = ("h200", "decoding", "finetuning", "experts", "recurrent", "diffusion", "own-models")
-# Where a job has several workloads, this takes one that ran beside more than stock.
 HEADLINE_JOBS = {
     "sft": "[Fine-tune](docs/finetuning.md) with TRL and LoRA",
     "qlora-8b": "Fine-tune in [4 bits](docs/quantised.md)",
@@ -67,11 +58,6 @@ def machine() -> str:
     return grid(["GPU", "copy, TB/s", "GEMM in bf16, TFLOP/s", "with"], [cells])
 
 
-def tables_of(names: Iterable[str]) -> list[Table]:
-    """Returns the tables that were measured, in the order of the names."""
-    return [table for name in names for table in TABLES if table.name == name]
-
-
 def leads(table: Table) -> list[tuple[float, str] | None]:
     """Returns, for each measure, the best peer's figure over ours and that peer; or None if it was not measured."""
     ours, peers = named(table, "megawatt"), [row for row in table.rows if row.role == "peer" and row.ms]
@@ -83,12 +69,7 @@ def leads(table: Table) -> list[tuple[float, str] | None]:
     ]
 
 
-def standings(names: Iterable[str]) -> Iterator[tuple[Table, list[tuple[float, str]]]]:
-    """Yields each table that has a peer in every measure, with its leads."""
-    return ((table, found) for table in tables_of(names) if all(found := leads(table)))
-
-
-def job_row(job: str, table: Table, gpu: str) -> list[str]:
+def job_row(job: str, table: Table) -> list[str]:
     def cell(lead: tuple[float, str] | None) -> str:
         if lead is None:
             return ""
@@ -96,22 +77,22 @@ def job_row(job: str, table: Table, gpu: str) -> list[str]:
         text = f"{ratio:.2f}×" if round(ratio, 2) >= 1 else f"**{ratio:.2f}×, a loss**"
         return text if peer == fastest else f"{text} ({peer})"
 
-    fastest, peers = fastest_peer(table).contender, sum(row.role == "peer" for row in table.rows)
+    fastest = fastest_peer(table).contender
     model = table.shape.partition(",")[0].replace(" shape", "").replace(" of the ", " of ")
-    model += f", on an {gpu}" * (gpu != RUN.card)
-    return [job, model, fastest + " (the only one run)" * (peers == 1), *map(cell, leads(table)), f"`{table.name}`"]
+    return [job, model, fastest, *map(cell, leads(table)), f"`{table.name}`"]
 
 
 def headlines() -> str:
-    runs = [Results.load(ROOT / "benchmarks" / f"{file}.json") for file in HEADLINE_FILES]
-    stored = {table.name: (table, run.card) for run in runs for table in run.tables}
     columns = [f"On an {RUN.card}", "model", "best peer", *MEASURES.values(), "`megawatt bench`"]
-    return grid(columns, (job_row(job, *stored[name]) for name, job in HEADLINE_JOBS.items()))
+    return grid(columns, (job_row(job, TABLES[name]) for name, job in HEADLINE_JOBS.items()))
 
 
 def scoreboard() -> str:
     rows = []
-    for table, ratios in standings(itertools.chain(*AREAS.values())):
+    for table in TABLES.values():
+        has_other_peers = any(row.role == "peer" and not row.contender.startswith("stock") for row in table.rows)
+        if not (has_other_peers and all(ratios := leads(table))):  # stock alone would flatter a workload
+            continue
         for colour, (ratio, peer) in enumerate(ratios):
             pieces = [BarSegment(min(ratio, 1), GREY), BarSegment(min(max(ratio - 1, 0), LONGEST_BAR - 1), colour)]
             text = f"{ratio:.2f}× {peer}" + ", a loss" * (round(ratio, 2) < 1)
@@ -153,40 +134,8 @@ def in_full(table: Table) -> str:
     return f"**{table.name}**: {table.shape}; {table.mode}.\n\n{grid(titles, rows)}"
 
 
-def workloads() -> str:
-    return "\n\n".join(map(in_full, (table for table in tables_of(WORKLOADS) if table not in DECODING)))
-
-
-def decoding_tables() -> str:
-    return "\n\n".join(map(in_full, DECODING))
-
-
-def tables_in(file: str) -> str:
-    return "\n\n".join(map(in_full, Results.load(ROOT / "benchmarks" / file).tables))
-
-
-def beside_stock() -> str:
-    return tables_in("beside-stock.json")
-
-
-def finetuning() -> str:
-    return tables_in("finetuning.json")
-
-
-def diffusion() -> str:
-    return tables_in("diffusion.json")
-
-
-def own_models() -> str:
-    return tables_in("own-models.json")
-
-
-def experts() -> str:
-    return tables_in("experts.json")
-
-
-def recurrent() -> str:
-    return tables_in("recurrent.json")
+def tables(*names: str) -> str:
+    return "\n\n".join(in_full(TABLES[name]) for name in names)
 
 
 def op_tables() -> str:
@@ -247,21 +196,18 @@ def op_reference() -> str:
 
 
 PARTS = {
-    part.__name__: part
-    for part in (
-        machine, headlines, workloads, finetuning, experts, recurrent, diffusion, own_models, beside_stock,
-        decoding_tables, op_tables, attention_means, op_reference, families,
-    )
-}  # fmt: skip
+    part.__name__: part for part in (machine, headlines, tables, op_tables, attention_means, op_reference, families)
+}
 
 
 def regenerated(text: str) -> str:
-    return re.sub(
-        r"<!-- generated: (\w+) -->.*?<!-- end -->",
-        lambda found: f"<!-- generated: {found[1]} -->\n{PARTS[found[1]]()}\n<!-- end -->",
-        text,
-        flags=re.DOTALL,
-    )
+    """Rewrites what follows each `<!-- generated: PART [ARGUMENT...] -->`, up to `<!-- end -->`."""
+
+    def rewritten(found: re.Match[str]) -> str:
+        part, *arguments = found[1].split()
+        return f"<!-- generated: {found[1]} -->\n{PARTS[part](*arguments)}\n<!-- end -->"
+
+    return re.sub(r"<!-- generated: ([\w\s-]+?) -->.*?<!-- end -->", rewritten, text, flags=re.DOTALL)
 
 
 def pages() -> list[Path]:

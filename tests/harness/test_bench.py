@@ -1,6 +1,7 @@
 import dataclasses
 import functools
 import json
+from pathlib import Path
 
 import pytest
 import torch
@@ -35,6 +36,11 @@ def test_results_round_trip_and_an_unknown_version_is_refused(tmp_path):
     path.write_text(json.dumps({"version": 99}))
     with pytest.raises(ValueError, match="format version 99"):
         Results.load(path)
+
+
+def test_results_of_the_first_release_open_whole():
+    path = Path(__file__).with_name("bench-v1.json")  # two tables that release a72ce50 wrote; never regenerated
+    assert json.loads(Results.load(path).to_json()) == json.loads(path.read_bytes())
 
 
 @pytest.mark.gpu
