@@ -37,6 +37,18 @@ def test_modulation_by_token_is_not_computed_for_all_blocks_at_once():
     assert (parts.branches, parts.main) == ([[by_sample]], [by_token, out])
 
 
+def test_the_largest_copies_of_weights_are_made_when_they_are_needed():
+    graph = Graph()
+    weights, sample = [graph.input(like(mib)) for mib in (150, 2, 60, 100)], graph.input(like(1))
+    nodes, out = [], sample
+    for weight in weights:
+        copy = graph.call(torch.neg, (weight,), like=like(weight.shape.numel() // MIB))
+        nodes += copy, (out := graph.call(torch.add, (out, copy), like=like(1)))
+    parts = streams.split(Program(weights, [sample], nodes, [out]))
+    assert [node for branch in parts.branches for node in branch] == nodes[2::2]
+    assert parts.main == [nodes[0], *nodes[1::2]]
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("failures", [1, 2])
 def test_a_capture_that_runs_out_of_memory_on_a_side_stream_is_tried_again_and_then_given_up(failures):

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -17,6 +18,7 @@ from megawatt.runtime.replay.workspaces import reserve_workspaces
 _STREAMS = 4
 # What the side streams make lives to the end of the call. Modulation by token would take gigabytes for each block.
 _MAX_BYTES = 8 << 20
+_MAX_FIXED_BYTES = 192 << 20  # of all that is made from weights alone. SDXL's transposed ones would take 610 MiB
 
 
 class StreamPartition(NamedTuple):
@@ -31,6 +33,10 @@ def split(program: Program) -> StreamPartition:
     varying = program.downstream(program.inputs)
     large = [node for node in program.nodes if node in varying and bytes_of(node) > _MAX_BYTES]
     handed = program.live_into(program.downstream([program.inputs[0], *large]))
+    fixed = sorted(dict.fromkeys(x.base for x in handed if x not in varying), key=bytes_of)
+    totals = itertools.accumulate(map(bytes_of, fixed))
+    excess = {base for base, total in zip(fixed, totals, strict=True) if total > _MAX_FIXED_BYTES}
+    handed = [x for x in handed if x.base not in excess]
     bases = {base: at for at, base in enumerate(dict.fromkeys(value.base for value in handed))}
     pieces = [upstream(x for x in handed if bases[x.base] * _STREAMS // len(bases) == at) for at in range(_STREAMS)]
     users = Counter(node for piece in pieces for node in piece)
