@@ -111,7 +111,7 @@ def norm_forward_kernel(
         for i in tl.static_range(PARTS):
             affine = load_affine(weight_ptr, bias_ptr, offset, i * COLS + tile_cols, n_cols) if PRELOAD_AFFINE else ()
             affines += (affine,)  # type: ignore[assignment]
-        if PRELOAD_AFFINE and not CENTER:  # LayerNorm's second reduction hides the wait, and this would cost it 2%
+        if PRELOAD_AFFINE and not CENTER:  # LayerNorm's loads come early anyway, and this would cost it 2%
             tl.debug_barrier()  # or ptxas issues the weight's loads only once the rows have arrived
         for i in tl.static_range(PARTS):
             cols = i * COLS + tile_cols
