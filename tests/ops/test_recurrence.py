@@ -75,6 +75,16 @@ def test_lengths_around_a_chunk(name, length):
     assert_accurate(name, inputs_of(name, 1, length, states=True))
 
 
+@both_ops
+@pytest.mark.parametrize("lengths", [(), (1, 0, 2)], ids=["a batch", "packed"])
+@pytest.mark.usefixtures("backend")
+def test_a_few_tokens_between_two_states_give_the_gates_an_accurate_gradient(name, lengths):
+    tokens = (1, sum(lengths)) if lengths else (2, 1)
+    inputs = CASES[name]("", (*tokens, 1, 16), lengths=lengths, states=True).inputs(torch.float16, DEVICE)
+    errors = ReferenceResults(SPECS[name], inputs).check_accuracy(run_forward_backward(SPECS[name].op, inputs))
+    assert [error for error in errors if not error.ok] == []
+
+
 EXTREMES = {
     "no decay": lambda x: {"g": 0 * x["g"]},
     "g of -100": lambda x: {"g": 0 * x["g"] - 100},

@@ -294,14 +294,18 @@ def in_nf4(layer):
     return new.to(DEVICE).requires_grad_(False)
 
 
-@pytest.mark.parametrize("hooks", [None, "block offload", "leaf offload", "pyramid attention broadcast"])
+# Without a stream, diffusers leaves the scales of an offloaded 4-bit layer on the CPU, and stock fails on a GPU.
+NF4_OFFLOADS = ON_STREAMS if DEVICE == "cuda" else ("block offload", "leaf offload")
+
+
+@pytest.mark.parametrize("hooks", [None, *NF4_OFFLOADS, "pyramid attention broadcast"])
 @slow_on_a_gpu
 def test_nf4_weights(hooks, traced):
     def quantise(pipe):
         for path, layer in list(pipe.transformer.named_modules()):
             if type(layer) is torch.nn.Linear:
                 pipe.transformer.set_submodule(path, in_nf4(layer))
-        HOOKS.get(hooks, id)(pipe)
+        (HOOKS | ON_STREAMS).get(hooks, id)(pipe)
 
     stock, ours = both(flux, quantise, optimize_first=False)
     assert type(ours.transformer.transformer_blocks[0].attn.to_q).__name__ == "Linear4bit"

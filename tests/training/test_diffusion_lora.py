@@ -290,21 +290,38 @@ class LiveBytes(TorchDispatchMode):
         return result
 
 
+class FusedNorm(torch.autograd.Function):
+    """Allocates and saves as PyTorch's RMSNorm does on a GPU. On the CPU it also saves fp32 copies."""
+
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * ctx.saved_tensors[0]
+
+
 @slow_on_a_gpu
 @pytest.mark.usefixtures("triton_forced")
 @pytest.mark.parametrize("name", ["flux", pytest.param("wan", marks=pytest.mark.slow)])
 def test_a_step_that_keeps_attention_peaks_below_stock(name, monkeypatch):
-    monkeypatch.setattr(attention, "_MIN_KEPT_KEYS", 256)
-    monkeypatch.setattr("megawatt.runtime.interpreter.interpret", lambda *_, **__: None)  # only sizes matter
-    heads, inputs = {"num_attention_heads": 1, "attention_head_dim": 256}, {"timestep": randn(1).abs()}
+    count, side = 4, 96  # a step that is too small to keep anything would hold split-K's partial sums
+    if DEVICE == "cpu":
+        count, side = 1, 16
+        monkeypatch.setattr(attention, "_MIN_KEPT_KEYS", side**2)
+        monkeypatch.setattr("megawatt.runtime.interpreter.interpret", lambda *_, **__: None)  # only sizes matter
+        monkeypatch.setattr(torch, "rms_norm", lambda x, *_: FusedNorm.apply(x))
+    heads, inputs = {"num_attention_heads": count, "attention_head_dim": 256}, {"timestep": randn(1).abs()}
     if name == "wan":
-        model = diffusers.WanTransformer3DModel(ffn_dim=1024, num_layers=5, text_dim=8, rope_max_seq_len=16, **heads)
-        inputs |= {"hidden_states": randn(1, 16, 1, 32, 32), "encoder_hidden_states": randn(1, 8, 8)}
+        model = diffusers.WanTransformer3DModel(ffn_dim=1024 * count, num_layers=5, text_dim=8, **heads)
+        inputs |= {"hidden_states": randn(1, 16, 1, 2 * side, 2 * side), "encoder_hidden_states": randn(1, 8, 8)}
     else:
         sizes = {"joint_attention_dim": 8, "pooled_projection_dim": 8, "axes_dims_rope": (32, 112, 112)}
         model = diffusers.FluxTransformer2DModel(num_layers=1, num_single_layers=4, **sizes, **heads)
-        inputs |= {"hidden_states": randn(1, 256, 64), "encoder_hidden_states": randn(1, 8, 8)}
-        inputs |= {"pooled_projections": randn(1, 8), "img_ids": randn(256, 3), "txt_ids": randn(8, 3)}
+        inputs |= {"hidden_states": randn(1, side**2, 64), "encoder_hidden_states": randn(1, 8, 8)}
+        inputs |= {"pooled_projections": randn(1, 8), "img_ids": randn(side**2, 3), "txt_ids": randn(8, 3)}
     model, peaks = torch.nn.Module.to(model, DEVICE, torch.bfloat16), []
     inputs = {key: x.bfloat16() for key, x in inputs.items()}
     for step in (prepared(copy.deepcopy(model)), prepared(model, "add_adapter")):

@@ -11,9 +11,9 @@ from megawatt.runtime import private
 from megawatt.runtime.modes import checkpoint_choices
 from megawatt.runtime.settings import ThreadSetting
 
-# At once, on one device. A fused block of Flux, Wan, Qwen-Image, LTX or HunyuanVideo peaks at least 6 attention
-# outputs below stock's, so a step that keeps this many still needs less memory than stock.
-MAX_KEPT = 4
+# At once, on one device. A fused block peaks below stock's by about 3 attention outputs in Flux and 6 in Wan, so a
+# step that keeps this many still needs less memory than stock.
+MAX_KEPT = 2
 _Results = tuple[Tensor | None, ...]
 
 _kept_counts = Counter[torch.device]()

@@ -59,7 +59,7 @@ def recurrence_backward(dout: Tensor | None, dfinal: Tensor | None, *rest: Any) 
         engine.run_scan(given, prepared, Scan(v, splits, initial=initial, out=errors, states=states))
         scanned = Scanned(dout, dv if options.delta_rule else None, v if errors is None else errors, states, dstates)
         dq, dk, intra, partials, skips = engine.chunk_gradients(given, options, prepared, scanned, needs.skip)
-        dg, dbeta = gate_gradients(given, prepared.table, prepared.gates, intra, partials)
+        dg, dbeta = gate_gradients(given, prepared.table, prepared.gates, intra, partials, dfinal)
         dskip = None if skips is None else skips.sum(0)
     zero_spare_tokens(given.cu_seqlens, [x for x in (dv, dq, dk, dg, dbeta) if x is not None])
     if dq is not None and dk is not None and dq.shape != given.q.shape:

@@ -60,8 +60,7 @@ def chunk_in(piece, step, REVERSE: tl.constexpr):
 
 
 @triton.jit
-def find_chunk(cu_seqlens_ptr, length, sequences, slot):
-    """Returns a slot's chunk. That of an unused slot does not start before its end."""
+def find_sequence(cu_seqlens_ptr, length, sequences, slot):
     if cu_seqlens_ptr is None:
         sequence = slot // tl.cdiv(length, CHUNK)
     else:
@@ -70,7 +69,13 @@ def find_chunk(cu_seqlens_ptr, length, sequences, slot):
             middle = (sequence + after) // 2
             is_reached = tl.load(cu_seqlens_ptr + middle) // CHUNK + middle <= slot
             sequence, after = tl.where(is_reached, middle, sequence), tl.where(is_reached, after, middle)
-    whole = piece_of(cu_seqlens_ptr, length, sequence, 0, 1)
+    return sequence
+
+
+@triton.jit
+def find_chunk(cu_seqlens_ptr, length, sequences, slot):
+    """Returns a slot's chunk. That of an unused slot does not start before its end."""
+    whole = piece_of(cu_seqlens_ptr, length, find_sequence(cu_seqlens_ptr, length, sequences, slot), 0, 1)
     start = tl.where(slot < whole.slot, whole.end, whole.start + (slot - whole.slot) * CHUNK)
     return TokenChunk(whole.batch, start, whole.end)
 

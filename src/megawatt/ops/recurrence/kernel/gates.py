@@ -9,7 +9,9 @@ from megawatt.ops.recurrence.kernel.chunks import (
     CHUNK,
     by_token,
     find_chunk,
+    find_sequence,
     load_chunk,
+    piece_of,
     slot_count,
     store_tokens,
     token_ptrs,
@@ -127,10 +129,11 @@ def _sum_parts(ptr, index, PARTS: tl.constexpr, ROWS: tl.constexpr, row):
     return total
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["length", "sequences"])
 def gate_gradients_kernel(
-    table_ptr, gates_ptr, intra_ptr, partials_ptr, dg, dbeta, heads, INTRA_PARTS: tl.constexpr, PARTS: tl.constexpr
-):
+    table_ptr, gates_ptr, intra_ptr, partials_ptr, state_dots_ptr, cu_seqlens_ptr, dg, dbeta, length, sequences, heads,
+    INTRA_PARTS: tl.constexpr, PARTS: tl.constexpr,
+):  # fmt: skip
     """A program owns one head of one chunk. It adds what the states give the gates to what the chunk itself does.
 
     A gate's gradient sums only terms that its decay is a factor of. As a difference of two sums it would be noise
@@ -145,18 +148,28 @@ def gate_gradients_kernel(
     written = tl.gather(to_end * load_beta(gates_ptr, index), tl.maximum(each - 1, 0), 0)
     total = tl.cumsum(tl.where(each > 0, written, 0.0)) + _sum_parts(intra_ptr, index, INTRA_PARTS, INTRA_ROWS, DG)
     total += tl.cumsum(_sum_parts(partials_ptr, index, PARTS, PARTIAL_ROWS, FROM_START), reverse=True)
-    total += whole_decay * tl.sum(_sum_parts(partials_ptr, index, PARTS, PARTIAL_ROWS, WHOLE))
+    whole = tl.sum(_sum_parts(partials_ptr, index, PARTS, PARTIAL_ROWS, WHOLE))
+    if state_dots_ptr is not None:
+        # The chunks' states are rounded to 16 bits, which would dominate the error of a sequence of a few tokens.
+        sequence = find_sequence(cu_seqlens_ptr, length, sequences, index // heads)
+        is_only_chunk = piece_of(cu_seqlens_ptr, length, sequence, 0, 1).chunks == 1
+        whole = tl.load(state_dots_ptr + sequence * heads + index % heads, is_only_chunk, whole)
+    total += whole_decay * whole
     store_tokens(dg, chunk, index % heads, 0, 1, total[:, None])
     total = to_end + _sum_parts(intra_ptr, index, INTRA_PARTS, INTRA_ROWS, DBETA)
     store_tokens(dbeta, chunk, index % heads, 0, 1, total[:, None])
 
 
-def gate_gradients(given: Recurrence, table: Tensor, gates: Tensor, intra: Tensor, partials: Tensor) -> list[Tensor]:
+def gate_gradients(
+    given: Recurrence, table: Tensor, gates: Tensor, intra: Tensor, partials: Tensor, dfinal: Tensor | None
+) -> list[Tensor]:
     """Returns the gradients of g and beta."""
-    grads = [x.new_empty(x.shape) for x in (given.g, given.beta)]
+    grads, initial = [x.new_empty(x.shape) for x in (given.g, given.beta)], given.initial_state
+    state_dots = None if initial is None or dfinal is None else (initial.float() * dfinal).sum((2, 3)).contiguous()
     slots, heads, parts = partials.shape[:3]
     launch(
-        gate_gradients_kernel, (slots * heads,), table, gates, intra, partials, *map(by_token, grads), heads,
+        gate_gradients_kernel, (slots * heads,), table, gates, intra, partials, state_dots, given.cu_seqlens,
+        *map(by_token, grads), given.g.shape[1], given.state_shape[0], heads,
         INTRA_PARTS=intra.shape[2], PARTS=parts, num_warps=1,
     )  # fmt: skip
     return grads
