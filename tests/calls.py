@@ -192,11 +192,13 @@ def recurrence(pick, name):
     is_packed, widths = pick(False, True), pick((16, 8), (24, 72), (5, 17))
     tokens = (1, sum(lengths) + pick(1, 3)) if is_packed else (len(lengths), pick(1, pick.size()))
     options = {"lengths": lengths if is_packed else (), "states": pick(False, True), "starts": pick(0.0, 0.1)}
-    options |= {"skip": pick(False, True)} if name == "ssd" else {"normalize_qk": pick(False, True)}
-    case = (ssd_case if name == "ssd" else delta_case)(
-        "", (*tokens, key_heads, key_heads * pick(1, 3)), *widths, **options
-    )
-    return case.arguments
+    if name != "ssd":
+        shape = *tokens, key_heads, key_heads * pick(1, 3)
+        return delta_case("", shape, *widths, **options, normalize_qk=pick(False, True)).arguments
+    # The gradient of `a` has one number for each head, and a few numbers' errors cannot be judged by the baseline's.
+    heads = pick(key_heads, 3 * key_heads, 24)
+    options |= {"skip": pick(False, True), "learns_a": heads == 24}
+    return ssd_case("", (*tokens, key_heads, heads), *widths, **options).arguments
 
 
 def gated_norm(pick, _):
