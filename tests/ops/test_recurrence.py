@@ -8,7 +8,7 @@ from support import DEVICE, SPECS, randn
 
 import megawatt
 from megawatt import ops
-from megawatt.harness.check import ReferenceResults, outputs_of, run_forward_backward
+from megawatt.harness.check import ReferenceResults, check_inputs, outputs_of, run_forward_backward
 from megawatt.ops.recurrence import configs, launchers, reference
 from megawatt.ops.recurrence.options import Recurrence
 from megawatt.ops.recurrence.spec import delta_case, ssd_case
@@ -77,12 +77,10 @@ def test_lengths_around_a_chunk(name, length):
 
 @both_ops
 @pytest.mark.parametrize("lengths", [(), (1, 0, 2)], ids=["a batch", "packed"])
-@pytest.mark.usefixtures("backend")
-def test_a_few_tokens_between_two_states_give_the_gates_an_accurate_gradient(name, lengths):
+def test_a_few_tokens_between_two_states_give_the_gates_an_accurate_gradient(name, lengths, backend):
     tokens = (1, sum(lengths)) if lengths else (2, 1)
     inputs = CASES[name]("", (*tokens, 1, 16), lengths=lengths, states=True).inputs(torch.float16, DEVICE)
-    errors = ReferenceResults(SPECS[name], inputs).check_accuracy(run_forward_backward(SPECS[name].op, inputs))
-    assert [error for error in errors if not error.ok] == []
+    assert [error for error in check_inputs(SPECS[name], inputs, backend) if not error.ok] == []
 
 
 EXTREMES = {

@@ -186,6 +186,7 @@ ON_STREAMS = {
     "block offload on a stream": with_group_offload("block_level", use_stream=True),
     "leaf offload on a stream": with_group_offload("leaf_level", use_stream=True, record_stream=True),
 }
+ALL_HOOKS = HOOKS | ON_STREAMS
 
 
 @pytest.mark.parametrize(
@@ -198,7 +199,7 @@ ON_STREAMS = {
     ],
 )
 def test_hooks_leave_each_block_fused(name, optimize_first, traced):
-    stock, ours = both(flux, (HOOKS | ON_STREAMS)[name], optimize_first)
+    stock, ours = both(flux, ALL_HOOKS[name], optimize_first)
     assert_same_images(flux, stock, ours, [0], num_inference_steps=4)
     traced.clear()
     assert_same_images(flux, stock, ours, [1], num_inference_steps=4)
@@ -211,7 +212,7 @@ def test_hooks_leave_each_block_fused(name, optimize_first, traced):
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", [None, ALL_AT_ONCE, "block offload on a stream"])
 def test_on_our_kernels(name):
-    stock, ours = both(flux, (HOOKS | ON_STREAMS).get(name, id))
+    stock, ours = both(flux, ALL_HOOKS.get(name, id))
     assert_same_images(flux, stock, ours, num_inference_steps=4)
     assert_blocks_fused(ours.transformer) if name else assert_whole(ours)
 
@@ -305,7 +306,7 @@ def test_nf4_weights(hooks, traced):
         for path, layer in list(pipe.transformer.named_modules()):
             if type(layer) is torch.nn.Linear:
                 pipe.transformer.set_submodule(path, in_nf4(layer))
-        (HOOKS | ON_STREAMS).get(hooks, id)(pipe)
+        ALL_HOOKS.get(hooks, id)(pipe)
 
     stock, ours = both(flux, quantise, optimize_first=False)
     assert type(ours.transformer.transformer_blocks[0].attn.to_q).__name__ == "Linear4bit"
